@@ -1,0 +1,1 @@
+"""Pure functions from events to figures. Nothing here imports torch."""

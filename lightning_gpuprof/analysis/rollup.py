@@ -1,0 +1,75 @@
+"""Adding layer rows up: by depth in the module tree, or by type."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from lightning_gpuprof.summary import Cost, LayerRow
+
+_N = TypeVar("_N", int, float)
+
+
+def add_costs(costs: Sequence[Cost]) -> Cost:
+    if len(costs) == 1:
+        return costs[0]
+    complete = all(cost.complete for cost in costs)
+    flops = _sum(cost.flops for cost in costs)
+    if not flops and not complete:
+        flops = None
+    time_s = _sum(cost.time_s for cost in costs)
+    working = [cost for cost in costs if cost.flops]
+    rated = time_s and flops is not None and all(cost.flops_per_s is not None for cost in working if cost.time_s)
+    shared = rated and working and all(cost.peak_share is not None for cost in working)
+    return Cost(
+        flops,
+        time_s,
+        flops / time_s if rated and flops is not None and time_s else None,
+        _sum(cost.counted_time_s for cost in costs),
+        _sum(cost.kernels for cost in costs),
+        complete,
+        sum((cost.peak_share or 0) * (cost.time_s or 0) for cost in working) / time_s if shared and time_s else None,
+        _sum(cost.moved_bytes for cost in costs) if all(cost.moved_bytes for cost in working) else None,
+        _sum(cost.net_bytes for cost in costs),
+    )
+
+
+def add_rows(name: str, kind: str | None, calls: int, rows: Sequence[LayerRow]) -> LayerRow:
+    costs = (
+        add_costs([getattr(row, field) for row in rows]) for field in ("forward", "backward", "recompute", "other")
+    )
+    sizes = ("saved_bytes", "trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
+    return LayerRow(name, kind, calls, *costs, *(_sum(getattr(row, field) for row in rows) for field in sizes))  # type: ignore[arg-type,misc]
+
+
+def depth_of(row: LayerRow) -> int:
+    return row.name.count(".") + 1 if row.name and row.type is not None else 0
+
+
+def by_depth(rows: Sequence[LayerRow], depth: int) -> list[LayerRow]:
+    """Fold everything below `depth` into its ancestor there. The rows still add up to their phases."""
+    named = {row.name: row for row in rows}
+    rolled = []
+    for name, group in _grouped(rows, lambda row: ".".join(row.name.split(".")[:depth])).items():
+        head = named.get(name)
+        calls = (head.calls if head else 0) or max(row.calls for row in group)
+        rolled.append(add_rows(name, head.type if head else "Module", calls, group))
+    return rolled
+
+
+def by_type(rows: Sequence[LayerRow]) -> list[LayerRow]:
+    """One row for each module class, named after it."""
+    return [
+        add_rows(name, group[0].type, sum(row.calls for row in group), group)
+        for name, group in _grouped(rows, lambda row: row.type or "").items()
+    ]
+
+
+def _grouped(rows: Sequence[LayerRow], key: Callable[[LayerRow], str]) -> dict[str, list[LayerRow]]:
+    groups: dict[str, list[LayerRow]] = {}
+    for row in rows:
+        groups.setdefault(row.name if row.type is None else key(row), []).append(row)
+    return groups
+
+
+def _sum(values: Iterable[_N | None]) -> _N | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

@@ -1,0 +1,27 @@
+"""The errors and the warning that users meet."""
+
+import contextlib
+import sys
+import warnings
+
+
+class InputError(ValueError):
+    """A setting or file that we cannot use. The message names the cause and the fix."""
+
+
+class UnknownOptionError(InputError, TypeError):
+    """An option that does not exist. Also a TypeError, as for any unexpected keyword."""
+
+
+class ProfilerWarning(UserWarning):
+    """Profiling was reduced or given up; training goes on."""
+
+
+def warn(message: str) -> None:
+    """Warn without ever raising, even where warnings are turned into errors."""
+    text = f"lightning-gpuprof: {message}"
+    try:
+        warnings.warn(text, ProfilerWarning, stacklevel=2)
+    except ProfilerWarning:
+        with contextlib.suppress(OSError):
+            print(text, file=sys.stderr)

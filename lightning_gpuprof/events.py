@@ -1,0 +1,80 @@
+"""Raw events of one process. A live step, a torch.profiler trace and an Nsight report all become a `Trace`.
+
+Times are whole nanoseconds on one clock.
+"""
+
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct, field
+
+
+class Kind(Enum):
+    """What a span is, and so what its name means."""
+
+    OPERATOR = auto()
+    NODE = auto()  # the autograd engine evaluating one node; named like the node
+    LAUNCH = auto()  # a call that queues device work; `number` is its correlation id
+    ALLOCATION = auto()  # `number` is the bytes allocated on the device, negative when freed
+    COMMUNICATION = auto()  # a collective, or a wait for one
+    STEP = auto()  # `number` is the step
+    PHASE = auto()  # data, transfer, forward, backward, clip, optimizer or zero_grad
+    LAYER = auto()  # a module's forward
+    LAYER_BACKWARD = auto()  # a module's backward, for tools that record no autograd nodes
+    RANGE = auto()  # a range of the user's own
+    NOTE = auto()  # any other range: it means nothing, but its time is not an operator's
+    OVERHEAD = auto()  # our own work
+
+
+class Call(Struct, frozen=True):
+    """The inputs of one operator call, in the order of its schema. FLOP formulas receive this.
+
+    Attributes:
+        name: The operator, such as ``aten::addmm``.
+        shapes: Each argument's shape; empty for one that is no tensor.
+        dtypes: Each argument's dtype, such as ``"bfloat16"``; ``None`` for one that is no tensor.
+        scalars: Each argument's value if it is a number, a bool or a list of them, else ``None``.
+    """
+
+    name: str
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str | None, ...] = ()
+    scalars: tuple[Any, ...] = ()
+
+
+class Span(Struct, gc=False):
+    """A range of time on one host thread."""
+
+    kind: Kind
+    name: str
+    start: int
+    end: int
+    number: int = -1  # the autograd sequence number, unless `Kind` says otherwise
+    forward_thread: int = 0  # for a node: the profiler's own id of the thread that created it
+    call: Call | None = None  # readers keep it only for operators that have a formula
+
+
+class Activity(Struct, gc=False):
+    """Work on a device."""
+
+    name: str
+    start: int
+    end: int
+    correlation: int
+    copy: str | None = None  # None for a kernel, else "to_device", "to_host", "on_device" or "memset"
+    bytes: int = 0
+    pageable: bool = False
+
+
+class Trace(Struct):
+    """Everything recorded in one process. Spans may come in any order."""
+
+    threads: dict[Hashable, list[Span]] = field(default_factory=dict)
+    activities: list[Activity] = field(default_factory=list)
+    layer_types: dict[str, str] = field(default_factory=dict)
+    marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts
+    allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION
+    tf32: frozenset[str] | None = None  # of "matmul" and "convolution", those allowed TF32; None if unknown
+    # (thread, sequence number) of a product's node -> (its gradients of weights, all its gradients)
+    weight_gradients: dict[tuple[Hashable, int], tuple[int, int]] = field(default_factory=dict)

@@ -1,0 +1,193 @@
+"""What a profile holds: reduced steps and facts about the run. These types are the saved format.
+
+Only add fields, each with a default: every profile that was ever saved must still decode.
+Times are whole nanoseconds.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from msgspec import Struct, field
+
+FORMAT_VERSION = 1
+PASSES = ("forward", "backward", "recompute")
+PHASES = ("data", "transfer", *PASSES, "optimizer", "communication", "other", "unattributed")
+
+_V = TypeVar("_V")
+
+
+class Work(Struct, omit_defaults=True, gc=False):
+    """The cost of some operators. Everything in it adds up."""
+
+    flops: int = 0
+    time_ns: int = 0
+    counted_ns: int = 0  # the part of `time_ns` in operators with FLOPs
+    kernels: int = 0
+    moved_bytes: int = 0  # inputs and outputs of the operators with FLOPs
+    input_grad_flops: int = 0
+    weight_grad_flops: int = 0
+    net_bytes: int = 0  # device memory allocated minus freed
+    uncounted: int = 0  # calls whose work has no formula
+    unknown: int = 0  # calls that have a formula, but were recorded without what it needs
+    dtype_flops: dict[str, int] = field(default_factory=dict)
+
+    def add(self, other: "Work") -> None:
+        self.time_ns += other.time_ns
+        self.kernels += other.kernels
+        self.net_bytes += other.net_bytes
+        self.uncounted += other.uncounted
+        self.unknown += other.unknown
+        self.counted_ns += other.counted_ns
+        if other.flops:
+            self.flops += other.flops
+            self.moved_bytes += other.moved_bytes
+            self.input_grad_flops += other.input_grad_flops
+            self.weight_grad_flops += other.weight_grad_flops
+            _merge(self.dtype_flops, other.dtype_flops, int.__add__)
+
+
+def total(works: Iterable[Work]) -> Work:
+    result = Work()
+    for work in works:
+        result.add(work)
+    return result
+
+
+WorkTable = dict[str, dict[str, Work]]  # phase -> row -> work
+
+
+def add_work(table: WorkTable, phase: str, row: str, work: Work) -> None:
+    rows = table.setdefault(phase, {})
+    if row not in rows:
+        rows[row] = Work()
+    rows[row].add(work)
+
+
+class Copies(Struct, omit_defaults=True):
+    """Device copies of one direction, or memsets."""
+
+    count: int = 0
+    time_ns: int = 0
+    bytes: int = 0
+    pageable: int = 0  # how many used pageable host memory
+    overlapped_ns: int = 0  # the time hidden behind kernels
+
+    def plus(self, other: "Copies") -> "Copies":
+        return Copies(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))
+
+
+class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
+    """One reduced step, or the sum of several."""
+
+    step: int
+    timed: bool = True  # False where the timer returned nothing for it
+    updates: int = 0  # optimizer steps
+    samples: int | None = None
+    input_shapes: list[list[int]] = field(default_factory=list)
+    wall_ns: int | None = None
+    phase_wall_ns: dict[str, int] = field(default_factory=dict)  # only phases that the source can mark
+    layers: WorkTable = field(default_factory=dict)
+    layer_calls: dict[str, int] = field(default_factory=dict)  # in order of first call
+    ranges: WorkTable = field(default_factory=dict)
+    range_calls: dict[str, int] = field(default_factory=dict)
+    operators: WorkTable = field(default_factory=dict)
+    kernels: WorkTable = field(default_factory=dict)
+    uncounted_ns: dict[str, int] = field(default_factory=dict)
+    compiled: list[str] = field(default_factory=list)  # layers that hold a compiled region
+    copies: dict[str, Copies] = field(default_factory=dict)
+    busy_ns: int | None = None  # time in which the device ran anything
+    exposed_communication_ns: int | None = None  # communication that no compute hid
+    worker_ns: int | None = None  # what DataLoader workers spent on the batches that arrived
+    worker_batches: int | None = None
+    workers: int = 0
+    saved_bytes: dict[str, int] | None = None  # by layer; in a sum, those of the largest step
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # by phase; in a sum, the largest
+
+    def add(self, other: "Step") -> None:
+        self.updates += other.updates
+        self.workers = max(self.workers, other.workers)
+        self.input_shapes = self.input_shapes or other.input_shapes
+        for name in ("samples", "wall_ns", "busy_ns", "exposed_communication_ns", "worker_ns", "worker_batches"):
+            if (value := getattr(other, name)) is not None:
+                setattr(self, name, (getattr(self, name) or 0) + value)
+        for name in ("phase_wall_ns", "layer_calls", "range_calls", "uncounted_ns"):
+            _merge(getattr(self, name), getattr(other, name), int.__add__)
+        for name in ("layers", "ranges", "operators", "kernels"):
+            table = getattr(self, name)
+            for phase, rows in getattr(other, name).items():
+                for row, work in rows.items():
+                    add_work(table, phase, row, work)
+        self.compiled = list(dict.fromkeys(self.compiled + other.compiled))
+        _merge(self.copies, other.copies, Copies.plus)
+        _merge(self.peak_bytes, other.peak_bytes, max)
+        if other.saved_bytes is not None and sum(other.saved_bytes.values()) >= sum((self.saved_bytes or {}).values()):
+            self.saved_bytes = other.saved_bytes
+
+
+class Header(Struct, tag="header", tag_field="record"):
+    """The first record of a rank's file."""
+
+    format_version: int
+    name: str
+    timer: str
+    stage: str = "fit"
+    rank: int = 0
+    world_size: int = 1
+    run: str = ""  # the same on all ranks of a run, and unique to it
+    created_ns: int = 0
+    device: str | None = None
+    gpu: bool = False
+    precision: str | None = None
+    peak_tflops: float | None = None
+    depth: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+class Layer(Struct, omit_defaults=True):
+    """A module's own parameters. One that several modules share counts in the first."""
+
+    type: str
+    params: int = 0
+    trainable_params: int = 0
+    param_bytes: int = 0
+    grad_bytes: int = 0
+    optimizer_bytes: int = 0
+    trainable: dict[str, str] = field(default_factory=dict)  # attribute -> the full name under which it counts
+    updates_statistics: bool = False  # a normalisation layer in training mode with running statistics
+
+
+class Model(Struct, tag="model", tag_field="record"):
+    """The modules, in the order of ``named_modules()``. Written again when it changes."""
+
+    layers: dict[str, Layer]
+    measured: bool = True  # False where only names and types are known
+
+
+class Cycle(Struct, tag="cycle", tag_field="record"):
+    """Unprofiled steps near a window, from one optimizer update up to and including the next."""
+
+    first_step: int
+    steps: int
+    time_ns: int
+
+
+class Note(Struct, tag="note", tag_field="record", frozen=True):
+    """Something that the reader of the numbers must know."""
+
+    id: str
+    message: str
+
+
+class Progress(Struct, tag="progress", tag_field="record"):
+    """Written as each window opens and closes, so that the last one is right however the process ends."""
+
+    partial: bool
+    steps_per_update: float | None = None  # as configured, where the loop tells
+
+
+Record = Header | Model | Step | Cycle | Note | Progress
+
+
+def _merge(into: dict[str, _V], other: dict[str, _V], combine: Callable[[_V, _V], Any]) -> None:
+    for key, value in other.items():
+        into[key] = combine(into[key], value) if key in into else value

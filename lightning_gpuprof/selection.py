@@ -1,0 +1,130 @@
+"""Which steps are profiled."""
+
+import operator
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from lightning_gpuprof.errors import InputError
+
+Ranges = tuple[tuple[int, int], ...]
+
+_PART = re.compile(r"\s*([0-9]{1,18})\s*(?:[-\N{EN DASH}]\s*([0-9]{1,18})\s*)?")
+_WARM_UP_STEPS = 10
+_DEFAULT_LENGTH = 3
+
+
+def parse_ranges(option: str, value: object) -> Ranges:
+    """Read ``12``, ``"10-12,500-502"`` or a list of such parts into sorted, merged ranges, ends included."""
+
+    def refuse(reason: str = "") -> InputError:
+        return InputError(
+            f"{option}={value!r} is not valid{reason}. Give a number from 0 (12), ranges with both ends included "
+            '("10-12" or "10-12,500-502"), or a list of integers.'
+        )
+
+    if isinstance(value, range) and value.step == 1 and value and value.start >= 0:
+        return ((value.start, value.stop - 1),)
+    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    found = []
+    for item in value if listed else [value]:  # type: ignore[attr-defined]
+        try:
+            text = item if isinstance(item, str | bool) else operator.index(item)
+        except TypeError:
+            raise refuse() from None
+        for part in str(text).strip().removesuffix(",").split(","):
+            match = _PART.fullmatch(part)
+            if not match:
+                raise refuse(": write a range with '-', not ':'" if ":" in part else "")
+            first, last = int(match[1]), int(match[2] or match[1])
+            if last < first:
+                raise refuse(f": the range {first}-{last} runs backwards")
+            found.append((first, last))
+    if not found:
+        raise refuse(": it selects nothing")
+    return merge_ranges(found)
+
+
+def merge_ranges(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return tuple(merged)
+
+
+def format_ranges(ranges: Ranges) -> str:
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
+
+
+def format_numbers(numbers: Iterable[int]) -> str:
+    """Write numbers as ranges for a message, leaving out the middle of a long list."""
+    ranges = merge_ranges((number, number) for number in numbers)
+    if len(ranges) > 4:
+        return f"{format_ranges(ranges[:2])},...,{format_ranges(ranges[-1:])}"
+    return format_ranges(ranges)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Ranges of steps, optionally repeated for ever."""
+
+    ranges: Ranges
+    every: int | None = None
+
+    def next_from(self, step: int) -> int | None:
+        """The first selected step at or after `step`."""
+        if self.every is None:
+            index = bisect_left(self.ranges, step, key=operator.itemgetter(1))
+            return max(step, self.ranges[index][0]) if index < len(self.ranges) else None
+        candidates = []
+        for first, last in self.ranges:
+            repeats = max(0, -((last - step) // self.every))
+            candidates.append(max(step, first + repeats * self.every))
+        return min(candidates)
+
+    def __contains__(self, step: int) -> bool:
+        return self.next_from(step) == step
+
+    def __str__(self) -> str:
+        return format_ranges(self.ranges) + (f" every {self.every}" if self.every else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What is known beforehand of a run's steps."""
+
+    first_step: int = 0
+    total_steps: int | None = None  # the steps still to come
+    accumulation: int | None = None
+    epoch_steps: int | None = None
+    position_in_epoch: int = 0
+
+    def updates_at(self, offset: int) -> bool:
+        """Whether the optimizer steps `offset` steps into the run. Accumulation restarts with each epoch."""
+        position = self.position_in_epoch + offset
+        if self.epoch_steps:
+            position %= self.epoch_steps
+        return (position + 1) % (self.accumulation or 1) == 0 or position + 1 == self.epoch_steps
+
+    @property
+    def steps_per_update(self) -> float | None:
+        if self.accumulation and self.epoch_steps:
+            return self.epoch_steps / -(-self.epoch_steps // self.accumulation)
+        return self.accumulation
+
+
+def default_selection(plan: Plan, every: int | None) -> Selection:
+    """A few steps after warm-up that end with an optimizer update, or the latest such that a short run has."""
+    last = _WARM_UP_STEPS + _DEFAULT_LENGTH - 1
+    while not plan.updates_at(last):
+        last += 1
+    if plan.total_steps and last >= plan.total_steps:
+        earlier = range(plan.total_steps - 1, -1, -1)
+        last = next((offset for offset in earlier if plan.updates_at(offset)), plan.total_steps - 1)
+    # Where there is room, one step warms up and one more gives the unprofiled step time.
+    length = max(1, min(_DEFAULT_LENGTH, last - 1, every or _DEFAULT_LENGTH))
+    return Selection(((plan.first_step + last - length + 1, plan.first_step + last),), every)

@@ -1,0 +1,148 @@
+"""The summary: what ``to_dict()`` returns and what every report reads. ``docs/reference.md`` explains each field.
+
+FLOPs, times, kernels and calls are totals over the recorded steps; bytes are those of the largest step.
+None means unknown.
+"""
+
+from msgspec import Struct
+
+
+class Cost(Struct, gc=False):
+    flops: int | None
+    time_s: float | None
+    flops_per_s: float | None
+    counted_time_s: float | None
+    kernels: int | None
+    complete: bool = True  # False: some work has no formula, so `flops` and its rates are lower bounds
+    peak_share: float | None = None
+    moved_bytes: int | None = None
+    net_bytes: int | None = None
+
+
+class PhaseCost(Cost, gc=False):
+    wall_s: float | None = None
+    time_per_step_s: float | None = None  # updates weighted by how often they really happen
+    time_range_s: tuple[float, float] | None = None  # the fastest and the slowest step
+    peak_bytes: int | None = None
+
+
+class LayerRow(Struct, gc=False):
+    name: str
+    type: str | None
+    calls: int
+    forward: Cost
+    backward: Cost
+    recompute: Cost
+    other: Cost
+    saved_bytes: int | None
+    trainable_params: int | None
+    param_bytes: int | None
+    grad_bytes: int | None
+    optimizer_bytes: int | None
+
+
+class RangeRow(Struct):
+    name: str
+    calls: int
+    forward: Cost
+    backward: Cost
+    recompute: Cost
+    other: Cost  # every phase that is no pass
+
+
+class NamedCost(Struct):
+    name: str
+    phase: str
+    cost: Cost
+
+
+class Memory(Struct):
+    saved_bytes: int | None
+    param_bytes: int | None
+    grad_bytes: int | None
+    optimizer_bytes: int | None
+    peak_bytes: int | None
+
+
+class Uncounted(Struct):
+    op: str
+    time_s: float | None
+
+
+class Finding(Struct):
+    id: str
+    message: str
+    level: str = "advice"  # "advice" about the model, or a "note" on how to read the figures
+
+
+class CopyRow(Struct):
+    direction: str
+    count: int
+    time_s: float
+    bytes: int | None
+    pageable: int
+    overlapped_s: float
+
+
+class Workers(Struct):
+    """What DataLoader workers spent on the batches that reached the recorded steps."""
+
+    count: int
+    batches: int
+    time_s: float
+
+
+class Gradients(Struct):
+    """Backward FLOPs by what they compute."""
+
+    input_flops: int
+    weight_flops: int
+    unsplit_flops: int  # of operators that do not tell the two apart
+
+
+class Device(Struct):
+    name: str | None
+    gpu: bool
+    peak_flops_per_s: dict[str, float]  # for the dtypes that ran
+    peak_bytes_per_s: float | None
+    dtype_flops: dict[str, int]
+    busy_s: float | None
+
+
+class Job(Struct):
+    world_size: int
+    ranks: list[int]
+    flops: int | None
+    flops_per_s: float | None
+    slowest_rank: int | None
+
+
+class Summary(Struct, kw_only=True):
+    format_version: int
+    name: str
+    stage: str
+    timer: str
+    rank: int
+    steps: list[int]
+    partial: bool
+    step_time_s: float | None
+    step_time_range_s: tuple[float, float] | None
+    profiled_step_time_s: float | None
+    samples_per_s: float | None
+    precision: str | None
+    input_shapes: list[list[int]]
+    trainable_params: int | None
+    device: Device
+    phases: dict[str, PhaseCost]
+    gradients: Gradients | None
+    exposed_communication_s: float | None
+    copies: list[CopyRow]
+    workers: Workers | None
+    layers: list[LayerRow]
+    memory: Memory
+    ranges: list[RangeRow]
+    operators: list[NamedCost]
+    kernels: list[NamedCost]
+    uncounted: list[Uncounted]
+    findings: list[Finding]
+    job: Job
