@@ -1,0 +1,57 @@
+"""Opening users' files, whatever their suffix says, within limits."""
+
+import bz2
+import gzip
+import lzma
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_gpuprof.errors import InputError
+
+MAX_UNPACKED_BYTES = 32 * 2**30
+MAX_RATIO = 400  # real traces pack 10 to 30 times
+_RATIO_FROM_BYTES = 32 * 2**20
+_BLOCK_BYTES = 2**20
+_OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open, b"BZh": bz2.open}
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """The file's content, unpacked if it is gzip, xz or bzip2. A long read shows its progress on a terminal."""
+    shown, started = False, time.monotonic()
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as packed:
+            magic = packed.peek(6)
+            opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), None)
+            stream, unpacked = opener(packed) if opener else packed, 0
+            while block := stream.read(_BLOCK_BYTES):
+                unpacked += len(block)
+                if unpacked > MAX_UNPACKED_BYTES or (not opener and size > MAX_UNPACKED_BYTES):
+                    raise InputError(f"{path} is over the limit of 32 GiB unpacked. Record fewer steps.")
+                if opener and unpacked > max(_RATIO_FROM_BYTES, MAX_RATIO * packed.tell()):
+                    raise InputError(
+                        f"{path} unpacks to over {MAX_RATIO} times its size, which no real trace does. "
+                        "If you trust it, unpack it first."
+                    )
+                if time.monotonic() - started > 1 and sys.stderr is not None and sys.stderr.isatty():
+                    shown = True
+                    print(f"\rReading the trace: {packed.tell() / size:.0%}", end="", file=sys.stderr, flush=True)
+                yield block
+    except EOFError:
+        raise InputError(f"{path} is cut off: its compressed data ends early. Copy or record it again.") from None
+    except (zlib.error, lzma.LZMAError, gzip.BadGzipFile):
+        raise InputError(f"{path} is damaged: it does not unpack. Copy or record it again.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
+    finally:
+        if shown:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+
+
+def read_start(path: Path) -> bytes:
+    """The first unpacked bytes, without a byte order mark or leading space."""
+    return next(read_blocks(path), b"").removeprefix(b"\xef\xbb\xbf").lstrip()

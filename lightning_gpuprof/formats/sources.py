@@ -1,0 +1,60 @@
+"""Finding out what a path holds, and reading it as one stream of records for each rank."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats import saved
+from lightning_gpuprof.formats.files import read_start
+from lightning_gpuprof.formats.kineto import read_kineto
+from lightning_gpuprof.records import Record
+
+_ACCEPTED = "Give a profile's folder, a torch.profiler trace or an Nsight Systems report."
+_SEARCH_DEPTH = 4
+_TRACE_SUFFIXES = tuple(f".json{packing}" for packing in ("", ".gz", ".xz", ".bz2"))
+
+
+def read_ranks(path: Path) -> Iterator[Iterable[Record]]:
+    """Each stream starts with its header. Ranks are read one at a time, in any order."""
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist. {_ACCEPTED}")
+    if not path.is_dir():
+        yield from _read_file(path)
+    elif files := _newest_run(path):
+        yield from map(saved.read_records, files)
+    elif traces := [file for file in sorted(path.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
+        for file in traces:
+            yield from _read_file(file)
+    else:
+        raise InputError(f"{path} holds no profile and no trace. Did the run reach its selected steps?")
+
+
+def _read_file(path: Path) -> Iterator[Iterable[Record]]:
+    start = read_start(path)
+    if not start:
+        raise InputError(f"{path} is empty. {_ACCEPTED}")
+    if saved.is_saved(start):
+        yield saved.read_records(path)
+    elif start.startswith((b"{", b"[")):
+        yield read_kineto(path)
+    elif start.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise InputError(f"{path} is UTF-16 text, which no profiler writes. Save it as UTF-8.")
+    else:
+        raise InputError(f"{path} is not a file that we can read. {_ACCEPTED}")
+
+
+def _newest_run(root: Path) -> list[Path]:
+    """The ranks' files of the newest run at or below a folder, from however many nodes' folders."""
+    if own := saved.rank_files(root):
+        return own
+    runs: dict[str, list[Path]] = {}
+    created: dict[str, int] = {}
+    for folder, children, _ in os.walk(root):
+        if len(Path(folder).relative_to(root).parts) >= _SEARCH_DEPTH:
+            children.clear()
+        if files := [file for file in saved.rank_files(Path(folder)) if file.stat().st_size]:
+            header = saved.read_header(files[0])
+            runs.setdefault(header.run, []).extend(files)
+            created[header.run] = header.created_ns
+    return runs[max(created, key=created.__getitem__)] if runs else []

@@ -1,0 +1,44 @@
+"""CSV: plain numbers in base units, per step. An empty cell is unknown."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+from lightning_gpuprof.records import PASSES
+from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.summary import Summary
+
+_SIZES = ("saved_bytes", "trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
+
+
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    for row in (header, *rows):
+        writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
+    return output.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """A leading quote keeps a spreadsheet from running a name as a formula."""
+    cell = cell.replace("\r", "\\r").replace("\0", "\\0")
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith("\t") else cell
+
+
+def run_csv(summary: Summary, view: View) -> str:
+    steps = len(summary.steps)
+
+    def each(value: float | None) -> float | None:
+        if value is None:
+            return None
+        return value // steps if isinstance(value, int) and value % steps == 0 else value / steps
+
+    fields = ("flops", "time_s", "flops_per_s", "peak_share", "kernels")
+    header = ["name", "type", "calls", *(f"{phase}_{field}" for phase in PASSES for field in fields), "other_time_s"]
+    rows = []
+    for row in view.rows(summary.layers):
+        cells: list[object] = [label(row), row.type, each(row.calls)]
+        for cost in (row.forward, row.backward, row.recompute):
+            cells += [each(cost.flops), each(cost.time_s), cost.flops_per_s, cost.peak_share, each(cost.kernels)]
+        rows.append([*cells, each(row.other.time_s), *(getattr(row, size) for size in _SIZES), summary.timer])
+    return to_csv([*header, *_SIZES, "timer"], rows)

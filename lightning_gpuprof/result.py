@@ -1,0 +1,57 @@
+"""The result of a run, and opening one."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lightning_gpuprof.analysis.run import choose_rank
+from lightning_gpuprof.analysis.summarize import summarize
+from lightning_gpuprof.config import Options
+from lightning_gpuprof.formats.sources import read_ranks
+from lightning_gpuprof.reports import render_run
+from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.summary import Summary
+
+
+class Profile:
+    """The figures of one run. ``print`` shows the table.
+
+    Attributes:
+        path: Where it was read from; None for an estimate.
+    """
+
+    def __init__(self, summary: Summary, path: Path | None = None, depth: int | None = None) -> None:
+        self.path = path
+        self._summary = summary
+        self._depth = depth
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary as plain data, as ``report --format json`` prints it."""
+        result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._summary))
+        return result
+
+    def __str__(self) -> str:
+        return render_run(self._summary, "table", View(depth=self._depth)).rstrip("\n")
+
+    def __repr__(self) -> str:
+        return f"<Profile {self._summary.name!r}: {len(self._summary.steps)} steps, timer {self._summary.timer}>"
+
+
+def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: float | None = None) -> Profile:
+    """Open a saved profile, a torch.profiler trace or an Nsight Systems report.
+
+    Args:
+        path: A file, a folder of ranks, or a folder of runs, of which the newest is opened.
+        rank: The rank to show in detail; by default the lowest. ``job`` always covers all of them.
+        peak_tflops: Overrides the peak behind utilisation figures.
+
+    Raises:
+        ValueError: If the path is missing, empty, cut off or of another kind.
+    """
+    override = Options().updated({"peak_tflops": peak_tflops}).peak_tflops
+    source = Path(os.path.expanduser(path))
+    run, ranks = choose_rank(read_ranks(source), rank, source)
+    run.header.peak_tflops = override or run.header.peak_tflops
+    return Profile(summarize(run, ranks), source, run.header.depth)
