@@ -1,0 +1,48 @@
+"""FLOPs, kernel time, throughput and memory per layer, forward and backward apart.
+
+Every Lightning Trainer imports this file through an entry point, so the public names load on first use.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_gpuprof.analysis.flops import register_flops
+    from lightning_gpuprof.capture.annotation import annotate
+    from lightning_gpuprof.integrations.callback import GPUProfiler
+    from lightning_gpuprof.integrations.loop import profile
+    from lightning_gpuprof.integrations.metric import JobThroughput
+    from lightning_gpuprof.result import Profile, load
+
+__all__ = ["GPUProfiler", "JobThroughput", "Profile", "annotate", "load", "profile", "register_flops"]
+
+_HOMES = {
+    "GPUProfiler": "integrations.callback",
+    "JobThroughput": "integrations.metric",
+    "Profile": "result",
+    "annotate": "capture.annotation",
+    "load": "result",
+    "profile": "integrations.loop",
+    "register_flops": "analysis.flops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _callbacks_from_environment() -> list[Any]:
+    """Lightning's entry point: the callbacks to add to each new Trainer."""
+    if os.environ.get("LIGHTNING_GPUPROF", "").strip() in ("", "0"):
+        return []
+    from lightning_gpuprof.integrations.callback import from_environment
+
+    return from_environment()

@@ -1,0 +1,3 @@
+from lightning_gpuprof.cli import main
+
+raise SystemExit(main())

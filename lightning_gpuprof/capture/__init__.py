@@ -1,0 +1,1 @@
+"""Watching a live step. This package imports torch, and knows no training framework."""

@@ -1,0 +1,54 @@
+"""The user's own ranges."""
+
+from contextlib import ContextDecorator
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from lightning_gpuprof.capture import hooks, marks, private
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.events import Kind
+
+
+class annotate(ContextDecorator):
+    """Name a part of the step, as ``with annotate("generator"):`` or as a decorator.
+
+    It becomes an NVTX range and an entry in the profile's ``ranges``, with the cost of all that ran inside it and of
+    that work's backward. Inside a compiled region it does nothing.
+
+    Args:
+        name: Keep it the same from step to step, so that its calls add up.
+    """
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise InputError(f'annotate takes a name, not {name!r}: write annotate("generator").')
+        self._name = name
+        self._opened: list[Any] = []
+
+    def _recreate_cm(self) -> "annotate":
+        return annotate(self._name)  # a decorated function may run on several threads
+
+    def __enter__(self) -> "annotate":
+        if is_compiling():
+            return self
+        if recorder := hooks.active():
+            self._opened.append((recorder, recorder.guard(recorder.open, Kind.RANGE, self._name)))
+        else:
+            listening = marks.tool_is_listening()
+            if listening:
+                marks.domain().push_range(marks.mark_of(Kind.RANGE, self._name).attributes)
+            self._opened.append((None, listening))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if is_compiling() or not self._opened:
+            return
+        recorder, entry = self._opened.pop()
+        if recorder is not None:
+            recorder.guard(recorder.close, entry)
+        elif entry:
+            marks.domain().pop_range()
+
+
+private.never_compile([annotate.__enter__, annotate.__exit__])

@@ -1,0 +1,1 @@
+"""Adapters from training loops to one capture session."""
