@@ -1,0 +1,1 @@
+"""Building and running Nsight commands. Nothing here imports torch."""
