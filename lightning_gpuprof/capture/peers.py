@@ -4,6 +4,7 @@ A collective would hang the job if one rank lacked the callback or had failed. N
 """
 
 import time
+from typing import Any
 
 import msgspec
 
