@@ -1,0 +1,141 @@
+"""What the nsys and ncu commands share: the run's folder, the variable that switches us on, and running the tool."""
+
+import contextlib
+import math
+import os
+import secrets
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from lightning_gpuprof.config import VARIABLE, Options, read_environment
+from lightning_gpuprof.errors import InputError
+
+_KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
+_DRAIN_S = 1.0
+
+
+class Finished(NamedTuple):
+    code: int  # as a shell gives it: 128 + N after signal N
+    output: str  # the start and the end of what was printed, on either stream
+
+
+def check_program(command: Sequence[str], tool: str) -> None:
+    """Refuse a command that cannot start: the tools' own messages for that are obscure."""
+    if not command:
+        raise InputError(f"give the command to profile after '--': lightning-gpuprof {tool} -- python train.py")
+    if shutil.which(command[0]) is None:
+        hint = f" Write: -- python {shlex.quote(command[0])}" if command[0].endswith(".py") else ""
+        raise InputError(f"cannot run {command[0]!r}: it is no program on PATH and no executable file.{hint}")
+
+
+def fresh_folder(dirpath: str | None, tool: str) -> Path:
+    """The name of a new folder inside `dirpath`, the variable's ``dirpath`` or ``gpuprof``. `create` makes it."""
+    options = Options().with_environment()
+    root = (options if dirpath is None else options.updated({"dirpath": dirpath})).dirpath or Path("gpuprof").absolute()
+    return root / f"{time.strftime('%Y%m%d-%H%M%S')}-{tool}-{secrets.token_hex(3)}"
+
+
+def create(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot create {folder}: {error.strerror}. Choose another --dirpath.") from None
+
+
+def environment(folder: Path, steps: str | None, **defaults: Any) -> dict[str, str]:
+    """The variables that switch the callback on. The user's own keys stay, and go before `defaults`."""
+    own = read_environment() or {}
+    if not Options().updated(own).enabled:
+        raise InputError(f"{VARIABLE}={os.environ[VARIABLE]} switches profiling off. Unset it for this command.")
+    own.pop("enabled", None)
+    keys = defaults | own | ({} if steps is None else {"steps": steps}) | {"dirpath": str(folder)}
+    timer = Options().updated(keys).timer
+    if timer not in ("auto", "nsight"):
+        raise InputError(f"{VARIABLE} sets timer: {timer}, but under Nsight the timer is nsight. Remove that key.")
+    keys["timer"] = "nsight"  # whatever the script's own callback says
+    return {VARIABLE: "{" + ", ".join(f"{key}: {_scalar(value)}" for key, value in keys.items()) + "}"}
+
+
+def _scalar(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, list):
+        return f"[{', '.join(map(_scalar, value))}]"
+    return yaml.safe_dump(str(value), default_style='"', width=math.inf).strip()
+
+
+def shell_line(command: Sequence[str], variables: Mapping[str, str]) -> str:
+    """The command as it can be pasted into a shell."""
+    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), shlex.join(command)])
+
+
+def run(command: Sequence[str], variables: Mapping[str, str]) -> Finished:
+    """Run to the end, showing the output as it comes and passing signals on."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    unbuffered = {"PYTHONUNBUFFERED": "1"}  # its output now goes through a pipe
+    try:
+        process = subprocess.Popen(
+            command, env={**unbuffered, **os.environ, **variables}, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+    with _signals_passed_to(process), process:
+        output = _relay(process)
+    return Finished(process.returncode if process.returncode >= 0 else 128 - process.returncode, output)
+
+
+def _relay(process: "subprocess.Popen[bytes]") -> str:
+    """Stops soon after the process does: a daemon that it left behind may hold the pipes for ever."""
+    assert process.stdout is not None and process.stderr is not None
+    targets = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}
+    kept = bytearray()
+    deadline = math.inf
+    while targets:
+        if deadline == math.inf and process.poll() is not None:
+            deadline = time.monotonic() + _DRAIN_S
+        last_round = time.monotonic() > deadline
+        for source in select.select(list(targets), [], [], 0.1)[0]:
+            block = os.read(source, 2**16)
+            if not block:
+                del targets[source]
+            kept += block
+            del kept[_KEPT_BYTES:-_KEPT_BYTES]
+            with contextlib.suppress(OSError):  # our reader has gone, which must not end the training
+                while block:
+                    block = block[os.write(targets[source], block) :]
+        if last_round:
+            break
+    return kept.decode(errors="replace")
+
+
+@contextlib.contextmanager
+def _signals_passed_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    def pass_on(number: int, _frame: object) -> None:
+        if number != signal.SIGINT or not _in_foreground():  # Ctrl-C reaches the terminal's whole group by itself
+            process.send_signal(number)
+
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                with contextlib.suppress(ValueError):  # only the main thread can set handlers
+                    stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        yield
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
