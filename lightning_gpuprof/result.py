@@ -10,13 +10,13 @@ from lightning_gpuprof.analysis.run import choose_rank
 from lightning_gpuprof.analysis.summarize import summarize
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.formats.sources import read_ranks
-from lightning_gpuprof.reports import render_run
+from lightning_gpuprof.reports import embedded, render_run
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.summary import Summary
 
 
 class Profile:
-    """The figures of one run. ``print`` shows the table.
+    """The figures of one run. ``print`` shows the table, and a notebook the HTML report.
 
     Attributes:
         path: Where it was read from; None for an estimate.
@@ -32,11 +32,18 @@ class Profile:
         result: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._summary))
         return result
 
+    def to_html(self) -> str:
+        """The HTML report: a whole page that needs no other file."""
+        return render_run(self._summary, "html", View(depth=self._depth))
+
     def __str__(self) -> str:
         return render_run(self._summary, "table", View(depth=self._depth)).rstrip("\n")
 
     def __repr__(self) -> str:
         return f"<Profile {self._summary.name!r}: {len(self._summary.steps)} steps, timer {self._summary.timer}>"
+
+    def _repr_html_(self) -> str:
+        return embedded(self.to_html())
 
 
 def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: float | None = None) -> Profile:

@@ -8,6 +8,13 @@ from lightning_gpuprof.summary import Cost, LayerRow
 _N = TypeVar("_N", int, float)
 
 
+def per_step(total: float | None, steps: int) -> float | None:
+    """A count stays a whole number where it can."""
+    if total is None:
+        return None
+    return total // steps if isinstance(total, int) and total % steps == 0 else total / steps
+
+
 def add_costs(costs: Sequence[Cost]) -> Cost:
     if len(costs) == 1:
         return costs[0]

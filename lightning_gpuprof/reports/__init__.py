@@ -1,14 +1,18 @@
-"""Renderings of a summary. Nothing here imports torch."""
+"""Renderings of a summary and of a comparison. Nothing here imports torch, and only HTML imports Jinja."""
+
+import html
 
 import msgspec
 
+from lightning_gpuprof.analysis.comparing import SideBySide
+from lightning_gpuprof.reports.comparison_report import comparison_document
 from lightning_gpuprof.reports.document import to_markdown, to_terminal
 from lightning_gpuprof.reports.run_report import run_document
-from lightning_gpuprof.reports.spreadsheet import run_csv
+from lightning_gpuprof.reports.spreadsheet import comparison_csv, run_csv
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.summary import Summary
 
-FORMATS = ("table", "json", "csv", "markdown")
+FORMATS = ("table", "json", "csv", "markdown", "html")
 
 
 def to_json(value: object) -> str:
@@ -20,4 +24,29 @@ def render_run(summary: Summary, form: str, view: View) -> str:
         return to_json(summary)
     if form == "csv":
         return run_csv(summary, view)
+    if form == "html":
+        from lightning_gpuprof.reports.pages import run_page
+
+        return run_page(summary, view)
     return (to_markdown if form == "markdown" else to_terminal)(run_document(summary, view))
+
+
+def render_comparison(runs: SideBySide, form: str, view: View) -> str:
+    if form == "json":
+        return to_json(runs.result(view.rows))
+    if form == "csv":
+        return comparison_csv(runs, view)
+    if form == "html":
+        from lightning_gpuprof.reports.pages import comparison_page
+
+        return comparison_page(runs, view)
+    document = comparison_document(runs, view, terminal=form != "markdown")
+    return (to_markdown if form == "markdown" else to_terminal)(document)
+
+
+def embedded(page: str) -> str:
+    """A page for a notebook's output. The frame keeps its styles, ids and scripts away from the notebook's."""
+    return (
+        f'<div><iframe title="lightning-gpuprof report" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
+        'width="100%" height="760" style="border:1px solid #8884;border-radius:8px;resize:vertical"></iframe></div>'
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lightning_gpuprof.reports.text import printable, shorten, width
 
 COLUMNS = 100
+_LEAST_NAME, _LEAST_OTHER = 18, 8  # text columns are shortened no further
 
 
 @dataclass
@@ -43,31 +44,65 @@ def to_terminal(document: Document) -> str:
 
 def _wrap(line: str, bullet: str = "") -> list[str]:
     line = printable(line)
-    columns = COLUMNS - min(COLUMNS // 2, width(line) - len(line))
-    return textwrap.wrap(line, columns, initial_indent=bullet, subsequent_indent="  ", break_on_hyphens=False)
+    # textwrap counts characters, so narrow it until wide ones fit too.
+    for columns in range(COLUMNS, 0, -5):
+        lines = textwrap.wrap(line, columns, initial_indent=bullet, subsequent_indent="  ", break_on_hyphens=False)
+        if all(width(it) <= COLUMNS for it in lines):
+            break
+    return lines
 
 
-def _grid(table: Table) -> list[str]:
+def fits(table: Table) -> bool:
+    """Whether a terminal shows the table in one piece, with nothing shortened."""
+    return _span(_widths(_cells(table))) <= COLUMNS
+
+
+def _cells(table: Table) -> list[list[str]]:
     stacked = [heading.split("\n") for heading in table.header]
     height = max(map(len, stacked))
     header = [list(line) for line in zip(*([""] * (height - len(parts)) + parts for parts in stacked), strict=True)]
-    rows = [[printable(cell) for cell in row] for row in header + table.rows]
-    widths = [max(width(cell) for cell in column) for column in zip(*rows, strict=True)]
-    while sum(widths) + 2 * (len(widths) - 1) > COLUMNS:
+    return [[printable(cell) for cell in row] for row in header + table.rows]
+
+
+def _widths(rows: list[list[str]]) -> list[int]:
+    return [max(map(width, column)) for column in zip(*rows, strict=True)]
+
+
+def _span(widths: list[int]) -> int:
+    return sum(widths) + 2 * (len(widths) - 1)
+
+
+def _grid(table: Table) -> list[str]:
+    """Numbers are never cut: columns that leave the names too little room go on in another block below."""
+    rows, names = _cells(table), table.text_columns
+    widths = _widths(rows)
+    least = [min(size, _LEAST_OTHER if column else _LEAST_NAME) for column, size in enumerate(widths[:names])]
+    blocks: list[list[int]] = [[]]
+    for column in range(names, len(widths)):
+        if blocks[-1] and _span([*least, *(widths[it] for it in (*blocks[-1], column))]) > COLUMNS:
+            blocks.append([])
+        blocks[-1].append(column)
+    lines: list[str] = []
+    for block in blocks:
+        part = [[*row[:names], *(row[column] for column in block)] for row in rows]
+        lines += [""] * bool(lines) + _block(part, len(rows) - len(table.rows), least)
+    return lines
+
+
+def _block(rows: list[list[str]], headings: int, least: list[int]) -> list[str]:
+    widths = [min(size, COLUMNS) for size in _widths(rows)]
+    while _span(widths) > COLUMNS and (loose := [it for it, size in enumerate(least) if widths[it] > size]):
         # The first column holds the names, so the others give way sooner.
-        widest = max(range(table.text_columns), key=lambda column: widths[column] * (2 if column else 1))
-        if widths[widest] <= 6:
-            break
-        widths[widest] -= 1
+        widths[max(loose, key=lambda column: widths[column] * (2 if column else 1))] -= 1
     lines = []
     for row in rows:
         cells = []
         for column, (cell, size) in enumerate(zip(row, widths, strict=True)):
             cell = shorten(cell, size)
             padding = " " * (size - width(cell))
-            cells.append(cell + padding if column < table.text_columns else padding + cell)
+            cells.append(cell + padding if column < len(least) else padding + cell)
         lines.append("  ".join(cells).rstrip())
-    lines.insert(height, "-" * (sum(widths) + 2 * (len(widths) - 1)))
+    lines.insert(headings, "-" * _span(widths))
     return lines
 
 

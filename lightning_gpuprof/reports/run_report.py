@@ -8,18 +8,11 @@ from typing import TypeVar
 from lightning_gpuprof.analysis.rollup import add_costs
 from lightning_gpuprof.records import PASSES
 from lightning_gpuprof.reports.document import Document, Table, Text
-from lightning_gpuprof.reports.text import UNKNOWN, percent, scaled, seconds
+from lightning_gpuprof.reports.text import TIMERS, UNKNOWN, more_rows, percent, scaled, seconds
 from lightning_gpuprof.reports.view import View, fitting_depth, has_cost, label, pass_flops, pass_time
 from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.summary import Cost, LayerRow, NamedCost, RangeRow, Summary
 
-TIMERS = {
-    "kernels": "GPU kernel durations",
-    "nsight": "GPU kernel durations from Nsight",
-    "events": "time between CUDA events, gaps included",
-    "cpu": "operator time on the CPU",
-    "none": "an estimate, nothing was timed",
-}
 _LAYER_ROWS = 12
 _OTHER_ROWS = 6
 _T = TypeVar("_T")
@@ -188,7 +181,7 @@ class _Report:
             [*names, *columns],
             [[cell(row) for cell in (*names.values(), *columns.values())] for row in rows],
             text_columns=len(names),
-            footer=f"{hidden} more rows. The report command takes --top 0, --depth N and --by type." if hidden else "",
+            footer=more_rows(hidden, "The report command takes --top 0, --depth N and --by type."),
         )
 
     def _pass_columns(self) -> "dict[str, Callable[..., str]]":
@@ -213,7 +206,7 @@ class _Report:
         if any(row.other.time_s for row in rows):
             columns["other\ntime"] = lambda row: self._time(row.other)
         cells = [[row.name, scaled(self._each(row.calls)), *(cell(row) for cell in columns.values())] for row in rows]
-        return Table("Ranges, per step", ["range", "calls", *columns], cells, footer=_more(hidden))
+        return Table("Ranges, per step", ["range", "calls", *columns], cells, footer=more_rows(hidden))
 
     def operators_and_kernels(self) -> Iterator[Table]:
         """Left out of a live run's short report, where the layers say more."""
@@ -224,7 +217,7 @@ class _Report:
         def table(what: str, items: list[NamedCost], columns: dict[str, Callable[[Cost], str]]) -> Table:
             rows, hidden = self._top(items, _OTHER_ROWS)
             cells = [[short_name(row.name), row.phase, *(cell(row.cost) for cell in columns.values())] for row in rows]
-            return Table(f"Costliest {what}s, per step", [what, "phase", *columns], cells, 2, _more(hidden))
+            return Table(f"Costliest {what}s, per step", [what, "phase", *columns], cells, 2, more_rows(hidden))
 
         yield table("operator", summary.operators, {"time": self._time, "FLOPs": self._flops, "FLOP/s": self._rate})
         launches = {"time": self._time, "launches": lambda cost: scaled(self._each(cost.kernels))}
@@ -234,7 +227,7 @@ class _Report:
         rows, hidden = self._top(self._summary.uncounted, _OTHER_ROWS)
         cells = [[row.op, seconds(self._each(row.time_s))] for row in rows]
         return Table(
-            "Uncounted: work with no FLOP formula, per step", ["operator", "time"], cells, footer=_more(hidden)
+            "Uncounted: work with no FLOP formula, per step", ["operator", "time"], cells, footer=more_rows(hidden)
         )
 
 
@@ -262,7 +255,3 @@ def data_loading(summary: Summary) -> str | None:
                 f"copies to the device: {source}, {percent(copy.overlapped_s / copy.time_s)} overlapped with kernels"
             )
     return f"Data: {'; '.join(parts)}" if parts else None
-
-
-def _more(hidden: int) -> str:
-    return f"{hidden} more rows; --top 0 shows all." if hidden else ""

@@ -3,7 +3,10 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
+from functools import partial
 
+from lightning_gpuprof.analysis.comparing import KEYS, LAYER_KEYS, SideBySide
+from lightning_gpuprof.analysis.rollup import per_step
 from lightning_gpuprof.records import PASSES
 from lightning_gpuprof.reports.view import View, label
 from lightning_gpuprof.summary import Summary
@@ -26,13 +29,7 @@ def _as_text(cell: str) -> str:
 
 
 def run_csv(summary: Summary, view: View) -> str:
-    steps = len(summary.steps)
-
-    def each(value: float | None) -> float | None:
-        if value is None:
-            return None
-        return value // steps if isinstance(value, int) and value % steps == 0 else value / steps
-
+    each = partial(per_step, steps=len(summary.steps))
     fields = ("flops", "time_s", "flops_per_s", "peak_share", "kernels")
     header = ["name", "type", "calls", *(f"{phase}_{field}" for phase in PASSES for field in fields), "other_time_s"]
     rows = []
@@ -42,3 +39,28 @@ def run_csv(summary: Summary, view: View) -> str:
             cells += [each(cost.flops), each(cost.time_s), cost.flops_per_s, cost.peak_share, each(cost.kernels)]
         rows.append([*cells, each(row.other.time_s), *(getattr(row, size) for size in _SIZES), summary.timer])
     return to_csv([*header, *_SIZES, "timer"], rows)
+
+
+def comparison_csv(runs: SideBySide, view: View) -> str:
+    """A row for each run, or, where the view asks for layers, for each layer in each run."""
+    if view.depth is None and not view.by_type:
+        header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer"]
+        rows = [
+            [
+                it.name,
+                *it.per_step.values(),
+                *it.ratio.values(),
+                " ".join(it.within_spread),
+                " ".join(it.lower_bounds),
+                it.timer,
+            ]
+            for it in runs.runs
+        ]
+    else:
+        header = ["layer", "type", "run", *LAYER_KEYS, *(f"{key}_difference" for key in LAYER_KEYS)]
+        rows = [
+            [layer.name or "(root)", layer.type, run.name, *it.per_step.values(), *it.difference.values()]
+            for layer in runs.layers(view.rows)
+            for run, it in zip(runs.runs, layer.runs, strict=True)
+        ]
+    return to_csv(header, rows)

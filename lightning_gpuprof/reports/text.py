@@ -4,6 +4,13 @@ import math
 import unicodedata
 
 UNKNOWN = "-"
+TIMERS = {
+    "kernels": "GPU kernel durations",
+    "nsight": "GPU kernel durations from Nsight",
+    "events": "time between CUDA events, gaps included",
+    "cpu": "operator time on the CPU",
+    "none": "an estimate, nothing was timed",
+}
 
 
 def _digits(value: float) -> str:
@@ -34,6 +41,10 @@ def percent(share: float | None) -> str:
     if share is None:
         return UNKNOWN
     return f"{share:.0%}" if share >= 0.0995 or share == 0 else f"{share:.1%}" if share >= 0.0005 else "<0.1%"
+
+
+def more_rows(hidden: int, hint: str = "--top 0 shows all.") -> str:
+    return f"{hidden} more row{'s' * (hidden > 1)}. {hint}" if hidden else ""
 
 
 def printable(text: str) -> str:
