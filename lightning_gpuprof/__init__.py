@@ -10,18 +10,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_gpuprof.analysis.flops import register_flops
     from lightning_gpuprof.capture.annotation import annotate
+    from lightning_gpuprof.capture.estimation import estimate
+    from lightning_gpuprof.comparison import compare
     from lightning_gpuprof.integrations.callback import GPUProfiler
+    from lightning_gpuprof.integrations.huggingface import TransformersProfiler as TransformersProfiler
     from lightning_gpuprof.integrations.loop import profile
     from lightning_gpuprof.integrations.metric import JobThroughput
     from lightning_gpuprof.result import Profile, load
 
-__all__ = ["GPUProfiler", "JobThroughput", "Profile", "annotate", "load", "profile", "register_flops"]
+__all__ = [
+    "GPUProfiler",
+    "JobThroughput",
+    "Profile",
+    "annotate",
+    "compare",
+    "estimate",
+    "load",
+    "profile",
+    "register_flops",
+]
 
 _HOMES = {
     "GPUProfiler": "integrations.callback",
     "JobThroughput": "integrations.metric",
     "Profile": "result",
+    "TransformersProfiler": "integrations.huggingface",  # not in __all__, as transformers is optional
     "annotate": "capture.annotation",
+    "compare": "comparison",
+    "estimate": "capture.estimation",
     "load": "result",
     "profile": "integrations.loop",
     "register_flops": "analysis.flops",
@@ -36,7 +52,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(__all__)
 
 
 def _callbacks_from_environment() -> list[Any]:

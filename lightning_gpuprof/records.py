@@ -82,6 +82,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     step: int
     timed: bool = True  # False where the timer returned nothing for it
     updates: int = 0  # optimizer steps
+    lost_kernels: int = 0  # launches whose kernel is not in the trace
     samples: int | None = None
     input_shapes: list[list[int]] = field(default_factory=list)
     wall_ns: int | None = None
@@ -105,6 +106,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
 
     def add(self, other: "Step") -> None:
         self.updates += other.updates
+        self.lost_kernels += other.lost_kernels
         self.workers = max(self.workers, other.workers)
         self.input_shapes = self.input_shapes or other.input_shapes
         for name in ("samples", "wall_ns", "busy_ns", "exposed_communication_ns", "worker_ns", "worker_batches"):

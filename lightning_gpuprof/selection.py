@@ -110,6 +110,12 @@ class Plan:
             position %= self.epoch_steps
         return (position + 1) % (self.accumulation or 1) == 0 or position + 1 == self.epoch_steps
 
+    def steps_for(self, updates: int) -> int:
+        """How many steps, from an epoch's start, make so many optimizer updates."""
+        accumulation, epoch = self.accumulation or 1, self.epoch_steps
+        epochs, rest = divmod(updates, -(-epoch // accumulation)) if epoch else (0, updates)
+        return epochs * (epoch or 0) + rest * accumulation
+
     @property
     def steps_per_update(self) -> float | None:
         if self.accumulation and self.epoch_steps:

@@ -112,6 +112,7 @@ class Attribution:
         self._pending: dict[int, list[Activity]] = {}
         for activity in trace.activities:
             self._pending.setdefault(activity.correlation, []).append(activity)
+        self._recorded = set(self._pending)
         # Nodes look up threads that must have been swept by then.
         for thread in sorted(trace.threads, key=lambda t: (t != layout.main, bool(layout.outlines[t].nodes))):
             self._sweep(thread)
@@ -310,9 +311,12 @@ class Attribution:
 
     def _launch(self, span: Span, frame: _Frame, place: Place, step: int) -> None:
         self.launched[step] = True
+        if span.number not in self._recorded and "LaunchKernel" in span.name:
+            self._steps[step].lost_kernels += 1
         if frame.product is not None:
             frame.product.ran = True
         for activity in self._pending.pop(span.number, ()):
+            self._steps[step].timed |= activity.copy is None
             if not self._book(activity, place, step):
                 continue
             duration = activity.end - activity.start

@@ -49,6 +49,8 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             "host-time-only",
             "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown.",
         )
+    elif run.timed.steps and (missing_kernels := run.timed.sum.lost_kernels):
+        yield "kernels-missing", f"{missing_kernels:,} launches have no kernel record, so times are low and rates high."
     lost = summary.phases["unattributed"]
     if lost.kernels and lost.time_s:
         share = lost.time_s / sum(cost.time_s or 0 for cost in summary.phases.values())

@@ -14,8 +14,11 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
     layout = lay_out(trace)
     if not layout.steps:
         return [], layout.notes
-    steps = [Step(span.number, wall_ns=span.end - span.start or None) for span in layout.steps]
+    steps = [Step(span.number, timed=host_time, wall_ns=span.end - span.start or None) for span in layout.steps]
     found = Attribution(trace, layout, steps, host_time)
+    if not any(step.timed for step in steps):  # with no launch record at all, unattributed time is all there is
+        for step in steps:
+            step.timed = bool(step.kernels) and not any(found.launched)
     if host_time:
         _add_host_communication(found, layout, steps)
     else:
@@ -42,7 +45,6 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
 
 def _add_device_timeline(step: Step, activities: list[Activity]) -> None:
     kernels = [activity for activity in activities if activity.copy is None]
-    step.timed = any(phase != "unattributed" for phase in step.kernels)
     step.busy_ns = intervals.length(intervals.union(activities))
     compute = intervals.union(kernel for kernel in kernels if not is_collective(kernel.name))
     collectives = intervals.union(kernel for kernel in kernels if is_collective(kernel.name))

@@ -84,7 +84,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
     layers = _layer_rows(run, meter)
 
     def over_layers(field: str) -> int | None:
-        return sum(getattr(layer, field) for layer in run.model.layers.values()) if run.model.measured else None
+        return sum(getattr(layer, field) for layer in run.model.layers.values()) if _knows(run, field) else None
 
     summary = Summary(
         format_version=FORMAT_VERSION,
@@ -174,6 +174,12 @@ def _phase_cost(run: Run, meter: _Meter, phase: str, work: Work) -> PhaseCost:
     return cost
 
 
+def _knows(run: Run, field: str) -> bool:
+    """Whether a size of the layers was measured. An estimate knows the optimizer's only if it was given one."""
+    untrained = run.header.timer == "none" and not run.tally.sum.updates
+    return run.model.measured and not (untrained and field == "optimizer_bytes")
+
+
 def _gradients(backward: Work) -> Gradients | None:
     if known_flops(backward) is None:
         return None
@@ -189,7 +195,7 @@ def _layer_rows(run: Run, meter: _Meter) -> list[LayerRow]:
     for name in (*modules, *extra):
         layer = modules.get(name)
         sizes = [
-            getattr(layer, field, 0) if run.model.measured else None
+            getattr(layer, field, 0) if _knows(run, field) else None
             for field in ("trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
         ]
         forward, backward, recompute, other = (meter.cost(column.get(name)) for column in columns)

@@ -41,7 +41,10 @@ class StepClock:
         running: list[_Lap] | None = None
         kept = 0
         for index, lap in enumerate(self._laps):
-            running = [*running, lap] if running is not None and lap.start is not None else None
+            if lap.start is None:
+                running = None
+            elif running is not None:
+                running.append(lap)
             if lap.updated or not trains:
                 if running:
                     cycles.append(Cycle(running[0].step, len(running), sum(map(self._duration_ns, running))))

@@ -37,7 +37,7 @@ class Journal:
 
     def _add(self, step: Step) -> None:
         layers = {phase: {"": total(rows.values())} for phase, rows in step.layers.items()}
-        brief = Step(step.step, step.timed, step.updates, step.samples, wall_ns=step.wall_ns, layers=layers)
+        brief = Step(step.step, step.timed, step.updates, samples=step.samples, wall_ns=step.wall_ns, layers=layers)
         brief.peak_bytes = step.peak_bytes
         brief.saved_bytes = None if step.saved_bytes is None else {"": sum(step.saved_bytes.values())}
         self._recent.add(brief)

@@ -4,6 +4,7 @@ A collective would hang the job if one rank lacked the callback or had failed. N
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -46,15 +47,28 @@ class Peers:
                 self._store.set(f"{self._prefix}total/{self.rank}", msgspec.json.encode(total))
             self._store.add(self._prefix + "published", 1)
 
+    def meet(self, key: str) -> None:
+        """Wait for the other recording ranks to get here too, if they do so in time."""
+        if self._store is not None:
+            self._store.add(self._prefix + key, 1)
+            self._wait_until(lambda: self._count(key) >= self._still_recording())
+
+    def _count(self, key: str) -> int:
+        return int(self._store.add(self._prefix + key, 0))
+
+    def _still_recording(self) -> int:
+        return self._count("joined") - self._count("published")
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while not done() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
     def gather(self) -> list[RankTotal]:
         """The totals of the ranks that publish in time."""
         store = self._store
         if store is None:
             return []
-        deadline = time.monotonic() + _PATIENCE_S
-        while store.add(self._prefix + "published", 0) < store.add(self._prefix + "joined", 0):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.02)
+        self._wait_until(lambda: self._still_recording() <= 0)
         keys = (f"{self._prefix}total/{rank}" for rank in range(self.world_size))
         return [msgspec.json.decode(store.get(key), type=RankTotal) for key in keys if store.check([key])]

@@ -1,4 +1,4 @@
-"""Every private torch API that we use. Where one is missing, its feature is off and the rest works."""
+"""The private torch APIs behind hooks and the graph walk. A feature whose API is missing is off; the rest works."""
 
 import contextlib
 import functools
@@ -108,12 +108,12 @@ def compile_callbacks(before: Callable[..., None], after: Callable[..., None]) -
                 callbacks.remove(callback)
 
 
-def other_profiler_is_active() -> bool:
+def other_profiler_is_active(allow_nvtx: bool = False) -> bool:
     """Starting Kineto beside another session crashes the process, even one that only waits for its steps."""
     if torch._C._autograd._profiler_enabled():
-        return True
-    if "PyTorchProfiler" not in getattr(autograd_profiler.KinetoStepTracker, "_step_dict", ()):
-        return False  # torch.profiler.profile enters that name when it is built, and removes it on exit
+        return not (allow_nvtx and torch._C._autograd._profiler_type().name == "NVTX")  # emit_nvtx uses no Kineto
+    if not getattr(autograd_profiler.KinetoStepTracker, "_step_dict", True):
+        return False  # torch.profiler.profile signs in there when it is built, and out on exit
     return any(issubclass(type(item), torch.profiler.profile) and _is_stepping(item) for item in gc.get_objects())
 
 

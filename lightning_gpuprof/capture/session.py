@@ -25,8 +25,9 @@ from lightning_gpuprof.capture.timer import Timer
 from lightning_gpuprof.capture.timers import build_timer
 from lightning_gpuprof.capture.workers import WorkerWatch
 from lightning_gpuprof.config import Options
-from lightning_gpuprof.errors import warn
+from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.records import FORMAT_VERSION, Header, Note, Progress, Step
 from lightning_gpuprof.selection import Plan, Selection, default_selection
 
@@ -120,7 +121,7 @@ class Session:
         if step not in self._selection and self._window is None:
             self._look_ahead(step)
             return
-        if hooks.is_installed() or private.other_profiler_is_active():
+        if hooks.is_installed() or private.other_profiler_is_active(allow_nvtx=attached_tool() is not None):
             raise StandBack.for_other_profiler()
         if self._window is None:
             self._open_window()
@@ -154,6 +155,7 @@ class Session:
             else:
                 self._close_window(step)
         elif self.journal is not None and self.journal.recent_steps >= _STEPS_BETWEEN_TRENDS:
+            self._write_cycles()
             self._report_trend()
         if recorder is not None:
             self._clock.restart()
@@ -169,7 +171,7 @@ class Session:
                 self._note_out_of_memory(recorder, error)
             self._look_ahead(recorder.step + 1)
             if self.next_selected != recorder.step + 1:
-                self._close_window(recorder.step)
+                self._close_window(recorder.step, orderly=error is None)
 
     def _note_out_of_memory(self, recorder: Recorder, error: BaseException) -> None:
         layer, phase = recorder.running_layer(error)
@@ -198,6 +200,7 @@ class Session:
         device = setting.device
         if self._timer is None:
             self._timer = build_timer(self.options.timer, device)
+            self._timer.saves_to(self.folder, setting.peers.rank)
             self.journal = Journal(self.folder, self._header(self._timer.name))
         self._model = ModelMap(setting.model)
         self._write(Progress(True, setting.plan.steps_per_update), *self._limits())
@@ -210,8 +213,18 @@ class Session:
         self._window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
         if device.type == "cuda":
             self._window.callback(torch.cuda.synchronize, device)
+        self._meet_under_nsys(f"open/{self.next_selected}")
 
-    def _close_window(self, step: int) -> None:
+    def _meet_under_nsys(self, key: str) -> None:
+        """One nsys over several ranks has one shared window, which would cut the steps of a rank that is behind."""
+        if attached_tool() == "nsys":
+            if self.setting.device.type == "cuda":
+                torch.cuda.synchronize(self.setting.device)
+            self.setting.peers.meet(key)
+
+    def _close_window(self, step: int, orderly: bool = True) -> None:
+        if orderly:
+            self._meet_under_nsys(f"close/{step}")
         window, self._window = self._window, None
         if window is not None:
             window.close()
@@ -338,7 +351,7 @@ class Session:
 
 
 def warn_stopped(error: Exception, folder: Path | None = None) -> None:
-    if isinstance(error, StandBack):
+    if isinstance(error, StandBack | InputError):
         reason = str(error)
     elif isinstance(error, OSError) and folder is not None:
         reason = f"cannot write to {folder} ({error.strerror or error}). Free some space, or set dirpath."

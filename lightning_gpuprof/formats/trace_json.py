@@ -18,6 +18,7 @@ MAX_EVENT_BYTES = 32 * 2**20
 _T = TypeVar("_T")
 _ARRAY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _GAP = re.compile(rb"\s*,\s*(?=\{)")
+_NOT_FINITE = re.compile(rb'(?<=": )-?(?:nan|inf)\b')  # as C++ prints them
 _CUTS_TRIED = 4
 _NOTHING = Raw(b"null")
 
@@ -91,7 +92,10 @@ def _skip_to_events(path: Path, blocks: Iterator[bytes], header: dict[str, Any])
                 return buffer[match.end() :], False
         if len(buffer) > MAX_EVENT_BYTES:
             break
-    if len(buffer) <= MAX_EVENT_BYTES and _decode(path, buffer, dict[str, Any]) is None:
+    whole = _decode(path, buffer, dict[str, Any]) if len(buffer) <= MAX_EVENT_BYTES else {}
+    if whole and "format_version" in whole:
+        raise InputError(f"{path} is a summary, as --format json prints it. Give the profile's folder instead.")
+    if whole is None:
         raise InputError(f"{path} is cut off or damaged: it is not complete JSON. Copy or record it again.")
     raise InputError(f"{path} is JSON, but no trace: it has no traceEvents. Give a torch.profiler trace or a profile.")
 
@@ -111,7 +115,9 @@ def _decode(path: Path, text: bytes, shape: type[_T]) -> _T | None:
             return msgspec.json.decode(text, type=shape, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError):
             # Kineto writes NaN, control characters and broken UTF-8 as they come; only the slower parser takes them.
-            loose = json.loads(text.decode(errors="replace"), strict=False, parse_constant=lambda _: None)
+            loose = json.loads(
+                _NOT_FINITE.sub(b"NaN", text).decode(errors="replace"), strict=False, parse_constant=lambda _: None
+            )
             clean = json.dumps(loose, ensure_ascii=False).encode(errors="replace")
             return msgspec.json.decode(clean, type=shape, strict=False)
     except msgspec.ValidationError as error:

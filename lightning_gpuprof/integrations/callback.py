@@ -111,6 +111,8 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         try:
             yield
         except Exception as error:
+            if self._run is not None:
+                self._run.finish(error)
             self._run = self._training = None
             warn_stopped(error)
 

@@ -93,8 +93,8 @@ class LightningRun:
         if trainer.max_steps >= 0:
             # max_steps counts optimizer steps: several in a batch with several optimizers, else one in each cycle.
             updates = -((trainer.global_step - trainer.max_steps) // max(1, len(trainer.optimizers)))
-            epochs, rest = divmod(updates, -(-epoch // accumulation)) if epoch else (0, updates)
-            limits.append(epochs * (epoch or 0) + rest * accumulation)
+            cycles = Plan(accumulation=accumulation, epoch_steps=epoch)
+            limits.append(cycles.steps_for(position // accumulation + updates) - position)
         return Plan(
             first_step=self._next_step(),
             total_steps=min(limits, default=None),

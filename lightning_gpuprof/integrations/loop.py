@@ -45,9 +45,9 @@ class Loop:
         self._installed = contextlib.ExitStack()
         self._updates_before = 0
 
-    def start(self, plan: Plan, folder: Path, log: ending.Log | None = None, precision: str | None = None) -> None:
+    def start(self, plan: Plan, folder: Path, precision: str | None = None) -> None:
         options, model = self._options, self._model
-        self.result, self._log, self._step = None, log, plan.first_step
+        self.result, self._step = None, plan.first_step
         if not options.enabled:
             return
         device = _device_of(model)
@@ -66,7 +66,6 @@ class Loop:
                 precision=precision,
                 plan=plan,
                 workers=self._installed.enter_context(watch_workers(options.trace_workers)),
-                on_trend=(lambda recent, overall: log(ending.trend(recent, overall))) if log else None,
             )
             self._session = Session(options, setting)
         except Exception as error:
@@ -93,13 +92,20 @@ class Loop:
             else:
                 session.abandon_step(cut=True, error=error)
 
+    def between_steps(self) -> None:
+        """What has run since the last step, such as evaluation, belongs to none."""
+        self._watching.close()
+        if self._session is not None:
+            self._session.abandon_step()
+            self._session.restart_clock()
+
     def finish(self, error: BaseException | None = None) -> None:
         self._watching.close()
         self._installed.close()
         session, self._session = self._session, None
         if session is not None:
             session.finish(error)
-            self.result = ending.conclude(session, self._log, error is not None) or ending.open_run(session.folder)
+            self.result = ending.conclude(session, None, error is not None) or ending.open_run(session.folder)
 
 
 class LoopProfiler:
