@@ -2,7 +2,10 @@ import logging
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+from tests.spies import cuda_calls, tool  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -11,14 +14,12 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # parallel workers would fight over the cores
         os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

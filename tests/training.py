@@ -37,7 +37,7 @@ class Task(lightning.LightningModule):
     def training_step(self, batch, batch_idx):
         return first_output(self.net(batch)).sum()
 
-    def validation_step(self, batch, batch_idx):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
         return first_output(self.net(batch)).sum()
 
     test_step = predict_step = validation_step

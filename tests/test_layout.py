@@ -1,0 +1,62 @@
+"""The shape of the package: imports run one way, and light commands stay light."""
+
+import ast
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lightning_gpuprof import GPUProfiler
+from tests.reference import ROOT
+from tests.training import Task, batches, trainer
+
+PACKAGE = ROOT / "lightning_gpuprof"
+# A part may import itself and those before it.
+ORDER = [
+    *("errors", "events", "records", "summary", "selection", "config", "programs"),
+    *("analysis", "formats", "reports", "result", "comparison", "nsight", "capture", "integrations", "cli"),
+    *("__init__", "__main__"),
+]
+FIRST_USER = {"torch": "capture", "nvtx": "capture", "torchmetrics": "integrations", "transformers": "integrations"}
+FIRST_USER |= {"lightning": "integrations", "pytorch_lightning": "integrations"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for path in PACKAGE.rglob("*.py"):
+        own = ORDER.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        for name in imports(path):
+            needed = name[1] if name[0] == PACKAGE.name else FIRST_USER.get(name[0])
+            if needed is not None and ORDER.index(needed) > own:
+                wrong.append(f"{path.relative_to(PACKAGE)} imports {'.'.join(name)}")
+    assert wrong == []
+
+
+def modules_after(code, **variables):
+    script = f"import sys\n{code}\nprint(*sys.modules, file=open('modules', 'w'))"
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, env={**os.environ, **variables})
+    with open("modules") as file:
+        return set(file.read().split())
+
+
+@pytest.mark.parametrize(
+    "arguments", [["report", "out"], ["report", "out", "--format", "html"], ["compare", "out", "out"]]
+)
+def test_reports_import_neither_torch_nor_lightning(arguments):
+    trainer(GPUProfiler(steps=1, dirpath="out")).fit(Task(), batches(2))
+    modules = modules_after(f"from lightning_gpuprof.cli import main\nassert main({arguments}) == 0")
+    assert not modules & {*FIRST_USER, "numpy"}
+
+
+def test_a_trainer_imports_only_the_entry_point_while_we_are_off():
+    modules = modules_after("import lightning\nlightning.Trainer(logger=False)")
+    assert {name for name in modules if name.startswith(PACKAGE.name)} == {PACKAGE.name}
