@@ -61,9 +61,7 @@ def compare_named(runs: Sequence[tuple[str | None, object]]) -> Comparison:
         raise InputError(f"a comparison needs two or more runs, the baseline first, and got {len(runs)}.")
     profiles = [_open(name, source) for name, source in runs]
     names = _names([name for name, _ in runs], profiles)
-    # Each gets an object of its own, so that a run can be compared with itself.
-    summaries = [msgspec.structs.replace(profile._summary) for profile in profiles]
-    return Comparison(SideBySide(dict(zip(names, summaries, strict=True))))
+    return Comparison(SideBySide({name: it._summary for name, it in zip(names, profiles, strict=True)}))
 
 
 def _open(name: str | None, source: object) -> Profile:
@@ -92,7 +90,7 @@ def _names(given: Sequence[str | None], profiles: Sequence[Profile]) -> list[str
                     names[index] = part
                 break
     unique: list[str] = []
-    for name in names:
+    for name in (it.encode(errors="backslashreplace").decode() for it in names):  # a path need not be UTF-8
         numbered = (f"{name} ({number})" for number in range(2, 2 * len(names) + 2))
         unique.append(next(it for it in numbered if it not in (*unique, *names)) if name in unique else name)
     return unique

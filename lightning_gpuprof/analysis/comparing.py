@@ -33,6 +33,7 @@ class ComparedRun(Struct):
     timer: str
     device: str | None
     precision: str | None
+    steps: list[int]
     per_step: Figures
     ratio: Figures
     within_spread: list[str]  # keys whose range over the steps overlaps the baseline's
@@ -71,6 +72,7 @@ class SideBySide:
     def __init__(self, summaries: Mapping[str, Summary]) -> None:
         self.summaries = list(summaries.values())
         self.runs = [_compare_run(name, summary, self.summaries[0]) for name, summary in summaries.items()]
+        self.runs[0].within_spread = []
         self.warnings = list(_mismatches(summaries))
         # A trace without modules has all its work in one row, which meets nothing in the other runs.
         self.aligned = align([it.layers if any(row.type for row in it.layers) else [] for it in self.summaries])
@@ -100,14 +102,16 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
     close = [
         key
         for key, (low, high) in spreads.items()
-        if summary is not baseline and ratio[key] and key in others and low <= others[key][1] and others[key][0] <= high
+        if ratio[key] and key in others and low <= others[key][1] and others[key][0] <= high
     ]
     partly = [phase for phase in PASSES if not summary.phases[phase].complete]
     stems = (*(f"{phase}_flops" for phase in partly), *(["total_flops"] if partly else []))
     bounds = [
         key for key in KEYS if ours[key] and (key.startswith(stems) or ("backward" in partly and "_grad_f" in key))
     ]
-    return ComparedRun(name, summary.timer, summary.device.name, summary.precision, ours, ratio, close, bounds)
+    return ComparedRun(
+        name, summary.timer, summary.device.name, summary.precision, summary.steps, ours, ratio, close, bounds
+    )
 
 
 def _figures(summary: Summary) -> Figures:

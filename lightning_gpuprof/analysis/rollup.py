@@ -54,12 +54,24 @@ def depth_of(row: LayerRow) -> int:
 def by_depth(rows: Sequence[LayerRow], depth: int) -> list[LayerRow]:
     """Fold everything below `depth` into its ancestor there. The rows still add up to their phases."""
     named = {row.name: row for row in rows}
-    rolled = []
-    for name, group in _grouped(rows, lambda row: ".".join(row.name.split(".")[:depth])).items():
-        head = named.get(name)
-        calls = (head.calls if head else 0) or max(row.calls for row in group)
-        rolled.append(add_rows(name, head.type if head else "Module", calls, group))
-    return rolled
+    groups = _grouped(rows, lambda row: ".".join(row.name.split(".")[:depth]))
+    return [_fold(name, named.get(name), group) for name, group in groups.items()]
+
+
+def subtrees(rows: Sequence[LayerRow]) -> list[LayerRow]:
+    """Each module with all that is below it, parents before their children."""
+    named = {row.name: row for row in rows}
+    groups: dict[str, list[LayerRow]] = {}
+    for row in rows:
+        segments = row.name.split(".")
+        for name in [".".join(segments[: count + 1]) for count in range(depth_of(row))] or [row.name]:
+            groups.setdefault(name, []).append(row)
+    return [_fold(name, named.get(name), group) for name, group in groups.items()]
+
+
+def _fold(name: str, head: LayerRow | None, group: Sequence[LayerRow]) -> LayerRow:
+    calls = (head.calls if head else 0) or max(row.calls for row in group)
+    return add_rows(name, head.type if head else "Module", calls, group)
 
 
 def by_type(rows: Sequence[LayerRow]) -> list[LayerRow]:

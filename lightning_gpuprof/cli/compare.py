@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     runs = compare_named([_named(path) for path in arguments.paths])._runs
     form = output.format_of(arguments)
     output.write(render_comparison(runs, form, output.view_of(arguments)), arguments)
+    sys.stdout.flush()  # the verdicts come last in a log of both streams
     if form == "csv":  # it has no place for them
         for warning in runs.warnings:
             _say(f"Warning: {warning.message}")

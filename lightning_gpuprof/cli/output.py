@@ -32,12 +32,15 @@ def view_of(arguments: argparse.Namespace, depth: int | None = None) -> View:
 
 def write(text: str, arguments: argparse.Namespace) -> None:
     if arguments.output is None:
+        if format_of(arguments) != "table" and hasattr(sys.stdout, "buffer"):  # a file format, whatever the locale
+            sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+            return
         encoding = sys.stdout.encoding or "utf-8"
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return
     try:
-        with arguments.output.open("w" if arguments.force else "x", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with arguments.output.open("wb" if arguments.force else "xb") as file:
+            file.write(text.encode(errors="backslashreplace"))
     except FileExistsError:
         raise InputError(f"{arguments.output} exists. Choose another name, or pass --force to replace it.") from None
     except OSError as error:

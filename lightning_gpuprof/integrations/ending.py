@@ -1,4 +1,4 @@
-"""What every integration does with a finished session: merge the ranks, print the report, log the headline."""
+"""What every integration does with a finished session: merge the ranks, print and save the report, log the headline."""
 
 import contextlib
 import sys
@@ -8,8 +8,9 @@ from pathlib import Path
 from lightning_gpuprof.analysis.run import RankTotal, Run, choose_rank
 from lightning_gpuprof.analysis.summarize import summarize
 from lightning_gpuprof.capture.session import Session
-from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats.sources import read_ranks
+from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.records import Step, total
 from lightning_gpuprof.reports.text import printable
 from lightning_gpuprof.result import Profile
@@ -37,12 +38,33 @@ def conclude(session: Session, log: Log | None, interrupted: bool = False) -> Pr
         peers = [] if interrupted else session.setting.peers.gather()
         result = open_run(session.folder, peers)
         if result is not None:
-            _print(f"\n{result}\n\nSaved in {printable(str(session.folder))}\n")
+            _present(result, session.folder)
         if log is not None and (values := {**(headline(result._summary) if result else {}), **_job(session, peers)}):
             log(values)
     except Exception as error:
         session.give_up(error)
     return result
+
+
+def _present(result: Profile, folder: Path) -> None:
+    place = printable(str(folder))
+    if result._summary.timer == "nsight" and attached_tool() is not None:  # its kernels are not known yet
+        _print(
+            f"\nFLOP counts saved in {place}. Nsight holds the kernel times: "
+            "lightning-gpuprof report FILE.nsys-rep joins the two.\n"
+        )
+        return
+    _print(f"\n{result}\n\nSaved in {place}\n")
+    page = folder / "report.html"
+    try:
+        page.write_bytes(result.to_html().encode(errors="backslashreplace"))
+    except Exception as error:  # the profile is saved and the loggers are still to be served
+        with contextlib.suppress(OSError):
+            page.unlink()
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
+        warn(f"cannot write {page} ({cause}). The profile is saved, and the report command renders it.")
+    else:
+        _print(f"Open {printable(str(page))} for charts and every layer.\n")
 
 
 def _print(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import replace
+from typing import Literal
 
 from lightning_gpuprof.analysis.comparing import ComparedLayer, ComparedRun, Figures, SideBySide
 from lightning_gpuprof.records import PASSES
@@ -23,10 +24,14 @@ _DIFFERENCES = {
 
 
 def comparison_document(runs: SideBySide, view: View, terminal: bool) -> Document:
+    shared = f"All runs: {', '.join(facts)}. " if (facts := setting(runs)) else ""
     blocks: Document = [
-        Text(setting(runs), f"{len(runs.runs)} runs against the baseline {runs.runs[0].name}"),
+        Text(
+            [f"{shared}A multiply-add is 2 FLOPs."],
+            f"Comparison of {len(runs.runs)} runs; the baseline is {runs.runs[0].name}",
+        ),
         Text([warning.message for warning in runs.warnings], "Warnings", bullets=True),
-        _narrow_methods(runs.runs) if terminal else _methods(runs.runs, [run.name for run in runs.runs]),
+        _narrow_methods(runs.runs) if terminal else _methods(runs.runs, [run.name for run in runs.runs], "brackets"),
         _layers(runs, view),
     ]
     return [block for block in blocks if (block.rows if isinstance(block, Table) else block.lines)]
@@ -40,30 +45,36 @@ def setting(runs: SideBySide) -> list[str]:
     common = [values.pop() for values in (devices, precisions) if len(values) == 1]
     if len(timers) == 1:
         timer = timers.pop()
-        common.append("estimates, nothing was timed" if timer == "none" else f"times are {TIMERS.get(timer, timer)}")
-    shared = ", ".join(filter(None, common))
-    return [f"All runs: {shared}. " * bool(shared) + "A multiply-add is 2 FLOPs."]
+        common.append("estimates, nothing was timed" if timer == "none" else TIMERS.get(timer, timer))
+    return list(filter(None, common))
 
 
-def _methods(runs: list[ComparedRun], names: list[str], stacked: bool = False) -> Table:
+def _methods(runs: list[ComparedRun], names: list[str], layout: Literal["brackets", "beside", "below"]) -> Table:
+    """`layout` says where the ratios go."""
     figures = shown_figures(runs)
-    ratios = [[ratio_of(run, figure.key) if run is not runs[0] else "" for run in runs] for figure in figures]
+    ratios = [["", *(ratio_of(run, figure.key) for run in runs[1:])] for figure in figures]
     sizes = [max(map(len, column)) for column in zip(*ratios, strict=True)]
     rows = []
-    for figure, beside in zip(figures, ratios, strict=True):
+    for figure, line in zip(figures, ratios, strict=True):
         values = [value_of(run, figure.key) for run in runs]
-        if stacked:
-            rows += [[figure.label, *values], *([["", *beside]] if any(beside) else [])]
-        else:
-            cells = zip(values, beside, sizes, strict=True)
+        cells = zip(values, line, sizes, strict=True)
+        if layout == "below":
+            rows += [[figure.label, *values], *([["", *line]] if any(line) else [])]
+        elif layout == "beside":
             rows.append([figure.label, *(f"{it} {ratio:>{size}}" if size else it for it, ratio, size in cells)])
+        else:
+            rows.append([figure.label, *(f"{it} ({ratio})" if ratio else it for it, ratio, _ in cells)])
     return Table("Per step, with ratios to the baseline", ["", *names], rows, footer=legend(runs))
 
 
 def _narrow_methods(runs: list[ComparedRun]) -> Table:
     """The roomiest layout that fits: names break over lines, and then ratios move below their values."""
-    layouts = [(False, 32), (False, _NAME_COLUMNS), (True, _NAME_COLUMNS), (True, 9)]
-    tables = [_methods(runs, [_heading(run.name, size) for run in runs], stacked) for stacked, size in layouts]
+
+    def names(columns: int) -> list[str]:
+        return [_heading(run.name, columns) for run in runs]
+
+    tables = [_methods(runs, names(columns), "beside") for columns in (36, _NAME_COLUMNS)]
+    tables += [_methods(runs, names(columns), "below") for columns in (_NAME_COLUMNS, 9)]
     return next(filter(fits, tables), tables[1])
 
 

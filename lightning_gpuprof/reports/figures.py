@@ -70,6 +70,16 @@ def ratio_of(run: ComparedRun, key: str) -> str:
     return "~" * (key in run.within_spread) + ("<0.001x" if ratio < 0.0005 else f"{ratio:.{digits}f}x")
 
 
+def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
+    """Whether a ratio is worth a colour: "better", "worse" or neither."""
+    ratio = run.ratio[key]
+    if not ratio or abs(ratio - 1) < 0.02 or key in run.within_spread:
+        return ""
+    if key.endswith("_s") and run.timer != baseline.timer:
+        return ""
+    return "better" if (ratio > 1) == key.endswith("_per_s") else "worse"
+
+
 def legend(runs: list[ComparedRun]) -> str:
     """Explains only the marks that appear."""
     keys = [figure.key for figure in shown_figures(runs)]
@@ -77,5 +87,8 @@ def legend(runs: list[ComparedRun]) -> str:
         "~ within the spread of the two runs' steps, so it may be noise.": any(run.within_spread for run in runs),
         "+ a lower bound: some work has no FLOP formula.": any(run.lower_bounds for run in runs),
         f"{UNKNOWN} unknown.": any(run.per_step[key] is None for run in runs for key in keys),
+        "A run of one step has no spread, so its times may be noise.": any(
+            len(run.steps) == 1 and run.per_step["forward_time_s"] for run in runs
+        ),
     }
     return "  ".join(mark for mark, used in marks.items() if used)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import TypeVar
 
 from lightning_gpuprof.analysis.rollup import add_costs
@@ -15,11 +16,17 @@ from lightning_gpuprof.summary import Cost, LayerRow, NamedCost, RangeRow, Summa
 
 _LAYER_ROWS = 12
 _OTHER_ROWS = 6
+_LONG_NAME = 22
+_TERMS = {
+    "spread": "Spread: slowest minus fastest step.",
+    "products\nFLOP/s": "Products: only the operators that have FLOPs.",
+    "host\nwall": "Host wall: elapsed on the CPU, waits included.",
+}
 _T = TypeVar("_T")
 
 
 def run_document(summary: Summary, view: View) -> Document:
-    report = _Report(summary, view)
+    report = RunReport(summary, view)
     advice, notes = ([it.message for it in summary.findings if it.level == level] for level in ("advice", "note"))
     blocks: Document = [
         Text(list(report.headline()), report.title()),
@@ -35,8 +42,11 @@ def run_document(summary: Summary, view: View) -> Document:
     return [block for block in blocks if (block.rows if isinstance(block, Table) else block.lines)]
 
 
-class _Report:
-    def __init__(self, summary: Summary, view: View) -> None:
+class RunReport:
+    """The parts of the report. The HTML page shows some of them too."""
+
+    def __init__(self, summary: Summary, view: View, name_length: int = 64) -> None:
+        self._name_length = name_length
         self._summary, self._view = summary, view
         self._timed = summary.phases["forward"].time_s is not None
         self._peak = bool(summary.device.peak_flops_per_s)
@@ -44,13 +54,13 @@ class _Report:
     def _each(self, value: float | None) -> float | None:
         return None if value is None else value / len(self._summary.steps)
 
-    def _flops(self, cost: Cost, unit: str = "") -> str:
+    def flops(self, cost: Cost, unit: str = "") -> str:
         return scaled(self._each(cost.flops), unit) + ("+" if cost.flops and not cost.complete else "")
 
-    def _rate(self, cost: Cost, unit: str = "") -> str:
+    def rate(self, cost: Cost, unit: str = "") -> str:
         return scaled(cost.flops_per_s, unit) + ("" if cost.complete else "+") if cost.flops_per_s else UNKNOWN
 
-    def _time(self, cost: Cost) -> str:
+    def time(self, cost: Cost) -> str:
         return seconds(self._each(cost.time_s))
 
     def _top(self, items: list[_T], fits: int) -> tuple[list[_T], int]:
@@ -58,6 +68,9 @@ class _Report:
         return items[:count], max(0, len(items) - count)
 
     def title(self) -> str:
+        return f"{self._summary.name}: {', '.join(self.facts())}"
+
+    def facts(self) -> list[str]:
         summary = self._summary
         steps = f"step{'s' * (len(summary.steps) > 1)} {format_numbers(summary.steps)}"
         parts = [
@@ -67,7 +80,7 @@ class _Report:
             summary.device.name,
             summary.precision,
         ]
-        return f"{summary.name}: {', '.join(filter(None, parts))}"
+        return list(filter(None, parts))
 
     def headline(self) -> Iterator[str]:
         summary = self._summary
@@ -94,13 +107,13 @@ class _Report:
         yield f"Timer      {summary.timer}: {TIMERS.get(summary.timer, 'unknown')}. A multiply-add is 2 FLOPs."
 
     def _throughput(self, cost: Cost) -> str:
-        work = "FLOPs unknown" if cost.flops is None else self._flops(cost, "FLOP")
+        work = "FLOPs unknown" if cost.flops is None else self.flops(cost, "FLOP")
         if cost.time_s is None:
             return work
         if not cost.flops_per_s:
-            return f"{work}, {self._time(cost)}"
+            return f"{work}, {self.time(cost)}"
         share = f", {percent(cost.peak_share)} of peak" if cost.peak_share is not None else ""
-        return f"{self._rate(cost, 'FLOP/s')}: {work} in {self._time(cost)}{share}"
+        return f"{self.rate(cost, 'FLOP/s')}: {work} in {self.time(cost)}{share}"
 
     def phases(self) -> Table:
         summary = self._summary
@@ -118,8 +131,8 @@ class _Report:
                 "time": seconds(each),
                 "spread": percent((spread[1] - spread[0]) / each if spread and each and summary.steps[1:] else None),
                 "share": percent(each / whole if each is not None and whole else None),
-                "FLOPs": self._flops(cost),
-                "FLOP/s": self._rate(cost),
+                "FLOPs": self.flops(cost),
+                "FLOP/s": self.rate(cost),
                 "products\nFLOP/s": scaled(products),
                 "of\npeak": percent(cost.peak_share),
                 "kernels": scaled(self._each(cost.kernels)) if summary.device.gpu else UNKNOWN,
@@ -129,19 +142,24 @@ class _Report:
             for heading, cell in cells.items():
                 columns.setdefault(heading, []).append(cell)
         shown = {heading: cells for heading, cells in columns.items() if set(cells) != {UNKNOWN}}
-        return Table("Phases, per step", list(shown), [list(row) for row in zip(*shown.values(), strict=True)])
+        rows = [list(row) for row in zip(*shown.values(), strict=True)]
+        terms = " ".join(meaning for heading, meaning in _TERMS.items() if heading in shown)
+        return Table("Phases, per step", list(shown), rows, footer=terms)
 
-    def details(self) -> Iterator[str]:
-        summary = self._summary
-        memory, device = summary.memory, summary.device
+    def memory(self) -> dict[str, str]:
+        memory = self._summary.memory
         sizes = {
             "saved for backward": memory.saved_bytes,
             "parameters": memory.param_bytes,
             "gradients": memory.grad_bytes,
-            "optimizer": memory.optimizer_bytes,
+            "optimizer state": memory.optimizer_bytes,
             "peak": memory.peak_bytes,
         }
-        if known := [f"{name} {scaled(size, 'B')}" for name, size in sizes.items() if size is not None]:
+        return {name: scaled(size, "B") for name, size in sizes.items() if size is not None}
+
+    def details(self, memory: bool = True) -> Iterator[str]:
+        summary, device = self._summary, self._summary.device
+        if memory and (known := [f"{name} {size}" for name, size in self.memory().items()]):
             yield f"Memory: {', '.join(known)}"
         if self._peak and self._timed:
             peaks = [f"{dtype} {scaled(rate, 'FLOP/s')}" for dtype, rate in device.peak_flops_per_s.items()]
@@ -173,11 +191,15 @@ class _Report:
             columns["share\nof time"] = lambda row: percent(pass_time(row) / whole)
         if summary.memory.saved_bytes:
             columns["saved\nbytes"] = lambda row: scaled(row.saved_bytes)
-        names: dict[str, Callable[[LayerRow], str]] = {"type" if view.by_type else "layer": label}
+        prefix = "" if view.by_type else _shared_prefix(rows)
+        names: dict[str, Callable[[LayerRow], str]] = {
+            "type" if view.by_type else "layer": lambda row: label(row).removeprefix(prefix)
+        }
         if not view.by_type and "recomp.\ntime" not in columns:
             names["type"] = lambda row: row.type or ""
+        place = f"at depth {view.depth}" + (f" in {prefix[:-1]}" if prefix else "")
         return Table(
-            "Layers by type, per step" if view.by_type else f"Costliest layers at depth {view.depth}, per step",
+            "Layers by type, per step" if view.by_type else f"Costliest layers {place}, per step",
             [*names, *columns],
             [[cell(row) for cell in (*names.values(), *columns.values())] for row in rows],
             text_columns=len(names),
@@ -190,8 +212,9 @@ class _Report:
             cost = self._summary.phases[phase]
             if phase != "forward" and not (cost.time_s or cost.flops):
                 continue
-            cells = {"time": self._time, "FLOPs": self._flops, "FLOP/s": self._rate}
-            wanted = ["FLOPs"] if not self._timed else ["time"] if phase == "recompute" else list(cells)
+            cells = {"time": self.time, "FLOPs": self.flops, "FLOP/s": self.rate}
+            counted = any(getattr(row, phase).flops for row in self._summary.layers)
+            wanted = ["FLOPs"] if not self._timed else list(cells) if counted and phase != "recompute" else ["time"]
             for name in wanted:
                 columns[f"{short}\n{name}"] = lambda row, phase=phase, cell=cells[name]: cell(getattr(row, phase))
         return columns
@@ -204,7 +227,7 @@ class _Report:
         rows, hidden = self._top(ranked, _OTHER_ROWS)
         columns = self._pass_columns()
         if any(row.other.time_s for row in rows):
-            columns["other\ntime"] = lambda row: self._time(row.other)
+            columns["other\ntime"] = lambda row: self.time(row.other)
         cells = [[row.name, scaled(self._each(row.calls)), *(cell(row) for cell in columns.values())] for row in rows]
         return Table("Ranges, per step", ["range", "calls", *columns], cells, footer=more_rows(hidden))
 
@@ -216,11 +239,17 @@ class _Report:
 
         def table(what: str, items: list[NamedCost], columns: dict[str, Callable[[Cost], str]]) -> Table:
             rows, hidden = self._top(items, _OTHER_ROWS)
-            cells = [[short_name(row.name), row.phase, *(cell(row.cost) for cell in columns.values())] for row in rows]
+            cells = [
+                [short_name(row.name, self._name_length), row.phase, *(cell(row.cost) for cell in columns.values())]
+                for row in rows
+            ]
             return Table(f"Costliest {what}s, per step", [what, "phase", *columns], cells, 2, more_rows(hidden))
 
-        yield table("operator", summary.operators, {"time": self._time, "FLOPs": self._flops, "FLOP/s": self._rate})
-        launches = {"time": self._time, "launches": lambda cost: scaled(self._each(cost.kernels))}
+        work: dict[str, Callable[[Cost], str]] = {"time": self.time} if self._timed else {}
+        if any(row.cost.flops for row in summary.operators):
+            work |= {"FLOPs": self.flops, "FLOP/s": self.rate} if self._timed else {"FLOPs": self.flops}
+        yield table("operator", summary.operators, work)
+        launches = {"time": self.time, "launches": lambda cost: scaled(self._each(cost.kernels))}
         yield table("kernel", summary.kernels, launches)
 
     def uncounted(self) -> Table:
@@ -229,6 +258,15 @@ class _Report:
         return Table(
             "Uncounted: work with no FLOP formula, per step", ["operator", "time"], cells, footer=more_rows(hidden)
         )
+
+
+def _shared_prefix(rows: list[LayerRow]) -> str:
+    """What long names all start with, to be said once. Each keeps its last two parts."""
+    names = [row.name for row in rows if row.type is not None]
+    if max(map(len, names), default=0) <= _LONG_NAME:
+        return ""
+    levels = zip(*(name.split(".")[:-2] for name in names), strict=False)
+    return "".join(f"{parts[0]}." for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
 
 
 def short_name(name: str, length: int = 64) -> str:
