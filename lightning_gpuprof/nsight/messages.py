@@ -49,17 +49,17 @@ _KNOWN = {
         "Another program holds the GPU's performance counters: usually DCGM, or a second profiler. Pause it "
         "('dcgmi profile --pause', and '--resume' afterwards) or wait for it, and run again."
     ),
-    r"Profiling is not supported on (this )?device|ERR_NVGPU\b|Skipping unsupported (device|chip)": (
+    r"Profiling is not supported on (this )?device|ERR_NVGPU\b|ERR_NVCMPGPU|Skipping unsupported (device|chip)": (
         "This ncu does not support the GPU as it is set up. Recent releases need Turing or newer (for Volta use "
         "Nsight Compute 2025.2 or older, for Pascal 2019.5), and a GPU newer than ncu needs a newer ncu. SLI is "
         "unsupported, and WSL2 needs driver 525 or later (545 on Windows 10). 'ncu --list-chips' names the chips. "
         "'lightning-gpuprof nsys' and the callback need no counters."
     ),
-    r"failed to connect to the CUDA driver|Found no NVIDIA driver": (
+    r"failed to connect to the CUDA driver|Driver could not be loaded|Found no NVIDIA driver": (
         "No NVIDIA driver answers. Check that nvidia-smi works; start a container with --gpus all, and keep the "
         "toolkit's 'stubs' folder out of LD_LIBRARY_PATH."
     ),
-    r"driver is not compatible with Nsight|driver version is insufficient|NVIDIA driver on your system is too old": (
+    r"driver is not compatible with|driver version is insufficient|Insufficient driver|driver on your system is too": (
         "The NVIDIA driver is older than this tool or this CUDA needs. Update the driver, or install the release "
         "that came with the CUDA version which nvidia-smi shows."
     ),
@@ -70,10 +70,10 @@ _KNOWN = {
         "This GPU has no counter of that name. 'ncu --query-metrics' lists those that it has; with several kinds of "
         "GPU, select one kind with CUDA_VISIBLE_DEVICES."
     ),
-    r"(Cannot|Failed to|Unable to) lock (the )?(GPU )?clock": (
+    r"(Cannot|Failed to|Unable to) lock (the )?(GPU )?clock|LockingClocksFailed": (
         "ncu could not lock the GPU's clocks, which fails on MIG slices and shared GPUs. Pass --clock-control none."
     ),
-    r"Failed to (open|create)\S* lock file|InterprocessLockFailed": (
+    r"Failed to (open|create)\S* lock file|Failed to acquire the interprocess lock|InterprocessLockFailed": (
         "ncu cannot use its lock file in the temporary folder, usually because another user made it. Set TMPDIR to "
         "a folder of your own."
     ),
@@ -86,6 +86,10 @@ _KNOWN = {
         "A kernel failed while ncu replayed it. That happens to kernels that talk to other processes, such as "
         "NCCL's, and when memory is short. Leave those kernels out, use a smaller batch, or pass "
         "--replay-mode application."
+    ),
+    r"Unexpected number of profiled kernels|Application replay requires": (
+        "Application replay runs the program several times, and the runs launched different kernels. Seed it "
+        "(seed_everything), switch cudnn.benchmark off and resume from no checkpoint; or pass --replay-mode kernel."
     ),
     r"No reports were generated": (
         "The capture never began, so nsys wrote nothing. The program must reach the selected steps, with a "
