@@ -8,7 +8,7 @@ from typing import Any
 from lightning_gpuprof.analysis.autograd import Creators
 from lightning_gpuprof.analysis.ledger import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture import private
-from lightning_gpuprof.capture.marks import Mark, MarkStack, backward_thread_mark
+from lightning_gpuprof.capture.marks import Mark, MarkStack, backward_range_mark, backward_thread_mark
 from lightning_gpuprof.events import Kind
 
 
@@ -18,33 +18,43 @@ class BackwardRanges:
     def __init__(self, stack: Callable[[], MarkStack], guard: Callable[..., Any]) -> None:
         self.layer: str | None = None  # of the last node that started
         self._stack, self._guard = stack, guard
-        self._marks: dict[str, Mark] = {}
+        self._marks: dict[tuple[str, tuple[str, ...]], list[Mark]] = {}
         self._closing_queued = False
 
     @contextlib.contextmanager
     def on(self, nodes: list[Any], creators: Creators[str | None]) -> Iterator[None]:
+        range_creators = self._stack().range_creators
         with contextlib.ExitStack() as hooks:
             for node in nodes:
-                layer = ACCUMULATION if hasattr(node, "variable") else creators.find(private.sequence_number(node))
-                layer = OUTSIDE if layer is None else layer
-                mark = self._marks.get(layer) or self._marks.setdefault(layer, Mark(Kind.LAYER_BACKWARD, layer))
-                hooks.callback(node.register_prehook(functools.partial(self._guard, self._switch, mark)).remove)
+                if hasattr(node, "variable"):
+                    marks = self._marks_for(ACCUMULATION, ())
+                else:
+                    number = private.sequence_number(node)
+                    layer = creators.find(number)
+                    marks = self._marks_for(OUTSIDE if layer is None else layer, range_creators.find(number) or ())
+                hooks.callback(node.register_prehook(functools.partial(self._guard, self._switch, marks)).remove)
             del nodes  # or the graph outlives its backward
             yield
 
-    def _switch(self, mark: Mark, _gradients: Any) -> None:
+    def _marks_for(self, layer: str, ranges: tuple[str, ...]) -> list[Mark]:
+        if (layer, ranges) not in self._marks:
+            inner = [backward_range_mark(layer, name) for name in ranges]
+            self._marks[layer, ranges] = [Mark(Kind.LAYER_BACKWARD, layer), *inner]
+        return self._marks[layer, ranges]
+
+    def _switch(self, marks: list[Mark], _gradients: Any) -> None:
         stack = self._stack()
-        self.layer = mark.name
+        self.layer = marks[0].name
         if not self._closing_queued:
             self._closing_queued = True
             private.after_backward(functools.partial(self._guard, self._close))
         if not stack.entries:
             stack.push(backward_thread_mark())
-        top = stack.entries[-1]
-        if top.mark is not mark:
-            if top.owner is self:
+        if stack.entries[-1].mark is not marks[-1]:
+            while stack.entries[-1].owner is self:
                 stack.pop()
-            stack.push(mark, self)
+            for mark in marks:
+                stack.push(mark, self)
 
     def _close(self) -> None:
         self._closing_queued = False

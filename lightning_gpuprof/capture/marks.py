@@ -35,10 +35,11 @@ def tool_is_listening() -> bool:
 class Mark:
     """A range with its names worked out beforehand, since a model opens thousands in each step."""
 
-    __slots__ = ("attributes", "kind", "name", "trace_name")
+    __slots__ = ("attributes", "kind", "meaning", "name", "trace_name")
 
     def __init__(self, kind: Kind, name: str, module_type: str = "", payload: int | None = None) -> None:
         self.kind, self.name = kind, name
+        self.meaning = (kind, name)  # differs for a phase or a user's range that a backward node opens
         self.trace_name = kineto_names.mark_name(kind, name, module_type)
         self.attributes = domain().get_event_attributes(
             message=nvtx_names.range_name(kind, name),
@@ -57,7 +58,17 @@ def mark_of(kind: Kind, name: str) -> Mark:
 def backward_thread_mark() -> Mark:
     """The ``backward`` range once more, for autograd's threads: NVIDIA's tools match ranges by thread."""
     mark = Mark(Kind.LAYER_BACKWARD, OUTSIDE)
-    mark.attributes = mark_of(Kind.PHASE, "backward").attributes
+    mark.meaning, mark.attributes = (Kind.PHASE, "backward"), mark_of(Kind.PHASE, "backward").attributes
+    return mark
+
+
+def backward_range_mark(layer: str, name: str) -> Mark:
+    """A user's range once more, inside a layer's backward, around the backward of what ran in that range."""
+    mark = Mark(Kind.LAYER_BACKWARD, layer)
+    mark.meaning = (Kind.RANGE, name)
+    mark.attributes = domain().get_event_attributes(
+        message=name, color=_KIND_COLOURS[Kind.RANGE], category=nvtx_names.BACKWARD_RANGE
+    )
     return mark
 
 
@@ -82,6 +93,7 @@ class MarkStack:
     def __init__(self, listener: Listener) -> None:
         self.entries: list[Entry] = []
         self.creators: Creators[str | None] = Creators()  # which layer made each autograd node
+        self.range_creators: Creators[tuple[str, ...]] = Creators()  # and in which of the user's ranges
         self.thread = threading.get_native_id()
         self._listener = listener
         self._domain = domain()
@@ -95,6 +107,8 @@ class MarkStack:
         entry = Entry(mark, owner, layer, self._listener.enter(mark))
         self._domain.push_range(mark.attributes)
         entries.append(entry)
+        if mark.kind is Kind.RANGE:
+            self._note_ranges()
         return entry
 
     def pop(self) -> None:
@@ -103,6 +117,12 @@ class MarkStack:
         self._domain.pop_range()
         self._listener.exit(entry.token)
         self.creators.note(private.next_sequence_number(), entries[-1].layer if entries else None)
+        if entry.mark.kind is Kind.RANGE:
+            self._note_ranges()
+
+    def _note_ranges(self) -> None:
+        names = (entry.mark.name for entry in self.entries if entry.mark.kind is Kind.RANGE)
+        self.range_creators.note(private.next_sequence_number(), tuple(dict.fromkeys(names)))
 
     def close(self, entry: Entry) -> None:
         """Close an entry, with anything left open inside it, unless it is closed already."""

@@ -46,3 +46,6 @@ class Timer(ABC):
     def last_node(self) -> int | None:
         """The sequence number of the last autograd node that started in the stopped step."""
         return None
+
+    def saves_to(self, folder: Path, rank: int) -> None:  # noqa: B027
+        """Before the first step: where the run's profile goes."""

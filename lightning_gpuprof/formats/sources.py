@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import saved
+from lightning_gpuprof.formats import nsys, saved
 from lightning_gpuprof.formats.files import read_start
 from lightning_gpuprof.formats.kineto import read_kineto
+from lightning_gpuprof.formats.nsys_database import is_capture
 from lightning_gpuprof.records import Record
 
 _ACCEPTED = "Give a profile's folder, a torch.profiler trace or an Nsight Systems report."
@@ -22,7 +23,12 @@ def read_ranks(path: Path) -> Iterator[Iterable[Record]]:
     if not path.is_dir():
         yield from _read_file(path)
     elif files := _newest_run(path):
-        yield from map(saved.read_records, files)
+        if saved.read_header(files[0]).timer == "nsight":
+            yield from nsys.read_with_captures(files, path)
+        else:
+            yield from map(saved.read_records, files)
+    elif captures := nsys.captures_in(path):
+        yield from nsys.read_captures(captures)
     elif traces := [file for file in sorted(path.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
         for file in traces:
             yield from _read_file(file)
@@ -36,6 +42,8 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
         raise InputError(f"{path} is empty. {_ACCEPTED}")
     if saved.is_saved(start):
         yield saved.read_records(path)
+    elif is_capture(start):
+        yield from nsys.read_captures([path])
     elif start.startswith((b"{", b"[")):
         yield read_kineto(path)
     elif start.startswith((b"\xff\xfe", b"\xfe\xff")):

@@ -1,0 +1,119 @@
+"""``lightning-gpuprof nsys``."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_gpuprof.cli import output
+from lightning_gpuprof.config import Options
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.nsys import captures_in
+from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
+from lightning_gpuprof.nsight import launch, nsys_command, nsys_result
+from lightning_gpuprof.nsight.messages import explain
+from lightning_gpuprof.nsight.tools import find_tool
+from lightning_gpuprof.reports.text import printable
+from lightning_gpuprof.result import load
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "nsys",
+        help="run a command under Nsight Systems, and join its kernels with our FLOP counts",
+        usage="%(prog)s [OPTION...] [FLAG OF NSYS...] -- COMMAND...",
+        description="Any other flag before '--' goes to 'nsys profile', in place of ours of the same name.",
+        epilog="Example: lightning-gpuprof nsys --steps 10-12 -- python train.py",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--steps", metavar="S", help='such as 12, 10-12 or "10-12,500-502"; default: three after warm-up')
+    add("--dirpath", metavar="DIR", help="where to save (default: gpuprof)")
+    add("--dry-run", action="store_true", help="print the command and stop")
+    add("--memory", action="store_true", help="record GPU memory usage, for NVIDIA's viewer")
+    add("--operators", action="store_true", help="a range with shapes for each operator; FLOPs then come from those")
+    add("--backtraces", action="store_true", help="record the Python backtrace of each CUDA call")
+    add("--no-workers", action="store_true", help="leave DataLoader workers untraced")
+    parser.set_defaults(output=None, format="table")
+    parser.parse_known_args = _with_the_rest(parser.parse_known_args)  # type: ignore[method-assign]
+    return parser
+
+
+def _with_the_rest(parse: Callable[..., Any]) -> Callable[..., Any]:
+    """argparse cannot keep unknown flags apart from what follows ``--``."""
+
+    def parse_all(words: Sequence[str], namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:
+        end = words.index("--") if "--" in words else len(words)
+        arguments, flags = parse(words[:end], namespace)
+        arguments.flags, arguments.command = flags, list(words[end + 1 :])
+        return arguments, []
+
+    return parse_all
+
+
+def run(arguments: argparse.Namespace) -> int:
+    launch.check_program(arguments.command, "nsys")
+    folder = launch.fresh_folder(arguments.dirpath, "nsys")
+    variables = launch.environment(folder, arguments.steps, trace_workers=not arguments.no_workers)
+    if arguments.operators:
+        variables[OPERATORS_VARIABLE] = "1"
+    nsys = find_tool("nsys")
+    if nsys is None:
+        raise InputError("nsys is not on PATH, nor in the usual install folders. Install NVIDIA Nsight Systems.")
+    workers = Options(trace_workers=True).with_environment().trace_workers
+    wishes = nsys_command.Wishes(
+        workers=workers and not arguments.no_workers,
+        memory=arguments.memory,
+        backtraces=arguments.backtraces,
+        flags=tuple(arguments.flags),
+    )
+    plan = nsys_command.plan(nsys, folder, wishes)
+    for warning in plan.warnings:
+        _tell(warning)
+    command = [*plan.command, *arguments.command]
+    output.write(launch.shell_line(command, variables) + "\n", arguments)
+    if arguments.dry_run:
+        return 0
+    launch.create(folder)
+    finished = launch.run(command, variables)
+    for explanation in explain(finished.output):
+        _tell(explanation)
+    try:
+        _report(folder, arguments)
+    except InputError as error:
+        if not finished.code:
+            raise
+        _tell(str(error))
+    return finished.code
+
+
+def _report(folder: Path, arguments: argparse.Namespace) -> None:
+    runs, captures = nsys_result.runs_in(folder), captures_in(folder)
+    if not runs and not captures:
+        raise InputError(
+            "nothing was recorded. The program must reach the selected steps, in a Lightning Trainer or in "
+            "lightning_gpuprof.profile, with lightning-gpuprof installed for its Python."
+        )
+    for path in runs or [folder]:
+        if runs:
+            nsys_result.keep_kernels(path)
+        result = load(path)
+        output.write(f"\n{result}\n", arguments)
+        said = (finding.message for finding in result._summary.findings if finding.id == "nsys-diagnostic")
+        for explanation in explain("\n".join(said)):
+            _tell(explanation)
+    output.write(f"\nSee it again with: lightning-gpuprof report {printable(shlex.quote(str(folder)))}\n", arguments)
+    sys.stdout.flush()
+    if captures:
+        _tell(
+            "the .nsys-rep files there open in nsys-ui. They and the .sqlite files hold all your environment "
+            "variables, secrets included. The profile's own folder holds none: share that one."
+        )
+    else:
+        _tell("nsys wrote no report. If the model is not on the GPU, pass --capture-range=nvtx before '--'.")
+
+
+def _tell(message: str) -> None:
+    print(f"lightning-gpuprof: {printable(message)}", file=sys.stderr)
