@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 
-from lightning_gpuprof.nsight.tools import find_tool
+from lightning_gpuprof.formats.programs import find_tool
 from tests.reference import ROOT, require
 
 KERNEL, RUNTIME = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME"

@@ -87,6 +87,7 @@ def cuda_calls(monkeypatch, tool):
         build(self, options, setting)
 
     monkeypatch.setattr(session.Session, "__init__", on_gpu)
+    monkeypatch.setattr(session.Session, "move_to", lambda self, device: None)
     monkeypatch.setattr(torch.cuda.profiler, "start", lambda: calls.append(("start", len(tool.steps))))
     monkeypatch.setattr(torch.cuda.profiler, "stop", lambda: calls.append(("stop", len(tool.steps))))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)

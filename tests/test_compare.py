@@ -111,6 +111,22 @@ def test_layers_meet_whatever_the_wrapper_is_called(rename, reverse):
     assert {row[1]["difference"]["forward_flops"] for row in rows.values()} == {0}
 
 
+def test_modules_of_traces_meet_though_their_numbers_shifted():
+    plain = {"Net_0": "Net", "Net_0.Linear_0": "Linear", "Net_0.Linear_1": "Linear", "Net_0.Linear_2": "Linear"}
+    lora = dict.fromkeys(["Net_0.Linear_0", "Net_0.Linear_0.Linear_1", "Net_0.Linear_2", "Net_0.Linear_3"], "Linear")
+    rows = layers(compare([saved("a", plain), saved("b", {"Net_0": "Net", **lora})]))
+    assert [row[1]["per_step"]["forward_flops"] / GIGA for row in rows.values()] == [1, 2 + 3, 4, 5]
+
+
+def test_unrelated_models_keep_their_totals():
+    count = 1500  # enough that trying every pair of subtrees would take minutes
+    one = {f"a.b{index // 5}.c{index}.d{index}": f"T{index}" for index in range(count)}
+    other = {f"w.x{index // 7}.y{index}.z{index}": f"T{index % 50}" for index in range(count)}
+    rows = layers(compare([saved("a", one, times_ms=[1]), saved("b", other, times_ms=[1])])).values()
+    for run in (0, 1):
+        assert sum(row[run]["per_step"]["forward_flops"] for row in rows) == count * (count + 1) // 2 * GIGA
+
+
 def test_a_layer_that_one_run_lacks_gets_a_row_and_renumbers_nothing():
     before = {"0": "Conv", "1": "Linear"}
     rows = layers(compare([saved("a", before), saved("b", {"0": "Conv", "1": "Dropout", "2": "Linear"})]))

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from lightning_gpuprof.cli import checkup, main
+from lightning_gpuprof.formats.programs import find_tool
 from lightning_gpuprof.nsight.messages import explain
 from lightning_gpuprof.nsight.query import ask
-from lightning_gpuprof.nsight.tools import find_tool
 from tests.reference import require
 
 H100 = {"cuda": "13.0", "rocm": None, "gpus": ["NVIDIA H100 80GB HBM3"] * 2, "cupti": True, "log": ""}
@@ -35,7 +35,7 @@ def doctor(tmp_path, monkeypatch, capsys):
                 (tmp_path / name).chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-        monkeypatch.setattr("lightning_gpuprof.nsight.tools._USUAL_FOLDERS", ())
+        monkeypatch.setattr("lightning_gpuprof.formats.programs._USUAL_FOLDERS", ())
         assert main(["doctor"]) == 0
         return parsed(capsys.readouterr().out)
 

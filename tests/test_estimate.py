@@ -87,6 +87,16 @@ def text_loss(model, mask=PADDED):
     return model(TOKENS, attention_mask=mask, labels=TOKENS).loss
 
 
+def masked_loss(model):
+    keep = PADDED[:, -8:].bool()
+    return model(model(SEQUENCES).repeat(1, 1, 4)[keep]).sum() + model(SEQUENCES).masked_select(keep[..., None]).norm()
+
+
+def ctc_loss(model):
+    scores = model(SEQUENCES).float().log_softmax(-1).transpose(0, 1)
+    return nn.functional.ctc_loss(scores, TOKENS[:, :3], torch.tensor([8, 8]), torch.tensor([3, 2]))
+
+
 def selective_loss(model):
     def policy(context, op, *args, **kwargs):
         return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
@@ -117,6 +127,12 @@ MODELS = {
         lambda model: model(nn.utils.rnn.pack_padded_sequence(SEQUENCES, [8, 3], batch_first=True))[0].data.sum(),
     ),
     "bilinear": (lambda: nn.Bilinear(16, 16, 4), lambda model: model(SEQUENCES, SEQUENCES).sum()),
+    "masked positions": (lambda: nn.Linear(16, 4), masked_loss),
+    "ctc": (lambda: nn.Linear(16, 70), ctc_loss),
+    "sampling grid": (
+        lambda: nn.Linear(16, 3),
+        lambda model: nn.functional.affine_grid(model(SEQUENCES[:, :2]), [2, 1, 4, 5], align_corners=False).sum(),
+    ),
     "selective checkpoint": (lambda: nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0), selective_loss),
 }
 
@@ -125,6 +141,8 @@ MODELS = {
 @pytest.mark.parametrize("precision", [None, "bf16-mixed"])
 @pytest.mark.parametrize("name", MODELS)
 def test_estimate_agrees_with_a_real_step(name, precision):
+    if precision and name == "lstm" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this CPU has no LSTM in bfloat16")
     make, loss_of = MODELS[name]
     model = make()
     estimated = estimate(model, partial(loss_of, model), torch.optim.AdamW, precision).to_dict()
@@ -279,6 +297,11 @@ def test_it_works_without_gradients_outside_and_on_a_compiled_model():
         summary = estimate_mlp(torch.compile(mlp(), fullgraph=True)).to_dict()
     assert flops(summary) == (MLP_FORWARD, MLP_BACKWARD, 0)
     assert rows(summary)["0"]["forward"]["flops"] == 2 * BATCH * IN * HIDDEN
+
+
+def test_sparse_gradients_are_noted():
+    model = nn.Embedding(99, 4, sparse=True)
+    assert "sparse" in finding_ids(estimate(model, lambda: model(TOKENS).sum()).to_dict())
 
 
 def test_a_frozen_model_has_no_backward():

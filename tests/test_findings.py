@@ -166,7 +166,8 @@ def test_backward_depth_names_the_parameter_that_forces_it():
     )
 
 
-def test_backward_depth_finds_an_input_that_requires_a_gradient():
+def test_backward_depth_blames_an_input_that_requires_a_gradient_where_that_costs_much():
+    assert "the trainable 1.weight" in estimated(stack("1"), torch.ones(2, 8, requires_grad=True))["backward-depth"]
     assert "down to 0, whose input" in estimated(stack("4"), torch.ones(2, 8, requires_grad=True))["backward-depth"]
 
 

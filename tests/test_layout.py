@@ -14,7 +14,7 @@ from tests.training import Task, batches, trainer
 PACKAGE = ROOT / "lightning_gpuprof"
 # A part may import itself and those before it.
 ORDER = [
-    *("errors", "events", "records", "summary", "selection", "config", "programs"),
+    *("errors", "events", "records", "summary", "selection", "config"),
     *("analysis", "formats", "reports", "result", "comparison", "nsight", "capture", "integrations", "cli"),
     *("__init__", "__main__"),
 ]

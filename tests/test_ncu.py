@@ -13,9 +13,9 @@ import pytest
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.ncu_csv import read_kernels
+from lightning_gpuprof.formats.programs import find_tool
 from lightning_gpuprof.nsight import ncu_metrics, ncu_result
 from lightning_gpuprof.nsight.ncu_command import Request, build, choose_replay_mode, filters
-from lightning_gpuprof.nsight.tools import find_tool
 from tests.ncu_files import Launch, write_report
 from tests.reference import ROOT, require
 

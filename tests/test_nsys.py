@@ -51,14 +51,17 @@ def two_windows(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_kernels(two_windows, tmp_path_factory):
-    """A copy of that run, elsewhere, with one kernel launched at the very start of each range in `NS`."""
+    """A copy of that run, elsewhere, with one kernel launched in each step at the start of each range in `NS`."""
     out = Path(shutil.copytree(two_windows[1], tmp_path_factory.mktemp("copy") / "out"))
     for report in out.glob("*.nsys-rep"):
         export = report.with_suffix(".sqlite")
         export_every_table(report, export)
-        add_kernels(
-            export, [(thread, start + 1, NS[name]) for name, start, _, thread, _ in ranges(export) if name in NS]
-        )
+        launches, step = {}, None
+        for name, start, _, thread, payload in ranges(export):
+            step = payload if name == "step" else step
+            if name in NS:  # a layer's backward comes in pieces, between the accumulations of its gradients
+                launches.setdefault((step, name), (thread, start + 1, NS[name]))
+        add_kernels(export, launches.values())
     return out
 
 

@@ -39,7 +39,7 @@ def test_real_captures_give_the_expected_figures(name):
     groups = {"backward": ["backward"], "optimizer": ["optimizer"], "other": ["forward", "other"]}
     for group, phases in (groups | {"no_launch_record": ["unattributed"]}).items():
         check(phases, expected["kernels_by_pass"][group], expected["nccl_by_pass"][group])
-    assert sum(it["device"]["busy_time_s"] for it in ranks) * 1e6 == pytest.approx(expected["gpu_busy_us"], abs=0.1)
+    assert sum(it["device"]["busy_s"] for it in ranks) * 1e6 == pytest.approx(expected["gpu_busy_us"], abs=0.1)
     copies = [copy for summary in ranks for copy in summary["copies"]]
     assert sum(copy["count"] for copy in copies) == expected["memcpy"]["count"] + expected["memset"]["count"]
     counts = expected["flops_by_pass"]

@@ -4,6 +4,7 @@ Nothing here knows a library's names. Module trees are laid over each other so t
 level that only one of them has is taken for a wrapper.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from lightning_gpuprof.summary import LayerRow
 _WRAPPER_COST = 0.01  # of two equally good matches, the one with fewer wrappers wins
 _MAX_GUESSES = 2500  # pairs of differently named siblings to try
 _MAX_DEPTH = 60
+_MAX_MATCHES = 50_000  # only unrelated models need more; beyond it, modules meet by name or exact likeness alone
 
 
 @dataclass(eq=False)
@@ -24,6 +26,10 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
     size: int = 1
     shape: int = 0  # equal for subtrees that are alike, so that a model's repeated blocks are matched once
+
+    @property
+    def segment(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 class _Match(NamedTuple):
@@ -72,10 +78,20 @@ def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _Node:
                 node = node.children[segment]
             node.type, node.ran = row.type, row.calls > 0
     for node in reversed(list(_walk(root))):
+        node.children = dict(_renumbered(node.children))
         node.size += sum(child.size for child in node.children.values())
         key = (node.type, node.ran, *((segment, child.shape) for segment, child in node.children.items()))
         node.shape = shapes.setdefault(key, len(shapes))
     return root
+
+
+def _renumbered(children: dict[str, _Node]) -> Iterator[tuple[str, _Node]]:
+    """A trace numbers a class's modules across the model (``Linear_7``), so one added shifts all that follow."""
+    seen: Counter[str] = Counter()
+    for segment, child in children.items():
+        kind, _, number = segment.rpartition("_")
+        seen[kind] += 1
+        yield f"{kind}.{seen[kind]}" if kind == child.type and number.isdecimal() else segment, child
 
 
 def _walk(node: _Node) -> Iterator[_Node]:
@@ -99,8 +115,8 @@ class _Matcher:
 
         def add(node: _Node, name: str) -> None:
             names[node.name] = name
-            for segment, child in node.children.items():
-                add(child, _join(name, segment))
+            for child in node.children.values():
+                add(child, _join(name, child.segment))
 
         def meet(ours: _Node, theirs: _Node) -> None:
             match = self._match(ours, theirs)
@@ -112,12 +128,14 @@ class _Matcher:
             partners = {right: ours.children[left] for left, right in match.pairs}
             if match.inside[1] is not None:
                 partners[match.inside[1]] = ours
+            taken = {child.segment for child in ours.children.values()}
             for segment, child in theirs.children.items():
                 if segment in partners:
                     meet(partners[segment], child)
                 else:
-                    add(child, _join(ours.name, f"{segment} (added)" if segment in ours.children else segment))
+                    add(child, _join(ours.name, child.segment + " (added)" * (child.segment in taken)))
 
+        self._matches.clear()
         meet(reference, tree)
         return names
 
@@ -130,15 +148,26 @@ class _Matcher:
         key = (ours.shape, theirs.shape)
         if key not in self._matches:
             best = self._level(ours, theirs)
-            if ours.children and theirs.children and ours.shape != theirs.shape:
-                options = [(child, theirs, (segment, None)) for segment, child in ours.children.items()]
-                for left, right, inside in options + [(ours, it, (None, key)) for key, it in theirs.children.items()]:
-                    if left.children and right.children and min(left.size, right.size) > best.score:
+            if ours.shape != theirs.shape:
+                options: list[tuple[_Node, _Node, tuple[str | None, str | None]]] = [
+                    *((child, theirs, (segment, None)) for segment, child in ours.children.items()),
+                    *((ours, child, (None, segment)) for segment, child in theirs.children.items()),
+                ]
+                for left, right, inside in sorted(options, key=lambda it: -min(it[0].size, it[1].size)):
+                    if (
+                        left.children
+                        and right.children
+                        and min(left.size, right.size) > best.score
+                        and self._searching()
+                    ):
                         score = self._match(left, right).score - _WRAPPER_COST
                         if score > best.score:
                             best = _Match(score, inside=inside)
             self._matches[key] = best
         return self._matches[key]
+
+    def _searching(self) -> bool:
+        return len(self._matches) < _MAX_MATCHES
 
     def _level(self, ours: _Node, theirs: _Node) -> _Match:
         """The two as the same module. Each module that meets another scores at most 1."""
@@ -174,7 +203,7 @@ class _Matcher:
                 (score, left, right)
                 for left, one in lefts.items()
                 for right, other in rights.items()
-                if (one.children and other.children) or one.type == other.type
+                if ((one.children and other.children) or one.type == other.type) and self._searching()
                 if (score := self._match(one, other).score) >= min(one.size, other.size) / 2
             ]
             for _, left, right in sorted(guesses, key=lambda guess: -guess[0]):

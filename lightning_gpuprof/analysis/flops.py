@@ -17,7 +17,7 @@ _UNCOUNTED_ATEN = re.compile(
     r"|triangular_solve|lu_solve|lu_with_info|ormqr|geqrf|cslt_|sparse_(\w*mm|\w*matmul|\w*linear)|sspaddmm|hspmm|smm"
     r"|mixed_dtypes_linear|dyn_quant_matmul|weight_int4pack_mm_with|foreach_mm|lstm_mps|mps_conv|triton_"
     r"|(linear|matmul|mkldnn_linear)_backward|scaled_dot_product_attention_math_for_mps"
-    r"|flash_attention_forward_|quantized_(lstm|gru|rnn)|mkldnn_linear_backward|slow_conv|thnn_conv|nnpack_spatial)"
+    r"|flash_attention_forward_|quantized_(lstm|gru|rnn)|slow_conv|thnn_conv|nnpack_spatial|spsolve)"
 )
 _PLUMBING = ("aten::", "autograd::", "torch::", "torch.", "prim::", "prims::", "profiler::", "fsdp::", "inductor::")
 _BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
@@ -29,12 +29,12 @@ def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
 
     Args:
         op: The operator's name in a trace, such as ``"mylib::fused_mm"``, the operator itself
-            (``torch.ops.mylib.fused_mm``), or the name of an ``autograd.Function``. Register a backward operator
-            on its own.
+            (``torch.ops.mylib.fused_mm``), or an ``autograd.Function`` or its name. Register a backward operator
+            on its own; that of a function ``F`` is named ``"FBackward"``.
         formula: Gets a call's ``shapes``, ``dtypes`` and ``scalars``, each in the order of the arguments, and returns
             its FLOPs: two per multiply-add. ``None`` lists the call as uncounted.
     """
-    name = op if isinstance(op, str) else getattr(getattr(op, "overloadpacket", op), "_qualified_op_name", None)
+    name = _name_in_traces(op)
     if not name:
         raise InputError(f"register_flops: {op!r} is no operator. Give a name such as 'mylib::fused_mm'.")
     if not callable(formula):
@@ -57,6 +57,16 @@ def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
             return None
 
     _formulas[name] = guarded
+
+
+def _name_in_traces(op: object) -> str | None:
+    if isinstance(op, str):  # a trace shows no overload
+        match = re.fullmatch(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)(?:\.\w+)?", op)
+        return f"{match[1]}::{match[2]}" if match else op
+    if isinstance(op, type):
+        return op.__name__ if hasattr(op, "_backward_cls") else None  # an autograd.Function
+    packet = getattr(op, "overloadpacket", op)
+    return getattr(packet, "_qualified_op_name", None) or getattr(op, "_qualname", None)  # of a custom_op
 
 
 def has_formula(name: str) -> bool:

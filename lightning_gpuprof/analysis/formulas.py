@@ -67,22 +67,26 @@ def _per_axis(value: int | Sequence[int], axes: int) -> Sequence[int]:
     return values * axes if len(values) == 1 else values
 
 
-def _convolution(call: Call, stride: int, padding: int, dilation: int, transposed: bool = False) -> Count:
+def _convolution(
+    call: Call, stride: int, padding: int, dilation: int, transposed: tuple[int, int] | None = None
+) -> Count:
+    """A transposed one also needs the positions of its output padding and its groups."""
     (batch, _, *size), weight = call.shapes[:2]
     axes = len(size)
     geometry = zip(
         size, weight[2:], *(_per_axis(call.scalars[at], axes) for at in (stride, padding, dilation)), strict=True
     )
     if transposed:  # each input position meets every weight
-        positions = prod((n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in geometry)
-        return Count(2 * batch * prod(size) * prod(weight), batch * weight[1] * positions, convolution=True)
+        extra, groups = (call.scalars[at] for at in transposed)
+        sides = [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in geometry]
+        positions = prod(map(sum, zip(sides, _per_axis(extra, axes), strict=True)))
+        return Count(2 * batch * prod(size) * prod(weight), batch * groups * weight[1] * positions, convolution=True)
     positions = prod((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in geometry)
     return Count(2 * batch * positions * prod(weight), batch * weight[0] * positions, convolution=True)
 
 
 def _any_convolution(call: Call) -> Count:
-    count = _convolution(call, 3, 4, 5, transposed=call.scalars[6])
-    return count._replace(output_elements=count.output_elements * call.scalars[8]) if call.scalars[6] else count
+    return _convolution(call, 3, 4, 5, transposed=(7, 8) if call.scalars[6] else None)
 
 
 def _convolution_backward(call: Call, transposed: int, mask: int) -> Count:
@@ -147,13 +151,13 @@ _TABLE: dict[str, Formula] = {
     "mkldnn::_linear_pointwise": _fused_linear,
     "convolution _convolution convolution_overrideable": _any_convolution,
     "cudnn_convolution": partial(_convolution, padding=2, stride=3, dilation=4),
-    "cudnn_convolution_transpose": partial(_convolution, padding=2, stride=4, dilation=5, transposed=True),
+    "cudnn_convolution_transpose": partial(_convolution, padding=2, stride=4, dilation=5, transposed=(3, 6)),
     "cudnn_convolution_relu miopen_convolution_relu": partial(_convolution, stride=3, padding=4, dilation=5),
     "cudnn_convolution_add_relu miopen_convolution_add_relu": partial(_convolution, stride=5, padding=6, dilation=7),
     "miopen_convolution miopen_depthwise_convolution mkldnn_convolution": partial(
         _convolution, padding=3, stride=4, dilation=5
     ),
-    "miopen_convolution_transpose": partial(_convolution, padding=3, stride=5, dilation=6, transposed=True),
+    "miopen_convolution_transpose": partial(_convolution, padding=3, stride=5, dilation=6, transposed=(4, 7)),
     "_conv_depthwise2d conv_depthwise3d": partial(_convolution, stride=4, padding=5, dilation=6),
     "convolution_backward": partial(_convolution_backward, transposed=7, mask=10),
     "convolution_backward_overrideable": partial(_convolution_backward, transposed=6, mask=9),

@@ -50,13 +50,16 @@ def backward_depth(run: Run) -> Iterator[Finding]:
         return
     uses = sorted(_uses(layers, positions, containers), key=lambda use: (use.in_container, use.position))
     cause = next((use for use in uses if use.position <= positions[deepest]), None)
+    if cause is None and uses:  # an input requires a gradient; that may add little to what a parameter needs anyway
+        before = sum(backward[name].flops for name in list(positions)[: uses[0].position] if name in backward)
+        cause = uses[0] if before < _SHARE_OF_BACKWARD * flops else None
     reached = cause.layer if cause and not cause.in_container else deepest
     depth = len(leaves) - leaves.index(reached)
     extent = f"Backward spans {'all' if depth == len(leaves) else f'the last {depth} of'} {len(leaves)} layers"
     cost = f"frozen layers take {carried / flops:.0%} of its FLOPs just to pass gradients on"
     if cause is None:
         reason = f"down to {deepest}, whose input requires a gradient although no trainable parameter comes before it"
-        advice = "Unless you need that gradient, detach the input, or drop enable_input_require_grads()."
+        advice = "Unless you need that gradient, detach the input; in transformers, disable_input_require_grads()."
     elif twin := next((use for use in uses if use.home == cause.home and use.position > cause.position), None):
         reason = f"because the trainable {twin.name} is tied to {cause.name}"
         advice = f"Give {twin.layer or '(root)'} its own copy of the parameter, and freeze {cause.name}."

@@ -168,6 +168,7 @@ def _settings(dtype: torch.dtype | None) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         yield
 
 
@@ -238,6 +239,8 @@ def _assumptions(
             f"The step read {guesses} unknown value{'s' * (guesses > 1)} and got 0 or False. If it branches on one, "
             "the figures are those of that branch.",
         )
+    if any(name.startswith("aten::_sparse_coo") for name in simulation.operators.names):
+        yield "sparse", "The size of a sparse tensor depends on its values, so sparse gradients count as empty."
     if not model.training:
         yield "eval-mode", "The model is in eval mode, as from_pretrained leaves it. Call model.train() for training."
     if not recorder.ran_backward:

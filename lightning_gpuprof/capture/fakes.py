@@ -8,6 +8,7 @@ those to choose a path, and would take a costlier one if they could not.
 import contextlib
 import logging
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import torch
@@ -147,6 +148,9 @@ class _Operators(TorchDispatchMode):
                 with _unrecorded():
                     on_meta = tree_map_only(torch.Tensor, _on_meta, args)
                 func(*on_meta, **kwargs)
+            elif name == "aten::affine_grid_generator":  # its real kernel has this product, its meta kernel none
+                batch, _, columns = args[0].shape
+                torch.bmm(_on_meta(args[0]).new_empty(batch, prod(args[1][2:]), columns), _on_meta(args[0]).mT)
             with _unrecorded():  # or the trace would have each operator twice, and its decomposition too
                 return self._run(func, name, args, kwargs)
 
@@ -156,8 +160,8 @@ class _Operators(TorchDispatchMode):
             return self._keep(func(*args, **kwargs)) if name == "aten::lift_fresh" else func(*args, **kwargs)
         written = [tensor for tensor in _written(func, args, kwargs) if not isinstance(tensor, FakeTensor)]
         known = not has_formula(name) and all(map(self._is_known, inputs)) and all(map(self.made, written))
-        if name == "aten::_grouped_mm":
-            return self._fake(_grouped_product(*args[:3]), kwargs.get("out_dtype"))
+        if not known and (own := self._own_kernel(name, args, kwargs)) is not None:
+            return tree_map_only(torch.Tensor, self._fake, own)
         if known and written:
             return func(*args, **kwargs)
         try:
@@ -190,6 +194,25 @@ class _Operators(TorchDispatchMode):
             result = func(*args, **kwargs)
         return originals.get(id(result), result)
 
+    def _own_kernel(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Results on the meta device, for calls whose shapes we can tell although torch's fake kernel cannot."""
+        if name == "aten::_grouped_mm":  # a mixture of experts in float32
+            left, right = args[:2]
+            groups = () if left.dim() != right.dim() else (len(left if left.dim() == 3 else args[2]),)
+            return _on_meta(left, kwargs.get("out_dtype")).new_empty(*groups, left.shape[-2], right.shape[-1])
+        if name == "aten::index" and any(map(self._is_known_mask, args[1])):
+            axes = (it.nonzero(as_tuple=True) if self._is_known_mask(it) else (it,) for it in args[1])
+            indices = [index for group in axes for index in group]
+            if not any(it is not None and it.dtype is torch.bool for it in indices):
+                return torch.ops.aten.index(_on_meta(args[0]), tree_map_only(torch.Tensor, _on_meta, indices))
+        if name == "aten::masked_select" and self._is_known_mask(args[1]):
+            shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
+            return _on_meta(args[0]).new_empty(int(args[1].sum()) * shape.numel() // max(1, args[1].numel()))
+        if name == "aten::_ctc_loss" and self._is_known(args[3]):  # lengths in a tensor
+            scores, (steps, batch, _) = _on_meta(args[0]), args[0].shape
+            return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * int(args[3].max()) + 1)
+        return _on_meta(args[1]) if name == "aten::_ctc_loss_backward" else None
+
     def _guess(self, name: str, args: Any) -> Any:
         """A loss that is logged, or a check for NaN, need not stop us. A whole number may well be a size."""
         self.guesses += 1
@@ -202,6 +225,9 @@ class _Operators(TorchDispatchMode):
 
     def _is_known(self, tensor: torch.Tensor) -> bool:
         return type(tensor) is torch.Tensor and tensor.is_cpu and _storage_id(tensor) not in self._stale
+
+    def _is_known_mask(self, index: torch.Tensor | None) -> bool:
+        return index is not None and index.dtype is torch.bool and self._is_known(index)
 
     def _affords(self, tensor: torch.Tensor) -> bool:
         size = tensor.numel() * tensor.element_size()
@@ -232,12 +258,6 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[torch.Ten
     for index, argument in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
-
-
-def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: Any = None) -> torch.Tensor:
-    """The result for a mixture of experts. torch's fake kernel refuses the float32 that its real ones take."""
-    groups = () if left.dim() != right.dim() else (len(left if left.dim() == 3 else offsets),)
-    return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device="meta")
 
 
 def _lstm_workspace(data: torch.Tensor, hidden_weight: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from lightning_gpuprof.capture import private
+from lightning_gpuprof.capture import custom_ops, private
 from lightning_gpuprof.capture.recorder import Recorder
 from lightning_gpuprof.events import Kind
 
@@ -44,6 +44,7 @@ def installed(recorder: Recorder) -> Iterator[None]:
         private.add_module_hooks(_before_module, _after_module)
         stack.enter_context(private.optimizer_hooks(_before_update, _after_update))
         stack.enter_context(private.backward_replaced(_backward))
+        stack.enter_context(custom_ops.dispatched())
         stack.enter_context(private.compile_callbacks(_before_compile, _after_compile))
         for owner, name, phase in _PHASE_FUNCTIONS:
             stack.enter_context(private.replaced(owner, name, _in_phase(getattr(owner, name), phase)))

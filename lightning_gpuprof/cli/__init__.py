@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_gpuprof.cli import demo, report
+from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, report
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports.text import printable
 
-_COMMANDS = (demo, report)
+_COMMANDS = (demo, report, compare, nsys, ncu, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

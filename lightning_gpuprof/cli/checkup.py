@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from lightning_gpuprof.analysis.peaks import peaks_of
 from lightning_gpuprof.config import VARIABLE, read_environment
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.programs import find_tool
 from lightning_gpuprof.nsight import messages
 from lightning_gpuprof.nsight.query import Answer, ask
-from lightning_gpuprof.nsight.tools import find_tool
 
 OK, PROBLEM, SKIPPED = "ok", "problem", "skipped"
 TOOL_TIMEOUT_S = 20

@@ -12,12 +12,12 @@ import msgspec
 from lightning_gpuprof.cli import output
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.programs import find_tool
 from lightning_gpuprof.nsight import launch, ncu_command, ncu_report, ncu_result
 from lightning_gpuprof.nsight.messages import explain
 from lightning_gpuprof.nsight.ncu_command import Request
 from lightning_gpuprof.nsight.ncu_result import REPORT, REQUEST, TABLE
 from lightning_gpuprof.nsight.query import ask
-from lightning_gpuprof.nsight.tools import find_tool
 from lightning_gpuprof.reports.text import printable
 
 _HELP_TIMEOUT_S = 60

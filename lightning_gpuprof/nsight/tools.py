@@ -1,10 +1,6 @@
-"""Finding NVIDIA's tools, and knowing when we run under one."""
+"""Knowing when we run under one of NVIDIA's tools."""
 
 import os
-
-from lightning_gpuprof.formats.programs import find_tool
-
-__all__ = ["attached_tool", "find_tool"]
 
 _SIGNS = {
     "nsys": ("NSYS_PROFILING_SESSION_ID",),

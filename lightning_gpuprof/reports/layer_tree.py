@@ -1,17 +1,16 @@
 """The data behind a page's table of layers, which ``templates/page.js`` sorts, searches and folds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lightning_gpuprof.analysis import rollup
-from lightning_gpuprof.analysis.comparing import ComparedLayer, SideBySide
+from lightning_gpuprof.analysis.comparing import ComparedLayer, LayerInRun, SideBySide
 from lightning_gpuprof.records import PASSES
 from lightning_gpuprof.reports.view import View, fitting_depth, pass_flops, pass_time
 from lightning_gpuprof.summary import LayerRow, Summary
 
 _OPEN_ROWS = 8
-_Value = float | list[float] | None  # in a list, a lower bound
-_Row = tuple[str | None, list[_Value]]  # type and values
+_Row = tuple[str | None, list[str]]  # type and cells
 
 
 class _Column(NamedTuple):
@@ -20,7 +19,7 @@ class _Column(NamedTuple):
     label: str
     unit: str  # "s", "B", "%" or "" for a count
     bar: str = ""  # the CSS class of a bar under the value
-    baseline: int | None = None  # the column to show the difference from
+    differences: bool = False
 
 
 def run_tree(summary: Summary, view: View) -> dict[str, Any]:
@@ -29,23 +28,23 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
     weigh = pass_time if timed else pass_flops
     whole = sum(map(weigh, summary.layers))
 
-    def of_pass(phase: str, field: str) -> Callable[[LayerRow], _Value]:
-        def read(row: LayerRow) -> _Value:
+    def of_pass(phase: str, field: str) -> Callable[[LayerRow], str]:
+        def read(row: LayerRow) -> str:
             cost = getattr(row, phase)
             value: float | None = getattr(cost, field)
             if field == "flops_per_s":
                 value = value or None
             elif value:
                 value /= steps
-            return [value] if value and field.startswith("flops") and not cost.complete else value
+            return _number(value) + "+" * bool(value and field.startswith("flops") and not cost.complete)
 
         return read
 
-    def size(field: str) -> Callable[[LayerRow], _Value]:
-        return lambda row: getattr(row, field)
+    def size(field: str) -> Callable[[LayerRow], str]:
+        return lambda row: _number(getattr(row, field))
 
-    readers: dict[_Column, Callable[[LayerRow], _Value]] = {}
-    readers[_Column("Compute", "Share", "of time" if timed else "of FLOPs", "%", "share")] = lambda row: (
+    readers: dict[_Column, Callable[[LayerRow], str]] = {}
+    readers[_Column("Compute", "Share", "of time" if timed else "of FLOPs", "%", "share")] = lambda row: _number(
         weigh(row) / whole if whole else None
     )
     for phase in PASSES:
@@ -60,7 +59,7 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
         readers[_Column("Memory", "Parameters", label, "B", kind)] = size(f"{kind}_bytes")
     for phase in ("forward", "backward"):
         readers[_Column("Memory", "Net allocation", phase, "B")] = of_pass(phase, "net_bytes")
-    readers = {column: read for column, read in readers.items() if any(map(read, summary.layers))}
+    readers = {column: read for column, read in readers.items() if _any(map(read, summary.layers))}
 
     def rows(layers: list[LayerRow]) -> dict[str, _Row]:
         return {row.name: (row.type, [read(row) for read in readers.values()]) for row in layers}
@@ -83,14 +82,18 @@ def comparison_tree(runs: SideBySide, view: View) -> dict[str, Any]:
     own, *others = (runs.layers(roll_up) for roll_up in _ROLL_UPS)
     measures = [it for it in _MEASURES if any(run.per_step[key] for row in own for run in row.runs for key in it[1])]
     columns = [
-        _Column(tab, "", run.name, unit, bar, number * len(runs.runs) if index else None)
-        for number, (tab, _, unit, bar) in enumerate(measures)
+        _Column(tab, "", run.name, unit, bar, differences=index > 0)
+        for tab, _, unit, bar in measures
         for index, run in enumerate(runs.runs)
     ]
 
-    def values(layer: ComparedLayer) -> list[_Value]:
-        parts = ([run.per_step[key] for key in keys] for _, keys, *_ in measures for run in layer.runs)
-        return [None if None in part else sum(filter(None, part)) for part in parts]
+    def cell(run: LayerInRun, keys: tuple[str, ...]) -> str:
+        parts = ([figures[key] for key in keys] for figures in (run.per_step, run.difference))
+        value, change = (None if None in part else sum(filter(None, part)) for part in parts)
+        return _number(value, 3) + (f":{_number(change, 3)}" if change else "")  # as many digits as the page shows
+
+    def values(layer: ComparedLayer) -> list[str]:
+        return [cell(run, keys) for _, keys, *_ in measures for run in layer.runs]
 
     tables = ({layer.name: (layer.type, values(layer)) for layer in layers} for layers in (own, *others))
     return _tree(columns, *tables, view=view, layers=max(runs.aligned, key=len))
@@ -105,7 +108,10 @@ def _tree(
     view: View,
     layers: list[LayerRow],
 ) -> dict[str, Any]:
-    """A row is [parent's index or -1, last part of its name, type, *values]. No name: the parent's own cost."""
+    """A row is [parent's index or -1, last part of its name, type, cells]. With no name, it is its parent's own cost.
+
+    The cells are one string, to keep the page small. Each is ``-`` for unknown, or ``VALUE[+][:DIFFERENCE]``.
+    """
     rows: list[list[object]] = []
     places: dict[str, int] = {}
     parents = {name.rpartition(".")[0] for name, (kind, _) in subtrees.items() if kind is not None}
@@ -113,24 +119,25 @@ def _tree(
         if name:
             parent, _, segment = name.rpartition(".") if kind is not None else ("", "", name)
             places[name] = len(rows)
-            rows.append([places.get(parent, -1), segment, kind, *map(_compact, values)])
+            rows.append([places.get(parent, -1), segment, kind, " ".join(values)])
     for name, (kind, values) in own.items():
-        if (name in parents or not name) and any(values):
-            rows.append([places.get(name, -1), None if name else "(root)", kind, *map(_compact, values)])
+        if (name in parents or not name) and _any(values):
+            rows.append([places.get(name, -1), None if name else "(root)", kind, " ".join(values)])
     return {
         "columns": [column._asdict() for column in columns],
         "layers": rows,
-        "types": [[-1, name, None, *map(_compact, values)] for name, (_, values) in types.items() if any(values)],
+        "types": [[-1, name, None, " ".join(values)] for name, (_, values) in types.items() if _any(values)],
         "depth": fitting_depth(layers, _OPEN_ROWS) if view.depth is None else view.depth,
         "view": "types" if view.by_type else "tree",
     }
 
 
-def _compact(value: _Value) -> object:
-    """Five significant digits keep the page small, and are two more than it shows."""
-    if isinstance(value, list):
-        return [_compact(value[0])]
-    if value is None:
-        return None
-    rounded = float(f"{value:.5g}")
-    return int(rounded) if rounded.is_integer() else rounded
+def _number(value: float | None, digits: int = 6) -> str:
+    if not value:
+        return "-" if value is None else "0"
+    mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+    return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def _any(cells: Iterable[str]) -> bool:
+    return any(cell not in ("-", "0") for cell in cells)

@@ -40,12 +40,12 @@ function format(value, unit) {
 // reports/layer_tree.py describes the rows.
 function readRows(rows) {
   const nodes = [];
-  for (const [index, segment, type, ...cells] of rows) {
-    const parent = nodes[index];
+  for (const [index, segment, type, text] of rows) {
+    const parent = nodes[index], cells = text.split(" ");
     const node = {
       parent, type, children: [], label: segment ?? "(own)", depth: parent ? parent.depth + 1 : 0,
       name: !parent ? segment : segment === null ? parent.name : `${parent.name}.${segment}`,
-      values: cells.map((cell) => (Array.isArray(cell) ? cell[0] : cell)), bounded: cells.map(Array.isArray),
+      cells, values: cells.map((cell) => (cell === "-" ? null : parseFloat(cell))),
     };
     parent?.children.push(node);
     nodes.push(node);
@@ -144,10 +144,10 @@ function layerTable(data) {
   }
 
   function valueCell(node, column, largest) {
-    const value = node.values[column.index];
-    const cell = element("td", value ? "" : "none", format(value, column.unit) + (node.bounded[column.index] ? "+" : ""));
-    if (column.baseline !== null) {
-      const base = node.values[column.baseline], change = value === null || base === null ? 0 : value - base;
+    const value = node.values[column.index], text = node.cells[column.index];
+    const cell = element("td", value ? "" : "none", format(value, column.unit) + (text.endsWith("+") ? "+" : ""));
+    if (column.differences) {
+      const change = Number(text.split(":")[1] ?? 0);
       const verdict = column.unit === "s" ? "" : change > 0 ? "worse" : "better"; // one layer's time is noisy
       cell.append(element("small", verdict, change ? (change > 0 ? "+" : "") + format(change, column.unit) : ""));
     }
