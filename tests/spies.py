@@ -106,6 +106,7 @@ def installed():
         dict(private.torch_optimizer._global_optimizer_pre_hooks),
         dict(private.torch_optimizer._global_optimizer_post_hooks),
         torch.autograd._engine_run_backward,
+        torch._dynamo.eval_frame._maybe_set_eval_frame,
         torch.autograd.profiler._prepare_profiler,
         torch.optim.Optimizer.zero_grad,
         torch.nn.utils.clip_grad_norm_,

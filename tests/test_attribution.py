@@ -24,6 +24,7 @@ from tests.training import (
     profile_step,
     rows,
     trainer,
+    where_known,
 )
 
 N, D = 4, 8
@@ -171,8 +172,8 @@ def test_work_outside_modules_has_rows_of_its_own():
         assert layers[name]["type"] is None
         assert layers[name][phase]["time_s"] > 0
     assert sum(row["other"]["time_s"] for row in layers.values()) == pytest.approx(summary["phases"]["other"]["time_s"])
-    assert layers["net.0"]["saved_bytes"] == 4 * BATCH * IN
-    assert layers["net.1"]["saved_bytes"] == 4 * BATCH * HIDDEN
+    assert layers["net.0"]["saved_bytes"] == where_known(4 * BATCH * IN)
+    assert layers["net.1"]["saved_bytes"] == where_known(4 * BATCH * HIDDEN)
     assert layers["net.2"]["trainable_params"] == HIDDEN * OUT + OUT
 
 

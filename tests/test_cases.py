@@ -2,16 +2,16 @@
 
 import pytest
 
-from tests.cases import CASES, build
-from tests.reference import keys_of, shared_json
-from tests.training import profile_step, rows
+from tests.cases import CASES, build, case_of
+from tests.reference import keys_of
+from tests.training import finding_ids, profile_step, rows, where_known
 
 PASSES = ("forward", "backward", "recompute")
 
 
 @pytest.mark.parametrize("name", keys_of(CASES))
 def test_case_is_exact_for_each_layer_and_pass(name):
-    case = shared_json(CASES)[name]
+    case = case_of(name)
     summary = profile_step(*build(case))
     layers = {name.replace(".m.", "."): row for name, row in rows(summary).items()}  # the cases leave Ckpt out
 
@@ -24,5 +24,6 @@ def test_case_is_exact_for_each_layer_and_pass(name):
     assert summary["uncounted"] == []
     assert sum(row["trainable_params"] for row in layers.values()) == case["trainable_params"]
     saved = summary["memory"]["saved_bytes"]
-    assert saved == pytest.approx(case["saved_bytes"], rel=0.05 if "ckpt" in name else 0.02)
-    assert sum(row["saved_bytes"] for row in layers.values()) == saved
+    assert saved == where_known(case["saved_bytes"], rel=0.05 if "ckpt" in name else 0.02)
+    assert sum(row["saved_bytes"] or 0 for row in layers.values()) == (saved or 0)
+    assert ("no-saved-bytes" in finding_ids(summary)) == (saved is None)

@@ -1,5 +1,6 @@
 """torch.compile: the same graphs and the same weights as without us."""
 
+import inspect
 import warnings
 
 import pytest
@@ -39,6 +40,15 @@ class Annotated(nn.Module):
             return self.inner(x)
 
 
+class Block(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 def compiled_task(how, backend):
     options = {"backend": backend, "fullgraph": True}
     task = Task(Annotated() if how == "annotated" else None)
@@ -46,6 +56,14 @@ def compiled_task(how, backend):
         return torch.compile(task, **options)
     if how == "blocks":
         task.net[0], task.net[2] = (torch.compile(task.net[index], **options) for index in (0, 2))
+    elif how == "blocks in place":
+        for index in (0, 2):
+            task.net[index] = Block(task.net[index])
+            task.net[index].compile(**options)
+    elif how == "nested":
+        task.net[0] = Block(task.net[0])
+        task.net[0].compile(**options)
+        task.net = torch.compile(task.net, **options)
     elif how == "in place":
         task.net = Annotated()
         task.net.compile(**options)
@@ -70,7 +88,10 @@ def train(how, backend, *callbacks):
 
 @pytest.mark.parametrize(
     ("how", "backend"),
-    [("module", "inductor"), *((how, "aot_eager") for how in ("whole", "blocks", "in place", "annotated"))],
+    [
+        ("module", "inductor"),
+        *((how, "aot_eager") for how in ("whole", "blocks", "blocks in place", "in place", "nested", "annotated")),
+    ],
 )
 def test_graphs_and_weights_survive_twelve_windows_of_changing_shapes(how, backend):
     profiler = GPUProfiler(steps=list(SELECTED))
@@ -85,9 +106,10 @@ def test_graphs_and_weights_survive_twelve_windows_of_changing_shapes(how, backe
     samples = sum(SIZES[step] for step in SELECTED)
     if backend != "inductor":  # Inductor turns a product with one row into a kernel of its own
         assert flops(summary) == (samples * MLP_FORWARD // BATCH, samples * MLP_BACKWARD // BATCH, 0)
-    if how == "blocks":
+    if how.startswith("blocks"):
         assert rows(summary)["net.2"]["backward"]["flops"] == samples * 4 * HIDDEN * OUT
-        assert (rows(summary)["net.2"]["type"], rows(summary)["net.2"]["calls"]) == ("Linear", 12)
+        assert rows(summary)["net.2"]["calls"] == 12
+        assert rows(summary)["net.2"]["type"] == ("Linear" if how == "blocks" else "Block")
     assert not any("_orig_mod" in name for name in rows(summary))
 
 
@@ -101,7 +123,8 @@ def test_an_inductor_region_is_one_row_with_both_passes():
     summary, product = prof.result.to_dict(), 2 * 32 * 64 * 64
     assert [rows(summary)[""][phase]["flops"] for phase in ("forward", "backward")] == [2 * product, 3 * product]
     assert summary["name"] == "Sequential"
-    assert [row["op"] for row in summary["uncounted"]] == ["(Inductor kernels)"]
+    if "## Call CompiledFxGraph" in inspect.getsource(torch._inductor.output_code):  # older releases mark nothing
+        assert [row["op"] for row in summary["uncounted"]] == ["(Inductor kernels)"]
 
 
 def test_a_compiled_step_with_its_optimizer_compiles_no_more_with_each_window():

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 from lightning_gpuprof import GPUProfiler, annotate, profile
 from lightning_gpuprof.capture import host_profiler, timers
 from lightning_gpuprof.errors import InputError, ProfilerWarning
-from tests.cases import CASES, build
-from tests.reference import keys_of, shared_json
+from tests.cases import CASES, build, case_of
+from tests.reference import keys_of
 from tests.spies import installed
 from tests.training import (
     BATCH,
@@ -61,7 +61,7 @@ def loop(model, inputs, step, **options):
 
 @pytest.mark.parametrize("name", keys_of(CASES))
 def test_case_is_exact_when_counted_and_when_reused(name, sessions):
-    case = shared_json(CASES)[name]
+    case = case_of(name)
     net, data = build(case)
     summary = fit(Task(net), [data, data], "0-1")
     layers = {name.replace(".m.", "."): row for name, row in rows(summary).items()}

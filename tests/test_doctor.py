@@ -1,10 +1,12 @@
 """The doctor on invented machines, and the explanations of the tools' errors."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -92,8 +94,11 @@ def test_a_bad_variable_an_old_torch_and_reserved_counters(doctor, monkeypatch, 
 def test_a_hanging_tool_is_ended_with_its_children():
     answer = ask(["sh", "-c", "sleep 600 & echo $!; wait"], 1)
     assert answer.failure == "gave no answer in 1 s"
-    child = int(answer.output)
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child, deadline = psutil.Process(int(answer.output)), time.monotonic() + 60
+        while child.status() != psutil.STATUS_ZOMBIE:  # the signal takes a moment
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_this_machine_with_the_real_tools(capsys):

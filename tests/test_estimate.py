@@ -17,8 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from lightning_gpuprof import annotate, compare, estimate, load, profile
 from lightning_gpuprof.errors import InputError
-from tests.cases import CASES, build
-from tests.reference import keys_of, shared_json
+from tests.cases import CASES, build, case_of
+from tests.reference import keys_of
 from tests.training import (
     BATCH,
     HIDDEN,
@@ -31,6 +31,7 @@ from tests.training import (
     flops,
     mlp,
     rows,
+    where_known,
 )
 
 PASSES = ("forward", "backward", "recompute")
@@ -49,7 +50,7 @@ def estimate_mlp(model=None, **options):
 
 @pytest.mark.parametrize("name", keys_of(CASES))
 def test_case_is_exact_for_each_layer_and_pass(name):
-    case = shared_json(CASES)[name]
+    case = case_of(name)
     with torch.device("meta"):
         model, data = build(case)
     summary = estimate(model, lambda: first_output(model(data)).sum()).to_dict()
@@ -58,7 +59,7 @@ def test_case_is_exact_for_each_layer_and_pass(name):
     assert flops(summary) == tuple(case["flops"][phase] for phase in PASSES)
     for layer, expected in case["layers"].items():
         assert layers[layer] == [expected[phase] for phase in PASSES], layer
-    assert summary["memory"]["saved_bytes"] == pytest.approx(case["saved_bytes"], rel=0.02)
+    assert summary["memory"]["saved_bytes"] == where_known(case["saved_bytes"], rel=0.02)
     assert summary["trainable_params"] == case["trainable_params"]
 
 
@@ -143,6 +144,8 @@ MODELS = {
 def test_estimate_agrees_with_a_real_step(name, precision):
     if precision and name == "lstm" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("this CPU has no LSTM in bfloat16")
+    if name == "experts" and not hasattr(torch.nn.functional, "grouped_mm"):
+        pytest.skip("with this torch, transformers loops over the experts that were chosen")
     make, loss_of = MODELS[name]
     model = make()
     estimated = estimate(model, partial(loss_of, model), torch.optim.AdamW, precision).to_dict()
@@ -157,9 +160,7 @@ def test_estimate_agrees_with_a_real_step(name, precision):
 
     assert flops(real)[0] > 0
     assert flops_by_layer(estimated) == flops_by_layer(real)
-    assert estimated["memory"] == real["memory"] | {
-        "saved_bytes": pytest.approx(real["memory"]["saved_bytes"], rel=0.02)
-    }
+    assert estimated["memory"] == real["memory"] | {"saved_bytes": where_known(real["memory"]["saved_bytes"], rel=0.02)}
     assert ("unfused-attention" in finding_ids(estimated)) == (name in ("gpt2", "bert", "t5"))
 
 
@@ -200,7 +201,7 @@ def test_it_shows_no_times_and_says_what_it_assumed():
     assert (summary["timer"], summary["step_time_s"], summary["memory"]["peak_bytes"]) == ("none", None, None)
     costs = [*summary["phases"].values(), *(row[phase] for row in summary["layers"] for phase in PASSES)]
     assert {cost.get(key) for cost in costs for key in ("time_s", "flops_per_s", "counted_time_s", "wall_s")} == {None}
-    assert finding_ids(summary) == {"estimate"}
+    assert finding_ids(summary) - {"no-saved-bytes"} == {"estimate"}
     assert "AdamW" in str(result)
 
 
@@ -224,7 +225,7 @@ def test_true_precisions_convert_weights_and_inputs(precision, size):
     memory = estimate(model, lambda: model(data).sum(), precision=precision).to_dict()["memory"]
 
     assert memory["param_bytes"] == memory["grad_bytes"] == size * MLP_PARAMETERS
-    assert memory["saved_bytes"] == MLP_SAVED * size // 4
+    assert memory["saved_bytes"] == where_known(MLP_SAVED * size // 4)
     assert model[0].weight.dtype == data.dtype == torch.get_default_dtype() == torch.float32
 
 
@@ -243,13 +244,13 @@ def test_inputs_may_be_anywhere(model_device, source):
     summary = estimate(model, lambda: model(data()).sum()).to_dict()
 
     assert flops(summary) == (MLP_FORWARD, MLP_BACKWARD, 0)
-    assert summary["memory"]["saved_bytes"] == MLP_SAVED
+    assert summary["memory"]["saved_bytes"] == where_known(MLP_SAVED)
 
 
 def test_a_huge_input_is_not_allocated():
     model, batch = mlp(), 2**40
     summary = estimate(model, lambda: model(torch.randn(batch, IN)).sum()).to_dict()
-    assert summary["memory"]["saved_bytes"] == MLP_SAVED * batch // BATCH
+    assert summary["memory"]["saved_bytes"] == where_known(MLP_SAVED * batch // BATCH)
 
 
 class Stateful(nn.Module):
@@ -307,7 +308,7 @@ def test_sparse_gradients_are_noted():
 def test_a_frozen_model_has_no_backward():
     summary = estimate_mlp(mlp().requires_grad_(False).eval(), optimizer=torch.optim.AdamW).to_dict()
     assert flops(summary) == (MLP_FORWARD, 0, 0)
-    assert summary["memory"]["saved_bytes"] == 0
+    assert summary["memory"]["saved_bytes"] == where_known(0)
     assert {"no-backward", "eval-mode"} <= finding_ids(summary)
 
 
@@ -315,12 +316,12 @@ def test_ranges_and_uncounted_work_are_listed():
     model = mlp()
 
     def step():
-        with annotate("spectrum"):
-            return torch.fft.rfft(model(torch.randn(BATCH, IN))).abs().sum()
+        with annotate("inverse"):
+            return torch.linalg.inv(model(torch.randn(BATCH, IN))[:2]).sum()
 
     summary = estimate(model, step).to_dict()
     assert summary["ranges"][0]["backward"]["flops"] == MLP_BACKWARD
-    assert {"op": "aten::fft_rfft", "time_s": None} in summary["uncounted"]
+    assert {"op": "aten::linalg_inv", "time_s": None} in summary["uncounted"]
 
 
 def test_a_value_that_is_only_looked_at_is_guessed_and_noted():

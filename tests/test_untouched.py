@@ -165,7 +165,7 @@ def failing_from(call, original, error):
         ("formats.saved.Writer.write", 4, OSError(errno.ENOSPC, "No space left on device")),
         ("capture.recorder.Recorder.enter_module", 6, RuntimeError("ours")),
         ("capture.recorder.Recorder.exit_module", 6, RuntimeError("ours")),
-        ("capture.graph.saved_bytes", 1, RuntimeError("ours")),
+        ("capture.graph.weight_gradients", 1, RuntimeError("ours")),
         ("capture.kineto_timer.KinetoTimer.start", 1, RuntimeError("ours")),
         ("capture.kineto_timer.reduce_trace", 1, RuntimeError("ours")),
         ("capture.clock.StepClock.lap", 0, RuntimeError("ours")),

@@ -10,7 +10,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_gpuprof import GPUProfiler, load
 from lightning_gpuprof.errors import ProfilerWarning
 from tests.spies import installed
-from tests.training import BATCH, IN, MLP_BACKWARD, MLP_FORWARD, Task, batches, finding_ids, flops, mlp, trainer
+from tests.training import (
+    BATCH,
+    IN,
+    MLP_BACKWARD,
+    MLP_FORWARD,
+    Task,
+    batches,
+    finding_ids,
+    flops,
+    mlp,
+    trainer,
+    where_known,
+)
 
 
 def recorded(profiler):
@@ -230,7 +242,7 @@ def test_each_stage_is_a_run_of_its_own(tmp_path):
         getattr(run, stage)(Task(), [batches(2), batches(2)] if stage == "predict" else batches(5))
         summary = recorded(profiler)
         assert (summary["stage"], summary["steps"], flops(summary)) == (stage, [1, 2], (2 * MLP_FORWARD, 0, 0))
-        assert summary["memory"]["saved_bytes"] == 0
+        assert summary["memory"]["saved_bytes"] == where_known(0)
         assert "no-update" not in finding_ids(summary)
     assert len(list((tmp_path / "out").iterdir())) == 4
 

@@ -1,6 +1,7 @@
 """Small models and a quiet Trainer."""
 
 import lightning
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -11,6 +12,13 @@ BATCH, IN, HIDDEN, OUT = 4, 8, 16, 2
 # Two products; the first needs no gradient of its input.
 MLP_FORWARD = 2 * BATCH * (IN * HIDDEN + HIDDEN * OUT)
 MLP_BACKWARD = 2 * BATCH * (IN * HIDDEN + 2 * HIDDEN * OUT)
+
+SEES_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+def where_known(saved_bytes, rel=0):
+    """What to expect of saved bytes: an older torch does not show them."""
+    return pytest.approx(saved_bytes, rel=rel) if SEES_SAVED else None
 
 
 def mlp():

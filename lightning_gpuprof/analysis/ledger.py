@@ -44,7 +44,7 @@ class Places(dict[tuple[str, str | None, tuple[str, ...]], Place]):
 class Product:
     """One call of an operator that has a formula, with all that ran inside it."""
 
-    __slots__ = ("count", "missing", "place", "ran", "skippable", "span", "step", "tf32", "work")
+    __slots__ = ("count", "missing", "place", "ran", "saving", "skippable", "span", "step", "tf32", "work")
 
     def __init__(self, span: Span, place: Place, step: int) -> None:
         self.place, self.step, self.work = place, step, Work()
@@ -56,6 +56,7 @@ class Product:
         self.span = span
         self.ran = self.missing = False
         self.skippable = False  # checkpointing may have recorded the call without running it
+        self.saving: tuple[str, ...] = ()  # the latest operators with which it saved its inputs
         self.count: Count | None = None
         self.work.counted_ns = 0
         try:
@@ -71,7 +72,10 @@ class Product:
             self.skippable = True
         elif name in _SPARSE:  # its shapes are those of the dense matrix
             self.count = None
-        elif name not in _SAVING:
+        elif name in _SAVING:
+            self.saving = (*self.saving[-2:], name)
+            self.skippable |= self.saving == _SAVING_UNDER_A_MODE
+        else:
             self.ran = True
 
     def settle(self, tf32: frozenset[str] | None) -> None:
@@ -97,6 +101,7 @@ class Product:
 
 
 _SAVING = frozenset({"aten::detach", "detach"})
+_SAVING_UNDER_A_MODE = ("detach", "aten::detach", "aten::detach")  # older releases have no event for the mode itself
 _SPARSE = frozenset(f"aten::{name}" for name in ("_nnz", "_indices", "_values", "crow_indices", "ccol_indices"))
 
 

@@ -41,7 +41,9 @@ def installed(recorder: Recorder) -> Iterator[None]:
         _recorder = recorder
         stack.callback(_deactivate)
         stack.enter_context(private.hook_warning_silenced())
-        private.add_module_hooks(_before_module, _after_module)
+        stack.enter_context(private.module_hooks(_before_module, _after_module))
+        for module in recorder.model.compiled_in_place:
+            stack.enter_context(private.compiled_call_wrapped(module, _with_hooks))
         stack.enter_context(private.optimizer_hooks(_before_update, _after_update))
         stack.enter_context(private.backward_replaced(_backward))
         stack.enter_context(custom_ops.dispatched())
@@ -68,10 +70,20 @@ def _after_module(module: torch.nn.Module, _args: Any, _output: Any) -> None:
         recorder.guard(recorder.exit_module, module)
 
 
+def _with_hooks(module: torch.nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _before_module(module, args)
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            _after_module(module, args, None)
+
+    private.never_compile([call])
+    return call
+
+
 def _before_compile(*_: Any) -> None:
-    """Step aside, so that the graph and its guards come out as they would without us."""
     if (recorder := _recorder) is not None:
-        private.remove_module_hooks()
         recorder.compiled = True
         recorder.compiling = recorder.guard(recorder.open, Kind.OVERHEAD, "compile")
 
@@ -80,7 +92,6 @@ def _after_compile(*_: Any) -> None:
     if (recorder := _recorder) is not None:
         entry, recorder.compiling = recorder.compiling, None
         recorder.guard(recorder.close, entry)
-        private.add_module_hooks(_before_module, _after_module)
 
 
 def _backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
@@ -153,4 +164,4 @@ def _in_phase(function: Callable[..., Any], phase: str) -> Callable[..., Any]:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_deactivate)  # a loader worker may be forked in mid-step
-private.never_compile([active, Recorder.guard, _before_module, _after_module, _backward, _before_update, _after_update])
+private.never_compile([active, _before_module, _after_module, _backward, _before_update, _after_update])

@@ -22,6 +22,7 @@ class ModelMap:
         marks = {name: Mark(Kind.LAYER, name, kind) for name, kind in self._types.items()}
         self.marks = {id(module): marks[name] for name, module in self._modules}
         self.parameters = list(model.parameters())
+        self.compiled_in_place = [module for _, module in self._modules if private.is_compiled_in_place(module)]
         self.replicated = [name for name, module in self._modules if isinstance(module, nn.DataParallel)]
 
     def current_parameters(self) -> list[torch.Tensor]:

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import profiler as autograd_profiler
@@ -15,6 +16,7 @@ from torch.utils.data._utils import worker as loader_worker
 
 # Dynamo guards on the keys of global hooks, so ours are always the same, and none that torch hands out.
 _HOOK_KEY = -0x6770
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 torch_optimizer: Any = sys.modules["torch.optim.optimizer"]  # torch.optim deletes the attribute
 worker_loop: Any = getattr(loader_worker, "_worker_loop", None)
@@ -47,16 +49,64 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def add_module_hooks(before: Callable[..., None], after: Callable[..., None]) -> None:
-    torch_module._global_forward_pre_hooks[_HOOK_KEY] = before
-    torch_module._global_forward_hooks[_HOOK_KEY] = after
-    torch_module._global_forward_hooks_always_called[_HOOK_KEY] = True
+_HOOK_TABLES: tuple[Any, ...] = (
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_forward_hooks,
+    torch_module._global_forward_hooks_always_called,
+)
+
+
+@contextlib.contextmanager
+def module_hooks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Global hooks that are absent while compiled code runs, so that its graphs and guards are as without us."""
+    entries = list(zip(_HOOK_TABLES, (before, after, True), strict=True))
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    original: Any = getattr(frames, "_maybe_set_eval_frame", None)
+    outermost: dict[int, Any] = {}  # thread -> the frame that switched Dynamo on
+
+    def switch(compiler: Any) -> Any:
+        # Dynamo may be watching, and would compile any Python function that this one called.
+        thread, caller = threading.get_ident(), sys._getframe(1)
+        if compiler is not None:
+            outermost.setdefault(thread, caller)
+        elif thread in outermost:
+            frame = caller.f_back
+            while frame is not None and frame is not outermost[thread]:
+                frame = frame.f_back
+            if frame is None:  # not just a pause inside the compiled code
+                del outermost[thread]
+        for table, hook in entries:
+            if outermost:
+                table.pop(_HOOK_KEY, None)
+            else:
+                table[_HOOK_KEY] = hook
+        return original(compiler)
+
+    if original is not None:
+        frames.skip_code(switch.__code__)  # not `never_compile`, after which Dynamo undoes the switch
+    try:
+        for table, hook in entries:
+            table[_HOOK_KEY] = hook
+        with replaced(frames, "_maybe_set_eval_frame", switch):
+            yield
+    finally:
+        remove_module_hooks()
 
 
 def remove_module_hooks() -> None:
-    torch_module._global_forward_pre_hooks.pop(_HOOK_KEY, None)
-    torch_module._global_forward_hooks.pop(_HOOK_KEY, None)
-    torch_module._global_forward_hooks_always_called.pop(_HOOK_KEY, None)
+    for table in _HOOK_TABLES:
+        table.pop(_HOOK_KEY, None)
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """After ``module.compile()``, the module's hooks run inside the compiled code."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def compiled_call_wrapped(
+    module: torch.nn.Module, wrap: Callable[[torch.nn.Module, Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    return replaced(module, "_compiled_call_impl", wrap(module, module._compiled_call_impl))
 
 
 def hook_warning_silenced() -> contextlib.AbstractContextManager[None]:
@@ -92,6 +142,23 @@ def never_compile(functions: Iterable[Callable[..., Any]]) -> None:
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
         elif hasattr(frames, "skip_code"):
             frames.skip_code(function.__code__)
+
+
+def unseen_by_dynamo(function: _F) -> _F:
+    """`never_compile` for a function that calls much: before torch 2.7, that spares only the function's own frame."""
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    chosen: Any = function if frames is None or hasattr(frames, "set_code_exec_strategy") else call
+    never_compile([chosen])
+    return cast(_F, chosen)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ class Recorder:
         self.optimizers: dict[int, Any] = {}
         self.grad_bytes: dict[int, int] = {}
         self.input_shapes: list[list[int]] = []
-        self._model, self._marks, self._timer = model, model.marks, timer
+        self.model, self._marks, self._timer = model, model.marks, timer
         self._stacks: dict[int, MarkStack] = {}
         self._main = self.stack()
         # Without a framework to say so, forward lasts from a module call until backward or the update begins.
@@ -49,6 +49,7 @@ class Recorder:
         self._first_node = private.next_sequence_number()
         self._running = False
 
+    @private.unseen_by_dynamo
     def guard(self, action: Callable[..., _T], *args: Any) -> _T | None:
         if self.error is None and self._running:
             try:
@@ -192,13 +193,13 @@ class Recorder:
         stack, nodes = self.stack(), graph.nodes_behind(roots)
         self._weight_gradients.update(((stack.thread, n), it) for n, it in graph.weight_gradients(nodes).items())
         if outermost and private.CAN_READ_SAVED:
-            saved = graph.saved_bytes(nodes, stack.creators, self._model.current_parameters())
+            saved = graph.saved_bytes(nodes, stack.creators, self.model.current_parameters())
             self._saved_bytes = max(saved, self._saved_bytes or {}, key=lambda sizes: sum(sizes.values()))
         if self._backward_ranges is not None:
             closing.enter_context(self._backward_ranges.on(nodes, stack.creators))
 
     def _read_gradients(self) -> None:
-        for parameter in self._model.parameters:
+        for parameter in self.model.parameters:
             if (grad := parameter.grad) is not None:
                 self.grad_bytes[id(parameter)] = size_of(grad)
 

@@ -30,7 +30,7 @@ class Writer:
 
     def write(self, *records: Record) -> None:
         with self.path.open("ab") as file:
-            file.write(_encoder.encode_lines(records))
+            file.write(_encoder.encode_lines(list(records)))  # msgspec 0.19 leaks any other iterable
 
 
 def is_saved(start: bytes) -> bool:
