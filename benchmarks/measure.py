@@ -47,6 +47,12 @@ def ratio(what: str, ours: Sequence[float], theirs: Sequence[float], limit: floa
     )
 
 
+def paired(what: str, ours: Sequence[float], theirs: Sequence[float], limit: float | None) -> Result:
+    """The median of each round's own ratio, which a machine that drifts between rounds does not move."""
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    return Result(what, median(ratios), limit, f"{spread(ratios, 1, 'times')}: {spread(ours)} against {spread(theirs)}")
+
+
 def megabytes(what: str, ours: Sequence[float], theirs: Sequence[float], limit: float | None) -> Result:
     return ratio(what, ours, theirs, limit, scale=1e-6, unit="MB")
 

@@ -13,14 +13,14 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.measure import Result, interleaved, quiet, ratio
+from benchmarks.measure import Result, interleaved, paired, quiet, ratio
 from lightning_gpuprof import GPUProfiler
 from tests.training import Task, trainer
 
 GPU = torch.cuda.is_available()
 PROFILED = range(2, 5)  # where PyTorchProfiler's default schedule records
 STEPS = 6
-ROUNDS = 21
+ROUNDS = 25
 
 
 def mobilenet() -> tuple[nn.Module, torch.Tensor]:
@@ -122,11 +122,11 @@ def profiled_steps(name: str, net: nn.Module, data: torch.Tensor) -> Iterator[Re
     added = {
         key: [it[0] - none[0] for it, none in zip(values, runs["none"], strict=True)] for key, values in runs.items()
     }
-    yield ratio(f"{name}: profiled step / bare Kineto with layer ranges", steps["ours"], steps["bare"], 1.10)
-    yield ratio(f"{name}: profiled step / bare Kineto, operators only", steps["ours"], steps["operators"], None)
-    yield ratio(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
-    yield ratio(f"{name}: all time added by 3 steps / PyTorchProfiler's", added["ours"], added["lightning"], 0.25)
-    yield ratio(f"{name}: the same for bare Kineto, with no analysis", added["bare"], added["lightning"], None)
+    yield paired(f"{name}: profiled step / bare Kineto with layer ranges", steps["ours"], steps["bare"], 1.10)
+    yield paired(f"{name}: profiled step / bare Kineto, operators only", steps["ours"], steps["operators"], None)
+    yield paired(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
+    yield paired(f"{name}: all time added by 3 steps / PyTorchProfiler's", added["ours"], added["lightning"], 0.25)
+    yield paired(f"{name}: the same for bare Kineto, with no analysis", added["bare"], added["lightning"], None)
 
 
 def unselected_step() -> Result:
