@@ -85,7 +85,8 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     lost_kernels: int = 0  # launches whose kernel is not in the trace
     samples: int | None = None
     input_shapes: list[list[int]] = field(default_factory=list)
-    wall_ns: int | None = None
+    wall_ns: int | None = None  # on the host
+    elapsed_ns: int | None = None  # until the device had done the step's work too; not kept in a sum
     phase_wall_ns: dict[str, int] = field(default_factory=dict)  # only phases that the source can mark
     layers: WorkTable = field(default_factory=dict)
     layer_calls: dict[str, int] = field(default_factory=dict)  # in order of first call

@@ -119,3 +119,11 @@ def test_a_folder_of_ranks_is_merged(tmp_path):
         "slowest_rank": 1,
     }
     assert load(tmp_path, rank=1).to_dict()["phases"]["forward"]["time_s"] == pytest.approx(30e-6)
+
+
+def test_a_profiled_step_lasts_until_the_device_has_done_its_work(tmp_path):
+    events = []
+    for step in range(3):  # the host takes 10 us for a step, and the device 100
+        events += [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10)]
+        events += [event("cpu_op", "aten::relu", 10 * step + 1, 5), *kernel("relu", 10 * step + 2, 5 + 100 * step, 100)]
+    assert summary_of(events, tmp_path)["profiled_step_time_s"] == pytest.approx(100e-6)

@@ -66,6 +66,7 @@ def test_the_fields_of_a_gpu():
     assert (backward["flops"], backward["kernels"], backward["net_bytes"]) == (2 * 10**9, 3, -512)
     assert backward["peak_share"] == pytest.approx(2e9 / 2e-3 / 100e12)
     assert (summary["memory"]["peak_bytes"], summary["step_time_s"], summary["partial"]) == (4096, 0.008, True)
+    assert summary["profiled_step_time_s"] == 0.0095
     assert summary["uncounted"] == [{"op": "mylib::op", "time_s": 0.0005}]
     assert (summary["copies"][0]["pageable"], summary["workers"]["count"]) == (1, 2)
     assert {"invented", "steps-without-kernels", "kernels-missing", "compiled"} <= finding_ids(summary)

@@ -22,6 +22,7 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         kernels=times.kernels,
         lost_kernels=times.lost_kernels,
         copies=times.copies,
+        elapsed_ns=times.elapsed_ns,
         busy_ns=times.busy_ns,
         exposed_communication_ns=times.exposed_communication_ns,
     )

@@ -24,6 +24,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
     else:
         for step, activities in zip(steps, found.activities, strict=True):
             _add_device_timeline(step, activities)
+        _add_elapsed(steps, layout.steps, found.activities)
     for place in found.places.values():
         for (index, operator), work in place.cells.items():
             step = steps[index]
@@ -62,6 +63,15 @@ def _add_device_timeline(step: Step, activities: list[Activity]) -> None:
     for phase, works in named.items():
         for name, work in works.items():
             add_work(step.kernels, phase, name[:_KERNEL_NAME_LENGTH], work)
+
+
+def _add_elapsed(steps: list[Step], spans: list[Span], activities: list[list[Activity]]) -> None:
+    """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
+    done = spans[0].start
+    for step, span, own in zip(steps, spans, activities, strict=True):
+        start, done = max(span.start, done), max([done, span.end, *(activity.end for activity in own)])
+        if step.wall_ns and own:
+            step.elapsed_ns = done - start or None
 
 
 def _add_host_communication(found: Attribution, layout: Layout, steps: list[Step]) -> None:

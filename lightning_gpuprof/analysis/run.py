@@ -15,7 +15,7 @@ class StepTimes(NamedTuple):
 
     step: int
     updated: bool
-    wall_ns: int | None
+    elapsed_ns: int | None
     time_ns: dict[str, int]  # by phase
 
 
@@ -44,7 +44,7 @@ class Tally:
     def add(self, step: Step) -> None:
         self.sum.add(step)
         times = {phase: sum(work.time_ns for work in rows.values()) for phase, rows in step.layers.items()}
-        self.steps.append(StepTimes(step.step, step.updates > 0, step.wall_ns, times))
+        self.steps.append(StepTimes(step.step, step.updates > 0, step.elapsed_ns or step.wall_ns, times))
 
 
 @dataclass

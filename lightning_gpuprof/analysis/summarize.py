@@ -79,7 +79,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
     works = {phase: run.phase(phase) for phase in PHASES}
     step_times = [cycle.time_ns / cycle.steps / 1e9 for cycle in run.cycles if cycle.steps]
     step_time = median(step_times) if step_times else None
-    walls = [step.wall_ns / 1e9 for step in tally.steps if step.wall_ns is not None and meter.timed]
+    elapsed = [step.elapsed_ns / 1e9 for step in tally.steps if step.elapsed_ns is not None and meter.timed]
     dtype_flops = total(works.values()).dtype_flops
     layers = _layer_rows(run, meter)
 
@@ -96,7 +96,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         partial=run.progress.partial,
         step_time_s=step_time,
         step_time_range_s=(min(step_times), max(step_times)) if step_times else None,
-        profiled_step_time_s=median(walls) if walls else None,
+        profiled_step_time_s=median(elapsed) if elapsed else None,
         samples_per_s=summed.samples / len(tally.steps) / step_time if summed.samples and step_time else None,
         precision=header.precision,
         input_shapes=summed.input_shapes,

@@ -68,7 +68,8 @@ class CountingTimer(Timer):
             for span in spans:
                 span.end = min(span.end, self._last_ns)
         (step,), _ = reduce_trace(trace, host_time=False)
-        step.kernels, step.busy_ns, step.exposed_communication_ns = {}, None, None  # no kernel was seen
+        step.kernels = {}  # none was seen
+        step.busy_ns = step.elapsed_ns = step.exposed_communication_ns = None
         if not self._counting:
             return with_unknown_flops(step)
         counts = self._counter.reduce(weight_gradients)

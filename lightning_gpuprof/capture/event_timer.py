@@ -62,6 +62,7 @@ class EventTimer(CountingTimer):
             start = end
         self._spare += [edge.event for edge in edges]
         step = super().reduce(weight_gradients)
+        step.elapsed_ns = start  # from the first event to the last
         for table in (step.layers, step.ranges):
             for rows in table.values():
                 for work in rows.values():
