@@ -23,8 +23,9 @@ def measure(name, lora=False, checkpointing=False):
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
-    if checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+    if checkpointing:  # transformers has renamed this method
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     model.to(device).train()
     optimizer = torch.optim.AdamW((it for it in model.parameters() if it.requires_grad), lr=1e-5)
     batches = torch.randint(model.config.vocab_size, (args.steps, args.batch_size, args.tokens), device=device)

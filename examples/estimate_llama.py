@@ -21,8 +21,9 @@ def cost_of(name, lora=False, checkpointing=False):
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=args.layers, use_cache=False))
         if lora:
             model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
-    if checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+    if checkpointing:  # transformers has renamed this method
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     return estimate(
         model,
         lambda: model(tokens, labels=tokens).loss,

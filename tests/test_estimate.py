@@ -320,7 +320,7 @@ def test_ranges_and_uncounted_work_are_listed():
             return torch.linalg.inv(model(torch.randn(BATCH, IN))[:2]).sum()
 
     summary = estimate(model, step).to_dict()
-    assert summary["ranges"][0]["backward"]["flops"] == MLP_BACKWARD
+    assert summary["ranges"][0]["backward"]["flops"] == MLP_BACKWARD + 2 * 2 * 2**3  # and two 2x2 products
     assert {"op": "aten::linalg_inv", "time_s": None} in summary["uncounted"]
 
 
