@@ -311,7 +311,8 @@ class Attribution:
 
     def _launch(self, span: Span, frame: _Frame, place: Place, step: int) -> None:
         self.launched[step] = True
-        if span.number not in self._recorded and "LaunchKernel" in span.name:
+        # A compiler launches kernels into CUDA graphs, where they do not run.
+        if span.number not in self._recorded and "LaunchKernel" in span.name and place.mark != "overhead":
             self._steps[step].lost_kernels += 1
         if frame.product is not None:
             frame.product.ran = True

@@ -8,7 +8,7 @@ import contextlib
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -143,10 +143,10 @@ class FlopCounter:
         now = self._now
         if result is not None:
             now.trace = to_trace(result.events(), None)
+        trace = now.trace
+        trace.weight_gradients = dict(weight_gradients)
         if self._last is not None:
             self._complete(self._last)
-        trace = now.trace
-        trace.weight_gradients = weight_gradients
         trace.tf32 = tf32_allowed() if self._device.type == "cuda" else frozenset()
         (step,), _ = reduce_trace(trace, host_time=True)
         if self._missed:
@@ -182,6 +182,12 @@ class FlopCounter:
                 for span in spans
                 if span.start < cut and id(span) not in resumed
             )
+        # Autograd's own thread numbers the nodes of a reentrant checkpoint, and has advanced by another amount.
+        everything = chain(*last.trace.threads.values())
+        reused = {span.number for span in everything if span.kind is Kind.NODE and span.start < cut}
+        for (thread, number), gradients in last.trace.weight_gradients.items():
+            if number in reused:
+                now.trace.weight_gradients[thread, number + nodes] = gradients
 
 
 def _described(tensor: torch.Tensor) -> Hashable:

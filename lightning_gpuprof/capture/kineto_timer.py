@@ -12,13 +12,14 @@ from typing import IO, Any
 import torch
 
 from lightning_gpuprof.analysis.reduction import reduce_trace
-from lightning_gpuprof.capture import private
+from lightning_gpuprof.capture import padding, private
 from lightning_gpuprof.capture.kineto_events import to_trace
 from lightning_gpuprof.capture.marks import Mark
 from lightning_gpuprof.capture.timer import Timer, WeightGradients
 from lightning_gpuprof.events import Kind
 from lightning_gpuprof.records import Step
 
+_PROBES = 4
 _NOISE = re.compile(rb"(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d |.*Memory block of unknown size")
 
 
@@ -49,6 +50,9 @@ class KinetoTimer(Timer):
             session.__enter__()
             self._session = session
             del older
+            if self._kernels:
+                padding.launch()
+                torch.cuda.synchronize(self._device)
 
     def enter(self, mark: Mark) -> Any:
         if mark.kind is Kind.LAYER_BACKWARD:  # the trace has the nodes themselves
@@ -74,6 +78,8 @@ class KinetoTimer(Timer):
         trace.allocated_at_start, trace.weight_gradients, trace.tf32 = self._allocated, weight_gradients, tf32_allowed()
         if self._device.type == "cpu":
             trace.tf32 = frozenset()
+        if self._kernels:
+            padding.adapt(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
         return step
 
@@ -96,12 +102,16 @@ def sees_kernels(device: torch.device) -> tuple[bool, str]:
         return False, "this build of torch has no CUPTI support"
     timer = KinetoTimer(device, kernels=True)
     probe = torch.ones(1, device=device)
-    timer.start(0)
-    try:
-        probe.add_(1)
-    finally:
-        timer.stop()
-    found = any(activity.copy is None for activity in to_trace(timer._result.events(), device.index).activities)
+    for _ in range(_PROBES):
+        try:
+            timer.start(0)
+            probe.add_(1)
+        finally:
+            timer.stop()
+        trace = to_trace(timer._result.events(), device.index)
+        found = any(activity.copy is None for activity in trace.activities)
+        if not padding.adapt(trace) or found:
+            break
     return found, " ".join(line for line in timer.log if "CUPTI" in line)
 
 

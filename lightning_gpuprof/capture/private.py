@@ -207,6 +207,12 @@ def before_other_profilers(callback: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+def launch_empty_kernel() -> None:
+    """On the current device. It allocates nothing, and is no operator."""
+    if hasattr(torch.cuda, "_sleep"):
+        torch.cuda._sleep(0)
+
+
 def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 

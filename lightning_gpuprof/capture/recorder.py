@@ -30,6 +30,7 @@ class Recorder:
         self.compiling: Entry | None = None
         self.compiled = False
         self.ran_backward = False
+        self.used_other_threads = False  # layers ran on the user's own, where torch's profiler sees no operators
         self.optimizers: dict[int, Any] = {}
         self.grad_bytes: dict[int, int] = {}
         self.input_shapes: list[list[int]] = []
@@ -41,7 +42,6 @@ class Recorder:
         self._forward: Entry | None = None
         self._backwards = 0  # running now; a reentrant checkpoint nests them
         self._backward_failed = False
-        self._backward_threads: set[int] = set()
         wanted = timer.needs_backward_ranges or marks.tool_is_listening()
         self._backward_ranges = BackwardRanges(self.stack, self.guard) if wanted else None
         self._weight_gradients: dict[tuple[Any, int], tuple[int, int]] = {}
@@ -68,8 +68,8 @@ class Recorder:
         return stack
 
     def start(self) -> None:
+        self._running = True  # first, so that `stop` ends a timer that fails halfway
         self._timer.start(self.step)
-        self._running = True
         self._main.push(Mark(Kind.STEP, str(self.step), payload=self.step))
         self._settle_forward()
 
@@ -94,11 +94,6 @@ class Recorder:
         if not self.ran_backward and private.next_sequence_number() == self._first_node and private.CAN_READ_SAVED:
             step.saved_bytes = {}  # no graph was built
         return step
-
-    @property
-    def used_other_threads(self) -> bool:
-        """Whether layers ran on threads of the user's own, where torch's profiler sees no operators."""
-        return bool(self._stacks.keys() - self._backward_threads - {threading.get_ident()})
 
     def note_inputs(self, inputs: Any) -> None:
         tensors = islice(tensors_in(inputs), _INPUTS_KEPT)
@@ -128,11 +123,11 @@ class Recorder:
         entries = stack.entries
         if entries and entries[-1].mark is mark and entries[-1].owner is not module:
             return  # its wrapper has opened the range
-        if self._backwards:
-            self._backward_threads.add(threading.get_ident())
-        elif self._infer_forward and not self._in_forward:
-            self._in_forward = True
-            self._settle_forward()
+        if not self._backwards:
+            self.used_other_threads |= stack is not self._main
+            if self._infer_forward and not self._in_forward:
+                self._in_forward = True
+                self._settle_forward()
         if not self.input_shapes:
             self.note_inputs(args)
         self._timer.layer_inputs(mark, args)

@@ -252,7 +252,11 @@ class Session:
         step = recorder.reduce()
         setting.workers.hand_over(step)
         self._trains |= recorder.ran_backward
-        step.updates = max(step.updates, int(updated and setting.stage == "fit"))
+        if updated and setting.precision == "16-mixed" and not step.updates:
+            message = "The gradient scaler skipped an update, so the optimizer's cost reads low. Select later steps."
+            self._write(Note("update-skipped", message))
+        elif updated and setting.stage == "fit":
+            step.updates = max(step.updates, 1)
         leading = {shape[0] for shape in step.input_shapes if shape}
         step.samples = setting.batch_size or (leading.pop() if len(leading) == 1 else None)
         for phase in ("forward", "backward", "optimizer", *setting.marked_phases):
