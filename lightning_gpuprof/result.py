@@ -9,6 +9,7 @@ import msgspec
 from lightning_gpuprof.analysis.run import choose_rank
 from lightning_gpuprof.analysis.summarize import summarize
 from lightning_gpuprof.config import Options
+from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.reports import embedded, render_run
 from lightning_gpuprof.reports.view import View
@@ -58,6 +59,8 @@ def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: 
         ValueError: If the path is missing, empty, cut off or of another kind.
     """
     override = Options().updated({"peak_tflops": peak_tflops}).peak_tflops
+    if path == "":  # as from an unset shell variable; Path would make the working directory of it
+        raise InputError("the path is empty. Give a profile's folder or a trace, or '.' for the working directory.")
     source = Path(os.path.expanduser(path))
     run, ranks = choose_rank(read_ranks(source), rank, source)
     run.header.peak_tflops = override or run.header.peak_tflops

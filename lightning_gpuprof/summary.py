@@ -22,6 +22,7 @@ class Cost(Struct, gc=False):
 class PhaseCost(Cost, gc=False):
     wall_s: float | None = None
     time_per_step_s: float | None = None  # updates weighted by how often they really happen
+    flops_per_step: float | None = None  # the optimizer's, weighted likewise
     time_range_s: tuple[float, float] | None = None  # the fastest and the slowest step
     peak_bytes: int | None = None
 

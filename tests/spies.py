@@ -1,8 +1,11 @@
 """Stand-ins that record what we ask of NVTX and CUDA, and a snapshot of all that we install."""
 
 import collections
+import ctypes
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import nvtx
 import pytest
@@ -97,6 +100,38 @@ def cuda_calls(monkeypatch, tool):
     return calls
 
 
+@pytest.fixture
+def device_thread(monkeypatch):
+    """Runs backward as on a GPU: on one lasting thread with the caller's thread-local state, profiler included."""
+    try:
+        library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        read = library._ZN2at16ThreadLocalStateC1Ev
+        write = library._ZN2at16ThreadLocalState19setThreadLocalStateERKS0_
+    except (OSError, AttributeError):
+        pytest.skip("this build of torch hides at::ThreadLocalState")
+
+    def state():
+        read(room := (ctypes.c_uint64 * 4096)())
+        return room
+
+    def as_caller(theirs, args, kwargs):
+        own = state()
+        write(theirs)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            write(own)
+
+    def backward(*args, **kwargs):
+        nested = threading.get_ident() != caller
+        return run(*args, **kwargs) if nested else pool.submit(as_caller, state(), args, kwargs).result()
+
+    run, caller = private.run_backward, threading.get_ident()
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(private, "run_backward", backward)
+        yield
+
+
 def installed():
     """Equal before and after a run, if nothing was left behind."""
     return (
@@ -110,6 +145,7 @@ def installed():
         torch.autograd.profiler._prepare_profiler,
         torch.optim.Optimizer.zero_grad,
         torch.nn.utils.clip_grad_norm_,
+        torch.nn.utils.clip_grad._get_total_norm,
         torch.utils.data._utils.worker._worker_loop,
         torch.autograd._profiler_enabled(),
     )

@@ -1,15 +1,20 @@
 """Live steps: each FLOP lands on the layer and the pass that caused it."""
 
 import functools
+import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
-from lightning_gpuprof import GPUProfiler, annotate, load
+from lightning_gpuprof import GPUProfiler, annotate, load, profile
 from tests.training import (
     BATCH,
     HIDDEN,
@@ -21,6 +26,7 @@ from tests.training import (
     batches,
     finding_ids,
     flops,
+    mlp,
     profile_step,
     rows,
     trainer,
@@ -268,3 +274,65 @@ def test_data_parallel_is_named():
     summary = profile_step(nn.DataParallel(linear()), data())
     assert "data-parallel" in finding_ids(summary)
     assert rows(summary)["net"]["type"] == "Linear"
+
+
+@pytest.mark.parametrize("where", ["callback before", "callback after", "module"])
+def test_batch_end_hooks_are_part_of_the_step(where):
+    def average(*_):
+        torch.ones(3, 3) @ torch.ones(3, 3)
+
+    task, callback, profiler = Task(), lightning.Callback(), GPUProfiler(steps="2-4")
+    (task if where == "module" else callback).on_train_batch_end = average
+    trainer(*([callback, profiler] if where == "callback before" else [profiler, callback])).fit(task, batches(5))
+    summary = profiler.result.to_dict()
+    assert (summary["phases"]["other"]["flops"], summary["partial"]) == (3 * 2 * 3**3, False)
+
+
+def test_the_optimizers_flops_are_weighted_like_its_time():
+    class Multiplying(torch.optim.Optimizer):
+        def step(self, closure):
+            closure()
+            torch.ones(4, 4) @ torch.ones(4, 4)
+
+    task, profiler = Task(), GPUProfiler()
+    task.configure_optimizers = lambda: Multiplying(task.parameters(), {})
+    trainer(profiler, accumulate_grad_batches=8).fit(task, batches(16))
+    cost = profiler.result.to_dict()["phases"]["optimizer"]
+    assert (cost["flops"], cost["flops_per_step"]) == (2 * 4**3, 2 * 4**3 / 8)
+    assert re.search(r"^optimizer .* 16(\.0)? ", str(profiler.result), re.MULTILINE)
+
+
+def test_accumulation_that_a_scheduler_sets_is_followed():
+    profiler = GPUProfiler()
+    trainer(profiler, GradientAccumulationScheduler({0: 8})).fit(Task(), batches(24))
+    summary = profiler.result.to_dict()
+    cost = summary["phases"]["optimizer"]
+    assert summary["steps"][-1] == 15
+    assert cost["time_per_step_s"] == pytest.approx(cost["time_s"] / 8)
+
+
+@pytest.mark.parametrize(("factor", "skipped"), [(1e-6, False), (float("inf"), True)])
+def test_an_update_that_the_gradient_scaler_skips_is_named(factor, skipped):
+    task, profiler = Task(), GPUProfiler(steps=2)
+    task.training_step = lambda batch: task.net(batch).float().sum() * factor
+    trainer(profiler, plugins=[MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]).fit(task, batches(3))
+    assert ("update-skipped" in finding_ids(profiler.result.to_dict())) == skipped
+
+
+@pytest.mark.parametrize(
+    ("count", "collate", "samples"),
+    [(3, torch.stack, 3), (5, lambda it: torch.stack(it).expand(2, -1, -1), 5), (5, lambda it: torch.ones(70, IN), 5)],
+    ids=["short", "time first", "nodes of graphs"],
+)
+def test_samples_are_those_of_the_real_batch(count, collate, samples):
+    profiler = GPUProfiler(steps=4)
+    trainer(profiler, max_epochs=5).fit(Task(), DataLoader(torch.ones(count, IN), batch_size=5, collate_fn=collate))
+    summary = profiler.result.to_dict()
+    assert summary["samples_per_s"] * summary["step_time_s"] == pytest.approx(samples)
+
+
+def test_layers_on_the_users_own_thread_are_named():
+    model = mlp()
+    with profile(model, steps=0) as prof, prof.step(), ThreadPoolExecutor(1) as pool:
+        pool.submit(model, torch.ones(BATCH, IN)).result()
+    assert "threads" in finding_ids(prof.result.to_dict())

@@ -127,6 +127,15 @@ def test_an_inductor_region_is_one_row_with_both_passes():
         assert [row["op"] for row in summary["uncounted"]] == ["(Inductor kernels)"]
 
 
+def test_a_compiled_lightning_module_is_the_root_row():
+    torch.compiler.reset()
+    profiler = GPUProfiler(steps=1)
+    data = DataLoader(torch.ones(2 * BATCH, IN), BATCH)
+    trainer(profiler, limit_val_batches=0).fit(torch.compile(Task(), backend="aot_eager"), data)
+    root = rows(profiler.result.to_dict())[""]
+    assert (root["calls"], root["forward"]["flops"], root["backward"]["flops"]) == (1, MLP_FORWARD, MLP_BACKWARD)
+
+
 def test_a_compiled_step_with_its_optimizer_compiles_no_more_with_each_window():
     def graphs(**options):
         torch.compiler.reset()

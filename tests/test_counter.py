@@ -272,7 +272,8 @@ def test_without_cupti_events_time_each_layer_and_we_say_why(threaded, no_cupti)
         return [row[phase]["time_s"] * 1e3 / 3 for phase in ("forward", "backward")]
 
     assert (summary["timer"], no_cupti.waits) == ("events", 3)
-    assert {"no-cupti", "event-times"} <= finding_ids(summary)
+    assert {"no-cupti", "event-times", "threads"} & finding_ids(summary) == {"no-cupti", "event-times"}
+    assert summary["profiled_step_time_s"] == pytest.approx((4.5 + 7.25 + 7) / 1e3)
     for name, expected in {"": [0.5, 0.25], "first": [1, 2], "second": [3, 5]}.items():
         assert ms(rows(summary)[name]) == pytest.approx(expected)
     assert ms(summary["ranges"][0]) == pytest.approx([3, 5])
@@ -281,6 +282,17 @@ def test_without_cupti_events_time_each_layer_and_we_say_why(threaded, no_cupti)
     forward = summary["phases"]["forward"]
     assert forward["flops_per_s"] == pytest.approx(MLP_FORWARD / 4.5e-3)
     assert (forward["kernels"], forward["counted_time_s"], summary["kernels"]) == (None, None, [])
+
+
+@pytest.mark.usefixtures("sessions", "device_thread")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_reused_counts_keep_the_gradients_apart_on_autograds_own_thread(reentrant):
+    model, x = nn.Sequential(nn.Linear(IN, IN), nn.Tanh()), torch.ones(BATCH, IN, requires_grad=True)
+    summary = loop(model, range(4), lambda _: checkpoint(model, x * 2, use_reentrant=reentrant).sum().backward())
+    product = 4 * 2 * BATCH * IN * IN
+    assert flops(summary) == (product, 2 * product, product)
+    assert summary["gradients"] == {"input_flops": product, "weight_flops": product, "unsplit_flops": 0}
+    assert "threads" not in finding_ids(summary)
 
 
 def test_the_kernels_timer_stands_back_where_there_is_no_cupti(no_cupti, monkeypatch):

@@ -126,6 +126,8 @@ def test_bad_input_gets_one_message_and_exit_code_2(content, words, capsys):
 def test_an_empty_folder_is_bad_input(capsys):
     assert main(["report", "."]) == 2
     assert "no profile and no trace" in capsys.readouterr().err
+    assert main(["report", ""]) == 2
+    assert "path is empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("filling", [b" ", b"{},", b"\0"])

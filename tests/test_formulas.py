@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_gpuprof import profile, register_flops
@@ -498,3 +499,34 @@ def test_a_formula_may_decline(custom):
 def test_bad_registrations(arguments):
     with pytest.raises(InputError, match="register_flops"):
         register_flops(*arguments)
+
+
+def _dual(layer, x):
+    with forward_ad.dual_level():
+        return layer(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*(performance drop|torch.jit.script)")
+@pytest.mark.parametrize(
+    ("work", "times"),
+    [
+        (lambda layer, x: torch.vmap(layer)(x.expand(7, M, K)), 7),
+        (lambda layer, x: torch.vmap(lambda it: F.linear(x, it, layer.bias))(layer.weight.expand(5, N, K)), 5),
+        # The product, and one for each factor's tangent; torch multiplies by a tangent of zeros too.
+        (lambda layer, x: torch.func.jvp(layer, (x,), (x,)), 3),
+        (_dual, 3),
+    ],
+    ids=["vmap", "ensemble", "jvp", "forward_ad"],
+)
+def test_transforms_count_what_really_ran(work, times):
+    layer = nn.Linear(K, N)
+    with profile(layer, steps=0) as prof, prof.step():
+        work(layer, torch.ones(M, K))
+    assert flops(prof.result.to_dict())[0] == times * 2 * M * K * N
+
+
+@pytest.mark.filterwarnings("ignore:.*performance drop")
+def test_attention_that_vmap_runs_sample_by_sample():
+    with profile(nn.Identity(), steps=0) as prof, prof.step():
+        torch.vmap(lambda it: F.scaled_dot_product_attention(it, it, it))(torch.ones(3, 1, 2, 4, 8))
+    assert flops(prof.result.to_dict())[0] == 3 * 2 * 2 * 2 * 4 * 4 * 8

@@ -34,7 +34,7 @@ def test_each_window_adds_a_point_to_every_logger():
     assert csv_rows(table, "gpuprof/forward_flops") == points
     scalars = events.EventAccumulator(board.log_dir).Reload().Scalars
     assert [(it.step, it.value) for it in scalars("gpuprof/forward_flops")] == points
-    assert len(scalars("gpuprof/step_time_s")) == 4
+    assert len(scalars("gpuprof/step_time_s")) == len(scalars("gpuprof/data_wait_s")) == 4
     running = csv_rows(table, "gpuprof/running_forward_flops_per_s")
     assert running[-1][1] == pytest.approx(csv_rows(table, "gpuprof/forward_flops_per_s")[-1][1])
 

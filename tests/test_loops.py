@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning import Fabric
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 
 from lightning_gpuprof import annotate, profile
 from tests.spies import installed
@@ -40,6 +41,14 @@ def test_phases_are_recognised_unprompted(tool):
     assert all(map(torch.equal, weights, train(enabled=False)[1]))
     assert tool.balanced
     assert installed() == before
+
+
+def test_clipping_is_recognised_when_imported_by_name():
+    model = mlp()
+    with profile(model, steps=0) as prof, prof.step():
+        model(torch.ones(BATCH, IN)).sum().backward()
+        clip_grad_norm_(model.parameters(), 1.0)
+    assert rows(prof.result.to_dict())["(gradient clipping)"]["other"]["time_s"] > 0
 
 
 def test_the_default_selection_waits_for_an_update():

@@ -193,8 +193,8 @@ class Attribution:
         role = self._roles[name]
         frame.timed = node is None or name != node.name or node.redo_place is node.place
         if product is not None:
-            if name == product.span.name:
-                product.restart(span)
+            if role == _COUNTED:
+                product.saw_product(span)
             else:
                 product.saw(name)
             return

@@ -2,7 +2,7 @@
 
 from lightning_gpuprof.analysis import flops
 from lightning_gpuprof.analysis.formulas import Count
-from lightning_gpuprof.events import Span
+from lightning_gpuprof.events import Call, Span
 from lightning_gpuprof.records import PASSES, Work
 
 OUTSIDE = "(outside modules)"
@@ -44,14 +44,39 @@ class Places(dict[tuple[str, str | None, tuple[str, ...]], Place]):
 class Product:
     """One call of an operator that has a formula, with all that ran inside it."""
 
-    __slots__ = ("count", "missing", "place", "ran", "saving", "skippable", "span", "step", "tf32", "work")
+    __slots__ = (
+        "count",
+        "innermost",
+        "kept",
+        "missing",
+        "place",
+        "ran",
+        "saving",
+        "skippable",
+        "span",
+        "step",
+        "tf32",
+        "work",
+    )
 
     def __init__(self, span: Span, place: Place, step: int) -> None:
         self.place, self.step, self.work = place, step, Work()
         self.tf32 = False
-        self.restart(span)
+        self.innermost = [span]  # the calls with a formula that handed their work to no other
+        self.kept = 0  # how many of them are known to have done work of their own
+        self._restart(span)
 
-    def restart(self, span: Span) -> None:
+    def saw_product(self, span: Span) -> None:
+        """Take note of an operator with a formula inside this one."""
+        if len(self.innermost) > self.kept and span.start < self.innermost[-1].end:
+            self.innermost.pop()
+        self.innermost.append(span)
+        if span.name == self.span.name:
+            self._restart(span)
+        else:
+            self.ran = True
+
+    def _restart(self, span: Span) -> None:
         """Count `span` instead: under autocast or tensor parallelism, the inner call of a name is the real one."""
         self.span = span
         self.ran = self.missing = False
@@ -77,6 +102,18 @@ class Product:
             self.skippable |= self.saving == _SAVING_UNDER_A_MODE
         else:
             self.ran = True
+            if name in _REPEATING:
+                self.kept = len(self.innermost)
+
+    def _as_executed(self, call: Call, count: Count) -> list[tuple[Call, Count]]:
+        """Under vmap and forward-mode AD, a call shows one sample or the primal, and those inside it the real work."""
+        spans = self.innermost if self.kept else [span for span in self.innermost[-1:] if span is not self.span]
+        try:
+            inner = [(span.call, it) for span in spans if span.call and (it := flops.count(span.call))]
+        except flops.MissingInputsError:
+            inner = []
+        whole = sum(it.flops for _, it in inner)
+        return inner if whole > count.flops > 0 and not whole % count.flops else [(call, count)]
 
     def settle(self, tf32: frozenset[str] | None) -> None:
         """Fill in `work`, once all of the call has been seen."""
@@ -85,11 +122,13 @@ class Product:
             work.unknown, work.uncounted = int(self.missing), int(not self.missing)
             work.counted_ns *= self.missing
             return
-        work.flops = count.flops
-        work.moved_bytes = flops.moved_bytes(call, count)
-        if self.place.phase == "backward":
-            work.input_grad_flops += count.input_grad_flops
-            work.weight_grad_flops += count.weight_grad_flops
+        parts = self._as_executed(call, count)
+        for call, count in parts:
+            work.flops += count.flops
+            work.moved_bytes += flops.moved_bytes(call, count)
+            if self.place.phase == "backward":
+                work.input_grad_flops += count.input_grad_flops
+                work.weight_grad_flops += count.weight_grad_flops
         dtype = (call.dtypes[count.operand] if call.dtypes else None) or "unknown"
         if dtype == "float32":
             if tf32 is None:  # torch's default, unless a kernel's name says otherwise
@@ -97,11 +136,13 @@ class Product:
             else:
                 allowed = ("convolution" if count.convolution else "matmul") in tf32
             dtype = "tf32" if allowed else dtype
-        work.dtype_flops = {dtype: count.flops}
+        work.dtype_flops = {dtype: work.flops}
 
 
 _SAVING = frozenset({"aten::detach", "detach"})
 _SAVING_UNDER_A_MODE = ("detach", "aten::detach", "aten::detach")  # older releases have no event for the mode itself
+# Tangents follow the primal, and vmap stacks the results of an operator that it runs sample by sample.
+_REPEATING = frozenset({"aten::_fw_primal", "aten::stack"})
 _SPARSE = frozenset(f"aten::{name}" for name in ("_nnz", "_indices", "_values", "crow_indices", "ccol_indices"))
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from lightning_gpuprof.analysis.ledger import OUTSIDE
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.records import Cycle, Header, Layer, Model, Note, Progress, Record, Step, Work, total
 
@@ -71,6 +72,8 @@ class Run:
 
     def add(self, record: Record) -> None:
         if isinstance(record, Step):
+            if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
+                _give_to_root(record)
             (self.timed if record.timed else self.untimed).add(record)
         elif isinstance(record, Model):
             layers = self.model.layers
@@ -93,6 +96,15 @@ class Run:
 
     def total(self) -> RankTotal:
         return RankTotal.of(self.header.rank, self.tally.sum, len(self.tally.steps), bool(self.timed.steps))
+
+
+def _give_to_root(step: Step) -> None:
+    """A compiled LightningModule has its whole ``training_step`` in one region, and no module is called outside it."""
+    step.compiled, step.layer_calls = [""], {"": 1}
+    tables: list[dict[str, Any]] = [*step.layers.values(), step.saved_bytes or {}]
+    for rows in tables:
+        if OUTSIDE in rows:
+            rows[""] = rows.pop(OUTSIDE)
 
 
 def known_flops(work: Work) -> int | None:

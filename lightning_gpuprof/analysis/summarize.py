@@ -149,6 +149,11 @@ def steps_per_update(run: Run) -> float | None:
 def _phase_cost(run: Run, meter: _Meter, phase: str, work: Work) -> PhaseCost:
     cost = PhaseCost(*structs.astuple(meter.cost(work)))
     summed = run.tally.sum
+    cycle, steps = steps_per_update(run), run.tally.steps
+    updates = sum(step.updated for step in steps)
+    if cost.flops is not None:
+        covered = updates * cycle if phase == "optimizer" and updates and cycle and cycle > 1 else len(steps)
+        cost.flops_per_step = cost.flops / covered
     cost.peak_bytes = summed.peak_bytes.get(phase)
     if run.header.timer != "none":
         walls = summed.phase_wall_ns
@@ -163,7 +168,6 @@ def _phase_cost(run: Run, meter: _Meter, phase: str, work: Work) -> PhaseCost:
         }
         times = groups[True] + groups[False]
         cost.time_per_step_s, cost.time_range_s = fmean(times), (min(times), max(times))
-        cycle = steps_per_update(run)
         if phase in _WITH_UPDATES and cycle and cycle > 1:
             if groups[True] and (groups[False] or phase == "optimizer"):
                 low, high, usual = (f(groups[False] or [0.0]) * (1 - 1 / cycle) for f in (min, max, fmean))

@@ -17,6 +17,7 @@ _REARRANGING = (
 )
 _REARRANGING_NODES = frozenset(f"{name}Backward{overload}" for name in _REARRANGING for overload in "01")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_Held = dict[int, tuple[int, int]]  # storage -> (the number of the first node to save it, bytes)
 
 
 def nodes_behind(roots: Iterable[Any]) -> list[Any]:
@@ -49,9 +50,37 @@ def _is_weight(node: Any) -> bool:
     return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
 
 
-def saved_bytes(nodes: list[Any], creators: Creators[str | None], parameters: list[torch.Tensor]) -> dict[str, int]:
-    """What the graph holds, by layer: each storage once, under the first layer to save it, and no parameter."""
-    held: dict[int, tuple[int, int]] = {}  # storage -> (sequence number, bytes)
+class SavedTensors:
+    """What a step's graphs hold: each storage once, under the first layer to save it, and no parameter."""
+
+    def __init__(self) -> None:
+        self._moments: list[tuple[int, _Held]] = []  # as each backward began: the next node's number, and what was held
+
+    def read(self, nodes: list[Any], parameters: list[torch.Tensor]) -> None:
+        """Call it before each backward. Nodes that are older than an earlier one were held then too."""
+        held = _held_by(nodes, parameters)
+        older = held
+        for first_unborn, earlier in reversed(self._moments):
+            if not (older := {storage: it for storage, it in older.items() if it[0] < first_unborn}):
+                break
+            earlier.update((storage, min(it, earlier.get(storage, it))) for storage, it in older.items())
+        self._moments.append((private.next_sequence_number(), held))
+
+    def by_layer(self, creators: Creators[str | None]) -> dict[str, int] | None:
+        """The bytes at the moment when they were most; None if no backward ran."""
+        if not self._moments:
+            return None
+        most = max((held for _, held in self._moments), key=lambda held: sum(size for _, size in held.values()))
+        sizes: dict[str, int] = {}
+        for number, size in most.values():
+            layer = creators.find(number)
+            layer = OUTSIDE if layer is None else layer
+            sizes[layer] = sizes.get(layer, 0) + size
+        return sizes
+
+
+def _held_by(nodes: list[Any], parameters: list[torch.Tensor]) -> _Held:
+    held: _Held = {}
     checkpoints: dict[Any, int] = {}
 
     def hold(value: Any, number: int) -> None:
@@ -69,7 +98,7 @@ def saved_bytes(nodes: list[Any], creators: Creators[str | None], parameters: li
                 continue
             for saved in slot if isinstance(slot, tuple | list) else (slot,):
                 data = getattr(saved, "data", None)
-                if data is None:
+                if data is None or _is_of_parameter(data):
                     continue
                 if not isinstance(data, torch.Tensor) and (frame := private.checkpoint_frame(saved)) is not None:
                     checkpoints[frame] = min(number, checkpoints.get(frame, number))
@@ -79,12 +108,12 @@ def saved_bytes(nodes: list[Any], creators: Creators[str | None], parameters: li
         hold(private.checkpoint_inputs(frame), number)
     for storage, _ in _storages(parameters):
         held.pop(storage, None)
-    by_layer: dict[str, int] = {}
-    for number, size in held.values():
-        layer = creators.find(number)
-        layer = OUTSIDE if layer is None else layer
-        by_layer[layer] = by_layer.get(layer, 0) + size
-    return by_layer
+    return held
+
+
+def _is_of_parameter(value: Any) -> bool:
+    """Also of a module outside the profiled one, such as a teacher."""
+    return isinstance(value, torch.nn.Parameter) or isinstance(getattr(value, "_base", None), torch.nn.Parameter)
 
 
 def _storages(value: Any) -> list[tuple[int, int]]:

@@ -49,7 +49,7 @@ def installed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(custom_ops.dispatched())
         stack.enter_context(private.compile_callbacks(_before_compile, _after_compile))
         for owner, name, phase in _PHASE_FUNCTIONS:
-            stack.enter_context(private.replaced(owner, name, _in_phase(getattr(owner, name), phase)))
+            stack.enter_context(private.replaced(owner, name, _in_phase(getattr(owner, name, None), phase)))
         yield
 
 
@@ -143,6 +143,9 @@ _PHASE_FUNCTIONS = (
     (torch.optim.Optimizer, "zero_grad", "zero_grad"),
     (torch.nn.utils, "clip_grad_norm_", "clip"),
     (torch.nn.utils, "clip_grad_value_", "clip"),
+    # The two halves of clip_grad_norm_, for scripts that have imported it by name.
+    (torch.nn.utils.clip_grad, "_get_total_norm", "clip"),
+    (torch.nn.utils.clip_grad, "_clip_grads_with_norm_", "clip"),
 )
 
 

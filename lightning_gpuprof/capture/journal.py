@@ -38,7 +38,7 @@ class Journal:
     def _add(self, step: Step) -> None:
         layers = {phase: {"": total(rows.values())} for phase, rows in step.layers.items()}
         brief = Step(step.step, step.timed, step.updates, samples=step.samples, wall_ns=step.wall_ns, layers=layers)
-        brief.elapsed_ns, brief.peak_bytes = step.elapsed_ns, step.peak_bytes
+        brief.elapsed_ns, brief.phase_wall_ns, brief.peak_bytes = step.elapsed_ns, step.phase_wall_ns, step.peak_bytes
         brief.saved_bytes = None if step.saved_bytes is None else {"": sum(step.saved_bytes.values())}
         self._recent.add(brief)
         (self.overall if step.timed else self._untimed).add(brief)

@@ -226,11 +226,10 @@ def saved_attributes(node_type: type) -> tuple[str, ...]:
 def checkpoint_frame(saved: Any) -> Any:
     """The non-reentrant checkpoint that a saved tensor stands in for, if any."""
     hook = getattr(saved, "unpack_hook", None)
-    while (code := getattr(hook, "__code__", None)) is not None:
-        cells = dict(zip(code.co_freevars, hook.__closure__ or (), strict=True))  # type: ignore[union-attr]
-        if "frame" in cells and type(cells["frame"].cell_contents).__name__ == "_CheckpointFrame":
-            return cells["frame"].cell_contents
-        hook = cells["unpack_hook"].cell_contents if "unpack_hook" in cells else None
+    while variables := _closure_of(hook):
+        if type(variables.get("frame")).__name__ == "_CheckpointFrame":
+            return variables["frame"]
+        hook = variables.get("unpack_hook")
     return None
 
 
@@ -241,7 +240,28 @@ def checkpoint_inputs(frame: Any) -> list[Any]:
         saved = [item for item in frame.saved_args if isinstance(item, torch._C._autograd.SavedTensor)]
     else:
         saved = getattr(frame.input_saver.grad_fn, "_raw_saved_tensors", [])
-    return [item.data for item in saved]
+    return [item.data for item in saved] + list(_cached_outputs(frame))
+
+
+def _cached_outputs(frame: Any) -> Iterator[Any]:
+    """What a selective checkpoint's policy chose to keep."""
+    context = _closure_of(frame.recompute_fn).get("recompute_context")
+    pending = [getattr(context, "storage", None)]
+    for item in pending:
+        if isinstance(item, dict | list | tuple):
+            pending += item.values() if isinstance(item, dict) else item
+        else:
+            yield getattr(item, "val", item)
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if not hasattr(function, "__code__"):
+        return variables
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # never assigned
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def local_tensors(tensor: Any) -> list[torch.Tensor]:

@@ -45,7 +45,7 @@ class Recorder:
         wanted = timer.needs_backward_ranges or marks.tool_is_listening()
         self._backward_ranges = BackwardRanges(self.stack, self.guard) if wanted else None
         self._weight_gradients: dict[tuple[Any, int], tuple[int, int]] = {}
-        self._saved_bytes: dict[str, int] | None = None
+        self._saved = graph.SavedTensors()
         self._first_node = private.next_sequence_number()
         self._running = False
 
@@ -89,7 +89,7 @@ class Recorder:
 
     def reduce(self) -> Step:
         step = self._timer.reduce(self._weight_gradients)
-        step.input_shapes, step.saved_bytes = self.input_shapes, self._saved_bytes
+        step.input_shapes, step.saved_bytes = self.input_shapes, self._saved.by_layer(self._main.creators)
         step.updates = max(step.updates, len(self.optimizers))
         if not self.ran_backward and private.next_sequence_number() == self._first_node and private.CAN_READ_SAVED:
             step.saved_bytes = {}  # no graph was built
@@ -188,8 +188,7 @@ class Recorder:
         stack, nodes = self.stack(), graph.nodes_behind(roots)
         self._weight_gradients.update(((stack.thread, n), it) for n, it in graph.weight_gradients(nodes).items())
         if outermost and private.CAN_READ_SAVED:
-            saved = graph.saved_bytes(nodes, stack.creators, self.model.current_parameters())
-            self._saved_bytes = max(saved, self._saved_bytes or {}, key=lambda sizes: sum(sizes.values()))
+            self._saved.read(nodes, self.model.current_parameters())
         if self._backward_ranges is not None:
             closing.enter_context(self._backward_ranges.on(nodes, stack.creators))
 

@@ -92,7 +92,7 @@ class Session:
         self._step = contextlib.ExitStack()
         self._timer: Timer | None = None
         self._clock = StepClock(setting.device)
-        self._trains = self._window_updated = self._cut = False
+        self._trains = self._recorded_update = self._cut = False
         self._cycles_wanted = self._watch_until = 0
         self._start()
 
@@ -147,7 +147,7 @@ class Session:
             self._save(recorder, updated)
             updated = updated or bool(recorder.optimizers)
             self._clock.lap(step, updated, timed=False)
-            self._window_updated |= updated
+            self._recorded_update |= updated
         self._look_ahead(step + 1)
         if self._window is not None and self.next_selected != step + 1:
             if self._awaits_update(step):
@@ -190,10 +190,9 @@ class Session:
         self._clock.restart()
 
     def _awaits_update(self, step: int) -> bool:
-        """The default selection holds an update even where nobody told us how often they come."""
-        unplanned = self.options.steps is None and self.setting.plan.accumulation is None
+        """The default selection holds an update even where they come at other steps than planned."""
         in_reach = step < self._selection.ranges[0][1] + _MAX_STEPS_TO_AN_UPDATE
-        return unplanned and in_reach and self._trains and not self._window_updated
+        return self.options.steps is None and in_reach and self._trains and not self._recorded_update
 
     def _open_window(self) -> None:
         setting = self.setting
@@ -204,7 +203,7 @@ class Session:
             self.journal = Journal(self.folder, self._header(self._timer.name))
         self._model = ModelMap(setting.model)
         self._write(Progress(True, setting.plan.steps_per_update), *self._limits())
-        self._window, self._window_updated = contextlib.ExitStack(), False
+        self._window = contextlib.ExitStack()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             torch.cuda.profiler.start()
@@ -257,8 +256,7 @@ class Session:
             self._write(Note("update-skipped", message))
         elif updated and setting.stage == "fit":
             step.updates = max(step.updates, 1)
-        leading = {shape[0] for shape in step.input_shapes if shape}
-        step.samples = setting.batch_size or (leading.pop() if len(leading) == 1 else None)
+        step.samples = _samples_in(step.input_shapes, setting.batch_size)
         for phase in ("forward", "backward", "optimizer", *setting.marked_phases):
             step.phase_wall_ns.setdefault(phase, 0)
         optimizers = {id(optimizer): optimizer for optimizer in setting.optimizers()} | recorder.optimizers
@@ -352,6 +350,15 @@ class Session:
             self.setting.peers.publish(self.journal.total() if self.journal else None)
         if not already:
             warn_stopped(error, self.folder)
+
+
+def _samples_in(shapes: list[list[int]], batch_size: int | None) -> int | None:
+    """The loader's batch size unless this batch is short: the first axis may also be time, or a graph's nodes."""
+    leading = {shape[0] for shape in shapes if shape}
+    found = leading.pop() if len(leading) == 1 else None
+    if found is None or batch_size is None:
+        return found or batch_size
+    return batch_size if any(shape[1:2] == [batch_size] for shape in shapes) else min(found, batch_size)
 
 
 def warn_stopped(error: Exception, folder: Path | None = None) -> None:

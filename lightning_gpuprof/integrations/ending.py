@@ -87,7 +87,7 @@ def headline(summary: Summary) -> dict[str, float]:
         if cost.time_s or cost.flops:
             values[f"{phase}_time_s"] = cost.time_per_step_s
         if cost.flops:
-            values[f"{phase}_flops"] = cost.flops / len(summary.steps)
+            values[f"{phase}_flops"] = cost.flops_per_step
             values[f"{phase}_flops_per_s"] = cost.flops_per_s
             values[f"{phase}_peak_share"] = cost.peak_share
     return {name: float(value) for name, value in values.items() if value is not None}

@@ -1,6 +1,7 @@
 """One stage of a Lightning Trainer, as a capture session."""
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ class LightningRun:
         self._batches_done = 0  # outside fit, where Lightning counts for each loader apart
         self._updates = (0, 0)  # the last step watched, and the optimizer steps by its end
         self._in_batch = False
+        self._ending: int | None = None  # a recorded step whose batch is done, while the hooks after ours still run
         if trainer.global_rank == 0:
             self._label_and_folder()
         self._installed = contextlib.ExitStack()  # workers start before the first batch
@@ -108,11 +110,17 @@ class LightningRun:
 
     def between_batches(self) -> None:
         """Get ready for the next batch after anything else has run: the epoch's edge, or validation."""
+        self.end_step()
         if self.session is not None:
             self.session.abandon_step(cut=self._in_batch)  # a -1 from on_train_batch_start skips the batch's end
             self._in_batch = False
             self.session.restart_clock()
             self._arm()
+
+    def _follow_accumulation(self, setting: Setting) -> None:
+        """A scheduler changes it from epoch to epoch."""
+        if setting.plan.accumulation not in (None, accumulation := self._trainer.accumulate_grad_batches):
+            setting.plan = dataclasses.replace(setting.plan, accumulation=accumulation)
 
     def pause(self) -> None:
         """Something that is no step comes next."""
@@ -120,6 +128,7 @@ class LightningRun:
         self._disarm()
 
     def batch_started(self, batch: Any) -> None:
+        self.end_step()
         session = self.session
         step = self._next_step() - (self.stage == "fit")
         if session is not None and step >= session.next_selected:
@@ -133,13 +142,22 @@ class LightningRun:
         self._batches_done += 1
         session, step = self.session, self._next_step() - 1
         if step >= self.wake and session is not None:
-            self._in_batch = False
+            self._in_batch, self._ending = False, step
+            if session.recorder is None or self._trainer.profiler is not self._proxy:
+                self.end_step()
+
+    def end_step(self) -> None:
+        """A recorded step lasts through the module's own batch-end hook, where averaged weights are updated."""
+        step, self._ending = self._ending, None
+        if step is not None and (session := self.session) is not None:
+            self._follow_accumulation(session.setting)
             updates = self._trainer.global_step
             session.end_step(step, updated=self._updates[0] == step - 1 and self._updates[1] != updates)
             self._updates = (step, updates)
             self._arm()
 
     def fetch_started(self) -> None:
+        self.end_step()
         session, step = self.session, self._next_step()
         if session is not None and session.recorder is None and step >= session.next_selected:
             session.begin_step(step)
@@ -159,6 +177,7 @@ class LightningRun:
         self._proxy = None
 
     def finish(self, error: BaseException | None = None) -> None:
+        self.end_step()
         self._disarm()
         self._installed.close()
         self.wake = math.inf
@@ -207,6 +226,8 @@ class _PhaseProxy:
     def _exit(self, action: str) -> None:
         if action in self._open and (recorder := self._recorder()):
             recorder.guard(recorder.close, self._open.pop(action))
+        elif action.endswith("_batch_end") and action.startswith("[LightningModule]"):
+            self._run.end_step()
 
     def _recorder(self) -> Recorder | None:
         return self._run.session.recorder if self._run.session else None

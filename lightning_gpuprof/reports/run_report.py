@@ -12,7 +12,7 @@ from lightning_gpuprof.reports.document import Document, Table, Text
 from lightning_gpuprof.reports.text import TIMERS, UNKNOWN, more_rows, percent, scaled, seconds
 from lightning_gpuprof.reports.view import View, fitting_depth, has_cost, label, pass_flops, pass_time
 from lightning_gpuprof.selection import format_numbers
-from lightning_gpuprof.summary import Cost, LayerRow, NamedCost, RangeRow, Summary
+from lightning_gpuprof.summary import Cost, LayerRow, NamedCost, PhaseCost, RangeRow, Summary
 
 _LAYER_ROWS = 12
 _OTHER_ROWS = 6
@@ -55,7 +55,8 @@ class RunReport:
         return None if value is None else value / len(self._summary.steps)
 
     def flops(self, cost: Cost, unit: str = "") -> str:
-        return scaled(self._each(cost.flops), unit) + ("+" if cost.flops and not cost.complete else "")
+        each = cost.flops_per_step if isinstance(cost, PhaseCost) else self._each(cost.flops)
+        return scaled(each, unit) + ("+" if cost.flops and not cost.complete else "")
 
     def rate(self, cost: Cost, unit: str = "") -> str:
         return scaled(cost.flops_per_s, unit) + ("" if cost.complete else "+") if cost.flops_per_s else UNKNOWN

@@ -1,6 +1,5 @@
 """The ``events`` timer, torch.compile, CUDA graphs and NCCL on a real GPU."""
 
-import json
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_gpuprof import load, profile
+from tests.gpu.test_kernels import kernel_us_by_phase
 from tests.reference import ROOT
 from tests.training import MLP_BACKWARD, MLP_FORWARD, flops, rows
 
@@ -49,12 +49,11 @@ def test_events_agree_with_kernels_on_layers_over_100_microseconds():
 def test_compiled_kernels_keep_their_time(mode):
     torch.compiler.reset()
     summary = summary_of(torch.compile(network(), mode=mode, fullgraph=True), timer="kernels", keep_trace=True)
-    events = [event for file in Path().rglob("*.trace.json") for event in json.loads(file.read_text())["traceEvents"]]
-    kernel_us = sum(event["dur"] for event in events if event.get("cat") == "kernel")
+    kernel_us = sum(sum(kernel_us_by_phase(file).values()) for file in Path().rglob("*.trace.json"))
     assert sum(cost["time_s"] for cost in summary["phases"].values()) * 1e6 == pytest.approx(kernel_us, rel=1e-3)
     region = rows(summary)[""]
     assert min(region["forward"]["time_s"], region["backward"]["time_s"]) > 0
-    assert summary["uncounted"]
+    assert any(("triton" if mode == "default" else "graph") in it["op"].lower() for it in summary["uncounted"])
     if mode == "default":
         assert flops(summary) == (3 * 2 * PRODUCT, 3 * 3 * PRODUCT, 0)
     else:  # a replay runs no operators

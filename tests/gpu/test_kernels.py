@@ -24,15 +24,18 @@ PHASE = "[gpuprof] phase: "
 
 
 def kernel_us_by_phase(path):
-    """Each kernel goes to the innermost phase that was open, on any thread, when it was launched."""
+    """Each kernel of the step goes to the innermost phase that was open, on any thread, when it was launched."""
     events = [event for event in json.loads(path.read_text())["traceEvents"] if event.get("ph") == "X"]
     phases = [it for it in events if it["name"].startswith(PHASE) and not it["cat"].startswith("gpu_")]
     launches = {it["args"]["correlation"]: it["ts"] for it in events if it["cat"] in ("cuda_runtime", "cuda_driver")}
+    start = min(it["ts"] for it in events if it["name"].startswith("[gpuprof] step") and "gpu_" not in it["cat"])
     times = Counter()
     for kernel in (event for event in events if event["cat"] == "kernel"):
         launched = launches.get(kernel["args"]["correlation"])
         if launched is None:
             times["unattributed"] += kernel["dur"]
+            continue
+        if launched < start:  # padding
             continue
         around = [phase for phase in phases if phase["ts"] <= launched <= phase["ts"] + phase["dur"]]
         name = min(around, key=lambda phase: phase["dur"])["name"].removeprefix(PHASE) if around else "other"
