@@ -161,15 +161,18 @@ def test_estimate_agrees_with_a_real_step(name, precision):
     assert flops(real)[0] > 0
     assert flops_by_layer(estimated) == flops_by_layer(real)
     assert estimated["memory"] == real["memory"] | {"saved_bytes": where_known(real["memory"]["saved_bytes"], rel=0.02)}
-    assert ("unfused-attention" in finding_ids(estimated)) == (name in ("gpt2", "bert", "t5"))
+    fused = any("flash_attention" in entry["name"] for entry in real["operators"])
+    unfused = name in ("gpt2", "bert", "t5") or ("llama" in name and not fused)  # an older torch, with grouped heads
+    assert ("unfused-attention" in finding_ids(estimated)) == unfused
 
 
 SEVEN_BILLION = """
-import json, resource, sys, torch, transformers
+import json, resource, sys, torch
+from transformers import LlamaConfig, LlamaForCausalLM
 from lightning_gpuprof import estimate
 
 with torch.device("meta"):
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
+    model = LlamaForCausalLM(LlamaConfig(use_cache=False))
 tokens = torch.zeros(1, 2048, dtype=torch.long)
 summary = estimate(model, lambda: model(tokens, labels=tokens).loss, torch.optim.AdamW, "bf16-mixed").to_dict()
 if sys.platform == "linux":  # there, getrusage would count the process that started this one

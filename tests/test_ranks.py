@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_gpuprof import load
 from tests.reference import ROOT
@@ -44,6 +45,8 @@ def logged(key):
 
 @pytest.mark.parametrize("job", ["ddp", "ddp_spawn", "fully_shard", "tensor_parallel", "only_rank_0"])
 def test_exact_job_flops_and_equal_weights(job):
+    if job == "fully_shard" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run fully_shard on a CPU")
     run = finished(job)
     summary = read("result0.json")
     ranks = [0] if job == "only_rank_0" else [0, 1]
