@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,7 @@ from lightning_gpuprof.events import Kind
 from lightning_gpuprof.records import Step
 
 _PROBES = 4
+_GLOO_GRACE_S = 0.005  # its thread ends a collective's range only after it has woken ours
 _NOISE = re.compile(rb"(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d |.*Memory block of unknown size")
 
 
@@ -68,6 +70,8 @@ class KinetoTimer(Timer):
     def stop(self) -> None:
         session, self._session = self._session, None
         if session is not None:
+            if self._device.type == "cpu" and torch.distributed.is_available() and torch.distributed.is_initialized():
+                time.sleep(_GLOO_GRACE_S)
             with _kineto_log(self.log), self._on_device():
                 session.__exit__(None, None, None)
             self._result = session.kineto_results
