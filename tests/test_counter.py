@@ -303,6 +303,14 @@ def test_the_kernels_timer_stands_back_where_there_is_no_cupti(no_cupti, monkeyp
     assert (training.global_step, profiler.result) == (4, None)
 
 
+def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_GPUPROF_OPERATOR_RANGES", "1")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    model = mlp()
+    with pytest.warns(ProfilerWarning, match="built without CUDA"):
+        assert flops(loop(model, [torch.ones(BATCH, IN)], model))[0] == MLP_FORWARD
+
+
 def test_the_kernels_timer_is_refused_under_nsys(sessions):
     with pytest.raises(InputError, match="runs under nsys"):
         timers.check_timer("kernels", "cuda")

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_gpuprof import load
 from lightning_gpuprof.cli import main
@@ -249,6 +250,7 @@ def test_a_capture_made_by_hand_finds_the_profile_of_each_rank(tmp_path):
         assert summary["phases"]["forward"]["flops_per_s"] == pytest.approx(MLP_FORWARD / 1e-6)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no NVTX ranges for operators")
 def test_operator_ranges_carry_shapes_and_give_the_flops(tmp_path):
     done = launch(tmp_path, TWO_WINDOWS, "--steps", "3-4", "--operators", "--memory", "--backtraces", ON_CPU)
     assert done.returncode == 7, done.stderr

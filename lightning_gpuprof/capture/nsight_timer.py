@@ -8,6 +8,7 @@ import torch
 
 from lightning_gpuprof.capture import host_profiler, marks
 from lightning_gpuprof.capture.counting_timer import CountingTimer
+from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.records import Note
 
@@ -21,6 +22,9 @@ class NsightTimer(CountingTimer):
         super().__init__(device, (Note(nvtx_names.AWAITS_REPORT, _REPORT),) if tool == "nsys" else ())
         self._profile: str | None = None
         self._operators = os.environ.get(nvtx_names.OPERATORS_VARIABLE) == "1"
+        if self._operators and not torch.backends.cuda.is_built():
+            self._operators = False
+            warn("operators get no ranges, as this torch was built without CUDA. The rest is recorded.")
         self._ranges = contextlib.ExitStack()
         if tool is not None:
             host_profiler.leave_cupti_alone()
