@@ -1,11 +1,12 @@
 """Adding layer rows up: by depth in the module tree, or by type."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any
 
 from lightning_gpuprof.summary import Cost, LayerRow
 
-_N = TypeVar("_N", int, float)
+_ADDING = attrgetter("flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
 
 
 def per_step(total: float | None, steps: int) -> float | None:
@@ -16,13 +17,12 @@ def per_step(total: float | None, steps: int) -> float | None:
 
 
 def add_costs(costs: Sequence[Cost]) -> Cost:
-    if len(costs) == 1:
-        return costs[0]
+    if len(costs) < 2:
+        return costs[0] if costs else Cost(None, None, None, None, None)
     complete = all(cost.complete for cost in costs)
-    flops = _sum(cost.flops for cost in costs)
+    flops, time_s, counted_time_s, kernels, moved_bytes, net_bytes = map(_sum, zip(*map(_ADDING, costs), strict=True))
     if not flops and not complete:
         flops = None
-    time_s = _sum(cost.time_s for cost in costs)
     working = [cost for cost in costs if cost.flops]
     rated = time_s and flops is not None and all(cost.flops_per_s is not None for cost in working if cost.time_s)
     shared = rated and working and all(cost.peak_share is not None for cost in working)
@@ -30,12 +30,12 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
         flops,
         time_s,
         flops / time_s if rated and flops is not None and time_s else None,
-        _sum(cost.counted_time_s for cost in costs),
-        _sum(cost.kernels for cost in costs),
+        counted_time_s,
+        kernels,
         complete,
         sum((cost.peak_share or 0) * (cost.time_s or 0) for cost in working) / time_s if shared and time_s else None,
-        _sum(cost.moved_bytes for cost in costs) if all(cost.moved_bytes for cost in working) else None,
-        _sum(cost.net_bytes for cost in costs),
+        moved_bytes if all(cost.moved_bytes for cost in working) else None,
+        net_bytes,
     )
 
 
@@ -70,6 +70,8 @@ def subtrees(rows: Sequence[LayerRow]) -> list[LayerRow]:
 
 
 def _fold(name: str, head: LayerRow | None, group: Sequence[LayerRow]) -> LayerRow:
+    if len(group) == 1 and group[0] is head:
+        return head
     calls = (head.calls if head else 0) or max(row.calls for row in group)
     return add_rows(name, head.type if head else "Module", calls, group)
 
@@ -89,6 +91,6 @@ def _grouped(rows: Sequence[LayerRow], key: Callable[[LayerRow], str]) -> dict[s
     return groups
 
 
-def _sum(values: Iterable[_N | None]) -> _N | None:
+def _sum(values: Iterable[float | None]) -> Any:
     known = [value for value in values if value is not None]
     return sum(known) if known else None
