@@ -21,7 +21,7 @@ test-oldest: .venv-oldest/.installed
 # Each form is installed outside the checkout, and runs the demo there.
 FORMS ?= wheel sdist git
 test-install: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.installs $(FORMS)
+	$(BIN)/python -m tests.support.installs $(FORMS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import quiet
 from lightning_gpuprof import profile
-from tests.cases import CASES, build
-from tests.reference import SHARED
-from tests.training import first_output
+from tests.support.cases import CASES, build
+from tests.support.reference import SHARED
+from tests.support.training import first_output
 
 
 def step(model: nn.Module, data: torch.Tensor) -> None:

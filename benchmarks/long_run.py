@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.measure import Result, quiet
-from lightning_gpuprof.formats.programs import find_tool
+from lightning_gpuprof.formats.nsight_executables import find_tool
 
 STEPS = 20_000
 SETTLED = 500  # by then everything is imported, and the allocator's pools are filled
@@ -19,7 +19,7 @@ def resident_growth(options: dict[str, Any]) -> float:
     import torch
 
     from lightning_gpuprof import GPUProfiler
-    from tests.training import Task, batches, trainer
+    from tests.support.training import Task, batches, trainer
 
     sizes = []
 

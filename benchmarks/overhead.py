@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.measure import Result, interleaved, paired, quiet, ratio
 from lightning_gpuprof import GPUProfiler
-from tests.training import Task, trainer
+from tests.support.training import Task, trainer
 
 GPU = torch.cuda.is_available()
 PROFILED = range(2, 5)  # where PyTorchProfiler's default schedule records

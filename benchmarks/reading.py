@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import Result, Usage, in_fresh_process, interleaved, megabytes, ratio
-from tests.reference import SHARED
+from tests.support.reference import SHARED
 
 TRACE = SHARED / "traces/a100_recsys_8rank_train.json.gz"
 PEERS = os.environ.get("PEERS_PYTHON")

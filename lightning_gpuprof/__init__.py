@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_gpuprof.analysis.flops import register_flops
+    from lightning_gpuprof.analysis.flops.registry import register_flops
     from lightning_gpuprof.capture.annotation import annotate
-    from lightning_gpuprof.capture.estimation import estimate
     from lightning_gpuprof.comparison import compare
-    from lightning_gpuprof.integrations.callback import GPUProfiler
+    from lightning_gpuprof.estimation.api import estimate
     from lightning_gpuprof.integrations.huggingface import TransformersProfiler as TransformersProfiler
-    from lightning_gpuprof.integrations.loop import profile
+    from lightning_gpuprof.integrations.lightning.callback import GPUProfiler
     from lightning_gpuprof.integrations.metric import JobThroughput
+    from lightning_gpuprof.integrations.plain_loop import profile
     from lightning_gpuprof.result import Profile, load
 
 __all__ = [
@@ -31,16 +31,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GPUProfiler": "integrations.callback",
+    "GPUProfiler": "integrations.lightning.callback",
     "JobThroughput": "integrations.metric",
     "Profile": "result",
     "TransformersProfiler": "integrations.huggingface",  # not in __all__, as transformers is optional
     "annotate": "capture.annotation",
     "compare": "comparison",
-    "estimate": "capture.estimation",
+    "estimate": "estimation.api",
     "load": "result",
-    "profile": "integrations.loop",
-    "register_flops": "analysis.flops",
+    "profile": "integrations.plain_loop",
+    "register_flops": "analysis.flops.registry",
 }
 
 
@@ -59,6 +59,6 @@ def _callbacks_from_environment() -> list[Any]:
     """Lightning's entry point: the callbacks to add to each new Trainer."""
     if os.environ.get("LIGHTNING_GPUPROF", "").strip() in ("", "0"):
         return []
-    from lightning_gpuprof.integrations.callback import from_environment
+    from lightning_gpuprof.integrations.lightning.callback import from_environment
 
     return from_environment()

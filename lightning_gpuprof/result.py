@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.run import choose_rank
-from lightning_gpuprof.analysis.summarize import summarize
+from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.rank_run import choose_rank
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.reports import embedded, render_run
 from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.summary import Summary
+from lightning_gpuprof.schema.summary import Summary
 
 
 class Profile:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.spies import cuda_calls, device_thread, tool  # noqa: F401
+from tests.support.spies import cuda_calls, device_thread, tool  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -12,7 +12,7 @@ from lightning_gpuprof import GPUProfiler, load, profile
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.selection import Selection, parse_ranges
-from tests.training import Task, batches, mlp, trainer
+from tests.support.training import Task, batches, mlp, trainer
 
 VARIABLE = "LIGHTNING_GPUPROF"
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from lightning_gpuprof import load
-from tests.reference import ROOT, require
-from tests.training import finding_ids, flops
+from tests.support.reference import ROOT, require
+from tests.support.training import finding_ids, flops
 
 EXAMPLES = ROOT / "examples"
 # The classifier of the loop and config examples: 784 -> 512 -> 10 at batch 128.

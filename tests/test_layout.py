@@ -8,17 +8,22 @@ import sys
 import pytest
 
 from lightning_gpuprof import GPUProfiler
-from tests.reference import ROOT
-from tests.training import Task, batches, trainer
+from tests.support.reference import ROOT
+from tests.support.training import Task, batches, trainer
 
 PACKAGE = ROOT / "lightning_gpuprof"
 # A part may import itself and those before it.
 ORDER = [
-    *("errors", "events", "records", "summary", "selection", "config"),
-    *("analysis", "formats", "reports", "result", "comparison", "nsight", "capture", "integrations", "cli"),
-    *("__init__", "__main__"),
+    *("errors", "units", "schema", "selection", "config"),
+    *("analysis", "formats", "reports", "result", "comparison", "nsight"),
+    *("torch_internals", "capture", "estimation", "integrations", "cli", "__init__", "__main__"),
 ]
-FIRST_USER = {"torch": "capture", "nvtx": "capture", "torchmetrics": "integrations", "transformers": "integrations"}
+FIRST_USER = {
+    "torch": "torch_internals",
+    "nvtx": "capture",
+    "torchmetrics": "integrations",
+    "transformers": "integrations",
+}
 FIRST_USER |= {"lightning": "integrations", "pytorch_lightning": "integrations"}
 
 

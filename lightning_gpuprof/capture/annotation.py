@@ -5,9 +5,10 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from lightning_gpuprof.capture import hooks, marks, private
+from lightning_gpuprof.capture.step import hooks, ranges
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.events import Kind
+from lightning_gpuprof.schema.trace import Kind
+from lightning_gpuprof.torch_internals import private
 
 
 class annotate(ContextDecorator):
@@ -35,9 +36,9 @@ class annotate(ContextDecorator):
         if recorder := hooks.active():
             self._opened.append((recorder, recorder.guard(recorder.open, Kind.RANGE, self._name)))
         else:
-            listening = marks.tool_is_listening()
+            listening = ranges.tool_is_listening()
             if listening:
-                marks.domain().push_range(marks.mark_of(Kind.RANGE, self._name).attributes)
+                ranges.domain().push_range(ranges.mark_of(Kind.RANGE, self._name).attributes)
             self._opened.append((None, listening))
         return self
 
@@ -48,7 +49,7 @@ class annotate(ContextDecorator):
         if recorder is not None:
             recorder.guard(recorder.close, entry)
         elif entry:
-            marks.domain().pop_range()
+            ranges.domain().pop_range()
 
 
 private.never_compile([annotate.__enter__, annotate.__exit__])

@@ -14,22 +14,23 @@ from typing import Any, Concatenate, ParamSpec
 
 import torch
 
-from lightning_gpuprof.analysis.run import Run
-from lightning_gpuprof.capture import hooks, marks, private
-from lightning_gpuprof.capture.clock import StepClock
-from lightning_gpuprof.capture.journal import Journal
-from lightning_gpuprof.capture.model import ModelMap
-from lightning_gpuprof.capture.peers import Peers
-from lightning_gpuprof.capture.recorder import Recorder
-from lightning_gpuprof.capture.timer import Timer
-from lightning_gpuprof.capture.timers import build_timer
-from lightning_gpuprof.capture.workers import WorkerWatch
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.capture.loader_workers import WorkerWatch
+from lightning_gpuprof.capture.ranks import Peers
+from lightning_gpuprof.capture.run_log import Journal
+from lightning_gpuprof.capture.step import hooks, ranges
+from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.recorder import Recorder
+from lightning_gpuprof.capture.step_clock import StepClock
+from lightning_gpuprof.capture.timers.base import Timer
+from lightning_gpuprof.capture.timers.choice import build_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats import nvtx_names
-from lightning_gpuprof.nsight.tools import attached_tool
-from lightning_gpuprof.records import FORMAT_VERSION, Header, Note, Progress, Step
+from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Note, Progress, Step
 from lightning_gpuprof.selection import Plan, Selection, default_selection
+from lightning_gpuprof.torch_internals import private
 
 _P = ParamSpec("_P")
 _ENOUGH_CYCLES = 5
@@ -208,7 +209,7 @@ class Session:
             torch.cuda.synchronize(device)
             torch.cuda.profiler.start()
             self._window.callback(torch.cuda.profiler.stop)
-        domain = marks.domain()
+        domain = ranges.domain()
         self._window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
         if device.type == "cuda":
             self._window.callback(torch.cuda.synchronize, device)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, report
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.reports.text import printable
+from lightning_gpuprof.reports.text.cells import printable
 
 _COMMANDS = (demo, report, compare, nsys, ncu, doctor)
 

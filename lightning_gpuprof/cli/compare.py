@@ -5,12 +5,12 @@ import os
 import sys
 from typing import Any
 
-from lightning_gpuprof.analysis.gates import judge, parse_gate
+from lightning_gpuprof.analysis.side_by_side.gates import judge, parse_gate
 from lightning_gpuprof.cli import output
 from lightning_gpuprof.comparison import compare_named
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import render_comparison
-from lightning_gpuprof.reports.text import printable
+from lightning_gpuprof.reports.text.cells import printable
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:

@@ -10,12 +10,14 @@ from typing import Any
 from lightning_gpuprof.cli import output
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats.nsys import captures_in
+from lightning_gpuprof.formats.nsight_executables import find_tool
+from lightning_gpuprof.formats.nsys.reader import captures_in
 from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
-from lightning_gpuprof.formats.programs import find_tool
-from lightning_gpuprof.nsight import launch, nsys_command, nsys_result
+from lightning_gpuprof.nsight import launch
 from lightning_gpuprof.nsight.messages import explain
-from lightning_gpuprof.reports.text import printable
+from lightning_gpuprof.nsight.nsys import command as nsys_command
+from lightning_gpuprof.nsight.nsys import result as nsys_result
+from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.result import load
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lightning_gpuprof.events import Kind
+from lightning_gpuprof.schema.trace import Kind
 
 DOMAIN = "lightning_gpuprof"
 WORKER_DOMAIN = "lightning_gpuprof.workers"

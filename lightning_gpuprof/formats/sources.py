@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import nsys, saved
+from lightning_gpuprof.formats import saved_profile
 from lightning_gpuprof.formats.files import read_start
-from lightning_gpuprof.formats.kineto import read_kineto
-from lightning_gpuprof.formats.nsys_database import is_capture
-from lightning_gpuprof.records import Record
+from lightning_gpuprof.formats.kineto.reader import read_kineto
+from lightning_gpuprof.formats.nsys import reader as nsys
+from lightning_gpuprof.formats.nsys.database import is_capture
+from lightning_gpuprof.schema.records import Record
 
 _ACCEPTED = "Give a profile's folder, a torch.profiler trace or an Nsight Systems report."
 _SEARCH_DEPTH = 4
@@ -23,10 +24,10 @@ def read_ranks(path: Path) -> Iterator[Iterable[Record]]:
     if not path.is_dir():
         yield from _read_file(path)
     elif files := _newest_run(path):
-        if saved.read_header(files[0]).timer == "nsight":
+        if saved_profile.read_header(files[0]).timer == "nsight":
             yield from nsys.read_with_captures(files, path)
         else:
-            yield from map(saved.read_records, files)
+            yield from map(saved_profile.read_records, files)
     elif captures := nsys.captures_in(path):
         yield from nsys.read_captures(captures)
     elif traces := [file for file in sorted(path.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
@@ -40,8 +41,8 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
     start = read_start(path)
     if not start:
         raise InputError(f"{path} is empty. {_ACCEPTED}")
-    if saved.is_saved(start):
-        yield saved.read_records(path)
+    if saved_profile.is_saved(start):
+        yield saved_profile.read_records(path)
     elif is_capture(start):
         yield from nsys.read_captures([path])
     elif start.startswith((b"{", b"[")):
@@ -54,15 +55,15 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
 
 def _newest_run(root: Path) -> list[Path]:
     """The ranks' files of the newest run at or below a folder, from however many nodes' folders."""
-    if own := saved.rank_files(root):
+    if own := saved_profile.rank_files(root):
         return own
     runs: dict[str, list[Path]] = {}
     created: dict[str, int] = {}
     for folder, children, _ in os.walk(root):
         if len(Path(folder).relative_to(root).parts) >= _SEARCH_DEPTH:
             children.clear()
-        if files := [file for file in saved.rank_files(Path(folder)) if file.stat().st_size]:
-            header = saved.read_header(files[0])
+        if files := [file for file in saved_profile.rank_files(Path(folder)) if file.stat().st_size]:
+            header = saved_profile.read_header(files[0])
             runs.setdefault(header.run, []).extend(files)
             created[header.run] = header.created_ns
     return runs[max(created, key=created.__getitem__)] if runs else []

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from lightning_gpuprof.config import Options
-from lightning_gpuprof.integrations.loop import Loop
+from lightning_gpuprof.integrations.plain_loop import Loop
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
 

@@ -1,16 +1,16 @@
 """Renderings of a summary and of a comparison. Nothing here imports torch, and only HTML imports Jinja."""
 
-import html
+from html import escape
 
 import msgspec
 
-from lightning_gpuprof.analysis.comparing import SideBySide
-from lightning_gpuprof.reports.comparison_report import comparison_document
-from lightning_gpuprof.reports.document import to_markdown, to_terminal
-from lightning_gpuprof.reports.run_report import run_document
+from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.reports.spreadsheet import comparison_csv, run_csv
+from lightning_gpuprof.reports.text.comparison_report import comparison_document
+from lightning_gpuprof.reports.text.document import to_markdown, to_terminal
+from lightning_gpuprof.reports.text.run_report import run_document
 from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.summary import Summary
+from lightning_gpuprof.schema.summary import Summary
 
 FORMATS = ("table", "json", "csv", "markdown", "html")
 
@@ -25,7 +25,7 @@ def render_run(summary: Summary, form: str, view: View) -> str:
     if form == "csv":
         return run_csv(summary, view)
     if form == "html":
-        from lightning_gpuprof.reports.pages import run_page
+        from lightning_gpuprof.reports.html.pages import run_page
 
         return run_page(summary, view)
     return (to_markdown if form == "markdown" else to_terminal)(run_document(summary, view))
@@ -37,7 +37,7 @@ def render_comparison(runs: SideBySide, form: str, view: View) -> str:
     if form == "csv":
         return comparison_csv(runs, view)
     if form == "html":
-        from lightning_gpuprof.reports.pages import comparison_page
+        from lightning_gpuprof.reports.html.pages import comparison_page
 
         return comparison_page(runs, view)
     document = comparison_document(runs, view, terminal=form != "markdown")
@@ -47,6 +47,6 @@ def render_comparison(runs: SideBySide, form: str, view: View) -> str:
 def embedded(page: str) -> str:
     """A page for a notebook's output. The frame keeps its styles, ids and scripts away from the notebook's."""
     return (
-        f'<div><iframe title="lightning-gpuprof report" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
+        f'<div><iframe title="lightning-gpuprof report" sandbox="allow-scripts" srcdoc="{escape(page)}" '
         'width="100%" height="760" style="border:1px solid #8884;border-radius:8px;resize:vertical"></iframe></div>'
     )

@@ -5,11 +5,11 @@ import io
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from lightning_gpuprof.analysis.comparing import KEYS, LAYER_KEYS, SideBySide
-from lightning_gpuprof.analysis.rollup import per_step
-from lightning_gpuprof.records import PASSES
+from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, LAYER_KEYS, SideBySide
+from lightning_gpuprof.analysis.totals.rollup import per_step
 from lightning_gpuprof.reports.view import View, label
-from lightning_gpuprof.summary import Summary
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import Summary
 
 _SIZES = ("saved_bytes", "trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
 

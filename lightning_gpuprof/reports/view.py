@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lightning_gpuprof.analysis import rollup
-from lightning_gpuprof.summary import LayerRow
+from lightning_gpuprof.analysis.totals import rollup
+from lightning_gpuprof.schema.summary import LayerRow
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ from torch import nn
 
 from lightning_gpuprof import load, profile
 from tests.gpu.test_kernels import kernel_us_by_phase
-from tests.reference import ROOT
-from tests.training import MLP_BACKWARD, MLP_FORWARD, flops, rows
+from tests.support.reference import ROOT
+from tests.support.training import MLP_BACKWARD, MLP_FORWARD, flops, rows
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +63,7 @@ def test_compiled_kernels_keep_their_time(mode):
 ONE_RANK = """
 import sys
 from lightning_gpuprof import GPUProfiler
-from tests.training import Task, batches, trainer
+from tests.support.training import Task, batches, trainer
 
 profiler = GPUProfiler(steps="3-5", dirpath="out", timer="kernels")
 trainer(profiler, accelerator="cuda", strategy=sys.argv[1], limit_val_batches=0).fit(Task(), batches(8))

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
-from lightning_gpuprof.integrations.demo import train
-from tests.training import Task, first_output, flops, rows, trainer
+from lightning_gpuprof.cli.demo.training import train
+from tests.support.training import Task, first_output, flops, rows, trainer
 
 pytestmark = pytest.mark.gpu
 

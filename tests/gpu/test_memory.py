@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_gpuprof import profile
 from lightning_gpuprof.errors import ProfilerWarning
-from tests.training import finding_ids, rows
+from tests.support.training import finding_ids, rows
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from lightning_gpuprof.formats.programs import find_tool
+from lightning_gpuprof.formats.nsight_executables import find_tool
 
 pytestmark = pytest.mark.gpu
 

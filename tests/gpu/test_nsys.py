@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from lightning_gpuprof import load
-from lightning_gpuprof.formats.programs import find_tool
-from tests.nsys_files import KERNEL, launch, nsys, query, ranges, run_script
-from tests.training import MLP_BACKWARD, MLP_FORWARD, flops, rows
+from lightning_gpuprof.formats.nsight_executables import find_tool
+from tests.support.nsys_files import KERNEL, launch, nsys, query, ranges, run_script
+from tests.support.training import MLP_BACKWARD, MLP_FORWARD, flops, rows
 
 pytestmark = pytest.mark.gpu
 
 TRAIN = """
 from lightning_gpuprof import GPUProfiler
-from tests.training import Task, batches, trainer
+from tests.support.training import Task, batches, trainer
 
 trainer(GPUProfiler(), accelerator="cuda", limit_val_batches=0).fit(Task(), batches(12))
 """

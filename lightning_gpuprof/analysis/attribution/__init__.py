@@ -1,0 +1,1 @@
+"""From a trace to steps: each kernel and operator goes to one phase and layer."""

@@ -1,0 +1,129 @@
+"""Links from backward to forward: who created an autograd node, and what in it is forward work done again."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+from lightning_gpuprof.schema.trace import Kind, Span
+
+_T = TypeVar("_T")
+
+# Operators that say nothing about the grad mode: they take no tensor, or come with saving one.
+_NEUTRAL = {
+    f"aten::{name}"
+    for name in ("detach", "empty", "empty_strided", "zeros", "ones", "full", "arange", "eye", "scalar_tensor")
+} | {"aten::_efficientzerotensor"}
+_VOTES = 2000
+
+
+class Creators(Generic[_T]):
+    """One thread's autograd sequence numbers, as intervals.
+
+    An operator is stamped with the next free number, so node n belongs to the last operator stamped n or less.
+    An exact match would lose the extra nodes of in-place operations on views.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: list[int] = []
+        self._owners: list[_T] = []
+
+    def note(self, number: int, owner: _T) -> None:
+        numbers = self._numbers
+        if not numbers or number > numbers[-1]:
+            numbers.append(number)
+            self._owners.append(owner)
+        elif number == numbers[-1]:
+            self._owners[-1] = owner
+
+    def find(self, number: int) -> _T | None:
+        index = bisect_right(self._numbers, number)
+        return self._owners[index - 1] if index else None
+
+
+class Outline(NamedTuple):
+    """Positions in one thread's sorted spans."""
+
+    nodes: list[int]
+    differentiable: list[int]  # operators that ran with gradients on
+
+
+def outline(spans: list[Span]) -> Outline:
+    """Find the nodes and the forward operators, and move each node's numbers from its inner event to its span."""
+    found = Outline([], [])
+    node_kind, operator_kind = Kind.NODE, Kind.OPERATOR
+    node = None
+    for index, span in enumerate(spans):
+        if span.kind is node_kind:
+            node = span
+            found.nodes.append(index)
+        elif span.number >= 0 and span.kind is operator_kind:
+            if node is not None and span.name == node.name:
+                node.number, node.forward_thread = span.number, span.forward_thread
+                span.number = -1
+            elif span.forward_thread:
+                span.number = -1
+            else:
+                found.differentiable.append(index)
+    return found
+
+
+def forward_threads(
+    threads: Mapping[Hashable, list[Span]], outlines: Mapping[Hashable, Outline]
+) -> dict[int, Hashable]:
+    """Match the profiler's own thread ids, which nodes carry, with the threads of the trace.
+
+    Each thread counts from zero, so numbers alone can fit several. ``AddmmBackward0`` votes for the thread whose
+    operator of that number is ``aten::addmm``.
+    """
+    candidates = [thread for thread in threads if outlines[thread].differentiable]
+    nodes = [threads[thread][index] for thread in threads for index in outlines[thread].nodes]
+    if len(candidates) < 2:
+        return dict.fromkeys({node.forward_thread for node in nodes}, candidates[0]) if candidates else {}
+    names = {
+        thread: {
+            threads[thread][index].number: threads[thread][index].name for index in outlines[thread].differentiable
+        }
+        for thread in candidates
+    }
+    votes: dict[int, Counter[Hashable]] = {}
+    for node in nodes:
+        tally = votes.setdefault(node.forward_thread, Counter())
+        if tally.total() < _VOTES:
+            for thread in candidates:
+                if (name := names[thread].get(node.number)) is not None:
+                    stem = name.removeprefix("aten::").replace("_", "").lower()
+                    tally[thread] += 10 if node.name.lower().startswith(stem) else 1
+    return {number: tally.most_common(1)[0][0] for number, tally in votes.items() if tally}
+
+
+class Recomputation(NamedTuple):
+    until: int  # operators of the node that start before this are forward work
+    first_layer: str | None
+
+
+def recomputation(spans: list[Span], at: int) -> Recomputation | None:
+    """Forward work inside the node at `at`: operators with gradients on, followed by backward work with them off.
+
+    Under ``create_graph`` gradients stay on to the node's end, and that is not recomputation.
+    """
+    node = spans[at]
+    until = nested_until = node.start - 1
+    first_layer = None
+    backward_follows = False
+    for index in range(at + 1, len(spans)):
+        span = spans[index]
+        if span.end > node.end:
+            break
+        if span.end <= nested_until:
+            continue
+        if span.kind is Kind.NODE:
+            nested_until, backward_follows = span.end, True
+        elif span.kind is Kind.LAYER:
+            first_layer = span.name if first_layer is None else first_layer
+        elif span.kind is Kind.OPERATOR and span.name not in _NEUTRAL:
+            if span.number >= 0:
+                until, backward_follows = max(until, span.end), False
+            elif span.end > until and "::" in span.name:
+                backward_follows = True
+    return Recomputation(until, first_layer) if backward_follows and until >= node.start else None

@@ -1,0 +1,1 @@
+"""Advice about the model, and notes on how to read the figures."""

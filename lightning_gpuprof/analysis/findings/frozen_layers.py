@@ -1,0 +1,104 @@
+"""Findings about partly frozen models. They need no times, so an estimate gets them too."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import Layer, Work
+from lightning_gpuprof.schema.summary import Finding
+
+_SHARE_OF_BACKWARD, _SHARE_OF_FORWARD = 0.25, 0.1
+
+
+class _Use(NamedTuple):
+    """A trainable parameter, where forward meets it."""
+
+    in_container: bool  # a module that calls others may use its own parameters before or after them
+    position: int
+    layer: str
+    name: str
+    home: str  # the same for tied parameters
+
+
+def frozen_statistics(run: Run) -> Iterator[Finding]:
+    layers = run.model.layers
+    called = (name for name in run.tally.sum.layer_calls if name in layers)
+    names = [it for it in called if layers[it].updates_statistics and layers[it].params and not layers[it].trainable]
+    if names:
+        first, kind = names[0] or "(root)", layers[names[0]].type
+        who = f"{len(names)} frozen {kind} layers, from {first} on, are" if names[1:] else f"Frozen {kind} {first} is"
+        yield Finding(
+            "frozen-batchnorm",
+            f"{who} in training mode, so the running statistics still change. If that is not meant, call .eval() on "
+            f"{'them' if names[1:] else 'it'} after model.train().",
+        )
+
+
+def backward_depth(run: Run) -> Iterator[Finding]:
+    """Backward spends much on frozen layers, only to reach something that comes before them."""
+    layers, summed = run.model.layers, run.tally.sum
+    backward = summed.layers.get("backward", {})
+    flops = run.phase("backward").flops
+    carried = sum(work.flops for name, work in backward.items() if name in layers and _is_frozen(layers[name]))
+    if not carried or carried < max(_SHARE_OF_BACKWARD * flops, _SHARE_OF_FORWARD * run.phase("forward").flops):
+        return
+    positions = {name: position for position, name in enumerate(summed.layer_calls)}
+    containers = {ancestor for name in positions for ancestor in _ancestors(name)}
+    leaves = [name for name in positions if name not in containers]
+    deepest = next((name for name in leaves if backward.get(name, Work()).flops), None)
+    if deepest is None:
+        return
+    uses = sorted(_uses(layers, positions, containers), key=lambda use: (use.in_container, use.position))
+    cause = next((use for use in uses if use.position <= positions[deepest]), None)
+    if cause is None and uses:  # an input requires a gradient; that may add little to what a parameter needs anyway
+        before = sum(backward[name].flops for name in list(positions)[: uses[0].position] if name in backward)
+        cause = uses[0] if before < _SHARE_OF_BACKWARD * flops else None
+    reached = cause.layer if cause and not cause.in_container else deepest
+    depth = len(leaves) - leaves.index(reached)
+    extent = f"Backward spans {'all' if depth == len(leaves) else f'the last {depth} of'} {len(leaves)} layers"
+    cost = f"frozen layers take {carried / flops:.0%} of its FLOPs just to pass gradients on"
+    if cause is None:
+        reason = f"down to {deepest}, whose input requires a gradient although no trainable parameter comes before it"
+        advice = "Unless you need that gradient, detach the input; in transformers, disable_input_require_grads()."
+    elif twin := next((use for use in uses if use.home == cause.home and use.position > cause.position), None):
+        reason = f"because the trainable {twin.name} is tied to {cause.name}"
+        advice = f"Give {twin.layer or '(root)'} its own copy of the parameter, and freeze {cause.name}."
+        if len(uses) == 2 and (alone := _flops_alone(twin.layer, backward, positions)):
+            cost = f"it costs {flops / alone:.1f} times the FLOPs of training {twin.layer} alone"
+    else:
+        reason = f"down to the trainable {cause.name}"
+        advice = "Train only later layers to shorten it and to save fewer activations."
+    yield Finding("backward-depth", f"{extent}, {reason}: {cost}. {advice}")
+
+
+def _is_frozen(layer: Layer) -> bool:
+    """A trainable bias leaves the weight, which has the FLOPs, frozen."""
+    return layer.params > 2 * layer.trainable_params
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _uses(layers: dict[str, Layer], positions: dict[str, int], containers: set[str]) -> Iterator[_Use]:
+    """Parameters of a module that is never called, such as a ParameterList, are used by the module around it."""
+    for name, layer in layers.items():
+        if layer.trainable_params and not layer.grad_bytes:  # backward never got there
+            continue
+        for attribute, home in layer.trainable.items():
+            user = next((it for it in (name, *_ancestors(name)) if it in positions), None)
+            full_name = f"{name}.{attribute}" if name else attribute
+            if user is None:
+                yield _Use(True, -1, name, full_name, home)
+            else:
+                yield _Use(user in containers, positions[user], user, full_name, home)
+
+
+def _flops_alone(layer: str, backward: dict[str, Work], positions: dict[str, int]) -> int:
+    """Backward's FLOPs if it stopped at this layer's weights; 0 if its products do not tell."""
+    own = backward.get(layer, Work()).weight_grad_flops
+    return own and own + sum(
+        work.flops for name, work in backward.items() if positions.get(name, -1) > positions[layer]
+    )

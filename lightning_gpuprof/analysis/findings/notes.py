@@ -1,0 +1,88 @@
+"""What a reader must know to take the figures rightly, and why any of them is unknown."""
+
+from collections.abc import Iterator
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.selection import format_numbers
+
+
+def notes_for(summary: Summary, run: Run) -> list[Finding]:
+    recorded = [(note.id, note.message) for note in run.notes]
+    derived = [*_on_steps(summary, run), *_on_times(summary, run), *_on_flops(summary, run)]
+    return [Finding(key, message, "note") for key, message in recorded + derived]
+
+
+def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+    live = run.model.measured and summary.timer != "none"
+    if summary.partial:
+        yield (
+            "partial",
+            f"Partial: the run ended inside the selection. Recorded: steps {format_numbers(summary.steps)}.",
+        )
+    if live and summary.stage == "fit" and not run.tally.sum.updates:
+        yield "no-update", "No optimizer update fell in the selected steps, so its cost is missing. Select more steps."
+    if live and summary.step_time_s is None:
+        yield "no-step-time", "Step time is unknown: no whole update cycle ran unprofiled near the selected steps."
+    if len(summary.job.ranks) < summary.job.world_size:
+        yield (
+            "ranks-missing",
+            f"Of {summary.job.world_size} ranks, the job figures cover only rank {format_numbers(summary.job.ranks)}.",
+        )
+    if len(summary.job.ranks) > 1 and summary.job.flops is not None and summary.job.flops_per_s is None:
+        yield "no-job-rate", "The job's rate is unknown: the ranks did not all time the same number of steps."
+
+
+def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+    if run.timed.steps and run.untimed.steps:
+        missing = format_numbers(step.step for step in run.untimed.steps)
+        yield (
+            "steps-without-kernels",
+            f"No kernels were recorded for steps {missing}, so they are left out: "
+            f"every figure is of steps {format_numbers(summary.steps)}.",
+        )
+    elif not run.timed.steps and summary.timer != "none":
+        yield "no-kernels", "No kernels were recorded, so times and rates are unknown."
+    if summary.timer == "cpu" and summary.device.gpu:
+        yield (
+            "host-time-only",
+            "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown.",
+        )
+    elif run.timed.steps and (missing_kernels := run.timed.sum.lost_kernels):
+        yield "kernels-missing", f"{missing_kernels:,} launches have no kernel record, so times are low and rates high."
+    lost = summary.phases["unattributed"]
+    if lost.kernels and lost.time_s:
+        share = lost.time_s / sum(cost.time_s or 0 for cost in summary.phases.values())
+        yield (
+            "unattributed",
+            f"{lost.kernels:,} kernels ({share:.0%} of kernel time) have no launch record, most often because they "
+            "were queued before recording began. They are in no rate.",
+        )
+    unrated = [dtype for dtype in summary.device.dtype_flops if dtype not in summary.device.peak_flops_per_s]
+    if summary.device.gpu and unrated and run.timed.steps:
+        what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
+        yield "no-peak", f"No share of peak: {what}. Set peak_tflops (or --peak-tflops) to get one."
+
+
+def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+    if any(run.phase(phase).unknown for phase in PASSES):
+        yield (
+            "no-shapes",
+            "FLOPs are unknown where operators were recorded without the shapes or arguments that their formulas "
+            "need. Record with record_shapes=True, or with the GPUProfiler callback.",
+        )
+    if summary.uncounted:
+        yield (
+            "uncounted",
+            "Some work has no FLOP formula, so figures marked + are lower bounds. register_flops adds a formula.",
+        )
+    if compiled := run.tally.sum.compiled:
+        names = ", ".join(name or "(root)" for name in compiled[:3]) + (" and others" if compiled[3:] else "")
+        yield (
+            "compiled",
+            f"Layer detail ends at torch.compile: each compiled region is one row, here {names}. "
+            "Compile blocks one by one to get a row for each.",
+        )
+    if summary.memory.saved_bytes is not None and summary.device.gpu and summary.memory.peak_bytes is None:
+        yield "no-peak-memory", "Peak memory is unknown: only the kernels timer records the device's allocations."

@@ -1,0 +1,1 @@
+"""FLOP formulas, and the peak rates of known GPUs."""

@@ -1,0 +1,104 @@
+"""Which operators have FLOPs, which have none, and which do work that we cannot count."""
+
+import numbers
+import re
+from collections.abc import Callable
+from math import prod
+
+from lightning_gpuprof.analysis.flops.formulas import FORMULAS, Count, Formula
+from lightning_gpuprof.errors import InputError, warn
+from lightning_gpuprof.schema.trace import Call
+
+_formulas: dict[str, Formula] = dict(FORMULAS)
+
+# Operators of torch that do the arithmetic of products in a way that shapes do not reveal.
+_UNCOUNTED_ATEN = re.compile(
+    r"aten::_?(fft_|linalg_(?!(\w*norm|vecdot|cross|matmul|multi_dot|diagonal|check_errors)$)|[cp]dist_|cholesky"
+    r"|triangular_solve|lu_solve|lu_with_info|ormqr|geqrf|cslt_|sparse_(\w*mm|\w*matmul|\w*linear)|sspaddmm|hspmm|smm"
+    r"|mixed_dtypes_linear|dyn_quant_matmul|weight_int4pack_mm_with|foreach_mm|lstm_mps|mps_conv|triton_"
+    r"|(linear|matmul|mkldnn_linear)_backward|scaled_dot_product_attention_math_for_mps"
+    r"|flash_attention_forward_|quantized_(lstm|gru|rnn)|slow_conv|thnn_conv|nnpack_spatial|spsolve)"
+)
+_PLUMBING = ("aten::", "autograd::", "torch::", "torch.", "prim::", "prims::", "profiler::", "fsdp::", "inductor::")
+_BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
+_BYTES |= {"float16": 2, "bfloat16": 2, "int16": 2}
+
+
+def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
+    """Count a custom operator, or replace one of our formulas.
+
+    Args:
+        op: The operator's name in a trace, such as ``"mylib::fused_mm"``, the operator itself
+            (``torch.ops.mylib.fused_mm``), or an ``autograd.Function`` or its name. Register a backward operator
+            on its own; that of a function ``F`` is named ``"FBackward"``.
+        formula: Gets a call's ``shapes``, ``dtypes`` and ``scalars``, each in the order of the arguments, and returns
+            its FLOPs: two per multiply-add. ``None`` lists the call as uncounted.
+    """
+    name = _name_in_traces(op)
+    if not name:
+        raise InputError(f"register_flops: {op!r} is no operator. Give a name such as 'mylib::fused_mm'.")
+    if not callable(formula):
+        raise InputError(f"register_flops: the formula {formula!r} is not callable. Give a function of one call.")
+    warned = False
+
+    def guarded(call: Call) -> Count | None:
+        nonlocal warned
+        try:
+            flops = formula(call)
+            if flops is None:
+                return None
+            if not isinstance(flops, numbers.Real) or flops < 0:
+                raise ValueError(f"it returned {flops!r}, not a number of FLOPs")
+            return Count(int(flops))
+        except Exception as error:
+            if not warned:
+                warned = True
+                warn(f"the formula for {name} failed on shapes {call.shapes} ({error!r}); it is listed as uncounted.")
+            return None
+
+    _formulas[name] = guarded
+
+
+def _name_in_traces(op: object) -> str | None:
+    if isinstance(op, str):  # a trace shows no overload
+        match = re.fullmatch(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)(?:\.\w+)?", op)
+        return f"{match[1]}::{match[2]}" if match else op
+    if isinstance(op, type):
+        return op.__name__ if hasattr(op, "_backward_cls") else None  # an autograd.Function
+    packet = getattr(op, "overloadpacket", op)
+    return getattr(packet, "_qualified_op_name", None) or getattr(op, "_qualname", None)  # of a custom_op
+
+
+def has_formula(name: str) -> bool:
+    return name in _formulas
+
+
+def hides_work(name: str) -> bool:
+    """Whether an operator with no formula may do products that no operator inside it shows."""
+    if name.startswith("aten::"):
+        return _UNCOUNTED_ATEN.match(name) is not None
+    return name.startswith("triton_") or ("::" in name and not name.startswith(_PLUMBING))
+
+
+class MissingInputsError(Exception):
+    """The trace lacks shapes or scalars that a formula needs."""
+
+
+def count(call: Call) -> Count | None:
+    """The work of a call that has a formula; None if its inputs do not reveal it."""
+    try:
+        return _formulas[call.name](call)
+    except (IndexError, TypeError, ValueError, ZeroDivisionError):
+        if not call.scalars:
+            raise MissingInputsError from None
+        return None
+
+
+def moved_bytes(call: Call, work: Count) -> int:
+    """The least traffic that a call needs: each input read once and each output written once."""
+    if not call.dtypes or not call.dtypes[work.operand]:
+        return 0
+    inputs = sum(
+        prod(shape) * _BYTES.get(dtype, 1) for shape, dtype in zip(call.shapes, call.dtypes, strict=False) if dtype
+    )
+    return inputs + work.output_elements * _BYTES.get(call.dtypes[work.operand] or "", 1)

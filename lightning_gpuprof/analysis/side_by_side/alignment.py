@@ -1,0 +1,211 @@
+"""Finding the same layer in several runs, whatever was wrapped around it or renamed.
+
+Nothing here knows a library's names. Module trees are laid over each other so that the most modules agree, and a
+level that only one of them has is taken for a wrapper.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.totals.rollup import add_rows
+from lightning_gpuprof.schema.summary import LayerRow
+
+_WRAPPER_COST = 0.01  # of two equally good matches, the one with fewer wrappers wins
+_MAX_GUESSES = 2500  # pairs of differently named siblings to try
+_MAX_DEPTH = 60
+_MAX_MATCHES = 50_000  # only unrelated models need more; beyond it, modules meet by name or exact likeness alone
+
+
+@dataclass(eq=False)
+class _Node:
+    name: str
+    type: str | None = None
+    ran: bool = False
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    size: int = 1
+    shape: int = 0  # equal for subtrees that are alike, so that a model's repeated blocks are matched once
+
+    @property
+    def segment(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+class _Match(NamedTuple):
+    score: float
+    pairs: Sequence[tuple[str, str]] = ()  # the children that meet
+    inside: tuple[str | None, str | None] = (None, None)  # or, on one side, the child that the module only wraps
+
+
+def align(runs: Sequence[Sequence[LayerRow]]) -> list[list[LayerRow]]:
+    """Each run's rows under the names and types of the first run that has modules. Every run keeps its totals.
+
+    Where one run has a single module and another a subtree, as with a LoRA layer, the subtree becomes one row.
+    """
+    shapes: dict[object, int] = {}
+    trees = [_tree(rows, shapes) for rows in runs]
+    first = next((index for index, rows in enumerate(runs) if any(row.type for row in rows)), 0)
+    matcher = _Matcher()
+    renames = [
+        matcher.rename(trees[first], tree) if any(row.type for row in rows) else {}
+        for rows, tree in zip(runs, trees, strict=True)
+    ]
+    groups: list[dict[str, list[LayerRow]]] = []
+    for rows, names in zip(runs, renames, strict=True):
+        groups.append({})
+        for row in rows:
+            name = row.name if row.type is None else matcher.folded(names.get(row.name, row.name))
+            groups[-1].setdefault(name, []).append(row)
+    types: dict[str, str | None] = {}
+    for group in groups:
+        for name, rows in group.items():
+            types.setdefault(name, rows[0].type)
+    return [
+        [add_rows(name, types[name], max(row.calls for row in rows), rows) for name, rows in group.items()]
+        for group in groups
+    ]
+
+
+def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _Node:
+    root = _Node("")
+    for row in rows:
+        if row.type is not None:
+            node = root
+            for segment in row.name.split(".", _MAX_DEPTH) if row.name else ():
+                if segment not in node.children:
+                    node.children[segment] = _Node(_join(node.name, segment))
+                node = node.children[segment]
+            node.type, node.ran = row.type, row.calls > 0
+    for node in reversed(list(_walk(root))):
+        node.children = dict(_renumbered(node.children))
+        node.size += sum(child.size for child in node.children.values())
+        key = (node.type, node.ran, *((segment, child.shape) for segment, child in node.children.items()))
+        node.shape = shapes.setdefault(key, len(shapes))
+    return root
+
+
+def _renumbered(children: dict[str, _Node]) -> Iterator[tuple[str, _Node]]:
+    """A trace numbers a class's modules across the model (``Linear_7``), so one added shifts all that follow."""
+    seen: Counter[str] = Counter()
+    for segment, child in children.items():
+        kind, _, number = segment.rpartition("_")
+        seen[kind] += 1
+        yield f"{kind}.{seen[kind]}" if kind == child.type and number.isdecimal() else segment, child
+
+
+def _walk(node: _Node) -> Iterator[_Node]:
+    yield node
+    for child in node.children.values():
+        yield from _walk(child)
+
+
+def _join(parent: str, segment: str) -> str:
+    return f"{parent}.{segment}" if parent else segment
+
+
+class _Matcher:
+    def __init__(self) -> None:
+        self._matches: dict[tuple[int, int], _Match] = {}
+        self._whole: set[str] = set()  # the reference's modules that are a single module in some run
+
+    def rename(self, reference: _Node, tree: _Node) -> dict[str, str]:
+        """The name in `reference` of each module of `tree`."""
+        names: dict[str, str] = {}
+
+        def add(node: _Node, name: str) -> None:
+            names[node.name] = name
+            for child in node.children.values():
+                add(child, _join(name, child.segment))
+
+        def meet(ours: _Node, theirs: _Node) -> None:
+            match = self._match(ours, theirs)
+            if match.inside[0] is not None:
+                return meet(ours.children[match.inside[0]], theirs)
+            names[theirs.name] = ours.name
+            if not (ours.children and theirs.children):
+                self._whole.add(ours.name)
+            partners = {right: ours.children[left] for left, right in match.pairs}
+            if match.inside[1] is not None:
+                partners[match.inside[1]] = ours
+            taken = {child.segment for child in ours.children.values()}
+            for segment, child in theirs.children.items():
+                if segment in partners:
+                    meet(partners[segment], child)
+                else:
+                    add(child, _join(ours.name, child.segment + " (added)" * (child.segment in taken)))
+
+        self._matches.clear()
+        meet(reference, tree)
+        return names
+
+    def folded(self, name: str) -> str:
+        segments = name.split(".")
+        prefixes = (".".join(segments[:count]) for count in range(len(segments)))
+        return next((prefix for prefix in prefixes if prefix in self._whole), name)
+
+    def _match(self, ours: _Node, theirs: _Node) -> _Match:
+        key = (ours.shape, theirs.shape)
+        if key not in self._matches:
+            best = self._level(ours, theirs)
+            if ours.shape != theirs.shape:
+                options: list[tuple[_Node, _Node, tuple[str | None, str | None]]] = [
+                    *((child, theirs, (segment, None)) for segment, child in ours.children.items()),
+                    *((ours, child, (None, segment)) for segment, child in theirs.children.items()),
+                ]
+                for left, right, inside in sorted(options, key=lambda it: -min(it[0].size, it[1].size)):
+                    if (
+                        left.children
+                        and right.children
+                        and min(left.size, right.size) > best.score
+                        and self._searching()
+                    ):
+                        score = self._match(left, right).score - _WRAPPER_COST
+                        if score > best.score:
+                            best = _Match(score, inside=inside)
+            self._matches[key] = best
+        return self._matches[key]
+
+    def _searching(self) -> bool:
+        return len(self._matches) < _MAX_MATCHES
+
+    def _level(self, ours: _Node, theirs: _Node) -> _Match:
+        """The two as the same module. Each module that meets another scores at most 1."""
+        score = 0.6 * (ours.type == theirs.type) + 0.1 * (ours.ran == theirs.ran)
+        pairs = self._pair(ours.children, theirs.children)
+        for left, right in pairs:
+            score += self._match(ours.children[left], theirs.children[right]).score + 0.3 * (left == right)
+        return _Match(score, pairs)
+
+    def _pair(self, ours: dict[str, _Node], theirs: dict[str, _Node]) -> list[tuple[str, str]]:
+        """Children meet by name; those left over, by what they hold."""
+        lefts, rights, pairs = dict(ours), dict(theirs), []
+
+        def take(left: str, right: str) -> None:
+            if left in lefts and right in rights:
+                pairs.append((left, right))
+                del lefts[left], rights[right]
+
+        shifted = len(ours) != len(theirs)  # a module put into a Sequential renumbers those after it
+        for segment in ours:
+            if not (shifted and segment.isdecimal()):
+                take(segment, segment)
+        alike: dict[int, list[str]] = {}
+        for segment, node in reversed(rights.items()):
+            alike.setdefault(node.shape, []).append(segment)
+        for segment, node in list(lefts.items()):
+            if alike.get(node.shape):
+                take(segment, alike[node.shape].pop())
+        for segment in list(lefts):
+            take(segment, segment)
+        if len(lefts) * len(rights) <= _MAX_GUESSES:
+            guesses = [
+                (score, left, right)
+                for left, one in lefts.items()
+                for right, other in rights.items()
+                if ((one.children and other.children) or one.type == other.type) and self._searching()
+                if (score := self._match(one, other).score) >= min(one.size, other.size) / 2
+            ]
+            for _, left, right in sorted(guesses, key=lambda guess: -guess[0]):
+                take(left, right)
+        return pairs

@@ -1,0 +1,54 @@
+"""Limits on a comparison's ratios, for CI."""
+
+import difflib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, ComparedRun
+from lightning_gpuprof.errors import InputError
+
+
+class Gate(NamedTuple):
+    key: str
+    limit: float
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["passed", "failed", "unknown"]
+    message: str
+
+
+def parse_gate(text: str) -> Gate:
+    key, _, number = (part.strip() for part in text.partition("="))
+    if key not in KEYS:
+        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, KEYS, 1))
+        raise InputError(f"--fail-above has no key {key!r}.{hint} The keys: {', '.join(KEYS)}.")
+    try:
+        limit = float(number)
+    except ValueError:
+        limit = math.nan
+    if not 0 <= limit < math.inf:
+        raise InputError(f"--fail-above {text}: give the highest ratio to the baseline that passes, as in {key}=1.10.")
+    return Gate(key, limit)
+
+
+def judge(runs: Sequence[ComparedRun], gates: Sequence[Gate]) -> Iterator[Verdict]:
+    """A verdict for each gate and each run after the baseline."""
+    baseline = runs[0]
+    for key, limit in gates:
+        for run in runs[1:]:
+            ratio, value = run.ratio[key], run.per_step[key]
+            if value is None or baseline.per_step[key] is None:
+                yield Verdict("unknown", f"{key} is unknown for {run.name if value is None else baseline.name}")
+            elif ratio is None and value:
+                yield Verdict("failed", f"{key} of {run.name} is {value:g}, up from 0 in {baseline.name}")
+            elif ratio is None:
+                yield Verdict("passed", f"{key} has no ratio: it is 0 in both {run.name} and {baseline.name}")
+            else:
+                message = f"{key} of {run.name} is {ratio:.4g} times that of {baseline.name} (limit {limit:g})"
+                if key in run.within_spread:
+                    message += ", within the spread of their steps"
+                if key in run.lower_bounds or key in baseline.lower_bounds:
+                    message += ", without the work that has no FLOP formula"
+                yield Verdict("failed" if ratio > limit else "passed", message)

@@ -1,0 +1,152 @@
+"""Adding up a rank's records as they stream past."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from lightning_gpuprof.analysis.attribution.places import OUTSIDE
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Note, Progress, Record, Step, Work, total
+
+
+class StepTimes(NamedTuple):
+    """The little that is kept of each step, for spreads and for weighting updates."""
+
+    step: int
+    updated: bool
+    elapsed_ns: int | None
+    time_ns: dict[str, int]  # by phase
+
+
+class RankTotal(Struct):
+    rank: int
+    steps: int
+    flops: int | None
+    time_ns: int | None  # all phases
+    communication_ns: int = 0
+
+    @classmethod
+    def of(cls, rank: int, summed: Step, steps: int, timed: bool) -> "RankTotal":
+        phases = {phase: total(rows.values()) for phase, rows in summed.layers.items()}
+        flops = known_flops(total(work for phase, work in phases.items() if phase != "unattributed"))
+        time_ns = total(phases.values()).time_ns if timed else None
+        return cls(rank, steps, flops, time_ns, phases.get("communication", Work()).time_ns)
+
+
+@dataclass
+class Tally:
+    """The sum of some steps."""
+
+    sum: Step = field(default_factory=lambda: Step(0))
+    steps: list[StepTimes] = field(default_factory=list)
+
+    def add(self, step: Step) -> None:
+        self.sum.add(step)
+        times = {phase: sum(work.time_ns for work in rows.values()) for phase, rows in step.layers.items()}
+        self.steps.append(StepTimes(step.step, step.updates > 0, step.elapsed_ns or step.wall_ns, times))
+
+
+@dataclass
+class Run:
+    """One rank's part of a profile."""
+
+    header: Header
+    timed: Tally = field(default_factory=Tally)
+    untimed: Tally = field(default_factory=Tally)
+    model: Model = field(default_factory=lambda: Model({}, measured=False))
+    cycles: list[Cycle] = field(default_factory=list)
+    notes: dict[Note, None] = field(default_factory=dict)
+    progress: Progress = field(default_factory=lambda: Progress(partial=False))
+
+    @classmethod
+    def from_records(cls, records: Iterable[Record]) -> "Run":
+        stream = iter(records)
+        header = next(stream)
+        assert isinstance(header, Header)
+        run = cls(header)
+        for record in stream:
+            run.add(record)
+        return run
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Step):
+            if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
+                _give_to_root(record)
+            (self.timed if record.timed else self.untimed).add(record)
+        elif isinstance(record, Model):
+            layers = self.model.layers
+            larger = {name: _larger(layers.get(name), layer) for name, layer in record.layers.items()}
+            self.model = Model(layers | larger, record.measured)
+        elif isinstance(record, Cycle):
+            self.cycles.append(record)
+        elif isinstance(record, Note):
+            self.notes[record] = None
+        elif isinstance(record, Progress):
+            self.progress = record
+
+    @property
+    def tally(self) -> Tally:
+        """The steps to report: those with both FLOPs and time, so that every rate is of the same steps."""
+        return self.timed if self.timed.steps else self.untimed
+
+    def phase(self, name: str) -> Work:
+        return total(self.tally.sum.layers.get(name, {}).values())
+
+    def total(self) -> RankTotal:
+        return RankTotal.of(self.header.rank, self.tally.sum, len(self.tally.steps), bool(self.timed.steps))
+
+
+def _give_to_root(step: Step) -> None:
+    """A compiled LightningModule has its whole ``training_step`` in one region, and no module is called outside it."""
+    step.compiled, step.layer_calls = [""], {"": 1}
+    tables: list[dict[str, Any]] = [*step.layers.values(), step.saved_bytes or {}]
+    for rows in tables:
+        if OUTSIDE in rows:
+            rows[""] = rows.pop(OUTSIDE)
+
+
+def known_flops(work: Work) -> int | None:
+    """None where shapes were missing, or where all the work that might have FLOPs has no formula."""
+    return None if work.unknown or (work.uncounted and not work.flops) else work.flops
+
+
+def choose_rank(streams: Iterable[Iterable[Record]], rank: int | None, source: object) -> tuple[Run, list[RankTotal]]:
+    """Keep one rank whole, by default the lowest that recorded a step, and only the totals of the others."""
+    chosen: Run | None = None
+    totals: dict[int, RankTotal] = {}
+    for run in map(Run.from_records, streams):
+        number = run.header.rank
+        if number in totals:
+            raise InputError(f"{source} holds several files of rank {number}. Give one of them, or one for each rank.")
+        if run.tally.steps:
+            totals[number] = run.total()
+        if rank in (None, number) and (chosen is None or _order(run) < _order(chosen)):
+            chosen = run
+    if chosen is None:
+        raise InputError(f"{source} has no rank {rank}. Its ranks: {', '.join(map(str, sorted(totals)[:20]))}.")
+    if not chosen.tally.steps:
+        reasons = "".join(f" {note.message}" for note in chosen.notes)
+        raise InputError(f"{source} holds no finished step.{reasons}")
+    return chosen, [totals[number] for number in sorted(totals)]
+
+
+def _order(run: Run) -> tuple[bool, int]:
+    return not run.tally.steps, run.header.rank
+
+
+def _larger(old: Layer | None, new: Layer) -> Layer:
+    """Bytes are those of the largest step: gradients and optimizer state appear only as training goes on."""
+    if old is None:
+        return new
+    return Layer(
+        new.type,
+        max(old.params, new.params),
+        max(old.trainable_params, new.trainable_params),
+        max(old.param_bytes, new.param_bytes),
+        max(old.grad_bytes, new.grad_bytes),
+        max(old.optimizer_bytes, new.optimizer_bytes),
+        old.trainable | new.trainable,
+        old.updates_statistics or new.updates_statistics,
+    )

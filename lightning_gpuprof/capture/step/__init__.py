@@ -1,0 +1,1 @@
+"""Recording one step: hooks, ranges and the autograd graph."""

@@ -1,0 +1,134 @@
+"""Named ranges, and the stack of open ones on each thread."""
+
+import functools
+import threading
+from typing import Any, Protocol
+
+import nvtx
+
+from lightning_gpuprof.analysis.attribution.autograd import Creators
+from lightning_gpuprof.analysis.attribution.places import OUTSIDE
+from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.formats.kineto import event_names
+from lightning_gpuprof.schema.trace import Kind
+from lightning_gpuprof.torch_internals import private
+
+_GREEN, _RED, _GREY = 0x2E9E44, 0xD62728, 0x8C8C8C
+_COLOURS = {
+    "forward": _GREEN,
+    "backward": _RED,
+    "data": 0xF2B701,
+    "transfer": 0x17BECF,
+    "optimizer": 0x1F77B4,
+    "clip": 0x9467BD,
+}
+_KIND_COLOURS = {Kind.LAYER: 0x7FCB8A, Kind.LAYER_BACKWARD: 0xEE8F8F, Kind.RANGE: 0xFF7F0E}
+
+
+def domain() -> Any:
+    return nvtx.get_domain(nvtx_names.DOMAIN)
+
+
+def tool_is_listening() -> bool:
+    return type(domain()).__name__ != "DummyDomain"
+
+
+class Mark:
+    """A range with its names worked out beforehand, since a model opens thousands in each step."""
+
+    __slots__ = ("attributes", "kind", "meaning", "name", "trace_name")
+
+    def __init__(self, kind: Kind, name: str, module_type: str = "", payload: int | None = None) -> None:
+        self.kind, self.name = kind, name
+        self.meaning = (kind, name)  # differs for a phase or a user's range that a backward node opens
+        self.trace_name = event_names.mark_name(kind, name, module_type)
+        self.attributes = domain().get_event_attributes(
+            message=nvtx_names.range_name(kind, name),
+            color=_KIND_COLOURS.get(kind) or _COLOURS.get(name, _GREY),
+            category=nvtx_names.CATEGORIES.get(kind),
+            payload=payload,
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def mark_of(kind: Kind, name: str) -> Mark:
+    return Mark(kind, name)
+
+
+@functools.cache
+def backward_thread_mark() -> Mark:
+    """The ``backward`` range once more, for autograd's threads: NVIDIA's tools match ranges by thread."""
+    mark = Mark(Kind.LAYER_BACKWARD, OUTSIDE)
+    mark.meaning, mark.attributes = (Kind.PHASE, "backward"), mark_of(Kind.PHASE, "backward").attributes
+    return mark
+
+
+def backward_range_mark(layer: str, name: str) -> Mark:
+    """A user's range once more, inside a layer's backward, around the backward of what ran in that range."""
+    mark = Mark(Kind.LAYER_BACKWARD, layer)
+    mark.meaning = (Kind.RANGE, name)
+    mark.attributes = domain().get_event_attributes(
+        message=name, color=_KIND_COLOURS[Kind.RANGE], category=nvtx_names.BACKWARD_RANGE
+    )
+    return mark
+
+
+class Listener(Protocol):
+    def enter(self, mark: Mark) -> Any: ...
+
+    def exit(self, token: Any) -> None: ...
+
+
+class Entry:
+    """One opening of a mark."""
+
+    __slots__ = ("layer", "mark", "owner", "token")
+
+    def __init__(self, mark: Mark, owner: object, layer: str | None, token: Any) -> None:
+        self.mark, self.owner, self.layer, self.token = mark, owner, layer, token
+
+
+class MarkStack:
+    """One thread's open ranges. NVTX and the timer see each one open and close, always balanced."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.entries: list[Entry] = []
+        self.creators: Creators[str | None] = Creators()  # which layer made each autograd node
+        self.range_creators: Creators[tuple[str, ...]] = Creators()  # and in which of the user's ranges
+        self.thread = threading.get_native_id()
+        self._listener = listener
+        self._domain = domain()
+
+    def push(self, mark: Mark, owner: object = None) -> Entry:
+        entries = self.entries
+        layer = entries[-1].layer if entries else None
+        if mark.kind is Kind.LAYER or mark.kind is Kind.LAYER_BACKWARD:
+            layer = mark.name
+            self.creators.note(private.next_sequence_number(), layer)
+        entry = Entry(mark, owner, layer, self._listener.enter(mark))
+        self._domain.push_range(mark.attributes)
+        entries.append(entry)
+        if mark.kind is Kind.RANGE:
+            self._note_ranges()
+        return entry
+
+    def pop(self) -> None:
+        entries = self.entries
+        entry = entries.pop()
+        self._domain.pop_range()
+        self._listener.exit(entry.token)
+        self.creators.note(private.next_sequence_number(), entries[-1].layer if entries else None)
+        if entry.mark.kind is Kind.RANGE:
+            self._note_ranges()
+
+    def _note_ranges(self) -> None:
+        names = (entry.mark.name for entry in self.entries if entry.mark.kind is Kind.RANGE)
+        self.range_creators.note(private.next_sequence_number(), tuple(dict.fromkeys(names)))
+
+    def close(self, entry: Entry) -> None:
+        """Close an entry, with anything left open inside it, unless it is closed already."""
+        while entry in self.entries:
+            self.pop()
+
+    def phase(self) -> str | None:
+        return next((entry.mark.name for entry in reversed(self.entries) if entry.mark.kind is Kind.PHASE), None)

@@ -1,0 +1,1 @@
+"""The ways to time a step."""

@@ -1,0 +1,51 @@
+"""What a timer does: it watches one step at a time, and reduces it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.schema.records import Note, Step
+
+WeightGradients = dict[tuple[Hashable, int], tuple[int, int]]  # see `Trace.weight_gradients`
+
+
+class Timer(ABC):
+    name: str
+    needs_backward_ranges = False
+    notes: tuple[Note, ...] = ()  # for the report, such as why this timer was chosen
+
+    @abstractmethod
+    def start(self, step: int) -> None: ...
+
+    @abstractmethod
+    def enter(self, mark: Mark) -> Any:
+        """A range opens on the calling thread. `exit` gets the result back."""
+
+    @abstractmethod
+    def exit(self, token: Any) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End the step, also after an error. Everything that `start` took is released."""
+
+    @abstractmethod
+    def reduce(self, weight_gradients: WeightGradients) -> Step:
+        """The stopped step. Its raw events are dropped."""
+
+    def save_trace(self, path: Path) -> None:  # noqa: B027
+        """Write the stopped step in Chrome's format, if this timer has such a trace."""
+
+    def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:  # noqa: B027
+        """A layer is about to run on these positional arguments."""
+
+    def close(self) -> None:  # noqa: B027
+        """The run is over."""
+
+    def last_node(self) -> int | None:
+        """The sequence number of the last autograd node that started in the stopped step."""
+        return None
+
+    def saves_to(self, folder: Path, rank: int) -> None:  # noqa: B027
+        """Before the first step: where the run's profile goes."""

@@ -1,0 +1,40 @@
+"""``lightning-gpuprof doctor``."""
+
+import argparse
+import sys
+import textwrap
+from typing import Any
+
+from lightning_gpuprof.reports.text.cells import printable
+from lightning_gpuprof.reports.text.document import COLUMNS
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "doctor",
+        help="check the GPU, CUPTI, nsys and ncu on this machine, and say how to fix what fails",
+        epilog="It changes no setting, and exits with 0 whatever it finds.",
+    )
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from lightning_gpuprof.cli.doctor.checks import PROBLEM, checks
+
+    problems = []
+    for check in checks():
+        _say(f"{check.name:<14}{check.status:<9}", check.found)
+        for fix in check.fixes:
+            _say(f"{'':<14}{'fix':<9}", fix)
+        problems += [check.name] * (check.status == PROBLEM)
+    print(f"\nProblems with: {', '.join(problems)}." if problems else "\nNo problem found.")
+    return 0
+
+
+def _say(lead: str, text: str) -> None:
+    """At once, so that a slow check shows where it is."""
+    lines = textwrap.fill(
+        printable(text), COLUMNS, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    print(lines.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,0 +1,191 @@
+"""The checks behind ``doctor``. Anything that touches a driver runs in another process, with a time limit."""
+
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.config import VARIABLE, read_environment
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.nsight_executables import find_tool
+from lightning_gpuprof.nsight import messages
+from lightning_gpuprof.nsight.query import Answer, ask
+
+OK, PROBLEM, SKIPPED = "ok", "problem", "skipped"
+TOOL_TIMEOUT_S = 20
+TORCH_TIMEOUT_S = 120  # importing torch from a network disk is slow
+DRIVER_PARAMETERS = Path("/proc/driver/nvidia/params")
+
+_OLDEST = {"torch": (2, 6), "lightning": (2, 4), "nvtx": (0, 2, 12), "torchmetrics": (1, 6)}
+_ONE_KERNEL = "import torch; torch.ones(1, device='cuda').item()"
+_EVENTS = "Until then, timer='auto' falls back to CUDA events, which give layer times but no kernel times."
+
+
+class Check(NamedTuple):
+    name: str
+    status: str
+    found: str
+    fixes: tuple[str, ...] = ()
+
+
+def checks() -> Iterator[Check]:
+    yield _versions()
+    yield _switch()
+    driver = _driver()
+    yield driver
+    probe = ask([sys.executable, "-m", "lightning_gpuprof.cli.doctor.probe"], TORCH_TIMEOUT_S)
+    facts: dict[str, Any] = {}
+    for line in re.findall(r"^FACTS (\{.*\})\s*$", probe.output, re.MULTILINE):
+        facts |= json.loads(line)
+    yield _gpu(facts, probe, driver.status == OK)
+    yield _peak(facts.get("gpus", []))
+    yield _cupti(facts, probe)
+    nsys, ncu = find_tool("nsys"), find_tool("ncu")
+    nsys_check = _tool("nsys", nsys, "Nsight Systems")
+    yield nsys_check
+    yield _sampling(nsys if nsys_check.status == OK else None)
+    ncu_check = _tool("ncu", ncu, "Nsight Compute")
+    yield ncu_check
+    yield _counters(ncu if ncu_check.status == OK else None, bool(facts.get("gpus") and facts.get("cuda")))
+
+
+def _failed(name: str, what: str, answer: Answer, fix: str) -> Check:
+    lines = [line.strip() for line in answer.output.splitlines() if line.strip() and not line.startswith("FACTS ")]
+    said = next((line for line in lines if line.startswith("==ERROR==")), lines[-1] if lines else "")[:200]
+    found = f"{what} {answer.failure or 'did not work'}" + (f": {said}" if said else "")
+    return Check(name, PROBLEM, found, tuple(messages.explain(answer.output)) or (fix,))
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except (metadata.PackageNotFoundError, OSError, ValueError):
+        return None
+
+
+def _versions() -> Check:
+    versions = {package: _version(package) for package in ("lightning-gpuprof", *_OLDEST)}
+    needed = [
+        f"'{package}>={'.'.join(map(str, oldest))}'"
+        for package, oldest in _OLDEST.items()
+        if tuple(map(int, re.findall(r"\d+", versions[package] or "")[:3])) < oldest
+    ]
+    listed = ", ".join(f"{package} {version or 'missing'}" for package, version in versions.items())
+    fixes = (f"Run: pip install {' '.join(needed)}",) if needed else ()
+    return Check("Versions", PROBLEM if needed else OK, f"Python {platform.python_version()}, {listed}", fixes)
+
+
+def _switch() -> Check:
+    try:
+        given = read_environment()
+    except InputError as error:
+        return Check("Variable", PROBLEM, str(error), (f"Correct or unset {VARIABLE}: every Trainer reads it.",))
+    if not metadata.entry_points(group="lightning.pytorch.callbacks_factory", name="lightning_gpuprof"):
+        found = f"Lightning does not know this package, so {VARIABLE} and the nsys and ncu commands do nothing"
+        return Check("Variable", PROBLEM, found, ("Install lightning-gpuprof with pip, not through PYTHONPATH.",))
+    if given is None:
+        return Check("Variable", OK, f"{VARIABLE} is not set; set it to 1 to profile an unchanged script")
+    return Check("Variable", OK, f"{VARIABLE}={os.environ[VARIABLE]}")
+
+
+def _driver() -> Check:
+    if not (smi := shutil.which("nvidia-smi")):
+        return Check("Driver", SKIPPED, "no nvidia-smi on PATH")
+    answer = ask([smi, "--query-gpu=driver_version", "--format=csv,noheader"], TOOL_TIMEOUT_S)
+    version = re.search(r"^\d+\.[\d.]+", answer.output, re.MULTILINE)
+    if answer.failure or not version:
+        return _failed("Driver", "nvidia-smi", answer, "Reboot if the driver was just updated; else reinstall it.")
+    return Check("Driver", OK, f"NVIDIA {version[0]}" + (" under WSL" if "microsoft" in platform.release() else ""))
+
+
+def _gpu(facts: dict[str, Any], probe: Answer, has_driver: bool) -> Check:
+    if "gpus" not in facts:
+        what = "running a kernel" if facts else "importing torch"
+        return _failed("GPU", what, probe, "Install a build of torch that suits this GPU and its driver.")
+    build = f"ROCm {facts['rocm']}" if facts["rocm"] else f"CUDA {facts['cuda']}"
+    if facts["gpus"]:
+        names = ", ".join(f"{count} x {name}" for name, count in Counter(facts["gpus"]).items())
+        return Check("GPU", OK, f"{names}, with {build}")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not (facts["cuda"] or facts["rocm"]):
+        fixes = ["This torch is a CPU build. Install a CUDA or ROCm build."]
+    elif visible is not None:
+        fixes = [f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU that exists."]
+    elif has_driver:
+        fixes = messages.explain(probe.output) or [f"Install a driver that supports {build}, or an older torch build."]
+    else:
+        fixes = ["If the machine has a GPU, install its driver; start a container with --gpus all."]
+    return Check("GPU", PROBLEM, "torch sees none; FLOPs and memory are still counted, with CPU times", tuple(fixes))
+
+
+def _peak(gpus: list[str]) -> Check:
+    if not gpus:
+        return Check("Peak rate", SKIPPED, "needs a GPU")
+    if unknown := [name for name in gpus if not peaks_of(name).flops_per_s]:
+        fix = "Set peak_tflops to the dense rate of your precision, from the GPU's data sheet."
+        return Check("Peak rate", PROBLEM, f"{unknown[0]} is not in our table, so reports give no share of it", (fix,))
+    return Check("Peak rate", OK, "in our table")
+
+
+def _cupti(facts: dict[str, Any], probe: Answer) -> Check:
+    if not facts.get("gpus"):
+        return Check("CUPTI", SKIPPED, "needs a GPU")
+    if "cupti" not in facts:
+        return _failed("CUPTI", "torch's profiler", probe, "Set timer='events', which needs no CUPTI.")
+    if facts["cupti"]:
+        return Check("CUPTI", OK, "torch's profiler sees kernels")
+    fixes = messages.explain(facts["log"] + "\n" + probe.output) or ["Update the driver, and use torch's own wheel."]
+    found = "torch's profiler sees no kernels" + (f": {facts['log'][:200]}" if facts["log"] else "")
+    return Check("CUPTI", PROBLEM, found, (*fixes, _EVENTS))
+
+
+def _tool(name: str, path: Path | None, product: str) -> Check:
+    fix = f"Install NVIDIA {product} and put {name} on PATH. Only 'lightning-gpuprof {name}' needs it."
+    if path is None:
+        return Check(name, PROBLEM, "not on PATH, nor in the usual install folders", (fix,))
+    answer = ask([path, "--version"], TOOL_TIMEOUT_S)
+    version = re.search(r"\b20\d\d\.\d+[\d.]*", answer.output)
+    if answer.failure or not version:
+        return _failed(name, f"{path} --version", answer, fix)
+    return Check(name, OK, f"{version[0]} at {path}")
+
+
+def _sampling(nsys: Path | None) -> Check:
+    name = "CPU sampling"
+    if nsys is None:
+        return Check(name, SKIPPED, "needs nsys")
+    answer = ask([nsys, "status", "--environment"], TOOL_TIMEOUT_S)
+    verdict = re.search(r"(?:Environment \(process-tree\)|Sampling Environment): *(\w+)", answer.output)
+    if not verdict:
+        return _failed(name, "nsys status", answer, "Run 'nsys status --environment' to see why.")
+    if verdict[1] == "OK":
+        return Check(name, OK, "nsys can record backtraces")
+    return Check(name, PROBLEM, "nsys cannot sample this user's processes", (messages.CPU_SAMPLING,))
+
+
+def _counters(ncu: Path | None, has_gpu: bool) -> Check:
+    name = "GPU counters"
+    if ncu is not None and has_gpu:
+        offered = ask([ncu, "--help"], TOOL_TIMEOUT_S).output
+        hands_off = {"--clock-control": "none", "--pipeline-boost-state": "dynamic", "--config-file": "off"}
+        flags = [word for pair in hands_off.items() if pair[0] in offered for word in pair]
+        metric = "sm__cycles_elapsed.sum"
+        answer = ask([ncu, *flags, "--metrics", metric, sys.executable, "-c", _ONE_KERNEL], TORCH_TIMEOUT_S)
+        if answer.failure or not re.search(rf"{metric}\s+\S+\s+\d", answer.output):
+            return _failed(name, "ncu on one kernel", answer, "Use the ncu that came with this driver's CUDA version.")
+        return Check(name, OK, "ncu read a counter of one kernel")
+    try:
+        restricted = re.search(r"RmProfilingAdminOnly: *1", DRIVER_PARAMETERS.read_text(errors="replace"))
+    except OSError:
+        restricted = None
+    if restricted and os.geteuid() != 0:
+        return Check(name, PROBLEM, "the driver reserves them for administrators", (messages.COUNTER_PERMISSION,))
+    return Check(name, SKIPPED, "needs ncu" if has_gpu else "needs an NVIDIA GPU")

@@ -1,0 +1,1 @@
+"""A step's figures without running it."""

@@ -1,0 +1,120 @@
+"""What the names in a Kineto trace mean, be it live or from a file, ours or anyone's."""
+
+import functools
+import re
+
+from lightning_gpuprof.analysis.attribution.sweep import INDUCTOR
+from lightning_gpuprof.schema.trace import Activity, Kind
+
+_OURS = "[gpuprof] "
+_NODE = "autograd::engine::evaluate_function: "
+_COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "nccl:", "gloo:", "record_param_comms")
+_NO_MEANING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
+_LIGHTNING_ACTIONS = {
+    "train_dataloader_next": "data",
+    "val_next": "data",
+    "test_next": "data",
+    "predict_next": "data",
+    "batch_to_device": "transfer",
+    "on_before_batch_transfer": "transfer",
+    "training_step": "forward",
+    "validation_step": "forward",
+    "test_step": "forward",
+    "predict_step": "forward",
+    "configure_gradient_clipping": "clip",
+    "optimizer_zero_grad": "zero_grad",
+}
+_DTYPES = {
+    "float": "float32",
+    "double": "float64",
+    "c10::Half": "float16",
+    "long int": "int64",
+    "long": "int64",
+    "long long": "int64",
+    "int": "int32",
+    "short int": "int16",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "c10::complex<float>": "complex64",
+    "c10::complex<double>": "complex128",
+}
+_NO_TENSOR = frozenset({"", "Scalar", "ScalarList", "TensorList", "GenericList", "Int", "Bool", "Double"})
+
+
+def mark_name(kind: Kind, name: str, module_type: str = "") -> str:
+    """The name under which one of our own ranges is recorded, such as ``[gpuprof] layer Conv2d: features.0``."""
+    return f"{_OURS}{kind.name.lower()} {module_type}".rstrip() + f": {name}"
+
+
+def layer_type(name: str) -> str:
+    """The class in the name of a layer's range, ours or Lightning's."""
+    return re.split(r"[ .\]]", name.partition(": ")[0])[-1]
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith(_OURS)
+
+
+def lightning_phase(action: str) -> str | None:
+    """The phase of one of Lightning's profiler actions, such as ``[Strategy]DDPStrategy.training_step``."""
+    return _LIGHTNING_ACTIONS.get(action.rpartition(".")[2])
+
+
+def classify(name: str, annotation: bool) -> tuple[Kind, str]:
+    """The kind and the plain name of a host event. `annotation` says that it came from ``record_function``."""
+    if name.startswith("aten::"):
+        return Kind.OPERATOR, name
+    if name.startswith(_OURS):
+        kind, _, label = name.removeprefix(_OURS).partition(": ")
+        return Kind.__members__.get(kind.partition(" ")[0].upper(), Kind.NOTE), label
+    if name.startswith(_NODE):
+        return Kind.NODE, name.removeprefix(_NODE)
+    if name.startswith(_COMMUNICATION):
+        return Kind.COMMUNICATION, name
+    if name.startswith("## Call CompiledFxGraph"):
+        return Kind.OPERATOR, INDUCTOR
+    if name.endswith("(dynamo_timed)"):
+        return Kind.OVERHEAD, "compile"
+    if name.startswith(_NO_MEANING):
+        return Kind.NOTE, name
+    if match := re.match(r"(?:\[pl\]\[profile\])?ProfilerStep#(\d{1,18})$", name):
+        return Kind.STEP, match[1]
+    if name.startswith("Optimizer.step#"):
+        return Kind.PHASE, "optimizer"
+    if name.startswith("Optimizer.zero_grad#"):
+        return Kind.PHASE, "zero_grad"
+    if name.startswith("enumerate(DataLoader)#"):
+        return Kind.PHASE, "data"
+    if name.startswith("[pl][profile]"):
+        phase = lightning_phase(name)
+        return (Kind.PHASE, phase) if phase else (Kind.NOTE, name)
+    if name.startswith("[pl][module]"):
+        return Kind.LAYER, name.partition(": ")[2]
+    return Kind.RANGE if annotation else Kind.OPERATOR, name
+
+
+def classify_beside_ours(name: str, annotation: bool) -> tuple[Kind, str]:
+    """As `classify`, in a trace whose steps, phases, layers and ranges are our marks alone."""
+    kind, label = classify(name, annotation)
+    foreign = kind in (Kind.STEP, Kind.PHASE, Kind.LAYER, Kind.RANGE) and not is_ours(name)
+    return Kind.NOTE if foreign else kind, label
+
+
+def runs_apart(name: str) -> bool:
+    """Whether a range is ended by another thread, so that it nests with nothing."""
+    return name.startswith("gloo:")
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_name(name: str) -> str | None:
+    """torch's name for a C++ type in a trace; None if the argument is no tensor."""
+    return None if name in _NO_TENSOR else _DTYPES.get(name, name.removeprefix("c10::").lower())
+
+
+def device_activity(name: str, start: int, end: int, correlation: int, size: int = 0) -> Activity:
+    if name.startswith("Memset"):
+        return Activity(name, start, end, correlation, "memset", size)
+    if name.startswith("Memcpy"):
+        direction = "to_device" if "HtoD" in name else "to_host" if "DtoH" in name else "on_device"
+        return Activity(name, start, end, correlation, direction, size, "Pageable" in name)
+    return Activity(name, start, end, correlation)

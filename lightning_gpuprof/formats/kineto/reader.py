@@ -1,0 +1,199 @@
+"""Reading a torch.profiler trace."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.analysis.flops.registry import has_formula
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.kineto import event_names
+from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
+from lightning_gpuprof.schema.trace import Call, Kind, Span, Trace
+
+_HOST = {"cpu_op": False, "Operator": False, "operator": False, "user_annotation": True}
+_LAUNCHES = frozenset({"cuda_runtime", "cuda_driver", "Runtime", "runtime"})
+_DEVICE = {"kernel": None, "Kernel": None, "gpu_memcpy": "on_device", "Memcpy": "on_device"}
+_DEVICE |= {"gpu_memset": "memset", "Memset": "memset"}
+_MODULE = "nn.Module: "
+_WRAPPERS = re.compile(r"(DistributedDataParallel|FullyShardedDataParallel|OptimizedModule|CheckpointWrapper)_\d+$")
+_NO_ARGUMENTS = Arguments()
+_MAX_NS = 2**62
+
+
+def read_kineto(path: Path) -> list[Record]:
+    """The records of the one rank that a trace holds."""
+    keys: dict[str, Any] = {}
+    reader = _Reader()
+    for events in read_events(path, keys):
+        reader.add(events)
+    trace = reader.finish()
+    if not trace.activities and not any(span.kind is Kind.OPERATOR for s in trace.threads.values() for span in s):
+        raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
+    timed = any(activity.copy is None for activity in trace.activities)
+    gpu = bool(trace.activities) or reader.launches_kernels
+    steps, notes = reduce_trace(trace, host_time=not timed)
+    if not steps:
+        raise InputError(f"{path} holds no whole step. Record it again.")
+    if steps[0].updates > 1 and len(steps) == 1:
+        message = (
+            f"The trace's one step holds {steps[0].updates} optimizer updates, so per-step figures cover them all."
+        )
+        notes.append(Note("several-updates", message))
+    distributed = keys.get("distributedInfo")
+    distributed = distributed if isinstance(distributed, dict) else {}
+    rank, world_size = distributed.get("rank"), distributed.get("world_size")
+    header = Header(
+        FORMAT_VERSION,
+        name=re.sub(r"(\.pt)?(\.trace)?(\.json)?(\.gz|\.xz|\.bz2)?$", "", path.name) or path.name,
+        timer="kernels" if timed else "cpu",
+        rank=rank if isinstance(rank, int) else 0,
+        world_size=world_size if isinstance(world_size, int) else 1,
+        device=_device_name(keys.get("deviceProperties"), reader.devices) if gpu else "CPU",
+        gpu=gpu,
+    )
+    model = Model({name: Layer(kind) for name, kind in trace.layer_types.items()}, measured=False)
+    return [header, model, *steps, *notes]
+
+
+def _device_name(properties: Any, used: Counter[Any]) -> str | None:
+    listed = [entry for entry in properties if isinstance(entry, dict)] if isinstance(properties, list) else []
+    busiest = used.most_common(1)[0][0] if used else None
+    name = next((entry for entry in listed if entry.get("id") == busiest), listed[0] if listed else {}).get("name")
+    return name if isinstance(name, str) else None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.devices: Counter[Any] = Counter()
+        self.launches_kernels = False
+        self._trace = Trace()
+        self._origin: int | None = None
+        self._names: dict[str, str] = {}  # one copy of each name
+        self._classes: dict[tuple[str, bool], tuple[Kind, str, bool, bool]] = {}
+        self._calls: dict[tuple[str, bytes, bytes, bytes], Call | None] = {}
+        self._modules: dict[Any, list[Span]] = {}
+        self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
+        self._first_allocation = _MAX_NS
+
+    def add(self, events: list[Event]) -> None:
+        trace, names = self._trace, self._names
+        for event in events:
+            if event.ph != "X" and event.name != "[memory]":
+                continue
+            category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
+            if ts is None or (category == "python_function" and not name.startswith(_MODULE)):
+                continue
+            if self._origin is None:
+                self._origin = int(ts)  # microseconds since 1970 leave a float no room for nanoseconds
+            start = round((ts - self._origin) * 1000) if abs(ts) < _MAX_NS else _MAX_NS
+            end = start + round(min(event.dur or 0, _MAX_NS) * 1000)
+            if not -_MAX_NS < start <= end < _MAX_NS:
+                continue
+            thread = (event.pid, event.tid)
+            if category in _HOST:
+                span, apart = self._host_span(name, _HOST[category], start, end, args)
+                thread = (event.pid, f"{event.tid} apart") if apart else thread
+            elif category in _LAUNCHES:
+                span = Span(Kind.LAUNCH, names.setdefault(name, name), start, end, args.correlation)
+                self.launches_kernels = self.launches_kernels or "Launch" in name
+            elif category in _DEVICE:
+                name = names.setdefault(name, name)
+                activity = event_names.device_activity(name, start, end, args.correlation, args.copied or 0)
+                activity.copy = _DEVICE[category] and (activity.copy or _DEVICE[category])
+                trace.activities.append(activity)
+                self.devices[event.pid if args.device is None else args.device] += 1
+                continue
+            elif category == "python_function":
+                self._modules.setdefault(thread, []).append(Span(Kind.LAYER, name.removeprefix(_MODULE), start, end))
+                continue
+            elif name == "[memory]" and args.device_type != 0:
+                span = Span(Kind.ALLOCATION, "", start, start, args.allocated)
+                if args.total_allocated is not None and start < self._first_allocation:
+                    self._first_allocation = start
+                    trace.allocated_at_start = args.total_allocated - args.allocated
+            else:
+                continue
+            spans = trace.threads.get(thread)
+            if spans is None:
+                spans = trace.threads[thread] = []
+            spans.append(span)
+
+    def _host_span(self, name: str, annotation: bool, start: int, end: int, args: Arguments) -> tuple[Span, bool]:
+        known = self._classes.get((name, annotation))
+        if known is None:
+            kind, label = event_names.classify(name, annotation)
+            known = self._classes[name, annotation] = (kind, label, has_formula(label), event_names.runs_apart(name))
+            if kind is Kind.LAYER:
+                self._trace.layer_types[label] = event_names.layer_type(name)
+        kind, label, counted, apart = known
+        span = Span(kind, label, start, end, args.sequence, args.forward_thread)
+        if counted:
+            span.call = self._call(label, args)
+        elif kind is not Kind.OPERATOR and kind is not Kind.NODE:
+            if kind is Kind.STEP:
+                span.number = int(label) if label.isdecimal() else 0
+                self._trace.marked |= event_names.is_ours(name)
+            if event_names.classify_beside_ours(name, annotation)[0] is Kind.NOTE:
+                self._foreign.append(span)
+        return span, apart
+
+    def _call(self, name: str, args: Arguments) -> Call | None:
+        key = (name, bytes(args.shapes), bytes(args.dtypes), bytes(args.scalars))
+        if key not in self._calls:
+            try:
+                shapes, dtypes, scalars = (msgspec.json.decode(text) or () for text in key[1:])
+                self._calls[key] = (
+                    Call(
+                        name,
+                        tuple(tuple(size for size in shape if isinstance(size, int)) for shape in shapes),
+                        tuple(map(event_names.dtype_name, dtypes)),
+                        tuple(map(_scalar, scalars)),
+                    )
+                    if shapes
+                    else None
+                )
+            except (TypeError, ValueError, AttributeError):
+                self._calls[key] = None
+        return self._calls[key]
+
+    def finish(self) -> Trace:
+        trace = self._trace
+        if trace.marked:
+            for span in self._foreign:
+                span.kind = Kind.NOTE
+        elif not trace.layer_types:
+            self._add_modules()
+        return trace
+
+    def _add_modules(self) -> None:
+        """Name each module by the path of its first call, since recomputation calls it without its parents."""
+        paths: dict[str, str] = {}
+        for thread, spans in sorted(self._modules.items(), key=lambda item: min(span.start for span in item[1])):
+            stack: list[Span] = []
+            for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+                while stack and stack[-1].end < span.end:
+                    stack.pop()
+                if _WRAPPERS.match(span.name):
+                    continue
+                path = paths.setdefault(span.name, f"{stack[-1].name}.{span.name}" if stack else span.name)
+                self._trace.layer_types[path] = span.name.rpartition("_")[0] or span.name
+                span.name = path
+                stack.append(span)
+                self._trace.threads.setdefault(thread, []).append(span)
+
+
+def _scalar(text: str) -> Any:
+    """Read a value as Kineto prints it: ``""``, ``"False"``, ``"0."`` or ``"[1, 1]"``."""
+    if text.startswith("["):
+        return [_scalar(item.strip()) for item in text[1:-1].split(",") if item.strip()]
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None

@@ -1,0 +1,89 @@
+"""The saved profile: a folder with one JSON Lines file for each rank. ``docs/format.md`` describes it."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.files import read_blocks
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Record
+
+MAX_RECORD_BYTES = 256 * 2**20
+
+_FILE = re.compile(r"rank(\d+)\.jsonl(\.gz|\.xz|\.bz2)?")
+_VERSION = re.compile(rb'"format_version"\s*:\s*(\d{1,9})')
+_encoder = msgspec.json.Encoder()
+_decoder = msgspec.json.Decoder(Record)
+
+
+class Writer:
+    """Appends whole lines and holds nothing back, so that a killed process keeps what it wrote."""
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / f"rank{header.rank}.jsonl"
+        self.path.touch(exist_ok=False)
+        self.write(header)
+
+    def write(self, *records: Record) -> None:
+        with self.path.open("ab") as file:
+            file.write(_encoder.encode_lines(list(records)))  # msgspec 0.19 leaks any other iterable
+
+
+def is_saved(start: bytes) -> bool:
+    """Whether a file that starts so is one rank of a saved profile."""
+    return re.match(rb'\{[^\n]*?"record"\s*:\s*"header"', start[:4096]) is not None
+
+
+def rank_files(folder: Path) -> list[Path]:
+    """The ranks' files that lie directly in a folder."""
+    return [folder / name for name in sorted(os.listdir(folder)) if _FILE.fullmatch(name)]
+
+
+def read_header(path: Path) -> Header:
+    header = next(read_records(path))
+    assert isinstance(header, Header)
+    return header
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """The header, then the other records. A last line that a killed process left unfinished is passed over."""
+    number = 0
+    for number, (line, finished) in enumerate(_lines(path), 1):
+        if number == 1:
+            line = line.removeprefix(b"\xef\xbb\xbf")
+            if (version := _VERSION.search(line)) and int(version[1]) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has profile format {int(version[1])}, and this release reads formats up to "
+                    f"{FORMAT_VERSION}. Upgrade to a lightning-gpuprof that reads format version {int(version[1])}."
+                )
+        try:
+            record = _decoder.decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if not finished and number > 1:
+                return
+            raise InputError(f"{path} is cut off or damaged in record {number}: {error}.") from None
+        if isinstance(record, Header) != (number == 1):
+            raise InputError(f"{path} is damaged: a rank's file has one header, in its first line.")
+        yield record
+    if not number:
+        raise InputError(f"{path} is empty.")
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, bool]]:
+    rest = bytearray()
+    for block in read_blocks(path):
+        *ends, last = block.split(b"\n")
+        for end in ends:
+            line = bytes(rest) + end
+            rest.clear()
+            if line.strip():
+                yield line, True
+        rest += last
+        if len(rest) > MAX_RECORD_BYTES:
+            raise InputError(f"{path} is damaged: it holds a record over the limit of 256 MiB.")
+    if rest.strip():
+        yield bytes(rest), False

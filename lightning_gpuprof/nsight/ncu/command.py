@@ -1,0 +1,113 @@
+"""Building the ncu command: what to select, and how to replay it."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.nvtx_names import DOMAIN, ROOT
+from lightning_gpuprof.nsight.ncu.metrics import metrics_argument
+
+PHASES = ("data", "transfer", "forward", "backward", "clip", "optimizer", "zero_grad")
+# A kernel that waits for another process never ends when it is replayed alone.
+_NO_COLLECTIVES = r"regex:(?i)^(?!.*(nccl|msccl|nvshmem|(multimem|one_shot|two_shot)_all_|barrier_kernel))"
+_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|mpirun|mpiexec")
+_JOB_SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
+_NARROWING = re.compile(r"-[cks]|--(launch-|kernel-(id|name)(=|$)|nvtx-..clude|range-filter|(native|python)-..clude)")
+
+
+class Request(Struct, frozen=True):
+    """What was asked of ncu. It is saved beside the report, which cannot be set against our count without it."""
+
+    phases: tuple[str, ...] = ()
+    layers: tuple[str, ...] = ()
+    ranges: tuple[str, ...] = ()
+    replay_mode: str = "kernel"
+    clock_control: str = "none"
+    extra: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.ranges and (self.phases or self.layers):
+            raise InputError("--range does not combine with --phase or --layer. Give one kind, or run twice.")
+        if self.layers and not {"forward", "backward"}.issuperset(self.phases):
+            raise InputError("layers run only in forward and backward: with --layer, give one of those as --phase.")
+        if "" in self.ranges:
+            raise InputError("--range needs the name of a range.")
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether the user's own flags leave out kernels that our count includes."""
+        return any(map(_NARROWING.match, self.extra))
+
+    def selects(self, mark: str, layer: str | None) -> bool:
+        """Whether the filters let through all of a layer's work in a phase. They may let more through."""
+        if self.phases and ("backward" if mark == "recompute" else mark) not in self.phases:
+            return False
+        return not self.layers or (
+            layer is not None and any(name in ("", ROOT) or f"{layer}.".startswith(f"{name}.") for name in self.layers)
+        )
+
+
+def filters(request: Request) -> list[str]:
+    """NVTX expressions, any of which lets a kernel through. A closing slash means a push/pop range."""
+    if request.ranges:  # in any domain, and of either kind
+        return [f"regex:.*@^{_literal(name)}${end}" for name in request.ranges for end in ("/", "")]
+    if not request.layers:  # autograd's thread has a backward range, but no step
+        return [f"{DOMAIN}@{phase}/" for phase in request.phases or ("step", "backward")]
+    # A layer's backward range is not nested in its parent's, so children are matched by name.
+    trees = "|".join(".*" if name in ("", ROOT) else rf"{_literal(name)}(\x2e.*)?" for name in request.layers)
+    # ncu ignores whatever follows a regular expression over several ranges, so there is at most one, and it is last.
+    by_phases: dict[tuple[str, ...], list[str]] = {
+        ("forward",): ["^forward$/*/^fwd ({})$"],
+        ("backward",): ["^bwd ({})$/", "^backward$/*/^fwd ({})$"],
+    }
+    stacks = by_phases.get(request.phases, ["^(fwd|bwd) ({})$/"])
+    return [f"regex:{DOMAIN}@{stack.format(trees)}" for stack in stacks]
+
+
+def _literal(name: str) -> str:
+    """Hex escapes pass both ncu's own syntax and its regular expressions unharmed."""
+    return re.sub(r"[^\w \x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", name)
+
+
+def choose_replay_mode(program: Sequence[str]) -> str:
+    """Kernel replay restores GPU memory between passes, which may undo what another rank has just sent.
+
+    Application replay touches no memory, but it restarts the program, and so must hold the whole job.
+    """
+    nodes = re.search(r"--nnodes[= ](\S+)", " ".join(program))
+    if (nodes and nodes[1] != "1") or any(os.environ.get(name, "1") not in ("", "1") for name in _JOB_SIZES):
+        return "kernel"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = len(glob.glob("/dev/nvidia[0-9]*") if visible is None else visible.strip(", ").split(","))
+    launched = visible is None and any(_LAUNCHER.fullmatch(os.path.basename(word)) for word in program)
+    return "application" if gpus > 1 or launched else "kernel"
+
+
+def build(ncu: Path, offered: str, request: Request, report: Path, program: Sequence[str]) -> list[str]:
+    """`offered` is the text of ``ncu --help``: a flag that it does not know is fatal."""
+    flags = {
+        "--export": str(report).replace("%", "%%"),
+        "--target-processes": "all",
+        "--profile-from-start": "off",
+        "--replay-mode": request.replay_mode,
+        "--clock-control": request.clock_control,
+        "--kernel-name": _NO_COLLECTIVES,
+        "--metrics": metrics_argument(),
+    }
+    newer = {"--config-file": "off"}
+    if request.clock_control == "none":
+        newer["--pipeline-boost-state"] = "dynamic"  # the default pins the tensor cores' boost
+    if request.ranges:  # a range of the user's around backward is not pushed on autograd's thread
+        newer["--nvtx-push-pop-scope"] = "process"
+    flags |= {flag: value for flag, value in newer.items() if f"{flag} " in offered}
+    for word in request.extra:
+        flag = {"-o": "--export", "-k": "--kernel-name"}.get(word[:2], word.partition("=")[0])
+        if flag in flags:
+            raise InputError(f"--ncu-args: we set {flag} ourselves. To change it, edit the command from --dry-run.")
+    pairs = [*flags.items(), *(("--nvtx-include", expression) for expression in filters(request))]
+    return [str(ncu), *request.extra, "--nvtx", *(word for pair in pairs for word in pair), *program]

@@ -1,0 +1,1 @@
+"""The data that passes between the parts: raw traces, saved records and the summary."""

@@ -1,0 +1,222 @@
+"""Each rule, where it fires and where it stays quiet. Times are made up or come from recorded traces."""
+
+import pytest
+import torch
+from msgspec import structs
+from torch import nn
+
+from lightning_gpuprof import estimate, load
+from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Model, Progress, Step, Work
+from tests.support.cases import CASES, build, train_only
+from tests.support.reference import shared, shared_json
+from tests.support.training import profile_step
+
+MS = 1_000_000
+A100 = Header(FORMAT_VERSION, "run", "kernels", device="NVIDIA A100-SXM4-80GB", gpu=True)
+CPU = Header(FORMAT_VERSION, "run", "cpu", device="CPU")
+
+
+def advice_in(summary):
+    return {finding["id"]: finding["message"] for finding in summary["findings"] if finding["level"] == "advice"}
+
+
+def advice(*records, header=A100, unprofiled_ms=100):
+    cycles = [Cycle(0, 1, unprofiled_ms * MS)] if unprofiled_ms else []
+    run = Run.from_records([header, *cycles, *records])
+    return {it.id: it.message for it in summarize(run, [run.total()]).findings if it.level == "advice"}
+
+
+def work(ms, flops=10**9, dtype="bfloat16", kernels=50, products_ms=None):
+    counted_ms = ms if products_ms is None else products_ms
+    return Work(flops, ms * MS, counted_ms * MS if flops else 0, kernels, dtype_flops={dtype: flops} if flops else {})
+
+
+def step(busy_ms=95, wait_ms=0, wall_ms=100, gpu=True, forward=None, **fields):
+    layers = {"forward": forward or {"net": work(busy_ms)}}
+    busy_ns = busy_ms * MS if gpu else None
+    return Step(0, wall_ns=wall_ms * MS, phase_wall_ns={"data": wait_ms * MS}, layers=layers, busy_ns=busy_ns, **fields)
+
+
+def with_collectives(ms, exposed_ms, **fields):
+    made = step(exposed_communication_ns=exposed_ms * MS, **fields)
+    made.layers["communication"] = {"(communication)": work(ms, flops=0, kernels=2)}
+    return made
+
+
+def test_a_healthy_run_gets_no_advice():
+    assert advice(step()) == {}
+
+
+@pytest.mark.parametrize("header", [A100, CPU])
+def test_input_bound(header):
+    found = advice(step(busy_ms=35, wait_ms=60, gpu=header.gpu), header=header)
+    assert list(found) == ["input-bound"]
+    assert "60.0 ms for each batch, 60%" in found["input-bound"] and "num_workers" in found["input-bound"]
+
+
+def test_input_bound_when_the_workers_caught_up_during_profiling():
+    slow = step(busy_ms=35, workers=2, worker_batches=1, worker_ns=190 * MS)
+    assert "a batch every 95.0 ms" in advice(slow)["input-bound"]
+    assert advice(structs.replace(slow, workers=8)) == {}
+
+
+def test_a_wait_that_costs_nothing_is_not_input_bound():
+    assert advice(step(busy_ms=35, wait_ms=10)) == {}
+    assert advice(step(busy_ms=95, wait_ms=60, wall_ms=160)) == {}  # unprofiled, queued kernels cover it
+    assert advice(step(busy_ms=35, wait_ms=2000, wall_ms=2100)) == {}  # workers starting up
+
+
+def test_the_data_phases_own_operators_are_not_work_on_the_model():
+    made = step(busy_ms=35, wait_ms=60, gpu=False)
+    made.layers["data"] = {"(data)": work(60, flops=0)}
+    assert "input-bound" in advice(made, header=CPU)
+
+
+def tiny_kernels(busy_ms, **fields):
+    return step(busy_ms, forward={"net": work(busy_ms, kernels=4000)}, **fields)
+
+
+def test_launch_bound():
+    message = advice(tiny_kernels(20))["launch-bound"]
+    assert "20.0 ms of a 100 ms step, in 4,000 kernels that average 5.00 us" in message and "compile" in message
+    assert advice(tiny_kernels(20), unprofiled_ms=None)["launch-bound"].startswith("Probably")
+
+
+def test_not_launch_bound():
+    assert advice(tiny_kernels(20), unprofiled_ms=22) == {}  # idle only while profiled
+    assert advice(tiny_kernels(50), unprofiled_ms=None) == {}
+    assert advice(step(busy_ms=20)) == {}  # long kernels
+    assert list(advice(tiny_kernels(20, wait_ms=70))) == ["input-bound"]
+    assert advice(tiny_kernels(20), header=structs.replace(A100, timer="events")) == {}
+    assert advice(tiny_kernels(20, gpu=False), header=CPU) == {}
+
+
+def test_communication_bound():
+    assert "40.0 ms, 40%" in advice(with_collectives(50, exposed_ms=40))["communication-bound"]
+
+
+def test_hidden_or_rare_communication_is_not_a_bound():
+    assert advice(with_collectives(50, exposed_ms=5)) == {}
+    update_and_plain_step = with_collectives(50, exposed_ms=40, updates=1), step(exposed_communication_ns=0)
+    assert "communication-bound" in advice(*update_and_plain_step, Progress(False, steps_per_update=2))
+    assert advice(*update_and_plain_step, Progress(False, steps_per_update=16)) == {}
+
+
+def test_the_largest_stall_comes_first():
+    both = ["input-bound", "communication-bound"]
+    assert list(advice(with_collectives(20, 20, busy_ms=40, wait_ms=50))) == both
+    assert list(advice(with_collectives(50, 50, busy_ms=70, wait_ms=28))) == both[::-1]
+
+
+def in_dtype(dtype, **fields):
+    return step(forward={"net": work(95, dtype=dtype, **fields)})
+
+
+def test_fp32_products():
+    message = advice(in_dtype("float32"))["fp32-products"]
+    assert "100% of the FLOPs" in message and "312 in bfloat16" in message and "TF32" in message
+    message = advice(in_dtype("float32"), header=structs.replace(A100, device="Tesla T4"))["fp32-products"]
+    assert '"16-mixed"' in message and "TF32" not in message
+
+
+def test_no_advice_on_tensor_cores_without_evidence():
+    assert advice(in_dtype("tf32")) == {}
+    assert advice(in_dtype("float32", products_ms=2)) == {}
+    assert advice(in_dtype("float32"), header=CPU) == {}
+    assert advice(in_dtype("float32"), header=structs.replace(A100, device="Unheard of", peak_tflops=100)) == {}
+
+
+LAYERS = Model({"big": Layer("Conv2d"), "thin": Layer("Conv2d"), "a": Layer("Norm"), "b": Layer("Norm")})
+
+
+def test_slow_layers():
+    norms = {"big": work(70), "a": work(10, flops=0), "b": work(20, flops=0)}
+    message = advice(LAYERS, step(forward=norms))["slow-layers"]
+    assert message.startswith("2 Norm layers, led by b, take 30% of the model's time for none") and "fuse" in message
+    message = advice(LAYERS, step(forward={"big": work(60, flops=98), "thin": work(40, flops=2)}))["slow-layers"]
+    assert message.startswith("thin (Conv2d) takes 40% of the model's time for 2.0%") and "batches" in message
+
+
+def test_layers_are_not_called_slow_without_evidence():
+    assert advice(LAYERS, step(forward={"big": work(60, flops=80), "thin": work(40, flops=20)})) == {}
+    assert advice(LAYERS, step(forward={"big": work(90), "a": work(10, flops=0)})) == {}
+    assert advice(LAYERS, step(forward={"big": work(60), "a": Work(time_ns=40 * MS, uncounted=1)})) == {}
+    host_only = structs.replace(A100, timer="cpu")
+    assert advice(LAYERS, step(forward={"big": work(60), "a": work(40, flops=0)}, gpu=False), header=host_only) == {}
+
+
+def estimated(model, data):
+    return advice_in(estimate(model, lambda: model(data).sum()).to_dict())
+
+
+def stack(*trainable):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
+    train_only(model, lambda name: name.startswith(trainable))
+    return model
+
+
+def test_backward_depth_names_the_parameter_that_forces_it():
+    # Of five products, three are input gradients of layers 2 to 4; the frozen ones have two of them.
+    message = estimated(stack("1", "4"), torch.ones(2, 8))["backward-depth"]
+    assert "the last 4 of 5 layers, down to the trainable 1.weight: frozen layers take 40%" in message
+    assert (
+        "all 5 layers, down to the trainable 0.bias" in estimated(stack("0.bias"), torch.ones(2, 8))["backward-depth"]
+    )
+
+
+def test_backward_depth_blames_an_input_that_requires_a_gradient_where_that_costs_much():
+    assert "the trainable 1.weight" in estimated(stack("1"), torch.ones(2, 8, requires_grad=True))["backward-depth"]
+    assert "down to 0, whose input" in estimated(stack("4"), torch.ones(2, 8, requires_grad=True))["backward-depth"]
+
+
+class Prompted(nn.Module):
+    def __init__(self, *trainable):
+        super().__init__()
+        self.unused, self.own = nn.Linear(8, 8), nn.ParameterList([torch.ones(8)])
+        self.body, self.early = stack(*trainable), not trainable
+
+    def forward(self, x):
+        self.unused(x)
+        return self.body(x + self.own[0]) if self.early else self.body(x) * self.own[0]
+
+
+def test_backward_depth_blames_a_containers_parameter_only_if_no_layer_explains_it():
+    assert "the trainable own.0" in estimated(Prompted(), torch.ones(2, 8))["backward-depth"]
+    assert "the trainable body.1.weight" in estimated(Prompted("1"), torch.ones(2, 8))["backward-depth"]
+
+
+def test_backward_depth_explains_a_tied_head():
+    case = shared_json(CASES)["llama/head_tied"]
+    message = advice_in(profile_step(*build(case)))["backward-depth"]
+    factor = case["flops"]["backward"] / case["layers"]["lm_head"]["forward"]
+    assert "net.lm_head.weight is tied to net.model.embed_tokens.weight" in message and f"{factor:.1f} times" in message
+
+
+@pytest.mark.parametrize("trainable", [("",), ("4",), ("2", "3", "4")])
+def test_backward_that_stops_at_the_frozen_part_gets_no_advice(trainable):
+    assert estimated(stack(*trainable), torch.ones(2, 8)) == {}
+
+
+@pytest.mark.parametrize(
+    ("frozen", "training", "tracks", "fires"),
+    [(True, True, True, True), (False, True, True, False), (True, False, True, False), (True, True, False, False)],
+)
+def test_frozen_batchnorm(frozen, training, tracks, fires):
+    norm = nn.BatchNorm1d(8, track_running_stats=tracks).requires_grad_(not frozen).train(training)
+    found = estimated(nn.Sequential(norm, nn.Linear(8, 2)), torch.ones(2, 8))
+    assert list(found) == ["frozen-batchnorm"] * fires
+    assert not fires or found["frozen-batchnorm"].startswith("Frozen BatchNorm1d 0 is in training mode")
+
+
+@pytest.mark.parametrize(
+    ("trace", "expected"),
+    [
+        ("h100_mlp_adam_train", ["launch-bound", "fp32-products", "slow-layers"]),
+        ("mi300x_resnet18_ddp_checkpointed_train", ["communication-bound", "slow-layers"]),
+        ("mi300x_compiled_block_inference", []),
+    ],
+)
+def test_real_traces(trace, expected):
+    assert list(advice_in(load(shared(f"traces/{trace}.json.gz")).to_dict())) == expected

@@ -1,0 +1,324 @@
+"""The FLOP counter of the nsight and events timers, and the choice of timer."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from lightning_gpuprof import GPUProfiler, annotate, profile
+from lightning_gpuprof.capture.timers import choice
+from lightning_gpuprof.errors import InputError, ProfilerWarning
+from lightning_gpuprof.torch_internals import host_profiler
+from tests.support.cases import CASES, build, case_of
+from tests.support.reference import keys_of
+from tests.support.spies import installed
+from tests.support.training import (
+    BATCH,
+    HIDDEN,
+    IN,
+    MLP_BACKWARD,
+    MLP_FORWARD,
+    Task,
+    batches,
+    finding_ids,
+    flops,
+    mlp,
+    rows,
+    trainer,
+)
+
+PASSES = ("forward", "backward", "recompute")
+
+
+@pytest.fixture
+def sessions(monkeypatch):
+    """As under nsys. Lists each start of the counter."""
+    monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
+    started, start = [], host_profiler.start
+    monkeypatch.setattr(host_profiler, "start", lambda: (started.append(True), start()))
+    return started
+
+
+def fit(task, data, steps, **options):
+    profiler = GPUProfiler(steps=steps, dirpath="out")
+    trainer(profiler, limit_val_batches=0, **options).fit(task, DataLoader(data, batch_size=None))
+    return profiler.result.to_dict()
+
+
+def loop(model, inputs, step, **options):
+    with profile(model, steps=range(len(inputs)), **options) as profiler:
+        for item in inputs:
+            with profiler.step():
+                step(item)
+    return profiler.result.to_dict()
+
+
+@pytest.mark.parametrize("name", keys_of(CASES))
+def test_case_is_exact_when_counted_and_when_reused(name, sessions):
+    case = case_of(name)
+    net, data = build(case)
+    summary = fit(Task(net), [data, data], "0-1")
+    layers = {name.replace(".m.", "."): row for name, row in rows(summary).items()}
+    assert (summary["timer"], summary["uncounted"], len(sessions)) == ("nsight", [], 1)
+    assert flops(summary) == tuple(2 * case["flops"][phase] for phase in PASSES)
+    for layer, expected in case["layers"].items():
+        assert {phase: layers[f"net.{layer}"][phase]["flops"] / 2 for phase in PASSES} == expected, layer
+
+
+def test_only_a_new_window_or_new_shapes_are_counted(sessions):
+    sizes = [4, 4, 6, 6, 4, 9, 4, 4]
+    before = installed()
+    summary = fit(Task(), [torch.ones(size, IN) for size in sizes], "0-4,6-7")
+    samples = sum(sizes) - 9
+    assert flops(summary) == (MLP_FORWARD // BATCH * samples, MLP_BACKWARD // BATCH * samples, 0)
+    assert len(sessions) == 4
+    assert installed() == before
+
+
+class Pair(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.encoder, self.decoder, self.reentrant = (
+            nn.Linear(3, 5),
+            nn.Sequential(nn.Linear(5, 7), nn.Tanh()),
+            reentrant,
+        )
+
+    def forward(self, source, length):
+        state = self.encoder(source).sum(0).expand(length, 5)
+        return checkpoint(self.decoder, state, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_shapes_that_change_in_mid_step_are_counted_from_there(reentrant, sessions):
+    model, lengths = Pair(reentrant), [2, 6, 6, 3]
+    summary = loop(model, lengths, lambda length: model(torch.ones(4, 3), length).sum().backward())
+    encoder, decoder = 4 * 2 * 4 * 3 * 5, 2 * sum(lengths) * 5 * 7
+    assert [rows(summary)["encoder"][phase]["flops"] for phase in PASSES] == [encoder, encoder, 0]
+    assert [rows(summary)["decoder.0"][phase]["flops"] for phase in PASSES] == [decoder, 2 * decoder, decoder]
+    assert len(sessions) == 3
+
+
+def test_an_update_with_products_counts_only_where_it_ran(sessions):
+    class Orthogonal(torch.optim.SGD):
+        def step(self, closure):
+            loss = closure()
+            torch.ones(2, 3) @ torch.ones(3, 4)
+            return loss
+
+    task = Task()
+    task.configure_optimizers = lambda: Orthogonal(task.parameters())
+    summary = fit(task, [torch.ones(BATCH, IN)] * 6, "0-5", accumulate_grad_batches=2)
+    assert flops(summary) == (6 * MLP_FORWARD, 6 * MLP_BACKWARD, 0)
+    assert summary["phases"]["optimizer"]["flops"] == 3 * 2 * 2 * 3 * 4
+
+
+def test_products_before_the_first_layer_are_never_reused(sessions):
+    model = mlp()
+    summary = loop(model, [2, 5], lambda inner: model(torch.ones(BATCH, inner) @ torch.ones(inner, IN)))
+    assert flops(summary)[0] == 2 * MLP_FORWARD + 2 * BATCH * (2 + 5) * IN
+
+
+def test_a_difference_that_shows_only_in_backward_gives_unknown(sessions):
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 1))
+
+    def step(frozen):
+        model[1].requires_grad_(not frozen)
+        model(torch.ones(1, 1, 4)).sum().backward()
+
+    summary = loop(model, [False, True], step)
+    assert flops(summary)[1] is None
+    assert "count-missed" in finding_ids(summary)
+
+
+def test_nested_and_sparse_tensors_do_no_harm(sessions):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+
+    @torch.no_grad()
+    def step(_):
+        model(torch.ones(2, 3, 8), src_key_padding_mask=torch.tensor([[0, 0, 1], [0, 0, 0]]).bool())
+        torch.eye(3).to_sparse_csr() @ torch.ones(3, 3)
+
+    assert loop(model, range(3), step)["steps"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_weights_and_graphs_are_as_without_us(compiled, sessions):
+    sizes = [4, 4, 4, 6, 6, 5]
+
+    def train(*callbacks):
+        torch.compiler.reset()
+        backend, task = CompileCounterWithBackend("aot_eager"), Task(nn.Sequential(mlp(), nn.Dropout()))
+        task.net = torch.compile(task.net, backend=backend, fullgraph=True) if compiled else task.net
+        trainer(*callbacks).fit(task, DataLoader([torch.randn(size, IN) for size in sizes], batch_size=None))
+        return list(task.parameters()), backend.frame_count
+
+    profiler = GPUProfiler(steps="1-5", dirpath="out")
+    (plain, graphs), (profiled, our_graphs) = train(), train(profiler)
+    summary = profiler.result.to_dict()
+    assert all(map(torch.equal, plain, profiled))
+    assert our_graphs == graphs
+    assert ("compiled" in finding_ids(summary)) == compiled
+    assert flops(summary)[:2] == (MLP_FORWARD // BATCH * 25, MLP_BACKWARD // BATCH * 25)
+
+
+def test_kineto_is_set_up_without_cupti_and_only_once():
+    script = """
+import torch
+from lightning_gpuprof.torch_internals import host_profiler as host
+assert not host.kineto_is_set_up()
+for _ in range(2):
+    host.leave_cupti_alone()
+    assert host.kineto_is_set_up()
+    host.start()
+    torch.ones(1)
+    assert "aten::ones" in [event.name() for event in host.stop().events()]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+class Device:
+    """Stands in for a GPU whose clock moves only when the test says so."""
+
+    def __init__(self, monkeypatch):
+        self.now_ms, self.waits = 0.0, 0
+        device = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                self.at = None
+
+            def record(self, stream):
+                self.at = device.now_ms
+
+            def synchronize(self):
+                device.waits += 1
+
+            def elapsed_time(self, end):
+                return end.at - self.at
+
+        monkeypatch.setattr(torch.cuda, "Event", Event)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+
+    def costing(self, forward_ms, backward_ms):
+        device = self
+
+        class Cost(torch.autograd.Function):
+            @staticmethod
+            def forward(_, x):
+                device.now_ms += forward_ms
+                return x.clone()
+
+            @staticmethod
+            def backward(_, gradient):
+                device.now_ms += backward_ms
+                return gradient
+
+        return Cost.apply
+
+
+@pytest.fixture
+def no_cupti(monkeypatch, cuda_calls):
+    monkeypatch.setattr(choice, "sees_kernels", lambda _: (False, "CUPTI_ERROR_NOT_INITIALIZED (15)"))
+    return Device(monkeypatch)
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_without_cupti_events_time_each_layer_and_we_say_why(threaded, no_cupti):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return self.cost(super().forward(x))
+
+    class Net(nn.Module):
+        def forward(self, x):
+            hidden = no_cupti.costing(0.5, 0.25)(self.first(x))
+            with annotate("head"):
+                return self.second(hidden)
+
+    def step(_):
+        loss = model(torch.ones(BATCH, IN)).sum()
+        if threaded:  # as on a GPU, where autograd runs the nodes on a thread of its own
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("lightning_gpuprof.torch_internals.private.run_backward", on_a_thread)
+                loss.backward()
+        else:
+            loss.backward()
+        optimizer.step(lambda: None)
+
+    def on_a_thread(*args, **kwargs):
+        thread = threading.Thread(target=run_backward, args=args, kwargs=kwargs)
+        thread.start()
+        thread.join()
+
+    class Update(torch.optim.Optimizer):
+        def step(self, closure):
+            closure()
+            no_cupti.now_ms += 7
+
+    run_backward, model = torch.autograd._engine_run_backward, Net()
+    model.first, model.second = Layer(IN, HIDDEN), Layer(HIDDEN, 2)
+    model.first.cost, model.second.cost = no_cupti.costing(1, 2), no_cupti.costing(3, 5)
+    optimizer = Update(model.parameters(), {})
+    with pytest.warns(ProfilerWarning, match="CUPTI_ERROR_NOT_INITIALIZED.*WSL"):
+        summary = loop(model, range(3), step)
+
+    def ms(row):
+        return [row[phase]["time_s"] * 1e3 / 3 for phase in ("forward", "backward")]
+
+    assert (summary["timer"], no_cupti.waits) == ("events", 3)
+    assert {"no-cupti", "event-times", "threads"} & finding_ids(summary) == {"no-cupti", "event-times"}
+    assert summary["profiled_step_time_s"] == pytest.approx((4.5 + 7.25 + 7) / 1e3)
+    for name, expected in {"": [0.5, 0.25], "first": [1, 2], "second": [3, 5]}.items():
+        assert ms(rows(summary)[name]) == pytest.approx(expected)
+    assert ms(summary["ranges"][0]) == pytest.approx([3, 5])
+    assert ms(summary["phases"]) == pytest.approx([4.5, 7.25])
+    assert summary["phases"]["optimizer"]["time_s"] == pytest.approx(3 * 7e-3)
+    forward = summary["phases"]["forward"]
+    assert forward["flops_per_s"] == pytest.approx(MLP_FORWARD / 4.5e-3)
+    assert (forward["kernels"], forward["counted_time_s"], summary["kernels"]) == (None, None, [])
+
+
+@pytest.mark.usefixtures("sessions", "device_thread")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_reused_counts_keep_the_gradients_apart_on_autograds_own_thread(reentrant):
+    model, x = nn.Sequential(nn.Linear(IN, IN), nn.Tanh()), torch.ones(BATCH, IN, requires_grad=True)
+    summary = loop(model, range(4), lambda _: checkpoint(model, x * 2, use_reentrant=reentrant).sum().backward())
+    product = 4 * 2 * BATCH * IN * IN
+    assert flops(summary) == (product, 2 * product, product)
+    assert summary["gradients"] == {"input_flops": product, "weight_flops": product, "unsplit_flops": 0}
+    assert "threads" not in finding_ids(summary)
+
+
+def test_the_kernels_timer_stands_back_where_there_is_no_cupti(no_cupti, monkeypatch):
+    monkeypatch.setattr("lightning_gpuprof.integrations.lightning.callback.check_timer", lambda *_: None)
+    profiler = GPUProfiler(steps=1, timer="kernels")
+    with pytest.warns(ProfilerWarning, match="training goes on: timer='kernels' cannot work.*timer='auto'"):
+        (training := trainer(profiler)).fit(Task(), batches(4))
+    assert (training.global_step, profiler.result) == (4, None)
+
+
+def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_GPUPROF_OPERATOR_RANGES", "1")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    model = mlp()
+    with pytest.warns(ProfilerWarning, match="built without CUDA"):
+        assert flops(loop(model, [torch.ones(BATCH, IN)], model))[0] == MLP_FORWARD
+
+
+def test_the_kernels_timer_is_refused_under_nsys(sessions):
+    with pytest.raises(InputError, match="runs under nsys"):
+        choice.check_timer("kernels", "cuda")
+
+
+def test_the_nsight_timer_without_nsight_warns_and_still_counts():
+    model = mlp()
+    with pytest.warns(ProfilerWarning, match="neither nsys nor ncu"):
+        summary = loop(model, [torch.ones(BATCH, IN)], model, timer="nsight")
+    assert (flops(summary)[0], summary["phases"]["forward"]["time_s"]) == (MLP_FORWARD, None)

@@ -1,0 +1,141 @@
+"""Traces that torch.profiler and Lightning write here, and small built ones with GPU rows."""
+
+import json
+
+import pytest
+import torch
+from lightning.pytorch.profilers import PyTorchProfiler
+
+from lightning_gpuprof import load
+from tests.support.training import (
+    BATCH,
+    IN,
+    MLP_BACKWARD,
+    MLP_FORWARD,
+    Task,
+    batches,
+    finding_ids,
+    flops,
+    mlp,
+    rows,
+    trainer,
+)
+
+
+def event(category, name, ts, dur, tid=1, **args):
+    return {"ph": "X", "cat": category, "name": name, "pid": 7, "tid": tid, "ts": ts, "dur": dur, "args": args}
+
+
+def kernel(name, launched, start, dur, tid=1):
+    launch = event("cuda_runtime", "cudaLaunchKernel", launched, 1, tid, correlation=launched)
+    return [launch, event("kernel", name, start, dur, 99, correlation=launched)]
+
+
+def summary_of(events, tmp_path):
+    (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
+    return load(tmp_path / "trace.json").to_dict()
+
+
+def test_a_closure_is_not_the_optimizers_work(tmp_path):
+    with torch.profiler.profile(record_shapes=True, with_stack=True) as recording:
+        trainer().fit(Task(), batches(2))
+    recording.export_chrome_trace("trace.json")
+    summary = load("trace.json").to_dict()
+    assert summary["timer"] == "cpu"
+    assert flops(summary) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
+    assert summary["phases"]["optimizer"]["flops"] == 0
+    assert rows(summary)["Sequential_0.Linear_1"]["backward"]["flops"] == 2 * 2 * 2 * BATCH * 16 * 2
+    assert {"no-steps", "forward-inferred"} <= finding_ids(summary)
+
+
+def test_lightnings_pytorch_profiler_trace(tmp_path):
+    trainer(profiler=PyTorchProfiler(tmp_path / "traces", record_shapes=True)).fit(Task(), batches(8))
+    summary = load(tmp_path / "traces").to_dict()
+    steps = len(summary["steps"])
+    assert flops(summary) == (steps * MLP_FORWARD, steps * MLP_BACKWARD, 0)
+    assert rows(summary)["net.0"]["type"] == "Linear"
+    # Lightning's steps begin after a forward, so the first backward belongs to one that was not recorded.
+    assert rows(summary)["net.0"]["backward"]["flops"] == (steps - 1) * 2 * BATCH * IN * 16
+
+
+def test_create_graph_is_not_recomputation():
+    model, x = mlp(), torch.randn(BATCH, IN, requires_grad=True)
+    with torch.profiler.profile(record_shapes=True) as recording:
+        (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        gradient.square().sum().backward()
+    recording.export_chrome_trace("trace.json")
+    assert load("trace.json").to_dict()["phases"]["recompute"]["time_s"] == 0
+
+
+def test_every_kernel_is_in_exactly_one_phase(tmp_path):
+    summary = summary_of(
+        [
+            event("user_annotation", "Forward", 0, 100),
+            event("cpu_op", "aten::mm", 10, 10, **{"Input Dims": [[2, 3], [3, 4]], "Sequence number": 5}),
+            *kernel("gemm", 12, 20, 40),
+            *kernel("decode", 14, 20, 3, tid=3),
+            event("cpu_op", "aten::add", 110, 10),
+            *kernel("metric", 112, 120, 5),
+            event("cpu_op", "autograd::engine::evaluate_function: MmBackward0", 200, 50, 2, **{"Sequence number": 5}),
+            event("cpu_op", "aten::mm", 210, 10, 2, **{"Input Dims": [[3, 2], [2, 4]]}),
+            *kernel("gemm", 212, 220, 60, tid=2),
+            *kernel("ncclDevKernel_AllReduce", 230, 260, 50, tid=2),
+            event("kernel", "early", 1, 7, 99, correlation=1),
+        ],
+        tmp_path,
+    )
+    times = {name: round(cost["time_s"] * 1e6) for name, cost in summary["phases"].items() if cost["time_s"]}
+    assert times == {"forward": 40, "backward": 60, "communication": 50, "other": 8, "unattributed": 7}
+    assert summary["exposed_communication_s"] == pytest.approx(30e-6)
+    assert rows(summary)["(background threads)"]["other"]["kernels"] == 1
+    assert summary["phases"]["forward"]["flops_per_s"] == pytest.approx(48 / 40e-6)
+
+
+def test_peak_saved_and_net_memory_are_apart(tmp_path):
+    def allocation(ts, size, total):
+        args = {"Bytes": size, "Total Allocated": total, "Device Type": 1}
+        return {"ph": "i", "cat": "cpu_instant_event", "name": "[memory]", "pid": 7, "tid": 1, "ts": ts, "args": args}
+
+    summary = summary_of(
+        [
+            event("python_function", "nn.Module: Big_0", 0, 100),
+            event("cpu_op", "aten::relu", 1, 90, **{"Sequence number": 1}),
+            *kernel("relu", 2, 5, 1),
+            allocation(10, 900, 1900),
+            allocation(20, 100, 2000),
+            allocation(30, -900, 1100),
+            event("cpu_op", "autograd::engine::evaluate_function: ReluBackward0", 200, 50, **{"Sequence number": 1}),
+            allocation(210, -100, 1000),
+        ],
+        tmp_path,
+    )
+    assert [summary["phases"][phase]["peak_bytes"] for phase in ("forward", "backward")] == [2000, 1100]
+    assert [rows(summary)["Big_0"][phase]["net_bytes"] for phase in ("forward", "backward")] == [100, -100]
+    assert (summary["memory"]["peak_bytes"], summary["memory"]["saved_bytes"]) == (2000, None)
+
+
+def test_a_folder_of_ranks_is_merged(tmp_path):
+    for rank, duration in enumerate((10, 30)):
+        events = [
+            event("cpu_op", "aten::mm", 0, 9, **{"Input Dims": [[2, 3], [3, 4]]}),
+            *kernel("gemm", 2, 5, duration),
+        ]
+        trace = {"traceEvents": events, "distributedInfo": {"rank": rank, "world_size": 2}}
+        (tmp_path / f"worker{rank}.json").write_text(json.dumps(trace))
+    job = load(tmp_path).to_dict()["job"]
+    assert job == {
+        "world_size": 2,
+        "ranks": [0, 1],
+        "flops": 96,
+        "flops_per_s": pytest.approx(96 / 30e-6),
+        "slowest_rank": 1,
+    }
+    assert load(tmp_path, rank=1).to_dict()["phases"]["forward"]["time_s"] == pytest.approx(30e-6)
+
+
+def test_a_profiled_step_lasts_until_the_device_has_done_its_work(tmp_path):
+    events = []
+    for step in range(3):  # the host takes 10 us for a step, and the device 100
+        events += [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10)]
+        events += [event("cpu_op", "aten::relu", 10 * step + 1, 5), *kernel("relu", 10 * step + 2, 5 + 100 * step, 100)]
+    assert summary_of(events, tmp_path)["profiled_step_time_s"] == pytest.approx(100e-6)

@@ -1,0 +1,188 @@
+"""Real GPU traces, against figures that other tools worked out."""
+
+import functools
+import gzip
+import json
+from types import SimpleNamespace
+
+import pytest
+from torch.autograd import DeviceType
+
+from lightning_gpuprof import load
+from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.capture.timers.live_trace import to_trace
+from lightning_gpuprof.formats.kineto.event_names import mark_name
+from lightning_gpuprof.schema.records import total
+from lightning_gpuprof.schema.trace import Kind
+from tests.support.reference import keys_of, shared, shared_json
+from tests.support.training import finding_ids
+
+EXPECTED = "traces/expected.json"
+MLP = "h100_mlp_adam_train.json.gz"
+CHECKPOINTED = "mi300x_resnet18_ddp_checkpointed_train.json.gz"
+GROUPS = {
+    "backward": ("backward", "recompute"),
+    "optimizer": ("optimizer",),
+    "other": ("data", "transfer", "forward", "other"),
+    "no_launch_record": ("unattributed",),
+}
+
+
+@functools.cache
+def summary_of(name):
+    return load(shared(f"traces/{name}")).to_dict()
+
+
+def raw(name):
+    return json.loads(gzip.decompress(shared(f"traces/{name}").read_bytes()))
+
+
+def edited(name, keep, tmp_path):
+    trace = raw(name)
+    trace["traceEvents"] = [event for event in trace["traceEvents"] if keep(event)]
+    (tmp_path / "edited.json").write_text(json.dumps(trace))
+    return load(tmp_path / "edited.json").to_dict()
+
+
+def microseconds(value):
+    return pytest.approx(value / 1e6, abs=1e-8)
+
+
+@pytest.mark.parametrize("name", [name for name in keys_of(EXPECTED) if ".sqlite" not in name])
+def test_kernels_times_and_flops(name):
+    expected = shared_json(EXPECTED)[name]
+    summary = summary_of(name)
+    phases = summary["phases"]
+
+    assert summary["timer"] == "kernels"
+    assert sum(cost["kernels"] for cost in phases.values()) == expected["kernel_count"]
+    assert phases["communication"]["kernels"] == expected["nccl"]["count"]
+    assert phases["communication"]["time_s"] == microseconds(expected["nccl"]["time_us"])
+    for group, names in GROUPS.items():
+        whole, collectives = expected["kernels_by_pass"][group], expected["nccl_by_pass"][group]
+        assert sum(phases[name]["kernels"] for name in names) == whole["count"] - collectives["count"]
+        assert sum(phases[name]["time_s"] for name in names) == microseconds(whole["time_us"] - collectives["time_us"])
+        counted = sum(op["kernel_time_us"] for op in expected["counted_ops"].get(group, {}).values())
+        assert sum(phases[name]["counted_time_s"] for name in names) == microseconds(counted)
+    if expected["flops_by_pass"] is None:
+        assert [phases[name][key] for name in ("forward", "backward") for key in ("flops", "flops_per_s")] == [None] * 4
+        assert "no-shapes" in finding_ids(summary)
+    else:
+        assert phases["forward"]["flops"] == expected["flops_by_pass"]["other"]
+        assert phases["backward"]["flops"] + phases["recompute"]["flops"] == expected["flops_by_pass"]["backward"]
+        assert phases["forward"]["flops_per_s"] == pytest.approx(
+            phases["forward"]["flops"] / phases["forward"]["time_s"]
+        )
+    for phase in ("forward", "backward", "recompute", "other"):
+        assert sum(row[phase]["kernels"] for row in summary["layers"]) == phases[phase]["kernels"]
+    copied = sum(copy["time_s"] for copy in summary["copies"])
+    assert copied == microseconds(expected["memcpy"]["time_us"] + expected["memset"]["time_us"])
+
+
+def test_each_layers_forward_and_backward_kernels():
+    layers = {row["name"].rpartition(".")[2]: row for row in summary_of(MLP)["layers"]}
+    for name, expected in shared_json("traces/expected_layers.json")[MLP].items():
+        for phase in ("forward", "backward"):
+            assert layers[name][phase]["time_s"] == microseconds(expected[f"{phase}_us"])
+
+
+def test_share_of_peak_uses_the_dtype_and_needs_a_known_device():
+    forward = summary_of(MLP)["phases"]["forward"]
+    assert forward["peak_share"] == pytest.approx(forward["flops_per_s"] / 60e12)  # float32 on an H100 NVL
+    unknown = "mi250_one_linear_train.json.gz"
+    assert summary_of(unknown)["phases"]["forward"]["peak_share"] is None
+    assert summary_of(unknown)["steps"] == [1]
+    forward = load(shared(f"traces/{unknown}"), peak_tflops=2).to_dict()["phases"]["forward"]
+    assert forward["peak_share"] == pytest.approx(forward["flops_per_s"] / 2e12)
+
+
+@pytest.mark.parametrize("modules", [True, False])
+def test_recomputation_is_found_with_and_without_module_events(modules, tmp_path):
+    summary = edited(CHECKPOINTED, lambda event: modules or event.get("cat") != "python_function", tmp_path)
+    again = shared_json(EXPECTED)[CHECKPOINTED]["counted_ops"]["backward"]["aten::convolution"]
+    assert summary["phases"]["recompute"]["flops"] == again["flops"]
+    assert summary["phases"]["recompute"]["counted_time_s"] == microseconds(again["kernel_time_us"])
+    convolutions = [row for row in summary["layers"] if row["type"] == "Conv2d"]
+    assert len(convolutions) == (20 if modules else 0)
+    for row in convolutions[1:]:
+        assert row["backward"]["flops"] == 2 * row["forward"]["flops"] == 2 * row["recompute"]["flops"]
+
+
+def test_graph_and_triton_kernels_are_listed_not_zero():
+    assert summary_of("a100_recsys_cuda_graphs_train.json.gz")["uncounted"][0]["op"] == "(CUDA graph)"
+    compiled = summary_of("mi300x_compiled_block_inference.json.gz")
+    forward = compiled["phases"]["forward"]
+    assert all(row["op"].startswith("triton_") for row in compiled["uncounted"])
+    listed = sum(row["time_s"] for row in compiled["uncounted"])
+    assert listed == pytest.approx(forward["time_s"] - forward["counted_time_s"])
+    assert not forward["complete"]
+
+
+def test_a_gpu_trace_without_kernels_never_shows_gpu_time(tmp_path):
+    summary = edited(MLP, lambda event: event.get("cat") != "kernel", tmp_path)
+    forward = summary["phases"]["forward"]
+    assert (summary["timer"], forward["flops_per_s"], forward["kernels"]) == ("cpu", None, None)
+    assert forward["flops"] == shared_json(EXPECTED)[MLP]["flops_by_pass"]["other"]
+    assert "host-time-only" in finding_ids(summary)
+
+
+def test_a_step_without_kernels_stays_out_of_the_rates(tmp_path):
+    events = raw(CHECKPOINTED)["traceEvents"]
+    step = next(it for it in events if it["name"] == "ProfilerStep#16" and it["cat"] == "user_annotation")
+    launches = [it for it in events if it.get("cat") == "cuda_runtime" and 0 <= it["ts"] - step["ts"] <= step["dur"]]
+    lost = {launch["args"]["correlation"] for launch in launches}
+    summary = edited(
+        CHECKPOINTED, lambda it: it.get("cat") != "kernel" or it["args"]["correlation"] not in lost, tmp_path
+    )
+    assert summary["steps"] == [15, 17]
+    assert (
+        summary["phases"]["forward"]["flops"] == shared_json(EXPECTED)[CHECKPOINTED]["flops_by_pass"]["other"] // 3 * 2
+    )
+    assert "steps-without-kernels" in finding_ids(summary)
+
+
+def as_live_event(event):
+    """An event of a file as Kineto hands it over in memory, with our marks in place of the author's."""
+    name, category, args = event["name"], event["cat"], event.get("args", {})
+    if name.startswith("ProfilerStep#"):
+        name = mark_name(Kind.STEP, "2")
+    elif name.startswith("nn.Module: "):
+        name = mark_name(Kind.LAYER, name.removeprefix("nn.Module: "))
+    elif name.endswith(":67-67"):
+        name = mark_name(Kind.PHASE, "forward")
+    elif name.startswith("Optimizer.step#"):
+        name = mark_name(Kind.PHASE, "optimizer")
+    values = {
+        "name": name,
+        "start_ns": round(event["ts"] * 1000),
+        "duration_ns": round(event["dur"] * 1000),
+        "device_type": DeviceType.CUDA if category == "kernel" or category.startswith("gpu_") else DeviceType.CPU,
+        "device_resource_id": event["tid"],
+        "is_user_annotation": category.endswith("user_annotation"),
+        "correlation_id": args.get("correlation", args.get("External id", 0)),
+        "sequence_nr": args.get("Sequence number", -1),
+        "fwd_thread_id": args.get("Fwd thread id", 0),
+        "shapes": args.get("Input Dims"),
+        "dtypes": args.get("Input type"),
+        "concrete_inputs": [None] * len(args.get("Input Dims", ())),
+    }
+    return SimpleNamespace(**{key: lambda value=value: value for key, value in values.items()})
+
+
+def test_the_live_reader_joins_a_real_gpu_trace():
+    events = [it for it in raw(MLP)["traceEvents"] if it["ph"] == "X" and it["cat"] != "Trace"]
+    events = [it for it in events if it["cat"] != "python_function" or it["name"].startswith("nn.Module")]
+    (step,), _ = reduce_trace(to_trace(map(as_live_event, events), device_index=0), host_time=False)
+
+    expected = shared_json(EXPECTED)[MLP]
+    phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
+    assert total(phases.values()).kernels == expected["kernel_count"]
+    for phase in ("backward", "optimizer"):
+        assert phases[phase].time_ns == round(expected["kernels_by_pass"][phase]["time_us"] * 1000)
+    assert phases["forward"].flops == expected["flops_by_pass"]["other"]
+    for name, times in shared_json("traces/expected_layers.json")[MLP].items():
+        assert step.layers["backward"][name].time_ns == round(times["backward_us"] * 1000)
+    assert (
+        sum(copies.count for copies in step.copies.values())
+        == expected["memcpy"]["count"] + expected["memset"]["count"]
+    )
