@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 PASSES = ("forward", "backward", "recompute")
 PHASES = ("data", "transfer", *PASSES, "optimizer", "communication", "other", "unattributed")
 
+_STEP_TOTALS = ("samples", "tokens", "wall_ns", "busy_ns", "exposed_communication_ns", "worker_ns", "worker_batches")
+
 _V = TypeVar("_V")
 
 
@@ -84,6 +86,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     updates: int = 0  # optimizer steps
     lost_kernels: int = 0  # launches whose kernel is not in the trace
     samples: int | None = None
+    tokens: int | None = None  # the ids given to the token embedding, padding included
     input_shapes: list[list[int]] = field(default_factory=list)
     wall_ns: int | None = None  # on the host
     elapsed_ns: int | None = None  # until the device had done the step's work too; not kept in a sum
@@ -110,7 +113,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         self.lost_kernels += other.lost_kernels
         self.workers = max(self.workers, other.workers)
         self.input_shapes = self.input_shapes or other.input_shapes
-        for name in ("samples", "wall_ns", "busy_ns", "exposed_communication_ns", "worker_ns", "worker_batches"):
+        for name in _STEP_TOTALS:
             if (value := getattr(other, name)) is not None:
                 setattr(self, name, (getattr(self, name) or 0) + value)
         for name in ("phase_wall_ns", "layer_calls", "range_calls", "uncounted_ns"):
@@ -157,6 +160,7 @@ class Layer(Struct, omit_defaults=True):
     optimizer_bytes: int = 0
     trainable: dict[str, str] = field(default_factory=dict)  # attribute -> the full name under which it counts
     updates_statistics: bool = False  # a normalisation layer in training mode with running statistics
+    buffer_bytes: int | None = None  # None where it was not measured
 
 
 class Model(Struct, tag="model", tag_field="record"):
@@ -172,6 +176,7 @@ class Cycle(Struct, tag="cycle", tag_field="record"):
     first_step: int
     steps: int
     time_ns: int
+    data_wait_ns: int | None = None  # the part of `time_ns` spent waiting for batches
 
 
 class Note(Struct, tag="note", tag_field="record", frozen=True):

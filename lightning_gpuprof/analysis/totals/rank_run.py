@@ -149,4 +149,5 @@ def _larger(old: Layer | None, new: Layer) -> Layer:
         max(old.optimizer_bytes, new.optimizer_bytes),
         old.trainable | new.trainable,
         old.updates_statistics or new.updates_statistics,
+        new.buffer_bytes,
     )
