@@ -1,52 +1,122 @@
-"""The device table, by the names that drivers really report. Figures are dense rates from public data sheets."""
+"""The device table against figures from elsewhere, and the matching of names."""
+
+import csv
 
 import pytest
 
-from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.analysis.flops.devices import find_gpu, gpu_named, known_gpus, peaks_of
+from lightning_gpuprof.errors import InputError
+from tests.support.reference import shared
 
-DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8_e4m3fn")
-# TFLOP/s for each of DTYPES, then GB/s. Without TF32 units, a product that may use them runs at the FP32 rate.
-KNOWN = {
-    "Tesla T4": (8.1, 8.1, 65, None, None, 320),
-    "Tesla V100-SXM2-32GB": (15.7, 15.7, 125, None, None, 900),
-    "Tesla V100-PCIE-16GB": (14, 14, 112, None, None, 900),
-    "NVIDIA A10": (31.2, 62.5, 125, 125, None, 600),
-    "NVIDIA A100-SXM4-40GB": (19.5, 156, 312, 312, None, 1555),
-    "NVIDIA A100-PCIE-40GB": (19.5, 156, 312, 312, None, 1555),
-    "NVIDIA A100 80GB PCIe": (19.5, 156, 312, 312, None, 1940),
-    "NVIDIA A100-SXM4-80GB": (19.5, 156, 312, 312, None, 2039),
-    "NVIDIA L4": (30.3, 60, 121, 121, 242, 300),
-    "NVIDIA L40S": (91.6, 183, 362, 362, 733, 864),
-    "NVIDIA GeForce RTX 3090": (35.6, 35.6, 71, 71, None, 936),
-    "NVIDIA GeForce RTX 4090": (82.6, 82.6, 165.2, 165.2, 330.3, 1008),
-    "NVIDIA H100 80GB HBM3": (66.9, 494.7, 989.4, 989.4, 1979, 3350),
-    "NVIDIA H100 PCIe": (51.2, 378, 756, 756, 1513, 2000),
-    "NVIDIA H100 NVL": (60, 417.5, 835.5, 835.5, 1670.5, 3900),
-    "NVIDIA H200": (67, 494.5, 989, 989, 1979, 4800),
-    "NVIDIA B200": (75, 1125, 2250, 2250, 4500, 7700),
-    "AMD Instinct MI250X": (47.9, 47.9, 191.5, 191.5, None, 1640),
-    "AMD Instinct MI300X": (163.4, 653.7, 1307.4, 1307.4, 2614.9, 5300),
-}
+# float32 FLOPs per SM and clock. On AMD's it is the matrix units' rate.
+FLOPS_PER_CLOCK = {"sm70": 128, "sm75": 128, "sm80": 128}
+# 16-bit FLOPs over float32 FLOPs, from the architecture. Cheaper parts accumulate in float32 at half the rate.
+TENSOR_SPEEDUP = {"sm70": [8], "sm75": [8], "sm80": [16], "sm86": [2, 4], "sm89": [2, 4], "sm120": [2, 4]}
+TENSOR_SPEEDUP |= {"gfx908": [4], "gfx90a": [4], "gfx942": [8], "gfx950": [16]}
 LOOKALIKES = [
-    *(f"NVIDIA {name}" for name in ("L40", "A10G", "A40", "RTX A4000", "RTX A1000", "T400", "H20", "H200 NVL", "H100")),
-    *(f"NVIDIA GeForce RTX {name}" for name in ("3090 Ti", "4090 Laptop GPU", "4090 D")),
-    *("NVIDIA GB200", "NVIDIA GH200 480GB", "NVIDIA L4-6Q", "Tesla V100S-PCIE-32GB", "AMD Instinct MI300A"),
-    *("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA", "CPU", "", None),
+    *(f"NVIDIA {name}" for name in ("RTX A4000", "RTX A1000", "T400", "H100", "L4-6Q", "RTX 6000")),
+    *(f"NVIDIA GeForce RTX {name}" for name in ("3080 Ti", "4090 Laptop GPU", "4090 D")),
+    *("Tesla V100S-PCIE-32GB", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA H100 80GB HBM3 MIG 3g.40gb"),
+    *("NVIDIA", "CPU", "", None),
 ]
 
 
-@pytest.mark.parametrize("name", KNOWN)
-def test_known_devices(name):
-    *rates, bandwidth = KNOWN[name]
-    peaks = peaks_of(name)
-    assert [peaks.for_dtype(dtype) for dtype in DTYPES] == [rate and pytest.approx(rate * 1e12) for rate in rates]
-    assert peaks.bytes_per_s == bandwidth * 1e9
+def measured(name):
+    return list(csv.DictReader(shared(f"measured/{name}").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("gpu", known_gpus(), ids=lambda gpu: gpu.name)
+def test_rates_follow_from_the_architecture(gpu):
+    rates = gpu.peaks.flops_per_s
+    clock_ghz = rates["float32"] / gpu.sms / FLOPS_PER_CLOCK.get(gpu.architecture, 256) / 1e9
+    assert 1.3 < clock_ghz < 2.7
+    if gpu.architecture in TENSOR_SPEEDUP:
+        speedups = [pytest.approx(speedup, rel=0.03) for speedup in TENSOR_SPEEDUP[gpu.architecture]]
+        assert rates["float16"] / rates["float32"] in speedups
+    if "tf32" in rates:
+        assert rates["tf32"] == pytest.approx(rates["float16"] / 2, rel=0.025)
+    if "float8" in rates:
+        assert rates["float8"] == pytest.approx(rates["float16"] * 2, rel=0.015)
+    assert gpu_named(gpu.name) is gpu
+
+
+def test_rates_agree_with_lightnings_table():
+    """Only float32: for 16 bits Lightning mixes sparse, dense and non-tensor rates."""
+    import torch
+    from lightning.fabric.utilities.throughput import _CUDA_FLOPS
+
+    names = ["t4", "l4", "l40", "a40", "a100", "h100 sxm", "h100 pcie"]
+    names += ["rtx 3080", "rtx 3090", "rtx 3090 ti", "rtx 4080", "rtx 4090"]
+    for name in names:
+        assert peaks_of(name).for_dtype("float32") == pytest.approx(_CUDA_FLOPS[name][torch.float32]), name
+
+
+def test_sizes_and_rates_agree_with_torchs_table():
+    theirs = pytest.importorskip("torch._inductor.analysis.device_info")._device_mapping
+    import torch
+
+    names = {"NVIDIA H100": "H100 SXM", "NVIDIA A100": "A100 SXM4 80GB", "AMD MI210X": "MI210"}
+    names |= {f"AMD {name}": name for name in ("MI300X", "MI300A", "MI350X")}
+    for key in names.keys() & theirs.keys():
+        sheet, gpu = theirs[key], find_gpu(names[key])
+        dense = sheet.tops[torch.bfloat16] * 1e12 / getattr(sheet, "tops_sparsity_factor", 1)
+        assert gpu.peaks.for_dtype("bfloat16") == pytest.approx(dense, rel=0.01), key
+        assert gpu.peaks.bytes_per_s == pytest.approx(sheet.dram_bw_gbs * 1e9), key
+        assert gpu.memory_bytes == pytest.approx(sheet.dram_gb * 2**30, rel=0.015), key
+
+
+def test_the_fastest_matmul_on_a_real_gpu_comes_near_the_peak_and_stays_under_it():
+    rates = {}
+    for row in measured("aiconfigurator/gemm_bf16.csv"):
+        m, n, k = (int(row[side]) for side in "mnk")
+        if min(m, n, k) >= 4096:
+            rates.setdefault(row["device"], []).append(2 * m * n * k / float(row["ms"]) * 1e3)
+    assert len(rates) == 9
+    for device, values in rates.items():
+        assert 0.6 < max(values) / peaks_of(device).for_dtype("bfloat16") < 1, device
+
+
+def test_sizes_agree_with_neusights_devices():
+    for row in measured("neusight/devices.csv"):
+        if "Tesla P" not in row["Device"]:
+            gpu = gpu_named(row["Device"])
+            assert gpu.peaks.bytes_per_s == pytest.approx(float(row["Mem_Bw"]) * 1e9, rel=0.03), gpu.name
+            assert gpu.memory_bytes == pytest.approx(float(row["Dev_Mem"]) * 2**30, rel=0.07), gpu.name
+            assert gpu.sms == pytest.approx(int(row["Num_Sm"]), abs=2), gpu.name
+
+
+def test_one_name_for_two_amd_parts_gets_the_faster_ones_peak():
+    assert peaks_of("AMD Instinct MI250X / MI250") == peaks_of("AMD Instinct MI250X")
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_similar_name_is_another_device(name):
     peaks = peaks_of(name)
-    assert [peaks.for_dtype(dtype) for dtype in DTYPES] == [None] * 5 and peaks.bytes_per_s is None
+    assert not peaks.flops_per_s and peaks.bytes_per_s is None
+
+
+@pytest.mark.parametrize(
+    ("short", "name"),
+    [
+        ("L40S", "NVIDIA L40S"),
+        ("l40", "NVIDIA L40"),
+        ("rtx 4090", "NVIDIA GeForce RTX 4090"),
+        ("RTX4090", "NVIDIA GeForce RTX 4090"),
+        ("5090", "NVIDIA GeForce RTX 5090"),
+        ("A100-40GB", "NVIDIA A100-SXM4-40GB"),
+        ("H100 SXM", "NVIDIA H100 80GB HBM3"),
+    ],
+)
+def test_a_short_name_finds_its_gpu(short, name):
+    assert find_gpu(short).name == name
+
+
+def test_an_ambiguous_or_unknown_name_lists_the_candidates():
+    with pytest.raises(InputError, match=r"several.*A100-SXM4-40GB, NVIDIA A100 80GB PCIe, NVIDIA A100-SXM4-80GB\.$"):
+        find_gpu("A100")
+    for name in ("RTX 9090", "NVIDIA", ""):
+        with pytest.raises(InputError, match=r"no GPU that we know.*mapping.*NVIDIA L40S"):
+            find_gpu(name)
 
 
 def test_mixed_work_takes_each_dtypes_peak_and_an_override_serves_all():
@@ -55,3 +125,8 @@ def test_mixed_work_takes_each_dtypes_peak_and_an_override_serves_all():
     assert a100.ideal_time_s(work) == pytest.approx(1 + 2)
     assert a100.ideal_time_s(work | {"float64": 1}) is None
     assert peaks_of("unheard of", 351).ideal_time_s(work) == pytest.approx(1)
+
+
+def test_tf32_runs_at_the_float32_rate_on_a_gpu_without_it():
+    t4 = peaks_of("Tesla T4")
+    assert t4.for_dtype("tf32") == t4.for_dtype("float32") and t4.for_dtype("bfloat16") is None

@@ -1,4 +1,4 @@
-"""Dense peak rates of known devices. ``docs/numbers.md`` names the sources behind ``gpu_table.csv``."""
+"""Dense peak rates and sizes of known GPUs. ``docs/numbers.md`` names the sources behind ``gpu_table.csv``."""
 
 import csv
 import functools
@@ -7,7 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-_DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
+from lightning_gpuprof.errors import InputError
+
+DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
 _BRANDS = {"NVIDIA", "TESLA", "GEFORCE", "AMD", "INSTINCT"}
 
 
@@ -32,21 +34,70 @@ class Peaks(Struct, frozen=True):
         return seconds or None
 
 
+class Gpu(Struct, frozen=True, kw_only=True):
+    """One row of the device table."""
+
+    name: str
+    architecture: str  # such as "sm89" or "gfx942"
+    peaks: Peaks
+    memory_bytes: int  # 0 where the name does not tell
+    sms: int  # streaming multiprocessors, or AMD's compute units
+    cache_bytes: int  # of the last level
+    aliases: tuple[str, ...] = ()
+    unconfirmed: tuple[str, ...] = ()  # the columns that no source confirms
+
+
 def peaks_of(device: str | None, override_tflops: float | None = None) -> Peaks:
-    """Only the whole name matches: a Ti, a laptop part or a MIG slice is another device."""
-    known = _table().get(_tokens(device or ""), Peaks())
+    gpu = gpu_named(device or "")
+    known = gpu.peaks if gpu else Peaks()
     return Peaks({"any": override_tflops * 1e12}, known.bytes_per_s) if override_tflops else known
 
 
-def _tokens(name: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[A-Z0-9]+", name.upper())) - _BRANDS
+def gpu_named(name: str) -> Gpu | None:
+    """Only the whole name matches: a Ti, a laptop part or a MIG slice is another device."""
+    return _by_words().get(_words(name))
+
+
+def find_gpu(name: str) -> Gpu:
+    """The GPU that a user means by a full name, or by a short one such as "rtx 4090" that fits only one."""
+    sized = {words: gpu for words, gpu in _by_words().items() if gpu.memory_bytes}
+    wanted = _words(re.sub(r"(?i)(?<=rtx)(?=\w)", " ", name))
+    if wanted in sized:
+        return sized[wanted]
+    matches = {gpu.name: gpu for words, gpu in sized.items() if wanted and wanted <= words}
+    if len(matches) == 1:
+        return matches.popitem()[1]
+    if matches:
+        raise InputError(f"device={name!r} fits several GPUs. Choose from: {', '.join(matches)}.")
+    known = ", ".join(gpu.name for gpu in known_gpus() if gpu.memory_bytes)
+    raise InputError(f"device={name!r} is no GPU that we know. Give a mapping of its figures, or choose from: {known}.")
 
 
 @functools.cache
-def _table() -> dict[frozenset[str], Peaks]:
-    table: dict[frozenset[str], Peaks] = {}
-    for row in csv.DictReader(Path(__file__).with_name("gpu_table.csv").read_text(encoding="utf-8").splitlines()):
-        rates = {dtype: float(row[dtype]) * 1e12 for dtype in _DTYPES if row[dtype]}
-        peaks = Peaks(rates, float(row["gb_per_s"]) * 1e9 if row["gb_per_s"] else None)
-        table.update((_tokens(name), peaks) for name in row["names"].split("|"))
-    return table
+def known_gpus() -> tuple[Gpu, ...]:
+    lines = Path(__file__).with_name("gpu_table.csv").read_text(encoding="utf-8").splitlines()
+    return tuple(_read_row(row) for row in csv.DictReader(lines))
+
+
+def _read_row(row: dict[str, str]) -> Gpu:
+    name, *aliases = row["names"].split("|")
+    rates = {dtype: float(row[dtype]) * 1e12 for dtype in DTYPES if row[dtype]}
+    return Gpu(
+        name=name,
+        architecture=row["architecture"],
+        peaks=Peaks(rates, float(row["gb_per_s"]) * 1e9 if row["gb_per_s"] else None),
+        memory_bytes=int(row["memory_mib"] or 0) * 2**20,
+        sms=int(row["sms"]),
+        cache_bytes=int(row["cache_mib"]) * 2**20,
+        aliases=tuple(aliases),
+        unconfirmed=tuple(row["unconfirmed"].split()),
+    )
+
+
+@functools.cache
+def _by_words() -> dict[frozenset[str], Gpu]:
+    return {_words(name): gpu for gpu in known_gpus() for name in (gpu.name, *gpu.aliases)}
+
+
+def _words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[A-Z0-9]+", name.upper())) - _BRANDS
