@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python $(PYTEST)
 
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python -m pytest tests/gpu --gpu=real
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python $(PYTEST)

@@ -1,6 +1,5 @@
 """Each tool's FLOPs for one training step, over the closed formula."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterator
 
@@ -11,8 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import quiet
 from lightning_gpuprof import profile
-from tests.support.cases import CASES, build
-from tests.support.reference import SHARED
+from tests.support.cases import CASE_BY_NAME, build
 from tests.support.training import first_output
 
 
@@ -51,11 +49,8 @@ TOOLS: dict[str, Callable[[nn.Module, torch.Tensor], int]] = {
 
 
 def run() -> Iterator[str]:
-    if not (SHARED / CASES).exists():
-        yield f"skipped: needs {CASES} (set GPUPROF_TEST_DATA)"
-        return
     yield f"{'FLOPs / closed formula':<24}" + "".join(f"{tool:>17}" for tool in TOOLS)
-    for name, case in json.loads((SHARED / CASES).read_text()).items():
+    for name, case in CASE_BY_NAME.items():
         with quiet():
             shares = [count(*build(case)) / sum(case["flops"].values()) for count in TOOLS.values()]
         yield f"{name:<24}" + "".join(f"{share:17.3f}" for share in shares)

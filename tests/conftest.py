@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.spies import cuda_calls, device_thread, tool  # noqa: F401
 
+pytest_plugins = ["tests.simgpu.plugin"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -15,11 +17,6 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):  # parallel workers would fight over the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

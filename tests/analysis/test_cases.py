@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.support.cases import CASES, build, case_of
-from tests.support.reference import keys_of
+from tests.support.cases import CASE_BY_NAME, build, case_of
 from tests.support.training import finding_ids, profile_step, rows, where_known
 
 PASSES = ("forward", "backward", "recompute")
 
 
-@pytest.mark.parametrize("name", keys_of(CASES))
+@pytest.mark.parametrize("name", CASE_BY_NAME)
 def test_case_is_exact_for_each_layer_and_pass(name):
     case = case_of(name)
     summary = profile_step(*build(case))

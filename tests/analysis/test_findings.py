@@ -9,8 +9,8 @@ from lightning_gpuprof import estimate, load
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Model, Progress, Step, Work
-from tests.support.cases import CASES, build, train_only
-from tests.support.reference import shared, shared_json
+from tests.support.cases import build, case_of, train_only
+from tests.support.reference import shared
 from tests.support.training import profile_step
 
 MS = 1_000_000
@@ -188,7 +188,7 @@ def test_backward_depth_blames_a_containers_parameter_only_if_no_layer_explains_
 
 
 def test_backward_depth_explains_a_tied_head():
-    case = shared_json(CASES)["llama/head_tied"]
+    case = case_of("llama/head_tied")
     message = advice_in(profile_step(*build(case)))["backward-depth"]
     factor = case["flops"]["backward"] / case["layers"]["lm_head"]["forward"]
     assert "net.lm_head.weight is tied to net.model.embed_tokens.weight" in message and f"{factor:.1f} times" in message

@@ -16,8 +16,7 @@ from lightning_gpuprof import GPUProfiler, annotate, profile
 from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from lightning_gpuprof.torch_internals import host_profiler
-from tests.support.cases import CASES, build, case_of
-from tests.support.reference import keys_of
+from tests.support.cases import CASE_BY_NAME, build, case_of
 from tests.support.spies import installed
 from tests.support.training import (
     BATCH,
@@ -60,7 +59,7 @@ def loop(model, inputs, step, **options):
     return profiler.result.to_dict()
 
 
-@pytest.mark.parametrize("name", keys_of(CASES))
+@pytest.mark.parametrize("name", CASE_BY_NAME)
 def test_case_is_exact_when_counted_and_when_reused(name, sessions):
     case = case_of(name)
     net, data = build(case)

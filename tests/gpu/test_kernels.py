@@ -190,6 +190,7 @@ def test_a_large_linears_rate_agrees_with_cuda_events():
     assert cost["flops_per_s"] <= summary["device"]["peak_flops_per_s"].get("bfloat16", float("inf"))
 
 
+@pytest.mark.real_gpu("simulated kernels compute no values")
 @pytest.mark.parametrize("mode", ["32-true", "16-mixed"])
 def test_weights_are_bitwise_equal(mode, monkeypatch, request):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

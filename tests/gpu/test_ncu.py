@@ -9,7 +9,7 @@ import torch
 
 from lightning_gpuprof.formats.nsight_executables import find_tool
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu("ncu reads hardware counters")]
 
 SIDE = 2048
 PRODUCT = 2 * SIDE**3

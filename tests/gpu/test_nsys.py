@@ -11,7 +11,7 @@ from lightning_gpuprof.formats.nsight_executables import find_tool
 from tests.support.nsys_files import KERNEL, launch, nsys, query, ranges, run_script
 from tests.support.training import MLP_BACKWARD, MLP_FORWARD, flops, rows
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu("nsys traces the real driver")]
 
 TRAIN = """
 from lightning_gpuprof import GPUProfiler

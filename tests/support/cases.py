@@ -1,4 +1,9 @@
-"""Building the fine-tuning cases of the reference data, whose models are given as source."""
+"""Fine-tuning cases, with each layer's own FLOPs from closed formulas and the bytes saved for backward on a CPU.
+
+A case's model, input and method are Python source. Its figures are of one step on the sum of the first output.
+"""
+
+import json
 
 import pytest
 import torch
@@ -6,9 +11,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.reference import shared_json
+from tests.support.reference import ROOT
 
-CASES = "flops/cases.json"
+CASES = ROOT / "tests/fixtures/cases.json"
+CASE_BY_NAME = json.loads(CASES.read_text())
 
 
 class Ckpt(nn.Module):
@@ -33,7 +39,7 @@ def fuses_grouped_attention():
 def case_of(name):
     if name == "llama/lora" and not fuses_grouped_attention():
         pytest.skip("this torch runs the case's attention unfused, which spares the frozen keys' gradient")
-    return shared_json(CASES)[name]
+    return CASE_BY_NAME[name]
 
 
 def build(case):

@@ -1,0 +1,15 @@
+"""The simulated GPU's settings reach a test."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.simulated(devices=2, memory_mib=64, name="NVIDIA L4", capability=89)
+def test_a_fresh_process_has_the_devices_that_the_test_asks_for():
+    assert not torch.cuda.is_initialized()
+    assert (torch.cuda.device_count(), torch.cuda.get_device_name(1)) == (2, "NVIDIA L4")
+    assert torch.cuda.get_device_capability() == (8, 9)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(65 << 20, dtype=torch.uint8, device="cuda")

@@ -1,0 +1,65 @@
+"""Building the library that stands in for CUDA, and the environment that preloads it."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+NAME = "libcuda.so.1"  # Triton links against the driver by this name
+FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", f"-Wl,-soname,{NAME}"]
+# A header of each package, below the package's folder. Triton has the ones that NVIDIA's wheels leave out.
+HEADERS = {"nvidia": "cu13/include/cupti_activity.h", "triton": "backends/nvidia/include/cuda.h"}
+
+
+def include_folder(package):
+    spec = importlib.util.find_spec(package)
+    headers = [Path(folder, HEADERS[package]) for folder in spec.submodule_search_locations] if spec else []
+    return next((header.parent for header in headers if header.exists()), None)
+
+
+def missing():
+    """What this machine lacks for the simulation, or None."""
+    import torch
+
+    if sys.platform != "linux":
+        return "Linux"
+    if not (torch.version.cuda or "").startswith("13."):
+        return f"a CUDA 13 build of torch, which {torch.__version__} is not"
+    if not all(map(include_folder, HEADERS)):
+        return "the CUDA headers that torch's wheel installs"
+    if not shutil.which("g++"):
+        return "g++"
+    return None
+
+
+def build():
+    """The library's path. It is compiled once for each state of its sources."""
+    digest = hashlib.sha256(f"{FLAGS} {importlib.metadata.version('torch')}".encode())
+    sources = sorted(HERE.glob("*.cpp"))
+    for path in [*sources, *sorted(HERE.glob("*.h"))]:
+        digest.update(path.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    library = cache / "simgpu" / digest.hexdigest()[:16] / NAME
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        draft = library.with_name(f"draft-{os.getpid()}")  # parallel workers may build at once
+        includes = [f"-isystem{include_folder(package)}" for package in HEADERS]
+        subprocess.run(["g++", *FLAGS, *includes, "-o", draft, *sources], check=True)
+        draft.replace(library)
+    return library
+
+
+def environment():
+    """This process's environment, for a child that is to see the simulated GPU."""
+    library = build()
+    return {**os.environ, "LD_PRELOAD": str(library), "TRITON_LIBCUDA_PATH": str(library.parent)}
+
+
+def is_loaded():
+    """Whether this process runs on the simulated GPU."""
+    return Path(os.environ.get("LD_PRELOAD", "")).parent.parent.name == "simgpu"
