@@ -65,6 +65,12 @@ def add_work(table: WorkTable, phase: str, row: str, work: Work) -> None:
     rows[row].add(work)
 
 
+def add_table(table: WorkTable, other: WorkTable) -> None:
+    for phase, rows in other.items():
+        for row, work in rows.items():
+            add_work(table, phase, row, work)
+
+
 class Copies(Struct, omit_defaults=True):
     """Device copies of one direction, or memsets."""
 
@@ -119,10 +125,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         for name in ("phase_wall_ns", "layer_calls", "range_calls", "uncounted_ns"):
             _merge(getattr(self, name), getattr(other, name), int.__add__)
         for name in ("layers", "ranges", "operators", "kernels"):
-            table = getattr(self, name)
-            for phase, rows in getattr(other, name).items():
-                for row, work in rows.items():
-                    add_work(table, phase, row, work)
+            add_table(getattr(self, name), getattr(other, name))
         self.compiled = list(dict.fromkeys(self.compiled + other.compiled))
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.peak_bytes, other.peak_bytes, max)

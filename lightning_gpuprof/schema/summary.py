@@ -8,11 +8,11 @@ from msgspec import Struct
 
 
 class Cost(Struct, gc=False):
-    flops: int | None
-    time_s: float | None
-    flops_per_s: float | None
-    counted_time_s: float | None
-    kernels: int | None
+    flops: int | None = None
+    time_s: float | None = None
+    flops_per_s: float | None = None
+    counted_time_s: float | None = None
+    kernels: int | None = None
     complete: bool = True  # False: some work has no formula, so `flops` and its rates are lower bounds
     peak_share: float | None = None
     moved_bytes: int | None = None
@@ -28,6 +28,8 @@ class PhaseCost(Cost, gc=False):
 
 
 class LayerRow(Struct, gc=False):
+    """A module's own figures, without its children's. `layer_sizes` lists its costs and sizes."""
+
     name: str
     type: str | None
     calls: int

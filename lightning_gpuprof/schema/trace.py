@@ -76,5 +76,5 @@ class Trace(Struct):
     marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts
     allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION
     tf32: frozenset[str] | None = None  # of "matmul" and "convolution", those allowed TF32; None if unknown
-    # (thread, sequence number) of a product's node -> (its gradients of weights, all its gradients)
+    # (thread, sequence number) of a matmul's node -> (its gradients of weights, all its gradients)
     weight_gradients: dict[tuple[Hashable, int], tuple[int, int]] = field(default_factory=dict)

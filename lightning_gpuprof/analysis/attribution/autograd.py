@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from lightning_gpuprof.schema.trace import Kind, Span
 
 _T = TypeVar("_T")
@@ -49,7 +51,11 @@ class Outline(NamedTuple):
 
 
 def outline(spans: list[Span]) -> Outline:
-    """Find the nodes and the forward operators, and move each node's numbers from its inner event to its span."""
+    """Find the nodes and the forward operators in a sorted list of the caller's own.
+
+    A node's numbers are reliable only on the event inside it. In the list, both spans are replaced, so that the node
+    has the numbers and only forward operators keep theirs.
+    """
     found = Outline([], [])
     node_kind, operator_kind = Kind.NODE, Kind.OPERATOR
     node = None
@@ -59,10 +65,10 @@ def outline(spans: list[Span]) -> Outline:
             found.nodes.append(index)
         elif span.number >= 0 and span.kind is operator_kind:
             if node is not None and span.name == node.name:
-                node.number, node.forward_thread = span.number, span.forward_thread
-                span.number = -1
+                spans[found.nodes[-1]] = replace(node, number=span.number, forward_thread=span.forward_thread)
+                spans[index] = replace(span, number=-1)
             elif span.forward_thread:
-                span.number = -1
+                spans[index] = replace(span, number=-1)
             else:
                 found.differentiable.append(index)
     return found

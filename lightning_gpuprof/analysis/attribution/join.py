@@ -3,21 +3,25 @@
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.schema.records import Step, Work, WorkTable, add_work
+from lightning_gpuprof.schema.records import Step, Work, WorkTable, add_table, add_work
 
 _NOTHING = Work()
 
 
 def joined(frame: Step, *, counts: Step, times: Step) -> Step:
     """`frame` with the FLOPs of `counts` and the device times of `times`, matched by phase and row."""
+    if counts is times:
+        operators, uncounted_ns = times.operators, times.uncounted_ns
+    else:  # ranges around layers do not tell which operator a kernel belongs to
+        operators = {} if times.timed else _joined_table(counts.operators, {})
+        uncounted_ns = dict.fromkeys(counts.uncounted_ns, 0)
     return structs.replace(
         frame,
         timed=times.timed,
         layers=_joined_table(counts.layers, times.layers),
         ranges=_joined_table(counts.ranges, times.ranges),
-        # Ranges around layers do not tell which operator a kernel belongs to.
-        operators=times.operators if counts is times else {} if times.timed else _joined_table(counts.operators, {}),
-        uncounted_ns=times.uncounted_ns if counts is times else dict.fromkeys(counts.uncounted_ns, 0),
+        operators=operators,
+        uncounted_ns=uncounted_ns,
         compiled=counts.compiled,
         kernels=times.kernels,
         lost_kernels=times.lost_kernels,
@@ -44,9 +48,17 @@ def _joined_table(counts: WorkTable, times: WorkTable) -> WorkTable:
 
 def with_unknown_flops(step: Step) -> Step:
     """For a step in which nobody saw the operators: its passes have unknown FLOPs, not none."""
+    return structs.replace(
+        step,
+        layers=_with_unknown_rows(step.layers, [*step.layer_calls, OUTSIDE]),
+        ranges=_with_unknown_rows(step.ranges, list(step.range_calls)),
+    )
+
+
+def _with_unknown_rows(known: WorkTable, rows: list[str]) -> WorkTable:
+    table: WorkTable = {}
+    add_table(table, known)
     for phase in ("forward", "backward"):
-        for row in (*step.layer_calls, OUTSIDE):
-            add_work(step.layers, phase, row, Work(unknown=1))
-        for name in step.range_calls:
-            add_work(step.ranges, phase, name, Work(unknown=1))
-    return step
+        for row in rows:
+            add_work(table, phase, row, Work(unknown=1))
+    return table

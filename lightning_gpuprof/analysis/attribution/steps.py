@@ -1,108 +1,97 @@
-"""From a trace to reduced steps."""
+"""From a trace to the record of each step."""
 
-from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.structure import Layout, lay_out
-from lightning_gpuprof.analysis.attribution.sweep import Attribution, is_collective
-from lightning_gpuprof.schema.records import Copies, Note, Step, Work, add_work
-from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.attribution import timelines
+from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
+from lightning_gpuprof.analysis.attribution.places import Place, Places
+from lightning_gpuprof.analysis.attribution.structure import lay_out
+from lightning_gpuprof.analysis.attribution.sweep import attribute
+from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.records import Note, Step, WorkTable, add_work
+from lightning_gpuprof.schema.trace import Trace
 
 _KERNEL_NAME_LENGTH = 200
 
 
+class _Tables(NamedTuple):
+    layers: WorkTable
+    operators: WorkTable
+    ranges: WorkTable
+
+
 def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Note]]:
-    """Reduce each step of a trace, timed by its kernels or, with `host_time`, by its operators on the host."""
+    """Reduce each step of a trace, timed by its kernels or, with `host_time`, by its operators on the host.
+
+    The trace is left as it is.
+    """
     layout = lay_out(trace)
     if not layout.steps:
         return [], layout.notes
-    steps = [Step(span.number, timed=host_time, wall_ns=span.end - span.start or None) for span in layout.steps]
-    found = Attribution(trace, layout, steps, host_time)
-    if not any(step.timed for step in steps):  # with no launch record at all, unattributed time is all there is
-        for step in steps:
-            step.timed = bool(step.kernels) and not any(found.launched)
+    places = Places()
+    tallies = attribute(trace, layout, places, host_time=host_time)
     if host_time:
-        _add_host_communication(found, layout, steps)
+        _book_host_communication(tallies, places)
+        step_timelines = [timelines.host_timeline(tally) for tally in tallies]
     else:
-        for step, activities in zip(steps, found.activities, strict=True):
-            _add_device_timeline(step, activities)
-        _add_elapsed(steps, layout.steps, found.activities)
-    for place in found.places.values():
-        for (index, operator), work in place.cells.items():
-            step = steps[index]
-            add_work(step.layers, place.phase, place.row, work)
-            add_work(step.operators, place.phase, operator, work)
-            for name in place.ranges:
-                add_work(step.ranges, place.phase, name, work)
-    _add_walls(trace.threads.get(layout.main, []), layout, steps)
-    if trace.allocated_at_start is not None:
-        allocated = trace.allocated_at_start
-        for _, size, index, phase in sorted(found.allocations):
-            peaks = steps[index].peak_bytes
-            peaks[phase] = max(peaks.get(phase, 0), allocated, allocated + size)
-            allocated += size
+        step_timelines = list(timelines.device_timelines(tallies))
+    walls, peaks = timelines.phase_walls(layout), timelines.phase_peaks(tallies, trace.allocated_at_start)
+    has_launches = any(tally.launched for tally in tallies)
+    order = {place: position for position, place in enumerate(places.values())}
+    steps = []
+    for tally, timeline, wall_ns, peak_bytes in zip(tallies, step_timelines, walls, peaks, strict=True):
+        tables = _tables(tally, order)
+        # With no launch record at all, unattributed time is all there is.
+        has_kernels = tally.has_kernels if has_launches else bool(tally.kernels)
+        steps.append(
+            Step(
+                step=tally.span.number,
+                timed=host_time or has_kernels,
+                updates=tally.updates,
+                lost_kernels=tally.lost_kernels,
+                wall_ns=tally.span.end - tally.span.start or None,
+                elapsed_ns=timeline.elapsed_ns,
+                phase_wall_ns=wall_ns,
+                layers=tables.layers,
+                layer_calls=tally.layer_calls,
+                ranges=tables.ranges,
+                range_calls=tally.range_calls,
+                operators=tables.operators,
+                kernels=_with_short_names(tally.kernels),
+                uncounted_ns=tally.uncounted_ns,
+                compiled=list(tally.compiled),
+                copies=timeline.copies,
+                busy_ns=timeline.busy_ns,
+                exposed_communication_ns=timeline.exposed_communication_ns,
+                peak_bytes=peak_bytes,
+            )
+        )
     if not trace.marked:  # torch.profiler opens one more step as it stops
-        steps = [step for step, launched in zip(steps, found.launched, strict=True) if step.layers or launched] or steps
+        steps = [step for step, tally in zip(steps, tallies, strict=True) if step.layers or tally.launched] or steps
     return steps, layout.notes
 
 
-def _add_device_timeline(step: Step, activities: list[Activity]) -> None:
-    kernels = [activity for activity in activities if activity.copy is None]
-    step.busy_ns = intervals.length(intervals.union(activities))
-    compute = intervals.union(kernel for kernel in kernels if not is_collective(kernel.name))
-    collectives = intervals.union(kernel for kernel in kernels if is_collective(kernel.name))
-    step.exposed_communication_ns = intervals.length(collectives) - intervals.overlap(collectives, compute)
-    for direction in sorted({activity.copy for activity in activities if activity.copy}):
-        copies = [activity for activity in activities if activity.copy == direction]
-        step.copies[direction] = Copies(
-            count=len(copies),
-            time_ns=sum(copy.end - copy.start for copy in copies),
-            bytes=sum(copy.bytes for copy in copies),
-            pageable=sum(copy.pageable for copy in copies),
-            overlapped_ns=intervals.overlap(intervals.union(copies), compute),
-        )
-    named, step.kernels = step.kernels, {}
-    for phase, works in named.items():
+def _book_host_communication(tallies: list[StepTally], places: Places) -> None:
+    for tally in tallies:
+        if tally.collectives:
+            tally.cell(places["communication", None, ()], COLLECTIVES).time_ns += timelines.host_communication_ns(tally)
+
+
+def _tables(tally: StepTally, order: dict[Place, int]) -> _Tables:
+    """The same work three times over, with the rows in the order in which the trace first came to them."""
+    tables = _Tables({}, {}, {})
+    for place in sorted(tally.cells, key=order.__getitem__):
+        for operator, work in tally.cells[place].items():
+            add_work(tables.layers, place.phase, place.row, work)
+            add_work(tables.operators, place.phase, operator, work)
+            for name in place.ranges:
+                add_work(tables.ranges, place.phase, name, work)
+    return tables
+
+
+def _with_short_names(kernels: WorkTable) -> WorkTable:
+    table: WorkTable = {}
+    for phase, works in kernels.items():
         for name, work in works.items():
-            add_work(step.kernels, phase, name[:_KERNEL_NAME_LENGTH], work)
-
-
-def _add_elapsed(steps: list[Step], spans: list[Span], activities: list[list[Activity]]) -> None:
-    """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
-    done = spans[0].start
-    for step, span, own in zip(steps, spans, activities, strict=True):
-        start, done = max(span.start, done), max([done, span.end, *(activity.end for activity in own)])
-        if step.wall_ns and own:
-            step.elapsed_ns = done - start or None
-
-
-def _add_host_communication(found: Attribution, layout: Layout, steps: list[Step]) -> None:
-    """A collective shows as a call, a worker thread's range and a wait, so its time is their union."""
-    collectives: list[list[Span]] = [[] for _ in steps]
-    computing: list[list[Span]] = [[] for _ in steps]
-    for spans, by_step in ((found.collectives, collectives), (found.computing, computing)):
-        for span in spans if found.collectives else ():
-            by_step[layout.step_at(span.start)].append(span)
-    for index, step in enumerate(steps):
-        busy = intervals.union(collectives[index])
-        waits = intervals.union(span for span in collectives[index] if "wait" in span.name)
-        compute = intervals.union(computing[index])
-        hidden = intervals.overlap(busy, compute) - intervals.overlap(waits, compute)
-        step.exposed_communication_ns = intervals.length(busy) - hidden
-        if busy:
-            found.places["communication", None, ()].cell(index, "(collectives)").add(
-                Work(time_ns=intervals.length(busy))
-            )
-
-
-def _add_walls(spans: list[Span], layout: Layout, steps: list[Step]) -> None:
-    """Host time in each phase of the main thread, without nested phases and without our own work."""
-    stack: list[Span] = []
-    for span in spans:
-        if span.kind is not Kind.PHASE and span.kind is not Kind.OVERHEAD:
-            continue
-        while stack and stack[-1].end < span.end:
-            stack.pop()
-        walls = steps[layout.step_at(span.start)].phase_wall_ns
-        for owner, sign in ((span, 1), *((outer, -1) for outer in stack[-1:])):
-            name = "overhead" if owner.kind is Kind.OVERHEAD else owner.name
-            walls[name] = walls.get(name, 0) + sign * (span.end - span.start)
-        stack.append(span)
+            add_work(table, phase, name[:_KERNEL_NAME_LENGTH], work)
+    return table

@@ -11,9 +11,18 @@ def slowest(ranks: list[RankTotal]) -> RankTotal | None:
 
 
 def job_of(ranks: list[RankTotal], world_size: int, rates: bool = True) -> Job:
+    """All ranks' FLOPs over the slowest one's time. `rates` is False where the times say nothing of the work."""
     known = [rank.flops for rank in ranks if rank.flops is not None]
     flops = sum(known) if len(known) == len(ranks) else None
     last = slowest(ranks)
-    comparable = rates and len({rank.steps for rank in ranks}) == 1  # a rate is of the same steps
-    rate = flops / (last.time_ns / 1e9) if flops is not None and last and last.time_ns and comparable else None
-    return Job(max(world_size, len(ranks)), [rank.rank for rank in ranks], flops, rate, last.rank if last else None)
+    same_steps = len({rank.steps for rank in ranks}) == 1
+    rate = None
+    if rates and same_steps and flops is not None and last is not None and last.time_ns:
+        rate = flops / (last.time_ns / 1e9)
+    return Job(
+        world_size=max(world_size, len(ranks)),
+        ranks=[rank.rank for rank in ranks],
+        flops=flops,
+        flops_per_s=rate,
+        slowest_rank=last.rank if last else None,
+    )

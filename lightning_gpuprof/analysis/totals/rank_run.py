@@ -2,13 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import NamedTuple, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Note, Progress, Record, Step, Work, total
+from lightning_gpuprof.schema.timers import Measures, measures_of
+
+_V = TypeVar("_V")
 
 
 class StepTimes(NamedTuple):
@@ -21,6 +26,8 @@ class StepTimes(NamedTuple):
 
 
 class RankTotal(Struct):
+    """What the job figures need of each rank."""
+
     rank: int
     steps: int
     flops: int | None
@@ -73,7 +80,7 @@ class Run:
     def add(self, record: Record) -> None:
         if isinstance(record, Step):
             if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
-                _give_to_root(record)
+                record = _given_to_root(record)
             (self.timed if record.timed else self.untimed).add(record)
         elif isinstance(record, Model):
             layers = self.model.layers
@@ -91,6 +98,20 @@ class Run:
         """The steps to report: those with both FLOPs and time, so that every rate is of the same steps."""
         return self.timed if self.timed.steps else self.untimed
 
+    @property
+    def measures(self) -> Measures:
+        return measures_of(self.header.timer)
+
+    @property
+    def gives_rates(self) -> bool:
+        """Whether the times are those of the work. On a GPU, the host's time is only that of launching it."""
+        return bool(self.timed.steps) and not (self.header.gpu and self.measures.on_host)
+
+    @property
+    def steps_per_update(self) -> float:
+        """As configured, or else as seen in the unprofiled steps."""
+        return self.progress.steps_per_update or fmean([cycle.steps for cycle in self.cycles] or [1])
+
     def phase(self, name: str) -> Work:
         return total(self.tally.sum.layers.get(name, {}).values())
 
@@ -98,13 +119,22 @@ class Run:
         return RankTotal.of(self.header.rank, self.tally.sum, len(self.tally.steps), bool(self.timed.steps))
 
 
-def _give_to_root(step: Step) -> None:
+def _given_to_root(step: Step) -> Step:
     """A compiled LightningModule has its whole ``training_step`` in one region, and no module is called outside it."""
-    step.compiled, step.layer_calls = [""], {"": 1}
-    tables: list[dict[str, Any]] = [*step.layers.values(), step.saved_bytes or {}]
-    for rows in tables:
-        if OUTSIDE in rows:
-            rows[""] = rows.pop(OUTSIDE)
+    return structs.replace(
+        step,
+        compiled=[""],
+        layer_calls={"": 1},
+        layers={phase: _outside_as_root(rows) for phase, rows in step.layers.items()},
+        saved_bytes=step.saved_bytes and _outside_as_root(step.saved_bytes),
+    )
+
+
+def _outside_as_root(rows: dict[str, _V]) -> dict[str, _V]:
+    renamed = dict(rows)
+    if OUTSIDE in renamed:
+        renamed[""] = renamed.pop(OUTSIDE)
+    return renamed
 
 
 def known_flops(work: Work) -> int | None:
@@ -140,14 +170,13 @@ def _larger(old: Layer | None, new: Layer) -> Layer:
     """Bytes are those of the largest step: gradients and optimizer state appear only as training goes on."""
     if old is None:
         return new
-    return Layer(
-        new.type,
-        max(old.params, new.params),
-        max(old.trainable_params, new.trainable_params),
-        max(old.param_bytes, new.param_bytes),
-        max(old.grad_bytes, new.grad_bytes),
-        max(old.optimizer_bytes, new.optimizer_bytes),
-        old.trainable | new.trainable,
-        old.updates_statistics or new.updates_statistics,
-        new.buffer_bytes,
+    sizes = {}
+    for key in ("params", *(size.key for size in LAYER_SIZES if size.of_module)):
+        known = [size for size in (getattr(old, key), getattr(new, key)) if size is not None]
+        sizes[key] = max(known, default=None)
+    return structs.replace(
+        new,
+        **sizes,
+        trainable=old.trainable | new.trainable,
+        updates_statistics=old.updates_statistics or new.updates_statistics,
     )

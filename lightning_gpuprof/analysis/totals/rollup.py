@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS, LAYER_SIZES
 from lightning_gpuprof.schema.summary import Cost, LayerRow
 
-_ADDING = attrgetter("flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
+_ADDITIVE = ("flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
+_additive_fields = attrgetter(*_ADDITIVE)
 
 
 def per_step(total: float | None, steps: int) -> float | None:
@@ -18,33 +20,34 @@ def per_step(total: float | None, steps: int) -> float | None:
 
 def add_costs(costs: Sequence[Cost]) -> Cost:
     if len(costs) < 2:
-        return costs[0] if costs else Cost(None, None, None, None, None)
-    complete = all(cost.complete for cost in costs)
-    flops, time_s, counted_time_s, kernels, moved_bytes, net_bytes = map(_sum, zip(*map(_ADDING, costs), strict=True))
-    if not flops and not complete:
-        flops = None
+        return costs[0] if costs else Cost()
+    columns = zip(*map(_additive_fields, costs), strict=True)
+    summed = Cost(**dict(zip(_ADDITIVE, map(_sum, columns), strict=True)))
+    summed.complete = all(cost.complete for cost in costs)
+    if not summed.flops and not summed.complete:
+        summed.flops = None
     working = [cost for cost in costs if cost.flops]
-    rated = time_s and flops is not None and all(cost.flops_per_s is not None for cost in working if cost.time_s)
-    shared = rated and working and all(cost.peak_share is not None for cost in working)
-    return Cost(
-        flops,
-        time_s,
-        flops / time_s if rated and flops is not None and time_s else None,
-        counted_time_s,
-        kernels,
-        complete,
-        sum((cost.peak_share or 0) * (cost.time_s or 0) for cost in working) / time_s if shared and time_s else None,
-        moved_bytes if all(cost.moved_bytes for cost in working) else None,
-        net_bytes,
-    )
+    if not all(cost.moved_bytes for cost in working):
+        summed.moved_bytes = None
+    parts_have_rates = all(cost.flops_per_s is not None for cost in working if cost.time_s)
+    if summed.time_s and summed.flops is not None and parts_have_rates:
+        summed.flops_per_s = summed.flops / summed.time_s
+        summed.peak_share = _peak_share(working, summed.time_s)
+    return summed
 
 
-def add_rows(name: str, kind: str | None, calls: int, rows: Sequence[LayerRow]) -> LayerRow:
-    costs = (
-        add_costs([getattr(row, field) for row in rows]) for field in ("forward", "backward", "recompute", "other")
-    )
-    sizes = ("saved_bytes", "trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
-    return LayerRow(name, kind, calls, *costs, *(_sum(getattr(row, field) for row in rows) for field in sizes))  # type: ignore[arg-type,misc]
+def _peak_share(working: Sequence[Cost], time_s: float) -> float | None:
+    """The time that the parts would take at their peaks, over the time that all took."""
+    if not working or any(cost.peak_share is None for cost in working):
+        return None
+    return sum((cost.peak_share or 0) * (cost.time_s or 0) for cost in working) / time_s
+
+
+def add_rows(name: str, module_type: str | None, calls: int, rows: Sequence[LayerRow]) -> LayerRow:
+    figures: dict[str, Any] = {phase: add_costs([getattr(row, phase) for row in rows]) for phase in LAYER_COSTS}
+    for size in LAYER_SIZES:
+        figures[size.key] = _sum(getattr(row, size.key) for row in rows)
+    return LayerRow(name=name, type=module_type, calls=calls, **figures)
 
 
 def depth_of(row: LayerRow) -> int:

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from lightning_gpuprof.analysis.attribution.sweep import INDUCTOR
+from lightning_gpuprof.analysis.attribution.operators import INDUCTOR
 from lightning_gpuprof.schema.trace import Activity, Kind
 
 _OURS = "[gpuprof] "

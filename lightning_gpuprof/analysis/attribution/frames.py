@@ -1,0 +1,64 @@
+"""What is open at one moment on one thread."""
+
+from dataclasses import dataclass, field
+from math import inf
+
+from lightning_gpuprof.analysis.attribution.matmuls import Matmul
+from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.trace import Span
+
+NO_OPERATOR = "(kernels outside operators)"
+
+
+@dataclass(slots=True, eq=False)
+class Opaque:
+    """One call of an operator that may hide matmuls, such as a custom operator with no formula."""
+
+    name: str
+    place: Place
+    step: StepTally
+    has_matmuls: bool = False  # that the trace shows
+    time_ns: int = 0
+    own_ns: int = 0  # in kernels that it launched itself, not through torch's operators
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """An autograd node that is being evaluated."""
+
+    name: str
+    place: Place
+    recompute_place: Place  # of the forward work that it does again; else the same as `place`
+    recompute_until: float = -inf
+    last_recomputed: Matmul | None = None  # while no other operator has followed it
+    matmuls: list[Matmul] = field(default_factory=list)  # of its backward work
+    gradients: tuple[int, int] | None = None  # see `Trace.weight_gradients`
+
+
+class Frame:
+    """An open span, with what it hands down to the spans inside it."""
+
+    __slots__ = ("end", "in_aten", "inner_ns", "matmul", "node", "opaque", "operator", "place", "span", "step", "timed")
+
+    def __init__(self, span: Span, place: Place, step: StepTally, outer: "Frame | None") -> None:
+        self.span, self.end, self.place, self.step = span, span.end, place, step
+        self.inner_ns = 0  # in the spans directly inside it
+        self.timed = False  # whether its own time is an operator's
+        self.in_aten: bool = outer.in_aten if outer else False  # inside an operator whose work we know
+        self.operator: str = outer.operator if outer else NO_OPERATOR  # the row of the operator table
+        self.matmul: Matmul | None = outer.matmul if outer else None
+        self.opaque: Opaque | None = outer.opaque if outer else None
+        self.node: Node | None = outer.node if outer else None
+
+    def charge(self, place: Place, step: StepTally, time_ns: int, kernels: int = 0) -> None:
+        """Book time to the operator that is open."""
+        if self.matmul is not None:
+            work = self.matmul.work
+            work.counted_ns += time_ns
+        else:
+            work = step.cell(place, self.operator)
+            if self.opaque is not None:
+                self.opaque.time_ns += time_ns
+        work.time_ns += time_ns
+        work.kernels += kernels

@@ -1,0 +1,93 @@
+"""The device's work: each kernel and copy belongs to the place from which the host launched it."""
+
+from lightning_gpuprof.analysis.attribution.frames import Frame
+from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, is_tf32
+from lightning_gpuprof.analysis.attribution.places import Place, Places
+from lightning_gpuprof.analysis.attribution.structure import Layout
+from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.records import Work
+from lightning_gpuprof.schema.trace import Activity, Span
+
+COLLECTIVES = "(collectives)"
+
+
+class Launches:
+    """Matches launches with device activities by their correlation ids, and books the kernels."""
+
+    def __init__(self, activities: list[Activity], layout: Layout, places: Places) -> None:
+        self._layout, self._places = layout, places
+        self._waiting: dict[int, list[Activity]] = {}  # for their launch
+        for activity in activities:
+            self._waiting.setdefault(activity.correlation, []).append(activity)
+        self._recorded = set(self._waiting)
+
+    def discard(self, launch: Span) -> None:
+        """Forget the work of a launch that is outside every step."""
+        self._waiting.pop(launch.number, None)
+
+    def book(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
+        """`frame` is the innermost span around the launch."""
+        if launch.number not in self._waiting and "Launch" not in launch.name:
+            return  # a call that queues nothing
+        step.launched = True
+        # A compiler launches kernels into CUDA graphs, where they do not run.
+        if launch.number not in self._recorded and "LaunchKernel" in launch.name and place.mark != "overhead":
+            step.lost_kernels += 1
+        if frame.matmul is not None:
+            frame.matmul.ran = True
+        for activity in self._waiting.pop(launch.number, ()):
+            step.activities.append(activity)
+            if activity.copy is not None:
+                continue
+            step.has_kernels = True
+            if is_collective(activity.name):
+                self._book_collective(activity, place, step)
+            else:
+                _list_kernel(activity, place.phase, step)
+                self._charge(activity, launch, frame, place, step)
+
+    def _charge(self, kernel: Activity, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
+        duration = kernel.end - kernel.start
+        frame.charge(place, step, duration, kernels=1)
+        if frame.matmul is not None:
+            frame.matmul.tf32 |= is_tf32(kernel.name)
+        elif not self._layout.has_operators:
+            step.cell(place, frame.operator).unknown += 1
+        elif frame.in_aten:
+            return
+        elif frame.opaque is not None:
+            frame.opaque.own_ns += duration
+        else:
+            listed_as = "(CUDA graph)" if "Graph" in launch.name else frame.operator
+            step.add_uncounted(place, frame.operator, duration, listed_as)
+
+    def _book_collective(self, kernel: Activity, place: Place, step: StepTally) -> None:
+        _list_kernel(kernel, "communication", step)
+        work = step.cell(self._places["communication", None, place.ranges], COLLECTIVES)
+        work.time_ns += kernel.end - kernel.start
+        work.kernels += 1
+
+    def book_unlaunched(self, steps: list[StepTally]) -> None:
+        """Work whose launch the trace lacks goes to the step in which it ran, and to no layer."""
+        nowhere = self._places["unattributed", None, ()]
+        for activities in self._waiting.values():
+            for activity in activities:
+                step = steps[self._layout.step_at(activity.start)]
+                step.activities.append(activity)
+                if activity.copy is not None:
+                    continue
+                if is_collective(activity.name):
+                    self._book_collective(activity, nowhere, step)
+                else:
+                    _list_kernel(activity, nowhere.phase, step)
+                    work = Work(time_ns=activity.end - activity.start, kernels=1, unknown=1)
+                    step.cell(nowhere, "(no launch record)").add(work)
+
+
+def _list_kernel(kernel: Activity, phase: str, step: StepTally) -> None:
+    kernels = step.kernels.setdefault(phase, {})
+    work = kernels.get(kernel.name)
+    if work is None:
+        work = kernels[kernel.name] = Work()
+    work.time_ns += kernel.end - kernel.start
+    work.kernels += 1

@@ -1,0 +1,61 @@
+"""The autograd nodes of a trace: each works for the layer whose forward created it."""
+
+from bisect import bisect_right
+from collections.abc import Hashable
+
+from lightning_gpuprof.analysis.attribution.autograd import Creators, Recomputation, forward_threads, recomputation
+from lightning_gpuprof.analysis.attribution.frames import Frame, Node
+from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, Place, Places
+from lightning_gpuprof.analysis.attribution.structure import Layout
+from lightning_gpuprof.schema.trace import Trace
+
+
+class Nodes:
+    """Learns from forward where each node was created, and places the node there when backward evaluates it."""
+
+    def __init__(self, trace: Trace, layout: Layout, places: Places) -> None:
+        self.creators: dict[Hashable, Creators[Place]] = {thread: Creators() for thread in layout.threads}
+        self.callers: dict[str, str | None] = {}  # the layer that last called each layer in forward
+        self._layout, self._places = layout, places
+        self._forward_threads = forward_threads(layout.threads, layout.outlines)
+        self._weight_gradients = trace.weight_gradients
+
+    def open(self, frame: Frame, thread: Hashable, index: int) -> None:
+        """`index` is the position of the node's span among those of its thread."""
+        span = frame.span
+        forward_thread = self._forward_threads.get(span.forward_thread)
+        creator = None if forward_thread is None else self.creators[forward_thread].find(span.number)
+        layer, ranges = (creator.layer, creator.ranges) if creator else (None, ())
+        if span.name.endswith("AccumulateGrad"):
+            layer, ranges = ACCUMULATION, ()
+        if frame.place.ranges:
+            ranges = tuple(dict.fromkeys(ranges + frame.place.ranges))
+        frame.place = place = self._places["backward", layer, ranges]
+        frame.operator, frame.in_aten, frame.matmul = span.name, False, None
+        frame.node = node = Node(span.name, place, recompute_place=place)
+        node.gradients = self._weight_gradients.get((forward_thread, span.number))
+        if recomputed := self._recomputation(thread, index):
+            # The node is the checkpointed function's last; the function itself ran where its layers were called.
+            owner = layer if recomputed.first_layer is None else self.callers.get(recomputed.first_layer)
+            node.recompute_until = recomputed.until
+            node.recompute_place = self._places["recompute", owner, ranges]
+
+    def _recomputation(self, thread: Hashable, index: int) -> Recomputation | None:
+        spans, differentiable = self._layout.threads[thread], self._layout.outlines[thread].differentiable
+        following = bisect_right(differentiable, index)
+        has_gradients_on = following < len(differentiable) and spans[differentiable[following]].end <= spans[index].end
+        return recomputation(spans, index) if has_gradients_on else None
+
+    def close(self, node: Node) -> None:
+        # Checkpointing stops early by raising while the last operator saves its inputs: that one never runs.
+        if node.last_recomputed is not None:
+            node.last_recomputed.skippable = True
+        if node.gradients is None:
+            return
+        of_weights, gradients = node.gradients
+        if gradients != len(node.matmuls):
+            return
+        for matmul in node.matmuls:
+            if matmul.count is not None:
+                matmul.work.weight_grad_flops = matmul.count.flops * of_weights // gradients
+                matmul.work.input_grad_flops = matmul.count.flops - matmul.work.weight_grad_flops

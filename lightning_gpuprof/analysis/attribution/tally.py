@@ -1,0 +1,52 @@
+"""What the sweep collects about one step, before it becomes a record."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.schema.records import Work, WorkTable
+from lightning_gpuprof.schema.trace import Activity, Span
+
+
+class Allocation(NamedTuple):
+    time: int
+    size: int  # negative when freed
+    place: Place
+
+
+@dataclass(slots=True, eq=False)
+class StepTally:
+    """One step's work by place and operator, and the events that its timelines are made of."""
+
+    span: Span
+    cells: dict[Place, dict[str, Work]] = field(default_factory=dict)
+    updates: int = 0
+    layer_calls: dict[str, int] = field(default_factory=dict)
+    range_calls: dict[str, int] = field(default_factory=dict)
+    compiled: dict[str, None] = field(default_factory=dict)  # the rows that hold a compiled region, in order
+    uncounted_ns: dict[str, int] = field(default_factory=dict)
+    kernels: WorkTable = field(default_factory=dict)
+    activities: list[Activity] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    launched: bool = False  # the host queued device work
+    has_kernels: bool = False  # and the trace has a kernel of that work
+    lost_kernels: int = 0
+    # With host times only:
+    collectives: list[Span] = field(default_factory=list)
+    computing: list[Span] = field(default_factory=list)  # operators that waited for no collective
+
+    def cell(self, place: Place, operator: str) -> Work:
+        operators = self.cells.get(place)
+        if operators is None:
+            operators = self.cells[place] = {}
+        work = operators.get(operator)
+        if work is None:
+            work = operators[operator] = Work()
+        return work
+
+    def add_uncounted(self, place: Place, operator: str, time_ns: int, listed_as: str = "") -> None:
+        """Mark the place's FLOPs as a lower bound, and list the work that has no formula."""
+        if place.is_pass:
+            name = listed_as or operator
+            self.cell(place, operator).uncounted += 1
+            self.uncounted_ns[name] = self.uncounted_ns.get(name, 0) + time_ns

@@ -1,0 +1,105 @@
+"""Figures that depend on when things ran, not on where: busy time, overlap, wall time and peaks."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.attribution import intervals
+from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
+from lightning_gpuprof.analysis.attribution.structure import Layout
+from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.records import Copies
+from lightning_gpuprof.schema.trace import Activity, Kind, Span
+
+
+class Timeline(NamedTuple):
+    """One step's figures, as `records.Step` has them."""
+
+    exposed_communication_ns: int
+    copies: dict[str, Copies]
+    busy_ns: int | None = None
+    elapsed_ns: int | None = None
+
+
+def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
+    """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
+    done = steps[0].span.start
+    for step in steps:
+        span, activities = step.span, step.activities
+        start = max(span.start, done)
+        done = max([done, span.end, *(activity.end for activity in activities)])
+        has_length = bool(activities) and span.end > span.start and done > start
+        kernels = [activity for activity in activities if activity.copy is None]
+        compute = intervals.union(kernel for kernel in kernels if not is_collective(kernel.name))
+        collectives = intervals.union(kernel for kernel in kernels if is_collective(kernel.name))
+        yield Timeline(
+            exposed_communication_ns=intervals.length(collectives) - intervals.overlap(collectives, compute),
+            copies=_copies(activities, compute),
+            busy_ns=intervals.length(intervals.union(activities)),
+            elapsed_ns=done - start if has_length else None,
+        )
+
+
+def _copies(activities: list[Activity], compute: intervals.Intervals) -> dict[str, Copies]:
+    found = {}
+    for direction in sorted({activity.copy for activity in activities if activity.copy}):
+        copies = [activity for activity in activities if activity.copy == direction]
+        found[direction] = Copies(
+            count=len(copies),
+            time_ns=sum(copy.end - copy.start for copy in copies),
+            bytes=sum(copy.bytes for copy in copies),
+            pageable=len([copy for copy in copies if copy.pageable]),
+            overlapped_ns=intervals.overlap(intervals.union(copies), compute),
+        )
+    return found
+
+
+def host_communication_ns(step: StepTally) -> int:
+    """A collective shows as a call, a worker thread's range and a wait, so its time is their union."""
+    return intervals.length(intervals.union(step.collectives))
+
+
+def host_timeline(step: StepTally) -> Timeline:
+    if not step.collectives:
+        return Timeline(exposed_communication_ns=0, copies={})
+    collectives = intervals.union(step.collectives)
+    waits = intervals.union(span for span in step.collectives if "wait" in span.name)
+    compute = intervals.union(step.computing)
+    hidden = intervals.overlap(collectives, compute) - intervals.overlap(waits, compute)
+    return Timeline(exposed_communication_ns=intervals.length(collectives) - hidden, copies={})
+
+
+def phase_walls(layout: Layout) -> list[dict[str, int]]:
+    """For each step, the main thread's time in each phase, without nested phases and without our own work."""
+    steps: list[dict[str, int]] = [{} for _ in layout.steps]
+    stack: list[Span] = []
+    for span in layout.threads.get(layout.main, ()):
+        if span.kind is not Kind.PHASE and span.kind is not Kind.OVERHEAD:
+            continue
+        while stack and stack[-1].end < span.end:
+            stack.pop()
+        walls, duration = steps[layout.step_at(span.start)], span.end - span.start
+        own = _wall_name(span)
+        walls[own] = walls.get(own, 0) + duration
+        if stack:
+            outer = _wall_name(stack[-1])
+            walls[outer] = walls.get(outer, 0) - duration
+        stack.append(span)
+    return steps
+
+
+def _wall_name(span: Span) -> str:
+    return "overhead" if span.kind is Kind.OVERHEAD else span.name
+
+
+def phase_peaks(steps: Sequence[StepTally], allocated_at_start: int | None) -> list[dict[str, int]]:
+    """For each step, the most device memory that was allocated during each phase."""
+    if allocated_at_start is None:
+        return [{} for _ in steps]
+    allocated, found = allocated_at_start, []
+    for step in steps:
+        peaks: dict[str, int] = {}
+        for _, size, place in sorted(step.allocations, key=lambda allocation: (allocation.time, allocation.size)):
+            peaks[place.phase] = max(peaks.get(place.phase, 0), allocated, allocated + size)
+            allocated += size
+        found.append(peaks)
+    return found

@@ -1,0 +1,77 @@
+"""Each phase's cost, and its share of a typical step.
+
+Under gradient accumulation the recorded steps need not have updates as often as the run has. Per-step figures weight
+the steps with and without an update by how often each kind really occurs.
+"""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import structs
+
+from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.summary import PhaseCost
+
+_WITH_UPDATES = ("optimizer", "communication", "other")  # phases that accumulating steps skip, wholly or in part
+_PARTS_OF_OTHER = ("clip", "zero_grad")
+
+
+class _StepTimes(NamedTuple):
+    mean: float
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, times: list[float]) -> "_StepTimes":
+        return cls(fmean(times), min(times), max(times))
+
+
+def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
+    cost = meter.cost(run.phase(phase))
+    times = _time_per_step(run, phase) if meter.timed else None
+    return PhaseCost(
+        **structs.asdict(cost),
+        wall_s=_wall_s(run, phase),
+        time_per_step_s=times.mean if times else None,
+        time_range_s=(times.lowest, times.highest) if times else None,
+        flops_per_step=None if cost.flops is None else cost.flops / _steps_served(run, phase),
+        peak_bytes=run.tally.sum.peak_bytes.get(phase),
+    )
+
+
+def _steps_served(run: Run, phase: str) -> float:
+    """How many steps the phase's recorded work is for. An update serves its whole cycle."""
+    updating = [step for step in run.tally.steps if step.updated]
+    if phase == "optimizer" and updating and run.steps_per_update > 1:
+        return len(updating) * run.steps_per_update
+    return len(run.tally.steps)
+
+
+def _time_per_step(run: Run, phase: str) -> _StepTimes | None:
+    updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if step.updated]
+    accumulating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if not step.updated]
+    cycle = run.steps_per_update
+    if cycle <= 1 or phase not in _WITH_UPDATES:
+        return _StepTimes.of(updating + accumulating)
+    if phase == "optimizer":
+        if not updating:
+            return None
+        accumulating = accumulating or [0.0]
+    if not updating or not accumulating:
+        return _StepTimes.of(updating + accumulating)
+    pairs = zip(_StepTimes.of(updating), _StepTimes.of(accumulating), strict=True)
+    return _StepTimes(*(with_update / cycle + without * (1 - 1 / cycle) for with_update, without in pairs))
+
+
+def _wall_s(run: Run, phase: str) -> float | None:
+    """The host's time in a phase. That of "other" is what the marked phases leave of the step."""
+    walls, whole_ns = run.tally.sum.phase_wall_ns, run.tally.sum.wall_ns
+    if not run.measures.ran:
+        return None
+    if phase in walls:
+        return walls[phase] / 1e9
+    if phase == "other" and whole_ns is not None and {"forward", "backward"} <= walls.keys():
+        marked_ns = sum(time_ns for name, time_ns in walls.items() if name not in _PARTS_OF_OTHER)
+        return (whole_ns - marked_ns) / 1e9
+    return None

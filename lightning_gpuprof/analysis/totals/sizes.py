@@ -1,0 +1,35 @@
+"""The sizes of `schema.layer_sizes`, for each layer and for the whole model."""
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES, LayerSize
+from lightning_gpuprof.schema.summary import Memory
+
+
+def sizes_by_layer(run: Run) -> dict[str, dict[str, int | None] | None]:
+    """For each size, its value in each layer that has any; None for a size that the run did not measure."""
+    return {size.key: _by_layer(run, size) for size in LAYER_SIZES}
+
+
+def total_sizes(run: Run) -> dict[str, int | None]:
+    """A total is unknown as soon as one layer's part is."""
+    totals: dict[str, int | None] = {}
+    for key, by_layer in sizes_by_layer(run).items():
+        known = [size for size in (by_layer or {}).values() if size is not None]
+        totals[key] = sum(known) if by_layer is not None and len(known) == len(by_layer) else None
+    return totals
+
+
+def memory_of(run: Run) -> Memory:
+    totals = {key: size for key, size in total_sizes(run).items() if key in Memory.__struct_fields__}
+    return Memory(**totals, peak_bytes=max(run.tally.sum.peak_bytes.values(), default=None))
+
+
+def _by_layer(run: Run, size: LayerSize) -> dict[str, int | None] | None:
+    if not size.of_module:
+        of_step: dict[str, int | None] | None = getattr(run.tally.sum, size.key)
+        return of_step
+    estimate_without_optimizer = not run.measures.ran and not run.tally.sum.updates
+    if not run.model.measured or (size.key == "optimizer_bytes" and estimate_without_optimizer):
+        return None
+    by_layer = {name: getattr(layer, size.key) for name, layer in run.model.layers.items()}
+    return None if set(by_layer.values()) == {None} else by_layer

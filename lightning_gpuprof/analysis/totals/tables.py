@@ -1,0 +1,63 @@
+"""The rows of a summary's tables: layers, ranges, operators and kernels."""
+
+from itertools import chain
+from typing import Any
+
+from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
+from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
+from lightning_gpuprof.schema.records import PASSES, Work, WorkTable, total
+from lightning_gpuprof.schema.summary import Cost, LayerRow, NamedCost, RangeRow, Uncounted
+
+
+def layer_rows(run: Run, meter: Meter) -> list[LayerRow]:
+    """A row for each module, and then one for each kind of work outside modules."""
+    summed, modules = run.tally.sum, run.model.layers
+    works = {phase: summed.layers.get(phase, {}) for phase in LAYER_COSTS}
+    sizes = sizes_by_layer(run)
+    others = sorted({*chain(*works.values()), *(summed.saved_bytes or ())} - modules.keys())
+    rows = []
+    for name in (*modules, *others):
+        figures: dict[str, Any] = {phase: meter.cost(by_layer.get(name)) for phase, by_layer in works.items()}
+        for key, by_layer in sizes.items():
+            figures[key] = None if by_layer is None else by_layer.get(name, 0)
+        module_type = modules[name].type if name in modules else None
+        rows.append(LayerRow(name=name, type=module_type, calls=summed.layer_calls.get(name, 0), **figures))
+    return rows
+
+
+def range_rows(run: Run, meter: Meter) -> list[RangeRow]:
+    table = run.tally.sum.ranges
+    rows = []
+    for name, calls in run.tally.sum.range_calls.items():
+        passes = {phase: meter.cost(table.get(phase, {}).get(name)) for phase in PASSES}
+        rest = total(works[name] for phase, works in table.items() if phase not in PASSES and name in works)
+        rows.append(RangeRow(name=name, calls=calls, **passes, other=meter.cost(rest)))
+    return rows
+
+
+def operator_rows(run: Run, meter: Meter) -> list[NamedCost]:
+    entries = _longest_first(run.tally.sum.operators)
+    return [NamedCost(name, phase, meter.cost(work)) for name, phase, work in entries if work.time_ns or work.flops]
+
+
+def kernel_rows(run: Run) -> list[NamedCost]:
+    """FLOPs belong to operators, so a kernel has only its time."""
+    return [
+        NamedCost(name, phase, Cost(time_s=work.time_ns / 1e9, kernels=work.kernels))
+        for name, phase, work in _longest_first(run.tally.sum.kernels)
+    ]
+
+
+def uncounted_rows(run: Run, meter: Meter) -> list[Uncounted]:
+    longest_first = sorted(run.tally.sum.uncounted_ns.items(), key=lambda entry: -entry[1])
+    return [
+        Uncounted(name, meter.seconds(time_ns) if run.measures.operators or time_ns else None)
+        for name, time_ns in longest_first
+    ]
+
+
+def _longest_first(table: WorkTable) -> list[tuple[str, str, Work]]:
+    entries = [(name, phase, work) for phase, rows in table.items() for name, work in rows.items()]
+    return sorted(entries, key=lambda entry: (-entry[2].time_ns, -entry[2].flops))
