@@ -44,9 +44,14 @@ def read_kernels(path: Path) -> Iterator[Kernel]:
         end = loose + 1 + len(cells) - len(header)
         cells[loose:end] = ['","'.join(cells[loose:end])]
         named = dict(zip(header, cells, strict=True))
-        counters = {name: it for name, cell in named.items() if "__" in name and (it := _number(cell)) is not None}
-        ranges = (_ranges(named.get(column, "")) for column in (stack, spans))
-        yield Kernel(named["Kernel Name"], named["Process ID"], next(ranges), next(ranges), counters)
+        metrics = {name: _number(cell) for name, cell in named.items() if "__" in name}
+        yield Kernel(
+            name=named["Kernel Name"],
+            process=named["Process ID"],
+            stack=_ranges(named.get(stack, "")),
+            spans=_ranges(named.get(spans, "")),
+            counters={name: value for name, value in metrics.items() if value is not None},
+        )
 
 
 def _cells(row: str) -> list[str]:

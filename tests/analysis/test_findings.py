@@ -1,5 +1,7 @@
 """Each rule, where it fires and where it stays quiet. Times are made up or come from recorded traces."""
 
+import re
+
 import pytest
 import torch
 from msgspec import structs
@@ -10,7 +12,7 @@ from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Model, Progress, Step, Work
 from tests.support.cases import build, case_of, train_only
-from tests.support.reference import shared
+from tests.support.reference import shared, shared_json
 from tests.support.training import profile_step
 
 MS = 1_000_000
@@ -25,11 +27,11 @@ def advice_in(summary):
 def advice(*records, header=A100, unprofiled_ms=100):
     cycles = [Cycle(0, 1, unprofiled_ms * MS)] if unprofiled_ms else []
     run = Run.from_records([header, *cycles, *records])
-    return {it.id: it.message for it in summarize(run, [run.total()]).findings if it.level == "advice"}
+    return {one.id: one.message for one in summarize(run, [run.total()]).findings if one.level == "advice"}
 
 
-def work(ms, flops=10**9, dtype="bfloat16", kernels=50, products_ms=None):
-    counted_ms = ms if products_ms is None else products_ms
+def work(ms, flops=10**9, dtype="bfloat16", kernels=50, matmul_ms=None):
+    counted_ms = ms if matmul_ms is None else matmul_ms
     return Work(flops, ms * MS, counted_ms * MS if flops else 0, kernels, dtype_flops={dtype: flops} if flops else {})
 
 
@@ -114,16 +116,16 @@ def in_dtype(dtype, **fields):
     return step(forward={"net": work(95, dtype=dtype, **fields)})
 
 
-def test_fp32_products():
+def test_float32_matmuls():
     message = advice(in_dtype("float32"))["fp32-products"]
-    assert "100% of the FLOPs" in message and "312 in bfloat16" in message and "TF32" in message
+    assert "100% of the FLOPs" in message and "312 TFLOP/s in bfloat16" in message and "TF32" in message
     message = advice(in_dtype("float32"), header=structs.replace(A100, device="Tesla T4"))["fp32-products"]
     assert '"16-mixed"' in message and "TF32" not in message
 
 
 def test_no_advice_on_tensor_cores_without_evidence():
     assert advice(in_dtype("tf32")) == {}
-    assert advice(in_dtype("float32", products_ms=2)) == {}
+    assert advice(in_dtype("float32", matmul_ms=2)) == {}
     assert advice(in_dtype("float32"), header=CPU) == {}
     assert advice(in_dtype("float32"), header=structs.replace(A100, device="Unheard of", peak_tflops=100)) == {}
 
@@ -158,7 +160,7 @@ def stack(*trainable):
 
 
 def test_backward_depth_names_the_parameter_that_forces_it():
-    # Of five products, three are input gradients of layers 2 to 4; the frozen ones have two of them.
+    # Of five matmuls, three are input gradients of layers 2 to 4; the frozen ones have two of them.
     message = estimated(stack("1", "4"), torch.ones(2, 8))["backward-depth"]
     assert "the last 4 of 5 layers, down to the trainable 1.weight: frozen layers take 40%" in message
     assert (
@@ -210,13 +212,31 @@ def test_frozen_batchnorm(frozen, training, tracks, fires):
     assert not fires or found["frozen-batchnorm"].startswith("Frozen BatchNorm1d 0 is in training mode")
 
 
-@pytest.mark.parametrize(
-    ("trace", "expected"),
-    [
-        ("h100_mlp_adam_train", ["launch-bound", "fp32-products", "slow-layers"]),
-        ("mi300x_resnet18_ddp_checkpointed_train", ["communication-bound", "slow-layers"]),
-        ("mi300x_compiled_block_inference", []),
-    ],
-)
-def test_real_traces(trace, expected):
-    assert list(advice_in(load(shared(f"traces/{trace}.json.gz")).to_dict())) == expected
+def published(name):
+    """A real trace's advice, and the figures that other tools worked out for it."""
+    return advice_in(load(shared(f"traces/{name}")).to_dict()), shared_json("traces/expected.json")[name]
+
+
+def test_a_real_perceptron_is_launch_bound_in_float32():
+    found, figures = published("h100_mlp_adam_train.json.gz")
+    kernels, kernel_us = figures["kernel_count"], figures["kernel_time_us"]
+    assert f"the GPU works for {figures['gpu_busy_us'] / 1e3:.2f} ms" in found["launch-bound"]
+    assert f"{kernels} kernels that average {kernel_us / kernels:.2f} us" in found["launch-bound"]
+    assert found["fp32-products"].startswith("100% of the FLOPs run in float32")
+    assert figures["nccl"]["count"] == 0 and "communication-bound" not in found
+
+
+def test_a_real_job_is_communication_bound():
+    found, figures = published("mi300x_resnet18_ddp_checkpointed_train.json.gz")
+    # What no compute hides is the time in which any kernel ran, less that of the compute kernels.
+    collectives_us, compute_us = figures["nccl"]["time_us"], figures["kernel_time_us"] - figures["nccl"]["time_us"]
+    exposed_us = 3 * 1e3 * float(re.search(r"take ([\d.]+) ms", found["communication-bound"])[1])  # in three steps
+    assert exposed_us == pytest.approx(figures["kernel_busy_us"] - compute_us, rel=0.05)
+    assert exposed_us < collectives_us
+    assert next(iter(found)) == "communication-bound" and "fp32-products" not in found  # it runs in bfloat16
+
+
+def test_a_real_block_that_keeps_the_gpu_busy_in_bfloat16_gets_no_advice():
+    found, figures = published("mi300x_compiled_block_inference.json.gz")
+    assert figures["kernel_time_us"] / figures["kernel_count"] > 1000
+    assert found == {}

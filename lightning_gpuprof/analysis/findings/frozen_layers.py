@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import Layer, Work
 from lightning_gpuprof.schema.summary import Finding
+from lightning_gpuprof.units import percent
 
 _SHARE_OF_BACKWARD, _SHARE_OF_FORWARD = 0.25, 0.1
 
@@ -22,16 +23,23 @@ class _Use(NamedTuple):
 
 def frozen_statistics(run: Run) -> Iterator[Finding]:
     layers = run.model.layers
-    called = (name for name in run.tally.sum.layer_calls if name in layers)
-    names = [it for it in called if layers[it].updates_statistics and layers[it].params and not layers[it].trainable]
-    if names:
-        first, kind = names[0] or "(root)", layers[names[0]].type
-        who = f"{len(names)} frozen {kind} layers, from {first} on, are" if names[1:] else f"Frozen {kind} {first} is"
-        yield Finding(
-            "frozen-batchnorm",
-            f"{who} in training mode, so the running statistics still change. If that is not meant, call .eval() on "
-            f"{'them' if names[1:] else 'it'} after model.train().",
-        )
+    names = [name for name in run.tally.sum.layer_calls if name in layers and _drifts_while_frozen(layers[name])]
+    if not names:
+        return
+    first, module_type = names[0] or "(root)", layers[names[0]].type
+    if len(names) > 1:
+        who, them = f"{len(names)} frozen {module_type} layers, from {first} on, are", "them"
+    else:
+        who, them = f"Frozen {module_type} {first} is", "it"
+    yield Finding(
+        "frozen-batchnorm",
+        f"{who} in training mode, so the running statistics still change. If that is not meant, call .eval() on "
+        f"{them} after model.train().",
+    )
+
+
+def _drifts_while_frozen(layer: Layer) -> bool:
+    return layer.updates_statistics and layer.params > 0 and not layer.trainable
 
 
 def backward_depth(run: Run) -> Iterator[Finding]:
@@ -56,7 +64,7 @@ def backward_depth(run: Run) -> Iterator[Finding]:
     reached = cause.layer if cause and not cause.in_container else deepest
     depth = len(leaves) - leaves.index(reached)
     extent = f"Backward spans {'all' if depth == len(leaves) else f'the last {depth} of'} {len(leaves)} layers"
-    cost = f"frozen layers take {carried / flops:.0%} of its FLOPs just to pass gradients on"
+    cost = f"frozen layers take {percent(carried / flops)} of its FLOPs just to pass gradients on"
     if cause is None:
         reason = f"down to {deepest}, whose input requires a gradient although no trainable parameter comes before it"
         advice = "Unless you need that gradient, detach the input; in transformers, disable_input_require_grads()."
@@ -88,7 +96,7 @@ def _uses(layers: dict[str, Layer], positions: dict[str, int], containers: set[s
         if layer.trainable_params and not layer.grad_bytes:  # backward never got there
             continue
         for attribute, home in layer.trainable.items():
-            user = next((it for it in (name, *_ancestors(name)) if it in positions), None)
+            user = next((module for module in (name, *_ancestors(name)) if module in positions), None)
             full_name = f"{name}.{attribute}" if name else attribute
             if user is None:
                 yield _Use(True, -1, name, full_name, home)
@@ -97,8 +105,7 @@ def _uses(layers: dict[str, Layer], positions: dict[str, int], containers: set[s
 
 
 def _flops_alone(layer: str, backward: dict[str, Work], positions: dict[str, int]) -> int:
-    """Backward's FLOPs if it stopped at this layer's weights; 0 if its products do not tell."""
+    """Backward's FLOPs if it stopped at this layer's weights; 0 if its matmuls do not tell."""
     own = backward.get(layer, Work()).weight_grad_flops
-    return own and own + sum(
-        work.flops for name, work in backward.items() if positions.get(name, -1) > positions[layer]
-    )
+    later = sum(work.flops for name, work in backward.items() if positions.get(name, -1) > positions[layer])
+    return own + later if own else 0

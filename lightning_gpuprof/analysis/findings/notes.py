@@ -6,6 +6,7 @@ from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_numbers
+from lightning_gpuprof.units import percent
 
 
 def notes_for(summary: Summary, run: Run) -> list[Finding]:
@@ -15,7 +16,7 @@ def notes_for(summary: Summary, run: Run) -> list[Finding]:
 
 
 def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
-    live = run.model.measured and summary.timer != "none"
+    live = run.model.measured and run.measures.ran
     if summary.partial:
         yield (
             "partial",
@@ -42,9 +43,9 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             f"No kernels were recorded for steps {missing}, so they are left out: "
             f"every figure is of steps {format_numbers(summary.steps)}.",
         )
-    elif not run.timed.steps and summary.timer != "none":
+    elif not run.timed.steps and run.measures.times:
         yield "no-kernels", "No kernels were recorded, so times and rates are unknown."
-    if summary.timer == "cpu" and summary.device.gpu:
+    if run.measures.on_host and summary.device.gpu:
         yield (
             "host-time-only",
             "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown.",
@@ -56,8 +57,8 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         share = lost.time_s / sum(cost.time_s or 0 for cost in summary.phases.values())
         yield (
             "unattributed",
-            f"{lost.kernels:,} kernels ({share:.0%} of kernel time) have no launch record, most often because they "
-            "were queued before recording began. They are in no rate.",
+            f"{lost.kernels:,} kernels ({percent(share)} of kernel time) have no launch record, most often because "
+            "they were queued before recording began. They are in no rate.",
         )
     unrated = [dtype for dtype in summary.device.dtype_flops if dtype not in summary.device.peak_flops_per_s]
     if summary.device.gpu and unrated and run.timed.steps:
@@ -78,7 +79,7 @@ def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             "Some work has no FLOP formula, so figures marked + are lower bounds. register_flops adds a formula.",
         )
     if compiled := run.tally.sum.compiled:
-        names = ", ".join(name or "(root)" for name in compiled[:3]) + (" and others" if compiled[3:] else "")
+        names = ", ".join(name or "(root)" for name in compiled[:3]) + (" and others" if len(compiled) > 3 else "")
         yield (
             "compiled",
             f"Layer detail ends at torch.compile: each compiled region is one row, here {names}. "

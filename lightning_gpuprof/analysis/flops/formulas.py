@@ -1,7 +1,7 @@
 """FLOP formulas of torch's own operators: two per multiply-add, as executed.
 
 Positions refer to each operator's schema. Wrappers such as ``aten::linear`` and ``aten::einsum`` have no formula,
-since the products that they call do. A formula returns None where the amount of work depends on tensor values.
+since the matmuls that they call do. A formula returns None where the amount of work depends on tensor values.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class Count(NamedTuple):
 Formula = Callable[[Call], Count | None]
 
 
-def _product(call: Call, at: int = 0) -> Count | None:
+def _matmul(call: Call, at: int = 0) -> Count | None:
     """Matrices, batches of them, or vectors."""
     left, right = call.shapes[at], call.shapes[at + 1]
     if not left or not right:  # nested tensors have no shape
@@ -39,21 +39,21 @@ def _outer_product(call: Call) -> Count:
     return Count(2 * elements, elements, 1)
 
 
-def _grouped_product(call: Call) -> Count | None:
+def _grouped_matmul(call: Call) -> Count | None:
     """Each row, column or inner index of a 2D operand belongs to exactly one group."""
     left, right = call.shapes[:2]
     if len(left) == 3 and len(right) == 2:
         return Count(2 * left[1] * prod(right), left[1] * right[1])
-    return _product(call)
+    return _matmul(call)
 
 
-def _two_products(call: Call) -> Count:
+def _two_matmuls(call: Call) -> Count:
     a, b, c, d = call.shapes[:4]
     return Count(2 * prod(a) * b[-1] + 2 * prod(c) * d[-1], a[0] * b[-1])
 
 
 def _linear(call: Call, weight: int, axis: int = 0) -> Count:
-    """A product with a stored weight; `axis` of the argument `weight` has the output features."""
+    """A matmul with a stored weight; `axis` of the argument `weight` has the output features."""
     features = call.shapes[weight][axis]
     return Count(2 * prod(call.shapes[0]) * features, prod(call.shapes[0][:-1]) * features)
 
@@ -140,11 +140,11 @@ def _rnn(call: Call, mode: int, projects: bool, passes: int) -> Count:
 
 
 _TABLE: dict[str, Formula] = {
-    "mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2": _product,
-    "addmm addmm_ _addmm_activation baddbmm baddbmm_ addbmm addbmm_ addmv addmv_": partial(_product, at=1),
+    "mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2": _matmul,
+    "addmm addmm_ _addmm_activation baddbmm baddbmm_ addbmm addbmm_ addmv addmv_": partial(_matmul, at=1),
     "addr addr_": _outer_product,
-    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": _grouped_product,
-    "inductor::_mm_plus_mm": _two_products,
+    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": _grouped_matmul,
+    "inductor::_mm_plus_mm": _two_matmuls,
     "mkldnn_linear _weight_int8pack_mm": partial(_linear, weight=1),
     "_weight_int4pack_mm _weight_int4pack_mm_for_cpu": partial(_linear, weight=3, axis=1),
     "mkl::_mkl_linear": partial(_linear, weight=2),

@@ -11,7 +11,7 @@ from lightning_gpuprof.schema.trace import Call
 
 _formulas: dict[str, Formula] = dict(FORMULAS)
 
-# Operators of torch that do the arithmetic of products in a way that shapes do not reveal.
+# Operators of torch that do the arithmetic of matmuls in a way that shapes do not reveal.
 _UNCOUNTED_ATEN = re.compile(
     r"aten::_?(fft_|linalg_(?!(\w*norm|vecdot|cross|matmul|multi_dot|diagonal|check_errors)$)|[cp]dist_|cholesky"
     r"|triangular_solve|lu_solve|lu_with_info|ormqr|geqrf|cslt_|sparse_(\w*mm|\w*matmul|\w*linear)|sspaddmm|hspmm|smm"
@@ -74,7 +74,7 @@ def has_formula(name: str) -> bool:
 
 
 def hides_work(name: str) -> bool:
-    """Whether an operator with no formula may do products that no operator inside it shows."""
+    """Whether an operator with no formula may do matmuls that no operator inside it shows."""
     if name.startswith("aten::"):
         return _UNCOUNTED_ATEN.match(name) is not None
     return name.startswith("triton_") or ("::" in name and not name.startswith(_PLUMBING))

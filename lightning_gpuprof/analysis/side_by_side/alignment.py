@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.totals.rollup import add_rows
 from lightning_gpuprof.schema.summary import LayerRow
 
+_SAME_TYPE, _SAME_NAME, _SAME_USE = 0.6, 0.3, 0.1  # what two modules that meet can score
 _WRAPPER_COST = 0.01  # of two equally good matches, the one with fewer wrappers wins
 _MAX_GUESSES = 2500  # pairs of differently named siblings to try
 _MAX_DEPTH = 60
@@ -133,7 +134,8 @@ class _Matcher:
                 if segment in partners:
                     meet(partners[segment], child)
                 else:
-                    add(child, _join(ours.name, child.segment + " (added)" * (child.segment in taken)))
+                    own = f"{child.segment} (added)" if child.segment in taken else child.segment
+                    add(child, _join(ours.name, own))
 
         self._matches.clear()
         meet(reference, tree)
@@ -147,38 +149,41 @@ class _Matcher:
     def _match(self, ours: _Node, theirs: _Node) -> _Match:
         key = (ours.shape, theirs.shape)
         if key not in self._matches:
-            best = self._level(ours, theirs)
-            if ours.shape != theirs.shape:
-                options: list[tuple[_Node, _Node, tuple[str | None, str | None]]] = [
-                    *((child, theirs, (segment, None)) for segment, child in ours.children.items()),
-                    *((ours, child, (None, segment)) for segment, child in theirs.children.items()),
-                ]
-                for left, right, inside in sorted(options, key=lambda it: -min(it[0].size, it[1].size)):
-                    if (
-                        left.children
-                        and right.children
-                        and min(left.size, right.size) > best.score
-                        and self._searching()
-                    ):
-                        score = self._match(left, right).score - _WRAPPER_COST
-                        if score > best.score:
-                            best = _Match(score, inside=inside)
-            self._matches[key] = best
+            level = self._level(ours, theirs)
+            self._matches[key] = level if ours.shape == theirs.shape else self._unwrapped(ours, theirs, level)
         return self._matches[key]
+
+    def _unwrapped(self, ours: _Node, theirs: _Node, best: _Match) -> _Match:
+        """`best`, or a better match in which one of the two is only a wrapper around a child."""
+        options: list[tuple[_Node, _Node, tuple[str | None, str | None]]] = [
+            *((child, theirs, (segment, None)) for segment, child in ours.children.items()),
+            *((ours, child, (None, segment)) for segment, child in theirs.children.items()),
+        ]
+        for left, right, inside in sorted(options, key=lambda option: -min(option[0].size, option[1].size)):
+            can_win = min(left.size, right.size) > best.score
+            if left.children and right.children and can_win and self._searching():
+                score = self._match(left, right).score - _WRAPPER_COST
+                if score > best.score:
+                    best = _Match(score, inside=inside)
+        return best
 
     def _searching(self) -> bool:
         return len(self._matches) < _MAX_MATCHES
 
     def _level(self, ours: _Node, theirs: _Node) -> _Match:
         """The two as the same module. Each module that meets another scores at most 1."""
-        score = 0.6 * (ours.type == theirs.type) + 0.1 * (ours.ran == theirs.ran)
+        score = _SAME_TYPE if ours.type == theirs.type else 0.0
+        if ours.ran == theirs.ran:
+            score += _SAME_USE
         pairs = self._pair(ours.children, theirs.children)
         for left, right in pairs:
-            score += self._match(ours.children[left], theirs.children[right]).score + 0.3 * (left == right)
+            score += self._match(ours.children[left], theirs.children[right]).score + (
+                _SAME_NAME if left == right else 0
+            )
         return _Match(score, pairs)
 
     def _pair(self, ours: dict[str, _Node], theirs: dict[str, _Node]) -> list[tuple[str, str]]:
-        """Children meet by name; those left over, by what they hold."""
+        """Children meet by name; those left over, by what they contain."""
         lefts, rights, pairs = dict(ours), dict(theirs), []
 
         def take(left: str, right: str) -> None:

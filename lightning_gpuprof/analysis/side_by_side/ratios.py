@@ -1,21 +1,25 @@
-"""Runs side by side: their figures per step, ratios to the baseline, and what makes them hard to compare."""
+"""Runs side by side: their figures per step, and ratios to the baseline."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.side_by_side.alignment import align
+from lightning_gpuprof.analysis.side_by_side.mismatches import Mismatch, mismatches
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
+from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
-from lightning_gpuprof.schema.summary import LayerRow, Summary
+from lightning_gpuprof.schema.summary import LayerRow, Memory, Summary
 
 Figures = dict[str, float | None]
+Spreads = dict[str, tuple[float, float]]
 
 _TIMED = (*PASSES, "optimizer")
 _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
-_MEMORY = ("saved_bytes", "param_bytes", "grad_bytes", "optimizer_bytes", "peak_bytes")
-_LAYER_SIZES = ("saved_bytes", "grad_bytes", "optimizer_bytes", "trainable_params")
+_MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes"))
+_COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
+_TIME_OF_RATE = {"samples_per_s": "step_time_s"} | {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
 KEYS = (
     "trainable_params",
     *(f"{phase}_flops" for phase in (*PASSES, "total")),
@@ -25,7 +29,7 @@ KEYS = (
     "samples_per_s",
     *_MEMORY,
 )
-LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_LAYER_SIZES)
+LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
 
 
 class ComparedRun(Struct):
@@ -51,11 +55,6 @@ class ComparedLayer(Struct):
     runs: list[LayerInRun]
 
 
-class Mismatch(Struct):
-    id: str
-    message: str
-
-
 class Compared(Struct):
     """What a comparison's ``to_dict()`` returns."""
 
@@ -73,9 +72,9 @@ class SideBySide:
         self.summaries = list(summaries.values())
         self.runs = [_compare_run(name, summary, self.summaries[0]) for name, summary in summaries.items()]
         self.runs[0].within_spread = []
-        self.warnings = list(_mismatches(summaries))
+        self.warnings = list(mismatches(summaries))
         # A trace without modules has all its work in one row, which meets nothing in the other runs.
-        self.aligned = align([it.layers if any(row.type for row in it.layers) else [] for it in self.summaries])
+        self.aligned = align([run.layers if any(row.type for row in run.layers) else [] for run in self.summaries])
 
     def layers(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> list[ComparedLayer]:
         tables = [{row.name: row for row in roll_up(rows)} for rows in self.aligned]
@@ -86,9 +85,9 @@ class SideBySide:
                 _layer_figures(table[name], len(summary.steps)) if name in table else nothing
                 for table, summary, nothing in zip(tables, self.summaries, absent, strict=True)
             ]
-            kind = next(table[name].type for table in tables if name in table)
-            runs = [LayerInRun(it, {key: _minus(it[key], figures[0][key]) for key in it}) for it in figures]
-            layers.append(ComparedLayer(name, kind, runs))
+            module_type = next(table[name].type for table in tables if name in table)
+            runs = [LayerInRun(own, {key: _minus(own[key], figures[0][key]) for key in own}) for own in figures]
+            layers.append(ComparedLayer(name, module_type, runs))
         return layers
 
     def result(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> Compared:
@@ -97,29 +96,48 @@ class SideBySide:
 
 def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
     ours, theirs = _figures(summary), _figures(baseline)
-    ratio = {key: value / base if (base := theirs[key]) and value is not None else None for key, value in ours.items()}
-    spreads, others = _spreads(summary), _spreads(baseline)
-    close = [
-        key
-        for key, (low, high) in spreads.items()
-        if ratio[key] and key in others and low <= others[key][1] and others[key][0] <= high
-    ]
-    partly = [phase for phase in PASSES if not summary.phases[phase].complete]
-    stems = (*(f"{phase}_flops" for phase in partly), *(["total_flops"] if partly else []))
-    bounds = [
-        key for key in KEYS if ours[key] and (key.startswith(stems) or ("backward" in partly and "_grad_f" in key))
-    ]
+    ratio = {key: _ratio(value, theirs[key]) for key, value in ours.items()}
     return ComparedRun(
-        name, summary.timer, summary.device.name, summary.precision, summary.steps, ours, ratio, close, bounds
+        name=name,
+        timer=summary.timer,
+        device=summary.device.name,
+        precision=summary.precision,
+        steps=summary.steps,
+        per_step=ours,
+        ratio=ratio,
+        within_spread=[key for key in _overlapping(_spreads(summary), _spreads(baseline)) if ratio[key]],
+        lower_bounds=[key for key in KEYS if ours[key] and key in _incomplete(summary)],
     )
+
+
+def _ratio(value: float | None, base: float | None) -> float | None:
+    return value / base if base and value is not None else None
+
+
+def _overlapping(ours: Spreads, theirs: Spreads) -> list[str]:
+    return [
+        key for key, (low, high) in ours.items() if key in theirs and low <= theirs[key][1] and theirs[key][0] <= high
+    ]
+
+
+def _incomplete(summary: Summary) -> set[str]:
+    """The keys that miss work with no FLOP formula."""
+    keys = set()
+    for phase in PASSES:
+        if not summary.phases[phase].complete:
+            keys |= {f"{phase}_flops", f"{phase}_flops_per_s", "total_flops"}
+    if not summary.phases["backward"].complete:
+        keys |= {f"{kind}_grad_flops" for kind in _GRADIENTS}
+    return keys
 
 
 def _figures(summary: Summary) -> Figures:
     steps, phases = len(summary.steps), summary.phases
     passes = [phases[phase] for phase in PASSES]
+    knows_flops = all(cost.flops is not None for cost in passes)
     values: Figures = {
         "trainable_params": summary.trainable_params,
-        "total_flops": per_step(add_costs(passes).flops, steps) if all(it.flops is not None for it in passes) else None,
+        "total_flops": per_step(add_costs(passes).flops, steps) if knows_flops else None,
         "step_time_s": summary.step_time_s,
         "samples_per_s": summary.samples_per_s,
     }
@@ -132,13 +150,13 @@ def _figures(summary: Summary) -> Figures:
     return {key: values[key] for key in KEYS}
 
 
-def _spreads(summary: Summary) -> dict[str, tuple[float, float]]:
+def _spreads(summary: Summary) -> Spreads:
     """The lowest and highest value over the steps, for times and for the rates that follow from them."""
     spreads = {f"{phase}_time_s": spread for phase in _TIMED if (spread := summary.phases[phase].time_range_s)}
     if summary.step_time_range_s:
         spreads["step_time_s"] = summary.step_time_range_s
     figures = _figures(summary)
-    for rate, time in (("samples_per_s", "step_time_s"), *((f"{it}_flops_per_s", f"{it}_time_s") for it in _RATED)):
+    for rate, time in _TIME_OF_RATE.items():
         work = (figures[rate] or 0) * (figures[time] or 0)
         if work and time in spreads and spreads[time][0]:
             spreads[rate] = (work / spreads[time][1], work / spreads[time][0])
@@ -147,7 +165,7 @@ def _spreads(summary: Summary) -> dict[str, tuple[float, float]]:
 
 def _layer_figures(row: LayerRow, steps: int) -> Figures:
     totals = [getattr(getattr(row, phase), field) for field in ("flops", "time_s") for phase in PASSES]
-    values = [*(per_step(value, steps) for value in totals), *(getattr(row, size) for size in _LAYER_SIZES)]
+    values = [*(per_step(value, steps) for value in totals), *(getattr(row, size) for size in _COMPARED_SIZES)]
     return dict(zip(LAYER_KEYS, values, strict=True))
 
 
@@ -159,39 +177,3 @@ def _absent(rows: Sequence[LayerRow]) -> Figures:
 
 def _minus(value: float | None, base: float | None) -> float | None:
     return None if value is None or base is None else value - base
-
-
-_SETTINGS: tuple[tuple[str, Callable[[Summary], object], str], ...] = (
-    ("device", lambda it: it.timer != "none" and it.device.name, "Times and rates compare the hardware too."),
-    ("timer", lambda it: it.timer, "Their times do not measure the same thing; compare FLOPs and memory."),
-    ("precision", lambda it: it.precision, "That alone changes times and memory."),
-    (
-        "input shape",
-        lambda it: ", ".join("x".join(map(str, shape)) or "scalar" for shape in it.input_shapes),
-        "Their steps do different amounts of work; compare samples per second.",
-    ),
-    ("stage", lambda it: it.stage, "Only fit has a backward pass."),
-    ("number of ranks", lambda it: it.job.world_size, "The figures are those of one rank."),
-)
-_CAVEATS = {
-    "partial": "Ended inside the selected steps",
-    "no-update": "No optimizer update was recorded, so its time and state are missing",
-    "compiled": "Layer detail ends at torch.compile, so the rows below a compiled region are empty",
-    "host-time-only": "Times are the host's, though the work ran on a GPU",
-}
-
-
-def _mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
-    for what, read, consequence in _SETTINGS:
-        groups: dict[object, list[str]] = {}
-        for name, summary in summaries.items():
-            if value := read(summary):  # unknown is no difference
-                groups.setdefault(value, []).append(name)
-        if len(groups) > 1:
-            values = "; ".join(f"{value} ({', '.join(names)})" for value, names in groups.items())
-            if what == "timer" and len(groups) == 2 and "none" in groups:
-                consequence = "An estimate has no times."
-            yield Mismatch(what.replace(" ", "-"), f"The runs differ in {what}: {values}. {consequence}")
-    for key, message in _CAVEATS.items():
-        if names := [name for name, it in summaries.items() if any(finding.id == key for finding in it.findings)]:
-            yield Mismatch(key, f"{message}: {', '.join(names)}.")

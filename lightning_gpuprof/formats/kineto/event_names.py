@@ -38,6 +38,7 @@ _DTYPES = {
     "c10::complex<float>": "complex64",
     "c10::complex<double>": "complex128",
 }
+_DIRECTIONS = {"HtoD": "to_device", "DtoH": "to_host"}
 _NO_TENSOR = frozenset({"", "Scalar", "ScalarList", "TensorList", "GenericList", "Int", "Bool", "Double"})
 
 
@@ -113,8 +114,8 @@ def dtype_name(name: str) -> str | None:
 
 def device_activity(name: str, start: int, end: int, correlation: int, size: int = 0) -> Activity:
     if name.startswith("Memset"):
-        return Activity(name, start, end, correlation, "memset", size)
+        return Activity(name, start, end, correlation, copy="memset", bytes=size)
     if name.startswith("Memcpy"):
-        direction = "to_device" if "HtoD" in name else "to_host" if "DtoH" in name else "on_device"
-        return Activity(name, start, end, correlation, direction, size, "Pageable" in name)
+        direction = next((direction for word, direction in _DIRECTIONS.items() if word in name), "on_device")
+        return Activity(name, start, end, correlation, copy=direction, bytes=size, pageable="Pageable" in name)
     return Activity(name, start, end, correlation)

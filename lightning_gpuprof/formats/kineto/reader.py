@@ -32,7 +32,8 @@ def read_kineto(path: Path) -> list[Record]:
     for events in read_events(path, keys):
         reader.add(events)
     trace = reader.finish()
-    if not trace.activities and not any(span.kind is Kind.OPERATOR for s in trace.threads.values() for span in s):
+    has_operators = any(span.kind is Kind.OPERATOR for spans in trace.threads.values() for span in spans)
+    if not trace.activities and not has_operators:
         raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
     timed = any(activity.copy is None for activity in trace.activities)
     gpu = bool(trace.activities) or reader.launches_kernels
@@ -68,6 +69,8 @@ def _device_name(properties: Any, used: Counter[Any]) -> str | None:
 
 
 class _Reader:
+    """Builds a `Trace` from batches of a file's events."""
+
     def __init__(self) -> None:
         self.devices: Counter[Any] = Counter()
         self.launches_kernels = False
@@ -102,11 +105,7 @@ class _Reader:
                 span = Span(Kind.LAUNCH, names.setdefault(name, name), start, end, args.correlation)
                 self.launches_kernels = self.launches_kernels or "Launch" in name
             elif category in _DEVICE:
-                name = names.setdefault(name, name)
-                activity = event_names.device_activity(name, start, end, args.correlation, args.copied or 0)
-                activity.copy = _DEVICE[category] and (activity.copy or _DEVICE[category])
-                trace.activities.append(activity)
-                self.devices[event.pid if args.device is None else args.device] += 1
+                self._add_activity(event, names.setdefault(name, name), start, end)
                 continue
             elif category == "python_function":
                 self._modules.setdefault(thread, []).append(Span(Kind.LAYER, name.removeprefix(_MODULE), start, end))
@@ -122,6 +121,14 @@ class _Reader:
             if spans is None:
                 spans = trace.threads[thread] = []
             spans.append(span)
+
+    def _add_activity(self, event: Event, name: str, start: int, end: int) -> None:
+        args, copy = event.args or _NO_ARGUMENTS, _DEVICE[event.cat or ""]
+        activity = event_names.device_activity(name, start, end, args.correlation, args.copied or 0)
+        if copy is None or activity.copy is None:  # the category knows a kernel, and the name a copy's direction
+            activity.copy = copy
+        self._trace.activities.append(activity)
+        self.devices[event.pid if args.device is None else args.device] += 1
 
     def _host_span(self, name: str, annotation: bool, start: int, end: int, args: Arguments) -> tuple[Span, bool]:
         known = self._classes.get((name, annotation))
@@ -145,20 +152,7 @@ class _Reader:
     def _call(self, name: str, args: Arguments) -> Call | None:
         key = (name, bytes(args.shapes), bytes(args.dtypes), bytes(args.scalars))
         if key not in self._calls:
-            try:
-                shapes, dtypes, scalars = (msgspec.json.decode(text) or () for text in key[1:])
-                self._calls[key] = (
-                    Call(
-                        name,
-                        tuple(tuple(size for size in shape if isinstance(size, int)) for shape in shapes),
-                        tuple(map(event_names.dtype_name, dtypes)),
-                        tuple(map(_scalar, scalars)),
-                    )
-                    if shapes
-                    else None
-                )
-            except (TypeError, ValueError, AttributeError):
-                self._calls[key] = None
+            self._calls[key] = _decoded_call(*key)
         return self._calls[key]
 
     def finish(self) -> Trace:
@@ -185,6 +179,21 @@ class _Reader:
                 span.name = path
                 stack.append(span)
                 self._trace.threads.setdefault(thread, []).append(span)
+
+
+def _decoded_call(name: str, *arguments: bytes) -> Call | None:
+    """`arguments` are the JSON of the shapes, the dtypes and the scalars. None if there are no shapes."""
+    try:
+        shapes, dtypes, scalars = (msgspec.json.decode(text) or () for text in arguments)
+        call = Call(
+            name,
+            shapes=tuple(tuple(size for size in shape if isinstance(size, int)) for shape in shapes),
+            dtypes=tuple(map(event_names.dtype_name, dtypes)),
+            scalars=tuple(map(_scalar, scalars)),
+        )
+    except (TypeError, ValueError, AttributeError):
+        return None
+    return call if call.shapes else None
 
 
 def _scalar(text: str) -> Any:

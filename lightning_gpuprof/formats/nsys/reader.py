@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from msgspec import structs
@@ -20,6 +21,7 @@ from lightning_gpuprof.schema.trace import Kind
 
 _SUFFIX = re.compile(r"\.(sqlite|nsys-rep|qdrep)(\.gz|\.xz|\.bz2)?$")
 _CLOCK_SKEW_S = 600
+_EXPORT_HEAD_START_S = 60  # copying can leave an export a little older than its report
 _WARNING = 2
 
 
@@ -44,7 +46,11 @@ def captures_in(folder: Path) -> list[Path]:
     for file in sorted(folder.iterdir()):
         if _SUFFIX.search(file.name) and file.is_file():
             found.setdefault(_SUFFIX.sub("", file.name), []).append(file)
-    return [max(files, key=lambda it: it.stat().st_mtime + 60 * (".sqlite" in it.suffixes)) for files in found.values()]
+    return [max(files, key=_freshness) for files in found.values()]
+
+
+def _freshness(file: Path) -> float:
+    return file.stat().st_mtime + (_EXPORT_HEAD_START_S if ".sqlite" in file.suffixes else 0)
 
 
 def read_captures(paths: list[Path]) -> Iterator[Iterable[Record]]:
@@ -141,7 +147,7 @@ def _reduce(process: Process, path: Path, number: int) -> list[_Rank]:
         if trace.marked and not (step.layer_calls or step.timed or "forward" in step.phase_wall_ns):
             continue  # a fetch that found the epoch at its end
         rank = ranks.setdefault((folder, own), _Rank(path, own, folder, process.device_name, notes=list(notes)))
-        rank.gpu, rank.cut = bool(trace.activities or process.launches_kernels), bool(process.cut_ranges)
+        rank.gpu, rank.cut = bool(trace.activities or process.launches_kernels), process.cut_ranges
         rank.steps.append(step)
         if process.has_operators:
             rank.with_operators.add(step.step)
@@ -168,17 +174,13 @@ def _find_profile(rank: _Rank) -> Path | None:
     run, beside = rank.folder.name, rank.source.resolve().parent
     places = [beside / run, beside, rank.folder]
     nearby = (found / run for depth in range(1, 5) for found in beside.glob("*/" * depth))
-    for folders in (places, nearby):
-        for folder in folders:
-            for file in (
-                saved_profile.rank_files(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ()
-            ):
-                if (
-                    file.name.startswith(f"rank{rank.number}.")
-                    and file.is_file()
-                    and saved_profile.read_header(file).run == run
-                ):
-                    return file
+    for folder in chain(places, nearby):
+        if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
+            continue
+        for file in saved_profile.rank_files(folder):
+            is_this_rank = file.name.startswith(f"rank{rank.number}.") and file.is_file()
+            if is_this_rank and saved_profile.read_header(file).run == run:
+                return file
     return None
 
 

@@ -26,6 +26,7 @@ _OPERATOR = re.compile(r"(?!FSDP::)\w+(::\w+)+$|detach_?$|triton_|PythonDispatch
 _AUTHORS_STEP = re.compile(r"((?:train(?:ing)?[ _])?(?:step|iter|iteration|batch))[ _#:=-]*(\d{1,9})", re.IGNORECASE)
 _COPIES = {1: "to_device", 2: "to_host"}
 _PAGEABLE = 0
+_NO_END = 2**62  # of a range that was still open when recording stopped
 _shapes = msgspec.json.Decoder(tuple[tuple[int, ...], ...])
 
 
@@ -36,7 +37,7 @@ class Process:
     devices: Counter[int] = field(default_factory=Counter)
     device_name: str | None = None
     has_operators: bool = False
-    cut_ranges: int = 0  # still open when recording stopped
+    cut_ranges: bool = False  # some were still open when recording stopped
     launches_kernels: bool = False
     # (thread, span) of what is added to the trace once it is known whose ranges count
     ours: list[tuple[int, Span]] = field(default_factory=list)
@@ -86,7 +87,7 @@ def _read_activities(database: Database, strings: dict[int, str], processes: dic
 
 def _read_launches(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:
     """Processes reuse each other's correlation ids."""
-    queued = {key: {activity.correlation for activity in it.trace.activities} for key, it in processes.items()}
+    queued = {key: {work.correlation for work in process.trace.activities} for key, process in processes.items()}
     for table in ("RUNTIME", "DRIVER"):
         for row in database.rows(f"CUPTI_ACTIVITY_KIND_{table}", "start end globalTid correlationId nameId"):
             start, end, thread, correlation, name = row
@@ -127,9 +128,9 @@ def _read_ranges(database: Database, strings: dict[int, str], processes: dict[in
                 process.profiles.append((start, *profile))
             continue
         cut = end is None or end >= other_clock
-        end = 2**62 if cut else max(start, int(end))
+        end = _NO_END if cut else max(start, int(end))
         if domain != nvtx_names.DOMAIN:
-            process.cut_ranges += cut
+            process.cut_ranges |= cut
             span = _foreign_span(text, start, end)
             if span.kind in (Kind.OPERATOR, Kind.NODE, Kind.COMMUNICATION):
                 process.has_operators |= span.kind is Kind.OPERATOR
@@ -137,7 +138,7 @@ def _read_ranges(database: Database, strings: dict[int, str], processes: dict[in
             else:
                 process.authors.append((thread, span))
         elif known := nvtx_names.read_range(category, text):
-            process.cut_ranges += cut
+            process.cut_ranges |= cut
             span = Span(*known, start, end, int(signed or unsigned or 0) if known[0] is Kind.STEP else -1)
             by_node = span.kind is Kind.LAYER_BACKWARD or category == nvtx_names.BACKWARD_RANGE
             (process.in_backward if by_node else process.ours).append((thread, span))
@@ -184,11 +185,11 @@ def _settle(process: Process) -> None:
     else:
         chosen = process.ours + process.in_backward
     for thread, span in chosen:
-        if not (trace.marked and span.kind is Kind.STEP and span.end == 2**62):  # a part of a step is no step
+        if not (trace.marked and span.kind is Kind.STEP and span.end == _NO_END):  # a part of a step is no step
             process.add(thread, span)
     if process.cut_ranges:
         spans = [span for spans in trace.threads.values() for span in spans]
-        last = max((span.end if span.end < 2**62 else span.start for span in spans), default=0)
+        last = max((span.end if span.end < _NO_END else span.start for span in spans), default=0)
         for span in spans:
             span.end = min(span.end, last)
     process.ours, process.in_backward, process.authors = [], [], []

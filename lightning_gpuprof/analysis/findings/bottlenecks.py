@@ -1,0 +1,80 @@
+"""What holds up the whole step: its input, its communication, or the launching of its kernels."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step
+from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.units import percent, seconds
+
+_INPUT_SHARE = 0.25
+_COMMUNICATION_SHARE = 0.15
+_IDLE_SHARE, _PROFILED_IDLE_SHARE = 0.4, 0.6  # profiling slows the host, and so adds idle time of its own
+_SHORT_KERNEL_S, _MANY_KERNELS = 100e-6, 20
+
+
+class _Bottleneck(NamedTuple):
+    share: float  # of the step
+    finding: Finding
+
+
+def bottlenecks(summary: Summary) -> list[Finding]:
+    """The largest share of the step first."""
+    found = [*_input_bound(summary), *_communication_bound(summary), *_launch_bound(summary)]
+    return [bottleneck.finding for bottleneck in sorted(found, key=lambda bottleneck: -bottleneck.share)]
+
+
+def _input_bound(summary: Summary) -> Iterator[_Bottleneck]:
+    wait, profiled = each_step(summary, summary.phases["data"].wall_s), summary.profiled_step_time_s
+    step, busy = summary.step_time_s or profiled, busy_s(summary)
+    if not step or not profiled or busy is None or 1 - busy / step < _INPUT_SHARE:
+        return  # a wait that queued kernels cover costs nothing
+    share = wait / max(profiled, wait) if wait else 0
+    workers = summary.workers
+    supply = workers.time_s / workers.batches / workers.count if workers and workers.count else 0
+    if wait and share >= _INPUT_SHARE and NOISE_S <= wait <= 3 * step:  # a longer one is a loader starting up
+        evidence = f"the loop waits {seconds(wait)} for each batch, {percent(share)} of a profiled step"
+    elif summary.step_time_s and supply >= max(NOISE_S, 0.8 * step):  # workers catch up while we read a step
+        share = 1 - busy / step
+        evidence = f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
+    else:
+        return
+    advice = "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
+    yield _Bottleneck(share, Finding("input-bound", f"Input-bound: {evidence}. {advice}"))
+
+
+def _communication_bound(summary: Summary) -> Iterator[_Bottleneck]:
+    exposed, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
+    step = max(summary.profiled_step_time_s or 0, each_step(summary, summary.device.busy_s) or 0)
+    if not exposed or not step or not cost.time_s or not cost.time_per_step_s:
+        return
+    usual = exposed * cost.time_per_step_s * len(summary.steps) / cost.time_s  # accumulating steps skip it
+    share = usual / max(usual, step - exposed + usual)
+    if share >= _COMMUNICATION_SHARE and usual >= NOISE_S:
+        message = (
+            f"Communication-bound: collectives that no compute hides take {seconds(usual)}, {percent(share)} of a "
+            "profiled step, waits for slower ranks included. Check that the ranks have equal work, then use larger "
+            "batches or accumulate gradients."
+        )
+        yield _Bottleneck(share, Finding("communication-bound", message))
+
+
+def _launch_bound(summary: Summary) -> Iterator[_Bottleneck]:
+    step, busy = summary.step_time_s or summary.profiled_step_time_s, each_step(summary, summary.device.busy_s)
+    if not measures_of(summary.timer).kernels or not step or not busy:
+        return
+    computing = [cost for phase, cost in summary.phases.items() if phase != "communication"]
+    kernels, time_s = sum(cost.kernels or 0 for cost in computing), sum(cost.time_s or 0 for cost in computing)
+    if kernels < _MANY_KERNELS * len(summary.steps) or time_s / kernels > _SHORT_KERNEL_S:
+        return
+    share = 1 - (busy + (each_step(summary, summary.phases["data"].wall_s) or 0)) / step
+    if share >= (_IDLE_SHARE if summary.step_time_s else _PROFILED_IDLE_SHARE):
+        start, which = ("Launch-bound", "step") if summary.step_time_s else ("Probably launch-bound", "profiled step")
+        caveat = "" if summary.step_time_s else " Profiling itself slows the host."
+        message = (
+            f"{start}: the GPU works for {seconds(busy)} of a {seconds(step)} {which}, in "
+            f"{kernels / len(summary.steps):,.0f} kernels that average {seconds(time_s / kernels)}.{caveat} Use larger "
+            'batches or torch.compile(mode="reduce-overhead"), and avoid .item() in the step.'
+        )
+        yield _Bottleneck(share, Finding("launch-bound", message))

@@ -1,0 +1,67 @@
+"""What makes runs hard to compare: settings that differ, and figures that a run lacks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from lightning_gpuprof.schema.summary import Summary
+from lightning_gpuprof.schema.timers import measures_of
+
+
+class Mismatch(Struct):
+    id: str
+    message: str
+
+
+class _Setting(NamedTuple):
+    name: str
+    read: Callable[[Summary], object]  # None or empty where it is unknown, which is no difference
+    consequence: str
+
+
+def _timed_device(summary: Summary) -> str | None:
+    return summary.device.name if measures_of(summary.timer).times else None
+
+
+def _input_shapes(summary: Summary) -> str:
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in summary.input_shapes)
+
+
+_SETTINGS = (
+    _Setting("device", _timed_device, "Times and rates compare the hardware too."),
+    _Setting("timer", lambda run: run.timer, "Their times do not measure the same thing; compare FLOPs and memory."),
+    _Setting("precision", lambda run: run.precision, "That alone changes times and memory."),
+    _Setting("input shape", _input_shapes, "Their steps do different amounts of work; compare samples per second."),
+    _Setting("stage", lambda run: run.stage, "Only fit has a backward pass."),
+    _Setting("number of ranks", lambda run: run.job.world_size, "The figures are those of one rank."),
+)
+# By the id of a run's note.
+_CAVEATS = {
+    "partial": "Ended inside the selected steps",
+    "no-update": "No optimizer update was recorded, so its time and state are missing",
+    "compiled": "Layer detail ends at torch.compile, so the rows below a compiled region are empty",
+    "host-time-only": "Times are the host's, though the work ran on a GPU",
+}
+
+
+def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
+    for setting in _SETTINGS:
+        names_by_value: dict[object, list[str]] = {}
+        for name, summary in summaries.items():
+            if value := setting.read(summary):
+                names_by_value.setdefault(value, []).append(name)
+        if len(names_by_value) > 1:
+            yield _difference(setting, names_by_value)
+    for key, message in _CAVEATS.items():
+        names = [name for name, run in summaries.items() if any(finding.id == key for finding in run.findings)]
+        if names:
+            yield Mismatch(key, f"{message}: {', '.join(names)}.")
+
+
+def _difference(setting: _Setting, names_by_value: dict[object, list[str]]) -> Mismatch:
+    values = "; ".join(f"{value} ({', '.join(names)})" for value, names in names_by_value.items())
+    consequence = setting.consequence
+    if setting.name == "timer" and len([timer for timer in names_by_value if measures_of(str(timer)).times]) == 1:
+        consequence = "An estimate has no times."
+    return Mismatch(setting.name.replace(" ", "-"), f"The runs differ in {setting.name}: {values}. {consequence}")
