@@ -104,7 +104,9 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     operators: WorkTable = field(default_factory=dict)
     kernels: WorkTable = field(default_factory=dict)
     uncounted_ns: dict[str, int] = field(default_factory=dict)
-    compiled: list[str] = field(default_factory=list)  # layers that hold a compiled region
+    compiled: list[str] = field(default_factory=list)  # layers that hold a compiled region with no layer detail
+    fused: WorkTable = field(default_factory=dict)  # kernels that serve several layers, by those layers' joined names
+    unsplit_replays: list[str] = field(default_factory=list)  # layers that hold the whole of a CUDA graph
     copies: dict[str, Copies] = field(default_factory=dict)
     busy_ns: int | None = None  # time in which the device ran anything
     exposed_communication_ns: int | None = None  # communication that no compute hid
@@ -124,9 +126,10 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
                 setattr(self, name, (getattr(self, name) or 0) + value)
         for name in ("phase_wall_ns", "layer_calls", "range_calls", "uncounted_ns"):
             _merge(getattr(self, name), getattr(other, name), int.__add__)
-        for name in ("layers", "ranges", "operators", "kernels"):
+        for name in ("layers", "ranges", "operators", "kernels", "fused"):
             add_table(getattr(self, name), getattr(other, name))
         self.compiled = list(dict.fromkeys(self.compiled + other.compiled))
+        self.unsplit_replays = list(dict.fromkeys(self.unsplit_replays + other.unsplit_replays))
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.peak_bytes, other.peak_bytes, max)
         if other.saved_bytes is not None and sum(other.saved_bytes.values()) >= sum((self.saved_bytes or {}).values()):

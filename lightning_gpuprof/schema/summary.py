@@ -4,7 +4,7 @@ FLOPs, times, kernels and calls are totals over the recorded steps; bytes are th
 None means unknown.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Cost(Struct, gc=False):
@@ -65,6 +65,14 @@ class Memory(Struct):
     grad_bytes: int | None
     optimizer_bytes: int | None
     peak_bytes: int | None
+
+
+class Fused(Struct):
+    """Compiled kernels that serve several layers. Their time is in the row of those layers' common ancestor."""
+
+    layers: list[str]
+    phase: str
+    time_s: float | None
 
 
 class Uncounted(Struct):
@@ -146,6 +154,7 @@ class Summary(Struct, kw_only=True):
     ranges: list[RangeRow]
     operators: list[NamedCost]
     kernels: list[NamedCost]
+    fused: list[Fused] = field(default_factory=list)
     uncounted: list[Uncounted]
     findings: list[Finding]
     job: Job

@@ -22,6 +22,9 @@ class Kind(Enum):
     PHASE = auto()  # data, transfer, forward, backward, clip, optimizer or zero_grad
     LAYER = auto()  # a module's forward
     LAYER_BACKWARD = auto()  # a module's backward, for tools that record no autograd nodes
+    GRAPH = auto()  # a call of a compiled graph whose launches are marked
+    GRAPH_LAUNCH = auto()  # one of those launches; `schema.compiled` reads its name
+    GRAPH_REPLAY = auto()  # a CUDA graph that runs in their place; likewise
     RANGE = auto()  # a range of the user's own
     NOTE = auto()  # any other range: it means nothing, but its time is not an operator's
     OVERHEAD = auto()  # our own work

@@ -6,9 +6,12 @@ from math import inf
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.compiled import Launch
+from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Span
 
 NO_OPERATOR = "(kernels outside operators)"
+INDUCTOR = "(Inductor kernels)"
 
 
 @dataclass(slots=True, eq=False)
@@ -36,10 +39,34 @@ class Node:
     gradients: tuple[int, int] | None = None  # see `Trace.weight_gradients`
 
 
+@dataclass(slots=True, eq=False)
+class Compiled:
+    """Where we are in a compiled graph whose launches are marked."""
+
+    around: Place  # of the graph's call
+    in_launch: bool = False  # its mark names all the matmuls that no operator shows
+    is_counted: bool = False  # the mark gave the launch's FLOPs, so operators inside it add none
+    fused: Work | None = None  # the time of a launch that serves several layers
+    replay: tuple[Launch, ...] = ()  # the launches of a CUDA graph, until they are booked
+
+
 class Frame:
     """An open span, with what it hands down to the spans inside it."""
 
-    __slots__ = ("end", "in_aten", "inner_ns", "matmul", "node", "opaque", "operator", "place", "span", "step", "timed")
+    __slots__ = (
+        "compiled",
+        "end",
+        "in_aten",
+        "inner_ns",
+        "matmul",
+        "node",
+        "opaque",
+        "operator",
+        "place",
+        "span",
+        "step",
+        "timed",
+    )
 
     def __init__(self, span: Span, place: Place, step: StepTally, outer: "Frame | None") -> None:
         self.span, self.end, self.place, self.step = span, span.end, place, step
@@ -50,6 +77,16 @@ class Frame:
         self.matmul: Matmul | None = outer.matmul if outer else None
         self.opaque: Opaque | None = outer.opaque if outer else None
         self.node: Node | None = outer.node if outer else None
+        self.compiled: Compiled | None = outer.compiled if outer else None
+
+    def is_known_work(self) -> bool:
+        """Whether the work that is done right here is known to hold no matmul that we have not counted."""
+        if self.in_aten:
+            return True
+        compiled = self.compiled
+        if compiled is None or self.opaque is not None:
+            return False
+        return bool(compiled.replay) or (compiled.in_launch and self.operator == INDUCTOR)
 
     def charge(self, place: Place, step: StepTally, time_ns: int, kernels: int = 0) -> None:
         """Book time to the operator that is open."""
@@ -62,3 +99,5 @@ class Frame:
                 self.opaque.time_ns += time_ns
         work.time_ns += time_ns
         work.kernels += kernels
+        if self.compiled is not None and self.compiled.fused is not None:
+            self.compiled.fused.time_ns += time_ns

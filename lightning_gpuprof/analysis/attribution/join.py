@@ -23,6 +23,8 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         operators=operators,
         uncounted_ns=uncounted_ns,
         compiled=counts.compiled,
+        fused=times.fused,
+        unsplit_replays=counts.unsplit_replays,
         kernels=times.kernels,
         lost_kernels=times.lost_kernels,
         copies=times.copies,

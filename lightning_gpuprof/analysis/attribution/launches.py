@@ -1,5 +1,7 @@
 """The device's work: each kernel and copy belongs to the place from which the host launched it."""
 
+from collections.abc import Sequence
+
 from lightning_gpuprof.analysis.attribution.frames import Frame
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, is_tf32
 from lightning_gpuprof.analysis.attribution.places import Place, Places
@@ -21,8 +23,11 @@ class Launches:
             self._waiting.setdefault(activity.correlation, []).append(activity)
         self._recorded = set(self._waiting)
 
+    def waiting_for(self, launch: Span) -> Sequence[Activity]:
+        return self._waiting.get(launch.number, ())
+
     def discard(self, launch: Span) -> None:
-        """Forget the work of a launch that is outside every step."""
+        """Forget the work of a launch that is outside every step, or is booked in parts."""
         self._waiting.pop(launch.number, None)
 
     def book(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
@@ -35,7 +40,12 @@ class Launches:
             step.lost_kernels += 1
         if frame.matmul is not None:
             frame.matmul.ran = True
-        for activity in self._waiting.pop(launch.number, ()):
+        self.book_activities(self._waiting.pop(launch.number, ()), launch, frame, place, step)
+
+    def book_activities(
+        self, activities: Sequence[Activity], launch: Span, frame: Frame, place: Place, step: StepTally
+    ) -> None:
+        for activity in activities:
             step.activities.append(activity)
             if activity.copy is not None:
                 continue
@@ -53,7 +63,7 @@ class Launches:
             frame.matmul.tf32 |= is_tf32(kernel.name)
         elif not self._layout.has_operators:
             step.cell(place, frame.operator).unknown += 1
-        elif frame.in_aten:
+        elif frame.is_known_work():
             return
         elif frame.opaque is not None:
             frame.opaque.own_ns += duration

@@ -2,14 +2,14 @@
 
 from enum import Enum, auto
 
-from lightning_gpuprof.analysis.attribution.frames import Frame, Opaque
+from lightning_gpuprof.analysis.attribution.frames import INDUCTOR as INDUCTOR
+from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame, Opaque
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.flops import registry
-
-INDUCTOR = "(Inductor kernels)"
+from lightning_gpuprof.schema.trace import Call, Kind, Span
 
 _HOUSEKEEPING = frozenset({"aten::detach", "detach", "aten::clone", "aten::to", "PythonDispatchMode"})
-_COMPILED = (INDUCTOR, "Torch-Compiled Region", "CompiledFunction")
+_COMPILED_FRAME = ("Torch-Compiled Region", "CompiledFunction")
 
 
 class Role(Enum):
@@ -17,6 +17,7 @@ class Role(Enum):
     COUNTED = auto()  # it has a formula
     OPAQUE = auto()  # it may do matmuls that nothing inside it shows
     WRAPPER = auto()  # it holds other operators, as an autograd.Function does
+    GENERATED = auto()  # a part of a compiled launch, whose mark says what FLOPs it has
 
 
 class Roles(dict[str, Role]):
@@ -47,6 +48,11 @@ class Operators:
         span, place, node = frame.span, frame.place, frame.node
         name = span.name
         role = self.roles[name]
+        if frame.compiled is not None:
+            if name == INDUCTOR:  # the launches' marks fill it, and the gaps between them are our own work
+                frame.operator = name
+                return
+            role = _role_in_graph(name, role, frame.compiled)
         counted = role is Role.COUNTED
         # A node's own event spans both its recomputation and its backward, so its time is neither's.
         frame.timed = node is None or name != node.name or node.recompute_place is node.place
@@ -63,18 +69,29 @@ class Operators:
         elif role is Role.OPAQUE and frame.opaque is None and place.is_pass:
             frame.opaque = Opaque(name, place, frame.step)
             self._opaques.append(frame.opaque)
-        elif role is Role.WRAPPER and place.phase == "forward" and name.startswith(_COMPILED):
-            frame.step.compiled[place.row] = None
+        elif role is Role.WRAPPER and place.phase == "forward":
+            _note_compiled(frame)
         if counted or not frame.in_aten:
             frame.operator = name
-            frame.in_aten = counted or name.startswith("aten::")
+            frame.in_aten = counted or name.startswith("aten::") or role is Role.GENERATED
+
+    def open_hidden(self, frame: Frame, call: Call) -> None:
+        """Open an operator that a compiled kernel stands for. `frame` is that of the kernel, or one with no time."""
+        role = self.roles[call.name]
+        if role is Role.COUNTED:
+            span = Span(Kind.OPERATOR, call.name, frame.span.start, frame.end, call=call)
+            frame.matmul = Matmul(span, frame.place, frame.step)
+            self._matmuls.append(frame.matmul)
+        elif role is Role.OPAQUE and frame.place.is_pass:
+            frame.opaque = Opaque(call.name, frame.place, frame.step)
+            self._opaques.append(frame.opaque)
 
     def _open_matmul(self, frame: Frame) -> None:
         frame.matmul = matmul = Matmul(frame.span, frame.place, frame.step)
         self._matmuls.append(matmul)
         if frame.opaque is not None:
             frame.opaque.has_matmuls = True
-        if frame.node is None:
+        if frame.node is None or frame.compiled is not None:  # a compiled graph runs to its end
             return
         if frame.place.phase == "recompute":
             frame.node.last_recomputed = matmul
@@ -85,9 +102,9 @@ class Operators:
         """Book a closing operator's own time, without that of the spans inside it."""
         own_ns = max(0, frame.end - frame.span.start - frame.inner_ns)
         frame.charge(frame.place, frame.step, own_ns)
-        if frame.in_aten:
+        if frame.is_known_work():
             frame.step.computing.append(frame.span)
-        elif frame.operator == INDUCTOR:
+        elif frame.operator == INDUCTOR and frame.compiled is None:
             frame.step.add_uncounted(frame.place, INDUCTOR, own_ns)
 
     def settle(self, tf32: frozenset[str] | None) -> None:
@@ -105,3 +122,19 @@ class Operators:
                 opaque.step.add_uncounted(opaque.place, opaque.name, opaque.time_ns)
             elif opaque.own_ns:
                 opaque.step.add_uncounted(opaque.place, opaque.name, opaque.own_ns)
+
+
+def _role_in_graph(name: str, role: Role, compiled: Compiled) -> Role:
+    if compiled.replay and not name.startswith("aten::"):
+        return Role.GENERATED
+    if compiled.in_launch and (name.startswith("triton_") or (compiled.is_counted and role is Role.COUNTED)):
+        return Role.GENERATED
+    return role
+
+
+def _note_compiled(frame: Frame) -> None:
+    """List the row of a graph that has no marks, or of code that Dynamo runs."""
+    if frame.span.name == INDUCTOR:
+        frame.step.compiled[frame.place.row] = None
+    elif frame.span.name.startswith(_COMPILED_FRAME):
+        frame.step.compiled_frames[frame.place.row] = None

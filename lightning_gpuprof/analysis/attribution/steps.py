@@ -8,7 +8,7 @@ from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.structure import lay_out
 from lightning_gpuprof.analysis.attribution.sweep import attribute
 from lightning_gpuprof.analysis.attribution.tally import StepTally
-from lightning_gpuprof.schema.records import Note, Step, WorkTable, add_work
+from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work
 from lightning_gpuprof.schema.trace import Trace
 
 _KERNEL_NAME_LENGTH = 200
@@ -59,7 +59,9 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 operators=tables.operators,
                 kernels=_with_short_names(tally.kernels),
                 uncounted_ns=tally.uncounted_ns,
-                compiled=list(tally.compiled),
+                compiled=list(tally.compiled if tally.mapped_graphs else tally.compiled_frames | tally.compiled),
+                fused={phase: works for phase, works in tally.fused.items() if phase in PASSES},
+                unsplit_replays=list(tally.unsplit_replays),
                 copies=timeline.copies,
                 busy_ns=timeline.busy_ns,
                 exposed_communication_ns=timeline.exposed_communication_ns,

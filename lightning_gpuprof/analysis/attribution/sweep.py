@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from math import inf
 
+from lightning_gpuprof.analysis.attribution import compiled
 from lightning_gpuprof.analysis.attribution.frames import Frame
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective as is_collective
 from lightning_gpuprof.analysis.attribution.launches import Launches
@@ -14,6 +15,7 @@ from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
 _ALL_OF_TIME = Span(Kind.NOTE, "", 0, 2**63)
+_LAYERS = (Kind.LAYER, Kind.LAYER_BACKWARD)
 
 
 def attribute(trace: Trace, layout: Layout, places: Places, *, host_time: bool) -> list[StepTally]:
@@ -45,6 +47,7 @@ class _Sweep:
     ) -> None:
         self._layout, self._steps, self._places, self._host_time = layout, steps, places, host_time
         self._operators, self._nodes, self._launches = operators, nodes, launches
+        self._graphs = compiled.CompiledGraphs(places, operators, launches)
         self._unphased = places["forward" if layout.infers_forward else "", None, ()]
         self._main_history = PlaceHistory(self._unphased)
 
@@ -82,7 +85,8 @@ class _Sweep:
             if node is not None and span.start < node.recompute_until and place is node.place:
                 place = place if span.name == node.name else node.recompute_place
             if kind is launch:
-                self._launches.book(span, top, place, step)
+                if top.compiled is None or not self._graphs.book_replay(span, top):
+                    self._launches.book(span, top, place, step)
             elif kind is Kind.ALLOCATION:
                 step.cell(place, top.operator).net_bytes += span.number
                 step.allocations.append(Allocation(span.start, span.number, place))
@@ -118,7 +122,9 @@ class _Sweep:
             self._operators.open(frame)
         elif span.kind is Kind.NODE:
             self._nodes.open(frame, thread, index)
-        else:
+        elif span.kind in compiled.KINDS:
+            self._graphs.open(frame)
+        elif frame.compiled is None or span.kind not in _LAYERS:  # there, layers' ranges are only for viewers
             frame.place = self._enter_range(frame)
             if thread == self._layout.main:
                 self._move_main(span, span.start, frame.place)
@@ -148,7 +154,7 @@ class _Sweep:
             mark, layer = name, None
         elif kind is Kind.OVERHEAD:
             mark, layer, ranges = "overhead", None, ()
-            frame.matmul = frame.opaque = frame.node = None
+            frame.matmul = frame.opaque = frame.node = frame.compiled = None
         elif kind is Kind.COMMUNICATION and self._host_time:
             step.collectives.append(span)
             mark, layer = "communication", None
@@ -168,6 +174,8 @@ class _Sweep:
         elif span.kind is Kind.NODE:
             if frame.node is not None and frame.node is not outer.node:
                 self._nodes.close(frame.node)
+        elif span.kind is Kind.GRAPH_REPLAY:
+            self._graphs.close(frame)
         elif span.kind is Kind.COMMUNICATION:
             outer.timed = outer.timed and outer.in_aten  # Python code around a collective waits for the peer
         elif is_main:

@@ -23,7 +23,11 @@ class StepTally:
     updates: int = 0
     layer_calls: dict[str, int] = field(default_factory=dict)
     range_calls: dict[str, int] = field(default_factory=dict)
-    compiled: dict[str, None] = field(default_factory=dict)  # the rows that hold a compiled region, in order
+    compiled: dict[str, None] = field(default_factory=dict)  # the rows that hold an unmarked graph, in order
+    compiled_frames: dict[str, None] = field(default_factory=dict)  # those that Dynamo ran code in, with a graph or not
+    mapped_graphs: int = 0  # calls of compiled graphs whose launches are marked
+    fused: WorkTable = field(default_factory=dict)
+    unsplit_replays: dict[str, None] = field(default_factory=dict)
     uncounted_ns: dict[str, int] = field(default_factory=dict)
     kernels: WorkTable = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)

@@ -47,6 +47,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         ranges=tables.range_rows(run, meter),
         operators=tables.operator_rows(run, meter),
         kernels=tables.kernel_rows(run),
+        fused=tables.fused_rows(run, meter),
         uncounted=tables.uncounted_rows(run, meter),
         findings=[],
         job=job_of(ranks, header.world_size, rates=run.gives_rates),

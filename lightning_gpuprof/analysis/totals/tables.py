@@ -6,9 +6,10 @@ from typing import Any
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
+from lightning_gpuprof.schema.compiled import split_layers
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PASSES, Work, WorkTable, total
-from lightning_gpuprof.schema.summary import Cost, LayerRow, NamedCost, RangeRow, Uncounted
+from lightning_gpuprof.schema.summary import Cost, Fused, LayerRow, NamedCost, RangeRow, Uncounted
 
 
 def layer_rows(run: Run, meter: Meter) -> list[LayerRow]:
@@ -47,6 +48,13 @@ def kernel_rows(run: Run) -> list[NamedCost]:
     return [
         NamedCost(name, phase, Cost(time_s=work.time_ns / 1e9, kernels=work.kernels))
         for name, phase, work in _longest_first(run.tally.sum.kernels)
+    ]
+
+
+def fused_rows(run: Run, meter: Meter) -> list[Fused]:
+    return [
+        Fused(layers=list(split_layers(names)), phase=phase, time_s=meter.seconds(work.time_ns))
+        for names, phase, work in _longest_first(run.tally.sum.fused)
     ]
 
 
