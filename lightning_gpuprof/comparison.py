@@ -1,8 +1,9 @@
 """Comparing runs."""
 
+import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import embedded, render_comparison
 from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.result import Profile, load
+from lightning_gpuprof.result import Profile, load, summary_of
 
 Source = Profile | str | os.PathLike[str]
 
@@ -50,18 +51,23 @@ def compare(runs: Mapping[str, Source] | Iterable[Source]) -> Comparison:
     Raises:
         ValueError: If there are fewer than two runs, or one cannot be opened.
     """
+    named: list[tuple[str | None, object]]
     if isinstance(runs, Mapping):
-        return compare_named([(str(name), source) for name, source in runs.items()])
-    single = isinstance(runs, str | bytes) or not isinstance(runs, Iterable)
-    return compare_named([(None, source) for source in ([runs] if single else runs)])
+        named = [(str(name), source) for name, source in runs.items()]
+    elif isinstance(runs, str | bytes) or not isinstance(runs, Iterable):
+        named = [(None, runs)]
+    else:
+        named = [(None, source) for source in runs]
+    return Comparison(side_by_side(named))
 
 
-def compare_named(runs: Sequence[tuple[str | None, object]]) -> Comparison:
+def side_by_side(runs: Sequence[tuple[str | None, object]]) -> SideBySide:
+    """Open each (name, source). A run with no name given keeps its own."""
     if len(runs) < 2:
         raise InputError(f"a comparison needs two or more runs, the baseline first, and got {len(runs)}.")
     profiles = [_open(name, source) for name, source in runs]
-    names = _names([name for name, _ in runs], profiles)
-    return Comparison(SideBySide({name: it._summary for name, it in zip(names, profiles, strict=True)}))
+    names = _distinct_names([name for name, _ in runs], profiles)
+    return SideBySide(dict(zip(names, map(summary_of, profiles), strict=True)))
 
 
 def _open(name: str | None, source: object) -> Profile:
@@ -75,22 +81,33 @@ def _open(name: str | None, source: object) -> Profile:
     raise InputError(f"{which} is a {type(source).__name__}. Give a Profile, such as profiler.result, or a path.")
 
 
-def _names(given: Sequence[str | None], profiles: Sequence[Profile]) -> list[str]:
-    """Runs of one name are told apart by where their paths part, or else by a number."""
-    names = [it._summary.name if name is None else name for name, it in zip(given, profiles, strict=True)]
-    for name in [name for name, count in Counter(names).items() if count > 1]:
-        paths = {
-            index: profile.path.absolute().parts
-            for index, profile in enumerate(profiles)
-            if names[index] == name and given[index] is None and profile.path
-        }
-        for parts in zip(*paths.values(), strict=False):
-            if len(set(parts)) == len(parts) > 1:
-                for index, part in zip(paths, parts, strict=True):
-                    names[index] = part
-                break
+def _distinct_names(given: Sequence[str | None], profiles: Sequence[Profile]) -> list[str]:
+    """Runs of one name are told apart by the folder in which their paths differ, or else by a number."""
+    names: list[str] = []
+    namesakes: dict[str, dict[int, Path]] = {}
+    for index, (name, profile) in enumerate(zip(given, profiles, strict=True)):
+        names.append(summary_of(profile).name if name is None else name)
+        if name is None and profile.path is not None:
+            namesakes.setdefault(names[index], {})[index] = profile.path.absolute()
+    for paths in namesakes.values():
+        for index, part in zip(paths, _differing_parts(list(paths.values())), strict=False):
+            names[index] = part
+    return _numbered([name.encode(errors="backslashreplace").decode() for name in names])  # paths need not be UTF-8
+
+
+def _differing_parts(paths: Sequence[Path]) -> tuple[str, ...]:
+    """Each path's part at the first level where no two are alike. Empty if there is no such level."""
+    levels = zip(*(path.parts for path in paths), strict=False)
+    return next((parts for parts in levels if len(set(parts)) == len(parts) > 1), ())
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    """``run, run`` becomes ``run, run (2)``."""
     unique: list[str] = []
-    for name in (it.encode(errors="backslashreplace").decode() for it in names):  # a path need not be UTF-8
-        numbered = (f"{name} ({number})" for number in range(2, 2 * len(names) + 2))
-        unique.append(next(it for it in numbered if it not in (*unique, *names)) if name in unique else name)
+    for name in names:
+        if name in unique:
+            candidates = (f"{name} ({number})" for number in itertools.count(2))
+            unique.append(next(candidate for candidate in candidates if candidate not in (*unique, *names)))
+        else:
+            unique.append(name)
     return unique

@@ -14,6 +14,7 @@ from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.reports import embedded, render_run
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
+from lightning_gpuprof.units import plural
 
 
 class Profile:
@@ -26,7 +27,7 @@ class Profile:
     def __init__(self, summary: Summary, path: Path | None = None, depth: int | None = None) -> None:
         self.path = path
         self._summary = summary
-        self._depth = depth
+        self._view = View(depth=depth)
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain data, as ``report --format json`` prints it."""
@@ -35,16 +36,28 @@ class Profile:
 
     def to_html(self) -> str:
         """The HTML report: a whole page that needs no other file."""
-        return render_run(self._summary, "html", View(depth=self._depth))
+        return render_run(self._summary, "html", self._view)
 
     def __str__(self) -> str:
-        return render_run(self._summary, "table", View(depth=self._depth)).rstrip("\n")
+        return render_run(self._summary, "table", self._view).rstrip("\n")
 
     def __repr__(self) -> str:
-        return f"<Profile {self._summary.name!r}: {len(self._summary.steps)} steps, timer {self._summary.timer}>"
+        summary = self._summary
+        return f"<Profile {summary.name!r}: {plural(len(summary.steps), 'step')}, timer {summary.timer}>"
 
     def _repr_html_(self) -> str:
         return embedded(self.to_html())
+
+
+# Functions and not properties, since whatever a Profile shows is public for good.
+def summary_of(profile: Profile) -> Summary:
+    """The typed figures behind a profile, for the rest of the package."""
+    return profile._summary
+
+
+def depth_of(profile: Profile) -> int | None:
+    """The depth of the layer table that the run's own options asked for."""
+    return profile._view.depth
 
 
 def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: float | None = None) -> Profile:

@@ -24,5 +24,6 @@ def _isolated(tmp_path, monkeypatch):
     """Each test runs in a folder of its own, with no profiler switched on from outside."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("LIGHTNING_GPUPROF", raising=False)
+    monkeypatch.setenv("COLUMNS", "100")
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.WARNING)

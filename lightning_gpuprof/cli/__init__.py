@@ -1,18 +1,46 @@
 """The command line. Each command is a module with ``add_parser`` and ``run``; only ``run`` may import torch."""
 
 import argparse
-import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, report
+from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, report, streams
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.reports.text.cells import printable
 
 _COMMANDS = (demo, report, compare, nsys, ncu, doctor)
+_ERROR, _INTERRUPTED = 2, 130  # exit codes; 1 is kept for a failed gate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code. Whatever goes wrong ends in one message."""
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (InputError, OSError) as error:
+        streams.tell(str(error))
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        streams.tell(
+            f"unexpected {error!r} at {where.filename}:{where.lineno}. "
+            "Please report it, with the traceback that PYTHONDEVMODE=1 shows."
+        )
+    return _ERROR
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        arguments = _parser().parse_args(argv)
+        code: int = arguments.run(arguments)
+        return code
+    finally:
+        streams.flush()
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-gpuprof",
         description="FLOPs, time, throughput and memory per layer, forward and backward apart.",
@@ -21,16 +49,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
-    try:
-        code: int = arguments.run(arguments)
-        sys.stdout.flush()
-    except InputError as error:
-        print(f"lightning-gpuprof: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader, such as head, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    return code
+    return parser

@@ -2,15 +2,13 @@
 
 import argparse
 import os
-import sys
 from typing import Any
 
-from lightning_gpuprof.analysis.side_by_side.gates import judge, parse_gate
-from lightning_gpuprof.cli import output
-from lightning_gpuprof.comparison import compare_named
+from lightning_gpuprof.analysis.side_by_side.gates import Verdict, judge, parse_gate
+from lightning_gpuprof.cli import output, streams
+from lightning_gpuprof.comparison import side_by_side
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import render_comparison
-from lightning_gpuprof.reports.text.cells import printable
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -35,29 +33,34 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     gates = [parse_gate(text) for flag in arguments.fail_above for text in flag.split(",")]
-    runs = compare_named([_named(path) for path in arguments.paths])._runs
+    comparison = side_by_side([_named(path) for path in arguments.paths])
+    verdicts = list(judge(comparison.runs, gates))
+    failed = any(verdict.outcome == "failed" for verdict in verdicts)
     form = output.format_of(arguments)
-    output.write(render_comparison(runs, form, output.view_of(arguments)), arguments)
-    sys.stdout.flush()  # the verdicts come last in a log of both streams
+    try:
+        output.write(render_comparison(comparison, form, output.view_of(arguments)), arguments)
+    except InputError as error:
+        if not failed:
+            raise
+        streams.tell(str(error))  # the failed gate decides the exit code
     if form == "csv":  # it has no place for them
-        for warning in runs.warnings:
-            _say(f"Warning: {warning.message}")
-    verdicts = list(judge(runs.runs, gates))
-    unknown = "; ".join(dict.fromkeys(message for outcome, message in verdicts if outcome == "unknown"))
-    failed = any(outcome == "failed" for outcome, _ in verdicts)
-    if unknown and not failed:
-        raise InputError(f"cannot check --fail-above: {unknown}. Gate on a figure that all the runs have.")
-    for outcome, message in verdicts:
-        _say(f"Gate {outcome}: {message}.")
-    return int(failed)
+        for warning in comparison.warnings:
+            streams.tell(warning.message, lead="Warning: ")
+    if not failed:
+        _refuse_unknown(verdicts)
+    for verdict in verdicts:
+        streams.tell(f"{verdict.message}.", lead=f"Gate {verdict.outcome}: ")
+    return 1 if failed else 0
+
+
+def _refuse_unknown(verdicts: list[Verdict]) -> None:
+    unknown = dict.fromkeys(verdict.message for verdict in verdicts if verdict.outcome == "unknown")
+    if unknown:
+        raise InputError(f"cannot check --fail-above: {'; '.join(unknown)}. Gate on a figure that all the runs have.")
 
 
 def _named(argument: str) -> tuple[str | None, str]:
     """A path wins over NAME=PATH, since sweeps make folders such as lr=0.1."""
     name, _, path = argument.partition("=")
-    named = name and path and os.sep not in name and not os.path.exists(argument)
-    return (name, path) if named else (None, argument)
-
-
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+    is_named = name and path and os.sep not in name and not os.path.exists(argument)
+    return (name, path) if is_named else (None, argument)

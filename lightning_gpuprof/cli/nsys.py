@@ -2,23 +2,21 @@
 
 import argparse
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_gpuprof.cli import output
+from lightning_gpuprof.cli import streams, under_tool
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.formats.nsys.reader import captures_in
 from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
 from lightning_gpuprof.nsight import launch
-from lightning_gpuprof.nsight.messages import explain
 from lightning_gpuprof.nsight.nsys import command as nsys_command
 from lightning_gpuprof.nsight.nsys import result as nsys_result
 from lightning_gpuprof.reports.text.cells import printable
-from lightning_gpuprof.result import load
+from lightning_gpuprof.result import load, summary_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -38,7 +36,6 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("--operators", action="store_true", help="a range with shapes for each operator; FLOPs then come from those")
     add("--backtraces", action="store_true", help="record the Python backtrace of each CUDA call")
     add("--no-workers", action="store_true", help="leave DataLoader workers untraced")
-    parser.set_defaults(output=None, format="table")
     parser.parse_known_args = _with_the_rest(parser.parse_known_args)  # type: ignore[method-assign]
     return parser
 
@@ -61,61 +58,55 @@ def run(arguments: argparse.Namespace) -> int:
     variables = launch.environment(folder, arguments.steps, trace_workers=not arguments.no_workers)
     if arguments.operators:
         variables[OPERATORS_VARIABLE] = "1"
+    command = [*_nsys_command(arguments, folder), *arguments.command]
+    streams.write(launch.shell_line(command, variables) + "\n")
+    if arguments.dry_run:
+        return 0
+    launch.create(folder)
+    finished = launch.run(command, variables)
+    under_tool.explain_errors(finished.output)
+    with under_tool.keeping_failure(finished.code):
+        _report(folder)
+    return finished.code
+
+
+def _nsys_command(arguments: argparse.Namespace, folder: Path) -> list[str]:
+    """The command up to the program. What this nsys or this machine cannot do is said beforehand."""
     nsys = find_tool("nsys")
     if nsys is None:
         raise InputError("nsys is not on PATH, nor in the usual install folders. Install NVIDIA Nsight Systems.")
     workers = Options(trace_workers=True).with_environment().trace_workers
-    wishes = nsys_command.Wishes(
+    request = nsys_command.Request(
         workers=workers and not arguments.no_workers,
         memory=arguments.memory,
         backtraces=arguments.backtraces,
         flags=tuple(arguments.flags),
     )
-    plan = nsys_command.plan(nsys, folder, wishes)
-    for warning in plan.warnings:
-        _tell(warning)
-    command = [*plan.command, *arguments.command]
-    output.write(launch.shell_line(command, variables) + "\n", arguments)
-    if arguments.dry_run:
-        return 0
-    launch.create(folder)
-    finished = launch.run(command, variables)
-    for explanation in explain(finished.output):
-        _tell(explanation)
-    try:
-        _report(folder, arguments)
-    except InputError as error:
-        if not finished.code:
-            raise
-        _tell(str(error))
-    return finished.code
+    command, warnings = nsys_command.build(nsys, folder, request)
+    for warning in warnings:
+        streams.tell(warning)
+    return command
 
 
-def _report(folder: Path, arguments: argparse.Namespace) -> None:
+def _report(folder: Path) -> None:
     runs, captures = nsys_result.runs_in(folder), captures_in(folder)
     if not runs and not captures:
         raise InputError(
             "nothing was recorded. The program must reach the selected steps, in a Lightning Trainer or in "
             "lightning_gpuprof.profile, with lightning-gpuprof installed for its Python."
         )
+    for run_folder in runs:
+        nsys_result.keep_kernels(run_folder)
     for path in runs or [folder]:
-        if runs:
-            nsys_result.keep_kernels(path)
-        result = load(path)
-        output.write(f"\n{result}\n", arguments)
-        said = (finding.message for finding in result._summary.findings if finding.id == "nsys-diagnostic")
-        for explanation in explain("\n".join(said)):
-            _tell(explanation)
-    output.write(f"\nSee it again with: lightning-gpuprof report {printable(shlex.quote(str(folder)))}\n", arguments)
-    sys.stdout.flush()
+        profile = load(path)
+        streams.write(f"\n{profile}\n")
+        complaints = [finding.message for finding in summary_of(profile).findings if finding.id == "nsys-diagnostic"]
+        under_tool.explain_errors("\n".join(complaints))
+    streams.write(f"\nSee it again with: lightning-gpuprof report {printable(shlex.quote(str(folder)))}\n")
     if captures:
-        _tell(
-            "the .nsys-rep files there open in nsys-ui. They and the .sqlite files hold all your environment "
-            "variables, secrets included. The profile's own folder holds none: share that one."
+        streams.tell(
+            "the .nsys-rep files there open in nsys-ui. They and the .sqlite files contain all your environment "
+            "variables, secrets included. The profile's own folder contains none: share that one."
         )
     else:
-        _tell("nsys wrote no report. If the model is not on the GPU, pass --capture-range=nvtx before '--'.")
-
-
-def _tell(message: str) -> None:
-    print(f"lightning-gpuprof: {printable(message)}", file=sys.stderr)
+        streams.tell("nsys wrote no report. If the model is not on the GPU, pass --capture-range=nvtx before '--'.")

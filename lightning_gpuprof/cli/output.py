@@ -1,9 +1,9 @@
-"""The flags and the output that rendering commands share."""
+"""The flags that ``report`` and ``compare`` share, and writing a report where they say."""
 
 import argparse
-import sys
 from pathlib import Path
 
+from lightning_gpuprof.cli import streams
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import FORMATS
 from lightning_gpuprof.reports.view import View
@@ -12,42 +12,40 @@ _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", choices=FORMATS, help="default: from the suffix of -o, else table")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
-    parser.add_argument("--force", action="store_true", help="let -o replace an existing file")
-    parser.add_argument("--depth", type=_count, metavar="N", help="fold layers below this depth into their parents")
-    parser.add_argument("--by", choices=("layer", "type"), default="layer", help="a row for each layer or each type")
-    parser.add_argument("--top", type=_count, metavar="N", help="rows in each table; 0 shows all")
+    add = parser.add_argument
+    add("--format", choices=FORMATS, help="default: from the suffix of -o, else table")
+    add("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
+    add("--force", action="store_true", help="let -o replace an existing file")
+    add("--depth", type=whole_number, metavar="N", help="fold layers below this depth into their parents")
+    add("--by", choices=("layer", "type"), default="layer", help="a row for each layer or each type")
+    add("--top", type=whole_number, metavar="N", help="rows in each table; 0 shows all")
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
 
 
 def format_of(arguments: argparse.Namespace) -> str:
-    return arguments.format or _SUFFIXES.get(arguments.output.suffix.lower() if arguments.output else "", "table")
+    suffix = arguments.output.suffix.lower() if arguments.output else ""
+    return arguments.format or _SUFFIXES.get(suffix, "table")
 
 
-def view_of(arguments: argparse.Namespace, depth: int | None = None) -> View:
-    return View(
-        depth=depth if arguments.depth is None else arguments.depth, by_type=arguments.by == "type", top=arguments.top
-    )
+def view_of(arguments: argparse.Namespace, default_depth: int | None = None) -> View:
+    depth = default_depth if arguments.depth is None else arguments.depth
+    return View(depth=depth, by_type=arguments.by == "type", top=arguments.top)
 
 
-def write(text: str, arguments: argparse.Namespace) -> None:
+def write(report: str, arguments: argparse.Namespace) -> None:
+    """To the file of ``-o``, or else to standard output."""
     if arguments.output is None:
-        if format_of(arguments) != "table" and hasattr(sys.stdout, "buffer"):  # a file format, whatever the locale
-            sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
-            return
-        encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        streams.write(report, as_file=format_of(arguments) != "table")
         return
     try:
         with arguments.output.open("wb" if arguments.force else "xb") as file:
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(report.encode(errors="backslashreplace"))
     except FileExistsError:
         raise InputError(f"{arguments.output} exists. Choose another name, or pass --force to replace it.") from None
     except OSError as error:
         raise InputError(f"cannot write {arguments.output}: {error.strerror}.") from None
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
-    return int(text)

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_gpuprof.cli import output
 from lightning_gpuprof.reports import render_run
-from lightning_gpuprof.result import load
+from lightning_gpuprof.result import depth_of, load, summary_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -22,8 +22,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    result = load(arguments.path, rank=arguments.rank, peak_tflops=arguments.peak_tflops)
+    profile = load(arguments.path, rank=arguments.rank, peak_tflops=arguments.peak_tflops)
     form = output.format_of(arguments)
-    view = output.view_of(arguments, None if form == "csv" else result._depth)
-    output.write(render_run(result._summary, form, view), arguments)
+    view = output.view_of(arguments, default_depth=None if form == "csv" else depth_of(profile))
+    output.write(render_run(summary_of(profile), form, view), arguments)
     return 0

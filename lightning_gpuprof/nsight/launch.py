@@ -9,7 +9,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -41,7 +40,9 @@ def check_program(command: Sequence[str], tool: str) -> None:
 def fresh_folder(dirpath: str | None, tool: str) -> Path:
     """The name of a new folder inside `dirpath`, the variable's ``dirpath`` or ``gpuprof``. `create` makes it."""
     options = Options().with_environment()
-    root = (options if dirpath is None else options.updated({"dirpath": dirpath})).dirpath or Path("gpuprof").absolute()
+    if dirpath is not None:
+        options = options.updated({"dirpath": dirpath})
+    root = options.dirpath or Path("gpuprof").absolute()
     return root / f"{time.strftime('%Y%m%d-%H%M%S')}-{tool}-{secrets.token_hex(3)}"
 
 
@@ -58,31 +59,34 @@ def environment(folder: Path, steps: str | None, **defaults: Any) -> dict[str, s
     if not Options().updated(own).enabled:
         raise InputError(f"{VARIABLE}={os.environ[VARIABLE]} switches profiling off. Unset it for this command.")
     own.pop("enabled", None)
-    keys = defaults | own | ({} if steps is None else {"steps": steps}) | {"dirpath": str(folder)}
+    keys = defaults | own
+    if steps is not None:
+        keys["steps"] = steps
+    keys["dirpath"] = str(folder)
     timer = Options().updated(keys).timer
     if timer not in ("auto", "nsight"):
         raise InputError(f"{VARIABLE} sets timer: {timer}, but under Nsight the timer is nsight. Remove that key.")
     keys["timer"] = "nsight"  # whatever the script's own callback says
-    return {VARIABLE: "{" + ", ".join(f"{key}: {_scalar(value)}" for key, value in keys.items()) + "}"}
+    return {VARIABLE: "{" + ", ".join(f"{key}: {_yaml(value)}" for key, value in keys.items()) + "}"}
 
 
-def _scalar(value: Any) -> str:
+def _yaml(value: Any) -> str:
+    """A value on one line, quoted so that YAML reads it back as the same text."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, list):
-        return f"[{', '.join(map(_scalar, value))}]"
+        return f"[{', '.join(map(_yaml, value))}]"
     return yaml.safe_dump(str(value), default_style='"', width=math.inf).strip()
 
 
 def shell_line(command: Sequence[str], variables: Mapping[str, str]) -> str:
     """The command as it can be pasted into a shell."""
-    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), shlex.join(command)])
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return " ".join([*assignments, shlex.join(command)])
 
 
 def run(command: Sequence[str], variables: Mapping[str, str]) -> Finished:
     """Run to the end, showing the output as it comes and passing signals on."""
-    sys.stdout.flush()
-    sys.stderr.flush()
     unbuffered = {"PYTHONUNBUFFERED": "1"}  # its output now goes through a pipe
     try:
         process = subprocess.Popen(
@@ -109,14 +113,20 @@ def _relay(process: "subprocess.Popen[bytes]") -> str:
             block = os.read(source, 2**16)
             if not block:
                 del targets[source]
+                continue
             kept += block
             del kept[_KEPT_BYTES:-_KEPT_BYTES]
-            with contextlib.suppress(OSError):  # our reader has gone, which must not end the training
-                while block:
-                    block = block[os.write(targets[source], block) :]
+            _forward(block, targets[source])
         if last_round:
             break
     return kept.decode(errors="replace")
+
+
+def _forward(block: bytes, descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # our reader has gone, which must not end the training
+        while block:
+            written = os.write(descriptor, block)
+            block = block[written:]
 
 
 @contextlib.contextmanager

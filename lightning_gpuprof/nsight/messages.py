@@ -46,7 +46,7 @@ _KNOWN = {
         "extras/CUPTI/lib64 to LD_LIBRARY_PATH."
     ),
     r"driver resource was unavailable|CUPTI_ERROR_HARDWARE_BUSY|Already under profiling": (
-        "Another program holds the GPU's performance counters: usually DCGM, or a second profiler. Pause it "
+        "Another program is using the GPU's performance counters: usually DCGM, or a second profiler. Pause it "
         "('dcgmi profile --pause', and '--resume' afterwards) or wait for it, and run again."
     ),
     r"Profiling is not supported on (this )?device|ERR_NVGPU\b|ERR_NVCMPGPU|Skipping unsupported (device|chip)": (

@@ -24,8 +24,7 @@ def ask(command: Sequence[object], timeout_s: float) -> Answer:
                 list(map(str, command)), stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
             )
             try:
-                code = process.wait(timeout_s)
-                failure = f"exited with code {code}" if code > 0 else f"died of signal {-code}" if code else None
+                failure = _failure(process.wait(timeout_s))
             except subprocess.TimeoutExpired:
                 failure = f"gave no answer in {timeout_s:g} s"
             finally:
@@ -35,6 +34,12 @@ def ask(command: Sequence[object], timeout_s: float) -> Answer:
             return Answer(failure, sink.read(_MAX_BYTES).decode(errors="replace"))
     except OSError as error:
         return Answer(f"could not start ({error.strerror})", "")
+
+
+def _failure(code: int) -> str | None:
+    if code == 0:
+        return None
+    return f"exited with code {code}" if code > 0 else f"died of signal {-code}"
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

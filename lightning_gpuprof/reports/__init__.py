@@ -5,10 +5,11 @@ from html import escape
 import msgspec
 
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.reports.run.sections import run_document
+from lightning_gpuprof.reports.side_by_side.sections import comparison_document
 from lightning_gpuprof.reports.spreadsheet import comparison_csv, run_csv
-from lightning_gpuprof.reports.text.comparison_report import comparison_document
-from lightning_gpuprof.reports.text.document import to_markdown, to_terminal
-from lightning_gpuprof.reports.text.run_report import run_document
+from lightning_gpuprof.reports.text.markdown import to_markdown
+from lightning_gpuprof.reports.text.terminal import to_terminal
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
 
@@ -25,23 +26,25 @@ def render_run(summary: Summary, form: str, view: View) -> str:
     if form == "csv":
         return run_csv(summary, view)
     if form == "html":
-        from lightning_gpuprof.reports.html.pages import run_page
+        from lightning_gpuprof.reports.html.run_page import run_page
 
         return run_page(summary, view)
-    return (to_markdown if form == "markdown" else to_terminal)(run_document(summary, view))
+    document = run_document(summary, view)
+    return to_markdown(document) if form == "markdown" else to_terminal(document)
 
 
-def render_comparison(runs: SideBySide, form: str, view: View) -> str:
+def render_comparison(comparison: SideBySide, form: str, view: View) -> str:
     if form == "json":
-        return to_json(runs.result(view.rows))
+        return to_json(comparison.result(view.rows))
     if form == "csv":
-        return comparison_csv(runs, view)
+        return comparison_csv(comparison, view)
     if form == "html":
-        from lightning_gpuprof.reports.html.pages import comparison_page
+        from lightning_gpuprof.reports.html.comparison_page import comparison_page
 
-        return comparison_page(runs, view)
-    document = comparison_document(runs, view, terminal=form != "markdown")
-    return (to_markdown if form == "markdown" else to_terminal)(document)
+        return comparison_page(comparison, view)
+    if form == "markdown":
+        return to_markdown(comparison_document(comparison, view, terminal=False))
+    return to_terminal(comparison_document(comparison, view, terminal=True))
 
 
 def embedded(page: str) -> str:

@@ -3,18 +3,16 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, LAYER_KEYS, SideBySide
 from lightning_gpuprof.analysis.totals.rollup import per_step
 from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import Summary
-
-_SIZES = ("saved_bytes", "trainable_params", "param_bytes", "grad_bytes", "optimizer_bytes")
+from lightning_gpuprof.schema.summary import LayerRow, Summary
 
 
-def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     for row in (header, *rows):
@@ -29,38 +27,44 @@ def _as_text(cell: str) -> str:
 
 
 def run_csv(summary: Summary, view: View) -> str:
-    each = partial(per_step, steps=len(summary.steps))
-    fields = ("flops", "time_s", "flops_per_s", "peak_share", "kernels")
-    header = ["name", "type", "calls", *(f"{phase}_{field}" for phase in PASSES for field in fields), "other_time_s"]
-    rows = []
-    for row in view.rows(summary.layers):
-        cells: list[object] = [label(row), row.type, each(row.calls)]
-        for cost in (row.forward, row.backward, row.recompute):
-            cells += [each(cost.flops), each(cost.time_s), cost.flops_per_s, cost.peak_share, each(cost.kernels)]
-        rows.append([*cells, each(row.other.time_s), *(getattr(row, size) for size in _SIZES), summary.timer])
-    return to_csv([*header, *_SIZES, "timer"], rows)
+    """A row for each layer."""
+    rows = [_layer_cells(row, summary) for row in view.rows(summary.layers)]
+    return _to_csv(list(rows[0]) if rows else ["name"], [list(row.values()) for row in rows])
 
 
-def comparison_csv(runs: SideBySide, view: View) -> str:
+def _layer_cells(row: LayerRow, summary: Summary) -> dict[str, object]:
+    steps = len(summary.steps)
+    cells: dict[str, object] = {"name": label(row.name), "type": row.type, "calls": per_step(row.calls, steps)}
+    for phase in PASSES:
+        cost = getattr(row, phase)
+        cells[f"{phase}_flops"] = per_step(cost.flops, steps)
+        cells[f"{phase}_time_s"] = per_step(cost.time_s, steps)
+        cells[f"{phase}_flops_per_s"] = cost.flops_per_s
+        cells[f"{phase}_peak_share"] = cost.peak_share
+        cells[f"{phase}_kernels"] = per_step(cost.kernels, steps)
+    cells["other_time_s"] = per_step(row.other.time_s, steps)
+    cells |= {size.key: getattr(row, size.key) for size in LAYER_SIZES}
+    cells["timer"] = summary.timer
+    return cells
+
+
+def comparison_csv(comparison: SideBySide, view: View) -> str:
     """A row for each run, or, where the view asks for layers, for each layer in each run."""
     if view.depth is None and not view.by_type:
-        header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer"]
-        rows = [
-            [
-                it.name,
-                *it.per_step.values(),
-                *it.ratio.values(),
-                " ".join(it.within_spread),
-                " ".join(it.lower_bounds),
-                it.timer,
-            ]
-            for it in runs.runs
-        ]
-    else:
-        header = ["layer", "type", "run", *LAYER_KEYS, *(f"{key}_difference" for key in LAYER_KEYS)]
-        rows = [
-            [layer.name or "(root)", layer.type, run.name, *it.per_step.values(), *it.difference.values()]
-            for layer in runs.layers(view.rows)
-            for run, it in zip(runs.runs, layer.runs, strict=True)
-        ]
-    return to_csv(header, rows)
+        return _runs_csv(comparison)
+    header = ["layer", "type", "run", *LAYER_KEYS, *(f"{key}_difference" for key in LAYER_KEYS)]
+    rows = [
+        [label(layer.name), layer.type, run.name, *figures.per_step.values(), *figures.difference.values()]
+        for layer in comparison.layers(view.rows)
+        for run, figures in zip(comparison.runs, layer.runs, strict=True)
+    ]
+    return _to_csv(header, rows)
+
+
+def _runs_csv(comparison: SideBySide) -> str:
+    header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer"]
+    rows = []
+    for run in comparison.runs:
+        marks = [" ".join(run.within_spread), " ".join(run.lower_bounds)]
+        rows.append([run.name, *run.per_step.values(), *run.ratio.values(), *marks, run.timer])
+    return _to_csv(header, rows)

@@ -1,13 +1,19 @@
-"""Which layer rows a report shows."""
+"""Which rows a report shows."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.schema.summary import LayerRow
 
+_Item = TypeVar("_Item")
+
 
 @dataclass(frozen=True, kw_only=True)
 class View:
+    """What the user asked to see: the flags ``--depth``, ``--by`` and ``--top``."""
+
     depth: int | None = None  # None: whatever fits
     by_type: bool = False
     top: int | None = None  # rows in each table; None: whatever fits, 0: all
@@ -18,9 +24,25 @@ class View:
             return rollup.by_type(layers)
         return layers if self.depth is None else rollup.by_depth(layers, self.depth)
 
+    def first(self, items: list[_Item], default: int) -> list[_Item]:
+        """As many items as a table is to show."""
+        if self.top == 0:
+            return items
+        return items[: default if self.top is None else self.top]
 
-def label(row: LayerRow) -> str:
-    return row.name or "(root)"
+    def with_depth(self, layers: list[LayerRow], rows: int) -> "View":
+        """This view, with a depth that gives about so many rows if none was asked for."""
+        return self if self.depth is not None else replace(self, depth=_fitting_depth(layers, rows))
+
+
+def label(name: str) -> str:
+    """A layer's name as it is shown: the model itself has an empty one."""
+    return name or "(root)"
+
+
+def has_modules(layers: list[LayerRow]) -> bool:
+    """A trace may name none, and then has only rows such as "(outside modules)"."""
+    return any(row.type for row in layers)
 
 
 def pass_time(row: LayerRow) -> float:
@@ -35,8 +57,19 @@ def has_cost(row: LayerRow) -> bool:
     return bool(pass_time(row) or pass_flops(row) or row.saved_bytes or not row.forward.complete)
 
 
-def fitting_depth(layers: list[LayerRow], rows: int) -> int:
+def _fitting_depth(layers: list[LayerRow], rows: int) -> int:
     """The shallowest depth that gives at least `rows` rows with a cost, or else the full depth."""
-    names = [row.name.split(".") for row in layers if row.type is not None and has_cost(row)]
-    deepest = max(map(len, names), default=1)
-    return next((depth for depth in range(1, deepest) if len({tuple(n[:depth]) for n in names}) >= rows), deepest)
+    costly = {row.name for row in layers if row.type is not None and has_cost(row)}
+    with_ancestors = set(costly)
+    for name in costly:
+        parent = name.rpartition(".")[0]
+        while parent and parent not in with_ancestors:
+            with_ancestors.add(parent)
+            parent = parent.rpartition(".")[0]
+    costly_at, all_at = (Counter(name.count(".") + 1 for name in names) for names in (costly, with_ancestors))
+    deepest, rows_above = max(all_at, default=1), 0
+    for depth in range(1, deepest):
+        if rows_above + all_at[depth] >= rows:
+            return depth
+        rows_above += costly_at[depth]
+    return deepest

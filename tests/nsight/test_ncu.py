@@ -15,8 +15,9 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.ncu_csv import read_kernels
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
-from lightning_gpuprof.nsight.ncu import result as ncu_result
+from lightning_gpuprof.nsight.ncu import run_folder
 from lightning_gpuprof.nsight.ncu.command import Request, build, choose_replay_mode, filters
+from lightning_gpuprof.nsight.ncu.counters import join
 from tests.support.ncu_files import Launch, write_report
 from tests.support.reference import ROOT, require
 
@@ -155,8 +156,8 @@ def test_a_users_range_around_backward_reaches_the_autograd_thread(ncu, capsys, 
     write_report("scope.ncu-rep", [launch._replace(process_scope=True)])
     request = Request(ranges=("mine",))
     assert "--nvtx-push-pop-scope process" in " ".join(dry_run(capsys, "--range", "mine")[1])
-    ncu_result.export(ncu, Path("scope.ncu-rep"), Path("table.csv"))
-    result = ncu_result.join(Path("table.csv"), request, [], "")
+    run_folder.export(ncu, Path("scope.ncu-rep"), Path("table.csv"))
+    result = join(Path("table.csv"), request, [], "")
     assert [(row.name, row.phase) for row in result.layers + result.ranges] == [
         ("net.0", "backward"),
         ("mine", "backward"),
@@ -214,7 +215,7 @@ def test_replay_mode(monkeypatch, variables, program, expected):
         (["--steps", "3:4", "--", "true"], "not ':'"),
         (["--ncu-args='", "--", "true"], "quotation"),
         (["--show", "absent"], "does not exist"),
-        (["--show", "."], "holds no run"),
+        (["--show", "."], "contains no run"),
     ],
 )
 def test_bad_input(capsys, flags, message):
@@ -286,7 +287,7 @@ def shown(capfd):
 
 
 def test_an_unchanged_trainer_end_to_end(stand_in, capfd, monkeypatch):
-    first, second = 2 * 4 * 8 * 16, 2 * 4 * 16 * 2  # the products of tests.support.training.mlp
+    first, second = 2 * 4 * 8 * 16, 2 * 4 * 16 * 2  # the matmuls of tests.support.training.mlp
     step = [
         Launch("gemm", ["step", "forward", "fwd net", "fwd net.0"], counters(first, 8, 1000)),
         Launch("relu", ["step", "forward", "fwd net", "fwd net.1"], counters(0, 0, 500)),
@@ -321,12 +322,12 @@ def test_a_selection_under_application_replay(stand_in, capfd):
     assert {row["name"] for row in result["layers"]} == {"1"}
 
     (folder,) = Path("out").iterdir()
-    (folder / ncu_result.REQUEST).write_text('{"ranges": ["mine"], "replay_mode": "application"}')
+    (folder / run_folder.REQUEST).write_text('{"ranges": ["mine"], "replay_mode": "application"}')
     _, rows = shown(capfd)
     assert rows["mine", "forward"][:2] == (2 * 4 * (8 * 16 + 16 * 2), 256)
     assert rows["1", "forward"][0] is None  # the layer may run outside the range too
     assert rows["0", "recompute"][1] == 9
-    (folder / ncu_result.REQUEST).write_text('{"extra": ["--launch-count", "2"], "replay_mode": "application"}')
+    (folder / run_folder.REQUEST).write_text('{"extra": ["--launch-count", "2"], "replay_mode": "application"}')
     result, rows = shown(capfd)
     assert {row[0] for row in rows.values()} == {None} and "only some of the kernels" in result["notes"][0]
 

@@ -1,12 +1,12 @@
 """``lightning-gpuprof doctor``."""
 
 import argparse
-import sys
 import textwrap
 from typing import Any
 
+from lightning_gpuprof.cli import streams
 from lightning_gpuprof.reports.text.cells import printable
-from lightning_gpuprof.reports.text.document import COLUMNS
+from lightning_gpuprof.reports.text.terminal import prose_columns
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -26,15 +26,16 @@ def run(arguments: argparse.Namespace) -> int:
         _say(f"{check.name:<14}{check.status:<9}", check.found)
         for fix in check.fixes:
             _say(f"{'':<14}{'fix':<9}", fix)
-        problems += [check.name] * (check.status == PROBLEM)
-    print(f"\nProblems with: {', '.join(problems)}." if problems else "\nNo problem found.")
+        if check.status == PROBLEM:
+            problems.append(check.name)
+    streams.write(f"\nProblems with: {', '.join(problems)}.\n" if problems else "\nNo problem found.\n")
     return 0
 
 
 def _say(lead: str, text: str) -> None:
     """At once, so that a slow check shows where it is."""
+    indent = " " * len(lead)
     lines = textwrap.fill(
-        printable(text), COLUMNS, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
+        printable(text), prose_columns(), initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False
     )
-    encoding = sys.stdout.encoding or "utf-8"
-    print(lines.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    streams.write(f"{lines}\n")

@@ -45,7 +45,7 @@ def checks() -> Iterator[Check]:
     facts: dict[str, Any] = {}
     for line in re.findall(r"^FACTS (\{.*\})\s*$", probe.output, re.MULTILINE):
         facts |= json.loads(line)
-    yield _gpu(facts, probe, driver.status == OK)
+    yield _gpu(facts, probe, has_driver=driver.status == OK)
     yield _peak(facts.get("gpus", []))
     yield _cupti(facts, probe)
     nsys, ncu = find_tool("nsys"), find_tool("ncu")
@@ -54,13 +54,16 @@ def checks() -> Iterator[Check]:
     yield _sampling(nsys if nsys_check.status == OK else None)
     ncu_check = _tool("ncu", ncu, "Nsight Compute")
     yield ncu_check
-    yield _counters(ncu if ncu_check.status == OK else None, bool(facts.get("gpus") and facts.get("cuda")))
+    yield _counters(ncu if ncu_check.status == OK else None, has_gpu=bool(facts.get("gpus") and facts.get("cuda")))
 
 
 def _failed(name: str, what: str, answer: Answer, fix: str) -> Check:
     lines = [line.strip() for line in answer.output.splitlines() if line.strip() and not line.startswith("FACTS ")]
-    said = next((line for line in lines if line.startswith("==ERROR==")), lines[-1] if lines else "")[:200]
-    found = f"{what} {answer.failure or 'did not work'}" + (f": {said}" if said else "")
+    errors = [line for line in lines if line.startswith("==ERROR==")]
+    found = f"{what} {answer.failure or 'did not work'}"
+    if lines:
+        telling_line = errors[0] if errors else lines[-1]
+        found += f": {telling_line[:200]}"
     return Check(name, PROBLEM, found, tuple(messages.explain(answer.output)) or (fix,))
 
 
@@ -176,7 +179,7 @@ def _counters(ncu: Path | None, has_gpu: bool) -> Check:
     if ncu is not None and has_gpu:
         offered = ask([ncu, "--help"], TOOL_TIMEOUT_S).output
         hands_off = {"--clock-control": "none", "--pipeline-boost-state": "dynamic", "--config-file": "off"}
-        flags = [word for pair in hands_off.items() if pair[0] in offered for word in pair]
+        flags = [word for flag, value in hands_off.items() if flag in offered for word in (flag, value)]
         metric = "sm__cycles_elapsed.sum"
         answer = ask([ncu, *flags, "--metrics", metric, sys.executable, "-c", _ONE_KERNEL], TORCH_TIMEOUT_S)
         if answer.failure or not re.search(rf"{metric}\s+\S+\s+\d", answer.output):

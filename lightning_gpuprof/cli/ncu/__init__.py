@@ -28,8 +28,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("--ncu-args", default="", metavar="FLAGS", help="more flags for ncu: --ncu-args='--set full'")
     add("--show", type=Path, metavar="PATH", help="run nothing: show a finished run's folder, or any .ncu-rep")
     add("--format", choices=("table", "json", "markdown"), default="table", help="of --show")
-    add("--top", type=output._count, metavar="N", help="rows in the layer table; 0 shows all")
-    parser.set_defaults(output=None)
+    add("--top", type=output.whole_number, metavar="N", help="rows in the layer table; 0 shows all")
     return parser
 
 

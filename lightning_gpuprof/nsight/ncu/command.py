@@ -45,11 +45,16 @@ class Request(Struct, frozen=True):
 
     def selects(self, mark: str, layer: str | None) -> bool:
         """Whether the filters let through all of a layer's work in a phase. They may let more through."""
-        if self.phases and ("backward" if mark == "recompute" else mark) not in self.phases:
+        phase = "backward" if mark == "recompute" else mark
+        if self.phases and phase not in self.phases:
             return False
-        return not self.layers or (
-            layer is not None and any(name in ("", ROOT) or f"{layer}.".startswith(f"{name}.") for name in self.layers)
-        )
+        if not self.layers:
+            return True
+        return layer is not None and any(_is_within(layer, selected) for selected in self.layers)
+
+
+def _is_within(layer: str, ancestor: str) -> bool:
+    return ancestor in ("", ROOT) or f"{layer}.".startswith(f"{ancestor}.")
 
 
 def filters(request: Request) -> list[str]:
@@ -77,10 +82,12 @@ def _literal(name: str) -> str:
 def choose_replay_mode(program: Sequence[str]) -> str:
     """Kernel replay restores GPU memory between passes, which may undo what another rank has just sent.
 
-    Application replay touches no memory, but it restarts the program, and so must hold the whole job.
+    Application replay touches no memory, but it restarts the program, and so must cover the whole job.
     """
     nodes = re.search(r"--nnodes[= ](\S+)", " ".join(program))
-    if (nodes and nodes[1] != "1") or any(os.environ.get(name, "1") not in ("", "1") for name in _JOB_SIZES):
+    several_nodes = nodes is not None and nodes[1] != "1"
+    one_task_of_many = any(os.environ.get(name, "1") not in ("", "1") for name in _JOB_SIZES)
+    if several_nodes or one_task_of_many:
         return "kernel"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = len(glob.glob("/dev/nvidia[0-9]*") if visible is None else visible.strip(", ").split(","))
@@ -88,8 +95,8 @@ def choose_replay_mode(program: Sequence[str]) -> str:
     return "application" if gpus > 1 or launched else "kernel"
 
 
-def build(ncu: Path, offered: str, request: Request, report: Path, program: Sequence[str]) -> list[str]:
-    """`offered` is the text of ``ncu --help``: a flag that it does not know is fatal."""
+def build(ncu: Path, help_text: str, request: Request, report: Path, program: Sequence[str]) -> list[str]:
+    """An unknown flag is fatal to ncu, so the newer ones are looked up in its help."""
     flags = {
         "--export": str(report).replace("%", "%%"),
         "--target-processes": "all",
@@ -104,7 +111,7 @@ def build(ncu: Path, offered: str, request: Request, report: Path, program: Sequ
         newer["--pipeline-boost-state"] = "dynamic"  # the default pins the tensor cores' boost
     if request.ranges:  # a range of the user's around backward is not pushed on autograd's thread
         newer["--nvtx-push-pop-scope"] = "process"
-    flags |= {flag: value for flag, value in newer.items() if f"{flag} " in offered}
+    flags |= {flag: value for flag, value in newer.items() if f"{flag} " in help_text}
     for word in request.extra:
         flag = {"-o": "--export", "-k": "--kernel-name"}.get(word[:2], word.partition("=")[0])
         if flag in flags:

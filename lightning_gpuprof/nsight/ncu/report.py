@@ -1,9 +1,11 @@
 """Rendering hardware counters. There is no time and no rate here: ncu distorts both."""
 
 from lightning_gpuprof.formats.nvtx_names import ROOT
-from lightning_gpuprof.nsight.ncu.result import Counters, Row
+from lightning_gpuprof.nsight.ncu.counters import Counters, Row
 from lightning_gpuprof.reports import to_json
-from lightning_gpuprof.reports.text.document import Document, Table, Text, to_markdown, to_terminal
+from lightning_gpuprof.reports.document import Document, Table, Text, more_rows
+from lightning_gpuprof.reports.text.markdown import to_markdown
+from lightning_gpuprof.reports.text.terminal import to_terminal
 from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import UNKNOWN, scaled
 
@@ -20,26 +22,40 @@ _READING = [
 def render(counters: Counters, form: str, top: int | None = None) -> str:
     if form == "json":
         return to_json(counters)
-    return (to_markdown if form == "markdown" else to_terminal)(_document(counters, _ROWS if top is None else top))
+    document = _document(counters, _ROWS if top is None else top)
+    return to_markdown(document) if form == "markdown" else to_terminal(document)
 
 
 def _document(counters: Counters, top: int) -> Document:
     steps = len(counters.steps) or 1
     facts = [f"{counters.device}, rank {counters.rank}, steps {format_numbers(counters.steps)}. Figures are per step."]
-    layers = sorted(counters.layers, key=lambda row: (-(_hardware(row) or row.flops or 0), -(row.dram_bytes or 0)))
-    shown = layers[: top or None]
-    hidden = f"{len(layers) - len(shown)} more rows; --top 0 shows all." if len(shown) < len(layers) else ""
     document: Document = [
         Text(facts if counters.steps else [], f"{counters.name}: hardware counters from Nsight Compute"),
         Table("Phases", ["Phase", *_HEADER], [[row.phase, *_cells(row, steps)] for row in counters.phases]),
     ]
-    for title, rows, footer in (("Layer", shown, hidden), ("Range", counters.ranges, "")):
-        if rows:
-            cells = [[row.name or ROOT, row.phase, *_cells(row, steps)] for row in rows]
-            document.append(Table(f"{title}s", [title, "Phase", *_HEADER], cells, 2, footer))
-    bounded = any(row.flops and not row.complete for row in counters.phases + counters.ranges)
-    bound = ["> marks a count that lacks some work with no formula."] if bounded else []
-    return [*document, Text(counters.notes + bound + _READING, "Notes", bullets=True)]
+    if counters.layers:
+        ranked = sorted(counters.layers, key=_size, reverse=True)
+        shown = ranked[: top or None]
+        document.append(_table("Layer", shown, steps, footer=more_rows(len(ranked) - len(shown))))
+    if counters.ranges:
+        document.append(_table("Range", counters.ranges, steps))
+    notes = list(counters.notes)
+    if any(map(_is_lower_bound, counters.phases + counters.ranges)):
+        notes.append("> marks a count that lacks some work with no formula.")
+    return [*document, Text(notes + _READING, "Notes", bullets=True)]
+
+
+def _table(what: str, rows: list[Row], steps: int, footer: str = "") -> Table:
+    cells = [[row.name or ROOT, row.phase, *_cells(row, steps)] for row in rows]
+    return Table(f"{what}s", [what, "Phase", *_HEADER], cells, text_columns=2, footer=footer)
+
+
+def _size(row: Row) -> tuple[int, int]:
+    return _hardware(row) or row.flops or 0, row.dram_bytes or 0
+
+
+def _is_lower_bound(row: Row) -> bool:
+    return bool(row.flops) and not row.complete
 
 
 def _hardware(row: Row) -> int | None:
@@ -52,7 +68,7 @@ def _cells(row: Row, steps: int) -> list[str]:
 
     hardware = _hardware(row)
     return [
-        (">" if row.flops and not row.complete else "") + each(row.flops),
+        (">" if _is_lower_bound(row) else "") + each(row.flops),
         each(row.tensor_flops),
         each(row.scalar_flops),
         f"{hardware / row.flops:.2f}" if hardware is not None and row.flops and row.complete else UNKNOWN,

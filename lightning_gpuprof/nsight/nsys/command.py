@@ -3,15 +3,17 @@
 import ctypes
 import re
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.nsight import messages
 from lightning_gpuprof.nsight.query import ask
 
-_SHORT = {
+_LONG_FLAGS = {
     "-t": "--trace",
     "-c": "--capture-range",
     "-p": "--nvtx-capture",
@@ -19,37 +21,35 @@ _SHORT = {
     "-b": "--backtrace",
     "-o": "--output",
 }
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
+_BACKTRACE_FLAGS = {
+    "--sample": "process-tree",
+    "--cudabacktrace": "kernel:1,memory:1,sync:1",  # the default of 80 microseconds would skip ordinary launches
+    "--python-backtrace": "cuda",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class Request:
+    """What the user asks nsys to record."""
+
     workers: bool = True
     memory: bool = False
     backtraces: bool = False
     flags: tuple[str, ...] = ()  # the user's own, which take the place of ours
 
 
-@dataclass
-class Plan:
-    command: list[str]
-    warnings: list[str] = field(default_factory=list)
+class Command(NamedTuple):
+    words: list[str]  # up to the program
+    warnings: list[str]  # what this nsys or this machine cannot do
 
 
-def plan(nsys: Path, folder: Path, wishes: Wishes) -> Plan:
-    """The command up to the program. An unknown flag is fatal to nsys, so each one is looked up in its help."""
-    offered = ask([nsys, "profile", "--help"], _PATIENCE_S).output
-    if not _offers(offered, "--capture-range"):
-        said = " ".join(offered.split())[:200]
-        raise InputError(f"{nsys} does not work as Nsight Systems: 'nsys profile --help' gave {said!r}.")
-    theirs = _flags_of(wishes.flags)
-    if unknown := [flag for flag in theirs if not _offers(offered, flag)]:
-        raise InputError(f"{unknown[0]} is neither our option nor in 'nsys profile --help'. See our --help.")
-    if wishes.flags and not wishes.flags[0].startswith("-"):
-        raise InputError(f"{wishes.flags[0]!r} is no flag. The command to profile goes after '--'.")
-    if "--output" in theirs:
-        raise InputError("the reports go beside the profile, so that the two can be joined. Use --dirpath, not -o.")
-    gpu, warnings = has_gpu(), []
+def build(nsys: Path, folder: Path, request: Request) -> Command:
+    """An unknown flag is fatal to nsys, so each one is looked up in its help."""
+    help_text = _help_of(nsys)
+    theirs = _checked_flags(request.flags, help_text)
+    gpu = has_gpu()
+    warnings = list(_machine_warnings(nsys, request, gpu))
     trigger = theirs.get("--capture-range", "cudaProfilerApi" if gpu else "nvtx")
     ours = {
         "--output": str(folder / "capture").replace("%", "%%"),
@@ -58,66 +58,92 @@ def plan(nsys: Path, folder: Path, wishes: Wishes) -> Plan:
         "--cuda-graph-trace": "node",
         "--sample": "none",
         "--cpuctxsw": "none",
-        "--capture-range": trigger,
+        **_capture_flags(trigger, help_text),
+        "--kill": "none",
     }
-    if not gpu:
-        warnings.append("No NVIDIA GPU answers here, so the capture will hold ranges and no kernels.")
-    if trigger == "nvtx":
-        ours["--nvtx-capture"] = f"{nvtx_names.WINDOW}@{nvtx_names.DOMAIN}"
-    if trigger != "none":
-        ours["--capture-range-end"] = "repeat" if "'repeat" in offered else "stop"  # the default kills the program
-        if not _offers(offered, "--capture-range-end") or "'repeat" not in offered:
-            warnings.append("This nsys is too old to repeat a capture, so it records only the first window.")
-        if not _offers(offered, "--capture-range-end"):
-            ours["--stop-on-range-end"] = "true"
-    ours["--kill"] = "none"
-    wanted = {}
-    if wishes.workers:
-        wanted["ranges of forked DataLoader workers"] = {"--trace-fork-before-exec": "true"}
-    if wishes.memory:
-        wanted["GPU memory usage"] = {"--cuda-memory-usage": "true"}
-        if not gpu:
-            warnings.append("--memory will record nothing, as there is no GPU.")
-    if wishes.backtraces:
-        # The default threshold of 80 microseconds would skip ordinary launches.
-        flags = {
-            "--sample": "process-tree",
-            "--cudabacktrace": "kernel:1,memory:1,sync:1",
-            "--python-backtrace": "cuda",
-        }
-        wanted["Python backtraces"] = flags
-        if not gpu:
-            warnings.append("--backtraces will record nothing: they are taken at CUDA calls, and there is no GPU.")
-        if re.search(
-            r"Environment[^\n:]*(?<!\(system-wide\)): Fail", ask([nsys, "status", "--environment"], _PATIENCE_S).output
-        ):
-            warnings.append(messages.CPU_SAMPLING)
-    for what, flags in wanted.items():
-        if missing := [flag for flag in flags if not _offers(offered, flag)]:
+    if trigger != "none" and ours.get("--capture-range-end") != "repeat":
+        warnings.append("This nsys is too old to repeat a capture, so it records only the first window.")
+    for what, flags in _extras(request).items():
+        if missing := [flag for flag in flags if not _offers(help_text, flag)]:
             warnings.append(f"This nsys has no {missing[0]}, so it cannot record {what}. Install a newer one.")
         else:
             ours |= flags
-    if theirs.get("--sample", ours["--sample"]) != "none":
+    chosen = ours | theirs
+    if chosen["--sample"] != "none":
         del ours["--cpuctxsw"]  # sampling sets it
-    if "nvtx" not in theirs.get("--trace", "nvtx") or "cuda" not in theirs.get("--trace", "cuda"):
+    if "nvtx" not in chosen["--trace"] or "cuda" not in chosen["--trace"]:
         warnings.append("The layer table needs both cuda and nvtx in --trace.")
-    flags_given = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs and _offers(offered, flag)]
-    return Plan([str(nsys), "profile", *flags_given, *wishes.flags], warnings)
+    kept = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs and _offers(help_text, flag)]
+    return Command([str(nsys), "profile", *kept, *request.flags], warnings)
 
 
-def _offers(text: str, flag: str) -> bool:
-    return re.search(rf"^\s*(-\w, )?{flag}(?![\w-])", text, re.MULTILINE) is not None
+def _help_of(nsys: Path) -> str:
+    help_text = ask([nsys, "profile", "--help"], _TIMEOUT_S).output
+    if not _offers(help_text, "--capture-range"):
+        start = " ".join(help_text.split())[:200]
+        raise InputError(f"{nsys} does not work as Nsight Systems: 'nsys profile --help' gave {start!r}.")
+    return help_text
 
 
-def _flags_of(words: tuple[str, ...]) -> dict[str, str]:
-    found = {}
+def _offers(help_text: str, flag: str) -> bool:
+    return re.search(rf"^\s*(-\w, )?{re.escape(flag)}(?![\w-])", help_text, re.MULTILINE) is not None
+
+
+def _checked_flags(words: tuple[str, ...], help_text: str) -> dict[str, str]:
+    """The user's own flags by their long names, with their values."""
+    flags = {}
     for word, following in zip(words, (*words[1:], ""), strict=False):
         if word.startswith("--"):
             name, _, value = word.partition("=")
-            found[name] = value or following
-        elif word[:2] in _SHORT:
-            found[_SHORT[word[:2]]] = word[2:].removeprefix("=") or following
-    return found
+            flags[name] = value or following
+        elif word[:2] in _LONG_FLAGS:
+            flags[_LONG_FLAGS[word[:2]]] = word[2:].removeprefix("=") or following
+    if unknown := [flag for flag in flags if not _offers(help_text, flag)]:
+        raise InputError(f"{unknown[0]} is neither our option nor in 'nsys profile --help'. See our --help.")
+    if words and not words[0].startswith("-"):
+        raise InputError(f"{words[0]!r} is not a flag. The command to profile goes after '--'.")
+    if "--output" in flags:
+        raise InputError("the reports go beside the profile, so that the two can be joined. Use --dirpath, not -o.")
+    return flags
+
+
+def _capture_flags(trigger: str, help_text: str) -> dict[str, str]:
+    """What starts and ends a capture. By default, its end would kill the program."""
+    flags = {"--capture-range": trigger}
+    if trigger == "none":
+        return flags
+    if trigger == "nvtx":
+        flags["--nvtx-capture"] = f"{nvtx_names.WINDOW}@{nvtx_names.DOMAIN}"
+    if _offers(help_text, "--capture-range-end"):
+        flags["--capture-range-end"] = "repeat" if "'repeat" in help_text else "stop"
+    else:
+        flags["--stop-on-range-end"] = "true"
+    return flags
+
+
+def _extras(request: Request) -> dict[str, dict[str, str]]:
+    """What is to be recorded beyond kernels and ranges, with the flags that each needs."""
+    extras = {}
+    if request.workers:
+        extras["ranges of forked DataLoader workers"] = {"--trace-fork-before-exec": "true"}
+    if request.memory:
+        extras["GPU memory usage"] = {"--cuda-memory-usage": "true"}
+    if request.backtraces:
+        extras["Python backtraces"] = _BACKTRACE_FLAGS
+    return extras
+
+
+def _machine_warnings(nsys: Path, request: Request, gpu: bool) -> Iterator[str]:
+    if not gpu:
+        yield "No NVIDIA GPU answers here, so the capture will have ranges and no kernels."
+        if request.memory:
+            yield "--memory will record nothing, as there is no GPU."
+        if request.backtraces:
+            yield "--backtraces will record nothing: they are taken at CUDA calls, and there is no GPU."
+    if request.backtraces:
+        status = ask([nsys, "status", "--environment"], _TIMEOUT_S).output
+        if re.search(r"Environment[^\n:]*(?<!\(system-wide\)): Fail", status):
+            yield messages.CPU_SAMPLING
 
 
 def has_gpu() -> bool:

@@ -11,8 +11,11 @@ from lightning_gpuprof.schema.records import Header, Step
 
 def runs_in(folder: Path) -> list[Path]:
     """The profiles that the program saved, one for each fit, test and so on, oldest first."""
-    files = {run: saved_profile.rank_files(run) for run in folder.iterdir() if run.is_dir()}
-    return sorted((run for run in files if files[run]), key=lambda run: min(it.stat().st_mtime for it in files[run]))
+    started = {}
+    for run in filter(Path.is_dir, folder.iterdir()):
+        if files := saved_profile.rank_files(run):
+            started[run] = min(file.stat().st_mtime for file in files)
+    return sorted(started, key=started.__getitem__)
 
 
 def keep_kernels(run: Path) -> None:

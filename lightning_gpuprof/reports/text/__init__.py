@@ -1,1 +1,1 @@
-"""Reports for a terminal and in Markdown."""
+"""Laying a document out as text: for a terminal, or as Markdown."""

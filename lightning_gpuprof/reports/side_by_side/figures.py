@@ -3,10 +3,15 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun
-from lightning_gpuprof.units import UNKNOWN, scaled, seconds
+from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
+from lightning_gpuprof.units import UNKNOWN, scaled, seconds, times
+
+_NOTABLE_CHANGE = 0.02
 
 
 class Figure(NamedTuple):
+    """A row of the table of runs."""
+
     key: str
     label: str
     group: str
@@ -30,17 +35,14 @@ _FIGURES = (
     Figure("forward_flops_per_s", "Forward FLOP/s", "Throughput"),
     Figure("backward_flops_per_s", "Backward FLOP/s", "Throughput"),
     Figure("samples_per_s", "Samples/s", "Throughput"),
-    Figure("saved_bytes", "Saved for backward", "Memory", always=True),
-    Figure("param_bytes", "Parameters", "Memory"),
-    Figure("grad_bytes", "Gradients", "Memory"),
-    Figure("optimizer_bytes", "Optimizer state", "Memory"),
+    *(Figure(size.key, size.label, "Memory", always=not size.of_module) for size in LAYER_SIZES if size.unit == "B"),
     Figure("peak_bytes", "Peak memory", "Memory"),
 )
 
 
 def shown_figures(runs: list[ComparedRun]) -> list[Figure]:
     def matters(figure: Figure) -> bool:
-        values = [run.per_step[figure.key] for run in runs]
+        values = [run.per_step.get(figure.key) for run in runs]
         return any(values) or (figure.always and 0 in values)
 
     return list(filter(matters, _FIGURES))
@@ -50,15 +52,19 @@ def amount(key: str, value: float | None) -> str:
     """A value in the unit that its key names."""
     if value == 0:
         return "0"
-    return seconds(value) if key.endswith("time_s") else scaled(value, "B" if key.endswith("bytes") else "")
+    if key.endswith("time_s"):
+        return seconds(value)
+    return scaled(value, "B" if key.endswith("bytes") else "")
 
 
 def change(key: str, value: float | None) -> str:
-    return amount(key, value) if not value else "+-"[value < 0] + amount(key, abs(value))
+    """A difference, with its sign."""
+    return f"+{amount(key, value)}" if value is not None and value > 0 else amount(key, value)
 
 
 def value_of(run: ComparedRun, key: str) -> str:
-    return amount(key, run.per_step[key]) + "+" * (key in run.lower_bounds)
+    value = amount(key, run.per_step[key])
+    return f"{value}+" if key in run.lower_bounds else value
 
 
 def ratio_of(run: ComparedRun, key: str) -> str:
@@ -66,18 +72,19 @@ def ratio_of(run: ComparedRun, key: str) -> str:
     ratio = run.ratio[key]
     if not ratio:
         return ""
-    digits = 0 if ratio >= 99.95 else 1 if ratio >= 9.995 else 2 if ratio >= 0.0995 else 3
-    return "~" * (key in run.within_spread) + ("<0.001x" if ratio < 0.0005 else f"{ratio:.{digits}f}x")
+    return f"~{times(ratio)}" if key in run.within_spread else times(ratio)
 
 
 def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
     """Whether a ratio is worth a colour: "better", "worse" or neither."""
     ratio = run.ratio[key]
-    if not ratio or abs(ratio - 1) < 0.02 or key in run.within_spread:
+    if not ratio or abs(ratio - 1) < _NOTABLE_CHANGE or key in run.within_spread:
         return ""
     if key.endswith("_s") and run.timer != baseline.timer:
         return ""
-    return "better" if (ratio > 1) == key.endswith("_per_s") else "worse"
+    more_is_better = key.endswith("_per_s")
+    improved = ratio > 1 if more_is_better else ratio < 1
+    return "better" if improved else "worse"
 
 
 def legend(runs: list[ComparedRun]) -> str:

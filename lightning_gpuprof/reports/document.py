@@ -1,0 +1,51 @@
+"""A report as paragraphs and tables of text, before it is laid out for a terminal, as Markdown or on a page."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TypeVar
+
+from lightning_gpuprof.units import UNKNOWN, plural
+
+_Item = TypeVar("_Item")
+Columns = dict[str, Callable[[_Item], str]]  # heading -> an item's cell
+
+
+@dataclass
+class Text:
+    lines: list[str]
+    title: str = ""
+    bullets: bool = False
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]  # "\n" stacks a column's heading in a terminal
+    rows: list[list[str]]
+    _: KW_ONLY
+    text_columns: int = 1  # the first ones: aligned left, and shortened to fit
+    footer: str = ""
+    optional: Sequence[str] = ()  # headings of text columns that a terminal drops before it shortens a name
+    other_names: Sequence[str] = ()  # names with no row, from which a shortened name must differ too
+    keep_start: bool = False  # the start of its names says the most, as with kernels
+
+
+Document = list[Text | Table]
+
+
+def cells_of(columns: Mapping[str, Callable[[_Item], str]], items: Iterable[_Item]) -> list[list[str]]:
+    return [[cell(item) for cell in columns.values()] for item in items]
+
+
+def known_columns(columns: Columns[_Item], items: Sequence[_Item]) -> Columns[_Item]:
+    """The columns that have more to show than dashes."""
+    return {heading: cell for heading, cell in columns.items() if any(cell(item) != UNKNOWN for item in items)}
+
+
+def without_empty(blocks: Iterable[Text | Table | None]) -> Document:
+    return [block for block in blocks if block and (block.rows if isinstance(block, Table) else block.lines)]
+
+
+def more_rows(hidden: int, hint: str = "--top 0 shows all.") -> str:
+    """The footer of a table that leaves rows out."""
+    return f"{plural(hidden, 'more row')}. {hint}" if hidden else ""

@@ -1,0 +1,26 @@
+"""Filling in the templates. Each page is one file that asks for nothing else. The only module that imports Jinja."""
+
+import functools
+
+import jinja2
+
+from lightning_gpuprof import units
+
+
+def render(template: str, **context: object) -> str:
+    return _environment().get_template(template).render(context)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lightning_gpuprof.reports.html"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters.update(scaled=units.scaled, seconds=units.seconds, percent=units.percent, plural=units.plural)
+    return environment

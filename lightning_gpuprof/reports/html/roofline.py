@@ -1,0 +1,126 @@
+"""The geometry of the roofline: FLOP/s against FLOPs per byte. Positions are percentages, to fit any screen."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lightning_gpuprof.reports.view import has_modules, label
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import Summary
+from lightning_gpuprof.units import scaled, seconds
+
+_MAX_POINTS = 400
+
+
+class Point(NamedTuple):
+    kind: str  # a CSS class
+    x: float
+    y: float
+    radius: float
+    tip: str
+
+
+class Roof(NamedTuple):
+    start: tuple[float, float]
+    end: tuple[float, float]
+    label: str = ""
+
+
+class Roofline(NamedTuple):
+    points: list[Point]
+    roofs: list[Roof]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    hidden: int  # points left out
+
+
+class _Matmuls(NamedTuple):
+    """The operators with FLOPs in one pass of a layer."""
+
+    name: str
+    phase: str
+    time_s: float  # per step
+    flops_per_s: float
+    flops_per_byte: float
+
+
+class _Axis:
+    """Logarithmic, with a margin around the values."""
+
+    def __init__(self, values: Sequence[float], *, upwards: bool = False) -> None:
+        self.start, self.end = min(values) / 2, max(values) * 2
+        self._upwards = upwards
+
+    def at(self, value: float) -> float:
+        share = math.log(value / self.start) / math.log(self.end / self.start)
+        return round(100 * (1 - share if self._upwards else share), 2)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        decades = math.log10(self.end / self.start)
+        stride = 1 + int(decades / 8)
+        powers = range(math.floor(math.log10(self.start)), math.ceil(math.log10(self.end)), stride)
+        digits = (1, 2, 5) if decades < 2.5 else (1,)
+        values = [digit * 10.0**power for power in powers for digit in digits]
+        return [(self.at(value), _round_number(value)) for value in values if self.start <= value <= self.end]
+
+
+def _round_number(value: float) -> str:
+    """Without trailing zeros."""
+    number, _, prefix = scaled(value).partition(" ")
+    return f"{float(number):g} {prefix}" if prefix else f"{value:g}"
+
+
+def roofline(summary: Summary) -> Roofline | None:
+    """A point for each layer and pass; in a trace that names no modules, for each operator."""
+    ranked = sorted(_matmuls(summary), key=lambda work: work.time_s, reverse=True)
+    if not ranked:
+        return None
+    shown = ranked[:_MAX_POINTS]
+    peaks: dict[float, list[str]] = {}  # the dtypes that have each
+    for dtype, peak in summary.device.peak_flops_per_s.items():
+        peaks.setdefault(peak, []).append(dtype)
+    bandwidth = summary.device.peak_bytes_per_s
+    ridges = [peak / bandwidth for peak in peaks] if bandwidth else []
+    x = _Axis([work.flops_per_byte for work in shown] + ridges)
+    y = _Axis([work.flops_per_s for work in shown] + list(peaks), upwards=True)
+    points = [
+        Point(
+            kind=work.phase,
+            x=x.at(work.flops_per_byte),
+            y=y.at(work.flops_per_s),
+            radius=round(3 + 8 * math.sqrt(work.time_s / shown[0].time_s), 1),
+            tip=f"{work.name}\n{work.phase}: {scaled(work.flops_per_s, 'FLOP/s')}, "
+            f"{scaled(work.flops_per_byte)} FLOP/B, {seconds(work.time_s)}",
+        )
+        for work in shown
+    ]
+    roofs = list(_roofs(peaks, bandwidth, x, y))
+    return Roofline(points, roofs, x_ticks=x.ticks(), y_ticks=y.ticks(), hidden=len(ranked) - len(shown))
+
+
+def _matmuls(summary: Summary) -> Iterator[_Matmuls]:
+    """Bytes are only those of operators with FLOPs, so their time is used where the timer tells it."""
+    if has_modules(summary.layers):
+        costs = [(label(row.name), phase, getattr(row, phase)) for row in summary.layers for phase in PASSES]
+    else:
+        costs = [(row.name, row.phase, row.cost) for row in summary.operators if row.phase in PASSES]
+    for name, phase, cost in costs:
+        if cost.flops and cost.moved_bytes and cost.time_s and cost.flops_per_s:
+            time_s = cost.counted_time_s or cost.time_s
+            yield _Matmuls(
+                name,
+                phase,
+                time_s=time_s / len(summary.steps),
+                flops_per_s=cost.flops / time_s,
+                flops_per_byte=cost.flops / cost.moved_bytes,
+            )
+
+
+def _roofs(peaks: dict[float, list[str]], bandwidth: float | None, x: _Axis, y: _Axis) -> Iterator[Roof]:
+    """A level line for each peak, and the slope of memory bandwidth up to the highest."""
+    for peak, dtypes in peaks.items():
+        left = x.at(peak / bandwidth) if bandwidth else 0
+        yield Roof((left, y.at(peak)), (100, y.at(peak)), f"{', '.join(dtypes)} {scaled(peak, 'FLOP/s')}")
+    if peaks and bandwidth:
+        first, highest = max(x.start, y.start / bandwidth), max(peaks)
+        yield Roof((x.at(first), y.at(first * bandwidth)), (x.at(highest / bandwidth), y.at(highest)))

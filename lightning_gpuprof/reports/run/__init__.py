@@ -1,0 +1,1 @@
+"""What the report of one run says, section by section. `sections.py` lists them."""

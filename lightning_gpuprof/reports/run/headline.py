@@ -1,0 +1,76 @@
+"""The top of a run's report: what ran, and how fast."""
+
+from lightning_gpuprof.reports.document import Text
+from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import Cost, Summary
+from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.selection import format_numbers
+from lightning_gpuprof.units import percent, scaled, seconds, times
+
+
+def headline(summary: Summary, view: View) -> Text:
+    lines = {"Step time": _step_time(summary)}
+    for phase in PASSES:
+        cost = summary.phases[phase]
+        if phase == "forward" or cost.flops != 0 or cost.time_s:
+            lines[phase.capitalize()] = _pass_throughput(cost, PerStep(summary))
+    lines["Job"] = job(summary)
+    lines["Timer"] = f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
+    title = f"{summary.name}: {', '.join(facts(summary))}"
+    return Text([f"{name:<10} {line}" for name, line in lines.items() if line], title)
+
+
+def facts(summary: Summary) -> list[str]:
+    """What ran, and where."""
+    rank = f"rank {summary.rank} of {summary.job.world_size}" if summary.job.world_size > 1 else None
+    return list(filter(None, (summary.stage, _steps(summary), rank, summary.device.name, summary.precision)))
+
+
+def _steps(summary: Summary) -> str:
+    if not measures_of(summary.timer).ran:
+        return "estimate"
+    noun = "step" if len(summary.steps) == 1 else "steps"
+    steps = f"{noun} {format_numbers(summary.steps)}"
+    return f"{steps} (partial)" if summary.partial else steps
+
+
+def _step_time(summary: Summary) -> str | None:
+    profiled = summary.profiled_step_time_s
+    if summary.step_time_s and summary.step_time_range_s:
+        low, high = summary.step_time_range_s
+        parts = [f"{seconds(summary.step_time_s)} unprofiled ({seconds(low)} to {seconds(high)})"]
+        if summary.samples_per_s:
+            parts.append(f"{scaled(summary.samples_per_s)} samples/s")
+        if profiled:
+            parts.append(f"profiled {seconds(profiled)} ({times(profiled / summary.step_time_s)})")
+        return ", ".join(parts)
+    if not measures_of(summary.timer).ran:
+        return None
+    return f"{seconds(profiled)} while profiled; unprofiled unknown" if profiled else "unknown"
+
+
+def _pass_throughput(cost: Cost, per_step: PerStep) -> str:
+    work = "FLOPs unknown" if cost.flops is None else per_step.flops(cost, "FLOP")
+    if cost.time_s is None:
+        return work
+    if not cost.flops_per_s:
+        return f"{work}, {per_step.time(cost)}"
+    return f"{per_step.rate(cost, 'FLOP/s')}: {work_in_time(cost, per_step)}"
+
+
+def work_in_time(cost: Cost, per_step: PerStep) -> str:
+    """``3.00 GFLOP in 22.0 ms, 14% of peak``."""
+    text = f"{per_step.flops(cost, 'FLOP')} in {per_step.time(cost)}"
+    return text if cost.peak_share is None else f"{text}, {percent(cost.peak_share)} of peak"
+
+
+def job(summary: Summary) -> str | None:
+    """All ranks together, where there are several."""
+    figures = summary.job
+    if len(figures.ranks) < 2:
+        return None
+    rate = f"{scaled(figures.flops_per_s, 'FLOP/s')} over" if figures.flops_per_s else "Rate unknown,"
+    slowest = "" if figures.slowest_rank is None else f"; the slowest is rank {figures.slowest_rank}"
+    return f"{rate} {len(figures.ranks)} ranks{slowest}"

@@ -1,0 +1,127 @@
+"""The table of a step's phases, and the lines below it: memory, peak rate, communication, data loading and copies."""
+
+from typing import NamedTuple
+
+from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
+from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import PhaseCost, Summary
+from lightning_gpuprof.units import UNKNOWN, percent, plural, scaled, seconds
+
+_TERMS = {
+    "spread": "Spread: slowest minus fastest step.",
+    "matmul\nFLOP/s": "Matmul: only matmuls, convolutions and attention.",
+    "host\nwall": "Host wall: elapsed on the CPU, waits included.",
+}
+
+
+class _Phase(NamedTuple):
+    name: str
+    cost: PhaseCost
+
+    @property
+    def took_place(self) -> bool:
+        unknown_pass = self.cost.flops is None and self.name in PASSES
+        return bool(self.cost.time_s or self.cost.flops or self.cost.wall_s or unknown_pass)
+
+
+def phases(summary: Summary, view: View) -> Table:
+    per_step = PerStep(summary)
+    whole = sum(cost.time_per_step_s or 0 for cost in summary.phases.values())
+    several_steps = len(summary.steps) > 1
+    columns: Columns[_Phase] = {
+        "phase": lambda phase: phase.name,
+        "time": lambda phase: seconds(phase.cost.time_per_step_s),
+        "spread": lambda phase: _spread(phase.cost) if several_steps else UNKNOWN,
+        "share": lambda phase: _share(phase.cost.time_per_step_s, whole),
+        "FLOPs": lambda phase: per_step.flops(phase.cost),
+        "FLOP/s": lambda phase: per_step.rate(phase.cost),
+        "matmul\nFLOP/s": lambda phase: _matmul_rate(phase.cost),
+        "of\npeak": lambda phase: percent(phase.cost.peak_share),
+        "kernels": lambda phase: per_step.count(phase.cost.kernels) if summary.device.gpu else UNKNOWN,
+        "host\nwall": lambda phase: per_step.seconds(phase.cost.wall_s),
+        "peak\nmemory": lambda phase: scaled(phase.cost.peak_bytes, "B"),
+    }
+    shown = [phase for phase in map(_Phase._make, summary.phases.items()) if phase.took_place]
+    columns = known_columns(columns, shown)
+    terms = " ".join(meaning for heading, meaning in _TERMS.items() if heading in columns)
+    return Table("Phases, per step", list(columns), cells_of(columns, shown), footer=terms)
+
+
+def _share(part: float | None, whole: float | None) -> str:
+    return percent(part / whole) if part is not None and whole else UNKNOWN
+
+
+def _spread(cost: PhaseCost) -> str:
+    if cost.time_range_s is None:
+        return UNKNOWN
+    fastest, slowest = cost.time_range_s
+    return _share(slowest - fastest, cost.time_per_step_s)
+
+
+def _matmul_rate(cost: PhaseCost) -> str:
+    return (
+        scaled(cost.flops / cost.counted_time_s) if cost.flops and cost.counted_time_s and cost.flops_per_s else UNKNOWN
+    )
+
+
+def details(summary: Summary, view: View) -> Text:
+    sizes = ", ".join(f"{name} {size}" for name, size in memory_totals(summary).items())
+    lines = [f"Memory: {sizes}"] if sizes else []
+    return Text(lines + time_details(summary))
+
+
+def memory_totals(summary: Summary) -> dict[str, str]:
+    """The known sizes, by their labels."""
+    memory = summary.memory
+    sizes = {size.label.lower(): getattr(memory, size.key, None) for size in LAYER_SIZES}
+    sizes["peak"] = memory.peak_bytes
+    return {name: scaled(size, "B") for name, size in sizes.items() if size is not None}
+
+
+def time_details(summary: Summary) -> list[str]:
+    return [line for describe in (_peak_rate, _communication, _data_loading, _copies) if (line := describe(summary))]
+
+
+def _peak_rate(summary: Summary) -> str | None:
+    peaks, dtype_flops = summary.device.peak_flops_per_s, summary.device.dtype_flops
+    if not peaks or summary.phases["forward"].time_s is None:
+        return None
+    line = "Dense peak: " + ", ".join(f"{dtype} {scaled(rate, 'FLOP/s')}" for dtype, rate in peaks.items())
+    if summary.step_time_s and peaks.keys() == dtype_flops.keys():
+        ideal_s = sum(flops / peaks[dtype] for dtype, flops in dtype_flops.items()) / len(summary.steps)
+        line += f"; the whole step reaches {percent(ideal_s / summary.step_time_s)} of it"
+    return line
+
+
+def _communication(summary: Summary) -> str | None:
+    if not summary.phases["communication"].time_s or summary.exposed_communication_s is None:
+        return None
+    return f"Communication not hidden behind compute: {PerStep(summary).seconds(summary.exposed_communication_s)}"
+
+
+def _data_loading(summary: Summary) -> str | None:
+    """The loop's wait beside the workers' time, and how batches reached the device."""
+    parts = []
+    if workers := summary.workers:
+        batch_s, wait_s = workers.time_s / workers.batches, summary.phases["data"].wall_s
+        if wait_s is not None:
+            parts.append(f"the loop waited {PerStep(summary).seconds(wait_s)} a step")
+        parts.append(
+            f"{plural(workers.count, 'worker')} spent {seconds(batch_s)} on each batch beside the loop, "
+            f"enough for one every {seconds(batch_s / workers.count)}"
+        )
+    for copy in summary.copies:
+        if copy.direction == "to_device" and copy.time_s:
+            source = f"{copy.pageable} of {copy.count} from pageable memory" if copy.pageable else "none pageable"
+            overlap = percent(copy.overlapped_s / copy.time_s)
+            parts.append(f"copies to the device: {source}, {overlap} overlapped with kernels")
+    return f"Data: {'; '.join(parts)}" if parts else None
+
+
+def _copies(summary: Summary) -> str | None:
+    per_step = PerStep(summary)
+    copies = [f"{copy.direction.replace('_', ' ')} {per_step.seconds(copy.time_s)}" for copy in summary.copies]
+    return f"Copies, in no phase's time: {', '.join(copies)}" if copies else None

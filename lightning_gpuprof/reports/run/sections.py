@@ -1,0 +1,33 @@
+"""The sections of a run's report, in order: the answer first, then phases, layers and what else there is to know.
+
+A section is a function of the summary and the view. It returns a `Text` or a `Table` of figures per step, and is left
+out if that is empty or None. To add one, write it and list it here. The tables in `DETAIL_TABLES` appear on the HTML
+page too; a chart needs a template of its own, which ``html/templates/run.html`` includes.
+"""
+
+from collections.abc import Callable
+
+from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
+from lightning_gpuprof.reports.run import findings, headline, layers, operators, phases
+from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.summary import Summary
+
+DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
+    layers.ranges,
+    operators.operators,
+    operators.kernels,
+    operators.uncounted,
+)
+_SECTIONS: tuple[Callable[[Summary, View], Text | Table | None], ...] = (
+    headline.headline,
+    findings.advice,
+    phases.phases,
+    phases.details,
+    layers.layers,
+    *DETAIL_TABLES,
+    findings.notes,
+)
+
+
+def run_document(summary: Summary, view: View) -> Document:
+    return without_empty(section(summary, view) for section in _SECTIONS)

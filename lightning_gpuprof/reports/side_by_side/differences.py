@@ -1,0 +1,72 @@
+"""The table of the layers that differ most from the baseline."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, Figures, SideBySide
+from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
+from lightning_gpuprof.reports.side_by_side.figures import change
+from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.schema.records import PASSES
+
+_ROWS = 12
+_HEADINGS = {
+    "forward_flops": "fwd\nFLOPs",
+    "backward_flops": "bwd\nFLOPs",
+    "recompute_flops": "recomp.\nFLOPs",
+    "forward_time_s": "fwd\ntime",
+    "backward_time_s": "bwd\ntime",
+    "saved_bytes": "saved for\nbackward",
+}
+
+
+class _Difference(NamedTuple):
+    layer: str
+    run: str
+    figures: Figures
+
+
+def layer_differences(comparison: SideBySide, view: View) -> Table:
+    fitted = view.with_depth(max(comparison.aligned, key=len), _ROWS)
+    layers = comparison.layers(fitted.rows)
+    others = comparison.runs[1:]
+    rows_asked_for = view.depth is not None or view.by_type
+    rows_each = len(layers) if rows_asked_for else max(2, _ROWS // len(others))
+    shown: list[_Difference] = []
+    differing = 0
+    for index, run in enumerate(others, 1):
+        ranked = _ranked(layers, comparison, index)
+        differing += len(ranked)
+        for layer in view.first(ranked, default=rows_each):
+            shown.append(_Difference(label(layer.name), run.name, layer.runs[index].difference))
+    names: Columns[_Difference] = {"type" if view.by_type else "layer": lambda row: row.layer}
+    if len(others) > 1:
+        names["run"] = lambda row: row.run
+    keys = [key for key in _HEADINGS if any(row.figures[key] for row in shown)]
+    grouping = "by type" if view.by_type else f"by layer at depth {fitted.depth}"
+    return Table(
+        f"Largest differences from the baseline, {grouping}",
+        [*names, *(_HEADINGS[key] for key in keys)],
+        [
+            [*cells, *(change(key, row.figures[key]) for key in keys)]
+            for row, cells in zip(shown, cells_of(names, shown), strict=True)
+        ],
+        text_columns=len(names),
+        footer=more_rows(differing - len(shown), "The compare command takes --top 0, --depth N and --by type."),
+        other_names=[layer.name for layer in layers],
+    )
+
+
+def _ranked(layers: list[ComparedLayer], comparison: SideBySide, index: int) -> list[ComparedLayer]:
+    """The layers in which run `index` differs. Counts and bytes are exact, so they rank; noisy times break ties."""
+    baseline, run = comparison.runs[0], comparison.runs[index]
+
+    def share(layer: ComparedLayer, keys: Sequence[str]) -> float:
+        whole = max(sum(either.per_step[key] or 0 for key in keys) for either in (baseline, run))
+        return sum(abs(layer.runs[index].difference[key] or 0) for key in keys) / whole if whole else 0
+
+    def weight(layer: ComparedLayer) -> tuple[float, float]:
+        exact = share(layer, [f"{phase}_flops" for phase in PASSES]) + share(layer, ["saved_bytes"])
+        return exact, share(layer, ["forward_time_s", "backward_time_s"])
+
+    return sorted((layer for layer in layers if any(weight(layer))), key=weight, reverse=True)

@@ -1,0 +1,36 @@
+"""A document as Markdown."""
+
+import re
+
+from lightning_gpuprof.reports.document import Document, Table
+from lightning_gpuprof.reports.text.cells import printable
+
+# What Markdown would act on. An underscore inside a word is plain text already.
+_MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def to_markdown(document: Document) -> str:
+    paragraphs: list[str] = []
+    for block in document:
+        if block.title:
+            level = "###" if paragraphs else "##"
+            paragraphs.append(f"{level} {_escape(block.title)}")
+        if isinstance(block, Table):
+            paragraphs.append(_table(block))
+            if block.footer:
+                paragraphs.append(_escape(block.footer))
+        else:
+            paragraphs.append("\n".join(f"- {_escape(line)}" for line in block.lines))
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _table(table: Table) -> str:
+    header = [_escape(heading.replace("\n", " ")) for heading in table.header]
+    alignment = [":--" if column < table.text_columns else "--:" for column in range(len(header))]
+    rows = [[_escape(cell) for cell in row] for row in table.rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, alignment, *rows))
+
+
+def _escape(text: str) -> str:
+    text = _MARKUP.sub(r"\\\g<0>", printable(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
