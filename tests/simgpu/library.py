@@ -11,7 +11,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 NAME = "libcuda.so.1"  # Triton links against the driver by this name
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", f"-Wl,-soname,{NAME}"]
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", f"-Wl,-soname,{NAME}"]
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 # A header of each package, below the package's folder. Triton has the ones that NVIDIA's wheels leave out.
 HEADERS = {"nvidia": "cu13/include/cupti_activity.h", "triton": "backends/nvidia/include/cuda.h"}
 
@@ -49,7 +50,7 @@ def build():
         library.parent.mkdir(parents=True, exist_ok=True)
         draft = library.with_name(f"draft-{os.getpid()}")  # parallel workers may build at once
         includes = [f"-isystem{include_folder(package)}" for package in HEADERS]
-        subprocess.run(["g++", *FLAGS, *includes, "-o", draft, *sources], check=True)
+        subprocess.run(["g++", *FLAGS, *WARNINGS, *includes, "-o", draft, *sources], check=True)
         draft.replace(library)
     return library
 
