@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.spies import cuda_calls, device_thread, tool  # noqa: F401
+from tests.support.spies import tool  # noqa: F401
 
 pytest_plugins = ["tests.simgpu.plugin"]
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_gpuprof import GPUProfiler, annotate, profile
+from lightning_gpuprof import GPUProfiler, profile
 from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from lightning_gpuprof.torch_internals import host_profiler
@@ -20,12 +19,10 @@ from tests.support.cases import CASE_BY_NAME, build, case_of
 from tests.support.spies import installed
 from tests.support.training import (
     BATCH,
-    HIDDEN,
     IN,
     MLP_BACKWARD,
     MLP_FORWARD,
     Task,
-    batches,
     finding_ids,
     flops,
     mlp,
@@ -181,126 +178,6 @@ for _ in range(2):
     assert "aten::ones" in [event.name() for event in host.stop().events()]
 """
     subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
-
-
-class Device:
-    """Stands in for a GPU whose clock moves only when the test says so."""
-
-    def __init__(self, monkeypatch):
-        self.now_ms, self.waits = 0.0, 0
-        device = self
-
-        class Event:
-            def __init__(self, enable_timing):
-                self.at = None
-
-            def record(self, stream):
-                self.at = device.now_ms
-
-            def synchronize(self):
-                device.waits += 1
-
-            def elapsed_time(self, end):
-                return end.at - self.at
-
-        monkeypatch.setattr(torch.cuda, "Event", Event)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-
-    def costing(self, forward_ms, backward_ms):
-        device = self
-
-        class Cost(torch.autograd.Function):
-            @staticmethod
-            def forward(_, x):
-                device.now_ms += forward_ms
-                return x.clone()
-
-            @staticmethod
-            def backward(_, gradient):
-                device.now_ms += backward_ms
-                return gradient
-
-        return Cost.apply
-
-
-@pytest.fixture
-def no_cupti(monkeypatch, cuda_calls):
-    monkeypatch.setattr(choice, "sees_kernels", lambda _: (False, "CUPTI_ERROR_NOT_INITIALIZED (15)"))
-    return Device(monkeypatch)
-
-
-@pytest.mark.parametrize("threaded", [False, True])
-def test_without_cupti_events_time_each_layer_and_we_say_why(threaded, no_cupti):
-    class Layer(nn.Linear):
-        def forward(self, x):
-            return self.cost(super().forward(x))
-
-    class Net(nn.Module):
-        def forward(self, x):
-            hidden = no_cupti.costing(0.5, 0.25)(self.first(x))
-            with annotate("head"):
-                return self.second(hidden)
-
-    def step(_):
-        loss = model(torch.ones(BATCH, IN)).sum()
-        if threaded:  # as on a GPU, where autograd runs the nodes on a thread of its own
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("lightning_gpuprof.torch_internals.private.run_backward", on_a_thread)
-                loss.backward()
-        else:
-            loss.backward()
-        optimizer.step(lambda: None)
-
-    def on_a_thread(*args, **kwargs):
-        thread = threading.Thread(target=run_backward, args=args, kwargs=kwargs)
-        thread.start()
-        thread.join()
-
-    class Update(torch.optim.Optimizer):
-        def step(self, closure):
-            closure()
-            no_cupti.now_ms += 7
-
-    run_backward, model = torch.autograd._engine_run_backward, Net()
-    model.first, model.second = Layer(IN, HIDDEN), Layer(HIDDEN, 2)
-    model.first.cost, model.second.cost = no_cupti.costing(1, 2), no_cupti.costing(3, 5)
-    optimizer = Update(model.parameters(), {})
-    with pytest.warns(ProfilerWarning, match="CUPTI_ERROR_NOT_INITIALIZED.*WSL"):
-        summary = loop(model, range(3), step)
-
-    def ms(row):
-        return [row[phase]["time_s"] * 1e3 / 3 for phase in ("forward", "backward")]
-
-    assert (summary["timer"], no_cupti.waits) == ("events", 3)
-    assert {"no-cupti", "event-times", "threads"} & finding_ids(summary) == {"no-cupti", "event-times"}
-    assert summary["profiled_step_time_s"] == pytest.approx((4.5 + 7.25 + 7) / 1e3)
-    for name, expected in {"": [0.5, 0.25], "first": [1, 2], "second": [3, 5]}.items():
-        assert ms(rows(summary)[name]) == pytest.approx(expected)
-    assert ms(summary["ranges"][0]) == pytest.approx([3, 5])
-    assert ms(summary["phases"]) == pytest.approx([4.5, 7.25])
-    assert summary["phases"]["optimizer"]["time_s"] == pytest.approx(3 * 7e-3)
-    forward = summary["phases"]["forward"]
-    assert forward["flops_per_s"] == pytest.approx(MLP_FORWARD / 4.5e-3)
-    assert (forward["kernels"], forward["counted_time_s"], summary["kernels"]) == (None, None, [])
-
-
-@pytest.mark.usefixtures("sessions", "device_thread")
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_reused_counts_keep_the_gradients_apart_on_autograds_own_thread(reentrant):
-    model, x = nn.Sequential(nn.Linear(IN, IN), nn.Tanh()), torch.ones(BATCH, IN, requires_grad=True)
-    summary = loop(model, range(4), lambda _: checkpoint(model, x * 2, use_reentrant=reentrant).sum().backward())
-    product = 4 * 2 * BATCH * IN * IN
-    assert flops(summary) == (product, 2 * product, product)
-    assert summary["gradients"] == {"input_flops": product, "weight_flops": product, "unsplit_flops": 0}
-    assert "threads" not in finding_ids(summary)
-
-
-def test_the_kernels_timer_stands_back_where_there_is_no_cupti(no_cupti, monkeypatch):
-    monkeypatch.setattr("lightning_gpuprof.integrations.lightning.callback.check_timer", lambda *_: None)
-    profiler = GPUProfiler(steps=1, timer="kernels")
-    with pytest.warns(ProfilerWarning, match="training goes on: timer='kernels' cannot work.*timer='auto'"):
-        (training := trainer(profiler)).fit(Task(), batches(4))
-    assert (training.global_step, profiler.result) == (4, None)
 
 
 def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, monkeypatch):

@@ -13,3 +13,11 @@ def test_a_fresh_process_has_the_devices_that_the_test_asks_for():
     assert torch.cuda.get_device_capability() == (8, 9)
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(65 << 20, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.simulated()
+def test_cubs_algorithms_run_on_each_generation(simulation, capability):
+    simulation(capability=capability)
+    values, order = torch.ones(8192, device="cuda").sort()
+    assert values.shape == order.shape == (8192,)

@@ -11,6 +11,7 @@
 namespace {
 
 constexpr int64_t kCyclesPerNs = 2;
+constexpr int kTorchArchitectures[] = {120, 100, 90, 86, 80, 75};
 
 struct Names {
   std::mutex mutex;
@@ -34,6 +35,14 @@ const char* name_of(const void* function) {
   std::lock_guard lock(names().mutex);
   auto found = names().of_functions.find(function);
   return found == names().of_functions.end() ? "kernel" : found->second;
+}
+
+// The newest code in torch's wheel that this device runs. CUB refuses any other answer.
+int compiled_architecture() {
+  for (int architecture : kTorchArchitectures) {
+    if (architecture <= sim::capability()) return architecture;
+  }
+  return sim::capability();
 }
 
 int launch(sim::Call call, void* stream, const char* name, int64_t duration_ns) {
@@ -114,7 +123,7 @@ EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
 
 EXPORT int cudaFuncGetAttributes(cudaFuncAttributes* attributes) {
   *attributes = {};
-  attributes->ptxVersion = attributes->binaryVersion = sim::capability();
+  attributes->ptxVersion = attributes->binaryVersion = compiled_architecture();
   attributes->maxThreadsPerBlock = sim::kMaxThreadsPerBlock;
   attributes->numRegs = sim::kRegistersPerThread;
   return cudaSuccess;

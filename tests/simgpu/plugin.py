@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.simgpu import library
+from tests.simgpu.call_log import CallLog
 from tests.support.reference import ROOT, require
 
 # A name that the table of devices knows, so that shares of the peak are worked out too.
@@ -47,6 +48,30 @@ def pytest_runtest_setup(item):
         require(library.is_loaded(), f"{library.missing()}, for the simulated GPU")
 
 
+@pytest.fixture
+def simulation(monkeypatch):
+    """Changes SIMGPU_* settings for this test, which skips on a real GPU."""
+    if not library.is_loaded():
+        pytest.skip("needs the simulated GPU")
+
+    def change(**settings):
+        for name, value in as_variables(settings).items():
+            monkeypatch.setenv(name, value)
+
+    return change
+
+
+@pytest.fixture
+def cuda_log(simulation, tmp_path):
+    log = CallLog(tmp_path / "cuda-calls.txt")
+    simulation(log=log.path)
+    return log
+
+
+def as_variables(settings):
+    return {f"SIMGPU_{name.upper()}": str(value) for name, value in settings.items()}
+
+
 def is_forwarded(item):
     return item.get_closest_marker("gpu") and not item.get_closest_marker("real_gpu")
 
@@ -62,7 +87,7 @@ def variables_of(item):
     settings = dict(DEFAULT_SETTINGS)
     for marker in reversed(list(item.iter_markers("simulated"))):
         settings |= marker.kwargs
-    return {f"SIMGPU_{name.upper()}": str(value) for name, value in settings.items()}
+    return as_variables(settings)
 
 
 class Forwarder:

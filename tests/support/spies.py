@@ -1,18 +1,13 @@
-"""Stand-ins that record what we ask of NVTX and CUDA, and a snapshot of all that we install."""
+"""A stand-in that records what we ask of NVTX, and a snapshot of all that we install."""
 
 import collections
-import ctypes
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import nvtx
 import pytest
 import torch
 from torch.nn.modules import module as torch_module
 
-from lightning_gpuprof.capture import session
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.torch_internals import private
 
@@ -65,73 +60,6 @@ def tool(monkeypatch):
     forget()
     yield domain
     forget()
-
-
-class _Event:
-    def __init__(self, enable_timing):
-        self.at = None
-
-    def record(self, stream):
-        self.at = time.perf_counter()
-
-    def synchronize(self):
-        pass
-
-    def elapsed_time(self, end):
-        return (end.at - self.at) * 1e3
-
-
-@pytest.fixture
-def cuda_calls(monkeypatch, tool):
-    """Makes sessions believe in a GPU. Lists each cudaProfilerStart and Stop with the number of steps begun by then."""
-    calls = []
-    build = session.Session.__init__
-
-    def on_gpu(self, options, setting):
-        setting.device = torch.device("cuda", 0)
-        build(self, options, setting)
-
-    monkeypatch.setattr(session.Session, "__init__", on_gpu)
-    monkeypatch.setattr(session.Session, "move_to", lambda self, device: None)
-    monkeypatch.setattr(torch.cuda.profiler, "start", lambda: calls.append(("start", len(tool.steps))))
-    monkeypatch.setattr(torch.cuda.profiler, "stop", lambda: calls.append(("stop", len(tool.steps))))
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: None)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA L4")
-    monkeypatch.setattr(torch.cuda, "Event", _Event)
-    return calls
-
-
-@pytest.fixture
-def device_thread(monkeypatch):
-    """Runs backward as on a GPU: on one lasting thread with the caller's thread-local state, profiler included."""
-    try:
-        library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        read = library._ZN2at16ThreadLocalStateC1Ev
-        write = library._ZN2at16ThreadLocalState19setThreadLocalStateERKS0_
-    except (OSError, AttributeError):
-        pytest.skip("this build of torch hides at::ThreadLocalState")
-
-    def state():
-        read(room := (ctypes.c_uint64 * 4096)())
-        return room
-
-    def as_caller(theirs, args, kwargs):
-        own = state()
-        write(theirs)
-        try:
-            return run(*args, **kwargs)
-        finally:
-            write(own)
-
-    def backward(*args, **kwargs):
-        nested = threading.get_ident() != caller
-        return run(*args, **kwargs) if nested else pool.submit(as_caller, state(), args, kwargs).result()
-
-    run, caller = private.run_backward, threading.get_ident()
-    with ThreadPoolExecutor(1) as pool:
-        monkeypatch.setattr(private, "run_backward", backward)
-        yield
 
 
 def installed():
