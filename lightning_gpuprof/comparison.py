@@ -13,6 +13,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import embedded, render_comparison
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import Profile, load, summary_of
+from lightning_gpuprof.schema.records import encodable
 
 Source = Profile | str | os.PathLike[str]
 
@@ -92,7 +93,7 @@ def _distinct_names(given: Sequence[str | None], profiles: Sequence[Profile]) ->
     for paths in namesakes.values():
         for index, part in zip(paths, _differing_parts(list(paths.values())), strict=False):
             names[index] = part
-    return _numbered([name.encode(errors="backslashreplace").decode() for name in names])  # paths need not be UTF-8
+    return _numbered([encodable(name) for name in names])
 
 
 def _differing_parts(paths: Sequence[Path]) -> tuple[str, ...]:

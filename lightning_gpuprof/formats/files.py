@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import stat
 import sys
 import time
 import zlib
@@ -23,7 +24,7 @@ def read_blocks(path: Path) -> Iterator[bytes]:
     """The file's content, unpacked if it is gzip, xz or bzip2. A long read shows its progress on a terminal."""
     shown, started = False, time.monotonic()
     try:
-        size = path.stat().st_size
+        size = _size_of_file(path)
         with path.open("rb") as packed:
             magic = packed.peek(6)
             opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), None)
@@ -50,6 +51,18 @@ def read_blocks(path: Path) -> Iterator[bytes]:
     finally:
         if shown:
             print("\r\033[K", end="", file=sys.stderr, flush=True)
+
+
+def _size_of_file(path: Path) -> int:
+    """Only a regular file will do: we read its start to tell its kind, and then read it again."""
+    status = path.stat()
+    if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+        raise InputError(
+            f"{path} is a pipe, which can be read only once. Save it to a file, packed or not, and give that."
+        )
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a regular file.")
+    return status.st_size
 
 
 def read_start(path: Path) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,10 @@ _FILE = re.compile(r"rank(\d+)\.jsonl(\.gz|\.xz|\.bz2)?")
 _VERSION = re.compile(rb'"format_version"\s*:\s*(\d{1,9})')
 _encoder = msgspec.json.Encoder()
 _decoder = msgspec.json.Decoder(Record)
+
+
+class NewerFormatError(InputError):
+    """A profile of a later release, which is not damaged and must not be passed over as if it were."""
 
 
 class Writer:
@@ -43,6 +47,17 @@ def rank_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if _FILE.fullmatch(name)]
 
 
+def read_headers(files: Iterable[Path]) -> tuple[dict[Path, Header], dict[Path, InputError]]:
+    """The header of each file that has one, and what is wrong with each of the others."""
+    headers, errors = {}, {}
+    for file in files:
+        try:
+            headers[file] = read_header(file)
+        except InputError as error:
+            errors[file] = error
+    return headers, errors
+
+
 def read_header(path: Path) -> Header:
     header = next(read_records(path))
     assert isinstance(header, Header)
@@ -56,7 +71,7 @@ def read_records(path: Path) -> Iterator[Record]:
         if number == 1:
             line = line.removeprefix(b"\xef\xbb\xbf")
             if (version := _VERSION.search(line)) and int(version[1]) > FORMAT_VERSION:
-                raise InputError(
+                raise NewerFormatError(
                     f"{path} has profile format {int(version[1])}, and this release reads formats up to "
                     f"{FORMAT_VERSION}. Upgrade to a lightning-gpuprof that reads format version {int(version[1])}."
                 )
@@ -84,6 +99,6 @@ def _lines(path: Path) -> Iterator[tuple[bytes, bool]]:
                 yield line, True
         rest += last
         if len(rest) > MAX_RECORD_BYTES:
-            raise InputError(f"{path} is damaged: it holds a record over the limit of 256 MiB.")
+            raise InputError(f"{path} is damaged: it has a record over the limit of 256 MiB.")
     if rest.strip():
         yield bytes(rest), False

@@ -1,8 +1,10 @@
-"""Finding out what a path holds, and reading it as one stream of records for each rank."""
+"""Finding out what is at a path, and reading it as one stream of records for each rank."""
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import saved_profile
@@ -10,31 +12,43 @@ from lightning_gpuprof.formats.files import read_start
 from lightning_gpuprof.formats.kineto.reader import read_kineto
 from lightning_gpuprof.formats.nsys import reader as nsys
 from lightning_gpuprof.formats.nsys.database import is_capture
-from lightning_gpuprof.schema.records import Record
+from lightning_gpuprof.schema.records import Note, Record
 
 _ACCEPTED = "Give a profile's folder, a torch.profiler trace or an Nsight Systems report."
 _SEARCH_DEPTH = 4
 _TRACE_SUFFIXES = tuple(f".json{packing}" for packing in ("", ".gz", ".xz", ".bz2"))
 
 
+class _SavedRun(NamedTuple):
+    files: list[Path]  # one for each rank
+    timer: str
+    notes: list[Note]  # on files that were passed over
+
+
 def read_ranks(path: Path) -> Iterator[Iterable[Record]]:
     """Each stream starts with its header. Ranks are read one at a time, in any order."""
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist. {_ACCEPTED}")
-    if not path.is_dir():
-        yield from _read_file(path)
-    elif files := _newest_run(path):
-        if saved_profile.read_header(files[0]).timer == "nsight":
-            yield from nsys.read_with_captures(files, path)
+    try:
+        yield from _read_folder(path) if path.is_dir() else _read_file(path)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _read_folder(folder: Path) -> Iterator[Iterable[Record]]:
+    if run := _newest_run(folder):
+        if run.timer == "nsight":
+            ranks = nsys.read_with_captures(run.files, folder)
         else:
-            yield from map(saved_profile.read_records, files)
-    elif captures := nsys.captures_in(path):
+            ranks = map(saved_profile.read_records, run.files)
+        yield from (chain(records, run.notes) for records in ranks)
+    elif captures := nsys.captures_in(folder):
         yield from nsys.read_captures(captures)
-    elif traces := [file for file in sorted(path.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
+    elif traces := [file for file in sorted(folder.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
         for file in traces:
             yield from _read_file(file)
     else:
-        raise InputError(f"{path} holds no profile and no trace. Did the run reach its selected steps?")
+        raise InputError(f"{folder} contains no profile and no trace. Did the run reach its selected steps?")
 
 
 def _read_file(path: Path) -> Iterator[Iterable[Record]]:
@@ -53,17 +67,34 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
         raise InputError(f"{path} is not a file that we can read. {_ACCEPTED}")
 
 
-def _newest_run(root: Path) -> list[Path]:
-    """The ranks' files of the newest run at or below a folder, from however many nodes' folders."""
-    if own := saved_profile.rank_files(root):
-        return own
-    runs: dict[str, list[Path]] = {}
-    created: dict[str, int] = {}
+def _newest_run(root: Path) -> _SavedRun | None:
+    """The newest run at or below a folder, from however many nodes' folders.
+
+    A file with no header that we can read is passed over: in silence if it is of an older run, and else with a note.
+    """
+    headers, errors = saved_profile.read_headers(saved_profile.rank_files(root) or _rank_files_below(root))
+    if not headers:
+        if damaged := [file for file in errors if file.parent == root or file.lstat().st_size]:
+            raise errors[max(damaged, key=_modified_ns)]
+        return None
+    newest = max(headers.values(), key=lambda header: header.created_ns)
+    files = [file for file, header in headers.items() if header.run == newest.run or file.parent == root]
+    folders, written_ns = {file.parent for file in files}, min(map(_modified_ns, files))
+    notes = []
+    for file, error in errors.items():
+        if file.parent in folders or _modified_ns(file) >= written_ns:
+            if isinstance(error, saved_profile.NewerFormatError):
+                raise error
+            notes.append(Note("file-unread", f"A file of this run or of a later one is left out: {error}"))
+    return _SavedRun(files, newest.timer, notes)
+
+
+def _rank_files_below(root: Path) -> Iterator[Path]:
     for folder, children, _ in os.walk(root):
         if len(Path(folder).relative_to(root).parts) >= _SEARCH_DEPTH:
             children.clear()
-        if files := [file for file in saved_profile.rank_files(Path(folder)) if file.stat().st_size]:
-            header = saved_profile.read_header(files[0])
-            runs.setdefault(header.run, []).extend(files)
-            created[header.run] = header.created_ns
-    return runs[max(created, key=created.__getitem__)] if runs else []
+        yield from saved_profile.rank_files(Path(folder))
+
+
+def _modified_ns(file: Path) -> int:
+    return file.lstat().st_mtime_ns  # a link may lead nowhere

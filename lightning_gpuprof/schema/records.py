@@ -7,7 +7,7 @@ Times are whole nanoseconds.
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 FORMAT_VERSION = 1
 PASSES = ("forward", "backward", "recompute")
@@ -154,6 +154,9 @@ class Header(Struct, tag="header", tag_field="record"):
     depth: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.name = encodable(self.name)
+
 
 class Layer(Struct, omit_defaults=True):
     """A module's own parameters. One that several modules share counts in the first."""
@@ -191,6 +194,9 @@ class Note(Struct, tag="note", tag_field="record", frozen=True):
     id: str
     message: str
 
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "message", encodable(self.message))
+
 
 class Progress(Struct, tag="progress", tag_field="record"):
     """Written as each window opens and closes, so that the last one is right however the process ends."""
@@ -200,6 +206,11 @@ class Progress(Struct, tag="progress", tag_field="record"):
 
 
 Record = Header | Model | Step | Cycle | Note | Progress
+
+
+def encodable(text: str) -> str:
+    """With lone surrogates as escapes. Python keeps a file name that is not UTF-8 so, and JSON cannot carry them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _merge(into: dict[str, _V], other: dict[str, _V], combine: Callable[[_V, _V], Any]) -> None:

@@ -11,8 +11,6 @@ from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work
 from lightning_gpuprof.schema.trace import Trace
 
-_KERNEL_NAME_LENGTH = 200
-
 
 class _Tables(NamedTuple):
     layers: WorkTable
@@ -57,7 +55,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 ranges=tables.ranges,
                 range_calls=tally.range_calls,
                 operators=tables.operators,
-                kernels=_with_short_names(tally.kernels),
+                kernels=tally.kernels,
                 uncounted_ns=tally.uncounted_ns,
                 compiled=list(tally.compiled if tally.mapped_graphs else tally.compiled_frames | tally.compiled),
                 fused={phase: works for phase, works in tally.fused.items() if phase in PASSES},
@@ -89,11 +87,3 @@ def _tables(tally: StepTally, order: dict[Place, int]) -> _Tables:
             for name in place.ranges:
                 add_work(tables.ranges, place.phase, name, work)
     return tables
-
-
-def _with_short_names(kernels: WorkTable) -> WorkTable:
-    table: WorkTable = {}
-    for phase, works in kernels.items():
-        for name, work in works.items():
-            add_work(table, phase, name[:_KERNEL_NAME_LENGTH], work)
-    return table

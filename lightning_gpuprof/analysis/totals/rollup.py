@@ -50,10 +50,6 @@ def add_rows(name: str, module_type: str | None, calls: int, rows: Sequence[Laye
     return LayerRow(name=name, type=module_type, calls=calls, **figures)
 
 
-def depth_of(row: LayerRow) -> int:
-    return row.name.count(".") + 1 if row.name and row.type is not None else 0
-
-
 def by_depth(rows: Sequence[LayerRow], depth: int) -> list[LayerRow]:
     """Fold everything below `depth` into its ancestor there. The rows still add up to their phases."""
     named = {row.name: row for row in rows}
@@ -64,12 +60,31 @@ def by_depth(rows: Sequence[LayerRow], depth: int) -> list[LayerRow]:
 def subtrees(rows: Sequence[LayerRow]) -> list[LayerRow]:
     """Each module with all that is below it, parents before their children."""
     named = {row.name: row for row in rows}
-    groups: dict[str, list[LayerRow]] = {}
+    children = _children_of(rows)
+    folded: dict[str, LayerRow] = {}
+    for name in reversed(children):  # children first, so that each row is added once however deep it lies
+        own = [named[name]] if name in named else []
+        folded[name] = _fold(name, named.get(name), own + [folded[child] for child in children[name]])
+    return [folded[name] for name in children]
+
+
+def _children_of(rows: Sequence[LayerRow]) -> dict[str, list[str]]:
+    """The tree of names, each parent before its children. It includes ancestors that have no row."""
+    children: dict[str, list[str]] = {}
     for row in rows:
-        segments = row.name.split(".")
-        for name in [".".join(segments[: count + 1]) for count in range(depth_of(row))] or [row.name]:
-            groups.setdefault(name, []).append(row)
-    return [_fold(name, named.get(name), group) for name, group in groups.items()]
+        name, new_names = row.name, []
+        while name not in children:
+            new_names.append(name)
+            if row.type is None or "." not in name:
+                break
+            name = name.rpartition(".")[0]
+        parent = name if name in children else None
+        for new_name in reversed(new_names):
+            children[new_name] = []
+            if parent is not None:
+                children[parent].append(new_name)
+            parent = new_name
+    return children
 
 
 def _fold(name: str, head: LayerRow | None, group: Sequence[LayerRow]) -> LayerRow:

@@ -177,9 +177,9 @@ def _find_profile(rank: _Rank) -> Path | None:
     for folder in chain(places, nearby):
         if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
             continue
-        for file in saved_profile.rank_files(folder):
-            is_this_rank = file.name.startswith(f"rank{rank.number}.") and file.is_file()
-            if is_this_rank and saved_profile.read_header(file).run == run:
+        headers, _ = saved_profile.read_headers(saved_profile.rank_files(folder))
+        for file, header in headers.items():
+            if (header.run, header.rank) == (run, rank.number):
                 return file
     return None
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.attribution.sweep import is_collective
 from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
 from lightning_gpuprof.formats.ncu_csv import Kernel, read_kernels
 from lightning_gpuprof.formats.nvtx_names import DOMAIN, PREFIXES, ROOT
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
 from lightning_gpuprof.nsight.ncu.command import PHASES as MARKS
 from lightning_gpuprof.nsight.ncu.command import Request
-from lightning_gpuprof.schema.records import PASSES, PHASES, Step, Work, total
+from lightning_gpuprof.schema.records import PASSES, PHASES, Step, Work, encodable, total
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.units import plural
 
@@ -67,7 +67,7 @@ def join(table: Path, request: Request, runs: list[Run], name: str) -> Counters:
     layers = rows.layers()
     header = runs[0].header if runs else None
     return Counters(
-        name=header.name if header else name.encode(errors="backslashreplace").decode(),  # a file's need not be UTF-8
+        name=header.name if header else encodable(name),
         device=header.device if header else None,
         rank=header.rank if header else None,
         steps=[step.step for run in runs for step in run.tally.steps],

@@ -50,7 +50,8 @@ def read_request(folder: Path) -> Request:
 def read_runs(folder: Path, request: Request) -> list[Run]:
     """What the callback saved: a run for each stage and Trainer, and again for each pass of application replay."""
     files = [file for child in sorted(folder.iterdir()) if child.is_dir() for file in saved_profile.rank_files(child)]
-    runs = [Run.from_records(saved_profile.read_records(file)) for file in files if file.stat().st_size]
+    readable, _ = saved_profile.read_headers(files)
+    runs = [Run.from_records(saved_profile.read_records(file)) for file in readable]
     runs = sorted((run for run in runs if run.tally.steps), key=lambda run: run.header.created_ns)
     if request.replay_mode == "application":
         return list({(run.header.name, run.header.stage, run.header.rank): run for run in runs}.values())
