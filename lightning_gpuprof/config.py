@@ -28,22 +28,94 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def _nearest(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _choice(key: str, value: Any, choices: tuple[str, ...]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else str(value)
+    if word not in choices:
+        raise InputError(f"{key}={value!r} is not valid.{_nearest(word, choices)} Choose from {', '.join(choices)}.")
+    return word
+
+
+def _stages(key: str, value: Any) -> tuple[str, ...]:
+    items = []
+    if isinstance(value, str):
+        items = value.split(",")
+    elif isinstance(value, Iterable):
+        items = list(value)
+    return tuple(_choice(key, item, STAGES) for item in items or [value])
+
+
+def _boolean(key: str, value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS:
+        raise InputError(f"{key}={value!r} is not valid. Give true or false.")
+    return _BOOLEANS[word]
+
+
+def _whole(key: str, value: Any, least: int) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9][0-9_]{0,17}(?<!_)", text) or int(text.replace("_", "")) < least:
+        raise InputError(f"{key}={value!r} is not valid. Give a whole number, {least} or more.")
+    return int(text.replace("_", ""))
+
+
+def _tflops(key: str, value: Any) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < 1e6:
+        raise InputError(f"{key}={value!r} is not valid. Give a positive number in TFLOP/s, such as 989.4.")
+    return number
+
+
+def _folder(key: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise InputError(f"{key}={value!r} is not valid. Give the path of a folder.")
+    if re.match(r"\w{2,}://", str(value)):
+        raise InputError(f"{key}={value!r} is a URL. Give a local folder, and copy the profile afterwards.")
+    path = Path(os.path.expanduser(value)).absolute()
+    existing = next(part for part in (path, *path.parents) if os.path.exists(part))
+    if not existing.is_dir():
+        raise InputError(f"{key}={str(value)!r} is not valid: {existing} is a file. Give the path of a folder.")
+    return path
+
+
+def _label(key: str, value: Any) -> str:
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{key}={value!r} is not valid. Give a short text.")
+    return str(value).encode(errors="backslashreplace").decode()  # as from a file name that is not UTF-8
+
+
+def _ranks(key: str, value: Any) -> Ranges | None:
+    return None if isinstance(value, str) and value == "all" else parse_ranges(key, value)
+
+
+def _option(default: Any, parse: Callable[[str, Any], Any]) -> Any:
+    """A field of `Options`. `parse` gets its name and the user's value, as a Python object or as text."""
+    return dataclasses.field(default=default, metadata={"parse": parse})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """Checked options; `GPUProfiler` documents them."""
 
-    steps: Ranges | None = None
-    every: int | None = None
-    enabled: bool = True
-    dirpath: Path | None = None
-    name: str | None = None
-    timer: str = "auto"
-    stages: tuple[str, ...] = ("fit",)
-    ranks: Ranges | None = None
-    depth: int | None = None
-    peak_tflops: float | None = None
-    keep_trace: bool = False
-    trace_workers: bool = False
+    steps: Ranges | None = _option(None, parse_ranges)
+    every: int | None = _option(None, functools.partial(_whole, least=1))
+    enabled: bool = _option(True, _boolean)
+    dirpath: Path | None = _option(None, _folder)
+    name: str | None = _option(None, _label)
+    timer: str = _option("auto", functools.partial(_choice, choices=TIMERS))
+    stages: tuple[str, ...] = _option(("fit",), _stages)
+    ranks: Ranges | None = _option(None, _ranks)
+    depth: int | None = _option(None, functools.partial(_whole, least=0))
+    peak_tflops: float | None = _option(None, _tflops)
+    keep_trace: bool = _option(False, _boolean)
+    trace_workers: bool = _option(False, _boolean)
 
     def __post_init__(self) -> None:
         for first, last in self.steps or ():
@@ -53,13 +125,18 @@ class Options:
                     f"Give every={last - first + 1} or more."
                 )
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Options":
+        """From a function's ``locals()``, of which those that are no options are passed over."""
+        return cls().updated({key: value for key, value in arguments.items() if key in _OPTIONS})
+
     def updated(self, given: Mapping[str, Any]) -> "Options":
         """These options with the user's values, as Python objects or as text, in their place."""
         _check_names(given)
-        defaults = Options()
-        values = {
-            key: getattr(defaults, key) if value is None else _PARSERS[key](key, value) for key, value in given.items()
-        }
+        values: dict[str, Any] = {}
+        for key, value in given.items():
+            option = _OPTIONS[key]
+            values[key] = option.default if value is None else option.metadata["parse"](key, value)
         return dataclasses.replace(self, **values)
 
     def with_environment(self) -> "Options":
@@ -68,6 +145,9 @@ class Options:
 
     def records_rank(self, rank: int) -> bool:
         return self.ranks is None or any(first <= rank <= last for first, last in self.ranks)
+
+
+_OPTIONS = {option.name: option for option in dataclasses.fields(Options)}
 
 
 def suggests_options(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -144,84 +224,9 @@ def _plain_value(key: str, node: yaml.Node) -> Any:
     raise InputError(f"{key!r} holds nested settings. Put the options themselves at the top level: 'steps: 10-12'.")
 
 
-def _nearest(word: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
 def _check_names(given: Mapping[str, Any]) -> None:
     for key, value in given.items():
-        if key not in _PARSERS:
+        if key not in _OPTIONS:
             raise UnknownOptionError(
-                f"{key}={value!r} is not an option.{_nearest(key, _PARSERS)} The options are {', '.join(_PARSERS)}."
+                f"{key}={value!r} is not an option.{_nearest(key, _OPTIONS)} The options are {', '.join(_OPTIONS)}."
             )
-
-
-def _choice(key: str, value: Any, choices: tuple[str, ...]) -> str:
-    word = value.strip().lower() if isinstance(value, str) else str(value)
-    if word not in choices:
-        raise InputError(f"{key}={value!r} is not valid.{_nearest(word, choices)} Choose from {', '.join(choices)}.")
-    return word
-
-
-def _stages(key: str, value: Any) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else []
-    return tuple(_choice(key, item, STAGES) for item in items or [value])
-
-
-def _boolean(key: str, value: Any) -> bool:
-    word = str(value).strip().lower()
-    if word not in _BOOLEANS:
-        raise InputError(f"{key}={value!r} is not valid. Give true or false.")
-    return _BOOLEANS[word]
-
-
-def _whole(key: str, value: Any, least: int) -> int:
-    text = str(value).strip()
-    if not re.fullmatch(r"[0-9][0-9_]{0,17}(?<!_)", text) or int(text.replace("_", "")) < least:
-        raise InputError(f"{key}={value!r} is not valid. Give a whole number, {least} or more.")
-    return int(text.replace("_", ""))
-
-
-def _tflops(key: str, value: Any) -> float:
-    try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not 0 < number < 1e6:
-        raise InputError(f"{key}={value!r} is not valid. Give a positive number in TFLOP/s, such as 989.4.")
-    return number
-
-
-def _folder(key: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
-        raise InputError(f"{key}={value!r} is not valid. Give the path of a folder.")
-    if re.match(r"\w{2,}://", str(value)):
-        raise InputError(f"{key}={value!r} is a URL. Give a local folder, and copy the profile afterwards.")
-    path = Path(os.path.expanduser(value)).absolute()
-    existing = next(part for part in (path, *path.parents) if os.path.exists(part))
-    if not existing.is_dir():
-        raise InputError(f"{key}={str(value)!r} is not valid: {existing} is a file. Give the path of a folder.")
-    return path
-
-
-def _label(key: str, value: Any) -> str:
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{key}={value!r} is not valid. Give a short text.")
-    return str(value)
-
-
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "steps": parse_ranges,
-    "every": functools.partial(_whole, least=1),
-    "enabled": _boolean,
-    "dirpath": _folder,
-    "name": _label,
-    "timer": functools.partial(_choice, choices=TIMERS),
-    "stages": _stages,
-    "ranks": lambda key, value: None if isinstance(value, str) and value == "all" else parse_ranges(key, value),
-    "depth": functools.partial(_whole, least=0),
-    "peak_tflops": _tflops,
-    "keep_trace": _boolean,
-    "trace_workers": _boolean,
-}

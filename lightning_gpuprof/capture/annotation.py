@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from lightning_gpuprof.capture.step import hooks, ranges
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import dynamo
 
 
 class annotate(ContextDecorator):
@@ -52,4 +52,4 @@ class annotate(ContextDecorator):
             ranges.domain().pop_range()
 
 
-private.never_compile([annotate.__enter__, annotate.__exit__])
+dynamo.never_compile([annotate.__enter__, annotate.__exit__])

@@ -6,15 +6,14 @@ Workers start in `_worker_main`, under any start method. Each sends its fetch ti
 import contextlib
 import multiprocessing.util
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import nvtx
 import torch
 
 from lightning_gpuprof.formats import nvtx_names
-from lightning_gpuprof.schema.records import Step
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import loaders
 
 _FLUSH_S = 0.1
 
@@ -24,34 +23,38 @@ class _TimedIndex(int):
     workers: int
 
 
+class WorkerTime(NamedTuple):
+    """What the workers spent on some batches."""
+
+    time_ns: int
+    batches: int
+    workers: int
+
+
 class WorkerWatch:
     """Adds up the workers' time for the batches that reach this process. Only workers started later are seen."""
 
     def __init__(self) -> None:
         self._time_ns = self._batches = self._workers = 0
 
-    def received(self, index: object) -> None:
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        return loaders.workers_replaced(_worker_main, self._received)
+
+    def _received(self, index: object) -> None:
         if isinstance(index, _TimedIndex):
             self._time_ns += index.time_ns
             self._batches += 1
             self._workers = index.workers
 
-    def hand_over(self, step: Step | None) -> None:
-        """Give what arrived since the last call to `step`, or drop it."""
-        if step is not None and self._batches:
-            step.worker_ns, step.worker_batches, step.workers = self._time_ns, self._batches, self._workers
+    def take(self) -> WorkerTime | None:
+        """What has arrived since the last call, if anything."""
+        arrived = WorkerTime(self._time_ns, self._batches, self._workers) if self._batches else None
         self._time_ns = self._batches = 0
-
-
-@contextlib.contextmanager
-def watch_workers(wanted: bool) -> Iterator[WorkerWatch]:
-    watch = WorkerWatch()
-    with private.workers_replaced(_worker_main, watch.received) if wanted else contextlib.nullcontext():
-        yield watch
+        return arrived
 
 
 class _Worker:
-    """Stands in for a worker's fetcher and for its result queue."""
+    """Times a worker's fetches, and stands in for its result queue."""
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
@@ -62,11 +65,10 @@ class _Worker:
         if type(self._domain).__name__ != "DummyDomain":
             multiprocessing.util.Finalize(None, self._flush, exitpriority=0)
 
-    def watch(self, fetcher: Any) -> Any:
+    def timed(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         info: Any = torch.utils.data.get_worker_info()
         attributes = self._domain.get_event_attributes(f"worker {info.id}", color=0xF2B701)
         self._workers = info.num_workers
-        fetch = fetcher.fetch
 
         def timed_fetch(indices: Any) -> Any:
             self._domain.push_range(attributes)
@@ -78,8 +80,7 @@ class _Worker:
             self._time_ns = time.perf_counter_ns() - start
             return batch
 
-        fetcher.fetch = timed_fetch
-        return fetcher
+        return timed_fetch
 
     def put(self, item: Any) -> None:
         time_ns, self._time_ns = self._time_ns, None
@@ -101,5 +102,5 @@ class _Worker:
 
 def _worker_main(kind: Any, dataset: Any, indices: Any, results: Any, *args: Any, **kwargs: Any) -> None:
     worker = _Worker(results)
-    private.watch_fetchers(worker.watch)
-    private.worker_loop(kind, dataset, indices, worker, *args, **kwargs)
+    with loaders.fetchers_wrapped(worker.timed):
+        loaders.worker_loop(kind, dataset, indices, worker, *args, **kwargs)

@@ -3,17 +3,22 @@
 from pathlib import Path
 
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
+from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.schema.records import Cycle, Header, Model, Note, Progress, Record, Step, total
 
 
-class Journal:
-    """Its memory does not grow with the number of steps."""
+class RunLog:
+    """One rank's file, with the sums that loggers and the other ranks need. Its memory does not grow with the steps.
+
+    Attributes:
+        steps: How many steps it has written.
+        overall: The phase totals of all timed steps.
+    """
 
     def __init__(self, folder: Path, header: Header) -> None:
-        self.folder = folder
         self.steps = 0
-        self.overall = Step(0)  # phase totals of the whole run
+        self.overall = Step(0)
         self._writer = Writer(folder, header)
         self._recent = Run(header)
         self._untimed = Step(0)
@@ -22,7 +27,9 @@ class Journal:
         self._notes: set[Note] = set()
 
     def write(self, *records: Record) -> None:
-        fresh = [it for it in records if it != self._model and not (isinstance(it, Note) and it in self._notes)]
+        """A note, or a description of the model, that has been written already is left out."""
+        self.check_file()
+        fresh = [record for record in records if not self._is_repeat(record)]
         if fresh:
             self._writer.write(*fresh)
         for record in fresh:
@@ -35,15 +42,26 @@ class Journal:
             elif isinstance(record, Step):
                 self._add(record)
 
+    def check_file(self) -> None:
+        """Writing on would make a file with no header."""
+        path = self._writer.path
+        if not path.is_file() or not path.stat().st_size:
+            raise CannotProfile(
+                f"{path} was deleted, and the recorded steps with it. Set dirpath to a folder that stays."
+            )
+
+    def _is_repeat(self, record: Record) -> bool:
+        return record in self._notes if isinstance(record, Note) else record == self._model
+
     def _add(self, step: Step) -> None:
-        layers = {phase: {"": total(rows.values())} for phase, rows in step.layers.items()}
-        brief = Step(step.step, step.timed, step.updates, samples=step.samples, wall_ns=step.wall_ns, layers=layers)
-        brief.elapsed_ns, brief.phase_wall_ns, brief.peak_bytes = step.elapsed_ns, step.phase_wall_ns, step.peak_bytes
-        brief.saved_bytes = None if step.saved_bytes is None else {"": sum(step.saved_bytes.values())}
+        brief = _phase_totals(step)
         self._recent.add(brief)
-        (self.overall if step.timed else self._untimed).add(brief)
         self.steps += 1
-        self._untimed_steps += not step.timed
+        if step.timed:
+            self.overall.add(brief)
+        else:
+            self._untimed.add(brief)
+            self._untimed_steps += 1
 
     @property
     def recent_steps(self) -> int:
@@ -55,10 +73,24 @@ class Journal:
         return recent
 
     def total(self) -> RankTotal | None:
-        timed_steps = self.steps - self._untimed_steps
-        summed = self.overall if timed_steps else self._untimed
-        return (
-            RankTotal.of(self._recent.header.rank, summed, timed_steps or self.steps, bool(timed_steps))
-            if self.steps
-            else None
-        )
+        rank, timed_steps = self._recent.header.rank, self.steps - self._untimed_steps
+        if timed_steps:
+            return RankTotal.of(rank, self.overall, timed_steps, timed=True)
+        return RankTotal.of(rank, self._untimed, self.steps, timed=False) if self.steps else None
+
+
+def _phase_totals(step: Step) -> Step:
+    """The step with one row for each phase."""
+    return Step(
+        step=step.step,
+        timed=step.timed,
+        updates=step.updates,
+        samples=step.samples,
+        tokens=step.tokens,
+        wall_ns=step.wall_ns,
+        elapsed_ns=step.elapsed_ns,
+        phase_wall_ns=step.phase_wall_ns,
+        layers={phase: {"": total(rows.values())} for phase, rows in step.layers.items()},
+        saved_bytes=None if step.saved_bytes is None else {"": sum(step.saved_bytes.values())},
+        peak_bytes=step.peak_bytes,
+    )

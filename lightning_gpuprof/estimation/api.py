@@ -3,9 +3,7 @@
 import contextlib
 import inspect
 import os
-import platform
 import random
-import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,9 +14,11 @@ import torch
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.capture.device import device_for
+from lightning_gpuprof.capture.run_info import new_run_name, versions
 from lightning_gpuprof.capture.step import autograd_graph, hooks
 from lightning_gpuprof.capture.step.model_map import ModelMap, class_name
-from lightning_gpuprof.capture.step.recorder import Recorder
+from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
@@ -26,7 +26,7 @@ from lightning_gpuprof.estimation.fake_run import NeedsValues, Simulation
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Note, Record, Step
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import autograd, other_profilers
 
 # Lightning's names: (the dtype of weights and inputs, autocast's dtype)
 _PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
@@ -72,17 +72,17 @@ def estimate(
     _check_arguments(model, step, optimizer)
     options = Options().updated({"name": name, "dirpath": dirpath})
     precision = _precision_name(precision)
-    if hooks.is_installed() or private.other_profiler_is_active():
+    if hooks.is_installed() or other_profilers.any_is_active():
         raise InputError("estimate uses torch's profiler, and another one is active. Call it outside profiled steps.")
     records = _simulate(model, step, optimizer, *_PRECISIONS[precision or "32-true"])
     header = Header(
         FORMAT_VERSION,
         name=options.name or class_name(model),
         timer="none",
-        run=f"{time.strftime('%Y%m%d-%H%M%S')}-estimate-{secrets.token_hex(3)}",
+        run=new_run_name("estimate"),
         created_ns=time.time_ns(),
         precision=precision,
-        versions={"python": platform.python_version(), "torch": str(torch.__version__)},
+        versions=versions(),
     )
     folder = options.dirpath and options.dirpath / header.run
     if folder is not None:
@@ -137,10 +137,11 @@ def _simulate(
         optimizers = [make_optimizer(trainable)] if make_optimizer is not None and trainable else []
         if not all(isinstance(optimizer, torch.optim.Optimizer) for optimizer in optimizers):
             raise InputError(f"estimate: optimizer gave a {type(optimizers[0]).__name__}, not one torch optimizer.")
-        recorder = Recorder(0, layers, KinetoTimer(torch.device("cpu"), kernels=False), infer_forward=True)
+        recorder = Recorder(0, layers, KinetoTimer(device_for(torch.device("cpu")), kernels=False), infer_forward=True)
         with hooks.installed(recorder), contextlib.ExitStack() as closing:
             closing.callback(recorder.stop)
-            recorder.start()
+            recorder.start_timer()
+            recorder.begin()
             with torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext():
                 loss = step()
             _backward(loss, layers.parameters)
@@ -148,9 +149,9 @@ def _simulate(
                 optimizer.step()
         if recorder.error is not None:
             raise recorder.error
-        described = layers.describe(optimizers, recorder.grad_bytes)
-    counted = _without_times(recorder.reduce())
-    if not recorder.ran_backward and private.CAN_READ_SAVED:
+        described = layers.describe(optimizers, recorder.backward.grad_bytes)
+    counted = _without_times(recorder.reduce(StepFacts()))
+    if not recorder.backward.ran and autograd.can_read_saved():
         counted.saved_bytes = {}
     notes = _assumptions(model, optimizers, simulation, recorder)
     return [described, counted, *(Note(key, message) for key, message in notes)]
@@ -244,9 +245,9 @@ def _assumptions(
         yield "sparse", "The size of a sparse tensor depends on its values, so sparse gradients count as empty."
     if not model.training:
         yield "eval-mode", "The model is in eval mode, as from_pretrained leaves it. Call model.train() for training."
-    if not recorder.ran_backward:
+    if not recorder.backward.ran:
         yield "no-backward", "The loss depends on no trainable parameter, so there is no backward."
-    if not private.CAN_READ_SAVED:
+    if not autograd.can_read_saved():
         yield (
             "no-saved-bytes",
             f"Saved bytes are unknown: torch {torch.__version__} does not show what the graph holds.",

@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_map_only
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import kineto, patches
+from lightning_gpuprof.torch_internals.tensors import storage_of
 
 _CPU = torch.device("cpu")
 _MAX_REAL_BYTES = 32 * 2**20  # of one result
@@ -59,7 +60,7 @@ class Simulation:
                             tensors[name] = self._stand_in(tensor)
                             stack.callback(tensors.__setitem__, name, tensor)
             log = logging.getLogger(fake_tensor.__name__)  # it prints each error before raising it
-            stack.enter_context(private.replaced(log, "disabled", True))
+            stack.enter_context(patches.replaced(log, "disabled", True))
             stack.enter_context(self.operators)
             stack.enter_context(_Arguments(self))
             yield
@@ -142,7 +143,7 @@ class _Operators(TorchDispatchMode):
         self.names.add(name)
         with torch._C.DisableTorchFunction():
             if has_formula(name):
-                with private.record_function("ran"):  # checkpointing records products that never get this far
+                with kineto.record_function("ran"):  # checkpointing records products that never get this far
                     pass
             elif name in _CALL_PRODUCTS:
                 with _unrecorded():
@@ -251,7 +252,7 @@ def _on_meta(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Te
 
 
 def _storage_id(tensor: torch.Tensor) -> int:
-    return private.storage_of(tensor)[0] if tensor.layout is torch.strided else id(tensor)
+    return storage_of(tensor)[0] if tensor.layout is torch.strided else id(tensor)
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.job import job_of
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, choose_rank
-from lightning_gpuprof.capture.session import Session
+from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
+from lightning_gpuprof.capture.session import Outcome
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.nsight.attached import attached_tool
@@ -19,30 +21,34 @@ from lightning_gpuprof.schema.summary import Summary
 Log = Callable[[dict[str, float]], None]
 
 
-def open_run(folder: Path, peers: list[RankTotal] | None = None) -> Profile | None:
-    """The run's profile, or None if nothing was recorded. `peers` stand in for files on other nodes' disks."""
+def open_run(folder: Path, others: list[RankTotal] | None = None) -> Profile | None:
+    """The run's profile, or None if nothing was recorded. `others` stand in for files on other nodes' disks."""
     try:
         run, ranks = choose_rank(read_ranks(folder), None, folder)
     except InputError:
         return None
-    merged = {rank.rank: rank for rank in (*(peers or ()), *ranks)}
+    merged = {rank.rank: rank for rank in (*(others or ()), *ranks)}
     return Profile(summarize(run, [merged[rank] for rank in sorted(merged)]), folder, run.header.depth)
 
 
-def conclude(session: Session, log: Log | None, interrupted: bool = False) -> Profile | None:
+def conclude(outcome: Outcome, log: Log | None, interrupted: bool = False) -> Profile | None:
     """On rank 0, report the run. After an error the other ranks may be dead, so nobody is waited for."""
-    if session.setting.peers.rank != 0:
+    if outcome.ranks.rank != 0:
         return None
     result = None
     try:
-        peers = [] if interrupted else session.setting.peers.gather()
-        result = open_run(session.folder, peers)
+        totals = [] if interrupted else outcome.ranks.gather()
+        result = open_run(outcome.folder, totals)
         if result is not None:
-            _present(result, session.folder)
-        if log is not None and (values := {**(headline(result._summary) if result else {}), **_job(session, peers)}):
+            _present(result, outcome.folder)
+        elif outcome.total is not None:
+            raise CannotProfile(f"the recorded steps cannot be read back from {outcome.folder}. Was it changed?")
+        values = {**(headline(result._summary) if result else {}), **_job_figures(outcome, totals)}
+        if log is not None and values:
             log(values)
     except Exception as error:
-        session.give_up(error)
+        if not outcome.warned:
+            warn_stopped(error, outcome.folder)
     return result
 
 
@@ -103,23 +109,10 @@ def trend(recent: Run, overall: Step) -> dict[str, float]:
     return values
 
 
-def _job(session: Session, peers: list[RankTotal]) -> dict[str, float]:
-    """Reduce the ranks through the Metric, by merging states: its own synchronisation is a collective."""
-    from lightning_gpuprof.integrations.metric import JobThroughput
-
-    own = session.journal.total() if session.journal else None
-    ranks = peers or ([own] if own else [])
-    if not ranks or any(rank.flops is None for rank in ranks):
+def _job_figures(outcome: Outcome, others: list[RankTotal]) -> dict[str, float]:
+    totals = others or ([outcome.total] if outcome.total else [])
+    if not totals:
         return {}
-    job = JobThroughput(sync_on_compute=False)
-    job.update(0, 0)
-    for rank in ranks:
-        part = JobThroughput(sync_on_compute=False)
-        part.update(rank.flops or 0, (rank.time_ns or 0) / 1e9, rank.communication_ns / 1e9)
-        job.merge_state(part)
-    reduced = job.compute()
-    values = {"job_flops": float(reduced["flops"])}
-    host_only = session.options.timer == "cpu" and session.setting.device.type != "cpu"
-    if reduced["time_s"] > 0 and len({rank.steps for rank in ranks}) == 1 and not host_only:
-        values["job_flops_per_s"] = float(reduced["flops_per_s"])
-    return values
+    job = job_of(totals, outcome.ranks.world_size, rates=outcome.gives_rates)
+    values = {"job_flops": job.flops, "job_flops_per_s": job.flops_per_s}
+    return {name: float(value) for name, value in values.items() if value is not None}

@@ -1,7 +1,6 @@
 """The callback for the Hugging Face Trainer."""
 
 import contextlib
-import inspect
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import transformers
 
 from lightning_gpuprof.config import Options
-from lightning_gpuprof.integrations.plain_loop import Loop
+from lightning_gpuprof.integrations.step_counter import StepCounter
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.torch_internals import trainers
 
 
 class TransformersProfiler(transformers.TrainerCallback):
@@ -22,8 +22,12 @@ class TransformersProfiler(transformers.TrainerCallback):
 
     def __init__(self, steps: Any = None, **options: Any) -> None:
         self._options = Options().updated({"steps": steps, **options})
-        self._loop: Loop | None = None
+        self._loop: StepCounter | None = None
         self._watching = contextlib.ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Whoever pickles the Trainer in mid-run gets a callback that has not begun."""
+        return {**vars(self), "_loop": None, "_watching": contextlib.ExitStack()}
 
     @property
     def result(self) -> Profile | None:
@@ -33,11 +37,12 @@ class TransformersProfiler(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._finish(None)
         options = self._options.with_environment()
-        self._loop = Loop(kwargs["model"], options)
-        precision = "bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None
-        self._loop.start(_plan(args, state, kwargs.get("train_dataloader")), Path(args.output_dir or "."), precision)
-        if options.enabled:
-            self._watch_for_errors()
+        self._loop = StepCounter(kwargs["model"], options)
+        plan = _plan(args, state, kwargs.get("train_dataloader"))
+        self._loop.start(plan, Path(args.output_dir or "."), _precision(args))
+        # Callbacks are not given the Trainer.
+        if options.enabled and (trainer := trainers.calling_object(transformers.Trainer)) is not None:
+            self._watching.enter_context(trainers.transformers_errors_seen(trainer, self._finish))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._loop:
@@ -66,29 +71,11 @@ class TransformersProfiler(transformers.TrainerCallback):
         if self._loop:
             self._loop.finish(error)
 
-    def _watch_for_errors(self) -> None:
-        """The Trainer has no exception hook and does not pass itself, so find it and wrap the method with the steps."""
-        frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("self"), transformers.Trainer):
-            frame = frame.f_back
-        if frame is None:
-            return
-        trainer = frame.f_locals["self"]
-        name = "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
-        method = getattr(trainer, name)
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return method(*args, **kwargs)
-            except BaseException as error:
-                self._finish(error)
-                raise
-
-        if name in vars(trainer):
-            self._watching.callback(setattr, trainer, name, method)
-        else:
-            self._watching.callback(delattr, trainer, name)
-        setattr(trainer, name, watched)
+def _precision(args: Any) -> str | None:
+    if args.bf16:
+        return "bf16-mixed"
+    return "16-mixed" if args.fp16 else None
 
 
 def _plan(args: Any, state: Any, loader: Any) -> Plan:

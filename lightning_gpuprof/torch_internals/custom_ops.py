@@ -1,10 +1,12 @@
-"""Keeping custom operators in sight of torch's profiler. This uses private parts of torch, where they exist."""
+"""Keeping custom operators in sight of torch's profiler."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+
+DEFINITIONS = Feature("torch._library.custom_ops:OPDEFS", without="Custom operators may be missing from the figures")
 
 
 @contextlib.contextmanager
@@ -13,10 +15,10 @@ def dispatched() -> Iterator[None]:
 
     Recent releases call them by a short cut that leaves no event: their work would pass for 0 FLOPs.
     """
-    definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    definitions = list(find(DEFINITIONS.needs[0]).values()) if DEFINITIONS.available() else []
     with contextlib.ExitStack() as stack:
-        for definition in list(definitions.values()):
+        for definition in definitions:
             overload = getattr(definition, "_opoverload", None)
             if overload is not None and getattr(overload, "_pyobj_dispatcher", None) is not None:
-                stack.enter_context(private.replaced(overload, "_op", overload._cpp_dispatch_handle))
+                stack.enter_context(patches.replaced(overload, "_op", overload._cpp_dispatch_handle))
         yield

@@ -214,7 +214,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now_ns = 0
-        monkeypatch.setattr("lightning_gpuprof.capture.step_clock.StepClock._now", lambda _: self.now_ns)
+        monkeypatch.setattr("time.perf_counter_ns", lambda: self.now_ns)
 
 
 def test_step_time_is_of_whole_unprofiled_cycles_without_validation(monkeypatch):

@@ -1,9 +1,5 @@
 """The FLOP counter of the nsight and events timers, and the choice of timer."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -14,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_gpuprof import GPUProfiler, profile
 from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
-from lightning_gpuprof.torch_internals import host_profiler
+from lightning_gpuprof.torch_internals import kineto
 from tests.support.cases import CASE_BY_NAME, build, case_of
 from tests.support.spies import installed
 from tests.support.training import (
@@ -37,8 +33,8 @@ PASSES = ("forward", "backward", "recompute")
 def sessions(monkeypatch):
     """As under nsys. Lists each start of the counter."""
     monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
-    started, start = [], host_profiler.start
-    monkeypatch.setattr(host_profiler, "start", lambda: (started.append(True), start()))
+    started, start = [], kineto.KinetoSession.start
+    monkeypatch.setattr(kineto.KinetoSession, "start", lambda self: (started.append(True), start(self)))
     return started
 
 
@@ -165,21 +161,6 @@ def test_weights_and_graphs_are_as_without_us(compiled, sessions):
     assert flops(summary)[:2] == (MLP_FORWARD // BATCH * 25, MLP_BACKWARD // BATCH * 25)
 
 
-def test_kineto_is_set_up_without_cupti_and_only_once():
-    script = """
-import torch
-from lightning_gpuprof.torch_internals import host_profiler as host
-assert not host.kineto_is_set_up()
-for _ in range(2):
-    host.leave_cupti_alone()
-    assert host.kineto_is_set_up()
-    host.start()
-    torch.ones(1)
-    assert "aten::ones" in [event.name() for event in host.stop().events()]
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
-
-
 def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, monkeypatch):
     monkeypatch.setenv("LIGHTNING_GPUPROF_OPERATOR_RANGES", "1")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
@@ -190,7 +171,7 @@ def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, mo
 
 def test_the_kernels_timer_is_refused_under_nsys(sessions):
     with pytest.raises(InputError, match="runs under nsys"):
-        choice.check_timer("kernels", "cuda")
+        choice.check_timer("kernels", torch.device("cuda"))
 
 
 def test_the_nsight_timer_without_nsight_warns_and_still_counts():

@@ -168,8 +168,8 @@ def failing_from(call, original, error):
         ("capture.step.autograd_graph.weight_gradients", 1, RuntimeError("ours")),
         ("capture.timers.kernels.KinetoTimer.start", 1, RuntimeError("ours")),
         ("capture.timers.kernels.reduce_trace", 1, RuntimeError("ours")),
-        ("capture.step_clock.StepClock.lap", 0, RuntimeError("ours")),
-        ("integrations.lightning.trainer_stage.LightningRun._plan", 0, RuntimeError("ours")),
+        ("capture.step_time.clock.StepClock.step_ended", 0, RuntimeError("ours")),
+        ("integrations.lightning.trainer_stage.TrainerStage._plan", 0, RuntimeError("ours")),
         ("integrations.final_report.summarize", 0, RuntimeError("ours")),
     ],
 )

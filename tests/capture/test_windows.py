@@ -44,18 +44,20 @@ def test_ranges_nest_as_the_contract_names_them(tool):
     assert more_red > less_green
 
 
-def test_nothing_is_installed_on_other_steps():
+def test_other_steps_get_only_a_stopwatch_on_fetches_and_only_near_a_window():
     seen = {}
 
     class Looking(Task):
         def training_step(self, batch, batch_idx):
-            seen[batch_idx] = (installed(), type(self.trainer.profiler))
+            if batch_idx in (2, 3, 4, 5, 199):
+                seen[batch_idx] = installed()
             return super().training_step(batch, batch_idx)
 
-    run = trainer(GPUProfiler(steps="3-4"))
-    idle = (installed(), type(run.profiler))
-    run.fit(Looking(), batches(8))
-    assert [step for step, state in seen.items() if state != idle] == [3, 4]
+    idle = installed()
+    trainer(GPUProfiler(steps="3-4")).fit(Looking(), batches(200))
+    stopwatch = (idle[0] | {"_BaseDataLoaderIter.__next__", "CombinedLoader.__next__"}, *idle[1:])
+    assert (seen[2], seen[5], seen[199]) == (stopwatch, stopwatch, idle)
+    assert seen[3] == seen[4] not in (stopwatch, idle)
 
 
 def test_disabled_installs_and_writes_nothing(tool, tmp_path, capsys):

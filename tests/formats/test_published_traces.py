@@ -10,7 +10,7 @@ from torch.autograd import DeviceType
 
 from lightning_gpuprof import load
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
-from lightning_gpuprof.capture.timers.live_trace import to_trace
+from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.records import total
 from lightning_gpuprof.schema.trace import Kind
@@ -160,6 +160,7 @@ def as_live_event(event):
         "device_resource_id": event["tid"],
         "is_user_annotation": category.endswith("user_annotation"),
         "correlation_id": args.get("correlation", args.get("External id", 0)),
+        "end_thread_id": 1,
         "sequence_nr": args.get("Sequence number", -1),
         "fwd_thread_id": args.get("Fwd thread id", 0),
         "shapes": args.get("Input Dims"),
@@ -172,7 +173,7 @@ def as_live_event(event):
 def test_the_live_reader_joins_a_real_gpu_trace():
     events = [it for it in raw(MLP)["traceEvents"] if it["ph"] == "X" and it["cat"] != "Trace"]
     events = [it for it in events if it["cat"] != "python_function" or it["name"].startswith("nn.Module")]
-    (step,), _ = reduce_trace(to_trace(map(as_live_event, events), device_index=0), host_time=False)
+    (step,), _ = reduce_trace(TraceReader(device_index=0).read(map(as_live_event, events)), host_time=False)
 
     expected = shared_json(EXPECTED)[MLP]
     phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}

@@ -1,15 +1,18 @@
-"""A stand-in that records what we ask of NVTX, and a snapshot of all that we install."""
+"""A stand-in that records what we ask of NVTX, and a search for all that we have installed."""
 
 import collections
+import gc
+import sys
 import threading
+import types
+from pathlib import Path
 
 import nvtx
 import pytest
 import torch
-from torch.nn.modules import module as torch_module
 
 from lightning_gpuprof.capture.step import ranges
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import patches
 
 
 class Domain:
@@ -62,20 +65,46 @@ def tool(monkeypatch):
     forget()
 
 
+PACKAGE = str(Path(patches.__file__).parents[1]) + "/"
+PATCHED_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "transformers", "accelerate")
+
+
+def is_ours(value):
+    kind = type(value)
+    if kind in (types.MethodType, staticmethod, classmethod):
+        return is_ours(value.__func__)
+    if kind is types.FunctionType:
+        return value.__code__.co_filename.startswith(PACKAGE)
+    return str(kind.__module__).startswith("lightning_gpuprof")
+
+
+def _places():
+    """Each attribute of the libraries' modules and classes, and what their tables, lists and closures hold."""
+    for home, module in list(sys.modules.items()):
+        if home.partition(".")[0] not in PATCHED_LIBRARIES or not isinstance(module, types.ModuleType):
+            continue
+        for name, value in list(vars(module).items()):
+            kind = type(value)
+            yield module, name, value
+            if issubclass(kind, type) and vars(value).get("__module__") == home:
+                yield from ((value, attribute, member) for attribute, member in vars(value).items())
+            elif kind in (dict, collections.OrderedDict, list) and len(value) < 100:
+                yield from ((module, f"{name}[]", item) for item in (value if kind is list else value.values()))
+            elif kind is types.FunctionType and value.__closure__:
+                yield from (
+                    (module, f"{name}()", item) for cell in value.__closure__ for item in gc.get_referents(cell)
+                )
+            elif kind.__name__ == "CompilationCallbackHandler":
+                yield from ((module, f"{name}[]", item) for item in value.start_callbacks + value.end_callbacks)
+
+
+def ours_in_libraries():
+    """(owner, name, value) wherever a library holds an object of ours. It needs no list of our patches."""
+    return [(owner, name, value) for owner, name, value in _places() if is_ours(value)]
+
+
 def installed():
     """Equal before and after a run, if nothing was left behind."""
-    return (
-        dict(torch_module._global_forward_hooks),
-        dict(torch_module._global_forward_pre_hooks),
-        dict(torch_module._global_forward_hooks_always_called),
-        dict(private.torch_optimizer._global_optimizer_pre_hooks),
-        dict(private.torch_optimizer._global_optimizer_post_hooks),
-        torch.autograd._engine_run_backward,
-        torch._dynamo.eval_frame._maybe_set_eval_frame,
-        torch.autograd.profiler._prepare_profiler,
-        torch.optim.Optimizer.zero_grad,
-        torch.nn.utils.clip_grad_norm_,
-        torch.nn.utils.clip_grad._get_total_norm,
-        torch.utils.data._utils.worker._worker_loop,
-        torch.autograd._profiler_enabled(),
-    )
+    found = {f"{owner.__name__}.{name}" for owner, name, _ in ours_in_libraries()}
+    found |= {f"{getattr(patch.owner, '__name__', 'an object')}.{patch.name}" for patch in patches._installed}
+    return found, sys.getrecursionlimit(), torch.autograd._profiler_enabled()

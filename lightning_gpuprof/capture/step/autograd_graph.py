@@ -8,9 +8,9 @@ import torch
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.step.model_map import tensors_in
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import autograd, tensors
 
-_PRODUCTS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}  # the first factor's edge
+_MATMULS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}  # the first factor's edge
 _REARRANGING = (
     *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Expand", "Squeeze", "Unsqueeze", "Select"),
     *("Slice", "Split", "SplitWithSizes", "Unbind", "Clone", "ToCopy", "Alias"),
@@ -34,13 +34,13 @@ def nodes_behind(roots: Iterable[Any]) -> list[Any]:
 
 
 def weight_gradients(nodes: list[Any]) -> dict[int, tuple[int, int]]:
-    """For each matrix product, by sequence number: how many gradients it has of weights, and how many in all."""
+    """For each matmul, by sequence number: how many gradients it has of weights, and how many in all."""
     found = {}
     for node in nodes:
-        first = _PRODUCTS.get(type(node).__name__)
+        first = _MATMULS.get(type(node).__name__)
         if first is not None:
             factors = [edge for edge, _ in node.next_functions[first:] if edge is not None]
-            found[private.sequence_number(node)] = (sum(map(_is_weight, factors)), len(factors))
+            found[autograd.sequence_number(node)] = (sum(map(_is_weight, factors)), len(factors))
     return found
 
 
@@ -61,10 +61,10 @@ class SavedTensors:
         held = _held_by(nodes, parameters)
         older = held
         for first_unborn, earlier in reversed(self._moments):
-            if not (older := {storage: it for storage, it in older.items() if it[0] < first_unborn}):
+            if not (older := {storage: held for storage, held in older.items() if held[0] < first_unborn}):
                 break
-            earlier.update((storage, min(it, earlier.get(storage, it))) for storage, it in older.items())
-        self._moments.append((private.next_sequence_number(), held))
+            earlier.update((storage, min(held, earlier.get(storage, held))) for storage, held in older.items())
+        self._moments.append((autograd.next_sequence_number(), held))
 
     def by_layer(self, creators: Creators[str | None]) -> dict[str, int] | None:
         """The bytes at the moment when they were most; None if no backward ran."""
@@ -89,8 +89,8 @@ def _held_by(nodes: list[Any], parameters: list[torch.Tensor]) -> _Held:
                 held[storage] = (number, size)
 
     for node in nodes:
-        attributes = private.saved_attributes(node.__class__)
-        number = private.sequence_number(node) if attributes else 0
+        attributes = autograd.saved_attributes(node.__class__)
+        number = autograd.sequence_number(node) if attributes else 0
         for attribute in attributes:
             try:
                 slot = getattr(node, attribute)
@@ -100,12 +100,12 @@ def _held_by(nodes: list[Any], parameters: list[torch.Tensor]) -> _Held:
                 data = getattr(saved, "data", None)
                 if data is None or _is_of_parameter(data):
                     continue
-                if not isinstance(data, torch.Tensor) and (frame := private.checkpoint_frame(saved)) is not None:
+                if not isinstance(data, torch.Tensor) and (frame := autograd.checkpoint_frame(saved)) is not None:
                     checkpoints[frame] = min(number, checkpoints.get(frame, number))
                 else:
                     hold(data, number)
     for frame, number in checkpoints.items():
-        hold(private.checkpoint_inputs(frame), number)
+        hold(autograd.checkpoint_inputs(frame), number)
     for storage, _ in _storages(parameters):
         held.pop(storage, None)
     return held
@@ -113,7 +113,7 @@ def _held_by(nodes: list[Any], parameters: list[torch.Tensor]) -> _Held:
 
 def _is_of_parameter(value: Any) -> bool:
     """Also of a module outside the profiled one, such as a teacher."""
-    return isinstance(value, torch.nn.Parameter) or isinstance(getattr(value, "_base", None), torch.nn.Parameter)
+    return isinstance(value, torch.nn.Parameter) or isinstance(tensors.base_of(value), torch.nn.Parameter)
 
 
 def _storages(value: Any) -> list[tuple[int, int]]:
@@ -121,9 +121,9 @@ def _storages(value: Any) -> list[tuple[int, int]]:
     for tensor in (value,) if isinstance(value, torch.Tensor) else tensors_in(value):
         try:
             if type(tensor) in _PLAIN and tensor.layout is torch.strided:
-                found.append(private.storage_of(tensor))
+                found.append(tensors.storage_of(tensor))
             else:
-                found += map(private.storage_of, private.local_tensors(tensor))
+                found += map(tensors.storage_of, tensors.local_tensors(tensor))
         except (RuntimeError, ValueError):  # torch.func's wrappers and lazy parameters have no storage
             continue
     return found

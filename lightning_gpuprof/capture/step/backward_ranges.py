@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, backward_range_mark, backward_thread_mark
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import autograd
 
 
 class BackwardRanges:
@@ -29,7 +29,7 @@ class BackwardRanges:
                 if hasattr(node, "variable"):
                     marks = self._marks_for(ACCUMULATION, ())
                 else:
-                    number = private.sequence_number(node)
+                    number = autograd.sequence_number(node)
                     layer = creators.find(number)
                     marks = self._marks_for(OUTSIDE if layer is None else layer, range_creators.find(number) or ())
                 hooks.callback(node.register_prehook(functools.partial(self._guard, self._switch, marks)).remove)
@@ -47,7 +47,7 @@ class BackwardRanges:
         self.layer = marks[0].name
         if not self._closing_queued:
             self._closing_queued = True
-            private.after_backward(functools.partial(self._guard, self._close))
+            autograd.after_backward(functools.partial(self._guard, self._close))
         if not stack.entries:
             stack.push(backward_thread_mark())
         if stack.entries[-1].mark is not marks[-1]:

@@ -1,4 +1,4 @@
-"""What is installed into torch for the length of a profiled step.
+"""What is installed into torch for the length of a recorded step.
 
 The hooks are module-level functions that find the recorder themselves. Dynamo guards on their identity, so fresh ones
 for each step would recompile the user's model each time.
@@ -9,17 +9,27 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
+from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import custom_ops, private
+from lightning_gpuprof.torch_internals import autograd, custom_ops, dynamo, module_calls, optimizer_calls, patches
+
+
+@dataclass
+class _Update:
+    """An optimizer step that is running."""
+
+    entry: Entry | None = None  # its range, while that is open
+
 
 _recorder: Recorder | None = None
-_updates = threading.local()  # `open`: for each optimizer step that is running, a list holding its range
+_updates: dict[int, list[_Update]] = {}  # by thread; one optimizer may call another
 
 
 def active() -> Recorder | None:
@@ -40,24 +50,27 @@ def installed(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         _recorder = recorder
         stack.callback(_deactivate)
-        stack.enter_context(private.hook_warning_silenced())
-        stack.enter_context(private.module_hooks(_before_module, _after_module))
-        for module in recorder.model.compiled_in_place:
-            stack.enter_context(private.compiled_call_wrapped(module, _with_hooks))
-        stack.enter_context(private.optimizer_hooks(_before_update, _after_update))
-        stack.enter_context(private.backward_replaced(_backward))
+        stack.enter_context(module_calls.hooked(_before_module, _after_module, recorder.model.modules))
+        stack.enter_context(optimizer_calls.around_steps(_before_update, _after_update))
+        stack.enter_context(optimizer_calls.zero_grad_wrapped(functools.partial(_as_phase, "zero_grad")))
+        stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
+        stack.enter_context(autograd.engine_wrapped(_watched_engine))
         stack.enter_context(custom_ops.dispatched())
-        stack.enter_context(private.compile_callbacks(_before_compile, _after_compile))
-        for owner, name, phase in _PHASE_FUNCTIONS:
-            stack.enter_context(private.replaced(owner, name, _in_phase(getattr(owner, name, None), phase)))
+        stack.enter_context(dynamo.compile_callbacks(_before_compile, _after_compile))
         yield
 
 
 def _deactivate() -> None:
     global _recorder
     _recorder = None
-    _updates.open = []
-    private.remove_module_hooks()
+    _updates.clear()
+
+
+def _deactivate_in_child() -> None:
+    """A loader worker may be forked in mid-step."""
+    if _recorder is not None:
+        _deactivate()
+        module_calls.remove_hooks()
 
 
 def _before_module(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
@@ -70,101 +83,86 @@ def _after_module(module: torch.nn.Module, _args: Any, _output: Any) -> None:
         recorder.guard(recorder.exit_module, module)
 
 
-def _with_hooks(module: torch.nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        _before_module(module, args)
-        try:
-            return compiled(*args, **kwargs)
-        finally:
-            _after_module(module, args, None)
-
-    private.never_compile([call])
-    return call
-
-
 def _before_compile(*_: Any) -> None:
     if (recorder := _recorder) is not None:
-        recorder.compiled = True
-        recorder.compiling = recorder.guard(recorder.open, Kind.OVERHEAD, "compile")
+        recorder.guard(recorder.enter_compilation)
 
 
 def _after_compile(*_: Any) -> None:
     if (recorder := _recorder) is not None:
-        entry, recorder.compiling = recorder.compiling, None
-        recorder.guard(recorder.close, entry)
+        recorder.guard(recorder.exit_compilation)
 
 
-def _backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder = active()
-    with recorder.backward(roots, kwargs.get("accumulate_grad", True)) if recorder else contextlib.nullcontext():
-        return private.run_backward(roots, *args, **kwargs)
+@functools.lru_cache(maxsize=4)
+def _watched_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(t_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = active()
+        if recorder is None:
+            return run_backward(t_outputs, *args, **kwargs)
+        with recorder.backward.running(t_outputs, accumulates=kwargs.get("accumulate_grad", True)):
+            return run_backward(t_outputs, *args, **kwargs)
+
+    dynamo.never_compile([call])
+    return call
 
 
-def _before_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _before_update(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Open the optimizer's range. Given a closure, as by Lightning, it opens only after forward and backward."""
     recorder = active()
     if recorder is None:
         return None
-    held = [None]
-    vars(_updates).setdefault("open", []).append(held)
-    positional = len(args) > 1 and callable(args[1])
-    closure = args[1] if positional else kwargs.get("closure")
-    if not callable(closure):
-        held[0] = recorder.guard(recorder.open, Kind.PHASE, "optimizer")  # type: ignore[assignment]
-        return None
-    outside = _Closure(closure, recorder, held)
-    return ((args[0], outside, *args[2:]), kwargs) if positional else (args, {**kwargs, "closure": outside})
+    update = _Update()
+    _updates.setdefault(threading.get_ident(), []).append(update)
+    if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+        return (args[0], _Closure(args[1], recorder, update), *args[2:]), kwargs
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _Closure(kwargs["closure"], recorder, update)}
+    update.entry = recorder.guard(recorder.open, Kind.PHASE, "optimizer")
+    return None
 
 
-class _Closure:
+class _Closure(patches.StandIn):
     """The user's closure, run outside the optimizer's range."""
 
-    def __init__(self, closure: Callable[..., Any], recorder: Recorder, held: list[Any]) -> None:
-        self._closure, self._recorder, self._held = closure, recorder, held
+    def __init__(self, closure: Callable[..., Any], recorder: Recorder, update: _Update) -> None:
+        super().__init__(closure)
+        self._recorder, self._update = recorder, update
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
-        recorder.guard(recorder.close, self._held[0])
-        result = self._closure(*args, **kwargs)
-        self._held[0] = recorder.guard(recorder.open, Kind.PHASE, "optimizer")
+        recorder.guard(recorder.close, self._update.entry)
+        result = self.__wrapped__(*args, **kwargs)
+        self._update.entry = recorder.guard(recorder.open, Kind.PHASE, "optimizer")
         return result
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._closure, name)
 
 
 def _after_update(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-    if (recorder := active()) and getattr(_updates, "open", None):
+    if (recorder := active()) and (running := _updates.get(threading.get_ident())):
         recorder.optimizers[id(optimizer)] = optimizer
-        recorder.guard(recorder.close, _updates.open.pop()[0])
+        recorder.guard(recorder.close, running.pop().entry)
 
 
-_PHASE_FUNCTIONS = (
-    (torch.optim.Optimizer, "zero_grad", "zero_grad"),
-    (torch.nn.utils, "clip_grad_norm_", "clip"),
-    (torch.nn.utils, "clip_grad_value_", "clip"),
-    # The two halves of clip_grad_norm_, for scripts that have imported it by name.
-    (torch.nn.utils.clip_grad, "_get_total_norm", "clip"),
-    (torch.nn.utils.clip_grad, "_clip_grads_with_norm_", "clip"),
-)
+def call_in_phase(phase: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function. In a recorded step, its work is of this phase."""
+    recorder = active()
+    if recorder is None:
+        return function(*args, **kwargs)
+    entry = recorder.guard(recorder.open, Kind.PHASE, phase)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        recorder.guard(recorder.close, entry)
 
 
 @functools.lru_cache(maxsize=16)
-def _in_phase(function: Callable[..., Any], phase: str) -> Callable[..., Any]:
+def _as_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        recorder = active()
-        if recorder is None:
-            return function(*args, **kwargs)
-        entry = recorder.guard(recorder.open, Kind.PHASE, phase)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            recorder.guard(recorder.close, entry)
+        return call_in_phase(phase, function, *args, **kwargs)
 
-    private.never_compile([call])
+    dynamo.never_compile([call])
     return call
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_deactivate)  # a loader worker may be forked in mid-step
-private.never_compile([active, _before_module, _after_module, _backward, _before_update, _after_update])
+    os.register_at_fork(after_in_child=_deactivate_in_child)
+dynamo.never_compile([active, call_in_phase, _before_module, _after_module, _before_update, _after_update])

@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.torch_internals import autograd
 
 _GREEN, _RED, _GREY = 0x2E9E44, 0xD62728, 0x8C8C8C
 _COLOURS = {
@@ -104,7 +104,7 @@ class MarkStack:
         layer = entries[-1].layer if entries else None
         if mark.kind is Kind.LAYER or mark.kind is Kind.LAYER_BACKWARD:
             layer = mark.name
-            self.creators.note(private.next_sequence_number(), layer)
+            self.creators.note(autograd.next_sequence_number(), layer)
         entry = Entry(mark, owner, layer, self._listener.enter(mark))
         self._domain.push_range(mark.attributes)
         entries.append(entry)
@@ -117,18 +117,29 @@ class MarkStack:
         entry = entries.pop()
         self._domain.pop_range()
         self._listener.exit(entry.token)
-        self.creators.note(private.next_sequence_number(), entries[-1].layer if entries else None)
+        self.creators.note(autograd.next_sequence_number(), entries[-1].layer if entries else None)
         if entry.mark.kind is Kind.RANGE:
             self._note_ranges()
 
     def _note_ranges(self) -> None:
         names = (entry.mark.name for entry in self.entries if entry.mark.kind is Kind.RANGE)
-        self.range_creators.note(private.next_sequence_number(), tuple(dict.fromkeys(names)))
+        self.range_creators.note(autograd.next_sequence_number(), tuple(dict.fromkeys(names)))
 
     def close(self, entry: Entry) -> None:
         """Close an entry, with anything left open inside it, unless it is closed already."""
         while entry in self.entries:
             self.pop()
+
+    def abandon(self) -> int:
+        """From another thread, which cannot close NVTX ranges: let go of all entries, and say how many were open.
+
+        A profiler's range ends when its token is freed, and that must be before the session stops.
+        """
+        count = len(self.entries)
+        for entry in self.entries:
+            entry.token = None
+        self.entries.clear()
+        return count
 
     def phase(self) -> str | None:
         return next((entry.mark.name for entry in reversed(self.entries) if entry.mark.kind is Kind.PHASE), None)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.records import Note, Step
 
@@ -12,9 +13,17 @@ WeightGradients = dict[tuple[Hashable, int], tuple[int, int]]  # see `Trace.weig
 
 
 class Timer(ABC):
+    """Measures the work inside a step's ranges. ``schema/timers.py`` says what each can measure.
+
+    Attributes:
+        notes: For the report, such as why this timer was chosen.
+        notes_on_later_steps: What it leaves behind in the process, for a run that goes on after a window.
+    """
+
     name: str
     needs_backward_ranges = False
-    notes: tuple[Note, ...] = ()  # for the report, such as why this timer was chosen
+    notes: tuple[Note, ...] = ()
+    notes_on_later_steps: tuple[Note, ...] = ()
 
     @abstractmethod
     def start(self, step: int) -> None: ...
@@ -34,14 +43,12 @@ class Timer(ABC):
     def reduce(self, weight_gradients: WeightGradients) -> Step:
         """The stopped step. Its raw events are dropped."""
 
-    def save_trace(self, path: Path) -> None:  # noqa: B027
-        """Write the stopped step in Chrome's format, if this timer has such a trace."""
+    def save_trace(self, path: Path) -> None:
+        """Write the stopped step in Chrome's format, or raise `CannotProfile` with the reason."""
+        raise CannotProfile(f"the {self.name} timer records none. keep_trace needs the kernels or the cpu timer.")
 
     def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:  # noqa: B027
         """A layer is about to run on these positional arguments."""
-
-    def close(self) -> None:  # noqa: B027
-        """The run is over."""
 
     def last_node(self) -> int | None:
         """The sequence number of the last autograd node that started in the stopped step."""

@@ -2,22 +2,22 @@
 
 import torch
 
+from lightning_gpuprof.capture.device import Device, has_kernel_timing
 from lightning_gpuprof.capture.timers.base import Timer
-from lightning_gpuprof.capture.timers.cuda_events import EventTimer
-from lightning_gpuprof.capture.timers.kernels import KinetoTimer, sees_kernels
+from lightning_gpuprof.capture.timers.device_events import EventTimer
+from lightning_gpuprof.capture.timers.kernels import KinetoTimer, why_no_kernels
 from lightning_gpuprof.capture.timers.nsight import NsightTimer
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.nsight.messages import explain
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.torch_internals import host_profiler
 
 
-def check_timer(wanted: str, device_type: str) -> None:
+def check_timer(wanted: str, device: torch.device) -> None:
     """Refuse, before training starts, a timer that cannot work here."""
-    if wanted in ("kernels", "events") and device_type != "cuda":
+    if wanted in ("kernels", "events") and not has_kernel_timing(device):
         raise InputError(
-            f"timer={wanted!r} needs a CUDA or ROCm GPU, but this run is on {device_type}. Use timer='auto' or 'cpu'."
+            f"timer={wanted!r} needs a CUDA or ROCm GPU, but this run is on {device.type}. Use timer='auto' or 'cpu'."
         )
     if wanted == "kernels" and (tool := attached_tool()):
         raise InputError(
@@ -26,7 +26,7 @@ def check_timer(wanted: str, device_type: str) -> None:
         )
 
 
-def build_timer(wanted: str, device: torch.device) -> Timer:
+def build_timer(wanted: str, device: Device) -> Timer:
     tool = attached_tool()
     if wanted == "nsight" or (wanted == "auto" and tool):
         if tool is None:
@@ -35,18 +35,14 @@ def build_timer(wanted: str, device: torch.device) -> Timer:
                 "Start the script with 'lightning-gpuprof nsys -- python ...', or use timer='auto'."
             )
         return NsightTimer(device, tool)
-    if tool:
-        host_profiler.leave_cupti_alone()
     if wanted == "events":
         return EventTimer(device)
-    if wanted == "cpu" or device.type != "cuda":
+    if wanted == "cpu" or device.profiler_type is None:
         return KinetoTimer(device, kernels=False)
-    works, log = sees_kernels(device)
-    if works:
+    reason = why_no_kernels(device)
+    if reason is None:
         return KinetoTimer(device, kernels=True)
-    why = " ".join(
-        [f"torch's profiler records no kernels here ({log or 'a test kernel did not come back'}).", *explain(log)]
-    )
+    why = " ".join([f"torch's profiler records no kernels here ({reason}).", *explain(reason)])
     if wanted == "kernels":
         raise InputError(f"timer='kernels' cannot work: {why} timer='auto' falls back on CUDA events.")
     note = Note("no-cupti", f"Times come from CUDA events: {why} 'lightning-gpuprof doctor' checks the set-up.")

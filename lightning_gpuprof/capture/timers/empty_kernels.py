@@ -6,16 +6,15 @@ one more with each session of a process: https://github.com/pytorch/pytorch/issu
 
 from math import inf
 
+from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.schema.trace import Kind, Trace
-from lightning_gpuprof.torch_internals import private
 
 _SPARE, _MOST = 32, 8192
 _count = _SPARE
 
 
-def launch() -> None:
-    for _ in range(_count):
-        private.launch_empty_kernel()
+def launch(device: Device) -> None:
+    device.launch_empty_kernels(_count)
 
 
 def adapt(trace: Trace) -> bool:

@@ -2,65 +2,64 @@
 
 import contextlib
 import os
-import re
-import sys
-import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.capture.device import Device, profiler_records_kernels
+from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers import empty_kernels
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
-from lightning_gpuprof.capture.timers.live_trace import to_trace
-from lightning_gpuprof.schema.records import Step
-from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import private
+from lightning_gpuprof.capture.timers.live_trace import TraceReader
+from lightning_gpuprof.schema.records import Note, Step
+from lightning_gpuprof.schema.trace import Kind, Trace
+from lightning_gpuprof.torch_internals import kineto, profiler_state
 
 _PROBES = 4
-_GLOO_GRACE_S = 0.005  # its thread ends a collective's range only after it has woken ours
-_NOISE = re.compile(rb"(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d |.*Memory block of unknown size")
+_BACKWARD_SCOPE = 1
+_CUPTI_STAYS = Note(
+    "cupti-attached",
+    "torch leaves CUPTI attached after the first window, which can slow later steps. timer='events' does not use it.",
+)
 
 
 class KinetoTimer(Timer):
-    def __init__(self, device: torch.device, kernels: bool) -> None:
+    """Times each operator with torch's profiler: by its kernels, or else on the host."""
+
+    def __init__(self, device: Device, kernels: bool) -> None:
         self.name = "kernels" if kernels else "cpu"
-        self.log: list[str] = []  # what Kineto printed during the last step
+        self.notes_on_later_steps = (_CUPTI_STAYS,) if kernels else ()
         self._device, self._kernels = device, kernels
-        self._session: Any = None
-        self._result: Any = None
+        self._reader = TraceReader(device.torch_device.index if kernels else None)
+        self._session = kineto.KinetoSession()
         self._allocated: int | None = None
 
+    @property
+    def log(self) -> list[str]:
+        """What Kineto printed during the last step."""
+        return self._session.log
+
     def start(self, step: int) -> None:
-        self._result, self.log = None, []
-        if self._kernels:
-            torch.cuda.synchronize(self._device)  # or the last step's kernels land in this one
-            self._allocated = torch.cuda.memory_allocated(self._device)
-        # torch.profiler.profile would keep each step's events until the next full garbage collection.
-        session = torch.autograd.profiler.profile(
-            use_kineto=True,
-            use_device="cuda" if self._kernels else None,
-            record_shapes=True,
-            profile_memory=self._kernels,
-        )
-        # torch warns once in a thousand times that it frees host memory older than the session. Use up that once.
-        older = torch.empty(1, device="cpu") if self._kernels else None
-        with _kineto_log(self.log), self._on_device():
-            session.__enter__()
-            self._session = session
-            del older
-            if self._kernels:
-                empty_kernels.launch()
-                torch.cuda.synchronize(self._device)
+        self._reader.check_no_range_was_left_open()
+        device = self._device
+        self._session = kineto.KinetoSession(device.profiler_type if self._kernels else None)
+        if not self._kernels:
+            self._session.start()
+            return
+        device.synchronize()  # or the last step's kernels land in this one
+        self._allocated = device.allocated_bytes()
+        with device.selected():
+            self._session.start()
+        empty_kernels.launch(device)
+        device.synchronize()
 
     def enter(self, mark: Mark) -> Any:
         if mark.kind is Kind.LAYER_BACKWARD:  # the trace has the nodes themselves
             return None
-        token = private.record_function(mark.trace_name)
+        token = kineto.record_function(mark.trace_name)
         token.__enter__()
         return token
 
@@ -69,94 +68,74 @@ class KinetoTimer(Timer):
             token.__exit__(None, None, None)
 
     def stop(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            if self._device.type == "cpu" and torch.distributed.is_available() and torch.distributed.is_initialized():
-                time.sleep(_GLOO_GRACE_S)
-            with _kineto_log(self.log), self._on_device():
-                session.__exit__(None, None, None)
-            self._result = session.kineto_results
+        with self._device.selected() if self._kernels else contextlib.nullcontext():
+            self._session.stop()
+
+    def take_trace(self) -> Trace:
+        """The stopped step's events."""
+        result, self._session.result = self._session.result, None
+        return self._reader.read(result.events())
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
-        result, self._result = self._result, None
-        trace = to_trace(result.events(), self._device.index if self._kernels else None)
-        trace.allocated_at_start, trace.weight_gradients, trace.tf32 = self._allocated, weight_gradients, tf32_allowed()
-        if self._device.type == "cpu":
-            trace.tf32 = frozenset()
+        trace = self.take_trace()
+        trace.allocated_at_start = self._allocated
+        trace.weight_gradients = weight_gradients
+        trace.tf32 = self._device.tf32_allowed()
         if self._kernels:
             empty_kernels.adapt(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
         return step
 
     def save_trace(self, path: Path) -> None:
-        with _kineto_log(self.log):
-            self._result.save(str(path))
+        with contextlib.suppress(RuntimeError):
+            self._session.save(str(path))
+        if not _is_whole(path):
+            for part in (path, path.with_name(f"{path.name}.tmp")):
+                part.unlink(missing_ok=True)
+            raise CannotProfile(f"{path} could not be written whole. Free some space, or set dirpath.")
 
     def last_node(self) -> int | None:
-        nodes = [event for event in self._result.events() if event.scope() == 1] if self._result else []
+        result = self._session.result
+        nodes = [event for event in result.events() if event.scope() == _BACKWARD_SCOPE] if result else []
         last = max(nodes, key=lambda event: event.start_ns(), default=None)
         return last.sequence_nr() if last is not None and last.sequence_nr() >= 0 else None
 
-    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.cuda.device(self._device) if self._kernels else contextlib.nullcontext()
+
+def _is_whole(path: Path) -> bool:
+    """Kineto ends a trace with its own name."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - len(os.fsencode(path)) - 1024))
+            end = file.read()
+    except OSError:
+        return False
+    return b'"traceName"' in end and end.rstrip().endswith(b"}")
 
 
-def sees_kernels(device: torch.device) -> tuple[bool, str]:
-    """Whether Kineto gives a probe kernel back, and what it printed. Without CUPTI it fails silently."""
-    if torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
-        return False, "this build of torch has no CUPTI support"
+def why_no_kernels(device: Device) -> str | None:
+    """None if Kineto gives a probe kernel back. Without CUPTI it fails silently."""
+    if not profiler_records_kernels():
+        return "this build of torch has no CUPTI support"
+    was_set_up = profiler_state.kineto_is_set_up()
     timer = KinetoTimer(device, kernels=True)
-    probe = torch.ones(1, device=device)
+    probe = torch.ones(1, device=device.torch_device)
     for _ in range(_PROBES):
         try:
             timer.start(0)
             probe.add_(1)
         finally:
             timer.stop()
-        trace = to_trace(timer._result.events(), device.index)
-        found = any(activity.copy is None for activity in trace.activities)
-        if not empty_kernels.adapt(trace) or found:
+        trace = timer.take_trace()
+        can_pad_more = empty_kernels.adapt(trace)
+        if any(activity.copy is None for activity in trace.activities):
+            return None
+        if not can_pad_more:
             break
-    return found, " ".join(line for line in timer.log if "CUPTI" in line)
-
-
-def tf32_allowed() -> frozenset[str]:
-    """Reading the old switches raises once the new ones have been set, so the new ones come first."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(torch.backends, "fp32_precision"):
-        allowed = {"matmul": matmul.fp32_precision == "tf32", "convolution": cudnn.conv.fp32_precision == "tf32"}  # type: ignore[attr-defined]
-    else:
-        allowed = {"matmul": matmul.allow_tf32, "convolution": cudnn.allow_tf32}
-    return frozenset(name for name, on in allowed.items() if on)
-
-
-def _scratch_file() -> IO[bytes]:
-    return open(os.memfd_create("log"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
-
-
-@contextlib.contextmanager
-def _kineto_log(lines: list[str]) -> Iterator[None]:
-    """Collect what Kineto's native code writes to standard error, and pass everything else on.
-
-    ``KINETO_LOG_LEVEL`` is read once, and would also hide the errors of the user's own later profilers.
-    """
-    with contextlib.ExitStack() as stack:
-        try:
-            sink = stack.enter_context(_scratch_file())
-            original = os.dup(2)
-            stack.callback(os.close, original)
-            sys.stderr.flush()
-        except (OSError, ValueError, AttributeError):
-            yield
-            return
-        os.dup2(sink.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(original, 2)
-            sink.seek(0)
-            for line in sink:
-                if _NOISE.match(line):
-                    lines.append(line.decode(errors="replace").strip())
-                else:
-                    os.write(2, line)
+    if complaints := " ".join(line for line in timer.log if "CUPTI" in line):
+        return complaints
+    if was_set_up:
+        return (
+            "an earlier torch profiler session in this process may have recorded only the CPU, after which torch sees "
+            "no kernel; give that one ProfilerActivity.CUDA too"
+        )
+    return "a test kernel did not come back"

@@ -4,10 +4,11 @@ import threading
 import time
 from typing import Any
 
-import torch
+from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.join import joined, with_unknown_flops
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.capture.timers.flop_counter import FlopCounter
@@ -17,10 +18,12 @@ from lightning_gpuprof.schema.trace import Kind, Span, Trace
 _OPEN = 2**62
 
 
-class CountingTimer(Timer):
+class RangeTimer(Timer):
+    """Notes when each of our ranges opens and closes. Subclasses say what the device did in between."""
+
     needs_backward_ranges = True
 
-    def __init__(self, device: torch.device, notes: tuple[Note, ...] = ()) -> None:
+    def __init__(self, device: Device, notes: tuple[Note, ...] = ()) -> None:
         self.notes = self._own_notes = notes
         self._counter = FlopCounter(device)
         self._counting = False
@@ -59,6 +62,10 @@ class CountingTimer(Timer):
         self._last_ns = now = max(time.perf_counter_ns(), self._last_ns + 2)
         return now
 
+    def _as_measured(self, step: Step) -> Step:
+        """Without what only the kernels themselves could tell."""
+        return structs.replace(step, kernels={}, busy_ns=None, elapsed_ns=None, exposed_communication_ns=None)
+
     def stop(self) -> None:
         self._counter.stop()
 
@@ -68,8 +75,7 @@ class CountingTimer(Timer):
             for span in spans:
                 span.end = min(span.end, self._last_ns)
         (step,), _ = reduce_trace(trace, host_time=False)
-        step.kernels = {}  # none was seen
-        step.busy_ns = step.elapsed_ns = step.exposed_communication_ns = None
+        step = self._as_measured(step)
         if not self._counting:
             return with_unknown_flops(step)
         counts = self._counter.reduce(weight_gradients)

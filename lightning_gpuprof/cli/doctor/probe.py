@@ -7,7 +7,8 @@ import json
 
 import torch
 
-from lightning_gpuprof.capture.timers.kernels import sees_kernels
+from lightning_gpuprof.capture.device import device_for
+from lightning_gpuprof.capture.timers.kernels import why_no_kernels
 
 
 def _tell(**facts: object) -> None:
@@ -22,8 +23,8 @@ def main() -> None:
         torch.ones(1, device="cuda:0").add_(1).item()
     _tell(gpus=names)
     if names:
-        seen, log = sees_kernels(torch.device("cuda", 0))
-        _tell(cupti=seen, log=log)
+        reason = why_no_kernels(device_for(torch.device("cuda", 0)))
+        _tell(cupti=reason is None, log=reason or "")
 
 
 if __name__ == "__main__":

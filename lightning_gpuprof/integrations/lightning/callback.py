@@ -9,12 +9,12 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 
-from lightning_gpuprof.capture.session import StandBack, warn_stopped
+from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.timers.choice import check_timer
 from lightning_gpuprof.config import Options, read_environment, suggests_options
 from lightning_gpuprof.integrations import final_report
-from lightning_gpuprof.integrations.lightning.spawned_result import Handover
-from lightning_gpuprof.integrations.lightning.trainer_stage import LightningRun
+from lightning_gpuprof.integrations.lightning.spawned_result import SpawnedResult
+from lightning_gpuprof.integrations.lightning.trainer_stage import TrainerStage
 from lightning_gpuprof.result import Profile
 
 
@@ -61,19 +61,18 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         keep_trace: bool = False,
         trace_workers: bool = False,
     ) -> None:
-        given = {key: value for key, value in locals().items() if key != "self"}
-        self._options = Options().updated(given)
+        self._options = Options.from_arguments(locals())
         self._from_environment = False
-        self._handover = Handover()
-        self._run: LightningRun | None = None
-        self._training: LightningRun | None = None  # `_run`, while it is a fit
+        self._spawned = SpawnedResult()
+        self._run: TrainerStage | None = None
+        self._training: TrainerStage | None = None  # `_run`, while it is a fit
         self._folder: Path | None = None
         self._result: Profile | None = None
 
     @property
     def result(self) -> Profile | None:
         """The latest run's profile, also after ``ddp_spawn``; None if nothing was recorded."""
-        if folder := self._handover.take():
+        if folder := self._spawned.take():
             self._folder, self._result = folder, None
         if self._result is not None or self._folder is None:
             return self._result
@@ -97,12 +96,12 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
             return
         if self._from_environment and read_environment() is None:
             return
-        check_timer(options.timer, trainer.strategy.root_device.type)
+        check_timer(options.timer, trainer.strategy.root_device)
         self._folder = self._result = None
         with self._protected():
             if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
-                raise StandBack.for_other_profiler("Lightning's PyTorchProfiler")
-            self._run = LightningRun(options, trainer, stage)
+                raise CannotProfile.beside("Lightning's PyTorchProfiler")
+            self._run = TrainerStage(options, trainer, stage)
             self._training = self._run if stage == "fit" else None
 
     @contextlib.contextmanager
@@ -119,12 +118,11 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     def _start(self, stage: str) -> None:
         if self._run is not None and self._run.stage == stage:
             with self._protected():
-                self._run.start()
-                self._folder = self._run.session.folder if self._run.session else None
+                self._folder = self._run.start()
                 if self._folder is not None:
-                    self._handover.leave(self._folder)
+                    self._spawned.leave(self._folder)
 
-    def _evaluation(self) -> LightningRun | None:
+    def _evaluation(self) -> TrainerStage | None:
         return None if self._training else self._run
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -187,10 +185,8 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def _conclude(self, error: BaseException | None) -> None:
         run, self._run, self._training = self._run, None, None
-        if run is not None:
-            run.finish(error)
-        if run is not None and run.session is not None:
-            self._result = final_report.conclude(run.session, run.log, interrupted=error is not None)
+        if run is not None and (outcome := run.finish(error)) is not None:
+            self._result = final_report.conclude(outcome, run.log, interrupted=error is not None)
 
 
 def from_environment() -> list[GPUProfiler]:

@@ -8,7 +8,7 @@ import weakref
 from pathlib import Path
 
 
-class Handover:
+class SpawnedResult:
     """The copy leaves the run's folder in a temporary file that only the two of them can name."""
 
     def __init__(self) -> None:

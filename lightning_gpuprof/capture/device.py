@@ -1,0 +1,181 @@
+"""All that capture asks of the device. To support another accelerator, add a subclass here."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.torch_internals import cuda
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+class Device:
+    """The CPU, or an accelerator of which we see only the host's side.
+
+    Attributes:
+        profiler_type: Its name for torch's profiler; None if that cannot record its kernels.
+    """
+
+    profiler_type: str | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch_device = device
+        self.is_cpu = device.type == "cpu"
+
+    @property
+    def name(self) -> str:
+        return self.torch_device.type.upper()
+
+    @property
+    def times_its_work(self) -> bool:
+        """Whether its timestamps follow the model's work. The host's clock would miss an accelerator's."""
+        return self.is_cpu
+
+    def selected(self) -> Context:
+        """Make it the current device."""
+        return contextlib.nullcontext()
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def profiler_window(self) -> Context:
+        """Tell outside tools, such as Nsight, to record."""
+        return contextlib.nullcontext()
+
+    def current_stream(self) -> Any:
+        return None
+
+    def timestamp(self, stream: Any = None, reuse: Any = None) -> Any:
+        """Mark the moment at which the work queued so far is done. Nothing waits."""
+        return time.perf_counter_ns()
+
+    def has_reached(self, timestamp: Any) -> bool:
+        return True
+
+    def wait_for(self, timestamp: Any) -> None:
+        """Return once the device has reached it."""
+
+    def elapsed_ns(self, start: Any, end: Any) -> int:
+        """The time between two timestamps that it has reached."""
+        return int(end - start)
+
+    def is_capturing_graph(self) -> bool:
+        """Whether launches go into a graph now, which a timestamp would spoil."""
+        return False
+
+    def graph_replays_shown(self) -> Context:
+        return contextlib.nullcontext()
+
+    def launch_empty_kernels(self, count: int) -> None:
+        """Queue kernels that are no operators and allocate nothing."""
+
+    def allocated_bytes(self) -> int | None:
+        return None
+
+    def tf32_allowed(self) -> frozenset[str]:
+        """Of "matmul" and "convolution", those that may run float32 as TF32."""
+        return frozenset()
+
+
+class CudaDevice(Device):
+    """A GPU under CUDA or ROCm."""
+
+    profiler_type = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.torch_device)
+
+    @property
+    def times_its_work(self) -> bool:
+        return True
+
+    def selected(self) -> Context:
+        return torch.cuda.device(self.torch_device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    @contextlib.contextmanager
+    def profiler_window(self) -> Iterator[None]:
+        with self.selected():
+            torch.cuda.profiler.start()
+        try:
+            yield
+        finally:
+            with self.selected():
+                torch.cuda.profiler.stop()
+
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream(self.torch_device)
+
+    def timestamp(self, stream: Any = None, reuse: Any = None) -> Any:
+        event = torch.cuda.Event(enable_timing=True) if reuse is None else reuse
+        event.record(self.current_stream() if stream is None else stream)
+        return event
+
+    def has_reached(self, timestamp: Any) -> bool:
+        return bool(timestamp.query())
+
+    def wait_for(self, timestamp: Any) -> None:
+        timestamp.synchronize()
+
+    def elapsed_ns(self, start: Any, end: Any) -> int:
+        return round(float(start.elapsed_time(end)) * 1e6)
+
+    def is_capturing_graph(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    def graph_replays_shown(self) -> Context:
+        return cuda.graph_replays_shown()
+
+    def launch_empty_kernels(self, count: int) -> None:
+        with self.selected():
+            cuda.launch_empty_kernels(count)
+
+    def allocated_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.torch_device)
+
+    def tf32_allowed(self) -> frozenset[str]:
+        backends: Any = torch.backends
+        matmul, cudnn = backends.cuda.matmul, backends.cudnn
+        # Reading the old switches raises once the new ones have been set, so the new ones come first.
+        if hasattr(backends, "fp32_precision"):
+            allowed = {"matmul": matmul.fp32_precision == "tf32", "convolution": cudnn.conv.fp32_precision == "tf32"}
+        else:
+            allowed = {"matmul": matmul.allow_tf32, "convolution": cudnn.allow_tf32}
+        return frozenset(name for name, is_allowed in allowed.items() if is_allowed)
+
+
+_DEVICES = {"cuda": CudaDevice}
+
+
+def device_for(device: torch.device) -> Device:
+    return _DEVICES.get(device.type, Device)(device)
+
+
+def has_kernel_timing(device: torch.device) -> bool:
+    return device.type in _DEVICES
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    """The first accelerator that holds any of the model, as parts of it may be offloaded."""
+    devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()))
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def profiler_records_kernels() -> bool:
+    """Whether this build of torch has CUPTI, or ROCm's counterpart."""
+    return torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities()
+
+
+def has_nvtx() -> bool:
+    """Whether this build of torch can give each operator an NVTX range."""
+    return bool(torch.backends.cuda.is_built())

@@ -1,0 +1,24 @@
+"""What the user is told when profiling stops early."""
+
+import traceback
+from pathlib import Path
+
+from lightning_gpuprof.errors import InputError, warn
+
+
+class CannotProfile(Exception):
+    """Profiling cannot go on, for a reason that is no bug of ours."""
+
+    @classmethod
+    def beside(cls, profiler: str = "another torch profiler") -> "CannotProfile":
+        return cls(f"{profiler} is active, and two profilers at once crash the process. Switch one of them off.")
+
+
+def warn_stopped(error: Exception, folder: Path | None = None) -> None:
+    if isinstance(error, CannotProfile | InputError):
+        reason = str(error)
+    elif isinstance(error, OSError) and folder is not None:
+        reason = f"cannot write to {folder} ({error.strerror or error}). Free some space, or set dirpath."
+    else:
+        reason = f"it failed with {error!r}.\n" + "".join(traceback.format_exception(error)).rstrip()
+    warn(f"profiling is off for the rest of this run, and training goes on: {reason}")

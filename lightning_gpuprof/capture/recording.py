@@ -1,0 +1,123 @@
+"""The recorded steps of one run: their windows, their timer, and what is saved of each."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.capture.loader_workers import WorkerWatch
+from lightning_gpuprof.capture.run_info import RunInfo, versions
+from lightning_gpuprof.capture.step import hooks, ranges
+from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
+from lightning_gpuprof.capture.timers.choice import build_timer
+from lightning_gpuprof.config import Options
+from lightning_gpuprof.errors import warn
+from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Note, Record
+from lightning_gpuprof.torch_internals import other_profilers
+
+_UPDATE_SKIPPED = Note(
+    "update-skipped", "The gradient scaler skipped an update, so the optimizer's cost reads low. Select later steps."
+)
+
+
+class Recording:
+    """Made when the first window opens, as only then the timer can be chosen.
+
+    Attributes:
+        trains: Whether any recorded step ran backward.
+        has_update: Whether any recorded step held an optimizer update.
+    """
+
+    def __init__(self, options: Options, run: RunInfo, device: Device, *, folder: Path, stage: str, rank: int) -> None:
+        self.trains = self.has_update = False
+        self._options, self._run, self._device = options, run, device
+        self._folder, self._stage, self._rank = folder, stage, rank
+        self._timer = build_timer(options.timer, device)
+        self._timer.saves_to(folder, rank)
+        self._keeps_traces = options.keep_trace
+        self._window: contextlib.ExitStack | None = None
+        self._model: ModelMap | None = None
+
+    def header(self, world_size: int) -> Header:
+        return Header(
+            FORMAT_VERSION,
+            name=self._run.name.encode(errors="backslashreplace").decode(),
+            timer=self._timer.name,
+            stage=self._stage,
+            rank=self._rank,
+            world_size=world_size,
+            run=self._folder.name,
+            created_ns=time.time_ns(),
+            device=self._device.name,
+            gpu=not self._device.is_cpu,
+            precision=self._run.precision,
+            peak_tflops=self._options.peak_tflops,
+            depth=self._options.depth,
+            versions=versions(),
+        )
+
+    @property
+    def in_window(self) -> bool:
+        return self._window is not None
+
+    def open_window(self) -> None:
+        """Outside tools record from here on, and get no work of the steps before or after."""
+        window = self._window = contextlib.ExitStack()
+        self._device.synchronize()
+        window.enter_context(self._device.profiler_window())
+        domain = ranges.domain()
+        window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
+        window.callback(self._device.synchronize)
+
+    def close_window(self) -> None:
+        """Safe to repeat."""
+        window, self._window, self._model = self._window, None, None
+        if window is not None:
+            window.close()
+
+    def new_recorder(self, step: int) -> Recorder:
+        """The model is looked at again for each step, as it may have changed."""
+        self._model = ModelMap(self._run.model, earlier=self._model)
+        return Recorder(step, self._model, self._timer, infer_forward="forward" not in self._run.marked_phases)
+
+    def records_of(self, recorder: Recorder, updated: bool, workers: WorkerWatch) -> list[Record]:
+        """What is saved of a stopped step."""
+        if recorder.error is not None:
+            raise recorder.error
+        if self._keeps_traces:
+            self._keep_trace(recorder.step)
+        run = self._run
+        was_skipped = updated and run.precision == "16-mixed" and not recorder.optimizers
+        facts = StepFacts(
+            updated=updated and self._stage == "fit" and not was_skipped,
+            batch_size=run.batch_size(),
+            marked_phases=("forward", "backward", "optimizer", *run.marked_phases),
+            worker_time=workers.take(),
+        )
+        step = recorder.reduce(facts)
+        self.trains |= recorder.backward.ran
+        self.has_update |= updated or bool(recorder.optimizers)
+        optimizers = {id(optimizer): optimizer for optimizer in run.optimizers()} | recorder.optimizers
+        model = recorder.model.describe(optimizers.values(), recorder.backward.grad_bytes)
+        notes = [*self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
+        return [model, step, *notes]
+
+    def _keep_trace(self, step: int) -> None:
+        """After one failure the profile goes on without traces, which are by far the larger."""
+        try:
+            self._timer.save_trace(self._folder / f"rank{self._rank}-step{step}.trace.json")
+        except CannotProfile as error:
+            self._keeps_traces = False
+            warn(f"no trace is kept from step {step} on: {error}")
+
+    def notes_on_later_steps(self) -> tuple[Note, ...]:
+        return self._timer.notes_on_later_steps
+
+
+def check_no_other_profiler() -> None:
+    if hooks.is_installed() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):
+        raise CannotProfile.beside()

@@ -1,0 +1,84 @@
+"""What a step's runs of the autograd engine show: saved bytes, gradients, and which of them are of weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_gpuprof.capture.step import autograd_graph
+from lightning_gpuprof.capture.step.backward_ranges import BackwardRanges
+from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
+from lightning_gpuprof.capture.step.open_ranges import OpenRanges
+from lightning_gpuprof.capture.timers.base import WeightGradients
+from lightning_gpuprof.schema.trace import Kind
+from lightning_gpuprof.torch_internals import autograd
+
+
+class BackwardWatch:
+    """Reads the graph before each backward, and the gradients after it.
+
+    Attributes:
+        depth: How many backward calls are running now; a reentrant checkpoint nests them.
+        grad_bytes: By the id of each parameter.
+    """
+
+    def __init__(self, model: ModelMap, ranges: OpenRanges, guard: Callable[..., Any], live_ranges: bool) -> None:
+        self.depth = 0
+        self.ran = self.failed = False
+        self.grad_bytes: dict[int, int] = {}
+        self.weight_gradients: WeightGradients = {}
+        self.live_ranges = BackwardRanges(ranges.stack, guard) if live_ranges else None
+        self._model, self._ranges, self._guard = model, ranges, guard
+        self._saved = autograd_graph.SavedTensors() if autograd.can_read_saved() else None
+        self._first_node = autograd.next_sequence_number()
+
+    @contextlib.contextmanager
+    def running(self, roots: Any, accumulates: bool) -> Iterator[None]:
+        """Wraps a run of the engine. `accumulates` is False for ``autograd.grad``."""
+        guard, ranges = self._guard, self._ranges
+        outermost = not self.depth
+        with contextlib.ExitStack() as node_hooks:
+            if outermost and accumulates:
+                guard(ranges.end_forward)
+            with self._overhead():
+                guard(self._read_graph, roots, outermost, node_hooks)
+            entry = guard(ranges.open, Kind.PHASE, "backward") if outermost else None
+            self.depth += 1
+            try:
+                yield
+            except BaseException:
+                self.failed = True
+                raise
+            finally:
+                self.depth -= 1
+                guard(ranges.close, entry)
+        if outermost and accumulates:
+            with self._overhead():
+                guard(self._read_gradients)
+
+    @contextlib.contextmanager
+    def _overhead(self) -> Iterator[None]:
+        entry = self._guard(self._ranges.open, Kind.OVERHEAD, "profiler")
+        yield
+        self._guard(self._ranges.close, entry)
+
+    def _read_graph(self, roots: Any, outermost: bool, node_hooks: contextlib.ExitStack) -> None:
+        self.ran = True
+        stack, nodes = self._ranges.stack(), autograd_graph.nodes_behind(roots)
+        for number, gradients in autograd_graph.weight_gradients(nodes).items():
+            self.weight_gradients[stack.thread, number] = gradients
+        if outermost and self._saved is not None:
+            self._saved.read(nodes, self._model.current_parameters())
+        if self.live_ranges is not None:
+            node_hooks.enter_context(self.live_ranges.on(nodes, stack.creators))
+
+    def _read_gradients(self) -> None:
+        for parameter in self._model.parameters:
+            if (grad := parameter.grad) is not None:
+                self.grad_bytes[id(parameter)] = size_of(grad)
+
+    def saved_bytes(self) -> dict[str, int] | None:
+        """By layer; None if a graph was built that no backward went through."""
+        if self._saved is None:
+            return None
+        built_no_graph = not self.ran and autograd.next_sequence_number() == self._first_node
+        return {} if built_no_graph else self._saved.by_layer(self._ranges.main.creators)

@@ -1,0 +1,76 @@
+"""What a step was given: its shapes, samples and tokens."""
+
+import contextlib
+from collections import Counter
+from itertools import islice
+from math import prod
+from typing import Any
+
+from torch import nn
+
+from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
+
+_SHAPES_KEPT = 8
+
+
+class StepInputs:
+    """Learns of the batch from the integration, or else from the first layer that is called."""
+
+    def __init__(self, model: ModelMap) -> None:
+        self.shapes: list[list[int]] = []
+        self._model = model
+        self._lookups: list[tuple[nn.Embedding, tuple[int, ...]]] = []
+
+    def note_batch(self, batch: Any) -> None:
+        tensors = (tensor for tensor in islice(tensors_in(batch), _SHAPES_KEPT) if not tensor.is_nested)
+        self.shapes = [[size for size in tensor.shape if isinstance(size, int)] for tensor in tensors]
+
+    def note_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """A layer is called in forward."""
+        if not self.shapes:
+            self.note_batch(args)
+        if isinstance(module, nn.Embedding):
+            for ids in islice(tensors_in(args), 1):
+                self.note_lookup(module, (1, ids.numel()) if ids.is_nested else tuple(ids.shape))
+
+    def note_lookup(self, embedding: nn.Embedding, shape: tuple[int, ...]) -> None:
+        self._lookups.append((embedding, shape))
+
+    def samples(self, batch_size: int | None) -> int | None:
+        """The loader's batch size unless this batch is short: the first axis may also be time, or a graph's nodes."""
+        first_axes = {shape[0] for shape in self.shapes if shape}
+        first_axis = first_axes.pop() if len(first_axes) == 1 else None
+        if first_axis is None or batch_size is None:
+            return first_axis or batch_size
+        is_second_axis = any(shape[1:2] == [batch_size] for shape in self.shapes)
+        return batch_size if is_second_axis else min(first_axis, batch_size)
+
+    def tokens(self) -> int | None:
+        """The ids that the token embedding was given; None without one.
+
+        A Hugging Face model names it. Otherwise it is, of the widest embeddings that get sequences, the one with the
+        most ids: positions are shared by the batch, and relative biases are narrow.
+        """
+        lookups = self._lookups
+        if not lookups:
+            return None
+        if (named := self._named_token_tables()) is not None:
+            lookups = [(embedding, shape) for embedding, shape in lookups if id(embedding.weight) in named]
+        else:
+            sequences = [(embedding, shape) for embedding, shape in lookups if len(shape) > 1]
+            widest = max((embedding.embedding_dim for embedding, _ in sequences), default=0)
+            lookups = [(embedding, shape) for embedding, shape in sequences if embedding.embedding_dim == widest]
+        ids_by_table: Counter[int] = Counter()
+        for embedding, shape in lookups:
+            ids_by_table[id(embedding.weight)] += prod(shape)
+        return max(ids_by_table.values(), default=None)
+
+    def _named_token_tables(self) -> set[int] | None:
+        """The ids of their weights; None if no part of the model has ``get_input_embeddings``."""
+        owners: list[Any] = [module for module in self._model.modules if hasattr(type(module), "get_input_embeddings")]
+        tables = set()
+        for owner in owners:
+            with contextlib.suppress(NotImplementedError, AttributeError):
+                parts = owner.get_input_embeddings().modules()
+                tables |= {id(part.weight) for part in parts if isinstance(part, nn.Embedding)}
+        return tables if owners else None

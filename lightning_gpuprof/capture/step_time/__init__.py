@@ -1,0 +1,1 @@
+"""The step time and the data wait, from steps that are not recorded."""

@@ -1,0 +1,62 @@
+"""How long the loop waits for its batches."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_gpuprof.capture.step import hooks
+from lightning_gpuprof.torch_internals import dynamo, loaders
+
+
+@dataclass
+class Fetches:
+    """The batches that were asked for during one step."""
+
+    wait_ns: int | None = None  # None if the loop's thread fetched none
+    starts_epoch: bool = False
+    batches: Counter[int] = field(default_factory=Counter)  # by dataset
+    states: dict[int, loaders.LoaderState] = field(default_factory=dict)  # by dataset
+
+
+class FetchWatch:
+    """Times the calling thread's waits for a batch, and makes them the ``data`` phase of a recorded step."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._fetches = Fetches()
+        self._is_waiting = False
+
+    def installed(self, other_iterators: Iterable[type]) -> contextlib.AbstractContextManager[None]:
+        return loaders.fetches_wrapped(self._watched, other_iterators)
+
+    def take(self) -> Fetches:
+        """Those since the last call."""
+        fetches, self._fetches = self._fetches, Fetches()
+        return fetches
+
+    def _watched(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def timed_fetch(iterator: Any) -> Any:
+            self._note_loader(iterator)
+            if self._is_waiting or threading.get_ident() != self._thread:  # inside another fetch, or a prefetcher
+                return fetch(iterator)
+            self._is_waiting = True
+            start = time.perf_counter_ns()
+            try:
+                return hooks.call_in_phase("data", fetch, iterator)
+            finally:
+                self._is_waiting = False
+                self._fetches.wait_ns = (self._fetches.wait_ns or 0) + time.perf_counter_ns() - start
+
+        dynamo.never_compile([timed_fetch])
+        return timed_fetch
+
+    def _note_loader(self, iterator: Any) -> None:
+        if (loader := loaders.state_of(iterator)) is not None:
+            fetches = self._fetches
+            fetches.starts_epoch |= loader.starts_epoch
+            fetches.batches[loader.dataset] += 1
+            fetches.states[loader.dataset] = loader

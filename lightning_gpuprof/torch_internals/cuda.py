@@ -1,0 +1,34 @@
+"""CUDA work that is no operator."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.kineto import record_function
+
+EMPTY_KERNELS = Feature("torch.cuda:_sleep", without="CUPTI may lose the first kernels of a step")
+
+
+def launch_empty_kernels(count: int) -> None:
+    """On the current device. They allocate nothing."""
+    if EMPTY_KERNELS.available():
+        spin = find(EMPTY_KERNELS.needs[0])
+        for _ in range(count):
+            spin(0)
+
+
+def graph_replays_shown() -> contextlib.AbstractContextManager[None]:
+    """A CUDA graph runs no operators. As an operator with no formula, its work is uncounted instead of zero."""
+
+    def wrap(replay: Any) -> Callable[[Any], None]:
+        def call(self: Any) -> None:
+            with record_function("CUDAGraph::replay"):
+                replay(self)
+
+        return call
+
+    return patches.wrapped(torch.cuda.CUDAGraph, "replay", wrap)

@@ -1,0 +1,77 @@
+"""Keeping our own functions out of torch.compile, and knowing when it compiles."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_frames = find("torch._C:_dynamo.eval_frame")
+
+COMPILE_CALLBACKS = Feature(
+    "torch._dynamo:callback_handler.start_callbacks",
+    "torch._dynamo:callback_handler.end_callbacks",
+    without="Compilation in a selected step is not told apart from the model's work",
+)
+COMPILE_TIMES = Feature(
+    "torch._dynamo.utils:compilation_time_metrics", without="Steps that compile are not left out of the step time"
+)
+
+
+def is_loaded() -> bool:
+    """Importing Dynamo takes seconds, and nothing can be compiled before someone has."""
+    return "torch._dynamo" in sys.modules
+
+
+def never_compile(functions: Iterable[Callable[..., Any]]) -> None:
+    """Keep Dynamo from compiling these functions, and what they call, when eager code runs them."""
+    for function in functions:
+        if hasattr(_frames, "set_code_exec_strategy"):
+            skip = _frames._FrameAction.SKIP
+            _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+        elif hasattr(_frames, "skip_code"):
+            _frames.skip_code(function.__code__)
+
+
+def unseen_by_dynamo(function: _F) -> _F:
+    """`never_compile` for a function that calls much: before torch 2.7, that spares only the function's own frame."""
+
+    @functools.wraps(function)
+    def with_dynamo_off(*args: Any) -> Any:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    spares_callees = hasattr(_frames, "set_code_exec_strategy") or not hasattr(_frames, "set_eval_frame")
+    chosen: Any = function if spares_callees else with_dynamo_off
+    never_compile([chosen])
+    return cast(_F, chosen)
+
+
+@contextlib.contextmanager
+def compile_callbacks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if is_loaded() and COMPILE_CALLBACKS.available():
+            starts, ends = map(find, COMPILE_CALLBACKS.needs)
+            stack.enter_context(patches.appended(starts, before))
+            stack.enter_context(patches.appended(ends, after))
+        yield
+
+
+def compile_counter() -> Callable[[], int]:
+    """A function whose value changes whenever something is compiled or autotuned. It installs nothing."""
+    times: dict[str, list[float]] | None = None
+
+    def count() -> int:
+        nonlocal times
+        if times is None and is_loaded():
+            times = find(COMPILE_TIMES.needs[0]) if COMPILE_TIMES.available() else {}
+        return sum(map(len, times.values())) if times else 0
+
+    return count

@@ -1,0 +1,145 @@
+"""Seeing each call of a module."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_module
+
+from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+
+# Dynamo guards on the keys of global hooks, so ours are always the same, and none that torch hands out.
+HOOK_KEY = -0x6770
+_FRAMES_FOR_OUR_HOOKS = 100
+Hook = Callable[..., None]
+
+GLOBAL_HOOKS = Feature(
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_hooks_always_called",
+    without="Work is not split by layer",
+)
+DYNAMO_SWITCH = Feature(
+    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "torch._dynamo.eval_frame:skip_code",
+    without="A compiled model may compile once more in the selected steps",
+)
+
+
+@contextlib.contextmanager
+def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Call ``before(module, args)`` and ``after(module, args, output)`` around each eager call of any module.
+
+    The hooks are global, as a module's own would switch off fast paths and survive a copy. Those of `modules` that
+    were compiled in place run their hooks inside the compiled code, so they are wrapped instead.
+    """
+    with contextlib.ExitStack() as stack:
+        if GLOBAL_HOOKS.available():
+            hooks = list(zip(map(find, GLOBAL_HOOKS.needs), (before, after, True), strict=True))
+            stack.enter_context(_hook_warning_silenced())
+            stack.enter_context(_room_for_hook_frames())
+            for table, hook in hooks:
+                stack.enter_context(patches.entry(table, HOOK_KEY, hook))
+            if dynamo.is_loaded() and DYNAMO_SWITCH.available():
+                stack.enter_context(_absent_in_compiled_code(hooks))
+            for module in modules:
+                if vars(module).get("_compiled_call_impl") is not None:
+                    wrap = functools.partial(_between_hooks, module, before, after)
+                    stack.enter_context(patches.wrapped(module, "_compiled_call_impl", wrap))
+        yield
+
+
+def remove_hooks() -> None:
+    """For a forked child, which never leaves the parent's ``with`` blocks."""
+    for table in filter(None, map(find, GLOBAL_HOOKS.needs)):
+        table.pop(HOOK_KEY, None)
+
+
+@contextlib.contextmanager
+def _absent_in_compiled_code(hooks: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Take the hooks out while Dynamo is switched on, so that its graphs and guards are as without us."""
+    frames: Any = sys.modules["torch._dynamo.eval_frame"]
+    outermost: dict[int, Any] = {}  # thread -> the frame that switched Dynamo on
+
+    def wrap(original: Any) -> Callable[[Any], Any]:
+        def switch(callback: Any) -> Any:
+            # Dynamo may be watching, and would compile any Python function that this one called.
+            thread, caller = threading.get_ident(), sys._getframe(1)
+            if callback is not None:
+                outermost.setdefault(thread, caller)
+            elif thread in outermost:
+                frame = caller.f_back
+                while frame is not None and frame is not outermost[thread]:
+                    frame = frame.f_back
+                if frame is None:  # not just a pause inside the compiled code
+                    del outermost[thread]
+            for table, hook in hooks:
+                if outermost:
+                    table.pop(HOOK_KEY, None)
+                else:
+                    table[HOOK_KEY] = hook
+            return original(callback)
+
+        frames.skip_code(switch.__code__)  # not `never_compile`, after which Dynamo undoes the switch
+        return switch
+
+    with patches.wrapped(frames, "_maybe_set_eval_frame", wrap):
+        try:
+            yield
+        finally:
+            hooks.clear()  # a later switch must not put them back
+
+
+def _between_hooks(module: torch.nn.Module, before: Hook, after: Hook, compiled: Any) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before(module, args)
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            after(module, args, None)
+
+    dynamo.never_compile([call])
+    return call
+
+
+@contextlib.contextmanager
+def _room_for_hook_frames() -> Iterator[None]:
+    """With any hook, a module's call takes four Python frames in place of three, and recursive models run out."""
+    limit = sys.getrecursionlimit()
+    raised = min(limit + limit // 2 + _FRAMES_FOR_OUR_HOOKS, 2**31 - 1)
+    sys.setrecursionlimit(raised)
+    try:
+        yield
+    finally:
+        if sys.getrecursionlimit() == raised:
+            sys.setrecursionlimit(limit)
+
+
+def _hook_warning_silenced() -> contextlib.AbstractContextManager[None]:
+    """Keep a compiled module from warning about our global hooks. A warnings filter would reset the user's own."""
+    has_any_hook = find("torch.nn.modules.module:_has_any_global_hook")
+    if has_any_hook is None:
+        return contextlib.nullcontext()
+    users_have_one = bool(has_any_hook())
+    return patches.wrapped(torch_module, "_has_any_global_hook", lambda _: _constant(users_have_one))
+
+
+@functools.cache
+def _constant(value: bool) -> Callable[[], bool]:
+    return lambda: value
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether a module is one of the copies that ``nn.DataParallel`` makes for each call."""
+    return "_is_replica" in vars(module)
+
+
+def called_in(frame: Any) -> torch.nn.Module | None:
+    """The module whose call a Python frame is, if any."""
+    module: torch.nn.Module | None = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
+    return module

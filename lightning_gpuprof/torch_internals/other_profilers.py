@@ -1,0 +1,67 @@
+"""Knowing of the user's own torch profilers. Two sessions at once crash the process."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd import profiler as autograd_profiler
+
+from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+
+STARTS = Feature(
+    "torch.autograd.profiler:_prepare_profiler",
+    "torch.autograd.profiler:_run_on_profiler_start",
+    without="We cannot give way to a torch profiler that starts inside a selected step",
+)
+_starting_ours = False
+
+# Whether any profiler, ours too, records the calling thread.
+holds_this_thread: Callable[[], bool] = find("torch._C:_autograd._profiler_enabled") or (lambda: False)
+
+
+def any_is_active(allow_nvtx: bool = False) -> bool:
+    """Also true for one that only waits for its steps. ``emit_nvtx`` uses no Kineto, so it may be allowed."""
+    if holds_this_thread():
+        kind = find("torch._C:_autograd._profiler_type")
+        return not (allow_nvtx and kind is not None and kind().name == "NVTX")
+    if find("torch.autograd.profiler:KinetoStepTracker._step_dict") == {}:
+        return False  # torch.profiler.profile signs in there when it is built, and out on exit
+    return any(issubclass(type(item), torch.profiler.profile) and _is_waiting(item) for item in gc.get_objects())
+
+
+def _is_waiting(session: Any) -> bool:
+    is_in_a_step = getattr(session, "step_rec_fn", None) is not None
+    return is_in_a_step and getattr(getattr(session, "current_action", None), "name", "") in ("NONE", "WARMUP")
+
+
+@contextlib.contextmanager
+def before_any_starts(callback: Callable[[], None]) -> Iterator[None]:
+    """Call back just before anyone else prepares or starts a torch profiler."""
+
+    def announced(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not _starting_ours:
+                callback()
+            return original(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        if STARTS.available():
+            for name in STARTS.needs:
+                stack.enter_context(patches.wrapped(autograd_profiler, name.partition(":")[2], announced))
+        yield
+
+
+@contextlib.contextmanager
+def as_ours() -> Iterator[None]:
+    """A session that starts inside is not another profiler."""
+    global _starting_ours
+    _starting_ours = True
+    try:
+        yield
+    finally:
+        _starting_ours = False

@@ -1,0 +1,113 @@
+"""The one way to install something into code that is not ours, and to take it out again.
+
+Each patch is a context manager. Patches may end in any order, and one that someone else has covered with their own
+stays underneath it, so a replacement must do no harm when it is called after its time.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+_ABSENT: Any = object()
+Wrap = Callable[[Any], Callable[..., Any]]  # from the original function to its replacement
+
+
+@dataclass(eq=False)
+class _Patch:
+    owner: Any
+    name: str
+    original: Any  # _ABSENT if the owner inherits the attribute
+    replacement: Any
+
+
+_installed: list[_Patch] = []
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Give an attribute another value for a while. For a function, use `wrapped`."""
+    patch = _Patch(owner, name, _own_value(owner, name), replacement)
+    setattr(owner, name, replacement)
+    _installed.append(patch)
+    try:
+        yield
+    finally:
+        _undo(patch)
+
+
+def _own_value(owner: Any, name: str) -> Any:
+    if isinstance(owner, type):
+        return vars(owner).get(name, _ABSENT)
+    return getattr(owner, name, _ABSENT)
+
+
+def _undo(patch: _Patch) -> None:
+    later = _installed[_installed.index(patch) + 1 :]
+    _installed.remove(patch)
+    on_top = next((other for other in later if other.owner is patch.owner and other.name == patch.name), None)
+    if on_top is not None:
+        if on_top.original is patch.replacement:
+            on_top.original = patch.original
+    elif _own_value(patch.owner, patch.name) is patch.replacement:
+        if patch.original is _ABSENT:
+            delattr(patch.owner, patch.name)
+        else:
+            setattr(patch.owner, patch.name, patch.original)
+
+
+def wrapped(owner: Any, name: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+    """Replace a function or a method by ``wrap(original)``, which gets the original's name and signature.
+
+    Patch a method on its class: an instance that holds a function of ours no longer pickles.
+    """
+    original = getattr(owner, name)
+    replacement: Any = functools.update_wrapper(wrap(original), original)
+    # pickle saves a function by name, and checks that this name leads to it.
+    if isinstance(owner, type):
+        replacement.__module__, replacement.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        if isinstance(inspect.getattr_static(owner, name), staticmethod):
+            replacement = staticmethod(replacement)
+    elif inspect.ismodule(owner):
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
+    return replaced(owner, name, replacement)
+
+
+@contextlib.contextmanager
+def entry(table: MutableMapping[Any, Any], key: Any, value: Any) -> Iterator[None]:
+    """Add a hook to one of torch's tables."""
+    table[key] = value
+    try:
+        yield
+    finally:
+        table.pop(key, None)
+
+
+@contextlib.contextmanager
+def appended(callbacks: list[Any], callback: Any) -> Iterator[None]:
+    """Add a callback to one of torch's lists, which torch may clear meanwhile."""
+    callbacks.append(callback)
+    try:
+        yield
+    finally:
+        if callback in callbacks:
+            callbacks.remove(callback)
+
+
+class StandIn:
+    """The base of an object that we pass on in another's place. It has the other's type, attributes and pickle."""
+
+    def __init__(self, original: Any) -> None:
+        self.__wrapped__ = original
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return next, (iter([self.__wrapped__]),)  # unpickles as the original, with nothing of ours

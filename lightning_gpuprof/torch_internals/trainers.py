@@ -1,0 +1,77 @@
+"""Patches of Lightning's and Hugging Face's Trainers, for what their callbacks are not told."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_gpuprof.torch_internals import patches
+
+OnAction = Callable[[str], None]
+
+
+@contextlib.contextmanager
+def lightning_actions_seen(profiler: Any, started: OnAction, stopping: OnAction) -> Iterator[None]:
+    """Show each action that Lightning reports to ``trainer.profiler``, which stays the object that it is."""
+
+    def wrap_start(start: Any) -> Callable[..., None]:
+        def call(self: Any, action_name: str) -> None:
+            start(self, action_name)
+            if self is profiler:
+                started(action_name)
+
+        return call
+
+    def wrap_stop(stop: Any) -> Callable[..., None]:
+        def call(self: Any, action_name: str) -> None:
+            if self is profiler:
+                stopping(action_name)
+            stop(self, action_name)
+
+        return call
+
+    def wrap_profile(profile: Any) -> Callable[..., Any]:
+        @contextlib.contextmanager
+        def call(self: Any, action_name: str) -> Iterator[Any]:
+            with profile(self, action_name) as value, contextlib.ExitStack() as stack:
+                if self is profiler:
+                    started(action_name)
+                    stack.callback(stopping, action_name)
+                yield value
+
+        return call
+
+    kind = type(profiler)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.wrapped(kind, "start", wrap_start))
+        stack.enter_context(patches.wrapped(kind, "stop", wrap_stop))
+        if kind.profile.__qualname__ != "Profiler.profile":  # the user's own need not call those two
+            stack.enter_context(patches.wrapped(kind, "profile", wrap_profile))
+        yield
+
+
+def calling_object(kind: type) -> Any:
+    """The nearest object of this class whose method has led to the current call; None if there is none."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), kind):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def transformers_errors_seen(
+    trainer: Any, failed: Callable[[BaseException], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Call back when an error leaves the steps of a Hugging Face Trainer, which has no exception hook."""
+
+    def wrap(method: Any) -> Callable[..., Any]:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(self, *args, **kwargs)
+            except BaseException as error:
+                if self is trainer:
+                    failed(error)
+                raise
+
+        return call
+
+    return patches.wrapped(type(trainer), "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step", wrap)
