@@ -111,7 +111,8 @@ class Recomputation(NamedTuple):
 def recomputation(spans: list[Span], at: int) -> Recomputation | None:
     """Forward work inside the node at `at`: operators with gradients on, followed by backward work with them off.
 
-    Under ``create_graph`` gradients stay on to the node's end, and that is not recomputation.
+    Under ``create_graph`` gradients stay on to the node's end, and that is not recomputation. Nor is the work of
+    hooks that run before the node's own function: FSDP's makes views of the gathered weights with gradients on.
     """
     node = spans[at]
     until = nested_until = node.start - 1
@@ -125,6 +126,8 @@ def recomputation(spans: list[Span], at: int) -> Recomputation | None:
             continue
         if span.kind is Kind.NODE:
             nested_until, backward_follows = span.end, True
+        elif span.kind is Kind.OPERATOR and span.name == node.name:
+            until, first_layer, backward_follows = node.start - 1, None, False
         elif span.kind is Kind.LAYER:
             first_layer = span.name if first_layer is None else first_layer
         elif span.kind is Kind.OPERATOR and span.name not in _NEUTRAL:
