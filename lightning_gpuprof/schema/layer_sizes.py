@@ -21,6 +21,7 @@ LAYER_SIZES = (
     LayerSize("param_bytes", "Parameters", "B", compared=False),
     LayerSize("grad_bytes", "Gradients", "B"),
     LayerSize("optimizer_bytes", "Optimizer state", "B"),
+    LayerSize("buffer_bytes", "Buffers", "B", compared=False),
 )
 
 # The costs in a layer's row: the three passes, and all else that ran under its name.

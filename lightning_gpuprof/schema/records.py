@@ -32,6 +32,8 @@ class Work(Struct, omit_defaults=True, gc=False):
     uncounted: int = 0  # calls whose work has no formula
     unknown: int = 0  # calls that have a formula, but were recorded without what it needs
     dtype_flops: dict[str, int] = field(default_factory=dict)
+    skipped_flops: dict[str, int] = field(default_factory=dict)  # by dtype: what causal or windowed kernels leave out
+    upper_bounds: int = 0  # calls counted whole, though offsets or a block mask may leave some of their work out
 
     def add(self, other: "Work") -> None:
         self.time_ns += other.time_ns
@@ -45,7 +47,10 @@ class Work(Struct, omit_defaults=True, gc=False):
             self.moved_bytes += other.moved_bytes
             self.input_grad_flops += other.input_grad_flops
             self.weight_grad_flops += other.weight_grad_flops
+            self.upper_bounds += other.upper_bounds
             _merge(self.dtype_flops, other.dtype_flops, int.__add__)
+            if other.skipped_flops:
+                _merge(self.skipped_flops, other.skipped_flops, int.__add__)
 
 
 def total(works: Iterable[Work]) -> Work:

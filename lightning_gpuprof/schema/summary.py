@@ -17,6 +17,7 @@ class Cost(Struct, gc=False):
     peak_share: float | None = None
     moved_bytes: int | None = None
     net_bytes: int | None = None
+    executed_flops: int | None = None  # `flops` less what causal or windowed attention skips
 
 
 class PhaseCost(Cost, gc=False):
@@ -42,6 +43,7 @@ class LayerRow(Struct, gc=False):
     param_bytes: int | None
     grad_bytes: int | None
     optimizer_bytes: int | None
+    buffer_bytes: int | None = None
 
 
 class RangeRow(Struct):
@@ -65,6 +67,8 @@ class Memory(Struct):
     grad_bytes: int | None
     optimizer_bytes: int | None
     peak_bytes: int | None
+    buffer_bytes: int | None = None
+    reserved_bytes: int | None = None
 
 
 class Fused(Struct):
@@ -139,7 +143,11 @@ class Summary(Struct, kw_only=True):
     step_time_s: float | None
     step_time_range_s: tuple[float, float] | None
     profiled_step_time_s: float | None
+    data_wait_s: float | None
     samples_per_s: float | None
+    tokens_per_s: float | None
+    mfu: float | None
+    hfu: float | None
     precision: str | None
     input_shapes: list[list[int]]
     trainable_params: int | None

@@ -3,11 +3,16 @@
 Times are whole nanoseconds on one clock.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from enum import Enum, auto
 from typing import Any
 
 from msgspec import Struct, field
+
+MAX_NESTING = 1000
+TOO_DEEP = (
+    f"the trace nests ranges deeper than the limit of {MAX_NESTING:,}. Is a range opened in a loop and closed late?"
+)
 
 
 class Kind(Enum):
@@ -56,6 +61,12 @@ class Span(Struct, gc=False):
     number: int = -1  # the autograd sequence number, unless `Kind` says otherwise
     forward_thread: int = 0  # for a node: the profiler's own id of the thread that created it
     call: Call | None = None  # readers keep it only for operators that have a formula
+
+
+def in_order(spans: Iterable[Span]) -> list[Span]:
+    """By time, each span before those inside it. Of two with the same extent, the one that came first is outside."""
+    launch = Kind.LAUNCH
+    return sorted(spans, key=lambda span: (span.start, -span.end, span.kind is launch))
 
 
 class Activity(Struct, gc=False):

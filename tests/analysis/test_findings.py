@@ -55,7 +55,10 @@ def test_a_healthy_run_gets_no_advice():
 def test_input_bound(header):
     found = advice(step(busy_ms=35, wait_ms=60, gpu=header.gpu), header=header)
     assert list(found) == ["input-bound"]
-    assert "60.0 ms for each batch, 60%" in found["input-bound"] and "num_workers" in found["input-bound"]
+    assert (
+        "60.0 ms for data, 60% of a 100 ms profiled step" in found["input-bound"]
+        and "num_workers" in found["input-bound"]
+    )
 
 
 def test_input_bound_when_the_workers_caught_up_during_profiling():

@@ -18,11 +18,13 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_gpuprof import profile, register_flops
-from lightning_gpuprof.analysis.flops import registry as registry
-from lightning_gpuprof.analysis.flops.formulas import FORMULAS
+from lightning_gpuprof.analysis.flops import attention, formulas, registry
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from lightning_gpuprof.schema.trace import Call
 from tests.support.training import flops, rows
+
+TORCHS_ATTENTION = {name: formula for name, formula in attention.FORMULAS.items() if name.startswith("aten::")}
+FORMULAS = formulas.FORMULAS | TORCHS_ATTENTION
 
 size = st.integers(2, 5)
 few = settings(max_examples=25)
@@ -247,12 +249,11 @@ def count(name, dtype="bfloat16", overload="", **given):
 
 
 def named(*words):
-    return [name for name in FORMULAS if any(word in name for word in words) and not name.startswith("flash_attn::")]
+    return [name for name in FORMULAS if any(word in name for word in words)]
 
 
 def test_every_formula_is_of_a_real_operator():
     absent = {name for name in FORMULAS if not schemas(name)}
-    absent -= {name for name in absent if name.startswith("flash_attn::")}  # a package of its own
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         absent -= {"mkl::_mkl_linear", "mkldnn::_linear_pointwise"}
     assert not absent or torch.__version__ < "2.14"  # older releases lack the newest

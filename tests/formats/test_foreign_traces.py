@@ -138,4 +138,4 @@ def test_a_profiled_step_lasts_until_the_device_has_done_its_work(tmp_path):
     for step in range(3):  # the host takes 10 us for a step, and the device 100
         events += [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10)]
         events += [event("cpu_op", "aten::relu", 10 * step + 1, 5), *kernel("relu", 10 * step + 2, 5 + 100 * step, 100)]
-    assert summary_of(events, tmp_path)["profiled_step_time_s"] == pytest.approx(100e-6)
+    assert summary_of(events, tmp_path)["profiled_step_time_s"] == pytest.approx((5 + 3 * 100) / 3 * 1e-6)

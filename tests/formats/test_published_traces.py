@@ -108,14 +108,16 @@ def test_recomputation_is_found_with_and_without_module_events(modules, tmp_path
         assert row["backward"]["flops"] == 2 * row["forward"]["flops"] == 2 * row["recompute"]["flops"]
 
 
-def test_graph_and_triton_kernels_are_listed_not_zero():
-    assert summary_of("a100_recsys_cuda_graphs_train.json.gz")["uncounted"][0]["op"] == "(CUDA graph)"
+def test_graph_replays_are_listed_not_zero():
+    summary = summary_of("a100_recsys_cuda_graphs_train.json.gz")
+    assert [row["op"] for row in summary["uncounted"]] == ["(CUDA graph)"]  # embedding look-ups hold no matmul
+    assert not summary["phases"]["forward"]["complete"]
+
+
+def test_pointwise_and_reduction_kernels_make_no_lower_bound():
     compiled = summary_of("mi300x_compiled_block_inference.json.gz")
-    forward = compiled["phases"]["forward"]
-    assert all(row["op"].startswith("triton_") for row in compiled["uncounted"])
-    listed = sum(row["time_s"] for row in compiled["uncounted"])
-    assert listed == pytest.approx(forward["time_s"] - forward["counted_time_s"])
-    assert not forward["complete"]
+    assert compiled["phases"]["forward"]["complete"] and not compiled["uncounted"]
+    assert len([row for row in compiled["operators"] if row["name"].startswith("triton_")]) == 4
 
 
 def test_a_gpu_trace_without_kernels_never_shows_gpu_time(tmp_path):

@@ -6,7 +6,7 @@
 
 import json
 import shutil
-from statistics import median
+from statistics import fmean
 
 import msgspec
 import pytest
@@ -50,7 +50,7 @@ def test_a_real_run_of_two_ranks(rank):
     lines = lines_of(FIXTURES / f"two_ranks/rank{rank}.jsonl")
     backward = [work["time_ns"] for it in lines if it["record"] == "step" for work in it["layers"]["backward"].values()]
     assert summary["phases"]["backward"]["time_s"] == pytest.approx(sum(backward) / 1e9)
-    assert summary["step_time_s"] == pytest.approx(median(it["time_ns"] for it in lines if "first_step" in it) / 1e9)
+    assert summary["step_time_s"] == pytest.approx(fmean(it["time_ns"] for it in lines if "first_step" in it) / 1e9)
 
 
 def test_an_estimate():

@@ -3,13 +3,20 @@
 import functools
 import re
 
-_COLLECTIVE = re.compile(r"nccl|rccl|msccl|nvshmem|(multimem|one_shot|two_shot)_all_", re.IGNORECASE)
+_COLLECTIVE_LIBRARY = re.compile(
+    r"nccl|rccl|msccl|oneccl|nvshmem|deep_ep::|(multimem|one_shot|two_shot)_all_|cross_device_reduce", re.IGNORECASE
+)
+_COLLECTIVE = re.compile(r"(?<![a-z])(all_?(reduce|gather|to_?all)|reduce_?scatter)", re.IGNORECASE)
+# Inductor names a kernel after the operators around it, and others pack a collective's data or multiply beside it.
+_BESIDE_A_COLLECTIVE = re.compile(r"^triton_|at::native|copy|gemm|matmul", re.IGNORECASE)
 _TF32 = re.compile(r"tf32|s1688gemm|s16816gemm_f32|_xf32|_MX_", re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_collective(kernel: str) -> bool:
-    return _COLLECTIVE.search(kernel) is not None
+    if _COLLECTIVE_LIBRARY.search(kernel):
+        return True
+    return _COLLECTIVE.search(kernel) is not None and not _BESIDE_A_COLLECTIVE.search(kernel)
 
 
 @functools.lru_cache(maxsize=4096)

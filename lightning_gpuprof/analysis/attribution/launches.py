@@ -8,7 +8,7 @@ from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.schema.records import Work
-from lightning_gpuprof.schema.trace import Activity, Span
+from lightning_gpuprof.schema.trace import Activity, Kind, Span
 
 COLLECTIVES = "(collectives)"
 
@@ -22,6 +22,7 @@ class Launches:
         for activity in activities:
             self._waiting.setdefault(activity.correlation, []).append(activity)
         self._recorded = set(self._waiting)
+        self._collectives: set[str] = set()  # the names of kernels that a collective itself launched
 
     def waiting_for(self, launch: Span) -> Sequence[Activity]:
         return self._waiting.get(launch.number, ())
@@ -39,7 +40,7 @@ class Launches:
         if launch.number not in self._recorded and "LaunchKernel" in launch.name and place.mark != "overhead":
             step.lost_kernels += 1
         if frame.matmul is not None:
-            frame.matmul.ran = True
+            frame.matmul.launched = True
         self.book_activities(self._waiting.pop(launch.number, ()), launch, frame, place, step)
 
     def book_activities(
@@ -50,7 +51,9 @@ class Launches:
             if activity.copy is not None:
                 continue
             step.has_kernels = True
-            if is_collective(activity.name):
+            if frame.span.kind is Kind.COMMUNICATION:  # what it packs and unpacks goes through torch's operators
+                self._collectives.add(activity.name)
+            if self._is_collective(activity):
                 self._book_collective(activity, place, step)
             else:
                 _list_kernel(activity, place.phase, step)
@@ -71,7 +74,11 @@ class Launches:
             listed_as = "(CUDA graph)" if "Graph" in launch.name else frame.operator
             step.add_uncounted(place, frame.operator, duration, listed_as)
 
+    def _is_collective(self, kernel: Activity) -> bool:
+        return kernel.name in self._collectives or is_collective(kernel.name)
+
     def _book_collective(self, kernel: Activity, place: Place, step: StepTally) -> None:
+        step.collective_kernels.add(kernel.name)
         _list_kernel(kernel, "communication", step)
         work = step.cell(self._places["communication", None, place.ranges], COLLECTIVES)
         work.time_ns += kernel.end - kernel.start
@@ -86,7 +93,7 @@ class Launches:
                 step.activities.append(activity)
                 if activity.copy is not None:
                     continue
-                if is_collective(activity.name):
+                if self._is_collective(activity):
                     self._book_collective(activity, nowhere, step)
                 else:
                     _list_kernel(activity, nowhere.phase, step)

@@ -1,4 +1,10 @@
-"""One call of an operator that has a FLOP formula, and what the operators inside it say about its real work."""
+"""One call of an operator that has a FLOP formula, and what the operators inside it say about its real work.
+
+A call's shapes are not always its work. Autocast, tensor subclasses and transforms hand the work on to other calls,
+and a call on meta tensors, or one that checkpointing cuts short, does none.
+"""
+
+from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.tally import StepTally
@@ -7,108 +13,190 @@ from lightning_gpuprof.analysis.flops.formulas import Count
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Call, Span
 
+STAND_IN = "stand-in"  # a range in which an estimate runs matmuls on meta tensors, in place of real ones
+
+_MODE, _SUBCLASS = "PythonDispatchMode", "PythonSubclass"
 _SAVING = frozenset({"aten::detach", "detach"})
 _SAVING_UNDER_A_MODE = ("detach", "aten::detach", "aten::detach")  # older releases have no event for the mode itself
-# Tangents follow the primal, and vmap stacks the results of an operator that it runs sample by sample.
-_REPEATING = frozenset({"aten::_fw_primal", "aten::stack"})
-_SPARSE = frozenset(f"aten::{name}" for name in ("_nnz", "_indices", "_values", "crow_indices", "ccol_indices"))
+_META_RESULT = "aten::new_empty"  # meta kernels make their result so; real ones never do
+_NO_ARITHMETIC = frozenset(
+    {*_SAVING, _MODE, _META_RESULT, "prim::device", "prim::layout"}
+    | {f"aten::{name}" for name in ("empty", "empty_like", "empty_strided", "as_strided", "expand", "to", "transpose")}
+)
+_SPARSE = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("_nnz", "_indices", "_values", "crow_indices", "ccol_indices"),
+        *("_cslt_sparse_mm", "_sparse_semi_structured_mm", "_sparse_semi_structured_addmm"),
+    )
+)
+
+
+class _Part(NamedTuple):
+    """A call that did the work that its shapes show."""
+
+    call: Call
+    counted: Count
+
+    @property
+    def dtype(self) -> str:
+        return registry.dtype_of(self.call, self.counted)
+
+
+class _UncountedError(Exception):
+    """The call's inputs do not reveal its work."""
 
 
 class Matmul:
-    """One call of a matmul, a convolution or another operator with a formula, with all that ran inside it."""
+    """One call of a matmul, a convolution or another operator with a formula, with all that ran inside it.
+
+    Attributes:
+        work: Its cost, which the calls inside it share.
+        launched: It queued work on the device.
+        tf32: The name of one of its kernels shows TF32.
+        cut_short: Checkpointing may have stopped in it, while it saved its inputs.
+        gradients: As in `Trace.weight_gradients`, for a call that does not tell which gradient it computes.
+    """
 
     __slots__ = (
-        "count",
-        "innermost",
-        "kept",
-        "missing",
+        "_adds_tangents",
+        "_inner",
+        "_inside",
+        "_stands_in",
+        "cut_short",
+        "gradients",
+        "launched",
         "place",
-        "ran",
-        "saving",
-        "skippable",
         "span",
         "step",
         "tf32",
         "work",
     )
 
-    def __init__(self, span: Span, place: Place, step: StepTally) -> None:
-        self.place, self.step, self.work = place, step, Work()
-        self.tf32 = False
-        self.innermost = [span]  # the calls with a formula that handed their work to no other
-        self.kept = 0  # how many of them are known to have done work of their own
-        self._restart(span)
+    def __init__(self, span: Span, place: Place, step: StepTally, *, stands_in: bool = False) -> None:
+        self.span, self.place, self.step, self.work = span, place, step, Work()
+        self.launched = self.tf32 = self.cut_short = False
+        self.gradients: tuple[int, int] | None = None
+        self._stands_in = stands_in
+        self._adds_tangents = False  # forward-mode AD: the calls inside it follow its own work
+        self._inner: list[Matmul] = []  # the calls with a formula directly inside it
+        self._inside: list[str] = []  # the other operators inside it, but outside those
 
-    def saw_matmul(self, span: Span) -> None:
-        """Take note of an operator with a formula inside this one."""
-        if len(self.innermost) > self.kept and span.start < self.innermost[-1].end:
-            self.innermost.pop()
-        self.innermost.append(span)
-        if span.name == self.span.name:
-            self._restart(span)
-        else:
-            self.ran = True
-
-    def _restart(self, span: Span) -> None:
-        """Count `span` instead: under autocast or tensor parallelism, the inner call of a name is the real one."""
-        self.span = span
-        self.ran = self.missing = False
-        self.skippable = False  # checkpointing may have recorded the call without running it
-        self.saving: tuple[str, ...] = ()  # the latest operators with which it saved its inputs
-        self.count: Count | None = None
-        self.work.counted_ns = 0
-        try:
-            if span.call is None:
-                raise registry.MissingInputsError
-            self.count = registry.count(span.call)
-        except registry.MissingInputsError:
-            self.missing = True
+    def open_inner(self, span: Span) -> "Matmul":
+        inner = Matmul(span, self.place, self.step, stands_in=self._stands_in)
+        inner.work = self.work
+        if not self._inner:
+            self._adds_tangents = "aten::_fw_primal" in self._inside
+        self._inner.append(inner)
+        return inner
 
     def saw(self, name: str) -> None:
-        """Take note of an operator inside this one."""
-        if name == "PythonDispatchMode":  # where selective checkpointing answers from its cache
-            self.skippable = True
-        elif name in _SPARSE:  # its shapes are those of the dense matrix
-            self.count = None
-        elif name in _SAVING:
-            self.saving = (*self.saving[-2:], name)
-            self.skippable |= self.saving == _SAVING_UNDER_A_MODE
-        else:
-            self.ran = True
-            if name in _REPEATING:
-                self.kept = len(self.innermost)
-
-    def _as_executed(self, call: Call, count: Count) -> list[tuple[Call, Count]]:
-        """Under vmap and forward-mode AD, a call shows one sample or the primal, and those inside it the real work."""
-        spans = self.innermost if self.kept else [span for span in self.innermost[-1:] if span is not self.span]
-        try:
-            inner = [(span.call, own) for span in spans if span.call and (own := registry.count(span.call))]
-        except registry.MissingInputsError:
-            inner = []
-        whole = sum(own.flops for _, own in inner)
-        return inner if whole > count.flops > 0 and not whole % count.flops else [(call, count)]
+        """Take note of an operator inside this one that has no formula."""
+        self._inside.append(name)
 
     def settle(self, tf32: frozenset[str] | None) -> None:
-        """Fill in `work`, once all of the call has been seen."""
-        work, count, call = self.work, self.count, self.span.call
-        if count is None or call is None:
-            if self.missing:
-                work.unknown = 1
-            else:
-                work.uncounted, work.counted_ns = 1, 0
+        """Fill in `work`, once all of the call has been seen. `tf32` is as in `Trace`."""
+        work, calls = self.work, self._all_calls()
+        try:
+            if any(not _SPARSE.isdisjoint(call._inside) for call in calls):  # its shapes are those of a dense matrix
+                raise _UncountedError
+            parts = self._executed(cut_short=self.cut_short)
+        except registry.MissingInputsError:
+            work.unknown = 1
             return
-        parts = self._as_executed(call, count)
-        for call, count in parts:
-            work.flops += count.flops
-            work.moved_bytes += registry.moved_bytes(call, count)
-            if self.place.phase == "backward":
-                work.input_grad_flops += count.input_grad_flops
-                work.weight_grad_flops += count.weight_grad_flops
-        dtype = (call.dtypes[count.operand] if call.dtypes else None) or "unknown"
-        if dtype == "float32":
-            if tf32 is None:  # torch's default, unless a kernel's name says otherwise
-                allowed = count.convolution or self.tf32
-            else:
-                allowed = ("convolution" if count.convolution else "matmul") in tf32
-            dtype = "tf32" if allowed else dtype
-        work.dtype_flops = {dtype: work.flops}
+        except _UncountedError:
+            work.uncounted, work.counted_ns = 1, 0
+            return
+        if not parts:
+            work.counted_ns = 0
+        named_tf32 = any(call.tf32 for call in calls)
+        for part in parts:
+            self._add(part, _arithmetic(part, tf32, named_tf32))
+        if self.gradients is not None:
+            of_weights, gradients = self.gradients
+            work.weight_grad_flops = work.flops * of_weights // gradients
+            work.input_grad_flops = work.flops - work.weight_grad_flops
+
+    def _all_calls(self) -> list["Matmul"]:
+        calls = [self]
+        for call in calls:
+            calls += call._inner
+        return calls
+
+    def _add(self, part: _Part, dtype: str) -> None:
+        work, count = self.work, part.counted
+        work.flops += count.flops
+        work.dtype_flops[dtype] = work.dtype_flops.get(dtype, 0) + count.flops
+        work.moved_bytes += registry.moved_bytes(part.call, count)
+        if count.skipped_flops:
+            work.skipped_flops[dtype] = work.skipped_flops.get(dtype, 0) + count.skipped_flops
+        if count.upper_bound:
+            work.upper_bounds += 1
+        if self.place.phase == "backward":
+            work.input_grad_flops += count.input_grad_flops
+            work.weight_grad_flops += count.weight_grad_flops
+
+    def _executed(self, *, cut_short: bool = False) -> list[_Part]:
+        """The calls that did this one's work: itself, some inside it, or none."""
+        if not self._inner:
+            return [] if self._did_nothing(cut_short) else [self._own()]
+        if self._adds_tangents:
+            return [self._own(), *(part for call in self._inner for part in call._executed())]
+        if self._hands_over():
+            *earlier, last = self._inner
+            parts = [part for call in earlier for part in call._executed()]
+            return parts + last._executed(cut_short=cut_short and _SUBCLASS not in self._inside)
+        own = self._own()
+        if registry.is_users_formula(self.span.name):
+            return [own]
+        try:
+            parts = [part for call in self._inner for part in call._executed()]
+        except (registry.MissingInputsError, _UncountedError):
+            return [own]
+        return parts if _tell_more(parts, own) else [own]
+
+    def _own(self) -> _Part:
+        if self.span.call is None:
+            raise registry.MissingInputsError
+        count = registry.count(self.span.call)
+        if count is None:
+            raise _UncountedError
+        return _Part(self.span.call, count)
+
+    def _hands_over(self) -> bool:
+        """Whether it only dispatches, as under autocast or for a tensor subclass, so that its shapes mean nothing."""
+        if any(call.span.name == self.span.name for call in self._inner):
+            return True
+        return _SUBCLASS in self._inside and not any(map(registry.hides_work, self._inside))
+
+    def _did_nothing(self, cut_short: bool) -> bool:
+        inside = self._inside
+        if self.launched or not _NO_ARITHMETIC.issuperset(inside):
+            return False
+        if self.place.phase == "recompute" and (_SAVING | {_MODE}).issuperset(inside):
+            in_threes = zip(inside, inside[1:], inside[2:], strict=False)
+            return cut_short or _MODE in inside or _SAVING_UNDER_A_MODE in in_threes  # or it came from the cache
+        is_meta_or_fake = _META_RESULT in inside or _MODE in inside
+        return is_meta_or_fake and self.span.name.startswith("aten::") and not self._stands_in
+
+
+def _tell_more(parts: list[_Part], own: _Part) -> bool:
+    """Whether the calls inside an operator say more about its work than its own shapes do.
+
+    Under vmap, the outer call shows one sample. A grouped matmul that loops over its groups shows the rows in use.
+    """
+    flops = sum(part.counted.flops for part in parts)
+    if not parts or own.counted.upper_bound or flops > own.counted.flops:
+        return True
+    return flops == own.counted.flops and any(part.dtype != own.dtype for part in parts)
+
+
+def _arithmetic(part: _Part, tf32: frozenset[str] | None, named_tf32: bool) -> str:
+    """The dtype whose peak applies. Where the switches are unknown, torch's default holds unless a kernel differs."""
+    if part.dtype != "float32":
+        return part.dtype
+    if tf32 is None:
+        allowed = part.counted.convolution or named_tf32
+    else:
+        allowed = ("convolution" if part.counted.convolution else "matmul") in tf32
+    return "tf32" if allowed else "float32"

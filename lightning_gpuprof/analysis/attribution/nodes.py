@@ -49,13 +49,7 @@ class Nodes:
     def close(self, node: Node) -> None:
         # Checkpointing stops early by raising while the last operator saves its inputs: that one never runs.
         if node.last_recomputed is not None:
-            node.last_recomputed.skippable = True
-        if node.gradients is None:
-            return
-        of_weights, gradients = node.gradients
-        if gradients != len(node.matmuls):
-            return
-        for matmul in node.matmuls:
-            if matmul.count is not None:
-                matmul.work.weight_grad_flops = matmul.count.flops * of_weights // gradients
-                matmul.work.input_grad_flops = matmul.count.flops - matmul.work.weight_grad_flops
+            node.last_recomputed.cut_short = True
+        if node.gradients is not None and node.gradients[1] == len(node.matmuls):
+            for matmul in node.matmuls:
+                matmul.gradients = node.gradients

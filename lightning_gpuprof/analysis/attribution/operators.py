@@ -4,7 +4,8 @@ from enum import Enum, auto
 
 from lightning_gpuprof.analysis.attribution.frames import INDUCTOR as INDUCTOR
 from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame, Opaque
-from lightning_gpuprof.analysis.attribution.matmuls import Matmul
+from lightning_gpuprof.analysis.attribution.hidden_work import HiddenWork, is_users_function
+from lightning_gpuprof.analysis.attribution.matmuls import STAND_IN, Matmul
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.schema.trace import Call, Kind, Span
 
@@ -16,8 +17,12 @@ class Role(Enum):
     PLAIN = auto()  # one of torch's own, with no FLOPs
     COUNTED = auto()  # it has a formula
     OPAQUE = auto()  # it may do matmuls that nothing inside it shows
+    NO_MATMUL = auto()  # another library's, whose own kernels are known to do none
     WRAPPER = auto()  # it holds other operators, as an autograd.Function does
     GENERATED = auto()  # a part of a compiled launch, whose mark says what FLOPs it has
+
+
+_KNOWN_WORK = (Role.COUNTED, Role.NO_MATMUL, Role.GENERATED)
 
 
 class Roles(dict[str, Role]):
@@ -26,6 +31,8 @@ class Roles(dict[str, Role]):
     def __missing__(self, name: str) -> Role:
         if registry.has_formula(name):
             role = Role.COUNTED
+        elif registry.holds_no_matmul(name):
+            role = Role.NO_MATMUL
         elif registry.hides_work(name):
             role = Role.OPAQUE
         elif name.startswith("aten::") or name in _HOUSEKEEPING:
@@ -39,8 +46,10 @@ class Roles(dict[str, Role]):
 class Operators:
     """Follows the operator calls of all threads, and books their FLOPs once each call has been seen whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, host_time: bool) -> None:
         self.roles = Roles()
+        self._hidden = HiddenWork(host_time=host_time)
+        self._stand_ins_until = -1
         self._matmuls: list[Matmul] = []
         self._opaques: list[Opaque] = []
 
@@ -58,22 +67,33 @@ class Operators:
         frame.timed = node is None or name != node.name or node.recompute_place is node.place
         if frame.matmul is not None:
             if counted:
-                frame.matmul.saw_matmul(span)
+                frame.matmul = frame.matmul.open_inner(span)
             else:
                 frame.matmul.saw(name)
             return
         if node is not None and place.phase == "recompute" and name not in _HOUSEKEEPING:
             node.last_recomputed = None
+        if place.is_pass and not frame.in_aten:
+            self._hidden.saw(frame)
         if counted:
             self._open_matmul(frame)
         elif role is Role.OPAQUE and frame.opaque is None and place.is_pass:
             frame.opaque = Opaque(name, place, frame.step)
             self._opaques.append(frame.opaque)
-        elif role is Role.WRAPPER and place.phase == "forward":
-            _note_compiled(frame)
+            self._hidden.watch(frame)
+        elif role is Role.WRAPPER:
+            self._open_wrapper(frame)
         if counted or not frame.in_aten:
             frame.operator = name
-            frame.in_aten = counted or name.startswith("aten::") or role is Role.GENERATED
+            frame.in_aten = role in _KNOWN_WORK or name.startswith("aten::")
+
+    def _open_wrapper(self, frame: Frame) -> None:
+        if frame.span.name == STAND_IN:
+            self._stand_ins_until = frame.end
+        elif frame.place.is_pass and not frame.in_aten and is_users_function(frame):
+            self._hidden.watch(frame)
+        elif frame.place.phase == "forward":
+            _note_compiled(frame)
 
     def open_hidden(self, frame: Frame, call: Call) -> None:
         """Open an operator that a compiled kernel stands for. `frame` is that of the kernel, or one with no time."""
@@ -87,7 +107,8 @@ class Operators:
             self._opaques.append(frame.opaque)
 
     def _open_matmul(self, frame: Frame) -> None:
-        frame.matmul = matmul = Matmul(frame.span, frame.place, frame.step)
+        stands_in = frame.end <= self._stand_ins_until
+        frame.matmul = matmul = Matmul(frame.span, frame.place, frame.step, stands_in=stands_in)
         self._matmuls.append(matmul)
         if frame.opaque is not None:
             frame.opaque.has_matmuls = True
@@ -110,18 +131,18 @@ class Operators:
     def settle(self, tf32: frozenset[str] | None) -> None:
         for matmul in self._matmuls:
             name, place, work = matmul.span.name, matmul.place, matmul.work
-            if place.phase == "recompute" and matmul.skippable and not matmul.ran:
-                work.counted_ns = 0
-            else:
-                matmul.settle(tf32)
-                if work.uncounted:
-                    matmul.step.add_uncounted(place, name, work.time_ns)
+            matmul.settle(tf32)
+            if work.uncounted:
+                matmul.step.add_uncounted(place, name, work.time_ns)
+            elif work.unknown and matmul.span.call is not None:
+                matmul.step.lacks_scalars = True
             matmul.step.cell(place, name).add(work)
         for opaque in self._opaques:
             if not opaque.has_matmuls:
                 opaque.step.add_uncounted(opaque.place, opaque.name, opaque.time_ns)
             elif opaque.own_ns:
                 opaque.step.add_uncounted(opaque.place, opaque.name, opaque.own_ns)
+        self._hidden.settle()
 
 
 def _role_in_graph(name: str, role: Role, compiled: Compiled) -> Role:

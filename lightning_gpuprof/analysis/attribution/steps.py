@@ -11,6 +11,12 @@ from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work
 from lightning_gpuprof.schema.trace import Trace
 
+_NO_SCALARS = Note(
+    "no-shapes",
+    "Some FLOPs are unknown: the trace has shapes, but not the other arguments that formulas need, such as a "
+    "convolution's stride. torch.profiler records those from torch 2.1 on, and emit_nvtx never does.",
+)
+
 
 class _Tables(NamedTuple):
     layers: WorkTable
@@ -68,7 +74,15 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
         )
     if not trace.marked:  # torch.profiler opens one more step as it stops
         steps = [step for step, tally in zip(steps, tallies, strict=True) if step.layers or tally.launched] or steps
+    if any(tally.lacks_scalars for tally in tallies):
+        return steps, [*layout.notes, _NO_SCALARS]
     return steps, layout.notes
+
+
+def stage_of(steps: list[Step]) -> str:
+    """What to call a trace that has operators, and does not say what kind of loop it is of."""
+    trains = any(step.updates or "backward" in step.layers or "backward" in step.phase_wall_ns for step in steps)
+    return "fit" if trains else "inference"
 
 
 def _book_host_communication(tallies: list[StepTally], places: Places) -> None:

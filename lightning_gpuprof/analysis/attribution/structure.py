@@ -5,13 +5,21 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from lightning_gpuprof.analysis.attribution.autograd import Outline, outline
+from lightning_gpuprof.analysis.attribution.foreign_nodes import with_nodes
 from lightning_gpuprof.analysis.attribution.foreign_phases import with_inferred_phases
+from lightning_gpuprof.analysis.attribution.not_forward import without_forward
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.schema.trace import Kind, Span, Trace
+from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace, in_order
 
-_NO_STEPS = Note("no-steps", "The trace marks no steps, so all of it is shown as one step.")
+_NO_STEPS = Note(
+    "no-steps",
+    "The trace marks no steps, so all of it is shown as one step. To mark them, give torch.profiler a schedule and "
+    'call prof.step(), or push an NVTX range such as "step 7" around each.',
+)
 _NO_FORWARD = Note(
-    "forward-inferred", "The trace has no forward range: work that belongs to no other phase counts as forward."
+    "forward-inferred",
+    "The trace has no forward range: work that belongs to no other phase counts as forward. To mark it, wrap it in "
+    'record_function("forward") or an NVTX range of that name.',
 )
 
 
@@ -37,8 +45,8 @@ class Layout:
 
 
 def lay_out(trace: Trace) -> Layout:
-    unsorted = trace.threads if trace.marked else with_inferred_phases(trace.threads)
-    threads = {thread: _in_order(spans) for thread, spans in unsorted.items()}
+    unsorted = trace.threads if trace.marked else with_inferred_phases(with_nodes(trace.threads))
+    threads = {thread: in_order(spans) for thread, spans in unsorted.items()}
     outlines = {thread: outline(spans) for thread, spans in threads.items()}
     framing = (Kind.STEP, Kind.PHASE)
     marks = {thread: [span for span in spans if span.kind in framing] for thread, spans in threads.items()}
@@ -53,10 +61,12 @@ def lay_out(trace: Trace) -> Layout:
     infers_forward = "forward" not in phases and not trace.marked
     notes = []
     if not steps and not trace.marked:
-        steps = [Span(Kind.STEP, "", start=0, end=0, number=0)]
+        steps = [_whole_trace(trace)]
         notes.append(_NO_STEPS)
     if infers_forward:
         notes.append(_NO_FORWARD)
+        for thread, spans in without_forward(threads, main).items():
+            threads[thread], outlines[thread] = spans, outline(spans)
     return Layout(
         threads=threads,
         main=main,
@@ -69,6 +79,12 @@ def lay_out(trace: Trace) -> Layout:
     )
 
 
-def _in_order(spans: list[Span]) -> list[Span]:
-    launch = Kind.LAUNCH
-    return sorted(spans, key=lambda span: (span.start, -span.end, span.kind is launch))
+def _whole_trace(trace: Trace) -> Span:
+    """One step from the first work to the last. A user's range may have been open since long before."""
+    no_work = (Kind.RANGE, Kind.NOTE, Kind.LAUNCH)
+    work: list[Span | Activity] = [
+        span for spans in trace.threads.values() for span in spans if span.kind not in no_work
+    ]
+    work += trace.activities
+    start, end = min((item.start for item in work), default=0), max((item.end for item in work), default=0)
+    return Span(Kind.STEP, "", start, end, number=0)

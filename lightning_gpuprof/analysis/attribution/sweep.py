@@ -5,14 +5,14 @@ from math import inf
 
 from lightning_gpuprof.analysis.attribution import compiled
 from lightning_gpuprof.analysis.attribution.frames import Frame
-from lightning_gpuprof.analysis.attribution.kernel_names import is_collective as is_collective
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.nodes import Nodes
 from lightning_gpuprof.analysis.attribution.operators import Operators, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
-from lightning_gpuprof.schema.trace import Kind, Span, Trace
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Kind, Span, Trace
 
 _ALL_OF_TIME = Span(Kind.NOTE, "", 0, 2**63)
 _LAYERS = (Kind.LAYER, Kind.LAYER_BACKWARD)
@@ -21,7 +21,7 @@ _LAYERS = (Kind.LAYER, Kind.LAYER_BACKWARD)
 def attribute(trace: Trace, layout: Layout, places: Places, *, host_time: bool) -> list[StepTally]:
     """Each step's work, timed by its kernels or, with `host_time`, by its operators on the host."""
     steps = [StepTally(span) for span in layout.steps]
-    operators, launches = Operators(), Launches(trace.activities, layout, places)
+    operators, launches = Operators(host_time=host_time), Launches(trace.activities, layout, places)
     sweep = _Sweep(layout, steps, places, operators, Nodes(trace, layout, places), launches, host_time=host_time)
     # Others follow the main thread's phases, and nodes look up the forward threads, so those are swept first.
     for thread in sorted(layout.threads, key=lambda key: (key != layout.main, bool(layout.outlines[key].nodes))):
@@ -91,6 +91,8 @@ class _Sweep:
                 step.cell(place, top.operator).net_bytes += span.number
                 step.allocations.append(Allocation(span.start, span.number, place))
             else:
+                if len(stack) >= MAX_NESTING:
+                    raise InputError(TOO_DEEP)
                 stack.append(top)
                 top = Frame(span, place, step, top)
                 self._open(top, thread, index)

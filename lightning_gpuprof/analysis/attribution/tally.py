@@ -35,6 +35,8 @@ class StepTally:
     launched: bool = False  # the host queued device work
     has_kernels: bool = False  # and the trace has a kernel of that work
     lost_kernels: int = 0
+    collective_kernels: set[str] = field(default_factory=set)  # their names
+    lacks_scalars: bool = False  # some call has shapes, but not the other arguments that its formula needs
     # With host times only:
     collectives: list[Span] = field(default_factory=list)
     computing: list[Span] = field(default_factory=list)  # operators that waited for no collective

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.schema.records import Copies
@@ -29,8 +28,8 @@ def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
         done = max([done, span.end, *(activity.end for activity in activities)])
         has_length = bool(activities) and span.end > span.start and done > start
         kernels = [activity for activity in activities if activity.copy is None]
-        compute = intervals.union(kernel for kernel in kernels if not is_collective(kernel.name))
-        collectives = intervals.union(kernel for kernel in kernels if is_collective(kernel.name))
+        compute = intervals.union(kernel for kernel in kernels if kernel.name not in step.collective_kernels)
+        collectives = intervals.union(kernel for kernel in kernels if kernel.name in step.collective_kernels)
         yield Timeline(
             exposed_communication_ns=intervals.length(collectives) - intervals.overlap(collectives, compute),
             copies=_copies(activities, compute),

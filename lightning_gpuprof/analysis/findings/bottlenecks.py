@@ -26,38 +26,65 @@ def bottlenecks(summary: Summary) -> list[Finding]:
 
 
 def _input_bound(summary: Summary) -> Iterator[_Bottleneck]:
-    wait, profiled = each_step(summary, summary.phases["data"].wall_s), summary.profiled_step_time_s
-    step, busy = summary.step_time_s or profiled, busy_s(summary)
-    if not step or not profiled or busy is None or 1 - busy / step < _INPUT_SHARE:
-        return  # a wait that queued kernels cover costs nothing
-    share = wait / max(profiled, wait) if wait else 0
-    workers = summary.workers
-    supply = workers.time_s / workers.batches / workers.count if workers and workers.count else 0
-    if wait and share >= _INPUT_SHARE and NOISE_S <= wait <= 3 * step:  # a longer one is a loader starting up
-        evidence = f"the loop waits {seconds(wait)} for each batch, {percent(share)} of a profiled step"
-    elif summary.step_time_s and supply >= max(NOISE_S, 0.8 * step):  # workers catch up while we read a step
-        share = 1 - busy / step
-        evidence = f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
-    else:
+    step, busy = summary.step_time_s or summary.profiled_step_time_s, busy_s(summary)
+    if not step:
         return
-    advice = "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
-    yield _Bottleneck(share, Finding("input-bound", f"Input-bound: {evidence}. {advice}"))
+    if summary.device.gpu and (busy is None or 1 - busy / step < _INPUT_SHARE):
+        return  # a wait that queued kernels cover costs nothing
+    if summary.data_wait_s is not None:
+        found = _wait(summary.data_wait_s, step, "step")
+    else:
+        found = _profiled_wait(summary, step) or _slow_workers(summary, busy)
+    if found is not None:
+        share, evidence = found
+        advice = "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
+        yield _Bottleneck(share, Finding("input-bound", f"Input-bound: {evidence}. {advice}"))
+
+
+def _wait(wait_s: float, step_s: float, which: str) -> tuple[float, str] | None:
+    share = min(1.0, wait_s / step_s)
+    if share < _INPUT_SHARE or wait_s < NOISE_S:
+        return None
+    return share, f"the loop waits {seconds(wait_s)} for data, {percent(share)} of a {seconds(step_s)} {which}"
+
+
+def _profiled_wait(summary: Summary, step_s: float) -> tuple[float, str] | None:
+    """For a trace, or a profile whose unprofiled steps have no wait."""
+    wait = each_step(summary, summary.phases["data"].wall_s)
+    if not wait or not summary.profiled_step_time_s or wait > 3 * step_s:  # a longer one is a loader starting up
+        return None
+    return _wait(wait, summary.profiled_step_time_s, "profiled step")
+
+
+def _slow_workers(summary: Summary, busy: float | None) -> tuple[float, str] | None:
+    """Workers catch up while we read a step, so the profiled steps may wait for nothing."""
+    workers, step = summary.workers, summary.step_time_s
+    if not workers or not workers.count or not step or busy is None:
+        return None
+    supply, idle_share = workers.time_s / workers.batches / workers.count, 1 - busy / step
+    if supply < max(NOISE_S, 0.8 * step) or idle_share < _INPUT_SHARE:
+        return None
+    return idle_share, f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
 
 
 def _communication_bound(summary: Summary) -> Iterator[_Bottleneck]:
     exposed, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
-    step = max(summary.profiled_step_time_s or 0, each_step(summary, summary.device.busy_s) or 0)
+    step = summary.profiled_step_time_s
     if not exposed or not step or not cost.time_s or not cost.time_per_step_s:
         return
     usual = exposed * cost.time_per_step_s * len(summary.steps) / cost.time_s  # accumulating steps skip it
-    share = usual / max(usual, step - exposed + usual)
-    if share >= _COMMUNICATION_SHARE and usual >= NOISE_S:
-        message = (
-            f"Communication-bound: collectives that no compute hides take {seconds(usual)}, {percent(share)} of a "
-            "profiled step, waits for slower ranks included. Check that the ranks have equal work, then use larger "
-            "batches or accumulate gradients."
-        )
-        yield _Bottleneck(share, Finding("communication-bound", message))
+    share, usual_share = min(1.0, exposed / step), usual / max(usual, step - exposed + usual)
+    if usual_share < _COMMUNICATION_SHARE or usual < NOISE_S:
+        return
+    weighted = (
+        "" if percent(usual_share) == percent(share) else f" Over a whole update cycle it is {percent(usual_share)}."
+    )
+    message = (
+        f"Communication-bound: collectives that no compute hides take {seconds(exposed)}, {percent(share)} of a "
+        f"{seconds(step)} profiled step, waits for slower ranks included.{weighted} Check that the ranks have equal "
+        "work, then use larger batches or accumulate gradients."
+    )
+    yield _Bottleneck(usual_share, Finding("communication-bound", message))
 
 
 def _launch_bound(summary: Summary) -> Iterator[_Bottleneck]:
@@ -68,7 +95,8 @@ def _launch_bound(summary: Summary) -> Iterator[_Bottleneck]:
     kernels, time_s = sum(cost.kernels or 0 for cost in computing), sum(cost.time_s or 0 for cost in computing)
     if kernels < _MANY_KERNELS * len(summary.steps) or time_s / kernels > _SHORT_KERNEL_S:
         return
-    share = 1 - (busy + (each_step(summary, summary.phases["data"].wall_s) or 0)) / step
+    wait = each_step(summary, summary.phases["data"].wall_s) if summary.data_wait_s is None else summary.data_wait_s
+    share = 1 - (busy + (wait or 0)) / step
     if share >= (_IDLE_SHARE if summary.step_time_s else _PROFILED_IDLE_SHARE):
         start, which = ("Launch-bound", "step") if summary.step_time_s else ("Probably launch-bound", "profiled step")
         caveat = "" if summary.step_time_s else " Profiling itself slows the host."

@@ -1,8 +1,10 @@
 """Findings about partly frozen models. They need no times, so an estimate gets them too."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import Layer, Work
 from lightning_gpuprof.schema.summary import Finding
@@ -47,7 +49,12 @@ def backward_depth(run: Run) -> Iterator[Finding]:
     layers, summed = run.model.layers, run.tally.sum
     backward = summed.layers.get("backward", {})
     flops = run.phase("backward").flops
-    carried = sum(work.flops for name, work in backward.items() if name in layers and _is_frozen(layers[name]))
+    frozen = _frozen(layers)
+    carried = sum(
+        work.flops
+        for name, work in backward.items()
+        if ("" if name == OUTSIDE else name) in frozen and not work.weight_grad_flops
+    )
     if not carried or carried < max(_SHARE_OF_BACKWARD * flops, _SHARE_OF_FORWARD * run.phase("forward").flops):
         return
     positions = {name: position for position, name in enumerate(summed.layer_calls)}
@@ -75,13 +82,39 @@ def backward_depth(run: Run) -> Iterator[Finding]:
             cost = f"it costs {flops / alone:.1f} times the FLOPs of training {twin.layer} alone"
     else:
         reason = f"down to the trainable {cause.name}"
-        advice = "Train only later layers to shorten it and to save fewer activations."
+        at_the_input = all(use.in_container or use.position < positions[deepest] for use in uses)
+        advice = _advice_for(cause, at_the_input and not run.phase("backward").weight_grad_flops)
     yield Finding("backward-depth", f"{extent}, {reason}: {cost}. {advice}")
 
 
-def _is_frozen(layer: Layer) -> bool:
-    """A trainable bias leaves the weight, which has the FLOPs, frozen."""
-    return layer.params > 2 * layer.trainable_params
+def _advice_for(cause: _Use, only_the_input_trains: bool) -> str:
+    if only_the_input_trains:
+        return (
+            "What trains at the input, such as a soft prompt or an embedding, needs all of that. Activation "
+            "checkpointing saves memory; only a method that starts later, such as adapters on late layers, is faster."
+        )
+    if "lora" in cause.name.lower() or "adapter" in cause.name.lower():
+        return "Put the adapters on later layers only (in peft, layers_to_transform) to shorten it and to save memory."
+    return "Train only later layers to shorten it and to save fewer activations."
+
+
+def _frozen(layers: dict[str, Layer]) -> set[str]:
+    """The modules whose parameters, with their children's, are mostly frozen: a trainable bias has no FLOPs.
+
+    One that has none of its own, such as an attention core or a head with a tied weight, is like the module around it.
+    """
+    params, trainable = Counter[str](), Counter[str]()
+    for name, layer in layers.items():
+        for module in (name, *_ancestors(name)):
+            params[module] += layer.params
+            trainable[module] += layer.trainable_params
+    frozen = set()
+    for name, layer in layers.items():
+        trains_a_tied_parameter = layer.trainable and not layer.params
+        nearest = next((module for module in (name, *_ancestors(name)) if params[module]), "")
+        if params[nearest] > 2 * trainable[nearest] and not trains_a_tied_parameter:
+            frozen.add(name)
+    return frozen
 
 
 def _ancestors(name: str) -> Iterator[str]:

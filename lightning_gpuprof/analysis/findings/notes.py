@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
+from lightning_gpuprof.analysis.findings.peak_notes import on_peak
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import percent
 
+_PROFILE_WITH_US = "Profile the run with GPUProfiler or profile() to get more."
+
 
 def notes_for(summary: Summary, run: Run) -> list[Finding]:
     recorded = [(note.id, note.message) for note in run.notes]
-    derived = [*_on_steps(summary, run), *_on_times(summary, run), *_on_flops(summary, run)]
+    rules = (_on_steps, _on_times, _on_flops, on_peak, _on_what_a_trace_lacks)
+    said = {note.id for note in run.notes}  # whoever recorded a note knew the cause better
+    derived = [(key, message) for rule in rules for key, message in rule(summary, run) if key not in said]
     return [Finding(key, message, "note") for key, message in recorded + derived]
 
 
@@ -48,7 +53,8 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     if run.measures.on_host and summary.device.gpu:
         yield (
             "host-time-only",
-            "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown.",
+            "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown."
+            + ("" if run.model.measured else " Record with ProfilerActivity.CUDA among the activities."),
         )
     elif run.timed.steps and (missing_kernels := run.timed.sum.lost_kernels):
         yield "kernels-missing", f"{missing_kernels:,} launches have no kernel record, so times are low and rates high."
@@ -60,10 +66,6 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             f"{lost.kernels:,} kernels ({percent(share)} of kernel time) have no launch record, most often because "
             "they were queued before recording began. They are in no rate.",
         )
-    unrated = [dtype for dtype in summary.device.dtype_flops if dtype not in summary.device.peak_flops_per_s]
-    if summary.device.gpu and unrated and run.timed.steps:
-        what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
-        yield "no-peak", f"No share of peak: {what}. Set peak_tflops (or --peak-tflops) to get one."
 
 
 def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
@@ -71,7 +73,7 @@ def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield (
             "no-shapes",
             "FLOPs are unknown where operators were recorded without the shapes or arguments that their formulas "
-            "need. Record with record_shapes=True, or with the GPUProfiler callback.",
+            "need. Record with record_shapes=True (under nsys, inside emit_nvtx), or with the GPUProfiler callback.",
         )
     if summary.uncounted:
         yield (
@@ -83,7 +85,27 @@ def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield (
             "compiled",
             f"Layer detail ends at torch.compile: each compiled region is one row, here {names}. "
-            "Compile blocks one by one to get a row for each.",
+            + ("Compile blocks one by one to get a row for each." if run.model.layers else _PROFILE_WITH_US),
         )
     if summary.memory.saved_bytes is not None and summary.device.gpu and summary.memory.peak_bytes is None:
         yield "no-peak-memory", "Peak memory is unknown: only the kernels timer records the device's allocations."
+
+
+def _on_what_a_trace_lacks(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+    """For another profiler's file: each missing part, with the way to record it."""
+    if run.model.measured or run.cycles:
+        return
+    from_nsys = not run.measures.operators
+    if summary.stage == "inference":
+        yield "no-backward", "The trace has no backward pass and no optimizer step, so it is shown as inference."
+    if not run.model.layers:
+        how = "Record with 'lightning-gpuprof nsys'." if from_nsys else "Record with with_stack=True."
+        yield "no-layers", f"No layer table: the trace has no module events. {how}"
+    if summary.memory.peak_bytes is None and summary.device.gpu:
+        how = "Only torch.profiler records them," if from_nsys else "Record"
+        yield "no-peak-memory", f"Peak memory is unknown: the trace has no allocations. {how} with profile_memory=True."
+    yield (
+        "trace-only",
+        "A trace has no unprofiled step time, no rates that follow from it, and no sizes of parameters or saved "
+        f"activations. {_PROFILE_WITH_US}",
+    )

@@ -17,26 +17,60 @@ def slow_layers(summary: Summary) -> Iterator[Finding]:
     knows_rates = passes[0].flops_per_s and all(cost.flops is not None for cost in passes)
     if not knows_rates or time_s < NOISE_S * len(summary.steps):
         return
-    by_type: dict[str, list[LayerRow]] = {}
-    for row in summary.layers:
-        counted = all(cost.complete for cost in _passes(row))
-        if row.type and counted and _time(row) / time_s > _SLOW_RATIO * _flops(row) / flops:
-            by_type.setdefault(row.type, []).append(row)
-    rows = max(by_type.values(), key=lambda rows: sum(map(_time, rows)), default=[])
-    time_share, flops_share = sum(map(_time, rows)) / time_s, sum(map(_flops, rows)) / flops
-    if time_share < _SLOW_SHARE:
+    by_type: dict[str | None, list[LayerRow]] = {}
+    for equals in _equal_leaves(summary.layers):
+        if _steady_time(equals) / time_s > _SLOW_RATIO * sum(map(_flops, equals)) / flops:
+            by_type.setdefault(equals[0].type, []).extend(equals)
+    rows = max(by_type.values(), key=_steady_time, default=[])
+    if _steady_time(rows) < _SLOW_SHARE * time_s:
         return
-    worst = max(rows, key=_time)
-    name = worst.name or "(root)"
-    who = f"{len(rows)} {worst.type} layers, led by {name}, take" if len(rows) > 1 else f"{name} ({worst.type}) takes"
+    time_share, flops_share = sum(map(_time, rows)) / time_s, sum(map(_flops, rows)) / flops
     work = percent(flops_share) if flops_share else "none"
+    message = f"{_subject(rows)} {percent(time_share)} of the model's time for {work} of its FLOPs. {_advice(rows)}"
+    yield Finding("slow-layers", message)
+
+
+def _equal_leaves(rows: list[LayerRow]) -> list[list[LayerRow]]:
+    """Fully counted modules with no working child, so that every table has their own figures. Equal ones together."""
+    working = [row for row in rows if row.type and (_time(row) or _flops(row))]
+    parents = set()
+    for row in working:
+        name = row.name
+        while name and (name := name.rpartition(".")[0]) not in parents:
+            parents.add(name)
+    groups: dict[object, list[LayerRow]] = {}
+    for row in working:
+        if row.name not in parents and all(cost.complete for cost in _passes(row)):
+            groups.setdefault(_likeness(row), []).append(row)
+    return list(groups.values())
+
+
+def _likeness(row: LayerRow) -> object:
+    return row.type, row.calls, _flops(row), row.param_bytes, row.saved_bytes
+
+
+def _steady_time(rows: list[LayerRow]) -> float:
+    """The rows' time, with the slowest of several taken as the next slowest: one outlier among them is noise."""
+    times = sorted(map(_time, rows))
+    return sum(times[:-1]) + times[-2] if len(times) > 2 else sum(times)
+
+
+def _subject(rows: list[LayerRow]) -> str:
+    slowest = max(rows, key=_time)
+    if len(rows) == 1:
+        return f"{slowest.name or '(root)'} ({slowest.type}) takes"
+    equals = [row for row in rows if _likeness(row) == _likeness(slowest)]
+    example = f"such as {equals[0].name}" if len(equals) > 2 else f"led by {slowest.name}"
+    return f"{len(rows)} {slowest.type} layers, {example}, take"
+
+
+def _advice(rows: list[LayerRow]) -> str:
     matmul_s = sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row))
-    if flops_share and (worst.forward.counted_time_s is None or matmul_s > time_share * time_s / 2):
-        advice = "Small, thin and grouped matmuls use the hardware poorly: try larger batches"
-        advice += " or channels_last." if "Conv2d" in str(worst.type) else " or torch.compile."
-    else:
-        advice = "Work outside matmuls mostly moves memory: torch.compile can fuse it."
-    yield Finding("slow-layers", f"{who} {percent(time_share)} of the model's time for {work} of its FLOPs. {advice}")
+    mostly_matmuls = rows[0].forward.counted_time_s is None or matmul_s > sum(map(_time, rows)) / 2
+    if not any(map(_flops, rows)) or not mostly_matmuls:
+        return "Work outside matmuls mostly moves memory: torch.compile can fuse it."
+    remedy = "channels_last" if "Conv2d" in str(rows[0].type) else "torch.compile"
+    return f"Small, thin and grouped matmuls use the hardware poorly: try larger batches or {remedy}."
 
 
 def _passes(row: LayerRow) -> tuple[Cost, Cost, Cost]:

@@ -1,4 +1,4 @@
-"""FLOP formulas of torch's own operators: two per multiply-add, as executed.
+"""FLOP formulas of torch's matmuls, convolutions and recurrent layers: two per multiply-add, as executed.
 
 Positions refer to each operator's schema. Wrappers such as ``aten::linear`` and ``aten::einsum`` have no formula,
 since the matmuls that they call do. A formula returns None where the amount of work depends on tensor values.
@@ -13,19 +13,26 @@ from lightning_gpuprof.schema.trace import Call
 
 
 class Count(NamedTuple):
+    """The work of one call."""
+
     flops: int
     output_elements: int = 0
     operand: int = 0  # the argument whose dtype the arithmetic has
     input_grad_flops: int = 0
     weight_grad_flops: int = 0
     convolution: bool = False  # runs in cuDNN, which has a TF32 switch of its own
+    skipped_flops: int = 0  # the part of `flops` that a causal or windowed kernel leaves out
+    upper_bound: bool = False  # tensor values, which no trace has, may leave some of the work out
 
 
+Shape = tuple[int, ...]
 Formula = Callable[[Call], Count | None]
 
+_REFUSED = Count(0)  # torch raises on such arguments, so nothing ran
 
-def _matmul(call: Call, at: int = 0) -> Count | None:
-    """Matrices, batches of them, or vectors."""
+
+def matmul(call: Call, at: int = 0) -> Count | None:
+    """Matrices, batches of them, or vectors, in the arguments `at` and `at + 1`."""
     left, right = call.shapes[at], call.shapes[at + 1]
     if not left or not right:  # nested tensors have no shape
         return None
@@ -34,17 +41,29 @@ def _matmul(call: Call, at: int = 0) -> Count | None:
     return Count(2 * prod(left) * columns * packed, prod(left[:-1]) * columns, at)
 
 
+def _checked_matmul(call: Call, axes: tuple[int, int], at: int = 0) -> Count | None:
+    """As `matmul`, for an operator that takes factors of one dtype with these numbers of axes."""
+    left, right = call.shapes[at], call.shapes[at + 1]
+    if not left or not right:
+        return None
+    inner = right[-2] if len(right) > 1 else right[0]
+    fit = (len(left), len(right)) == axes and left[:-2] == right[:-2] and left[-1] == inner
+    same_dtype = not call.dtypes or call.dtypes[at] == call.dtypes[at + 1]
+    return matmul(call, at) if fit and same_dtype else _REFUSED
+
+
 def _outer_product(call: Call) -> Count:
     elements = call.shapes[1][0] * call.shapes[2][0]
     return Count(2 * elements, elements, 1)
 
 
-def _grouped_matmul(call: Call) -> Count | None:
-    """Each row, column or inner index of a 2D operand belongs to exactly one group."""
+def grouped_matmul(call: Call) -> Count | None:
+    """Each row, column or inner index of a 2D operand belongs to at most one group: the offsets may end early."""
     left, right = call.shapes[:2]
     if len(left) == 3 and len(right) == 2:
-        return Count(2 * left[1] * prod(right), left[1] * right[1])
-    return _matmul(call)
+        return Count(2 * left[1] * prod(right), left[1] * right[1], upper_bound=True)
+    whole = matmul(call)
+    return whole and whole._replace(upper_bound=len(left) == 2)
 
 
 def _two_matmuls(call: Call) -> Count:
@@ -52,14 +71,19 @@ def _two_matmuls(call: Call) -> Count:
     return Count(2 * prod(a) * b[-1] + 2 * prod(c) * d[-1], a[0] * b[-1])
 
 
-def _linear(call: Call, weight: int, axis: int = 0) -> Count:
+def linear(call: Call, weight: int, axis: int = 0) -> Count:
     """A matmul with a stored weight; `axis` of the argument `weight` has the output features."""
-    features = call.shapes[weight][axis]
-    return Count(2 * prod(call.shapes[0]) * features, prod(call.shapes[0][:-1]) * features)
+    return with_features(call, call.shapes[weight][axis])
+
+
+def with_features(call: Call, features: int, at: int = 0) -> Count:
+    """The argument `at` times a weight that has so many output features."""
+    data = call.shapes[at]
+    return Count(2 * prod(data) * features, prod(data[:-1]) * features, at)
 
 
 def _fused_linear(call: Call) -> Count:
-    return _linear(call, 2 if len(call.shapes) == 5 else 1)  # the binary overload has the other operand second
+    return linear(call, 2 if len(call.shapes) == 5 else 1)  # the binary overload has the other operand second
 
 
 def _per_axis(value: int | Sequence[int], axes: int) -> Sequence[int]:
@@ -81,41 +105,40 @@ def _convolution(
         sides = [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in geometry]
         positions = prod(map(sum, zip(sides, _per_axis(extra, axes), strict=True)))
         return Count(2 * batch * prod(size) * prod(weight), batch * groups * weight[1] * positions, convolution=True)
-    positions = prod((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in geometry)
+    positions = prod(max(0, (n + 2 * p - d * (k - 1) - 1) // s + 1) for n, k, s, p, d in geometry)
     return Count(2 * batch * positions * prod(weight), batch * weight[0] * positions, convolution=True)
 
 
 def _any_convolution(call: Call) -> Count:
-    return _convolution(call, 3, 4, 5, transposed=(7, 8) if call.scalars[6] else None)
+    transposed, groups = call.scalars[6], call.scalars[8]
+    data, weight = call.shapes[:2]
+    if data[1] != (weight[0] if transposed else weight[1] * groups):
+        return _REFUSED
+    return _convolution(call, stride=3, padding=4, dilation=5, transposed=(7, 8) if transposed else None)
 
 
 def _convolution_backward(call: Call, transposed: int, mask: int) -> Count:
     grad, data, weight = call.shapes[:3]
-    forward = 2 * data[0] * prod((data if call.scalars[transposed] else grad)[2:]) * prod(weight)
-    of_input, of_weight = (int(wanted) for wanted in call.scalars[mask][:2])
+    return _gradients(grad, data, weight, transposed=call.scalars[transposed], wanted=call.scalars[mask])
+
+
+def _retired_convolution_backward(call: Call, transposed: bool) -> Count:
+    data, grad, weight = call.shapes[:3]
+    return _gradients(grad, data, weight, transposed=transposed, wanted=call.scalars[-1])
+
+
+def _gradients(grad: Shape, data: Shape, weight: Shape, *, transposed: bool, wanted: Sequence[bool]) -> Count:
+    """Each of a convolution's two gradients costs as much as its forward."""
+    forward = 2 * data[0] * prod((data if transposed else grad)[2:]) * prod(weight)
+    of_input, of_weight = wanted[:2]
+    input_flops, weight_flops = forward if of_input else 0, forward if of_weight else 0
     return Count(
-        forward * (of_input + of_weight),
-        prod(data) * of_input + prod(weight) * of_weight,
-        input_grad_flops=forward * of_input,
-        weight_grad_flops=forward * of_weight,
+        input_flops + weight_flops,
+        output_elements=(prod(data) if of_input else 0) + (prod(weight) if of_weight else 0),
+        input_grad_flops=input_flops,
+        weight_grad_flops=weight_flops,
         convolution=True,
     )
-
-
-def _attention(call: Call, at: int = 0, sequence_axis: int = 2, offsets: int | None = None) -> Count | None:
-    """Dense: a causal mask gives no discount. Key and value may have fewer heads than the query."""
-    query, key, value = call.shapes[at : at + 3]
-    if len(query) != 4 or (offsets is not None and call.shapes[offsets]):  # packed sequences of unknown lengths
-        return None
-    rows = prod(query[:3])
-    return Count(2 * rows * key[sequence_axis] * (query[3] + value[3]), rows * value[3], at)
-
-
-def _attention_backward(call: Call, sequence_axis: int = 2, offsets: int | None = None) -> Count | None:
-    forward = _attention(call, 1, sequence_axis, offsets)
-    if forward is None:
-        return None
-    return Count(2 * forward.flops, sum(map(prod, call.shapes[1:4])), 1, input_grad_flops=2 * forward.flops)
 
 
 def _rnn_layer(call: Call, passes: int) -> Count:
@@ -140,14 +163,20 @@ def _rnn(call: Call, mode: int, projects: bool, passes: int) -> Count:
 
 
 _TABLE: dict[str, Formula] = {
-    "mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2": _matmul,
-    "addmm addmm_ _addmm_activation baddbmm baddbmm_ addbmm addbmm_ addmv addmv_": partial(_matmul, at=1),
+    "dot vdot": partial(_checked_matmul, axes=(1, 1)),
+    "mv": partial(_checked_matmul, axes=(2, 1)),
+    "mm": partial(_checked_matmul, axes=(2, 2)),
+    "bmm": partial(_checked_matmul, axes=(3, 3)),
+    "addmv addmv_": partial(_checked_matmul, axes=(2, 1), at=1),
+    "addmm addmm_ _addmm_activation": partial(_checked_matmul, axes=(2, 2), at=1),
+    "baddbmm baddbmm_ addbmm addbmm_": partial(_checked_matmul, axes=(3, 3), at=1),
+    "_int_mm _scaled_mm _scaled_mm_v2": matmul,
     "addr addr_": _outer_product,
-    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": _grouped_matmul,
+    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": grouped_matmul,
     "inductor::_mm_plus_mm": _two_matmuls,
-    "mkldnn_linear _weight_int8pack_mm": partial(_linear, weight=1),
-    "_weight_int4pack_mm _weight_int4pack_mm_for_cpu": partial(_linear, weight=3, axis=1),
-    "mkl::_mkl_linear": partial(_linear, weight=2),
+    "mkldnn_linear _weight_int8pack_mm": partial(linear, weight=1),
+    "_weight_int4pack_mm _weight_int4pack_mm_for_cpu": partial(linear, weight=3, axis=1),
+    "mkl::_mkl_linear": partial(linear, weight=2),
     "mkldnn::_linear_pointwise": _fused_linear,
     "convolution _convolution convolution_overrideable": _any_convolution,
     "cudnn_convolution": partial(_convolution, padding=2, stride=3, dilation=4),
@@ -161,16 +190,6 @@ _TABLE: dict[str, Formula] = {
     "_conv_depthwise2d conv_depthwise3d": partial(_convolution, stride=4, padding=5, dilation=6),
     "convolution_backward": partial(_convolution_backward, transposed=7, mask=10),
     "convolution_backward_overrideable": partial(_convolution_backward, transposed=6, mask=9),
-    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
-    "_scaled_dot_product_fused_attention_overrideable _cudnn_attention_forward": _attention,
-    "_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward "
-    "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward "
-    "_scaled_dot_product_fused_attention_overrideable_backward _cudnn_attention_backward": _attention_backward,
-    "_flash_attention_forward flash_attn::_flash_attn_forward": partial(_attention, sequence_axis=1),
-    "_flash_attention_backward flash_attn::_flash_attn_backward": partial(_attention_backward, sequence_axis=1),
-    "_efficient_attention_forward": partial(_attention, sequence_axis=1, offsets=4),
-    "_efficient_attention_backward": partial(_attention_backward, sequence_axis=1, offsets=6),
     "mkldnn_rnn_layer": partial(_rnn_layer, passes=1),
     "mkldnn_rnn_layer_backward": partial(_rnn_layer, passes=2),
     "_cudnn_rnn": partial(_rnn, mode=6, projects=True, passes=1),
@@ -179,6 +198,22 @@ _TABLE: dict[str, Formula] = {
     "miopen_rnn_backward": partial(_rnn, mode=10, projects=False, passes=2),
 }
 
-FORMULAS: dict[str, Formula] = {
-    name if "::" in name else f"aten::{name}": formula for names, formula in _TABLE.items() for name in names.split()
-}
+
+def by_name(table: dict[str, Formula]) -> dict[str, Formula]:
+    """A table's keys list their operators; those with no namespace are ``aten``'s."""
+    return {
+        name if "::" in name else f"aten::{name}": formula for names, formula in table.items() for name in names.split()
+    }
+
+
+FORMULAS = by_name(_TABLE)
+# Up to torch 1.10 each back end had a backward operator of its own. Other people's traces still have them.
+RETIRED_FORMULAS = by_name(
+    {
+        "cudnn_convolution_backward miopen_convolution_backward miopen_depthwise_convolution_backward "
+        "mkldnn_convolution_backward": partial(_retired_convolution_backward, transposed=False),
+        "cudnn_convolution_transpose_backward miopen_convolution_transpose_backward": partial(
+            _retired_convolution_backward, transposed=True
+        ),
+    }
+)

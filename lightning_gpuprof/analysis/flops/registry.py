@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable
 from math import prod
 
-from lightning_gpuprof.analysis.flops.formulas import FORMULAS, Count, Formula
+from lightning_gpuprof.analysis.flops import attention, formulas, libraries
+from lightning_gpuprof.analysis.flops.formulas import Count, Formula
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.schema.trace import Call
 
-_formulas: dict[str, Formula] = dict(FORMULAS)
+_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | attention.FORMULAS | libraries.FORMULAS
+_formulas: dict[str, Formula] = dict(_BUILT_IN)
 
 # Operators of torch that do the arithmetic of matmuls in a way that shapes do not reveal.
 _UNCOUNTED_ATEN = re.compile(
@@ -21,7 +23,7 @@ _UNCOUNTED_ATEN = re.compile(
 )
 _PLUMBING = ("aten::", "autograd::", "torch::", "torch.", "prim::", "prims::", "profiler::", "fsdp::", "inductor::")
 _BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
-_BYTES |= {"float16": 2, "bfloat16": 2, "int16": 2}
+_BYTES |= {"float16": 2, "bfloat16": 2, "int16": 2, "complex32": 4}
 
 
 def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
@@ -32,7 +34,7 @@ def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
             (``torch.ops.mylib.fused_mm``), or an ``autograd.Function`` or its name. Register a backward operator
             on its own; that of a function ``F`` is named ``"FBackward"``.
         formula: Gets a call's ``shapes``, ``dtypes`` and ``scalars``, each in the order of the arguments, and returns
-            its FLOPs: two per multiply-add. ``None`` lists the call as uncounted.
+            its FLOPs: two per multiply-add. ``None`` lists the call as uncounted, and 0 says that it holds no matmul.
     """
     name = _name_in_traces(op)
     if not name:
@@ -73,11 +75,21 @@ def has_formula(name: str) -> bool:
     return name in _formulas
 
 
+def is_users_formula(name: str) -> bool:
+    return _formulas.get(name) is not _BUILT_IN.get(name)
+
+
+def holds_no_matmul(name: str) -> bool:
+    """Whether an operator that launches kernels of its own is known to do no matmul in them."""
+    return libraries.NO_MATMUL.match(name) is not None
+
+
 def hides_work(name: str) -> bool:
     """Whether an operator with no formula may do matmuls that no operator inside it shows."""
     if name.startswith("aten::"):
         return _UNCOUNTED_ATEN.match(name) is not None
-    return name.startswith("triton_") or ("::" in name and not name.startswith(_PLUMBING))
+    is_custom = name.startswith("triton_") or ("::" in name and not name.startswith(_PLUMBING))
+    return is_custom and not holds_no_matmul(name)
 
 
 class MissingInputsError(Exception):
@@ -87,11 +99,26 @@ class MissingInputsError(Exception):
 def count(call: Call) -> Count | None:
     """The work of a call that has a formula; None if its inputs do not reveal it."""
     try:
-        return _formulas[call.name](call)
+        work = _formulas[call.name](call)
     except (IndexError, TypeError, ValueError, ZeroDivisionError):
         if not call.scalars:
             raise MissingInputsError from None
         return None
+    if work is not None and dtype_of(call, work).startswith("complex") and not is_users_formula(call.name):
+        return _as_real(work)
+    return work
+
+
+def dtype_of(call: Call, work: Count) -> str:
+    """The dtype of a call's arithmetic."""
+    return (call.dtypes[work.operand] if call.dtypes else None) or "unknown"
+
+
+def _as_real(work: Count) -> Count:
+    """A complex multiply-add takes four real ones."""
+    return work._replace(
+        flops=4 * work.flops, input_grad_flops=4 * work.input_grad_flops, weight_grad_flops=4 * work.weight_grad_flops
+    )
 
 
 def moved_bytes(call: Call, work: Count) -> int:

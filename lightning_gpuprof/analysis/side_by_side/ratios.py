@@ -14,20 +14,22 @@ from lightning_gpuprof.schema.summary import LayerRow, Memory, Summary
 Figures = dict[str, float | None]
 Spreads = dict[str, tuple[float, float]]
 
-_TIMED = (*PASSES, "optimizer")
+_TIMED = (*PASSES, "optimizer", "communication")
 _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
 _MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes"))
 _COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
-_TIME_OF_RATE = {"samples_per_s": "step_time_s"} | {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
+_TIME_OF_RATE = dict.fromkeys(("samples_per_s", "tokens_per_s", "mfu"), "step_time_s")
+_TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
 KEYS = (
     "trainable_params",
     *(f"{phase}_flops" for phase in (*PASSES, "total")),
     *(f"{kind}_grad_flops" for kind in _GRADIENTS),
-    *(f"{phase}_time_s" for phase in (*_TIMED, "step")),
+    *(f"{phase}_time_s" for phase in (*PASSES, "optimizer", "step")),
     *(f"{phase}_flops_per_s" for phase in _RATED),
     "samples_per_s",
     *_MEMORY,
+    *("tokens_per_s", "mfu", "profiled_step_time_s", "communication_time_s", "idle_time_s"),
 )
 LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
 
@@ -126,6 +128,8 @@ def _incomplete(summary: Summary) -> set[str]:
     for phase in PASSES:
         if not summary.phases[phase].complete:
             keys |= {f"{phase}_flops", f"{phase}_flops_per_s", "total_flops"}
+    if not (summary.phases["forward"].complete and summary.phases["backward"].complete):
+        keys.add("mfu")
     if not summary.phases["backward"].complete:
         keys |= {f"{kind}_grad_flops" for kind in _GRADIENTS}
     return keys
@@ -140,6 +144,10 @@ def _figures(summary: Summary) -> Figures:
         "total_flops": per_step(add_costs(passes).flops, steps) if knows_flops else None,
         "step_time_s": summary.step_time_s,
         "samples_per_s": summary.samples_per_s,
+        "tokens_per_s": summary.tokens_per_s,
+        "mfu": summary.mfu,
+        "profiled_step_time_s": summary.profiled_step_time_s,
+        "idle_time_s": _idle_time_s(summary),
     }
     values |= {f"{phase}_flops": per_step(phases[phase].flops, steps) for phase in PASSES}
     values |= {f"{phase}_time_s": phases[phase].time_per_step_s for phase in _TIMED}
@@ -148,6 +156,13 @@ def _figures(summary: Summary) -> Figures:
     for kind in _GRADIENTS:
         values[f"{kind}_grad_flops"] = per_step(getattr(summary.gradients, f"{kind}_flops", None), steps)
     return {key: values[key] for key in KEYS}
+
+
+def _idle_time_s(summary: Summary) -> float | None:
+    """The part of a recorded step in which the device ran nothing."""
+    if summary.profiled_step_time_s is None or summary.device.busy_s is None:
+        return None
+    return max(0.0, summary.profiled_step_time_s - summary.device.busy_s / len(summary.steps))
 
 
 def _spreads(summary: Summary) -> Spreads:

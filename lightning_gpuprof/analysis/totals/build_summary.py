@@ -1,7 +1,5 @@
 """From a rank's totals to the summary."""
 
-from statistics import median
-
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
@@ -10,6 +8,7 @@ from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, known_flops
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
+from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PHASES, Copies, Step, Work, total
 from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary, Workers
 
@@ -18,9 +17,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
     """The summary of one rank. `ranks` has the totals of every rank that the job figures cover."""
     header, tally, meter = run.header, run.tally, Meter(run)
     summed = tally.sum
-    step_times = [cycle.time_ns / cycle.steps / 1e9 for cycle in run.cycles if cycle.steps]
-    step_time = median(step_times) if step_times else None
-    elapsed = [step.elapsed_ns / 1e9 for step in tally.steps if step.elapsed_ns is not None and meter.timed]
+    pace = Throughput(run, meter)
     summary = Summary(
         format_version=FORMAT_VERSION,
         name=header.name,
@@ -29,10 +26,14 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         rank=header.rank,
         steps=[step.step for step in tally.steps],
         partial=run.progress.partial,
-        step_time_s=step_time,
-        step_time_range_s=(min(step_times), max(step_times)) if step_times else None,
-        profiled_step_time_s=median(elapsed) if elapsed else None,
-        samples_per_s=summed.samples / len(tally.steps) / step_time if summed.samples and step_time else None,
+        step_time_s=pace.step_time_s,
+        step_time_range_s=pace.step_time_range_s(),
+        profiled_step_time_s=pace.profiled_step_time_s(),
+        data_wait_s=pace.data_wait_s(),
+        samples_per_s=pace.per_second(summed.samples),
+        tokens_per_s=pace.per_second(summed.tokens),
+        mfu=pace.utilization(MODEL_PHASES),
+        hfu=pace.utilization(ALL_PHASES),
         precision=header.precision,
         input_shapes=summed.input_shapes,
         trainable_params=total_sizes(run)["trainable_params"],

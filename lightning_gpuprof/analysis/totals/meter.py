@@ -26,16 +26,22 @@ class Meter:
     def seconds(self, time_ns: int | None) -> float | None:
         return time_ns / 1e9 if time_ns is not None and self.timed else None
 
+    def ideal_time_s(self, work: Work) -> float | None:
+        """How long the executed FLOPs take with each dtype at its peak."""
+        executed = {dtype: flops - work.skipped_flops.get(dtype, 0) for dtype, flops in work.dtype_flops.items()}
+        return self.peaks.ideal_time_s(executed)
+
     def _cost(self, work: Work) -> Cost:
         flops, time_s = known_flops(work), self.seconds(work.time_ns)
         rate = share = None
         if flops is not None and time_s and self.gives_rates:
             rate = flops / time_s
-            ideal_s = self.peaks.ideal_time_s(work.dtype_flops)
+            ideal_s = self.ideal_time_s(work)
             share = ideal_s / time_s if ideal_s else None
         knows_bytes = flops == 0 or (flops is not None and work.moved_bytes > 0)
         return Cost(
             flops=flops,
+            executed_flops=None if flops is None else flops - sum(work.skipped_flops.values()),
             time_s=time_s,
             flops_per_s=rate,
             counted_time_s=work.counted_ns / 1e9 if self._times_operators else None,

@@ -35,12 +35,12 @@ def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
         wall_s=_wall_s(run, phase),
         time_per_step_s=times.mean if times else None,
         time_range_s=(times.lowest, times.highest) if times else None,
-        flops_per_step=None if cost.flops is None else cost.flops / _steps_served(run, phase),
+        flops_per_step=None if cost.flops is None else cost.flops / steps_served(run, phase),
         peak_bytes=run.tally.sum.peak_bytes.get(phase),
     )
 
 
-def _steps_served(run: Run, phase: str) -> float:
+def steps_served(run: Run, phase: str) -> float:
     """How many steps the phase's recorded work is for. An update serves its whole cycle."""
     updating = [step for step in run.tally.steps if step.updated]
     if phase == "optimizer" and updating and run.steps_per_update > 1:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS, LAYER_SIZES
 from lightning_gpuprof.schema.summary import Cost, LayerRow
 
-_ADDITIVE = ("flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
+_ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
 _additive_fields = attrgetter(*_ADDITIVE)
 
 
@@ -25,7 +25,7 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
     summed = Cost(**dict(zip(_ADDITIVE, map(_sum, columns), strict=True)))
     summed.complete = all(cost.complete for cost in costs)
     if not summed.flops and not summed.complete:
-        summed.flops = None
+        summed.flops = summed.executed_flops = None
     working = [cost for cost in costs if cost.flops]
     if not all(cost.moved_bytes for cost in working):
         summed.moved_bytes = None

@@ -8,7 +8,8 @@ from lightning_gpuprof.schema.trace import Activity, Kind
 
 _OURS = "[gpuprof] "
 _NODE = "autograd::engine::evaluate_function: "
-_COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "nccl:", "gloo:", "record_param_comms")
+_BACK_ENDS = ("nccl:", "gloo:", "xccl:", "ucc:", "mpi:")
+_COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms", *_BACK_ENDS)
 _NO_MEANING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
 _LIGHTNING_ACTIONS = {
     "train_dataloader_next": "data",
@@ -35,6 +36,7 @@ _DTYPES = {
     "short int": "int16",
     "signed char": "int8",
     "unsigned char": "uint8",
+    "c10::complex<c10::Half>": "complex32",
     "c10::complex<float>": "complex64",
     "c10::complex<double>": "complex128",
 }

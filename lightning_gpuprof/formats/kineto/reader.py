@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
-from lightning_gpuprof.schema.trace import Call, Kind, Span, Trace
+from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Call, Kind, Span, Trace, in_order
 
 _HOST = {"cpu_op": False, "Operator": False, "operator": False, "user_annotation": True}
 _LAUNCHES = frozenset({"cuda_runtime", "cuda_driver", "Runtime", "runtime"})
@@ -51,6 +51,7 @@ def read_kineto(path: Path) -> list[Record]:
     header = Header(
         FORMAT_VERSION,
         name=re.sub(r"(\.pt)?(\.trace)?(\.json)?(\.gz|\.xz|\.bz2)?$", "", path.name) or path.name,
+        stage=stage_of(steps),
         timer="kernels" if timed else "cpu",
         rank=rank if isinstance(rank, int) else 0,
         world_size=world_size if isinstance(world_size, int) else 1,
@@ -169,9 +170,11 @@ class _Reader:
         paths: dict[str, str] = {}
         for thread, spans in sorted(self._modules.items(), key=lambda item: min(span.start for span in item[1])):
             stack: list[Span] = []
-            for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+            for span in in_order(spans):
                 while stack and stack[-1].end < span.end:
                     stack.pop()
+                if len(stack) >= MAX_NESTING:
+                    raise InputError(TOO_DEEP)
                 if _WRAPPERS.match(span.name):
                     continue
                 path = paths.setdefault(span.name, f"{stack[-1].name}.{span.name}" if stack else span.name)

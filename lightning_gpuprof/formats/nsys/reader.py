@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.join import joined, with_unknown_flops
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names, saved_profile
 from lightning_gpuprof.formats.nsys.database import Database, open_capture
@@ -203,7 +203,14 @@ def _joined(records: Iterable[Record], rank: _Rank, keep_others: bool) -> Iterat
 def _alone(rank: _Rank, world_size: int) -> Iterator[Record]:
     name = _SUFFIX.sub("", rank.source.name) or rank.source.name
     yield Header(
-        FORMAT_VERSION, name, "nsight", rank=rank.number, world_size=world_size, device=rank.device, gpu=rank.gpu
+        FORMAT_VERSION,
+        name,
+        "nsight",
+        stage=stage_of(rank.steps) if rank.with_operators else "fit",
+        rank=rank.number,
+        world_size=world_size,
+        device=rank.device,
+        gpu=rank.gpu,
     )
     yield Model({name: Layer("Module") for step in rank.steps for name in step.layer_calls}, measured=False)
     yield from rank.steps
