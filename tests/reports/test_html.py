@@ -2,62 +2,16 @@
 
 import math
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 
 from lightning_gpuprof import GPUProfiler, compare, load
+from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.summary import Finding
+from tests.support.pages import TREE, cells, click, names
 from tests.support.profiles import AWKWARD, estimated, saved
-from tests.support.reference import require, shared
+from tests.support.reference import shared
 from tests.support.training import BATCH, HIDDEN, IN, Task, batches, trainer
-
-TREE = {"body": "Body", "body.0": "Block", "body.0.conv": "Conv", "body.1": "Block", "body.1.norm": "Norm", "z": "Head"}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    require(chromium, "chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def show(browser):
-    """Opens HTML from a file. The test fails on any console message, script error or further request."""
-    events, pages = [], []
-
-    def open_page(html, **options):
-        file = Path(f"page{len(pages)}.html").resolve()
-        file.write_text(html, encoding="utf-8")
-        page = browser.new_page(**options)
-        pages.append(page)
-        page.on("console", lambda message: events.append(message.text))
-        page.on("pageerror", lambda error: events.append(error))
-        page.on("request", lambda request: request.url == file.as_uri() or events.append(request.url))
-        page.goto(file.as_uri())
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert events == []
-
-
-def names(page):
-    return page.locator("#tree tbody th").evaluate_all("cells => cells.map(cell => cell.title)")
-
-
-def cells(page, name):
-    return page.locator("#tree tbody tr").nth(names(page).index(name)).locator("td").all_inner_texts()
-
-
-def click(page, label):
-    page.locator("#layers").get_by_role("button", name=label, exact=True).first.click()
 
 
 def test_a_real_run_has_every_section(show):
@@ -77,7 +31,7 @@ def test_a_real_run_has_every_section(show):
 
 def test_findings_come_before_the_charts(show):
     result = load(saved("run"))
-    result._summary.findings = [Finding("input-bound", "Add <workers>."), Finding("partial", "Cut short.", "note")]
+    summary_of(result).findings = [Finding("input-bound", "Add <workers>."), Finding("partial", "Cut short.", "note")]
     page = show(result.to_html())
     assert page.locator("h2").first.inner_text() == "Findings"
     assert "Add <workers>." in page.inner_text("#findings")

@@ -138,3 +138,46 @@ def test_a_page_that_cannot_be_written_costs_only_a_warning(capsys):
     with pytest.warns(ProfilerWarning, match="cannot write .*report.html"):
         trainer(profiler, limit_val_batches=0).fit(Obstructing(), batches(3))
     assert str(profiler.result) in capsys.readouterr().out
+
+
+LLAMA = [f"model.layers.{index}.{norm}_layernorm" for index in range(12) for norm in ("input", "post_attention")]
+
+
+@pytest.mark.parametrize("columns", [40, 60, 80, 100, 200])
+@pytest.mark.parametrize("verb", ["report", "compare"])
+def test_tables_follow_columns_and_no_two_layers_look_alike(capsys, monkeypatch, verb, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    layers = [*LLAMA, "lm_head"]
+    runs = [saved("a", layers, passes=PASSES)]
+    if verb == "compare":
+        runs.append(saved("b", layers, scale=2))
+    report = command(capsys, verb, *runs, "--depth", 9)[1]
+    assert max(map(width, report.splitlines())) <= columns
+    last_table = report.rpartition("---\n")[2].partition("\n\n")[0]
+    shown = [line.split()[0] for line in last_table.splitlines() if not line.startswith(" ")]
+    assert len(set(shown)) == len(shown) == len(layers)
+    if columns == 200:
+        assert set(shown) == set(layers)
+
+
+def test_a_shortened_name_differs_from_those_that_have_no_row(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "90")
+    report = command(capsys, "report", saved("a", ["a.b.c.d", *LLAMA]), "--depth", 9, "--top", 2)[1]
+    table = report.partition("Costliest layers")[2].partition("\n\n")[0]
+    shown = [line.split()[0] for line in table.splitlines() if "norm " in line]
+    assert len(shown) == 2
+    assert all("11." in name for name in shown)
+
+
+def test_long_kernel_names_are_whole_in_json_and_distinct_in_the_terminal():
+    events = []
+    kernels = [f"gemm<{'Tile<128, 64>, ' * 20}{last}>" for last in ("float", "half")]
+    for index, name in enumerate(kernels):
+        common = {"ph": "X", "ts": 10 * index, "dur": 2, "args": {"correlation": index}}
+        events.append({"cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 1, "tid": 1, **common})
+        events.append({"cat": "kernel", "name": name, "pid": 0, "tid": 7, **common})
+    Path("trace.json").write_text(json.dumps({"traceEvents": events}))
+    profile = load("trace.json")
+    assert [row["name"] for row in profile.to_dict()["kernels"]] == kernels
+    lines = [line for line in str(profile).splitlines() if line.startswith("gemm<")]
+    assert "float>" in lines[0] and "half>" in lines[1]
