@@ -4,15 +4,72 @@ from typing import Any
 
 import torch
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
+_COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
+
 
 def local_tensors(tensor: Any) -> list[torch.Tensor]:
-    """The plain tensors that hold this rank's part of a tensor: its shard, or its sparse parts."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in local_tensors(part)]
-    if tensor.layout is torch.strided:
+    """The plain tensors that hold this rank's part of a tensor: its shard, its sparse parts, its codes and scales.
+
+    Empty if they are out of reach.
+    """
+    if is_plain(tensor):
         return [tensor]
-    return [tensor._indices(), tensor._values()] if tensor.is_sparse else []
+    if hasattr(tensor, "__tensor_flatten__"):
+        return _within([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in _ROW_COMPRESSED:
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in _COLUMN_COMPRESSED:
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    if tensor.layout is not torch.strided:
+        return []
+    if tensor.is_quantized and tensor.qscheme() != torch.per_tensor_affine:
+        return [tensor, tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
+    if _only_wraps(tensor):
+        slots = (getattr(tensor, name, None) for name in getattr(type(tensor), "__slots__", ()))
+        return _within([*vars(tensor).values(), *slots])
+    return [tensor]
+
+
+def _within(values: list[Any]) -> list[torch.Tensor]:
+    return [inner for value in values if isinstance(value, torch.Tensor) for inner in local_tensors(value)]
+
+
+def _only_wraps(tensor: torch.Tensor) -> bool:
+    """Whether a subclass has no memory of its own. A fake tensor stands for memory that it would have."""
+    if tensor.is_meta or not tensor.numel() or hasattr(tensor, "fake_mode"):
+        return False
+    try:
+        return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() == 0
+    except RuntimeError:
+        return True
+
+
+def beside_weight(module: torch.nn.Module, weight: torch.Tensor) -> list[torch.Tensor]:
+    """What libraries keep beside a parameter as part of its value: bitsandbytes' scales, and DeepSpeed's shard."""
+    if type(weight) is torch.nn.Parameter and not vars(weight):
+        return []
+    found = [getattr(weight, name, None) for name in ("CB", "SCB", "ds_tensor")]
+    if hasattr(weight, "SCB"):  # the first forward moves them to the module
+        found += [getattr(getattr(module, "state", None), name, None) for name in ("CB", "SCB")]
+    state = getattr(weight, "quant_state", None)
+    while state is not None:  # the scales may be quantized in turn
+        found.append(getattr(state, "absmax", None))
+        state = getattr(state, "state2", None)
+    return _within(found)
+
+
+def unpacked_numel(weight: torch.Tensor) -> int:
+    """bitsandbytes keeps two 4-bit weights in each element."""
+    shape = getattr(getattr(weight, "quant_state", None), "shape", None)
+    return weight.numel() if shape is None else torch.Size(shape).numel()
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -28,3 +85,7 @@ def base_of(value: Any) -> Any:
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers

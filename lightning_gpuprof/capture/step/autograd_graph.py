@@ -1,29 +1,25 @@
-"""Reading the autograd graph just before backward, without unpacking or changing anything in it."""
+"""Walking the autograd graph just before backward."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lightning_gpuprof.analysis.attribution.autograd import Creators
-from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.capture.step.model_map import tensors_in
-from lightning_gpuprof.torch_internals import autograd, tensors
+from lightning_gpuprof.torch_internals import autograd
 
-_MATMULS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}  # the first factor's edge
-_REARRANGING = (
-    *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Expand", "Squeeze", "Unsqueeze", "Select"),
-    *("Slice", "Split", "SplitWithSizes", "Unbind", "Clone", "ToCopy", "Alias"),
-)
-_REARRANGING_NODES = frozenset(f"{name}Backward{overload}" for name in _REARRANGING for overload in "01")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_Held = dict[int, tuple[int, int]]  # storage -> (the number of the first node to save it, bytes)
+_NodeKey = tuple[int, type]  # Python's object for a node does not last, and holding one would keep its tensors
+
+
+class Walk(NamedTuple):
+    """The nodes of one backward call."""
+
+    nodes: list[Any]
+    continues: set[int]  # the earlier calls whose kept graphs it reaches, and whose nodes are left out
 
 
 def nodes_behind(roots: Iterable[Any]) -> list[Any]:
     """Every node that tensors or gradient edges lead to."""
-    starts = (root.grad_fn if isinstance(root, torch.Tensor) else getattr(root, "node", None) for root in roots)
-    nodes = list(dict.fromkeys(node for node in starts if node is not None))
+    nodes = _start_nodes(roots)
     seen = {None, *nodes}
     for node in nodes:
         for following, _ in node.next_functions:
@@ -33,97 +29,45 @@ def nodes_behind(roots: Iterable[Any]) -> list[Any]:
     return nodes
 
 
-def weight_gradients(nodes: list[Any]) -> dict[int, tuple[int, int]]:
-    """For each matmul, by sequence number: how many gradients it has of weights, and how many in all."""
-    found = {}
-    for node in nodes:
-        first = _MATMULS.get(type(node).__name__)
-        if first is not None:
-            factors = [edge for edge, _ in node.next_functions[first:] if edge is not None]
-            found[autograd.sequence_number(node)] = (sum(map(_is_weight, factors)), len(factors))
-    return found
+def _start_nodes(roots: Iterable[Any]) -> list[Any]:
+    starts = (root.grad_fn if isinstance(root, torch.Tensor) else getattr(root, "node", None) for root in roots)
+    return list(dict.fromkeys(node for node in starts if node is not None))
 
 
-def _is_weight(node: Any) -> bool:
-    while type(node).__name__ in _REARRANGING_NODES:
-        node = node.next_functions[0][0]
-    return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+class GraphWalker:
+    """Walks the graph of each backward call of a step.
 
-
-class SavedTensors:
-    """What a step's graphs hold: each storage once, under the first layer to save it, and no parameter."""
+    ``autograd.grad`` may be called hundreds of times on one growing graph, so its walks stop where an earlier one was.
+    """
 
     def __init__(self) -> None:
-        self._moments: list[tuple[int, _Held]] = []  # as each backward began: the next node's number, and what was held
+        self._calls = 0
+        self._walked: dict[_NodeKey, int | None] = {}  # to the call that walked it, if that kept its graph
 
-    def read(self, nodes: list[Any], parameters: list[torch.Tensor]) -> None:
-        """Call it before each backward. Nodes that are older than an earlier one were held then too."""
-        held = _held_by(nodes, parameters)
-        older = held
-        for first_unborn, earlier in reversed(self._moments):
-            if not (older := {storage: held for storage, held in older.items() if held[0] < first_unborn}):
-                break
-            earlier.update((storage, min(held, earlier.get(storage, held))) for storage, held in older.items())
-        self._moments.append((autograd.next_sequence_number(), held))
+    def whole(self, roots: Iterable[Any]) -> Walk:
+        self._calls += 1
+        return Walk(nodes_behind(roots), set())
 
-    def by_layer(self, creators: Creators[str | None]) -> dict[str, int] | None:
-        """The bytes at the moment when they were most; None if no backward ran."""
-        if not self._moments:
-            return None
-        most = max((held for _, held in self._moments), key=lambda held: sum(size for _, size in held.values()))
-        sizes: dict[str, int] = {}
-        for number, size in most.values():
-            layer = creators.find(number)
-            layer = OUTSIDE if layer is None else layer
-            sizes[layer] = sizes.get(layer, 0) + size
-        return sizes
-
-
-def _held_by(nodes: list[Any], parameters: list[torch.Tensor]) -> _Held:
-    held: _Held = {}
-    checkpoints: dict[Any, int] = {}
-
-    def hold(value: Any, number: int) -> None:
-        for storage, size in _storages(value):
-            if storage not in held or number < held[storage][0]:
-                held[storage] = (number, size)
-
-    for node in nodes:
-        attributes = autograd.saved_attributes(node.__class__)
-        number = autograd.sequence_number(node) if attributes else 0
-        for attribute in attributes:
-            try:
-                slot = getattr(node, attribute)
-            except RuntimeError:  # freed by an earlier backward
-                continue
-            for saved in slot if isinstance(slot, tuple | list) else (slot,):
-                data = getattr(saved, "data", None)
-                if data is None or _is_of_parameter(data):
+    def new_part(self, roots: Iterable[Any], keeps_graph: bool) -> Walk:
+        call, self._calls = self._calls, self._calls + 1
+        walk = Walk([], set())
+        pending = _start_nodes(roots)
+        seen = {None, *pending}
+        for node in pending:
+            if not is_leaf(node):
+                key = (autograd.sequence_number(node), type(node))
+                if key in self._walked:
+                    if (earlier := self._walked[key]) is not None and earlier != call:
+                        walk.continues.add(earlier)
                     continue
-                if not isinstance(data, torch.Tensor) and (frame := autograd.checkpoint_frame(saved)) is not None:
-                    checkpoints[frame] = min(number, checkpoints.get(frame, number))
-                else:
-                    hold(data, number)
-    for frame, number in checkpoints.items():
-        hold(autograd.checkpoint_inputs(frame), number)
-    for storage, _ in _storages(parameters):
-        held.pop(storage, None)
-    return held
+                self._walked[key] = call if keeps_graph else None
+            walk.nodes.append(node)
+            following = [edge for edge, _ in node.next_functions if edge not in seen]
+            seen.update(following)
+            pending += dict.fromkeys(following)
+        return walk
 
 
-def _is_of_parameter(value: Any) -> bool:
-    """Also of a module outside the profiled one, such as a teacher."""
-    return isinstance(value, torch.nn.Parameter) or isinstance(tensors.base_of(value), torch.nn.Parameter)
-
-
-def _storages(value: Any) -> list[tuple[int, int]]:
-    found = []
-    for tensor in (value,) if isinstance(value, torch.Tensor) else tensors_in(value):
-        try:
-            if type(tensor) in _PLAIN and tensor.layout is torch.strided:
-                found.append(tensors.storage_of(tensor))
-            else:
-                found += map(tensors.storage_of, tensors.local_tensors(tensor))
-        except (RuntimeError, ValueError):  # torch.func's wrappers and lazy parameters have no storage
-            continue
-    return found
+def is_leaf(node: Any) -> bool:
+    """Whether a node adds a gradient to a tensor's ``grad``."""
+    return hasattr(node, "variable")

@@ -4,11 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_gpuprof.capture.step import autograd_graph
+from lightning_gpuprof.capture.step import gradient_split
+from lightning_gpuprof.capture.step.autograd_graph import GraphWalker, nodes_behind
 from lightning_gpuprof.capture.step.backward_ranges import BackwardRanges
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges
+from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
 from lightning_gpuprof.capture.timers.base import WeightGradients
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd
 
@@ -28,11 +31,14 @@ class BackwardWatch:
         self.weight_gradients: WeightGradients = {}
         self.live_ranges = BackwardRanges(ranges.stack, guard) if live_ranges else None
         self._model, self._ranges, self._guard = model, ranges, guard
-        self._saved = autograd_graph.SavedTensors() if autograd.can_read_saved() else None
+        self._saved = SavedTensors() if autograd.can_read_saved() else None
+        self._walker = GraphWalker()
+        self._own_storages: set[int] | None = None
+        self._hooks_of_the_step = contextlib.ExitStack()
         self._first_node = autograd.next_sequence_number()
 
     @contextlib.contextmanager
-    def running(self, roots: Any, accumulates: bool) -> Iterator[None]:
+    def running(self, roots: Any, accumulates: bool, keeps_graph: bool) -> Iterator[None]:
         """Wraps a run of the engine. `accumulates` is False for ``autograd.grad``."""
         guard, ranges = self._guard, self._ranges
         outermost = not self.depth
@@ -40,7 +46,7 @@ class BackwardWatch:
             if outermost and accumulates:
                 guard(ranges.end_forward)
             with self._overhead():
-                guard(self._read_graph, roots, outermost, node_hooks)
+                guard(self._read_graph, roots, accumulates, keeps_graph, node_hooks)
             entry = guard(ranges.open, Kind.PHASE, "backward") if outermost else None
             self.depth += 1
             try:
@@ -61,15 +67,31 @@ class BackwardWatch:
         yield
         self._guard(self._ranges.close, entry)
 
-    def _read_graph(self, roots: Any, outermost: bool, node_hooks: contextlib.ExitStack) -> None:
+    def _read_graph(self, roots: Any, accumulates: bool, keeps_graph: bool, node_hooks: contextlib.ExitStack) -> None:
         self.ran = True
-        stack, nodes = self._ranges.stack(), autograd_graph.nodes_behind(roots)
-        for number, gradients in autograd_graph.weight_gradients(nodes).items():
+        if self.depth:
+            self._read_nodes(nodes_behind(roots), node_hooks)
+            return
+        walk = self._walker.whole(roots) if accumulates else self._walker.new_part(roots, keeps_graph)
+        self._read_nodes(walk.nodes, node_hooks if accumulates else self._hooks_of_the_step)
+        if self._saved is not None:
+            if accumulates or self._own_storages is None:
+                self._own_storages = storages_of(self._model.current_tensors())
+            self._saved.read(walk, self._own_storages)
+
+    def _read_nodes(self, nodes: list[Any], node_hooks: contextlib.ExitStack) -> None:
+        stack = self._ranges.stack()
+        for number, gradients in gradient_split.weight_gradients(nodes).items():
             self.weight_gradients[stack.thread, number] = gradients
-        if outermost and self._saved is not None:
-            self._saved.read(nodes, self._model.current_parameters())
         if self.live_ranges is not None:
             node_hooks.enter_context(self.live_ranges.on(nodes, stack.creators))
+
+    def close(self) -> None:
+        """The step is over."""
+        self._hooks_of_the_step.close()
+
+    def notes(self) -> list[Note]:
+        return [] if self._saved is None else sorted(self._saved.notes, key=lambda note: note.id)
 
     def _read_gradients(self) -> None:
         for parameter in self._model.parameters:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
+from lightning_gpuprof.capture.step.autograd_graph import is_leaf
 from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, backward_range_mark, backward_thread_mark
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd
@@ -26,7 +27,7 @@ class BackwardRanges:
         range_creators = self._stack().range_creators
         with contextlib.ExitStack() as hooks:
             for node in nodes:
-                if hasattr(node, "variable"):
+                if is_leaf(node):
                     marks = self._marks_for(ACCUMULATION, ())
                 else:
                     number = autograd.sequence_number(node)

@@ -1,4 +1,4 @@
-"""The model's layers: their names without wrappers, and the memory that their parameters take."""
+"""The model's layers: their names without wrappers, and the memory that they hold."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_gpuprof.capture.step.held_bytes import ByteCounter
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.records import Layer, Model
 from lightning_gpuprof.schema.trace import Kind
@@ -30,41 +31,77 @@ class ModelMap:
         self.names = list(self._types)
         self.parameters = list(model.parameters())
 
-    def current_parameters(self) -> list[torch.Tensor]:
-        """Those in place right now: FSDP swaps in unsharded ones for a while."""
-        owned = (tensors.own_parameters(module).values() for _, module in self._modules)
-        return [parameter for parameters in owned for parameter in parameters if parameter is not None]
+    def current_tensors(self) -> list[torch.Tensor]:
+        """The parameters and buffers that are in place right now: FSDP swaps in unsharded ones for a while."""
+        found: list[torch.Tensor] = []
+        for module in self.modules:
+            for parameter in _parameters_of(module).values():
+                found += [parameter, *tensors.beside_weight(module, parameter)]
+            found += _buffers_of(module)
+        return found
 
     def describe(self, optimizers: Iterable[Any], grad_bytes: dict[int, int]) -> Model:
-        """`grad_bytes` goes by the id of each parameter."""
-        state_bytes: dict[int, int] = {}
+        """Each byte counts once, in the first layer that holds it. `grad_bytes` goes by the id of each parameter."""
+        layers = {name: Layer(kind, buffer_bytes=0) for name, kind in self._types.items()}
+        counter = ByteCounter()
+        states: dict[int, list[torch.Tensor]] = {}
         for optimizer in optimizers:
             for parameter, state in getattr(optimizer, "state", {}).items():
-                state_bytes[id(parameter)] = state_bytes.get(id(parameter), 0) + sum(map(size_of, tensors_in(state)))
-        layers = {name: Layer(kind) for name, kind in self._types.items()}
+                states.setdefault(id(parameter), []).extend(tensors_in(state))
         homes: dict[int, str] = {}
         for name, module in self._modules:
             layer = layers[name]
             layer.updates_statistics = module.training and bool(vars(module).get("track_running_stats"))
-            for attribute, parameter in tensors.own_parameters(module).items():
-                if parameter is None or nn.parameter.is_lazy(parameter):
-                    continue
+            for attribute, parameter in _parameters_of(module).items():
                 key = id(parameter)
                 if key not in homes:
                     homes[key] = f"{name}.{attribute}" if name else attribute
-                    layer.params += parameter.numel()
-                    layer.trainable_params += parameter.numel() if parameter.requires_grad else 0
-                    layer.param_bytes += size_of(parameter)
+                    _add_parameter(layer, module, parameter, counter)
                     layer.grad_bytes += grad_bytes.get(key, 0)
-                    layer.optimizer_bytes += state_bytes.get(key, 0)
+                    layer.optimizer_bytes += counter.add(states.get(key, ())) or 0
                 if parameter.requires_grad:
                     layer.trainable[attribute] = homes[key]
+        for name, module in self._modules:
+            layer = layers[name]
+            layer.buffer_bytes = _plus(layer.buffer_bytes, counter.add(_buffers_of(module)))
+            if _has_packed_weights(module):
+                layer.param_bytes = None
         return Model(layers)
+
+
+def _add_parameter(layer: Layer, module: nn.Module, parameter: nn.Parameter, counter: ByteCounter) -> None:
+    count = tensors.unpacked_numel(parameter)
+    layer.params += count
+    layer.trainable_params += count if parameter.requires_grad else 0
+    layer.param_bytes = _plus(layer.param_bytes, counter.add([parameter, *tensors.beside_weight(module, parameter)]))
+
+
+def _plus(first: int | None, second: int | None) -> int | None:
+    return None if first is None or second is None else first + second
+
+
+def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
+    own = tensors.own_parameters(module).items()
+    return {name: parameter for name, parameter in own if parameter is not None and not nn.parameter.is_lazy(parameter)}
+
+
+def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
+    """Those that are registered, and lasting tensors that are plain attributes, such as a cached mask."""
+    registered = [buffer for _, buffer in tensors.own_buffers(module).items() if buffer is not None]
+    attributes = [
+        value for value in vars(module).values() if isinstance(value, torch.Tensor) and not value.requires_grad
+    ]
+    return [buffer for buffer in registered + attributes if not nn.parameter.is_lazy(buffer)]
+
+
+def _has_packed_weights(module: nn.Module) -> bool:
+    """Those of ``torch.ao``'s quantized layers are in an object that does not show its size."""
+    return isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
 
 
 def size_of(tensor: torch.Tensor) -> int:
     """The bytes of this rank's part."""
-    if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided:
+    if tensors.is_plain(tensor):
         return tensor.nbytes
     return sum(part.numel() * part.element_size() for part in tensors.local_tensors(tensor))
 
