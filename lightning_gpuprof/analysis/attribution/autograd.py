@@ -29,18 +29,25 @@ class Creators(Generic[_T]):
     def __init__(self) -> None:
         self._numbers: list[int] = []
         self._owners: list[_T] = []
+        self._first_owners: list[_T] = []
 
     def note(self, number: int, owner: _T) -> None:
         numbers = self._numbers
         if not numbers or number > numbers[-1]:
             numbers.append(number)
             self._owners.append(owner)
+            self._first_owners.append(owner)
         elif number == numbers[-1]:
             self._owners[-1] = owner
 
     def find(self, number: int) -> _T | None:
         index = bisect_right(self._numbers, number)
         return self._owners[index - 1] if index else None
+
+    def find_next(self, number: int) -> _T | None:
+        """The owner of the first operator that ran after this node was created."""
+        index = bisect_right(self._numbers, number)
+        return self._first_owners[index] if index < len(self._numbers) else None
 
 
 class Outline(NamedTuple):

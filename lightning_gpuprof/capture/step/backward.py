@@ -38,7 +38,7 @@ class BackwardWatch:
         self._first_node = autograd.next_sequence_number()
 
     @contextlib.contextmanager
-    def running(self, roots: Any, accumulates: bool, keeps_graph: bool) -> Iterator[None]:
+    def running(self, roots: Any, accumulates: bool, keeps_graph: bool = False) -> Iterator[None]:
         """Wraps a run of the engine. `accumulates` is False for ``autograd.grad``."""
         guard, ranges = self._guard, self._ranges
         outermost = not self.depth
