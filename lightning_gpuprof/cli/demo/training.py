@@ -7,13 +7,13 @@ from typing import Any
 import lightning
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from lightning_gpuprof.integrations.lightning.callback import GPUProfiler
 
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 2, 2), (6, 64, 2, 2), (6, 96, 2, 1), (6, 160, 1, 2))
 _CLASSES = 10
-_BATCHES = 16
+_BATCHES = 36  # the warm-up, the recorded steps, and enough more for a steady step time
 
 
 def _convolution(inputs: int, outputs: int, size: int = 1, stride: int = 1, groups: int = 1) -> list[nn.Module]:
@@ -54,13 +54,16 @@ class MobileNetDemo(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+def _batches(gpu: bool) -> DataLoader[Any]:
+    """One ready batch, over and over: collating and pinning new ones takes longer than a GPU's step."""
+    batch_size, side = (32, 224) if gpu else (8, 96)
+    images = torch.randn(batch_size, 3, side, side, pin_memory=gpu)
+    labels = torch.randint(_CLASSES, (batch_size,), pin_memory=gpu)
+    return DataLoader([[images, labels]] * _BATCHES, batch_size=None)  # type: ignore[arg-type]
+
+
 def train(dirpath: str, **options: Any) -> GPUProfiler:
     gpu = torch.cuda.is_available()
-    batch_size, side = (32, 224) if gpu else (8, 96)
-    images, labels = (
-        torch.randn(_BATCHES * batch_size, 3, side, side),
-        torch.randint(_CLASSES, (_BATCHES * batch_size,)),
-    )
     for name in ("lightning.pytorch", "pytorch_lightning"):  # they share one function for their start-up lines
         logging.getLogger(name).setLevel(logging.WARNING)
     profiler = GPUProfiler(dirpath=dirpath, **options)
@@ -76,5 +79,5 @@ def train(dirpath: str, **options: Any) -> GPUProfiler:
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        trainer.fit(MobileNetDemo(), DataLoader(TensorDataset(images, labels), batch_size, pin_memory=gpu))
+        trainer.fit(MobileNetDemo(), _batches(gpu))
     return profiler
