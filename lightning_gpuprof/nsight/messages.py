@@ -59,6 +59,11 @@ _KNOWN = {
         "No NVIDIA driver answers. Check that nvidia-smi works; start a container with --gpus all, and keep the "
         "toolkit's 'stubs' folder out of LD_LIBRARY_PATH."
     ),
+    r"LibraryNotLoaded": (
+        "ncu could not load the driver's profiling library. The driver may not fit this ncu, or the container or "
+        "sandbox may leave that library out. Use the ncu that came with the CUDA version which nvidia-smi shows, or "
+        "run on the host. 'lightning-gpuprof nsys' and the callback need no counters."
+    ),
     r"driver is not compatible with|driver version is insufficient|Insufficient driver|driver on your system is too": (
         "The NVIDIA driver is older than this tool or this CUDA needs. Update the driver, or install the release "
         "that came with the CUDA version which nvidia-smi shows."

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lightning_gpuprof import load
-from tests.support.reference import ROOT
+from tests.support.reference import python_path
 from tests.support.training import MLP_BACKWARD, MLP_FORWARD, finding_ids, flops, rows
 
 RANK_FLOPS = 3 * (MLP_FORWARD + MLP_BACKWARD)
@@ -22,7 +22,7 @@ def launch(job, torchrun=False):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"] if torchrun else []
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"] if torchrun else []
     environment = {key: value for key, value in os.environ.items() if key not in ("MASTER_PORT", "LOCAL_RANK")}
-    environment |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment |= {"PYTHONPATH": python_path(), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *launcher, "-m", "tests.support.rank_jobs", job]
     # The limit is only there to turn a hang into a failure.
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)

@@ -1,6 +1,7 @@
 """Real hardware counters. These need ncu, and the permission to read counters."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,11 +9,16 @@ import pytest
 import torch
 
 from lightning_gpuprof.formats.nsight_executables import find_tool
+from tests.support.reference import python_path
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu("ncu reads hardware counters")]
 
 SIDE = 2048
 PRODUCT = 2 * SIDE**3
+OBSTACLES = {
+    "ERR_NVGPUCTRPERM": "the permission to read GPU counters",
+    "LibraryNotLoaded": "a driver whose profiling library this ncu can load",
+}
 SCRIPT = f"""import sys, torch, lightning_gpuprof
 dtype = getattr(torch, sys.argv[1])
 net = torch.nn.Sequential(torch.nn.Linear({SIDE}, {SIDE}, bias=False)).to("cuda", dtype)
@@ -31,11 +37,13 @@ def measure(dtype, *flags):
         pytest.skip("needs Nsight Compute and an NVIDIA GPU")
     ours = [sys.executable, "-m", "lightning_gpuprof", "ncu"]
     flags = ["--steps", "1", "--dirpath", "out", "--replay-mode", "kernel", *flags]
-    done = subprocess.run([*ours, *flags, "--", sys.executable, "-c", SCRIPT, dtype], capture_output=True, text=True)
-    if "ERR_NVGPUCTRPERM" in done.stdout + done.stderr:
-        pytest.skip("needs the permission to read GPU counters")
+    command, environment = [sys.executable, "-c", SCRIPT, dtype], {**os.environ, "PYTHONPATH": python_path()}
+    done = subprocess.run([*ours, *flags, "--", *command], capture_output=True, text=True, env=environment)
+    for error, needed in OBSTACLES.items():
+        if error in done.stdout + done.stderr:
+            pytest.skip(f"needs {needed}")
     assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads(subprocess.check_output([*ours, "--show", "out", "--format", "json"]))
+    return json.loads(subprocess.check_output([*ours, "--show", "out", "--format", "json"], env=environment))
 
 
 def hardware(row):

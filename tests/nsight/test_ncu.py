@@ -19,7 +19,7 @@ from lightning_gpuprof.nsight.ncu import run_folder
 from lightning_gpuprof.nsight.ncu.command import Request, build, choose_replay_mode, filters
 from lightning_gpuprof.nsight.ncu.counters import join
 from tests.support.ncu_files import Launch, write_report
-from tests.support.reference import ROOT, require
+from tests.support.reference import python_path, require
 
 SCALAR = "sm__sass_thread_inst_executed_op_{}_pred_on.sum"
 TENSOR = "sm__ops_path_tensor_src_{}.sum"
@@ -274,7 +274,7 @@ def stand_in(ncu, tmp_path, monkeypatch):
     script.write_text(STAND_IN.format(python=sys.executable, real=str(ncu)))
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path())
 
 
 def shown(capfd):
@@ -330,6 +330,11 @@ def test_a_selection_under_application_replay(stand_in, capfd):
     (folder / run_folder.REQUEST).write_text('{"extra": ["--launch-count", "2"], "replay_mode": "application"}')
     result, rows = shown(capfd)
     assert {row[0] for row in rows.values()} == {None} and "only some of the kernels" in result["notes"][0]
+
+
+def test_a_driver_without_its_profiling_library_is_explained(stand_in, capfd):
+    assert main(["ncu", "--", "sh", "-c", "echo ==ERROR== LibraryNot''Loaded; exit 9"]) == 9
+    assert "could not load the driver's profiling library" in capfd.readouterr().err
 
 
 def test_no_report_is_explained_and_never_shown_as_zeros(stand_in, capfd):

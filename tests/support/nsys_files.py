@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from tests.support.reference import ROOT, require
+from tests.support.reference import python_path, require
 
 KERNEL, RUNTIME = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME"
 
@@ -22,7 +22,7 @@ def run_script(folder, source, *prefix, **variables):
     """Run `source` as a script in `folder`, after the words of `prefix`."""
     (folder / "train.py").write_text(source)
     environment = {key: value for key, value in os.environ.items() if key != "LIGHTNING_GPUPROF"}
-    environment |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
+    environment |= {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1", **variables}
     command = [*prefix, sys.executable, "train.py"]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
 

@@ -15,6 +15,11 @@ def require(present, what):
         (pytest.fail if os.environ.get("GPUPROF_TEST_REQUIRE") else pytest.skip)(f"needs {what}")
 
 
+def python_path():
+    """PYTHONPATH for a child process: the project, and then whatever this process was given."""
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 def shared(name):
     require((SHARED / name).exists(), f"the reference data {name} (set GPUPROF_TEST_DATA)")
     return SHARED / name
