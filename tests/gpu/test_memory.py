@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_gpuprof import profile
+from lightning_gpuprof import GPUProfiler, profile
 from lightning_gpuprof.errors import ProfilerWarning
-from tests.support.training import finding_ids, rows
+from tests.support.gpu import gpu_trainer, profile_loop
+from tests.support.spies import installed
+from tests.support.training import IN, Task, batches, finding_ids, rows
 
 pytestmark = pytest.mark.gpu
 
@@ -79,3 +81,46 @@ def test_running_out_of_memory_names_the_layer():
     summary = prof.result.to_dict()
     assert (summary["steps"], summary["partial"]) == ([0], True)
     assert "out-of-memory" in finding_ids(summary)
+
+
+class ScratchInBackward(Scratch):
+    def forward(self, x):
+        return AllocatesInBackward.apply(x, self.size)
+
+
+class AllocatesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, size):
+        context.size = size
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch.empty(context.size, dtype=torch.uint8, device=gradient.device)
+        return gradient, None
+
+
+@pytest.mark.parametrize("timer", ["kernels", "events"])
+def test_running_out_of_memory_in_backward_under_lightning_names_the_layer_and_leaves_nothing(timer):
+    too_much = 2 * torch.cuda.get_device_properties(0).total_memory
+    task = Task(nn.Sequential(nn.Linear(IN, IN), ScratchInBackward(too_much), nn.Linear(IN, IN)))
+    before = installed()
+    with pytest.warns(ProfilerWarning, match=r"backward of layer net\.1"), pytest.raises(torch.OutOfMemoryError):
+        gpu_trainer(GPUProfiler(steps=0, timer=timer)).fit(task, batches(2))
+    assert installed() == before
+
+
+@pytest.mark.simulated(memory_mib=256)
+def test_a_full_device_fails_in_the_same_layer_as_without_us_and_the_next_run_is_whole():
+    model = nn.Sequential(*(nn.Tanh() for _ in range(32)))
+    model.register_buffer("anchor", torch.zeros(1, device="cuda"))  # tells the profiler the device
+    x = torch.ones(ROWS, WIDTH, device="cuda", requires_grad=True)
+    started = []
+    for index, layer in enumerate(model):
+        layer.register_forward_pre_hook(lambda *_, index=index: started.append(index))
+    with pytest.raises(torch.OutOfMemoryError):
+        model(x)
+    with pytest.warns(ProfilerWarning, match=f"forward of layer {started[-1]}"), pytest.raises(torch.OutOfMemoryError):
+        profile_loop(model, lambda: model(x), warm_up=0)
+    summary = profile_loop(model, lambda: model(x[:8].clone()))
+    assert (summary["timer"], summary["phases"]["forward"]["kernels"]) == ("kernels", len(model))

@@ -117,8 +117,11 @@ class Forwarder:
     def run(self, item, next_name):
         if not self.fork_is_running:
             self.start_fork(item)
-        self.connection.send((item.nodeid, next_name))
-        answer = self.connection.recv()
+        try:
+            self.connection.send((item.nodeid, next_name))
+            answer = self.connection.recv()
+        except (EOFError, ConnectionError):
+            answer = self.server.wait()
         if isinstance(answer, int):
             return [self.report_of_death(item, exit_code=answer)]
         if next_name is None:

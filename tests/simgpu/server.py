@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import pytest
 from _pytest.runner import runtestprotocol
 
-SLOW_IMPORTS = ["torch", "torch._dynamo", "lightning"]
+SLOW_IMPORTS = ["torch", "torch._dynamo", "hypothesis", "jinja2", "lightning", "pytorch_lightning", "tests.support.gpu"]
 
 
 class RunOnRequest:
