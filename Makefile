@@ -4,16 +4,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-gpu test-oldest test-install lint bench
+.PHONY: demo test test-gpu simgpu test-oldest test-install lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-gpuprof demo
 
+# tests/gpu runs on the simulated GPU, in a child of whichever worker is free.
 test: $(VENV)/.installed-dev
 	$(BIN)/python $(PYTEST)
 
+# On a real GPU alone.
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/gpu --gpu=real
+
+# Builds the simulated GPU, and fails where it does not fit.
+simgpu: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.simgpu true
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python $(PYTEST)

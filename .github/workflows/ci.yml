@@ -35,5 +35,9 @@ jobs:
           for folder in "$RUNNER_TEMP"/nsight/nsight-compute-*/; do
             printf '%s\n' "$folder" "${folder}host/target-linux-x64" >> "$GITHUB_PATH"
           done
-      # The runner has Chromium. Tests that need the reference traces skip, as those are not in the repository.
+      - name: Check that the simulated GPU fits, so that its tests cannot skip unnoticed
+        if: contains(matrix.targets, 'test-install')
+        run: make simgpu
+      # The runner has Chromium, and g++ for the simulated GPU, which the oldest torch does not fit.
+      # Tests that need the reference traces skip, as those are not in the repository.
       - run: make ${{ matrix.targets }}

@@ -1,9 +1,9 @@
 """Building the library that stands in for CUDA, and the environment that preloads it."""
 
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -23,14 +23,17 @@ def include_folder(package):
     return next((header.parent for header in headers if header.exists()), None)
 
 
+def torch_build():
+    """The names in ``torch.version``, without the seconds that importing torch takes."""
+    return runpy.run_path(str(Path(importlib.util.find_spec("torch").origin).with_name("version.py")))
+
+
 def missing():
     """What this machine lacks for the simulation, or None."""
-    import torch
-
     if sys.platform != "linux":
         return "Linux"
-    if not (torch.version.cuda or "").startswith("13."):
-        return f"a CUDA 13 build of torch, which {torch.__version__} is not"
+    if not (torch_build()["cuda"] or "").startswith("13."):
+        return f"a CUDA 13 build of torch (this is {torch_build()['__version__']})"
     if not all(map(include_folder, HEADERS)):
         return "the CUDA headers that torch's wheel installs"
     if not shutil.which("g++"):
@@ -40,7 +43,7 @@ def missing():
 
 def build():
     """The library's path. It is compiled once for each state of its sources."""
-    digest = hashlib.sha256(f"{FLAGS} {importlib.metadata.version('torch')}".encode())
+    digest = hashlib.sha256(f"{FLAGS} {torch_build()['__version__']}".encode())
     sources = sorted(HERE.glob("*.cpp"))
     for path in [*sources, *sorted(HERE.glob("*.h"))]:
         digest.update(path.read_bytes())

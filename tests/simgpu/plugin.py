@@ -45,7 +45,7 @@ def pytest_runtest_setup(item):
     elif marker := item.get_closest_marker("real_gpu"):
         pytest.skip(f"needs a real GPU: {marker.args[0]}")
     else:
-        require(library.is_loaded(), f"{library.missing()}, for the simulated GPU")
+        require(library.is_loaded(), f"{library.missing()} for the simulated GPU")
 
 
 @pytest.fixture
