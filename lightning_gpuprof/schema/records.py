@@ -9,6 +9,16 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, field, structs
 
+from lightning_gpuprof.schema.diagnosis import (
+    CompileEvent,
+    Idle,
+    Pattern,
+    StepTimeline,
+    more_telling,
+    summed_patterns,
+    summed_stalls,
+)
+
 FORMAT_VERSION = 1
 PASSES = ("forward", "backward", "recompute")
 PHASES = ("data", "transfer", *PASSES, "optimizer", "communication", "other", "unattributed")
@@ -120,6 +130,11 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     workers: int = 0
     saved_bytes: dict[str, int] | None = None  # by layer; in a sum, those of the largest step
     peak_bytes: dict[str, int] = field(default_factory=dict)  # by phase; in a sum, the largest
+    stalls: list[Idle] = field(default_factory=list)  # with `busy_ns`, they add up to `elapsed_ns`
+    timeline: StepTimeline | None = None  # in a sum, that of one step
+    patterns: list[Pattern] = field(default_factory=list)
+    compile_events: list[CompileEvent] = field(default_factory=list)  # of the run so far
+    update_source: str | None = None  # the user's line that steps the optimizer
 
     def add(self, other: "Step") -> None:
         self.updates += other.updates
@@ -135,6 +150,11 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
             add_table(getattr(self, name), getattr(other, name))
         self.compiled = list(dict.fromkeys(self.compiled + other.compiled))
         self.unsplit_replays = list(dict.fromkeys(self.unsplit_replays + other.unsplit_replays))
+        self.stalls = summed_stalls(self.stalls + other.stalls)
+        self.patterns = summed_patterns(self.patterns + other.patterns)
+        self.compile_events = other.compile_events or self.compile_events
+        self.update_source = self.update_source or other.update_source
+        self.timeline = more_telling(self.timeline, other.timeline)
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.peak_bytes, other.peak_bytes, max)
         if other.saved_bytes is not None and sum(other.saved_bytes.values()) >= sum((self.saved_bytes or {}).values()):
@@ -175,6 +195,11 @@ class Layer(Struct, omit_defaults=True):
     trainable: dict[str, str] = field(default_factory=dict)  # attribute -> the full name under which it counts
     updates_statistics: bool = False  # a normalisation layer in training mode with running statistics
     buffer_bytes: int | None = None  # None where it was not measured
+    unoptimized_params: int = 0  # those that got a gradient, but belong to no optimizer
+    # Of its first recorded call:
+    input_shapes: list[list[int]] = field(default_factory=list)
+    input_dtype: str | None = None
+    source: str | None = None  # the user's line that made the call
 
 
 class Model(Struct, tag="model", tag_field="record"):

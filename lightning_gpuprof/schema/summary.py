@@ -44,6 +44,8 @@ class LayerRow(Struct, gc=False):
     grad_bytes: int | None
     optimizer_bytes: int | None
     buffer_bytes: int | None = None
+    dtype: str | None = None  # of most of its forward FLOPs, or else of its input
+    input_shapes: list[list[int]] = field(default_factory=list)
 
 
 class RangeRow(Struct):
@@ -88,6 +90,42 @@ class Finding(Struct):
     id: str
     message: str
     level: str = "advice"  # "advice" about the model, or a "note" on how to read the figures
+    layer: str | None = None  # the one that it is most about
+    source: str | None = None  # ``file:line`` in the user's code
+    saves_s: float | None = None  # at most this much of one step
+
+
+class Stall(Struct):
+    cause: str
+    idle_s: float
+    count: int  # gaps; for the cause "sync", synchronisations
+    layer: str | None
+    source: str | None
+
+
+class Interval(Struct):
+    name: str
+    start_s: float
+    duration_s: float
+    idle_s: float = 0.0  # in gaps too short to be listed
+
+
+class Gap(Struct):
+    cause: str
+    start_s: float
+    duration_s: float
+    layer: str | None
+    source: str | None
+
+
+class Timeline(Struct):
+    """One recorded step. `device` and `gaps` together cover it once."""
+
+    step: int
+    duration_s: float
+    host: list[Interval]
+    device: list[Interval]
+    gaps: list[Gap]
 
 
 class CopyRow(Struct):
@@ -163,6 +201,8 @@ class Summary(Struct, kw_only=True):
     operators: list[NamedCost]
     kernels: list[NamedCost]
     fused: list[Fused] = field(default_factory=list)
+    stalls: list[Stall] = field(default_factory=list)
+    timeline: Timeline | None = None
     uncounted: list[Uncounted]
     findings: list[Finding]
     job: Job

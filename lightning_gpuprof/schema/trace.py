@@ -33,6 +33,7 @@ class Kind(Enum):
     RANGE = auto()  # a range of the user's own
     NOTE = auto()  # any other range: it means nothing, but its time is not an operator's
     OVERHEAD = auto()  # our own work
+    SOURCE = auto()  # follows a host synchronisation, and names the line that made it
 
 
 class Call(Struct, frozen=True):

@@ -1,10 +1,14 @@
 """Arithmetic on sets of time intervals."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from lightning_gpuprof.schema.trace import Activity, Span
 
+_T = TypeVar("_T")
 Intervals = list[tuple[int, int]]
+Labelled = tuple[int, int, _T]  # a start, an end, and what holds between them
 
 
 def union(items: Iterable[Activity | Span]) -> Intervals:
@@ -31,3 +35,32 @@ def overlap(first: Intervals, second: Intervals) -> int:
         else:
             j += 1
     return shared
+
+
+def innermost(nested: Iterable[Labelled[_T]]) -> list[Labelled[_T]]:
+    """Intervals that do not overlap, in order. Each has the label of the one that began last."""
+    flat: list[Labelled[_T]] = []
+    stack: list[Labelled[_T]] = []
+
+    def cover(since: int, until: int) -> None:
+        while stack and since < until:
+            _, end, label = stack[-1]
+            if end > since:
+                flat.append((since, min(end, until), label))
+                since = min(end, until)
+            if end <= until:
+                stack.pop()
+
+    now = 0
+    for interval in sorted(nested, key=lambda interval: (interval[0], -interval[1])):
+        cover(now, interval[0])
+        now = interval[0]
+        stack.append(interval)
+    cover(now, max((end for _, end, _ in stack), default=now))
+    return flat
+
+
+def label_at(flat: Sequence[Labelled[_T]], time: int) -> _T | None:
+    """`flat` is as `innermost` gives it."""
+    index = bisect_right(flat, time, key=lambda interval: interval[1])
+    return flat[index][2] if index < len(flat) and flat[index][0] <= time else None

@@ -30,6 +30,9 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         copies=times.copies,
         elapsed_ns=times.elapsed_ns,
         busy_ns=times.busy_ns,
+        stalls=times.stalls,
+        timeline=times.timeline,
+        patterns=times.patterns,
         exposed_communication_ns=times.exposed_communication_ns,
     )
 

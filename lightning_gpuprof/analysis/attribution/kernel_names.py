@@ -9,6 +9,9 @@ _COLLECTIVE_LIBRARY = re.compile(
 _COLLECTIVE = re.compile(r"(?<![a-z])(all_?(reduce|gather|to_?all)|reduce_?scatter)", re.IGNORECASE)
 # Inductor names a kernel after the operators around it, and others pack a collective's data or multiply beside it.
 _BESIDE_A_COLLECTIVE = re.compile(r"^triton_|at::native|copy|gemm|matmul", re.IGNORECASE)
+_LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|ncdhwToNdhwc|ndhwcToNcdhw|^batched_transpose_\d", re.IGNORECASE)
+_UNALIGNED = re.compile(r"tensorop\w*gemm\w*_align[12](?!\d)")  # CUTLASS's loads of one or two elements
+_FLOAT32_MATMUL = re.compile(r"(?<![a-z0-9])(sgemm|scudnn)|f32f32_f32f32_f32\w*_ffma|^Cijk_\w+?_S_?B_(?!.*_MX_)")
 _TF32 = re.compile(r"tf32|s1688gemm|s16816gemm_f32|_xf32|_MX_", re.IGNORECASE)
 
 
@@ -22,3 +25,19 @@ def is_collective(kernel: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_tf32(kernel: str) -> bool:
     return _TF32.search(kernel) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def converts_layout(kernel: str) -> bool:
+    """Whether it is one of cuDNN's or MIOpen's transposes between channels first and channels last."""
+    return _LAYOUT.search(kernel) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def is_unaligned(kernel: str) -> bool:
+    return _UNALIGNED.search(kernel) is not None
+
+
+def is_float32_matmul(kernel: str) -> bool:
+    """Whether it multiplies, or convolves, in plain float32."""
+    return _FLOAT32_MATMUL.search(kernel) is not None and not is_tf32(kernel)

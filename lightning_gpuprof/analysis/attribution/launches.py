@@ -6,7 +6,8 @@ from lightning_gpuprof.analysis.attribution.frames import Frame
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, is_tf32
 from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.attribution.syncs import Sync, is_sync
+from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
 
@@ -23,6 +24,7 @@ class Launches:
             self._waiting.setdefault(activity.correlation, []).append(activity)
         self._recorded = set(self._waiting)
         self._collectives: set[str] = set()  # the names of kernels that a collective itself launched
+        self._last_copy: tuple[Frame, Queued] | None = None
 
     def waiting_for(self, launch: Span) -> Sequence[Activity]:
         return self._waiting.get(launch.number, ())
@@ -33,8 +35,22 @@ class Launches:
 
     def book(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         """`frame` is the innermost span around the launch."""
-        if launch.number not in self._waiting and "Launch" not in launch.name:
-            return  # a call that queues nothing
+        if launch.number in self._waiting or "Launch" in launch.name:
+            self._book_launch(launch, frame, place, step)
+        if is_sync(launch.name) and place.mark not in ("overhead", "background"):
+            self._book_sync(launch, frame, place, step)
+
+    def _book_sync(self, call: Span, frame: Frame, place: Place, step: StepTally) -> None:
+        """A copy from or to pageable memory does the waiting itself, so it is a part of the synchronisation."""
+        sync = Sync(call.start, call.end, place, frame.operator if frame.in_aten else "")
+        if self._last_copy is not None:
+            copying_frame, copy = self._last_copy
+            if copy.launch is call or (copying_frame is frame and frame.in_aten):
+                sync.start, sync.copied_ns = copy.launch.start, copy.activity.end - copy.activity.start
+        self._last_copy = None
+        step.syncs.append(sync)
+
+    def _book_launch(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         step.launched = True
         # A compiler launches kernels into CUDA graphs, where they do not run.
         if launch.number not in self._recorded and "LaunchKernel" in launch.name and place.mark != "overhead":
@@ -46,9 +62,13 @@ class Launches:
     def book_activities(
         self, activities: Sequence[Activity], launch: Span, frame: Frame, place: Place, step: StepTally
     ) -> None:
+        node = None if frame.node is None else frame.node.number
         for activity in activities:
+            queued = Queued(activity, launch, place, frame.operator, frame.matmul, node)
             step.activities.append(activity)
+            step.queued.append(queued)
             if activity.copy is not None:
+                self._last_copy = frame, queued
                 continue
             step.has_kernels = True
             if frame.span.kind is Kind.COMMUNICATION:  # what it packs and unpacks goes through torch's operators

@@ -32,7 +32,7 @@ class Nodes:
             ranges = tuple(dict.fromkeys(ranges + frame.place.ranges))
         frame.place = place = self._places["backward", layer, ranges]
         frame.operator, frame.in_aten, frame.matmul = span.name, False, None
-        frame.node = node = Node(span.name, place, recompute_place=place)
+        frame.node = node = Node(span.name, place, recompute_place=place, number=span.number)
         node.gradients = self._weight_gradients.get((forward_thread, span.number))
         if recomputed := self._recomputation(thread, index):
             # The node is the checkpointed function's last; the function itself ran where its layers were called.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import timelines
 from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
+from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.structure import lay_out
 from lightning_gpuprof.analysis.attribution.sweep import attribute
@@ -70,6 +71,9 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 busy_ns=timeline.busy_ns,
                 exposed_communication_ns=timeline.exposed_communication_ns,
                 peak_bytes=peak_bytes,
+                stalls=list(timeline.stalls),
+                timeline=timeline.lanes,
+                patterns=patterns_of(tally),
             )
         )
     if not trace.marked:  # torch.profiler opens one more step as it stops

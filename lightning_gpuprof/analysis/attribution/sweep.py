@@ -15,6 +15,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Kind, Span, Trace
 
 _ALL_OF_TIME = Span(Kind.NOTE, "", 0, 2**63)
+_MARKS = (Kind.PHASE, Kind.OVERHEAD, Kind.COMMUNICATION, Kind.SOURCE)
 _LAYERS = (Kind.LAYER, Kind.LAYER_BACKWARD)
 
 
@@ -137,6 +138,8 @@ class _Sweep:
         kind, name = span.kind, span.name
         mark, layer, ranges = place.mark, place.layer, place.ranges
         in_backward = frame.node is not None or mark == "recompute" or (mark == "backward" and layer is not None)
+        if kind in _MARKS and mark != "background":
+            step.marks.append(span)
         if kind is Kind.LAYER:
             if in_backward:
                 mark = "recompute"

@@ -1,11 +1,28 @@
 """What the sweep collects about one step, before it becomes a record."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.attribution.syncs import Sync
 from lightning_gpuprof.schema.records import Work, WorkTable
 from lightning_gpuprof.schema.trace import Activity, Span
+
+if TYPE_CHECKING:
+    from lightning_gpuprof.analysis.attribution.matmuls import Matmul
+
+
+class Queued(Struct, gc=False):
+    """Work on the device, with where the host was when it launched it."""
+
+    activity: Activity
+    launch: Span
+    place: Place
+    operator: str
+    matmul: "Matmul | None"
+    node: int | None  # the sequence number of the autograd node
 
 
 class Allocation(NamedTuple):
@@ -31,6 +48,9 @@ class StepTally:
     uncounted_ns: dict[str, int] = field(default_factory=dict)
     kernels: WorkTable = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
+    queued: list[Queued] = field(default_factory=list)  # those with a launch, in its order on each thread
+    syncs: list[Sync] = field(default_factory=list)
+    marks: list[Span] = field(default_factory=list)  # phases, overhead, collectives and sources
     allocations: list[Allocation] = field(default_factory=list)
     launched: bool = False  # the host queued device work
     has_kernels: bool = False  # and the trace has a kernel of that work

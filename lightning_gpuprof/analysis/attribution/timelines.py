@@ -4,10 +4,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
+from lightning_gpuprof.analysis.attribution.gaps import GapFinder, stalls_of
+from lightning_gpuprof.analysis.attribution.lanes import timeline_of
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.diagnosis import Idle, StepTimeline
 from lightning_gpuprof.schema.records import Copies
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
+
+_FOREVER = 2**63
+_STEPS_AHEAD = 2  # as far as a timeline follows the host
 
 
 class Timeline(NamedTuple):
@@ -17,15 +23,19 @@ class Timeline(NamedTuple):
     copies: dict[str, Copies]
     busy_ns: int | None = None
     elapsed_ns: int | None = None
+    stalls: Sequence[Idle] = ()
+    lanes: StepTimeline | None = None
 
 
 def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
     """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
-    done = steps[0].span.start
-    for step in steps:
+    finder, done = GapFinder(steps), -_FOREVER
+    for index, step in enumerate(steps):
         span, activities = step.span, step.activities
-        start = max(span.start, done)
+        start = max(done, min([span.start, *(activity.start for activity in activities)]))
         done = max([done, span.end, *(activity.end for activity in activities)])
+        gaps = finder.between(start, done)
+        nearby = steps[max(0, index - 1) : index + _STEPS_AHEAD + 1]
         has_length = bool(activities) and span.end > span.start and done > start
         kernels = [activity for activity in activities if activity.copy is None]
         compute = intervals.union(kernel for kernel in kernels if kernel.name not in step.collective_kernels)
@@ -33,8 +43,10 @@ def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
         yield Timeline(
             exposed_communication_ns=intervals.length(collectives) - intervals.overlap(collectives, compute),
             copies=_copies(activities, compute),
-            busy_ns=intervals.length(intervals.union(activities)),
+            busy_ns=done - start - sum(gap.end - gap.start for gap in gaps),
             elapsed_ns=done - start if has_length else None,
+            stalls=stalls_of(step, gaps) if has_length else (),
+            lanes=timeline_of(step, nearby, start, done, gaps) if has_length else None,
         )
 
 

@@ -3,6 +3,7 @@
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
+from lightning_gpuprof.analysis.totals.idle import stall_rows, timeline_of
 from lightning_gpuprof.analysis.totals.job import job_of
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
@@ -49,6 +50,8 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         operators=tables.operator_rows(run, meter),
         kernels=tables.kernel_rows(run),
         fused=tables.fused_rows(run, meter),
+        stalls=stall_rows(run),
+        timeline=timeline_of(run),
         uncounted=tables.uncounted_rows(run, meter),
         findings=[],
         job=job_of(ranks, header.world_size, rates=run.gives_rates),

@@ -178,5 +178,8 @@ def _larger(old: Layer | None, new: Layer) -> Layer:
         new,
         **sizes,
         trainable=old.trainable | new.trainable,
+        input_shapes=old.input_shapes or new.input_shapes,
+        input_dtype=old.input_dtype or new.input_dtype,
+        source=old.source or new.source,
         updates_statistics=old.updates_statistics or new.updates_statistics,
     )

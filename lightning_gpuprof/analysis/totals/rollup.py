@@ -91,7 +91,10 @@ def _fold(name: str, head: LayerRow | None, group: Sequence[LayerRow]) -> LayerR
     if len(group) == 1 and group[0] is head:
         return head
     calls = (head.calls if head else 0) or max(row.calls for row in group)
-    return add_rows(name, head.type if head else "Module", calls, group)
+    folded = add_rows(name, head.type if head else "Module", calls, group)
+    folded.dtype = max(group, key=lambda row: (row.forward.flops or 0, row is head)).dtype
+    folded.input_shapes = head.input_shapes if head else []
+    return folded
 
 
 def by_type(rows: Sequence[LayerRow]) -> list[LayerRow]:

@@ -24,8 +24,17 @@ def layer_rows(run: Run, meter: Meter) -> list[LayerRow]:
         for key, by_layer in sizes.items():
             figures[key] = None if by_layer is None else by_layer.get(name, 0)
         module_type = modules[name].type if name in modules else None
+        if name in modules:
+            figures["dtype"] = _dtype(works["forward"].get(name)) or modules[name].input_dtype
+            figures["input_shapes"] = modules[name].input_shapes
         rows.append(LayerRow(name=name, type=module_type, calls=summed.layer_calls.get(name, 0), **figures))
     return rows
+
+
+def _dtype(work: Work | None) -> str | None:
+    """That of most of the FLOPs."""
+    flops = {} if work is None else work.dtype_flops
+    return max(flops.keys() - {"unknown"}, key=lambda dtype: (flops[dtype], dtype), default=None)
 
 
 def range_rows(run: Run, meter: Meter) -> list[RangeRow]:

@@ -30,6 +30,7 @@ class Arguments(Struct, gc=False):
     shapes: Raw = field(default=_NOTHING, name="Input Dims")
     dtypes: Raw = field(default=_NOTHING, name="Input type")
     scalars: Raw = field(default=_NOTHING, name="Concrete Inputs")
+    stack: Any = field(default=None, name="Call stack")
     copied: int | None = field(default=0, name="bytes")
     allocated: int = field(default=0, name="Bytes")
     total_allocated: int | None = field(default=None, name="Total Allocated")

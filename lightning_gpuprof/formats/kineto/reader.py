@@ -12,6 +12,7 @@ from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
+from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Call, Kind, Span, Trace, in_order
 
@@ -21,6 +22,7 @@ _DEVICE = {"kernel": None, "Kernel": None, "gpu_memcpy": "on_device", "Memcpy": 
 _DEVICE |= {"gpu_memset": "memset", "Memset": "memset"}
 _MODULE = "nn.Module: "
 _WRAPPERS = re.compile(r"(DistributedDataParallel|FullyShardedDataParallel|OptimizedModule|CheckpointWrapper)_\d+$")
+_MAY_SYNCHRONISE = frozenset({"aten::_local_scalar_dense", "aten::copy_", "aten::nonzero"})
 _NO_ARGUMENTS = Arguments()
 _MAX_NS = 2**62
 
@@ -81,6 +83,7 @@ class _Reader:
         self._classes: dict[tuple[str, bool], tuple[Kind, str, bool, bool]] = {}
         self._calls: dict[tuple[str, bytes, bytes, bytes], Call | None] = {}
         self._modules: dict[Any, list[Span]] = {}
+        self._frames = UserFrames()
         self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
         self._first_allocation = _MAX_NS
 
@@ -90,7 +93,9 @@ class _Reader:
             if event.ph != "X" and event.name != "[memory]":
                 continue
             category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
-            if ts is None or (category == "python_function" and not name.startswith(_MODULE)):
+            if ts is None or (
+                category == "python_function" and not name.startswith(_MODULE) and not users_source(name)
+            ):
                 continue
             if self._origin is None:
                 self._origin = int(ts)  # microseconds since 1970 leave a float no room for nanoseconds
@@ -102,6 +107,8 @@ class _Reader:
             if category in _HOST:
                 span, apart = self._host_span(name, _HOST[category], start, end, args)
                 thread = (event.pid, f"{event.tid} apart") if apart else thread
+                if args.stack and name in _MAY_SYNCHRONISE:
+                    self._frames.add_stack(thread, start, end, str(args.stack))
             elif category in _LAUNCHES:
                 span = Span(Kind.LAUNCH, names.setdefault(name, name), start, end, args.correlation)
                 self.launches_kernels = self.launches_kernels or "Launch" in name
@@ -109,7 +116,7 @@ class _Reader:
                 self._add_activity(event, names.setdefault(name, name), start, end)
                 continue
             elif category == "python_function":
-                self._modules.setdefault(thread, []).append(Span(Kind.LAYER, name.removeprefix(_MODULE), start, end))
+                self._add_python_call(thread, name, start, end)
                 continue
             elif name == "[memory]" and args.device_type != 0:
                 span = Span(Kind.ALLOCATION, "", start, start, args.allocated)
@@ -122,6 +129,12 @@ class _Reader:
             if spans is None:
                 spans = trace.threads[thread] = []
             spans.append(span)
+
+    def _add_python_call(self, thread: Any, name: str, start: int, end: int) -> None:
+        if name.startswith(_MODULE):
+            self._modules.setdefault(thread, []).append(Span(Kind.LAYER, name.removeprefix(_MODULE), start, end))
+        elif source := users_source(name):
+            self._frames.add(thread, start, end, source)
 
     def _add_activity(self, event: Event, name: str, start: int, end: int) -> None:
         args, copy = event.args or _NO_ARGUMENTS, _DEVICE[event.cat or ""]
@@ -161,8 +174,10 @@ class _Reader:
         if trace.marked:
             for span in self._foreign:
                 span.kind = Kind.NOTE
-        elif not trace.layer_types:
+            return trace
+        if not trace.layer_types:
             self._add_modules()
+        self._frames.name_syncs(trace)
         return trace
 
     def _add_modules(self) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from lightning_gpuprof.analysis.attribution.syncs import is_sync
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.formats.kineto import event_names
@@ -96,7 +97,7 @@ def _read_launches(database: Database, strings: dict[int, str], processes: dict[
             name, found = str(strings.get(name, "")), correlation in queued.get(thread >> 24, ())
             if "LaunchKernel" in name:
                 processes[thread >> 24].launches_kernels = True
-            if found or "Launch" in name:
+            if found or "Launch" in name or is_sync(name):
                 span = Span(Kind.LAUNCH, name, int(start), max(int(start), int(end or 0)), correlation)
                 processes[thread >> 24].add(thread, span)
 

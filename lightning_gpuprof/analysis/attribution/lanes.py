@@ -1,0 +1,118 @@
+"""A step's timeline, coarse enough to be saved with it: the host's phases, the device's work, and the longest gaps."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from lightning_gpuprof.analysis.attribution import intervals
+from lightning_gpuprof.analysis.attribution.gaps import Gap
+from lightning_gpuprof.analysis.attribution.intervals import Labelled
+from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.diagnosis import StepTimeline, Stretch
+from lightning_gpuprof.schema.records import PHASES
+from lightning_gpuprof.schema.trace import Kind
+
+_LISTED_GAPS = 40
+_RESOLUTION = 100  # what is shorter than this part of the step is drawn as a part of its neighbour
+_GAP_RESOLUTION = 1000
+
+
+def timeline_of(step: StepTally, nearby: Sequence[StepTally], start: int, end: int, gaps: list[Gap]) -> StepTimeline:
+    """`nearby` are the steps that the host may be in between `start` and `end`, as it runs ahead of the device."""
+    visible = (gap for gap in gaps if (gap.end - gap.start) * _GAP_RESOLUTION >= end - start)
+    listed = heapq.nlargest(_LISTED_GAPS, visible, key=lambda gap: gap.end - gap.start)
+    listed.sort(key=lambda gap: gap.start)
+    return StepTimeline(
+        step=step.span.number,
+        duration_ns=end - start,
+        updated=step.updates > 0,
+        host=_host_lane(nearby, start, end),
+        device=_device_lane(step, start, end, gaps, listed),
+        gaps=[_listed_gap(gap, start) for gap in listed],
+    )
+
+
+def _listed_gap(gap: Gap, origin: int) -> Stretch:
+    site = gap.site
+    layer = gap.before.place.layer if site.cause == "launch" and gap.before else site.layer
+    return Stretch(site.cause, gap.start - origin, gap.end - gap.start, layer=layer, source=site.source)
+
+
+def _host_lane(steps: Sequence[StepTally], start: int, end: int) -> list[Stretch]:
+    lane: list[Stretch] = []
+    shortest_ns = (end - start) // _RESOLUTION
+    for since, until, name in intervals.innermost(span for step in steps for span in _host_phases(step)):
+        since, until = max(since, start) - start, min(until, end) - start
+        if since >= until:
+            continue
+        last = lane[-1] if lane else None
+        is_near = last is not None and since - last.start_ns - last.duration_ns < shortest_ns
+        if last is not None and is_near and (last.name == name or until - last.start_ns < shortest_ns):
+            last.duration_ns = until - last.start_ns
+        else:
+            lane.append(Stretch(name, since, until - since))
+    return lane
+
+
+def _host_phases(step: StepTally) -> Iterator[Labelled[str]]:
+    """A pass that the trace does not mark lasts from its first launch to its last."""
+    marked = set()
+    for span in step.marks:
+        if span.kind is Kind.PHASE or span.kind is Kind.OVERHEAD:
+            marked.add(span.name)
+            yield span.start, span.end, span.name if span.kind is Kind.OVERHEAD or span.name in PHASES else "other"
+    unmarked = {"forward", "backward"} - marked
+    if unmarked:
+        in_passes = [queued for queued in step.queued if queued.place.phase in unmarked]
+        in_passes.sort(key=lambda queued: queued.launch.start)
+        for phase, group in groupby(in_passes, key=lambda queued: queued.place.phase):
+            run = list(group)
+            yield run[0].launch.start, run[-1].launch.end, phase
+
+
+def _device_lane(step: StepTally, start: int, end: int, gaps: list[Gap], listed: list[Gap]) -> list[Stretch]:
+    """All that the listed gaps leave of the step. Each part is named after the phase that has most of its time."""
+    shortest_ns = max(1, (end - start) // _RESOLUTION)
+    works, idle = _labelled_work(step), iter(gaps)
+    lane: list[Stretch] = []
+    next_work, gap = 0, next(idle, None)
+    for since, until in zip([start, *(gap.end for gap in listed)], [*(gap.start for gap in listed), end], strict=True):
+        while since < until:
+            times: dict[str, int] = {}
+            while next_work < len(works) and works[next_work][0] < min(since + shortest_ns, until):
+                work_start, work_end, name = works[next_work]
+                times[name] = times.get(name, 0) + work_end - work_start
+                next_work += 1
+            cut = min(works[next_work][0], until) if next_work < len(works) else until
+            idle_ns = 0
+            while gap is not None and gap.start < cut:
+                idle_ns += max(0, min(gap.end, cut) - max(gap.start, since))
+                if gap.end > cut:
+                    break
+                gap = next(idle, None)
+            name = max(times, key=times.__getitem__, default=lane[-1].name if lane else "other")
+            _extend(lane, Stretch(name, since - start, cut - since, idle_ns))
+            since = cut
+    return lane
+
+
+def _extend(lane: list[Stretch], part: Stretch) -> None:
+    if lane and lane[-1].name == part.name and lane[-1].start_ns + lane[-1].duration_ns == part.start_ns:
+        lane[-1].duration_ns += part.duration_ns
+        lane[-1].idle_ns += part.idle_ns
+    else:
+        lane.append(part)
+
+
+def _labelled_work(step: StepTally) -> list[Labelled[str]]:
+    phases = {id(queued.activity): queued.place.phase for queued in step.queued}
+    works = []
+    for work in step.activities:
+        if work.name in step.collective_kernels:
+            name = "communication"
+        elif work.copy in ("to_device", "to_host"):
+            name = "copy"
+        else:
+            name = phases.get(id(work), "unattributed")
+        works.append((work.start, work.end, name))
+    return sorted(works)

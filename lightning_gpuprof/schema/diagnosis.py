@@ -1,0 +1,105 @@
+"""The parts of a saved step that say what slows it. They belong to the saved format, as `records` does."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+STALL_CAUSES = ("data", "sync", "launch", "copy", "communication", "compile", "other")
+
+
+class StallSite(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Why the device was idle, and where the host was."""
+
+    cause: str
+    phase: str = ""  # "profiler" for our own work
+    # Of a synchronisation:
+    layer: str | None = None
+    source: str | None = None
+    operator: str = ""
+    library: str = ""  # the package whose code made the call, if it was not the user's own
+
+
+class Idle(Struct, omit_defaults=True, gc=False):
+    """The idle time that one site caused."""
+
+    site: StallSite
+    idle_ns: int = 0
+    count: int = 0  # gaps, or synchronisations
+    waited_ns: int = 0  # the host's time in those synchronisations, less that of their copies
+    copied_ns: int = 0  # the device's time in those copies
+
+
+class Stretch(Struct, array_like=True, gc=False):
+    """A part of a timeline. Its times count from the step's start."""
+
+    name: str  # a phase, or the cause of a gap
+    start_ns: int
+    duration_ns: int
+    idle_ns: int = 0  # in gaps too short to be listed
+    layer: str | None = None
+    source: str | None = None
+
+
+class StepTimeline(Struct):
+    step: int
+    duration_ns: int
+    updated: bool
+    host: list[Stretch]
+    device: list[Stretch]
+    gaps: list[Stretch]
+
+
+class Pattern(Struct, omit_defaults=True, gc=False):
+    """One layer's kernels of a kind that has a faster alternative."""
+
+    kind: str  # "attention", "layout" or "unaligned"
+    layer: str | None
+    time_ns: int = 0
+    flops: int = 0
+    count: int = 0  # of attention, its calls in forward; else kernels
+    size: int = 0  # the longest sequence, or a size that is not aligned; 0 if unknown
+
+
+class CompileEvent(Struct, frozen=True, omit_defaults=True):
+    """A graph break, or the recompilations of a function for one reason."""
+
+    kind: str  # "break" or "recompile"
+    reason: str  # in Dynamo's words
+    function: str
+    source: str | None = None
+    layer: str | None = None
+    count: int = 1
+    at_limit: bool = False  # Dynamo compiles the function no more
+
+
+def more_telling(earlier: StepTimeline | None, later: StepTimeline | None) -> StepTimeline | None:
+    """The later step is the warmer one, but it may lack the update, or the host may have finished before it began."""
+    known = [timeline for timeline in (later, earlier) if timeline is not None]
+    return max(known, key=lambda timeline: (timeline.updated, len(timeline.host) > 1), default=None)
+
+
+def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
+    """One entry for each site."""
+    by_site: dict[StallSite, Idle] = {}
+    for stall in stalls:
+        summed = by_site.setdefault(stall.site, Idle(stall.site))
+        summed.idle_ns += stall.idle_ns
+        summed.count += stall.count
+        summed.waited_ns += stall.waited_ns
+        summed.copied_ns += stall.copied_ns
+    return list(by_site.values())
+
+
+def summed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
+    """One entry for each kind and layer."""
+    by_place: dict[tuple[str, str | None], Pattern] = {}
+    for pattern in patterns:
+        summed = by_place.get((pattern.kind, pattern.layer))
+        if summed is None:
+            by_place[pattern.kind, pattern.layer] = structs.replace(pattern)
+            continue
+        summed.time_ns += pattern.time_ns
+        summed.flops += pattern.flops
+        summed.count += pattern.count
+        summed.size = max(summed.size, pattern.size)
+    return list(by_place.values())

@@ -1,0 +1,116 @@
+"""Hearing of each call that makes the host wait for the GPU, while its Python stack is still there.
+
+torch's sync debug mode reports them as warnings. A warnings filter of ours, kept ahead of the user's own, takes
+those and no others. Python's record of the warnings that it has shown is left as it is.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals.features import Feature
+
+SYNC_REPORTS = Feature(
+    "torch._C:_cuda_get_sync_debug_mode",
+    "torch._C:_cuda_set_sync_debug_mode",
+    "torch._C:_cuda_synchronize",
+    without="Host synchronisations have no source line",
+)
+_OFF, _WARN = 0, 1
+_SYNCHRONISED = "called a synchronizing CUDA operation"
+_MODE_IS_NEW = "Synchronization debug mode is a prototype"
+_FILTERS_CHANGED = ("_filters_mutated", "_filters_mutated_lock_held")  # the second since Python 3.14
+
+_listeners: list[Callable[[], None]] = []
+
+
+@dynamo.unseen_by_dynamo
+def _report() -> None:
+    for listener in _listeners:
+        listener()
+
+
+class _OurWarnings:
+    """Stands where a filter has its compiled pattern."""
+
+    pattern = _SYNCHRONISED
+
+    def match(self, text: str) -> bool:
+        if text.startswith(_SYNCHRONISED):
+            _report()
+            return True
+        return text.startswith(_MODE_IS_NEW)
+
+
+dynamo.never_compile([_OurWarnings.match])
+_FILTER = ("ignore", _OurWarnings(), UserWarning, None, 0)
+
+
+@contextlib.contextmanager
+def reported_to(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` after each synchronisation. A debug mode that the user has set stays theirs, with no calls."""
+    with contextlib.ExitStack() as stack:
+        if SYNC_REPORTS.available() and torch.cuda.get_sync_debug_mode() == _OFF:
+            stack.enter_context(patches.appended(_listeners, listener))
+            stack.enter_context(_filter_kept_first())
+            stack.enter_context(patches.wrapped(torch._C, "_cuda_synchronize", _reporting))
+            stack.enter_context(patches.wrapped(torch.cuda.Event, "synchronize", _reporting))
+            torch.cuda.set_sync_debug_mode(_WARN)
+            stack.callback(_end_debug_mode)
+        yield
+
+
+def _end_debug_mode() -> None:
+    if torch.cuda.get_sync_debug_mode() == _WARN:
+        torch.cuda.set_sync_debug_mode(_OFF)
+
+
+@functools.lru_cache(maxsize=4)
+def _reporting(synchronize: Callable[..., None]) -> Callable[..., None]:
+    """For the calls that the debug mode leaves out."""
+
+    def call(*args: Any) -> None:
+        synchronize(*args)
+        _report()
+
+    dynamo.never_compile([call])
+    return call
+
+
+@contextlib.contextmanager
+def _filter_kept_first() -> Iterator[None]:
+    """Or a filter such as "error", set in mid-step, would turn a synchronisation into an exception."""
+    lists: dict[int, Any] = {}  # catch_warnings works on copies
+
+    def put_first() -> None:
+        filters = lists.setdefault(id(warnings.filters), warnings.filters)
+        filters[:] = [_FILTER, *_without_ours(filters)]
+
+    def putting_first(changed: Callable[[], None]) -> Callable[[], None]:
+        def call() -> None:
+            changed()
+            if _listeners:
+                put_first()
+
+        dynamo.never_compile([call, put_first, _without_ours])
+        return call
+
+    try:
+        with contextlib.ExitStack() as stack:
+            for name in _FILTERS_CHANGED:
+                if hasattr(warnings, name):
+                    stack.enter_context(patches.wrapped(warnings, name, putting_first))
+            put_first()
+            yield
+    finally:
+        for filters in lists.values():
+            filters[:] = _without_ours(filters)
+
+
+def _without_ours(filters: list[Any]) -> list[Any]:
+    return [entry for entry in filters if entry is not _FILTER]
