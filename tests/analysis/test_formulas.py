@@ -3,9 +3,6 @@
 On tensors of ones, each multiply-add adds 1 to some output, so the sum of the outputs is their number.
 """
 
-import contextlib
-import io
-import tempfile
 from math import prod
 
 import pytest
@@ -21,6 +18,7 @@ from lightning_gpuprof import profile, register_flops
 from lightning_gpuprof.analysis.flops import attention, formulas, registry
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from lightning_gpuprof.schema.trace import Call
+from tests.support.one_step import summary_of
 from tests.support.training import flops, rows
 
 TORCHS_ATTENTION = {name: formula for name, formula in attention.FORMULAS.items() if name.startswith("aten::")}
@@ -28,26 +26,6 @@ FORMULAS = formulas.FORMULAS | TORCHS_ATTENTION
 
 size = st.integers(2, 5)
 few = settings(max_examples=25)
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def summary_of(function, *inputs):
-    model = nn.ModuleDict({"layer": function if isinstance(function, nn.Module) else Function(function)})
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        with profile(model, steps=0, dirpath=folder) as prof, prof.step():
-            output = model["layer"](*inputs)
-            output = output if isinstance(output, torch.Tensor) else output[0]
-            if output.requires_grad:
-                output.sum().backward()
-        return prof.result.to_dict()
 
 
 def measured(function, *inputs):
