@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
 from tests.support.one_step import summary_of
@@ -130,3 +133,14 @@ def test_a_subclass_is_rated_in_the_dtype_of_the_innermost_call():
 def test_a_subclass_that_does_less_work_counts_less():
     low_rank = subclass(torch.ones(K, N), mm=lambda a, _: a @ torch.ones(K, 2) @ torch.ones(2, N))
     assert flops(summary_of(torch.mm, torch.ones(M, K), low_rank))[0] == 2 * M * 2 * (K + N)
+
+
+def test_a_dtensor_counts_its_local_work_also_while_it_works_out_its_sharding():
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        mesh = init_device_mesh("cpu", (4,))
+        x = DTensor.from_local(torch.ones(M, K), mesh, [Replicate()])
+        weight = DTensor.from_local(torch.ones(K, N), mesh, [Shard(1)])
+        assert flops(summary_of(lambda: (x @ weight).to_local()))[0] == MATMUL
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """Each rule, where it fires and where it stays quiet. Times are made up or come from recorded traces."""
 
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -243,3 +244,58 @@ def test_a_real_block_that_keeps_the_gpu_busy_in_bfloat16_gets_no_advice():
     found, figures = published("mi300x_compiled_block_inference.json.gz")
     assert figures["kernel_time_us"] / figures["kernel_count"] > 1000
     assert found == {}
+
+
+def unprofiled(step_ms, wait_ms):
+    return Cycle(0, 1, step_ms * MS, data_wait_ns=wait_ms * MS)
+
+
+@pytest.mark.parametrize("header", [A100, CPU])
+def test_input_bound_rests_on_the_wait_of_the_unprofiled_steps(header):
+    # Four workers deliver four batches at once, and the profiled step found its batch waiting.
+    bursts = [unprofiled(1, 0)] * 3 + [unprofiled(597, 596)]
+    found = advice(*bursts, step(busy_ms=1, wall_ms=3, gpu=header.gpu), header=header, unprofiled_ms=None)
+    assert "waits 149 ms for data, 99% of a 150 ms step" in found["input-bound"]
+    slow_only_while_profiled = step(busy_ms=35, wait_ms=60, gpu=header.gpu)
+    assert advice(unprofiled(100, 1), slow_only_while_profiled, header=header, unprofiled_ms=None) == {}
+
+
+def test_on_a_cpu_a_slow_profiled_step_does_not_hide_the_wait():
+    assert "input-bound" in advice(unprofiled(100, 40), step(busy_ms=95, gpu=False), header=CPU, unprofiled_ms=None)
+
+
+def test_a_block_is_not_blamed_for_lacking_its_childrens_flops():
+    model = Model({"attention": Layer("Attention"), "attention.qkv": Layer("Linear")})
+    assert advice(model, step(forward={"attention": work(87, flops=0), "attention.qkv": work(13)})) == {}
+
+
+@pytest.mark.parametrize("flops", [10**6, 0])
+def test_one_slow_call_among_equal_layers_is_noise(flops):
+    equal = {f"blocks.{index}": Work(flops, time_ns=MS // 10) for index in range(60)}
+    equal["blocks.7"].time_ns = 40 * MS
+    model = Model({"stem": Layer("Conv2d")} | dict.fromkeys(equal, Layer("Linear")))
+    assert advice(model, step(forward={"stem": work(50, flops=10**7), **equal})) == {}
+
+
+class SoftPrompted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.body, self.head = nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
+        self.head.weight = self.embedding.weight
+        self.requires_grad_(False)
+        self.prompt = nn.Parameter(torch.ones(2, 8))
+
+    def forward(self, ids):
+        x = self.body(torch.cat([self.prompt, self.embedding(ids)]))
+        return self.head(x @ x.T @ x)
+
+
+def test_with_a_soft_prompt_all_of_backward_is_in_frozen_layers():
+    message = estimated(SoftPrompted(), torch.arange(4))["backward-depth"]
+    assert "the trainable prompt: frozen layers take 100%" in message
+    assert "soft prompt" in message and "Train only later layers" not in message
+
+
+def test_advice_on_adapters_names_their_option():
+    model = nn.Sequential(OrderedDict(lora_A=nn.Linear(8, 8), base=stack()))
+    assert "layers_to_transform" in estimated(model, torch.ones(2, 8))["backward-depth"]

@@ -58,7 +58,7 @@ def test_a_function_that_hides_its_work_is_marked_and_listed_in_both_passes(work
 
 def test_a_layer_that_multiplies_in_numpy_is_marked():
     summary = summary_of(in_numpy, data())
-    assert summary["uncounted"] == [{"op": "(NumPy)", "time_s": None}]
+    assert [entry["op"] for entry in summary["uncounted"]] == ["(NumPy)"]
     assert rows(summary)["layer"]["forward"]["flops"] is None
 
 
@@ -120,6 +120,7 @@ def test_work_that_torch_does_or_that_is_known_is_not_marked(name):
         ("triton_red_fused_bmm_0", False),
         ("triton_tem_fused_mm_0", False),
         ("torchao::triton_rht_quantize_row_col", False),  # a Hadamard transform is a matmul
+        ("torchao::quant_llm_linear", False),
         ("torchvision::deform_conv2d", False),
         ("mylib::quantize_and_multiply", False),
     ],

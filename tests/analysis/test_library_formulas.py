@@ -17,7 +17,7 @@ _FLASH_3 = (
     "softmax_scale causal window_size_left window_size_right attention_chunk softcap"
 )
 SIGNATURES = {
-    "flash_attn::_flash_attn_forward": "q k v dropout_p softmax_scale causal window_size_left window_size_right softcap",
+    "flash_attn::_flash_attn_forward": "q k v dropout_p softmax_scale causal window_size_left window_size_right",
     "flash_attn::_flash_attn_backward": (
         "dout q k v out softmax_lse dq dk dv dropout_p softmax_scale causal window_size_left window_size_right softcap"
     ),

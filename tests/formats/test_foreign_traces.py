@@ -139,3 +139,58 @@ def test_a_profiled_step_lasts_until_the_device_has_done_its_work(tmp_path):
         events += [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10)]
         events += [event("cpu_op", "aten::relu", 10 * step + 1, 5), *kernel("relu", 10 * step + 2, 5 + 100 * step, 100)]
     assert summary_of(events, tmp_path)["profiled_step_time_s"] == pytest.approx((5 + 3 * 100) / 3 * 1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["torch's", "by hand"])
+def test_with_no_forward_range_what_follows_backward_is_not_forward(optimizer):
+    model = mlp()
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+    loader = iter(batches(2))
+    with torch.profiler.profile(record_shapes=True) as recording:
+        for batch in loader:
+            model(batch.to(torch.float32, copy=True)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if optimizer == "torch's":
+                sgd.step()
+            else:
+                with torch.no_grad():
+                    for parameter in model.parameters():
+                        parameter.sub_(parameter.grad)
+    recording.export_chrome_trace("trace.json")
+    summary = load("trace.json").to_dict()
+    phases = {}
+    for row in summary["operators"]:
+        phases.setdefault(row["phase"], set()).add(row["name"].removeprefix("aten::"))
+    assert phases["forward"] <= {"addmm", "linear", "relu_", "sum"}
+    assert phases["transfer"] == {"to"} and {"linalg_vector_norm", "ones_like"} <= phases["other"]
+    assert ("add_" if optimizer == "torch's" else "sub_") in phases["optimizer"]
+    assert flops(summary) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "inside", "phase"),
+    [
+        ("vllm::cross_device_reduce_1stage<half, 8>", "mylib::op", "communication"),
+        ("twoshot_allreduce_kernel", "mylib::op", "communication"),
+        ("a_vendors_kernel", "c10d::allreduce_", "communication"),
+        ("triton_poi_fused_all_gather_into_tensor_0", "mylib::op", "forward"),
+        ("at::native::reduce_kernel", "aten::sum", "forward"),
+        ("small_reduce_kernel", "aten::sum", "forward"),
+    ],
+)
+def test_collectives_are_known_by_name_or_by_who_launched_them(tmp_path, name, inside, phase):
+    events = [event("cpu_op", "aten::empty", 0, 1), event("cpu_op", inside, 2, 8), *kernel(name, 3, 5, 10)]
+    summary = summary_of(events, tmp_path)
+    assert summary["phases"][phase]["kernels"] == 1
+    assert summary["exposed_communication_s"] == pytest.approx(10e-6 if phase == "communication" else 0)
+
+
+@pytest.mark.parametrize(("category", "name"), [("user_annotation", "range"), ("python_function", "nn.Module: Block")])
+def test_ranges_nested_past_the_limit_are_refused(tmp_path, category, name):
+    def nested(depth):
+        ranges = [event(category, f"{name}_{level}", level, 2 * (depth - level) + 2) for level in range(depth)]
+        return [*ranges, event("cpu_op", "aten::relu", depth, 1)]
+
+    assert summary_of(nested(999), tmp_path)["phases"]["forward"]["time_s"] == pytest.approx(1e-6)
+    with pytest.raises(ValueError, match="deeper than the limit of 1,000"):
+        summary_of(nested(20_000), tmp_path)

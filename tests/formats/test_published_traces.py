@@ -189,3 +189,44 @@ def test_the_live_reader_joins_a_real_gpu_trace():
         sum(copies.count for copies in step.copies.values())
         == expected["memcpy"]["count"] + expected["memset"]["count"]
     )
+
+
+def messages(summary):
+    return {finding["id"]: finding["message"] for finding in summary["findings"]}
+
+
+def test_a_trace_of_2021_has_its_backward():
+    summary = summary_of("awkward/v100_resnet50_2021_train.json.gz")
+    assert summary["phases"]["backward"]["time_s"] == microseconds(387_328)  # the kernels of autograd's thread
+    assert sum(cost["time_s"] for cost in summary["phases"].values()) == microseconds(594_868)
+    (convolutions,) = (row for row in summary["operators"] if row["name"] == "aten::cudnn_convolution_backward")
+    assert (convolutions["phase"], convolutions["cost"]["flops"]) == ("backward", None)
+    assert "has shapes" in messages(summary)["no-shapes"] and "record_shapes" not in messages(summary)["no-shapes"]
+
+
+def test_a_trace_with_no_steps_that_waits_for_data_is_input_bound():
+    name = "awkward/rtx2080ti_resnet_no_steps_train.json.gz"
+    wait_s = sum(event["dur"] for event in raw(name)["traceEvents"] if event["name"].startswith("enumerate(")) / 1e6
+    summary = summary_of(name)
+    assert summary["profiled_step_time_s"] == pytest.approx(14.5, abs=0.05)
+    share = wait_s / summary["profiled_step_time_s"]
+    assert f"waits {wait_s:.2f} s for data, {share:.0%} of a 14.5 s" in messages(summary)["input-bound"]
+
+
+def test_a_findings_share_is_of_the_step_time_beside_it():
+    summary = summary_of(CHECKPOINTED)
+    exposed_s, step_s = summary["exposed_communication_s"] / 3, summary["profiled_step_time_s"]
+    assert 3 * step_s >= shared_json(EXPECTED)[CHECKPOINTED]["gpu_busy_us"] / 1e6
+    quoted = f"{exposed_s * 1e3:.1f} ms, {exposed_s / step_s:.0%} of a {step_s * 1e3:.1f} ms"
+    assert quoted in messages(summary)["communication-bound"]
+
+
+def test_what_a_trace_lacks_is_named_with_the_way_to_record_it():
+    bare = summary_of("mi300x_compiled_block_inference.json.gz")
+    said = messages(bare)
+    assert bare["stage"] == "inference" and "no backward" in said["no-backward"]
+    assert "with_stack=True" in said["no-layers"] and "profile_memory=True" in said["no-peak-memory"]
+    assert "prof.step()" in said["no-steps"] and 'record_function("forward")' in said["forward-inferred"]
+    assert not any("blocks one by one" in message for message in said.values())
+    assert summary_of(MLP)["stage"] == "fit" and not {"no-layers", "no-backward"} & finding_ids(summary_of(MLP))
+    assert "no-peak-memory" not in finding_ids(summary_of("h100_qwen05b_inference.json.gz"))

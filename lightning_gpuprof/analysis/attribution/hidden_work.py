@@ -19,7 +19,9 @@ def _aten(names: str) -> tuple[str, ...]:
     return tuple(f"aten::{name}" for name in names.split())
 
 
-_TORCHS_OWN = re.compile(r"Checkpoint|_NoopSaveInputs|CompiledFunction|FlexAttention|(Scatter|Gather)(Backward)?$")
+_TORCHS_OWN = re.compile(
+    r"Checkpoint|_NoopSaveInputs|CompiledFunction|FlexAttention|RegisterPostBackward|(Scatter|Gather)(Backward)?$"
+)
 _TO_NUMPY = _aten("detach to resolve_conj resolve_neg")  # `tolist` has the last two
 _LITERAL = _aten("empty to lift_fresh")  # `torch.tensor(1.0)`; a tensor from NumPy has only the last
 _BLANKS = _aten("empty empty_like empty_strided new_empty new_empty_strided")

@@ -19,6 +19,7 @@ _MODE, _SUBCLASS = "PythonDispatchMode", "PythonSubclass"
 _SAVING = frozenset({"aten::detach", "detach"})
 _SAVING_UNDER_A_MODE = ("detach", "aten::detach", "aten::detach")  # older releases have no event for the mode itself
 _META_RESULT = "aten::new_empty"  # meta kernels make their result so; real ones never do
+_META_ARITHMETIC = "prims::"  # or they run a reference in Python
 _NO_ARITHMETIC = frozenset(
     {*_SAVING, _MODE, _META_RESULT, "prim::device", "prim::layout"}
     | {f"aten::{name}" for name in ("empty", "empty_like", "empty_strided", "as_strided", "expand", "to", "transpose")}
@@ -171,13 +172,18 @@ class Matmul:
 
     def _did_nothing(self, cut_short: bool) -> bool:
         inside = self._inside
-        if self.launched or not _NO_ARITHMETIC.issuperset(inside):
+        if self.launched:
             return False
+        if not _NO_ARITHMETIC.issuperset(inside):
+            return self._may_be_meta() and any(name.startswith(_META_ARITHMETIC) for name in inside)
         if self.place.phase == "recompute" and (_SAVING | {_MODE}).issuperset(inside):
             in_threes = zip(inside, inside[1:], inside[2:], strict=False)
             return cut_short or _MODE in inside or _SAVING_UNDER_A_MODE in in_threes  # or it came from the cache
-        is_meta_or_fake = _META_RESULT in inside or _MODE in inside
-        return is_meta_or_fake and self.span.name.startswith("aten::") and not self._stands_in
+        return self._may_be_meta() and (_META_RESULT in inside or _MODE in inside)  # fake tensors come with a mode
+
+    def _may_be_meta(self) -> bool:
+        """Only of torch's own operators do we know what their meta kernels look like."""
+        return self.span.name.startswith("aten::") and not self._stands_in
 
 
 def _tell_more(parts: list[_Part], own: _Part) -> bool:
@@ -188,7 +194,8 @@ def _tell_more(parts: list[_Part], own: _Part) -> bool:
     flops = sum(part.counted.flops for part in parts)
     if not parts or own.counted.upper_bound or flops > own.counted.flops:
         return True
-    return flops == own.counted.flops and any(part.dtype != own.dtype for part in parts)
+    is_emulated = own.dtype.startswith("float8")  # by the CPU, in a wider dtype
+    return flops == own.counted.flops and any(part.dtype != own.dtype for part in parts) and not is_emulated
 
 
 def _arithmetic(part: _Part, tf32: frozenset[str] | None, named_tf32: bool) -> str:

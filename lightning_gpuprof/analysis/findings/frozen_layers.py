@@ -1,6 +1,5 @@
 """Findings about partly frozen models. They need no times, so an estimate gets them too."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -103,16 +102,21 @@ def _frozen(layers: dict[str, Layer]) -> set[str]:
 
     One that has none of its own, such as an attention core or a head with a tied weight, is like the module around it.
     """
-    params, trainable = Counter[str](), Counter[str]()
-    for name, layer in layers.items():
-        for module in (name, *_ancestors(name)):
-            params[module] += layer.params
-            trainable[module] += layer.trainable_params
+    outermost_first = sorted(layers, key=len)
+    parents = {name: next((module for module in _ancestors(name) if module in layers), None) for name in layers}
+    params = {name: layer.params for name, layer in layers.items()}
+    trainable = {name: layer.trainable_params for name, layer in layers.items()}
+    for name in reversed(outermost_first):
+        if (parent := parents[name]) is not None:
+            params[parent] += params[name]
+            trainable[parent] += trainable[name]
     frozen = set()
-    for name, layer in layers.items():
-        trains_a_tied_parameter = layer.trainable and not layer.params
-        nearest = next((module for module in (name, *_ancestors(name)) if params[module]), "")
-        if params[nearest] > 2 * trainable[nearest] and not trains_a_tied_parameter:
+    for name in outermost_first:
+        if params[name]:
+            is_frozen = params[name] > 2 * trainable[name]
+        else:
+            is_frozen = parents[name] in frozen and not layers[name].trainable
+        if is_frozen:
             frozen.add(name)
     return frozen
 

@@ -55,7 +55,8 @@ _NO_MATMUL = (
     r"triton_(poi|for)_|triton_(red|per)_(?!\w*(mm|mv|dot)_)",  # Inductor's, but for matmuls that it made sums of
     r"bitsandbytes::((de)?quantize_|int8_(vectorwise_|mm_dequant|double_quant)|optimizer_update_)",
     r"MatMul4Bit(Backward)?$",
-    r"(torch)?ao::(?!\w*rht_)\w*(quant|_scales|scale_and_cast|rearrange|to_mxfp8|prepack|permute|embedding_bag)",
+    r"(torch)?ao::(?!\w*(rht_|linear$|_gemm|_mm$|matmul))"  # but for these, which multiply too
+    r"\w*(quant|qparams|_scales|scale_and_cast|rearrange|to_mxfp8|prepack|permute|embedding_bag)",
     r"quantized_decomposed::(de)?quantize_",
     r"flash_attn::layer_norm_|flash_attn_3::(fwd_combine|get_scheduler_metadata)|ApplyRotaryEmb",
     r"Liger(FusedAdd)?(RMS|Layer|Group)NormFunction|Liger\w*RopeFunction|Liger(SiLU|GELU)MulFunction",

@@ -1,0 +1,83 @@
+"""The step time, the rates over it, and shares of peak, on made-up records."""
+
+import pytest
+from msgspec import structs
+
+from lightning_gpuprof import Profile, compare
+from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Progress, Step, Work
+from tests.support.profiles import MS
+
+TERA = 10**12
+HEADER = Header(1, "run", "kernels", gpu=True, peak_tflops=100)
+
+
+def work(teraflops, ms, skipped=0, **fields):
+    flops = teraflops * TERA
+    return Work(flops, ms * MS, dtype_flops={"bfloat16": flops}, skipped_flops={"bfloat16": skipped * TERA}, **fields)
+
+
+def step(elapsed_ms=250, updates=1, **phases):
+    layers = {phase: {"net": cost} for phase, cost in phases.items()}
+    return Step(0, updates=updates, samples=8, tokens=4096, elapsed_ns=elapsed_ms * MS, busy_ns=180 * MS, layers=layers)
+
+
+def profile_of(*records, header=HEADER):
+    run = Run.from_records([header, *records])
+    return Profile(summarize(run, [run.total()]))
+
+
+def notes(*records, **options):
+    return {note["id"]: note["message"] for note in profile_of(*records, **options).to_dict()["findings"]}
+
+
+STEP = step(forward=work(4, 50, skipped=1), backward=work(8, 100, skipped=2), recompute=work(2, 30))
+CYCLES = Cycle(0, 3, 300 * MS, data_wait_ns=0), Cycle(3, 1, 500 * MS, data_wait_ns=400 * MS)
+
+
+def test_every_rate_is_over_total_time_by_steps():
+    summary = profile_of(STEP, STEP, structs.replace(STEP, elapsed_ns=400 * MS), *CYCLES).to_dict()
+    keys = ("step_time_s", "data_wait_s", "profiled_step_time_s", "samples_per_s", "tokens_per_s", "mfu", "hfu")
+    expected = (0.2, 0.1, 0.3, 8 / 0.2, 4096 / 0.2, (3 + 6) / 100 / 0.2, (3 + 6 + 2) / 100 / 0.2)
+    assert [summary[key] for key in keys] == pytest.approx(expected)
+    assert summary["step_time_range_s"] == pytest.approx([0.1, 0.5])
+
+
+def test_the_optimizers_flops_are_spread_over_their_cycle():
+    muon = step(forward=work(4, 50), optimizer=work(8, 100))
+    summary = profile_of(muon, Cycle(0, 4, 800 * MS), Progress(False, steps_per_update=4)).to_dict()
+    assert summary["hfu"] == pytest.approx((4 + 8 / 4) / 100 / 0.2)
+
+
+def test_what_was_not_measured_is_unknown():
+    no_cycles = profile_of(STEP).to_dict()
+    assert [no_cycles[key] for key in ("step_time_s", "data_wait_s", "tokens_per_s", "mfu", "hfu")] == [None] * 5
+    older = profile_of(Model({"net": Layer("Linear")}), structs.replace(STEP, tokens=None), Cycle(0, 1, MS)).to_dict()
+    assert (older["data_wait_s"], older["tokens_per_s"], older["memory"]["buffer_bytes"]) == (None, None, None)
+    assert profile_of(STEP, *CYCLES, header=structs.replace(HEADER, peak_tflops=None)).to_dict()["mfu"] is None
+    assert profile_of(step(forward=work(4, 50), backward=Work(unknown=1)), *CYCLES).to_dict()["mfu"] is None
+
+
+def test_buffers_add_up_over_the_layers():
+    model = Model({"net": Layer("Int8", buffer_bytes=8448), "norm": Layer("Norm", buffer_bytes=8)})
+    summary = profile_of(model, STEP).to_dict()
+    assert (summary["memory"]["buffer_bytes"], summary["layers"][0]["buffer_bytes"]) == (8456, 8448)
+
+
+def test_a_comparison_has_the_rates_and_the_idle_time():
+    communicating = structs.replace(STEP, layers=STEP.layers | {"communication": {"(collectives)": work(0, 20)}})
+    slow, fast = profile_of(communicating, *CYCLES), profile_of(STEP, Cycle(0, 1, 100 * MS))
+    baseline, other = compare({"slow": slow, "fast": fast}).to_dict()["runs"]
+    keys = ("profiled_step_time_s", "communication_time_s", "idle_time_s", "reserved_bytes")
+    assert [baseline["per_step"][key] for key in keys] == pytest.approx([0.25, 0.02, 0.07, None])
+    assert [other["ratio"][key] for key in ("tokens_per_s", "mfu", "communication_time_s")] == pytest.approx([2, 2, 0])
+
+
+def test_a_share_above_the_peak_gets_its_reason():
+    assert "above-peak" not in notes(step(forward=work(9, 50, skipped=5)))
+    assert "180% of the peak" in notes(step(forward=work(9, 50)))["above-peak"]
+    lossy = structs.replace(step(forward=work(9, 50)), lost_kernels=3)
+    assert "some kernels have no record" in notes(lossy)["above-peak"]
+    masked = notes(step(forward=work(9, 50, upper_bounds=1)))
+    assert "block mask" in masked["above-peak"] and "Grouped matmuls" in masked["upper-bound"]
