@@ -1,0 +1,187 @@
+"""What is installed for a whole run, so that each graph that Inductor compiles in it gets a map.
+
+Nothing here runs in a step that does not compile. None of it changes a graph or its code: only the cache keys differ,
+as an entry has to hold the map, and the map holds the names of one model.
+"""
+
+import contextlib
+import secrets
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.inductor import cuda_graphs, fx_nodes, graph_map, module_paths, wrapper_code
+from lightning_gpuprof.torch_internals.inductor.mapping import KernelLog, build_map
+
+GRAPH = "torch._inductor.output_code:CompiledFxGraph"
+_CACHE_KEY = "torch._inductor.codecache:FxGraphHashDetails"
+_NODE = "torch._inductor.scheduler:BaseSchedulerNode"
+_WRAPPER = "torch._inductor.codegen.wrapper:PythonWrapperCodegen"
+_CURRENT = "torch._inductor.virtualized:V"
+_TRACER = "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"
+_REWRITES = [f"torch._inductor.pattern_matcher:{kind}PatternEntry" for kind in ("Lowering", "Graph", "Replacement")]
+
+GRAPH_MAPS = Feature(
+    *(GRAPH, _CACHE_KEY, f"{_NODE}.mark_run", f"{_WRAPPER}.generate_kernel_call", _CURRENT, _TRACER),
+    *(f"{rewrite}.apply" for rewrite in _REWRITES),
+    *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, module_paths.REWRITTEN_CODE),
+    without="Compiled regions are not split by layer",
+)
+
+_logs: "weakref.WeakKeyDictionary[Any, KernelLog]" = weakref.WeakKeyDictionary()  # by the graph being compiled
+_on_first_install: list[Callable[[], None]] = []
+last_failure: Exception | None = None  # why a graph got no map
+has_mapped = False  # whether any graph of this process may have one
+
+
+@contextlib.contextmanager
+def graphs_mapped() -> Iterator[None]:
+    """Importing Inductor takes seconds, so most patches wait until it is first asked to compile."""
+    with contextlib.ExitStack() as stack:
+        watcher = _Watcher(stack)
+        stack.callback(watcher.stop)
+        if "torch._inductor.compile_fx" in sys.modules:
+            watcher.install()
+        else:
+            entries = [(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__")]
+            if "torch._dynamo" in sys.modules:  # a back end of the user's own may end in Inductor
+                entries.append((find("torch._dynamo.output_graph:OutputGraph"), "call_user_compiler"))
+            for owner, name in entries:
+                if owner is not None and hasattr(owner, name):
+                    stack.enter_context(patches.wrapped(owner, name, _before(lambda *_, **__: watcher.install())))
+        yield
+
+
+@contextlib.contextmanager
+def calls_intercepted(run: Callable[..., Any], replay: Callable[..., None]) -> Iterator[None]:
+    """For one step, ``run(graph, inputs, original)`` runs each graph and ``replay(graph, original)`` each CUDA graph."""
+    with contextlib.ExitStack() as stack:
+
+        def intercept() -> None:
+            stack.enter_context(patches.wrapped(find(GRAPH), "__call__", _through(run)))
+            stack.enter_context(patches.wrapped(torch.cuda.CUDAGraph, "replay", _through(replay)))
+
+        if has_mapped:
+            intercept()
+        else:
+            stack.enter_context(patches.appended(_on_first_install, intercept))
+        yield
+
+
+def _through(action: Callable[..., Any]) -> patches.Wrap:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            return action(*args, original)
+
+        dynamo.never_compile([call])
+        return call
+
+    return wrap
+
+
+class _Watcher:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack: contextlib.ExitStack | None = stack
+
+    def stop(self) -> None:
+        self._stack = None
+
+    def install(self) -> None:
+        global has_mapped
+        stack, self._stack = self._stack, None
+        if stack is None or not GRAPH_MAPS.available():
+            return
+        has_mapped = True
+        for owner, name, wrap in (
+            (_CACHE_KEY, "__init__", _after(_salt_key)),
+            (GRAPH, "__init__", _after(_attach_map)),
+            (_NODE, "mark_run", _before(lambda node: _log().note_node(node))),
+            (_WRAPPER, "generate_kernel_call", _before(_note_kernel_call)),
+            *((rewrite, "apply", _keeping_origins) for rewrite in _REWRITES),
+        ):
+            stack.enter_context(patches.wrapped(find(owner), name, wrap))
+        stack.enter_context(cuda_graphs.captures_noted())
+        while _on_first_install:
+            _on_first_install.pop()()
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    """A fault of ours costs the graph its map, and never the user a compilation."""
+    global last_failure
+    try:
+        yield
+    except Exception as error:
+        last_failure = error.with_traceback(None)
+
+
+def _before(action: Callable[..., None]) -> patches.Wrap:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _harmless():
+                action(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    return wrap
+
+
+def _after(action: Callable[..., None]) -> patches.Wrap:
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            with _harmless():
+                action(*args, **kwargs)
+
+        return call
+
+    return wrap
+
+
+def _salt_key(details: Any, gm: Any, *_: Any, **__: Any) -> None:
+    """Inductor's cache and AOTAutograd's both hash this object's attributes."""
+    if gm is not None:
+        details.lightning_gpuprof = secrets.token_hex()  # should the next line fail, no other model finds the entry
+        details.lightning_gpuprof = (graph_map.VERSION, fx_nodes.fingerprint(gm), repr(_module_calls()))
+
+
+def _attach_map(compiled: Any, current_callable: Any, graph: Any, gm: Any, *_: Any, **__: Any) -> None:
+    log = _logs.pop(graph, KernelLog())
+    if not graph.cpp_wrapper and (built := build_map(graph, compiled.source_code, log, _module_calls())):
+        graph_map.attach(compiled, built)
+
+
+def _note_kernel_call(_wrapper: Any, kernel_name: str, call_args: Any, *_: Any, **__: Any) -> None:
+    _log().note_call(kernel_name, call_args)
+
+
+def _log() -> KernelLog:
+    return _logs.setdefault(find(_CURRENT).graph, KernelLog())
+
+
+def _keeping_origins(original: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(entry: Any, match: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        keeping = contextlib.ExitStack()
+        with _harmless():
+            keeping.enter_context(fx_nodes.origins_kept(graph, list(match.nodes)))
+        try:
+            return original(entry, match, graph, *args, **kwargs)
+        finally:
+            with _harmless():
+                keeping.close()
+
+    return apply
+
+
+def _module_calls() -> dict[str, int]:
+    """How often the function that Dynamo is compiling calls each module. Backward is compiled later, outside it."""
+    try:
+        return dict(find(_TRACER)().num_calls)
+    except AttributeError:
+        return {}
