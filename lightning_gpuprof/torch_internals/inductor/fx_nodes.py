@@ -17,7 +17,7 @@ SIZE_PRINTER = "torch._inductor.codegen.wrapper:pexpr"
 _ORIGINS = "lightning_gpuprof_origins"  # in the meta of a node that a rewrite made
 _OPERATIONS = "lightning_gpuprof_operations"
 _MATMULS = re.compile(r"aten::(mm|bmm|mv|dot|vdot|addmm|baddbmm|addmv)$")
-_FREE = ("aten::_unsafe_view", "aten::sym_size", "aten::sym_stride", "aten::sym_numel")
+_FREE = ("aten::_unsafe_view", "aten::sym_size", "aten::sym_stride", "aten::sym_numel", "aten::full", "aten::scalar_tensor", "prims::iota")
 
 
 def origins_of(node: Any) -> tuple[Origin, ...]:
@@ -51,7 +51,7 @@ def operator_name(node: Any) -> str:
 
 
 def does_work(node: Any) -> bool:
-    """Views and sizes cost nothing, so they make no kernel serve their layer."""
+    """Views, sizes and constants cost nothing, so they make no kernel serve their layer."""
     if node.op != "call_function" or node.target is operator.getitem or operator_name(node) in _FREE:
         return False
     return not getattr(node.target, "is_view", False)
@@ -107,11 +107,14 @@ def origins_kept(graph: Any, matched: list[Any]) -> Iterator[None]:
         added.append(create(*args, **kwargs))
         return added[-1]
 
+    torchs_own = vars(graph).get("create_node")  # it watches its rewrites in the same way
     graph.create_node = create_and_list
     try:
         yield
     finally:
         del graph.create_node
+        if torchs_own is not None:
+            graph.create_node = torchs_own
     for node in added:
         stands_in = bool(matmuls) and does_work(node) and not operator_name(node) and callable(node.target)
         if stands_in and hasattr(node.target, "_inductor_lowering_function"):
