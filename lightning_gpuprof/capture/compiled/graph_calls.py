@@ -1,64 +1,26 @@
 """One step's calls of compiled graphs: a mark around each launch, and what the module hooks would have learnt."""
 
-import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.capture.compiled import layer_names
+from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.compiled.launch_marks import LaunchMark, LaunchMarks
-from lightning_gpuprof.capture.compiled.layer_names import LayerNames, NameOf, Scope
 from lightning_gpuprof.capture.step import ranges
+from lightning_gpuprof.capture.step.inputs import StepInputs
+from lightning_gpuprof.capture.step.open_ranges import OpenRanges
 from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, mark_of
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import tensors
+from lightning_gpuprof.torch_internals import autograd, tensors
 from lightning_gpuprof.torch_internals.inductor import cuda_graphs, module_paths, running
-from lightning_gpuprof.torch_internals.inductor.module_paths import Path
 from lightning_gpuprof.torch_internals.inductor.running import MappedGraph
 
 _SCOPE = "_lightning_gpuprof_scope"  # on an autograd node: the scope of the forward call that made it
-
-
-class Recording(Protocol):
-    """What we need of the step's recorder."""
-
-    def stack(self) -> MarkStack: ...
-
-    def guard(self, action: Callable[..., Any], *args: Any) -> Any: ...
-
-    def begin_forward(self) -> None: ...
-
-
-class KnownGraphs:
-    """What holds for as long as the model's layers stay the same."""
-
-    def __init__(self, name_of: NameOf) -> None:
-        self._name_of = name_of
-        self._roots: dict[MappedGraph, tuple[Path, ...]] = {}
-        self._marks: dict[tuple[Any, ...], LaunchMarks] = {}
-        self._first_graphs: dict[CodeType, MappedGraph] = {}
-
-    def scope(self, graph: MappedGraph, caller: module_paths.Caller, owner: str) -> Scope:
-        with module_paths.variables_of(caller.function) as variables:
-            if graph not in self._roots:
-                self._roots[graph] = layer_names.root_paths(graph.map, variables)
-            return layer_names.scope_of(owner, self._roots[graph], variables)
-
-    def is_first_of_function(self, graph: MappedGraph, caller: module_paths.Caller) -> bool:
-        """DDP cuts a function's graph into several, and each has the module calls of the whole function."""
-        return self._first_graphs.setdefault(caller.function.f_code, graph) is graph
-
-    def marks(self, graph: MappedGraph, scope: Scope, stack: MarkStack) -> LaunchMarks:
-        key = (graph, *scope.key())
-        if key not in self._marks:
-            with _as_overhead(stack):
-                self._marks[key] = LaunchMarks(LayerNames(graph.map, scope, self._name_of))
-        return self._marks[key]
+_Guard = Callable[..., Any]
 
 
 class _Thread(threading.local):
@@ -66,19 +28,22 @@ class _Thread(threading.local):
 
 
 class GraphCalls:
-    def __init__(self, recording: Recording, known: KnownGraphs) -> None:
+    """Runs each graph that has a map with its launches marked. Any other runs as it is.
+
+    Attributes:
+        layer_calls: The calls of layers that the graphs stood for.
+        saved_for: The layer of each storage that a graph saved, by the autograd node's number and the storage.
+    """
+
+    def __init__(self, known: KnownGraphs, open_ranges: OpenRanges, inputs: StepInputs, guard: _Guard) -> None:
         self.layer_calls: Counter[str] = Counter()
-        self.saved_for: dict[tuple[int, int], str] = {}  # by the autograd node's number and the storage
-        self._recording, self._known = recording, known
+        self.saved_for: dict[tuple[int, int], str] = {}
+        self._known, self._ranges, self._inputs, self._guard = known, open_ranges, inputs, guard
         self._thread = _Thread()
 
     def run(self, graph: Any, inputs: Sequence[Any], original: Callable[..., Any]) -> Any:
-        guard = self._recording.guard
-        stack = guard(self._recording.stack)
-        if stack is None:
-            return original(graph, inputs)
         outer = self._thread.call
-        call = self._thread.call = guard(self._begin, graph, inputs, stack)
+        call = self._thread.call = self._guard(self._begin, graph, inputs)
         try:
             if call is None:
                 return original(graph, inputs)
@@ -87,35 +52,40 @@ class GraphCalls:
         finally:
             self._thread.call = outer
             if call is not None:
-                call.end()
+                self._guard(call.end)
 
-    def replay(self, cuda_graph: Any, original: Callable[[Any], None]) -> None:
+    def replay(self, node: Any, original: Callable[[Any], None]) -> None:
         call = self._thread.call
         if call is None:
-            return original(cuda_graph)
-        self._recording.guard(call.begin_replay, cuda_graphs.capture_of(cuda_graph))
+            return original(node)
+        self._guard(call.begin_replay, cuda_graphs.capture_of(node))
         try:
-            return original(cuda_graph)
+            return original(node)
         finally:
-            self._recording.guard(call.switch_to, call.marks.whole)
+            self._guard(call.switch_to, call.marks.whole)
 
-    def _begin(self, compiled: Any, inputs: Sequence[Any], stack: MarkStack) -> "_Call | None":
-        if not running.is_prepared(compiled):
-            with _as_overhead(stack):
-                running.mapped(compiled)
-        graph = running.mapped(compiled)
+    def _begin(self, compiled: Any, inputs: Sequence[Any]) -> "_Call | None":
+        stack = self._ranges.stack()
+        graph = self._known.mapped(compiled, stack)
         if graph is None:
             return None
-        if not graph.map.backward and graph.map.module_calls:
-            self._recording.begin_forward()
+        node = running.current_node()
+        if node is None and graph.map.module_calls:
+            self._ranges.resume_forward()
         entry = stack.push(mark_of(Kind.GRAPH, "compiled graph"))
-        marks = self._backward(graph, inputs, stack) if graph.map.backward else self._forward(graph, stack)
+        symbols = graph.map.symbol_values(inputs)
+        if graph.map.backward:
+            marks = self._begin_backward(graph, node, inputs, stack)
+        else:
+            marks = self._begin_forward(graph, symbols, stack, again=node is not None)
         if marks is None:
             stack.close(entry)
             return None
-        return _Call(self._recording, graph, marks, graph.map.symbol_values(inputs))
+        return _Call(graph, marks, symbols, stack, self._guard)
 
-    def _forward(self, graph: MappedGraph, stack: MarkStack) -> LaunchMarks | None:
+    def _begin_forward(
+        self, graph: MappedGraph, symbols: dict[str, int], stack: MarkStack, *, again: bool
+    ) -> LaunchMarks | None:
         caller = module_paths.find_caller()
         if caller is None:
             return None
@@ -124,30 +94,36 @@ class GraphCalls:
         marks = self._known.marks(graph, scope, stack)
         if caller.node is not None:
             setattr(caller.node, _SCOPE, scope)
-        if running.current_node() is None and self._known.is_first_of_function(graph, caller):
-            self.layer_calls.update(marks.calls)
+        if not again:
+            if self._known.is_first_of_function(graph, caller):
+                self.layer_calls.update(marks.calls)
+            for embedding, shape in marks.names.lookups(symbols):
+                self._inputs.note_lookup(embedding, shape)
         return marks
 
-    def _backward(self, graph: MappedGraph, inputs: Sequence[Any], stack: MarkStack) -> LaunchMarks | None:
-        node = running.current_node()
+    def _begin_backward(
+        self, graph: MappedGraph, node: Any, inputs: Sequence[Any], stack: MarkStack
+    ) -> LaunchMarks | None:
         scope = getattr(node, _SCOPE, None)
-        if scope is None:  # its forward ran before this step
+        if scope is None:  # its forward ran in a step that was not recorded
             return None
-        marks, number = self._known.marks(graph, scope, stack), node._sequence_nr()
+        marks, number = self._known.marks(graph, scope, stack), autograd.sequence_number(node)
         for index, layer in marks.saved_for.items():
-            if type(inputs[index]) is torch.Tensor:
-                self.saved_for[number, tensors.storage_of(inputs[index])[0]] = layer
+            saved = inputs[index]
+            if type(saved) is torch.Tensor and saved.layout is torch.strided:
+                self.saved_for[number, tensors.storage_of(saved)[0]] = layer
         return marks
 
 
 class _Call:
-    """A running graph. A launch's range lasts until the next one's begins."""
+    """A running graph, whose own range is the innermost. A launch's range lasts until the next one's begins."""
 
-    def __init__(self, recording: Recording, graph: MappedGraph, marks: LaunchMarks, symbols: dict[str, int]) -> None:
+    def __init__(
+        self, graph: MappedGraph, marks: LaunchMarks, symbols: dict[str, int], stack: MarkStack, guard: _Guard
+    ) -> None:
         self.graph, self.marks = graph, marks
-        self._guard, self._stack = recording.guard, recording.stack()
-        self._entry = self._stack.entries[-1]
         self._symbols, self._by_line = symbols, marks.by_line(symbols)
+        self._stack, self._entry, self._guard = stack, stack.entries[-1], guard
         self._open: Mark | None = None
         self._shows_layers = ranges.tool_is_listening()
         self._shown: list[Mark] = []
@@ -161,22 +137,21 @@ class _Call:
         self.switch_to(LaunchMark(self.marks.replay(capture, self._symbols), ()))
 
     def switch_to(self, launch: LaunchMark) -> None:
-        stack = self._stack
-        while stack.entries[-1] is not self._entry:
-            stack.pop()
+        self._close_launch()
         if self._shows_layers:
             self._show(launch.layers)
         self._open = launch.mark
-        stack.push(launch.mark)
+        self._stack.push(launch.mark)
 
     def end(self) -> None:
-        self._guard(self._close)
-
-    def _close(self) -> None:
-        while self._stack.entries[-1] is not self._entry:
-            self._stack.pop()
+        self._close_launch()
         self._show(())
         self._stack.pop()
+
+    def _close_launch(self) -> None:
+        stack = self._stack
+        while stack.entries[-1] is not self._entry:
+            stack.pop()
 
     def _show(self, layers: Sequence[Mark]) -> None:
         """These ranges go to NVTX alone. Those that the last launch shares with this one stay open."""
@@ -187,12 +162,3 @@ class _Call:
         for mark in layers[len(shown) :]:
             domain.push_range(mark.attributes)
             shown.append(mark)
-
-
-@contextlib.contextmanager
-def _as_overhead(stack: MarkStack) -> Iterator[None]:
-    entry = stack.push(mark_of(Kind.OVERHEAD, "profiler"))
-    try:
-        yield
-    finally:
-        stack.close(entry)

@@ -1,6 +1,6 @@
 """Giving a graph's map the names of the layers that one call of it works for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -57,6 +57,14 @@ class LayerNames:
                 calls[name] = calls.get(name, 0) + count
         return calls
 
+    def lookups(self, symbols: Mapping[str, int]) -> Iterator[tuple[nn.Embedding, tuple[int, ...]]]:
+        """Each embedding that the graph calls, and the shape of its ids."""
+        for lookup in self.map.lookups:
+            module = self._module(lookup.origin.modules[-1]) if lookup.origin.modules else None
+            shapes = lookup.call(symbols).shapes
+            if isinstance(module, nn.Embedding) and shapes:
+                yield module, shapes[1]
+
     def whole(self) -> Launch:
         """For work that belongs to no statement."""
         return Launch("backward" if self.map.backward else "forward", (self.scope.owner,))
@@ -89,8 +97,10 @@ class LayerNames:
 
     def _name(self, path: str) -> str | None:
         if path not in self._names:
-            steps = module_paths.parse(path)
-            length = next((length for length in range(len(steps) + 1) if steps[:length] in self._roots), None)
-            module = None if length is None else module_paths.follow(self._roots[steps[:length]], steps[length:])
-            self._names[path] = self._name_of(module)
+            self._names[path] = self._name_of(self._module(path))
         return self._names[path]
+
+    def _module(self, path: str) -> Any:
+        steps = module_paths.parse(path)
+        length = next((length for length in range(len(steps) + 1) if steps[:length] in self._roots), None)
+        return None if length is None else module_paths.follow(self._roots[steps[:length]], steps[length:])

@@ -58,6 +58,7 @@ class GraphMap(Struct):
     backward: bool
     statements: dict[int, Statement]  # by line
     module_calls: dict[str, int] = field(default_factory=dict)  # of the whole compiled function
+    lookups: tuple[Operation, ...] = ()  # of embeddings, which tell the number of tokens
     symbols: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # the input that has each, and its axis
     saved_for: dict[int, Origin] = field(default_factory=dict)  # the first to need each input of a backward graph
 

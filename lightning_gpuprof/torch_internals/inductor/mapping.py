@@ -1,7 +1,7 @@
 """Building a graph's map: from each statement of its wrapper, through the scheduler's nodes, to their FX origins."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +51,7 @@ def build_map(lowering: Any, source: str, log: KernelLog, module_calls: dict[str
         backward=backward,
         statements=statements,
         module_calls={} if backward else module_calls,
+        lookups=() if backward else tuple(_lookups(lowering.module.graph.nodes)),
         symbols=dict(_symbols(inputs)),
         saved_for=_saved_for(inputs) if backward else {},
     )
@@ -142,7 +143,8 @@ def _library_call(buffer: Any) -> Statement:
     if node is None:
         return Statement(traced=True)
     served = fx_nodes.origins_of(node) or _borrowed_origins([node])
-    return Statement(served, fx_nodes.operations_of(node), traced=fx_nodes.operator_name(node)[:14] != "higher_order::")
+    traced = not fx_nodes.operator_name(node).startswith("higher_order::")
+    return Statement(served, fx_nodes.operations_of(node), traced)
 
 
 def _borrowed_origins(nodes: list[Any]) -> tuple[Origin, ...]:
@@ -150,6 +152,12 @@ def _borrowed_origins(nodes: list[Any]) -> tuple[Origin, ...]:
     sources = sorted((source for node in nodes for source in node.all_input_nodes), reverse=True)
     neighbours = [*sources, *(user for node in nodes for user in node.users)]
     return next(filter(None, map(fx_nodes.origins_of, neighbours)), ())
+
+
+def _lookups(nodes: Iterable[Any]) -> Iterator[Operation]:
+    for node in nodes:
+        if fx_nodes.operator_name(node) == "aten::embedding":
+            yield from fx_nodes.operations_of(node)
 
 
 def _symbols(inputs: list[Any]) -> Iterator[tuple[str, tuple[int, int | None]]]:
