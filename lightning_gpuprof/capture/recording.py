@@ -4,6 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
+from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
@@ -41,6 +42,7 @@ class Recording:
         self._keeps_traces = options.keep_trace
         self._window: contextlib.ExitStack | None = None
         self._model: ModelMap | None = None
+        self._graphs = KnownGraphs({})
 
     def header(self, world_size: int) -> Header:
         return Header(
@@ -82,7 +84,10 @@ class Recording:
     def new_recorder(self, step: int) -> Recorder:
         """The model is looked at again for each step, as it may have changed."""
         self._model = ModelMap(self._run.model, earlier=self._model)
-        return Recorder(step, self._model, self._timer, infer_forward="forward" not in self._run.marked_phases)
+        if self._graphs.layers != self._model.marks:
+            self._graphs = KnownGraphs(self._model.marks)
+        infer_forward = "forward" not in self._run.marked_phases
+        return Recorder(step, self._model, self._timer, infer_forward=infer_forward, graphs=self._graphs)
 
     def records_of(self, recorder: Recorder, updated: bool, workers: WorkerWatch) -> list[Record]:
         """What is saved of a stopped step."""

@@ -28,6 +28,7 @@ from lightning_gpuprof.schema.records import Progress
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.torch_internals import features, other_profilers
+from lightning_gpuprof.torch_internals.inductor import compilation
 
 _P = ParamSpec("_P")
 _STEPS_BETWEEN_TRENDS = 100
@@ -82,7 +83,10 @@ class Session:
     def _install(self) -> None:
         """What must be in place for the whole run."""
         features.take_notes()  # those of an earlier run
-        if self._options.trace_workers and self._options.records_rank(self._ranks.rank):
+        if not self._options.records_rank(self._ranks.rank):
+            return
+        self._for_the_run.enter_context(compilation.graphs_mapped())
+        if self._options.trace_workers:
             self._for_the_run.enter_context(self._workers.installed())
 
     @_guarded

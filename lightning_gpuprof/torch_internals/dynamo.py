@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
+from torch.nn.parallel import DistributedDataParallel
+
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
@@ -25,6 +27,12 @@ COMPILE_TIMES = Feature(
 def is_loaded() -> bool:
     """Importing Dynamo takes seconds, and nothing can be compiled before someone has."""
     return "torch._dynamo" in sys.modules
+
+
+def compiled_module(wrapper: Any) -> Any:
+    """The module that ``torch.compile`` has put into this wrapper, without DDP's; None for any other module."""
+    inner = wrapper._modules.get("_orig_mod")
+    return inner.module if isinstance(inner, DistributedDataParallel) else inner
 
 
 def never_compile(functions: Iterable[Callable[..., Any]]) -> None:

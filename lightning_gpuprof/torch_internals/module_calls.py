@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_module
 
-from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals import dynamo, graph_breaks, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 # Dynamo guards on the keys of global hooks, so ours are always the same, and none that torch hands out.
@@ -46,7 +46,8 @@ def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Ite
             for table, hook in hooks:
                 stack.enter_context(patches.entry(table, HOOK_KEY, hook))
             if dynamo.is_loaded() and DYNAMO_SWITCH.available():
-                stack.enter_context(_absent_in_compiled_code(hooks))
+                set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
+                stack.enter_context(_absent_in_compiled_code(hooks, set_running))
             for module in modules:
                 if vars(module).get("_compiled_call_impl") is not None:
                     wrap = functools.partial(_between_hooks, module, before, after)
@@ -61,7 +62,7 @@ def remove_hooks() -> None:
 
 
 @contextlib.contextmanager
-def _absent_in_compiled_code(hooks: list[tuple[Any, Any]]) -> Iterator[None]:
+def _absent_in_compiled_code(hooks: list[tuple[Any, Any]], set_running: Callable[[bool], None]) -> Iterator[None]:
     """Take the hooks out while Dynamo is switched on, so that its graphs and guards are as without us."""
     frames: Any = sys.modules["torch._dynamo.eval_frame"]
     outermost: dict[int, Any] = {}  # thread -> the frame that switched Dynamo on
@@ -83,6 +84,7 @@ def _absent_in_compiled_code(hooks: list[tuple[Any, Any]]) -> Iterator[None]:
                     table.pop(HOOK_KEY, None)
                 else:
                     table[HOOK_KEY] = hook
+            set_running(thread in outermost and bool(hooks))
             return original(callback)
 
         frames.skip_code(switch.__code__)  # not `never_compile`, after which Dynamo undoes the switch

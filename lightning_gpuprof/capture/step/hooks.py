@@ -19,6 +19,7 @@ from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, custom_ops, dynamo, module_calls, optimizer_calls, patches
+from lightning_gpuprof.torch_internals.inductor import compilation
 
 
 @dataclass
@@ -56,6 +57,7 @@ def installed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
         stack.enter_context(autograd.engine_wrapped(_watched_engine))
         stack.enter_context(custom_ops.dispatched())
+        stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
         stack.enter_context(dynamo.compile_callbacks(_before_compile, _after_compile))
         yield
 

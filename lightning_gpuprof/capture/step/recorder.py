@@ -1,5 +1,6 @@
 """One recorded step."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,13 +8,15 @@ from typing import Any, TypeVar
 import torch
 from msgspec import structs
 
+from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
+from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges
 from lightning_gpuprof.capture.step.other_threads import OtherThreads
-from lightning_gpuprof.capture.step.ranges import Entry, MarkStack, tool_is_listening
+from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, tool_is_listening
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind
@@ -44,7 +47,7 @@ class Recorder:
         optimizers: Those that stepped, by their ids.
     """
 
-    def __init__(self, step: int, model: ModelMap, timer: Timer, infer_forward: bool) -> None:
+    def __init__(self, step: int, model: ModelMap, timer: Timer, infer_forward: bool, graphs: KnownGraphs | None = None) -> None:
         self.step, self.model = step, model
         self.error: Exception | None = None
         self.compiling: Entry | None = None
@@ -54,6 +57,7 @@ class Recorder:
         self._ranges = OpenRanges(timer, infer_forward)
         live_ranges = timer.needs_backward_ranges or tool_is_listening()
         self.backward = BackwardWatch(model, self._ranges, self.guard, live_ranges)
+        self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
         self._has_compiled = self._timer_runs = self._is_running = False
 
@@ -102,7 +106,7 @@ class Recorder:
     def enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if isinstance(module, torch.nn.DataParallel):
             self._other_threads.has_data_parallel = True
-        mark = self.model.marks.get(id(module))
+        mark = self._mark_of(module)
         stack = self._ranges.stack()
         if mark is None:
             self._other_threads.has_replicas |= stack is not self._ranges.main and module_calls.is_replica(module)
@@ -123,8 +127,13 @@ class Recorder:
         entries = stack.entries
         if entries and entries[-1].owner is module:
             stack.pop()
-        elif id(module) in self.model.marks:
+        elif self._mark_of(module) is not None:
             self.close(next((entry for entry in reversed(entries) if entry.owner is module), None))
+
+    def _mark_of(self, module: torch.nn.Module) -> Mark | None:
+        """If we were given a model that is then called as ``torch.compile(model)``, only that wrapper runs hooks."""
+        marks = self.model.marks
+        return marks.get(id(module)) or marks.get(id(dynamo.compiled_module(module)))
 
     def enter_compilation(self) -> None:
         self._has_compiled = True
@@ -145,6 +154,7 @@ class Recorder:
             tokens=self.inputs.tokens(),
             input_shapes=self.inputs.shapes,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
+            layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),
             saved_bytes=self.backward.saved_bytes(),
             worker_ns=workers.time_ns if workers else None,
             worker_batches=workers.batches if workers else None,

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from lightning_gpuprof.analysis.attribution import compiled
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
-_OUR_KINDS = (Kind.STEP, Kind.PHASE, Kind.LAYER, Kind.RANGE, Kind.OVERHEAD)
+_OUR_KINDS = (Kind.STEP, Kind.PHASE, Kind.LAYER, Kind.RANGE, Kind.OVERHEAD, *compiled.KINDS)
 
 
 class RangeKey(NamedTuple):

@@ -17,7 +17,15 @@ SIZE_PRINTER = "torch._inductor.codegen.wrapper:pexpr"
 _ORIGINS = "lightning_gpuprof_origins"  # in the meta of a node that a rewrite made
 _OPERATIONS = "lightning_gpuprof_operations"
 _MATMULS = re.compile(r"aten::(mm|bmm|mv|dot|vdot|addmm|baddbmm|addmv)$")
-_FREE = ("aten::_unsafe_view", "aten::sym_size", "aten::sym_stride", "aten::sym_numel", "aten::full", "aten::scalar_tensor", "prims::iota")
+_FREE = (
+    "aten::_unsafe_view",
+    "aten::sym_size",
+    "aten::sym_stride",
+    "aten::sym_numel",
+    "aten::full",
+    "aten::scalar_tensor",
+    "prims::iota",
+)
 
 
 def origins_of(node: Any) -> tuple[Origin, ...]:
@@ -71,7 +79,7 @@ def operations_of(node: Any) -> tuple[Operation, ...]:
         return ()
     shapes, dtypes, scalars = [], [], []
     for given in _arguments(node):
-        value = given.meta.get("val") if isinstance(given, torch.fx.Node) else given
+        value: Any = given.meta.get("val") if isinstance(given, torch.fx.Node) else given
         is_tensor = isinstance(value, torch.Tensor)
         shapes.append(tuple(map(_size, value.shape)) if is_tensor else ())
         dtypes.append(_dtype_name(value) if is_tensor else None)

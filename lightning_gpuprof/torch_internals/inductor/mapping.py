@@ -139,9 +139,9 @@ def _library_call(buffer: Any) -> Statement:
     working = [node for node in origins if fx_nodes.does_work(node)] or origins
     last = [node for node in working if node is getattr(buffer, "fx_node", None)]
     last = last or [node for node in working if fx_nodes.is_matmul(node)] or working
-    node = max(last, default=None)
-    if node is None:
+    if not last:
         return Statement(traced=True)
+    node = max(last)
     served = fx_nodes.origins_of(node) or _borrowed_origins([node])
     traced = not fx_nodes.operator_name(node).startswith("higher_order::")
     return Statement(served, fx_nodes.operations_of(node), traced)

@@ -100,13 +100,14 @@ def _callee(statement: ast.stmt) -> str:
 def _insert_announcements(function: ast.FunctionDef, lines: Collection[int]) -> None:
     """A launch's turn begins with the first allocation since the last launch, as an eager operator's does."""
     for block in list(_blocks(function)):
-        statements, first_allocation = [], None
+        statements: list[ast.stmt] = []
+        first_allocation = None
         for statement in block:
             if first_allocation is None and _callee(statement).startswith("empty_"):
                 first_allocation = len(statements)
             if statement.lineno in lines and _callee(statement):
-                lines_done = len(statements) if first_allocation is None else first_allocation
-                statements.insert(lines_done, _announcement(statement))
+                position = len(statements) if first_allocation is None else first_allocation
+                statements.insert(position, _announcement(statement))
                 first_allocation = None
             statements.append(statement)
         block[:] = statements
