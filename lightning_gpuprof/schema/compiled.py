@@ -4,7 +4,7 @@ import base64
 import functools
 from collections.abc import Sequence
 from itertools import takewhile
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Struct
@@ -41,7 +41,7 @@ def common_ancestor(layers: Sequence[str]) -> str:
 
 
 def join_layers(layers: Sequence[str]) -> str:
-    return _BETWEEN_LAYERS.join(layer.replace("%", "%25").replace("|", "%7C") for layer in layers)
+    return _BETWEEN_LAYERS.join(quote(layer, safe=" ()") for layer in layers)
 
 
 def split_layers(text: str) -> tuple[str, ...]:

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import lightning_gpuprof
-from lightning_gpuprof import profile
+from lightning_gpuprof import GPUProfiler, profile
 from tests.support.compiled import (
     MATMUL,
     MODELS,
@@ -26,7 +27,7 @@ from tests.support.compiled import (
     stack_flops,
     summed,
 )
-from tests.support.training import SEES_SAVED, Task, finding_ids, profile_step, rows
+from tests.support.training import SEES_SAVED, Task, finding_ids, rows, trainer
 
 INPUTS = torch.ones(ROWS, WIDTH)
 LOSS = summed(INPUTS)
@@ -67,7 +68,9 @@ def test_blocks_that_share_a_graph_each_get_their_own_rows(spelling):
 
 
 def test_a_compiled_lightning_module_has_the_rows_of_an_eager_one():
-    summary = profile_step(torch.compile(Task(Stack(Block()))), INPUTS)
+    profiler = GPUProfiler(steps=1, dirpath="out")
+    trainer(profiler, limit_val_batches=0).fit(torch.compile(Task(Stack(Block()))), DataLoader([INPUTS] * 2, None))
+    summary = profiler.result.to_dict()
     assert flops_by_layer(summary) == stack_flops(1, prefix="net.")
     assert calls_by_layer(summary) == dict.fromkeys(["net", "net.blocks.0", *stack_flops(1, prefix="net.")], 1)
     assert "compiled" not in finding_ids(summary)
@@ -113,8 +116,7 @@ def test_checkpointing_is_recomputation_of_each_layer(where):
     (model if where == "inside" else model.blocks[0]).compile()
     summary = profiled(model, summed(INPUTS.clone().requires_grad_()))
     assert flops_by_layer(summary) == dict.fromkeys(stack_flops(1), (MATMUL, 2 * MATMUL))
-    # The compiler drops the last matmul, which backward does not need. A checkpoint around a graph runs all of it.
-    again = ["blocks.0.up"] if where == "inside" else ["blocks.0.up", "blocks.0.down"]
+    again = ["blocks.0.up", "blocks.0.down"]  # eager mode stops before the last, but a compiled graph does not
     assert flops_by_layer(summary, ["recompute"]) == dict.fromkeys(again, (MATMUL,))
     assert set(calls_by_layer(summary).values()) == {1}
 

@@ -121,6 +121,8 @@ class Operators:
 
     def charge_host_time(self, frame: Frame) -> None:
         """Book a closing operator's own time, without that of the spans inside it."""
+        if frame.step.mapped_graphs and frame.span.name.startswith(_COMPILED_FRAME):
+            return  # Python code between launches, which has no time in eager mode either
         own_ns = max(0, frame.end - frame.span.start - frame.inner_ns)
         frame.charge(frame.place, frame.step, own_ns)
         if frame.is_known_work():
