@@ -1,6 +1,5 @@
 """torch.compile: the same graphs and the same weights as without us."""
 
-import inspect
 import warnings
 
 import pytest
@@ -102,29 +101,15 @@ def test_graphs_and_weights_survive_twelve_windows_of_changing_shapes(how, backe
     assert all(map(torch.equal, weights, weights_beside_us))
     summary = profiler.result.to_dict()
     assert summary["steps"] == list(SELECTED)
-    assert {"compiled", "compiling"} <= finding_ids(summary)
+    assert "compiling" in finding_ids(summary)
+    assert ("compiled" in finding_ids(summary)) == (backend != "inductor")
     samples = sum(SIZES[step] for step in SELECTED)
-    if backend != "inductor":  # Inductor turns a product with one row into a kernel of its own
-        assert flops(summary) == (samples * MLP_FORWARD // BATCH, samples * MLP_BACKWARD // BATCH, 0)
+    assert flops(summary) == (samples * MLP_FORWARD // BATCH, samples * MLP_BACKWARD // BATCH, 0)
     if how.startswith("blocks"):
         assert rows(summary)["net.2"]["backward"]["flops"] == samples * 4 * HIDDEN * OUT
         assert rows(summary)["net.2"]["calls"] == 12
         assert rows(summary)["net.2"]["type"] == ("Linear" if how == "blocks" else "Block")
     assert not any("_orig_mod" in name for name in rows(summary))
-
-
-def test_an_inductor_region_is_one_row_with_both_passes():
-    torch.compiler.reset()
-    model = torch.compile(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), fullgraph=True)
-    with profile(model, steps=1) as prof:
-        for _ in range(2):
-            with prof.step():
-                model(torch.ones(32, 64)).sum().backward()
-    summary, product = prof.result.to_dict(), 2 * 32 * 64 * 64
-    assert [rows(summary)[""][phase]["flops"] for phase in ("forward", "backward")] == [2 * product, 3 * product]
-    assert summary["name"] == "Sequential"
-    if "## Call CompiledFxGraph" in inspect.getsource(torch._inductor.output_code):  # older releases mark nothing
-        assert [row["op"] for row in summary["uncounted"]] == ["(Inductor kernels)"]
 
 
 def test_a_compiled_lightning_module_is_the_root_row():

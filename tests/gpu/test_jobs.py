@@ -51,11 +51,8 @@ def test_compiled_kernels_keep_their_time(mode):
     kernel_us = sum(sum(kernel_us_by_phase(file).values()) for file in Path().rglob("*.trace.json"))
     assert sum(cost["time_s"] for cost in summary["phases"].values()) * 1e6 == pytest.approx(kernel_us, rel=1e-3)
     assert min(summary["phases"][phase]["time_s"] for phase in ("forward", "backward")) > 0
-    assert any(("triton" if mode == "default" else "graph") in entry["op"].lower() for entry in summary["uncounted"])
-    if mode == "default":
-        assert flops(summary) == (3 * 2 * PRODUCT, 3 * 3 * PRODUCT, 0)
-    else:  # a replay runs no operators
-        assert flops(summary)[:2] == (None, None)
+    assert summary["uncounted"] == []
+    assert flops(summary) == (3 * 2 * PRODUCT, 3 * 3 * PRODUCT, 0)
 
 
 @pytest.mark.parametrize("timer", ["kernels", "events"])
@@ -76,7 +73,8 @@ def test_the_users_own_cuda_graph_is_captured_and_replayed_as_without_us(timer, 
     assert summary["steps"] == [1, 2]
     assert forward["time_s"] > 0
     assert forward["kernels"] is None or forward["kernels"] >= 2 * len(model)
-    assert forward["flops"] in (None, 2 * 2 * PRODUCT) or not forward["complete"]
+    assert forward["flops"] is None  # a replay runs no operators, and a capture no kernels
+    assert "kernels-missing" not in {finding["id"] for finding in summary["findings"]}
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

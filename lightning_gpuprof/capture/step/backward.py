@@ -9,7 +9,7 @@ from lightning_gpuprof.capture.step.autograd_graph import GraphWalker, nodes_beh
 from lightning_gpuprof.capture.step.backward_ranges import BackwardRanges
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges
-from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
+from lightning_gpuprof.capture.step.saved_bytes import SavedInGraphs, SavedTensors, storages_of
 from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
@@ -98,9 +98,9 @@ class BackwardWatch:
             if (grad := parameter.grad) is not None:
                 self.grad_bytes[id(parameter)] = size_of(grad)
 
-    def saved_bytes(self) -> dict[str, int] | None:
+    def saved_bytes(self, in_graphs: SavedInGraphs) -> dict[str, int] | None:
         """By layer; None if a graph was built that no backward went through."""
         if self._saved is None:
             return None
         built_no_graph = not self.ran and autograd.next_sequence_number() == self._first_node
-        return {} if built_no_graph else self._saved.by_layer(self._ranges.main.creators)
+        return {} if built_no_graph else self._saved.by_layer(self._ranges.main.creators, in_graphs)

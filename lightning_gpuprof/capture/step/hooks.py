@@ -18,7 +18,15 @@ from torch.compiler import is_compiling
 from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import autograd, custom_ops, dynamo, module_calls, optimizer_calls, patches
+from lightning_gpuprof.torch_internals import (
+    autograd,
+    custom_ops,
+    dynamo,
+    graph_capture,
+    module_calls,
+    optimizer_calls,
+    patches,
+)
 from lightning_gpuprof.torch_internals.inductor import compilation
 
 
@@ -58,6 +66,7 @@ def installed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(autograd.engine_wrapped(_watched_engine))
         stack.enter_context(custom_ops.dispatched())
         stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
+        stack.enter_context(graph_capture.around(_during_capture))
         stack.enter_context(dynamo.compile_callbacks(_before_compile, _after_compile))
         yield
 
@@ -95,13 +104,26 @@ def _after_compile(*_: Any) -> None:
         recorder.guard(recorder.exit_compilation)
 
 
+@contextlib.contextmanager
+def _during_capture() -> Iterator[None]:
+    """What a CUDA graph captures does not run."""
+    recorder = _recorder
+    entry = recorder.guard(recorder.open, Kind.OVERHEAD, "compile") if recorder else None
+    try:
+        yield
+    finally:
+        if recorder is not None:
+            recorder.guard(recorder.close, entry)
+
+
 @functools.lru_cache(maxsize=4)
 def _watched_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def call(t_outputs: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = active()
         if recorder is None:
             return run_backward(t_outputs, *args, **kwargs)
-        with recorder.backward.running(t_outputs, accumulates=kwargs.get("accumulate_grad", True)):
+        keeps_graph = bool(args[1]) if len(args) > 1 else False  # after the gradients of the outputs
+        with recorder.backward.running(t_outputs, kwargs.get("accumulate_grad", True), keeps_graph):
             return run_backward(t_outputs, *args, **kwargs)
 
     dynamo.never_compile([call])

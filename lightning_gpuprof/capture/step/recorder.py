@@ -47,7 +47,9 @@ class Recorder:
         optimizers: Those that stepped, by their ids.
     """
 
-    def __init__(self, step: int, model: ModelMap, timer: Timer, infer_forward: bool, graphs: KnownGraphs | None = None) -> None:
+    def __init__(
+        self, step: int, model: ModelMap, timer: Timer, infer_forward: bool, graphs: KnownGraphs | None = None
+    ) -> None:
         self.step, self.model = step, model
         self.error: Exception | None = None
         self.compiling: Entry | None = None
@@ -84,6 +86,7 @@ class Recorder:
         if self._is_running:
             self._is_running = False
             self._ranges.close_all()
+            self.backward.close()
 
     def stop(self) -> None:
         """`end` the step, and stop the timer. Safe to repeat."""
@@ -155,7 +158,7 @@ class Recorder:
             input_shapes=self.inputs.shapes,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
             layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),
-            saved_bytes=self.backward.saved_bytes(),
+            saved_bytes=self.backward.saved_bytes(self.graphs.saved_for),
             worker_ns=workers.time_ns if workers else None,
             worker_batches=workers.batches if workers else None,
             workers=workers.workers if workers else 0,
@@ -163,7 +166,7 @@ class Recorder:
         return self._other_threads.marked(step, self.model.names)
 
     def notes(self) -> list[Note]:
-        notes = self._other_threads.notes()
+        notes = [*self._other_threads.notes(), *self.backward.notes()]
         return [_COMPILING, *notes] if self._has_compiled else notes
 
     def last_backward_layer(self) -> str | None:

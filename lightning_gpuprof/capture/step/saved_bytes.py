@@ -16,6 +16,8 @@ from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors
 
+SavedInGraphs = dict[tuple[int, int], str]  # (a compiled graph's node, a storage) -> the layer that needs it
+
 _TORCHSCRIPT_NODE = "DifferentiableGraphBackward"
 _EXTENSION_NODE = "torch::autograd::CppNode"
 _TORCHSCRIPT = Note(
@@ -30,6 +32,7 @@ _EXTENSION = Note(
 class _Storage:
     """One storage that a graph holds, from the backward call `first` through the call `last`."""
 
+    identity: int
     node: int  # the number of the first node to save it
     capacity: int
     first: int = 0
@@ -104,7 +107,7 @@ class SavedTensors:
             identity, capacity = tensors.storage_of(tensor)
         except (RuntimeError, ValueError):  # torch.func's wrappers and lazy parameters have no storage
             return
-        storage = _Storage(node, capacity)
+        storage = _Storage(identity, node, capacity)
         size = tensor.numel() * tensor.element_size()
         if size < capacity and not self._is_from_this_step(tensor):
             storage.reference = weakref.ref(tensor.untyped_storage())
@@ -117,7 +120,7 @@ class SavedTensors:
         maker = (tensor if base is None else base).grad_fn
         return maker is not None and autograd.sequence_number(maker) >= self._first_node
 
-    def by_layer(self, creators: Creators[str | None]) -> dict[str, int] | None:
+    def by_layer(self, creators: Creators[str | None], in_graphs: SavedInGraphs) -> dict[str, int] | None:
         """The bytes at the backward call at which they were most; None if none ran, or if they are out of sight."""
         if not self._seen or _TORCHSCRIPT in self.notes:
             return None
@@ -131,7 +134,7 @@ class SavedTensors:
         sizes: dict[str, int] = {}
         for storage, size in storages:
             if storage.first <= fullest <= storage.last:
-                layer = creators.find(storage.node)
+                layer = in_graphs.get((storage.node, storage.identity), creators.find(storage.node))
                 layer = OUTSIDE if layer is None else layer
                 sizes[layer] = sizes.get(layer, 0) + size
         return sizes
