@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lightning_gpuprof.analysis.findings.compile_notes import on_compiled_code
 from lightning_gpuprof.analysis.findings.peak_notes import on_peak
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import PASSES
@@ -14,7 +15,7 @@ _PROFILE_WITH_US = "Profile the run with GPUProfiler or profile() to get more."
 
 def notes_for(summary: Summary, run: Run) -> list[Finding]:
     recorded = [(note.id, note.message) for note in run.notes]
-    rules = (_on_steps, _on_times, _on_flops, on_peak, _on_what_a_trace_lacks)
+    rules = (_on_steps, _on_times, _on_flops, on_compiled_code, on_peak, _on_what_a_trace_lacks)
     said = {note.id for note in run.notes}  # whoever recorded a note knew the cause better
     derived = [(key, message) for rule in rules for key, message in rule(summary, run) if key not in said]
     return [Finding(key, message, "note") for key, message in recorded + derived]
@@ -79,13 +80,6 @@ def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield (
             "uncounted",
             "Some work has no FLOP formula, so figures marked + are lower bounds. register_flops adds a formula.",
-        )
-    if compiled := run.tally.sum.compiled:
-        names = ", ".join(name or "(root)" for name in compiled[:3]) + (" and others" if len(compiled) > 3 else "")
-        yield (
-            "compiled",
-            f"Layer detail ends at torch.compile: each compiled region is one row, here {names}. "
-            + ("Compile blocks one by one to get a row for each." if run.model.layers else _PROFILE_WITH_US),
         )
     if summary.memory.saved_bytes is not None and summary.device.gpu and summary.memory.peak_bytes is None:
         yield "no-peak-memory", "Peak memory is unknown: only the kernels timer records the device's allocations."
