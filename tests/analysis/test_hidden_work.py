@@ -58,7 +58,7 @@ def test_a_function_that_hides_its_work_is_marked_and_listed_in_both_passes(work
 
 def test_a_layer_that_multiplies_in_numpy_is_marked():
     summary = summary_of(in_numpy, data())
-    assert [entry["op"] for entry in summary["uncounted"]] == ["(NumPy)"]
+    assert summary["uncounted"] == [{"op": "(NumPy)", "time_s": None}]
     assert rows(summary)["layer"]["forward"]["flops"] is None
 
 

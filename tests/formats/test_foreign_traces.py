@@ -171,7 +171,7 @@ def test_with_no_forward_range_what_follows_backward_is_not_forward(optimizer):
     ("name", "inside", "phase"),
     [
         ("vllm::cross_device_reduce_1stage<half, 8>", "mylib::op", "communication"),
-        ("twoshot_allreduce_kernel", "mylib::op", "communication"),
+        ("twoshotAllReduceKernel", "mylib::op", "communication"),
         ("a_vendors_kernel", "c10d::allreduce_", "communication"),
         ("triton_poi_fused_all_gather_into_tensor_0", "mylib::op", "forward"),
         ("at::native::reduce_kernel", "aten::sum", "forward"),

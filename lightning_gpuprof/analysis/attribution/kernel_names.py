@@ -6,7 +6,7 @@ import re
 _COLLECTIVE_LIBRARY = re.compile(
     r"nccl|rccl|msccl|oneccl|nvshmem|deep_ep::|(multimem|one_shot|two_shot)_all_|cross_device_reduce", re.IGNORECASE
 )
-_COLLECTIVE = re.compile(r"(?<![a-z])(all_?(reduce|gather|to_?all)|reduce_?scatter)", re.IGNORECASE)
+_COLLECTIVE = re.compile(r"((?<![a-z])all|(?-i:All))_?(reduce|gather|to_?all)|reduce_?scatter", re.IGNORECASE)
 # Inductor names a kernel after the operators around it, and others pack a collective's data or multiply beside it.
 _BESIDE_A_COLLECTIVE = re.compile(r"^triton_|at::native|copy|gemm|matmul", re.IGNORECASE)
 _LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|ncdhwToNdhwc|ndhwcToNcdhw|^batched_transpose_\d", re.IGNORECASE)

@@ -69,10 +69,7 @@ def fused_rows(run: Run, meter: Meter) -> list[Fused]:
 
 def uncounted_rows(run: Run, meter: Meter) -> list[Uncounted]:
     longest_first = sorted(run.tally.sum.uncounted_ns.items(), key=lambda entry: -entry[1])
-    return [
-        Uncounted(name, meter.seconds(time_ns) if run.measures.operators or time_ns else None)
-        for name, time_ns in longest_first
-    ]
+    return [Uncounted(name, meter.seconds(time_ns or None)) for name, time_ns in longest_first]
 
 
 def _longest_first(table: WorkTable) -> list[tuple[str, str, Work]]:
