@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
@@ -90,11 +91,14 @@ def test_fsdp_strategy_with_checkpointing():
         check_layers(summary, "net.", recomputed=True)
 
 
-def test_fully_shard_in_a_plain_loop():
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_fully_shard_in_a_plain_loop(checkpointed):
     def job(rank):
         torch.cuda.set_device(rank)
         torch.distributed.init_process_group(BACKEND)
         mesh, model = init_device_mesh("cuda", (WORLD_SIZE,)), network().cuda()
+        if checkpointed:
+            model = nn.Sequential(*map(checkpoint_wrapper, model))
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
         optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(BATCH, WIDTH, device="cuda")
@@ -108,6 +112,7 @@ def test_fully_shard_in_a_plain_loop():
 
     run_on_two_ranks(job)
     for summary in summaries():
-        check_layers(summary, "")
+        check_layers(summary, "", recomputed=checkpointed)
         check_sharded(summary)
-        assert summary["phases"]["recompute"]["kernels"] == 0
+        # A matmul and a tanh in each block. Unpacking the gathered weights is backward's work.
+        assert summary["phases"]["recompute"]["kernels"] == (STEPS * DEPTH * 2 if checkpointed else 0)

@@ -111,7 +111,8 @@ def forward_threads(
 
 
 class Recomputation(NamedTuple):
-    until: int  # operators of the node that start before this are forward work
+    since: int
+    until: int  # operators of the node that start between the two are forward work
     first_layer: str | None
 
 
@@ -122,6 +123,7 @@ def recomputation(spans: list[Span], at: int) -> Recomputation | None:
     hooks that run before the node's own function: FSDP's makes views of the gathered weights with gradients on.
     """
     node = spans[at]
+    since = node.start
     until = nested_until = node.start - 1
     first_layer = None
     backward_follows = False
@@ -134,6 +136,7 @@ def recomputation(spans: list[Span], at: int) -> Recomputation | None:
         if span.kind is Kind.NODE:
             nested_until, backward_follows = span.end, True
         elif span.kind is Kind.OPERATOR and span.name == node.name:
+            since = span.start
             until, first_layer, backward_follows = node.start - 1, None, False
         elif span.kind is Kind.LAYER:
             first_layer = span.name if first_layer is None else first_layer
@@ -142,4 +145,4 @@ def recomputation(spans: list[Span], at: int) -> Recomputation | None:
                 until, backward_follows = max(until, span.end), False
             elif span.end > until and "::" in span.name:
                 backward_follows = True
-    return Recomputation(until, first_layer) if backward_follows and until >= node.start else None
+    return Recomputation(since, until, first_layer) if backward_follows and until >= node.start else None

@@ -34,6 +34,7 @@ class Node:
     place: Place
     recompute_place: Place  # of the forward work that it does again; else the same as `place`
     number: int = -1  # its sequence number
+    recompute_since: float = inf
     recompute_until: float = -inf
     last_recomputed: Matmul | None = None  # while no other operator has followed it
     matmuls: list[Matmul] = field(default_factory=list)  # of its backward work

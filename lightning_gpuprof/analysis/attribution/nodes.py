@@ -37,7 +37,7 @@ class Nodes:
         if recomputed := self._recomputation(thread, index):
             # The node is the checkpointed function's last; the function itself ran where its layers were called.
             owner = layer if recomputed.first_layer is None else self.callers.get(recomputed.first_layer)
-            node.recompute_until = recomputed.until
+            node.recompute_since, node.recompute_until = recomputed.since, recomputed.until
             node.recompute_place = self._places["recompute", owner, ranges]
 
     def _recomputation(self, thread: Hashable, index: int) -> Recomputation | None:
