@@ -98,10 +98,9 @@ class Ending(Task):
         raise KeyboardInterrupt if self.how == "interrupt" else LookupError("the user's own")
 
 
-IN_BACKWARD = pytest.param("exception in backward", marks=pytest.mark.xfail(reason="autograd's thread keeps a range"))
-
-
-@pytest.mark.parametrize("how", ["max_steps", "early stop", "minus one", "exception", "interrupt", IN_BACKWARD])
+@pytest.mark.parametrize(
+    "how", ["max_steps", "early stop", "minus one", "exception", "exception in backward", "interrupt"]
+)
 def test_a_run_that_ends_inside_the_window_closes_everything(how, captures, tool, tmp_path, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)  # Lightning ignores Ctrl-C for good after one
     before = installed()

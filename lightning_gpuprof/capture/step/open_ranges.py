@@ -1,12 +1,30 @@
 """The ranges that are open during one step, on all its threads."""
 
+import contextlib
 import threading
+
+import torch
 
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.ranges import Entry, Listener, MarkStack, mark_of
 from lightning_gpuprof.schema.trace import Kind
 
 _abandoned: dict[int, int] = {}  # thread -> NVTX ranges left open there, which no other thread can close
+
+
+def close_abandoned(device: torch.device) -> None:
+    """A failed backward leaves its ranges open on autograd's thread for the device. An empty one closes them there."""
+    if not _abandoned:
+        return
+    with contextlib.suppress(RuntimeError):  # the failure may have left the device unusable
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        nothing.register_hook(lambda _gradient: _close_abandoned_here())
+        nothing.backward(nothing.detach())
+
+
+def _close_abandoned_here() -> None:
+    for _ in range(_abandoned.pop(threading.get_ident(), 0)):
+        ranges.domain().pop_range()
 
 
 class OpenRanges:
@@ -30,8 +48,7 @@ class OpenRanges:
         stack = self._stacks.get(thread)
         if stack is None:
             stack = self._stacks[thread] = MarkStack(self._listener)
-            for _ in range(_abandoned.pop(thread, 0)):
-                ranges.domain().pop_range()
+            _close_abandoned_here()
         return stack
 
     def open_step(self, step: int) -> None:

@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
-from lightning_gpuprof.capture.step.open_ranges import OpenRanges
+from lightning_gpuprof.capture.step.open_ranges import OpenRanges, close_abandoned
 from lightning_gpuprof.capture.step.other_threads import OtherThreads
 from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, tool_is_listening
 from lightning_gpuprof.capture.timers.base import Timer
@@ -96,6 +96,9 @@ class Recorder:
         finally:
             if timer_runs:
                 self._timer.stop()
+        if self.backward.failed:
+            for device in {parameter.device for parameter in self.model.parameters}:
+                close_abandoned(device)
 
     def stack(self) -> MarkStack:
         return self._ranges.stack()
