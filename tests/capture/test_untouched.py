@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_gpuprof import GPUProfiler, load
 from lightning_gpuprof.errors import ProfilerWarning
-from tests.support.reference import ROOT
+from tests.support.reference import python_path
 from tests.support.spies import installed
 from tests.support.training import IN, Task, batches, finding_ids, trainer
 
@@ -77,7 +77,7 @@ def test_the_users_simple_profiler_keeps_its_counts():
 
 def run_script(body):
     head = "from lightning_gpuprof import GPUProfiler\nfrom tests.support.training import *\n"
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PYTHONPATH": python_path()}
     return subprocess.run([sys.executable, "-c", head + body], capture_output=True, text=True, env=environment)
 
 

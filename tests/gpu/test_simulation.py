@@ -1,7 +1,14 @@
-"""The simulated GPU's settings reach a test."""
+"""The simulated GPU's settings reach a test, and its child processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+
+from tests.support.reference import python_path
 
 pytestmark = pytest.mark.gpu
 
@@ -21,3 +28,11 @@ def test_cubs_algorithms_run_on_each_generation(simulation, capability):
     simulation(capability=capability)
     values, order = torch.ones(8192, device="cuda").sort()
     assert values.shape == order.shape == (8192,)
+
+
+def test_a_child_process_finds_the_project_and_the_packages_on_pythonpath(monkeypatch):
+    Path("packages").mkdir()
+    Path("packages/elsewhere.py").touch()
+    monkeypatch.setenv("PYTHONPATH", "packages", prepend=os.pathsep)
+    command = [sys.executable, "-c", "import elsewhere, tests.simgpu"]
+    assert subprocess.run(command, env={**os.environ, "PYTHONPATH": python_path()}).returncode == 0
