@@ -18,6 +18,12 @@ def on_compiled_code(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     if summed.compiled:
         remedy = _FOR_A_LIVE_RUN if run.model.layers else _FOR_A_TRACE
         yield "compiled", f"A compiled region is one row here: {_listed(summed.compiled)}. {remedy}"
+    if any(entry.time_s for entry in summary.fused):
+        yield (
+            "fused",
+            "A compiled kernel that serves several layers is timed in the layer that holds them all. The times of "
+            "those layers themselves are lower bounds, and their rates upper bounds.",
+        )
     if summed.unsplit_replays:
         if run.header.timer == "kernels":
             cause = "its kernels could not be matched with the launches that it captured"

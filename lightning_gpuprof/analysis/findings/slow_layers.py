@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S
+from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Finding, LayerRow, Summary
 from lightning_gpuprof.units import percent
 
 _SLOW_RATIO = 4  # of a layer's share of the time to its share of the FLOPs
 _SLOW_SHARE = 0.15  # of the model's time
+_ADVICE_IF_COMPILED = 'Try larger batches, or torch.compile(mode="max-autotune").'
 
 
 def slow_layers(summary: Summary) -> Iterator[Finding]:
@@ -18,7 +20,8 @@ def slow_layers(summary: Summary) -> Iterator[Finding]:
     if not knows_rates or time_s < NOISE_S * len(summary.steps):
         return
     by_type: dict[str | None, list[LayerRow]] = {}
-    for equals in _equal_leaves(summary.layers):
+    holders = {common_ancestor(entry.layers) for entry in summary.fused}  # their time is other layers' too
+    for equals in _equal_leaves(summary.layers, holders):
         if _steady_time(equals) / time_s > _SLOW_RATIO * sum(map(_flops, equals)) / flops:
             by_type.setdefault(equals[0].type, []).extend(equals)
     rows = max(by_type.values(), key=_steady_time, default=[])
@@ -26,21 +29,22 @@ def slow_layers(summary: Summary) -> Iterator[Finding]:
         return
     time_share, flops_share = sum(map(_time, rows)) / time_s, sum(map(_flops, rows)) / flops
     work = percent(flops_share) if flops_share else "none"
-    message = f"{_subject(rows)} {percent(time_share)} of the model's time for {work} of its FLOPs. {_advice(rows)}"
+    advice = _ADVICE_IF_COMPILED if summary.fused else _advice(rows)
+    message = f"{_subject(rows)} {percent(time_share)} of the model's time for {work} of its FLOPs. {advice}"
     yield Finding("slow-layers", message)
 
 
-def _equal_leaves(rows: list[LayerRow]) -> list[list[LayerRow]]:
+def _equal_leaves(rows: list[LayerRow], left_out: set[str]) -> list[list[LayerRow]]:
     """Fully counted modules with no working child, so that every table has their own figures. Equal ones together."""
     working = [row for row in rows if row.type and (_time(row) or _flops(row))]
-    parents = set()
+    parents: set[str] = set()
     for row in working:
         name = row.name
         while name and (name := name.rpartition(".")[0]) not in parents:
             parents.add(name)
     groups: dict[object, list[LayerRow]] = {}
     for row in working:
-        if row.name not in parents and all(cost.complete for cost in _passes(row)):
+        if row.name not in parents and row.name not in left_out and all(cost.complete for cost in _passes(row)):
             groups.setdefault(_likeness(row), []).append(row)
     return list(groups.values())
 
