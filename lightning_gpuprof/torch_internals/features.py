@@ -4,10 +4,13 @@ A private name may be gone in any release. So nothing here imports one: a module
 that it needs, and asks whether it is available. If not, that feature is off, and the run's report gets a note.
 """
 
+import contextlib
 import ctypes
 import functools
+import logging
 import os
 import pkgutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +41,15 @@ class Feature:
         if missing is not None:
             _missed[self] = missing
         return missing is None
+
+    @contextlib.contextmanager
+    def attempted(self) -> Iterator[None]:
+        """For code that relies on more of torch than names can show. If it fails, that leaves the same note."""
+        try:
+            yield
+        except Exception as error:
+            logging.getLogger("lightning_gpuprof").debug(self.without, exc_info=True)
+            _missed[self] = repr(error)
 
     def note(self) -> Note:
         return Note(self.note_id, f"{self.without}: torch {torch.__version__} lacks a private API that this needs.")

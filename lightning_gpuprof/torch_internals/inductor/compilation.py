@@ -1,7 +1,8 @@
 """What is installed for a whole run, so that each graph that Inductor compiles in it gets a map.
 
 Nothing here runs in a step that does not compile. None of it changes a graph or its code: only the cache keys differ,
-as an entry has to hold the map, and the map holds the names of one model.
+as an entry has to hold the map, and the map holds the names of one model. A fault of ours costs a graph
+its map, and never the user a compilation.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import torch
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs, fx_nodes, graph_map, module_paths, wrapper_code
+from lightning_gpuprof.torch_internals.inductor import cuda_graphs, fx_nodes, graph_map, module_paths, running, wrapper_code
 from lightning_gpuprof.torch_internals.inductor.mapping import KernelLog, build_map
 
 GRAPH = "torch._inductor.output_code:CompiledFxGraph"
@@ -29,14 +30,13 @@ _REWRITES = [f"torch._inductor.pattern_matcher:{kind}PatternEntry" for kind in (
 GRAPH_MAPS = Feature(
     *(GRAPH, _CACHE_KEY, f"{_NODE}.mark_run", f"{_WRAPPER}.generate_kernel_call", _CURRENT, _TRACER),
     *(f"{rewrite}.apply" for rewrite in _REWRITES),
-    *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, module_paths.REWRITTEN_CODE),
+    *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, module_paths.REWRITTEN_CODE, running.CURRENT_NODE),
     without="Compiled regions are not split by layer",
 )
 
 _logs: "weakref.WeakKeyDictionary[Any, KernelLog]" = weakref.WeakKeyDictionary()  # by the graph being compiled
 _on_first_install: list[Callable[[], None]] = []
-last_failure: Exception | None = None  # why a graph got no map
-has_mapped = False  # whether any graph of this process may have one
+_has_mapped = False  # whether any graph of this process may have one
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def calls_intercepted(run: Callable[..., Any], replay: Callable[..., None]) -> I
             stack.enter_context(patches.wrapped(find(GRAPH), "__call__", _through(run)))
             stack.enter_context(cuda_graphs.replays_wrapped(_through(replay)))
 
-        if has_mapped:
+        if _has_mapped:
             intercept()
         else:
             stack.enter_context(patches.appended(_on_first_install, intercept))
@@ -92,11 +92,11 @@ class _Watcher:
         self._stack = None
 
     def install(self) -> None:
-        global has_mapped
+        global _has_mapped
         stack, self._stack = self._stack, None
         if stack is None or not GRAPH_MAPS.available():
             return
-        has_mapped = True
+        _has_mapped = True
         for owner, name, wrap in (
             (_CACHE_KEY, "__init__", _after(_salt_key)),
             (GRAPH, "__init__", _after(_attach_map)),
@@ -110,20 +110,10 @@ class _Watcher:
             _on_first_install.pop()()
 
 
-@contextlib.contextmanager
-def _harmless() -> Iterator[None]:
-    """A fault of ours costs the graph its map, and never the user a compilation."""
-    global last_failure
-    try:
-        yield
-    except Exception as error:
-        last_failure = error.with_traceback(None)
-
-
 def _before(action: Callable[..., None]) -> patches.Wrap:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with _harmless():
+            with GRAPH_MAPS.attempted():
                 action(*args, **kwargs)
             return original(*args, **kwargs)
 
@@ -136,7 +126,7 @@ def _after(action: Callable[..., None]) -> patches.Wrap:
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         def call(*args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
-            with _harmless():
+            with GRAPH_MAPS.attempted():
                 action(*args, **kwargs)
 
         return call
@@ -153,8 +143,8 @@ def _salt_key(details: Any, gm: Any, *_: Any, **__: Any) -> None:
 
 def _attach_map(compiled: Any, current_callable: Any, graph: Any, gm: Any, *_: Any, **__: Any) -> None:
     log = _logs.pop(graph, KernelLog())
-    if not graph.cpp_wrapper and (built := build_map(graph, compiled.source_code, log, _module_calls())):
-        graph_map.attach(compiled, built)
+    if not graph.cpp_wrapper:  # one in C++ has no statements that we could mark
+        graph_map.attach(compiled, build_map(graph, compiled.source_code, log, _module_calls()))
 
 
 def _note_kernel_call(_wrapper: Any, kernel_name: str, call_args: Any, *_: Any, **__: Any) -> None:
@@ -168,12 +158,12 @@ def _log() -> KernelLog:
 def _keeping_origins(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(entry: Any, match: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         keeping = contextlib.ExitStack()
-        with _harmless():
+        with GRAPH_MAPS.attempted():
             keeping.enter_context(fx_nodes.origins_kept(graph, list(match.nodes)))
         try:
             return original(entry, match, graph, *args, **kwargs)
         finally:
-            with _harmless():
+            with GRAPH_MAPS.attempted():
                 keeping.close()
 
     return apply

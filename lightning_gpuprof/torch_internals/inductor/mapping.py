@@ -39,12 +39,12 @@ class KernelLog:
         self._nodes = []
 
 
-def build_map(lowering: Any, source: str, log: KernelLog, module_calls: dict[str, int]) -> GraphMap | None:
-    """`lowering` is Inductor's ``GraphLowering``. None if the wrapper is not as we expect, such as one in C++."""
+def build_map(lowering: Any, source: str, log: KernelLog, module_calls: dict[str, int]) -> GraphMap:
+    """`lowering` is Inductor's ``GraphLowering``, and `source` its wrapper."""
     mapper = _Mapper(lowering, log)
     statements = {found.line: mapper.describe(found) for found in work_statements(source)}
     if mapper.has_unmatched_kernels():
-        return None
+        raise LookupError("the wrapper has no statement for one of the graph's kernels")
     inputs = [node for node in lowering.module.graph.nodes if node.op == "placeholder"]
     backward = bool(lowering.is_backward)
     return GraphMap(

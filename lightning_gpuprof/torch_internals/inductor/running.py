@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 
+from lightning_gpuprof.torch_internals.features import Feature
 from lightning_gpuprof.torch_internals.inductor import graph_map
 from lightning_gpuprof.torch_internals.inductor.wrapper_code import Twin
+
+CURRENT_NODE = "torch._C:_current_autograd_node"
+TWINS = Feature(without="A compiled region is not split by layer")
 
 
 class _Thread(threading.local):
@@ -46,9 +50,10 @@ def mapped(graph: Any) -> MappedGraph | None:
     if not graph_map.is_attached(graph):
         return None
     if id(graph) not in _graphs:
-        prepared = MappedGraph(graph)
-        _graphs[id(graph)] = prepared if prepared.twin.is_usable() else None
+        _graphs[id(graph)] = None
         weakref.finalize(graph, _graphs.pop, id(graph), None)
+        with TWINS.attempted():
+            _graphs[id(graph)] = MappedGraph(graph)
     return _graphs[id(graph)]
 
 

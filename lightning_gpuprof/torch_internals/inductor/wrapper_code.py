@@ -49,17 +49,15 @@ class Twin:
     def __init__(self, graph: Any, lines: Collection[int], announce: Callable[[int], None]) -> None:
         loaded = sys.modules["torch._inductor.codecache"].PyCodeCache.modules
         modules = [module for module in loaded if getattr(module, "key", None) == graph.cache_key]
+        if not modules:
+            raise LookupError(f"torch has forgotten the module of graph {graph.cache_key}")
         self._swaps: list[tuple[types.FunctionType, types.CodeType]] = []
-        for path, definition in _entry_points(ast.parse(graph.source_code)) if modules else ():
+        for path, definition in _entry_points(ast.parse(graph.source_code)):
             _insert_announcements(definition, lines)
             code = _compile(definition, modules[0].__file__, announce)
             for module in modules:
                 owner = getattr(module, path) if path else module
                 self._swaps.append((getattr(owner, definition.name), code))
-
-    def is_usable(self) -> bool:
-        """False if torch has forgotten the wrapper's module."""
-        return bool(self._swaps)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
