@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-NAMES = ("overhead", "reading", "scaling", "long_run", "accuracy")
+NAMES = ("overhead", "compiled", "reading", "scaling", "long_run", "accuracy")
 
 
 def main(names: list[str]) -> None:
