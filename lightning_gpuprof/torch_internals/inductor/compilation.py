@@ -16,7 +16,14 @@ import torch
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs, fx_nodes, graph_map, module_paths, running, wrapper_code
+from lightning_gpuprof.torch_internals.inductor import (
+    cuda_graphs,
+    fx_nodes,
+    graph_map,
+    module_paths,
+    running,
+    wrapper_code,
+)
 from lightning_gpuprof.torch_internals.inductor.mapping import KernelLog, build_map
 
 GRAPH = "torch._inductor.output_code:CompiledFxGraph"
