@@ -18,6 +18,7 @@ from lightning_gpuprof.schema.diagnosis import (
     summed_patterns,
     summed_stalls,
 )
+from lightning_gpuprof.schema.memory import Peak
 
 FORMAT_VERSION = 1
 PASSES = ("forward", "backward", "recompute")
@@ -130,6 +131,8 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     workers: int = 0
     saved_bytes: dict[str, int] | None = None  # by layer; in a sum, those of the largest step
     peak_bytes: dict[str, int] = field(default_factory=dict)  # by phase; in a sum, the largest
+    reserved_bytes: int | None = None  # the most that the caching allocator held; in a sum, the largest
+    peak: Peak | None = None  # only of a step that went higher than those before it; in a sum, the highest
     stalls: list[Idle] = field(default_factory=list)  # with `busy_ns`, they add up to `elapsed_ns`
     timeline: StepTimeline | None = None  # in a sum, that of one step
     patterns: list[Pattern] = field(default_factory=list)
@@ -157,6 +160,10 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         self.timeline = more_telling(self.timeline, other.timeline)
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.peak_bytes, other.peak_bytes, max)
+        if other.reserved_bytes is not None:
+            self.reserved_bytes = max(self.reserved_bytes or 0, other.reserved_bytes)
+        if other.peak and (not self.peak or other.peak.moment.total_bytes > self.peak.moment.total_bytes):
+            self.peak = other.peak
         if other.saved_bytes is not None and sum(other.saved_bytes.values()) >= sum((self.saved_bytes or {}).values()):
             self.saved_bytes = other.saved_bytes
 

@@ -6,6 +6,8 @@ None means unknown.
 
 from msgspec import Struct, field
 
+from lightning_gpuprof.schema.memory import LiveTensor, Moment, Saving
+
 
 class Cost(Struct, gc=False):
     flops: int | None = None
@@ -71,6 +73,11 @@ class Memory(Struct):
     peak_bytes: int | None
     buffer_bytes: int | None = None
     reserved_bytes: int | None = None
+    capacity_bytes: int | None = None
+    at_peak: Moment | None = None
+    largest: list[LiveTensor] = field(default_factory=list)
+    timeline: list[Moment] = field(default_factory=list)
+    savings: list[Saving] = field(default_factory=list)
 
 
 class Fused(Struct):

@@ -9,6 +9,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from lightning_gpuprof.schema.memory import Block, Holdings
+
 MAX_NESTING = 1000
 TOO_DEEP = (
     f"the trace nests ranges deeper than the limit of {MAX_NESTING:,}. Is a range opened in a loop and closed late?"
@@ -62,6 +64,7 @@ class Span(Struct, gc=False):
     number: int = -1  # the autograd sequence number, unless `Kind` says otherwise
     forward_thread: int = 0  # for a node: the profiler's own id of the thread that created it
     call: Call | None = None  # readers keep it only for operators that have a formula
+    block: Block | None = None  # of an allocation
 
 
 def in_order(spans: Iterable[Span]) -> list[Span]:
@@ -90,6 +93,10 @@ class Trace(Struct):
     layer_types: dict[str, str] = field(default_factory=dict)
     marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts
     allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION
+    reserved_bytes: int | None = None  # the most that the caching allocator held
+    capacity_bytes: int | None = None  # the most that it could have held
+    holdings: list[Holdings] = field(default_factory=list)
+    explained_bytes: int = 0  # an earlier trace's peak: a step that stays within it needs no explanation
     tf32: frozenset[str] | None = None  # of "matmul" and "convolution", those allowed TF32; None if unknown
     # (thread, sequence number) of a matmul's node -> (its gradients of weights, all its gradients)
     weight_gradients: dict[tuple[Hashable, int], tuple[int, int]] = field(default_factory=dict)

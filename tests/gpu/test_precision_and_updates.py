@@ -64,9 +64,6 @@ def test_the_gradient_scaler_adds_nothing_to_the_layers(fused):
     assert scaled["phases"]["optimizer"]["kernels"] >= plain["phases"]["optimizer"]["kernels"] > 0
 
 
-FUSED = pytest.param({"fused": True}, marks=pytest.mark.xfail(reason="a phase that allocates nothing has no peak"))
-
-
 def kernels_of(action):
     """How many torch's own profiler sees."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recording:
@@ -76,7 +73,7 @@ def kernels_of(action):
     return len([event for event in on_device if not event.name.startswith(("Memcpy", "Memset", "Optimizer"))])
 
 
-@pytest.mark.parametrize("implementation", [{"foreach": False}, {"foreach": True}, FUSED], ids=str)
+@pytest.mark.parametrize("implementation", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
 def test_an_update_has_its_own_kernels_state_and_peak(implementation):
     model, x = network(), torch.ones(BATCH, WIDTH, device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), **implementation)

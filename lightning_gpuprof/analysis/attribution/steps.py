@@ -9,6 +9,7 @@ from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.structure import lay_out
 from lightning_gpuprof.analysis.attribution.sweep import attribute
 from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.memory.peaks import step_memories
 from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work
 from lightning_gpuprof.schema.trace import Trace
 
@@ -40,11 +41,11 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
         step_timelines = [timelines.host_timeline(tally) for tally in tallies]
     else:
         step_timelines = list(timelines.device_timelines(tallies))
-    walls, peaks = timelines.phase_walls(layout), timelines.phase_peaks(tallies, trace.allocated_at_start)
+    walls, memories = timelines.phase_walls(layout), step_memories(trace, layout, tallies)
     has_launches = any(tally.launched for tally in tallies)
     order = {place: position for position, place in enumerate(places.values())}
     steps = []
-    for tally, timeline, wall_ns, peak_bytes in zip(tallies, step_timelines, walls, peaks, strict=True):
+    for tally, timeline, wall_ns, memory in zip(tallies, step_timelines, walls, memories, strict=True):
         tables = _tables(tally, order)
         # With no launch record at all, unattributed time is all there is.
         has_kernels = tally.has_kernels if has_launches else bool(tally.kernels)
@@ -70,7 +71,9 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 copies=timeline.copies,
                 busy_ns=timeline.busy_ns,
                 exposed_communication_ns=timeline.exposed_communication_ns,
-                peak_bytes=peak_bytes,
+                peak_bytes=memory.peak_bytes,
+                reserved_bytes=memory.reserved_bytes,
+                peak=memory.peak,
                 stalls=list(timeline.stalls),
                 timeline=timeline.lanes,
                 patterns=patterns_of(tally),

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.syncs import Sync
+from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.records import Work, WorkTable
 from lightning_gpuprof.schema.trace import Activity, Span
 
@@ -29,6 +30,9 @@ class Allocation(NamedTuple):
     time: int
     size: int  # negative when freed
     place: Place
+    operator: str | None = None
+    in_matmul: bool = False
+    block: Block | None = None
 
 
 @dataclass(slots=True, eq=False)

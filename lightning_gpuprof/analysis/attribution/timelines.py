@@ -1,4 +1,4 @@
-"""Figures that depend on when things ran, not on where: busy time, overlap, wall time and peaks."""
+"""Figures that depend on when things ran, not on where: busy time, overlap and wall time."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -100,17 +100,3 @@ def phase_walls(layout: Layout) -> list[dict[str, int]]:
 
 def _wall_name(span: Span) -> str:
     return "overhead" if span.kind is Kind.OVERHEAD else span.name
-
-
-def phase_peaks(steps: Sequence[StepTally], allocated_at_start: int | None) -> list[dict[str, int]]:
-    """For each step, the most device memory that was allocated during each phase."""
-    if allocated_at_start is None:
-        return [{} for _ in steps]
-    allocated, found = allocated_at_start, []
-    for step in steps:
-        peaks: dict[str, int] = {}
-        for _, size, place in sorted(step.allocations, key=lambda allocation: (allocation.time, allocation.size)):
-            peaks[place.phase] = max(peaks.get(place.phase, 0), allocated, allocated + size)
-            allocated += size
-        found.append(peaks)
-    return found

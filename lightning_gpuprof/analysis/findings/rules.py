@@ -5,6 +5,7 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 
 from lightning_gpuprof.analysis.findings.bottlenecks import bottlenecks
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
+from lightning_gpuprof.analysis.findings.memory import tight_memory
 from lightning_gpuprof.analysis.findings.precision import float32_matmuls
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
 from lightning_gpuprof.analysis.totals.rank_run import Run
@@ -16,6 +17,7 @@ def findings_for(summary: Summary, run: Run) -> list[Finding]:
     if not summary.steps:
         return []
     return [
+        *tight_memory(summary, run),
         *bottlenecks(summary),
         *backward_depth(run),
         *frozen_statistics(run),

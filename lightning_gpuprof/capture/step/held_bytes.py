@@ -21,10 +21,11 @@ class ByteCounter:
         for tensor in tensors:
             parts = local_tensors(tensor)
             all_sized &= bool(parts)
-            total += sum(map(self._new_bytes, parts))
+            total += sum(map(self.new_bytes, parts))
         return total if all_sized else None
 
-    def _new_bytes(self, tensor: torch.Tensor) -> int:
+    def new_bytes(self, tensor: torch.Tensor) -> int:
+        """As `add`, for one plain tensor."""
         storage, capacity = storage_of(tensor)
         item_bytes = tensor.element_size()
         size = tensor.numel() * item_bytes

@@ -40,6 +40,13 @@ class ModelMap:
             found += _buffers_of(module)
         return found
 
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter, and the scales beside a packed one, with the name of its layer."""
+        for name, module in self._modules:
+            for parameter in _parameters_of(module).values():
+                for tensor in (parameter, *tensors.beside_weight(module, parameter)):
+                    yield name, tensor
+
     def describe(self, optimizers: Iterable[Any], grad_bytes: dict[int, int]) -> Model:
         """Each byte counts once, in the first layer that holds it. `grad_bytes` goes by the id of each parameter."""
         layers = {name: Layer(kind, buffer_bytes=0) for name, kind in self._types.items()}

@@ -12,7 +12,9 @@ import torch
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.step.autograd_graph import Walk
+from lightning_gpuprof.capture.step.holdings import Locate
 from lightning_gpuprof.capture.step.model_map import tensors_in
+from lightning_gpuprof.schema.memory import Held
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors
 
@@ -37,6 +39,7 @@ class _Storage:
     capacity: int
     first: int = 0
     last: int = 0
+    address: int | None = None  # on the device, where that is wanted
     # While only parts of it are saved, and nothing says that this step made it: the storage, and each part's bytes.
     reference: "weakref.ref[Any] | None" = None
     views: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -57,7 +60,8 @@ class _Storage:
 class SavedTensors:
     """Each storage counts once, under the first layer to save it. The model's own tensors do not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, locate: Locate | None = None) -> None:
+        self._locate = locate
         self.notes: set[Note] = set()
         self._first_node = autograd.next_sequence_number()
         self._next_nodes: list[int] = []  # for each backward call, the number of the first node that came after it
@@ -114,6 +118,8 @@ class SavedTensors:
             storage.views[int(tensor.storage_offset()), size] = size
         if held.setdefault(identity, storage) is not storage:
             held[identity].absorb(storage)
+        elif self._locate is not None and (block := self._locate(tensor)) is not None:
+            storage.address = block[0]
 
     def _is_from_this_step(self, tensor: torch.Tensor) -> bool:
         base = tensors.base_of(tensor)
@@ -138,6 +144,17 @@ class SavedTensors:
                 layer = OUTSIDE if layer is None else layer
                 sizes[layer] = sizes.get(layer, 0) + size
         return sizes
+
+    def blocks(self, creators: Creators[str | None]) -> list[list[Held]]:
+        """For each backward call, what was saved on the device; nothing if some of it is out of sight."""
+        return [
+            [
+                Held(storage.address, storage.size(), creators.find(storage.node))
+                for storage in held.values()
+                if storage.address is not None
+            ]
+            for held in ([] if _TORCHSCRIPT in self.notes else self._seen)
+        ]
 
     def _lifetimes(self) -> list[_Storage]:
         """A storage was held at every call since its node was made, and for as long as its graph was kept."""

@@ -1,12 +1,15 @@
 """What a timer does: it watches one step at a time, and reduces it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.schema.memory import Holdings
 from lightning_gpuprof.schema.records import Note, Step
 
 WeightGradients = dict[tuple[Hashable, int], tuple[int, int]]  # see `Trace.weight_gradients`
@@ -18,10 +21,13 @@ class Timer(ABC):
     Attributes:
         notes: For the report, such as why this timer was chosen.
         notes_on_later_steps: What it leaves behind in the process, for a run that goes on after a window.
+        holdings: For a timer that `sees_allocations`, what the stopped step's blocks hold.
     """
 
     name: str
     needs_backward_ranges = False
+    sees_allocations = False
+    holdings: Sequence[Holdings] = ()
     notes: tuple[Note, ...] = ()
     notes_on_later_steps: tuple[Note, ...] = ()
 
@@ -49,6 +55,10 @@ class Timer(ABC):
 
     def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:  # noqa: B027
         """A layer is about to run on these positional arguments."""
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        """The address under which its trace has a plain tensor's block, and the block's bytes."""
+        return None
 
     def last_node(self) -> int | None:
         """The sequence number of the last autograd node that started in the stopped step."""

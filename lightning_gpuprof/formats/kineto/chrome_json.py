@@ -34,6 +34,9 @@ class Arguments(Struct, gc=False):
     copied: int | None = field(default=0, name="bytes")
     allocated: int = field(default=0, name="Bytes")
     total_allocated: int | None = field(default=None, name="Total Allocated")
+    total_reserved: int | None = field(default=None, name="Total Reserved")
+    address: int | None = field(default=None, name="Addr")
+    device_id: int | None = field(default=None, name="Device Id")
     device_type: int = field(default=0, name="Device Type")
     device: int | str | None = None
 

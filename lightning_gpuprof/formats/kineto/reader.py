@@ -11,6 +11,7 @@ from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.kineto import event_names
+from lightning_gpuprof.formats.kineto.allocations import Allocations
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
 from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
@@ -34,6 +35,7 @@ def read_kineto(path: Path) -> list[Record]:
     for events in read_events(path, keys):
         reader.add(events)
     trace = reader.finish()
+    reader.allocations.put_into(trace, keys.get("deviceProperties"))
     has_operators = any(span.kind is Kind.OPERATOR for spans in trace.threads.values() for span in spans)
     if not trace.activities and not has_operators:
         raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
@@ -85,7 +87,7 @@ class _Reader:
         self._modules: dict[Any, list[Span]] = {}
         self._frames = UserFrames()
         self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
-        self._first_allocation = _MAX_NS
+        self.allocations = Allocations()
 
     def add(self, events: list[Event]) -> None:
         trace, names = self._trace, self._names
@@ -119,10 +121,8 @@ class _Reader:
                 self._add_python_call(thread, name, start, end)
                 continue
             elif name == "[memory]" and args.device_type != 0:
-                span = Span(Kind.ALLOCATION, "", start, start, args.allocated)
-                if args.total_allocated is not None and start < self._first_allocation:
-                    self._first_allocation = start
-                    trace.allocated_at_start = args.total_allocated - args.allocated
+                self.allocations.add(thread, start, args)
+                continue
             else:
                 continue
             spans = trace.threads.get(thread)

@@ -1,0 +1,54 @@
+"""A step that fills the GPU, and the cheapest way down."""
+
+from collections.abc import Iterator
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.memory import Moment, Saving, describe_kinds, describe_place, describe_ways
+from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.units import percent, scaled
+
+_TIGHT_SHARE = 0.8  # of the memory that torch can have
+_USEFUL_SHARE = 0.1  # of the peak
+_PRICES = {
+    "fused-optimizer": "Pass fused=True, or foreach=False to an optimizer that has no fused form.",
+    "chunked-loss": "Run the head and the loss on part of the tokens at a time, each part under a checkpoint.",
+    "checkpointing": "Checkpointed blocks run their forward twice.",
+    "8-bit-optimizer": "bitsandbytes and torchao have 8-bit optimizers, which round their state.",
+}
+
+
+def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
+    memory = summary.memory
+    used, capacity = memory.peak_bytes, memory.capacity_bytes
+    if memory.at_peak is None or not used or not capacity:
+        return
+    excess = max(used, memory.reserved_bytes or 0) - capacity if not run.measures.ran else 0
+    ran_out = any(note.id == "out-of-memory" for note in run.notes)
+    if used < _TIGHT_SHARE * capacity and excess <= 0 and not ran_out:
+        return
+    level = f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, {percent(used / capacity)} of what"
+    sentences = [f"{level} the GPU has for tensors."]
+    chosen = _cheapest(memory.savings, needed=excess if excess > 0 else _USEFUL_SHARE * used)
+    if chosen is None:
+        sentences.append(_without_savings(memory.at_peak))
+    else:
+        sentences.append(f"The cheapest way down is {describe_ways(chosen)}: about {scaled(chosen.bytes, 'B')} less.")
+        sentences += [_PRICES[way] for way in chosen.ways if way in _PRICES]
+        if chosen.bytes < excess:
+            sentences.append(f"That is not enough to fit. {_without_savings(memory.at_peak)}")
+    yield Finding("memory-tight", " ".join(sentences), layer=memory.at_peak.layer)
+
+
+def _cheapest(savings: list[Saving], needed: float) -> Saving | None:
+    """The first that frees enough, or else the one that frees the most."""
+    most = max(savings, key=lambda saving: saving.bytes, default=None)
+    return next((saving for saving in savings if saving.bytes >= needed), most)
+
+
+def _without_savings(peak: Moment) -> str:
+    of_model = sum(peak.bytes.get(kind) or 0 for kind in ("parameters", "gradients", "optimizer"))
+    if 2 * of_model > peak.total_bytes:
+        advice = "Train fewer parameters, quantize the frozen ones, or shard the model."
+    else:
+        advice = "Use a smaller batch, with gradient accumulation."
+    return f"The peak holds {describe_kinds(peak.bytes)}. {advice}"

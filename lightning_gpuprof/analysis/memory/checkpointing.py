@@ -1,0 +1,96 @@
+"""What checkpointing a model's numbered blocks would free.
+
+A checkpointed block keeps its input and its output. All else that it saves is absent from the end of its forward until
+its backward begins.
+"""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+from lightning_gpuprof.analysis.memory.history import History, Lifetime, Stretch
+from lightning_gpuprof.analysis.memory.kinds import Kinds
+
+_NUMBER = re.compile(r"\d+(?=\.|$)")  # that ends a part of a name, as in "layers.3.mlp" and "layer2.0"
+_DEPTHS = range(3)
+_NOTABLE_SHARE = 0.02  # of what all blocks free: a family of blocks with less is left alone
+
+
+@dataclass
+class _Call:
+    """A run of moments in one pass of one block."""
+
+    block: str | None
+    forward: bool
+    start: int
+    end: int
+    made: list[Lifetime] = field(default_factory=list)
+
+    def output(self) -> Lifetime | None:
+        """Taken to be the youngest tensor that outlives the call."""
+        return next((tensor for tensor in reversed(self.made) if tensor.died > self.end), None)
+
+
+def checkpoint_plans(history: History, kinds: Kinds) -> Iterator[tuple[list[str], list[Stretch]]]:
+    """For each depth of numbered blocks: the patterns of their names, and the memory that would be free."""
+    for depth in _DEPTHS:
+        calls = _calls(history, depth)
+        if not any(call.block for call in calls):
+            return
+        by_family: dict[str, list[Stretch]] = {}
+        members: dict[str, set[str]] = {}
+        for block, stretches in _freed_by_calls(calls, kinds):
+            family = _NUMBER.sub("*", block)
+            by_family.setdefault(family, []).extend(stretches)
+            members.setdefault(family, set()).add(block)
+        sizes = Counter({family: sum(part.size for part in parts) for family, parts in by_family.items()})
+        least = max(1, _NOTABLE_SHARE * sizes.total())
+        if chosen := [family for family, size in sizes.items() if size >= least and len(members[family]) > 1]:
+            yield chosen, [stretch for family in chosen for stretch in by_family[family]]
+
+
+def _block_of(depth: int, layer: str) -> str | None:
+    numbers = list(_NUMBER.finditer(layer))
+    return layer[: numbers[depth].end()] if depth < len(numbers) else None
+
+
+def _calls(history: History, depth: int) -> list[_Call]:
+    """Work between two blocks is a call of no block in forward. In backward it goes with the block before."""
+    block_of = cache(partial(_block_of, depth))
+    calls = [_Call(None, forward=False, start=0, end=0)]
+    for moment, event in enumerate(history.events, 1):
+        place, call = event.place, calls[-1]
+        block = None if place.layer is None else block_of(place.layer)
+        forward = place.phase == "forward"
+        if forward != call.forward or (block != call.block and (forward or block is not None)):
+            call = _Call(block, forward, start=moment, end=moment)
+            calls.append(call)
+        call.end = moment
+    starts = [call.start for call in calls]
+    for tensor in history.blocks:
+        if tensor.is_from("forward"):
+            calls[bisect_right(starts, tensor.born) - 1].made.append(tensor)
+    return calls
+
+
+def _freed_by_calls(calls: list[_Call], kinds: Kinds) -> Iterator[tuple[str, list[Stretch]]]:
+    starts = [call.start for call in calls]
+    given: Lifetime | None = None  # the latest output, which is the next block's input
+    for call in calls:
+        if not call.forward:
+            continue
+        output = call.output()
+        freed, last_use = [], 0
+        for tensor in call.made if call.block else ():
+            user = calls[bisect_right(starts, tensor.died) - 1]
+            is_its_own = user.block == call.block and not user.forward and tensor.died <= user.end
+            if tensor.kind == "saved" and tensor is not output and is_its_own:
+                freed.append(Stretch(call.end + 1, user.start, kinds.claims[tensor].stretch.size))
+                last_use = max(last_use, user.end)
+        if call.block and freed:
+            kept = [Stretch(given.died, last_use, -given.size)] if given and given.died < last_use else []
+            yield call.block, freed + kept
+        given = output or given

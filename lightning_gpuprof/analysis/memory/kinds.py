@@ -1,0 +1,102 @@
+"""What each block holds: by the addresses of the model's tensors where a trace has them, else by its lifetime."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.memory.history import History, Lifetime, Stretch
+from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
+from lightning_gpuprof.schema.trace import Kind, Span
+
+_PRECEDENCE = ("parameters", "optimizer", "gradients", "saved")  # of the kinds that one block is held as
+
+
+class Claim(NamedTuple):
+    """The part of a block that is of its kind. The allocator's rounding is left to "other"."""
+
+    stretch: Stretch
+    held: Held | None = None
+
+
+class Kinds:
+    """Sets the kind of a history's blocks.
+
+    Attributes:
+        blocks: The history's, and the known ones that the step never touches.
+        known: The kinds that the trace can tell.
+    """
+
+    def __init__(self, history: History, holdings: Sequence[Holdings], marks: Sequence[Span]) -> None:
+        self.blocks = list(history.blocks)
+        self.claims: dict[Lifetime, Claim] = {}
+        self._history = history
+        self._times = [event.time for event in history.events]
+        self._backward_ends = sorted(span.end for span in marks if span.kind is Kind.PHASE and span.name == "backward")
+        self._by_address: dict[int | None, list[Lifetime]] = defaultdict(list)
+        for block in self.blocks:
+            self._by_address[block.address].append(block)
+        if self._by_address.keys() == {None}:  # what the step allocates cannot be recognised
+            holdings = [found for found in holdings if found.kind in ("parameters", "optimizer")]
+        dates = {span.name: span.start for span in marks if span.kind is Kind.NOTE}
+        for found in sorted(holdings, key=lambda found: _PRECEDENCE.index(found.kind)):
+            if found.when in dates or found.when in (STEP_START, STEP_END):
+                self._claim_all(found, dates.get(found.when))
+        self.known = {found.kind for found in holdings}
+        self._infer()
+        if "parameters" in self.known:  # the model was in sight, so a kind of which nothing was found has no bytes
+            self.known.update(_PRECEDENCE)
+
+    def sizes(self, kind: str) -> list[int]:
+        """The bytes of a kind at each moment."""
+        return self._history.summed(claim.stretch for block, claim in self.claims.items() if block.kind == kind)
+
+    def _claim_all(self, holdings: Holdings, time: int | None) -> None:
+        never = self._history.never
+        if time is not None:
+            moment = bisect_right(self._times, time)
+        else:
+            moment = 0 if holdings.when == STEP_START else never - 1
+        until = self._end_of_backward(time) if holdings.kind == "saved" and time is not None else never
+        for held in holdings.tensors:
+            block = self._block_at(held, moment)
+            if block.kind in ("other", holdings.kind):
+                block.kind = holdings.kind
+                stretch = Stretch(block.born, min(block.died, until), min(held.bytes, block.size))
+                self.claims[block] = Claim(stretch, held)
+
+    def _end_of_backward(self, time: int) -> int:
+        """The first moment after the backward that follows. What the user keeps beyond it is no longer saved."""
+        following = bisect_left(self._backward_ends, time)
+        if following == len(self._backward_ends):
+            return self._history.never
+        return bisect_right(self._times, self._backward_ends[following]) + 1
+
+    def _block_at(self, held: Held, moment: int) -> Lifetime:
+        same_address = self._by_address[held.address]
+        for block in same_address:
+            if block.born <= moment < block.died:
+                return block
+        born = max((block.died for block in same_address if block.died <= moment), default=0)
+        died = min((block.born for block in same_address if block.born > moment), default=self._history.never)
+        block = Lifetime(held.bytes, born=born, died=died, address=held.address)
+        same_address.append(block)
+        self.blocks.append(block)
+        return block
+
+    def _infer(self) -> None:
+        inferred = set()
+        for block in self.blocks:
+            if block.kind == "other" and (kind := self._by_lifetime(block)) is not None:
+                block.kind = kind
+                inferred.add(kind)
+                self.claims[block] = Claim(Stretch(block.born, block.died, block.size))
+        self.known |= inferred
+
+    def _by_lifetime(self, block: Lifetime) -> str | None:
+        """Saved is what forward allocates and backward frees. A gradient is what backward leaves behind."""
+        if self._history.dies_in(block, "backward"):
+            savers = ("recompute",) if "saved" in self.known else ("recompute", "forward")
+            return "saved" if block.is_from(*savers) else None
+        is_left_behind = block.is_from("backward") and not self._history.dies_in(block, "recompute")
+        return "gradients" if is_left_behind and "gradients" not in self.known else None

@@ -1,0 +1,148 @@
+"""From a trace's allocations to each phase's peak, and to what is alive at a step's."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.attribution.structure import Layout
+from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
+from lightning_gpuprof.analysis.memory.history import History, Lifetime
+from lightning_gpuprof.analysis.memory.kinds import Kinds
+from lightning_gpuprof.analysis.memory.savings import savings
+from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak
+from lightning_gpuprof.schema.trace import Kind, Span, Trace
+
+_LARGEST_TENSORS = 10
+_POINTS = 80  # of a timeline, roughly
+_FEWEST_POINTS = 8  # for one phase
+_SECTION_OF = {"forward": "forward", "backward": "backward", "recompute": "backward", "optimizer": "optimizer"}
+
+
+class StepMemory(NamedTuple):
+    """One step's figures, as `records.Step` has them."""
+
+    peak_bytes: dict[str, int]
+    peak: Peak | None = None
+    reserved_bytes: int | None = None
+
+
+def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> Iterator[StepMemory]:
+    """Only a step that goes higher than all before it is explained, as no report shows another."""
+    if trace.allocated_at_start is None:
+        yield from (StepMemory({}) for _ in steps)
+        return
+    level, highest = trace.allocated_at_start, trace.explained_bytes
+    for step, marks in zip(steps, _marks_by_step(trace, layout, steps), strict=True):
+        history = History(_events(step, marks), level)
+        level, peak = history.levels[-1], None
+        if history.events and max(history.levels) > highest:
+            highest = max(history.levels)
+            peak = _explained(history, Kinds(history, trace.holdings, marks), trace.capacity_bytes)
+        yield StepMemory(_phase_peaks(history), peak, trace.reserved_bytes)
+
+
+def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> list[list[Span]]:
+    """The phases, the dates of holdings and the launches of collectives."""
+    collectives = {
+        activity.correlation
+        for step in steps
+        if step.collective_kernels
+        for activity in step.activities
+        if activity.name in step.collective_kernels
+    }
+    dates = {holdings.when for holdings in trace.holdings}
+    phase, note, launch = Kind.PHASE, Kind.NOTE, Kind.LAUNCH
+    marks: list[list[Span]] = [[] for _ in steps]
+    for spans in layout.threads.values():
+        for span in spans:
+            kind = span.kind
+            if (
+                kind is phase
+                or (kind is note and span.name in dates)
+                or (kind is launch and span.number in collectives)
+            ):
+                marks[layout.step_at(span.start)].append(span)
+    return marks
+
+
+def _events(step: StepTally, marks: list[Span]) -> list[Allocation]:
+    """The allocations, with an empty one at each end of a phase: one that allocates nothing has a level too."""
+    starts, ends = [], []
+    for span in marks:
+        if span.kind is not Kind.NOTE:
+            place = Place(span.name if span.kind is Kind.PHASE else "communication", None, ())
+            starts.append(Allocation(span.start, 0, place))
+            ends.append(Allocation(span.end, 0, place))
+    return sorted([*starts, *step.allocations, *ends], key=attrgetter("time"))
+
+
+def _phase_peaks(history: History) -> dict[str, int]:
+    peaks: dict[str, int] = {}
+    for event, before, after in zip(history.events, history.levels, history.levels[1:], strict=False):
+        phase = event.place.phase
+        peaks[phase] = max(peaks.get(phase, 0), before, after)
+    return peaks
+
+
+def _explained(history: History, kinds: Kinds, capacity_bytes: int | None) -> Peak:
+    levels = history.levels
+    sizes = {kind: kinds.sizes(kind) for kind in KINDS if kind in kinds.known}
+
+    def described(moment: int) -> Moment:
+        by_kind: dict[str, int | None] = dict.fromkeys(KINDS)
+        rest = levels[moment]
+        for kind, size in sizes.items():  # a tensor can lie in memory that torch's allocator does not own
+            by_kind[kind] = part = min(size[moment], rest)
+            rest -= part
+        place = history.place_at(moment)
+        return Moment(place.phase, place.layer, by_kind | {"other": rest})
+
+    top = levels.index(max(levels))
+    alive = (block for block in kinds.blocks if block.born <= top < block.died)
+    largest = heapq.nlargest(_LARGEST_TENSORS, alive, key=attrgetter("size"))
+    return Peak(
+        moment=described(top),
+        largest=[_live_tensor(block, kinds, top) for block in largest],
+        timeline=[described(max(part, key=levels.__getitem__)) for part in _parts(history)],
+        savings=savings(history, kinds),
+        capacity_bytes=capacity_bytes,
+    )
+
+
+def _live_tensor(block: Lifetime, kinds: Kinds, moment: int) -> LiveTensor:
+    claim, origin = kinds.claims.get(block), block.origin
+    kind = block.kind if claim is not None and moment < claim.stretch.end else "other"
+    layer = claim.held.layer if claim is not None and claim.held is not None else None
+    if origin is None:
+        return LiveTensor(block.size, kind, layer, operator=None)
+    if layer is None or block.kind == "saved":
+        layer = origin.place.layer
+    return LiveTensor(block.size, kind, layer, origin.operator)
+
+
+def _parts(history: History) -> Iterator[range]:
+    """The moments that each point of the timeline stands for. A short phase gets more than its share."""
+    sections = list(_sections(history))
+    if len(sections) * _FEWEST_POINTS > _POINTS:
+        sections = [range(history.never)]
+    for section in sections:
+        count = max(_FEWEST_POINTS, round(_POINTS * len(section) / history.never))
+        for point in range(count):
+            start, end = (len(section) * edge // count for edge in (point, point + 1))
+            yield section[start : max(end, start + 1)]
+
+
+def _sections(history: History) -> Iterator[range]:
+    """Forward, backward and the update, each with whatever follows it."""
+    names, name = [], None
+    for moment in range(history.never):
+        name = _SECTION_OF.get(history.place_at(moment).phase, name)
+        names.append(name)
+    start = 0
+    for _, run in groupby(names):
+        end = start + len(list(run))
+        yield range(start, end)
+        start = end

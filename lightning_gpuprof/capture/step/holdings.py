@@ -1,0 +1,129 @@
+"""Where the model's tensors lie on the device, so that the blocks of a trace can be told apart."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from lightning_gpuprof.capture.step.held_bytes import ByteCounter
+from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
+from lightning_gpuprof.capture.step.ranges import mark_of
+from lightning_gpuprof.capture.timers.base import Timer
+from lightning_gpuprof.schema.compiled import common_ancestor
+from lightning_gpuprof.schema.memory import STEP_START, Held, Holdings
+from lightning_gpuprof.schema.trace import Kind
+from lightning_gpuprof.torch_internals import tensors
+
+_T = TypeVar("_T")
+Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
+
+
+class ModelBlocks:
+    """Finds the blocks of a model's parameters, gradients and optimizer state, as they are at each call."""
+
+    def __init__(self, model: ModelMap, locate: Locate) -> None:
+        self._model, self._locate = model, locate
+        self._layers: dict[int, str] = {}  # by the id of each parameter
+        for layer, weight in model.weights():
+            self._layers.setdefault(id(weight), layer)
+
+    def parameters(self) -> list[Held]:
+        return self._held(self._model.weights())
+
+    def gradients(self) -> list[Held]:
+        parameters = (parameter for parameter in self._model.parameters if parameter.grad is not None)
+        return self._held((self._layers.get(id(parameter)), parameter.grad) for parameter in parameters)
+
+    def optimizer_state(self, optimizers: Iterable[Any]) -> list[Held]:
+        return self._held(
+            (self._layers.get(id(parameter)), tensor)
+            for optimizer in optimizers
+            for parameter, state in getattr(optimizer, "state", {}).items()
+            for tensor in tensors_in(state)
+        )
+
+    def _held(self, by_layer: Iterable[tuple[str | None, Any]]) -> list[Held]:
+        """A block that several layers share, such as a flat buffer, is their common ancestor's."""
+        counter = ByteCounter()
+        found: dict[int, Held] = {}
+        for layer, tensor in by_layer:
+            for part in tensors.local_tensors(tensor):
+                if (block := self._locate(part)) is None or not (size := counter.new_bytes(part)):
+                    continue
+                address, capacity = block
+                held = found.get(address)
+                if held is None:
+                    held = found[address] = Held(address, 0, layer, part.itemsize if part.is_floating_point() else 0)
+                elif held.layer is not None and layer is not None:
+                    held.layer = common_ancestor((held.layer, layer))
+                held.bytes = min(held.bytes + size, capacity)
+        return list(found.values())
+
+
+class StepHoldings:
+    """Collects one step's holdings, if its timer sees allocations. An empty range in the trace dates each."""
+
+    def __init__(self, model: ModelMap, timer: Timer) -> None:
+        self.locate = timer.locate if timer.sees_allocations else None
+        self._blocks = None if self.locate is None else ModelBlocks(model, self.locate)
+        self._timer = timer
+        self._gradients: list[Holdings] = []
+        self._graph_dates: list[str] = []
+
+    def before_step(self) -> None:
+        if self._blocks is not None:
+            self._gradients.append(Holdings("gradients", self._blocks.gradients(), STEP_START))
+
+    def before_backward(self) -> None:
+        if self._blocks is not None:
+            self._graph_dates.append(self._date(f"saved {len(self._graph_dates)}"))
+
+    def after_backward(self) -> None:
+        if self._blocks is not None:
+            date = self._date(f"gradients {len(self._gradients)}")
+            self._gradients.append(Holdings("gradients", self._blocks.gradients(), date))
+
+    def _date(self, name: str) -> str:
+        self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
+        return name
+
+    def finish(self, optimizers: Iterable[Any], saved_blocks: Callable[[], list[list[Held]]]) -> list[Holdings]:
+        """`saved_blocks` gives what was saved at each backward call, or nothing if that is out of sight."""
+        if self._blocks is None:
+            return []
+        return [
+            Holdings("parameters", self._blocks.parameters()),
+            Holdings("optimizer", self._blocks.optimizer_state(optimizers)),
+            *self._gradients,
+            *(Holdings("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
+        ]
+
+
+class KnownOptimizers:
+    """A run's optimizers, held weakly. In a plain loop, a step that only accumulates gradients shows none."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_searched = False
+
+    def add(self, optimizers: Iterable[Any]) -> None:
+        self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
+
+    def search_once(self, model: ModelMap) -> None:
+        """If none is known, take those in the process that have state for the model's parameters."""
+        if self._by_id or self._has_searched:
+            return
+        self._has_searched = True
+        parameters = set(map(id, model.parameters))
+        candidates = live_objects(torch.optim.Optimizer)
+        self.add(found for found in candidates if parameters.intersection(map(id, vars(found).get("state", ()))))
+
+    def alive(self) -> list[Any]:
+        return list(self._by_id.values())
+
+
+def live_objects(*kinds: type[_T]) -> Iterator[_T]:
+    """All of these kinds in the process. It takes about a tenth of a second."""
+    return (value for value in gc.get_objects() if issubclass(type(value), kinds))  # isinstance would wake lazy proxies

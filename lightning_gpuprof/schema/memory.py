@@ -1,0 +1,104 @@
+"""Device memory at single moments of a step: what a trace tells of it, and what a profile and its summary keep."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, field
+
+from lightning_gpuprof.units import scaled
+
+KIND_LABELS = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "saved": "saved for backward",
+    "other": "other",
+}
+KINDS = tuple(KIND_LABELS)
+STEP_START, STEP_END = "start", "end"
+LOSS_CHUNKS = 8  # that the saving of a chunked loss assumes
+_WAYS = {
+    "fused-optimizer": "a fused optimizer",
+    "chunked-loss": f"a loss in {LOSS_CHUNKS} chunks",
+    "checkpointing": "checkpointing {layers}",
+    "8-bit-optimizer": "an 8-bit optimizer",
+}
+
+
+class Block(Struct, gc=False):
+    """What the allocator reported with one allocation or free."""
+
+    address: int | None = None  # any number that no two live blocks share
+    allocated_bytes: int | None = None  # in all, afterwards
+
+
+class Held(Struct, gc=False):
+    """The part of one block that tensors of one kind take."""
+
+    address: int
+    bytes: int
+    layer: str | None = None
+    item_bytes: int = 0  # of one element, if they are floats
+
+
+class Holdings(Struct):
+    """All the tensors of one kind at one moment."""
+
+    kind: str
+    tensors: list[Held]
+    when: str = STEP_END  # or `STEP_START`, or the name of a NOTE span
+
+
+class Moment(Struct):
+    """What is allocated at one point of a step."""
+
+    phase: str
+    layer: str | None
+    bytes: dict[str, int | None]  # by kind; one that the source cannot tell is None, and is part of "other"
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(filter(None, self.bytes.values()))
+
+
+class LiveTensor(Struct):
+    bytes: int
+    kind: str
+    layer: str | None
+    operator: str | None  # that allocated it; None if it is older than the step
+
+
+class Saving(Struct):
+    """How much lower the peak would be after some changes, made together."""
+
+    ways: list[str]
+    bytes: int
+    layers: list[str] = field(default_factory=list)  # the blocks to checkpoint, as patterns such as "layers.*"
+
+
+class Peak(Struct, omit_defaults=True):
+    """A step's highest memory, explained. Like all that is saved, it only gains fields with defaults."""
+
+    moment: Moment
+    largest: list[LiveTensor] = field(default_factory=list)
+    timeline: list[Moment] = field(default_factory=list)
+    savings: list[Saving] = field(default_factory=list)  # the cheapest first
+    capacity_bytes: int | None = None  # the most that the allocator could have had
+
+
+def describe_place(moment: Moment) -> str:
+    """``in the backward of lm_head``."""
+    if moment.layer is None:
+        return "between phases" if moment.phase == "other" else f"in the {moment.phase} phase"
+    return f"in the {moment.phase} of {moment.layer or '(root)'}"
+
+
+def describe_kinds(sizes: Mapping[str, int | None]) -> str:
+    """``parameters 2.00 GB, other 1.20 MB``, the largest first."""
+    known = sorted(((size, kind) for kind, size in sizes.items() if size), reverse=True)
+    return ", ".join(f"{KIND_LABELS.get(kind, kind)} {scaled(size, 'B')}" for size, kind in known)
+
+
+def describe_ways(saving: Saving) -> str:
+    """``a fused optimizer with checkpointing layers.*``."""
+    first, *others = (_WAYS.get(way, way).replace("{layers}", ", ".join(saving.layers)) for way in saving.ways)
+    return f"{first} with {' and '.join(others)}" if others else first
