@@ -1,7 +1,8 @@
 """A report as paragraphs and tables of text, before it is laid out for a terminal, as Markdown or on a page."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import zip_longest
 from typing import TypeVar
 
 from lightning_gpuprof.units import UNKNOWN, plural
@@ -15,6 +16,11 @@ class Text:
     lines: list[str]
     title: str = ""
     bullets: bool = False
+    follow_ups: Sequence[str] = ()  # for each line, one to stand below it; may be empty
+
+    def items(self) -> Iterator[tuple[str, str]]:
+        """Each line with its follow-up."""
+        return zip_longest(self.lines, self.follow_ups, fillvalue="")
 
 
 @dataclass
@@ -25,7 +31,7 @@ class Table:
     _: KW_ONLY
     text_columns: int = 1  # the first ones: aligned left, and shortened to fit
     footer: str = ""
-    optional: Sequence[str] = ()  # headings of text columns that a terminal drops before it shortens a name
+    optional: Sequence[str] = ()  # headings of columns that a terminal drops in turn to keep names whole
     other_names: Sequence[str] = ()  # names with no row, from which a shortened name must differ too
     keep_start: bool = False  # the start of its names says the most, as with kernels
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, LAYER_KEYS, SideBySide
 from lightning_gpuprof.analysis.totals.rollup import per_step
-from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Summary
@@ -44,7 +44,8 @@ def _layer_cells(row: LayerRow, summary: Summary) -> dict[str, object]:
         cells[f"{phase}_kernels"] = per_step(cost.kernels, steps)
     cells["other_time_s"] = per_step(row.other.time_s, steps)
     cells |= {size.key: getattr(row, size.key) for size in LAYER_SIZES}
-    cells["timer"] = summary.timer
+    cells |= {"timer": summary.timer, "dtype": row.dtype, "input_shapes": shapes(row)}
+    cells |= {f"{phase}_executed_flops": per_step(getattr(row, phase).executed_flops, steps) for phase in PASSES}
     return cells
 
 

@@ -40,6 +40,15 @@ def label(name: str) -> str:
     return name or "(root)"
 
 
+def shapes(row: LayerRow) -> str:
+    """A layer's input shapes: ``8x512, 8``."""
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in row.input_shapes)
+
+
+def dtype_and_shapes(row: LayerRow) -> str:
+    return " ".join(filter(None, (row.dtype, shapes(row))))
+
+
 def has_modules(layers: list[LayerRow]) -> bool:
     """A trace may name none, and then has only rows such as "(outside modules)"."""
     return any(row.type for row in layers)

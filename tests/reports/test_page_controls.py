@@ -5,23 +5,15 @@ import pytest
 from lightning_gpuprof import compare, load
 from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.summary import Cost, NamedCost
-from tests.support.pages import DESKTOP, PHONE, TREE, cells, click, names
+from tests.support.pages import DESKTOP, PHONE, TREE, box, cells, click, names, tip
 from tests.support.profiles import saved
 
 screens = pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
 MANY = {f"net.block{index}{part}": "Conv" for index in range(40) for part in ("", ".conv")}
 
 
-def box(page, selector):
-    return page.locator(selector).first.evaluate("node => node.getBoundingClientRect().toJSON()")
-
-
 def focused(page, expression):
     return page.evaluate(f"document.activeElement.{expression}")
-
-
-def tip(page):
-    return page.inner_text("#tip") if page.is_visible("#tip") else None
 
 
 @screens

@@ -12,7 +12,7 @@ from lightning_gpuprof import GPUProfiler, load
 from lightning_gpuprof.errors import ProfilerWarning
 from lightning_gpuprof.reports.text.cells import printable, width
 from lightning_gpuprof.units import scaled, seconds
-from tests.support.profiles import AWKWARD, GIGA, command, estimated, saved
+from tests.support.profiles import AWKWARD, GIGA, command, estimated, saved, trace_of
 from tests.support.reference import shared
 from tests.support.training import Task, batches, trainer
 
@@ -170,14 +170,8 @@ def test_a_shortened_name_differs_from_those_that_have_no_row(capsys, monkeypatc
 
 
 def test_long_kernel_names_are_whole_in_json_and_distinct_in_the_terminal():
-    events = []
     kernels = [f"gemm<{'Tile<128, 64>, ' * 20}{last}>" for last in ("float", "half")]
-    for index, name in enumerate(kernels):
-        common = {"ph": "X", "ts": 10 * index, "dur": 2, "args": {"correlation": index}}
-        events.append({"cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 1, "tid": 1, **common})
-        events.append({"cat": "kernel", "name": name, "pid": 0, "tid": 7, **common})
-    Path("trace.json").write_text(json.dumps({"traceEvents": events}))
-    profile = load("trace.json")
+    profile = load(trace_of("trace.json", [("aten::mm", name, 1 + index, 1) for index, name in enumerate(kernels)], 4))
     assert [row["name"] for row in profile.to_dict()["kernels"]] == kernels
     lines = [line for line in str(profile).splitlines() if line.startswith("gemm<")]
     assert "float>" in lines[0] and "half>" in lines[1]

@@ -1,4 +1,4 @@
-"""Reading and working a page's table of layers."""
+"""Reading and working a page in the browser."""
 
 TREE = {"body": "Body", "body.0": "Block", "body.0.conv": "Conv", "body.1": "Block", "body.1.norm": "Norm", "z": "Head"}
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
@@ -15,3 +15,11 @@ def cells(page, name):
 
 def click(page, label):
     page.locator("#layers").get_by_role("button", name=label, exact=True).first.click()
+
+
+def box(page, selector):
+    return page.locator(selector).first.evaluate("node => node.getBoundingClientRect().toJSON()")
+
+
+def tip(page):
+    return page.inner_text("#tip") if page.is_visible("#tip") else None

@@ -1,5 +1,6 @@
 """Saved profiles with figures that a test chooses, and the command line."""
 
+import json
 from pathlib import Path
 
 from lightning_gpuprof.cli import main
@@ -61,6 +62,29 @@ def saved(
 
 def estimated(folder, layers=("a", "b"), **options):
     return saved(folder, layers, times_ms=[None], cycles_ms=[], timer="none", device=None, gpu=False, **options)
+
+
+def trace_of(path, kernels, step_ms):
+    """A torch.profiler trace of one step. Each of `kernels` is (operator, kernel, start, duration), in milliseconds."""
+
+    def event(category, name, start, duration, **args):
+        where = {"pid": 0, "tid": 7} if category == "kernel" else {"pid": 1, "tid": 1}
+        return {
+            "ph": "X",
+            "cat": category,
+            "name": name,
+            "ts": start * 1000,
+            "dur": duration * 1000,
+            "args": args,
+        } | where
+
+    events = [event("user_annotation", "ProfilerStep#1", 0, step_ms)]
+    for index, (operator, kernel, start, duration) in enumerate(kernels, 1):
+        events.append(event("cpu_op", operator, start - 0.03, 0.03))
+        events.append(event("cuda_runtime", "cudaLaunchKernel", start - 0.02, 0.01, correlation=index))
+        events.append(event("kernel", kernel, start, duration, correlation=index))
+    Path(path).write_text(json.dumps({"traceEvents": events}))
+    return str(path)
 
 
 def command(capsys, *arguments):

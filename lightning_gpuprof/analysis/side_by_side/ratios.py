@@ -6,12 +6,18 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.side_by_side.alignment import align
 from lightning_gpuprof.analysis.side_by_side.mismatches import Mismatch, mismatches
+from lightning_gpuprof.analysis.side_by_side.operators import (
+    ComparedOperator,
+    Figures,
+    InRun,
+    compare_operators,
+    with_differences,
+)
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Memory, Summary
 
-Figures = dict[str, float | None]
 Spreads = dict[str, tuple[float, float]]
 
 _TIMED = (*PASSES, "optimizer", "communication")
@@ -46,15 +52,10 @@ class ComparedRun(Struct):
     lower_bounds: list[str]  # keys that miss work with no FLOP formula
 
 
-class LayerInRun(Struct, gc=False):
-    per_step: Figures
-    difference: Figures  # from the baseline
-
-
 class ComparedLayer(Struct):
     name: str
     type: str | None
-    runs: list[LayerInRun]
+    runs: list[InRun]
 
 
 class Compared(Struct):
@@ -65,6 +66,8 @@ class Compared(Struct):
     runs: list[ComparedRun]
     warnings: list[Mismatch]
     layers: list[ComparedLayer]
+    operators: list[ComparedOperator]
+    kernels: list[ComparedOperator]
 
 
 class SideBySide:
@@ -77,6 +80,9 @@ class SideBySide:
         self.warnings = list(mismatches(summaries))
         # A trace without modules has all its work in one row, which meets nothing in the other runs.
         self.aligned = align([run.layers if any(row.type for row in run.layers) else [] for run in self.summaries])
+        steps = [len(run.steps) for run in self.summaries]
+        self.operators = compare_operators([run.operators for run in self.summaries], steps)
+        self.kernels = compare_operators([run.kernels for run in self.summaries], steps)
 
     def layers(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> list[ComparedLayer]:
         tables = [{row.name: row for row in roll_up(rows)} for rows in self.aligned]
@@ -88,12 +94,19 @@ class SideBySide:
                 for table, summary, nothing in zip(tables, self.summaries, absent, strict=True)
             ]
             module_type = next(table[name].type for table in tables if name in table)
-            runs = [LayerInRun(own, {key: _minus(own[key], figures[0][key]) for key in own}) for own in figures]
-            layers.append(ComparedLayer(name, module_type, runs))
+            layers.append(ComparedLayer(name, module_type, with_differences(figures)))
         return layers
 
     def result(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> Compared:
-        return Compared(FORMAT_VERSION, self.runs[0].name, self.runs, self.warnings, self.layers(roll_up))
+        return Compared(
+            format_version=FORMAT_VERSION,
+            baseline=self.runs[0].name,
+            runs=self.runs,
+            warnings=self.warnings,
+            layers=self.layers(roll_up),
+            operators=self.operators,
+            kernels=self.kernels,
+        )
 
 
 def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
@@ -188,7 +201,3 @@ def _absent(rows: Sequence[LayerRow]) -> Figures:
     """A layer that a run lacks costs it nothing, in whatever that run measured."""
     measured = [_layer_figures(row, 1) for row in rows]
     return {key: 0 if any(figures[key] is not None for figures in measured) else None for key in LAYER_KEYS}
-
-
-def _minus(value: float | None, base: float | None) -> float | None:
-    return None if value is None or base is None else value - base

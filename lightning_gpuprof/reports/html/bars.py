@@ -1,8 +1,10 @@
 """The geometry of stacked bars. Widths are percentages, so that a chart fits any screen."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
+from lightning_gpuprof.reports.run.step_parts import Part
 from lightning_gpuprof.reports.side_by_side.figures import amount
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.units import UNKNOWN
@@ -31,6 +33,13 @@ class Bars(NamedTuple):
     bars: list[Bar]
     legend: dict[str, str]  # of the kinds that appear
     longest: float  # the value of the longest bar
+
+
+def of_parts(steps: Mapping[str, Sequence[Part]]) -> Bars:
+    """A bar for each labelled step, with all work before the idle time."""
+    every_part = sorted(chain(*steps.values()), key=lambda part: part.kind.startswith("idle"))
+    rows = [(label, {part.kind: part.time_s for part in parts}) for label, parts in steps.items()]
+    return stacked(rows, {part.kind: part.name for part in every_part}, "time_s")
 
 
 def stacked(rows: Sequence[tuple[str, Values]], kinds: Mapping[str, str], unit: str) -> Bars:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.run.headline import work_in_time
+from lightning_gpuprof.reports.run.headline import rates, utilization, work_in_time
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
@@ -19,16 +19,42 @@ class Card(NamedTuple):
 
 def cards(summary: Summary) -> list[Card]:
     passes = [_pass(summary, phase) for phase in PASSES]
-    return list(filter(None, (_step_time(summary), *passes, _memory(summary), _parameters(summary))))
+    return list(
+        filter(
+            None,
+            (
+                _step_time(summary),
+                _throughput(summary),
+                _utilization(summary),
+                *passes,
+                _memory(summary),
+                _parameters(summary),
+            ),
+        )
+    )
 
 
 def _step_time(summary: Summary) -> Card | None:
     if summary.step_time_s:
-        rate = f"{scaled(summary.samples_per_s)} samples/s, " if summary.samples_per_s else ""
-        return Card("Step time", seconds(summary.step_time_s), f"{rate}unprofiled")
+        note = "unprofiled" if measures_of(summary.timer).ran else "predicted"
+        if summary.data_wait_s is not None:
+            note += f", data wait {seconds(summary.data_wait_s)}"
+        return Card("Step time", seconds(summary.step_time_s), note)
     if summary.profiled_step_time_s:
         return Card("Step time while profiled", seconds(summary.profiled_step_time_s), "unprofiled time is unknown")
     return None
+
+
+def _throughput(summary: Summary) -> Card | None:
+    known = rates(summary)
+    return Card("Throughput", known[0], ", ".join(known[1:])) if known else None
+
+
+def _utilization(summary: Summary) -> Card | None:
+    shares = utilization(summary)
+    if "MFU" not in shares:
+        return None
+    return Card("MFU", shares["MFU"], f"HFU {shares['HFU']}" if "HFU" in shares else "")
 
 
 def _pass(summary: Summary, phase: str) -> Card | None:

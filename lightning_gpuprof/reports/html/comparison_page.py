@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun, SideBySide
 from lightning_gpuprof.reports.document import without_empty
-from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, stacked
+from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, of_parts, stacked
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.layer_tree import comparison_tree
 from lightning_gpuprof.reports.run.findings import of_level
+from lightning_gpuprof.reports.run.operators import shows_operators
+from lightning_gpuprof.reports.run.step_parts import parts_of_step
 from lightning_gpuprof.reports.side_by_side import figures
-from lightning_gpuprof.reports.side_by_side.differences import layer_differences
+from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
 from lightning_gpuprof.reports.side_by_side.sections import shared_facts
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
@@ -33,8 +35,8 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
     runs = comparison.runs
     advice = {run.name: of_level(summary, "advice") for run, summary in zip(runs, comparison.summaries, strict=True)}
     charts = (
-        _Chart("FLOPs", "per step", _parts_of(runs, _FLOP_KINDS, "flops", total="total_flops")),
-        _time_chart(runs),
+        _Chart("FLOPs", "per step", _with_total(_bars(runs, _FLOP_KINDS, "flops"), runs, "total_flops")),
+        _time_chart(comparison),
         _Chart("Memory", "a sum, not the peak", _sum_of(runs, MEMORY_KINDS, "bytes")),
     )
     return render(
@@ -45,14 +47,21 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
         charts=[chart for chart in charts if chart.content.legend],
         figures=figures,
         differences=without_empty([layer_differences(comparison, view)]),
+        operators=without_empty(operator_differences(comparison, view)),
+        operators_open=any(shows_operators(summary, view) for summary in comparison.summaries),
         tree=comparison_tree(comparison, view) if any(comparison.aligned) else None,
         advice={name: findings for name, findings in advice.items() if findings},
     )
 
 
-def _time_chart(runs: list[ComparedRun]) -> _Chart:
+def _time_chart(comparison: SideBySide) -> _Chart:
+    runs = comparison.runs
     if any(run.per_step["step_time_s"] for run in runs):
-        return _Chart("Step time", "unprofiled", _parts_of(runs, {"step": "step time"}, "time_s", total="step_time_s"))
+        bars = _bars(runs, {"step": "step time"}, "time_s")
+        return _Chart("Step time", "unprofiled", _with_total(bars, runs, "step_time_s"))
+    steps = {run.name: parts_of_step(summary) for run, summary in zip(runs, comparison.summaries, strict=True)}
+    if all(steps.values()):
+        return _Chart("Step time", "while profiled", _with_total(of_parts(steps), runs, "profiled_step_time_s"))
     kinds = {phase: phase for phase in (*PASSES, "optimizer")}
     return _Chart("Time", "in passes and optimizer", _sum_of(runs, kinds, "time_s"))
 
@@ -62,9 +71,8 @@ def _bars(runs: list[ComparedRun], kinds: dict[str, str], unit: str) -> Bars:
     return stacked(rows, kinds, unit)
 
 
-def _parts_of(runs: list[ComparedRun], kinds: dict[str, str], unit: str, *, total: str) -> Bars:
-    """Bars whose segments add up to the figure `total`, which stands beside each with its ratio."""
-    chart = _bars(runs, kinds, unit)
+def _with_total(chart: Bars, runs: list[ComparedRun], total: str) -> Bars:
+    """Write the figure `total`, to which a bar's segments add up, beside each bar with its ratio."""
     for index, run in enumerate(runs):
         ratio = "" if run is runs[0] else figures.ratio_of(run, total)
         chart.bars[index] = chart.bars[index]._replace(text=figures.value_of(run, total), note=ratio)

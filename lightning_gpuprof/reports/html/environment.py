@@ -5,6 +5,8 @@ import functools
 import jinja2
 
 from lightning_gpuprof import units
+from lightning_gpuprof.reports.run.findings import short_source
+from lightning_gpuprof.reports.view import label
 
 
 def render(template: str, **context: object) -> str:
@@ -23,4 +25,5 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(scaled=units.scaled, seconds=units.seconds, percent=units.percent, plural=units.plural)
+    environment.filters.update(label=label, short_source=short_source)
     return environment

@@ -1,15 +1,17 @@
 """The data behind a page's table of layers, which ``templates/layer_table.js`` sorts, searches and folds.
 
-A row is ``[parent's index or -1, last part of its name, type, cells]``. With no name, it is its parent's own cost.
+A row is ``[parent's index or -1, last part of its name, type, cells]``, and then its dtype and input shapes if they are
+known. With no name, it is its parent's own cost.
 The cells are one string, to keep the page small. Each is ``-`` for unknown, or ``VALUE[+][:DIFFERENCE]``.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import Figures, LayerInRun, SideBySide
+from lightning_gpuprof.analysis.side_by_side.operators import Figures, InRun
+from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.analysis.totals import rollup
-from lightning_gpuprof.reports.view import View, label, pass_flops, pass_time
+from lightning_gpuprof.reports.view import View, dtype_and_shapes, label, pass_flops, pass_time
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES, LayerSize
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Summary
@@ -31,6 +33,7 @@ class _Row(NamedTuple):
     name: str
     type: str | None
     cells: list[str]
+    inputs: str = ""
 
 
 class _Measure(NamedTuple):
@@ -51,7 +54,10 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
     readers = {column: read for column, read in every_column if _has_value(map(read, summary.layers))}
 
     def rows(roll_up: _RollUp) -> list[_Row]:
-        return [_Row(row.name, row.type, [read(row) for read in readers.values()]) for row in roll_up(summary.layers)]
+        return [
+            _Row(row.name, row.type, [read(row) for read in readers.values()], dtype_and_shapes(row))
+            for row in roll_up(summary.layers)
+        ]
 
     return _tree(list(readers), rows, view.with_depth(summary.layers, _OPEN_ROWS))
 
@@ -128,7 +134,7 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
     return _tree(columns, rows, view.with_depth(max(comparison.aligned, key=len), _OPEN_ROWS))
 
 
-def _compared(run: LayerInRun, measure: _Measure) -> str:
+def _compared(run: InRun, measure: _Measure) -> str:
     """With as many digits as the page shows."""
 
     def total(figures: Figures) -> float | None:
@@ -162,15 +168,20 @@ def _nested(subtrees: list[_Row], own: list[_Row]) -> list[list[object]]:
         parent, _, last_part = row.name.rpartition(".") if is_module else ("", "", row.name)
         parents.add(parent)
         index_of[row.name] = len(nested)
-        nested.append([index_of.get(parent, _NO_PARENT), last_part, row.type, " ".join(row.cells)])
+        nested.append(_packed(row, index_of.get(parent, _NO_PARENT), last_part))
     for row in own:
         if not _has_value(row.cells):
             continue
         if not row.name:
-            nested.append([_NO_PARENT, label(row.name), row.type, " ".join(row.cells)])
+            nested.append(_packed(row, _NO_PARENT, label(row.name)))
         elif row.name in parents:
-            nested.append([index_of[row.name], None, row.type, " ".join(row.cells)])
+            nested.append(_packed(row, index_of[row.name], None))
     return nested
+
+
+def _packed(row: _Row, parent: int, last_part: str | None) -> list[object]:
+    packed: list[object] = [parent, last_part, row.type, " ".join(row.cells)]
+    return [*packed, row.inputs] if row.inputs else packed
 
 
 def _number(value: float | None, *, digits: int = 6, lower_bound: bool = False) -> str:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rollup import per_step
 from lightning_gpuprof.reports.document import without_empty
-from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Values, stacked
+from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.cards import cards
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.layer_tree import run_tree
 from lightning_gpuprof.reports.html.roofline import roofline
-from lightning_gpuprof.reports.run import findings, headline, phases
+from lightning_gpuprof.reports.html.timeline import lanes_of
+from lightning_gpuprof.reports.run import findings, headline, phases, step_parts
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
 from lightning_gpuprof.reports.view import View, has_modules, label
 from lightning_gpuprof.schema.records import PASSES
@@ -37,6 +38,7 @@ def run_page(summary: Summary, view: View) -> str:
     chart_view = view.with_depth(summary.layers, _CHART_ROWS)
     table_view = replace(view, top=_TABLE_ROWS) if view.top is None else view
     blocks = chart_view.rows(summary.layers) if modules else []
+    parts = step_parts.parts_of_step(summary)
     return render(
         "run.html",
         summary=summary,
@@ -45,6 +47,10 @@ def run_page(summary: Summary, view: View) -> str:
         facts=headline.facts(summary),
         job=headline.job(summary),
         cards=cards(summary),
+        step_parts=parts,
+        step_bar=of_parts({"Profiled step": parts}).bars[0],
+        timeline=lanes_of(summary.timeline),
+        stalls=step_parts.stalls(summary, view),
         advice=findings.of_level(summary, "advice"),
         notes=findings.of_level(summary, "note"),
         breakdown=list(_breakdown(summary)),

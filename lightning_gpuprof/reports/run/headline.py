@@ -2,6 +2,7 @@
 
 from lightning_gpuprof.reports.document import Text
 from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.run.step_parts import idle_by_cause
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Summary
@@ -9,9 +10,11 @@ from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import percent, scaled, seconds, times
 
+_IDLE_CAUSES = 3
+
 
 def headline(summary: Summary, view: View) -> Text:
-    lines = {"Step time": _step_time(summary)}
+    lines = {"Step time": _step_time(summary), "Throughput": _throughput(summary), "GPU idle": _idle(summary)}
     for phase in PASSES:
         cost = summary.phases[phase]
         if phase == "forward" or cost.flops != 0 or cost.time_s:
@@ -41,14 +44,39 @@ def _step_time(summary: Summary) -> str | None:
     if summary.step_time_s and summary.step_time_range_s:
         low, high = summary.step_time_range_s
         parts = [f"{seconds(summary.step_time_s)} unprofiled ({seconds(low)} to {seconds(high)})"]
-        if summary.samples_per_s:
-            parts.append(f"{scaled(summary.samples_per_s)} samples/s")
+        if summary.data_wait_s is not None:
+            parts.append(f"data wait {seconds(summary.data_wait_s)}")
         if profiled:
             parts.append(f"profiled {seconds(profiled)} ({times(profiled / summary.step_time_s)})")
         return ", ".join(parts)
     if not measures_of(summary.timer).ran:
         return None
     return f"{seconds(profiled)} while profiled; unprofiled unknown" if profiled else "unknown"
+
+
+def _throughput(summary: Summary) -> str:
+    return ", ".join([*rates(summary), *(f"{name} {share}" for name, share in utilization(summary).items())])
+
+
+def rates(summary: Summary) -> list[str]:
+    by_unit = {"tokens/s": summary.tokens_per_s, "samples/s": summary.samples_per_s}
+    return [f"{scaled(rate)} {unit}" for unit, rate in by_unit.items() if rate]
+
+
+def utilization(summary: Summary) -> dict[str, str]:
+    """MFU and HFU, as far as they are known. ``+`` marks a lower bound."""
+    complete = all(summary.phases[phase].complete for phase in PASSES)
+    shares = {"MFU": summary.mfu, "HFU": summary.hfu}
+    return {name: percent(share) + ("" if complete else "+") for name, share in shares.items() if share}
+
+
+def _idle(summary: Summary) -> str | None:
+    by_cause = idle_by_cause(summary)
+    if not by_cause or not summary.profiled_step_time_s:
+        return None
+    idle_s = sum(by_cause.values())
+    causes = ", ".join(f"{cause} {seconds(time_s)}" for cause, time_s in list(by_cause.items())[:_IDLE_CAUSES])
+    return f"{seconds(idle_s)}, {percent(idle_s / summary.profiled_step_time_s)} of a profiled step: {causes}"
 
 
 def _pass_throughput(cost: Cost, per_step: PerStep) -> str:

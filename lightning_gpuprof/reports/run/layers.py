@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from itertools import takewhile
 
-from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
+from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns, more_rows
 from lightning_gpuprof.reports.run.per_step import PerStep
-from lightning_gpuprof.reports.view import View, has_cost, has_modules, label, pass_flops, pass_time
+from lightning_gpuprof.reports.view import View, has_cost, has_modules, label, pass_flops, pass_time, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.summary import Cost, LayerRow, RangeRow, Summary
-from lightning_gpuprof.units import percent, scaled
+from lightning_gpuprof.units import UNKNOWN, percent, scaled
 
 _LAYER_ROWS, _RANGE_ROWS = 12, 6
 _LONG_NAME = 22
 _PASS_HEADINGS = {"forward": "fwd", "backward": "bwd", "recompute": "recomp."}
+_INPUT_COLUMNS: Columns[LayerRow] = {
+    "dtype": lambda row: row.dtype or UNKNOWN,
+    "inputs": lambda row: shapes(row) or UNKNOWN,
+}
 
 
 def layers(summary: Summary, view: View) -> Table | None:
@@ -31,13 +35,15 @@ def layers(summary: Summary, view: View) -> Table | None:
     if prefix:
         title += f" in {prefix.removesuffix('.')}"
     columns = names | _layer_columns(summary)
+    if not view.by_type:
+        columns |= known_columns(_INPUT_COLUMNS, shown)
     return Table(
         f"{title}, per step",
         list(columns),
         cells_of(columns, shown),
         text_columns=len(names),
         footer=more_rows(len(ranked) - len(shown), "The report command takes --top 0, --depth N and --by type."),
-        optional=[] if view.by_type else ["type"],
+        optional=[] if view.by_type else ["inputs", "type", "dtype"],
         other_names=[row.name.removeprefix(prefix) for row in ranked[len(shown) :]],
     )
 

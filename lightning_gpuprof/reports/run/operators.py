@@ -18,16 +18,16 @@ def operators(summary: Summary, view: View) -> Table | None:
         columns = {"FLOPs": per_step.flops}
     elif not any(row.cost.flops for row in summary.operators):
         columns = {"time": per_step.time}
-    return _costliest("operator", summary.operators, columns, view) if _is_wanted(summary, view) else None
+    return _costliest("operator", summary.operators, columns, view) if shows_operators(summary, view) else None
 
 
 def kernels(summary: Summary, view: View) -> Table | None:
     per_step = PerStep(summary)
     columns: Columns[Cost] = {"time": per_step.time, "launches": lambda cost: per_step.count(cost.kernels)}
-    return _costliest("kernel", summary.kernels, columns, view) if _is_wanted(summary, view) else None
+    return _costliest("kernel", summary.kernels, columns, view) if shows_operators(summary, view) else None
 
 
-def _is_wanted(summary: Summary, view: View) -> bool:
+def shows_operators(summary: Summary, view: View) -> bool:
     """A trace's report has these tables. In that of a live run the layers say more, so they come only with --top."""
     return summary.trainable_params is None or view.top is not None
 

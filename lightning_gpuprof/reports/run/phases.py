@@ -77,23 +77,34 @@ def memory_totals(summary: Summary) -> dict[str, str]:
     """The known sizes, by their labels."""
     memory = summary.memory
     sizes = {size.label.lower(): getattr(memory, size.key, None) for size in LAYER_SIZES}
-    sizes["peak"] = memory.peak_bytes
+    sizes |= {"peak": memory.peak_bytes, "reserved": memory.reserved_bytes}
     return {name: scaled(size, "B") for name, size in sizes.items() if size is not None}
 
 
 def time_details(summary: Summary) -> list[str]:
-    return [line for describe in (_peak_rate, _communication, _data_loading, _copies) if (line := describe(summary))]
+    describers = (_peak_rate, _executed_flops, _communication, _data_loading, _copies)
+    return [line for describe in describers if (line := describe(summary))]
 
 
 def _peak_rate(summary: Summary) -> str | None:
-    peaks, dtype_flops = summary.device.peak_flops_per_s, summary.device.dtype_flops
+    peaks = summary.device.peak_flops_per_s
     if not peaks or summary.phases["forward"].time_s is None:
         return None
-    line = "Dense peak: " + ", ".join(f"{dtype} {scaled(rate, 'FLOP/s')}" for dtype, rate in peaks.items())
-    if summary.step_time_s and peaks.keys() == dtype_flops.keys():
-        ideal_s = sum(flops / peaks[dtype] for dtype, flops in dtype_flops.items()) / len(summary.steps)
-        line += f"; the whole step reaches {percent(ideal_s / summary.step_time_s)} of it"
-    return line
+    return "Dense peak: " + ", ".join(f"{dtype} {scaled(rate, 'FLOP/s')}" for dtype, rate in peaks.items())
+
+
+def _executed_flops(summary: Summary) -> str | None:
+    per_step = PerStep(summary)
+    fewer = [
+        f"{phase} {per_step.count(cost.executed_flops)}"
+        for phase, cost in summary.phases.items()
+        if cost.executed_flops not in (None, cost.flops)
+    ]
+    if not fewer:
+        return None
+    return (
+        f"Executed FLOPs, without the pairs that masked attention skips: {', '.join(fewer)}. Shares of peak use these."
+    )
 
 
 def _communication(summary: Summary) -> str | None:
@@ -106,9 +117,11 @@ def _data_loading(summary: Summary) -> str | None:
     """The loop's wait beside the workers' time, and how batches reached the device."""
     parts = []
     if workers := summary.workers:
-        batch_s, wait_s = workers.time_s / workers.batches, summary.phases["data"].wall_s
+        batch_s, wait_s = workers.time_s / workers.batches, summary.data_wait_s
+        if wait_s is None:
+            wait_s = PerStep(summary).value(summary.phases["data"].wall_s)
         if wait_s is not None:
-            parts.append(f"the loop waited {PerStep(summary).seconds(wait_s)} a step")
+            parts.append(f"the loop waited {seconds(wait_s)} a step")
         parts.append(
             f"{plural(workers.count, 'worker')} spent {seconds(batch_s)} on each batch beside the loop, "
             f"enough for one every {seconds(batch_s / workers.count)}"

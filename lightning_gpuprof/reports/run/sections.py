@@ -8,7 +8,7 @@ page too; a chart needs a template of its own, which ``html/templates/run.html``
 from collections.abc import Callable
 
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
-from lightning_gpuprof.reports.run import findings, headline, layers, operators, phases
+from lightning_gpuprof.reports.run import findings, headline, layers, operators, phases, step_parts
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
 
@@ -21,6 +21,7 @@ DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
 _SECTIONS: tuple[Callable[[Summary, View], Text | Table | None], ...] = (
     headline.headline,
     findings.advice,
+    step_parts.stalls,
     phases.phases,
     phases.details,
     layers.layers,

@@ -1,15 +1,18 @@
-"""The table of the layers that differ most from the baseline."""
+"""The tables of the layers, operators and kernels that differ most from the baseline."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, Figures, SideBySide
+from lightning_gpuprof.analysis.side_by_side.operators import ComparedOperator, Figures, InRun
+from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
-from lightning_gpuprof.reports.side_by_side.figures import change
+from lightning_gpuprof.reports.run.operators import plain_name
+from lightning_gpuprof.reports.side_by_side.figures import amount, change
 from lightning_gpuprof.reports.view import View, label
 from lightning_gpuprof.schema.records import PASSES
 
 _ROWS = 12
+_OPERATOR_ROWS = 8
 _HEADINGS = {
     "forward_flops": "fwd\nFLOPs",
     "backward_flops": "bwd\nFLOPs",
@@ -24,6 +27,13 @@ class _Difference(NamedTuple):
     layer: str
     run: str
     figures: Figures
+
+
+class _Change(NamedTuple):
+    operator: str
+    run: str
+    before: InRun
+    after: InRun
 
 
 def layer_differences(comparison: SideBySide, view: View) -> Table:
@@ -70,3 +80,46 @@ def _ranked(layers: list[ComparedLayer], comparison: SideBySide, index: int) -> 
         return exact, share(layer, ["forward_time_s", "backward_time_s"])
 
     return sorted((layer for layer in layers if any(weight(layer))), key=weight, reverse=True)
+
+
+def operator_differences(comparison: SideBySide, view: View) -> list[Table]:
+    """A table of operators and one of kernels."""
+    names = [run.name for run in comparison.runs]
+    return [
+        _changes("operator", comparison.operators, names, view),
+        _changes("kernel", comparison.kernels, names, view),
+    ]
+
+
+def _changes(what: str, operators: list[ComparedOperator], run_names: list[str], view: View) -> Table:
+    others = run_names[1:]
+    shown: list[_Change] = []
+    changed = 0
+    for index, run_name in enumerate(others, 1):
+        changes = [_Change(row.name, run_name, before=row.runs[0], after=row.runs[index]) for row in operators]
+        ranked = sorted(filter(_size, changes), key=_size, reverse=True)
+        changed += len(ranked)
+        shown += view.first(ranked, default=max(2, _OPERATOR_ROWS // len(others)))
+    names: Columns[_Change] = {what: lambda row: plain_name(row.operator)}
+    if len(others) > 1:
+        names["run"] = lambda row: row.run
+    figures: Columns[_Change] = {
+        "change": lambda row: change("time_s", row.after.difference["time_s"]),
+        "baseline\ntime": lambda row: amount("time_s", row.before.per_step["time_s"]),
+        "time": lambda row: amount("time_s", row.after.per_step["time_s"]),
+    }
+    if any(row.after.difference["kernels"] for row in shown):
+        figures["change in\nkernels"] = lambda row: change("kernels", row.after.difference["kernels"])
+    columns = names | figures
+    return Table(
+        f"The {what}s whose time changed most, per step",
+        list(columns),
+        cells_of(columns, shown),
+        text_columns=len(names),
+        footer=more_rows(changed - len(shown)),
+        keep_start=True,
+    )
+
+
+def _size(row: _Change) -> float:
+    return abs(row.after.difference["time_s"] or 0)

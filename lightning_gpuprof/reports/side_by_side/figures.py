@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
-from lightning_gpuprof.units import UNKNOWN, scaled, seconds, times
+from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds, times
 
 _NOTABLE_CHANGE = 0.02
 
@@ -31,12 +31,18 @@ _FIGURES = (
     Figure("backward_time_s", "Backward time", "Time"),
     Figure("recompute_time_s", "Recompute time", "Time"),
     Figure("optimizer_time_s", "Optimizer time", "Time"),
+    Figure("communication_time_s", "Communication time", "Time"),
+    Figure("idle_time_s", "GPU idle time", "Time"),
+    Figure("profiled_step_time_s", "Profiled step time", "Time"),
     Figure("step_time_s", "Step time", "Time"),
     Figure("forward_flops_per_s", "Forward FLOP/s", "Throughput"),
     Figure("backward_flops_per_s", "Backward FLOP/s", "Throughput"),
     Figure("samples_per_s", "Samples/s", "Throughput"),
+    Figure("tokens_per_s", "Tokens/s", "Throughput"),
+    Figure("mfu", "MFU", "Throughput"),
     *(Figure(size.key, size.label, "Memory", always=not size.of_module) for size in LAYER_SIZES if size.unit == "B"),
     Figure("peak_bytes", "Peak memory", "Memory"),
+    Figure("reserved_bytes", "Reserved memory", "Memory"),
 )
 
 
@@ -52,6 +58,8 @@ def amount(key: str, value: float | None) -> str:
     """A value in the unit that its key names."""
     if value == 0:
         return "0"
+    if key == "mfu":
+        return percent(value)
     if key.endswith("time_s"):
         return seconds(value)
     return scaled(value, "B" if key.endswith("bytes") else "")
@@ -80,9 +88,9 @@ def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
     ratio = run.ratio[key]
     if not ratio or abs(ratio - 1) < _NOTABLE_CHANGE or key in run.within_spread:
         return ""
-    if key.endswith("_s") and run.timer != baseline.timer:
+    more_is_better = key.endswith("_per_s") or key == "mfu"
+    if (more_is_better or key.endswith("time_s")) and run.timer != baseline.timer:
         return ""
-    more_is_better = key.endswith("_per_s")
     improved = ratio > 1 if more_is_better else ratio < 1
     return "better" if improved else "worse"
 
@@ -93,6 +101,7 @@ def legend(runs: list[ComparedRun]) -> str:
     marks = {
         "~ within the spread of the two runs' steps, so it may be noise.": any(run.within_spread for run in runs),
         "+ a lower bound: some work has no FLOP formula.": any(run.lower_bounds for run in runs),
+        "Idle time is that of the profiled step.": "idle_time_s" in keys and "step_time_s" in keys,
         f"{UNKNOWN} unknown.": any(run.per_step[key] is None for run in runs for key in keys),
         "A run of one step has no spread, so its times may be noise.": any(
             len(run.steps) == 1 and run.per_step["forward_time_s"] for run in runs

@@ -1,11 +1,12 @@
-"""The sections of a comparison's report: warnings, the runs side by side, and the layers that differ most."""
+"""The sections of a comparison's report: warnings, the runs side by side, and what differs most."""
 
 import textwrap
 from typing import Literal
 
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun, SideBySide
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
-from lightning_gpuprof.reports.side_by_side.differences import layer_differences
+from lightning_gpuprof.reports.run.operators import shows_operators
+from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
 from lightning_gpuprof.reports.side_by_side.figures import legend, ratio_of, shown_figures, value_of
 from lightning_gpuprof.reports.text.cells import printable, shorten, width
 from lightning_gpuprof.reports.text.terminal import fits
@@ -20,6 +21,7 @@ def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -
     runs = comparison.runs
     facts = shared_facts(comparison)
     setting = f"All runs: {', '.join(facts)}. " if facts else ""
+    with_operators = any(shows_operators(summary, view) for summary in comparison.summaries)
     return without_empty(
         [
             Text(
@@ -29,6 +31,7 @@ def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -
             Text([warning.message for warning in comparison.warnings], "Warnings", bullets=True),
             _fitting_figures(runs) if terminal else _figures(runs, [run.name for run in runs], "brackets"),
             layer_differences(comparison, view),
+            *(operator_differences(comparison, view) if with_operators else ()),
         ]
     )
 

@@ -20,7 +20,8 @@ def to_markdown(document: Document) -> str:
             if block.footer:
                 paragraphs.append(_escape(block.footer))
         else:
-            paragraphs.append("\n".join(f"- {_escape(line)}" for line in block.lines))
+            items = (f"{line} {follow_up}" if follow_up else line for line, follow_up in block.items())
+            paragraphs.append("\n".join(f"- {_escape(item)}" for item in items))
     return "\n\n".join(paragraphs) + "\n"
 
 

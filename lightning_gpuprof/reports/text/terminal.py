@@ -19,8 +19,8 @@ def to_terminal(document: Document) -> str:
         if isinstance(block, Table):
             lines += _table_lines(block) + _wrap(block.footer)
         else:
-            for line in block.lines:
-                lines += _wrap(line, bullet="- " if block.bullets else "")
+            for line, follow_up in block.items():
+                lines += _wrap(line, lead="- " if block.bullets else "") + _wrap(follow_up, lead="  ")
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks) + "\n"
 
@@ -34,11 +34,11 @@ def prose_columns() -> int:
     return min(_columns(), _MOST_PROSE_COLUMNS)
 
 
-def _wrap(line: str, bullet: str = "") -> list[str]:
+def _wrap(line: str, lead: str = "") -> list[str]:
     line, limit = printable(line), prose_columns()
     # textwrap counts characters, so narrow it until wide ones fit too.
     for characters in range(limit, 0, -5):
-        lines = textwrap.wrap(line, characters, initial_indent=bullet, subsequent_indent="  ", break_on_hyphens=False)
+        lines = textwrap.wrap(line, characters, initial_indent=lead, subsequent_indent="  ", break_on_hyphens=False)
         if all(width(wrapped) <= limit for wrapped in lines):
             break
     return lines

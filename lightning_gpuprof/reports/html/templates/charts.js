@@ -60,7 +60,16 @@ function setUpChart(chart) {
   };
 }
 
+// The middle of what is in view stays in the middle.
+function zoomTimeline(chosen) {
+  const lanes = byId("lanes"), middle = (lanes.scrollLeft + lanes.clientWidth / 2) / lanes.scrollWidth;
+  press(chosen.parentNode, (option) => option === chosen);
+  lanes.style.setProperty("--zoom", chosen.value);
+  lanes.scrollLeft = middle * lanes.scrollWidth - lanes.clientWidth / 2;
+}
+
 function setUpCharts() {
+  for (const option of all("#zoom button")) option.onclick = () => zoomTimeline(option);
   all("[data-chart]").forEach(setUpChart);
   addEventListener("pointermove", (event) => {
     if (event.pointerType === "touch") return;

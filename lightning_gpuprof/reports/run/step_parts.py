@@ -1,0 +1,107 @@
+"""Where the time of a recorded step goes, idle time included."""
+
+import os
+from typing import NamedTuple
+
+from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns, more_rows
+from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.schema.summary import Stall, Summary
+from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.units import UNKNOWN, percent
+
+_ROWS = 6
+_ROUNDING = 1e-3  # of a step
+_NANOSECOND = 1e-9
+_CAUSES = {
+    "data": "waiting for data",
+    "sync": "after a host sync",
+    "launch": "waiting for launches",
+    "copy": "waiting for a copy",
+    "communication": "waiting for other ranks",
+    "compile": "compiling",
+    "other": "for other reasons",
+}
+
+
+class Part(NamedTuple):
+    kind: str  # a phase, or "idle" and a cause: the CSS classes of its colour
+    name: str
+    time_s: float
+
+
+def idle_part(cause: str, time_s: float) -> Part:
+    return Part(f"idle {cause}", f"idle {_CAUSES.get(cause, cause)}", time_s)
+
+
+def parts_of_step(summary: Summary) -> list[Part]:
+    """Parts that add up to the profiled step time. Empty where it cannot be divided."""
+    step_s, steps = summary.profiled_step_time_s, len(summary.steps)
+    if not step_s:
+        return []
+    if summary.device.busy_s is None:
+        parts = _with_untimed_rest(summary, step_s)
+    else:
+        busy_s = summary.device.busy_s / steps
+        idle = [idle_part(cause, time_s) for cause, time_s in idle_by_cause(summary).items()]
+        parts = _busy_parts(summary, busy_s) + (idle or [Part("idle other", "idle", step_s - busy_s)])
+    return [part for part in parts if part.time_s >= _NANOSECOND]
+
+
+def idle_by_cause(summary: Summary) -> dict[str, float]:
+    """Seconds per step, the largest first."""
+    idle: dict[str, float] = {}
+    for stall in summary.stalls:
+        idle[stall.cause] = idle.get(stall.cause, 0) + stall.idle_s / len(summary.steps)
+    return dict(sorted(idle.items(), key=lambda item: item[1], reverse=True))
+
+
+def _phases(summary: Summary) -> list[Part]:
+    return [Part(name, name, (cost.time_s or 0) / len(summary.steps)) for name, cost in summary.phases.items()]
+
+
+def _busy_parts(summary: Summary, busy_s: float) -> list[Part]:
+    """Communication counts only where no compute hides it, and copies only where nothing else runs."""
+    exposed_s = (summary.exposed_communication_s or 0) / len(summary.steps)
+    communication = Part("communication", "exposed communication", exposed_s)
+    compute = [part for part in _phases(summary) if part.kind != "communication"]
+    rest_s = busy_s - exposed_s - sum(part.time_s for part in compute)
+    if rest_s < -_ROUNDING * busy_s:  # the phases' times add up to more than passed
+        return [Part("step", "kernels, on several streams at once", busy_s - exposed_s), communication]
+    return [*compute, communication, Part("copy", "copies" if summary.copies else "other work", rest_s)]
+
+
+def _with_untimed_rest(summary: Summary, step_s: float) -> list[Part]:
+    """For timers that see no idle device: the phases, the wait for data, and what is left of the step."""
+    parts, data = _phases(summary), summary.phases["data"]
+    rest_s = step_s - sum(part.time_s for part in parts)
+    if rest_s < -_ROUNDING * step_s or not any(part.time_s for part in parts):
+        return []
+    untimed_wait_s = ((data.wall_s or 0) - (data.time_s or 0)) / len(summary.steps)
+    wait_s = max(0, min(untimed_wait_s, rest_s))
+    rest = "between operators" if measures_of(summary.timer).operators else "outside the timed phases"
+    return [*parts, Part("idle data", _CAUSES["data"], wait_s), Part("idle other", rest, rest_s - wait_s)]
+
+
+def stalls(summary: Summary, view: View) -> Table:
+    per_step, shown = PerStep(summary), view.first(summary.stalls, default=_ROWS)
+    steps_s = (summary.profiled_step_time_s or 0) * len(summary.steps)
+    places: Columns[Stall] = {
+        "cause": lambda stall: stall.cause,
+        "layer": lambda stall: UNKNOWN if stall.layer is None else label(stall.layer),
+        "line": lambda stall: os.path.basename(stall.source) if stall.source else UNKNOWN,
+    }
+    places = known_columns(places, shown)
+    figures: Columns[Stall] = {
+        "idle": lambda stall: per_step.seconds(stall.idle_s),
+        "share\nof step": lambda stall: percent(stall.idle_s / steps_s if steps_s else None),
+        "count": lambda stall: per_step.count(stall.count),
+    }
+    columns = places | figures
+    return Table(
+        "Why the GPU is idle, per step",
+        list(columns),
+        cells_of(columns, shown),
+        text_columns=len(places),
+        footer=more_rows(len(summary.stalls) - len(shown)),
+    )
