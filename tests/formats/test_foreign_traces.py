@@ -194,3 +194,9 @@ def test_ranges_nested_past_the_limit_are_refused(tmp_path, category, name):
     assert summary_of(nested(999), tmp_path)["phases"]["forward"]["time_s"] == pytest.approx(1e-6)
     with pytest.raises(ValueError, match="deeper than the limit of 1,000"):
         summary_of(nested(20_000), tmp_path)
+
+
+def test_kernels_alone_do_not_tell_training_from_inference(tmp_path):
+    summary = summary_of(kernel("gemm", 2, 5, 10), tmp_path)
+    (note,) = (finding for finding in summary["findings"] if finding["id"] == "no-backward")
+    assert summary["stage"] == "fit" and "ProfilerActivity.CPU" in note["message"]

@@ -55,7 +55,7 @@ def read_kineto(path: Path) -> list[Record]:
     header = Header(
         FORMAT_VERSION,
         name=re.sub(r"(\.pt)?(\.trace)?(\.json)?(\.gz|\.xz|\.bz2)?$", "", path.name) or path.name,
-        stage=stage_of(steps),
+        stage=stage_of(steps) if has_operators else "fit",
         timer="kernels" if timed else "cpu",
         rank=rank if isinstance(rank, int) else 0,
         world_size=world_size if isinstance(world_size, int) else 1,
