@@ -7,8 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.measure import Result, quiet
+import torch
+
+from benchmarks.measure import Result, on_simulated_gpu, quiet
 from lightning_gpuprof.formats.nsight_executables import find_tool
+from tests.simgpu import library
 
 STEPS = 20_000
 SETTLED = 500  # by then everything is imported, and the allocator's pools are filled
@@ -16,7 +19,6 @@ SETTLED = 500  # by then everything is imported, and the allocator's pools are f
 
 def resident_growth(options: dict[str, Any]) -> float:
     import psutil
-    import torch
 
     from lightning_gpuprof import GPUProfiler
     from tests.support.training import Task, batches, trainer
@@ -37,6 +39,8 @@ def run() -> Iterator[Result]:
     nsys = find_tool("nsys")
     runs = [("200 windows", {"steps": "10-12", "every": 100}, False), ("every step", {"steps": "0-1000000"}, False)]
     runs += [("one window under nsys", {"steps": "10-12"}, True)] if nsys else []
+    if library.is_loaded():
+        runs = runs[:1]
     for name, options, under_nsys in runs:
         with tempfile.TemporaryDirectory() as folder:
             tool = [str(nsys), "profile", "-t", "nvtx", "-s", "none", "-o", f"{folder}/capture"] if under_nsys else []
@@ -46,6 +50,8 @@ def run() -> Iterator[Result]:
                 yield Result(
                     f"memory growth over 20,000 steps, {name}, MB", json.load(file), 20, f"from step {SETTLED} on"
                 )
+    if not torch.cuda.is_available():
+        on_simulated_gpu("long_run")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median, quantiles
 from typing import NamedTuple, TypeVar
 
+from tests.simgpu import library
+
 _T = TypeVar("_T")
 
 
@@ -58,19 +60,27 @@ def megabytes(what: str, ours: Sequence[float], theirs: Sequence[float], limit: 
 
 
 class Usage(NamedTuple):
-    time_s: float  # of the statement, without the set-up
+    time_s: float  # CPU time of the statement, without the set-up
     peak_bytes: int  # of the whole process
 
 
 def in_fresh_process(setup: str, statement: str, python: str = sys.executable) -> Usage:
     script = (
-        f"import json, time\n{setup}\nstart = time.perf_counter()\n{statement}\ntook = time.perf_counter() - start\n"
+        f"import json, time\n{setup}\nstart = time.process_time()\n{statement}\ntook = time.process_time() - start\n"
         # ru_maxrss would start from this process's own size, which the child inherits.
         "peak = next(line for line in open('/proc/self/status') if line.startswith('VmHWM'))\n"
         "print('\\n' + json.dumps([took, int(peak.split()[1]) * 1024]))"
     )
     output = subprocess.run([python, "-c", script], check=True, capture_output=True, text=True).stdout
     return Usage(*json.loads(output.splitlines()[-1]))
+
+
+def on_simulated_gpu(benchmark: str) -> None:
+    """Run a benchmark again, in a process that has the simulated GPU. Its host work is real; its kernels are not."""
+    if missing := library.missing():
+        print(f"Not run on the simulated GPU, which needs {missing}.")
+    else:
+        subprocess.run([sys.executable, "-m", "benchmarks", benchmark], env=library.environment(), check=True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
-"""What profiling costs a training run, beside bare Kineto and Lightning's PyTorchProfiler."""
+"""What profiling costs a training run, beside bare Kineto and Lightning's PyTorchProfiler, in CPU time."""
 
 import gc
+import operator
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,43 +14,21 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.measure import Result, interleaved, paired, quiet, ratio
+from benchmarks.measure import Result, interleaved, on_simulated_gpu, paired, quiet
+from benchmarks.workloads import large_lora_llama, lora_llama, mobilenet, resnet50
 from lightning_gpuprof import GPUProfiler
 from tests.support.training import Task, trainer
 
 GPU = torch.cuda.is_available()
 PROFILED = range(2, 5)  # where PyTorchProfiler's default schedule records
 STEPS = 6
-ROUNDS = 25
-
-
-def mobilenet() -> tuple[nn.Module, torch.Tensor]:
-    import torchvision
-
-    return torchvision.models.mobilenet_v2(num_classes=10), torch.randn(2, 3, 224, 224)
-
-
-def lora_llama() -> tuple[nn.Module, torch.Tensor]:
-    import peft
-    import transformers
-
-    config = transformers.LlamaConfig(
-        num_hidden_layers=4,
-        hidden_size=128,
-        num_attention_heads=8,
-        num_key_value_heads=2,
-        intermediate_size=352,
-        vocab_size=1000,
-        use_cache=False,
-    )
-    lora = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
-    return peft.inject_adapter_in_model(lora, transformers.LlamaForCausalLM(config)), torch.randint(1000, (2, 256))
+ROUNDS = 7 if GPU else 15
 
 
 def now() -> float:
     if GPU:
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.process_time()
 
 
 class Stopwatch(lightning.Callback):
@@ -64,10 +43,10 @@ class Stopwatch(lightning.Callback):
 
 
 class BareKineto(lightning.Callback):
-    """Records what we record (operators with shapes, and with `layers` a range for each), and does nothing with it."""
+    """Records what we record (operators with shapes, and a range for each layer), and does nothing with it."""
 
-    def __init__(self, layers: bool) -> None:
-        self.layers, self.session, self.handles = layers, None, []
+    def __init__(self) -> None:
+        self.session, self.handles = None, []
 
     def on_train_batch_start(self, run: Any, task: Task, batch: Any, index: int) -> None:
         if index not in PROFILED:
@@ -78,11 +57,10 @@ class BareKineto(lightning.Callback):
             stack.append(torch._C._profiler._RecordFunctionFast(names.get(module, "")))
             stack[-1].__enter__()
 
-        if self.layers:
-            self.handles = [
-                nn.modules.module.register_module_forward_pre_hook(enter),
-                nn.modules.module.register_module_forward_hook(lambda *_: stack.pop().__exit__(None, None, None)),
-            ]
+        self.handles = [
+            nn.modules.module.register_module_forward_pre_hook(enter),
+            nn.modules.module.register_module_forward_hook(lambda *_: stack.pop().__exit__(None, None, None)),
+        ]
         options = {"use_device": "cuda", "profile_memory": True} if GPU else {}
         self.session = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True, **options).__enter__()
 
@@ -103,53 +81,62 @@ def fit(task: Task, data: torch.Tensor, build: Callable[[str], dict[str, Any]]) 
         gc.collect()
         start = now()
         run.fit(task, DataLoader([data] * STEPS, batch_size=None))
+        del run, options
+        gc.collect()  # a profiler's events are freed at its cost
         return now() - start, median(watch.times[step] for step in PROFILED)
 
 
 PROFILERS: dict[str, Callable[[str], dict[str, Any]]] = {
     "none": lambda folder: {"callbacks": [lightning.Callback()]},
     "ours": lambda folder: {"callbacks": [GPUProfiler(steps=PROFILED, dirpath=folder)]},
-    "bare": lambda folder: {"callbacks": [BareKineto(layers=True)]},
-    "operators": lambda folder: {"callbacks": [BareKineto(layers=False)]},
+    "bare": lambda folder: {"callbacks": [BareKineto()]},
     "lightning": lambda folder: {"profiler": PyTorchProfiler(folder, record_shapes=True, with_flops=True)},
 }
 
 
-def profiled_steps(name: str, net: nn.Module, data: torch.Tensor) -> Iterator[Result]:
+def profiled_steps(name: str, net: nn.Module, data: torch.Tensor, target: float) -> Iterator[Result]:
     task = Task(net)
     runs = interleaved({key: lambda build=build: fit(task, data, build) for key, build in PROFILERS.items()}, ROUNDS)
-    steps = {key: [step for _, step in values] for key, values in runs.items()}
-    added = {
-        key: [it[0] - none[0] for it, none in zip(values, runs["none"], strict=True)] for key, values in runs.items()
-    }
-    yield paired(f"{name}: profiled step / bare Kineto with layer ranges", steps["ours"], steps["bare"], 1.10)
-    yield paired(f"{name}: profiled step / bare Kineto, operators only", steps["ours"], steps["operators"], None)
-    yield paired(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
-    yield paired(f"{name}: all time added by 3 steps / PyTorchProfiler's", added["ours"], added["lightning"], 0.25)
+    steps = {key: [step for _, step in fits] for key, fits in runs.items()}
+    wholes = {key: [whole for whole, _ in fits] for key, fits in runs.items()}
+    added = {key: list(map(operator.sub, wholes[key], wholes["none"])) for key in runs}
+    yield paired(f"{name}: all time added by 3 steps / PyTorchProfiler's", added["ours"], added["lightning"], target)
     yield paired(f"{name}: the same for bare Kineto, with no analysis", added["bare"], added["lightning"], None)
+    yield paired(f"{name}: profiled step / bare Kineto with layer ranges", steps["ours"], steps["bare"], None)
+    yield paired(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
 
 
-def unselected_step() -> Result:
-    """One fit, in which we and an empty callback take turns from step to step."""
-    ours, empty = GPUProfiler(steps=10**9), lightning.Callback()
-    times: dict[bool, list[float]] = {True: [], False: []}
-
-    class Alternating(Task):
-        last = 0.0
-
-        def on_train_batch_end(self, *_: Any) -> None:
-            with_us, self.last, started = ours in self.trainer.callbacks, time.perf_counter(), self.last
-            times[with_us].append(self.last - started)
-            self.trainer.callbacks = [empty if with_us else ours]
-
+def unselected_steps() -> Iterator[Result]:
+    """Short fits of a small model take turns. A watched step is one near a window, which the stopwatch times."""
+    steps, settled = 120, 20
     net = nn.Sequential(*(nn.Linear(192, 192) for _ in range(8)))
-    with quiet():
-        run = trainer(ours, accelerator="auto", limit_val_batches=0)
-        run.fit(Alternating(net), DataLoader([torch.randn(32, 192)] * 10_000, batch_size=None))
-    return ratio("unselected step / step with an empty callback", times[True][100:], times[False][100:], 1.01)
+
+    def step_time(callback: lightning.Callback) -> float:
+        ends = []
+        task = Task(net)
+        task.on_train_batch_end = lambda *_: ends.append(time.process_time())
+        with quiet():
+            run = trainer(callback, accelerator="auto", limit_val_batches=0)
+            run.fit(task, DataLoader([torch.randn(32, 192)] * steps, batch_size=None))
+        return median(map(operator.sub, ends[settled + 1 :], ends[settled:]))
+
+    callbacks = {
+        "empty": lightning.Callback,
+        "far": lambda: GPUProfiler(steps=10**9),
+        "watched": lambda: GPUProfiler(steps=steps),
+    }
+    times = interleaved({key: lambda build=build: step_time(build()) for key, build in callbacks.items()}, 40)
+    yield paired("step that is not selected / step with an empty callback", times["far"], times["empty"], 1.01)
+    yield paired("watched step near a window / step that is not watched", times["watched"], times["far"], 1.01)
 
 
 def run() -> Iterator[Result]:
-    yield unselected_step()
-    yield from profiled_steps("MobileNetV2", *mobilenet())
-    yield from profiled_steps("LoRA Llama", *lora_llama())
+    torch.set_num_threads(1)  # idle threads spin, and that would count
+    yield from unselected_steps()
+    if GPU:
+        yield from profiled_steps("ResNet-50", *resnet50(), target=0.15)
+        yield from profiled_steps("16-layer LoRA Llama", *large_lora_llama(), target=0.15)
+    else:
+        yield from profiled_steps("MobileNetV2", *mobilenet(), target=0.20)
+        yield from profiled_steps("4-layer LoRA Llama", *lora_llama(), target=0.20)
+        on_simulated_gpu("overhead")

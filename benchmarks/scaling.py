@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks.measure import Result, in_fresh_process, interleaved, megabytes, quiet, ratio
-from benchmarks.overhead import mobilenet
+from benchmarks.workloads import mobilenet
 from lightning_gpuprof import profile
 
 
