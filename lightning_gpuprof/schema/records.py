@@ -196,7 +196,7 @@ class Layer(Struct, omit_defaults=True):
     type: str
     params: int = 0
     trainable_params: int = 0
-    param_bytes: int = 0
+    param_bytes: int | None = 0  # None where a weight does not show its size
     grad_bytes: int = 0
     optimizer_bytes: int = 0
     trainable: dict[str, str] = field(default_factory=dict)  # attribute -> the full name under which it counts

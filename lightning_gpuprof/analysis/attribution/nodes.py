@@ -7,7 +7,7 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators, Recomputat
 from lightning_gpuprof.analysis.attribution.frames import Frame, Node
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, Place, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.schema.trace import Trace
+from lightning_gpuprof.schema.trace import Span, Trace
 
 
 class Nodes:
@@ -24,7 +24,7 @@ class Nodes:
         """`index` is the position of the node's span among those of its thread."""
         span = frame.span
         forward_thread = self._forward_threads.get(span.forward_thread)
-        creator = None if forward_thread is None else self.creators[forward_thread].find(span.number)
+        creator = None if forward_thread is None else _creator(self.creators[forward_thread], span)
         layer, ranges = (creator.layer, creator.ranges) if creator else (None, ())
         if span.name.endswith("AccumulateGrad"):
             layer, ranges = ACCUMULATION, ()
@@ -53,3 +53,10 @@ class Nodes:
         if node.gradients is not None and node.gradients[1] == len(node.matmuls):
             for matmul in node.matmuls:
                 matmul.gradients = node.gradients
+
+
+def _creator(creators: Creators[Place], node: Span) -> Place | None:
+    """TorchScript makes one node for a whole graph, before any operator of it runs."""
+    if node.name.endswith("DifferentiableGraphBackward"):
+        return creators.find_next(node.number)
+    return creators.find(node.number)
