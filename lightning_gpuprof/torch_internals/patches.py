@@ -58,7 +58,8 @@ def _undo(patch: _Patch) -> None:
             setattr(patch.owner, patch.name, patch.original)
 
 
-def wrapped(owner: Any, name: str, wrap: Wrap) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
     """Replace a function or a method by ``wrap(original)``, which gets the original's name and signature.
 
     Patch a method on its class: an instance that holds a function of ours no longer pickles.
@@ -72,7 +73,8 @@ def wrapped(owner: Any, name: str, wrap: Wrap) -> contextlib.AbstractContextMana
             replacement = staticmethod(replacement)
     elif inspect.ismodule(owner):
         replacement.__module__, replacement.__qualname__ = owner.__name__, name
-    return replaced(owner, name, replacement)
+    with replaced(owner, name, replacement):
+        yield
 
 
 @contextlib.contextmanager

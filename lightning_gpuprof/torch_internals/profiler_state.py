@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.grace_period import wait_out_running_threads
 
 _DEBUG_INFO = "libc10.so:_ZN3c1020ThreadLocalDebugInfo"
 _CURRENT = f"{_DEBUG_INFO}7currentEv"
@@ -17,6 +18,8 @@ _PUSH = f"{_DEBUG_INFO}5_pushENS_13DebugInfoKindESt10shared_ptrINS_13DebugInfoBa
 _KINETO_API = "libtorch_cpu.so:_ZN9libkineto3apiEv"
 _KINETO_INIT = "libtorch_cpu.so:libkineto_init"
 _START_BACK_END = "libtorch_cpu.so:_ZN9libkineto21ActivityProfilerProxy4initEv"
+
+_USE_COUNT_OFFSET = ctypes.sizeof(ctypes.c_void_p)  # in a shared pointer's counts, after their table of methods
 
 THREAD_STATE = Feature(
     *(_CURRENT, _SET_CURRENT, _GET, _POP, _PUSH),
@@ -54,6 +57,7 @@ def detach_other_threads() -> None:
     Stopping frees the session's events, and a range that ends later writes into its freed event, if its thread sees
     any session. Work that runs elsewhere, such as gloo's collectives and ``torch.jit.fork``, sees the session through
     a shared node of thread-local state. So this thread gets a node of its own, and the shared one is emptied.
+    Threads that were writing an event just then get the time to finish it.
     """
     shared = _call(_CURRENT, _SharedPointer)
     if not shared.target:
@@ -63,6 +67,8 @@ def detach_other_threads() -> None:
     if node.info and _call(_GET, ctypes.c_void_p, kind) == node.info:  # its members lie where we expect them
         _call(_PUSH, None, kind, ctypes.byref(_call(_POP, _SharedPointer, kind)))
         node.info = None
+        if ctypes.c_int.from_address(shared.counts + _USE_COUNT_OFFSET).value > 1:  # ours is one
+            wait_out_running_threads()
     own = _call(_CURRENT, _SharedPointer)
     for reference in (shared, own):  # each call takes over our reference, and releases the one that it replaces
         _call(_SET_CURRENT, None, ctypes.byref(reference))

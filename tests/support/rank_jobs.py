@@ -43,7 +43,7 @@ class Reporting(Task):
             if (self.job, batch_idx) == ("raises", 3):
                 raise LookupError("rank 1 fails")
             if self.job == "straggler":
-                torch.ones(300, 300) @ torch.ones(300, 300)
+                torch.ones(1500, 1500) @ torch.ones(1500, 1500)
         return super().training_step(batch, batch_idx)
 
     def on_train_batch_start(self, batch, batch_idx):

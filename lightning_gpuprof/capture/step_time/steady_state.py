@@ -15,6 +15,7 @@ _ENOUGH_STEPS = 20
 _WARM_UP_STEPS, _SHORT_WARM_UP_STEPS, _FEWEST_STEPS = 10, 5, 3
 _QUEUE_TURNS = 3  # a queue drains slowly where the workers almost keep up
 _REAL_WAIT_NS = 5_000_000  # handing over a batch that is ready takes less
+_RARE_WAIT_STEPS = 4  # waits that are further apart are stalls, not an empty queue
 _STALL_RATIO = 1.5
 
 
@@ -73,21 +74,23 @@ def _stretches(laps: list[Lap]) -> list[list[Lap]]:
 
 def _piled_up(stretch: list[Lap], prefetching: Prefetching) -> int:
     """How many laps at the start of a stretch may have lived off batches from the pause before it."""
-    until_empty = _laps_until_a_real_wait(stretch)
+    waits = _real_waits(stretch)
+    until_empty = waits[0] + 1 if waits else 0
     if len(stretch) < prefetching.batches + prefetching.workers:
         return until_empty or len(stretch)
     queue = prefetching.batches
     at_least = max(queue, min(_QUEUE_TURNS * queue, len(stretch) // 3))
     if len(stretch) > 2:
         at_least = max(at_least, 1)  # caches are cold, and the device's own queue is empty
-    return max(at_least, until_empty) if until_empty <= len(stretch) // 2 else at_least
+    waits_often = len(waits) * max(_RARE_WAIT_STEPS, 2 * prefetching.workers) >= len(stretch) - until_empty
+    return max(at_least, until_empty) if waits_often and until_empty <= len(stretch) // 2 else at_least
 
 
-def _laps_until_a_real_wait(stretch: list[Lap]) -> int:
-    """After such a wait nothing is left in the queue. 0 if there is none."""
+def _real_waits(stretch: list[Lap]) -> list[int]:
+    """The laps that found nothing left in the queue."""
     usual_wait = fmean(lap.wait_ns for lap in stretch[len(stretch) // 2 :])
     real_wait = max(_REAL_WAIT_NS, usual_wait / 2)
-    return next((count for count, lap in enumerate(stretch, 1) if lap.wait_ns >= real_wait), 0)
+    return [index for index, lap in enumerate(stretch) if lap.wait_ns >= real_wait]
 
 
 def _cycles(laps: list[Lap]) -> Iterator[Cycle]:
@@ -111,7 +114,7 @@ def _whole_periods(cycles: list[Cycle], workers: int) -> list[Cycle]:
     times = [cycle.time_ns / cycle.steps for cycle in cycles]
     stall = max(_STALL_RATIO * fmean(times), max(times) / 2)
     stalls = [index for index, time in enumerate(times) if time > stall]
-    if stalls and stalls[-1] - stalls[0] >= len(cycles) / 2:
+    if stalls and stalls[-1] - stalls[0] >= len(cycles) / 3:
         return cycles[stalls[0] + 1 : stalls[-1] + 1]
     if workers > 1:
         for start in range(min(workers, len(cycles))):
