@@ -17,7 +17,8 @@ def headline(summary: Summary, view: View) -> Text:
     lines = {"Step time": _step_time(summary), "Throughput": _throughput(summary), "GPU idle": _idle(summary)}
     for phase in PASSES:
         cost = summary.phases[phase]
-        if phase == "forward" or cost.flops != 0 or cost.time_s:
+        may_have_run = cost.flops or cost.time_s or (cost.flops is None and cost.time_s is None)
+        if phase == "forward" or may_have_run:
             lines[phase.capitalize()] = _pass_throughput(cost, PerStep(summary))
     lines["Job"] = job(summary)
     lines["Timer"] = f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
