@@ -143,3 +143,14 @@ def test_a_compiled_step_with_its_optimizer_compiles_no_more_with_each_window():
     (plain, weight), (profiled, weight_beside_us) = graphs(enabled=False), graphs(steps=2, every=2)
     assert profiled <= plain + 1
     assert torch.equal(weight, weight_beside_us)
+
+
+def test_a_compiled_function_that_calls_backward_has_both_passes():
+    torch.compiler.reset()
+    model = mlp()
+    step = torch.compile(lambda x: model(x).sum().backward(), backend="eager")
+    with profile(model, steps=1) as prof:
+        for _ in range(2):
+            with prof.step():
+                step(torch.ones(BATCH, IN))
+    assert flops(prof.result.to_dict()) == (MLP_FORWARD, MLP_BACKWARD, 0)

@@ -28,6 +28,7 @@ class CompiledGraphs:
         elif frame.compiled is None:  # recording began inside the graph
             frame.compiled = Compiled(around=frame.place)
         if span.kind is Kind.GRAPH_REPLAY:
+            frame.place, frame.operator = frame.compiled.around, INDUCTOR
             frame.compiled = Compiled(frame.compiled.around, replay=read_replay(span.name))
         elif span.kind is Kind.GRAPH_LAUNCH and (launch := read_launch(span.name)):
             self._enter_launch(frame, frame.compiled.around, launch)

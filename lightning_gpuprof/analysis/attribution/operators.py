@@ -10,7 +10,7 @@ from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.schema.trace import Call, Kind, Span
 
 _HOUSEKEEPING = frozenset({"aten::detach", "detach", "aten::clone", "aten::to", "PythonDispatchMode"})
-_COMPILED_FRAME = ("Torch-Compiled Region", "CompiledFunction")
+COMPILED_FRAME = ("Torch-Compiled Region", "CompiledFunction")
 
 
 class Role(Enum):
@@ -121,7 +121,7 @@ class Operators:
 
     def charge_host_time(self, frame: Frame) -> None:
         """Book a closing operator's own time, without that of the spans inside it."""
-        if frame.step.mapped_graphs and frame.span.name.startswith(_COMPILED_FRAME):
+        if frame.step.mapped_graphs and frame.span.name.startswith(COMPILED_FRAME):
             return  # Python code between launches, which has no time in eager mode either
         own_ns = max(0, frame.end - frame.span.start - frame.inner_ns)
         frame.charge(frame.place, frame.step, own_ns)
@@ -159,5 +159,5 @@ def _note_compiled(frame: Frame) -> None:
     """List the row of a graph that has no marks, or of code that Dynamo runs."""
     if frame.span.name == INDUCTOR:
         frame.step.compiled[frame.place.row] = None
-    elif frame.span.name.startswith(_COMPILED_FRAME):
+    elif frame.span.name.startswith(COMPILED_FRAME):
         frame.step.compiled_frames[frame.place.row] = None

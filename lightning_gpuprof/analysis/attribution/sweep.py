@@ -3,11 +3,13 @@
 from collections.abc import Hashable
 from math import inf
 
+from msgspec import structs
+
 from lightning_gpuprof.analysis.attribution import compiled
-from lightning_gpuprof.analysis.attribution.frames import Frame
+from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.nodes import Nodes
-from lightning_gpuprof.analysis.attribution.operators import Operators, Role
+from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, Operators, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
@@ -30,6 +32,11 @@ def attribute(trace: Trace, layout: Layout, places: Places, *, host_time: bool) 
     operators.settle(trace.tf32)
     launches.book_unlaunched(steps)
     return steps
+
+
+def _outlives_phase(span: Span, outer: Span) -> bool:
+    """A compiled function that calls backward begins in forward, and ends after it."""
+    return outer.kind is Kind.PHASE and span.kind is Kind.OPERATOR and span.name.startswith(COMPILED_FRAME)
 
 
 class _Sweep:
@@ -65,6 +72,9 @@ class _Sweep:
         operator, launch, plain = Kind.OPERATOR, Kind.LAUNCH, Role.PLAIN
         for index, span in enumerate(layout.threads[thread]):
             while top.end < span.end:
+                if span.start < top.end and _outlives_phase(span, top.span):
+                    span = structs.replace(span, end=top.end)
+                    break
                 closed, top = top, stack.pop()
                 self._close(closed, top, is_main)
             kind = span.kind
@@ -118,6 +128,8 @@ class _Sweep:
     def _open(self, frame: Frame, thread: Hashable, index: int) -> None:
         span = frame.span
         if frame.place.mark == "overhead":  # compilers run the model on fake tensors
+            if span.kind is Kind.GRAPH_REPLAY and frame.compiled is not None:  # but a new CUDA graph on real ones
+                self._graphs.open(frame)
             return
         if span.kind is Kind.OPERATOR:
             if span.number >= 0:
@@ -159,7 +171,8 @@ class _Sweep:
             mark, layer = name, None
         elif kind is Kind.OVERHEAD:
             mark, layer, ranges = "overhead", None, ()
-            frame.matmul = frame.opaque = frame.node = frame.compiled = None
+            frame.matmul = frame.opaque = frame.node = None
+            frame.compiled = frame.compiled and Compiled(frame.compiled.around)
         elif kind is Kind.COMMUNICATION and self._host_time:
             step.collectives.append(span)
             mark, layer = "communication", None

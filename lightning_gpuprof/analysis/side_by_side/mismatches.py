@@ -40,7 +40,9 @@ _SETTINGS = (
 _CAVEATS = {
     "partial": "Ended inside the selected steps",
     "no-update": "No optimizer update was recorded, so its time and state are missing",
-    "compiled": "Layer detail ends at torch.compile, so the rows below a compiled region are empty",
+    "compiled": "A compiled region is one row, so the rows below it are empty",
+    "cuda-graphs": "A CUDA graph is one row, so the rows below it are empty",
+    "fused": "Fused kernels are timed in a layer above those that they serve, so compare these layers together",
     "host-time-only": "Times are the host's, though the work ran on a GPU",
 }
 

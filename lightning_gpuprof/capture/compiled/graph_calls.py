@@ -13,7 +13,7 @@ from lightning_gpuprof.capture.compiled.launch_marks import LaunchMark, LaunchMa
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges
-from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, mark_of
+from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, mark_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, tensors
 from lightning_gpuprof.torch_internals.inductor import cuda_graphs, module_paths, running
@@ -58,11 +58,11 @@ class GraphCalls:
         call = self._thread.call
         if call is None:
             return original(node)
-        self._guard(call.begin_replay, cuda_graphs.capture_of(node))
+        entry = self._guard(call.begin_replay, cuda_graphs.capture_of(node))
         try:
             return original(node)
         finally:
-            self._guard(call.switch_to, call.marks.whole)
+            self._guard(self._ranges.close, entry)
 
     def _begin(self, compiled: Any, inputs: Sequence[Any]) -> "_Call | None":
         stack = self._ranges.stack()
@@ -121,7 +121,7 @@ class _Call:
     def __init__(
         self, graph: MappedGraph, marks: LaunchMarks, symbols: dict[str, int], stack: MarkStack, guard: _Guard
     ) -> None:
-        self.graph, self.marks = graph, marks
+        self.graph, self._marks = graph, marks
         self._symbols, self._by_line = symbols, marks.by_line(symbols)
         self._stack, self._entry, self._guard = stack, stack.entries[-1], guard
         self._open: Mark | None = None
@@ -131,12 +131,12 @@ class _Call:
     def announce(self, line: int) -> None:
         launch = self._by_line[line]
         if launch.mark is not self._open:
-            self._guard(self.switch_to, launch)
+            self._guard(self._switch_to, launch)
 
-    def begin_replay(self, capture: cuda_graphs.Capture | None) -> None:
-        self.switch_to(LaunchMark(self.marks.replay(capture, self._symbols), ()))
+    def begin_replay(self, capture: cuda_graphs.Capture | None) -> Entry:
+        return self._stack.push(self._marks.replay(capture, self._symbols))
 
-    def switch_to(self, launch: LaunchMark) -> None:
+    def _switch_to(self, launch: LaunchMark) -> None:
         self._close_launch()
         if self._shows_layers:
             self._show(launch.layers)

@@ -26,12 +26,11 @@ class LaunchMarks:
     def __init__(self, names: LayerNames) -> None:
         self.names, self.calls = names, names.calls()
         self.saved_for = {index: names.layer(origin) for index, origin in names.map.saved_for.items()}
-        self._made: dict[Launch | str, LaunchMark] = {}
+        self._made: dict[str, LaunchMark] = {}
         self._by_line = {line: self._mark(names.launch(line, {})) for line in names.map.statements}
         # Hidden calls have shapes in their marks, so those marks differ with the graph's symbols.
         self._with_shapes = [line for line in self._by_line if names.map.symbols and names.launch(line, {}).hidden]
         self._by_symbols: dict[tuple[Any, ...], Any] = {}
-        self.whole = self._mark(names.whole())
 
     def by_line(self, symbols: Mapping[str, int]) -> dict[int, LaunchMark]:
         if not self._with_shapes:

@@ -11,6 +11,7 @@ from lightning_gpuprof.reports.run.findings import of_level
 from lightning_gpuprof.reports.run.operators import shows_operators
 from lightning_gpuprof.reports.run.step_parts import parts_of_step
 from lightning_gpuprof.reports.side_by_side import figures
+from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
 from lightning_gpuprof.reports.side_by_side.sections import shared_facts
 from lightning_gpuprof.reports.view import View
@@ -46,7 +47,7 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
         warnings=comparison.warnings,
         charts=[chart for chart in charts if chart.content.legend],
         figures=figures,
-        differences=without_empty([layer_differences(comparison, view)]),
+        differences=without_empty([*compilation_gains(comparison, view), layer_differences(comparison, view)]),
         operators=without_empty(operator_differences(comparison, view)),
         operators_open=any(shows_operators(summary, view) for summary in comparison.summaries),
         tree=comparison_tree(comparison, view) if any(comparison.aligned) else None,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns, more_rows
+from lightning_gpuprof.reports.run.fused import shared_between_rows
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View, has_cost, has_modules, label, pass_flops, pass_time, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
@@ -34,7 +35,7 @@ def layers(summary: Summary, view: View) -> Table | None:
         names = {"layer": lambda row: label(row.name).removeprefix(prefix), "type": lambda row: row.type or ""}
     if prefix:
         title += f" in {prefix.removesuffix('.')}"
-    columns = names | _layer_columns(summary)
+    columns = names | _layer_columns(summary, fitted)
     if not view.by_type:
         columns |= known_columns(_INPUT_COLUMNS, shown)
     return Table(
@@ -52,8 +53,16 @@ def _cost(row: LayerRow) -> tuple[float, int]:
     return pass_time(row), pass_flops(row)
 
 
-def _layer_columns(summary: Summary) -> Columns[LayerRow]:
+def _layer_columns(summary: Summary, view: View) -> Columns[LayerRow]:
     columns: Columns[LayerRow] = {**_pass_columns(summary)}
+    per_step, lower_bounds = PerStep(summary), shared_between_rows(summary, view).lower_bounds
+
+    def time_of(phase: str) -> Callable[[LayerRow], str]:
+        return lambda row: per_step.time(getattr(row, phase)) + ("+" if (row.name, phase) in lower_bounds else "")
+
+    for phase, short in _PASS_HEADINGS.items():
+        if f"{short}\ntime" in columns:
+            columns[f"{short}\ntime"] = time_of(phase)
     if whole := sum(map(pass_time, summary.layers)):
         columns["share\nof time"] = lambda row: percent(pass_time(row) / whole)
     if summary.memory.saved_bytes:

@@ -1,0 +1,72 @@
+"""The table of what compilation gained in each layer."""
+
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
+from lightning_gpuprof.reports.run.fused import shared_between_rows
+from lightning_gpuprof.reports.side_by_side.figures import amount, change
+from lightning_gpuprof.reports.view import View, label, pass_time
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import Summary
+
+_ROWS = 12
+_HOW_TO_READ = "A fused kernel is not split, so it counts whole for each layer that it serves, and gives a range."
+
+
+class _Gain(NamedTuple):
+    """Seconds per step, of all passes."""
+
+    layer: str
+    eager: float
+    alone: float  # in kernels that work for no other row
+    fused: float
+
+
+def compilation_gains(comparison: SideBySide, view: View) -> list[Table]:
+    """A table for each run that has fused kernels, if the baseline has none and was timed in the same way."""
+    baseline = comparison.summaries[0]
+    if baseline.fused or not any(map(pass_time, baseline.layers)):
+        return []
+    return [
+        _table(run.name, baseline, summary, view.with_depth(baseline.layers, _ROWS))
+        for run, summary in zip(comparison.runs, comparison.summaries, strict=True)
+        if summary.timer == baseline.timer and any(entry.time_s for entry in summary.fused)
+    ]
+
+
+def _table(name: str, baseline: Summary, compiled: Summary, view: View) -> Table:
+    ranked = sorted(_gains(baseline, compiled, view), key=lambda gain: abs(gain.eager - gain.alone), reverse=True)
+    shown = view.first(ranked, default=_ROWS)
+    columns: Columns[_Gain] = {
+        "type" if view.by_type else "layer": lambda gain: label(gain.layer),
+        "baseline\ntime": lambda gain: amount("time_s", gain.eager),
+        "in its own\nkernels": lambda gain: amount("time_s", gain.alone),
+        "in fused\nkernels": lambda gain: amount("time_s", gain.fused),
+        "change": _change,
+    }
+    grouping = "by type" if view.by_type else f"by layer at depth {view.depth}"
+    return Table(
+        f"What compilation gained in {name}, {grouping}, per step",
+        list(columns),
+        cells_of(columns, shown),
+        footer=f"{_HOW_TO_READ} {more_rows(len(ranked) - len(shown))}".strip(),
+        other_names=[gain.layer for gain in ranked[len(shown) :]],
+    )
+
+
+def _gains(baseline: Summary, compiled: Summary, view: View) -> list[_Gain]:
+    eager = {row.name: pass_time(row) / len(baseline.steps) for row in view.rows(baseline.layers)}
+    shared, steps = shared_between_rows(compiled, view), len(compiled.steps)
+    gains = []
+    for row in view.rows(compiled.layers):
+        held, served = (sum(times[row.name, phase] for phase in PASSES) for times in (shared.held, shared.served))
+        alone = round(pass_time(row) - held, 9)  # times are whole nanoseconds
+        if row.name in eager and (eager[row.name] or alone or served):
+            gains.append(_Gain(row.name, eager[row.name], alone / steps, served / steps))
+    return gains
+
+
+def _change(gain: _Gain) -> str:
+    least = change("time_s", gain.alone - gain.eager)
+    return f"{least} to {change('time_s', gain.alone + gain.fused - gain.eager)}" if gain.fused else least
