@@ -4,21 +4,25 @@ import contextlib
 import time
 from pathlib import Path
 
+from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.run_info import RunInfo, versions
 from lightning_gpuprof.capture.step import hooks, ranges
+from lightning_gpuprof.capture.step.first_calls import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.choice import build_timer
+from lightning_gpuprof.capture.unoptimized import Unoptimized
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Note, Record
-from lightning_gpuprof.torch_internals import other_profilers
+from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.torch_internals import other_profilers, sync_calls
 
 _UPDATE_SKIPPED = Note(
     "update-skipped", "The gradient scaler skipped an update, so the optimizer's cost reads low. Select later steps."
@@ -33,7 +37,17 @@ class Recording:
         has_update: Whether any recorded step held an optimizer update.
     """
 
-    def __init__(self, options: Options, run: RunInfo, device: Device, *, folder: Path, stage: str, rank: int) -> None:
+    def __init__(
+        self,
+        options: Options,
+        run: RunInfo,
+        device: Device,
+        *,
+        folder: Path,
+        stage: str,
+        rank: int,
+        compile_events: CompileEvents,
+    ) -> None:
         self.trains = self.has_update = False
         self._options, self._run, self._device = options, run, device
         self._folder, self._stage, self._rank = folder, stage, rank
@@ -43,6 +57,7 @@ class Recording:
         self._window: contextlib.ExitStack | None = None
         self._model: ModelMap | None = None
         self._graphs = KnownGraphs({})
+        self._compile_events, self._first_calls, self._unoptimized = compile_events, FirstCalls(), Unoptimized()
 
     def header(self, world_size: int) -> Header:
         return Header(
@@ -87,7 +102,20 @@ class Recording:
         if self._graphs.layers != self._model.marks:
             self._graphs = KnownGraphs(self._model.marks)
         infer_forward = "forward" not in self._run.marked_phases
-        return Recorder(step, self._model, self._timer, infer_forward=infer_forward, graphs=self._graphs)
+        return Recorder(
+            step,
+            self._model,
+            self._timer,
+            infer_forward=infer_forward,
+            graphs=self._graphs,
+            first_calls=self._first_calls,
+        )
+
+    def syncs_marked(self) -> contextlib.AbstractContextManager[None]:
+        """For the length of a recorded step, where the timer will show what each synchronisation cost."""
+        if self._device.profiler_type is None or not measures_of(self._timer.name).kernels:
+            return contextlib.nullcontext()
+        return sync_calls.reported_to(hooks.after_sync)
 
     def records_of(self, recorder: Recorder, updated: bool, workers: WorkerWatch) -> list[Record]:
         """What is saved of a stopped step."""
@@ -108,6 +136,9 @@ class Recording:
         self.has_update |= updated or bool(recorder.optimizers)
         optimizers = {id(optimizer): optimizer for optimizer in run.optimizers()} | recorder.optimizers
         model = recorder.model.describe(optimizers.values(), recorder.backward.grad_bytes)
+        self._first_calls.add_to(model)
+        self._unoptimized.add_to(model, recorder.model, optimizers.values(), recorder.backward.grad_bytes)
+        step.compile_events = self._compile_events.so_far(recorder.model)
         notes = [*self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
         return [model, step, *notes]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal
+from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.device import device_for
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
@@ -67,6 +68,7 @@ class Session:
     _run: RunInfo
     _schedule: Schedule
     _clock: StepClock
+    _compile_events: CompileEvents
 
     def __init__(self, options: Options, ranks: Ranks, stage: str) -> None:
         self._options, self._ranks, self._stage = options, ranks, stage
@@ -85,6 +87,7 @@ class Session:
         features.take_notes()  # those of an earlier run
         if not self._options.records_rank(self._ranks.rank):
             return
+        self._compile_events = CompileEvents()
         self._for_the_run.enter_context(compilation.graphs_mapped())
         if self._options.trace_workers:
             self._for_the_run.enter_context(self._workers.installed())
@@ -153,7 +156,13 @@ class Session:
         if self._recording is None:
             assert self._folder is not None
             self._recording = Recording(
-                self._options, self._run, self._device, folder=self._folder, stage=self._stage, rank=self._ranks.rank
+                self._options,
+                self._run,
+                self._device,
+                folder=self._folder,
+                stage=self._stage,
+                rank=self._ranks.rank,
+                compile_events=self._compile_events,
             )
             self._log = RunLog(self._folder, self._recording.header(self._ranks.world_size))
         if not self._recording.in_window:
@@ -161,6 +170,7 @@ class Session:
             self._recording.open_window()
         recorder = self._recorder = self._recording.new_recorder(step)
         self._for_the_step.enter_context(hooks.installed(recorder))
+        self._for_the_step.enter_context(self._recording.syncs_marked())
         self._for_the_step.callback(recorder.stop)
         recorder.start_timer()
         give_way = functools.partial(self.give_up, CannotProfile.beside())

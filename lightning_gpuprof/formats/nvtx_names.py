@@ -11,7 +11,7 @@ WINDOW = "window"  # a start/end range around each run of selected steps
 ROOT = "(root)"
 # A layer or a user's range may be called "forward" too, so the category says what a range is.
 CATEGORIES = {Kind.STEP: 1, Kind.PHASE: 2, Kind.LAYER: 3, Kind.LAYER_BACKWARD: 4, Kind.RANGE: 5, Kind.OVERHEAD: 6}
-CATEGORIES |= {Kind.GRAPH: 9, Kind.GRAPH_LAUNCH: 10}
+CATEGORIES |= {Kind.GRAPH: 9, Kind.GRAPH_LAUNCH: 10, Kind.SOURCE: 11}
 PROFILE = 7  # a mark before each step, which names the saved profile
 BACKWARD_RANGE = 8  # a user's range, around the backward of what ran in it
 PREFIXES = {Kind.LAYER: "fwd ", Kind.LAYER_BACKWARD: "bwd "}

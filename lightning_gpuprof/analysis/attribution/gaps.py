@@ -15,7 +15,7 @@ _LATENCY_NS = 50_000  # queued work that starts later than this has waited for s
 _LONGEST_LAUNCH_NS = 1_000_000  # a host that launches nothing for longer is doing something else
 _RESTART_NS = 100_000  # what a synchronisation costs even if the queue was empty: the way back, and the next launch
 _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
-_PROFILER = StallSite("other", phase="profiler")
+_PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
 
 
 class Gap(NamedTuple):
@@ -98,7 +98,7 @@ class GapFinder:
         elif before is not None and before.activity.name in self._collectives:
             cause = "communication"
         else:
-            cause = "copy" if before is not None and before.activity.copy else "other"
+            cause = "other"
         gaps.append(Gap(start, end, self._sites[cause, _phase_of(before)], before))
         return gaps
 

@@ -1,9 +1,10 @@
 """What holds up the whole step: its input, its communication, or the launching of its kernels."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step, idle_caused_s, idle_s, step_s
+from lightning_gpuprof.analysis.findings.optimizer import in_optimizer, loops_over_tensors
+from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent, seconds
@@ -11,22 +12,13 @@ from lightning_gpuprof.units import percent, seconds
 _INPUT_SHARE = 0.25
 _COMMUNICATION_SHARE = 0.15
 _IDLE_SHARE, _PROFILED_IDLE_SHARE = 0.4, 0.6  # profiling slows the host, and so adds idle time of its own
+_LAUNCH_GAP_SHARE = 0.3  # of a profiled step, in gaps that are known to wait for a launch
+_REST_SHARE = 0.1  # of the step, outside an unfused optimizer
 _SHORT_KERNEL_S, _MANY_KERNELS = 100e-6, 20
 
 
-class _Bottleneck(NamedTuple):
-    share: float  # of the step
-    finding: Finding
-
-
-def bottlenecks(summary: Summary) -> list[Finding]:
-    """The largest share of the step first."""
-    found = [*_input_bound(summary), *_communication_bound(summary), *_launch_bound(summary)]
-    return [bottleneck.finding for bottleneck in sorted(found, key=lambda bottleneck: -bottleneck.share)]
-
-
-def _input_bound(summary: Summary) -> Iterator[_Bottleneck]:
-    step, busy = summary.step_time_s or summary.profiled_step_time_s, busy_s(summary)
+def input_bound(summary: Summary) -> Iterator[Finding]:
+    step, busy = step_s(summary), busy_s(summary)
     if not step:
         return
     if summary.device.gpu and (busy is None or 1 - busy / step < _INPUT_SHARE):
@@ -38,20 +30,22 @@ def _input_bound(summary: Summary) -> Iterator[_Bottleneck]:
     if found is not None:
         share, evidence = found
         advice = "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
-        yield _Bottleneck(share, Finding("input-bound", f"Input-bound: {evidence}. {advice}"))
+        # Once batches come in time the host runs ahead, which closes the GPU's other gaps too.
+        saves = idle_s(summary) if summary.device.gpu else share * step
+        yield Finding("input-bound", f"Input-bound: {evidence}. {advice}", saves_s=saves)
 
 
-def _wait(wait_s: float, step_s: float, which: str) -> tuple[float, str] | None:
-    share = min(1.0, wait_s / step_s)
+def _wait(wait_s: float, step: float, which: str) -> tuple[float, str] | None:
+    share = min(1.0, wait_s / step)
     if share < _INPUT_SHARE or wait_s < NOISE_S:
         return None
-    return share, f"the loop waits {seconds(wait_s)} for data, {percent(share)} of a {seconds(step_s)} {which}"
+    return share, f"the loop waits {seconds(wait_s)} for data, {percent(share)} of a {seconds(step)} {which}"
 
 
-def _profiled_wait(summary: Summary, step_s: float) -> tuple[float, str] | None:
+def _profiled_wait(summary: Summary, step: float) -> tuple[float, str] | None:
     """For a trace, or a profile whose unprofiled steps have no wait."""
     wait = each_step(summary, summary.phases["data"].wall_s)
-    if not wait or not summary.profiled_step_time_s or wait > 3 * step_s:  # a longer one is a loader starting up
+    if not wait or not summary.profiled_step_time_s or wait > 3 * step:  # a longer one is a loader starting up
         return None
     return _wait(wait, summary.profiled_step_time_s, "profiled step")
 
@@ -67,7 +61,7 @@ def _slow_workers(summary: Summary, busy: float | None) -> tuple[float, str] | N
     return idle_share, f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
 
 
-def _communication_bound(summary: Summary) -> Iterator[_Bottleneck]:
+def communication_bound(summary: Summary) -> Iterator[Finding]:
     exposed, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
     step = summary.profiled_step_time_s
     if not exposed or not step or not cost.time_s or not cost.time_per_step_s:
@@ -84,25 +78,42 @@ def _communication_bound(summary: Summary) -> Iterator[_Bottleneck]:
         f"{seconds(step)} profiled step, waits for slower ranks included.{weighted} Check that the ranks have equal "
         "work, then use larger batches or accumulate gradients."
     )
-    yield _Bottleneck(usual_share, Finding("communication-bound", message))
+    yield Finding("communication-bound", message, saves_s=usual)
 
 
-def _launch_bound(summary: Summary) -> Iterator[_Bottleneck]:
-    step, busy = summary.step_time_s or summary.profiled_step_time_s, each_step(summary, summary.device.busy_s)
+def launch_bound(summary: Summary, run: Run) -> Iterator[Finding]:
+    step, busy = step_s(summary), each_step(summary, summary.device.busy_s)
     if not measures_of(summary.timer).kernels or not step or not busy:
         return
     computing = [cost for phase, cost in summary.phases.items() if phase != "communication"]
     kernels, time_s = sum(cost.kernels or 0 for cost in computing), sum(cost.time_s or 0 for cost in computing)
     if kernels < _MANY_KERNELS * len(summary.steps) or time_s / kernels > _SHORT_KERNEL_S:
         return
+    lost = _idle_for_launches_s(summary, run, step, busy)
+    if lost is None:
+        return
+    start, which = ("Launch-bound", "step") if summary.step_time_s else ("Probably launch-bound", "profiled step")
+    caveat = "" if summary.step_time_s else " Profiling itself slows the host."
+    message = (
+        f"{start}: the GPU works for {seconds(busy)} of a {seconds(step)} {which}, in "
+        f"{kernels / len(summary.steps):,.0f} kernels that average {seconds(time_s / kernels)}, and idles for "
+        f'{percent(1 - busy / step)}.{caveat} Use larger batches or torch.compile(mode="reduce-overhead").'
+    )
+    yield Finding("launch-bound", message, saves_s=lost)
+
+
+def _idle_for_launches_s(summary: Summary, run: Run, step: float, busy: float) -> float | None:
+    """The idle time that has no cause with a finding of its own; None if it is too little for advice."""
     wait = each_step(summary, summary.phases["data"].wall_s) if summary.data_wait_s is None else summary.data_wait_s
-    share = 1 - (busy + (wait or 0)) / step
-    if share >= (_IDLE_SHARE if summary.step_time_s else _PROFILED_IDLE_SHARE):
-        start, which = ("Launch-bound", "step") if summary.step_time_s else ("Probably launch-bound", "profiled step")
-        caveat = "" if summary.step_time_s else " Profiling itself slows the host."
-        message = (
-            f"{start}: the GPU works for {seconds(busy)} of a {seconds(step)} {which}, in "
-            f"{kernels / len(summary.steps):,.0f} kernels that average {seconds(time_s / kernels)}.{caveat} Use larger "
-            'batches or torch.compile(mode="reduce-overhead"), and avoid .item() in the step.'
-        )
-        yield _Bottleneck(share, Finding("launch-bound", message))
+    explained = idle_caused_s(summary, run, lambda site: site.cause not in ("launch", "other", "data"))
+    lost = step - busy - (wait or 0) - explained
+    if summary.step_time_s:
+        is_much = lost >= _IDLE_SHARE * step
+    else:
+        launching = idle_caused_s(summary, run, lambda site: site.cause == "launch")
+        is_much = lost >= _PROFILED_IDLE_SHARE * step or launching >= _LAUNCH_GAP_SHARE * step
+    if not is_much:
+        return None
+    if loops_over_tensors(run):
+        lost -= idle_caused_s(summary, run, in_optimizer)
+    return lost if lost >= _REST_SHARE * step else None

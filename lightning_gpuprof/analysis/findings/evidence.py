@@ -1,9 +1,15 @@
 """Figures of a typical step, which several rules need."""
 
+from collections.abc import Callable
+from pathlib import PurePath
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 
 NOISE_S = 1e-3  # of a step: less than this is not worth advice
+_OTHER_LINES = 3
 
 
 def each_step(summary: Summary, total: float | None) -> float | None:
@@ -17,3 +23,36 @@ def busy_s(summary: Summary) -> float | None:
     if summary.device.gpu and measures_of(summary.timer).on_host:
         return None
     return each_step(summary, sum(cost.time_s or 0 for phase, cost in summary.phases.items() if phase != "data"))
+
+
+def step_s(summary: Summary) -> float | None:
+    """The unprofiled step, where it is known."""
+    return summary.step_time_s or summary.profiled_step_time_s
+
+
+def idle_s(summary: Summary) -> float | None:
+    """The time in that step for which the device does not work on the model."""
+    step, busy = step_s(summary), busy_s(summary)
+    return None if step is None or busy is None else max(0.0, step - busy)
+
+
+def idle_caused_s(summary: Summary, run: Run, matches: Callable[[StallSite], bool]) -> float:
+    """The part of `idle_s` that some stalls cause. Profiling slows the host, so recorded gaps give only its share."""
+    stalls = [stall for stall in run.tally.sum.stalls if stall.site.phase != "profiler"]
+    recorded, whole = (sum(stall.idle_ns for stall in some) for some in (_matching(stalls, matches), stalls))
+    return min(recorded / 1e9 / len(summary.steps), (idle_s(summary) or 0) * recorded / whole) if recorded else 0.0
+
+
+def _matching(stalls: list[Idle], matches: Callable[[StallSite], bool]) -> list[Idle]:
+    return [stall for stall in stalls if matches(stall.site)]
+
+
+def time_per_step_s(run: Run, time_ns: int) -> float | None:
+    """None where the run's times say nothing of its work."""
+    return time_ns / 1e9 / len(run.tally.steps) if run.gives_rates else None
+
+
+def also_at(sources: list[str | None]) -> str:
+    """A sentence that names a few lines beside the first, which is the finding's own."""
+    others = dict.fromkeys(PurePath(source).name for source in sources if source and source != sources[0])
+    return f" Also at {', '.join(list(others)[:_OTHER_LINES])}." if others else ""

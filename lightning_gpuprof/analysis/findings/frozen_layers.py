@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
+from lightning_gpuprof.analysis.findings.evidence import time_per_step_s
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import Layer, Work
 from lightning_gpuprof.schema.summary import Finding
@@ -36,6 +37,7 @@ def frozen_statistics(run: Run) -> Iterator[Finding]:
         "frozen-batchnorm",
         f"{who} in training mode, so the running statistics still change. If that is not meant, call .eval() on "
         f"{them} after model.train().",
+        layer=names[0],
     )
 
 
@@ -83,7 +85,10 @@ def backward_depth(run: Run) -> Iterator[Finding]:
         reason = f"down to the trainable {cause.name}"
         at_the_input = all(use.in_container or use.position < positions[deepest] for use in uses)
         advice = _advice_for(cause, at_the_input and not run.phase("backward").weight_grad_flops)
-    yield Finding("backward-depth", f"{extent}, {reason}: {cost}. {advice}")
+    passes = (summed.layers.get(phase, {}) for phase in ("backward", "recompute"))
+    saves = time_per_step_s(run, sum(work.time_ns for rows in passes for work in rows.values()))
+    layer = cause.layer if cause else deepest
+    yield Finding("backward-depth", f"{extent}, {reason}: {cost}. {advice}", layer=layer, saves_s=saves)
 
 
 def _advice_for(cause: _Use, only_the_input_trains: bool) -> str:

@@ -3,24 +3,52 @@
 A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.md`` explains the thresholds.
 """
 
-from lightning_gpuprof.analysis.findings.bottlenecks import bottlenecks
+from lightning_gpuprof.analysis.findings.bottlenecks import communication_bound, input_bound, launch_bound
+from lightning_gpuprof.analysis.findings.compilation import graph_breaks, recompiles
+from lightning_gpuprof.analysis.findings.evidence import step_s
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
+from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs
+from lightning_gpuprof.analysis.findings.kernel_choices import layout_conversions, unaligned_shapes, unfused_attention
 from lightning_gpuprof.analysis.findings.memory import tight_memory
+from lightning_gpuprof.analysis.findings.optimizer import unfused_optimizer
 from lightning_gpuprof.analysis.findings.precision import float32_matmuls
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
+from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.summary import Finding, Summary
 
 
 def findings_for(summary: Summary, run: Run) -> list[Finding]:
-    """What holds up the whole step comes first, then the method, then single layers."""
+    """Those that can save the most come first. Of equal or unknown savings, a cause comes before its symptom."""
     if not summary.steps:
         return []
-    return [
+    findings = [
         *tight_memory(summary, run),
-        *bottlenecks(summary),
+        *recompiles(summary, run),
+        *graph_breaks(summary, run),
+        *input_bound(summary),
+        *communication_bound(summary),
+        *copy_bound(summary, run),
+        *host_syncs(summary, run),
+        *unused_gradients(summary, run),
         *backward_depth(run),
         *frozen_statistics(run),
-        *float32_matmuls(summary),
+        *float32_matmuls(summary, run),
+        *unaligned_shapes(summary, run),
+        *unfused_attention(summary, run),
+        *unfused_optimizer(summary, run),
+        *layout_conversions(summary, run),
+        *launch_bound(summary, run),
         *slow_layers(summary),
     ]
+    for finding in findings:
+        _complete(finding, run, step_s(summary))
+    return sorted(findings, key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
+
+
+def _complete(finding: Finding, run: Run, step: float | None) -> None:
+    """A layer's line is the one that calls it. No fix saves more than the step, which profiling may have stretched."""
+    if finding.source is None and finding.layer in run.model.layers:
+        finding.source = run.model.layers[finding.layer].source
+    if finding.saves_s is not None and step is not None:
+        finding.saves_s = min(finding.saves_s, step)

@@ -31,7 +31,8 @@ def slow_layers(summary: Summary) -> Iterator[Finding]:
     work = percent(flops_share) if flops_share else "none"
     advice = _ADVICE_IF_COMPILED if summary.fused else _advice(rows)
     message = f"{_subject(rows)} {percent(time_share)} of the model's time for {work} of its FLOPs. {advice}"
-    yield Finding("slow-layers", message)
+    saves = sum(map(_time, rows)) / len(summary.steps)
+    yield Finding("slow-layers", message, layer=_example(rows).name, saves_s=saves)
 
 
 def _equal_leaves(rows: list[LayerRow], left_out: set[str]) -> list[list[LayerRow]]:
@@ -59,11 +60,21 @@ def _steady_time(rows: list[LayerRow]) -> float:
     return sum(times[:-1]) + times[-2] if len(times) > 2 else sum(times)
 
 
+def _like_the_slowest(rows: list[LayerRow]) -> list[LayerRow]:
+    likeness = _likeness(max(rows, key=_time))
+    return [row for row in rows if _likeness(row) == likeness]
+
+
+def _example(rows: list[LayerRow]) -> LayerRow:
+    equals = _like_the_slowest(rows)
+    return equals[0] if len(equals) > 2 else max(rows, key=_time)
+
+
 def _subject(rows: list[LayerRow]) -> str:
     slowest = max(rows, key=_time)
     if len(rows) == 1:
         return f"{slowest.name or '(root)'} ({slowest.type}) takes"
-    equals = [row for row in rows if _likeness(row) == _likeness(slowest)]
+    equals = _like_the_slowest(rows)
     example = f"such as {equals[0].name}" if len(equals) > 2 else f"led by {slowest.name}"
     return f"{len(rows)} {slowest.type} layers, {example}, take"
 

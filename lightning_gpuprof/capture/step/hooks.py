@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
+from lightning_gpuprof.capture.step.sync_sources import mark_source
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,
@@ -94,6 +95,12 @@ def _after_module(module: torch.nn.Module, _args: Any, _output: Any) -> None:
         recorder.guard(recorder.exit_module, module)
 
 
+def after_sync() -> None:
+    """The host has just waited for the device."""
+    if recorder := active():
+        recorder.guard(mark_source)
+
+
 def _before_compile(*_: Any) -> None:
     if (recorder := _recorder) is not None:
         recorder.guard(recorder.enter_compilation)
@@ -164,6 +171,7 @@ def _after_update(optimizer: Any, _args: Any, _kwargs: Any) -> None:
     if (recorder := active()) and (running := _updates.get(threading.get_ident())):
         recorder.optimizers[id(optimizer)] = optimizer
         recorder.guard(recorder.close, running.pop().entry)
+        recorder.guard(recorder.first_calls.note_update)
 
 
 def call_in_phase(phase: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

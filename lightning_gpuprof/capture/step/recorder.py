@@ -12,6 +12,7 @@ from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.step.backward import BackwardWatch
+from lightning_gpuprof.capture.step.first_calls import FirstCalls
 from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges, close_abandoned
@@ -48,13 +49,20 @@ class Recorder:
     """
 
     def __init__(
-        self, step: int, model: ModelMap, timer: Timer, infer_forward: bool, graphs: KnownGraphs | None = None
+        self,
+        step: int,
+        model: ModelMap,
+        timer: Timer,
+        infer_forward: bool,
+        graphs: KnownGraphs | None = None,
+        first_calls: FirstCalls | None = None,
     ) -> None:
         self.step, self.model = step, model
         self.error: Exception | None = None
         self.compiling: Entry | None = None
         self.optimizers: dict[int, Any] = {}
         self.inputs = StepInputs(model)
+        self.first_calls = first_calls or FirstCalls()
         self._timer = timer
         self._ranges = OpenRanges(timer, infer_forward)
         live_ranges = timer.needs_backward_ranges or tool_is_listening()
@@ -125,6 +133,7 @@ class Recorder:
                 self._other_threads.layers.add(mark.name)
             self._ranges.resume_forward()
             self.inputs.note_call(module, args)
+            self.first_calls.note_layer(mark.name, args)
         self._timer.layer_inputs(mark, args)
         stack.push(mark, module)
 
@@ -159,6 +168,7 @@ class Recorder:
             samples=self.inputs.samples(facts.batch_size),
             tokens=self.inputs.tokens(),
             input_shapes=self.inputs.shapes,
+            update_source=self.first_calls.update_source,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
             layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),
             saved_bytes=self.backward.saved_bytes(self.graphs.saved_for),

@@ -64,7 +64,9 @@ class RangeTimer(Timer):
 
     def _as_measured(self, step: Step) -> Step:
         """Without what only the kernels themselves could tell."""
-        return structs.replace(step, kernels={}, busy_ns=None, elapsed_ns=None, exposed_communication_ns=None)
+        return structs.replace(
+            step, kernels={}, busy_ns=None, elapsed_ns=None, exposed_communication_ns=None, stalls=[], timeline=None
+        )
 
     def stop(self) -> None:
         self._counter.stop()

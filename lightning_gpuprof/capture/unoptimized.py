@@ -1,0 +1,49 @@
+"""Parameters that get gradients although no optimizer has them."""
+
+import gc
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.schema.records import Model
+from lightning_gpuprof.torch_internals import tensors
+
+
+class Unoptimized:
+    """A run's known optimizers may not be all: a second one may step only now and then, as a GAN's does."""
+
+    def __init__(self) -> None:
+        self._elsewhere: set[int] | None = None  # the ids of what any optimizer of the process has
+
+    def add_to(self, described: Model, model: ModelMap, optimizers: Iterable[Any], graded: Collection[int]) -> None:
+        """`graded` has the ids of the parameters that got a gradient."""
+        unused = _left_out(model.parameters, _parameters_of(optimizers), graded)
+        if unused and self._elsewhere is None:
+            alive = [value for value in gc.get_objects() if issubclass(type(value), torch.optim.Optimizer)]
+            self._elsewhere = set(_parameters_of(alive))
+        unused -= self._elsewhere or set()
+        for module in model.modules if unused else ():
+            layer = described.layers[model.marks[id(module)].name]
+            for parameter in tensors.own_parameters(module).values():
+                if parameter is not None and id(parameter) in unused:
+                    unused.remove(id(parameter))
+                    layer.unoptimized_params += parameter.numel()
+
+
+def _parameters_of(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return {id(parameter): parameter for group in groups for parameter in group["params"]}
+
+
+def _left_out(
+    parameters: Collection[torch.Tensor], optimized: dict[int, torch.Tensor], graded: Collection[int]
+) -> set[int]:
+    """None where the optimizers work on copies, such as master weights or flat shards."""
+    own = {id(parameter) for parameter in parameters}
+    if own.isdisjoint(optimized):
+        return set()
+    copied = {tensor.numel() for key, tensor in optimized.items() if key not in own}
+    with_gradients = (parameter for parameter in parameters if id(parameter) in graded)
+    return {id(parameter) for parameter in with_gradients if parameter.numel() not in copied} - optimized.keys()
