@@ -30,6 +30,7 @@ class RunInfo:
     optimizers: Callable[[], list[Any]] = list
     marked_phases: tuple[str, ...] = ()  # those of data, transfer and forward that the integration marks itself
     tells_updates: bool = False  # whether it knows when the optimizer has stepped
+    steps_adjoin: bool = False  # each step lasts until the next one begins, so no gap shows the wait for a batch
     batch_iterators: tuple[type, ...] = ()  # classes beside DataLoader's whose ``__next__`` is the wait for a batch
     on_trend: Callable[[Run, Step], None] | None = None  # gets the recent steps and the sum of all
 

@@ -5,10 +5,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, report, streams
+from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, report, run, streams
 from lightning_gpuprof.errors import InputError
 
-_COMMANDS = (demo, report, compare, nsys, ncu, doctor)
+_COMMANDS = (run, demo, report, compare, nsys, ncu, doctor)
 _ERROR, _INTERRUPTED = 2, 130  # exit codes; 1 is kept for a failed gate
 
 
@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightning-gpuprof",
         description="FLOPs, time, throughput and memory per layer, forward and backward apart.",
-        epilog="Start with: lightning-gpuprof demo",
+        epilog="Start with: lightning-gpuprof run -- python train.py, or with no script: lightning-gpuprof demo",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:

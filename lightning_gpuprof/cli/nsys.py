@@ -92,8 +92,8 @@ def _report(folder: Path) -> None:
     runs, captures = nsys_result.runs_in(folder), captures_in(folder)
     if not runs and not captures:
         raise InputError(
-            "nothing was recorded. The program must reach the selected steps, in a Lightning Trainer or in "
-            "lightning_gpuprof.profile, with lightning-gpuprof installed for its Python."
+            "nothing was recorded. The program must train until the selected steps, with lightning-gpuprof "
+            "installed for its Python."
         )
     for run_folder in runs:
         nsys_result.keep_kernels(run_folder)

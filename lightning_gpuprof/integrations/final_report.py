@@ -86,7 +86,10 @@ def headline(summary: Summary) -> dict[str, float]:
         "samples_per_s": summary.samples_per_s,
         "saved_bytes": summary.memory.saved_bytes,
         "peak_bytes": summary.memory.peak_bytes,
-        "data_wait_s": None if (wait := summary.phases["data"].wall_s) is None else wait / len(summary.steps),
+        "data_wait_s": summary.data_wait_s,
+        "tokens_per_s": summary.tokens_per_s,
+        "mfu": summary.mfu,
+        "hfu": summary.hfu,
     }
     for phase in ("forward", "backward", "recompute", "optimizer", "communication"):
         cost = summary.phases[phase]

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.integrations.step_counter import StepCounter
+from lightning_gpuprof.integrations import handover
+from lightning_gpuprof.integrations.loop_loggers import with_loggers
+from lightning_gpuprof.integrations.step_counter import LoopInfo, StepCounter
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
 
@@ -18,7 +19,9 @@ class LoopProfiler:
     """What `profile` returns."""
 
     def __init__(self, model: torch.nn.Module, options: Options, first_step: int) -> None:
-        self._loop = StepCounter(model, options)
+        self._model, self._options = model, options
+        self._loop = StepCounter(options)
+        self._watching = contextlib.ExitStack()
         self._first_step = first_step
         self._entered = self._in_step = False
 
@@ -32,12 +35,17 @@ class LoopProfiler:
         return self._loop.result
 
     def __enter__(self) -> "LoopProfiler":
-        self._loop.start(Plan(first_step=self._first_step), Path())
+        loop = LoopInfo(plan=Plan(first_step=self._first_step))
+        if self._options.enabled:
+            handover.take_over()
+            loop = with_loggers(loop, self._model, self._watching, self._loop.finish)
+        self._loop.start(self._model, loop)
         self._entered = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._entered = False
+        self._watching.close()
         self._loop.finish(error)
 
     @contextlib.contextmanager

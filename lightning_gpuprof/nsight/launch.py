@@ -1,4 +1,4 @@
-"""What the nsys and ncu commands share: the run's folder, the variable that switches us on, and running the tool."""
+"""What the run, nsys and ncu commands share: the folder, the variables that switch us on, and running the program."""
 
 import contextlib
 import math
@@ -21,6 +21,8 @@ from lightning_gpuprof.errors import InputError
 
 _KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
 _DRAIN_S = 1.0
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)  # these reach the terminal's whole group by themselves
+_STARTUP = str(Path(__file__).parents[1] / "integrations" / "unedited" / "startup")  # holds our sitecustomize
 
 
 class Finished(NamedTuple):
@@ -53,21 +55,47 @@ def create(folder: Path) -> None:
         raise InputError(f"cannot create {folder}: {error.strerror}. Choose another --dirpath.") from None
 
 
-def environment(folder: Path, steps: str | None, **defaults: Any) -> dict[str, str]:
-    """The variables that switch the callback on. The user's own keys stay, and go before `defaults`."""
-    own = read_environment() or {}
-    if not Options().updated(own).enabled:
+def option_keys(**flags: str | None) -> dict[str, Any]:
+    """The keys of the user's own variable, with the flags that were given in their place."""
+    keys = read_environment() or {}
+    if not Options().updated(keys).enabled:
         raise InputError(f"{VARIABLE}={os.environ[VARIABLE]} switches profiling off. Unset it for this command.")
-    own.pop("enabled", None)
-    keys = defaults | own
-    if steps is not None:
-        keys["steps"] = steps
-    keys["dirpath"] = str(folder)
+    keys.pop("enabled", None)
+    keys |= {key: value for key, value in flags.items() if value is not None}
+    if (dirpath := Options().updated(keys).dirpath) is not None:
+        keys["dirpath"] = str(dirpath)  # the program may change its working directory
+    return keys
+
+
+def environment(folder: Path, steps: str | None, **defaults: Any) -> dict[str, str]:
+    """The variables for a run under Nsight. The user's own keys stay, and go before `defaults`."""
+    keys = defaults | option_keys(steps=steps, dirpath=str(folder))
     timer = Options().updated(keys).timer
     if timer not in ("auto", "nsight"):
         raise InputError(f"{VARIABLE} sets timer: {timer}, but under Nsight the timer is nsight. Remove that key.")
     keys["timer"] = "nsight"  # whatever the script's own callback says
-    return {VARIABLE: "{" + ", ".join(f"{key}: {_yaml(value)}" for key, value in keys.items()) + "}"}
+    return switched_on(keys)
+
+
+def switched_on(keys: Mapping[str, Any]) -> dict[str, str]:
+    """The variables that switch profiling on in each Python of the program, with these options."""
+    return {
+        VARIABLE: "{" + ", ".join(f"{key}: {_yaml(value)}" for key, value in keys.items()) + "}",
+        "PYTHONPATH": os.pathsep.join([_STARTUP, *_users_python_path()]),
+    }
+
+
+def stop_attaching() -> None:
+    """In the program: leave alone the Pythons that this process starts from here on."""
+    if folders := _users_python_path():
+        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+    else:
+        os.environ.pop("PYTHONPATH", None)
+
+
+def _users_python_path() -> list[str]:
+    path = os.environ.get("PYTHONPATH")
+    return [folder for folder in path.split(os.pathsep) if folder != _STARTUP] if path else []
 
 
 def _yaml(value: Any) -> str:
@@ -88,15 +116,29 @@ def shell_line(command: Sequence[str], variables: Mapping[str, str]) -> str:
 def run(command: Sequence[str], variables: Mapping[str, str]) -> Finished:
     """Run to the end, showing the output as it comes and passing signals on."""
     unbuffered = {"PYTHONUNBUFFERED": "1"}  # its output now goes through a pipe
-    try:
-        process = subprocess.Popen(
-            command, env={**unbuffered, **os.environ, **variables}, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-        )
-    except OSError as error:
-        raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+    process = _start(command, {**unbuffered, **os.environ, **variables}, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     with _signals_passed_to(process), process:
         output = _relay(process)
-    return Finished(process.returncode if process.returncode >= 0 else 128 - process.returncode, output)
+    return Finished(_exit_code(process), output)
+
+
+def run_directly(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    """Run to the end on our own terminal and open files, passing signals on. Returns the exit code."""
+    process = _start(command, {**os.environ, **variables}, close_fds=False)
+    with _signals_passed_to(process):
+        process.wait()
+    return _exit_code(process)
+
+
+def _start(command: Sequence[str], variables: Mapping[str, str], **streams: Any) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, env=variables, **streams)
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+
+
+def _exit_code(process: "subprocess.Popen[bytes]") -> int:
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
 def _relay(process: "subprocess.Popen[bytes]") -> str:
@@ -132,11 +174,11 @@ def _forward(block: bytes, descriptor: int) -> None:
 @contextlib.contextmanager
 def _signals_passed_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
     def pass_on(number: int, _frame: object) -> None:
-        if number != signal.SIGINT or not _in_foreground():  # Ctrl-C reaches the terminal's whole group by itself
+        if number not in _FROM_THE_KEYBOARD or not _in_foreground():
             process.send_signal(number)
 
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        for number in (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) is not signal.SIG_IGN:
                 with contextlib.suppress(ValueError):  # only the main thread can set handlers
                     stack.callback(signal.signal, number, signal.signal(number, pass_on))

@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_gpuprof.torch_internals import patches
 
 OnAction = Callable[[str], None]
+_for_good = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -56,6 +58,25 @@ def calling_object(kind: type) -> Any:
     while frame is not None and not isinstance(frame.f_locals.get("self"), kind):
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
+
+
+def add_to_transformers_runs(callback_for: Callable[[Any], Any]) -> None:
+    """For good: give each ``Trainer.train`` the callback that `callback_for` makes for its Trainer, if any."""
+
+    def wrap(train: Any) -> Callable[..., Any]:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            callback = callback_for(self)
+            if callback is None:
+                return train(self, *args, **kwargs)
+            self.add_callback(callback)
+            try:
+                return train(self, *args, **kwargs)
+            finally:
+                self.remove_callback(callback)
+
+        return call
+
+    _for_good.enter_context(patches.wrapped(sys.modules["transformers.trainer"].Trainer, "train", wrap))
 
 
 def transformers_errors_seen(

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from lightning_gpuprof.capture.run_info import RunInfo
 from lightning_gpuprof.capture.step_time.fetches import Fetches, FetchWatch
 from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles, steps_in
 from lightning_gpuprof.schema.records import Cycle, Note
-from lightning_gpuprof.torch_internals import dynamo, optimizer_calls
+from lightning_gpuprof.torch_internals import autograd, dynamo, optimizer_calls, patches
 
 _WANTED_STEPS, _WANTED_QUEUE_TURNS, _WANTED_CYCLES = 128, 12, 6
 _MAX_READINGS = 8192
@@ -22,6 +23,7 @@ _WAIT_IS_A_GAP = Note(
     "The batches come from no DataLoader, so the data wait is all the time between two steps.",
 )
 _updates_seen = 0
+_after_update: list[Callable[[], None]] = []
 
 
 class _Reading(NamedTuple):
@@ -33,6 +35,7 @@ class _Reading(NamedTuple):
     fetch_ns: int | None
     gap_ns: int  # between the last step's end and this one's beginning
     batch_size: int | None
+    work_end: Any  # where steps adjoin: the device's timestamp after the last backward or update
 
 
 class StepClock:
@@ -57,6 +60,24 @@ class StepClock:
             self._installed.enter_context(self._fetches.installed(self._run.batch_iterators))
             if not self._run.tells_updates:
                 self._installed.enter_context(optimizer_calls.after_steps(_count_update))
+            if self._run.steps_adjoin:
+                self._installed.enter_context(patches.appended(_after_update, self._note_work))
+                self._installed.enter_context(autograd.engine_wrapped(self._noting_work))
+
+    def _note_work(self) -> None:
+        """What follows a step's last backward or update, on the device's clock, stands for the gap between steps."""
+        with contextlib.suppress(RuntimeError):  # the device has failed, which the loop will find out by itself
+            self._position.work_end = self._now()
+
+    def _noting_work(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            gradients = run_backward(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self._note_work()
+            return gradients
+
+        dynamo.never_compile([call])
+        return call
 
     def stop(self) -> None:
         installed, self._installed = self._installed, None
@@ -103,7 +124,16 @@ class StepClock:
                 after_break=position.had_break or evaluated or fetches.starts_epoch,
             )
             start = None if evaluated or now is None else position.start
-            self._readings.append(_Reading(lap, start, now, fetches.wait_ns, position.gap_ns, self._loaders.batch_size))
+            reading = _Reading(
+                lap=lap,
+                start=start,
+                end=now,
+                fetch_ns=fetches.wait_ns,
+                gap_ns=position.gap_ns,
+                batch_size=self._loaders.batch_size,
+                work_end=position.work_end,
+            )
+            self._readings.append(reading)
         self._position = _Position(step, updated, start=now, compilations=compilations, paused=not is_timed)
 
     def recorded_step_ended(self, step: int, updated: bool) -> None:
@@ -137,10 +167,11 @@ class StepClock:
         has_fetches = any(reading.fetch_ns is not None for reading in timed)
         laps = []
         for reading in readings:
-            lap = reading.lap._replace(
-                time_ns=self._duration_ns(reading, may_wait),
-                wait_ns=(reading.fetch_ns or 0) if has_fetches else reading.gap_ns,
-            )
+            time_ns = self._duration_ns(reading, may_wait)
+            wait_ns = (reading.fetch_ns or 0) if has_fetches else reading.gap_ns
+            if not has_fetches and time_ns is not None and reading.work_end is not None:
+                wait_ns += max(0, self._device.elapsed_ns(reading.work_end, reading.end))
+            lap = reading.lap._replace(time_ns=time_ns, wait_ns=wait_ns)
             laps.append(lap if trains else lap._replace(starts_cycle=True, ends_cycle=True))
         cycles = steady_cycles(laps, self._loaders.prefetching, self._run.plan.first_step)
         self._steps_timed += steps_in(cycles)
@@ -189,6 +220,7 @@ class _Position:
         self.paused = paused
         self.had_break = False
         self.gap_ns = 0
+        self.work_end: Any = None
 
 
 class _Loaders:
@@ -218,6 +250,8 @@ def _count_update(*_: Any) -> None:
     global _updates_seen
     if not torch.compiler.is_compiling():
         _updates_seen += 1
+        for action in _after_update:
+            action()
 
 
 dynamo.never_compile([_count_update])

@@ -137,7 +137,7 @@ def _counters_of_run(path: Path) -> Counters:
     if runs:
         hint = "Check that the model is on the GPU, and the names in the selection."
     else:
-        hint = "No selected step was recorded either: the program stopped before one, or has no Trainer."
+        hint = "No selected step was recorded either: the program stopped before one, or does not train."
     raise InputError(f"ncu measured no kernel in {path}. {' '.join(unknown_layers(request, runs)) or hint}")
 
 

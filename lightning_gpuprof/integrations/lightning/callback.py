@@ -12,7 +12,8 @@ import pytorch_lightning
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.timers.choice import check_timer
 from lightning_gpuprof.config import Options, read_environment, suggests_options
-from lightning_gpuprof.integrations import final_report
+from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.integrations import final_report, handover
 from lightning_gpuprof.integrations.lightning.spawned_result import SpawnedResult
 from lightning_gpuprof.integrations.lightning.trainer_stage import TrainerStage
 from lightning_gpuprof.result import Profile
@@ -119,6 +120,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         if self._run is not None and self._run.stage == stage:
             with self._protected():
                 self._folder = self._run.start()
+                run_status.note_run(self._folder)
                 if self._folder is not None:
                     self._spawned.leave(self._folder)
 
@@ -193,6 +195,7 @@ def from_environment() -> list[GPUProfiler]:
     """The callback that the variable asks for. It gives way to the script's own, which the variable overrides too."""
     if not Options().with_environment().enabled:
         return []
-    callback = GPUProfiler()
+    handover.take_over()
+    callback = GPUProfiler(dirpath=run_status.default_dirpath())
     callback._from_environment = True
     return [callback]

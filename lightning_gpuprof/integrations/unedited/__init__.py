@@ -1,0 +1,1 @@
+"""Profiling a script that knows nothing of us, as ``run``, ``nsys`` and ``ncu`` do."""

@@ -1,0 +1,116 @@
+"""The models of an unedited script, named after the variables that hold them."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_gpuprof.capture.step.model_map import class_name
+
+_ONLY_MODEL = "_original_module"  # a wrapper's name for what it wraps, which adds nothing to the layers' names
+_OWNERS = ("self", "trainer")  # variables whose attributes are looked at too
+_REFERENCES_TO_AN_UNSHARED_SNAPSHOT = 3  # the frame's, ours, and getrefcount's
+
+
+class Sighting(NamedTuple):
+    """A model that is not yet known to be trained with. The script may still delete it."""
+
+    name: str
+    model: "weakref.ref[nn.Module]"
+
+
+class Models(nn.Module):
+    """The root of the layer tree. One model's layers keep their names; with several, each gets its model's in front."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._named: dict[str, nn.Module] = {}
+        self._keeps_names = False
+
+    @property
+    def label(self) -> str:
+        return "+".join(dict.fromkeys(map(class_name, self._named.values()))) or "script"
+
+    def keep_names(self) -> None:
+        """Layers have been recorded under their names, so an only model stays the only one."""
+        self._keeps_names = True
+
+    def holds(self, module: nn.Module) -> bool:
+        return any(_holds(known, module) for known in self._named.values())
+
+    def include_all_in_sight(self) -> None:
+        """Every model that a variable of the running functions holds, for where calls cannot be waited for."""
+        for name, module in _variables(sys._getframe()):
+            if next(module.parameters(), None) is not None:
+                self.include(Sighting(name, weakref.ref(module)))
+
+    def include(self, sighting: Sighting) -> None:
+        model = sighting.model()
+        if model is None or self.holds(model):
+            return
+        parts = [name for name, known in self._named.items() if _holds(model, known)]
+        if self._keeps_names and (parts or len(self._named) == 1):
+            return
+        name = parts[0] if len(parts) == 1 else self._free_name(sighting.name)
+        self._named = {key: known for key, known in self._named.items() if key not in parts} | {name: model}
+        self._modules.clear()
+        self._modules.update({_ONLY_MODEL: model} if len(self._named) == 1 else self._named)
+
+    def _free_name(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self._named:
+            count += 1
+            name = f"{wanted}_{count}"
+        return name
+
+
+def sight(module: nn.Module, frame: FrameType) -> Sighting:
+    """The whole model of a module that `frame` calls: a script may call its parts one by one."""
+    variables = list(_variables(frame))
+    whole = module
+    for _, other in variables:
+        if _holds(other, whole):
+            whole = other
+    name = next((name for name, other in variables if other is whole), class_name(whole))
+    return Sighting(name, weakref.ref(whole))
+
+
+def _holds(outer: nn.Module, inner: nn.Module) -> bool:
+    return any(part is inner for part in outer.modules())
+
+
+def _variables(innermost: FrameType) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that the running functions can name, the outermost function's first."""
+    frames = []
+    frame: FrameType | None = innermost
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "lightning_gpuprof.")):
+            frames.append(frame)
+        frame = frame.f_back
+    for frame in reversed(frames):
+        for name, value in (dict(frame.f_globals) | _locals_of(frame)).items():
+            if _is_module(value):
+                yield (class_name(value) if name == "self" else name), value
+            elif name in _OWNERS:
+                attributes = getattr(value, "__dict__", {})
+                yield from ((key, part) for key, part in attributes.items() if _is_module(part))
+
+
+def _is_module(value: Any) -> bool:
+    """Not ``isinstance``, which would wake lazy proxies. One that is still being built has no parts yet."""
+    return issubclass(type(value), nn.Module) and "_modules" in vars(value)
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps the snapshot that it hands out, and so tensors that the script lets go."""
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    is_a_copy = isinstance(snapshot, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(snapshot) <= _REFERENCES_TO_AN_UNSHARED_SNAPSHOT:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            snapshot.pop(name, None)
+    return variables

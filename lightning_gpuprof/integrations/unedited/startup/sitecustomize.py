@@ -1,0 +1,66 @@
+"""What each Python of a command under ``lightning-gpuprof run``, ``nsys`` or ``ncu`` runs as it starts.
+
+This folder is first on ``PYTHONPATH``. Until a process imports torch by itself, next to nothing happens in it. That
+Python may be of any version and may lack our package, so this file is written for all of them.
+"""
+
+import contextlib
+import importlib
+import os
+import sys
+
+# Our own packages import torch too, and would be only half there when that import ends. So they go first.
+_TRIGGERS = ("torch", "lightning_gpuprof.capture", "lightning_gpuprof.estimation", "lightning_gpuprof.integrations")
+_has_attached = False
+
+
+def _attach() -> None:
+    global _has_attached
+    if _has_attached:
+        return
+    _has_attached = True
+    try:
+        from lightning_gpuprof.integrations.unedited import attachment
+
+        attachment.attach()
+    except Exception as error:
+        _note_fault(error)
+
+
+def _note_fault(error: Exception) -> None:
+    """For the launcher, which shows it if no process has trained."""
+    message = sys.executable + " cannot load lightning-gpuprof: " + repr(error)
+    with contextlib.suppress(KeyError, OSError):
+        path = os.path.join(os.environ["LIGHTNING_GPUPROF_RUN"], "fault")
+        with open(path, "wb") as file:
+            file.write(os.fsencode(message))
+
+
+def _wait_for_torch() -> None:
+    try:
+        from lightning_gpuprof.torch_internals.imports import when_imported
+    except Exception as error:
+        _note_fault(error)
+    else:
+        for name in _TRIGGERS:
+            when_imported(name, _attach)
+
+
+def _run_the_users_own() -> None:
+    """Python imports only the first ``sitecustomize`` on its path."""
+    ours = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+try:
+    _run_the_users_own()  # first, as it may be what puts our package on the path
+finally:
+    _wait_for_torch()

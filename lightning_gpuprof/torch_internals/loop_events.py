@@ -1,0 +1,213 @@
+"""Seeing what an unedited training loop does: its outermost calls of models, its fetches and its backward passes."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+
+from lightning_gpuprof.torch_internals import autograd, dynamo, imports, module_calls, patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+
+_HOOK_KEY = module_calls.HOOK_KEY - 1
+_FRAMES = "torch._dynamo.eval_frame"
+
+# A compiled function calls this one just before it switches Dynamo on, and again after switching it off.
+COMPILED_CALLS = Feature(
+    f"{_FRAMES}:set_skip_guard_eval_unsafe", without="An unedited script that compiles its model cannot be followed"
+)
+LOADER_KINDS = Feature(
+    "torch.utils.data.dataloader:_SingleProcessDataLoaderIter",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
+    without="An unedited script's steps begin at its model, not at its fetches",
+)
+
+
+class Listener:
+    """Gets the events that no other one encloses, on the thread that has them. It must not raise."""
+
+    def calling(self, callee: Any, args: tuple[Any, ...] | None, frame: FrameType) -> None:
+        """A module with parameters is about to run, from a global hook. With no `args`, it is compiled code."""
+
+    def fetching(self, dataset: int, frame: FrameType) -> None:
+        """A DataLoader of the dataset with this id is asked for a batch."""
+
+    def exhausted(self) -> None:
+        """It had none left."""
+
+    def backward_ended(self) -> None:
+        """Gradients have been accumulated."""
+
+    def saving(self) -> None:
+        """A checkpoint is about to be written."""
+
+
+class _Thread(threading.local):
+    outermost: Any = None  # the module whose call is running
+    depth = 0  # of the calls of that module
+    is_busy = False  # in a fetch or in backward
+    compiled_frame: FrameType | None = None
+
+
+class LoopEvents:
+    """The hooks and patches behind a `Listener`. The module hooks are out while Dynamo is on, so it never sees them."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._thread = _Thread()
+        self._installed: contextlib.ExitStack | None = None
+        self._placed: contextlib.ExitStack | None = None
+        self._hooks: list[tuple[Any, Any]] = []
+        self._in_compiled_code = self._is_resting = False
+
+    def install(self) -> None:
+        """Safe to repeat."""
+        if self._installed is not None:
+            return
+        stack = self._installed = contextlib.ExitStack()
+        if module_calls.GLOBAL_HOOKS.available():
+            tables = map(find, module_calls.GLOBAL_HOOKS.needs)
+            self._hooks = list(zip(tables, (self._before_module, self._after_module, True), strict=True))
+        stack.enter_context(autograd.engine_wrapped(self._watched_engine))
+        stack.enter_context(patches.wrapped(torch, "save", self._watched_save))
+        if LOADER_KINDS.available():
+            for kind in map(find, LOADER_KINDS.needs):
+                stack.enter_context(patches.wrapped(kind, "__next__", self._watched_fetch(kind)))
+        self._place_hooks()
+        imports.when_imported(_FRAMES, self._watch_compiled_calls)
+
+    def remove(self) -> None:
+        """Safe to repeat."""
+        installed, self._installed = self._installed, None
+        self._place_hooks()
+        if installed is not None:
+            installed.close()
+
+    def rest(self) -> None:
+        """Report no call until the next fetch or backward. Any hook slows each layer's call, and so the step."""
+        self._is_resting = True
+        self._place_hooks()
+
+    def _wake(self) -> None:
+        if self._is_resting:
+            self._is_resting = False
+            self._place_hooks()
+
+    def _place_hooks(self) -> None:
+        wanted = self._installed is not None and not self._in_compiled_code and not self._is_resting
+        if not wanted and self._placed is not None:
+            placed, self._placed = self._placed, None
+            placed.close()
+        elif wanted and self._placed is None:
+            self._placed = contextlib.ExitStack()
+            self._placed.enter_context(module_calls._hook_warning_silenced())
+            for table, hook in self._hooks:
+                self._placed.enter_context(patches.entry(table, _HOOK_KEY, hook))
+                table.move_to_end(_HOOK_KEY, last=False)  # a step begins before its recorder hears of the call
+
+    def _is_outermost(self) -> bool:
+        thread = self._thread
+        return self._installed is not None and not thread.depth and not thread.is_busy and not is_compiling()
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        thread = self._thread
+        if thread.depth:
+            if module is thread.outermost:
+                thread.depth += 1
+        elif self._is_outermost() and next(module.parameters(), None) is not None:
+            self._listener.calling(module, args, sys._getframe(1))
+            if not self._is_resting:
+                thread.outermost, thread.depth = module, 1
+
+    def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
+        thread = self._thread
+        if module is thread.outermost:
+            thread.depth -= 1
+            if not thread.depth:
+                thread.outermost = None
+
+    def _watch_compiled_calls(self) -> None:
+        if self._installed is None:
+            return
+        if not COMPILED_CALLS.available():
+            self.remove()
+            return
+        patch = patches.wrapped(sys.modules[_FRAMES], "set_skip_guard_eval_unsafe", self._watched_switch)
+        self._installed.enter_context(patch)
+
+    def _watched_switch(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
+        def call(value: bool) -> bool:
+            thread, frame = self._thread, sys._getframe(1)
+            if frame is thread.compiled_frame:
+                thread.compiled_frame, self._in_compiled_code = None, False
+                self._place_hooks()
+            elif thread.compiled_frame is None and "callback" in frame.f_code.co_freevars:  # not `disable`'s frame
+                if self._is_outermost() and not self._is_resting:
+                    self._listener.calling(_compiled_callee(frame), None, frame)
+                thread.compiled_frame, self._in_compiled_code = frame, True
+                self._place_hooks()
+            return original(value)
+
+        dynamo.never_compile([call])
+        return call
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._thread.is_busy = True
+        try:
+            yield
+        finally:
+            self._thread.is_busy = False
+            self._wake()
+
+    def _watched_engine(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._thread.is_busy or is_compiling() or not kwargs.get("accumulate_grad", True):
+                return run_backward(*args, **kwargs)
+            with self._busy():
+                gradients = run_backward(*args, **kwargs)
+            if self._installed is not None:
+                self._listener.backward_ended()
+            return gradients
+
+        dynamo.never_compile([call])
+        return call
+
+    def _watched_fetch(self, kind: type) -> patches.Wrap:
+        """The patch is on a subclass, so that it runs before any on the base class, also one installed meanwhile."""
+
+        def fetch(iterator: Any) -> Any:
+            base: Any = super(kind, iterator)  # type: ignore[arg-type]
+            if not self._is_outermost():
+                return base.__next__()
+            self._listener.fetching(id(vars(iterator).get("_dataset")), sys._getframe(1))
+            try:
+                with self._busy():
+                    return base.__next__()
+            except StopIteration:
+                self._listener.exhausted()
+                raise
+
+        dynamo.never_compile([fetch])
+        return lambda _inherited: fetch
+
+    def _watched_save(self, save: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any, **kwargs: Any) -> None:
+            if self._is_outermost():
+                self._listener.saving()
+            return save(*args, **kwargs)
+
+        dynamo.never_compile([call])
+        return call
+
+
+def _compiled_callee(frame: FrameType) -> Any:
+    """The function that a frame of ``torch.compile``'s wrapper runs; for a method of a module, the module."""
+    function = frame.f_locals["fn"]
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else function
