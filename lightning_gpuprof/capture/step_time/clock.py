@@ -1,6 +1,7 @@
 """A stopwatch on the unrecorded steps near each window."""
 
 import contextlib
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +24,7 @@ _WAIT_IS_A_GAP = Note(
     "The batches come from no DataLoader, so the data wait is all the time between two steps.",
 )
 _updates_seen = 0
-_after_update: list[Callable[[], None]] = []
+_after_work: list[Callable[[], None]] = []
 
 
 class _Reading(NamedTuple):
@@ -61,23 +62,13 @@ class StepClock:
             if not self._run.tells_updates:
                 self._installed.enter_context(optimizer_calls.after_steps(_count_update))
             if self._run.steps_adjoin:
-                self._installed.enter_context(patches.appended(_after_update, self._note_work))
-                self._installed.enter_context(autograd.engine_wrapped(self._noting_work))
+                self._installed.enter_context(patches.appended(_after_work, self._note_work))
+                self._installed.enter_context(autograd.engine_wrapped(_telling_of_backward))
 
     def _note_work(self) -> None:
         """What follows a step's last backward or update, on the device's clock, stands for the gap between steps."""
         with contextlib.suppress(RuntimeError):  # the device has failed, which the loop will find out by itself
             self._position.work_end = self._now()
-
-    def _noting_work(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            gradients = run_backward(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                self._note_work()
-            return gradients
-
-        dynamo.never_compile([call])
-        return call
 
     def stop(self) -> None:
         installed, self._installed = self._installed, None
@@ -250,8 +241,24 @@ def _count_update(*_: Any) -> None:
     global _updates_seen
     if not torch.compiler.is_compiling():
         _updates_seen += 1
-        for action in _after_update:
-            action()
+        _tell_of_work()
+
+
+@functools.lru_cache(maxsize=4)
+def _telling_of_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        gradients = run_backward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _tell_of_work()
+        return gradients
+
+    dynamo.never_compile([call])
+    return call
+
+
+def _tell_of_work() -> None:
+    for action in _after_work:
+        action()
 
 
 dynamo.never_compile([_count_update])
