@@ -2,11 +2,13 @@
 
 import csv
 import gc
+from pathlib import Path
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_gpuprof import GPUProfiler
+from tests.support import scripts
 from tests.support.training import MLP_BACKWARD, MLP_FORWARD, Task, batches, trainer
 
 
@@ -54,3 +56,23 @@ def test_a_long_run_holds_no_more_objects_and_makes_no_new_range_names(options, 
     trainer(GPUProfiler(**options)).fit(Counting(), batches(405))
     assert counts[404] - counts[104] < 100  # against 300 steps in between
     assert names[404] <= names[104]
+
+
+def test_the_hugging_face_trainers_loggers_get_the_headline_and_its_own_logs_stay():
+    transformers = pytest.importorskip("transformers")
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from lightning_gpuprof import TransformersProfiler
+
+    class WantsALoss(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            control.should_training_stop |= "gpuprof/saved_bytes" in logs
+            logs["train_loss" if "train_runtime" in logs else "loss"]
+
+    options = {"logging_steps": 1, "eval_strategy": "no"}
+    profiler = TransformersProfiler(steps="2-3", every=6)
+    history = scripts.hugging_face(profiler, WantsALoss(), report_to="tensorboard", **options).state.log_history
+    (file,) = Path().rglob("events.*")
+    points = events.EventAccumulator(str(file)).Reload().Scalars("train/gpuprof/backward_flops")
+    assert [(point.step, point.value) for point in points] == [(step, scripts.MATMUL) for step in (2, 5, 6)]
+    assert history[:-1] == scripts.hugging_face(**options).state.log_history[:-1]
+    assert history[-1]["gpuprof/backward_flops"] == scripts.MATMUL

@@ -259,8 +259,9 @@ def test_a_teacher_is_found_and_named_after_its_variable(has_loader, steps):
     summary = loop.result.to_dict()
     layers = rows(summary)
     assert flops(summary) == (6 * MLP_FORWARD, 3 * MLP_BACKWARD, 0)
-    assert layers["teacher"]["forward"]["flops"] == layers["student"]["forward"]["flops"] == 3 * MLP_FORWARD
-    assert layers["student"]["backward"]["flops"] == 3 * MLP_BACKWARD
+    first_layer = 3 * 2 * BATCH * IN * HIDDEN
+    assert layers["teacher.0"]["forward"]["flops"] == layers["student.0"]["forward"]["flops"] == first_layer
+    assert layers["student.0"]["backward"]["flops"] == first_layer
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
