@@ -13,7 +13,7 @@ from lightning_gpuprof import load
 from lightning_gpuprof.cli import main
 from tests.support import scripts
 from tests.support.nsys_files import launch, run_script
-from tests.support.reference import ROOT
+from tests.support.reference import python_path
 from tests.support.scripts import MATMUL
 from tests.support.training import flops, rows
 
@@ -54,7 +54,7 @@ def test_each_kind_of_loop_is_profiled_once_and_trains_as_without_us(tmp_path):
     done = run_script(tmp_path, EVERY_KIND, *RUN, "--steps", "3-8", "--")
     assert (done.returncode, "lightning-gpuprof:" in done.stderr) == (7, False), done.stderr
     assert done.stdout.count("Saved in") == 5
-    assert f"a later child's path: {ROOT}\n" in done.stdout
+    assert f"a later child's path: {python_path()}\n" in done.stdout
 
     found, own = summaries(tmp_path / "gpuprof"), summaries(tmp_path / "elsewhere" / "own")
     assert [(summary["steps"], flops(summary)) for summary in found + own] == [([3, 4, 5, 6, 7, 8], SIX_STEPS)] * 5
@@ -126,7 +126,7 @@ print("to the other stream", file=sys.stderr)
 def test_a_python_that_does_not_train_is_left_alone_and_we_say_so(tmp_path):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("WHOSE = 'mine'")
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), str(ROOT)])}
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), python_path()])}
     command = [*RUN, "--", sys.executable, "-c", UNRELATED]
     done = subprocess.run(command, env=variables, input="typed", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "mine False False typed\n")
@@ -144,7 +144,7 @@ def test_a_python_that_lacks_us_is_named(capfd, monkeypatch):
 @pytest.mark.parametrize(("handler", "code"), [("lambda *_: sys.exit(5)", 5), ("signal.SIG_DFL", 128 + signal.SIGTERM)])
 def test_signals_reach_the_program(handler, code):
     source = f"import signal, sys, time; signal.signal(signal.SIGTERM, {handler}); print(flush=True); time.sleep(60)"
-    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    variables = {**os.environ, "PYTHONPATH": python_path()}
     with subprocess.Popen([*RUN, "--", sys.executable, "-c", source], env=variables, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.terminate()

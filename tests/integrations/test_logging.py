@@ -73,6 +73,6 @@ def test_the_hugging_face_trainers_loggers_get_the_headline_and_its_own_logs_sta
     history = scripts.hugging_face(profiler, WantsALoss(), report_to="tensorboard", **options).state.log_history
     (file,) = Path().rglob("events.*")
     points = events.EventAccumulator(str(file)).Reload().Scalars("train/gpuprof/backward_flops")
-    assert [(point.step, point.value) for point in points] == [(step, scripts.MATMUL) for step in (2, 5, 6)]
+    assert [(point.step, point.value) for point in points] == [(step, scripts.MATMUL) for step in (2, 5, 8, 11, 14, 16)]
     assert history[:-1] == scripts.hugging_face(**options).state.log_history[:-1]
     assert history[-1]["gpuprof/backward_flops"] == scripts.MATMUL

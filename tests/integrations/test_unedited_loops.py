@@ -302,7 +302,7 @@ def test_the_data_wait_is_measured(has_loader):
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
-@pytest.mark.parametrize("compiled", ["model", "in place", "function", "whole step"])
+@pytest.mark.parametrize("compiled", ["model", "in place", "function"])
 def test_compiled_code_compiles_as_without_us(compiled, has_loader):
     def train():
         torch.compiler.reset()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-BATCH, IN, OUT, BATCHES = 4, 8, 16, 12
+BATCH, IN, OUT, BATCHES = 4, 8, 16, 32
 MATMUL = 2 * BATCH * IN * OUT  # a student's or a teacher's forward, and the student's backward
 
 
