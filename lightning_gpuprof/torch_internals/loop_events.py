@@ -73,6 +73,7 @@ class LoopEvents:
         if module_calls.GLOBAL_HOOKS.available():
             tables = map(find, module_calls.GLOBAL_HOOKS.needs)
             self._hooks = list(zip(tables, (self._before_module, self._after_module, True), strict=True))
+            stack.enter_context(module_calls.room_for_hook_frames())
         stack.enter_context(autograd.engine_wrapped(self._watched_engine))
         stack.enter_context(patches.wrapped(torch, "save", self._watched_save))
         if LOADER_KINDS.available():
@@ -105,7 +106,7 @@ class LoopEvents:
             placed.close()
         elif wanted and self._placed is None:
             self._placed = contextlib.ExitStack()
-            self._placed.enter_context(module_calls._hook_warning_silenced())
+            self._placed.enter_context(module_calls.hook_warning_silenced())
             for table, hook in self._hooks:
                 self._placed.enter_context(patches.entry(table, _HOOK_KEY, hook))
                 table.move_to_end(_HOOK_KEY, last=False)  # a step begins before its recorder hears of the call

@@ -41,8 +41,8 @@ def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Ite
     with contextlib.ExitStack() as stack:
         if GLOBAL_HOOKS.available():
             hooks = list(zip(map(find, GLOBAL_HOOKS.needs), (before, after, True), strict=True))
-            stack.enter_context(_hook_warning_silenced())
-            stack.enter_context(_room_for_hook_frames())
+            stack.enter_context(hook_warning_silenced())
+            stack.enter_context(room_for_hook_frames())
             for table, hook in hooks:
                 stack.enter_context(patches.entry(table, HOOK_KEY, hook))
             if dynamo.is_loaded() and DYNAMO_SWITCH.available():
@@ -110,7 +110,7 @@ def _between_hooks(module: torch.nn.Module, before: Hook, after: Hook, compiled:
 
 
 @contextlib.contextmanager
-def _room_for_hook_frames() -> Iterator[None]:
+def room_for_hook_frames() -> Iterator[None]:
     """With any hook, a module's call takes four Python frames in place of three, and recursive models run out."""
     limit = sys.getrecursionlimit()
     raised = min(limit + limit // 2 + _FRAMES_FOR_OUR_HOOKS, 2**31 - 1)
@@ -122,7 +122,7 @@ def _room_for_hook_frames() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
-def _hook_warning_silenced() -> contextlib.AbstractContextManager[None]:
+def hook_warning_silenced() -> contextlib.AbstractContextManager[None]:
     """Keep a compiled module from warning about our global hooks. A warnings filter would reset the user's own."""
     has_any_hook = find("torch.nn.modules.module:_has_any_global_hook")
     if has_any_hook is None:

@@ -196,7 +196,6 @@ class WatchedLoop(Listener):
             return
         self._is_over = True
         try:
-            self._events.remove()
             self._patches.close()
             if error is None and self._pid is not None:
                 self._finder.pause()
@@ -205,6 +204,8 @@ class WatchedLoop(Listener):
                 self._counter.finish(error)
         except Exception as fault:
             warn_stopped(fault)
+        finally:
+            self._events.remove()
 
     def give_way(self) -> None:
         """Another profiler takes over. What was seen of a warm-up before it is not worth a word."""
