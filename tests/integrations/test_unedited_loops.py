@@ -16,27 +16,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import profile
-from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import ProfilerWarning
-from lightning_gpuprof.integrations import handover
-from lightning_gpuprof.integrations.unedited.watched_loop import WatchedLoop
 from tests.support.spies import installed
 from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, batches, flops, mlp, rows
+from tests.support.watching import watched
 
 X = torch.ones(BATCH, IN)
 BACKWARD_TO_INPUT = 2 * MLP_FORWARD
-
-
-@contextlib.contextmanager
-def watched(**options):
-    loop = WatchedLoop(Options().updated(options))
-    loop.install()
-    handover.offer(loop.give_way)
-    try:
-        yield loop
-    finally:
-        loop.finish()
-        handover.take_over()
 
 
 def sgd(*models):
@@ -302,7 +288,7 @@ def test_the_data_wait_is_measured(has_loader):
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
-@pytest.mark.parametrize("compiled", ["model", "in place", "function"])
+@pytest.mark.parametrize("compiled", ["model", "in place", "function", "whole step"])
 def test_compiled_code_compiles_as_without_us(compiled, has_loader):
     def train():
         torch.compiler.reset()

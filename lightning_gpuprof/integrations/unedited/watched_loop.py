@@ -133,6 +133,7 @@ class WatchedLoop(Listener):
         if self._finder.has_trained and self._thread is None:
             self._thread = threading.get_ident()
             self._claim_process()
+            stop_attaching()
 
     def _include(self, calls: list[Call]) -> None:
         for call in calls:
@@ -142,10 +143,9 @@ class WatchedLoop(Listener):
             self._models.include_all_in_sight()  # a compiled function does not show which models it calls
 
     def _claim_process(self) -> None:
-        """Report when this process ends, and leave alone those that it starts from here on."""
+        """Report when this process ends, and follow none that is forked from it."""
         if self._pid is None:
             self._pid = os.getpid()
-            stop_attaching()
             atexit.register(self._finish_at_exit)
             # A process that multiprocessing has forked ends without running `atexit`.
             multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=_BEFORE_OTHER_FINALIZERS)
