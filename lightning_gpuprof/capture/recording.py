@@ -12,6 +12,7 @@ from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.run_info import RunInfo, versions
 from lightning_gpuprof.capture.step import hooks, ranges
 from lightning_gpuprof.capture.step.first_calls import FirstCalls
+from lightning_gpuprof.capture.step.holdings import KnownOptimizers
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.choice import build_timer
@@ -56,6 +57,7 @@ class Recording:
         self._keeps_traces = options.keep_trace
         self._window: contextlib.ExitStack | None = None
         self._model: ModelMap | None = None
+        self._optimizers = KnownOptimizers()
         self._graphs = KnownGraphs({})
         self._compile_events, self._first_calls, self._unoptimized = compile_events, FirstCalls(), Unoptimized()
 
@@ -131,13 +133,17 @@ class Recording:
             marked_phases=("forward", "backward", "optimizer", *run.marked_phases),
             worker_time=workers.take(),
         )
+        self._optimizers.add([*run.optimizers(), *recorder.optimizers.values()])
+        if self._timer.sees_allocations and recorder.backward.ran:
+            self._optimizers.search_once(recorder.model)
+        optimizers = self._optimizers.alive()
+        recorder.note_state(optimizers)
         step = recorder.reduce(facts)
         self.trains |= recorder.backward.ran
         self.has_update |= updated or bool(recorder.optimizers)
-        optimizers = {id(optimizer): optimizer for optimizer in run.optimizers()} | recorder.optimizers
-        model = recorder.model.describe(optimizers.values(), recorder.backward.grad_bytes)
+        model = recorder.model.describe(optimizers, recorder.backward.grad_bytes)
         self._first_calls.add_to(model)
-        self._unoptimized.add_to(model, recorder.model, optimizers.values(), recorder.backward.grad_bytes)
+        self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
         step.compile_events = self._compile_events.so_far(recorder.model)
         notes = [*self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
         return [model, step, *notes]

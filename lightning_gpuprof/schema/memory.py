@@ -99,6 +99,5 @@ def describe_kinds(sizes: Mapping[str, int | None]) -> str:
 
 
 def describe_ways(saving: Saving) -> str:
-    """``a fused optimizer with checkpointing layers.*``."""
-    first, *others = (_WAYS.get(way, way).replace("{layers}", ", ".join(saving.layers)) for way in saving.ways)
-    return f"{first} with {' and '.join(others)}" if others else first
+    """``a fused optimizer plus checkpointing layers.*``."""
+    return " plus ".join(_WAYS.get(way, way).replace("{layers}", ", ".join(saving.layers)) for way in saving.ways)

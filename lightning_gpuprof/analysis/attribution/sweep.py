@@ -6,7 +6,7 @@ from math import inf
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution import compiled
-from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame
+from lightning_gpuprof.analysis.attribution.frames import NO_OPERATOR, Compiled, Frame
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.nodes import Nodes
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, Operators, Role
@@ -37,6 +37,13 @@ def attribute(trace: Trace, layout: Layout, places: Places, *, host_time: bool) 
 def _outlives_phase(span: Span, outer: Span) -> bool:
     """A compiled function that calls backward begins in forward, and ends after it."""
     return outer.kind is Kind.PHASE and span.kind is Kind.OPERATOR and span.name.startswith(COMPILED_FRAME)
+
+
+def _book_allocation(span: Span, frame: Frame, place: Place, step: StepTally) -> None:
+    step.cell(place, frame.operator).net_bytes += span.number
+    operator = None if frame.operator == NO_OPERATOR else frame.operator
+    in_matmul = frame.matmul is not None
+    step.allocations.append(Allocation(span.start, span.number, place, operator, in_matmul, span.block))
 
 
 class _Sweep:
@@ -99,8 +106,7 @@ class _Sweep:
                 if top.compiled is None or not self._graphs.book_replay(span, top):
                     self._launches.book(span, top, place, step)
             elif kind is Kind.ALLOCATION:
-                step.cell(place, top.operator).net_bytes += span.number
-                step.allocations.append(Allocation(span.start, span.number, place))
+                _book_allocation(span, top, place, step)
             else:
                 if len(stack) >= MAX_NESTING:
                     raise InputError(TOO_DEEP)

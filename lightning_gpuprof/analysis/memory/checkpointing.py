@@ -16,6 +16,7 @@ from lightning_gpuprof.analysis.memory.kinds import Kinds
 
 _NUMBER = re.compile(r"\d+(?=\.|$)")  # that ends a part of a name, as in "layers.3.mlp" and "layer2.0"
 _DEPTHS = range(3)
+_STATISTICS_SHARE = 1 / 256  # of a call's largest tensor: one with less is not its output
 _NOTABLE_SHARE = 0.02  # of what all blocks free: a family of blocks with less is left alone
 
 
@@ -30,8 +31,10 @@ class _Call:
     made: list[Lifetime] = field(default_factory=list)
 
     def output(self) -> Lifetime | None:
-        """Taken to be the youngest tensor that outlives the call."""
-        return next((tensor for tensor in reversed(self.made) if tensor.died > self.end), None)
+        """Taken to be the youngest tensor that outlives the call, but for a normalisation's statistics."""
+        survivors = [tensor for tensor in self.made if tensor.died > self.end]
+        least = _STATISTICS_SHARE * max((tensor.size for tensor in survivors), default=0)
+        return next((tensor for tensor in reversed(survivors) if tensor.size >= least), None)
 
 
 def checkpoint_plans(history: History, kinds: Kinds) -> Iterator[tuple[list[str], list[Stretch]]]:
@@ -78,6 +81,8 @@ def _calls(history: History, depth: int) -> list[_Call]:
 
 def _freed_by_calls(calls: list[_Call], kinds: Kinds) -> Iterator[tuple[str, list[Stretch]]]:
     starts = [call.start for call in calls]
+    forward_ends = [call.start for call in calls if not call.forward]
+    casts = _weight_casts(kinds)
     given: Lifetime | None = None  # the latest output, which is the next block's input
     for call in calls:
         if not call.forward:
@@ -88,9 +93,24 @@ def _freed_by_calls(calls: list[_Call], kinds: Kinds) -> Iterator[tuple[str, lis
             user = calls[bisect_right(starts, tensor.died) - 1]
             is_its_own = user.block == call.block and not user.forward and tensor.died <= user.end
             if tensor.kind == "saved" and tensor is not output and is_its_own:
-                freed.append(Stretch(call.end + 1, user.start, kinds.claims[tensor].stretch.size))
+                start = forward_ends[bisect_right(forward_ends, call.end)] if tensor in casts else call.end + 1
+                freed.append(Stretch(start, user.start, kinds.claims[tensor].stretch.size))
                 last_use = max(last_use, user.end)
         if call.block and freed:
             kept = [Stretch(given.died, last_use, -given.size)] if given and given.died < last_use else []
             yield call.block, freed + kept
         given = output or given
+
+
+def _weight_casts(kinds: Kinds) -> set[Lifetime]:
+    """Autocast keeps its copy of a trained weight until forward ends. It has half the bytes of the gradient."""
+    gradients = {
+        (claim.held.layer, claim.held.bytes)
+        for block, claim in kinds.claims.items()
+        if block.kind == "gradients" and claim.held is not None
+    }
+    return {
+        block
+        for block, claim in kinds.claims.items()
+        if block.origin is not None and (block.origin.place.layer, 2 * claim.stretch.size) in gradients
+    }

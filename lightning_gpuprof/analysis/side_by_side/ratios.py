@@ -23,7 +23,7 @@ Spreads = dict[str, tuple[float, float]]
 _TIMED = (*PASSES, "optimizer", "communication")
 _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
-_MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes"))
+_MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes") and key != "capacity_bytes")
 _COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
 _TIME_OF_RATE = dict.fromkeys(("samples_per_s", "tokens_per_s", "mfu"), "step_time_s")
 _TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}

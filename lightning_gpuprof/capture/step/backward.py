@@ -7,10 +7,12 @@ from typing import Any
 from lightning_gpuprof.capture.step import gradient_split
 from lightning_gpuprof.capture.step.autograd_graph import GraphWalker, nodes_behind
 from lightning_gpuprof.capture.step.backward_ranges import BackwardRanges
+from lightning_gpuprof.capture.step.holdings import StepHoldings
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges
 from lightning_gpuprof.capture.step.saved_bytes import SavedInGraphs, SavedTensors, storages_of
 from lightning_gpuprof.capture.timers.base import WeightGradients
+from lightning_gpuprof.schema.memory import Held
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd
@@ -24,14 +26,17 @@ class BackwardWatch:
         grad_bytes: By the id of each parameter.
     """
 
-    def __init__(self, model: ModelMap, ranges: OpenRanges, guard: Callable[..., Any], live_ranges: bool) -> None:
+    def __init__(
+        self, model: ModelMap, ranges: OpenRanges, guard: Callable[..., Any], holdings: StepHoldings, live_ranges: bool
+    ) -> None:
         self.depth = 0
         self.ran = self.failed = False
         self.grad_bytes: dict[int, int] = {}
         self.weight_gradients: WeightGradients = {}
         self.live_ranges = BackwardRanges(ranges.stack, guard) if live_ranges else None
         self._model, self._ranges, self._guard = model, ranges, guard
-        self._saved = SavedTensors() if autograd.can_read_saved() else None
+        self._holdings = holdings
+        self._saved = SavedTensors(holdings.locate) if autograd.can_read_saved() else None
         self._walker = GraphWalker()
         self._own_storages: set[int] | None = None
         self._hooks_of_the_step = contextlib.ExitStack()
@@ -75,6 +80,7 @@ class BackwardWatch:
         walk = self._walker.whole(roots) if accumulates else self._walker.new_part(roots, keeps_graph)
         self._read_nodes(walk.nodes, node_hooks if accumulates else self._hooks_of_the_step)
         if self._saved is not None:
+            self._holdings.before_backward()
             if accumulates or self._own_storages is None:
                 self._own_storages = storages_of(self._model.current_tensors())
             self._saved.read(walk, self._own_storages)
@@ -94,9 +100,13 @@ class BackwardWatch:
         return [] if self._saved is None else sorted(self._saved.notes, key=lambda note: note.id)
 
     def _read_gradients(self) -> None:
+        self._holdings.after_backward()
         for parameter in self._model.parameters:
             if (grad := parameter.grad) is not None:
                 self.grad_bytes[id(parameter)] = size_of(grad)
+
+    def saved_blocks(self) -> list[list[Held]]:
+        return [] if self._saved is None else self._saved.blocks(self._ranges.main.creators)
 
     def saved_bytes(self, in_graphs: SavedInGraphs) -> dict[str, int] | None:
         """By layer; None if a graph was built that no backward went through."""

@@ -1,18 +1,20 @@
 """One recorded step."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from msgspec import structs
 
+from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.first_calls import FirstCalls
+from lightning_gpuprof.capture.step.holdings import StepHoldings
 from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.open_ranges import OpenRanges, close_abandoned
@@ -66,7 +68,8 @@ class Recorder:
         self._timer = timer
         self._ranges = OpenRanges(timer, infer_forward)
         live_ranges = timer.needs_backward_ranges or tool_is_listening()
-        self.backward = BackwardWatch(model, self._ranges, self.guard, live_ranges)
+        self._holdings = StepHoldings(model, timer)
+        self.backward = BackwardWatch(model, self._ranges, self.guard, self._holdings, live_ranges)
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
         self._has_compiled = self._timer_runs = self._is_running = False
@@ -82,6 +85,7 @@ class Recorder:
         return None
 
     def start_timer(self) -> None:
+        self._holdings.before_step()
         self._timer_runs = True  # first, so that `stop` ends a timer that fails halfway
         self._timer.start(self.step)
 
@@ -157,6 +161,14 @@ class Recorder:
     def exit_compilation(self) -> None:
         entry, self.compiling = self.compiling, None
         self.close(entry)
+
+    def creators(self) -> Creators[str | None]:
+        """Which layer made each autograd node."""
+        return self._ranges.main.creators
+
+    def note_state(self, optimizers: Iterable[Any]) -> None:
+        """After the step, tell the timer which of the device's blocks are the model's."""
+        self._timer.holdings = self._holdings.finish(optimizers, self.backward.saved_blocks)
 
     def reduce(self, facts: StepFacts) -> Step:
         """The stopped step's record: what the timer measured, with what the hooks and the integration know."""

@@ -10,6 +10,7 @@ from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Values, of_p
 from lightning_gpuprof.reports.html.cards import cards
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.layer_tree import run_tree
+from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline
 from lightning_gpuprof.reports.html.timeline import lanes_of
 from lightning_gpuprof.reports.run import findings, headline, phases, step_parts
@@ -59,6 +60,7 @@ def run_page(summary: Summary, view: View) -> str:
         grouping="by type" if view.by_type else f"at depth {chart_view.depth}",
         passes=list(_passes(blocks, len(summary.steps))),
         roofline=roofline(summary),
+        peak=memory_chart(summary.memory),
         memory=_memory(blocks),
         memory_totals=phases.memory_totals(summary),
         tree=run_tree(summary, view) if modules else None,

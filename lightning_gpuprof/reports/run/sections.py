@@ -8,12 +8,13 @@ page too; a chart needs a template of its own, which ``html/templates/run.html``
 from collections.abc import Callable
 
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
-from lightning_gpuprof.reports.run import findings, fused, headline, layers, operators, phases, step_parts
+from lightning_gpuprof.reports.run import findings, fused, headline, layers, memory, operators, phases, step_parts
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
 
 DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
     fused.fused,
+    memory.largest_tensors,
     layers.ranges,
     operators.operators,
     operators.kernels,
@@ -26,6 +27,7 @@ _SECTIONS: tuple[Callable[[Summary, View], Text | Table | None], ...] = (
     phases.phases,
     phases.details,
     layers.layers,
+    memory.peak,
     *DETAIL_TABLES,
     findings.notes,
 )

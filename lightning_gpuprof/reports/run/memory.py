@@ -1,0 +1,59 @@
+"""What is alive when memory peaks, and the ways down."""
+
+from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, more_rows
+from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.schema.memory import KIND_LABELS, LiveTensor, describe_kinds, describe_place, describe_ways
+from lightning_gpuprof.schema.summary import Memory, Summary
+from lightning_gpuprof.units import UNKNOWN, scaled
+
+_ROWS = 3
+
+
+def peak(summary: Summary, view: View) -> Text | None:
+    memory = summary.memory
+    if memory.at_peak is None:
+        return None
+    lines = [f"{level(memory)}.", f"Alive then: {describe_kinds(memory.at_peak.bytes)}.", untold_kinds(memory)]
+    if ways := ways_down(memory):
+        lines.append(f"Ways down: {'; '.join(f'{way}, {size} less' for way, size in ways.items())}.")
+    return Text(list(filter(None, lines)), "Peak memory")
+
+
+def level(memory: Memory) -> str:
+    """``2.00 GB allocated in the backward of head; 2.10 GB reserved``."""
+    place = "" if memory.at_peak is None else f" {describe_place(memory.at_peak)}"
+    reserved = "" if memory.reserved_bytes is None else f"; {scaled(memory.reserved_bytes, 'B')} reserved"
+    return f"{scaled(memory.peak_bytes, 'B')} allocated{place}{reserved}"
+
+
+def untold_kinds(memory: Memory) -> str:
+    sizes = memory.at_peak.bytes if memory.at_peak else {}
+    untold = [name for kind, name in KIND_LABELS.items() if kind in sizes and sizes[kind] is None]
+    return f"Other includes what this trace does not tell apart: {', '.join(untold)}." if untold else ""
+
+
+def ways_down(memory: Memory) -> dict[str, str]:
+    """Each way alone, and the combination that frees the most."""
+    shown = [saving for saving in memory.savings if len(saving.ways) == 1]
+    if memory.savings and (most := max(memory.savings, key=lambda saving: saving.bytes)) not in shown:
+        shown.append(most)
+    return {describe_ways(saving): f"about {scaled(saving.bytes, 'B')}" for saving in shown}
+
+
+def largest_tensors(summary: Summary, view: View) -> Table:
+    columns: Columns[LiveTensor] = {
+        "layer": lambda tensor: UNKNOWN if tensor.layer is None else label(tensor.layer),
+        "kind": lambda tensor: KIND_LABELS.get(tensor.kind, tensor.kind),
+        "allocated by": lambda tensor: tensor.operator or UNKNOWN,
+        "size": lambda tensor: scaled(tensor.bytes, "B"),
+    }
+    tensors = summary.memory.largest
+    shown = view.first(tensors, default=_ROWS)
+    return Table(
+        "Largest tensors at the peak",
+        list(columns),
+        cells_of(columns, shown),
+        text_columns=3,
+        optional=["allocated by"],
+        footer=more_rows(len(tensors) - len(shown)),
+    )
