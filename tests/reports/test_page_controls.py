@@ -1,8 +1,11 @@
 """Working the pages by mouse, keyboard and touch, on a desktop and on a phone."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from lightning_gpuprof import compare, load
+from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.summary import Cost, NamedCost
 from tests.support.pages import DESKTOP, PHONE, TREE, box, cells, click, names, tip
@@ -145,8 +148,11 @@ def test_a_print_says_which_measure_it_shows_and_has_every_column(show):
     assert page.evaluate("document.documentElement.scrollWidth") <= 720
 
 
-def test_a_thousand_nested_modules_open(show):
-    layers = [".".join(["m"] * depth) for depth in range(1, 1001)]
-    page = show(load(saved("run", layers, times_ms=[1])).to_html())
+def test_a_thousand_nested_modules_are_each_added_once(show, monkeypatch):
+    profile = load(saved("run", [".".join(["m"] * depth) for depth in range(1, 1001)], times_ms=[1]))
+    add_rows = Mock(wraps=rollup.add_rows)
+    monkeypatch.setattr(rollup, "add_rows", add_rows)
+    page = show(profile.to_html())
+    assert sum(len(call.args[-1]) for call in add_rows.call_args_list) <= 4 * 1000  # for the tree, the types and charts
     click(page, "Collapse all")
     assert cells(page, "m")[1:3] == ["1.00 s", "501 T"]  # 1 + ... + 1000 GFLOP

@@ -12,6 +12,7 @@ from lightning_gpuprof.units import UNKNOWN, percent, plural, scaled, seconds
 
 _TERMS = {
     "spread": "Spread: slowest minus fastest step.",
+    "share": "Share: of the phases' sum, without idle time.",
     "matmul\nFLOP/s": "Matmul: only matmuls, convolutions and attention.",
     "host\nwall": "Host wall: elapsed on the CPU, waits included.",
 }
