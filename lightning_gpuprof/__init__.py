@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_gpuprof.analysis.flops.registry import register_flops
     from lightning_gpuprof.capture.annotation import annotate
     from lightning_gpuprof.comparison import compare
-    from lightning_gpuprof.estimation.api import estimate
+    from lightning_gpuprof.estimation.api import estimate, largest_batch
     from lightning_gpuprof.integrations.huggingface import TransformersProfiler as TransformersProfiler
     from lightning_gpuprof.integrations.lightning.callback import GPUProfiler
     from lightning_gpuprof.integrations.metric import JobThroughput
@@ -25,6 +25,7 @@ __all__ = [
     "annotate",
     "compare",
     "estimate",
+    "largest_batch",
     "load",
     "profile",
     "register_flops",
@@ -38,6 +39,7 @@ _HOMES = {
     "annotate": "capture.annotation",
     "compare": "comparison",
     "estimate": "estimation.api",
+    "largest_batch": "estimation.api",
     "load": "result",
     "profile": "integrations.plain_loop",
     "register_flops": "analysis.flops.registry",

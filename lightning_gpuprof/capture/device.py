@@ -144,14 +144,19 @@ class CudaDevice(Device):
         return torch.cuda.memory_allocated(self.torch_device)
 
     def tf32_allowed(self) -> frozenset[str]:
-        backends: Any = torch.backends
-        matmul, cudnn = backends.cuda.matmul, backends.cudnn
-        # Reading the old switches raises once the new ones have been set, so the new ones come first.
-        if hasattr(backends, "fp32_precision"):
-            allowed = {"matmul": matmul.fp32_precision == "tf32", "convolution": cudnn.conv.fp32_precision == "tf32"}
-        else:
-            allowed = {"matmul": matmul.allow_tf32, "convolution": cudnn.allow_tf32}
-        return frozenset(name for name, is_allowed in allowed.items() if is_allowed)
+        return cuda_tf32_allowed()
+
+
+def cuda_tf32_allowed() -> frozenset[str]:
+    """torch's switches, which a CPU build has too."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    # Reading the old switches raises once the new ones have been set, so the new ones come first.
+    if hasattr(backends, "fp32_precision"):
+        allowed = {"matmul": matmul.fp32_precision == "tf32", "convolution": cudnn.conv.fp32_precision == "tf32"}
+    else:
+        allowed = {"matmul": matmul.allow_tf32, "convolution": cudnn.allow_tf32}
+    return frozenset(name for name, is_allowed in allowed.items() if is_allowed)
 
 
 _DEVICES = {"cuda": CudaDevice}

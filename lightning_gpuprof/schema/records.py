@@ -43,6 +43,7 @@ class Work(Struct, omit_defaults=True, gc=False):
     uncounted: int = 0  # calls whose work has no formula
     unknown: int = 0  # calls that have a formula, but were recorded without what it needs
     dtype_flops: dict[str, int] = field(default_factory=dict)
+    bound_ns: dict[str, int] | None = None  # of a prediction: `time_ns` by what bounds each kernel
     skipped_flops: dict[str, int] = field(default_factory=dict)  # by dtype: what causal or windowed kernels leave out
     upper_bounds: int = 0  # calls counted whole, though offsets or a block mask may leave some of their work out
 
@@ -53,6 +54,9 @@ class Work(Struct, omit_defaults=True, gc=False):
         self.uncounted += other.uncounted
         self.unknown += other.unknown
         self.counted_ns += other.counted_ns
+        if other.bound_ns is not None:
+            self.bound_ns = self.bound_ns or {}
+            _merge(self.bound_ns, other.bound_ns, int.__add__)
         if other.flops:
             self.flops += other.flops
             self.moved_bytes += other.moved_bytes
@@ -185,6 +189,9 @@ class Header(Struct, tag="header", tag_field="record"):
     peak_tflops: float | None = None
     depth: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    # The peaks that a prediction was made with. Its GPU may be one that the device table lacks.
+    peak_flops_per_s: dict[str, float] | None = None
+    peak_bytes_per_s: float | None = None
 
     def __post_init__(self) -> None:
         self.name = encodable(self.name)

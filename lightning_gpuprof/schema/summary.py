@@ -19,6 +19,7 @@ class Cost(Struct, gc=False):
     peak_share: float | None = None
     moved_bytes: int | None = None
     net_bytes: int | None = None
+    bound: str | None = None  # of a prediction: what most of its time waits for
     executed_flops: int | None = None  # `flops` less what causal or windowed attention skips
 
 
@@ -78,6 +79,7 @@ class Memory(Struct):
     largest: list[LiveTensor] = field(default_factory=list)
     timeline: list[Moment] = field(default_factory=list)
     savings: list[Saving] = field(default_factory=list)
+    fits: bool | None = None
 
 
 class Fused(Struct):

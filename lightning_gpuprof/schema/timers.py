@@ -19,6 +19,7 @@ TIMERS = {
     "nsight": Measures(description="GPU kernel durations from Nsight", kernels=True),
     "events": Measures(description="time between CUDA events, gaps included"),
     "cpu": Measures(description="operator time on the CPU", on_host=True, operators=True),
+    "predicted": Measures(description="predicted kernel durations", ran=False, operators=True, kernels=True),
     "none": Measures(description="an estimate, nothing was timed", ran=False, times=False),
 }
 

@@ -83,6 +83,7 @@ class Activity(Struct, gc=False):
     copy: str | None = None  # None for a kernel, else "to_device", "to_host", "on_device" or "memset"
     bytes: int = 0
     pageable: bool = False
+    bound: str | None = None  # of a predicted kernel: "compute", "bandwidth" or "launch"
 
 
 class Trace(Struct):

@@ -160,7 +160,9 @@ def test_estimate_agrees_with_a_real_step(name, precision):
 
     assert flops(real)[0] > 0
     assert flops_by_layer(estimated) == flops_by_layer(real)
-    assert estimated["memory"] == real["memory"] | {"saved_bytes": where_known(real["memory"]["saved_bytes"], rel=0.02)}
+    for size in ("param_bytes", "grad_bytes", "optimizer_bytes"):
+        assert estimated["memory"][size] == real["memory"][size]
+    assert estimated["memory"]["saved_bytes"] == where_known(real["memory"]["saved_bytes"], rel=0.02)
     fused = any("flash_attention" in entry["name"] for entry in real["operators"])
     unfused = name in ("gpt2", "bert", "t5") or ("llama" in name and not fused)  # an older torch, with grouped heads
     assert ("unfused-attention" in finding_ids(estimated)) == unfused
@@ -201,7 +203,7 @@ def test_it_shows_no_times_and_says_what_it_assumed():
     result = estimate_mlp(optimizer=torch.optim.AdamW)
     summary = result.to_dict()
 
-    assert (summary["timer"], summary["step_time_s"], summary["memory"]["peak_bytes"]) == ("none", None, None)
+    assert (summary["timer"], summary["step_time_s"], summary["memory"]["fits"]) == ("none", None, None)
     costs = [*summary["phases"].values(), *(row[phase] for row in summary["layers"] for phase in PASSES)]
     assert {cost.get(key) for cost in costs for key in ("time_s", "flops_per_s", "counted_time_s", "wall_s")} == {None}
     assert finding_ids(summary) - {"no-saved-bytes"} == {"estimate"}

@@ -90,7 +90,7 @@ class Frame:
             return False
         return bool(compiled.replay) or (compiled.in_launch and self.operator == INDUCTOR)
 
-    def charge(self, place: Place, step: StepTally, time_ns: int, kernels: int = 0) -> None:
+    def charge(self, place: Place, step: StepTally, time_ns: int, kernels: int = 0, bound: str | None = None) -> None:
         """Book time to the operator that is open."""
         if self.matmul is not None:
             work = self.matmul.work
@@ -101,5 +101,7 @@ class Frame:
                 self.opaque.time_ns += time_ns
         work.time_ns += time_ns
         work.kernels += kernels
+        if bound is not None:
+            work.add(Work(bound_ns={bound: time_ns}))
         if self.compiled is not None and self.compiled.fused is not None:
             self.compiled.fused.time_ns += time_ns

@@ -81,7 +81,7 @@ class Launches:
 
     def _charge(self, kernel: Activity, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         duration = kernel.end - kernel.start
-        frame.charge(place, step, duration, kernels=1)
+        frame.charge(place, step, duration, kernels=1, bound=kernel.bound)
         if frame.matmul is not None:
             frame.matmul.tf32 |= is_tf32(kernel.name)
         elif not self._layout.has_operators:

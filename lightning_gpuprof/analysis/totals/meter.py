@@ -1,6 +1,6 @@
 """From saved work to the costs of a summary."""
 
-from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.analysis.flops.devices import Peaks, peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Cost
@@ -12,6 +12,8 @@ class Meter:
     def __init__(self, run: Run) -> None:
         header, measures, summed = run.header, run.measures, run.tally.sum
         self.peaks = peaks_of(header.device, header.peak_tflops)
+        if header.peak_flops_per_s is not None and not header.peak_tflops:
+            self.peaks = Peaks(header.peak_flops_per_s, header.peak_bytes_per_s)
         self.timed = bool(run.timed.steps)
         self.gives_rates = run.gives_rates
         has_operator_times = any(work.counted_ns for rows in summed.operators.values() for work in rows.values())
@@ -50,4 +52,5 @@ class Meter:
             peak_share=share,
             moved_bytes=work.moved_bytes if knows_bytes else None,
             net_bytes=work.net_bytes if self._sees_allocations else None,
+            bound=max(work.bound_ns, key=work.bound_ns.__getitem__) if work.bound_ns else None,
         )

@@ -21,7 +21,15 @@ def total_sizes(run: Run) -> dict[str, int | None]:
 
 def memory_of(run: Run) -> Memory:
     totals = {key: size for key, size in total_sizes(run).items() if key in Memory.__struct_fields__}
-    return Memory(**totals, peak_bytes=max(run.tally.sum.peak_bytes.values(), default=None))
+    summed = run.tally.sum
+    reserved, capacity = summed.reserved_bytes, summed.peak.capacity_bytes if summed.peak else None
+    return Memory(
+        **totals,
+        peak_bytes=max(summed.peak_bytes.values(), default=None),
+        reserved_bytes=reserved,
+        capacity_bytes=capacity,
+        fits=None if reserved is None or capacity is None else reserved <= capacity,
+    )
 
 
 def _by_layer(run: Run, size: LayerSize) -> dict[str, int | None] | None:

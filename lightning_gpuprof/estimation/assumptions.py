@@ -1,0 +1,127 @@
+"""The notes that tell the reader of an estimate what it took for granted."""
+
+from collections.abc import Iterator
+
+from lightning_gpuprof import units
+from lightning_gpuprof.analysis.flops.devices import Gpu
+from lightning_gpuprof.estimation.fake_step import FakeStep
+from lightning_gpuprof.estimation.kernels import kernels_of
+from lightning_gpuprof.estimation.target import CONTEXT_BYTES, capacity_bytes
+from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.records import Note
+from lightning_gpuprof.torch_internals import autograd
+from lightning_gpuprof.torch_internals.fake import flex
+
+_NAMES_LISTED = 4
+
+
+def assumptions(fake_step: FakeStep, ran_backward: bool) -> Iterator[Note]:
+    request = fake_step.request
+    yield _overview(fake_step)
+    if request.gpu is not None:
+        yield from _of_the_gpu(fake_step, request.gpu)
+    yield from _of_the_method(fake_step)
+    yield from _of_the_operators(fake_step)
+    if not request.model.training:
+        yield Note(
+            "eval-mode", "The model is in eval mode, as from_pretrained leaves it. Call model.train() for training."
+        )
+    if not ran_backward:
+        yield Note("no-backward", "The loss depends on no trainable parameter, so there is no backward.")
+    if not autograd.can_read_saved():
+        yield autograd.SAVED_TENSORS.note()
+
+
+def _overview(fake_step: FakeStep) -> Note:
+    names = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in fake_step.optimizers))
+    state = f"the state of {names}" if names else "no optimizer (optimizer= adds its state)"
+    if fake_step.request.gpu is None:
+        return Note(
+            "estimate",
+            f"Assumed: one eager step in steady state, the operators that torch picks on a CPU, and {state}. Nothing "
+            "was computed, so times are unknown. device= predicts them, and whether the step fits a GPU.",
+        )
+    return Note(
+        "estimate",
+        f"Assumed: eager steps in steady state that never wait for data, the operators that torch picks on this GPU, "
+        f"{state}, and {units.scaled(CONTEXT_BYTES, 'B')} for the CUDA context.",
+    )
+
+
+def _of_the_gpu(fake_step: FakeStep, gpu: Gpu) -> Iterator[Note]:
+    weights = sum(fake_step.stored_bytes.values())
+    if weights > capacity_bytes(gpu):
+        yield Note(
+            "weights-do-not-fit",
+            f"The weights alone take {units.scaled(weights, 'B')}, and the {gpu.name} has room for "
+            f"{units.scaled(capacity_bytes(gpu), 'B')}. No batch size helps: try a 16-bit precision, quantize=, "
+            "shards= or a larger device.",
+        )
+    if gpu.unconfirmed:
+        figures = ", ".join(gpu.unconfirmed)
+        yield Note("unconfirmed-device", f"No source confirms these figures of the {gpu.name} in our table: {figures}.")
+    operations = {event for event in fake_step.log.events if isinstance(event, Operation)}
+    kernels = [(operation.name, kernel) for operation in operations for kernel in kernels_of(operation, frozenset())]
+    if any(kernel.dtype == "bfloat16" for _, kernel in kernels) and not gpu.peaks.for_dtype("bfloat16"):
+        yield Note("no-bfloat16", f"The {gpu.name} has no bfloat16 units, so these matmuls run at its float32 rate.")
+    if unknown := sorted({name for name, kernel in kernels if kernel.kind == "unknown"}):
+        yield Note(
+            "unpredicted-operators",
+            f"We have no model of the time of {', '.join(unknown[:_NAMES_LISTED])}"
+            f"{' and others' if len(unknown) > _NAMES_LISTED else ''}. They count only with the bytes that they move, "
+            "so the step will take longer.",
+        )
+    if "aten::_cudnn_rnn" in fake_step.operators.names:
+        yield Note(
+            "rnn-reserve",
+            "cuDNN keeps the gates of a recurrent layer for backward, in a buffer whose size only it knows: several "
+            "times the layer's output. The memory shown leaves that out.",
+        )
+
+
+def _of_the_method(fake_step: FakeStep) -> Iterator[Note]:
+    request = fake_step.request
+    if request.shards > 1:
+        yield Note(
+            "sharded",
+            f"The figures are those of one of {request.shards} ranks under full sharding, with each repeated block "
+            "gathered in turn. Communication time is left out, so a real step takes longer.",
+        )
+    if request.quantize and fake_step.packed:
+        yield Note(
+            "quantized",
+            f"{len(fake_step.packed)} frozen linear layers are stored as {request.quantize}, as bitsandbytes does, and "
+            "each is dequantised while it runs.",
+        )
+    elif request.quantize:
+        yield Note(
+            "nothing-quantized",
+            f"quantize={request.quantize!r} changed nothing: the model has no frozen linear layer but its output head.",
+        )
+
+
+def _of_the_operators(fake_step: FakeStep) -> Iterator[Note]:
+    names, values = fake_step.operators.names, fake_step.operators.values
+    if "aten::_safe_softmax" in names and fake_step.request.gpu is None:
+        yield Note(
+            "unfused-attention",
+            "Attention ran unfused, as it does on a CPU with attention dropout. A GPU fuses it and saves less: "
+            "device= follows a GPU's choice.",
+        )
+    if flex.NAME in names:
+        yield Note(
+            "flex-attention",
+            "flex_attention counts as its compiled kernel. Its time is that of causal attention if its block mask is "
+            "at least that sparse, and else of dense attention.",
+        )
+    if values.used_routing or "aten::_grouped_mm" in names:
+        yield Note("even-routing", "Routing depends on weights, so each expert is assumed to get as many tokens.")
+    if values.guesses:
+        plural = "s" if values.guesses > 1 else ""
+        yield Note(
+            "guessed-values",
+            f"The step read {values.guesses} unknown value{plural} and got 0 or False. If it branches on one, the "
+            "figures are those of that branch.",
+        )
+    if any(name.startswith("aten::_sparse_coo") for name in names):
+        yield Note("sparse", "The size of a sparse tensor depends on its values, so sparse gradients count as empty.")

@@ -1,0 +1,160 @@
+"""What a fake step does, in order: its operators, and the memory that it allocates and frees."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from lightning_gpuprof.analysis.flops.devices import Gpu
+from lightning_gpuprof.estimation import temporaries
+from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
+from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.torch_internals.fake.operators import in_backward
+from lightning_gpuprof.torch_internals.fake.storages import StorageMap
+from lightning_gpuprof.torch_internals.kineto import record_function
+from lightning_gpuprof.torch_internals.tensors import base_of
+
+MARK = "fake events from "  # and the index of an event: a range that places it, and those after it, in the trace
+# In backward torch does these in place, but not under a dispatch mode such as ours.
+_IN_PLACE_IN_BACKWARD = frozenset(
+    f"aten::{name}" for name in ("add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter")
+)
+
+
+@dataclass
+class _Storage:
+    allocation: Allocation
+    is_resident: bool = False
+    parts_read: set[tuple[int, int]] | None = None  # of an input: the offset and the bytes of each view that was read
+
+
+@dataclass
+class StepLog:
+    """The observer of a fake run. Without a `gpu` it logs tensors alone, and none of the kernels' own buffers."""
+
+    gpu: Gpu | None
+    residents: list[Allocation] = field(default_factory=list)  # weights and inputs, which are older than the step
+    events: list[Event] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._storages: StorageMap[_Storage] = StorageMap(self._freed)
+        self._identities = itertools.count()
+        self._temporaries: dict[Operation, tuple[int, ...]] = {}
+        self._workspaces: set[bool] = set()  # cuBLAS has one for forward's thread, and one for backward's
+        self._overwritten: tuple[_Storage, _Storage] | None = None  # the last operator's first input, and its result
+        self._paused = False
+        self._stream = ""
+
+    def add_resident(self, tensor: torch.Tensor, size: int) -> None:
+        if self._storages.get(tensor) is None:
+            self._storages.set(tensor, self._resident(size))
+
+    def add_state(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Tensors that the first step allocates at this point, and later steps find in place."""
+        self._mark()
+        for tensor in tensors:
+            if tensor.layout is torch.strided and tensor.dim() and self._storages.get(tensor) is None:
+                self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes(), once=True)))
+
+    def allocate(self, size: int, stream: str = "") -> Allocation:
+        """Memory that no fake tensor stands for."""
+        self._mark()
+        return self._allocate(size, stream=stream)
+
+    def free(self, allocation: Allocation) -> None:
+        self._mark()
+        self.events.append(Free(allocation.identity))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    @contextlib.contextmanager
+    def on_stream(self, stream: str) -> Iterator[None]:
+        self._stream = stream
+        try:
+            yield
+        finally:
+            self._stream = ""
+
+    def close(self) -> None:
+        """The step is over: what is freed from now on is no part of it."""
+        self._storages.clear()
+        self._paused = True
+
+    def ran(self, operation: Operation, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        if self._paused:
+            return
+        self._mark()
+        self._overwritten = None
+        if operation.on_host:
+            self.events.append(operation)
+            return
+        for tensor in inputs:
+            self._note_input(tensor)
+        for tensor in outputs:
+            if tensor.layout is torch.strided and self._storages.get(tensor) is None:
+                self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes())))
+        buffers = [self._allocate(size) for size in self._buffers_of(operation)]
+        self.events.append(operation)
+        self.events += [Free(buffer.identity) for buffer in buffers]
+        if operation.name in _IN_PLACE_IN_BACKWARD and in_backward() and not torch.is_grad_enabled():
+            self._note_overwriting(inputs[0], outputs[0])
+
+    def _buffers_of(self, operation: Operation) -> tuple[int, ...]:
+        if self.gpu is None:
+            return ()
+        if operation.name in temporaries.USE_CUBLAS and in_backward() not in self._workspaces:
+            self._workspaces.add(in_backward())
+            self._allocate(temporaries.cublas_workspace_bytes(self.gpu), once=True)
+        if operation not in self._temporaries:
+            self._temporaries[operation] = temporaries.buffers_of(operation, self.gpu)
+        return self._temporaries[operation]
+
+    def _note_input(self, tensor: torch.Tensor) -> None:
+        """An input counts with the parts that are read: the rest of a dataset need not be on the device."""
+        storage = self._storages.get(tensor)
+        if storage is None:
+            if tensor.layout is not torch.strided or not tensor.dim():
+                return
+            storage = self._resident(0)
+            storage.parts_read = set()
+            self._storages.set(tensor, storage)
+        if storage.parts_read is not None:
+            storage.parts_read.add((int(tensor.storage_offset()), tensor.numel() * tensor.element_size()))
+            read_bytes = sum(size for _, size in storage.parts_read)
+            storage.allocation.size = min(read_bytes, tensor.untyped_storage().nbytes())
+
+    def _note_overwriting(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        old, new = self._storages.get(source), self._storages.get(result)
+        if old and new and base_of(source) is None and old.allocation.size == new.allocation.size:
+            self._overwritten = (old, new)
+
+    def _freed(self, storage: _Storage) -> None:
+        if storage.is_resident:
+            return
+        if self._overwritten is not None and storage is self._overwritten[0]:
+            result = self._overwritten[1]  # nothing else needed the input, so the result takes its memory
+            result.allocation.size = 0
+            result.allocation, self._overwritten = storage.allocation, None
+        else:
+            self.free(storage.allocation)
+
+    def _resident(self, size: int) -> _Storage:
+        self.residents.append(Allocation(next(self._identities), size))
+        return _Storage(self.residents[-1], is_resident=True)
+
+    def _allocate(self, size: int, stream: str = "", once: bool = False) -> Allocation:
+        allocation = Allocation(next(self._identities), size, stream or self._stream, once)
+        self.events.append(allocation)
+        return allocation
+
+    def _mark(self) -> None:
+        with record_function(f"{MARK}{len(self.events)}"):
+            pass

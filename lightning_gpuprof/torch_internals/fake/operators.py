@@ -1,0 +1,248 @@
+"""The dispatch mode of a fake run: each operator runs for real if that is possible and cheap, and else on shapes."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from lightning_gpuprof.analysis.flops.registry import has_formula
+from lightning_gpuprof.schema.operation import Operation, TensorInfo
+from lightning_gpuprof.torch_internals.fake import result_shapes, shaped
+from lightning_gpuprof.torch_internals.fake.shaped import CPU, on_meta, shaped_like
+from lightning_gpuprof.torch_internals.fake.storages import tensors_among
+from lightning_gpuprof.torch_internals.fake.values import RealValues
+from lightning_gpuprof.torch_internals.kineto import record_function
+
+_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_CHOOSING = frozenset(f"aten::{name}" for name in ("topk", "sort", "max", "argmax"))
+
+
+class Observer(Protocol):
+    def ran(self, operation: Operation, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        """An operator that is no view has run."""
+
+
+class _Facts(NamedTuple):
+    """What is true of every call of one operator."""
+
+    name: str
+    is_plumbing: bool
+    is_view: bool
+    reads_values: bool  # its result, or that result's shape, depends on them
+    arguments: tuple[tuple[str, Any], ...]  # names and defaults
+    written: tuple[str, ...]  # the arguments that it writes to
+
+
+@functools.cache
+def _facts_of(func: Any) -> _Facts:
+    schema, tags = func._schema, func.tags
+    return _Facts(
+        name=schema.name,
+        is_plumbing=schema.name.startswith(("prim::", "profiler::")),
+        is_view=shaped.is_view(func),
+        reads_values=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
+        arguments=tuple((argument.name, argument.default_value) for argument in schema.arguments),
+        written=tuple(
+            argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
+        ),
+    )
+
+
+class Operators(TorchDispatchMode):
+    """Attributes:
+    names: Those of the operators that ran.
+    """
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+        self.values = RealValues()
+        self._observer = observer
+        self._operations: dict[Any, Operation] = {}
+        self._results: dict[Any, Any] = {}  # on the meta device. Most calls repeat, and torch's own cache is slow
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled in a fake run, and the wrapper that hides a mode from Dynamo is slow
+
+    def copy_of(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor like this one on the CPU, with its values only if it is small and no weight."""
+        if tensor.layout is not torch.strided:
+            return tensor.detach().to(CPU, dtype)
+        if isinstance(tensor, nn.Parameter | FakeTensor) or not self.values.affords(tensor):
+            return shaped_like(tensor, dtype)
+        if not tensor.is_meta:
+            real = tensor.detach().to(CPU, dtype, copy=True)
+        elif not tensor.dim() and not tensor.is_floating_point():  # a counter, by which BatchNorm may divide
+            real = torch.zeros((), dtype=dtype, device=CPU)
+        else:
+            return shaped_like(tensor, dtype)
+        self.values.keep(real)
+        return real
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = _facts_of(func), kwargs or {}
+        if facts.is_plumbing:
+            return func(*args, **kwargs)
+        self.names.add(facts.name)
+        with torch._C.DisableTorchFunction():
+            if has_formula(facts.name):
+                with record_function("ran"):  # checkpointing records matmuls that never get this far
+                    pass
+            elif facts.name in result_shapes.CALL_MATMULS:
+                with record_function("stand-in"):
+                    result_shapes.show_inner_matmuls(func, args, kwargs)
+            if facts.is_view:
+                with _Unrecorded():
+                    view = shaped.view(func, args, kwargs)
+                return self.values.keep(view) if facts.name == "aten::lift_fresh" else view
+            inputs = list(tensors_among((args, tuple(kwargs.values()))))
+            with _Unrecorded():
+                operation, outputs, result = self._call(func, facts, args, kwargs, inputs)
+            self._observer.ran(operation, inputs, outputs)
+            return result
+
+    def _call(
+        self, func: Any, facts: _Facts, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
+    ) -> tuple[Operation, list[torch.Tensor], Any]:
+        key = (func, _described(args), _described(tuple(kwargs.items())), tuple(map(type, args)))
+        written = [tensor for name in facts.written for tensor in tensors_among(_argument(facts, args, kwargs, name))]
+        result = self._result(func, facts, args, kwargs, key, inputs, written)
+        outputs = written or list(tensors_among(result))
+        operation = self._operations.get(key)
+        if operation is None or facts.reads_values:
+            arguments = {name: _described(_argument(facts, args, kwargs, name)) for name, _ in facts.arguments}
+            on_host = all(not tensor.dim() and self.values.is_known(tensor) for tensor in (*inputs, *outputs))
+            operation = Operation(facts.name, arguments, tuple(map(_described, outputs)), on_host)
+            if any(tensor.dim() for tensor in (*inputs, *outputs)):
+                self._operations[key] = operation
+        return operation, outputs, result
+
+    def _result(
+        self,
+        func: Any,
+        facts: _Facts,
+        args: Any,
+        kwargs: dict[str, Any],
+        key: Any,
+        inputs: list[torch.Tensor],
+        written: list[torch.Tensor],
+    ) -> Any:
+        values, name = self.values, facts.name
+        known = all(map(values.is_known, inputs)) and all(map(values.is_ours, written)) and not has_formula(name)
+        routing = (known or facts.reads_values) and any(map(values.is_routing, inputs))
+        values.used_routing |= routing and facts.reads_values
+        if known and (written or facts.reads_values):
+            return values.keep(func(*args, **kwargs), routing)
+        if name.startswith("aten::_foreach_") and _are_fake(args[0]):
+            return _shaped(result_shapes.foreach(name, args))
+        own_kernel = None if known else result_shapes.KERNELS.get(name)
+        if own_kernel is not None and (shapes := own_kernel(args, kwargs, values.is_known)) is not None:
+            return _shaped(shapes)
+        try:
+            result = self._remembered(func, args, kwargs, key, inputs)
+        except (*_NEEDS_VALUES, fake_tensor.UnsupportedOperatorException) as error:
+            if known:
+                return values.keep(func(*args, **kwargs), routing)
+            if isinstance(error, _NEEDS_VALUES):
+                return values.guess(name, args)
+            raise
+        if known and all(values.affords(tensor, routing) for tensor in tensors_among(result)):
+            with contextlib.suppress(NotImplementedError):  # only a GPU has it
+                return values.keep(func(*args, **kwargs), routing)
+        for tensor in written:
+            if not isinstance(tensor, FakeTensor):
+                values.miss_write(tensor)
+        if name == "aten::mkldnn_rnn_layer":
+            return (*result[:3], shaped_like(result_shapes.lstm_workspace(args[0], args[2])))
+        if name in _CHOOSING and not written and _chooses_columns(facts, args, kwargs):
+            if isinstance(result, torch.Tensor):
+                return values.even_choices(args[0], result)
+            return result[0], values.even_choices(args[0], result[1])
+        return result
+
+    def _remembered(self, func: Any, args: Any, kwargs: dict[str, Any], key: Any, inputs: list[torch.Tensor]) -> Any:
+        """The fake result, from an equal call if there was one."""
+        key = (key, torch.get_default_dtype())
+        if key in self._results:
+            shapes = self._results[key]
+            return args[0] if shapes is _FIRST_ARGUMENT else _shaped(shapes)
+        result = shaped.run_on_shapes(func, args, kwargs)
+        outputs = list(tensors_among(result))
+        if any(tensor.layout is not torch.strided for tensor in (*inputs, *outputs)) or "out" in kwargs:
+            return result
+        if args and result is args[0]:
+            self._results[key] = _FIRST_ARGUMENT
+        elif not func._schema.is_mutable and outputs:
+            self._results[key] = tree_map_only(torch.Tensor, on_meta, result)
+        return result
+
+
+_FIRST_ARGUMENT = object()
+
+
+def _are_fake(tensors: Any) -> bool:
+    return isinstance(tensors, list | tuple) and all(type(tensor) is shaped.Shaped for tensor in tensors)
+
+
+def _shaped(shapes: Any) -> Any:
+    if isinstance(shapes, torch.Tensor):
+        return shaped_like(shapes)
+    return type(shapes)(map(_shaped, shapes)) if type(shapes) in (list, tuple) else shapes
+
+
+def _argument(facts: _Facts, args: Any, kwargs: dict[str, Any], name: str) -> Any:
+    for position, (candidate, default) in enumerate(facts.arguments):
+        if candidate == name:
+            return args[position] if position < len(args) else kwargs.get(name, default)
+    return None
+
+
+def _chooses_columns(facts: _Facts, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call picks the best columns of each row of scores, as a router picks experts for each token."""
+    scores = args[0]
+    along_rows = _argument(facts, args, kwargs, "dim") in (-1, scores.dim() - 1)
+    return bool(scores.dim() > 1 and scores.is_floating_point() and along_rows)
+
+
+def _described(value: Any) -> Any:
+    """An argument as plain, hashable data."""
+    if isinstance(value, torch.Tensor):
+        strides = value.stride() if value.layout is torch.strided else (0,) * value.dim()
+        return TensorInfo(tuple(value.shape), strides, _dtype_name(value.dtype), value.element_size())
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return value if value is None or isinstance(value, int | float | str) else str(value)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class _Unrecorded:
+    """Hides our own operators from the profiler, or the trace would have each one twice, and its decomposition too."""
+
+    def __enter__(self) -> None:
+        torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+
+    def __exit__(self, *_: object) -> None:
+        torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For work that is no part of the step: neither the profiler nor the fake run sees it."""
+    with _Unrecorded(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None

@@ -1,0 +1,139 @@
+"""Results on the meta device, for calls whose shapes we can tell although torch's fake kernel cannot."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_map_only
+
+from lightning_gpuprof.torch_internals.fake.shaped import on_meta
+
+IsKnown = Callable[[torch.Tensor], bool]  # whether a tensor has its values
+
+
+def foreach(name: str, args: Any) -> Any:
+    """torch's kernels take a millisecond for each tensor."""
+    if name.endswith("_"):
+        return None
+    is_reduction = name in ("aten::_foreach_norm", "aten::_foreach_max", "aten::_foreach_powsum")
+    return [on_meta(tensor).new_empty(()) if is_reduction else tensor for tensor in args[0]]
+
+
+def _grouped_mm(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    """torch's kernel takes only bfloat16."""
+    left, right = args[:2]
+    groups: tuple[int, ...] = ()
+    if left.dim() == right.dim():
+        groups = (len(left) if left.dim() == 3 else len(args[2]),)
+    return on_meta(left, kwargs.get("out_dtype")).new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+def _index(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    masks = [index for index in args[1] if index is not None and index.dtype is torch.bool]
+    if not masks or not all(map(is_known, masks)):
+        return None
+    indices: list[Any] = []
+    for index in args[1]:
+        is_mask = index is not None and index.dtype is torch.bool
+        indices += index.nonzero(as_tuple=True) if is_mask else [index]
+    return torch.ops.aten.index(on_meta(args[0]), tree_map_only(torch.Tensor, on_meta, indices))
+
+
+def _masked_select(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    data, mask = args[:2]
+    if not is_known(mask):
+        return None
+    repeats = torch.broadcast_shapes(data.shape, mask.shape).numel() // max(1, mask.numel())
+    return on_meta(data).new_empty(int(mask.sum()) * repeats)
+
+
+def _ctc_loss(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    scores, target_lengths = on_meta(args[0]), args[3]
+    if not isinstance(target_lengths, torch.Tensor) or not is_known(target_lengths):
+        return None
+    steps, batch, _ = scores.shape
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * int(target_lengths.max()) + 1)
+
+
+def _ctc_loss_backward(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    return on_meta(args[1])
+
+
+def _cudnn_rnn_backward(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    data, weights, _, _, hidden, cell = args[:6]
+    wants_weights = args[-1][3]
+    weight_gradients = [on_meta(weight) for weight in weights] if wants_weights else []
+    return on_meta(data), on_meta(hidden), None if cell is None else on_meta(cell), weight_gradients
+
+
+def _fused_rms_norm(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    data, normalized = on_meta(args[0]), len(args[1])
+    statistics = (*data.shape[:-normalized], *[1] * normalized)
+    return data.new_empty(data.shape), data.new_empty(statistics, dtype=torch.promote_types(data.dtype, torch.float32))
+
+
+def _batch_norm(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    """torch's kernel works out the whole formula, which takes most of a convolutional network's estimate."""
+    statistics = _per_channel(args[0], torch.promote_types(args[0].dtype, torch.float32))
+    return _dense_like(args[0]), statistics, statistics
+
+
+def _batch_norm_backward(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
+    _, data, weight = args[:3]
+    of_weight = _per_channel(data, (data if weight is None else weight).dtype)
+    gradients = (_dense_like(data), of_weight, of_weight)
+    return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, args[-1], strict=True))
+
+
+def _per_channel(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(data.shape[1], dtype=dtype, device="meta")
+
+
+def _dense_like(data: torch.Tensor) -> torch.Tensor:
+    layout = suggest_memory_format(data)
+    return torch.empty(data.shape, dtype=data.dtype, device="meta", memory_format=layout)
+
+
+KERNELS: dict[str, Callable[[Any, dict[str, Any], IsKnown], Any]] = {
+    "aten::_grouped_mm": _grouped_mm,
+    "aten::index": _index,
+    "aten::masked_select": _masked_select,
+    "aten::_ctc_loss": _ctc_loss,
+    "aten::_ctc_loss_backward": _ctc_loss_backward,
+    "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
+    "aten::native_batch_norm": _batch_norm,
+    "aten::native_batch_norm_backward": _batch_norm_backward,
+    "aten::_fused_rms_norm": _fused_rms_norm,
+}
+
+
+def lstm_workspace(data: torch.Tensor, hidden_weight: torch.Tensor) -> torch.Tensor:
+    """What oneDNN keeps of an LSTM layer for backward. torch's fake kernel makes it empty."""
+    (steps, batch, features), hidden, size = data.shape, hidden_weight.shape[1], data.element_size()
+
+    def row(length: int, size: int) -> int:  # whole cache lines, and never a multiple of 256 elements
+        padded = length + -length % (64 // size)
+        return (padded if padded % 256 else padded + 64 // size) * size
+
+    widest, states = max(features, hidden), 2 * (steps + 1) * batch
+    gates, outputs = steps * batch * row(4 * hidden, size), steps * batch * row(hidden, size)
+    state_rows = (row(widest, size), row(widest, 4), row(widest, 4), hidden * size, hidden * 4)
+    parts = (gates, outputs, *(states * width for width in state_rows))
+    return torch.empty(sum(part + -part % 4096 for part in parts), dtype=torch.uint8, device="meta")
+
+
+def show_inner_matmuls(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Run, on the meta device, the matmuls that an operator's real kernel calls, so that the profiler sees them."""
+    if func._schema.name == "aten::affine_grid_generator":  # its meta kernel has none
+        batch, _, columns = args[0].shape
+        matrices = on_meta(args[0])
+        torch.bmm(matrices.new_empty(batch, prod(args[1][2:]), columns), matrices.mT)
+    else:
+        func(*tree_map_only(torch.Tensor, on_meta, args), **kwargs)
+
+
+CALL_MATMULS = frozenset(
+    f"aten::{name}" for name in ("_trilinear", "conv_tbc", "_euclidean_dist", "affine_grid_generator")
+)

@@ -1,0 +1,125 @@
+"""Putting fake tensors in the place of a model's own, and of those that a step closes over."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.torch_internals.fake import flex
+from lightning_gpuprof.torch_internals.fake.operators import Operators, unobserved
+from lightning_gpuprof.torch_internals.fake.shaped import CPU
+
+
+class StandIns:
+    """The tensors of one fake run. `dtype`, if given, replaces that of floating-point weights and inputs."""
+
+    def __init__(self, operators: Operators, dtype: torch.dtype | None) -> None:
+        self._operators, self._dtype = operators, dtype
+        self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # holding the original keeps its id taken
+
+    @contextlib.contextmanager
+    def in_place(self, model: nn.Module) -> Iterator[None]:
+        """Inside, the model holds stand-ins for its tensors. Afterwards it is as it was, whatever was set on it."""
+        with contextlib.ExitStack() as stack:
+            for module in model.modules():
+                stack.enter_context(_attributes_kept(module))
+                tables: tuple[Any, ...] = (module._parameters, module._buffers)
+                for tensors in tables:
+                    for name, tensor in list(tensors.items()):
+                        if tensor is not None:
+                            _check_plain(tensor, f"{type(module).__name__}.{name}")
+                            tensors[name] = self._stand_in(tensor)
+                            stack.callback(tensors.__setitem__, name, tensor)
+            stack.enter_context(flex.allowed_on_cpu())
+            stack.enter_context(self._operators)
+            stack.enter_context(_Arguments(self, self._operators))
+            yield
+
+    def argument(self, value: Any) -> Any:
+        """What a torch function gets in place of a value: everything is on the CPU, and nothing is the model's own."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self.argument, value))
+        if isinstance(value, torch.device):
+            return CPU
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+            return value
+        if id(value) in self._made or not value.is_cpu:
+            return self._stand_in(value)
+        has_other_dtype = self._dtype not in (None, value.dtype) and value.is_floating_point()
+        return self._stand_in(value) if has_other_dtype and not self._operators.values.is_ours(value) else value
+
+    def _stand_in(self, tensor: torch.Tensor) -> Any:
+        if id(tensor) not in self._made:
+            dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+            with unobserved():
+                made = self._operators.copy_of(tensor, dtype)
+                if isinstance(tensor, nn.Parameter):
+                    made = nn.Parameter(made, tensor.requires_grad)
+                else:
+                    made.requires_grad_(tensor.requires_grad)
+            self._made[id(tensor)] = tensor, made
+        return self._made[id(tensor)][1]
+
+
+class _Arguments(TorchFunctionMode):
+    """Swaps the tensors that a step closes over, before autocast and autograd see them."""
+
+    def __init__(self, stand_ins: StandIns, operators: Operators) -> None:
+        super().__init__()
+        self._swap, self._names = stand_ins.argument, operators.names
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.device:
+            return func(*args, **kwargs or {})
+        args = self._swap(tuple(args))
+        kwargs = {key: CPU if key == "device" else self._swap(value) for key, value in (kwargs or {}).items()}
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int):
+            args = (args[0], CPU, *args[2:])
+        if func is torch.Tensor.__format__ and isinstance(args[0], FakeTensor) and not args[0].dim():
+            args, func = (args[0].item(), *args[1:]), format
+        if flex.is_flex_attention(func):
+            self._names.add(flex.NAME)
+            return flex.as_fused_attention(*args)
+        return func(*args, **kwargs)
+
+
+def _check_plain(tensor: torch.Tensor, name: str) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(f"estimate: {name} has no shape yet. Call the lazy model once; the meta device will do.")
+    if not (type(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, FakeTensor)) or tensor.is_quantized:
+        raise InputError(
+            f"estimate: {name} is a {type(tensor).__name__} of {tensor.dtype}, and only plain tensors can be faked. "
+            "Give the model before it is sharded or quantized, and set shards= or quantize=."
+        )
+
+
+@contextlib.contextmanager
+def _attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Undo what forward stores on a module: a cached fake tensor would break the next real step."""
+    attributes = vars(module)
+    containers: list[Any] = [
+        attributes,
+        *(value for value in attributes.values() if isinstance(value, list | dict | set)),
+    ]
+    contents = [dict(container) if isinstance(container, dict) else list(container) for container in containers]
+    try:
+        yield
+    finally:
+        for container, content in zip(containers, contents, strict=True):
+            if _identities(container) != _identities(content):
+                container.clear()
+                refill = container.extend if isinstance(container, list) else container.update
+                refill(content)
+
+
+def _identities(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [(key, id(value)) for key, value in container.items()]
+    return list(map(id, container))
