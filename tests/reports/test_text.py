@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_gpuprof import GPUProfiler, load
+from lightning_gpuprof import GPUProfiler, compare, load
 from lightning_gpuprof.errors import ProfilerWarning
 from lightning_gpuprof.reports.text.cells import printable, width
 from lightning_gpuprof.units import scaled, seconds
@@ -167,6 +167,13 @@ def test_a_shortened_name_differs_from_those_that_have_no_row(capsys, monkeypatc
     shown = [line.split()[0] for line in table.splitlines() if "norm " in line]
     assert len(shown) == 2
     assert all("11." in name for name in shown)
+
+
+def test_runs_with_long_names_stay_distinct_in_the_table_of_differences():
+    runs = {f"{'x' * 60}-rank{rank}-{'y' * 60}": saved(f"r{rank}", scale=rank) for rank in (1, 2, 4)}
+    rows = str(compare(runs)).rpartition("---\n")[2].splitlines()
+    second, third = (row.split()[1] for row in rows if row.startswith("a "))
+    assert "rank2" in second and "rank4" in third
 
 
 def test_long_kernel_names_are_whole_in_json_and_distinct_in_the_terminal():

@@ -52,7 +52,8 @@ def idle_by_cause(summary: Summary) -> dict[str, float]:
     """Seconds per step, the largest first."""
     idle: dict[str, float] = {}
     for stall in summary.stalls:
-        idle[stall.cause] = idle.get(stall.cause, 0) + stall.idle_s / len(summary.steps)
+        if stall.idle_s:
+            idle[stall.cause] = idle.get(stall.cause, 0) + stall.idle_s / len(summary.steps)
     return dict(sorted(idle.items(), key=lambda item: item[1], reverse=True))
 
 
@@ -68,7 +69,7 @@ def _busy_parts(summary: Summary, busy_s: float) -> list[Part]:
     rest_s = busy_s - exposed_s - sum(part.time_s for part in compute)
     if rest_s < -_ROUNDING * busy_s:  # the phases' times add up to more than passed
         return [Part("step", "kernels, on several streams at once", busy_s - exposed_s), communication]
-    return [*compute, communication, Part("copy", "copies" if summary.copies else "other work", rest_s)]
+    return [*compute, communication, Part("copy", "exposed copies" if summary.copies else "other work", rest_s)]
 
 
 def _with_untimed_rest(summary: Summary, step_s: float) -> list[Part]:

@@ -103,7 +103,8 @@ def _split(table: Table) -> list[Table]:
 
 def _least_widths(text_widths: list[int]) -> list[int]:
     name, *others = text_widths
-    return [min(name, _LEAST_NAME, _columns() // 3), *(min(other, _LEAST_OTHER) for other in others)]
+    limit = _columns()
+    return [min(name, _LEAST_NAME, limit // 3), *(min(other, _LEAST_OTHER, limit // 8) for other in others)]
 
 
 def _fitted_widths(table: Table) -> list[int]:
@@ -122,14 +123,19 @@ def _fitted_widths(table: Table) -> list[int]:
 
 def _grid(table: Table) -> list[str]:
     widths = _fitted_widths(table)
-    names = [printable(row[0]) for row in table.rows]
-    short = shorten_distinctly([*names, *map(printable, table.other_names)], widths[0], keep_start=table.keep_start)
+    rows = [[printable(cell) for cell in row] for row in table.rows]
+    for column in range(1, table.text_columns):
+        short = shorten_distinctly((row[column] for row in rows), widths[column])
+        for row in rows:
+            row[column] = short.get(row[column], row[column])
+    names = [*(row[0] for row in rows), *map(printable, table.other_names)]
+    short_names = shorten_distinctly(names, widths[0], keep_start=table.keep_start)
     lines = [_line(row, widths, table.text_columns) for row in _heading_rows(table)]
     lines.append("-" * _span(widths))
-    for name, row in zip(names, table.rows, strict=True):
-        if name not in short:  # it stands whole, above its figures
+    for name, *cells in rows:
+        if name not in short_names:  # it stands whole, above its figures
             lines += _wrap(name)
-        lines.append(_line([short.get(name, ""), *row[1:]], widths, table.text_columns))
+        lines.append(_line([short_names.get(name, ""), *cells], widths, table.text_columns))
     return lines
 
 
