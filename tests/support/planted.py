@@ -1,6 +1,7 @@
 """A small language model that keeps a GPU busy, and everyday mistakes to plant in its training, one at a time."""
 
 import contextlib
+import gc
 import math
 import tempfile
 import time
@@ -39,6 +40,7 @@ MISTAKES = {
     "print": Mistake("graph-breaks", "blocks.0", "prints"),
 }
 COMPILED = ("changing string", "print")
+FIXED_APART = ("unused gradients", "print")  # without any other mistake, the job is the clean one, or compiled like this
 
 
 def source_of(comment):
@@ -111,6 +113,7 @@ class Batches(torch.utils.data.Dataset):
 
 def trained(mistake, planted=True):
     """The summary of a run with the mistake, or after the fix that its finding advises."""
+    gc.collect()  # the last job's model
     active = mistake if planted else None
     with torch.device("cuda"):
         model = LanguageModel(active)
