@@ -31,6 +31,10 @@ _CALLS = {
     "aten::copy_": ("a blocking copy_()", _COPY),
     "": ("a synchronize() call", "Remove it; to time the GPU, use CUDA events."),
 }
+_IN_LIGHTNING = {
+    "aten::item": "The progress bar and the loggers read logged values: raise refresh_rate and log_every_n_steps.",
+    "aten::to": "Give self.log tensors that are on the GPU, not numbers, and give the DataLoader pin_memory=True.",
+}
 _OTHER_ADVICE = "Use an operator whose result does not have to reach the host."
 
 
@@ -48,6 +52,8 @@ def host_syncs(summary: Summary, run: Run) -> Iterator[Finding]:
     what, advice = _CALLS.get(site.operator, (site.operator, _OTHER_ADVICE))
     if site.library:
         what += f" inside {site.library}"
+    if site.library in ("lightning", "pytorch_lightning"):
+        advice = _IN_LIGHTNING.get(site.operator, advice)
     cause = f"The cause is {what}" if len(lines) == 1 else f"The worst is {what}, {_how_often(summary, lines[0])}"
     waited = seconds(sum(sync.waited_ns for sync in syncs) / 1e9 / len(summary.steps))
     message = (
