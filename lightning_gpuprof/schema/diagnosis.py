@@ -72,12 +72,6 @@ class CompileEvent(Struct, frozen=True, omit_defaults=True):
     at_limit: bool = False  # Dynamo compiles the function no more
 
 
-def more_telling(earlier: StepTimeline | None, later: StepTimeline | None) -> StepTimeline | None:
-    """The later step is the warmer one, but it may lack the update, or the host may have finished before it began."""
-    known = [timeline for timeline in (later, earlier) if timeline is not None]
-    return max(known, key=lambda timeline: (timeline.updated, len(timeline.host) > 1), default=None)
-
-
 def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
     """One entry for each site."""
     by_site: dict[StallSite, Idle] = {}

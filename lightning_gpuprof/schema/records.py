@@ -14,7 +14,6 @@ from lightning_gpuprof.schema.diagnosis import (
     Idle,
     Pattern,
     StepTimeline,
-    more_telling,
     summed_patterns,
     summed_stalls,
 )
@@ -138,7 +137,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     reserved_bytes: int | None = None  # the most that the caching allocator held; in a sum, the largest
     peak: Peak | None = None  # only of a step that went higher than those before it; in a sum, the highest
     stalls: list[Idle] = field(default_factory=list)  # with `busy_ns`, they add up to `elapsed_ns`
-    timeline: StepTimeline | None = None  # in a sum, that of one step
+    timeline: StepTimeline | None = None  # not kept in a sum
     patterns: list[Pattern] = field(default_factory=list)
     compile_events: list[CompileEvent] = field(default_factory=list)  # of the run so far
     update_source: str | None = None  # the user's line that steps the optimizer
@@ -161,7 +160,6 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         self.patterns = summed_patterns(self.patterns + other.patterns)
         self.compile_events = other.compile_events or self.compile_events
         self.update_source = self.update_source or other.update_source
-        self.timeline = more_telling(self.timeline, other.timeline)
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.peak_bytes, other.peak_bytes, max)
         if other.reserved_bytes is not None:
@@ -214,6 +212,7 @@ class Layer(Struct, omit_defaults=True):
     input_shapes: list[list[int]] = field(default_factory=list)
     input_dtype: str | None = None
     source: str | None = None  # the user's line that made the call
+    definition: str | None = None  # the first line of its ``forward``, if that is the user's
 
 
 class Model(Struct, tag="model", tag_field="record"):

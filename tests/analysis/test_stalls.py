@@ -13,7 +13,16 @@ AWKWARD = ["awkward/v100_resnet50_2021_train.json.gz", "awkward/rtx2080ti_resnet
 
 
 def event(category, name, start, end, thread=1, **args):
-    return {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": thread, "ts": start, "dur": end - start, "args": args}
+    return {
+        "ph": "X",
+        "cat": category,
+        "name": name,
+        "pid": 1,
+        "tid": thread,
+        "ts": start,
+        "dur": end - start,
+        "args": args,
+    }
 
 
 def kernel(launched, start, end, name="kernel"):
@@ -55,7 +64,14 @@ def test_each_gap_has_the_cause_that_kept_the_host():
         ],
         step_us=12000,
     )
-    assert idle_us(summary) == {"data": 3000, "launch": 40, "copy": 300, "compile": 5000, "communication": 700, "other": 2000}
+    assert idle_us(summary) == {
+        "data": 3000,
+        "launch": 40,
+        "copy": 300,
+        "compile": 5000,
+        "communication": 700,
+        "other": 2000,
+    }
     longest = sorted(summary["timeline"]["gaps"], key=lambda gap: -gap["duration_s"])[:2]
     assert [(gap["cause"], gap["start_s"]) for gap in longest] == [("compile", 0.0035), ("data", 0)]
 
@@ -84,7 +100,11 @@ def test_one_cheap_synchronisation_in_a_step_is_listed_and_gets_no_advice():
             event("python_function", "<built-in method item of Tensor object at 0x7f>", 990, 3010),
             *item(1000, 3000),
         ],
-        item(1000, 3000, **{"Call stack": "torch/tensor.py(9): __format__;my model/net.py(12): forward;train.py(3): <module>"}),
+        item(
+            1000,
+            3000,
+            **{"Call stack": "torch/tensor.py(9): __format__;my model/net.py(12): forward;train.py(3): <module>"},
+        ),
     ],
     ids=["python functions", "call stack"],
 )
@@ -108,7 +128,12 @@ def linear(outputs, dtype, name="gemm"):
         (None, None, "cutlass_75_tensorop_f16_s1688gemm_f16_128x256_tn_align1", ["unaligned-shapes"]),
         (None, None, "cutlass_80_tensorop_s1688gemm_256x64_16x4_nn_align4", []),  # TF32
         (None, None, "cutlass_80_simt_sgemm_128x64_8x5_nn_align1", ["fp32-products"]),
-        (None, None, "sm80_xmma_gemm_f32f32_f32f32_f32_tn_n_tilesize32x32x8_stage3_warpsize1x2x1_ffma", ["fp32-products"]),
+        (
+            None,
+            None,
+            "sm80_xmma_gemm_f32f32_f32f32_f32_tn_n_tilesize32x32x8_stage3_warpsize1x2x1_ffma",
+            ["fp32-products"],
+        ),
         (None, None, "ampere_bf16_s16816gemm_bf16_128x128_ldg8_f2f_stages_32x5_tn", []),
     ],
 )
@@ -147,5 +172,7 @@ def test_a_real_transformer_gets_its_four_faults():
 
 
 def test_real_resnets_get_their_layout_conversions_and_float32_convolutions():
-    assert "layout-conversions" in {row["id"] for row in advice_in(published("a100_resnet50_ddp_noshapes_train.json.gz"))}
+    assert "layout-conversions" in {
+        row["id"] for row in advice_in(published("a100_resnet50_ddp_noshapes_train.json.gz"))
+    }
     assert advice_in(published(AWKWARD[0]))[0]["id"] == "fp32-products"  # a V100 has no TF32

@@ -35,12 +35,15 @@ MISTAKES = {
     "odd vocabulary": Mistake("unaligned-shapes", "head", "calls the head"),
     "float32 head": Mistake("fp32-products", "head", "calls the head"),
     "optimizer loop": Mistake("unfused-optimizer", None, "steps the optimizer"),
-    "own attention": Mistake("unfused-attention", "blocks.*.attention", "calls attention"),
+    "own attention": Mistake("unfused-attention", "blocks.*.attention", "defines attention"),
     "changing string": Mistake("recompiles", "blocks.0", "depends on a string"),
     "print": Mistake("graph-breaks", "blocks.0", "prints"),
 }
 COMPILED = ("changing string", "print")
-FIXED_APART = ("unused gradients", "print")  # without any other mistake, the job is the clean one, or compiled like this
+FIXED_APART = (
+    "unused gradients",
+    "print",
+)  # without any other mistake, the job is the clean one, or compiled like this
 
 
 def source_of(comment):
@@ -53,7 +56,7 @@ class Attention(nn.Module):
         super().__init__()
         self.mistake, self.qkv, self.out = mistake, nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, x):
+    def forward(self, x):  # defines attention
         query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         if self.mistake == "own attention":
             mixed = (query @ key.mT / math.sqrt(WIDTH // HEADS)).softmax(-1) @ value
@@ -71,7 +74,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x, tag):
-        x = x + self.attention(self.norm(x))  # calls attention
+        x = x + self.attention(self.norm(x))
         if self.mistake == "item":
             self.largest = x.max().item()  # reads a value
         if self.mistake == "print":

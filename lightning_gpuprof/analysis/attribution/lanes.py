@@ -1,6 +1,7 @@
 """A step's timeline, coarse enough to be saved with it: the host's phases, the device's work, and the longest gaps."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -27,7 +28,7 @@ def timeline_of(step: StepTally, nearby: Sequence[StepTally], start: int, end: i
         duration_ns=end - start,
         updated=step.updates > 0,
         host=_host_lane(nearby, start, end),
-        device=_device_lane(step, start, end, gaps, listed),
+        device=_device_lane(_labelled_work(step), start, end, gaps, listed),
         gaps=[_listed_gap(gap, start) for gap in listed],
     )
 
@@ -70,30 +71,35 @@ def _host_phases(step: StepTally) -> Iterator[Labelled[str]]:
             yield run[0].launch.start, run[-1].launch.end, phase
 
 
-def _device_lane(step: StepTally, start: int, end: int, gaps: list[Gap], listed: list[Gap]) -> list[Stretch]:
+def _device_lane(works: list[Labelled[str]], start: int, end: int, gaps: list[Gap], listed: list[Gap]) -> list[Stretch]:
     """All that the listed gaps leave of the step. Each part is named after the phase that has most of its time."""
     shortest_ns = max(1, (end - start) // _RESOLUTION)
-    works, idle = _labelled_work(step), iter(gaps)
+    parts = [
+        (cut, min(cut + shortest_ns, until))
+        for since, until in zip(
+            [start, *(gap.end for gap in listed)], [*(gap.start for gap in listed), end], strict=True
+        )
+        for cut in range(since, until, shortest_ns)
+    ]
+    busy, idle = _time_in_parts(works, parts), _time_in_parts([(gap.start, gap.end, "") for gap in gaps], parts)
     lane: list[Stretch] = []
-    next_work, gap = 0, next(idle, None)
-    for since, until in zip([start, *(gap.end for gap in listed)], [*(gap.start for gap in listed), end], strict=True):
-        while since < until:
-            times: dict[str, int] = {}
-            while next_work < len(works) and works[next_work][0] < min(since + shortest_ns, until):
-                work_start, work_end, name = works[next_work]
-                times[name] = times.get(name, 0) + work_end - work_start
-                next_work += 1
-            cut = min(works[next_work][0], until) if next_work < len(works) else until
-            idle_ns = 0
-            while gap is not None and gap.start < cut:
-                idle_ns += max(0, min(gap.end, cut) - max(gap.start, since))
-                if gap.end > cut:
-                    break
-                gap = next(idle, None)
-            name = max(times, key=times.__getitem__, default=lane[-1].name if lane else "other")
-            _extend(lane, Stretch(name, since - start, cut - since, idle_ns))
-            since = cut
+    for (since, until), times, idle_times in zip(parts, busy, idle, strict=True):
+        name = max(times, key=times.__getitem__, default=lane[-1].name if lane else "other")
+        _extend(lane, Stretch(name, since - start, until - since, sum(idle_times.values())))
     return lane
+
+
+def _time_in_parts(labelled: list[Labelled[str]], parts: intervals.Intervals) -> list[dict[str, int]]:
+    """For each part, the time that each label has in it."""
+    times: list[dict[str, int]] = [{} for _ in parts]
+    ends = [until for _, until in parts]
+    for start, end, label in labelled:
+        index = bisect_right(ends, start)
+        while index < len(parts) and parts[index][0] < end:
+            since, until = parts[index]
+            times[index][label] = times[index].get(label, 0) + min(end, until) - max(start, since)
+            index += 1
+    return times
 
 
 def _extend(lane: list[Stretch], part: Stretch) -> None:
@@ -115,4 +121,4 @@ def _labelled_work(step: StepTally) -> list[Labelled[str]]:
         else:
             name = phases.get(id(work), "unattributed")
         works.append((work.start, work.end, name))
-    return sorted(works)
+    return works

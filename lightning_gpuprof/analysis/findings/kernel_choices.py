@@ -60,7 +60,9 @@ def unfused_attention(summary: Summary, run: Run) -> Iterator[Finding]:
             'F.scaled_dot_product_attention in half precision (attn_implementation="sdpa" in transformers, '
             "need_weights=False in nn.MultiheadAttention)."
         )
-        yield Finding("unfused-attention", message, layer=found.worst.layer, saves_s=found.saves_s)
+        layer = found.worst.layer
+        source = run.model.layers[layer].definition if layer in run.model.layers else None
+        yield Finding("unfused-attention", message, layer=layer, source=source, saves_s=found.saves_s)
 
 
 def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:

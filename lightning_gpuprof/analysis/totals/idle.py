@@ -22,9 +22,12 @@ def stall_rows(run: Run) -> list[Stall]:
 
 
 def timeline_of(run: Run) -> Timeline | None:
-    saved = run.tally.sum.timeline
-    if saved is None or not sees_gaps(run):
+    """That of the median step, among those with an update if there are any."""
+    timelines = list(run.tally.timelines)
+    if not timelines or not sees_gaps(run):
         return None
+    whole = [timeline for timeline in timelines if timeline.updated] or timelines
+    saved = sorted(whole, key=lambda timeline: timeline.duration_ns)[(len(whole) - 1) // 2]
     return Timeline(
         step=saved.step,
         duration_s=saved.duration_ns / 1e9,

@@ -1,5 +1,6 @@
 """Adding up a rank's records as they stream past."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -9,11 +10,13 @@ from msgspec import Struct, structs
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.diagnosis import StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Note, Progress, Record, Step, Work, total
 from lightning_gpuprof.schema.timers import Measures, measures_of
 
 _V = TypeVar("_V")
+_TIMELINES_KEPT = 32
 
 
 class StepTimes(NamedTuple):
@@ -48,9 +51,12 @@ class Tally:
 
     sum: Step = field(default_factory=lambda: Step(0))
     steps: list[StepTimes] = field(default_factory=list)
+    timelines: deque[StepTimeline] = field(default_factory=lambda: deque(maxlen=_TIMELINES_KEPT))  # the latest
 
     def add(self, step: Step) -> None:
         self.sum.add(step)
+        if step.timeline is not None:
+            self.timelines.append(step.timeline)
         times = {phase: sum(work.time_ns for work in rows.values()) for phase, rows in step.layers.items()}
         self.steps.append(StepTimes(step.step, step.updates > 0, step.elapsed_ns or step.wall_ns, times))
 
@@ -181,5 +187,6 @@ def _larger(old: Layer | None, new: Layer) -> Layer:
         input_shapes=old.input_shapes or new.input_shapes,
         input_dtype=old.input_dtype or new.input_dtype,
         source=old.source or new.source,
+        definition=old.definition or new.definition,
         updates_statistics=old.updates_statistics or new.updates_statistics,
     )

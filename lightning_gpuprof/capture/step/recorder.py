@@ -137,7 +137,7 @@ class Recorder:
                 self._other_threads.layers.add(mark.name)
             self._ranges.resume_forward()
             self.inputs.note_call(module, args)
-            self.first_calls.note_layer(mark.name, args)
+            self.first_calls.note_layer(mark.name, module, args)
         self._timer.layer_inputs(mark, args)
         stack.push(mark, module)
 
