@@ -76,6 +76,23 @@ class Device:
     def allocated_bytes(self) -> int | None:
         return None
 
+    def reserved_bytes(self) -> int:
+        return 0
+
+    def capacity_bytes(self) -> int | None:
+        """The most that torch could reserve: what it has, and what neither the context nor another process takes."""
+        return None
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        """The address and the bytes of a plain tensor's storage; None if it has none on this device."""
+        if tensor.device != self.torch_device:
+            return None
+        try:
+            storage = tensor.untyped_storage()
+            return (storage.data_ptr(), storage.nbytes()) if storage.nbytes() else None
+        except RuntimeError:  # torch.func's wrappers have no storage
+            return None
+
     def tf32_allowed(self) -> frozenset[str]:
         """Of "matmul" and "convolution", those that may run float32 as TF32."""
         return frozenset()
@@ -142,6 +159,14 @@ class CudaDevice(Device):
 
     def allocated_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.torch_device)
+
+    def reserved_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.torch_device)
+
+    def capacity_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        allowed = torch.cuda.get_per_process_memory_fraction(self.torch_device) * total
+        return min(free + self.reserved_bytes(), round(allowed))
 
     def tf32_allowed(self) -> frozenset[str]:
         return cuda_tf32_allowed()

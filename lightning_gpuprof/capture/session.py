@@ -18,14 +18,14 @@ from lightning_gpuprof.capture.run_info import RunInfo, new_run_name
 from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.schedule import Schedule
 from lightning_gpuprof.capture.step import hooks
-from lightning_gpuprof.capture.step.out_of_memory import note_on
+from lightning_gpuprof.capture.step.out_of_memory import is_out_of_memory, note_on_recorded, note_on_unrecorded
 from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.capture.step_time.clock import StepClock
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.nsight.attached import attached_tool
-from lightning_gpuprof.schema.records import Progress
+from lightning_gpuprof.schema.records import Note, Progress
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.torch_internals import features, other_profilers
@@ -79,6 +79,7 @@ class Session:
         self._recording: Recording | None = None
         self._recorder: Recorder | None = None
         self._log: RunLog | None = None
+        self._explained_error: str | None = None
         self._install()
 
     @_guarded
@@ -233,13 +234,18 @@ class Session:
         self._for_the_step.close()
         if cut:
             self._lost_a_step = True
-            if self._log is not None and (note := note_on(error, recorder)) is not None:
-                self._log.write(note)
-                warn(note.message)
+            if error is not None and is_out_of_memory(error):
+                self._explain(error, note_on_recorded(error, recorder, self._device))
             self._move_to(recorder.step + 1)
             if not self.records(recorder.step + 1):
                 self._close_window(recorder.step, orderly=error is None)
         self._clock.resume(paused=True)
+
+    def _explain(self, error: BaseException, note: Note) -> None:
+        self._explained_error = str(error)
+        if self._log is not None:
+            self._log.write(note)
+        warn(note.message)
 
     @_guarded
     def resume(self) -> None:
@@ -298,6 +304,8 @@ class Session:
         if not self._is_running:
             return
         self.abandon_step(cut=error is not None, error=error)
+        if error is not None and is_out_of_memory(error) and str(error) != self._explained_error:
+            self._explain(error, note_on_unrecorded(error, self._run.model, device_for(self._run.device())))
         recording, log = self._recording, self._log
         ended_in_window = recording is not None and recording.in_window
         if recording is not None and log is not None:

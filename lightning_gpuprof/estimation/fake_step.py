@@ -17,12 +17,15 @@ from lightning_gpuprof.estimation.quantization import quantize_layers
 from lightning_gpuprof.estimation.request import Request, takes
 from lightning_gpuprof.estimation.sharding import Sharding
 from lightning_gpuprof.estimation.step_log import StepLog
+from lightning_gpuprof.formats.kineto.event_names import mark_name
+from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch
 from lightning_gpuprof.torch_internals.fake.operators import Operators
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
 
+GRADIENTS_READY = "gradients ready"
 FIRST_UPDATE = (
     "first update"  # the range of the update that creates the optimizer's state, which is no part of the step
 )
@@ -35,6 +38,7 @@ class FakeStep:
         stored_bytes: What this rank holds of each parameter, by the id of its stand-in.
         trained: For each of those, the tensor that the optimizer updates: the parameter itself, or its shard.
         grad_bytes: The size of its gradient, likewise.
+        grad_blocks: The identity and the size of each gradient's allocation, at the mark `GRADIENTS_READY`.
         packed: The bytes of each quantized weight before sharding, likewise.
     """
 
@@ -47,6 +51,7 @@ class FakeStep:
         self.trained: dict[int, torch.Tensor] = {}
         self.packed: dict[int, int] = {}
         self.grad_bytes: dict[int, int] = {}
+        self.grad_blocks: list[tuple[int, int]] = []
         self._sharding: Sharding | None = None
 
     @contextlib.contextmanager
@@ -76,6 +81,7 @@ class FakeStep:
         with sharding.backward() if sharding else contextlib.nullcontext():
             self._backward(loss)
         self.grad_bytes = {key: size_of(each.grad) for key, each in self.trained.items() if each.grad is not None}
+        self._locate_gradients()
         for optimizer in self.optimizers:
             with record_function(FIRST_UPDATE), self.log.paused():
                 optimizer.step()
@@ -85,6 +91,11 @@ class FakeStep:
             optimizer.zero_grad()
         for parameter in self.trained.values():
             parameter.grad = None
+
+    def _locate_gradients(self) -> None:
+        with record_function(mark_name(Kind.NOTE, GRADIENTS_READY)):
+            gradients = (each.grad for each in self.trained.values() if each.grad is not None)
+            self.grad_blocks = list(filter(None, map(self.log.locate, gradients)))
 
     def _place_weights(self) -> None:
         request, model = self.request, self.request.model

@@ -1,7 +1,7 @@
 """Recording a fake step like a live one, and giving its trace the predicted kernels and allocations."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,10 +17,11 @@ from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator, step_log, timeline
 from lightning_gpuprof.estimation.assumptions import assumptions
-from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, FakeStep
+from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, FakeStep
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
+from lightning_gpuprof.schema.memory import Held, Holdings
 from lightning_gpuprof.schema.records import Cycle, Model, Record, Step
 from lightning_gpuprof.schema.trace import Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
@@ -33,7 +34,8 @@ def record(request: Request, step: Callable[[], Any]) -> list[Record]:
     fake_step = FakeStep(request)
     with fake_step.prepared():
         layers = ModelMap(request.model)
-        recorder = Recorder(0, layers, _Predictor(fake_step.log), infer_forward=True)
+        predictor = _Predictor(fake_step.log)
+        recorder = Recorder(0, layers, predictor, infer_forward=True)
         with hooks.installed(recorder), contextlib.ExitStack() as closing:
             closing.callback(recorder.stop)
             recorder.start_timer()
@@ -41,6 +43,9 @@ def record(request: Request, step: Callable[[], Any]) -> list[Record]:
             fake_step.run(step)
         if recorder.error is not None:
             raise recorder.error
+        recorder.note_state(fake_step.optimizers)
+        if request.shards > 1:
+            predictor.holdings = _of_shards(predictor.holdings, layers, fake_step)
         model = layers.describe(fake_step.optimizers, recorder.backward.grad_bytes)
         if request.quantize or request.shards > 1:
             _set_stored_sizes(model, layers, fake_step)
@@ -55,6 +60,10 @@ class _Predictor(KinetoTimer):
     def __init__(self, log: step_log.StepLog) -> None:
         super().__init__(Device(torch.device("cpu")), kernels=False)
         self._log = log
+        self.sees_allocations = True
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        return self._log.locate(tensor)
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
         log, gpu, trace = self._log, self._log.gpu, self.take_trace()
@@ -75,6 +84,19 @@ class _Predictor(KinetoTimer):
             return _without_times(step)
         step.exposed_communication_ns = None
         return step
+
+
+def _of_shards(holdings: Sequence[Holdings], layers: ModelMap, fake_step: FakeStep) -> list[Holdings]:
+    """The model shows its full-size stand-ins, but the parameters and gradients that this rank holds are shards."""
+    shards = [
+        (name, fake_step.trained[id(weight)]) for name, weight in layers.weights() if id(weight) in fake_step.trained
+    ]
+    parameters = [Held(*block, layer=name) for name, shard in shards if (block := fake_step.log.locate(shard))]
+    return [
+        Holdings("parameters", parameters),
+        Holdings("gradients", [Held(*block) for block in fake_step.grad_blocks], GRADIENTS_READY),
+        *(found for found in holdings if found.kind not in ("parameters", "gradients")),
+    ]
 
 
 def _drop_first_updates(trace: Trace) -> None:

@@ -67,6 +67,11 @@ class StepLog:
         self._mark()
         self.events.append(Free(allocation.identity))
 
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        """The identity and the size of a tensor's allocation; None if it takes no memory."""
+        storage = self._storages.get(tensor) if tensor.layout is torch.strided else None
+        return (storage.allocation.identity, storage.allocation.size) if storage and storage.allocation.size else None
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         self._paused = True

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from lightning_gpuprof.estimation.allocator import Event, Replay
 from lightning_gpuprof.estimation.kernels import kernels_of
 from lightning_gpuprof.estimation.timing import TimeModel
+from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.operation import Operation
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
 
@@ -85,9 +86,9 @@ def fill_in(trace: Trace, marks: dict[int, Span], events: Sequence[Event], memor
         first = first_events.get(id(span))
         for index in range(first, ends[first]) if first is not None else ():
             event = events[index]
-            if index in memory.changes:
+            if index in memory.changes and not isinstance(event, Operation):
                 now += 1
-                added.append(Span(Kind.ALLOCATION, "", now, now, memory.changes[index]))
+                added.append(Span(Kind.ALLOCATION, "", now, now, memory.changes[index], block=Block(event.identity)))
             elif clock is not None and isinstance(event, Operation):
                 clock.host = now
                 added += clock.run(event)

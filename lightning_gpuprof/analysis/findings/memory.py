@@ -22,10 +22,9 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     used, capacity = memory.peak_bytes, memory.capacity_bytes
     if memory.at_peak is None or not used or not capacity:
         return
-    excess = max(used, memory.reserved_bytes or 0) - capacity if not run.measures.ran else 0
-    ran_out = any(note.id == "out-of-memory" for note in run.notes)
-    if used < _TIGHT_SHARE * capacity and excess <= 0 and not ran_out:
+    if used < _TIGHT_SHARE * capacity and memory.fits is not False:
         return
+    excess = 0 if run.measures.ran else max(used, memory.reserved_bytes or 0) - capacity
     level = f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, {percent(used / capacity)} of what"
     sentences = [f"{level} the GPU has for tensors."]
     chosen = _cheapest(memory.savings, needed=excess if excess > 0 else _USEFUL_SHARE * used)

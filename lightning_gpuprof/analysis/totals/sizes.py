@@ -23,13 +23,19 @@ def memory_of(run: Run) -> Memory:
     totals = {key: size for key, size in total_sizes(run).items() if key in Memory.__struct_fields__}
     summed = run.tally.sum
     reserved, capacity = summed.reserved_bytes, summed.peak.capacity_bytes if summed.peak else None
-    return Memory(
+    memory = Memory(
         **totals,
         peak_bytes=max(summed.peak_bytes.values(), default=None),
         reserved_bytes=reserved,
         capacity_bytes=capacity,
         fits=None if reserved is None or capacity is None else reserved <= capacity,
     )
+    if any(note.id == "out-of-memory" for note in run.notes) and run.header.gpu:
+        memory.fits = False
+    if (peak := summed.peak) is not None and peak.moment.total_bytes == memory.peak_bytes:
+        memory.at_peak, memory.largest = peak.moment, peak.largest
+        memory.timeline, memory.savings = peak.timeline, peak.savings
+    return memory
 
 
 def _by_layer(run: Run, size: LayerSize) -> dict[str, int | None] | None:

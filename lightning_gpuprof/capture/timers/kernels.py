@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from itertools import accumulate
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import kineto, profiler_state
+from lightning_gpuprof.torch_internals.allocations import allocations_of
 
 _PROBES = 4
 _BACKWARD_SCOPE = 1
@@ -35,7 +38,9 @@ class KinetoTimer(Timer):
         self._device, self._kernels = device, kernels
         self._reader = TraceReader(device.torch_device.index if kernels else None)
         self._session = kineto.KinetoSession()
+        self.sees_allocations = kernels
         self._allocated: int | None = None
+        self._reserved = self._explained_bytes = 0
 
     @property
     def log(self) -> list[str]:
@@ -50,7 +55,7 @@ class KinetoTimer(Timer):
             self._session.start()
             return
         device.synchronize()  # or the last step's kernels land in this one
-        self._allocated = device.allocated_bytes()
+        self._allocated, self._reserved = device.allocated_bytes(), device.reserved_bytes()
         with device.selected():
             self._session.start()
         empty_kernels.launch(device)
@@ -74,16 +79,39 @@ class KinetoTimer(Timer):
     def take_trace(self) -> Trace:
         """The stopped step's events."""
         result, self._session.result = self._session.result, None
-        return self._reader.read(result.events())
+        trace = self._reader.read(result.events())
+        trace.holdings, self.holdings = list(self.holdings), ()
+        if self._kernels:
+            self._add_memory(trace, result)
+        return trace
+
+    def _add_memory(self, trace: Trace, result: Any) -> None:
+        """Reading addresses takes a second walk through all events, so only a step that goes higher gets them."""
+        device, allocation = self._device, Kind.ALLOCATION
+        trace.allocated_at_start, trace.explained_bytes = self._allocated, self._explained_bytes
+        trace.reserved_bytes = max(self._reserved, device.reserved_bytes())
+        spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
+        sizes = (span.number for span in sorted(spans, key=attrgetter("start")))
+        if max(accumulate(sizes, initial=self._allocated or 0)) <= self._explained_bytes:
+            return
+        blocks, most_reserved = allocations_of(result, device.torch_device)
+        for span in spans:
+            span.block = blocks.get((span.start, span.number))
+        trace.reserved_bytes = max(trace.reserved_bytes, most_reserved)
+        trace.capacity_bytes = device.capacity_bytes()
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        return self._device.locate(tensor)
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
         trace = self.take_trace()
-        trace.allocated_at_start = self._allocated
         trace.weight_gradients = weight_gradients
         trace.tf32 = self._device.tf32_allowed()
         if self._kernels:
             empty_kernels.adapt(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
+        if step.timed and step.peak is not None:
+            self._explained_bytes = step.peak.moment.total_bytes
         return step
 
     def save_trace(self, path: Path) -> None:

@@ -1,0 +1,133 @@
+"""What fills the device just after an out-of-memory error, whose traceback keeps the step's tensors alive."""
+
+import heapq
+import re
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_gpuprof.analysis.attribution.autograd import Creators
+from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.step.autograd_graph import Walk, nodes_behind
+from lightning_gpuprof.capture.step.holdings import ModelBlocks, live_objects
+from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
+from lightning_gpuprof.schema.memory import KIND_LABELS, Held, LiveTensor, describe_kinds
+from lightning_gpuprof.torch_internals import autograd, tensors
+from lightning_gpuprof.units import scaled
+
+_LARGEST = 3
+_NOTABLE_SHARE = 0.1  # of the device's memory
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"
+_WAYS_DOWN = {
+    "parameters": "Store frozen weights in bfloat16 or quantized, or shard the model.",
+    "gradients": "Train fewer parameters, as with LoRA, or shard the model.",
+    "optimizer": "Use an 8-bit optimizer, train fewer parameters, or shard the model.",
+    "saved": "Checkpoint the model's blocks, or use a smaller batch with gradient accumulation.",
+    "other": "Look for tensors that the script keeps on the GPU, or use a smaller batch.",
+}
+
+
+class _Failure(NamedTuple):
+    """The figures in torch's message. They are of the very moment, before any temporary was freed."""
+
+    requested: int | None
+    allocated: int | None
+    cached: int | None
+    free: int | None
+    total: int | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "_Failure":
+        def size(pattern: str) -> int | None:
+            match = re.search(pattern.format(_SIZE), str(error))
+            return round(float(match[1]) * _UNITS[match[2]]) if match else None
+
+        return cls(
+            requested=size("Tried to allocate {}"),
+            allocated=size("{} is allocated by PyTorch"),
+            cached=size("{} is reserved by PyTorch but unallocated"),
+            free=size("of which {} is free"),
+            total=size("total capacity of {}"),
+        )
+
+
+def what_filled(
+    error: BaseException, device: Device, model: ModelMap, creators: Creators[str | None] | None, in_update: bool
+) -> str:
+    """Some sentences; none for a device whose memory we do not see. `creators` tell which layer saved a tensor."""
+    allocated_now = device.allocated_bytes()
+    if allocated_now is None:
+        return ""
+    failure, alive = _Failure.of(error), list(_census(device, model, creators))
+    sizes = dict.fromkeys(KIND_LABELS, 0)
+    for tensor in alive:
+        if tensor.kind != "other":
+            sizes[tensor.kind] += tensor.bytes
+    allocated = max(failure.allocated or allocated_now, sum(sizes.values()))
+    sizes["other"] = allocated - sum(sizes.values())
+    asked = "" if failure.requested is None else f" when {scaled(failure.requested, 'B')} more were asked for"
+    of_total = "" if failure.total is None else f" of the GPU's {scaled(failure.total, 'B')}"
+    sentences = [f"Tensors took {scaled(allocated, 'B')}{of_total}{asked}: {describe_kinds(sizes) or 'none'}."]
+    if largest := heapq.nlargest(_LARGEST, alive, key=attrgetter("bytes")):
+        sentences.append(f"The largest: {', '.join(map(_described, largest))}.")
+    sentences += _beside_tensors(failure, allocated)
+    if failure.requested is not None and failure.requested > max(sizes.values()):
+        sentences.append("The new tensor is larger than any of these kinds: compute it in chunks, or shrink the batch.")
+    elif in_update and sizes["other"] >= _NOTABLE_SHARE * allocated:
+        sentences.append("Give the optimizer fused=True or foreach=False, which need no buffers for all parameters.")
+    else:
+        sentences.append(_WAYS_DOWN[max(sizes, key=sizes.__getitem__)])
+    return " ".join(sentences)
+
+
+def _census(device: Device, model: ModelMap, creators: Creators[str | None] | None) -> Iterator[LiveTensor]:
+    """Each block that Python or an autograd graph holds, once."""
+    objects: list[Any] = list(live_objects(torch.Tensor, torch.optim.Optimizer))
+    optimizers = [value for value in objects if isinstance(value, torch.optim.Optimizer)]
+    plain = [value for value in objects if isinstance(value, torch.Tensor) and tensors.is_plain(value)]
+    blocks = ModelBlocks(model, device.locate)
+    kinds = {
+        "parameters": blocks.parameters(),
+        "optimizer": blocks.optimizer_state(optimizers),
+        "gradients": blocks.gradients(),
+        "saved": _saved_behind(plain, device, model, creators or Creators()),
+        "other": [Held(*block) for block in map(device.locate, plain) if block is not None],
+    }
+    seen = set()
+    for kind, holdings in kinds.items():
+        for held in holdings:
+            if held.address not in seen:
+                seen.add(held.address)
+                yield LiveTensor(held.bytes, kind, held.layer, operator=None)
+
+
+def _saved_behind(
+    roots: list[torch.Tensor], device: Device, model: ModelMap, creators: Creators[str | None]
+) -> list[Held]:
+    if not autograd.can_read_saved():
+        return []
+    saved = SavedTensors(device.locate)
+    saved.read(Walk(nodes_behind(roots), set()), storages_of(model.current_tensors()))
+    return [held for call in saved.blocks(creators) for held in call]
+
+
+def _described(tensor: LiveTensor) -> str:
+    layer = "" if tensor.layer is None else f", {tensor.layer or '(root)'}"
+    return f"{scaled(tensor.bytes, 'B')} ({KIND_LABELS[tensor.kind]}{layer})"
+
+
+def _beside_tensors(failure: _Failure, allocated: int) -> Iterator[str]:
+    if failure.total is None or failure.cached is None or failure.free is None:
+        return
+    if failure.cached >= _NOTABLE_SHARE * failure.total:
+        yield (
+            f"Another {scaled(failure.cached, 'B')} were cached in pieces too small to use: "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True avoids that."
+        )
+    outside = failure.total - failure.free - failure.cached - allocated
+    if outside >= _NOTABLE_SHARE * failure.total:
+        yield f"Other processes, the CUDA context and libraries took {scaled(outside, 'B')}."

@@ -1,0 +1,59 @@
+"""The peak of a model under DDP, FSDP and torch.compile."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from tests.support.gpu import profile_loop
+from tests.support.gpu_ranks import BACKEND, WORLD_SIZE, run_on_two_ranks
+from tests.support.training import SEES_SAVED
+
+pytestmark = pytest.mark.gpu
+
+ROWS, WIDTH, DEPTH = 16384, 512, 4
+WEIGHT_BYTES, ACTIVATION_BYTES = DEPTH * WIDTH * WIDTH * 4, ROWS * WIDTH * 4
+
+
+def network():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh()) for _ in range(DEPTH))).cuda()
+
+
+def check_peak(model, shards=1, **options):
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(ROWS, WIDTH, device="cuda")
+
+    def step():
+        torch.cuda.reset_peak_memory_stats()
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated())
+
+    peaks = []
+    memory = profile_loop(model, step, warm_up=2, **options)["memory"]
+    sizes = memory["at_peak"]["bytes"]
+    assert sum(sizes.values()) == memory["peak_bytes"] == peaks[-1]
+    assert (sizes["parameters"], sizes["optimizer"]) == (WEIGHT_BYTES // shards, 2 * WEIGHT_BYTES // shards)
+    most = {kind: max(moment["bytes"][kind] for moment in memory["timeline"]) for kind in sizes}
+    assert most["gradients"] == WEIGHT_BYTES // shards
+    if SEES_SAVED:
+        assert most["saved"] == memory["saved_bytes"] >= DEPTH * ACTIVATION_BYTES
+
+
+@pytest.mark.simulated(devices=WORLD_SIZE)
+def test_ddp_and_fsdp():
+    def job(rank):
+        torch.cuda.set_device(rank)
+        torch.distributed.init_process_group(BACKEND)
+        check_peak(nn.parallel.DistributedDataParallel(network()), dirpath="ddp")
+        mesh, model = init_device_mesh("cuda", (WORLD_SIZE,)), network()
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        check_peak(model, shards=WORLD_SIZE, dirpath="fsdp")
+
+    run_on_two_ranks(job)
+
+
+def test_a_compiled_model():
+    check_peak(torch.compile(network(), backend="aot_eager"))
