@@ -6,6 +6,9 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -171,3 +174,34 @@ def test_a_tool_sees_nested_layer_ranges_in_both_passes(tool):
     assert backward["inside"][:2] == ("step", "backward")
     assert backward["inside"][-1] == "bwd blocks.0"
     assert tool.balanced
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("order", ["compile(ddp)", "ddp(compile)", "fsdp(blocks)", "compile(fsdp)"])
+def test_ddp_and_fsdp_around_compiled_code_leave_the_rows_as_they_are(order):
+    model = Stack(Block(), Block())
+    bucket_mb = 3 * WIDTH * WIDTH * 4 / 2**20  # so that DDP cuts the graph
+    if order == "compile(ddp)":
+        call = torch.compile(DistributedDataParallel(model, bucket_cap_mb=bucket_mb))
+    elif order == "ddp(compile)":
+        call = DistributedDataParallel(torch.compile(model), bucket_cap_mb=bucket_mb)
+    else:
+        mesh = init_device_mesh("cpu", (1,))
+        for block in model.blocks:
+            if order == "fsdp(blocks)":
+                block.compile()
+            fully_shard(block, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        call = model if order == "fsdp(blocks)" else torch.compile(model)
+    summary = profiled(model, LOSS, call, warm_up=2)
+    if order != "compile(fsdp)" or sys.gettrace() is None:  # FSDP's hooks are graph breaks
+        assert flops_by_layer(summary) == stack_flops(2)
+        assert calls_by_layer(summary) == dict.fromkeys(["", "blocks.0", "blocks.1", *stack_flops(2)], 1)
