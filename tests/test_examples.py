@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from lightning_gpuprof import load
+from tests.support.compiled import flops_by_layer
 from tests.support.reference import ROOT, require
 from tests.support.training import finding_ids, flops
 
@@ -105,3 +107,11 @@ def test_estimates_of_a_llama():
     assert "Comparison of 3 runs" in run("estimate_llama.py", "--layers", 1, "--tokens", 64)
     weights = 4 * 4096**2 + 3 * 4096 * 11008 + 4096 * 32000
     assert per_step("gpuprof/llama/full")[0] == pytest.approx(2 * 64 * weights + 4 * 64**2 * 4096, rel=1e-6)
+
+
+def test_compiled_model():
+    output = run("compiled_model.py")
+    assert "What compilation gained" in output
+    (eager, compiled) = (flops_by_layer(load(folder).to_dict()) for folder in sorted(Path("gpuprof").iterdir()))
+    assert eager == compiled
+    assert compiled["1.up"] == (3 * 2 * 512 * 256 * 1024, 3 * 4 * 512 * 256 * 1024)

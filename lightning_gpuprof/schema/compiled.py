@@ -12,6 +12,7 @@ from msgspec import Struct
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.trace import Call
 
+REPLAY = "CUDAGraph::replay"  # the operator, with no formula, that stands for the unknown work of a CUDA graph
 _BETWEEN_LAYERS = " | "
 _BEFORE_DETAILS = " || "
 

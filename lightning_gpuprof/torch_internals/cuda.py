@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 from lightning_gpuprof.torch_internals.kineto import record_function
@@ -26,7 +27,7 @@ def graph_replays_shown() -> contextlib.AbstractContextManager[None]:
 
     def wrap(replay: Any) -> Callable[[Any], None]:
         def call(self: Any) -> None:
-            with record_function("CUDAGraph::replay"):
+            with record_function(REPLAY):
                 replay(self)
 
         return call

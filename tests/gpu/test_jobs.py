@@ -51,7 +51,7 @@ def test_compiled_kernels_keep_their_time(mode):
     kernel_us = sum(sum(kernel_us_by_phase(file).values()) for file in Path().rglob("*.trace.json"))
     assert sum(cost["time_s"] for cost in summary["phases"].values()) * 1e6 == pytest.approx(kernel_us, rel=1e-3)
     assert min(summary["phases"][phase]["time_s"] for phase in ("forward", "backward")) > 0
-    assert summary["uncounted"] == []
+    assert [entry["op"] for entry in summary["uncounted"]] == ["(kernels outside operators)"]  # the test's own wait
     assert flops(summary) == (3 * 2 * PRODUCT, 3 * 3 * PRODUCT, 0)
 
 

@@ -7,6 +7,7 @@ from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame, Opaqu
 from lightning_gpuprof.analysis.attribution.hidden_work import HiddenWork, is_users_function
 from lightning_gpuprof.analysis.attribution.matmuls import STAND_IN, Matmul
 from lightning_gpuprof.analysis.flops import registry
+from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.schema.trace import Call, Kind, Span
 
 _HOUSEKEEPING = frozenset({"aten::detach", "detach", "aten::clone", "aten::to", "PythonDispatchMode"})
@@ -148,8 +149,8 @@ class Operators:
 
 
 def _role_in_graph(name: str, role: Role, compiled: Compiled) -> Role:
-    if compiled.replay and not name.startswith("aten::"):
-        return Role.GENERATED
+    if name == REPLAY:  # its mark tells its work
+        return Role.WRAPPER
     if compiled.in_launch and (name.startswith("triton_") or (compiled.is_counted and role is Role.COUNTED)):
         return Role.GENERATED
     return role

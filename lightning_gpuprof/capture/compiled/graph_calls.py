@@ -54,13 +54,13 @@ class GraphCalls:
             if call is not None:
                 self._guard(call.end)
 
-    def replay(self, node: Any, original: Callable[[Any], None]) -> None:
+    def replay(self, cuda_graph: Any, original: Callable[[Any], None]) -> None:
         call = self._thread.call
         if call is None:
-            return original(node)
-        entry = self._guard(call.begin_replay, cuda_graphs.capture_of(node))
+            return original(cuda_graph)
+        entry = self._guard(call.begin_replay, cuda_graphs.capture_of(cuda_graph))
         try:
-            return original(node)
+            return original(cuda_graph)
         finally:
             self._guard(self._ranges.close, entry)
 

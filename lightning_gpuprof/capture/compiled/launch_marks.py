@@ -9,12 +9,11 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.compiled.layer_names import LayerNames
 from lightning_gpuprof.capture.step.ranges import Mark, mark_of
 from lightning_gpuprof.formats.kineto import event_names
-from lightning_gpuprof.schema.compiled import HiddenCall, Launch, common_ancestor, launch_name, replay_name
+from lightning_gpuprof.schema.compiled import REPLAY, HiddenCall, Launch, common_ancestor, launch_name, replay_name
 from lightning_gpuprof.schema.trace import Call, Kind
 from lightning_gpuprof.torch_internals.inductor.cuda_graphs import Capture
 
 _SHAPES_KEPT = 64
-_UNKNOWN_REPLAY = Call("CUDAGraph::replay", ())
 
 
 class LaunchMark(NamedTuple):
@@ -46,7 +45,7 @@ class LaunchMarks:
         """The mark around a CUDA graph's replay. Without its capture, the work is uncounted."""
         if capture is None:
             whole = self.names.whole()
-            unknown = HiddenCall(whole.phase, whole.layers[0], _UNKNOWN_REPLAY)
+            unknown = HiddenCall(whole.phase, whole.layers[0], Call(REPLAY, ()))
             return self._mark(structs.replace(whole, hidden=(unknown,))).mark
         key = (capture, *symbols.values())
         if key not in self._by_symbols:

@@ -66,12 +66,12 @@ def graphs_mapped() -> Iterator[None]:
 
 @contextlib.contextmanager
 def calls_intercepted(run: Callable[..., Any], replay: Callable[..., None]) -> Iterator[None]:
-    """For one step, ``run(graph, inputs, original)`` runs graphs, and ``replay(node, original)`` CUDA graphs."""
+    """For one step, ``run(graph, inputs, original)`` runs graphs, and ``replay(graph, original)`` CUDA graphs."""
     with contextlib.ExitStack() as stack:
 
         def intercept() -> None:
             stack.enter_context(patches.wrapped(find(GRAPH), "__call__", _through(run)))
-            stack.enter_context(cuda_graphs.replays_wrapped(_through(replay)))
+            stack.enter_context(patches.wrapped(torch.cuda.CUDAGraph, "replay", _through(replay)))
 
         if _has_mapped:
             intercept()

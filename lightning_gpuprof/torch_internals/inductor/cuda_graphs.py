@@ -19,28 +19,19 @@ from lightning_gpuprof.torch_internals.inductor import graph_map, running
 Capture = tuple[tuple[int, int | None], ...]  # each statement's line, and the number of its nodes if CUDA tells it
 
 _NODE = "torch._inductor.cudagraph_trees:CUDAGraphNode"
-CAPTURES = Feature(f"{_NODE}._record", f"{_NODE}.run_graph", without="The work of CUDA graphs is not counted")
+CAPTURES = Feature(f"{_NODE}._record", without="The work of CUDA graphs is not counted")
 
 _captures: "weakref.WeakKeyDictionary[Any, Capture]" = weakref.WeakKeyDictionary()
 
 
-def capture_of(node: Any) -> Capture | None:
-    """`node` is Inductor's holder of a CUDA graph. None if it was captured without us."""
-    return _captures.get(node)
-
-
-def replays_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
-    """Wrap the method with which such a node replays its graph."""
-    return _wrapped("run_graph", wrap)
+def capture_of(cuda_graph: Any) -> Capture | None:
+    """None if it was captured without us."""
+    return _captures.get(cuda_graph)
 
 
 def captures_noted() -> contextlib.AbstractContextManager[None]:
-    return _wrapped("_record", _noting)
-
-
-def _wrapped(method: str, wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
     if torch.backends.cuda.is_built() and CAPTURES.available():
-        return patches.wrapped(find(_NODE), method, wrap)
+        return patches.wrapped(find(_NODE), "_record", _noting)
     return contextlib.nullcontext()
 
 
@@ -49,14 +40,15 @@ def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
         mapped = None
         with contextlib.suppress(Exception):  # the replays will be listed as uncounted
             mapped = running.mapped(_graph_being_called())
-        if mapped is None:
+        cuda_graph = getattr(node, "graph", None)
+        if mapped is None or cuda_graph is None:
             return original(node, model, *args, **kwargs)
-        return original(node, functools.partial(_capture, mapped, node, model), *args, **kwargs)
+        return original(node, functools.partial(_capture, mapped, cuda_graph, model), *args, **kwargs)
 
     return record
 
 
-def _capture(mapped: running.MappedGraph, node: Any, model: Callable[..., Any], inputs: Any) -> Any:
+def _capture(mapped: running.MappedGraph, cuda_graph: Any, model: Callable[..., Any], inputs: Any) -> Any:
     lines: list[int] = []
     counts: list[int | None] = []
 
@@ -68,7 +60,7 @@ def _capture(mapped: running.MappedGraph, node: Any, model: Callable[..., Any], 
         outputs = model(inputs)
     counts.append(_captured_nodes())
     added = [None if before is None or after is None else after - before for before, after in pairwise(counts)]
-    _captures[node] = tuple(zip(lines, added, strict=True))
+    _captures[cuda_graph] = tuple(zip(lines, added, strict=True))
     return outputs
 
 
