@@ -186,9 +186,10 @@ def one_rank(monkeypatch):
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("order", ["compile(ddp)", "ddp(compile)", "fsdp(blocks)", "compile(fsdp)"])
-def test_ddp_and_fsdp_around_compiled_code_leave_the_rows_as_they_are(order):
+def test_ddp_and_fsdp_around_compiled_code_leave_the_rows_as_they_are(order, monkeypatch):
     model = Stack(Block(), Block())
     bucket_mb = 3 * WIDTH * WIDTH * 4 / 2**20  # so that DDP cuts the graph
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1)
     if order == "compile(ddp)":
         call = torch.compile(DistributedDataParallel(model, bucket_cap_mb=bucket_mb))
     elif order == "ddp(compile)":
@@ -202,6 +203,7 @@ def test_ddp_and_fsdp_around_compiled_code_leave_the_rows_as_they_are(order):
         fully_shard(model, mesh=mesh)
         call = model if order == "fsdp(blocks)" else torch.compile(model)
     summary = profiled(model, LOSS, call, warm_up=2)
+    assert counters["aot_autograd"]["total"] > 1
     if order != "compile(fsdp)" or sys.gettrace() is None:  # FSDP's hooks are graph breaks
         assert flops_by_layer(summary) == stack_flops(2)
         assert calls_by_layer(summary) == dict.fromkeys(["", "blocks.0", "blocks.1", *stack_flops(2)], 1)
