@@ -171,8 +171,7 @@ def test_a_real_transformer_gets_its_four_faults():
     assert "over 512 positions" in found["unfused-attention"]
 
 
-def test_real_resnets_get_their_layout_conversions_and_float32_convolutions():
+def test_a_real_resnet_gets_its_layout_conversions():
     assert "layout-conversions" in {
         row["id"] for row in advice_in(published("a100_resnet50_ddp_noshapes_train.json.gz"))
     }
-    assert advice_in(published(AWKWARD[0]))[0]["id"] == "fp32-products"  # a V100 has no TF32

@@ -26,7 +26,8 @@ def timeline_of(run: Run) -> Timeline | None:
     timelines = list(run.tally.timelines)
     if not timelines or not sees_gaps(run):
         return None
-    whole = [timeline for timeline in timelines if timeline.updated] or timelines
+    with_host = [timeline for timeline in timelines if timeline.host] or timelines  # it may have finished long before
+    whole = [timeline for timeline in with_host if timeline.updated] or with_host
     saved = sorted(whole, key=lambda timeline: timeline.duration_ns)[(len(whole) - 1) // 2]
     return Timeline(
         step=saved.step,
