@@ -125,6 +125,7 @@ def test_float32_matmuls():
     assert "100% of the FLOPs" in message and "312 TFLOP/s in bfloat16" in message and "TF32" in message
     message = advice(in_dtype("float32"), header=structs.replace(A100, device="Tesla T4"))["fp32-products"]
     assert '"16-mixed"' in message and "TF32" not in message
+    assert "fp32-products" in advice(in_dtype("tf32"), header=structs.replace(A100, device="Tesla T4"))  # it has none
 
 
 def test_no_advice_on_tensor_cores_without_evidence():
