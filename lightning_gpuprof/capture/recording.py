@@ -9,6 +9,7 @@ from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
+from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.run_info import RunInfo, versions
 from lightning_gpuprof.capture.step import hooks, ranges
 from lightning_gpuprof.capture.step.first_calls import FirstCalls
@@ -98,7 +99,7 @@ class Recording:
         if window is not None:
             window.close()
 
-    def new_recorder(self, step: int) -> Recorder:
+    def new_recorder(self, step: int, memory_limit: MemoryLimit) -> Recorder:
         """The model is looked at again for each step, as it may have changed."""
         self._model = ModelMap(self._run.model, earlier=self._model)
         if self._graphs.layers != self._model.marks:
@@ -111,6 +112,7 @@ class Recording:
             infer_forward=infer_forward,
             graphs=self._graphs,
             first_calls=self._first_calls,
+            memory_limit=memory_limit,
         )
 
     def syncs_marked(self) -> contextlib.AbstractContextManager[None]:

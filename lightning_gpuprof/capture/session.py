@@ -12,6 +12,7 @@ from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.device import device_for
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
+from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import Recording, check_no_other_profiler
 from lightning_gpuprof.capture.run_info import RunInfo, new_run_name
@@ -76,6 +77,7 @@ class Session:
         self._is_running = self._is_over = self._warned = self._lost_a_step = False
         self._for_the_run, self._for_the_step = contextlib.ExitStack(), contextlib.ExitStack()
         self._workers = WorkerWatch()
+        self._memory_limit = MemoryLimit(ranks.world_size)
         self._recording: Recording | None = None
         self._recorder: Recorder | None = None
         self._log: RunLog | None = None
@@ -148,6 +150,7 @@ class Session:
             self._move_to(step)  # the run has jumped past the selected step
             return
         check_no_other_profiler()
+        self._memory_limit.begin()
         with self._ranks.pausing():
             recorder = self._start_recorder(step)
         self._ranks.meet(f"step/{step}", patient=attached_tool() == "nsys")
@@ -169,7 +172,7 @@ class Session:
         if not self._recording.in_window:
             self._write_progress(partial=True)
             self._recording.open_window()
-        recorder = self._recorder = self._recording.new_recorder(step)
+        recorder = self._recorder = self._recording.new_recorder(step, self._memory_limit)
         self._for_the_step.enter_context(hooks.installed(recorder))
         self._for_the_step.enter_context(self._recording.syncs_marked())
         self._for_the_step.callback(recorder.stop)
@@ -207,6 +210,7 @@ class Session:
 
     def _end_timed_step(self, step: int, updated: bool) -> None:
         self._clock.step_ended(step, updated)
+        self._memory_limit.step_ended(step)
         self._workers.take()
         if self._schedule.times_after_window(step) and self._clock.has_enough:
             self._write_cycles()
@@ -329,6 +333,7 @@ class Session:
         for release in releases:
             with contextlib.suppress(Exception):
                 release()
+        self._recording = None  # with the events of a step that was never reduced
 
     def give_up(self, error: Exception) -> None:
         """Warn once, release everything, and let training go on."""

@@ -129,6 +129,7 @@ def _watched_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         recorder = active()
         if recorder is None:
             return run_backward(t_outputs, *args, **kwargs)
+        recorder.guard(recorder.stop_if_too_large)
         keeps_graph = bool(args[1]) if len(args) > 1 else False  # after the gradients of the outputs
         with recorder.backward.running(t_outputs, kwargs.get("accumulate_grad", True), keeps_graph):
             return run_backward(t_outputs, *args, **kwargs)

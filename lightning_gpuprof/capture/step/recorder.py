@@ -11,7 +11,9 @@ from msgspec import structs
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
+from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerTime
+from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.first_calls import FirstCalls
 from lightning_gpuprof.capture.step.holdings import StepHoldings
@@ -58,6 +60,7 @@ class Recorder:
         infer_forward: bool,
         graphs: KnownGraphs | None = None,
         first_calls: FirstCalls | None = None,
+        memory_limit: MemoryLimit | None = None,
     ) -> None:
         self.step, self.model = step, model
         self.error: Exception | None = None
@@ -65,7 +68,7 @@ class Recorder:
         self.optimizers: dict[int, Any] = {}
         self.inputs = StepInputs(model)
         self.first_calls = first_calls or FirstCalls()
-        self._timer = timer
+        self._timer, self._memory_limit = timer, memory_limit
         self._ranges = OpenRanges(timer, infer_forward)
         live_ranges = timer.needs_backward_ranges or tool_is_listening()
         self._holdings = StepHoldings(model, timer)
@@ -112,6 +115,17 @@ class Recorder:
             for device in {parameter.device for parameter in self.model.parameters}:
                 close_abandoned(device)
 
+    def stop_if_too_large(self) -> bool:
+        """Returns whether it has stopped. Only the step's own thread can, and only outside backward."""
+        if self._memory_limit is None or self.backward.depth or self._ranges.stack() is not self._ranges.main:
+            return False
+        try:
+            self._memory_limit.check_so_far()
+        except CannotProfile as error:
+            self.error = error
+            self.stop()
+        return self.error is not None
+
     def stack(self) -> MarkStack:
         return self._ranges.stack()
 
@@ -122,6 +136,8 @@ class Recorder:
         self._ranges.close(entry)
 
     def enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        if self.stop_if_too_large():
+            return
         if isinstance(module, torch.nn.DataParallel):
             self._other_threads.has_data_parallel = True
         mark = self._mark_of(module)

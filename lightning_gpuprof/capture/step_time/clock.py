@@ -16,7 +16,7 @@ from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, s
 from lightning_gpuprof.schema.records import Cycle, Note
 from lightning_gpuprof.torch_internals import autograd, dynamo, optimizer_calls, patches
 
-_WANTED_STEPS, _WANTED_QUEUE_TURNS, _WANTED_CYCLES = 128, 12, 6
+_WANTED_STEPS, _WANTED_QUEUE_TURNS, _WANTED_CYCLES = 256, 12, 6
 _MAX_READINGS = 8192
 _NOTABLE_WAIT_SHARE = 0.05
 _WAIT_IS_A_GAP = Note(

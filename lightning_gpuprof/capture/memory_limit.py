@@ -1,0 +1,80 @@
+"""Refusing a step whose recording would put the job's memory at risk.
+
+torch's profiler keeps several kilobytes for each operator, and needs most of that only as it stops.
+"""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.torch_internals import autograd
+from lightning_gpuprof.units import scaled
+
+_BYTES_FOR_EACH_NODE = 64_000  # with all the operators, kernels and allocations that come with one in both passes
+_SHARE_OF_FREE_MEMORY = 0.25
+_MOST_RANKS_ON_A_HOST = 8
+# For cgroups version 2 and 1: the root, the file with the limit, and the line of memory.stat with what is in use.
+_CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
+
+
+class MemoryLimit:
+    """Measures a step by its autograd nodes, or by its module calls if those are more."""
+
+    def __init__(self, world_size: int) -> None:
+        self._ranks_here = min(world_size, _MOST_RANKS_ON_A_HOST)
+        self._first_node = autograd.next_sequence_number()
+        self._last_step: int | None = None
+        self._last_size = self._calls = 0
+        self._most_nodes = math.inf
+
+    def step_ended(self, step: int) -> None:
+        """An unrecorded step tells the size of the next."""
+        first_node, self._first_node = self._first_node, autograd.next_sequence_number()
+        self._last_size = self._first_node - first_node if self._last_step == step - 1 else 0
+        self._last_step = step
+
+    def begin(self) -> None:
+        """A step is about to be recorded."""
+        self._most_nodes = _SHARE_OF_FREE_MEMORY * free_bytes() / self._ranks_here / _BYTES_FOR_EACH_NODE
+        self._first_node, self._calls = autograd.next_sequence_number(), 0
+        self._check(self._last_size)
+
+    def check_so_far(self) -> None:
+        """At each module call of a recorded step, and before backward."""
+        self._calls += 1
+        self._check(max(self._calls, autograd.next_sequence_number() - self._first_node))
+
+    def _check(self, nodes: int) -> None:
+        if nodes > self._most_nodes:
+            raise CannotProfile(
+                f"a step has {nodes:,} or more autograd nodes or module calls, and recording it would take over "
+                f"{scaled(self._most_nodes * _BYTES_FOR_EACH_NODE, 'B')}, a quarter of this rank's free host memory. "
+                "Profile a smaller step, such as one with shorter sequences."
+            )
+
+
+def free_bytes() -> float:
+    """The host memory that the process can still take, within the limits of its container; infinite if unknown."""
+    headroom = list(_cgroup_headroom())
+    with contextlib.suppress(OSError, KeyError):
+        headroom.append(_figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024)
+    return max(0, min(headroom, default=math.inf))
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    """A limit may be on the process's own group, or on any above it."""
+    if not os.path.exists("/proc/self/cgroup"):
+        return
+    groups = {Path(line.split(":", 2)[2]) for line in Path("/proc/self/cgroup").read_text().splitlines()}
+    for group in {above for own in groups for above in (own, *own.parents)}:
+        for root, limit, in_use in _CGROUPS:
+            folder = Path(f"{root}{group}")
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such group, or no limit
+                yield int((folder / limit).read_text()) - _figures(folder / "memory.stat")[in_use]
+
+
+def _figures(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, file.read_text().splitlines())}
