@@ -109,6 +109,12 @@ def test_a_forked_process_that_fails_reports_its_finished_steps(tmp_path):
     assert "LookupError: the user's own" in done.stderr
 
 
+def test_an_interrupted_loop_reports_and_keeps_its_exit_code(tmp_path):
+    source = FAILS_IN_A_FORKED_CHILD.replace("LookupError", "KeyboardInterrupt").partition("child =")[0] + "train()"
+    done = run_script(tmp_path, source, *RUN, "--steps", "3-8", "--")
+    assert (done.returncode, done.stdout.count("Saved in")) == (128 + signal.SIGINT, 1)
+
+
 def test_under_nsys(tmp_path):
     source = "from tests.support import scripts\nscripts.plain()"
     done = launch(tmp_path, source, "--steps", "3-8", "--capture-range=nvtx")

@@ -13,6 +13,7 @@ import torch
 from lightning import Fabric
 from lightning.fabric.loggers import CSVLogger
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import profile
@@ -181,6 +182,38 @@ def inside_the_users_own_ranges():
     return model
 
 
+def two_loaders_side_by_side():
+    model = mlp()
+    optimizer = sgd(model)
+    for first, second in zip(batches(12), itertools.cycle(batches(5))):
+        model(first + second).sum().backward()
+        update(optimizer)
+    return model
+
+
+def loader_restarted_by_hand():
+    model, loader = mlp(), batches(5)
+    optimizer, iterator = sgd(model), iter(loader)
+    for _ in range(12):
+        try:
+            batch = next(iterator)
+        except StopIteration:
+            iterator = iter(loader)
+            batch = next(iterator)
+        model(batch).sum().backward()
+        update(optimizer)
+    return model
+
+
+def with_a_closure():
+    model = mlp()
+    optimizer = sgd(model)
+    for batch in batches(12):
+        optimizer.zero_grad()
+        optimizer.step(lambda batch=batch: model(batch).sum().backward())
+    return model
+
+
 def with_fabric():
     fabric, model = Fabric(accelerator="cpu"), mlp()
     model, optimizer = fabric.setup(model, sgd(model))
@@ -212,7 +245,7 @@ LOOPS = [
     *(epochs_with_validation, validation_without_eval_mode, validation_with_gradients, one_function_for_both),
     *(evaluation_after_the_fetch, eval_mode_left_on, no_loader, one_batch_again_and_again, batches_fetched_ahead),
     *(next_batch_fetched_before_backward, batch_in_chunks, layers_called_one_by_one, inside_the_users_own_ranges),
-    *(with_fabric, with_accelerate),
+    *(two_loaders_side_by_side, loader_restarted_by_hand, with_a_closure, with_fabric, with_accelerate),
 ]
 
 
@@ -248,6 +281,36 @@ def test_a_teacher_is_found_and_named_after_its_variable(has_loader, steps):
     first_layer = 3 * 2 * BATCH * IN * HIDDEN
     assert layers["teacher.0"]["forward"]["flops"] == layers["student.0"]["forward"]["flops"] == first_layer
     assert layers["student.0"]["backward"]["flops"] == first_layer
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_batch_is_a_step_in_either_branch_of_an_accumulation(has_loader):
+    def distil(batch):
+        with torch.no_grad():
+            target = teacher(batch)
+        (student(batch) - target).sum().backward()
+
+    with watched(steps="2-7") as loop:
+        teacher, student = mlp(), mlp()
+        optimizer = sgd(student)
+        for index, batch in enumerate(batches(8) if has_loader else [X] * 8):
+            if index % 2 == 0:
+                with contextlib.nullcontext():  # as DDP's no_sync
+                    distil(batch)
+            else:
+                distil(batch)
+                update(optimizer)
+    assert flops(loop.result.to_dict()) == (6 * 2 * MLP_FORWARD, 6 * MLP_BACKWARD, 0)
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_begins_no_step(reentrant, has_loader):
+    with watched(steps="2-4") as loop:
+        model = mlp()
+        for batch in batches(6) if has_loader else [X] * 6:
+            checkpoint(model, batch.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
+    assert flops(loop.result.to_dict())[:2] == (3 * MLP_FORWARD, 3 * BACKWARD_TO_INPUT)
 
 
 @pytest.mark.parametrize("has_loader", [True, False])

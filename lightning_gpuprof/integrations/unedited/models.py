@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import class_name
+from lightning_gpuprof.integrations.unedited.call_sites import is_of_the_user
 
 _ONLY_MODEL = "_original_module"  # a wrapper's name for what it wraps, which adds nothing to the layers' names
 _OWNERS = ("self", "trainer")  # variables whose attributes are looked at too
@@ -88,7 +89,7 @@ def _variables(innermost: FrameType) -> Iterator[tuple[str, nn.Module]]:
     frames = []
     frame: FrameType | None = innermost
     while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "lightning_gpuprof.")):
+        if is_of_the_user(frame):
             frames.append(frame)
         frame = frame.f_back
     for frame in reversed(frames):

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from lightning_gpuprof.integrations.unedited.call_sites import Site, is_in_a_loop, share_a_loop
+from lightning_gpuprof.integrations.unedited.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
 
 
 class Call(NamedTuple):
@@ -18,6 +18,13 @@ class Call(NamedTuple):
     site: Site
     callee: Hashable
     has_grad: bool
+
+    def is_like_one_of(self, calls: "set[Call]") -> bool:
+        """Whether it is one of them, or stands for one in another branch, as with and without ``no_sync``."""
+        return self in calls or any(
+            (other.callee, other.has_grad) == (self.callee, self.has_grad) and are_alternatives(other.site, self.site)
+            for other in calls
+        )
 
 
 class Fetch(NamedTuple):
@@ -116,7 +123,7 @@ class StepFinder:
     def _repeats(self, call: Call) -> bool:
         """Whether a call is of the next batch. Where the loop fetches each one, it is another pass over this one."""
         batch = self._batch
-        if call not in batch.trained:
+        if not call.is_like_one_of(batch.trained):
             return False
         return batch.feed is None or self._batches_ahead > 0 or not share_a_loop(batch.feed.site, call.site)
 
@@ -143,7 +150,8 @@ class StepFinder:
         """A teacher runs without gradients too, but does so in every step."""
         if not call.has_grad and self._batch.feed in self._evaluation_fetches:
             return True
-        return self.has_trained and call not in self._usual_opening and self._may_be_evaluation(call, in_train_mode)
+        is_suspect = self.has_trained and self._may_be_evaluation(call, in_train_mode)
+        return is_suspect and not call.is_like_one_of(self._usual_opening)
 
     def _may_be_evaluation(self, call: Call, in_train_mode: bool) -> bool:
         return not call.has_grad or (not in_train_mode and call.callee in self._trained_in_train_mode)

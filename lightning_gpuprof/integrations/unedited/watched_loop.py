@@ -188,7 +188,10 @@ class WatchedLoop(Listener):
 
     def _finish_at_exit(self) -> None:
         if self._pid == os.getpid():
-            self.finish(_fatal_error())
+            error = _fatal_error()
+            self.finish(error)
+            if isinstance(error, KeyboardInterrupt):
+                _keep_the_interrupts_exit_code()
 
     def finish(self, error: BaseException | None = None) -> None:
         """Safe to repeat."""
@@ -214,6 +217,12 @@ class WatchedLoop(Listener):
         elif not self._counter.has_recorded:
             self._counter.discard()
         self.finish()
+
+
+def _keep_the_interrupts_exit_code() -> None:
+    """Python ends by SIGINT only if the source text that it ran last was interrupted. Our report has run some since."""
+    with contextlib.suppress(KeyboardInterrupt):
+        exec("raise KeyboardInterrupt")
 
 
 def _fatal_error() -> BaseException | None:
