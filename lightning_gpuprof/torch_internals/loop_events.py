@@ -15,7 +15,7 @@ from lightning_gpuprof.torch_internals import autograd, dynamo, imports, module_
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 _HOOK_KEY = module_calls.HOOK_KEY - 1
-_FRAMES = "torch._dynamo.eval_frame"
+_FRAMES, _CHECKPOINT = "torch._dynamo.eval_frame", "torch.utils.checkpoint"
 
 # A compiled function calls this one just before it switches Dynamo on, and again after switching it off.
 COMPILED_CALLS = Feature(
@@ -32,7 +32,7 @@ class Listener:
     """Gets the events that no other one encloses, on the thread that has them. It must not raise."""
 
     def calling(self, callee: Any, args: tuple[Any, ...] | None, frame: FrameType) -> None:
-        """A module with parameters is about to run, from a global hook. With no `args`, it is compiled code."""
+        """A module with parameters is about to run, from a global hook. With no `args`: compiled code, or a checkpoint."""
 
     def fetching(self, dataset: int, frame: FrameType) -> None:
         """A DataLoader of the dataset with this id is asked for a batch."""
@@ -81,6 +81,7 @@ class LoopEvents:
                 stack.enter_context(patches.wrapped(kind, "__next__", self._watched_fetch(kind)))
         self._place_hooks()
         imports.when_imported(_FRAMES, self._watch_compiled_calls)
+        imports.when_imported(_CHECKPOINT, self._watch_checkpoints)
 
     def remove(self) -> None:
         """Safe to repeat."""
@@ -131,6 +132,21 @@ class LoopEvents:
             thread.depth -= 1
             if not thread.depth:
                 thread.outermost = None
+
+    def _watch_checkpoints(self) -> None:
+        """A reentrant checkpoint calls its module inside a profiler range, where no recording may end."""
+
+        def wrap(apply: Callable[..., Any]) -> Callable[..., Any]:
+            def call(function: Any, *args: Any) -> Any:
+                if self._placed is not None and self._is_outermost():
+                    self._listener.calling(getattr(function, "__code__", type(function)), None, sys._getframe(1))
+                return apply(function, *args)
+
+            dynamo.never_compile([call])
+            return call
+
+        if self._installed is not None:
+            self._installed.enter_context(patches.wrapped(sys.modules[_CHECKPOINT].CheckpointFunction, "apply", wrap))
 
     def _watch_compiled_calls(self) -> None:
         if self._installed is None:

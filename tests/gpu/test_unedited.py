@@ -22,11 +22,13 @@ def test_both_models_get_their_flops_and_kernels():
 
 def test_waiting_for_the_loss_is_no_data_wait():
     model, x = scripts.Regression().cuda(), torch.ones(BATCH, IN, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters())
     with watched(steps=3) as loop:
         for _ in range(30):
             loss = model(x).sum()
             spin(0.05)
             loss.backward()
+            optimizer.step()
             loss.item()
     summary = loop.result.to_dict()
     assert summary["step_time_s"] >= 0.05

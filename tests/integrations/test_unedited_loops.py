@@ -172,14 +172,18 @@ def layers_called_one_by_one():
     return model
 
 
-def inside_the_users_own_ranges():
+def inside_the_users_own_ranges(data=(X,) * 12):
     model = mlp()
     optimizer = sgd(model)
-    for _ in range(12):
+    for batch in data:
         with torch.profiler.record_function("iteration"):
-            model(X).sum().backward()
+            model(batch).sum().backward()
             update(optimizer)
     return model
+
+
+def fetching_outside_those_ranges():
+    return inside_the_users_own_ranges(batches(12))
 
 
 def two_loaders_side_by_side():
@@ -246,6 +250,7 @@ LOOPS = [
     *(evaluation_after_the_fetch, eval_mode_left_on, no_loader, one_batch_again_and_again, batches_fetched_ahead),
     *(next_batch_fetched_before_backward, batch_in_chunks, layers_called_one_by_one, inside_the_users_own_ranges),
     *(two_loaders_side_by_side, loader_restarted_by_hand, with_a_closure, with_fabric, with_accelerate),
+    fetching_outside_those_ranges,
 ]
 
 

@@ -35,8 +35,9 @@ def attribute(trace: Trace, layout: Layout, places: Places, *, host_time: bool) 
 
 
 def _outlives_phase(span: Span, outer: Span) -> bool:
-    """A compiled function that calls backward begins in forward, and ends after it."""
-    return outer.kind is Kind.PHASE and span.kind is Kind.OPERATOR and span.name.startswith(COMPILED_FRAME)
+    """A compiled function that calls backward begins in forward, and ends after it. So may a ``record_function``."""
+    is_compiled_frame = span.kind is Kind.OPERATOR and span.name.startswith(COMPILED_FRAME)
+    return outer.kind is Kind.PHASE and (is_compiled_frame or span.kind is Kind.NOTE)
 
 
 def _book_allocation(span: Span, frame: Frame, place: Place, step: StepTally) -> None:

@@ -96,15 +96,14 @@ def _lines_after(line: int, fork: _Fork) -> set[int | None]:
 
 @functools.cache
 def _loops_of(code_id: int) -> dict[int, range]:
-    """The lines that each backward jump repeats, by its offset."""
+    """The lines of the loop that each backward jump repeats, by its offset. Each branch may have a jump of its own."""
     instructions = _instructions_of(code_id)
+    starts = {offset: jump.target for offset, jump in instructions.items() if jump.target and jump.target < offset}
+    ends = {start: offset for offset, start in starts.items()}  # the last jump to each start
     loops = {}
-    for end, jump in instructions.items():
-        if jump.target is not None and jump.target < end:
-            lines = [
-                other.line for offset, other in instructions.items() if jump.target <= offset <= end and other.line
-            ]
-            loops[end] = range(min(lines, default=0), max(lines, default=0) + 1)
+    for jump, start in starts.items():
+        lines = [other.line for offset, other in instructions.items() if start <= offset <= ends[start] and other.line]
+        loops[jump] = range(min(lines, default=0), max(lines, default=0) + 1)
     return loops
 
 
