@@ -15,14 +15,14 @@ _TRACKERS_WITH_ONE_COUNTER = ("wandb", "swanlab", "trackio")
 
 
 def with_loggers(
-    loop: LoopInfo, model: torch.nn.Module, patches: contextlib.ExitStack, finish: Callable[[], None]
+    loop: LoopInfo, model: torch.nn.Module, watching: contextlib.ExitStack, finish: Callable[[], None]
 ) -> LoopInfo:
-    """The loop with its loggers, if it has any. Until `patches` closes, closing its trackers calls `finish` first."""
+    """The loop with its loggers, if it has any. Until `watching` closes, closing its trackers calls `finish` first."""
     try:
         loggers = [logger for fabric in loop_owners.fabrics_of(model) for logger in fabric.loggers]
         accelerators = [owner for owner in loop_owners.accelerators_of(model) if owner.log_with or owner.trackers]
         for accelerator in accelerators:
-            patches.enter_context(loop_owners.before_end_of_training(accelerator, finish))
+            watching.enter_context(loop_owners.before_end_of_training(accelerator, finish))
     except Exception as error:
         warn(f"nothing is sent to the loop's loggers: looking for them failed with {error!r}.")
         return loop

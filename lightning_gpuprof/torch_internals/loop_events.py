@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -32,7 +32,7 @@ class Listener:
     """Gets the events that no other one encloses, on the thread that has them. It must not raise."""
 
     def calling(self, callee: Any, args: tuple[Any, ...] | None, frame: FrameType) -> None:
-        """A module with parameters is about to run, from a global hook. With no `args`: compiled code, or a checkpoint."""
+        """From a global hook, a module with parameters is about to run; with no `args`, compiled or checkpointed code."""
 
     def fetching(self, dataset: int, frame: FrameType) -> None:
         """A DataLoader of the dataset with this id is asked for a batch."""
@@ -50,7 +50,7 @@ class Listener:
 class _Thread(threading.local):
     outermost: Any = None  # the module whose call is running
     depth = 0  # of the calls of that module
-    is_busy = False  # in a fetch or in backward
+    is_fetching = False
     compiled_frame: FrameType | None = None
 
 
@@ -63,7 +63,9 @@ class LoopEvents:
         self._installed: contextlib.ExitStack | None = None
         self._placed: contextlib.ExitStack | None = None
         self._hooks: list[tuple[Any, Any]] = []
-        self._in_compiled_code = self._is_resting = False
+        self._resting_thread: int | None = None
+        self._in_compiled_code = False
+        self._in_backward = False  # not by thread: on a GPU, it recomputes layers on a thread of its own
 
     def install(self) -> None:
         """Safe to repeat."""
@@ -92,12 +94,16 @@ class LoopEvents:
 
     def rest(self) -> None:
         """Report no call until the next fetch or backward. Any hook slows each layer's call, and so the step."""
-        self._is_resting = True
+        self._resting_thread = threading.get_ident()
         self._place_hooks()
 
+    @property
+    def _is_resting(self) -> bool:
+        return self._resting_thread is not None
+
     def _wake(self) -> None:
-        if self._is_resting:
-            self._is_resting = False
+        if self._resting_thread == threading.get_ident():
+            self._resting_thread = None
             self._place_hooks()
 
     def _place_hooks(self) -> None:
@@ -114,7 +120,8 @@ class LoopEvents:
 
     def _is_outermost(self) -> bool:
         thread = self._thread
-        return self._installed is not None and not thread.depth and not thread.is_busy and not is_compiling()
+        is_enclosed = thread.depth > 0 or thread.is_fetching or self._in_backward
+        return self._installed is not None and not is_enclosed and not is_compiling()
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         thread = self._thread
@@ -173,21 +180,16 @@ class LoopEvents:
         dynamo.never_compile([call])
         return call
 
-    @contextlib.contextmanager
-    def _busy(self) -> Iterator[None]:
-        self._thread.is_busy = True
-        try:
-            yield
-        finally:
-            self._thread.is_busy = False
-            self._wake()
-
     def _watched_engine(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self._thread.is_busy or is_compiling() or not kwargs.get("accumulate_grad", True):
+            if is_compiling() or self._in_backward or not kwargs.get("accumulate_grad", True):
                 return run_backward(*args, **kwargs)
-            with self._busy():
+            self._in_backward = True
+            try:
                 gradients = run_backward(*args, **kwargs)
+            finally:
+                self._in_backward = False
+                self._wake()
             if self._installed is not None:
                 self._listener.backward_ended()
             return gradients
@@ -203,12 +205,15 @@ class LoopEvents:
             if not self._is_outermost():
                 return base.__next__()
             self._listener.fetching(id(vars(iterator).get("_dataset")), sys._getframe(1))
+            self._thread.is_fetching = True
             try:
-                with self._busy():
-                    return base.__next__()
+                return base.__next__()
             except StopIteration:
                 self._listener.exhausted()
                 raise
+            finally:
+                self._thread.is_fetching = False
+                self._wake()
 
         dynamo.never_compile([fetch])
         return lambda _inherited: fetch

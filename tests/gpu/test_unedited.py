@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.support import scripts
 from tests.support.gpu import matmul_s, spin
@@ -18,6 +19,19 @@ def test_both_models_get_their_flops_and_kernels():
     summary = loop.result.to_dict()
     assert flops(summary) == (6 * 2 * MATMUL, 6 * MATMUL, 0)
     assert rows(summary)["teacher.linear"]["forward"]["counted_time_s"] == pytest.approx(6 * matmul_s(MATMUL), rel=0.01)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_on_autograds_thread_begins_no_step(reentrant):
+    class Checkpointed(scripts.Regression):
+        def forward(self, x):
+            return checkpoint(self.linear, x, use_reentrant=reentrant)
+
+    model, x = Checkpointed().cuda(), torch.ones(BATCH, IN, device="cuda", requires_grad=True)
+    with watched(steps="2-4") as loop:
+        for _ in range(6):
+            model(x).sum().backward()
+    assert flops(loop.result.to_dict())[:2] == (3 * MATMUL, 3 * 2 * MATMUL)
 
 
 def test_waiting_for_the_loss_is_no_data_wait():

@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.run_info import RunInfo
 from lightning_gpuprof.capture.step_time.fetches import Fetches, FetchWatch
 from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles, steps_in
 from lightning_gpuprof.schema.records import Cycle, Note
-from lightning_gpuprof.torch_internals import autograd, dynamo, optimizer_calls, patches
+from lightning_gpuprof.torch_internals import autograd, dynamo, optimizer_calls
 
 _WANTED_STEPS, _WANTED_QUEUE_TURNS, _WANTED_CYCLES = 256, 12, 6
 _MAX_READINGS = 8192
@@ -62,7 +62,8 @@ class StepClock:
             if not self._run.tells_updates:
                 self._installed.enter_context(optimizer_calls.after_steps(_count_update))
             if self._run.steps_adjoin:
-                self._installed.enter_context(patches.appended(_after_work, self._note_work))
+                _after_work.append(self._note_work)
+                self._installed.callback(_after_work.remove, self._note_work)
                 self._installed.enter_context(autograd.engine_wrapped(_telling_of_backward))
 
     def _note_work(self) -> None:
