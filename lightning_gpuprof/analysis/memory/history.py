@@ -51,7 +51,7 @@ class History:
         level = allocated_at_start
         self.levels = [level]
         for event in events:  # the allocator's own total also has what threads that are not recorded allocate
-            total = event.block and event.block.allocated_bytes
+            total = event.block.allocated_bytes if event.block else None
             level = level + event.size if total is None else total
             self.levels.append(level)
 
@@ -73,7 +73,7 @@ class History:
         blocks = []
         alive: dict[int, dict[int, Lifetime]] = defaultdict(dict)  # by size, then by address
         for moment, event in enumerate(self.events, 1):
-            address = event.block and event.block.address
+            address = event.block.address if event.block else None
             if event.size > 0:
                 block = Lifetime(event.size, born=moment, died=self.never, address=address, origin=event)
                 alive[event.size][-moment if address is None else address] = block

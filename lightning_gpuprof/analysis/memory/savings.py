@@ -65,7 +65,8 @@ def _logits(history: History) -> Iterator[Stretch]:
     losses = [block for block, origin in made if origin.operator in _LOG_SOFTMAX and block.is_from("forward")]
     least = _LOGITS_SHARE * max((block.size for block in losses), default=0)
     large_losses = {block for block in losses if block.size >= least}
-    pending, has_loss = [], False
+    pending: list[Stretch] = []
+    has_loss = False
     for block, origin in made if losses else ():
         is_large = block.size >= least
         if origin.in_matmul and has_loss and block.is_from("backward"):
@@ -84,7 +85,7 @@ def _best_checkpointing(history: History, kinds: Kinds) -> tuple[list[str], list
     moments = [moment for moment in range(history.never) if history.place_at(moment).is_pass]
 
     def highest(plan: tuple[list[str], list[Stretch]]) -> int:
-        levels = list(map(sub, history.levels, history.summed(plan[1])))
+        levels: list[int] = list(map(sub, history.levels, history.summed(plan[1])))
         return max(map(levels.__getitem__, moments))
 
     return min(checkpoint_plans(history, kinds), key=highest, default=([], []))

@@ -1,5 +1,7 @@
 """The sizes of `schema.layer_sizes`, for each layer and for the whole model."""
 
+from typing import Any
+
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES, LayerSize
 from lightning_gpuprof.schema.summary import Memory
@@ -20,7 +22,7 @@ def total_sizes(run: Run) -> dict[str, int | None]:
 
 
 def memory_of(run: Run) -> Memory:
-    totals = {key: size for key, size in total_sizes(run).items() if key in Memory.__struct_fields__}
+    totals: dict[str, Any] = {key: size for key, size in total_sizes(run).items() if key in Memory.__struct_fields__}
     summed = run.tally.sum
     reserved, capacity = summed.reserved_bytes, summed.peak.capacity_bytes if summed.peak else None
     memory = Memory(
