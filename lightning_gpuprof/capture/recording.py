@@ -1,7 +1,9 @@
 """The recorded steps of one run: their windows, their timer, and what is saved of each."""
 
 import contextlib
+import gc
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_gpuprof.capture.compile_events import CompileEvents
@@ -140,7 +142,8 @@ class Recording:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
         recorder.note_state(optimizers)
-        step = recorder.reduce(facts)
+        with _garbage_collection_paused():
+            step = recorder.reduce(facts)
         self.trains |= recorder.backward.ran
         self.has_update |= updated or bool(recorder.optimizers)
         model = recorder.model.describe(optimizers, recorder.backward.grad_bytes)
@@ -160,6 +163,18 @@ class Recording:
 
     def notes_on_later_steps(self) -> tuple[Note, ...]:
         return self._timer.notes_on_later_steps
+
+
+@contextlib.contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """A reduction's many short-lived objects would set off full collections, each of which scans the whole job."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def check_no_other_profiler() -> None:

@@ -1,5 +1,6 @@
 """The model's layers: their names without wrappers, and the memory that they hold."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -95,10 +96,14 @@ def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
 def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
     """Those that are registered, and lasting tensors that are plain attributes, such as a cached mask."""
     registered = [buffer for _, buffer in tensors.own_buffers(module).items() if buffer is not None]
-    attributes = [
-        value for value in vars(module).values() if isinstance(value, torch.Tensor) and not value.requires_grad
-    ]
+    attributes = [value for value in vars(module).values() if _is_tensor_type(type(value)) and not value.requires_grad]
     return [buffer for buffer in registered + attributes if not nn.parameter.is_lazy(buffer)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_tensor_type(kind: type) -> bool:
+    """``isinstance`` is slow with ``torch.Tensor``, and a model has many attributes."""
+    return issubclass(kind, torch.Tensor)
 
 
 def _has_packed_weights(module: nn.Module) -> bool:

@@ -1,7 +1,9 @@
 """From Kineto's events in memory to a `Trace`: several times faster than by way of JSON or ``prof.events()``."""
 
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
@@ -9,19 +11,33 @@ from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.formats.kineto import event_names
-from lightning_gpuprof.schema.trace import Call, Kind, Span, Trace
+from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*$")
 _SYNCHRONISATION = re.compile(r"(Context|Stream|Event) Sync$|Stream Wait Event$")
 _ALLOCATION, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
+_NUMBERED = (Kind.OPERATOR, Kind.NODE)
+# Where torch calls these itself, they launch nothing, allocate nothing and get no autograd node.
+_VIEW_DETAILS = frozenset({"aten::as_strided", "aten::_reshape_alias"})
+
+
+class _Origin(Enum):
+    """Where the events of one name come from."""
+
+    TORCH = auto()  # an operator, an autograd node or a range of ours: on the host, and nested with the others
+    RUNTIME = auto()  # a call of the device's runtime
+    DEVICE = auto()  # a kernel, a copy or a memset
+    ALLOCATOR = auto()
+    ANYWHERE = auto()  # such as a user's range, which Kineto draws on the device's timeline too
 
 
 class _Meaning(NamedTuple):
-    """What all host events of one name are."""
+    """What all events of one name are. Each question to an event takes a microsecond, and a step has many."""
 
-    kind: Kind
-    label: str
-    has_formula: bool
+    origin: _Origin
+    kind: Kind = Kind.NOTE
+    label: str = ""
+    has_formula: bool = False
 
 
 class TraceReader:
@@ -45,47 +61,43 @@ class TraceReader:
 
     def read(self, events: Iterable[Any]) -> Trace:
         trace = Trace(marked=True)
-        threads, host_only = trace.threads, self._device_index is None
+        threads: dict[Hashable, list[Span]] = defaultdict(list)
+        others: list[tuple[Any, Hashable, Span]] = []
         meanings: dict[str, _Meaning] = {}
-        others: list[tuple[Any, Hashable, Span]] = []  # neither torch's operators nor our own ranges
-        operator, node = Kind.OPERATOR, Kind.NODE
+        from_torch, anywhere = _Origin.TORCH, _Origin.ANYWHERE
+        has_device = self._device_index is not None
         for event in events:
             name = event.name()
-            start = event.start_ns()
-            end = start + event.duration_ns()
-            is_aten = name.startswith("aten::")
-            if not is_aten and (name in (_ALLOCATION, _OUT_OF_MEMORY) or event.device_type() != DeviceType.CPU):
-                if not host_only:
-                    self._add_device_event(trace, event, name, start, end)
+            if has_device and name in _VIEW_DETAILS and event.sequence_nr() < 0:
                 continue
-            kind, label, counted = meanings.get(name) or meanings.setdefault(name, _meaning(name, event))
-            if kind is operator or kind is node:
-                number = event.sequence_nr()
-                span = Span(kind, label, start, end, number, event.fwd_thread_id() if number >= 0 else 0)
-                if counted:
-                    span.call = _call(name, event)
-            elif kind is Kind.LAUNCH:
-                if host_only:
-                    continue
-                span = Span(kind, label, start, end, event.correlation_id())
-            else:
-                span = Span(kind, label, start, end, int(label) if kind is Kind.STEP else -1)
-            thread = event.device_resource_id()
-            if is_aten or kind is node or kind is Kind.LAUNCH or event_names.is_ours(name):
-                if end >= start:
-                    threads.setdefault(thread, []).append(span)
-            else:
-                others.append((event, thread, span))
+            meaning = meanings.get(name) or meanings.setdefault(name, _meaning(name, event))
+            if meaning.origin is from_torch:
+                span = _host_span(event, name, meaning)
+                if span.end >= span.start:
+                    threads[event.device_resource_id()].append(span)
+            elif meaning.origin is anywhere and event.device_type() == DeviceType.CPU:
+                others.append((event, event.device_resource_id(), _host_span(event, name, meaning)))
+            elif has_device:
+                self._add_device_event(event, name, meaning.origin, threads, trace.activities)
+        trace.threads.update(threads)
         self._add_others(trace, others)
         return trace
 
-    def _add_device_event(self, trace: Trace, event: Any, name: str, start: int, end: int) -> None:
-        if name == _ALLOCATION:
-            if event.device_type() != DeviceType.CPU and event.device_index() == self._device_index:
-                span = Span(Kind.ALLOCATION, "", start, start, event.nbytes())
-                trace.threads.setdefault(event.device_resource_id(), []).append(span)
-        elif name != _OUT_OF_MEMORY and end >= start and not _is_no_work(name, event):
-            trace.activities.append(event_names.device_activity(name, start, end, event.correlation_id()))
+    def _add_device_event(
+        self, event: Any, name: str, origin: _Origin, threads: dict[Hashable, list[Span]], activities: list[Activity]
+    ) -> None:
+        start = event.start_ns()
+        if origin is _Origin.ALLOCATOR:
+            if name == _ALLOCATION and event.device_index() == self._device_index:  # the host's index is -1
+                threads[event.device_resource_id()].append(Span(Kind.ALLOCATION, "", start, start, event.nbytes()))
+            return
+        end = start + event.duration_ns()
+        if end < start:
+            return
+        if origin is _Origin.RUNTIME:
+            threads[event.device_resource_id()].append(Span(Kind.LAUNCH, name, start, end, event.correlation_id()))
+        elif origin is _Origin.DEVICE or not _is_no_work(name, event):
+            activities.append(event_names.device_activity(name, start, end, event.correlation_id()))
 
     def _add_others(self, trace: Trace, others: list[tuple[Any, Hashable, Span]]) -> None:
         """Any of them may have outlasted the step."""
@@ -119,11 +131,31 @@ def _is_no_work(name: str, event: Any) -> bool:
 
 
 def _meaning(name: str, event: Any) -> _Meaning:
+    """From the first event of this name. A Triton kernel shares its name with the range around its launch."""
     annotation = event.is_user_annotation()
-    if not annotation and _RUNTIME_CALL.match(name):
-        return _Meaning(Kind.LAUNCH, name, has_formula=False)
+    if name in (_ALLOCATION, _OUT_OF_MEMORY):
+        return _Meaning(_Origin.ALLOCATOR)
+    if not annotation and _RUNTIME_CALL.match(name) and event.device_type() == DeviceType.CPU:
+        return _Meaning(_Origin.RUNTIME)
+    if name.startswith(("void ", "Memcpy ", "Memset ")) and event.device_type() != DeviceType.CPU:
+        return _Meaning(_Origin.DEVICE)
     kind, label = event_names.classify_beside_ours(name, annotation)
-    return _Meaning(kind, label, has_formula(name))
+    is_nested = name.startswith("aten::") or kind is Kind.NODE or (event_names.is_ours(name) and not annotation)
+    return _Meaning(_Origin.TORCH if is_nested else _Origin.ANYWHERE, kind, label, has_formula(name))
+
+
+def _host_span(event: Any, name: str, meaning: _Meaning) -> Span:
+    _, kind, label, counted = meaning
+    start = event.start_ns()
+    span = Span(kind, label, start, start + event.duration_ns())
+    if kind in _NUMBERED:
+        if (number := event.sequence_nr()) >= 0:
+            span.number, span.forward_thread = number, event.fwd_thread_id()
+        if counted:
+            span.call = _call(name, event)
+    elif kind is Kind.STEP:
+        span.number = int(label)
+    return span
 
 
 def _call(name: str, event: Any) -> Call:

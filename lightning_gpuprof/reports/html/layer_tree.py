@@ -53,11 +53,13 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
     every_column = (*_compute_columns(summary), *_memory_columns(summary))
     readers = {column: read for column, read in every_column if _has_value(map(read, summary.layers))}
 
+    def written(row: LayerRow) -> _Row:
+        return _Row(row.name, row.type, [read(row) for read in readers.values()], dtype_and_shapes(row))
+
+    own_rows = {id(row): written(row) for row in summary.layers}  # a roll-up leaves most of them as they are
+
     def rows(roll_up: _RollUp) -> list[_Row]:
-        return [
-            _Row(row.name, row.type, [read(row) for read in readers.values()], dtype_and_shapes(row))
-            for row in roll_up(summary.layers)
-        ]
+        return [own_rows.get(id(row)) or written(row) for row in roll_up(summary.layers)]
 
     return _tree(list(readers), rows, view.with_depth(summary.layers, _OPEN_ROWS))
 
