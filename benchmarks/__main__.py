@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-NAMES = ("overhead", "compiled", "reading", "scaling", "long_run", "accuracy", "savings")
+NAMES = ("overhead", "compiled", "step_time", "reading", "scaling", "growth", "long_run", "accuracy", "savings")
 
 
 def main(names: list[str]) -> None:

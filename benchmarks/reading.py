@@ -62,7 +62,7 @@ def run() -> Iterator[Result]:
         peaks = {name: [it.peak_bytes for it in values] for name, values in usage.items()}
         yield ratio("load and summary / json.load", times["ours"], times["json"], 1.0)
         if PEERS:
-            yield ratio("load and summary / HolisticTraceAnalysis, time", times["ours"], times["holistic"], 0.25)
+            yield ratio("load and summary / HolisticTraceAnalysis, time", times["ours"], times["holistic"], 0.15)
             yield megabytes("load and summary / HolisticTraceAnalysis, memory", peaks["ours"], peaks["holistic"], 0.6)
         paths = {copies: Path(folder, f"{copies}.json.gz") for copies in (1, 10, 30)}
         sizes = {copies: repeated(copies, path) for copies, path in paths.items()}
