@@ -24,6 +24,7 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
     columns = zip(*map(_additive_fields, costs), strict=True)
     summed = Cost(**dict(zip(_ADDITIVE, map(_sum, columns), strict=True)))
     summed.complete = all(cost.complete for cost in costs)
+    summed.bound = _main_bound(costs)
     if not summed.flops and not summed.complete:
         summed.flops = summed.executed_flops = None
     working = [cost for cost in costs if cost.flops]
@@ -34,6 +35,14 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
         summed.flops_per_s = summed.flops / summed.time_s
         summed.peak_share = _peak_share(working, summed.time_s)
     return summed
+
+
+def _main_bound(costs: Sequence[Cost]) -> str | None:
+    time_s: dict[str, float] = {}
+    for cost in costs:
+        if cost.bound is not None:
+            time_s[cost.bound] = time_s.get(cost.bound, 0) + (cost.time_s or 0)
+    return max(time_s, key=time_s.__getitem__, default=None)
 
 
 def _peak_share(working: Sequence[Cost], time_s: float) -> float | None:
