@@ -63,7 +63,7 @@ class FakeStep:
             stack.enter_context(StandIns(self.operators, request.dtype).in_place(request.model))
             stack.callback(self.log.close)
             stack.enter_context(self._explained())
-            stack.enter_context(lightning_module.without_trainer(request.model))
+            lightning_module.do_without_trainer(request.model)
             if request.gpu is not None:
                 stack.enter_context(cuda_dispatch.as_on_gpu(request.gpu.architecture))
             with self.log.paused():

@@ -1,8 +1,7 @@
 """Calling a LightningModule's ``training_step`` and ``configure_optimizers`` with no Trainer."""
 
-import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.torch_internals import patches
 
 _STEPS = 1000  # for schedulers; no figure depends on it
 
@@ -19,21 +17,19 @@ def is_lightning_module(module: nn.Module) -> bool:
     return all(hasattr(type(module), name) for name in ("training_step", "configure_optimizers", "log_dict"))
 
 
-@contextlib.contextmanager
-def without_trainer(model: nn.Module) -> Iterator[None]:
-    """Logging and torchmetrics do nothing, as they need values. ``self.trainer`` has what schedulers ask for."""
+def do_without_trainer(model: nn.Module) -> None:
+    """Logging and torchmetrics do nothing, as they need values, and ``self.trainer`` has what schedulers ask for.
+
+    Call it while the model holds its stand-ins: what is set on a module then is undone with them.
+    """
     metric = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            replacements: dict[str, Any] = {}
-            if is_lightning_module(module):
-                replacements = {"log": _nothing, "log_dict": _nothing, "manual_backward": _refuse}
-                replacements |= {"optimizers": _refuse, "_trainer": vars(module).get("_trainer") or _trainer()}
-            elif isinstance(module, metric):
-                replacements = {"forward": _zero, "update": _nothing, "compute": _zero}
-            for name, replacement in replacements.items():
-                stack.enter_context(patches.entry(vars(module), name, replacement))
-        yield
+    for module in model.modules():
+        attributes = vars(module)
+        if is_lightning_module(module):
+            attributes.update(log=_nothing, log_dict=_nothing, manual_backward=_refuse, optimizers=_refuse)
+            attributes["_trainer"] = attributes.get("_trainer") or _trainer()
+        elif isinstance(module, metric):
+            attributes.update(forward=_zero, update=_nothing, compute=_zero)
 
 
 def _trainer() -> SimpleNamespace:
