@@ -32,7 +32,7 @@ class CompileEvents:
         entries = dynamo_log.entries()
         _reported.clear()
         _reported.update({id(entry.token): entry.token for entry in entries})
-        entries = [entry for entry in entries if id(entry.token) not in self._of_earlier_runs and not _is_ours(entry)]
+        entries = [entry for entry in entries if id(entry.token) not in self._of_earlier_runs and _can_be_mended(entry)]
         layers = _layers_by_line(model) if entries else {}
         events: dict[tuple[bool, Line, str], CompileEvent] = {}
         for entry in entries:
@@ -45,8 +45,11 @@ class CompileEvents:
         return sorted(events.values(), key=lambda event: -event.count)[:_KEPT]
 
 
-def _is_ours(entry: dynamo_log.Entry) -> bool:
-    return library_of(entry.stack[0][0]) == OURS or _OUR_GUARDS.search(entry.reason) is not None
+def _can_be_mended(entry: dynamo_log.Entry) -> bool:
+    """Not what we cause, nor the breaks that torch makes on purpose, as around FSDP's hooks."""
+    library = library_of(entry.stack[0][0])
+    is_by_design = library == "torch" and "disable" in entry.reason
+    return library != OURS and not is_by_design and not _OUR_GUARDS.search(entry.reason)
 
 
 def _event(entry: dynamo_log.Entry, layer: str | None) -> CompileEvent:

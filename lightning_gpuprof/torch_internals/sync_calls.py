@@ -27,6 +27,7 @@ _MODE_IS_NEW = "Synchronization debug mode is a prototype"
 _FILTERS_CHANGED = ("_filters_mutated", "_filters_mutated_lock_held")  # the second since Python 3.14
 
 _listeners: list[Callable[[], None]] = []
+_users_mode = _OFF  # what they have set, and what they are told
 
 
 @dynamo.unseen_by_dynamo
@@ -43,7 +44,7 @@ class _OurWarnings:
     def match(self, text: str) -> bool:
         if text.startswith(_SYNCHRONISED):
             _report()
-            return True
+            return _users_mode == _OFF
         return text.startswith(_MODE_IS_NEW)
 
 
@@ -53,21 +54,40 @@ _FILTER = ("ignore", _OurWarnings(), UserWarning, None, 0)
 
 @contextlib.contextmanager
 def reported_to(listener: Callable[[], None]) -> Iterator[None]:
-    """Call `listener` after each synchronisation. A debug mode that the user has set stays theirs, with no calls."""
+    """Call `listener` after each synchronisation. The user's own debug mode goes on working."""
     with contextlib.ExitStack() as stack:
-        if SYNC_REPORTS.available() and torch.cuda.get_sync_debug_mode() == _OFF:
+        if SYNC_REPORTS.available():
             stack.enter_context(patches.appended(_listeners, listener))
             stack.enter_context(_filter_kept_first())
             stack.enter_context(patches.wrapped(torch._C, "_cuda_synchronize", _reporting))
             stack.enter_context(patches.wrapped(torch.cuda.Event, "synchronize", _reporting))
-            torch.cuda.set_sync_debug_mode(_WARN)
-            stack.callback(_end_debug_mode)
+            stack.enter_context(_at_least_warning())
         yield
 
 
-def _end_debug_mode() -> None:
-    if torch.cuda.get_sync_debug_mode() == _WARN:
-        torch.cuda.set_sync_debug_mode(_OFF)
+@contextlib.contextmanager
+def _at_least_warning() -> Iterator[None]:
+    """The user may read and set the mode meanwhile, and keeps the one that they set last."""
+    get_mode, set_mode = torch._C._cuda_get_sync_debug_mode, torch._C._cuda_set_sync_debug_mode
+
+    def get_users_mode() -> int:
+        return _users_mode
+
+    def set_users_mode(mode: int) -> None:
+        global _users_mode
+        set_mode(mode or _WARN)
+        _users_mode = mode
+
+    dynamo.never_compile([get_users_mode, set_users_mode])
+    set_users_mode(get_mode())  # type: ignore[arg-type]
+    try:
+        with (
+            patches.wrapped(torch._C, "_cuda_get_sync_debug_mode", lambda _: get_users_mode),
+            patches.wrapped(torch._C, "_cuda_set_sync_debug_mode", lambda _: set_users_mode),
+        ):
+            yield
+    finally:
+        set_mode(_users_mode)
 
 
 @functools.lru_cache(maxsize=4)

@@ -129,7 +129,21 @@ def test_the_users_own_debug_mode_goes_on_warning():
         assert torch.cuda.get_sync_debug_mode() == 1
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert syncs_in(summary) == {("1", None): 1}
+    assert syncs_in(summary) == {("1", line_of(CALLS["item"])): 1}
+
+
+def test_a_debug_mode_that_is_set_in_a_recorded_step_stays():
+    seen = []
+
+    def switches_on(_x):
+        seen.append(torch.cuda.get_sync_debug_mode())
+        torch.cuda.set_sync_debug_mode("warn")
+
+    try:
+        trained(Calling(switches_on), warm_up=0)
+        assert [*seen, torch.cuda.get_sync_debug_mode()] == [0, 1]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_a_compiled_model_keeps_its_graphs_and_names_the_line():
