@@ -13,6 +13,7 @@ from lightning_gpuprof.units import percent, seconds
 _SYNC_SHARE = 0.05  # of the step, that the fix may save
 _WAIT_SHARE = 0.1  # of the step, that the host waits in the middle of a pass
 _COPY_SHARE = 0.1
+_BLOCKING_SHARE = 0.1  # of the copies' time, for one line to be named
 _IN_WORDS = {1.0: "once", 2.0: "twice"}
 _MOVES_THE_BATCH = "aten::to"
 
@@ -133,8 +134,10 @@ def copy_bound(summary: Summary, run: Run) -> Iterator[Finding]:
         f"Copy-bound: copies that no kernel hides hold up {seconds(lost)}, {percent(min(1.0, lost / step))} of a step. "
         f"Most go {direction}. {advice}"
     )
-    finding = Finding("copy-bound", message, saves_s=lost)
-    blocking = max(_syncs(run), key=lambda sync: sync.copied_ns, default=None)
-    if blocking is not None and blocking.copied_ns / 1e9 >= largest.time_s / 10:
-        finding.layer, finding.source = blocking.site.layer, blocking.site.source
-    yield finding
+    blocking = [sync for sync in _syncs(run) if sync.copied_ns / 1e9 >= _BLOCKING_SHARE * largest.time_s]
+    if not blocking:
+        yield Finding("copy-bound", message, saves_s=lost)
+        return
+    site = max(blocking, key=lambda sync: sync.copied_ns).site
+    saves = lost + _saves_s(summary, run, blocking)  # its synchronisation goes with it
+    yield Finding("copy-bound", message, layer=site.layer, source=site.source, saves_s=saves)

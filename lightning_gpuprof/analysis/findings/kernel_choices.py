@@ -62,7 +62,7 @@ def unfused_attention(summary: Summary, run: Run) -> Iterator[Finding]:
         )
         layer = found.worst.layer
         source = run.model.layers[layer].definition if layer in run.model.layers else None
-        yield Finding("unfused-attention", message, layer=layer, source=source, saves_s=found.saves_s)
+        yield Finding("unfused-attention", message, layer=layer, source=source, saves_s=found.time_s)
 
 
 def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:
