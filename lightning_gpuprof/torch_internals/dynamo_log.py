@@ -54,8 +54,8 @@ def _recompilations(code: Any, failures: list[str]) -> Iterator[Entry]:
     """Each time, Dynamo lists a failed guard of every earlier compilation. That of the newest is the cause."""
     causes: dict[str, str] = {}
     for failure in failures:
-        if compile_id := _COMPILE_ID.match(failure):
-            causes.setdefault(compile_id[1], failure)
+        if prefix := _COMPILE_ID.match(failure):
+            causes.setdefault(prefix[1], failure)
     limit = find("torch._dynamo:config.recompile_limit") or find("torch._dynamo:config.cache_size_limit")
     at_limit = len(causes) >= (limit or _DEFAULT_LIMIT)
     for compile_id, failure in causes.items():

@@ -20,7 +20,7 @@ class _Found(NamedTuple):
 
     worst: Pattern
     layers: int
-    count: float
+    kernels: float
     time_s: float
     share: float  # of the busy time
     saves_s: float  # the time beyond what its FLOPs take at the GPU's peak
@@ -36,7 +36,7 @@ def _found(summary: Summary, run: Run, patterns: list[Pattern]) -> _Found | None
     return _Found(
         worst=max(patterns, key=lambda pattern: pattern.time_ns),
         layers=len(patterns),
-        count=sum(pattern.count for pattern in patterns) / steps,
+        kernels=sum(pattern.count for pattern in patterns) / steps,
         time_s=time_s,
         share=min(1.0, time_s / busy),
         saves_s=time_s - ideal_s if ideal_s < time_s else time_s,
@@ -68,7 +68,7 @@ def unfused_attention(summary: Summary, run: Run) -> Iterator[Finding]:
 def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:
     if found := _found(summary, run, _of_kind(run, "layout")):
         message = (
-            f"{found.count:,.0f} kernels a step only convert tensors between NCHW and NHWC around convolutions: "
+            f"{found.kernels:,.0f} kernels a step only convert tensors between NCHW and NHWC around convolutions: "
             f"{_cost(found)}. Give the model and its inputs memory_format=torch.channels_last."
         )
         yield Finding("layout-conversions", message, layer=found.worst.layer, saves_s=found.saves_s)
