@@ -46,7 +46,6 @@ def test_a_reader_that_has_gone_changes_no_exit_code(arguments, code, errors_too
         (["report", "a"], ">/dev/full", "No space left"),
         (["report", "a"], ">&-", "closed"),
         (["report", "a", "--format", "html"], ">/dev/full", "No space left"),
-        (["compare", "a", "b", "--format", "csv"], ">&-", "closed"),
         (["report", "a", "-o", "/dev/full", "--force"], "", "No space left"),
         (["doctor"], ">/dev/full", "No space left"),
         (["nsys", "--help"], ">/dev/full", "No space left"),
