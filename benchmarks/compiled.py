@@ -20,12 +20,5 @@ def profiled_steps(name: str, net: nn.Module, data: torch.Tensor) -> Iterator[Re
     yield paired(f"{name}: profiled compiled step / plain compiled step", steps["ours"], steps["none"], None)
 
 
-def resnet() -> tuple[nn.Module, torch.Tensor]:
-    import torchvision
-
-    return torchvision.models.resnet18(num_classes=10), torch.randn(2, 3, 64, 64)
-
-
 def run() -> Iterator[Result]:
     yield from profiled_steps("LoRA Llama", *lora_llama())
-    yield from profiled_steps("ResNet-18", *resnet())

@@ -25,7 +25,7 @@ def train(model, name):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     # torch.compile compiles at the model's first call, which has to come inside this block.
     with profile(model, steps="10-12", name=name) as prof:
-        for batch in torch.randn(20, 512, WIDTH, device=device):
+        for batch in torch.randn(60, 512, WIDTH, device=device):
             with prof.step():
                 model(batch).square().mean().backward()
                 optimizer.step()
@@ -36,4 +36,4 @@ def train(model, name):
 model = nn.Sequential(Block(), Block()).to(device)
 eager = train(model, "eager")
 compiled = train(torch.compile(model), "compiled")
-print(compare({"eager": eager, "compiled": compiled}))
+print(compare([eager, compiled]))

@@ -47,7 +47,7 @@ def _table(name: str, baseline: Summary, compiled: Summary, view: View) -> Table
     }
     grouping = "by type" if view.by_type else f"by layer at depth {view.depth}"
     return Table(
-        f"What compilation gained in {name}, {grouping}, per step",
+        f"What compilation gained, {grouping}, per step: {name}",
         list(columns),
         cells_of(columns, shown),
         footer=f"{_HOW_TO_READ} {more_rows(len(ranked) - len(shown))}".strip(),

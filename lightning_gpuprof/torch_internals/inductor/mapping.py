@@ -67,8 +67,8 @@ class _Mapper:
             self._kernels.setdefault(call.name, []).append(call)
         self._library_calls: dict[str, list[Any]] = {}
         for node in self._scheduler.nodes:
-            if node.is_extern():
-                self._library_calls.setdefault(_callee_of(node.node), []).append(node.node)
+            for callee in _callees_of(node.node) if node.is_extern() else ():
+                self._library_calls.setdefault(callee, []).append(node.node)
         self._decomposed: set[Any] = set()  # a kernel may compute again what another has counted
         self._last_origins: tuple[Origin, ...] = ()
 
@@ -124,13 +124,13 @@ class _Mapper:
                 yield operation
 
 
-def _callee_of(buffer: Any) -> str:
-    """The name by which the wrapper calls a library, a subgraph or the user's own Triton kernel."""
-    if (subgraph := getattr(buffer, "subgraph", None)) is not None:
-        return str(subgraph.graph.name)
+def _callees_of(buffer: Any) -> list[str]:
+    """The names by which the wrapper calls a library, subgraphs or the user's own Triton kernel."""
+    if subgraphs := [value for name, value in vars(buffer).items() if name.endswith("subgraph") and value]:
+        return [subgraph.graph.name for subgraph in subgraphs]
     if hasattr(buffer, "get_kernel_and_metadata"):
-        return f"{buffer.get_kernel_and_metadata()[0].__name__}_0"
-    return str(buffer.python_kernel_name)
+        return [f"{buffer.get_kernel_and_metadata()[0].__name__}_0"]
+    return [str(buffer.python_kernel_name)]
 
 
 def _library_call(buffer: Any) -> Statement:
