@@ -194,6 +194,8 @@ def test_ddp_and_fsdp_around_compiled_code_leave_the_rows_as_they_are(order, mon
         call = torch.compile(DistributedDataParallel(model, bucket_cap_mb=bucket_mb))
     elif order == "ddp(compile)":
         call = DistributedDataParallel(torch.compile(model), bucket_cap_mb=bucket_mb)
+    elif not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run fully_shard on a CPU")
     else:
         mesh = init_device_mesh("cpu", (1,))
         for block in model.blocks:
