@@ -1,25 +1,31 @@
 """What layer rows inside torch.compile cost a profiled step, beside bare Kineto."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn
 
 from benchmarks.measure import Result, interleaved, paired
-from benchmarks.overhead import PROFILERS, ROUNDS, fit
+from benchmarks.overhead import GPU, PROFILED, PROFILERS, ROUNDS, BareKineto, fit
 from benchmarks.workloads import lora_llama
 from tests.support.training import Task
 
 
-def profiled_steps(name: str, net: nn.Module, data: torch.Tensor) -> Iterator[Result]:
-    """All variants run the same graphs. Ours comes first, so that they are compiled with their maps."""
-    torch.compiler.reset()
-    task = Task(torch.compile(net))
-    variants = {key: lambda key=key: fit(task, data, PROFILERS[key])[1] for key in ("ours", "bare", "none")}
-    steps = interleaved(variants, ROUNDS)
-    yield paired(f"{name}: profiled compiled step / bare Kineto", steps["ours"], steps["bare"], 1.15)
-    yield paired(f"{name}: profiled compiled step / plain compiled step", steps["ours"], steps["none"], None)
+class OperatorsOnly(BareKineto):
+    """With no module hooks, which Dynamo would compile into the model."""
+
+    def on_train_batch_start(self, run: Any, task: Task, batch: Any, index: int) -> None:
+        if index in PROFILED:
+            options = {"use_device": "cuda", "profile_memory": True} if GPU else {}
+            self.session = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True, **options).__enter__()
 
 
 def run() -> Iterator[Result]:
-    yield from profiled_steps("LoRA Llama", *lora_llama())
+    """All variants run the same graphs. Ours comes first, so that they are compiled with their maps."""
+    net, data = lora_llama()
+    torch.compiler.reset()
+    task = Task(torch.compile(net))
+    builds = {"ours": PROFILERS["ours"], "bare": lambda _: {"callbacks": [OperatorsOnly()]}, "none": PROFILERS["none"]}
+    steps = interleaved({key: lambda build=build: fit(task, data, build)[1] for key, build in builds.items()}, ROUNDS)
+    yield paired("LoRA Llama: profiled compiled step / bare Kineto", steps["ours"], steps["bare"], 1.15)
+    yield paired("LoRA Llama: profiled compiled step / plain compiled step", steps["ours"], steps["none"], None)

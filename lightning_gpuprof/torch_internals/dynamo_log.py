@@ -47,7 +47,8 @@ def _graph_break(reason: Any) -> Entry:
     elif context := re.search(r"Developer debug context: builtin (\w+)", reason.reason):
         text += f" {context[1]}"
     stack = tuple((frame.filename, frame.lineno) for frame in reversed(reason.user_stack))
-    return Entry(reason, is_break=True, reason=text, function=_as_written(reason.user_stack[-1].name), stack=stack)
+    function = str(reason.user_stack[-1].name)  # in older releases, DDP puts a class there
+    return Entry(reason, is_break=True, reason=text, function=_as_written(function), stack=stack)
 
 
 def _recompilations(code: Any, failures: list[str]) -> Iterator[Entry]:
