@@ -32,7 +32,7 @@ class Listener:
     """Gets the events that no other one encloses, on the thread that has them. It must not raise."""
 
     def calling(self, callee: Any, args: tuple[Any, ...] | None, frame: FrameType) -> None:
-        """From a global hook, a module with parameters is about to run; with no `args`, compiled or checkpointed code."""
+        """A module with parameters is about to run. With no `args`, it is compiled or checkpointed code."""
 
     def fetching(self, dataset: int, frame: FrameType) -> None:
         """A DataLoader of the dataset with this id is asked for a batch."""

@@ -381,7 +381,7 @@ def test_compiled_code_compiles_as_without_us(compiled, has_loader):
             loss_of = torch.compile(loss_of, backend=backend, fullgraph=True)
         else:
             step = torch.compile(step, backend=backend)
-        for batch in batches(150) if has_loader else [X] * 150:  # long enough for all of ours to be taken out
+        for batch in batches(8) if has_loader else [X] * 300:  # the latter goes on after all of ours is taken out
             step(batch)
             update(optimizer)
         return graphs
@@ -401,7 +401,7 @@ def test_nothing_stays_behind_after_the_last_timed_step(tool):
         model(first).sum().backward()
         batch, first = weakref.ref(first), None
         assert batch() is None
-        for _ in range(150):
+        for _ in range(300):
             model(X).sum().backward()
         assert installed() == before
         trained, model = weakref.ref(model), None
