@@ -20,6 +20,7 @@ from lightning_gpuprof.units import scaled
 
 _LARGEST = 3
 _NOTABLE_SHARE = 0.1  # of the device's memory
+_OUTSIZED_SHARE = 0.25  # of all tensors, for a single new one
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"
 _WAYS_DOWN = {
@@ -39,6 +40,7 @@ class _Failure(NamedTuple):
     cached: int | None
     free: int | None
     total: int | None
+    allowed: int | None  # by set_per_process_memory_fraction
 
     @classmethod
     def of(cls, error: BaseException) -> "_Failure":
@@ -52,6 +54,7 @@ class _Failure(NamedTuple):
             cached=size("{} is reserved by PyTorch but unallocated"),
             free=size("of which {} is free"),
             total=size("total capacity of {}"),
+            allowed=size("{} allowed"),
         )
 
 
@@ -71,17 +74,22 @@ def what_filled(
     sizes["other"] = allocated - sum(sizes.values())
     asked = "" if failure.requested is None else f" when {scaled(failure.requested, 'B')} more were asked for"
     of_total = "" if failure.total is None else f" of the GPU's {scaled(failure.total, 'B')}"
+    if failure.allowed is not None:
+        of_total = f" of the {scaled(failure.allowed, 'B')} allowed"
     sentences = [f"Tensors took {scaled(allocated, 'B')}{of_total}{asked}: {describe_kinds(sizes) or 'none'}."]
     if largest := heapq.nlargest(_LARGEST, alive, key=attrgetter("bytes")):
         sentences.append(f"The largest: {', '.join(map(_described, largest))}.")
     sentences += _beside_tensors(failure, allocated)
-    if failure.requested is not None and failure.requested > max(sizes.values()):
-        sentences.append("The new tensor is larger than any of these kinds: compute it in chunks, or shrink the batch.")
-    elif in_update and sizes["other"] >= _NOTABLE_SHARE * allocated:
-        sentences.append("Give the optimizer fused=True or foreach=False, which need no buffers for all parameters.")
-    else:
-        sentences.append(_WAYS_DOWN[max(sizes, key=sizes.__getitem__)])
-    return " ".join(sentences)
+    return " ".join([*sentences, _next_step(sizes, failure.requested or 0, in_update)])
+
+
+def _next_step(sizes: dict[str, int], requested: int, in_update: bool) -> str:
+    allocated = sum(sizes.values())
+    if in_update and sizes["other"] >= _NOTABLE_SHARE * allocated:
+        return "Give the optimizer fused=True or foreach=False, which need no buffers for all parameters."
+    if not in_update and requested >= _OUTSIZED_SHARE * allocated:
+        return "Compute a tensor this large in chunks, as a chunked loss does with logits, or use a smaller batch."
+    return _WAYS_DOWN[max(sizes, key=sizes.__getitem__)]
 
 
 def _census(device: Device, model: ModelMap, creators: Creators[str | None] | None) -> Iterator[LiveTensor]:

@@ -229,6 +229,7 @@ def test_running_out_of_memory_says_what_filled_the_card(steps):
         training.cycle(prof.step)
     (message,) = [str(warning.message) for warning in warned]
     assert "in the forward of layer blocks.3" in message
+    assert "GB allowed" in message
     assert f"optimizer state {scaled(2 * training.trained_bytes, 'B')}" in message
     if SEES_SAVED:
         saved = 4 * MANY * WIDTH * (3 * 10 + 1)  # three blocks, and the input of the fourth's norm

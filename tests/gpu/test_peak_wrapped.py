@@ -39,6 +39,7 @@ def check_peak(model, shards=1, **options):
     assert most["gradients"] == WEIGHT_BYTES // shards
     if SEES_SAVED:
         assert most["saved"] == memory["saved_bytes"] >= DEPTH * ACTIVATION_BYTES
+    return memory
 
 
 @pytest.mark.simulated(devices=WORLD_SIZE)
@@ -56,4 +57,6 @@ def test_ddp_and_fsdp():
 
 
 def test_a_compiled_model():
-    check_peak(torch.compile(network(), backend="aot_eager"))
+    memory = check_peak(torch.compile(network()))
+    saved_by = {tensor["layer"] for tensor in memory["largest"] if tensor["kind"] == "saved" and tensor["operator"]}
+    assert {layer.partition(".")[0] for layer in saved_by} == {str(index) for index in range(DEPTH)}

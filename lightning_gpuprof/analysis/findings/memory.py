@@ -22,19 +22,22 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     used, capacity = memory.peak_bytes, memory.capacity_bytes
     if memory.at_peak is None or not used or not capacity:
         return
-    if used < _TIGHT_SHARE * capacity and memory.fits is not False:
-        return
     excess = 0 if run.measures.ran else max(used, memory.reserved_bytes or 0) - capacity
-    level = f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, {percent(used / capacity)} of what"
-    sentences = [f"{level} the GPU has for tensors."]
-    chosen = _cheapest(memory.savings, needed=excess if excess > 0 else _USEFUL_SHARE * used)
-    if chosen is None:
-        sentences.append(_without_savings(memory.at_peak))
-    else:
+    if used < _TIGHT_SHARE * capacity and excess <= 0:
+        return
+    sentences = [
+        f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, "
+        f"{percent(used / capacity)} of the {scaled(capacity, 'B')} that torch can have on this GPU."
+    ]
+    needed = excess if excess > 0 else _USEFUL_SHARE * used
+    chosen = _cheapest(memory.savings, needed)
+    if chosen is not None:
         sentences.append(f"The cheapest way down is {describe_ways(chosen)}: about {scaled(chosen.bytes, 'B')} less.")
         sentences += [_PRICES[way] for way in chosen.ways if way in _PRICES]
         if chosen.bytes < excess:
-            sentences.append(f"That is not enough to fit. {_without_savings(memory.at_peak)}")
+            sentences.append("That is not enough to fit.")
+    if chosen is None or chosen.bytes < needed:
+        sentences.append(_beyond_savings(memory.at_peak))
     yield Finding("memory-tight", " ".join(sentences), layer=memory.at_peak.layer)
 
 
@@ -44,10 +47,10 @@ def _cheapest(savings: list[Saving], needed: float) -> Saving | None:
     return next((saving for saving in savings if saving.bytes >= needed), most)
 
 
-def _without_savings(peak: Moment) -> str:
+def _beyond_savings(peak: Moment) -> str:
     of_model = sum(peak.bytes.get(kind) or 0 for kind in ("parameters", "gradients", "optimizer"))
     if 2 * of_model > peak.total_bytes:
         advice = "Train fewer parameters, quantize the frozen ones, or shard the model."
     else:
-        advice = "Use a smaller batch, with gradient accumulation."
+        advice = "Use a smaller batch with gradient accumulation, or checkpoint more of the model."
     return f"The peak holds {describe_kinds(peak.bytes)}. {advice}"

@@ -55,8 +55,11 @@ class History:
             level = level + event.size if total is None else total
             self.levels.append(level)
 
+    def event_at(self, moment: int) -> Allocation:
+        return self.events[max(0, moment - 1)]
+
     def place_at(self, moment: int) -> Place:
-        return self.events[max(0, moment - 1)].place
+        return self.event_at(moment).place
 
     def summed(self, stretches: Iterable[Stretch]) -> list[int]:
         """Their bytes at each moment."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
+from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
 from lightning_gpuprof.analysis.memory.history import History, Lifetime
 from lightning_gpuprof.analysis.memory.kinds import Kinds
 from lightning_gpuprof.analysis.memory.savings import savings
@@ -40,12 +41,12 @@ def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> I
         level, peak = history.levels[-1], None
         if history.events and max(history.levels) > highest:
             highest = max(history.levels)
-            peak = _explained(history, Kinds(history, trace.holdings, marks), trace.capacity_bytes)
+            peak = _explained(history, trace, marks)
         yield StepMemory(_phase_peaks(history), peak, trace.reserved_bytes)
 
 
 def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> list[list[Span]]:
-    """The phases, the dates of holdings and the launches of collectives."""
+    """The phases, compiled graphs, the dates of holdings and the launches of collectives."""
     collectives = {
         activity.correlation
         for step in steps
@@ -54,13 +55,13 @@ def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> 
         if activity.name in step.collective_kernels
     }
     dates = {holdings.when for holdings in trace.holdings}
-    phase, note, launch = Kind.PHASE, Kind.NOTE, Kind.LAUNCH
+    ranges, note, launch = (Kind.PHASE, Kind.GRAPH, Kind.GRAPH_LAUNCH), Kind.NOTE, Kind.LAUNCH
     marks: list[list[Span]] = [[] for _ in steps]
     for spans in layout.threads.values():
         for span in spans:
             kind = span.kind
             if (
-                kind is phase
+                kind in ranges
                 or (kind is note and span.name in dates)
                 or (kind is launch and span.number in collectives)
             ):
@@ -72,7 +73,7 @@ def _events(step: StepTally, marks: list[Span]) -> list[Allocation]:
     """The allocations, with an empty one at each end of a phase: one that allocates nothing has a level too."""
     starts, ends = [], []
     for span in marks:
-        if span.kind is not Kind.NOTE:
+        if span.kind in (Kind.PHASE, Kind.LAUNCH):
             place = Place(span.name if span.kind is Kind.PHASE else "communication", None, ())
             starts.append(Allocation(span.start, 0, place))
             ends.append(Allocation(span.end, 0, place))
@@ -87,8 +88,8 @@ def _phase_peaks(history: History) -> dict[str, int]:
     return peaks
 
 
-def _explained(history: History, kinds: Kinds, capacity_bytes: int | None) -> Peak:
-    levels = history.levels
+def _explained(history: History, trace: Trace, marks: list[Span]) -> Peak:
+    levels, kinds, layers = history.levels, Kinds(history, trace.holdings, marks), CompiledLayers(marks)
     sizes = {kind: kinds.sizes(kind) for kind in KINDS if kind in kinds.known}
 
     def described(moment: int) -> Moment:
@@ -97,29 +98,29 @@ def _explained(history: History, kinds: Kinds, capacity_bytes: int | None) -> Pe
         for kind, size in sizes.items():  # a tensor can lie in memory that torch's allocator does not own
             by_kind[kind] = part = min(size[moment], rest)
             rest -= part
-        place = history.place_at(moment)
-        return Moment(place.phase, place.layer, by_kind | {"other": rest})
+        event = history.event_at(moment)
+        return Moment(event.place.phase, layers.of(event), by_kind | {"other": rest})
 
     top = levels.index(max(levels))
     alive = (block for block in kinds.blocks if block.born <= top < block.died)
     largest = heapq.nlargest(_LARGEST_TENSORS, alive, key=attrgetter("size"))
     return Peak(
         moment=described(top),
-        largest=[_live_tensor(block, kinds, top) for block in largest],
+        largest=[_live_tensor(block, kinds, layers, top) for block in largest],
         timeline=[described(max(part, key=levels.__getitem__)) for part in _parts(history)],
         savings=savings(history, kinds),
-        capacity_bytes=capacity_bytes,
+        capacity_bytes=trace.capacity_bytes,
     )
 
 
-def _live_tensor(block: Lifetime, kinds: Kinds, moment: int) -> LiveTensor:
+def _live_tensor(block: Lifetime, kinds: Kinds, layers: CompiledLayers, moment: int) -> LiveTensor:
     claim, origin = kinds.claims.get(block), block.origin
     kind = block.kind if claim is not None and moment < claim.stretch.end else "other"
     layer = claim.held.layer if claim is not None and claim.held is not None else None
     if origin is None:
         return LiveTensor(block.size, kind, layer, operator=None)
     if layer is None or block.kind == "saved":
-        layer = origin.place.layer
+        layer = layers.of(origin)
     return LiveTensor(block.size, kind, layer, origin.operator)
 
 
