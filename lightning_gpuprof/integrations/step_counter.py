@@ -1,5 +1,6 @@
 """A session for a loop that says only where its steps begin and end."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -132,8 +133,10 @@ class StepCounter:
         self.stop(error)
         outcome, self._outcome = self._outcome, None
         if outcome is not None:
-            reported = final_report.conclude(outcome, self._log, interrupted=error is not None)
-            self.result = reported or final_report.open_run(outcome.folder)
+            self.result = final_report.conclude(outcome, self._log, interrupted=error is not None)
+            if self.result is None:
+                with contextlib.suppress(Exception):  # rank 0 has warned of a run that does not open
+                    self.result = final_report.open_run(outcome.folder)
 
 
 def _ranks(stage: str) -> Ranks:

@@ -47,6 +47,12 @@ def test_a_damaged_profile():
     assert "cannot be read back" in message
 
 
+def test_a_fault_of_ours_in_the_final_report(monkeypatch):
+    monkeypatch.setattr("lightning_gpuprof.integrations.final_report.summarize", lambda *_: 1 / 0)
+    (message,) = warnings_of()
+    assert "ZeroDivisionError" in message
+
+
 def test_ranks_that_the_job_does_not_have():
     (message,) = warnings_of(ranks=1)
     assert "ranks=1 names no rank" in message
