@@ -136,6 +136,17 @@ def test_a_closure_reaches_the_optimizer_as_what_it_is():
         Inspecting(model.parameters()).step(functools.partial(abs, 2))
 
 
+def test_a_model_reaches_the_optimizer_as_itself():
+    class TakesTheModel(torch.optim.SGD):
+        def step(self, model):
+            return model
+
+    model = mlp()
+    optimizer = TakesTheModel(model.parameters())
+    with profile(model, 0) as prof, prof.step():
+        assert optimizer.step(model) is model
+
+
 def test_clipping_that_was_imported_by_name_is_seen_and_stays_itself():
     model = mlp()
     with profile(model, 0) as prof, prof.step():

@@ -145,12 +145,17 @@ def _before_update(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         return None
     update = _Update()
     _updates.setdefault(threading.get_ident(), []).append(update)
-    if len(args) > 1 and callable(args[1]):  # the first is the optimizer
+    if len(args) > 1 and _is_closure(args[1]):  # the first is the optimizer
         return (args[0], _Closure(args[1], recorder, update), *args[2:]), kwargs
-    if callable(kwargs.get("closure")):
+    if _is_closure(kwargs.get("closure")):
         return args, {**kwargs, "closure": _Closure(kwargs["closure"], recorder, update)}
     update.entry = recorder.guard(recorder.open, Kind.PHASE, "optimizer")
     return None
+
+
+def _is_closure(argument: Any) -> bool:
+    """Some optimizers take the model in its place."""
+    return callable(argument) and not isinstance(argument, torch.nn.Module)
 
 
 class _Closure(patches.StandIn):
