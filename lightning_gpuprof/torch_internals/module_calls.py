@@ -136,6 +136,28 @@ def _constant(value: bool) -> Callable[[], bool]:
     return lambda: value
 
 
+def mode_changes_seen(
+    model: torch.nn.Module, changed: Callable[[bool], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Call ``changed(training)`` when ``train()`` or ``eval()`` switches this model over."""
+    watched = id(model)
+
+    def wrap(train: Any) -> Callable[..., Any]:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or id(self) != watched:
+                return train(self, *args, **kwargs)
+            was_training = self.training
+            result = train(self, *args, **kwargs)
+            if self.training != was_training:
+                changed(self.training)
+            return result
+
+        dynamo.never_compile([call])
+        return call
+
+    return patches.wrapped(torch.nn.Module, "train", wrap)
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     """Whether a module is one of the copies that ``nn.DataParallel`` makes for each call."""
     return "_is_replica" in vars(module)

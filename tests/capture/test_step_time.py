@@ -208,6 +208,30 @@ def test_an_evaluation_between_plain_steps_is_no_part_of_them(clock):
     assert_agrees(plain_loop(clock, Loader(clock, 60, 5), lambda _: 10, each_step=evaluating), (0.015, 0.005))
 
 
+@pytest.mark.parametrize("period", [1, 25, 70])
+@pytest.mark.parametrize("source", ["loader", "list"])
+def test_an_evaluation_that_only_the_models_mode_shows(clock, source, period):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    batches = Loader(clock, 80, 5) if source == "loader" else [torch.ones(BATCH, IN)] * 80
+    with profile(model) as prof:
+        for index, batch in enumerate(batches):
+            with prof.step():
+                model.train()
+                clock.step(10)
+                model.eval()  # inside a step, it is part of the step
+                clock.work(2)
+                model.train()(batch).sum().backward()
+                optimizer.step()
+            if index % period == 0:
+                model.eval()
+                clock.work(PAUSE_MS)
+                if source == "loader":
+                    model.train()
+    wait_s = 0.005 if source == "loader" else 0
+    assert_agrees(prof.result.to_dict(), (0.012 + wait_s, wait_s))
+
+
 def test_batches_from_no_loader_are_waited_for_between_the_steps(clock):
     def batches():
         for _ in range(40):

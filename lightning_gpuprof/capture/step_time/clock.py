@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.run_info import RunInfo
 from lightning_gpuprof.capture.step_time.fetches import Fetches, FetchWatch
 from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles, steps_in
 from lightning_gpuprof.schema.records import Cycle, Note
-from lightning_gpuprof.torch_internals import autograd, dynamo, optimizer_calls
+from lightning_gpuprof.torch_internals import autograd, dynamo, module_calls, optimizer_calls
 
 _WANTED_STEPS, _WANTED_QUEUE_TURNS, _WANTED_CYCLES = 256, 12, 6
 _MAX_READINGS = 8192
@@ -65,6 +65,19 @@ class StepClock:
                 _after_work.append(self._note_work)
                 self._installed.callback(_after_work.remove, self._note_work)
                 self._installed.enter_context(autograd.engine_wrapped(_telling_of_backward))
+            elif not self._run.tells_updates:
+                self._installed.enter_context(module_calls.mode_changes_seen(self._run.model, self._note_mode))
+
+    def _note_mode(self, training: bool) -> None:
+        """Between two steps, ``model.eval()`` begins an evaluation. ``model.train()`` or the next step ends it."""
+        position = self._position
+        if position.in_step:
+            return
+        if not training:
+            position.is_evaluating = True
+        elif position.is_evaluating:
+            with contextlib.suppress(RuntimeError):  # as in `_note_work`
+                self.resume()
 
     def _note_work(self) -> None:
         """What follows a step's last backward or update, on the device's clock, stands for the gap between steps."""
@@ -92,16 +105,23 @@ class StepClock:
     def has_enough(self) -> bool:
         return len(self._readings) >= _WANTED_STEPS and len(self._readings) >= self.wanted_steps
 
+    @property
+    def fetched_batch_size(self) -> int | None:
+        return self._fetches.batch_size
+
     def saw_update(self) -> bool:
         """Whether an optimizer has stepped since the last step ended."""
         return _updates_seen != self._position.updates_seen
 
     def step_began(self) -> None:
+        if self._position.is_evaluating and self._fetches.is_empty:  # else this step's own fetch is mixed up with it
+            self.resume()
+        self._position.in_step = True
         self._position.gap_ns = time.perf_counter_ns() - self._position.host_ns
 
     def step_ended(self, step: int, updated: bool) -> None:
         position, fetches = self._position, self._fetches.take()
-        evaluated = self._loaders.note(fetches)
+        evaluated = self._loaders.note(fetches) or position.is_evaluating
         compilations = self._compilations()
         is_timed = position.start is not None and position.step == step - 1 and compilations == position.compilations
         now = self._now()
@@ -137,6 +157,7 @@ class StepClock:
     def resume(self, paused: bool = False) -> None:
         """What ran since the last step, such as validation, belongs to no step. `paused` says that it was our work."""
         position = self._position
+        position.in_step = position.is_evaluating = False
         self._fetches.take()
         if position.start is not None and self._installed is not None:
             position.start, position.host_ns = self._now(), time.perf_counter_ns()
@@ -210,7 +231,7 @@ class _Position:
         self.host_ns = time.perf_counter_ns()
         self.compilations, self.updates_seen = compilations, _updates_seen
         self.paused = paused
-        self.had_break = False
+        self.had_break = self.in_step = self.is_evaluating = False
         self.gap_ns = 0
         self.work_end: Any = None
 

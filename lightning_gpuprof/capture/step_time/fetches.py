@@ -23,15 +23,25 @@ class Fetches:
 
 
 class FetchWatch:
-    """Times the calling thread's waits for a batch, and makes them the ``data`` phase of a recorded step."""
+    """Times the calling thread's waits for a batch, and makes them the ``data`` phase of a recorded step.
+
+    Attributes:
+        batch_size: That of the DataLoader that was asked last.
+    """
 
     def __init__(self) -> None:
+        self.batch_size: int | None = None
         self._thread = threading.get_ident()
         self._fetches = Fetches()
         self._is_waiting = False
 
     def installed(self, other_iterators: Iterable[type]) -> contextlib.AbstractContextManager[None]:
         return loaders.fetches_wrapped(self._watched, other_iterators)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the loop has asked for no batch since the last `take`."""
+        return self._fetches.wait_ns is None
 
     def take(self) -> Fetches:
         """Those since the last call."""
@@ -60,3 +70,4 @@ class FetchWatch:
             fetches.starts_epoch |= loader.starts_epoch
             fetches.batches[loader.dataset] += 1
             fetches.states[loader.dataset] = loader
+            self.batch_size = loader.batch_size if isinstance(loader.batch_size, int) else None
