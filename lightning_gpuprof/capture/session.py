@@ -220,6 +220,7 @@ class Session:
     def _end_recorded_step(self, recorder: Recorder, updated: bool) -> None:
         recording, log, following = self._recording, self._log, recorder.step + 1
         assert recording is not None and log is not None
+        recorder.inputs.fetched_batch_size = self._clock.fetched_batch_size
         log.write(*recording.records_of(recorder, updated, self._workers), *features.take_notes())
         self._move_to(following)
         if self.records(following):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
@@ -200,3 +200,29 @@ def test_tokens_are_the_ids_of_the_token_embedding():
     assert tokens(Words(), torch.zeros(3, 20, dtype=torch.long)) == 60
     assert tokens(mlp(), X) is None
     assert tokens(nn.Embedding(10, IN), torch.zeros(BATCH, dtype=torch.long)) is None  # class labels
+
+
+def test_counting_tokens_runs_no_parametrization():
+    def random_state(enabled):
+        torch.manual_seed(0)
+        model = parametrize.register_parametrization(nn.Embedding(10, IN), "weight", nn.Dropout())
+        with profile(model, 0, enabled=enabled) as prof, prof.step():
+            model(torch.zeros(3, 20, dtype=torch.long)).sum().backward()
+        return torch.get_rng_state()
+
+    assert torch.equal(random_state(enabled=True), random_state(enabled=False))
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "arrange", "samples"),
+    [(8, lambda batch: batch.transpose(0, 1), 8), (8, lambda batch: batch, 8), (1, lambda batch: batch[0, :, None], 5)],
+    ids=["time first", "batch first", "a dataset of whole batches"],
+)
+def test_a_plain_loops_samples_are_on_the_axis_of_the_batch(batch_size, arrange, samples):
+    model = nn.Linear(IN, IN)
+    with profile(model, 0) as prof:
+        batch = next(iter(DataLoader(torch.ones(8, 5, IN), batch_size)))
+        with prof.step():
+            model(arrange(batch)).sum().backward()
+    (file,) = Path("gpuprof").glob("*/rank0.jsonl")
+    assert [record.samples for record in read_records(file) if isinstance(record, Step)] == [samples]

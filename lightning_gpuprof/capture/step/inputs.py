@@ -9,15 +9,21 @@ from typing import Any
 from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
+from lightning_gpuprof.torch_internals.tensors import own_parameters
 
 _SHAPES_KEPT = 8
 
 
 class StepInputs:
-    """Learns of the batch from the integration, or else from the first layer that is called."""
+    """Learns of the batch from the integration, or else from the first layer that is called.
+
+    Attributes:
+        fetched_batch_size: That of the DataLoader that gave the last batch, which the loop may have reshaped.
+    """
 
     def __init__(self, model: ModelMap) -> None:
         self.shapes: list[list[int]] = []
+        self.fetched_batch_size: int | None = None
         self._model = model
         self._lookups: list[tuple[nn.Embedding, tuple[int, ...]]] = []
 
@@ -38,12 +44,17 @@ class StepInputs:
 
     def samples(self, batch_size: int | None) -> int | None:
         """The loader's batch size unless this batch is short: the first axis may also be time, or a graph's nodes."""
+        fetched = self.fetched_batch_size
+        if batch_size is None and fetched is not None and fetched > 1 and self._has_second_axis(fetched):
+            return fetched
         first_axes = {shape[0] for shape in self.shapes if shape}
         first_axis = first_axes.pop() if len(first_axes) == 1 else None
         if first_axis is None or batch_size is None:
             return first_axis or batch_size
-        is_second_axis = any(shape[1:2] == [batch_size] for shape in self.shapes)
-        return batch_size if is_second_axis else min(first_axis, batch_size)
+        return batch_size if self._has_second_axis(batch_size) else min(first_axis, batch_size)
+
+    def _has_second_axis(self, size: int) -> bool:
+        return any(shape[1:2] == [size] for shape in self.shapes)
 
     def tokens(self) -> int | None:
         """The ids that the token embedding was given; None without one.
@@ -55,22 +66,27 @@ class StepInputs:
         if not lookups:
             return None
         if (named := self._named_token_tables()) is not None:
-            lookups = [(embedding, shape) for embedding, shape in lookups if id(embedding.weight) in named]
+            lookups = [(embedding, shape) for embedding, shape in lookups if _table_of(embedding) in named]
         else:
             sequences = [(embedding, shape) for embedding, shape in lookups if len(shape) > 1]
             widest = max((embedding.embedding_dim for embedding, _ in sequences), default=0)
             lookups = [(embedding, shape) for embedding, shape in sequences if embedding.embedding_dim == widest]
         ids_by_table: Counter[int] = Counter()
         for embedding, shape in lookups:
-            ids_by_table[id(embedding.weight)] += prod(shape)
+            ids_by_table[_table_of(embedding)] += prod(shape)
         return max(ids_by_table.values(), default=None)
 
     def _named_token_tables(self) -> set[int] | None:
-        """The ids of their weights; None if no part of the model has ``get_input_embeddings``."""
+        """Their identities; None if no part of the model has ``get_input_embeddings``."""
         owners: list[Any] = [module for module in self._model.modules if hasattr(type(module), "get_input_embeddings")]
         tables = set()
         for owner in owners:
             with contextlib.suppress(NotImplementedError, AttributeError):
                 parts = owner.get_input_embeddings().modules()
-                tables |= {id(part.weight) for part in parts if isinstance(part, nn.Embedding)}
+                tables |= {_table_of(part) for part in parts if isinstance(part, nn.Embedding)}
         return tables if owners else None
+
+
+def _table_of(embedding: nn.Embedding) -> int:
+    """An identity that tied embeddings share. Reading ``weight`` would run a parametrization, which may have state."""
+    return id(own_parameters(embedding).get("weight", embedding))
