@@ -137,7 +137,7 @@ def _library_call(buffer: Any) -> Statement:
     """Also of a template. Of its origins, only the last is the call itself: the others made its arguments."""
     origins = list(buffer.get_origins())
     working = [node for node in origins if fx_nodes.does_work(node)] or origins
-    last = [node for node in working if node is getattr(buffer, "fx_node", None)]
+    last: list[Any] = [node for node in working if node is getattr(buffer, "fx_node", None)]
     last = last or [node for node in working if fx_nodes.is_matmul(node)] or working
     if not last:
         return Statement(traced=True)
