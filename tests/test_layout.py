@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 
@@ -65,3 +66,25 @@ def test_reports_import_neither_torch_nor_lightning(arguments):
 def test_a_trainer_imports_only_the_entry_point_while_we_are_off():
     modules = modules_after("import lightning\nlightning.Trainer(logger=False)")
     assert {name for name in modules if name.startswith(PACKAGE.name)} == {PACKAGE.name}
+
+
+def lines_matching(pattern, *, folder=PACKAGE, but=()):
+    """In code, not in comments, docstrings or messages."""
+    found = []
+    for path in folder.rglob("*.py"):
+        if not path.relative_to(PACKAGE).as_posix().startswith(but):
+            for node in ast.walk(ast.parse(path.read_text())):
+                is_name = isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
+                if is_name and re.search(pattern, ast.unparse(node)):
+                    found.append(f"{path.relative_to(PACKAGE)}:{node.lineno}")
+    return sorted(set(found))
+
+
+def test_private_torch_names_and_patches_are_in_one_package():
+    private_name = r"^((from|import) )?(torch|nn)(\.\w+)*( import |\.)_[A-Za-z]"
+    assert lines_matching(private_name, but="torch_internals/") == []
+    assert lines_matching(r"^patches\.(replaced|wrapped|entry|appended)$", but="torch_internals/") == []
+
+
+def test_capture_names_cuda_in_one_file():
+    assert lines_matching(r"\b(cuda|cudnn)\b", folder=PACKAGE / "capture", but="capture/device.py") == []

@@ -27,6 +27,7 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.schema.records import Note, Progress
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.torch_internals import features, other_profilers
@@ -298,7 +299,7 @@ class Session:
         self._release()
         if self._folder is None:
             return None
-        on_host = self._options.timer == "cpu" and self._log is not None and not self._device.is_cpu
+        on_host = measures_of(self._options.timer).on_host and self._log is not None and not self._device.is_cpu
         total = self._log.total() if self._log else None
         return Outcome(
             folder=self._folder, ranks=self._ranks, total=total, gives_rates=not on_host, warned=self._warned

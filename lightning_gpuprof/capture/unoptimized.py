@@ -8,7 +8,7 @@ import torch
 
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.schema.records import Model
-from lightning_gpuprof.torch_internals import tensors
+from lightning_gpuprof.torch_internals import module_parts
 
 
 class Unoptimized:
@@ -26,7 +26,7 @@ class Unoptimized:
         unused -= self._elsewhere or set()
         for module in model.modules if unused else ():
             layer = described.layers[model.marks[id(module)].name]
-            for parameter in tensors.own_parameters(module).values():
+            for parameter in module_parts.own_parameters(module).values():
                 if parameter is not None and id(parameter) in unused:
                     unused.remove(id(parameter))
                     layer.unoptimized_params += parameter.numel()

@@ -81,11 +81,3 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
 def base_of(value: Any) -> Any:
     """The tensor that a view is of; None for anything else."""
     return getattr(value, "_base", None)
-
-
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers

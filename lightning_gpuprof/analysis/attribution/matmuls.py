@@ -95,28 +95,31 @@ class Matmul:
         """Take note of an operator inside this one that has no formula."""
         self._inside.append(name)
 
-    def settle(self, tf32: frozenset[str] | None) -> None:
-        """Fill in `work`, once all of the call has been seen. `tf32` is as in `Trace`."""
+    def settle(self, tf32_allowed: frozenset[str] | None) -> None:
+        """Fill in `work`, once all of the call has been seen. `tf32_allowed` is `Trace.tf32`."""
         work, calls = self.work, self._all_calls()
         try:
-            if any(not _SPARSE.isdisjoint(call._inside) for call in calls):  # its shapes are those of a dense matrix
-                raise _UncountedError
-            parts = self._executed(cut_short=self.cut_short)
-        except registry.MissingInputsError:
+            parts = self._countable_parts(calls)
+        except registry.MissingInputsError:  # a matmul whose shapes were not recorded; its time is still a matmul's
             work.unknown = 1
             return
-        except _UncountedError:
-            work.uncounted, work.counted_ns = 1, 0
-            return
+        except _UncountedError:  # no shapes could tell its work
+            work.uncounted, parts = 1, []
         if not parts:
-            work.counted_ns = 0
-        named_tf32 = any(call.tf32 for call in calls)
+            work.counted_ns = 0  # or time with no FLOPs would lower the matmuls' rate
+            return
+        has_tf32_kernel = any(call.tf32 for call in calls)
         for part in parts:
-            self._add(part, _arithmetic(part, tf32, named_tf32))
+            self._add(part, _arithmetic(part, tf32_allowed, has_tf32_kernel))
         if self.gradients is not None:
-            of_weights, gradients = self.gradients
-            work.weight_grad_flops = work.flops * of_weights // gradients
+            weight_gradients, all_gradients = self.gradients
+            work.weight_grad_flops = work.flops * weight_gradients // all_gradients
             work.input_grad_flops = work.flops - work.weight_grad_flops
+
+    def _countable_parts(self, calls: list["Matmul"]) -> list[_Part]:
+        if any(not _SPARSE.isdisjoint(call._inside) for call in calls):  # its shapes are those of a dense matrix
+            raise _UncountedError
+        return self._executed(cut_short=self.cut_short)
 
     def _all_calls(self) -> list["Matmul"]:
         calls = [self]

@@ -25,7 +25,7 @@ def on_compiled_code(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             "those layers themselves are lower bounds, and their rates upper bounds.",
         )
     if summed.unsplit_replays:
-        if run.header.timer == "kernels":
+        if run.measures.kernels and run.measures.operators:
             cause = "its kernels could not be matched with the launches that it captured"
         else:
             cause = "only the kernels timer sees into a replay"

@@ -4,6 +4,7 @@ Under gradient accumulation the recorded steps need not have updates as often as
 the steps with and without an update by how often each kind really occurs.
 """
 
+from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
@@ -52,16 +53,18 @@ def _time_per_step(run: Run, phase: str) -> _StepTimes | None:
     updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if step.updated]
     accumulating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if not step.updated]
     cycle = run.steps_per_update
-    if cycle <= 1 or phase not in _WITH_UPDATES:
-        return _StepTimes.of(updating + accumulating)
-    if phase == "optimizer":
+    needs_weights = cycle > 1 and phase in _WITH_UPDATES
+    if needs_weights and phase == "optimizer":
         if not updating:
             return None
-        accumulating = accumulating or [0.0]
-    if not updating or not accumulating:
+        accumulating = accumulating or [0.0]  # known without a recorded step: the optimizer does not run in one
+    if not (needs_weights and updating and accumulating):
         return _StepTimes.of(updating + accumulating)
-    pairs = zip(_StepTimes.of(updating), _StepTimes.of(accumulating), strict=True)
-    return _StepTimes(*(with_update / cycle + without * (1 - 1 / cycle) for with_update, without in pairs))
+
+    def weighted(pick: Callable[[list[float]], float]) -> float:
+        return pick(updating) / cycle + pick(accumulating) * (1 - 1 / cycle)
+
+    return _StepTimes(mean=weighted(fmean), lowest=weighted(min), highest=weighted(max))
 
 
 def _wall_s(run: Run, phase: str) -> float | None:

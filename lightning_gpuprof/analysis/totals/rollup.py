@@ -1,14 +1,12 @@
 """Adding layer rows up: by depth in the module tree, or by type."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS, LAYER_SIZES
 from lightning_gpuprof.schema.summary import Cost, LayerRow
 
 _ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
-_additive_fields = attrgetter(*_ADDITIVE)
 
 
 def per_step(total: float | None, steps: int) -> float | None:
@@ -19,21 +17,21 @@ def per_step(total: float | None, steps: int) -> float | None:
 
 
 def add_costs(costs: Sequence[Cost]) -> Cost:
+    """The sum of some costs, with its rates worked out again."""
     if len(costs) < 2:
         return costs[0] if costs else Cost()
-    columns = zip(*map(_additive_fields, costs), strict=True)
-    summed = Cost(**dict(zip(_ADDITIVE, map(_sum, columns), strict=True)))
-    summed.complete = all(cost.complete for cost in costs)
-    summed.bound = _main_bound(costs)
-    if not summed.flops and not summed.complete:
+    sums = {field: _sum([getattr(cost, field) for cost in costs]) for field in _ADDITIVE}
+    summed = Cost(**sums, complete=all(cost.complete for cost in costs), bound=_main_bound(costs))
+    if not summed.flops and not summed.complete:  # "at least 0" says nothing
         summed.flops = summed.executed_flops = None
-    working = [cost for cost in costs if cost.flops]
-    if not all(cost.moved_bytes for cost in working):
+    with_flops = [cost for cost in costs if cost.flops]
+    if not all(cost.moved_bytes for cost in with_flops):  # a part of the bytes would misplace it on the roofline
         summed.moved_bytes = None
-    parts_have_rates = all(cost.flops_per_s is not None for cost in working if cost.time_s)
+    # A part has FLOPs and time but no rate where its time is the host's, and then the sum has none either.
+    parts_have_rates = all(cost.flops_per_s is not None for cost in with_flops if cost.time_s)
     if summed.time_s and summed.flops is not None and parts_have_rates:
         summed.flops_per_s = summed.flops / summed.time_s
-        summed.peak_share = _peak_share(working, summed.time_s)
+        summed.peak_share = _peak_share(with_flops, summed.time_s)
     return summed
 
 
@@ -45,17 +43,18 @@ def _main_bound(costs: Sequence[Cost]) -> str | None:
     return max(time_s, key=time_s.__getitem__, default=None)
 
 
-def _peak_share(working: Sequence[Cost], time_s: float) -> float | None:
+def _peak_share(with_flops: Sequence[Cost], time_s: float) -> float | None:
     """The time that the parts would take at their peaks, over the time that all took."""
-    if not working or any(cost.peak_share is None for cost in working):
+    if not with_flops or any(cost.peak_share is None for cost in with_flops):
         return None
-    return sum((cost.peak_share or 0) * (cost.time_s or 0) for cost in working) / time_s
+    return sum((cost.peak_share or 0) * (cost.time_s or 0) for cost in with_flops) / time_s
 
 
 def add_rows(name: str, module_type: str | None, calls: int, rows: Sequence[LayerRow]) -> LayerRow:
     figures: dict[str, Any] = {phase: add_costs([getattr(row, phase) for row in rows]) for phase in LAYER_COSTS}
     for size in LAYER_SIZES:
-        figures[size.key] = _sum(getattr(row, size.key) for row in rows)
+        sizes = [getattr(row, size.key) for row in rows]
+        figures[size.key] = None if None in sizes or not sizes else sum(sizes)
     return LayerRow(name=name, type=module_type, calls=calls, **figures)
 
 

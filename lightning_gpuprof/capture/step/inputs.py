@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
-from lightning_gpuprof.torch_internals.tensors import own_parameters
+from lightning_gpuprof.torch_internals.module_parts import own_parameters
 
 _SHAPES_KEPT = 8
 

@@ -11,10 +11,7 @@ from lightning_gpuprof.capture.step.held_bytes import ByteCounter
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.records import Layer, Model
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import tensors
-
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module")
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+from lightning_gpuprof.torch_internals import module_parts, tensors
 
 
 class ModelMap:
@@ -72,7 +69,7 @@ class ModelMap:
         for name, module in self._modules:
             layer = layers[name]
             layer.buffer_bytes = _plus(layer.buffer_bytes, counter.add(_buffers_of(module)))
-            if _has_packed_weights(module):
+            if module_parts.has_packed_weights(module):
                 layer.param_bytes = None
         return Model(layers)
 
@@ -89,13 +86,13 @@ def _plus(first: int | None, second: int | None) -> int | None:
 
 
 def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
-    own = tensors.own_parameters(module).items()
+    own = module_parts.own_parameters(module).items()
     return {name: parameter for name, parameter in own if parameter is not None and not nn.parameter.is_lazy(parameter)}
 
 
 def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
     """Those that are registered, and lasting tensors that are plain attributes, such as a cached mask."""
-    registered = [buffer for _, buffer in tensors.own_buffers(module).items() if buffer is not None]
+    registered = [buffer for _, buffer in module_parts.own_buffers(module).items() if buffer is not None]
     attributes = [value for value in vars(module).values() if _is_tensor_type(type(value)) and not value.requires_grad]
     return [buffer for buffer in registered + attributes if not nn.parameter.is_lazy(buffer)]
 
@@ -104,11 +101,6 @@ def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
 def _is_tensor_type(kind: type) -> bool:
     """``isinstance`` is slow with ``torch.Tensor``, and a model has many attributes."""
     return issubclass(kind, torch.Tensor)
-
-
-def _has_packed_weights(module: nn.Module) -> bool:
-    """Those of ``torch.ao``'s quantized layers are in an object that does not show its size."""
-    return isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
 
 
 def size_of(tensor: torch.Tensor) -> int:
@@ -143,7 +135,7 @@ def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         seen.add(id(module))
         yield name, module
         for key, child in reversed(list(module.named_children())):
-            wrapped = key in _WRAPPED or (key == "module" and isinstance(module, _WRAPPERS))
+            wrapped = module_parts.is_wrapped_child(module, key)
             child_name = f"{name}.{key}" if name else key
             stack.append((name if wrapped else child_name.encode(errors="backslashreplace").decode(), child))
 

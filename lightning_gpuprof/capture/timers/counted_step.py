@@ -45,16 +45,23 @@ class CountedStep:
             return False
         return not _has_matmuls(self.trace, 0, self.ranges[first_inputs].start)
 
-    def take_start_from(self, last: "CountedStep") -> bool:
-        """Put `last`'s spans from before the first difference ahead of our own. Returns whether that is safe."""
-        differs_at = last.ranges[self.repeated].start if self.repeated < len(last.ranges) else last.ranges[0].end
+    def take_start_from(self, last: "CountedStep") -> None:
+        """Fill in the part of this step that was not recorded, with `last`'s spans from before the first difference."""
+        differs_at = last.start_of_range(self.repeated)
         recorded = _our_ranges(self.trace)
-        time_shift = recorded[0].start - differs_at - 1 if recorded else 0
-        for index, span in zip(self.resumed, recorded, strict=False):
+        time_shift = 0
+        if recorded:  # the copies must end just before the recording begins
+            time_shift = (recorded[0].start - 1) - differs_at
+        # The recording began by opening the ranges that were open already. They get their true starts back.
+        for index, span in zip(self.resumed, recorded[: len(self.resumed)], strict=True):
             span.start = last.ranges[index].start + time_shift
         self._copy_spans(last, differs_at, time_shift)
         self._copy_weight_gradients(last, differs_at)
-        return not self._may_differ_earlier(last, differs_at)
+
+    def start_of_range(self, index: int) -> int:
+        """After the last range comes the end of the step."""
+        whole_step = self.ranges[0]
+        return self.ranges[index].start if index < len(self.ranges) else whole_step.end
 
     def _copy_spans(self, last: "CountedStep", until: int, time_shift: int) -> None:
         recorded_again = {id(last.ranges[index]) for index in self.resumed}
@@ -76,10 +83,11 @@ class CountedStep:
             if number in copied_nodes:
                 self.trace.weight_gradients[thread, number + node_shift] = gradients
 
-    def _may_differ_earlier(self, last: "CountedStep", differs_at: int) -> bool:
+    def may_differ_earlier(self, last: "CountedStep") -> bool:
         """Matmuls since the last edge of a range lead up to a layer's new inputs, so they may have changed too."""
         if not self.resumed or self.keys[self.repeated].kind is not Kind.LAYER:
             return False
+        differs_at = last.start_of_range(self.repeated)
         edges = (time for span in last.ranges[: self.repeated] for time in (span.start, span.end))
         return _has_matmuls(last.trace, max(time for time in edges if time < differs_at), differs_at)
 

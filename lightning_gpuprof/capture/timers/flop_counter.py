@@ -141,7 +141,8 @@ class FlopCounter:
         now.trace.weight_gradients = dict(weight_gradients)
         now.trace.tf32 = self._device.tf32_allowed()
         if self._last is not None:
-            self._missed |= not now.take_start_from(self._last)
+            now.take_start_from(self._last)
+            self._missed |= now.may_differ_earlier(self._last)
         (step,), _ = reduce_trace(now.trace, host_time=True)
         if self._missed:
             self.notes = (_MISSED,)  # from now on every step is recorded

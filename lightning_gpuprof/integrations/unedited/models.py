@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.integrations.unedited.call_sites import is_of_the_user
+from lightning_gpuprof.torch_internals import module_parts
 
 _ONLY_MODEL = "_original_module"  # a wrapper's name for what it wraps, which adds nothing to the layers' names
 _OWNERS = ("self", "trainer")  # variables whose attributes are looked at too
@@ -103,7 +104,7 @@ def _variables(innermost: FrameType) -> Iterator[tuple[str, nn.Module]]:
 
 def _is_module(value: Any) -> bool:
     """Not ``isinstance``, which would wake lazy proxies. One that is still being built has no parts yet."""
-    return issubclass(type(value), nn.Module) and "_modules" in vars(value)
+    return issubclass(type(value), nn.Module) and module_parts.is_built(value)
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

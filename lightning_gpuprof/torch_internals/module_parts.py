@@ -1,0 +1,32 @@
+"""What a module holds, where torch and its wrappers keep it under private names."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module")
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_built(module: nn.Module) -> bool:
+    """Whether ``nn.Module.__init__`` has run."""
+    return "_modules" in vars(module)
+
+
+def is_wrapped_child(module: nn.Module, name: str) -> bool:
+    """Whether the module is only a wrapper around its child of this name."""
+    return name in _WRAPPED or (name == "module" and isinstance(module, _DATA_PARALLEL))
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    """Those of ``torch.ao``'s quantized layers are in an object that does not show its size."""
+    return isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
