@@ -5,7 +5,18 @@ import os
 import platform
 import sys
 
-NAMES = ("overhead", "compiled", "step_time", "reading", "scaling", "growth", "long_run", "accuracy", "savings")
+NAMES = (
+    "overhead",
+    "compiled",
+    "step_time",
+    "reading",
+    "scaling",
+    "growth",
+    "long_run",
+    "accuracy",
+    "savings",
+    "prediction",
+)
 
 
 def main(names: list[str]) -> None:

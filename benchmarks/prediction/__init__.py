@@ -1,0 +1,119 @@
+"""How far predictions are off, on rows that no constant was fitted to."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks.measure import Result
+from benchmarks.prediction import measured_runs
+from benchmarks.prediction.measured_operators import measured_kernels
+from benchmarks.prediction.measured_runs import TF32, MeasuredRun
+from lightning_gpuprof.analysis.flops.devices import find_gpu
+from lightning_gpuprof.estimation import allocator
+from lightning_gpuprof.estimation.batch_search import MemoryLog
+from lightning_gpuprof.estimation.kernels import kernels_of
+from lightning_gpuprof.estimation.target import capacity_bytes
+from lightning_gpuprof.estimation.timeline import step_time_s
+from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
+from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.prediction import MEAN_ERRORS
+from tests.support.reference import ROOT
+
+_WORST = 3
+Errors = dict[str, float]  # predicted over measured, less 1, by the row's name
+
+
+class Rebuilt(NamedTuple):
+    run: MeasuredRun
+    log: MemoryLog
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [event for event in self.log.events if isinstance(event, Operation)]
+
+    def time_error(self, constants: Fitted) -> float:
+        return step_time_s(self.operations, TimeModel(find_gpu(self.run.gpu), constants), TF32) / self.run.step_s - 1
+
+    def memory(self) -> allocator.Replay:
+        return allocator.replay(*self.log, capacity_bytes(find_gpu(self.run.gpu)))
+
+    def main_operator(self) -> str:
+        """The operator with the most predicted time."""
+        model, times = TimeModel(find_gpu(self.run.gpu), fitted()), Counter()
+        for operation, count in Counter(self.operations).items():
+            times[operation.name] += count * sum(model.duration(each).seconds for each in kernels_of(operation, TF32))
+        return times.most_common(1)[0][0]
+
+
+def rebuilt(runs: Iterable[MeasuredRun]) -> dict[str, Rebuilt]:
+    found = [Rebuilt(run, measured_runs.log_of(run)) for run in runs if not run.is_fitted]
+    several_gpus = len({row.run.gpu for row in found}) > 1
+    return {f"{row.run.name} on {row.run.gpu}" if several_gpus else row.run.name: row for row in found if row.log}
+
+
+def mean_error(what: str, errors: Errors, target: float | None) -> Result:
+    worst = sorted(errors, key=lambda name: -abs(errors[name]))[:_WORST]
+    detail = f"{len(errors)} rows; the worst: {'; '.join(f'{name} {errors[name]:+.1%}' for name in worst)}"
+    return Result(f"{what}, mean error", fmean(map(abs, errors.values())), target, detail)
+
+
+def step_times(what: str, rows: dict[str, Rebuilt], target: float) -> Iterator[Result]:
+    errors = {f"{name} ({row.main_operator()})": row.time_error(fitted()) for name, row in rows.items()}
+    yield mean_error(f"{what}: step time", errors, target)
+    errors = {name: row.time_error(without(row.run.gpu)) for name, row in rows.items()}
+    yield mean_error("  the same without that GPU's own efficiencies", errors, None)
+
+
+def without(gpu: str) -> Fitted:
+    """The constants as a GPU gets them that nobody has measured."""
+    efficiency = fitted().efficiency
+    others = {
+        units: {name: share for name, share in known.items() if name != gpu} for units, known in efficiency.items()
+    }
+    return Fitted(fitted().credit, fitted().constants, others)
+
+
+def against_the_allocator() -> Iterator[Result]:
+    command = [sys.executable, "-m", "tests.simgpu", sys.executable, "-m", "benchmarks.prediction.simulated"]
+    environment = os.environ | {"SIMGPU_NAME": "NVIDIA GeForce RTX 4080", "SIMGPU_CAPABILITY": "89"}
+    environment["SIMGPU_MEMORY_MIB"] = str(capacity_bytes(find_gpu("RTX 4080")) // 2**20)
+    output = subprocess.run(command, env=environment, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    cases = json.loads(output.splitlines()[-1])
+    worst = max(cases, key=lambda name: abs(cases[name]["error"]))
+    detail = f"{len(cases)} models and methods; the worst: {worst}"
+    yield Result("torch's allocator, simulated GPU: peak, largest error", abs(cases[worst]["error"]), 0.02, detail)
+    wrong = [name for name, case in cases.items() if not case["fits"] or case["more_fits"]]
+    yield Result("  largest batches that do not fit, or where 12% more does", len(wrong), 0, "; ".join(wrong))
+
+
+def against_real_gpus() -> Iterator[Result]:
+    rows = rebuilt(measured_runs.image_generation_runs())
+    errors = {name: row.memory().reserved_bytes / row.run.reserved_bytes - 1 for name, row in rows.items()}
+    yield mean_error("peft's image generation, L40S: reserved memory", errors, 0.03)
+    yield from step_times("peft's image generation, L40S", rows, 0.08)
+    rows = rebuilt(measured_runs.qlora_runs())
+    errors = {name: row.memory().peak_bytes / row.run.peak_bytes - 1 for name, row in rows.items()}
+    yield mean_error("QLoRA, RTX 4080: peak memory", errors, 0.10)
+    yield from step_times("NeuSight's training; H100, L4, V100", rebuilt(measured_runs.neusight_runs()), 0.12)
+    yield from step_times("timm's training, RTX 3090", rebuilt(measured_runs.timm_runs()), 0.20)
+
+
+def single_kernels() -> Iterator[Result]:
+    for name, table in measured_kernels().items():
+        models = {row.gpu.name: TimeModel(row.gpu, fitted()) for row in {row.gpu.name: row for row in table}.values()}
+        errors = [abs(models[row.gpu.name].duration(row.kernel).seconds / row.seconds - 1) for row in table[1::2]]
+        yield Result(
+            f"single kernels: {name}, mean error", fmean(errors), None, f"{len(errors)} rows, {len(models)} GPUs"
+        )
+
+
+def run() -> Iterator[Result | str]:
+    yield from against_the_allocator()
+    yield from against_real_gpus()
+    yield from single_kernels()
+    yield f"Reports state these mean errors, from schema/prediction.py: {MEAN_ERRORS}"
