@@ -104,9 +104,12 @@ def test_three_methods_on_distilgpt2():
 
 
 def test_estimates_of_a_llama():
-    assert "Comparison of 3 runs" in run("estimate_llama.py", "--layers", 1, "--tokens", 64)
-    weights = 4 * 4096**2 + 3 * 4096 * 11008 + 4096 * 32000
-    assert per_step("gpuprof/llama/full")[0] == pytest.approx(2 * 64 * weights + 4 * 64**2 * 4096, rel=1e-6)
+    lines = run("estimate_llama.py", "--layers", 1, "--tokens", 64).splitlines()
+    fits, batch_size = next(line for line in lines if line.startswith("full")).split()[1:3]
+    assert fits == "yes" and any(line.startswith("qlora") for line in lines)
+    weights = 2 * 4096**2 + 2 * 4096 * 1024 + 3 * 4096 * 14336 + 4096 * 128256
+    forward = int(batch_size) * (2 * 64 * weights + 4 * 64**2 * 4096)
+    assert per_step("gpuprof/llama/full")[0] == pytest.approx(forward, rel=1e-6)
 
 
 def test_compiled_model():

@@ -46,6 +46,7 @@ def _layer_cells(row: LayerRow, summary: Summary) -> dict[str, object]:
     cells |= {size.key: getattr(row, size.key) for size in LAYER_SIZES}
     cells |= {"timer": summary.timer, "dtype": row.dtype, "input_shapes": shapes(row)}
     cells |= {f"{phase}_executed_flops": per_step(getattr(row, phase).executed_flops, steps) for phase in PASSES}
+    cells |= {f"{phase}_bound": getattr(row, phase).bound for phase in PASSES}
     return cells
 
 
@@ -63,9 +64,9 @@ def comparison_csv(comparison: SideBySide, view: View) -> str:
 
 
 def _runs_csv(comparison: SideBySide) -> str:
-    header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer"]
+    header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer", "fits"]
     rows = []
     for run in comparison.runs:
         marks = [" ".join(run.within_spread), " ".join(run.lower_bounds)]
-        rows.append([run.name, *run.per_step.values(), *run.ratio.values(), *marks, run.timer])
+        rows.append([run.name, *run.per_step.values(), *run.ratio.values(), *marks, run.timer, run.fits])
     return _to_csv(header, rows)

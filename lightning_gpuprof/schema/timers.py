@@ -13,6 +13,10 @@ class Measures(Struct, frozen=True, kw_only=True):
     operators: bool = False  # it times each operator, not only the layer around it
     kernels: bool = False  # it sees each kernel, and so also the gaps between them
 
+    @property
+    def predicts(self) -> bool:
+        return self.times and not self.ran
+
 
 TIMERS = {
     "kernels": Measures(description="GPU kernel durations", operators=True, kernels=True),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import flex_attention
 
-from lightning_gpuprof import estimate, largest_batch, load
+from lightning_gpuprof import compare, estimate, largest_batch, load
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import fake
 from tests.support.spies import installed
@@ -121,6 +121,18 @@ def test_a_described_gpu_is_saved_with_its_figures():
     summary = predict(linears(), device=CARD, dirpath="out")
     assert summary["device"]["peak_flops_per_s"] == {"bfloat16": 200e12} and summary["memory"]["fits"]
     assert load("out").to_dict() == summary
+
+
+def test_reports_mark_predictions_and_a_comparison_leads_with_the_answer():
+    model = linears()
+    runs = [estimate(model, partial(summed, model, size), device=CARD, name=str(size)) for size in (8, 2**16)]
+    assert [line.split()[:2] for line in str(runs[0]).splitlines()[1:3]] == [["Fits", "yes:"], ["Step", "time"]]
+    for report in (str(runs[0]), runs[0].to_html()):
+        assert "predicted, mean error" in report and "unprofiled" not in report
+    figures = str(compare(runs)).partition("-\n")[2].splitlines()
+    assert figures[0].split() == ["Fits", "yes", "no"]
+    assert [line[:9] for line in figures[1:3]] == ["Peak memo", "Step time"]
+    assert "are predicted" in compare(runs).to_html()
 
 
 def test_a_device_too_small_for_the_weights_is_named_so():

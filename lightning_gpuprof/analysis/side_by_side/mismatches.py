@@ -43,6 +43,7 @@ _CAVEATS = {
     "compiled": "A compiled region is one row, so the rows below it are empty",
     "cuda-graphs": "A CUDA graph is one row, so the rows below it are empty",
     "fused": "Fused kernels are timed in a layer above those that they serve, so compare these layers together",
+    "sharded": "The predicted time leaves communication out",
     "host-time-only": "Times are the host's, though the work ran on a GPU",
 }
 
@@ -66,4 +67,6 @@ def _difference(setting: _Setting, names_by_value: dict[object, list[str]]) -> M
     consequence = setting.consequence
     if setting.name == "timer" and len([timer for timer in names_by_value if measures_of(str(timer)).times]) == 1:
         consequence = "An estimate has no times."
+    elif setting.name == "timer" and any(measures_of(str(timer)).predicts for timer in names_by_value):
+        consequence = "A prediction is no measurement: a difference within its error means nothing."
     return Mismatch(setting.name.replace(" ", "-"), f"The runs differ in {setting.name}: {values}. {consequence}")

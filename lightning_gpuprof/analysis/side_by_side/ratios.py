@@ -17,6 +17,7 @@ from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Memory, Summary
+from lightning_gpuprof.schema.timers import measures_of
 
 Spreads = dict[str, tuple[float, float]]
 
@@ -50,6 +51,7 @@ class ComparedRun(Struct):
     ratio: Figures
     within_spread: list[str]  # keys whose range over the steps overlaps the baseline's
     lower_bounds: list[str]  # keys that miss work with no FLOP formula
+    fits: bool | None = None
 
 
 class ComparedLayer(Struct):
@@ -122,6 +124,7 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
         ratio=ratio,
         within_spread=[key for key in _overlapping(_spreads(summary), _spreads(baseline)) if ratio[key]],
         lower_bounds=[key for key in KEYS if ours[key] and key in _incomplete(summary)],
+        fits=summary.memory.fits,
     )
 
 
@@ -180,6 +183,8 @@ def _idle_time_s(summary: Summary) -> float | None:
 
 def _spreads(summary: Summary) -> Spreads:
     """The lowest and highest value over the steps, for times and for the rates that follow from them."""
+    if not measures_of(summary.timer).ran:
+        return {}
     spreads = {f"{phase}_time_s": spread for phase in _TIMED if (spread := summary.phases[phase].time_range_s)}
     if summary.step_time_range_s:
         spreads["step_time_s"] = summary.step_time_range_s

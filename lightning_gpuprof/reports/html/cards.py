@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.headline import rates, utilization, work_in_time
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.schema.records import PASSES
@@ -23,6 +24,7 @@ def cards(summary: Summary) -> list[Card]:
         filter(
             None,
             (
+                _fits(summary),
                 _step_time(summary),
                 _throughput(summary),
                 _utilization(summary),
@@ -34,9 +36,16 @@ def cards(summary: Summary) -> list[Card]:
     )
 
 
+def _fits(summary: Summary) -> Card | None:
+    verdict = prediction.verdict(summary)
+    if verdict is None:
+        return None
+    return Card("Fits", verdict, f"{prediction.room(summary)}; {prediction.marked('reserved memory')}")
+
+
 def _step_time(summary: Summary) -> Card | None:
     if summary.step_time_s:
-        note = "unprofiled" if measures_of(summary.timer).ran else "predicted"
+        note = "unprofiled" if measures_of(summary.timer).ran else prediction.marked("step time")
         if summary.data_wait_s is not None:
             note += f", data wait {seconds(summary.data_wait_s)}"
         return Card("Step time", seconds(summary.step_time_s), note)
@@ -47,7 +56,8 @@ def _step_time(summary: Summary) -> Card | None:
 
 def _throughput(summary: Summary) -> Card | None:
     known = rates(summary)
-    return Card("Throughput", known[0], ", ".join(known[1:])) if known else None
+    mark = ["predicted"] if measures_of(summary.timer).predicts else []
+    return Card("Throughput", known[0], ", ".join(known[1:] + mark)) if known else None
 
 
 def _utilization(summary: Summary) -> Card | None:

@@ -14,8 +14,10 @@ from lightning_gpuprof.reports.side_by_side import figures
 from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
 from lightning_gpuprof.reports.side_by_side.sections import shared_facts
+from lightning_gpuprof.reports.side_by_side.shortfalls import shortfalls
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.timers import measures_of
 
 _FLOP_KINDS = {
     "forward": "forward",
@@ -47,7 +49,9 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
         warnings=comparison.warnings,
         charts=[chart for chart in charts if chart.content.legend],
         figures=figures,
-        differences=without_empty([*compilation_gains(comparison, view), layer_differences(comparison, view)]),
+        differences=without_empty(
+            [*shortfalls(comparison, view), *compilation_gains(comparison, view), layer_differences(comparison, view)]
+        ),
         operators=without_empty(operator_differences(comparison, view)),
         operators_open=any(shows_operators(summary, view) for summary in comparison.summaries),
         tree=comparison_tree(comparison, view) if any(comparison.aligned) else None,
@@ -59,7 +63,8 @@ def _time_chart(comparison: SideBySide) -> _Chart:
     runs = comparison.runs
     if any(run.per_step["step_time_s"] for run in runs):
         bars = _bars(runs, {"step": "step time"}, "time_s")
-        return _Chart("Step time", "unprofiled", _with_total(bars, runs, "step_time_s"))
+        kinds_of_time = dict.fromkeys("predicted" if measures_of(run.timer).predicts else "unprofiled" for run in runs)
+        return _Chart("Step time", " or ".join(kinds_of_time), _with_total(bars, runs, "step_time_s"))
     steps = {run.name: parts_of_step(summary) for run, summary in zip(runs, comparison.summaries, strict=True)}
     if all(steps.values()):
         return _Chart("Step time", "while profiled", _with_total(of_parts(steps), runs, "profiled_step_time_s"))

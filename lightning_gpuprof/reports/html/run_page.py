@@ -13,7 +13,7 @@ from lightning_gpuprof.reports.html.layer_tree import run_tree
 from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline
 from lightning_gpuprof.reports.html.timeline import lanes_of
-from lightning_gpuprof.reports.run import findings, headline, phases, step_parts
+from lightning_gpuprof.reports.run import findings, headline, phases, prediction, step_parts
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
 from lightning_gpuprof.reports.view import View, has_modules, label
 from lightning_gpuprof.schema.records import PASSES
@@ -44,12 +44,13 @@ def run_page(summary: Summary, view: View) -> str:
         "run.html",
         summary=summary,
         measures=measures_of(summary.timer),
+        errors=prediction.errors() if measures_of(summary.timer).predicts else None,
         modules=modules,
         facts=headline.facts(summary),
         job=headline.job(summary),
         cards=cards(summary),
         step_parts=parts,
-        step_bar=of_parts({"Profiled step": parts}).bars[0],
+        step_bar=of_parts({"Profiled step" if measures_of(summary.timer).ran else "Predicted step": parts}).bars[0],
         timeline=lanes_of(summary.timeline),
         stalls=step_parts.stalls(summary, view),
         advice=findings.of_level(summary, "advice"),

@@ -1,6 +1,7 @@
 """The top of a run's report: what ran, and how fast."""
 
 from lightning_gpuprof.reports.document import Text
+from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.run.step_parts import idle_by_cause
 from lightning_gpuprof.reports.view import View
@@ -14,7 +15,8 @@ _IDLE_CAUSES = 3
 
 
 def headline(summary: Summary, view: View) -> Text:
-    lines = {"Step time": _step_time(summary), "Throughput": _throughput(summary), "GPU idle": _idle(summary)}
+    lines = {"Fits": _fits(summary), "Step time": _step_time(summary), "Throughput": _throughput(summary)}
+    lines["GPU idle"] = _idle(summary)
     for phase in PASSES:
         cost = summary.phases[phase]
         may_have_run = cost.flops or cost.time_s or (cost.flops is None and cost.time_s is None)
@@ -22,6 +24,8 @@ def headline(summary: Summary, view: View) -> Text:
             lines[phase.capitalize()] = _pass_throughput(cost, PerStep(summary))
     lines["Job"] = job(summary)
     lines["Timer"] = f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
+    if measures_of(summary.timer).predicts:
+        lines["Timer"] = f"predicted, like all times and peaks here. {prediction.errors()}"
     title = f"{summary.name}: {', '.join(facts(summary))}"
     return Text([f"{name:<10} {line}" for name, line in lines.items() if line], title)
 
@@ -34,13 +38,20 @@ def facts(summary: Summary) -> list[str]:
 
 def _steps(summary: Summary) -> str:
     if not measures_of(summary.timer).ran:
-        return "estimate"
+        return "prediction" if measures_of(summary.timer).predicts else "estimate"
     noun = "step" if len(summary.steps) == 1 else "steps"
     steps = f"{noun} {format_numbers(summary.steps)}"
     return f"{steps} (partial)" if summary.partial else steps
 
 
+def _fits(summary: Summary) -> str | None:
+    verdict = prediction.verdict(summary)
+    return verdict and f"{verdict}: {prediction.room(summary)} ({prediction.marked('reserved memory')})"
+
+
 def _step_time(summary: Summary) -> str | None:
+    if measures_of(summary.timer).predicts and summary.step_time_s:
+        return f"{seconds(summary.step_time_s)} ({prediction.marked('step time')})"
     profiled = summary.profiled_step_time_s
     if summary.step_time_s and summary.step_time_range_s:
         low, high = summary.step_time_range_s
@@ -77,7 +88,8 @@ def _idle(summary: Summary) -> str | None:
         return None
     idle_s = sum(by_cause.values())
     causes = ", ".join(f"{cause} {seconds(time_s)}" for cause, time_s in list(by_cause.items())[:_IDLE_CAUSES])
-    return f"{seconds(idle_s)}, {percent(idle_s / summary.profiled_step_time_s)} of a profiled step: {causes}"
+    step = "profiled step" if measures_of(summary.timer).ran else "predicted step"
+    return f"{seconds(idle_s)}, {percent(idle_s / summary.profiled_step_time_s)} of a {step}: {causes}"
 
 
 def _pass_throughput(cost: Cost, per_step: PerStep) -> str:

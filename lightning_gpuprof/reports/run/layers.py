@@ -9,6 +9,7 @@ from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View, has_cost, has_modules, label, pass_flops, pass_time, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.summary import Cost, LayerRow, RangeRow, Summary
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, scaled
 
 _LAYER_ROWS, _RANGE_ROWS = 12, 6
@@ -39,7 +40,7 @@ def layers(summary: Summary, view: View) -> Table | None:
     if not view.by_type:
         columns |= known_columns(_INPUT_COLUMNS, shown)
     return Table(
-        f"{title}, per step",
+        f"{title}, per {'predicted step' if measures_of(summary.timer).predicts else 'step'}",
         list(columns),
         cells_of(columns, shown),
         text_columns=len(names),
@@ -117,4 +118,6 @@ def _figures_of_pass(summary: Summary, phase: str) -> Columns[Cost]:
         return {"FLOPs": per_step.flops}
     if phase == "recompute" or not any(getattr(row, phase).flops for row in summary.layers):
         return {"time": per_step.time}
+    if cost.bound is not None:
+        return {"time": per_step.time, "FLOPs": per_step.flops, "bound": lambda cost: cost.bound or UNKNOWN}
     return {"time": per_step.time, "FLOPs": per_step.flops, "FLOP/s": per_step.rate}

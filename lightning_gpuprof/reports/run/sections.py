@@ -8,11 +8,22 @@ page too; a chart needs a template of its own, which ``html/templates/run.html``
 from collections.abc import Callable
 
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
-from lightning_gpuprof.reports.run import findings, fused, headline, layers, memory, operators, phases, step_parts
+from lightning_gpuprof.reports.run import (
+    findings,
+    fused,
+    headline,
+    layers,
+    memory,
+    operators,
+    phases,
+    prediction,
+    step_parts,
+)
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
 
 DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
+    prediction.bounds,
     fused.fused,
     memory.largest_tensors,
     layers.ranges,

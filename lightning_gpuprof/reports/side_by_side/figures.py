@@ -3,10 +3,14 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun
+from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds, times
 
 _NOTABLE_CHANGE = 0.02
+_FITS = "fits"  # no figure, and so it has no ratio
+_LEADING = ("peak_bytes", "step_time_s", "tokens_per_s")  # among estimates
 
 
 class Figure(NamedTuple):
@@ -51,7 +55,14 @@ def shown_figures(runs: list[ComparedRun]) -> list[Figure]:
         values = [run.per_step.get(figure.key) for run in runs]
         return any(values) or (figure.always and 0 in values)
 
-    return list(filter(matters, _FIGURES))
+    shown = list(filter(matters, _FIGURES))
+    if any(measures_of(run.timer).ran for run in runs):
+        return shown
+    by_key = {figure.key: figure for figure in shown}
+    leading = [by_key[key]._replace(group="Answer") for key in _LEADING if key in by_key]
+    if any(run.fits is not None for run in runs):
+        leading.insert(0, Figure(_FITS, "Fits", "Answer"))
+    return leading + [figure for figure in shown if figure.key not in (*_LEADING, "profiled_step_time_s")]
 
 
 def amount(key: str, value: float | None) -> str:
@@ -71,13 +82,15 @@ def change(key: str, value: float | None) -> str:
 
 
 def value_of(run: ComparedRun, key: str) -> str:
+    if key == _FITS:
+        return {True: "yes", False: "no", None: UNKNOWN}[run.fits]
     value = amount(key, run.per_step[key])
     return f"{value}+" if key in run.lower_bounds else value
 
 
 def ratio_of(run: ComparedRun, key: str) -> str:
     """Empty where there is nothing to add to the value."""
-    ratio = run.ratio[key]
+    ratio = run.ratio.get(key)
     if not ratio:
         return ""
     return f"~{times(ratio)}" if key in run.within_spread else times(ratio)
@@ -85,7 +98,7 @@ def ratio_of(run: ComparedRun, key: str) -> str:
 
 def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
     """Whether a ratio is worth a colour: "better", "worse" or neither."""
-    ratio = run.ratio[key]
+    ratio = run.ratio.get(key)
     if not ratio or abs(ratio - 1) < _NOTABLE_CHANGE or key in run.within_spread:
         return ""
     more_is_better = key.endswith("_per_s") or key == "mfu"
@@ -98,13 +111,16 @@ def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
 def legend(runs: list[ComparedRun]) -> str:
     """Explains only the marks that appear."""
     keys = [figure.key for figure in shown_figures(runs)]
+    predicted = [run.name for run in runs if measures_of(run.timer).predicts]
+    whose = "" if len(predicted) == len(runs) else f" of {', '.join(predicted)}"
     marks = {
+        f"Times, rates and peaks{whose} are predicted. {prediction.errors()}": bool(predicted),
         "~ within the spread of the two runs' steps, so it may be noise.": any(run.within_spread for run in runs),
         "+ a lower bound: some work has no FLOP formula.": any(run.lower_bounds for run in runs),
-        "Idle time is that of the profiled step.": "idle_time_s" in keys and "step_time_s" in keys,
-        f"{UNKNOWN} unknown.": any(run.per_step[key] is None for run in runs for key in keys),
+        "Idle time is that of the profiled step.": {"idle_time_s", "step_time_s", "profiled_step_time_s"} <= set(keys),
+        f"{UNKNOWN} unknown.": any(value_of(run, key) == UNKNOWN for run in runs for key in keys),
         "A run of one step has no spread, so its times may be noise.": any(
-            len(run.steps) == 1 and run.per_step["forward_time_s"] for run in runs
+            len(run.steps) == 1 and run.per_step["forward_time_s"] and measures_of(run.timer).ran for run in runs
         ),
     }
     return "  ".join(mark for mark, used in marks.items() if used)

@@ -9,6 +9,7 @@ from lightning_gpuprof.reports.run.operators import shows_operators
 from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
 from lightning_gpuprof.reports.side_by_side.figures import legend, ratio_of, shown_figures, value_of
+from lightning_gpuprof.reports.side_by_side.shortfalls import shortfalls
 from lightning_gpuprof.reports.text.cells import printable, shorten, width
 from lightning_gpuprof.reports.text.terminal import fits
 from lightning_gpuprof.reports.view import View
@@ -31,6 +32,7 @@ def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -
             ),
             Text([warning.message for warning in comparison.warnings], "Warnings", bullets=True),
             _fitting_figures(runs) if terminal else _figures(runs, [run.name for run in runs], "brackets"),
+            *shortfalls(comparison, view),
             *compilation_gains(comparison, view),
             layer_differences(comparison, view),
             *(operator_differences(comparison, view) if with_operators else ()),
