@@ -39,7 +39,11 @@ class LoopProfiler:
         if self._options.enabled:
             handover.take_over()
             loop = with_loggers(loop, self._model, self._watching, self._loop.finish)
-        self._loop.start(self._model, loop)
+        try:
+            self._loop.start(self._model, loop)
+        except InputError:
+            self._watching.close()
+            raise
         self._entered = True
         return self
 

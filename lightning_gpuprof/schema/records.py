@@ -203,7 +203,7 @@ class Layer(Struct, omit_defaults=True):
     trainable_params: int = 0
     param_bytes: int | None = 0  # None where a weight does not show its size
     grad_bytes: int = 0
-    optimizer_bytes: int = 0
+    optimizer_bytes: int | None = 0  # None where it cannot be sized, or told from other layers'
     trainable: dict[str, str] = field(default_factory=dict)  # attribute -> the full name under which it counts
     updates_statistics: bool = False  # a normalisation layer in training mode with running statistics
     buffer_bytes: int | None = None  # None where it was not measured

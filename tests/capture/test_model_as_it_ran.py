@@ -107,6 +107,20 @@ def test_a_wrapped_optimizers_state_counts_once():
     assert memory["optimizer_bytes"] == memory["param_bytes"] == 4 * ((IN + 1) * HIDDEN + (HIDDEN + 1) * OUT)
 
 
+def test_the_state_of_master_copies_is_unknown_not_zero():
+    model = mlp()
+    masters = [parameter.detach().clone() for parameter in model.parameters()]
+    optimizer = torch.optim.Adam(masters)
+
+    def step():
+        model(X).sum().backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad
+        optimizer.step()
+
+    assert summary_of(model, step)["memory"]["optimizer_bytes"] is None
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_a_scripted_block_gets_its_own_backward(how):

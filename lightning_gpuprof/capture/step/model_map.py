@@ -1,6 +1,5 @@
 """The model's layers: their names without wrappers, and the memory that they hold."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -53,6 +52,8 @@ class ModelMap:
         for optimizer in optimizers:
             for parameter, state in getattr(optimizer, "state", {}).items():
                 states.setdefault(id(parameter), []).extend(tensors_in(state))
+        # An optimizer over master copies of the weights does not tell whose state is whose.
+        updates_copies = bool(states) and states.keys().isdisjoint(map(id, self.parameters))
         homes: dict[int, str] = {}
         for name, module in self._modules:
             layer = layers[name]
@@ -63,7 +64,9 @@ class ModelMap:
                     homes[key] = f"{name}.{attribute}" if name else attribute
                     _add_parameter(layer, module, parameter, counter)
                     layer.grad_bytes += grad_bytes.get(key, 0)
-                    layer.optimizer_bytes += counter.add(states.get(key, ())) or 0
+                    is_hidden = updates_copies and key in grad_bytes
+                    state_bytes = None if is_hidden else counter.add(states.get(key, ()))
+                    layer.optimizer_bytes = _plus(layer.optimizer_bytes, state_bytes)
                 if parameter.requires_grad:
                     layer.trainable[attribute] = homes[key]
         for name, module in self._modules:
@@ -93,14 +96,10 @@ def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
 def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
     """Those that are registered, and lasting tensors that are plain attributes, such as a cached mask."""
     registered = [buffer for _, buffer in module_parts.own_buffers(module).items() if buffer is not None]
-    attributes = [value for value in vars(module).values() if _is_tensor_type(type(value)) and not value.requires_grad]
-    return [buffer for buffer in registered + attributes if not nn.parameter.is_lazy(buffer)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_tensor_type(kind: type) -> bool:
-    """``isinstance`` is slow with ``torch.Tensor``, and a model has many attributes."""
-    return issubclass(kind, torch.Tensor)
+    # `isinstance` is slow with torch.Tensor, and a model has many attributes.
+    attributes = [value for value in vars(module).values() if torch.Tensor in type(value).__mro__]
+    lasting = [tensor for tensor in attributes if not tensor.requires_grad]
+    return [buffer for buffer in registered + lasting if not nn.parameter.is_lazy(buffer)]
 
 
 def size_of(tensor: torch.Tensor) -> int:

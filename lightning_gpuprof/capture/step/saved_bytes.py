@@ -185,7 +185,7 @@ def storages_of(values: Iterable[torch.Tensor]) -> set[int]:
 
 
 def _slots(node: Any, attributes: tuple[str, ...]) -> list[Any]:
-    slots = []
+    slots: list[Any] = []
     for attribute in attributes:
         try:
             slot = getattr(node, attribute)
