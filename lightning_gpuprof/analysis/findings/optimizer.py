@@ -13,7 +13,7 @@ _LOOP_SHARE, _FOREACH_SHARE = 0.01, 0.1  # of the step
 _LOOP_KERNELS = 20  # in one update
 _PER_TENSOR = re.compile(r"elementwise_kernel")
 _FOREACH = re.compile(r"multi_tensor_apply")
-_FUSED = re.compile(r"multi_tensor_apply.*(fused|adam|lamb|sgd)", re.IGNORECASE)
+_FUSED = re.compile(r"multi_tensor_apply.*(fused|adam|lamb(?!da)|sgd)", re.IGNORECASE)
 
 
 def unfused_optimizer(summary: Summary, run: Run) -> Iterator[Finding]:
