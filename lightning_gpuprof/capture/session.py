@@ -65,15 +65,16 @@ class Session:
 
     Build it before loaders start their workers or anything is compiled, and `start` it before the first step. For each
     step that it `watches`, call `end_step`; for each that it `records`, `begin_step` too. `finish` ends it.
+    A session that begins in mid-run is given the `compile_events` of the run's beginning.
     """
 
     _run: RunInfo
     _schedule: Schedule
     _clock: StepClock
-    _compile_events: CompileEvents
 
-    def __init__(self, options: Options, ranks: Ranks, stage: str) -> None:
+    def __init__(self, options: Options, ranks: Ranks, stage: str, compile_events: CompileEvents | None = None) -> None:
         self._options, self._ranks, self._stage = options, ranks, stage
+        self._compile_events = compile_events
         self._folder: Path | None = None
         self._is_running = self._is_over = self._warned = self._lost_a_step = False
         self._for_the_run, self._for_the_step = contextlib.ExitStack(), contextlib.ExitStack()
@@ -91,7 +92,7 @@ class Session:
         features.take_notes()  # those of an earlier run
         if not self._options.records_rank(self._ranks.rank):
             return
-        self._compile_events = CompileEvents()
+        self._compile_events = self._compile_events or CompileEvents()
         self._for_the_run.enter_context(compilation.graphs_mapped())
         if self._options.trace_workers:
             self._for_the_run.enter_context(self._workers.installed())
@@ -159,7 +160,7 @@ class Session:
 
     def _start_recorder(self, step: int) -> Recorder:
         if self._recording is None:
-            assert self._folder is not None
+            assert self._folder is not None and self._compile_events is not None
             self._recording = Recording(
                 self._options,
                 self._run,

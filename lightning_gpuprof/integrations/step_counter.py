@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.device import device_of
 from lightning_gpuprof.capture.faults import warn_stopped
 from lightning_gpuprof.capture.ranks import Ranks
@@ -31,6 +32,7 @@ class LoopInfo:
     name: str | None = None  # by default the model's class
     precision: str | None = None
     steps_adjoin: bool = False  # each step lasts until the next one begins
+    compile_events: CompileEvents | None = None  # from the loop's beginning, if steps have run already
     log: Callable[[dict[str, float], int], None] | None = None  # gets named figures, and the number of the next step
 
 
@@ -68,7 +70,7 @@ class StepCounter:
                 steps_adjoin=loop.steps_adjoin,
                 on_trend=loop.log and (lambda recent, overall: self._log(final_report.trend(recent, overall))),
             )
-            self._session = Session(options, _ranks(stage), stage)
+            self._session = Session(options, _ranks(stage), stage, loop.compile_events)
             self._session.start(run)
             run_status.note_run(self._session.folder)
         except Exception as error:

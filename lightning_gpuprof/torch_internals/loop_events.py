@@ -1,6 +1,8 @@
 """Seeing what an unedited training loop does: its outermost calls of models, its fetches and its backward passes."""
 
 import contextlib
+import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,11 +13,16 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from lightning_gpuprof.torch_internals import autograd, dynamo, imports, module_calls, patches
+from lightning_gpuprof.torch_internals import autograd, dynamo, imports, module_calls, module_parts, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 _HOOK_KEY = module_calls.HOOK_KEY - 1
+_PICKLES_TENSORS = "torch.storage"  # with torch.save, as for all_gather_object
 _FRAMES, _CHECKPOINT = "torch._dynamo.eval_frame", "torch.utils.checkpoint"
+
+_placing = threading.RLock()  # compiled code on any thread moves the hooks
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_placing.acquire, after_in_parent=_placing.release, after_in_child=_placing.release)
 
 # A compiled function calls this one just before it switches Dynamo on, and again after switching it off.
 COMPILED_CALLS = Feature(
@@ -107,16 +114,17 @@ class LoopEvents:
             self._place_hooks()
 
     def _place_hooks(self) -> None:
-        wanted = self._installed is not None and not self._in_compiled_code and not self._is_resting
-        if not wanted and self._placed is not None:
-            placed, self._placed = self._placed, None
-            placed.close()
-        elif wanted and self._placed is None:
-            self._placed = contextlib.ExitStack()
-            self._placed.enter_context(module_calls.hook_warning_silenced())
-            for table, hook in self._hooks:
-                self._placed.enter_context(patches.entry(table, _HOOK_KEY, hook))
-                table.move_to_end(_HOOK_KEY, last=False)  # a step begins before its recorder hears of the call
+        with _placing:
+            wanted = self._installed is not None and not self._in_compiled_code and not self._is_resting
+            if not wanted and self._placed is not None:
+                placed, self._placed = self._placed, None
+                placed.close()
+            elif wanted and self._placed is None:
+                self._placed = contextlib.ExitStack()
+                self._placed.enter_context(module_calls.hook_warning_silenced())
+                for table, hook in self._hooks:
+                    self._placed.enter_context(patches.entry(table, _HOOK_KEY, hook))
+                    table.move_to_end(_HOOK_KEY, last=False)  # a step begins before its recorder hears of the call
 
     def _is_outermost(self) -> bool:
         thread = self._thread
@@ -128,7 +136,7 @@ class LoopEvents:
         if thread.depth:
             if module is thread.outermost:
                 thread.depth += 1
-        elif self._is_outermost() and next(module.parameters(), None) is not None:
+        elif self._is_outermost() and module_parts.has_parameters(module):
             self._listener.calling(module, args, sys._getframe(1))
             if not self._is_resting:
                 thread.outermost, thread.depth = module, 1
@@ -142,18 +150,18 @@ class LoopEvents:
 
     def _watch_checkpoints(self) -> None:
         """A reentrant checkpoint calls its module inside a profiler range, where no recording may end."""
+        if self._installed is None:
+            return
+        checkpoint_function = sys.modules[_CHECKPOINT].CheckpointFunction
+        unbound = inspect.getattr_static(checkpoint_function, "apply")  # a subclass must run its own forward
 
-        def wrap(apply: Callable[..., Any]) -> Callable[..., Any]:
-            def call(function: Any, *args: Any) -> Any:
-                if self._placed is not None and self._is_outermost():
-                    self._listener.calling(getattr(function, "__code__", type(function)), None, sys._getframe(1))
-                return apply(function, *args)
+        def apply(kind: type, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._placed is not None and self._is_outermost():
+                self._listener.calling(getattr(function, "__code__", type(function)), None, sys._getframe(1))
+            return unbound.__get__(None, kind)(function, *args, **kwargs)
 
-            dynamo.never_compile([call])
-            return call
-
-        if self._installed is not None:
-            self._installed.enter_context(patches.wrapped(sys.modules[_CHECKPOINT].CheckpointFunction, "apply", wrap))
+        dynamo.never_compile([apply])
+        self._installed.enter_context(patches.replaced(checkpoint_function, "apply", classmethod(apply)))
 
     def _watch_compiled_calls(self) -> None:
         if self._installed is None:
@@ -220,7 +228,7 @@ class LoopEvents:
 
     def _watched_save(self, save: Callable[..., None]) -> Callable[..., None]:
         def call(*args: Any, **kwargs: Any) -> None:
-            if self._is_outermost():
+            if self._is_outermost() and sys._getframe(1).f_globals.get("__name__") != _PICKLES_TENSORS:
                 self._listener.saving()
             return save(*args, **kwargs)
 

@@ -17,6 +17,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def has_parameters(module: nn.Module) -> bool:
+    """Not by ``parameters()``, which models override and shadow."""
+    return any(value is not None for part in nn.Module.modules(module) for _, value in own_parameters(part).items())
+
+
 def is_built(module: nn.Module) -> bool:
     """Whether ``nn.Module.__init__`` has run."""
     return "_modules" in vars(module)

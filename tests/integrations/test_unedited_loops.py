@@ -4,8 +4,11 @@ import contextlib
 import csv
 import gc
 import itertools
+import pickle
+import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,11 +16,12 @@ import torch
 from lightning import Fabric
 from lightning.fabric.loggers import CSVLogger
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import profile
 from lightning_gpuprof.errors import ProfilerWarning
+from lightning_gpuprof.torch_internals.loop_events import Listener, LoopEvents
 from tests.support.spies import installed
 from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, batches, flops, mlp, rows
 from tests.support.watching import watched
@@ -218,6 +222,30 @@ def with_a_closure():
     return model
 
 
+def with_its_own_list_of_parameters():
+    class Listing(nn.Sequential):
+        def parameters(self):
+            return list(super().parameters())
+
+    model = Listing(*mlp())
+    optimizer = sgd(model)
+    for batch in batches(12):
+        model(batch).sum().backward()
+        update(optimizer)
+    return model
+
+
+def loss_pickled_before_the_update():
+    model = mlp()
+    optimizer = sgd(model)
+    for batch in batches(12):
+        loss = model(batch).sum()
+        loss.backward()
+        pickle.dumps(loss.detach())  # as all_gather_object does
+        update(optimizer)
+    return model
+
+
 def with_fabric():
     fabric, model = Fabric(accelerator="cpu"), mlp()
     model, optimizer = fabric.setup(model, sgd(model))
@@ -250,7 +278,7 @@ LOOPS = [
     *(evaluation_after_the_fetch, eval_mode_left_on, no_loader, one_batch_again_and_again, batches_fetched_ahead),
     *(next_batch_fetched_before_backward, batch_in_chunks, layers_called_one_by_one, inside_the_users_own_ranges),
     *(two_loaders_side_by_side, loader_restarted_by_hand, with_a_closure, with_fabric, with_accelerate),
-    fetching_outside_those_ranges,
+    *(fetching_outside_those_ranges, with_its_own_list_of_parameters, loss_pickled_before_the_update),
 ]
 
 
@@ -316,6 +344,37 @@ def test_recomputation_begins_no_step(reentrant, has_loader):
         for batch in batches(6) if has_loader else [X] * 6:
             checkpoint(model, batch.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
     assert flops(loop.result.to_dict())[:2] == (3 * MLP_FORWARD, 3 * BACKWARD_TO_INPUT)
+
+
+def test_a_subclass_of_the_reentrant_checkpoint_runs_its_own_code():
+    class Doubling(CheckpointFunction):
+        @staticmethod
+        def forward(ctx, function, preserve_rng_state, *args):
+            return 2 * function(*args)
+
+    with watched():
+        assert torch.equal(Doubling.apply(torch.neg, False, X), -2 * X)
+    assert "apply" not in vars(CheckpointFunction)
+
+
+def test_two_threads_may_move_the_hooks_at_once():
+    """A prefetcher that calls a compiled transform takes them out and puts them back, as the loop does."""
+
+    def rest_and_wake():
+        for _ in range(500):
+            events.rest()
+            events._wake()
+
+    before, interval, events = installed(), sys.getswitchinterval(), LoopEvents(Listener())
+    with contextlib.ExitStack() as stack:
+        stack.callback(sys.setswitchinterval, interval)
+        stack.callback(events.remove)
+        events.install()
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(2) as pool:
+            for thread in [pool.submit(rest_and_wake) for _ in range(2)]:
+                thread.result()
+    assert installed() == before
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
@@ -392,6 +451,21 @@ def test_compiled_code_compiles_as_without_us(compiled, has_loader):
     assert flops(summary) == (3 * MLP_FORWARD, 3 * MLP_BACKWARD, 0)
     assert summary["memory"]["param_bytes"] == 4 * (IN * HIDDEN + HIDDEN + HIDDEN * OUT + OUT)
     assert graphs == train()
+
+
+def test_a_graph_break_of_the_first_step_is_reported_also_outside_the_model():
+    @torch.compile(backend="eager")
+    def loss_of(batch):
+        output = model(batch)
+        print(end="")
+        return output.sum()
+
+    with watched(steps=3) as loop:
+        model = mlp()
+        for batch in batches(6):
+            loss_of(batch).backward()
+    (finding,) = (finding for finding in loop.result.to_dict()["findings"] if finding["id"] == "graph-breaks")
+    assert finding["source"] == f"{__file__}:{loss_of.__wrapped__.__code__.co_firstlineno + 3}"
 
 
 def test_nothing_stays_behind_after_the_last_timed_step(tool):

@@ -56,7 +56,11 @@ class _AddedProfiler(TransformersProfiler):
 
     def _begin_step(self, loop: StepCounter) -> None:
         if self._search is not None and loop.records_step:  # too early to have seen them called
-            self._search.found.include_all_in_sight()
+            try:
+                self._search.found.include_all_in_sight()
+            except Exception as error:
+                self._finish(error)
+                warn_stopped(error)
             self._end_search()
         elif self._search is not None:
             self._search.events.install()

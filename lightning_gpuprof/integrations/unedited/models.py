@@ -47,7 +47,7 @@ class Models(nn.Module):
     def include_all_in_sight(self) -> None:
         """Every model that a variable of the running functions holds, for where calls cannot be waited for."""
         for name, module in _variables(sys._getframe()):
-            if next(module.parameters(), None) is not None:
+            if module_parts.has_parameters(module):
                 self.include(Sighting(name, weakref.ref(module)))
 
     def include(self, sighting: Sighting) -> None:

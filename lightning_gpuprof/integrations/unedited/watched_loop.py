@@ -15,6 +15,7 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 from torch import nn
 
+from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.device import Device, device_for, device_of
 from lightning_gpuprof.capture.faults import warn_stopped
 from lightning_gpuprof.capture.ranks import Ranks
@@ -61,6 +62,7 @@ class WatchedLoop(Listener):
         self._trained_functions: set[int] = set()
         self._counter: StepCounter | None = None
         self._standby: Session | None = None
+        self._compile_events = CompileEvents()
         self._thread: int | None = None
         self._pid: int | None = None  # of the process that trains
         self._records_first_step = options.steps is not None and options.steps[0][0] == 0
@@ -154,7 +156,7 @@ class WatchedLoop(Listener):
         self._claim_process()
         self._end_standby()
         counter = self._counter = StepCounter(self._options)
-        loop = LoopInfo(plan=Plan(), name=self._models.label, steps_adjoin=True)
+        loop = LoopInfo(plan=Plan(), name=self._models.label, steps_adjoin=True, compile_events=self._compile_events)
         counter.start(self._models, with_loggers(loop, self._models, self._patches, self.finish))
         return counter
 
