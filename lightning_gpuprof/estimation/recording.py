@@ -119,15 +119,15 @@ def _without_times(step: Step) -> Step:
 
 def _set_stored_sizes(model: Model, layers: ModelMap, fake_step: FakeStep) -> None:
     """The stand-ins have their full sizes, but this rank holds them packed, or holds only a shard."""
-    for layer in model.layers.values():
-        layer.param_bytes = layer.grad_bytes = layer.optimizer_bytes = 0
+    owned: dict[str, list[int]] = {name: [] for name in model.layers}
     seen: set[int] = set()
     for module in layers.modules:
-        layer = model.layers[layers.marks[id(module)].name]
-        for key in [id(parameter) for parameter in module.parameters(recurse=False) if id(parameter) not in seen]:
-            seen.add(key)
-            trained = fake_step.trained[key]
-            states = [optimizer.state.get(trained, {}) for optimizer in fake_step.optimizers]
-            layer.param_bytes += fake_step.stored_bytes[key]
-            layer.grad_bytes += fake_step.grad_bytes.get(key, 0)
-            layer.optimizer_bytes += sum(map(size_of, tensors_in(states)))
+        keys = [id(parameter) for parameter in module.parameters(recurse=False) if id(parameter) not in seen]
+        owned[layers.marks[id(module)].name] += keys
+        seen.update(keys)
+    for name, keys in owned.items():
+        layer = model.layers[name]
+        states = [each.state.get(fake_step.trained[key], {}) for key in keys for each in fake_step.optimizers]
+        layer.param_bytes = sum(fake_step.stored_bytes[key] for key in keys)
+        layer.grad_bytes = sum(fake_step.grad_bytes.get(key, 0) for key in keys)
+        layer.optimizer_bytes = sum(map(size_of, tensors_in(states)))

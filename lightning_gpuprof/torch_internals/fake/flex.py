@@ -50,7 +50,7 @@ def as_fused_attention(query: Any, key: Any, value: Any, _score_mod: Any, block_
 
 
 def _is_causal(block_mask: Any) -> bool:
-    tables = [table for table in block_mask if table is None or isinstance(table, torch.Tensor)]
+    tables: list[Any] = [table for table in block_mask if table is None or isinstance(table, torch.Tensor)]
     partial_counts, indices, full_counts = tables[:3]
     if type(partial_counts) is not torch.Tensor or indices.shape[-1] == 1:  # unknown, or a single block
         return False

@@ -34,7 +34,7 @@ class Shaped(FakeTensor):
         return f"FakeTensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         run = view if is_view(func) else run_on_shapes
         return run(func, args, kwargs or {})
 
