@@ -13,14 +13,14 @@ from benchmarks.measure import Result
 from benchmarks.prediction import measured_runs
 from benchmarks.prediction.measured_operators import measured_kernels
 from benchmarks.prediction.measured_runs import TF32, MeasuredRun
-from lightning_gpuprof.analysis.flops.devices import find_gpu
+from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.batch_search import MemoryLog
 from lightning_gpuprof.estimation.kernels import kernels_of
+from lightning_gpuprof.estimation.predicted_trace import step_time_s
 from lightning_gpuprof.estimation.target import capacity_bytes
-from lightning_gpuprof.estimation.timeline import step_time_s
 from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
-from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import MEAN_ERRORS
 from tests.support.reference import ROOT
 

@@ -15,10 +15,10 @@ from scipy.optimize import least_squares
 
 from benchmarks.prediction import measured_runs
 from benchmarks.prediction.measured_operators import measured_kernels
-from lightning_gpuprof.analysis.flops.devices import Gpu, find_gpu
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu, find_gpu
 from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
 from lightning_gpuprof.estimation.timing import FITTED_PATH, Fitted, TimeModel
-from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.fake_call import Operation
 
 CREDIT = (
     "Fitted to measurements published by NVIDIA's aiconfigurator (Apache-2.0), NeuSight (MIT), "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.prediction.measured_runs import rows
-from lightning_gpuprof.analysis.flops.devices import Gpu, gpu_named
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu, gpu_named
 from lightning_gpuprof.estimation.kernels import Kernel, attention_kernel
 
 _SHORTEST_S = 50e-6  # NeuSight timed single launches, so its shorter rows show the host

@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.ranks import Ranks
-from lightning_gpuprof.capture.recording import Recording, check_no_other_profiler
+from lightning_gpuprof.capture.recorded_steps import Recording, check_no_other_profiler
 from lightning_gpuprof.capture.run_info import RunInfo, new_run_name
 from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.schedule import Schedule

@@ -12,7 +12,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.formats.nsys.reader import captures_in
 from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
-from lightning_gpuprof.nsight import launch
+from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.nsight.nsys import command as nsys_command
 from lightning_gpuprof.nsight.nsys import result as nsys_result
 from lightning_gpuprof.reports.text.cells import printable
@@ -53,17 +53,17 @@ def _with_the_rest(parse: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    launch.check_program(arguments.command, "nsys")
-    folder = launch.fresh_folder(arguments.dirpath, "nsys")
-    variables = launch.environment(folder, arguments.steps, trace_workers=not arguments.no_workers)
+    run_program.check_program(arguments.command, "nsys")
+    folder = run_program.fresh_folder(arguments.dirpath, "nsys")
+    variables = run_program.environment(folder, arguments.steps, trace_workers=not arguments.no_workers)
     if arguments.operators:
         variables[OPERATORS_VARIABLE] = "1"
     command = [*_nsys_command(arguments, folder), *arguments.command]
-    streams.write(launch.shell_line(command, variables) + "\n")
+    streams.write(run_program.shell_line(command, variables) + "\n")
     if arguments.dry_run:
         return 0
-    launch.create(folder)
-    finished = launch.run(command, variables)
+    run_program.create(folder)
+    finished = run_program.run(command, variables)
     under_tool.explain_errors(finished.output)
     with under_tool.keeping_failure(finished.code):
         _report(folder)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_gpuprof.cli import streams
 from lightning_gpuprof.formats import run_status
-from lightning_gpuprof.nsight import launch
+from lightning_gpuprof.nsight import run_program
 
 _NO_TRAINING = (
     "saw no training, so nothing was profiled. Training is a Lightning or Hugging Face Trainer, or a loop that calls a "
@@ -39,12 +39,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     program = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    launch.check_program(program, "run")
-    variables = launch.switched_on(launch.option_keys(steps=arguments.steps, dirpath=arguments.dirpath))
+    run_program.check_program(program, "run")
+    variables = run_program.switched_on(run_program.option_keys(steps=arguments.steps, dirpath=arguments.dirpath))
     with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
         status = Path(name)
         variables |= run_status.prepare(status, default_dirpath=Path("gpuprof").absolute())
-        code = launch.run_directly(program, variables)
+        code = run_program.run_directly(program, variables)
         _say_what_is_missing(status, code)
     return code
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.fake_call import Operation
 
 _MIB = 2**20
 _ALIGNMENT = 512

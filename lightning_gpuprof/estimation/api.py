@@ -66,7 +66,7 @@ def estimate(
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
     fake.require()
-    from lightning_gpuprof.estimation.recording import record
+    from lightning_gpuprof.estimation.fake_capture import record
 
     records = record(request, step)
     header = _header(request, options.name or class_name(model))

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof import units
-from lightning_gpuprof.analysis.flops.devices import Gpu
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation.fake_step import FakeStep
 from lightning_gpuprof.estimation.kernels import kernels_of
 from lightning_gpuprof.estimation.target import CONTEXT_BYTES, capacity_bytes
-from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd
 from lightning_gpuprof.torch_internals.fake import flex

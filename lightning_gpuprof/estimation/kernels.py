@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.estimation.temporaries import copied_inputs
-from lightning_gpuprof.schema.operation import Operation, TensorInfo
+from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.schema.trace import Call
 
 Sides = tuple[int, int, int, int]  # of a batch of matmuls: their number, rows, columns and inner size

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.analysis.flops.devices import Gpu
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.quantization import FORMATS
 from lightning_gpuprof.estimation.target import gpu_of

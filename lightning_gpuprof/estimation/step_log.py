@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lightning_gpuprof.analysis.flops.devices import Gpu
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation import temporaries
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.schema.operation import Operation
+from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 from lightning_gpuprof.torch_internals.fake.storages import StorageMap
 from lightning_gpuprof.torch_internals.kineto import record_function

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any
 
-from lightning_gpuprof.analysis.flops.devices import DTYPES, Gpu, Peaks, find_gpu
+from lightning_gpuprof.analysis.flops.known_gpus import DTYPES, Gpu, Peaks, find_gpu
 from lightning_gpuprof.errors import InputError
 
 CONTEXT_BYTES = 512 * 2**20  # what CUDA and its libraries take outside torch's allocator

@@ -7,8 +7,8 @@ events of a step line up from one batch size to another.
 from collections.abc import Callable
 from math import ceil
 
-from lightning_gpuprof.analysis.flops.devices import Gpu
-from lightning_gpuprof.schema.operation import Operation, TensorInfo
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
+from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 
 Rule = Callable[[Operation, Gpu], tuple[int, ...]]
 

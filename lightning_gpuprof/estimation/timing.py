@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from lightning_gpuprof.analysis.flops.devices import Gpu, gpu_named
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu, gpu_named
 from lightning_gpuprof.estimation.kernels import Kernel
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")

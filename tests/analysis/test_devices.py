@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from lightning_gpuprof.analysis.flops.devices import find_gpu, gpu_named, known_gpus, peaks_of
+from lightning_gpuprof.analysis.flops.known_gpus import find_gpu, gpu_named, known_gpus, peaks_of
 from lightning_gpuprof.errors import InputError
 from tests.support.reference import shared
 

@@ -16,7 +16,7 @@ import torch
 from lightning_gpuprof import load
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.config import read_environment
-from lightning_gpuprof.nsight import launch as launching
+from lightning_gpuprof.nsight import run_program as launching
 from lightning_gpuprof.nsight.nsys import command as nsys_command
 from lightning_gpuprof.nsight.nsys import result as nsys_result
 from tests.support.nsys_files import add_kernels, export_every_table, launch, nsys, query, ranges, run_script
@@ -323,7 +323,7 @@ def test_bad_use_gets_one_message(words, message, capfd):
 
 def test_a_signal_reaches_the_tool_and_its_exit_code_comes_back():
     tool = "trap 'exit 9' TERM; touch ready; while :; do sleep 0.05; done"
-    code = f"from lightning_gpuprof.nsight.launch import run; raise SystemExit(run(['sh', '-c', {tool!r}], {{}}).code)"
+    code = f"from lightning_gpuprof.nsight.run_program import run; raise SystemExit(run(['sh', '-c', {tool!r}], {{}}).code)"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         while not Path("ready").exists() and process.poll() is None:
             time.sleep(0.02)

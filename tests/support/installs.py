@@ -16,7 +16,7 @@ from tests.support.reference import ROOT
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LIGHTNING_GPUPROF")}
 PROBE = """
 import importlib.metadata, lightning_gpuprof
-from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 assert peaks_of("NVIDIA L4").flops_per_s
 assert importlib.metadata.entry_points(group="lightning.pytorch.callbacks_factory", name="lightning_gpuprof")
 print(lightning_gpuprof.__file__)

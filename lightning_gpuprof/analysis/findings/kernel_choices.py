@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.findings.evidence import busy_s, time_per_step_s
-from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Pattern
 from lightning_gpuprof.schema.summary import Finding, Summary

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.attribution.kernel_names import is_float32_matmul
 from lightning_gpuprof.analysis.findings.evidence import time_per_step_s
-from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import PASSES, Work, total
 from lightning_gpuprof.schema.summary import Finding, Summary

@@ -4,7 +4,6 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 """
 
 from lightning_gpuprof.analysis.findings.bottlenecks import communication_bound, input_bound, launch_bound
-from lightning_gpuprof.analysis.findings.compilation import graph_breaks, recompiles
 from lightning_gpuprof.analysis.findings.evidence import step_s
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
 from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs
@@ -12,6 +11,7 @@ from lightning_gpuprof.analysis.findings.kernel_choices import layout_conversion
 from lightning_gpuprof.analysis.findings.memory import tight_memory
 from lightning_gpuprof.analysis.findings.optimizer import unfused_optimizer
 from lightning_gpuprof.analysis.findings.precision import float32_matmuls
+from lightning_gpuprof.analysis.findings.recompiles_and_breaks import graph_breaks, recompiles
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
 from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
 from lightning_gpuprof.analysis.totals.rank_run import Run

@@ -1,6 +1,6 @@
 """From saved work to the costs of a summary."""
 
-from lightning_gpuprof.analysis.flops.devices import Peaks, peaks_of
+from lightning_gpuprof.analysis.flops.known_gpus import Peaks, peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Cost

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.flops.devices import peaks_of
+from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 from lightning_gpuprof.config import VARIABLE, read_environment
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool

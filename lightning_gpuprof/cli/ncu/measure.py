@@ -10,7 +10,7 @@ from lightning_gpuprof.cli import streams, under_tool
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.nsight import launch
+from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.nsight.ncu import command as ncu_command
 from lightning_gpuprof.nsight.ncu import report as ncu_report
 from lightning_gpuprof.nsight.ncu import run_folder
@@ -38,22 +38,22 @@ def run(arguments: argparse.Namespace) -> int:
 def _measure(program: list[str], arguments: argparse.Namespace) -> int:
     if arguments.format != "table":
         raise InputError("--format goes with --show: during a run, standard output is the program's.")
-    launch.check_program(program, "ncu")
+    run_program.check_program(program, "ncu")
     request = _request(arguments, program)
-    folder = launch.fresh_folder(arguments.dirpath, "ncu")
-    variables = launch.environment(folder, arguments.steps, ranks=_rank(arguments.rank))
+    folder = run_program.fresh_folder(arguments.dirpath, "ncu")
+    variables = run_program.environment(folder, arguments.steps, ranks=_rank(arguments.rank))
     command = _ncu_command(request, folder, program)
     if request.replay_mode == "application" and arguments.replay_mode is None:
         streams.tell(
             "this may be a job on several GPUs, so ncu will run the whole program several times (application replay), "
             "which cannot hang on NCCL. Keep the run short. If it uses one GPU, pass --replay-mode kernel."
         )
-    streams.write(launch.shell_line(command, variables) + "\n")
+    streams.write(run_program.shell_line(command, variables) + "\n")
     if arguments.dry_run:
         return 0
-    launch.create(folder)
+    run_program.create(folder)
     run_folder.write_request(folder, request)
-    finished = launch.run(command, variables)
+    finished = run_program.run(command, variables)
     under_tool.explain_errors(finished.output)
     with under_tool.keeping_failure(finished.code):
         streams.write("\n")
@@ -71,7 +71,7 @@ def _ncu_command(request: Request, folder: Path, program: list[str]) -> list[str
     return ncu_command.build(ncu, help_text.output, request, folder / REPORT, program)
 
 
-def _program_exit_code(finished: launch.Finished) -> int:
+def _program_exit_code(finished: run_program.Finished) -> int:
     """ncu exits with a code of its own, and names the program's in a message."""
     named = re.search(r"==ERROR== The application returned an error code \((\d+)\)", finished.output)
     if named and finished.code:

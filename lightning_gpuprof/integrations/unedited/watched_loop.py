@@ -27,7 +27,7 @@ from lightning_gpuprof.integrations.step_counter import LoopInfo, StepCounter
 from lightning_gpuprof.integrations.unedited import models
 from lightning_gpuprof.integrations.unedited.call_sites import site_of
 from lightning_gpuprof.integrations.unedited.step_finder import Call, Fetch, StepFinder
-from lightning_gpuprof.nsight.launch import stop_attaching
+from lightning_gpuprof.nsight.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
 from lightning_gpuprof.torch_internals.loop_events import Listener, LoopEvents

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
-from lightning_gpuprof.schema.operation import Operation, TensorInfo
+from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.torch_internals.fake import result_shapes, shaped
 from lightning_gpuprof.torch_internals.fake.shaped import CPU, on_meta, shaped_like
 from lightning_gpuprof.torch_internals.fake.storages import tensors_among

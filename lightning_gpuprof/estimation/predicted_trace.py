@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from lightning_gpuprof.estimation.allocator import Event, Replay
 from lightning_gpuprof.estimation.kernels import kernels_of
 from lightning_gpuprof.estimation.timing import TimeModel
+from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.memory import Block
-from lightning_gpuprof.schema.operation import Operation
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
 
 _QUEUE_LENGTH = 1024  # kernels that the driver lets wait before it blocks the host

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.gaps import GapFinder, stalls_of
-from lightning_gpuprof.analysis.attribution.lanes import timeline_of
+from lightning_gpuprof.analysis.attribution.step_timeline import timeline_of
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.schema.diagnosis import Idle, StepTimeline

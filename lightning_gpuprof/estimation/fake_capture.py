@@ -15,7 +15,7 @@ from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import allocator, step_log, timeline
+from lightning_gpuprof.estimation import allocator, predicted_trace, step_log
 from lightning_gpuprof.estimation.assumptions import assumptions
 from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, FakeStep
 from lightning_gpuprof.estimation.request import Request
@@ -75,10 +75,10 @@ class _Predictor(KinetoTimer):
         else:
             memory = allocator.replay(log.residents, log.events, capacity_bytes(gpu))
             trace.reserved_bytes, trace.capacity_bytes = memory.reserved_bytes, capacity_bytes(gpu)
-            clock = timeline.Clock(TimeModel(gpu, fitted()), trace.tf32)
+            clock = predicted_trace.Clock(TimeModel(gpu, fitted()), trace.tf32)
         spans = chain(*trace.threads.values())
         marks = {int(span.name[len(step_log.MARK) :]): span for span in spans if span.name.startswith(step_log.MARK)}
-        timeline.fill_in(trace, marks, log.events, memory, clock)
+        predicted_trace.fill_in(trace, marks, log.events, memory, clock)
         (step,), _ = reduce_trace(trace, host_time=gpu is None)
         if gpu is None:
             return _without_times(step)
