@@ -80,8 +80,13 @@ def without(gpu: str) -> Fitted:
 
 def against_the_allocator() -> Iterator[Result]:
     command = [sys.executable, "-m", "tests.simgpu", sys.executable, "-m", "benchmarks.prediction.simulated"]
-    environment = os.environ | {"SIMGPU_NAME": "NVIDIA GeForce RTX 4080", "SIMGPU_CAPABILITY": "89"}
-    environment["SIMGPU_MEMORY_MIB"] = str(capacity_bytes(find_gpu("RTX 4080")) // 2**20)
+    gpu = find_gpu("RTX 4080")
+    environment = os.environ | {
+        "SIMGPU_NAME": gpu.name,
+        "SIMGPU_CAPABILITY": gpu.architecture.removeprefix("sm"),
+        "SIMGPU_MULTIPROCESSORS": str(gpu.sms),
+        "SIMGPU_MEMORY_MIB": str(capacity_bytes(gpu) // 2**20),
+    }
     output = subprocess.run(command, env=environment, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     cases = json.loads(output.splitlines()[-1])
     worst = max(cases, key=lambda name: abs(cases[name]["error"]))

@@ -64,6 +64,7 @@ OF_STEPS = {
 }
 EFFICIENCIES_OF_STEPS = {("tensor", "NVIDIA GeForce RTX 3090"): 0.95, ("bandwidth", "NVIDIA GeForce RTX 3090"): 0.88}
 EFFICIENCIES_OF_STEPS |= {("float32", "NVIDIA L40S"): 0.5, ("bandwidth", "NVIDIA L40S"): 0.8}
+_NEVER_FASTER = ("unaligned_matmul.slowdown",)  # few rows tell of it, and they would make it a gain
 _ROWS_PER_GPU = 80  # of each table
 _PULL = 0.1  # a constant that is e times its starting value weighs as much as one row that is 10% off
 _MOST_EFFICIENT = 1.05  # cards boost above the clock of their data sheet
@@ -102,7 +103,8 @@ def fit(samples: list[Sample], start: dict[Key, float], fixed: dict[Key, float])
         )
 
     upper = [np.log(_upper_limit(key)) for key in start]
-    best = least_squares(residuals, prior, bounds=(-np.inf, upper), loss="soft_l1", f_scale=0.1, max_nfev=9)
+    lower = [0.0 if key in _NEVER_FASTER else -np.inf for key in start]
+    best = least_squares(residuals, prior, bounds=(lower, upper), loss="soft_l1", f_scale=0.1, max_nfev=9)
     return {key: float(f"{value:.3g}") for key, value in zip(start, np.exp(best.x), strict=True)}
 
 

@@ -5,6 +5,7 @@ give the log of any other size, and replaying that is far cheaper than a step. A
 """
 
 from collections.abc import Callable
+from math import ceil
 from typing import NamedTuple
 
 from lightning_gpuprof.errors import InputError
@@ -13,6 +14,7 @@ from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 
 _FIRST_SIZES = (2, 3)  # not 1, where BatchNorm raises and reshapes need no copy
 _LIMIT = 2**31
+_MARGIN = 0.03  # at the very limit, a few bytes that we miss can fragment the allocator's cache differently
 _CLOSE_ENOUGH = 0.01  # where logs do not line up, each further size takes a step of its own
 
 
@@ -22,6 +24,16 @@ class MemoryLog(NamedTuple):
 
 
 def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
+    """The limit less a margin. Fragmentation can fail a size below one that fits, so the answer is checked too."""
+    size = _limit(log_at, capacity)
+    while (smaller := ceil(size * (1 - _MARGIN))) < size:
+        size = smaller
+        if allocator.fits(*log_at(size), capacity):
+            break
+    return size
+
+
+def _limit(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
     logs: dict[int, MemoryLog] = {}
     fitting, too_large = 0, _LIMIT
     size, expected = _FIRST_SIZES[0], None

@@ -142,7 +142,7 @@ def test_a_device_too_small_for_the_weights_is_named_so():
     assert largest_batch(model, partial(summed, model), None, "bf16-true", device=CARD) == 0
 
 
-def test_the_largest_batch_fits_and_the_next_does_not_after_few_steps():
+def test_the_largest_batch_is_three_percent_below_the_limit_after_few_steps():
     model, sizes = linears(4), []
 
     def step(size):
@@ -152,9 +152,9 @@ def test_the_largest_batch_fits_and_the_next_does_not_after_few_steps():
     batch = largest_batch(model, step, torch.optim.AdamW, "bf16-mixed", device=CARD)
     fits = [
         predict(model, size, WIDTH, torch.optim.AdamW, "bf16-mixed", device=CARD)["memory"]["fits"]
-        for size in (batch, batch + 1)
+        for size in (batch, int((batch - 1) / 0.97) + 1, int(batch / 0.97) + 1)
     ]
-    assert fits == [True, False] and len(sizes) <= 4
+    assert fits == [True, True, False] and len(sizes) <= 5
 
 
 def test_the_largest_batch_is_found_where_the_operators_depend_on_it():
@@ -166,7 +166,8 @@ def test_the_largest_batch_is_found_where_the_operators_depend_on_it():
 
     batch = largest_batch(model, step, device=CARD)
     fits = [
-        estimate(model, partial(step, size), device=CARD).to_dict()["memory"]["fits"] for size in (batch, batch + 3)
+        estimate(model, partial(step, size), device=CARD).to_dict()["memory"]["fits"]
+        for size in (batch, int(batch / 0.97) + 3)
     ]
     assert fits == [True, False]
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,9 @@ def imported(ncu, report, *flags):
 
 def dry_run(capsys, *flags):
     assert main(["ncu", "--dry-run", *flags, "--", sys.executable, "-c", "pass"]) == 0
-    variable, *command = shlex.split(capsys.readouterr().out)
-    return variable, command
+    words = shlex.split(capsys.readouterr().out)
+    variables = list(takewhile(re.compile(r"[A-Z_]+=").match, words))
+    return " ".join(variables), words[len(variables) :]
 
 
 @pytest.mark.parametrize(

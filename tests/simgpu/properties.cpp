@@ -8,9 +8,7 @@
 
 namespace {
 
-constexpr int kMultiprocessors = 132;
 constexpr int kWarpSize = 32;
-constexpr int kMaxThreadsPerMultiprocessor = 2048;
 constexpr int kMaxBlocksPerMultiprocessor = 32;
 constexpr int kMaxBlockDepth = 64;
 constexpr int kMaxGridSide = 65535;  // in y and z
@@ -27,6 +25,12 @@ constexpr int kGreatestStreamPriority = -5;
 
 thread_local int last_error = cudaSuccess;
 
+// From the CUDA programming guide's table of compute capabilities.
+int threads_per_multiprocessor() {
+  const int capability = sim::capability();
+  return capability == 86 || capability == 89 || capability == 120 ? 1536 : 2048;
+}
+
 int attribute_value(int attribute) {
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor:
@@ -34,13 +38,13 @@ int attribute_value(int attribute) {
     case cudaDevAttrComputeCapabilityMinor:
       return sim::capability() % 10;
     case cudaDevAttrMultiProcessorCount:
-      return kMultiprocessors;
+      return sim::multiprocessors();
     case cudaDevAttrWarpSize:
       return kWarpSize;
     case cudaDevAttrMaxThreadsPerBlock:
       return sim::kMaxThreadsPerBlock;
     case cudaDevAttrMaxThreadsPerMultiProcessor:
-      return kMaxThreadsPerMultiprocessor;
+      return threads_per_multiprocessor();
     case cudaDevAttrMaxGridDimX:
       return INT32_MAX;
     case cudaDevAttrMaxGridDimY:
@@ -66,10 +70,10 @@ int attribute_value(int attribute) {
 }
 
 void describe_threads(cudaDeviceProp& properties) {
-  properties.multiProcessorCount = kMultiprocessors;
+  properties.multiProcessorCount = sim::multiprocessors();
   properties.warpSize = kWarpSize;
   properties.maxThreadsPerBlock = sim::kMaxThreadsPerBlock;
-  properties.maxThreadsPerMultiProcessor = kMaxThreadsPerMultiprocessor;
+  properties.maxThreadsPerMultiProcessor = threads_per_multiprocessor();
   properties.maxBlocksPerMultiProcessor = kMaxBlocksPerMultiprocessor;
   properties.maxThreadsDim[0] = properties.maxThreadsDim[1] = sim::kMaxThreadsPerBlock;
   properties.maxThreadsDim[2] = kMaxBlockDepth;

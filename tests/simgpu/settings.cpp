@@ -8,6 +8,7 @@ namespace {
 
 constexpr long kH100MemoryMib = 81559;
 constexpr long kH100Capability = 90;
+constexpr long kH100Multiprocessors = 132;
 
 long number(const char* variable, long otherwise) {
   const char* text = getenv(variable);
@@ -25,6 +26,7 @@ std::string device_name() {
 
 int device_count() { return number("SIMGPU_DEVICES", 1); }
 int capability() { return number("SIMGPU_CAPABILITY", kH100Capability); }
+int multiprocessors() { return number("SIMGPU_MULTIPROCESSORS", kH100Multiprocessors); }
 size_t total_memory() { return size_t(number("SIMGPU_MEMORY_MIB", kH100MemoryMib)) << 20; }
 bool cupti_refuses() { return getenv("SIMGPU_NO_CUPTI"); }
 long lost_kernels() { return number("SIMGPU_LOST_KERNELS", 0); }
