@@ -116,11 +116,19 @@ def largest_batch(
     fake.require()
     from lightning_gpuprof.estimation.fake_step import logged_step
 
+    sizes = []
+
     def log_at(size: int) -> MemoryLog:
+        sizes.append(size)
         log = logged_step(request, functools.partial(step, size))
         return MemoryLog(log.residents, log.events)
 
-    return largest_fitting(log_at, capacity_bytes(request.gpu))
+    try:
+        return largest_fitting(log_at, capacity_bytes(request.gpu))
+    except InputError:
+        if sizes[1:] == [1]:  # two samples do not fit, and the step refuses one, as BatchNorm does
+            return 0
+        raise
 
 
 def _header(request: Request, name: str) -> Header:

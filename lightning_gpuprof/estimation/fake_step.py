@@ -122,6 +122,7 @@ class FakeStep:
         self.optimizers = lightning_module.optimizers_in(made)
         if not all(isinstance(optimizer, torch.optim.Optimizer) for optimizer in self.optimizers):
             raise InputError(f"estimate: optimizer gave a {type(made).__name__}, not one torch optimizer.")
+        lightning_module.show_optimizers(self.request.model, made)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 self._adapt(group)

@@ -1,7 +1,7 @@
 """Calling a LightningModule's ``training_step`` and ``configure_optimizers`` with no Trainer."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,10 +26,36 @@ def do_without_trainer(model: nn.Module) -> None:
     for module in model.modules():
         attributes = vars(module)
         if is_lightning_module(module):
-            attributes.update(log=_nothing, log_dict=_nothing, manual_backward=_refuse, optimizers=_refuse)
+            attributes.update(log=_nothing, log_dict=_nothing, print=_nothing)
+            attributes.update(manual_backward=_refuse, optimizers=_refuse)
             attributes["_trainer"] = attributes.get("_trainer") or _trainer()
         elif isinstance(module, metric):
             attributes.update(forward=_zero, update=_nothing, compute=_zero)
+
+
+def show_optimizers(model: nn.Module, configured: Any) -> None:
+    """Let a ``training_step`` read its learning rate. Call it after `do_without_trainer`."""
+    optimizers, schedulers = optimizers_in(configured), list(_schedulers_in(configured))
+    for module in filter(is_lightning_module, model.modules()):
+        attributes = vars(module)
+        if module.automatic_optimization:
+            attributes["optimizers"] = lambda *_args, **_kwargs: _one_or_all(optimizers)
+        attributes["lr_schedulers"] = lambda: _one_or_all(schedulers) if schedulers else None
+        if isinstance(trainer := attributes["_trainer"], SimpleNamespace):
+            trainer.optimizers = optimizers
+            trainer.lr_scheduler_configs = [SimpleNamespace(scheduler=scheduler) for scheduler in schedulers]
+
+
+def _one_or_all(items: list[Any]) -> Any:
+    return items[0] if len(items) == 1 else items
+
+
+def _schedulers_in(configured: Any) -> Iterator[Any]:
+    if isinstance(configured, torch.optim.lr_scheduler.LRScheduler):
+        yield configured
+    elif isinstance(configured, Mapping | list | tuple):
+        for item in configured.values() if isinstance(configured, Mapping) else configured:
+            yield from _schedulers_in(item)
 
 
 def _trainer() -> SimpleNamespace:

@@ -1,6 +1,7 @@
 """The GPU that an estimate is for."""
 
 import numbers
+import re
 from collections.abc import Mapping
 from math import inf
 from typing import Any
@@ -35,6 +36,10 @@ def _described(given: Mapping[str, Any]) -> Gpu:
             problems.append(f"has the unknown key {key!r}")
         elif not (isinstance(value, str) if key in _TEXTS else _is_positive(value)):
             problems.append(f"needs {'text' if key in _TEXTS else 'a positive number'} for {key!r}, not {value!r}")
+        elif key == "memory_mib" and value * 2**20 <= CONTEXT_BYTES:
+            problems.append(f"has {value} MiB of memory, but the CUDA context alone takes {CONTEXT_BYTES // 2**20}")
+        elif key == "architecture" and not re.fullmatch(r"sm\d+|gfx\w+", value):
+            problems.append(f"needs a name such as 'sm89' or 'gfx942' for 'architecture', not {value!r}")
     if problems:
         raise InputError(
             f"device {', and '.join(problems)}. Describe a GPU as in dict(memory_mib=24564, gb_per_s=1008, "

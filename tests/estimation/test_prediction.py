@@ -185,6 +185,15 @@ def test_quantized_layers_are_packed_but_the_head_is_not(storage, bits):
     assert "forward" not in vars(model[1])
 
 
+@pytest.mark.parametrize("storage", ["nf4", "int8"])
+def test_the_backward_of_a_quantized_layer_is_an_input_gradient(storage):
+    model = linears(4).requires_grad_(False)
+    model[0].requires_grad_()
+    matmul = 2 * 64 * WIDTH**2
+    gradients = predict(model, 64, quantize=storage)["gradients"]
+    assert gradients == {"input_flops": 3 * matmul, "weight_flops": matmul, "unsplit_flops": 0}
+
+
 def test_a_dequantised_weight_counts_in_the_peak():
     model = linears(3).requires_grad_(False)
     memory = predict(model, 1, quantize="nf4", device=None)["memory"]
@@ -266,6 +275,26 @@ def test_a_lightning_modules_own_methods_serve(configure):
     assert module._trainer is None and "log" not in vars(module)
 
 
+class LogsItsRate(Classifier):
+    def training_step(self, batch, index):
+        self.print("step", index)
+        rates = [each.param_groups[0]["lr"] for each in (self.optimizers(), self.trainer.optimizers[0])]
+        rates += self.lr_schedulers().get_last_lr()
+        assert rates == pytest.approx([0.1 / 25] * 3)  # where OneCycleLR starts
+        return super().training_step(batch, index)
+
+
+def test_a_training_step_may_read_its_learning_rate_but_not_optimize():
+    module, batch = LogsItsRate(with_scheduler), (torch.ones(2, 8), torch.tensor([0, 1]))
+    run = partial(estimate, module, lambda: module.training_step(batch, 0), module.configure_optimizers)
+    assert flops(run().to_dict())[0] == 2 * 2 * 8 * (8 + 4)
+    assert not {"optimizers", "lr_schedulers", "print"} & set(vars(module))
+
+    module.automatic_optimization = False
+    with pytest.raises(InputError, match="manual optimization"):
+        run()
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -274,6 +303,8 @@ def test_a_lightning_modules_own_methods_serve(configure):
         ({"device": 0}, "Give a GPU's name"),
         ({"device": {"memory_gb": 24}}, "lacks 'memory_mib'.*unknown key 'memory_gb'"),
         ({"device": CARD | {"gb_per_s": -1}}, "positive number for 'gb_per_s'"),
+        ({"device": CARD | {"memory_mib": 24}}, "has 24 MiB of memory, but the CUDA context alone takes 512"),
+        ({"device": CARD | {"architecture": "sm_90"}}, "such as 'sm89'"),
         ({"shards": 0}, "shards=0 is not valid"),
         ({"shards": 2.5}, "shards=2.5 is not valid"),
         ({"quantize": "int4"}, "Choose from nf4, int8"),
@@ -291,6 +322,12 @@ def test_largest_batch_needs_a_step_that_uses_its_size():
         largest_batch(model, lambda: summed(model, 2), device="L40S")
     with pytest.raises(InputError, match="does not grow with its argument"):
         largest_batch(model, lambda size: summed(model, 2), device="L40S")
+
+
+def test_no_batch_fits_where_two_samples_are_too_many_and_batch_norm_refuses_one():
+    width = 2**15  # 4 GiB of weights
+    model = linears(1, width).append(nn.BatchNorm1d(width))
+    assert largest_batch(model, lambda size: summed(model, size, width), device=CARD) == 0
 
 
 def test_a_missing_private_api_is_named(monkeypatch):

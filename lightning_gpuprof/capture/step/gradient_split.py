@@ -23,6 +23,7 @@ _JOINING = _node_types("Cat", "Stack")
 # What a weight may be computed with, as under pruning, a parametrization or fake quantization.
 _ELEMENTWISE = _node_types("Mul", "Div", "Add", "Sub", "Where", "MaskedFill", "Clamp", "Round", "Tril", "Triu")
 _DEPTH = 4
+_FROZEN_LINEAR = "_QuantizedLinearBackward"  # of `estimate(quantize=)`
 
 
 class _Factor(Enum):
@@ -43,6 +44,8 @@ def weight_gradients(nodes: list[Any]) -> dict[int, tuple[int, int]]:
             factors = [_factor(edge, _DEPTH) for edge, _ in node.next_functions[first:] if edge is not None]
             if _Factor.UNKNOWN not in factors:
                 found[autograd.sequence_number(node)] = (factors.count(_Factor.WEIGHT), len(factors))
+        elif type(node).__name__ == _FROZEN_LINEAR:
+            found[autograd.sequence_number(node)] = (0, 1)
     return found
 
 
