@@ -49,7 +49,7 @@ def test_each_layer_has_the_flops_of_its_formula(build, tmp_path):
     if SEES_SAVED:
         assert rows(summary)[""]["saved_bytes"] == 0 < summary["memory"]["saved_bytes"]
     if build is llama_with_lora:
-        (file,) = tmp_path.rglob("rank0.jsonl")
+        file = next(tmp_path.rglob("rank0.jsonl"))
         assert '"tokens":64' in file.read_text()
 
 

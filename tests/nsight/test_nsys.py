@@ -299,7 +299,8 @@ def test_an_older_nsys_gets_only_flags_that_it_offers(capsys, monkeypatch, tmp_p
     old.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     words, err = dry_run(capsys, "--backtraces")
-    assert {word.partition("=")[0] for word in words[3:-4]} <= set(flags.replace("=", " ").split())
+    given = words[words.index("profile") + 1 : -4]
+    assert {word.partition("=")[0] for word in given} <= set(flags.replace("=", " ").split())
     assert "--capture-range-end=stop" in words
     assert "only the first window" in err and "cannot record Python backtraces" in err
 

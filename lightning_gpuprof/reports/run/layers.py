@@ -45,9 +45,15 @@ def layers(summary: Summary, view: View) -> Table | None:
         cells_of(columns, shown),
         text_columns=len(names),
         footer=more_rows(len(ranked) - len(shown), "The report command takes --top 0, --depth N and --by type."),
-        optional=[] if view.by_type else ["inputs", "type", "dtype"],
+        optional=[] if view.by_type else _least_telling_first(shown),
         other_names=[row.name.removeprefix(prefix) for row in ranked[len(shown) :]],
     )
+
+
+def _least_telling_first(rows: list[LayerRow]) -> list[str]:
+    """The columns that a narrow terminal may drop."""
+    dtypes_differ = len({row.dtype for row in rows if row.dtype}) > 1
+    return ["inputs", "type", "dtype"] if dtypes_differ else ["inputs", "dtype", "type"]
 
 
 def _cost(row: LayerRow) -> tuple[float, int]:
