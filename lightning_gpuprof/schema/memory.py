@@ -100,4 +100,5 @@ def describe_kinds(sizes: Mapping[str, int | None]) -> str:
 
 def describe_ways(saving: Saving) -> str:
     """``a fused optimizer plus checkpointing layers.*``."""
-    return " plus ".join(_WAYS.get(way, way).replace("{layers}", ", ".join(saving.layers)) for way in saving.ways)
+    layers = ", ".join("the top-level blocks" if family == "*" else family for family in saving.layers)
+    return " plus ".join(_WAYS.get(way, way).replace("{layers}", layers) for way in saving.ways)

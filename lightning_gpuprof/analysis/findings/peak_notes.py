@@ -6,6 +6,7 @@ from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PHASES
 from lightning_gpuprof.schema.summary import Cost, LayerRow, RangeRow, Summary
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent
 
 
@@ -13,7 +14,8 @@ def on_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     unrated = [dtype for dtype in summary.device.dtype_flops if dtype not in summary.device.peak_flops_per_s]
     if summary.device.gpu and unrated and run.timed.steps:
         what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
-        yield "no-peak", f"No share of peak: {what}. Set peak_tflops (or --peak-tflops) to get one."
+        option = "report --peak-tflops" if measures_of(summary.timer).predicts else "peak_tflops (or --peak-tflops)"
+        yield "no-peak", f"No share of peak: {what}. Set {option} to get one."
     if _has_upper_bounds(run):
         yield (
             "upper-bound",

@@ -33,7 +33,8 @@ def headline(summary: Summary, view: View) -> Text:
 def facts(summary: Summary) -> list[str]:
     """What ran, and where."""
     rank = f"rank {summary.rank} of {summary.job.world_size}" if summary.job.world_size > 1 else None
-    return list(filter(None, (summary.stage, _steps(summary), rank, summary.device.name, summary.precision)))
+    stage = None if measures_of(summary.timer).predicts else summary.stage  # "fit" would read as "it fits"
+    return list(filter(None, (stage, _steps(summary), rank, summary.device.name, summary.precision)))
 
 
 def _steps(summary: Summary) -> str:
