@@ -72,14 +72,14 @@ def test_the_generated_code_and_the_weights_are_those_of_a_run_without_us():
     assert flops_by_layer(load("out").to_dict()) == {"0": (2 * MATMUL, 2 * MATMUL), "3": (2 * MATMUL, 4 * MATMUL)}
 
 
-SECOND_PROCESS = """
+FRESH_PROCESS = """
 import sys, torch
 from torch._dynamo.utils import counters
 from tests.capture.test_compile_caches import LOSS, profiled, two_layers
 
 model = two_layers(*sys.argv[1:])
 profiled(model, LOSS, torch.compile(model))
-assert counters["inductor"]["fxgraph_cache_miss"] == 0 < counters["inductor"]["fxgraph_cache_hit"], counters
+print(counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
@@ -90,10 +90,12 @@ def test_equal_maths_under_other_names_get_their_own_entries_which_a_second_proc
         model = two_layers(*names)
         assert flops_by_layer(profiled(model, LOSS, torch.compile(model))) == rows_of_two_layers(*names)
     assert counters["inductor"]["fxgraph_cache_miss"] == 2
-    (folder := tmp_path / "second").mkdir()
-    script = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{SECOND_PROCESS}"
-    done = subprocess.run([sys.executable, "-c", script, *names], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    script = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{FRESH_PROCESS}"
+    for run in ("cold", "warm"):  # both are fresh, as settings that earlier tests touched here are in torch's keys
+        (folder := tmp_path / run).mkdir()
+        done = subprocess.run([sys.executable, "-c", script, *names], cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == "0 2"  # misses and hits, of the forward and the backward graph
     assert flops_by_layer(load(folder / "out").to_dict()) == rows_of_two_layers(*names)
 
 
