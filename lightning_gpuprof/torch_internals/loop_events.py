@@ -28,6 +28,8 @@ if hasattr(os, "register_at_fork"):
 COMPILED_CALLS = Feature(
     f"{_FRAMES}:set_skip_guard_eval_unsafe", without="An unedited script that compiles its model cannot be followed"
 )
+# torch 2.6 switches Dynamo on first. A step that began there would put our hooks into the compiled graph.
+SEES_COMPILED_CALLS_IN_TIME = torch.__version__ >= "2.7"
 LOADER_KINDS = Feature(
     "torch.utils.data.dataloader:_SingleProcessDataLoaderIter",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
@@ -173,16 +175,20 @@ class LoopEvents:
         self._installed.enter_context(patch)
 
     def _watched_switch(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
-        def call(value: bool) -> bool:
-            thread, frame = self._thread, sys._getframe(1)
+        @dynamo.unseen_by_dynamo
+        def switching(frame: FrameType) -> None:
+            thread = self._thread
             if frame is thread.compiled_frame:
                 thread.compiled_frame, self._in_compiled_code = None, False
                 self._place_hooks()
             elif thread.compiled_frame is None and "callback" in frame.f_code.co_freevars:  # not `disable`'s frame
-                if self._is_outermost() and not self._is_resting:
+                if SEES_COMPILED_CALLS_IN_TIME and self._is_outermost() and not self._is_resting:
                     self._listener.calling(_compiled_callee(frame), None, frame)
                 thread.compiled_frame, self._in_compiled_code = frame, True
                 self._place_hooks()
+
+        def call(value: bool) -> bool:
+            switching(sys._getframe(1))
             return original(value)
 
         dynamo.never_compile([call])

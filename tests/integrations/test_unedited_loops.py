@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gpuprof import profile
 from lightning_gpuprof.errors import ProfilerWarning
-from lightning_gpuprof.torch_internals.loop_events import Listener, LoopEvents
+from lightning_gpuprof.torch_internals.loop_events import SEES_COMPILED_CALLS_IN_TIME, Listener, LoopEvents
 from tests.support.spies import installed
 from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, batches, flops, mlp, rows
 from tests.support.watching import watched
@@ -447,12 +447,15 @@ def test_compiled_code_compiles_as_without_us(compiled, has_loader):
 
     with watched(steps="3-5") as loop:
         graphs = train()
+    assert graphs == train()
+    if loop.result is None and compiled != "model" and not SEES_COMPILED_CALLS_IN_TIME:
+        pytest.skip("torch 2.6 shows a compiled function's call too late to find steps by")
     summary = loop.result.to_dict()
     assert flops(summary) == (3 * MLP_FORWARD, 3 * MLP_BACKWARD, 0)
     assert summary["memory"]["param_bytes"] == 4 * (IN * HIDDEN + HIDDEN + HIDDEN * OUT + OUT)
-    assert graphs == train()
 
 
+@pytest.mark.skipif(not SEES_COMPILED_CALLS_IN_TIME, reason="needs steps that begin in a compiled function")
 def test_a_graph_break_of_the_first_step_is_reported_also_outside_the_model():
     @torch.compile(backend="eager")
     def loss_of(batch):
