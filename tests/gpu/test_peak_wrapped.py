@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from lightning_gpuprof import load
 from tests.support.gpu import profile_loop
 from tests.support.gpu_ranks import BACKEND, WORLD_SIZE, run_on_two_ranks
 from tests.support.training import SEES_SAVED
@@ -20,7 +21,8 @@ def network():
     return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh()) for _ in range(DEPTH))).cuda()
 
 
-def check_peak(model, shards=1, **options):
+def check_peak(model, dirpath, shards=1, rank=0):
+    """Ranks may peak differently, as NCCL's watchdog frees DDP's first buckets when it gets to them."""
     optimizer, x = torch.optim.AdamW(model.parameters()), torch.ones(ROWS, WIDTH, device="cuda")
 
     def step():
@@ -31,7 +33,8 @@ def check_peak(model, shards=1, **options):
         peaks.append(torch.cuda.max_memory_allocated())
 
     peaks = []
-    memory = profile_loop(model, step, warm_up=2, **options)["memory"]
+    profile_loop(model, step, warm_up=2, dirpath=dirpath)
+    memory = load(dirpath, rank=rank).to_dict()["memory"]
     sizes = memory["at_peak"]["bytes"]
     assert sum(sizes.values()) == memory["peak_bytes"] == peaks[-1]
     assert (sizes["parameters"], sizes["optimizer"]) == (WEIGHT_BYTES // shards, 2 * WEIGHT_BYTES // shards)
@@ -47,16 +50,16 @@ def test_ddp_and_fsdp():
     def job(rank):
         torch.cuda.set_device(rank)
         torch.distributed.init_process_group(BACKEND)
-        check_peak(nn.parallel.DistributedDataParallel(network()), dirpath="ddp")
+        check_peak(nn.parallel.DistributedDataParallel(network()), "ddp", rank=rank)
         mesh, model = init_device_mesh("cuda", (WORLD_SIZE,)), network()
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
-        check_peak(model, shards=WORLD_SIZE, dirpath="fsdp")
+        check_peak(model, "fsdp", shards=WORLD_SIZE, rank=rank)
 
     run_on_two_ranks(job)
 
 
 def test_a_compiled_model():
-    memory = check_peak(torch.compile(network()))
+    memory = check_peak(torch.compile(network()), "compiled")
     saved_by = {tensor["layer"] for tensor in memory["largest"] if tensor["kind"] == "saved" and tensor["operator"]}
     assert {layer.partition(".")[0] for layer in saved_by} == {str(index) for index in range(DEPTH)}
