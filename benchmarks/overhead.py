@@ -81,8 +81,9 @@ def fit(task: Task, data: torch.Tensor, build: Callable[[str], dict[str, Any]]) 
         gc.collect()
         start = now()
         run.fit(task, DataLoader([data] * STEPS, batch_size=None))
+        task.trainer = None  # or it keeps the profiler alive, and the next fit pays for freeing its events
         del run, options
-        gc.collect()  # a profiler's events are freed at its cost
+        gc.collect()
         return now() - start, median(watch.times[step] for step in PROFILED)
 
 
