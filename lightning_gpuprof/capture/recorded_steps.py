@@ -55,7 +55,7 @@ class Recording:
         self.trains = self.has_update = False
         self._options, self._run, self._device = options, run, device
         self._folder, self._stage, self._rank = folder, stage, rank
-        self._timer = build_timer(options.timer, device)
+        self._timer = build_timer(options.timer, device, keep_trace=options.keep_trace)
         self._timer.saves_to(folder, rank)
         self._keeps_traces = options.keep_trace
         self._window: contextlib.ExitStack | None = None

@@ -6,6 +6,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,16 +33,17 @@ class KinetoSession:
 
     Args:
         device_type: Also record the kernels and allocations of this kind of device. With None, CUPTI is left alone.
+        for_saving: Whether `save` may be called. Otherwise the session stops sooner.
 
     Attributes:
         result: Kineto's, once stopped.
         log: What Kineto printed.
     """
 
-    def __init__(self, device_type: str | None = None) -> None:
+    def __init__(self, device_type: str | None = None, *, for_saving: bool = False) -> None:
         self.result: Any = None
         self.log: list[str] = []
-        self._device_type = device_type
+        self._device_type, self._for_saving = device_type, for_saving
         self._held = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -53,6 +55,7 @@ class KinetoSession:
             record_shapes=True,
             profile_memory=on_device,
             experimental_config=None if on_device else _without_correlation(),
+            **({} if self._for_saving else _without_saved_operators()),
         )
         # torch warns once in a thousand times that it frees host memory older than the session. Use up that once.
         older = torch.empty(1, device="cpu") if on_device else None
@@ -122,6 +125,17 @@ def _without_correlation() -> Any:
         return find("torch._C:_profiler._ExperimentalConfig")(disable_external_correlation=True)
     except TypeError:  # an older torch, where it does not
         return None
+
+
+def _without_saved_operators() -> dict[str, Any]:
+    """Options under which torch keeps the host's events to itself, and gives Kineto none of them to save.
+
+    That spares it writing out each operator's shapes as text, which is a quarter of a session's cost.
+    """
+    if "activity_filters" not in inspect.signature(autograd_profiler.profile).parameters:  # an older torch
+        return {}
+    never_recorded = {"PYTHON_FUNCTION"}  # an empty set would select Kineto's defaults
+    return {"activity_filters": {torch.profiler.ProfilerActivity.CPU: never_recorded}}
 
 
 def _without_user_ranges() -> contextlib.AbstractContextManager[None]:

@@ -10,7 +10,11 @@ from typing import IO
 
 _STDERR = 2
 # ``KINETO_LOG_LEVEL`` is read once, and would also hide the errors of the user's own later profilers.
-KINETO = re.compile(rb"(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d |.*Memory block of unknown size")
+KINETO = re.compile(
+    rb"(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d "
+    rb"|.*Memory block of unknown size"
+    rb"|.*Failed to recover relationship"  # of operators that were left out of Kineto's own trace on purpose
+)
 
 
 def _scratch_file() -> IO[bytes]:

@@ -26,7 +26,7 @@ def check_timer(wanted: str, device: torch.device) -> None:
         )
 
 
-def build_timer(wanted: str, device: Device) -> Timer:
+def build_timer(wanted: str, device: Device, *, keep_trace: bool) -> Timer:
     tool = attached_tool()
     if wanted == "nsight" or (wanted == "auto" and tool):
         if tool is None:
@@ -38,10 +38,10 @@ def build_timer(wanted: str, device: Device) -> Timer:
     if wanted == "events":
         return EventTimer(device)
     if wanted == "cpu" or device.profiler_type is None:
-        return KinetoTimer(device, kernels=False)
+        return KinetoTimer(device, kernels=False, keep_trace=keep_trace)
     reason = why_no_kernels(device)
     if reason is None:
-        return KinetoTimer(device, kernels=True)
+        return KinetoTimer(device, kernels=True, keep_trace=keep_trace)
     why = " ".join([f"torch's profiler records no kernels here ({reason}).", *explain(reason)])
     if wanted == "kernels":
         raise InputError(f"timer='kernels' cannot work: {why} timer='auto' falls back on CUDA events.")

@@ -32,10 +32,10 @@ _CUPTI_STAYS = Note(
 class KinetoTimer(Timer):
     """Times each operator with torch's profiler: by its kernels, or else on the host."""
 
-    def __init__(self, device: Device, kernels: bool) -> None:
+    def __init__(self, device: Device, kernels: bool, keep_trace: bool = False) -> None:
         self.name = "kernels" if kernels else "cpu"
         self.notes_on_later_steps = (_CUPTI_STAYS,) if kernels else ()
-        self._device, self._kernels = device, kernels
+        self._device, self._kernels, self._keep_trace = device, kernels, keep_trace
         self._reader = TraceReader(device.torch_device.index if kernels else None)
         self._session = kineto.KinetoSession()
         self.sees_allocations = kernels
@@ -50,7 +50,9 @@ class KinetoTimer(Timer):
     def start(self, step: int) -> None:
         self._reader.check_no_range_was_left_open()
         device = self._device
-        self._session = kineto.KinetoSession(device.profiler_type if self._kernels else None)
+        self._session = kineto.KinetoSession(
+            device.profiler_type if self._kernels else None, for_saving=self._keep_trace
+        )
         if not self._kernels:
             self._session.start()
             return
