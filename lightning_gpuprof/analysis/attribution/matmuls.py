@@ -149,7 +149,8 @@ class Matmul:
         if self._hands_over():
             *earlier, last = self._inner
             parts = [part for call in earlier for part in call._executed()]
-            return parts + last._executed(cut_short=cut_short and _SUBCLASS not in self._inside)
+            reached_subclass = _SUBCLASS in self._inside  # which happens only after autograd has saved the inputs
+            return parts + last._executed(cut_short=cut_short and not reached_subclass)
         own = self._own()
         if registry.is_users_formula(self.span.name):
             return [own]
@@ -174,15 +175,23 @@ class Matmul:
         return _SUBCLASS in self._inside and not any(map(registry.hides_work, self._inside))
 
     def _did_nothing(self, cut_short: bool) -> bool:
-        inside = self._inside
         if self.launched:
             return False
-        if not _NO_ARITHMETIC.issuperset(inside):
-            return self._may_be_meta() and any(name.startswith(_META_ARITHMETIC) for name in inside)
-        if self.place.phase == "recompute" and (_SAVING | {_MODE}).issuperset(inside):
-            in_threes = zip(inside, inside[1:], inside[2:], strict=False)
-            return cut_short or _MODE in inside or _SAVING_UNDER_A_MODE in in_threes  # or it came from the cache
-        return self._may_be_meta() and (_META_RESULT in inside or _MODE in inside)  # fake tensors come with a mode
+        only_saved_its_inputs = (_SAVING | {_MODE}).issuperset(self._inside)
+        if self.place.phase == "recompute" and only_saved_its_inputs:
+            return cut_short or self._came_from_the_cache()
+        return self._may_be_meta() and self._looks_meta()
+
+    def _came_from_the_cache(self) -> bool:
+        """Selective checkpointing is a dispatch mode that hands back the result that it kept."""
+        inside = self._inside
+        return _MODE in inside or _SAVING_UNDER_A_MODE in zip(inside, inside[1:], inside[2:], strict=False)
+
+    def _looks_meta(self) -> bool:
+        inside = self._inside
+        if _NO_ARITHMETIC.issuperset(inside):
+            return _META_RESULT in inside or _MODE in inside  # fake tensors come with a mode
+        return any(name.startswith(_META_ARITHMETIC) for name in inside)
 
     def _may_be_meta(self) -> bool:
         """Only of torch's own operators do we know what their meta kernels look like."""

@@ -101,8 +101,10 @@ class _Sweep:
             if top is root and follows_main:
                 root.place = self._main_history.at(span.start)
             place, node = top.place, top.node
-            if node is not None and node.recompute_since <= span.start < node.recompute_until and place is node.place:
-                place = place if span.name == node.name else node.recompute_place
+            if node is not None and node.recompute_since <= span.start < node.recompute_until:
+                in_node_itself = place is node.place  # no range inside it has set another place
+                if in_node_itself and span.name != node.name:
+                    place = node.recompute_place
             if kind is launch:
                 if top.compiled is None or not self._graphs.book_replay(span, top):
                     self._launches.book(span, top, place, step)

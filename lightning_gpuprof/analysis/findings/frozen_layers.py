@@ -47,48 +47,95 @@ def _drifts_while_frozen(layer: Layer) -> bool:
 
 def backward_depth(run: Run) -> Iterator[Finding]:
     """Backward spends much on frozen layers, only to reach something that comes before them."""
-    layers, summed = run.model.layers, run.tally.sum
+    summed, flops = run.tally.sum, run.phase("backward").flops
     backward = summed.layers.get("backward", {})
-    flops = run.phase("backward").flops
+    carried = _flops_through_frozen(run.model.layers, backward)
+    if not carried or carried < max(_SHARE_OF_BACKWARD * flops, _SHARE_OF_FORWARD * run.phase("forward").flops):
+        return
+    reach = _Reach(run)
+    if reach.earliest is None:
+        return
+    cause = reach.parameter_to_blame(reach.earliest)
+    cost = f"frozen layers take {percent(carried / flops)} of its FLOPs just to pass gradients on"
+    if cause is None:
+        reason = (
+            f"down to {reach.earliest}, whose input requires a gradient although no trainable parameter comes before it"
+        )
+        advice = "Unless you need that gradient, detach the input; in transformers, disable_input_require_grads()."
+    elif twin := reach.later_use_of(cause):
+        reason = f"because the trainable {twin.name} is tied to {cause.name}"
+        advice = f"Give {twin.layer or '(root)'} its own copy of the parameter, and freeze {cause.name}."
+        if len(reach.uses) == 2 and (alone := reach.flops_alone(twin.layer)):
+            cost = f"it costs {flops / alone:.1f} times the FLOPs of training {twin.layer} alone"
+    else:
+        reason = f"down to the trainable {cause.name}"
+        trains_matmuls = run.phase("backward").weight_grad_flops > 0
+        advice = _advice_for(cause, reach.trains_only_before(reach.earliest) and not trains_matmuls)
+    extent = reach.extent_from(cause.layer if cause and not cause.in_container else reach.earliest)
+    passes = (summed.layers.get(phase, {}) for phase in ("backward", "recompute"))
+    saves = time_per_step_s(run, sum(work.time_ns for rows in passes for work in rows.values()))
+    layer = cause.layer if cause else reach.earliest
+    yield Finding("backward-depth", f"{extent}, {reason}: {cost}. {advice}", layer=layer, saves_s=saves)
+
+
+def _flops_through_frozen(layers: dict[str, Layer], backward: dict[str, Work]) -> int:
     frozen = _frozen(layers)
-    carried = sum(
+    return sum(
         work.flops
         for name, work in backward.items()
         if ("" if name == OUTSIDE else name) in frozen and not work.weight_grad_flops
     )
-    if not carried or carried < max(_SHARE_OF_BACKWARD * flops, _SHARE_OF_FORWARD * run.phase("forward").flops):
-        return
-    positions = {name: position for position, name in enumerate(summed.layer_calls)}
-    containers = {ancestor for name in positions for ancestor in _ancestors(name)}
-    leaves = [name for name in positions if name not in containers]
-    deepest = next((name for name in leaves if backward.get(name, Work()).flops), None)
-    if deepest is None:
-        return
-    uses = sorted(_uses(layers, positions, containers), key=lambda use: (use.in_container, use.position))
-    cause = next((use for use in uses if use.position <= positions[deepest]), None)
-    if cause is None and uses:  # an input requires a gradient; that may add little to what a parameter needs anyway
-        before = sum(backward[name].flops for name in list(positions)[: uses[0].position] if name in backward)
-        cause = uses[0] if before < _SHARE_OF_BACKWARD * flops else None
-    reached = cause.layer if cause and not cause.in_container else deepest
-    depth = len(leaves) - leaves.index(reached)
-    extent = f"Backward spans {'all' if depth == len(leaves) else f'the last {depth} of'} {len(leaves)} layers"
-    cost = f"frozen layers take {percent(carried / flops)} of its FLOPs just to pass gradients on"
-    if cause is None:
-        reason = f"down to {deepest}, whose input requires a gradient although no trainable parameter comes before it"
-        advice = "Unless you need that gradient, detach the input; in transformers, disable_input_require_grads()."
-    elif twin := next((use for use in uses if use.home == cause.home and use.position > cause.position), None):
-        reason = f"because the trainable {twin.name} is tied to {cause.name}"
-        advice = f"Give {twin.layer or '(root)'} its own copy of the parameter, and freeze {cause.name}."
-        if len(uses) == 2 and (alone := _flops_alone(twin.layer, backward, positions)):
-            cost = f"it costs {flops / alone:.1f} times the FLOPs of training {twin.layer} alone"
-    else:
-        reason = f"down to the trainable {cause.name}"
-        at_the_input = all(use.in_container or use.position < positions[deepest] for use in uses)
-        advice = _advice_for(cause, at_the_input and not run.phase("backward").weight_grad_flops)
-    passes = (summed.layers.get(phase, {}) for phase in ("backward", "recompute"))
-    saves = time_per_step_s(run, sum(work.time_ns for rows in passes for work in rows.values()))
-    layer = cause.layer if cause else deepest
-    yield Finding("backward-depth", f"{extent}, {reason}: {cost}. {advice}", layer=layer, saves_s=saves)
+
+
+class _Reach:
+    """How far back a run's backward goes, with the layers in the order in which forward calls them.
+
+    Attributes:
+        earliest: The first layer that has FLOPs in backward, if any has.
+        uses: Those of the trainable parameters, the earliest first.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._backward = run.tally.sum.layers.get("backward", {})
+        self._flops = run.phase("backward").flops
+        self._positions = {name: position for position, name in enumerate(run.tally.sum.layer_calls)}
+        containers = {ancestor for name in self._positions for ancestor in _ancestors(name)}
+        self._leaves = [name for name in self._positions if name not in containers]
+        self.earliest = next((name for name in self._leaves if self._work_of(name).flops), None)
+        uses = _uses(run.model.layers, self._positions, containers)
+        self.uses = sorted(uses, key=lambda use: (use.in_container, use.position))
+
+    def _work_of(self, layer: str) -> Work:
+        return self._backward.get(layer, Work())
+
+    def parameter_to_blame(self, layer: str) -> _Use | None:
+        """The parameter that makes backward reach this layer; None if an input that requires a gradient does."""
+        for use in self.uses:
+            if use.position <= self._positions[layer]:
+                return use
+        if not self.uses:
+            return None
+        # The input is to blame only if it adds much to what the first parameter needs anyway.
+        first = self.uses[0]
+        for_the_input = sum(self._work_of(name).flops for name in list(self._positions)[: first.position])
+        return first if for_the_input < _SHARE_OF_BACKWARD * self._flops else None
+
+    def later_use_of(self, tied: _Use) -> _Use | None:
+        return next((use for use in self.uses if use.home == tied.home and use.position > tied.position), None)
+
+    def trains_only_before(self, layer: str) -> bool:
+        return all(use.in_container or use.position < self._positions[layer] for use in self.uses)
+
+    def extent_from(self, layer: str) -> str:
+        count = len(self._leaves)
+        spanned = count - self._leaves.index(layer)
+        return f"Backward spans {'all' if spanned == count else f'the last {spanned} of'} {count} layers"
+
+    def flops_alone(self, layer: str) -> int:
+        """Backward's FLOPs if it stopped at this layer's weights; 0 if its matmuls do not tell."""
+        own = self._work_of(layer).weight_grad_flops
+        later = list(self._positions)[self._positions[layer] + 1 :]
+        return own + sum(self._work_of(name).flops for name in later) if own else 0
 
 
 def _advice_for(cause: _Use, only_the_input_trains: bool) -> str:
@@ -144,10 +191,3 @@ def _uses(layers: dict[str, Layer], positions: dict[str, int], containers: set[s
                 yield _Use(True, -1, name, full_name, home)
             else:
                 yield _Use(user in containers, positions[user], user, full_name, home)
-
-
-def _flops_alone(layer: str, backward: dict[str, Work], positions: dict[str, int]) -> int:
-    """Backward's FLOPs if it stopped at this layer's weights; 0 if its matmuls do not tell."""
-    own = backward.get(layer, Work()).weight_grad_flops
-    later = sum(work.flops for name, work in backward.items() if positions.get(name, -1) > positions[layer])
-    return own + later if own else 0

@@ -50,6 +50,7 @@ def weight_gradients(nodes: list[Any]) -> dict[int, tuple[int, int]]:
 
 
 def _factor(node: Any, depth: int) -> _Factor:
+    """What a matmul's operand is, judged by the node that made it and by up to `depth` nodes before that."""
     node = _before_rearranging(node)
     kind = type(node).__name__
     if _parameter(node) is not None:
@@ -67,8 +68,11 @@ def _factor(node: Any, depth: int) -> _Factor:
         return _Factor.WEIGHT if parameters[0].dim() > 2 else _Factor.UNKNOWN
     if kind in _JOINING and len(parameters) == len(node.next_functions):
         return _Factor.WEIGHT
-    # Scales, biases, class tokens and position tables make an input of a frozen activation.
-    return _Factor.UNKNOWN if computed or any(parameter.dim() == 2 for parameter in parameters) else _Factor.INPUT
+    if computed:  # none of them is an input, so this may be a derived weight
+        return _Factor.UNKNOWN
+    if any(parameter.dim() == 2 for parameter in parameters):  # a masked weight looks like a position table
+        return _Factor.UNKNOWN
+    return _Factor.INPUT  # a frozen activation with a scale, a bias or a class token
 
 
 def _before_rearranging(node: Any) -> Any:

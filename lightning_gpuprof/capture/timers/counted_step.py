@@ -75,7 +75,10 @@ class CountedStep:
                     copies.append(structs.replace(span, start=start, end=end, number=number))
 
     def _copy_weight_gradients(self, last: "CountedStep", until: int) -> None:
-        """Autograd's own thread numbers the nodes of a reentrant checkpoint, and has advanced by another amount."""
+        """Copy the entries of the nodes whose spans were copied, and shift their numbers as those of the spans were.
+
+        They are chosen by span, not by their numbers: autograd's own thread numbers a reentrant checkpoint's nodes.
+        """
         node_shift = self.first_node - last.first_node
         earlier = (span for span in chain(*last.trace.threads.values()) if span.start < until)
         copied_nodes = {span.number for span in earlier if span.kind is Kind.NODE or span.forward_thread}

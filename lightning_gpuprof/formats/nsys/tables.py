@@ -4,6 +4,7 @@ import functools
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -27,6 +28,7 @@ _OPERATOR = re.compile(r"(?!FSDP::)\w+(::\w+)+$|detach_?$|triton_|PythonDispatch
 _AUTHORS_STEP = re.compile(r"((?:train(?:ing)?[ _])?(?:step|iter|iteration|batch))[ _#:=-]*(\d{1,9})", re.IGNORECASE)
 _COPIES = {1: "to_device", 2: "to_host"}
 _PAGEABLE = 0
+_THREAD_BITS = 24  # the lowest of a global thread id; the others name its process
 _NO_END = 2**62  # of a range that was still open when recording stopped
 _shapes = msgspec.json.Decoder(tuple[tuple[int, ...], ...])
 
@@ -50,7 +52,7 @@ class Process:
 
 
 def read_processes(database: Database) -> list[Process]:
-    """In the order of their devices. A thread's id, less its low 24 bits, is that of its process."""
+    """In the order of their devices."""
     strings: dict[int, str] = dict(database.rows("StringIds", "id value"))
     processes: defaultdict[int, Process] = defaultdict(Process)
     _read_activities(database, strings, processes)
@@ -81,7 +83,7 @@ def _read_activities(database: Database, strings: dict[int, str], processes: dic
                 activity.copy = "memset" if table == "MEMSET" else _COPIES.get(direction, "on_device")
                 activity.name, activity.bytes = activity.copy, int(size or 0)
                 activity.pageable = direction in _COPIES and (source if direction == 1 else target) == _PAGEABLE
-            process = processes[(owner or 0) >> 24]
+            process = processes[(owner or 0) >> _THREAD_BITS]
             process.trace.activities.append(activity)
             process.devices[int(device or 0)] += 1
 
@@ -94,55 +96,67 @@ def _read_launches(database: Database, strings: dict[int, str], processes: dict[
             start, end, thread, correlation, name = row
             if thread is None or correlation is None:
                 continue
-            name, found = str(strings.get(name, "")), correlation in queued.get(thread >> 24, ())
+            name, found = str(strings.get(name, "")), correlation in queued.get(thread >> _THREAD_BITS, ())
             if "LaunchKernel" in name:
-                processes[thread >> 24].launches_kernels = True
+                processes[thread >> _THREAD_BITS].launches_kernels = True
             if found or "Launch" in name or is_sync(name):
                 span = Span(Kind.LAUNCH, name, int(start), max(int(start), int(end or 0)), correlation)
-                processes[thread >> 24].add(thread, span)
+                processes[thread >> _THREAD_BITS].add(thread, span)
 
 
 def _read_ranges(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:
-    domains = {
-        (thread >> 24, domain): text or strings.get(text_id, "")
-        for kind, thread, domain, text, text_id in database.rows(
-            "NVTX_EVENTS", "eventType globalTid domainId text textId"
-        )
-        if kind == _DOMAIN and thread is not None
-    }
+    """The NVTX events: our own, and those of the user and of ``emit_nvtx``. Libraries' are left out."""
+    domains = _domain_names(database, strings)
     duration, origin = next(iter(database.rows("ANALYSIS_DETAILS", "duration startTime")), (None, None))
     # A range that is open when recording stops gets its times from the clock on which the capture began at `origin`.
-    other_clock = max(duration + 1, origin) if duration and origin else 2**63
+    other_clock = max(duration + 1, origin) if duration and origin else inf
     columns = "start end eventType globalTid domainId category text textId int64Value uint64Value"
-    for start, end, kind, thread, domain, category, text, text_id, signed, unsigned in database.rows(
+    for start, end, event_type, thread, domain_id, category, text, text_id, signed, unsigned in database.rows(
         "NVTX_EVENTS", columns
     ):
-        if kind not in (_MARK, _PUSH_POP, _START_END) or thread is None:
+        if event_type not in (_MARK, _PUSH_POP, _START_END) or thread is None:
             continue
-        text, domain = str(text or strings.get(text_id, "")), domains.get((thread >> 24, domain), "")
-        if _LIBRARIES.fullmatch(domain) or (domain != nvtx_names.DOMAIN and _NCCL_CALL.match(text)):
+        name = str(text or strings.get(text_id, ""))
+        domain = domains.get((thread >> _THREAD_BITS, domain_id), "")
+        is_ours = domain == nvtx_names.DOMAIN
+        if _LIBRARIES.fullmatch(domain) or (not is_ours and _NCCL_CALL.match(name)):
             continue
-        process = processes[thread >> 24]
+        process = processes[thread >> _THREAD_BITS]
         start = int(start - origin if start >= other_clock else start)
-        if kind == _MARK:
-            if domain == nvtx_names.DOMAIN and (profile := nvtx_names.read_profile_mark(text)):
+        if event_type == _MARK:
+            if is_ours and (profile := nvtx_names.read_profile_mark(name)):
                 process.profiles.append((start, *profile))
             continue
-        cut = end is None or end >= other_clock
-        end = _NO_END if cut else max(start, int(end))
-        if domain != nvtx_names.DOMAIN:
-            process.cut_ranges |= cut
-            span = _foreign_span(text, start, end)
-            if span.kind in (Kind.OPERATOR, Kind.NODE, Kind.COMMUNICATION):
-                process.has_operators |= span.kind is Kind.OPERATOR
-                process.add(thread, span)
-            else:
-                process.authors.append((thread, span))
-        elif known := nvtx_names.read_range(category, text):
-            process.cut_ranges |= cut
-            span = Span(*known, start, end, int(signed or unsigned or 0) if known[0] is Kind.STEP else -1)
-            by_node = span.kind is Kind.LAYER_BACKWARD or category == nvtx_names.BACKWARD_RANGE
-            (process.in_backward if by_node else process.ours).append((thread, span))
+        is_cut = end is None or end >= other_clock
+        end = _NO_END if is_cut else max(start, int(end))
+        if not is_ours:
+            process.cut_ranges |= is_cut
+            _add_foreign(process, thread, _foreign_span(name, start, end))
+        elif our_range := nvtx_names.read_range(category, name):
+            process.cut_ranges |= is_cut
+            kind, label = our_range
+            step_number = int(signed or unsigned or 0) if kind is Kind.STEP else -1
+            is_backward = kind is Kind.LAYER_BACKWARD or category == nvtx_names.BACKWARD_RANGE
+            spans = process.in_backward if is_backward else process.ours
+            spans.append((thread, Span(kind, label, start, end, step_number)))
+
+
+def _domain_names(database: Database, strings: dict[int, str]) -> dict[tuple[int, int], str]:
+    """By process and domain id."""
+    rows = database.rows("NVTX_EVENTS", "eventType globalTid domainId text textId")
+    return {
+        (thread >> _THREAD_BITS, domain_id): text or strings.get(text_id, "")
+        for event_type, thread, domain_id, text, text_id in rows
+        if event_type == _DOMAIN and thread is not None
+    }
+
+
+def _add_foreign(process: Process, thread: int, span: Span) -> None:
+    if span.kind in (Kind.OPERATOR, Kind.NODE, Kind.COMMUNICATION):
+        process.has_operators |= span.kind is Kind.OPERATOR
+        process.add(thread, span)
+    else:
+        process.authors.append((thread, span))
 
 
 def _foreign_span(text: str, start: int, end: int) -> Span:

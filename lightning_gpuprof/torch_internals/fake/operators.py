@@ -40,6 +40,18 @@ class _Facts(NamedTuple):
     written: tuple[str, ...]  # the arguments that it writes to
 
 
+class _Call(NamedTuple):
+    """One call of an operator."""
+
+    func: Any
+    facts: _Facts
+    args: Any
+    kwargs: dict[str, Any]
+    key: Any  # equal for calls that differ only in their tensors' values
+    inputs: list[torch.Tensor]
+    written: list[torch.Tensor]
+
+
 @functools.cache
 def _facts_of(func: Any) -> _Facts:
     schema, tags = func._schema, func.tags
@@ -114,7 +126,7 @@ class Operators(TorchDispatchMode):
     ) -> tuple[Operation, list[torch.Tensor], Any]:
         key = (func, _described(args), _described(tuple(kwargs.items())), tuple(map(type, args)))
         written = [tensor for name in facts.written for tensor in tensors_among(_argument(facts, args, kwargs, name))]
-        result = self._result(func, facts, args, kwargs, key, inputs, written)
+        result = self._result(_Call(func, facts, args, kwargs, key, inputs, written))
         outputs = written or list(tensors_among(result))
         operation = self._operations.get(key)
         if operation is None or facts.reads_values:
@@ -125,52 +137,56 @@ class Operators(TorchDispatchMode):
                 self._operations[key] = operation
         return operation, outputs, result
 
-    def _result(
-        self,
-        func: Any,
-        facts: _Facts,
-        args: Any,
-        kwargs: dict[str, Any],
-        key: Any,
-        inputs: list[torch.Tensor],
-        written: list[torch.Tensor],
-    ) -> Any:
-        values, name = self.values, facts.name
-        known = all(map(values.is_known, inputs)) and all(map(values.is_ours, written)) and not has_formula(name)
-        routing = (known or facts.reads_values) and any(map(values.is_routing, inputs))
-        values.used_routing |= routing and facts.reads_values
-        if known and (written or facts.reads_values):
-            return values.keep(func(*args, **kwargs), routing)
-        if name.startswith("aten::_foreach_") and _are_fake(args[0]):
-            return _shaped(result_shapes.foreach(name, args))
-        own_kernel = None if known else result_shapes.KERNELS.get(name)
-        if own_kernel is not None and (shapes := own_kernel(args, kwargs, values.is_known)) is not None:
+    def _result(self, call: _Call) -> Any:
+        """Real values where they are needed or cheap; otherwise only shapes."""
+        values, facts = self.values, call.facts
+        has_values = all(map(values.is_known, call.inputs)) and all(map(values.is_ours, call.written))
+        can_run = has_values and not has_formula(facts.name)
+        is_routing = (can_run or facts.reads_values) and any(map(values.is_routing, call.inputs))
+        values.used_routing |= is_routing and facts.reads_values
+
+        def run_for_real() -> Any:
+            return values.keep(call.func(*call.args, **call.kwargs), is_routing)
+
+        if can_run and (call.written or facts.reads_values):  # shapes alone would not do
+            return run_for_real()
+        if facts.name.startswith("aten::_foreach_") and _are_fake(call.args[0]):
+            return _shaped(result_shapes.foreach(facts.name, call.args))
+        our_shapes = None if can_run else result_shapes.KERNELS.get(facts.name)  # where torch's are wrong or missing
+        if our_shapes is not None and (shapes := our_shapes(call.args, call.kwargs, values.is_known)) is not None:
             return _shaped(shapes)
         try:
-            result = self._remembered(func, args, kwargs, key, inputs)
+            result = self._remembered(call)
         except (*_NEEDS_VALUES, fake_tensor.UnsupportedOperatorException) as error:
-            if known:
-                return values.keep(func(*args, **kwargs), routing)
+            if can_run:  # torch has no fake result for it
+                return run_for_real()
             if isinstance(error, _NEEDS_VALUES):
-                return values.guess(name, args)
+                return values.guess(facts.name, call.args)
             raise
-        if known and all(values.affords(tensor, routing) for tensor in tensors_among(result)):
+        is_cheap = can_run and all(values.affords(tensor, is_routing) for tensor in tensors_among(result))
+        if is_cheap:
             with contextlib.suppress(NotImplementedError):  # only a GPU has it
-                return values.keep(func(*args, **kwargs), routing)
-        for tensor in written:
+                return run_for_real()
+        for tensor in call.written:
             if not isinstance(tensor, FakeTensor):
                 values.miss_write(tensor)
+        return self._corrected(call, result)
+
+    def _corrected(self, call: _Call, result: Any) -> Any:
+        """torch's fake result, with an LSTM's workspace at its real size, and with experts chosen evenly."""
+        name, args = call.facts.name, call.args
         if name == "aten::mkldnn_rnn_layer":
             return (*result[:3], shaped_like(result_shapes.lstm_workspace(args[0], args[2])))
-        if name in _CHOOSING and not written and _chooses_columns(facts, args, kwargs):
+        if name in _CHOOSING and not call.written and _chooses_columns(call.facts, args, call.kwargs):
             if isinstance(result, torch.Tensor):
-                return values.even_choices(args[0], result)
-            return result[0], values.even_choices(args[0], result[1])
+                return self.values.even_choices(args[0], result)
+            return result[0], self.values.even_choices(args[0], result[1])
         return result
 
-    def _remembered(self, func: Any, args: Any, kwargs: dict[str, Any], key: Any, inputs: list[torch.Tensor]) -> Any:
+    def _remembered(self, call: _Call) -> Any:
         """The fake result, from an equal call if there was one."""
-        key = (key, torch.get_default_dtype())
+        func, args, kwargs, inputs = call.func, call.args, call.kwargs, call.inputs
+        key = (call.key, torch.get_default_dtype())
         if key in self._results:
             shapes = self._results[key]
             return args[0] if shapes is _FIRST_ARGUMENT else _shaped(shapes)
