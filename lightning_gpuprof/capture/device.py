@@ -158,10 +158,15 @@ class CudaDevice(Device):
             cuda.launch_empty_kernels(count)
 
     def allocated_bytes(self) -> int:
-        return torch.cuda.memory_allocated(self.torch_device)
+        return self._current("allocated_bytes")
 
     def reserved_bytes(self) -> int:
-        return torch.cuda.memory_reserved(self.torch_device)
+        return self._current("reserved_bytes")
+
+    def _current(self, statistic: str) -> int:
+        """As ``torch.cuda.memory_allocated``, which first flattens and sorts all the other statistics."""
+        statistics = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
+        return int(statistics[statistic]["all"]["current"]) if statistics else 0
 
     def capacity_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.torch_device)

@@ -7,6 +7,7 @@ from torch import nn
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module")
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -15,6 +16,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def plain_attributes(module: nn.Module) -> list[Any]:
+    """Without the hook tables and other bookkeeping, which are most of them."""
+    attributes = vars(module)
+    return [attributes[name] for name in sorted(attributes.keys() - _OF_EVERY_MODULE)]
 
 
 def has_parameters(module: nn.Module) -> bool:

@@ -83,7 +83,7 @@ def phase_walls(layout: Layout) -> list[dict[str, int]]:
     """For each step, the main thread's time in each phase, without nested phases and without our own work."""
     steps: list[dict[str, int]] = [{} for _ in layout.steps]
     stack: list[Span] = []
-    for span in layout.threads.get(layout.main, ()):
+    for span in layout.ranges.get(layout.main, ()):
         if span.kind is not Kind.PHASE and span.kind is not Kind.OVERHEAD:
             continue
         while stack and stack[-1].end < span.end:

@@ -1,8 +1,9 @@
-"""The gaps in the device's work, and the cause of each. ``docs/numbers.md`` explains the rules."""
+"""The gaps in the device's work, and the cause of each. ``docs/idle.md`` explains the rules."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
@@ -18,7 +19,7 @@ _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
 _PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
 
 
-class Gap(NamedTuple):
+class Gap(Struct, gc=False):
     """Idle time of one cause."""
 
     start: int
@@ -141,9 +142,10 @@ def _phase_of(queued: Queued | None) -> str:
 def stalls_of(step: StepTally, gaps: list[Gap]) -> list[Idle]:
     """The step's idle time by site. A synchronisation is listed even if no gap followed it."""
     by_site: dict[int, Idle] = {}
-    for start, end, site, _ in gaps:
+    for gap in gaps:
+        site = gap.site
         stall = by_site.get(id(site)) or by_site.setdefault(id(site), Idle(site))
-        stall.idle_ns += end - start
+        stall.idle_ns += gap.end - gap.start
         if site.cause != "sync":
             stall.count += 1
     calls = (Idle(sync.site(), count=1, waited_ns=sync.waited_ns, copied_ns=sync.copied_ns) for sync in step.syncs)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import TypeVar
 
 from lightning_gpuprof.schema.trace import Activity, Span
@@ -26,14 +27,14 @@ def length(intervals: Intervals) -> int:
 
 
 def overlap(first: Intervals, second: Intervals) -> int:
-    """The length that two unions share."""
-    shared = i = j = 0
-    while i < len(first) and j < len(second):
-        shared += max(0, min(first[i][1], second[j][1]) - max(first[i][0], second[j][0]))
-        if first[i][1] < second[j][1]:
-            i += 1
-        else:
-            j += 1
+    """The length that two unions share. It is quickest if the first has fewer intervals."""
+    shared = 0
+    for start, end in first:
+        index = bisect_right(second, start, key=itemgetter(1))
+        while index < len(second) and second[index][0] < end:
+            since, until = second[index]
+            shared += min(end, until) - max(start, since)
+            index += 1
     return shared
 
 

@@ -1,7 +1,8 @@
 """A step's timeline, coarse enough to be saved with it: the host's phases, the device's work, and the longest gaps."""
 
 import heapq
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -91,14 +92,15 @@ def _device_lane(works: list[Labelled[str]], start: int, end: int, gaps: list[Ga
 
 def _time_in_parts(labelled: list[Labelled[str]], parts: intervals.Intervals) -> list[dict[str, int]]:
     """For each part, the time that each label has in it."""
-    times: list[dict[str, int]] = [{} for _ in parts]
-    ends = [until for _, until in parts]
+    times: list[dict[str, int]] = [defaultdict(int) for _ in parts]
+    starts, ends = [since for since, _ in parts], [until for _, until in parts]
     for start, end, label in labelled:
-        index = bisect_right(ends, start)
-        while index < len(parts) and parts[index][0] < end:
-            since, until = parts[index]
-            times[index][label] = times[index].get(label, 0) + min(end, until) - max(start, since)
-            index += 1
+        first = bisect_right(ends, start)
+        if first < len(parts) and starts[first] <= start < end <= ends[first]:  # as nearly all do, it lies in one
+            times[first][label] += end - start
+            continue
+        for index in range(first, bisect_left(starts, end)):
+            times[index][label] += min(end, ends[index]) - max(start, starts[index])
     return times
 
 

@@ -21,6 +21,7 @@ _NO_FORWARD = Note(
     "The trace has no forward range: work that belongs to no other phase counts as forward. To mark it, wrap it in "
     'record_function("forward") or an NVTX range of that name.',
 )
+_WORK = (Kind.OPERATOR, Kind.ALLOCATION, Kind.LAUNCH, Kind.NODE)  # nine in ten of a trace's spans
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Layout:
     """A trace made ready for the sweep."""
 
     threads: dict[Hashable, list[Span]]  # in order of time, the outermost first
+    ranges: dict[Hashable, list[Span]]  # those of them that only mark a stretch of time
     main: Hashable
     outlines: dict[Hashable, Outline]
     steps: list[Span]  # in order of time
@@ -48,16 +50,15 @@ def lay_out(trace: Trace) -> Layout:
     unsorted = trace.threads if trace.marked else with_inferred_phases(with_nodes(trace.threads))
     threads = {thread: in_order(spans) for thread, spans in unsorted.items()}
     outlines = {thread: outline(spans) for thread, spans in threads.items()}
-    framing = (Kind.STEP, Kind.PHASE)
-    marks = {thread: [span for span in spans if span.kind in framing] for thread, spans in threads.items()}
+    ranges = {thread: _ranges(spans) for thread, spans in threads.items()}
 
     def claim_to_be_main(thread: Hashable) -> tuple[bool, int, int, int]:
-        kinds = [span.kind for span in marks[thread]]
+        kinds = [span.kind for span in ranges[thread]]
         return Kind.STEP in kinds, kinds.count(Kind.PHASE), len(outlines[thread].differentiable), len(threads[thread])
 
     main = max(threads, key=claim_to_be_main, default=None)
-    steps = [span for span in marks.get(main, ()) if span.kind is Kind.STEP]
-    phases = {span.name for spans in marks.values() for span in spans if span.kind is Kind.PHASE}
+    steps = [span for span in ranges.get(main, ()) if span.kind is Kind.STEP]
+    phases = {span.name for spans in ranges.values() for span in spans if span.kind is Kind.PHASE}
     infers_forward = "forward" not in phases and not trace.marked
     notes = []
     if not steps and not trace.marked:
@@ -66,9 +67,10 @@ def lay_out(trace: Trace) -> Layout:
     if infers_forward:
         notes.append(_NO_FORWARD)
         for thread, spans in without_forward(threads, main).items():
-            threads[thread], outlines[thread] = spans, outline(spans)
+            threads[thread], outlines[thread], ranges[thread] = spans, outline(spans), _ranges(spans)
     return Layout(
         threads=threads,
+        ranges=ranges,
         main=main,
         outlines=outlines,
         steps=steps,
@@ -77,6 +79,10 @@ def lay_out(trace: Trace) -> Layout:
         has_operators=any(span.kind is Kind.OPERATOR for spans in threads.values() for span in spans),
         notes=notes,
     )
+
+
+def _ranges(spans: list[Span]) -> list[Span]:
+    return [span for span in spans if span.kind not in _WORK]
 
 
 def _whole_trace(trace: Trace) -> Span:

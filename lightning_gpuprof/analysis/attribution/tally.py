@@ -1,7 +1,7 @@
 """What the sweep collects about one step, before it becomes a record."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -26,7 +26,7 @@ class Queued(Struct, gc=False):
     node: int | None  # the sequence number of the autograd node
 
 
-class Allocation(NamedTuple):
+class Allocation(Struct, gc=False):
     time: int
     size: int  # negative when freed
     place: Place

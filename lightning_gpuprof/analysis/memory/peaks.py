@@ -19,6 +19,7 @@ from lightning_gpuprof.schema.trace import Kind, Span, Trace
 _LARGEST_TENSORS = 10
 _POINTS = 80  # of a timeline, roughly
 _FEWEST_POINTS = 8  # for one phase
+_MARKS = (Kind.PHASE, Kind.GRAPH, Kind.GRAPH_LAUNCH)
 _SECTION_OF = {"forward": "forward", "backward": "backward", "recompute": "backward", "optimizer": "optimizer"}
 
 
@@ -47,25 +48,16 @@ def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> I
 
 def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> list[list[Span]]:
     """The phases, compiled graphs, the dates of holdings and the launches of collectives."""
-    collectives = {
-        activity.correlation
-        for step in steps
-        if step.collective_kernels
-        for activity in step.activities
-        if activity.name in step.collective_kernels
-    }
     dates = {holdings.when for holdings in trace.holdings}
-    ranges, note, launch = (Kind.PHASE, Kind.GRAPH, Kind.GRAPH_LAUNCH), Kind.NOTE, Kind.LAUNCH
     marks: list[list[Span]] = [[] for _ in steps]
-    for spans in layout.threads.values():
-        for span in spans:
-            kind = span.kind
-            if (
-                kind in ranges
-                or (kind is note and span.name in dates)
-                or (kind is launch and span.number in collectives)
-            ):
+    for ranges in layout.ranges.values():
+        for span in ranges:
+            if span.kind in _MARKS or (span.kind is Kind.NOTE and span.name in dates):
                 marks[layout.step_at(span.start)].append(span)
+    for step, its_marks in zip(steps, marks, strict=True):
+        if step.collective_kernels:
+            collectives = (queued for queued in step.queued if queued.activity.name in step.collective_kernels)
+            its_marks.extend({queued.launch.number: queued.launch for queued in collectives}.values())
     return marks
 
 

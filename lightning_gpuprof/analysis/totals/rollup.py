@@ -1,12 +1,15 @@
 """Adding layer rows up: by depth in the module tree, or by type."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS, LAYER_SIZES
 from lightning_gpuprof.schema.summary import Cost, LayerRow
 
 _ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
+_additive_figures = attrgetter(*_ADDITIVE)
 
 
 def per_step(total: float | None, steps: int) -> float | None:
@@ -20,7 +23,8 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
     """The sum of some costs, with its rates worked out again."""
     if len(costs) < 2:
         return costs[0] if costs else Cost()
-    sums = {field: _sum([getattr(cost, field) for cost in costs]) for field in _ADDITIVE}
+    columns = zip(*map(_additive_figures, costs), strict=True)
+    sums = dict(zip(_ADDITIVE, map(_sum, columns), strict=True))
     summed = Cost(**sums, complete=all(cost.complete for cost in costs), bound=_main_bound(costs))
     if not summed.flops and not summed.complete:  # "at least 0" says nothing
         summed.flops = summed.executed_flops = None
@@ -80,19 +84,23 @@ def _children_of(rows: Sequence[LayerRow]) -> dict[str, list[str]]:
     """The tree of names, each parent before its children. It includes ancestors that have no row."""
     children: dict[str, list[str]] = {}
     for row in rows:
-        name, new_names = row.name, []
-        while name not in children:
-            new_names.append(name)
-            if row.type is None or "." not in name:
-                break
-            name = name.rpartition(".")[0]
-        parent = name if name in children else None
+        new_names = list(takewhile(lambda name: name not in children, _lineage(row)))
+        parent = next((name for name in _lineage(row) if name in children), None)
         for new_name in reversed(new_names):
             children[new_name] = []
             if parent is not None:
                 children[parent].append(new_name)
             parent = new_name
     return children
+
+
+def _lineage(row: LayerRow) -> Iterator[str]:
+    """Its name, then its ancestors'. A row with no type is no module, so the dots in its name are only text."""
+    name = row.name
+    yield name
+    while row.type is not None and "." in name:
+        name = name.rpartition(".")[0]
+        yield name
 
 
 def _fold(name: str, head: LayerRow | None, group: Sequence[LayerRow]) -> LayerRow:
