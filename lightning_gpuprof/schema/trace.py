@@ -93,6 +93,7 @@ class Trace(Struct):
     activities: list[Activity] = field(default_factory=list)
     layer_types: dict[str, str] = field(default_factory=dict)
     marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts
+    records_operators: bool = False  # so a trace without any ran none, as when a step only replays a CUDA graph
     allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION
     reserved_bytes: int | None = None  # the most that the caching allocator held
     capacity_bytes: int | None = None  # the most that it could have held

@@ -16,7 +16,7 @@ from tests.support.training import MLP_BACKWARD, MLP_FORWARD, Task, batches, flo
 pytestmark = pytest.mark.gpu
 
 SIDE = 4096
-PRODUCT = 2 * SIDE**3
+MATMUL = 2 * SIDE**3
 
 
 def network():
@@ -52,7 +52,7 @@ def test_compiled_kernels_keep_their_time(mode):
     assert sum(cost["time_s"] for cost in summary["phases"].values()) * 1e6 == pytest.approx(kernel_us, rel=1e-3)
     assert min(summary["phases"][phase]["time_s"] for phase in ("forward", "backward")) > 0
     assert [entry["op"] for entry in summary["uncounted"]] == ["(kernels outside operators)"]  # the test's own wait
-    assert flops(summary) == (3 * 2 * PRODUCT, 3 * 3 * PRODUCT, 0)
+    assert flops(summary) == (3 * 2 * MATMUL, 3 * 3 * MATMUL, 0)
 
 
 @pytest.mark.parametrize("timer", ["kernels", "events"])
@@ -74,7 +74,10 @@ def test_the_users_own_cuda_graph_is_captured_and_replayed_as_without_us(timer, 
     assert forward["time_s"] > 0
     assert forward["kernels"] is None or forward["kernels"] >= 2 * len(model)
     assert forward["flops"] is None  # a replay runs no operators, and a capture no kernels
-    assert "kernels-missing" not in {finding["id"] for finding in summary["findings"]}
+    assert not {"kernels-missing", "no-shapes"} & {finding["id"] for finding in summary["findings"]}
+    assert {"kernels": "(CUDA graph)", "events": "CUDAGraph::replay"}[timer] in [
+        entry["op"] for entry in summary["uncounted"]
+    ]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

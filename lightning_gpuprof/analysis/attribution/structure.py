@@ -68,6 +68,7 @@ def lay_out(trace: Trace) -> Layout:
         notes.append(_NO_FORWARD)
         for thread, spans in without_forward(threads, main).items():
             threads[thread], outlines[thread], ranges[thread] = spans, outline(spans), _ranges(spans)
+    has_operators = any(span.kind is Kind.OPERATOR for spans in threads.values() for span in spans)
     return Layout(
         threads=threads,
         ranges=ranges,
@@ -76,7 +77,7 @@ def lay_out(trace: Trace) -> Layout:
         steps=steps,
         marked=trace.marked,
         infers_forward=infers_forward,
-        has_operators=any(span.kind is Kind.OPERATOR for spans in threads.values() for span in spans),
+        has_operators=has_operators or trace.records_operators,
         notes=notes,
     )
 

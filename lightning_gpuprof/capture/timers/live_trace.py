@@ -60,7 +60,7 @@ class TraceReader:
             )
 
     def read(self, events: Iterable[Any]) -> Trace:
-        trace = Trace(marked=True)
+        trace = Trace(marked=True, records_operators=True)
         threads: dict[Hashable, list[Span]] = defaultdict(list)
         others: list[tuple[Any, Hashable, Span]] = []
         meanings: dict[str, _Meaning] = {}
