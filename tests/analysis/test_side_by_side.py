@@ -51,6 +51,13 @@ def test_backward_is_split_into_input_and_weight_gradients():
     assert head["ratio"]["backward_flops"] == last / MLP_BACKWARD
 
 
+def test_gradients_that_are_not_told_apart_are_unknown():
+    unsplit = compare([run_of(mlp()), saved("a")]).to_dict()["runs"][1]
+    assert unsplit["per_step"]["unsplit_grad_flops"] == 2 * (1 + 2) * GIGA
+    for key in ("input_grad_flops", "weight_grad_flops"):
+        assert (unsplit["per_step"][key], unsplit["ratio"][key]) == (None, None)
+
+
 @pytest.mark.parametrize("lora_first", [False, True])
 def test_a_lora_layer_meets_its_base_layer(lora_first):
     import peft

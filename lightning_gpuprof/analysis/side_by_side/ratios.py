@@ -169,9 +169,16 @@ def _figures(summary: Summary) -> Figures:
     values |= {f"{phase}_time_s": phases[phase].time_per_step_s for phase in _TIMED}
     values |= {f"{phase}_flops_per_s": phases[phase].flops_per_s for phase in _RATED}
     values |= {key: getattr(summary.memory, key) for key in _MEMORY}
-    for kind in _GRADIENTS:
-        values[f"{kind}_grad_flops"] = per_step(getattr(summary.gradients, f"{kind}_flops", None), steps)
+    values |= {f"{kind}_grad_flops": per_step(flops, steps) for kind, flops in _gradient_flops(summary).items()}
     return {key: values[key] for key in KEYS}
+
+
+def _gradient_flops(summary: Summary) -> dict[str, int | None]:
+    """Where no gradient is told apart, as in compiled code, those of inputs and of weights are unknown, not 0."""
+    flops = {kind: getattr(summary.gradients, f"{kind}_flops", None) for kind in _GRADIENTS}
+    if flops["unsplit"] and not flops["input"] and not flops["weight"]:
+        flops["input"] = flops["weight"] = None
+    return flops
 
 
 def _idle_time_s(summary: Summary) -> float | None:
