@@ -103,6 +103,15 @@ def test_communication_bound():
     assert "40.0 ms, 40%" in advice(with_collectives(50, exposed_ms=40))["communication-bound"]
 
 
+@pytest.mark.parametrize(("unprofiled_ms", "saves_ms"), [(100, 40), (70, 70 - 55)])
+def test_communication_saves_no_more_than_the_step_has_beside_compute(unprofiled_ms, saves_ms):
+    run = Run.from_records(
+        [A100, Cycle(0, 1, unprofiled_ms * MS), with_collectives(50, exposed_ms=40, busy_ms=55 + 40)]
+    )
+    (finding,) = (one for one in summarize(run, [run.total()]).findings if one.id == "communication-bound")
+    assert finding.saves_s == pytest.approx(saves_ms / 1e3)
+
+
 def test_hidden_or_rare_communication_is_not_a_bound():
     assert advice(with_collectives(50, exposed_ms=5)) == {}
     update_and_plain_step = with_collectives(50, exposed_ms=40, updates=1), step(exposed_communication_ns=0)

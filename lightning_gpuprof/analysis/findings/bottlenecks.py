@@ -78,7 +78,11 @@ def communication_bound(summary: Summary) -> Iterator[Finding]:
         f"{seconds(step)} profiled step, waits for slower ranks included.{weighted} Check that the ranks have equal "
         "work, then use larger batches or accumulate gradients."
     )
-    yield Finding("communication-bound", message, saves_s=usual)
+    saves = usual
+    if summary.step_time_s and (busy := each_step(summary, summary.device.busy_s)):
+        # Profiling makes the ranks wait longer for each other, and the GPU's own work stays in any case.
+        saves = min(usual, max(0.0, summary.step_time_s - (busy - exposed)))
+    yield Finding("communication-bound", message, saves_s=saves)
 
 
 def launch_bound(summary: Summary, run: Run) -> Iterator[Finding]:
