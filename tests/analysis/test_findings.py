@@ -112,6 +112,14 @@ def test_communication_saves_no_more_than_the_step_has_beside_compute(unprofiled
     assert finding.saves_s == pytest.approx(saves_ms / 1e3)
 
 
+def test_a_window_of_updates_alone_does_not_lower_what_communication_saves():
+    update = with_collectives(40, exposed_ms=40, forward={"net": work(50)}, busy_ms=120, wall_ms=120, updates=1)
+    update.layers["optimizer"] = {"(optimizer)": work(30, flops=0)}
+    run = Run.from_records([A100, Cycle(0, 2, (50 + 120) * MS), update, Progress(False, steps_per_update=2)])
+    (finding,) = (one for one in summarize(run, [run.total()]).findings if one.id == "communication-bound")
+    assert finding.saves_s == pytest.approx(0.040 / 2)
+
+
 def test_hidden_or_rare_communication_is_not_a_bound():
     assert advice(with_collectives(50, exposed_ms=5)) == {}
     update_and_plain_step = with_collectives(50, exposed_ms=40, updates=1), step(exposed_communication_ns=0)

@@ -1,6 +1,7 @@
 """What holds up the whole step: its input, its communication, or the launching of its kernels."""
 
 from collections.abc import Iterator
+from math import inf
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step, idle_caused_s, idle_s, step_s
 from lightning_gpuprof.analysis.findings.optimizer import in_optimizer, loops_over_tensors
@@ -78,11 +79,18 @@ def communication_bound(summary: Summary) -> Iterator[Finding]:
         f"{seconds(step)} profiled step, waits for slower ranks included.{weighted} Check that the ranks have equal "
         "work, then use larger batches or accumulate gradients."
     )
-    saves = usual
-    if summary.step_time_s and (busy := each_step(summary, summary.device.busy_s)):
-        # Profiling makes the ranks wait longer for each other, and the GPU's own work stays in any case.
-        saves = min(usual, max(0.0, summary.step_time_s - (busy - exposed)))
-    yield Finding("communication-bound", message, saves_s=saves)
+    yield Finding("communication-bound", message, saves_s=min(usual, _beside_compute_s(summary, exposed)))
+
+
+def _beside_compute_s(summary: Summary, exposed: float) -> float:
+    """What an unprofiled step has beyond the GPU's own work. Profiling makes the ranks wait longer than that."""
+    busy, optimizer = each_step(summary, summary.device.busy_s), summary.phases["optimizer"]
+    if not summary.step_time_s or not busy:
+        return inf
+    # Under accumulation, the recorded steps may hold more than their share of updates.
+    recorded_updates_s, usual_updates_s = each_step(summary, optimizer.time_s) or 0, optimizer.time_per_step_s or 0
+    compute_s = busy - exposed - recorded_updates_s + usual_updates_s
+    return max(0.0, summary.step_time_s - compute_s)
 
 
 def launch_bound(summary: Summary, run: Run) -> Iterator[Finding]:
