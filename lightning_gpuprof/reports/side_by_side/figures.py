@@ -10,6 +10,7 @@ from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds, times
 
 _NOTABLE_CHANGE = 0.02
 _FITS = "fits"  # no figure, and so it has no ratio
+_SPLIT_GRADIENTS = ("input_grad_flops", "weight_grad_flops")
 _LEADING = ("peak_bytes", "step_time_s", "tokens_per_s")  # among estimates
 
 
@@ -100,6 +101,9 @@ def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
     """Whether a ratio is worth a colour: "better", "worse" or neither."""
     ratio = run.ratio.get(key)
     if not ratio or abs(ratio - 1) < _NOTABLE_CHANGE or key in run.within_spread:
+        return ""
+    is_partial = key in _SPLIT_GRADIENTS and any(one.per_step["unsplit_grad_flops"] for one in (run, baseline))
+    if is_partial:
         return ""
     more_is_better = key.endswith("_per_s") or key == "mfu"
     if (more_is_better or key.endswith("time_s")) and run.timer != baseline.timer:
