@@ -149,7 +149,8 @@ class Matmul:
         if self._hands_over():
             *earlier, last = self._inner
             parts = [part for call in earlier for part in call._executed()]
-            reached_subclass = _SUBCLASS in self._inside  # which happens only after autograd has saved the inputs
+            # A subclass is reached only after the inputs are saved, so such a call was not cut short.
+            reached_subclass = _SUBCLASS in self._inside
             return parts + last._executed(cut_short=cut_short and not reached_subclass)
         own = self._own()
         if registry.is_users_formula(self.span.name):

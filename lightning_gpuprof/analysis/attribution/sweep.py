@@ -103,10 +103,11 @@ class _Sweep:
             place, node = top.place, top.node
             if node is not None and node.recompute_since <= span.start < node.recompute_until:
                 in_node_itself = place is node.place  # no range inside it has set another place
-                if in_node_itself and span.name != node.name:
+                if in_node_itself and span.name != node.name:  # the node's own event spans its backward too
                     place = node.recompute_place
             if kind is launch:
-                if top.compiled is None or not self._graphs.book_replay(span, top):
+                was_replay = top.compiled is not None and self._graphs.book_replay(span, top)
+                if not was_replay:
                     self._launches.book(span, top, place, step)
             elif kind is Kind.ALLOCATION:
                 _book_allocation(span, top, place, step)

@@ -65,7 +65,8 @@ def backward_depth(run: Run) -> Iterator[Finding]:
     elif twin := reach.later_use_of(cause):
         reason = f"because the trainable {twin.name} is tied to {cause.name}"
         advice = f"Give {twin.layer or '(root)'} its own copy of the parameter, and freeze {cause.name}."
-        if len(reach.uses) == 2 and (alone := reach.flops_alone(twin.layer)):
+        only_the_tied_pair_trains = len(reach.uses) == 2
+        if only_the_tied_pair_trains and (alone := reach.flops_alone(twin.layer)):
             cost = f"it costs {flops / alone:.1f} times the FLOPs of training {twin.layer} alone"
     else:
         reason = f"down to the trainable {cause.name}"
@@ -92,7 +93,7 @@ class _Reach:
 
     Attributes:
         earliest: The first layer that has FLOPs in backward, if any has.
-        uses: Those of the trainable parameters, the earliest first.
+        uses: Those of the trainable parameters, in order of forward: first by leaves, then by containers.
     """
 
     def __init__(self, run: Run) -> None:
@@ -134,8 +135,10 @@ class _Reach:
     def flops_alone(self, layer: str) -> int:
         """Backward's FLOPs if it stopped at this layer's weights; 0 if its matmuls do not tell."""
         own = self._work_of(layer).weight_grad_flops
+        if not own:
+            return 0
         later = list(self._positions)[self._positions[layer] + 1 :]
-        return own + sum(self._work_of(name).flops for name in later) if own else 0
+        return own + sum(self._work_of(name).flops for name in later)
 
 
 def _advice_for(cause: _Use, only_the_input_trains: bool) -> str:

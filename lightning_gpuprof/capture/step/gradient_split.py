@@ -66,12 +66,12 @@ def _factor(node: Any, depth: int) -> _Factor:
         return _Factor.INPUT
     if kind in _PICKING and parameters:  # whole matrices are experts, while rows may be embeddings
         return _Factor.WEIGHT if parameters[0].dim() > 2 else _Factor.UNKNOWN
-    if kind in _JOINING and len(parameters) == len(node.next_functions):
+    if kind in _JOINING and len(parameters) == len(node.next_functions):  # all its parts are trainable
         return _Factor.WEIGHT
     if computed:  # none of them is an input, so this may be a derived weight
         return _Factor.UNKNOWN
-    if any(parameter.dim() == 2 for parameter in parameters):  # a masked weight looks like a position table
-        return _Factor.UNKNOWN
+    if any(parameter.dim() == 2 for parameter in parameters):
+        return _Factor.UNKNOWN  # a masked weight, or an activation plus a position table
     return _Factor.INPUT  # a frozen activation with a scale, a bias or a class token
 
 

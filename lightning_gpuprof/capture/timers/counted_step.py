@@ -81,7 +81,7 @@ class CountedStep:
         """
         node_shift = self.first_node - last.first_node
         earlier = (span for span in chain(*last.trace.threads.values()) if span.start < until)
-        copied_nodes = {span.number for span in earlier if span.kind is Kind.NODE or span.forward_thread}
+        copied_nodes = {span.number for span in earlier if _is_of_backward(span)}
         for (thread, number), gradients in last.trace.weight_gradients.items():
             if number in copied_nodes:
                 self.trace.weight_gradients[thread, number + node_shift] = gradients
@@ -93,6 +93,11 @@ class CountedStep:
         differs_at = last.start_of_range(self.repeated)
         edges = (time for span in last.ranges[: self.repeated] for time in (span.start, span.end))
         return _has_matmuls(last.trace, max(time for time in edges if time < differs_at), differs_at)
+
+
+def _is_of_backward(span: Span) -> bool:
+    """A node, or the event of its function: only those name a forward thread."""
+    return span.kind is Kind.NODE or bool(span.forward_thread)
 
 
 def _our_ranges(trace: Trace) -> list[Span]:

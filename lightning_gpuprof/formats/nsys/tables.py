@@ -108,8 +108,8 @@ def _read_ranges(database: Database, strings: dict[int, str], processes: dict[in
     """The NVTX events: our own, and those of the user and of ``emit_nvtx``. Libraries' are left out."""
     domains = _domain_names(database, strings)
     duration, origin = next(iter(database.rows("ANALYSIS_DETAILS", "duration startTime")), (None, None))
-    # A range that is open when recording stops gets its times from the clock on which the capture began at `origin`.
-    other_clock = max(duration + 1, origin) if duration and origin else inf
+    # Times count from the capture's start, `origin`. But a range that is left open has absolute ones, far higher.
+    absolute_from = max(duration + 1, origin) if duration and origin else inf
     columns = "start end eventType globalTid domainId category text textId int64Value uint64Value"
     for start, end, event_type, thread, domain_id, category, text, text_id, signed, unsigned in database.rows(
         "NVTX_EVENTS", columns
@@ -122,12 +122,12 @@ def _read_ranges(database: Database, strings: dict[int, str], processes: dict[in
         if _LIBRARIES.fullmatch(domain) or (not is_ours and _NCCL_CALL.match(name)):
             continue
         process = processes[thread >> _THREAD_BITS]
-        start = int(start - origin if start >= other_clock else start)
+        start = int(start - origin if start >= absolute_from else start)
         if event_type == _MARK:
             if is_ours and (profile := nvtx_names.read_profile_mark(name)):
                 process.profiles.append((start, *profile))
             continue
-        is_cut = end is None or end >= other_clock
+        is_cut = end is None or end >= absolute_from
         end = _NO_END if is_cut else max(start, int(end))
         if not is_ours:
             process.cut_ranges |= is_cut

@@ -141,7 +141,8 @@ class Operators(TorchDispatchMode):
         """Real values where they are needed or cheap; otherwise only shapes."""
         values, facts = self.values, call.facts
         has_values = all(map(values.is_known, call.inputs)) and all(map(values.is_ours, call.written))
-        can_run = has_values and not has_formula(facts.name)
+        can_run = has_values and not has_formula(facts.name)  # matmuls never run for real
+        # Routing is whatever follows from our made-up choice of experts.
         is_routing = (can_run or facts.reads_values) and any(map(values.is_routing, call.inputs))
         values.used_routing |= is_routing and facts.reads_values
 
