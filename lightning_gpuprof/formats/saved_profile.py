@@ -15,6 +15,8 @@ MAX_RECORD_BYTES = 256 * 2**20
 
 _FILE = re.compile(r"rank(\d+)\.jsonl(\.gz|\.xz|\.bz2)?")
 _VERSION = re.compile(rb'"format_version"\s*:\s*(\d{1,9})')
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_TOO_MANY_DIGITS = b"0" * 100  # JSON's integers have no limit, but the floats that we turn them into do
 _encoder = msgspec.json.Encoder()
 _decoder = msgspec.json.Decoder(Record)
 
@@ -81,6 +83,8 @@ def read_records(path: Path) -> Iterator[Record]:
             if not finished and number > 1:
                 return
             raise InputError(f"{path} is cut off or damaged in record {number}: {error}.") from None
+        if _TOO_MANY_DIGITS in line.translate(_DIGITS_AS_ZEROS):
+            raise InputError(f"{path} is damaged in record {number}: a number has 100 digits or more.")
         if isinstance(record, Header) != (number == 1):
             raise InputError(f"{path} is damaged: a rank's file has one header, in its first line.")
         yield record

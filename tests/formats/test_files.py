@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
 from pathlib import Path
 
@@ -91,6 +92,17 @@ def test_damage_gives_a_result_or_our_error(saved, data):
     else:
         assert result.to_dict()["steps"]
         assert "Timer" in str(result)
+
+
+def test_a_number_too_large_for_a_float_is_damage(saved):
+    Path("damaged").write_bytes(saved.replace(b'"param_bytes":', b'"param_bytes":' + b"9" * 400))
+    with pytest.raises(InputError, match="100 digits"):
+        load("damaged")
+
+
+def test_a_size_too_large_for_a_float_leaves_its_matmul_uncounted():
+    Path("damaged").write_bytes(re.sub(rb'("Input Dims":[\s\[]+)', rb"\g<1>" + b"9" * 400, TRACE))
+    assert [entry["op"] for entry in load("damaged").to_dict()["uncounted"]] == ["aten::mm"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ _UNCOUNTED_ATEN = re.compile(
     r"|flash_attention_forward_|quantized_(lstm|gru|rnn)|slow_conv|thnn_conv|nnpack_spatial|spsolve)"
 )
 _PLUMBING = ("aten::", "autograd::", "torch::", "torch.", "prim::", "prims::", "profiler::", "fsdp::", "inductor::")
+_MOST_FLOPS = 10**30  # of one call: more comes from a damaged trace, and may not fit a float
 _BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
 _BYTES |= {"float16": 2, "bfloat16": 2, "int16": 2, "complex32": 4}
 
@@ -104,7 +105,9 @@ def count(call: Call) -> Count | None:
         if not call.scalars:
             raise MissingInputsError from None
         return None
-    if work is not None and dtype_of(call, work).startswith("complex") and not is_users_formula(call.name):
+    if work is None or abs(work.flops) > _MOST_FLOPS:
+        return None
+    if dtype_of(call, work).startswith("complex") and not is_users_formula(call.name):
         return _as_real(work)
     return work
 
