@@ -27,6 +27,7 @@ from tests.support.compiled import (
     linear,
     llama_with_lora,
     profiled,
+    resnet,
     stack_flops,
     summed,
 )
@@ -44,6 +45,8 @@ def _nothing_compiled():
 
 @pytest.mark.parametrize("build", MODELS)
 def test_each_layer_has_the_flops_of_its_formula(build, tmp_path):
+    if build is not resnet and not hasattr(torch.compiler, "is_exporting"):
+        pytest.skip("this torch cannot compile transformers' attention masks, with or without a profiler")
     summary = check_layers(build, "cpu")
     assert "compiled" not in finding_ids(summary)
     if SEES_SAVED:
@@ -168,11 +171,11 @@ def test_any_name_of_a_layer_survives_and_a_kept_trace_has_the_same_rows(tmp_pat
 def test_a_tool_sees_nested_layer_ranges_in_both_passes(tool):
     model = Stack(Block())
     profiled(model, LOSS, torch.compile(model))
-    (forward,), (backward,) = tool.named("fwd blocks.0.down"), tool.named("bwd blocks.0.down")
+    (forward,), backwards = tool.named("fwd blocks.0.down"), tool.named("bwd blocks.0.down")
     assert forward["inside"][:3] == ("step", "forward", "fwd (root)")
     assert forward["inside"][-1] == "fwd blocks.0"
-    assert backward["inside"][:2] == ("step", "backward")
-    assert backward["inside"][-1] == "bwd blocks.0"
+    # Inductor may put another layer's kernel between those of the two gradients.
+    assert {(*part["inside"][:2], part["inside"][-1]) for part in backwards} == {("step", "backward", "bwd blocks.0")}
     assert tool.balanced
 
 

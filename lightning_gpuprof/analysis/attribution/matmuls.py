@@ -18,6 +18,7 @@ STAND_IN = "stand-in"  # a range in which an estimate runs matmuls on meta tenso
 _MODE, _SUBCLASS = "PythonDispatchMode", "PythonSubclass"
 _SAVING = frozenset({"aten::detach", "detach"})
 _SAVING_UNDER_A_MODE = ("detach", "aten::detach", "aten::detach")  # older releases have no event for the mode itself
+_CACHED_FAKE_RESULT = ["aten::empty_strided", "aten::detach"]  # all that those releases show of a repeated fake call
 _META_RESULT = "aten::new_empty"  # meta kernels make their result so; real ones never do
 _META_ARITHMETIC = "prims::"  # or they run a reference in Python
 _NO_ARITHMETIC = frozenset(
@@ -191,7 +192,8 @@ class Matmul:
     def _looks_meta(self) -> bool:
         inside = self._inside
         if _NO_ARITHMETIC.issuperset(inside):
-            return _META_RESULT in inside or _MODE in inside  # fake tensors come with a mode
+            is_fake = _MODE in inside or inside == _CACHED_FAKE_RESULT
+            return is_fake or _META_RESULT in inside
         return any(name.startswith(_META_ARITHMETIC) for name in inside)
 
     def _may_be_meta(self) -> bool:
