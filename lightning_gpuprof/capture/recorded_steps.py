@@ -1,11 +1,10 @@
 """The recorded steps of one run: their windows, their timer, and what is saved of each."""
 
 import contextlib
-import gc
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.device import Device
@@ -142,7 +141,7 @@ class Recording:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
         recorder.note_state(optimizers)
-        with _garbage_collection_paused():
+        with garbage_collection_paused():
             step = recorder.reduce(facts)
         self.trains |= recorder.backward.ran
         self.has_update |= updated or bool(recorder.optimizers)
@@ -163,18 +162,6 @@ class Recording:
 
     def notes_on_later_steps(self) -> tuple[Note, ...]:
         return self._timer.notes_on_later_steps
-
-
-@contextlib.contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """A reduction's many short-lived objects would set off full collections, each of which scans the whole job."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def check_no_other_profiler() -> None:

@@ -16,7 +16,7 @@ from lightning_gpuprof.errors import InputError
 MAX_UNPACKED_BYTES = 32 * 2**30
 MAX_RATIO = 400  # real traces pack 10 to 30 times
 _RATIO_FROM_BYTES = 32 * 2**20
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**16  # a block and its decoded events stay in the CPU's cache
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open, b"BZh": bz2.open}
 
 

@@ -71,7 +71,8 @@ def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[Event]]:
         for end, resume in islice(_cuts(buffer), _CUTS_TRIED):
             if (events := _decode(path, b"[%b]" % buffer[:end], list[Event])) is not None:
                 yield events
-                buffer, try_from = buffer[resume:], 0
+                del buffer[:resume]
+                try_from = 0
                 break
         else:
             try_from = min(2 * len(buffer), MAX_EVENT_BYTES)
@@ -84,10 +85,10 @@ def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[Event]]:
     yield tail.events
 
 
-def _skip_to_events(path: Path, blocks: Iterator[bytes], header: dict[str, Any]) -> tuple[bytes, bool]:
-    buffer = b""
+def _skip_to_events(path: Path, blocks: Iterator[bytes], header: dict[str, Any]) -> tuple[bytearray, bool]:
+    buffer = bytearray()
     for block in blocks:
-        buffer = (buffer + block).removeprefix(b"\xef\xbb\xbf").lstrip()
+        buffer += block if buffer else block.removeprefix(b"\xef\xbb\xbf").lstrip()
         if buffer.startswith(b"["):
             return buffer[1:], True
         for match in islice(_ARRAY.finditer(buffer, max(0, len(buffer) - len(block) - 100)), _CUTS_TRIED):
@@ -104,7 +105,7 @@ def _skip_to_events(path: Path, blocks: Iterator[bytes], header: dict[str, Any])
     raise InputError(f"{path} is JSON, but no trace: it has no traceEvents. Give a torch.profiler trace or a profile.")
 
 
-def _cuts(buffer: bytes) -> Iterator[tuple[int, int]]:
+def _cuts(buffer: bytearray) -> Iterator[tuple[int, int]]:
     """Likely gaps between two events, from the last one backwards."""
     end = len(buffer)
     while (end := buffer.rfind(b"}", 0, end)) >= 0:
@@ -112,7 +113,7 @@ def _cuts(buffer: bytes) -> Iterator[tuple[int, int]]:
             yield end + 1, gap.end()
 
 
-def _decode(path: Path, text: bytes, shape: type[_T]) -> _T | None:
+def _decode(path: Path, text: bytes | bytearray, shape: type[_T]) -> _T | None:
     """None if `text` is not JSON."""
     try:
         try:

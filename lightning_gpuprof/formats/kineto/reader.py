@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
@@ -24,10 +25,12 @@ _DEVICE |= {"gpu_memset": "memset", "Memset": "memset"}
 _MODULE = "nn.Module: "
 _WRAPPERS = re.compile(r"(DistributedDataParallel|FullyShardedDataParallel|OptimizedModule|CheckpointWrapper)_\d+$")
 _MAY_SYNCHRONISE = frozenset({"aten::_local_scalar_dense", "aten::copy_", "aten::nonzero"})
+_WORK = (Kind.OPERATOR, Kind.NODE)
 _NO_ARGUMENTS = Arguments()
 _MAX_NS = 2**62
 
 
+@garbage_collection_paused()
 def read_kineto(path: Path) -> list[Record]:
     """The records of the one rank that a trace holds."""
     keys: dict[str, Any] = {}
@@ -90,7 +93,7 @@ class _Reader:
         self.allocations = Allocations()
 
     def add(self, events: list[Event]) -> None:
-        trace, names = self._trace, self._names
+        trace, names, launch = self._trace, self._names, Kind.LAUNCH
         for event in events:
             if event.ph != "X" and event.name != "[memory]":
                 continue
@@ -99,11 +102,14 @@ class _Reader:
                 category == "python_function" and not name.startswith(_MODULE) and not users_source(name)
             ):
                 continue
+            duration = event.dur or 0
+            if not (-_MAX_NS < ts < _MAX_NS and 0 <= duration < _MAX_NS):
+                continue
             if self._origin is None:
                 self._origin = int(ts)  # microseconds since 1970 leave a float no room for nanoseconds
-            start = round((ts - self._origin) * 1000) if abs(ts) < _MAX_NS else _MAX_NS
-            end = start + round(min(event.dur or 0, _MAX_NS) * 1000)
-            if not -_MAX_NS < start <= end < _MAX_NS:
+            start = round((ts - self._origin) * 1000)
+            end = start + round(duration * 1000)
+            if start <= -_MAX_NS or end >= _MAX_NS:
                 continue
             thread = (event.pid, event.tid)
             if category in _HOST:
@@ -112,7 +118,7 @@ class _Reader:
                 if args.stack and name in _MAY_SYNCHRONISE:
                     self._frames.add_stack(thread, start, end, str(args.stack))
             elif category in _LAUNCHES:
-                span = Span(Kind.LAUNCH, names.setdefault(name, name), start, end, args.correlation)
+                span = Span(launch, names.setdefault(name, name), start, end, args.correlation)
                 self.launches_kernels = self.launches_kernels or "Launch" in name
             elif category in _DEVICE:
                 self._add_activity(event, names.setdefault(name, name), start, end)
@@ -155,7 +161,7 @@ class _Reader:
         span = Span(kind, label, start, end, args.sequence, args.forward_thread)
         if counted:
             span.call = self._call(label, args)
-        elif kind is not Kind.OPERATOR and kind is not Kind.NODE:
+        elif kind not in _WORK:
             if kind is Kind.STEP:
                 span.number = int(label) if label.isdecimal() else 0
                 self._trace.marked |= event_names.is_ours(name)

@@ -1,0 +1,17 @@
+"""Keeping Python's garbage collector out of a reduction."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """A reduction's many short-lived objects would set off full collections, each of which scans the whole job."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
