@@ -64,11 +64,11 @@ class TraceReader:
         threads: dict[Hashable, list[Span]] = defaultdict(list)
         others: list[tuple[Any, Hashable, Span]] = []
         meanings: dict[str, _Meaning] = {}
-        from_torch, anywhere = _Origin.TORCH, _Origin.ANYWHERE
+        from_torch, anywhere, queries = _Origin.TORCH, _Origin.ANYWHERE, event_names.RUNTIME_QUERIES
         has_device = self._device_index is not None
         for event in events:
             name = event.name()
-            if has_device and name in _VIEW_DETAILS and event.sequence_nr() < 0:
+            if has_device and (name in queries or (name in _VIEW_DETAILS and event.sequence_nr() < 0)):
                 continue
             meaning = meanings.get(name) or meanings.setdefault(name, _meaning(name, event))
             if meaning.origin is from_torch:

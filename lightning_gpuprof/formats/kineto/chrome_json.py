@@ -69,7 +69,7 @@ def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[Event]]:
             continue
         # A cut inside a string or a nested object leaves invalid JSON, so a cut that decodes lies between events.
         for end, resume in islice(_cuts(buffer), _CUTS_TRIED):
-            if (events := _decode(path, b"[%b]" % buffer[:end], list[Event])) is not None:
+            if (events := _decode(path, b"[" + buffer[:end] + b"]", list[Event])) is not None:
                 yield events
                 del buffer[:resume]
                 try_from = 0

@@ -11,6 +11,22 @@ _NODE = "autograd::engine::evaluate_function: "
 _BACK_ENDS = ("nccl:", "gloo:", "xccl:", "ucc:", "mpi:")
 _COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms", *_BACK_ENDS)
 _NO_MEANING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
+# Calls of the runtime that neither queue work nor wait for any. They can be most of a trace's calls.
+RUNTIME_QUERIES = frozenset(
+    {
+        "cudaDeviceGetAttribute",
+        "cudaEventQuery",
+        "cudaFuncGetAttributes",
+        "cudaFuncSetAttribute",
+        "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
+        "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+        "cudaPeekAtLastError",
+        "cudaPointerGetAttributes",
+        "cudaStreamGetCaptureInfo",
+        "cudaStreamGetCaptureInfo_v2",
+        "cudaStreamIsCapturing",
+    }
+)
 _LIGHTNING_ACTIONS = {
     "train_dataloader_next": "data",
     "val_next": "data",

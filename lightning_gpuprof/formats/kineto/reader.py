@@ -95,7 +95,7 @@ class _Reader:
     def add(self, events: list[Event]) -> None:
         trace, names, launch = self._trace, self._names, Kind.LAUNCH
         for event in events:
-            if event.ph != "X" and event.name != "[memory]":
+            if (event.ph != "X" and event.name != "[memory]") or event.name in event_names.RUNTIME_QUERIES:
                 continue
             category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
             if ts is None or (
