@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 
 
-class Queued(Struct, gc=False):
-    """Work on the device, with where the host was when it launched it."""
+class Queued(Struct):
+    """Work on the device, with where the host was when it launched it.
+
+    Its matmul refers back to the step, so the garbage collector has to track it.
+    """
 
     activity: Activity
     launch: Span
