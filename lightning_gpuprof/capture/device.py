@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.torch_internals import cuda
+from lightning_gpuprof.torch_internals.module_parts import all_buffers, all_parameters
 
 Context = contextlib.AbstractContextManager[Any]
 
@@ -202,7 +203,7 @@ def has_kernel_timing(device: torch.device) -> bool:
 
 def device_of(model: torch.nn.Module) -> torch.device:
     """The first accelerator that holds any of the model, as parts of it may be offloaded."""
-    devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()))
+    devices = (tensor.device for tensor in chain(all_parameters(model), all_buffers(model)))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
 

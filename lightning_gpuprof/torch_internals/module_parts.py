@@ -1,5 +1,6 @@
 """What a module holds, where torch and its wrappers keep it under private names."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,29 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def all_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """As ``modules()``, which passes each module up through a generator for each level above it."""
+    seen = set()
+    stack = [model]
+    while stack:
+        module = stack.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield module
+            stack += reversed([child for _, child in module._modules.items() if child is not None])
+
+
+def all_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Not by ``parameters()``, which models override and shadow. A shared one comes once for each module."""
+    for module in all_modules(model):
+        yield from (parameter for _, parameter in own_parameters(module).items() if parameter is not None)
+
+
+def all_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
+    for module in all_modules(model):
+        yield from (buffer for _, buffer in own_buffers(module).items() if buffer is not None)
+
+
 def plain_attributes(module: nn.Module) -> list[Any]:
     """Without the hook tables and other bookkeeping, which are most of them."""
     attributes = vars(module)
@@ -25,8 +49,7 @@ def plain_attributes(module: nn.Module) -> list[Any]:
 
 
 def has_parameters(module: nn.Module) -> bool:
-    """Not by ``parameters()``, which models override and shadow."""
-    return any(value is not None for part in nn.Module.modules(module) for _, value in own_parameters(part).items())
+    return next(all_parameters(module), None) is not None
 
 
 def is_built(module: nn.Module) -> bool:

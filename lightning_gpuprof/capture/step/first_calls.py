@@ -11,6 +11,7 @@ from lightning_gpuprof.capture.user_code import calling_lines, users_line
 from lightning_gpuprof.schema.records import Model
 
 _TENSORS_KEPT = 4
+_FRAMES_SEARCHED = 100  # some 20 levels of torch's containers; with no limit, nesting would cost its square
 
 
 class _Call(NamedTuple):
@@ -50,7 +51,7 @@ class FirstCalls:
 
 def _direct_source() -> str | None:
     """None if a library made the call: the user's line would then be that of the whole model, or of ``fit``."""
-    source, library = users_line(calling_lines())
+    source, library = users_line(islice(calling_lines(), _FRAMES_SEARCHED))
     return None if library else source
 
 

@@ -26,7 +26,7 @@ class ModelMap:
         self.marks = {id(module): self._marks_by_layer[name, self._types[name]] for name, module in self._modules}
         self.modules = [module for _, module in self._modules]
         self.names = list(self._types)
-        self.parameters = list(model.parameters())
+        self.parameters = list({id(parameter): parameter for parameter in module_parts.all_parameters(model)}.values())
 
     def current_tensors(self) -> list[torch.Tensor]:
         """The parameters and buffers that are in place right now: FSDP swaps in unsharded ones for a while."""
