@@ -88,7 +88,7 @@ def in_own_process(name: str, count: int) -> list[float]:
 def run() -> Iterator[Result]:
     for name, (_, count) in CASES.items():
         sizes = {"few": count, "many": 10 * count}
-        usage = interleaved({key: functools.partial(in_own_process, name, size) for key, size in sizes.items()}, 3, 0)
+        usage = interleaved({key: functools.partial(in_own_process, name, size) for key, size in sizes.items()}, 5, 0)
         (few_s, few_bytes), (many_s, many_bytes) = (zip(*usage[key], strict=True) for key in sizes)
         yield ratio(f"{name}, {10 * count:,} / {count:,}: time", many_s, few_s, 12)
         yield megabytes(f"{name}, {10 * count:,} / {count:,}: memory", many_bytes, few_bytes, 12)

@@ -22,6 +22,8 @@ from tests.support.training import Task, trainer
 GPU = torch.cuda.is_available()
 PROFILED = range(2, 5)  # where PyTorchProfiler's default schedule records
 STEPS = 6
+WARM_UP = 20  # steps of a longer fit that are left out
+FAR = 10**9
 ROUNDS = 7 if GPU else 15
 
 
@@ -107,28 +109,34 @@ def profiled_steps(name: str, net: nn.Module, data: torch.Tensor, target: float)
     yield paired(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
 
 
+def small_steps(count: int, *turns: lightning.Callback) -> list[float]:
+    """Each step's time in a fit of a small model, in which the callbacks take turns step by step."""
+    task = Task(nn.Sequential(*(nn.Linear(192, 192) for _ in range(8))))
+    ends = []
+
+    def end_step(*_: Any) -> None:
+        ends.append(time.process_time())
+        run.callbacks = [turns[len(ends) % len(turns)]]
+
+    task.on_train_batch_end = end_step
+    with quiet():
+        run = trainer(turns[0], accelerator="auto", limit_val_batches=0)
+        run.fit(task, DataLoader([torch.randn(32, 192)] * count, batch_size=None))
+    return list(map(operator.sub, ends[WARM_UP:], ends[WARM_UP - 1 :]))
+
+
 def unselected_steps() -> Iterator[Result]:
-    """Short fits of a small model take turns. A watched step is one near a window, which the stopwatch times."""
-    steps, settled = 120, 20
-    net = nn.Sequential(*(nn.Linear(192, 192) for _ in range(8)))
+    """A watched step is one near a window, which the stopwatch times. It needs neighbours, so whole fits compete."""
+    times = small_steps(4000 + WARM_UP, GPUProfiler(steps=FAR), lightning.Callback())
+    yield paired("step far from a window / step with an empty callback", times[0::2], times[1::2], 1.01)
 
-    def step_time(callback: lightning.Callback) -> float:
-        ends = []
-        task = Task(net)
-        task.on_train_batch_end = lambda *_: ends.append(time.process_time())
-        with quiet():
-            run = trainer(callback, accelerator="auto", limit_val_batches=0)
-            run.fit(task, DataLoader([torch.randn(32, 192)] * steps, batch_size=None))
-        return median(map(operator.sub, ends[settled + 1 :], ends[settled:]))
-
-    callbacks = {
-        "empty": lightning.Callback,
-        "far": lambda: GPUProfiler(steps=10**9),
-        "watched": lambda: GPUProfiler(steps=steps),
+    count = 100 + WARM_UP
+    fits = {
+        "far": lambda: median(small_steps(count, GPUProfiler(steps=FAR))),
+        "watched": lambda: median(small_steps(count, GPUProfiler(steps=count))),
     }
-    times = interleaved({key: lambda build=build: step_time(build()) for key, build in callbacks.items()}, 40)
-    yield paired("step that is not selected / step with an empty callback", times["far"], times["empty"], 1.01)
-    yield paired("watched step near a window / step that is not watched", times["watched"], times["far"], 1.01)
+    medians = interleaved(fits, 60)
+    yield paired("watched step near a window / step far from one", medians["watched"], medians["far"], 1.01)
 
 
 def run() -> Iterator[Result]:
