@@ -1,6 +1,7 @@
 """What ten times as much of something costs: CPU time and memory that one profiled step and its reports add."""
 
 import functools
+import gc
 import json
 import subprocess
 import sys
@@ -73,6 +74,7 @@ def added_by_profiling(case: Case) -> tuple[float, int]:
     start = time.process_time()
     step()
     plain_s = time.process_time() - start
+    gc.collect()  # or the profiled step pays for the full collection that building the model has made due
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
     resident, start = _status_bytes("VmRSS"), time.process_time()
     with tempfile.TemporaryDirectory() as folder, quiet(), profile(model, 0, dirpath=folder) as prof, prof.step():

@@ -79,6 +79,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 patterns=patterns_of(tally),
             )
         )
+        tally.queued.clear()  # it holds a cycle, which would keep the step's events until the next collection
     if not trace.marked:  # torch.profiler opens one more step as it stops
         steps = [step for step, tally in zip(steps, tallies, strict=True) if step.layers or tally.launched] or steps
     if any(tally.lacks_scalars for tally in tallies):
