@@ -13,11 +13,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.measure import Result, interleaved, megabytes, quiet, ratio
+from benchmarks.measure import Result, interleaved, megabytes, paired, quiet
 from lightning_gpuprof import profile
 
 Case = tuple[nn.Module, Callable[[], None]]  # a model, and its step
 X = torch.ones(4, 8)
+ROUNDS = 11
 
 
 def operators(count: int) -> Case:
@@ -90,9 +91,10 @@ def in_own_process(name: str, count: int) -> list[float]:
 def run() -> Iterator[Result]:
     for name, (_, count) in CASES.items():
         sizes = {"few": count, "many": 10 * count}
-        usage = interleaved({key: functools.partial(in_own_process, name, size) for key, size in sizes.items()}, 5, 0)
+        variants = {key: functools.partial(in_own_process, name, size) for key, size in sizes.items()}
+        usage = interleaved(variants, ROUNDS, warm_up=0)
         (few_s, few_bytes), (many_s, many_bytes) = (zip(*usage[key], strict=True) for key in sizes)
-        yield ratio(f"{name}, {10 * count:,} / {count:,}: time", many_s, few_s, 12)
+        yield paired(f"{name}, {10 * count:,} / {count:,}: time", many_s, few_s, 12)
         yield megabytes(f"{name}, {10 * count:,} / {count:,}: memory", many_bytes, few_bytes, 12)
 
 
