@@ -21,7 +21,7 @@ from lightning_gpuprof.estimation.predicted_trace import step_time_s
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
-from lightning_gpuprof.schema.prediction import MEAN_ERRORS
+from lightning_gpuprof.schema.prediction import MEAN_ERRORS, UNMEASURED_GPU_ERRORS
 from tests.support.reference import ROOT
 
 _WORST = 3
@@ -122,3 +122,4 @@ def run() -> Iterator[Result | str]:
     yield from against_real_gpus()
     yield from single_kernels()
     yield f"Reports state these mean errors, from schema/prediction.py: {MEAN_ERRORS}"
+    yield f"And for the step time on an unmeasured GPU: {UNMEASURED_GPU_ERRORS}"

@@ -7,7 +7,9 @@ from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation.fake_step import FakeStep
 from lightning_gpuprof.estimation.kernels import kernels_of
 from lightning_gpuprof.estimation.target import CONTEXT_BYTES, capacity_bytes
+from lightning_gpuprof.estimation.timing import is_measured
 from lightning_gpuprof.schema.fake_call import Operation
+from lightning_gpuprof.schema.prediction import UNMEASURED_GPU_ERRORS
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd
 from lightning_gpuprof.torch_internals.fake import flex
@@ -56,6 +58,13 @@ def _of_the_gpu(fake_step: FakeStep, gpu: Gpu) -> Iterator[Note]:
             f"The weights alone take {units.scaled(weights, 'B')}, and the {gpu.name} has room for "
             f"{units.scaled(capacity_bytes(gpu), 'B')}. No batch size helps: try a 16-bit precision, quantize=, "
             "shards= or a larger device.",
+        )
+    if not is_measured(gpu):
+        lowest, highest = UNMEASURED_GPU_ERRORS
+        yield Note(
+            "unmeasured-device",
+            f"We have no measurements of the {gpu.name}, so it takes the efficiency of similar GPUs. Step times "
+            f"predicted that way have mean errors of {lowest:.0%} to {highest:.0%}.",
         )
     if gpu.unconfirmed:
         figures = ", ".join(gpu.unconfirmed)

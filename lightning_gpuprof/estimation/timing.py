@@ -114,6 +114,10 @@ class TimeModel:
         return kernel.flops / rate * start_up * idle
 
 
+def is_measured(gpu: Gpu) -> bool:
+    return any(gpu.name in known for known in fitted().efficiency.values())
+
+
 def _efficiency(gpu: Gpu, known: dict[str, float]) -> float:
     """A GPU that was not measured takes the median of those most like it."""
     if gpu.name in known:

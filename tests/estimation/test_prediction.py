@@ -135,6 +135,11 @@ def test_reports_mark_predictions_and_a_comparison_leads_with_the_answer():
     assert "are predicted" in compare(runs).to_html()
 
 
+@pytest.mark.parametrize(("device", "is_noted"), [("L40S", False), ("RTX 4090", True), (CARD, True)])
+def test_a_gpu_without_measurements_gets_a_note_with_its_larger_error(device, is_noted):
+    assert ("unmeasured-device" in finding_ids(predict(linears(), device=device))) is is_noted
+
+
 def test_a_device_too_small_for_the_weights_is_named_so():
     model = linears(64)  # 2 GiB
     summary = predict(model, 1, device=CARD)
