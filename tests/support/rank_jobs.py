@@ -72,14 +72,15 @@ def fit(job, label, *callbacks, **options):
 def plain_loop():
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
+    # The metric comes first: torch 2.6 can deadlock when a gloo group is destroyed just after an all-gather.
+    metric = JobThroughput()
+    metric.update(flops=(1e15, 1e7)[rank], time_s=(5.0, 4.0)[rank], communication_s=(3.0, 1.0)[rank])
+    reduced = {name: value.item() for name, value in metric.compute().items()}
     model = nn.parallel.DistributedDataParallel(mlp())
     with profile(model, STEPS, dirpath=f"node{rank}") as prof:
         for batch in batches(6):
             with prof.step():
                 model(batch).sum().backward()
-    metric = JobThroughput()
-    metric.update(flops=(1e15, 1e7)[rank], time_s=(5.0, 4.0)[rank], communication_s=(3.0, 1.0)[rank])
-    reduced = {name: value.item() for name, value in metric.compute().items()}
     Path(f"result{rank}.json").write_text(json.dumps({**prof.result.to_dict(), "metric": reduced}))
     torch.distributed.destroy_process_group()
 
