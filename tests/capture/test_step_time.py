@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
 from tests.support.training import BATCH, IN, Task, finding_ids, mlp, trainer
+from tests.support.watching import watched
 
 MS = 1_000_000
 PAUSE_MS = 5000  # what a recorded step, a compilation or an evaluation takes
@@ -240,6 +241,65 @@ def test_batches_from_no_loader_are_waited_for_between_the_steps(clock):
 
     summary = plain_loop(clock, batches(), lambda _: 10)
     assert_agrees(summary, (0.040, 0.030))
+    assert "data-wait-inferred" in finding_ids(summary)
+
+
+def unedited_loop(clock, source, each_step=lambda model, index: None, afterwards=lambda model: None):
+    """40 steps, each with 30 ms of waiting and 10 ms of work."""
+
+    def generated():
+        while True:
+            clock.work(30)
+            yield torch.ones(BATCH, IN)
+
+    batches = Loader(clock, 100, 30) if source == "loader" else generated()
+    model = mlp()
+    with watched() as loop:
+        optimizer = torch.optim.SGD(model.parameters())
+        for index, batch in enumerate(itertools.islice(batches, 40)):
+            loss = model(batch).sum()
+            clock.step(10)
+            loss.backward()
+            optimizer.step()
+            each_step(model, index)
+        afterwards(model)
+    return loop.result.to_dict()
+
+
+def evaluate_slowly(clock, model):
+    with torch.no_grad():
+        model.eval()(torch.ones(BATCH, IN))
+    clock.work(PAUSE_MS)
+    model.train()
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("tail_ms", [0, PAUSE_MS])
+@pytest.mark.parametrize("source", ["loader", "generator"])
+def test_what_an_unedited_script_does_after_its_loop_is_no_step(clock, source, tail_ms, saves):
+    def afterwards(model):
+        clock.work(tail_ms)
+        if saves:
+            torch.save(model.state_dict(), "weights.pt")
+
+    summary = unedited_loop(clock, source, afterwards=afterwards)
+    assert (summary["step_time_s"], summary["data_wait_s"]) == pytest.approx((0.040, 0.030))
+
+
+@pytest.mark.parametrize("period", [2, 5, 25])
+@pytest.mark.parametrize("source", ["loader", "generator"])
+def test_evaluations_take_no_wait_from_an_unedited_loop(clock, source, period):
+    def each_step(model, index):
+        if (index + 1) % period == 0:
+            evaluate_slowly(clock, model)
+
+    summary = unedited_loop(clock, source, each_step)
+    assert (summary["step_time_s"], summary["data_wait_s"]) == pytest.approx((0.040, 0.030))
+
+
+def test_a_wait_that_evaluation_always_hides_is_unknown(clock):
+    summary = unedited_loop(clock, "generator", lambda model, _: evaluate_slowly(clock, model))
+    assert (summary["step_time_s"], summary["data_wait_s"]) == (pytest.approx(0.010), None)
     assert "data-wait-inferred" in finding_ids(summary)
 
 

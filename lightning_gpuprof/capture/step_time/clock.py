@@ -23,6 +23,11 @@ _WAIT_IS_A_GAP = Note(
     "data-wait-inferred",
     "The batches come from no DataLoader, so the data wait is all the time between two steps.",
 )
+_WAIT_IS_HIDDEN = Note(
+    "data-wait-inferred",
+    "The batches come from no DataLoader, and an evaluation or a checkpoint follows each update. "
+    "The wait for them is unknown, and the step time may lack it.",
+)
 _updates_seen = 0
 _after_work: list[Callable[[], None]] = []
 
@@ -37,6 +42,7 @@ class _Reading(NamedTuple):
     gap_ns: int  # between the last step's end and this one's beginning
     batch_size: int | None
     work_end: Any  # where steps adjoin: the device's timestamp after the last backward or update
+    before_break: bool = False  # an evaluation or the like came next
 
 
 class StepClock:
@@ -51,7 +57,7 @@ class StepClock:
         self._position = _Position()
         self._loaders = _Loaders()
         self._steps_timed = 0
-        self._wait_was_inferred = False
+        self._wait_was_inferred = self._wait_was_hidden = False
 
     def start(self) -> None:
         """Safe to repeat."""
@@ -116,7 +122,7 @@ class StepClock:
     def step_began(self) -> None:
         if self._position.is_evaluating and self._fetches.is_empty:  # else this step's own fetch is mixed up with it
             self.resume()
-        self._position.in_step = True
+        self._position.in_step = self._position.has_successor = True
         self._position.gap_ns = time.perf_counter_ns() - self._position.host_ns
 
     def step_ended(self, step: int, updated: bool) -> None:
@@ -164,6 +170,8 @@ class StepClock:
             position.compilations = self._compilations()
             position.paused |= paused
             position.had_break |= not paused
+            if not paused and self._readings and self._readings[-1].lap.step == position.step:
+                self._readings[-1] = self._readings[-1]._replace(before_break=True)
 
     def _now(self) -> Any:
         device = self._device
@@ -176,6 +184,8 @@ class StepClock:
         """
         readings = list(self._readings)
         self._readings.clear()
+        if readings and self._may_have_run_on(readings[-1].lap):
+            readings.pop()
         timed = [reading for reading in readings if reading.start is not None]
         has_fetches = any(reading.fetch_ns is not None for reading in timed)
         laps = []
@@ -186,12 +196,32 @@ class StepClock:
                 wait_ns += max(0, self._device.elapsed_ns(reading.work_end, reading.end))
             lap = reading.lap._replace(time_ns=time_ns, wait_ns=wait_ns)
             laps.append(lap if trains else lap._replace(starts_cycle=True, ends_cycle=True))
-        cycles = steady_cycles(laps, self._loaders.prefetching, self._run.plan.first_step)
+        if self._run.steps_adjoin and not has_fetches:
+            cut_steps = {reading.lap.step for reading in readings if reading.before_break}
+            cycles = self._cycles_with_their_waits(laps, cut_steps)
+        else:
+            cycles = self._steady_cycles(laps)
         self._steps_timed += steps_in(cycles)
         if not has_fetches:
             wait_ns = sum(cycle.data_wait_ns or 0 for cycle in cycles)
             self._wait_was_inferred |= wait_ns > _NOTABLE_WAIT_SHARE * sum(cycle.time_ns for cycle in cycles)
         return cycles
+
+    def _may_have_run_on(self, lap: Lap) -> bool:
+        """Where steps adjoin, one that no other has followed holds whatever the script did after its loop."""
+        return self._run.steps_adjoin and lap.step == self._position.step and not self._position.has_successor
+
+    def _steady_cycles(self, laps: list[Lap]) -> list[Cycle]:
+        return steady_cycles(laps, self._loaders.prefetching, self._run.plan.first_step)
+
+    def _cycles_with_their_waits(self, laps: list[Lap], cut_steps: set[int]) -> list[Cycle]:
+        """Each lap ends with the wait for the next batch, but for those that a break has cut short."""
+        whole_laps = [lap._replace(time_ns=None) if lap.step in cut_steps else lap for lap in laps]
+        if cycles := self._steady_cycles(whole_laps):
+            return cycles
+        cycles = self._steady_cycles(laps)
+        self._wait_was_hidden |= bool(cycles)
+        return [Cycle(cycle.first_step, cycle.steps, cycle.time_ns, data_wait_ns=None) for cycle in cycles]
 
     def _duration_ns(self, reading: _Reading, may_wait: bool) -> int | None:
         if reading.start is None or reading.batch_size != self._loaders.recorded_batch_size:
@@ -205,7 +235,11 @@ class StepClock:
 
     def notes(self) -> list[Note]:
         """What to know of the cycles of the whole run."""
-        notes = [_WAIT_IS_A_GAP] if self._wait_was_inferred else []
+        notes = []
+        if self._wait_was_inferred:
+            notes.append(_WAIT_IS_A_GAP)
+        elif self._wait_was_hidden:
+            notes.append(_WAIT_IS_HIDDEN)
         prefetching, timed = self._loaders.prefetching, self._steps_timed
         if timed >= prefetching.steady_steps or not (timed or prefetching.batches):
             return notes
@@ -231,7 +265,7 @@ class _Position:
         self.host_ns = time.perf_counter_ns()
         self.compilations, self.updates_seen = compilations, _updates_seen
         self.paused = paused
-        self.had_break = self.in_step = self.is_evaluating = False
+        self.had_break = self.in_step = self.is_evaluating = self.has_successor = False
         self.gap_ns = 0
         self.work_end: Any = None
 
