@@ -122,7 +122,7 @@ class StepClock:
     def step_began(self) -> None:
         if self._position.is_evaluating and self._fetches.is_empty:  # else this step's own fetch is mixed up with it
             self.resume()
-        self._position.in_step = self._position.has_successor = True
+        self._position.in_step = self._position.next_step_began = True
         self._position.gap_ns = time.perf_counter_ns() - self._position.host_ns
 
     def step_ended(self, step: int, updated: bool) -> None:
@@ -184,7 +184,7 @@ class StepClock:
         """
         readings = list(self._readings)
         self._readings.clear()
-        if readings and self._may_have_run_on(readings[-1].lap):
+        if readings and self._may_include_work_after_loop(readings[-1].lap):
             readings.pop()
         timed = [reading for reading in readings if reading.start is not None]
         has_fetches = any(reading.fetch_ns is not None for reading in timed)
@@ -198,7 +198,7 @@ class StepClock:
             laps.append(lap if trains else lap._replace(starts_cycle=True, ends_cycle=True))
         if self._run.steps_adjoin and not has_fetches:
             cut_steps = {reading.lap.step for reading in readings if reading.before_break}
-            cycles = self._cycles_with_their_waits(laps, cut_steps)
+            cycles = self._cycles_without_a_loader(laps, cut_steps)
         else:
             cycles = self._steady_cycles(laps)
         self._steps_timed += steps_in(cycles)
@@ -207,15 +207,18 @@ class StepClock:
             self._wait_was_inferred |= wait_ns > _NOTABLE_WAIT_SHARE * sum(cycle.time_ns for cycle in cycles)
         return cycles
 
-    def _may_have_run_on(self, lap: Lap) -> bool:
+    def _may_include_work_after_loop(self, lap: Lap) -> bool:
         """Where steps adjoin, one that no other has followed holds whatever the script did after its loop."""
-        return self._run.steps_adjoin and lap.step == self._position.step and not self._position.has_successor
+        return self._run.steps_adjoin and lap.step == self._position.step and not self._position.next_step_began
 
     def _steady_cycles(self, laps: list[Lap]) -> list[Cycle]:
         return steady_cycles(laps, self._loaders.prefetching, self._run.plan.first_step)
 
-    def _cycles_with_their_waits(self, laps: list[Lap], cut_steps: set[int]) -> list[Cycle]:
-        """Each lap ends with the wait for the next batch, but for those that a break has cut short."""
+    def _cycles_without_a_loader(self, laps: list[Lap], cut_steps: set[int]) -> list[Cycle]:
+        """Each lap ends with the wait for the next batch, so those that a break has cut short are left out.
+
+        If that leaves no cycle, they count after all, and the wait is unknown.
+        """
         whole_laps = [lap._replace(time_ns=None) if lap.step in cut_steps else lap for lap in laps]
         if cycles := self._steady_cycles(whole_laps):
             return cycles
@@ -265,7 +268,7 @@ class _Position:
         self.host_ns = time.perf_counter_ns()
         self.compilations, self.updates_seen = compilations, _updates_seen
         self.paused = paused
-        self.had_break = self.in_step = self.is_evaluating = self.has_successor = False
+        self.had_break = self.in_step = self.is_evaluating = self.next_step_began = False
         self.gap_ns = 0
         self.work_end: Any = None
 
