@@ -187,6 +187,12 @@ class Session:
         if (recorder := self._recorder) is not None:
             recorder.guard(recorder.inputs.note_batch, batch)
 
+    @_guarded
+    def add_note(self, note: Note) -> None:
+        """For the report, once a step has been recorded or while one is."""
+        if self._log is not None:
+            self._log.write(note)
+
     def open_phase(self, name: str) -> Entry | None:
         """In a recorded step. Give the result to `close_phase`."""
         recorder = self._recorder

@@ -20,6 +20,7 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.result import Profile
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.selection import Plan
 
 
@@ -112,6 +113,10 @@ class StepCounter:
                 session.end_step(step)
             else:
                 session.abandon_step(cut=True, error=error)
+
+    def add_note(self, note: Note) -> None:
+        if self._session is not None:
+            self._session.add_note(note)
 
     def between_steps(self) -> None:
         """What has run since the last step, such as evaluation, belongs to none."""

@@ -244,7 +244,7 @@ def test_batches_from_no_loader_are_waited_for_between_the_steps(clock):
     assert "data-wait-inferred" in finding_ids(summary)
 
 
-def unedited_loop(clock, source, each_step=lambda model, index: None, afterwards=lambda model: None):
+def unedited_loop(clock, source, each_step=lambda model, index: None, afterwards=lambda model: None, **options):
     """40 steps, each with 30 ms of waiting and 10 ms of work."""
 
     def generated():
@@ -254,7 +254,7 @@ def unedited_loop(clock, source, each_step=lambda model, index: None, afterwards
 
     batches = Loader(clock, 100, 30) if source == "loader" else generated()
     model = mlp()
-    with watched() as loop:
+    with watched(**options) as loop:
         optimizer = torch.optim.SGD(model.parameters())
         for index, batch in enumerate(itertools.islice(batches, 40)):
             loss = model(batch).sum()
@@ -284,6 +284,21 @@ def test_what_an_unedited_script_does_after_its_loop_is_no_step(clock, source, t
 
     summary = unedited_loop(clock, source, afterwards=afterwards)
     assert (summary["step_time_s"], summary["data_wait_s"]) == pytest.approx((0.040, 0.030))
+
+
+@pytest.mark.parametrize(("steps", "is_noted"), [("36-38", False), ("37-39", True), ("38-45", True)])
+def test_a_recorded_step_that_lasts_until_the_script_ends_is_noted(clock, steps, is_noted):
+    summary = unedited_loop(clock, "generator", afterwards=lambda _: clock.work(PAUSE_MS), steps=steps)
+    assert ("open-ended-step" in finding_ids(summary)) == is_noted
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [("loader", "Raise the DataLoader's num_workers"), ("generator", "Load the batches ahead in a DataLoader")],
+)
+def test_advice_on_input_fits_where_the_batches_come_from(clock, source, advice):
+    messages = {finding["id"]: finding["message"] for finding in unedited_loop(clock, source)["findings"]}
+    assert advice in messages["input-bound"]
 
 
 @pytest.mark.parametrize("period", [2, 5, 25])

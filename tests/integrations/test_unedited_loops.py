@@ -23,7 +23,19 @@ from lightning_gpuprof import profile
 from lightning_gpuprof.errors import ProfilerWarning
 from lightning_gpuprof.torch_internals.loop_events import SEES_COMPILED_CALLS_IN_TIME, Listener, LoopEvents
 from tests.support.spies import installed
-from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, batches, flops, mlp, rows
+from tests.support.training import (
+    BATCH,
+    HIDDEN,
+    IN,
+    MLP_BACKWARD,
+    MLP_FORWARD,
+    OUT,
+    batches,
+    finding_ids,
+    flops,
+    mlp,
+    rows,
+)
 from tests.support.watching import watched
 
 X = torch.ones(BATCH, IN)
@@ -565,3 +577,13 @@ def test_accelerates_trackers_get_the_headline_before_they_close(edited):
         accelerator.end_training()
         (point,) = events.EventAccumulator("logs/board").Reload().Scalars("gpuprof/backward_flops")
     assert (point.step, point.value) == (6, MLP_BACKWARD)
+
+
+def test_a_loader_that_runs_out_ends_the_last_step():
+    model = mlp()
+    with watched(steps="2-3") as loop:
+        for batch in batches(4):
+            model(batch).sum().backward()
+    summary = loop.result.to_dict()
+    assert summary["steps"] == [2, 3]
+    assert "open-ended-step" not in finding_ids(summary)

@@ -18,7 +18,7 @@ _REST_SHARE = 0.1  # of the step, outside an unfused optimizer
 _SHORT_KERNEL_S, _MANY_KERNELS = 100e-6, 20
 
 
-def input_bound(summary: Summary) -> Iterator[Finding]:
+def input_bound(summary: Summary, run: Run) -> Iterator[Finding]:
     step, busy = step_s(summary), busy_s(summary)
     if not step:
         return
@@ -30,10 +30,15 @@ def input_bound(summary: Summary) -> Iterator[Finding]:
         found = _profiled_wait(summary, step) or _slow_workers(summary, busy)
     if found is not None:
         share, evidence = found
-        advice = "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
         # Once batches come in time the host runs ahead, which closes the GPU's other gaps too.
         saves = idle_s(summary) if summary.device.gpu else share * step
-        yield Finding("input-bound", f"Input-bound: {evidence}. {advice}", saves_s=saves)
+        yield Finding("input-bound", f"Input-bound: {evidence}. {_input_advice(run)}", saves_s=saves)
+
+
+def _input_advice(run: Run) -> str:
+    if any(note.id == "data-wait-inferred" for note in run.notes):
+        return "Load the batches ahead in a DataLoader with num_workers above 0, or do less between two steps."
+    return "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
 
 
 def _wait(wait_s: float, step: float, which: str) -> tuple[float, str] | None:

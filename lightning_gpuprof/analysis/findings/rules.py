@@ -26,7 +26,7 @@ def findings_for(summary: Summary, run: Run) -> list[Finding]:
         *tight_memory(summary, run),
         *recompiles(summary, run),
         *graph_breaks(summary, run),
-        *input_bound(summary),
+        *input_bound(summary, run),
         *communication_bound(summary),
         *copy_bound(summary, run),
         *host_syncs(summary, run),

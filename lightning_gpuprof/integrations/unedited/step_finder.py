@@ -84,6 +84,11 @@ class StepFinder:
         """Those of the running step that no backward has followed yet."""
         return list(self._batch.pending)
 
+    @property
+    def is_past_backward(self) -> bool:
+        """Whether a step is running that has had a backward pass, and so will count."""
+        return self._is_open and self._batch.has_backward
+
     def is_routine(self, call: Call) -> bool:
         """Whether backward is known to follow this call, which has just been reported."""
         return self._is_open and call in self._led_to_backward

@@ -29,11 +29,17 @@ from lightning_gpuprof.integrations.unedited.call_sites import site_of
 from lightning_gpuprof.integrations.unedited.step_finder import Call, Fetch, StepFinder
 from lightning_gpuprof.nsight.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.selection import Plan
 from lightning_gpuprof.torch_internals.loop_events import Listener, LoopEvents
 
 _P = ParamSpec("_P")
 _BEFORE_OTHER_FINALIZERS = 100
+_OPEN_ENDED = Note(
+    "open-ended-step",
+    "No step followed the last recorded one, so its figures include whatever the script did after its loop. "
+    "Select earlier steps.",
+)
 
 
 def _event(method: Callable[Concatenate["WatchedLoop", _P], None]) -> Callable[Concatenate["WatchedLoop", _P], None]:
@@ -203,7 +209,7 @@ class WatchedLoop(Listener):
         try:
             self._patches.close()
             if error is None and self._pid is not None:
-                self._finder.pause()
+                self._end_last_step()
             self._end_standby()
             if self._counter is not None:
                 self._counter.finish(error)
@@ -211,6 +217,11 @@ class WatchedLoop(Listener):
             warn_stopped(fault)
         finally:
             self._events.remove()
+
+    def _end_last_step(self) -> None:
+        if self._counter is not None and self._counter.is_recording and self._finder.is_past_backward:
+            self._counter.add_note(_OPEN_ENDED)
+        self._finder.pause()
 
     def give_way(self) -> None:
         """Another profiler takes over. What was seen of a warm-up before it is not worth a word."""
