@@ -34,8 +34,7 @@ def recompiles(summary: Summary, run: Run) -> Iterator[Finding]:
 def _compiling_s(summary: Summary, run: Run) -> float:
     """In a recorded step. The step time leaves out the steps that compile."""
     walls = run.tally.sum.phase_wall_ns
-    compiled = any(note.id == "compiling" for note in run.notes)
-    return walls.get("overhead", 0) / 1e9 / len(summary.steps) if compiled else 0.0
+    return walls.get("overhead", 0) / 1e9 / len(summary.steps) if run.has_note("compiling") else 0.0
 
 
 def graph_breaks(summary: Summary, run: Run) -> Iterator[Finding]:

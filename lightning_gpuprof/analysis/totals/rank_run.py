@@ -118,6 +118,9 @@ class Run:
         """As configured, or else as seen in the unprofiled steps."""
         return self.progress.steps_per_update or fmean([cycle.steps for cycle in self.cycles] or [1])
 
+    def has_note(self, note_id: str) -> bool:
+        return any(note.id == note_id for note in self.notes)
+
     def phase(self, name: str) -> Work:
         return total(self.tally.sum.layers.get(name, {}).values())
 

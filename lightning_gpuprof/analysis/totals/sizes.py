@@ -32,7 +32,7 @@ def memory_of(run: Run) -> Memory:
         capacity_bytes=capacity,
         fits=None if reserved is None or capacity is None else reserved <= capacity,
     )
-    if any(note.id == "out-of-memory" for note in run.notes) and run.header.gpu:
+    if run.has_note("out-of-memory") and run.header.gpu:
         memory.fits = False
     if (peak := summed.peak) is not None and peak.moment.total_bytes == memory.peak_bytes:
         memory.at_peak, memory.largest = peak.moment, peak.largest
