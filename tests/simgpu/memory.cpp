@@ -30,10 +30,18 @@ struct Value {
   int64_t kernels_before;
 };
 
+// The bytes that cudaMallocAsync has handed out on one device. The pool reserves no more than those.
+struct Pool {
+  uint64_t used = 0;
+  uint64_t used_peak = 0;
+  uint64_t reserved_peak = 0;
+};
+
 struct Memory {
   std::recursive_mutex mutex;
   std::map<const char*, Block> blocks;
   size_t used_bytes[sim::kMaxDevices] = {};
+  Pool pools[sim::kMaxDevices];
   std::deque<Value> values;  // oldest first
   int64_t kernels = 0;
 };
@@ -138,6 +146,7 @@ DOES_NOTHING(cudaHostRegister)
 DOES_NOTHING(cudaHostUnregister)
 
 EXPORT int cudaMemGetInfo(size_t* free, size_t* total) {
+  sim::call_back(RUNTIME_CALL(cudaMemGetInfo_v3020));
   *total = sim::total_memory();
   *free = *total - memory().used_bytes[sim::current_device()];
   return cudaSuccess;
@@ -176,3 +185,57 @@ EXPORT int cudaMemsetAsync(void* /*to*/, int /*value*/, size_t bytes, void* stre
 }
 
 EXPORT int cudaMemset(void* to, int value, size_t bytes) { return cudaMemsetAsync(to, value, bytes, nullptr); }
+
+// The stream-ordered allocator
+
+EXPORT int cudaMallocAsync(void** pointer, size_t bytes) {
+  sim::trace(RUNTIME_CALL(cudaMallocAsync_v11020), sim::now_ns());
+  std::lock_guard lock(memory().mutex);
+  if (int error = allocate(pointer, bytes, sim::current_device())) return error;
+  Pool& pool = memory().pools[sim::current_device()];
+  pool.used += bytes;
+  pool.used_peak = std::max(pool.used_peak, pool.used);
+  pool.reserved_peak = std::max(pool.reserved_peak, pool.used);
+  return cudaSuccess;
+}
+
+EXPORT int cudaFreeAsync(void* pointer) {
+  sim::trace(RUNTIME_CALL(cudaFreeAsync_v11020), sim::now_ns());
+  std::lock_guard lock(memory().mutex);
+  if (const Block* block = block_of(pointer)) memory().pools[block->device].used -= block->bytes;
+  return release(pointer);
+}
+
+EXPORT int cudaDeviceGetDefaultMemPool(Pool** pool, int device) { return sim::answer(pool, &memory().pools[device]); }
+
+EXPORT int cudaMemPoolGetAttribute(Pool* pool, cudaMemPoolAttr attribute, uint64_t* bytes) {
+  std::lock_guard lock(memory().mutex);
+  switch (attribute) {
+    case cudaMemPoolAttrUsedMemCurrent:
+    case cudaMemPoolAttrReservedMemCurrent:
+      return sim::answer(bytes, pool->used);
+    case cudaMemPoolAttrUsedMemHigh:
+      return sim::answer(bytes, pool->used_peak);
+    case cudaMemPoolAttrReservedMemHigh:
+      return sim::answer(bytes, pool->reserved_peak);
+    default:
+      return sim::fail_with(cudaErrorNotSupported);
+  }
+}
+
+// Setting a peak resets it.
+EXPORT int cudaMemPoolSetAttribute(Pool* pool, cudaMemPoolAttr attribute) {
+  std::lock_guard lock(memory().mutex);
+  if (attribute == cudaMemPoolAttrUsedMemHigh) pool->used_peak = pool->used;
+  if (attribute == cudaMemPoolAttrReservedMemHigh) pool->reserved_peak = pool->used;
+  return cudaSuccess;
+}
+
+// What a graph allocates counts in the device's pool.
+EXPORT int cudaDeviceGetGraphMemAttribute(int /*device*/, int /*attribute*/, uint64_t* bytes) {
+  return sim::answer(bytes, 0);
+}
+
+DOES_NOTHING(cudaDeviceSetGraphMemAttribute)
+DOES_NOTHING(cudaMemPoolSetAccess)
+DOES_NOTHING(cudaMemPoolTrimTo)

@@ -113,9 +113,13 @@ EXPORT int cudaPeekAtLastError() { return last_error; }
 EXPORT int cudaDriverGetVersion(int* version) { return sim::answer(version, sim::kCudaVersion); }
 EXPORT int cudaRuntimeGetVersion(int* version) { return sim::answer(version, sim::kCudaVersion); }
 EXPORT int cudaGetDeviceCount(int* count) { return sim::answer(count, sim::device_count()); }
-EXPORT int cudaGetDevice(int* device) { return sim::answer(device, sim::current_device()); }
 EXPORT int cudaDeviceCanAccessPeer(int* can_access) { return sim::answer(can_access, false); }
 EXPORT int cudaDeviceGetAttribute(int* value, int attribute) { return sim::answer(value, attribute_value(attribute)); }
+
+EXPORT int cudaGetDevice(int* device) {
+  sim::call_back(RUNTIME_CALL(cudaGetDevice_v3020));
+  return sim::answer(device, sim::current_device());
+}
 
 EXPORT int cudaSetDevice(int device) {
   if (device >= sim::device_count()) return sim::fail_with(cudaErrorInvalidDevice);

@@ -1,4 +1,5 @@
 // The SIMGPU_* variables. Each is read when it is needed, so a fork or a test can change it.
+#include <climits>
 #include <cstdlib>
 #include <fstream>
 
@@ -30,6 +31,9 @@ int multiprocessors() { return number("SIMGPU_MULTIPROCESSORS", kH100Multiproces
 size_t total_memory() { return size_t(number("SIMGPU_MEMORY_MIB", kH100MemoryMib)) << 20; }
 bool cupti_refuses() { return getenv("SIMGPU_NO_CUPTI"); }
 long lost_kernels() { return number("SIMGPU_LOST_KERNELS", 0); }
+bool loses_graph_kernels() { return getenv("SIMGPU_LOST_GRAPH_KERNELS"); }
+long cupti_record_limit() { return number("SIMGPU_CUPTI_RECORDS", LONG_MAX); }
+int64_t cupti_delay_ns() { return number("SIMGPU_CUPTI_DELAY_US", 0) * 1000; }
 bool instant_host() { return getenv("SIMGPU_INSTANT_HOST"); }
 
 void log_call(const char* name) {

@@ -66,7 +66,15 @@ int64_t next_start(const Stream& stream, int64_t called_ns) {
   return std::max(called_ns + kLaunchLatencyNs, stream.free_at_ns + kGapNs);
 }
 
-int readiness(int64_t time_ns) { return time_ns <= sim::now_ns() ? cudaSuccess : cudaErrorNotReady; }
+int readiness(sim::Call call, int64_t time_ns) {
+  sim::call_back(call);
+  return time_ns <= sim::now_ns() ? cudaSuccess : cudaErrorNotReady;
+}
+
+// It spins, because a sleep of a few microseconds lasts far longer.
+void keep_host_busy_until(int64_t time_ns) {
+  while (sim::now_ns() < time_ns) continue;
+}
 
 int wait_until(sim::Call call, int64_t time_ns) {
   int64_t began_ns = sim::now_ns();
@@ -80,16 +88,18 @@ int wait_until(sim::Call call, int64_t time_ns) {
 int64_t sim::now_ns() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
 void sim::submit(Call call, void* handle, const std::vector<Work>& work) {
+  int64_t began_ns = now_ns();
+  if (cupti_is_attached()) keep_host_busy_until(began_ns + cupti_delay_ns());
   std::lock_guard lock(streams().mutex);
   Stream& stream = stream_of(handle);
-  int64_t began_ns = now_ns();
+  int64_t called_ns = now_ns();
   std::vector<Queued> queued;
   for (const Work& piece : work) {
     if (stream.capture) {
       stream.capture->push_back(piece);
       continue;
     }
-    int64_t start_ns = next_start(stream, began_ns);
+    int64_t start_ns = next_start(stream, called_ns);
     stream.free_at_ns = start_ns + piece.duration_ns;
     queued.push_back({piece, stream.device, stream.id, start_ns});
   }
@@ -112,8 +122,11 @@ EXPORT int cudaStreamCreate(Stream** stream) {
 EXPORT int cudaStreamCreateWithFlags(Stream** stream) { return cudaStreamCreate(stream); }
 EXPORT int cudaStreamCreateWithPriority(Stream** stream) { return cudaStreamCreate(stream); }
 EXPORT int cudaStreamGetPriority(void* /*stream*/, int* priority) { return sim::answer(priority, 0); }
-EXPORT int cudaStreamQuery(void* stream) { return readiness(stream_free_at(stream)); }
 DOES_NOTHING(cudaStreamDestroy)
+
+EXPORT int cudaStreamQuery(void* stream) {
+  return readiness(RUNTIME_CALL(cudaStreamQuery_v3020), stream_free_at(stream));
+}
 
 EXPORT int cudaStreamSynchronize(void* stream) {
   sim::log_call("cudaStreamSynchronize");
@@ -132,7 +145,7 @@ EXPORT int cudaStreamWaitEvent(void* handle, Event* event) {
 
 EXPORT int cudaEventCreate(Event** event) { return sim::answer(event, new Event); }
 EXPORT int cudaEventCreateWithFlags(Event** event) { return cudaEventCreate(event); }
-EXPORT int cudaEventQuery(Event* event) { return readiness(event->at_ns); }
+EXPORT int cudaEventQuery(Event* event) { return readiness(RUNTIME_CALL(cudaEventQuery_v3020), event->at_ns); }
 
 EXPORT int cudaEventDestroy(Event* event) {
   delete event;
@@ -154,7 +167,7 @@ EXPORT int cudaEventSynchronize(Event* event) {
 }
 
 EXPORT int cudaEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-  if (readiness(std::max(start->at_ns, end->at_ns)) != cudaSuccess) return cudaErrorNotReady;
+  if (std::max(start->at_ns, end->at_ns) > sim::now_ns()) return cudaErrorNotReady;
   return sim::answer(milliseconds, (end->at_ns - start->at_ns) / 1e6);
 }
 
