@@ -42,7 +42,7 @@ def _described(given: Mapping[str, Any]) -> Gpu:
             problems.append(f"needs a name such as 'sm89' or 'gfx942' for 'architecture', not {value!r}")
     if problems:
         raise InputError(
-            f"device {', and '.join(problems)}. Describe a GPU as in dict(memory_mib=24564, gb_per_s=1008, "
+            f"device {', and '.join(problems)}. Describe a GPU as in dict(memory_mib=24209, gb_per_s=1008, "
             f"float32=82.6, bfloat16=165.2), with dense TFLOP/s. Its keys: {', '.join(keys)}."
         )
     figures = {**_DEFAULTS, "float16": given["bfloat16"], **given}

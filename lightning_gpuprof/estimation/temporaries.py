@@ -19,7 +19,7 @@ _FLOAT_BYTES = 4
 
 def cublas_workspace_bytes(gpu: Gpu) -> int:
     """What torch keeps for each thread that calls cuBLAS."""
-    is_large = gpu.architecture in ("sm90", "sm100", "sm103", "sm120") or gpu.architecture.startswith("gfx")
+    is_large = gpu.architecture.startswith(("sm90", "sm10", "sm12", "gfx"))
     return 32 * 2**20 if is_large else 8 * 2**20 + 128 * 2**10
 
 
@@ -90,7 +90,7 @@ def _partial_sums_bytes(outputs: int, elements: int, gpu: Gpu) -> int:
     height = min(_power_of_two(length), most_threads // min(_power_of_two(columns), 32))
     width = min(_power_of_two(columns), most_threads // height)
     per_thread, blocks = ceil(length / height), ceil(columns / width)
-    threads_per_sm = 1536 if gpu.architecture in ("sm86", "sm89", "sm120") else 2048
+    threads_per_sm = 1536 if gpu.architecture in ("sm86", "sm89", "sm120", "sm121") else 2048
     wanted_blocks = gpu.sms * (threads_per_sm // (width * height))
     if per_thread < 256 or blocks > wanted_blocks:
         return 0

@@ -19,7 +19,7 @@ FITTED_PATH = Path(__file__).with_name("fitted.json")
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16), (16, 16))
 _SHORTEST_SPLIT = 256  # of the inner size, where few tiles share it to fill the GPU
 _RATE_NAMES = {"int8": "float16", "float8": "float8"}
-_FAST_FLOAT64 = ("sm70", "sm80", "sm90", "sm100", "gfx")
+_FAST_FLOAT64 = ("sm60", "sm70", "sm80", "sm90", "sm100", "gfx")
 
 
 class Fitted(Struct):

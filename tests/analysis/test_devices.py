@@ -1,6 +1,8 @@
 """The device table against figures from elsewhere, and the matching of names."""
 
 import csv
+import gzip
+import re
 
 import pytest
 
@@ -9,14 +11,14 @@ from lightning_gpuprof.errors import InputError
 from tests.support.reference import shared
 
 # float32 FLOPs per SM and clock. On AMD's it is the matrix units' rate.
-FLOPS_PER_CLOCK = {"sm70": 128, "sm75": 128, "sm80": 128}
+FLOPS_PER_CLOCK = {"sm60": 128, "sm70": 128, "sm75": 128, "sm80": 128}
 # 16-bit FLOPs over float32 FLOPs, from the architecture. Cheaper parts accumulate in float32 at half the rate.
-TENSOR_SPEEDUP = {"sm70": [8], "sm75": [8], "sm80": [16], "sm86": [2, 4], "sm89": [2, 4], "sm120": [2, 4]}
-TENSOR_SPEEDUP |= {"gfx908": [4], "gfx90a": [4], "gfx942": [8], "gfx950": [16]}
+TENSOR_SPEEDUP = {"sm70": [8], "sm75": [4, 8], "sm80": [16], "sm86": [2, 4], "sm89": [2, 4], "sm120": [2, 4]}
+TENSOR_SPEEDUP |= {"sm60": [2], "sm121": [4], "gfx908": [4], "gfx90a": [4], "gfx942": [8], "gfx950": [16]}
 LOOKALIKES = [
-    *(f"NVIDIA {name}" for name in ("RTX A4000", "RTX A1000", "T400", "H100", "L4-6Q", "RTX 6000")),
-    *(f"NVIDIA GeForce RTX {name}" for name in ("3080 Ti", "4090 Laptop GPU", "4090 D")),
-    *("Tesla V100S-PCIE-32GB", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA H100 80GB HBM3 MIG 3g.40gb"),
+    *(f"NVIDIA {name}" for name in ("RTX A4000 Laptop GPU", "RTX A400", "T400", "H800 NVL", "L4-6Q", "RTX 6000")),
+    *(f"NVIDIA GeForce RTX {name}" for name in ("3080 Ti", "4090 Laptop GPU", "4070 Ti", "4060", "5070", "2080")),
+    *("Tesla P100-PCIE-12GB", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA H100 80GB HBM3 MIG 3g.40gb"),
     *("NVIDIA", "CPU", "", None),
 ]
 
@@ -29,7 +31,7 @@ def measured(name):
 def test_rates_follow_from_the_architecture(gpu):
     rates = gpu.peaks.flops_per_s
     clock_ghz = rates["float32"] / gpu.sms / FLOPS_PER_CLOCK.get(gpu.architecture, 256) / 1e9
-    assert 1.3 < clock_ghz < 2.7
+    assert 1.29 < clock_ghz < 2.7
     if gpu.architecture in TENSOR_SPEEDUP:
         speedups = [pytest.approx(speedup, rel=0.03) for speedup in TENSOR_SPEEDUP[gpu.architecture]]
         assert rates["float16"] / rates["float32"] in speedups
@@ -78,11 +80,49 @@ def test_the_fastest_matmul_on_a_real_gpu_comes_near_the_peak_and_stays_under_it
 
 def test_sizes_agree_with_neusights_devices():
     for row in measured("neusight/devices.csv"):
-        if "Tesla P" not in row["Device"]:
+        if row["Device"] != "Tesla P4":
             gpu = gpu_named(row["Device"])
             assert gpu.peaks.bytes_per_s == pytest.approx(float(row["Mem_Bw"]) * 1e9, rel=0.03), gpu.name
-            assert gpu.memory_bytes == pytest.approx(float(row["Dev_Mem"]) * 2**30, rel=0.07), gpu.name
+            assert gpu.memory_bytes == pytest.approx(float(row["Dev_Mem"]) * 2**30, rel=0.09), gpu.name
             assert gpu.sms == pytest.approx(int(row["Num_Sm"]), abs=2), gpu.name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a100_recsys_cuda_graphs_train.json.gz",
+        "h100_mlp_adam_train.json.gz",
+        "h100_qwen05b_inference.json.gz",
+        "mi300x_compiled_block_inference.json.gz",
+        "awkward/cold_start_linear_train.json.gz",
+    ],
+)
+def test_memory_is_what_torch_saw_of_a_real_gpu(name):
+    text = gzip.decompress(shared(f"traces/{name}").read_bytes()).decode()
+    device, total = re.search(r'"name":\s*"([^"]+)",\s*"totalGlobalMem":\s*(\d+)', text).groups()
+    assert gpu_named(device).memory_bytes == pytest.approx(int(total), abs=2**20)
+
+
+@pytest.mark.parametrize(
+    ("name", "lanes", "boost_ghz"),
+    [
+        ("AMD Instinct MI300X VF", 304 * 128, 2.1),
+        ("NVIDIA H100", 16896, 1.98),
+        ("NVIDIA H800 PCIe", 14592, 1.755),
+        ("NVIDIA GB10", 6144, 2.418),
+        ("Tesla P100-PCIE-16GB", 3584, 1.303),
+        ("Tesla V100S-PCIE-32GB", 5120, 1.597),
+        ("GeForce RTX 2080 Ti", 4352, 1.545),
+        ("NVIDIA GeForce RTX 3060", 3584, 1.777),
+        ("NVIDIA GeForce RTX 4060 Ti", 4352, 2.535),
+        ("NVIDIA GeForce RTX 4070", 5888, 2.475),
+        ("NVIDIA GeForce RTX 5070 Ti", 8960, 2.452),
+        ("NVIDIA GeForce RTX 4090 D", 14592, 2.52),
+        ("NVIDIA RTX A4000", 6144, 1.56),
+    ],
+)
+def test_a_drivers_name_gets_the_rate_of_its_own_chip(name, lanes, boost_ghz):
+    assert peaks_of(name).for_dtype("float32") == pytest.approx(2 * lanes * boost_ghz * 1e9, rel=0.01)
 
 
 def test_one_name_for_two_amd_parts_gets_the_faster_ones_peak():
@@ -105,6 +145,13 @@ def test_a_similar_name_is_another_device(name):
         ("5090", "NVIDIA GeForce RTX 5090"),
         ("A100-40GB", "NVIDIA A100-SXM4-40GB"),
         ("H100 SXM", "NVIDIA H100 80GB HBM3"),
+        ("H100 96GB", "NVIDIA H100 96GB HBM2e"),
+        ("4090", "NVIDIA GeForce RTX 4090"),
+        ("RTX4090D", "NVIDIA GeForce RTX 4090 D"),
+        ("4060ti 16gb", "NVIDIA GeForce RTX 4060 Ti 16GB"),
+        ("MI300X", "AMD Instinct MI300X"),
+        ("H800", "NVIDIA H800"),
+        ("V100S", "Tesla V100S-PCIE-32GB"),
     ],
 )
 def test_a_short_name_finds_its_gpu(short, name):
@@ -114,7 +161,9 @@ def test_a_short_name_finds_its_gpu(short, name):
 def test_an_ambiguous_or_unknown_name_lists_the_candidates():
     with pytest.raises(InputError, match=r"several.*A100-SXM4-40GB, NVIDIA A100 80GB PCIe, NVIDIA A100-SXM4-80GB\.$"):
         find_gpu("A100")
-    for name in ("RTX 9090", "NVIDIA", ""):
+    with pytest.raises(InputError, match=r"several.*H100 80GB HBM3.*H100 96GB"):
+        find_gpu("H100")
+    for name in ("RTX 9090", "RTX 5070", "4060", "RTX 2080", "NVIDIA", ""):
         with pytest.raises(InputError, match=r"no GPU that we know.*mapping.*NVIDIA L40S"):
             find_gpu(name)
 

@@ -10,7 +10,9 @@ from msgspec import Struct, field
 from lightning_gpuprof.errors import InputError
 
 DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
-_BRANDS = {"NVIDIA", "TESLA", "GEFORCE", "AMD", "INSTINCT"}
+_BRANDS = {"NVIDIA", "TESLA", "GEFORCE", "RTX", "AMD", "INSTINCT"}
+_VARIANTS = {"TI", "SUPER", "D", "VF"}  # a short name without one of these means another GPU
+_MISSING_SPACE = re.compile(r"(?<=rtx)(?=\w)|(?<=\d{4})(?=ti\b|super\b|d\b)", re.IGNORECASE)  # as in "RTX4060Ti"
 
 
 class Peaks(Struct, frozen=True):
@@ -61,10 +63,10 @@ def gpu_named(name: str) -> Gpu | None:
 def find_gpu(name: str) -> Gpu:
     """The GPU that a user means by a full name, or by a short one such as "rtx 4090" that fits only one."""
     sized = {words: gpu for words, gpu in _by_words().items() if gpu.memory_bytes}
-    wanted = _words(re.sub(r"(?i)(?<=rtx)(?=\w)", " ", name))
+    wanted = _words(_MISSING_SPACE.sub(" ", name))
     if wanted in sized:
         return sized[wanted]
-    matches = {gpu.name: gpu for words, gpu in sized.items() if wanted and wanted <= words}
+    matches = {gpu.name: gpu for words, gpu in sized.items() if wanted and words & _VARIANTS <= wanted <= words}
     if len(matches) == 1:
         return matches.popitem()[1]
     if matches:

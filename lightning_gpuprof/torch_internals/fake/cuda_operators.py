@@ -15,8 +15,8 @@ from lightning_gpuprof.torch_internals.fake.operators import unobserved
 
 _aten: Any = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
-_BEFORE_AMPERE = ("sm70", "sm75")
-_SMALL_SHARED_MEMORY = ("sm86", "sm89", "sm120")
+_BEFORE_AMPERE = ("sm60", "sm70", "sm75")
+_SMALL_SHARED_MEMORY = ("sm86", "sm89", "sm120", "sm121")
 _CUDNN_FIRST = ("sm90", "sm100", "sm103") if torch.__version__ >= "2.9" else ()
 _EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"
 _RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
