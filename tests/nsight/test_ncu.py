@@ -17,7 +17,7 @@ from lightning_gpuprof.formats.ncu_csv import read_kernels
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
 from lightning_gpuprof.nsight.ncu import run_folder
-from lightning_gpuprof.nsight.ncu.command import Request, build, choose_replay_mode, filters
+from lightning_gpuprof.nsight.ncu.command import Request, build, filters
 from lightning_gpuprof.nsight.ncu.counters import join
 from tests.support.ncu_files import Launch, write_report
 from tests.support.reference import python_path, require
@@ -37,13 +37,6 @@ def counters(tensor=0, ffma=0, dram=0):
 def ncu():
     require(find_tool("ncu"), "Nsight Compute")
     return find_tool("ncu")
-
-
-@pytest.fixture(autouse=True)
-def _one_gpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    for name in ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
 
 
 def said(*command):
@@ -191,23 +184,6 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.parametrize(
-    ("variables", "program", "expected"),
-    [
-        ({}, "python train.py", "kernel"),
-        ({"CUDA_VISIBLE_DEVICES": "0,1"}, "python train.py", "application"),
-        ({"CUDA_VISIBLE_DEVICES": None}, "/bin/torchrun --nproc-per-node 2 train.py", "application"),
-        # Restarting one node or one rank would leave it waiting for the others.
-        ({"CUDA_VISIBLE_DEVICES": "0,1"}, "torchrun --nnodes=2 train.py", "kernel"),
-        ({"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_NTASKS": "2"}, "python train.py", "kernel"),
-    ],
-)
-def test_replay_mode(monkeypatch, variables, program, expected):
-    for name, value in variables.items():
-        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
-    assert choose_replay_mode(program.split()) == expected
-
-
-@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ([], "give the command"),
@@ -311,6 +287,18 @@ def test_an_unchanged_trainer_end_to_end(stand_in, capfd, monkeypatch):
     assert rows["optimizer", "optimizer"] == (0, 0, 4 * 178, 80, 2)
     assert rows["net.0", "backward"] == (2 * first, None, None, None, 0)
     assert "backward of net.0" in " ".join(result["notes"])
+
+
+@pytest.mark.parametrize("gpus", [None, "0", "0,1"])
+@pytest.mark.parametrize("launcher", ["train", "torchrun", "deepspeed"])
+def test_the_program_runs_once_and_so_loses_no_file(stand_in, monkeypatch, gpus, launcher):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus or "")
+    if gpus is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    Path(launcher).write_text("mv last.ckpt previous.ckpt; echo new > last.ckpt")
+    Path("last.ckpt").write_text("old\n")
+    main(["ncu", "--", "sh", launcher])
+    assert (Path("previous.ckpt").read_text(), Path("last.ckpt").read_text()) == ("old\n", "new\n")
 
 
 def test_a_selection_under_application_replay(stand_in, capfd):

@@ -23,7 +23,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("--layer", action="append", default=[], metavar="NAME", help="only this layer and those inside it; repeatable")
     add("--range", action="append", default=[], metavar="NAME", help="only this range of your own; repeatable")
     add("--rank", metavar="R", help="the one rank to measure (default: 0)")
-    add("--replay-mode", choices=("kernel", "application"), help="default: application for several GPUs, else kernel")
+    add(
+        "--replay-mode",
+        choices=("kernel", "application"),
+        default="kernel",
+        help="application runs the whole program several times, so it writes its files again (default: kernel)",
+    )
     add("--clock-control", choices=("none", "base", "boost"), default="none", help="lock GPU clocks (default: none)")
     add("--ncu-args", default="", metavar="FLAGS", help="more flags for ncu: --ncu-args='--set full'")
     add("--show", type=Path, metavar="PATH", help="run nothing: show a finished run's folder, or any .ncu-rep")

@@ -39,14 +39,14 @@ def _measure(program: list[str], arguments: argparse.Namespace) -> int:
     if arguments.format != "table":
         raise InputError("--format goes with --show: during a run, standard output is the program's.")
     run_program.check_program(program, "ncu")
-    request = _request(arguments, program)
+    request = _request(arguments)
     folder = run_program.fresh_folder(arguments.dirpath, "ncu")
     variables = run_program.environment(folder, arguments.steps, ranks=_rank(arguments.rank))
     command = _ncu_command(request, folder, program)
-    if request.replay_mode == "application" and arguments.replay_mode is None:
+    if request.replay_mode == "application":
         streams.tell(
-            "this may be a job on several GPUs, so ncu will run the whole program several times (application replay), "
-            "which cannot hang on NCCL. Keep the run short. If it uses one GPU, pass --replay-mode kernel."
+            "--replay-mode application runs the whole program several times, and each run writes its checkpoints "
+            "and logs again. Give it a scratch output folder."
         )
     streams.write(run_program.shell_line(command, variables) + "\n")
     if arguments.dry_run:
@@ -79,7 +79,7 @@ def _program_exit_code(finished: run_program.Finished) -> int:
     return finished.code
 
 
-def _request(arguments: argparse.Namespace, program: list[str]) -> Request:
+def _request(arguments: argparse.Namespace) -> Request:
     try:
         extra = shlex.split(arguments.ncu_args)
     except ValueError as error:
@@ -88,7 +88,7 @@ def _request(arguments: argparse.Namespace, program: list[str]) -> Request:
         phases=tuple(dict.fromkeys(arguments.phase)),
         layers=tuple(dict.fromkeys(arguments.layer)),
         ranges=tuple(dict.fromkeys(arguments.range)),
-        replay_mode=arguments.replay_mode or ncu_command.choose_replay_mode(program),
+        replay_mode=arguments.replay_mode,
         clock_control=arguments.clock_control,
         extra=tuple(extra),
     )

@@ -1,7 +1,5 @@
 """Building the ncu command: what to select, and how to replay it."""
 
-import glob
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +13,6 @@ from lightning_gpuprof.nsight.ncu.metrics import metrics_argument
 PHASES = ("data", "transfer", "forward", "backward", "clip", "optimizer", "zero_grad")
 # A kernel that waits for another process never ends when it is replayed alone.
 _NO_COLLECTIVES = r"regex:(?i)^(?!.*(nccl|msccl|nvshmem|(multimem|one_shot|two_shot)_all_|barrier_kernel))"
-_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|mpirun|mpiexec")
-_JOB_SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 _NARROWING = re.compile(r"-[cks]|--(launch-|kernel-(id|name)(=|$)|nvtx-..clude|range-filter|(native|python)-..clude)")
 
 
@@ -77,22 +73,6 @@ def filters(request: Request) -> list[str]:
 def _literal(name: str) -> str:
     """Hex escapes pass both ncu's own syntax and its regular expressions unharmed."""
     return re.sub(r"[^\w \x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", name)
-
-
-def choose_replay_mode(program: Sequence[str]) -> str:
-    """Kernel replay restores GPU memory between passes, which may undo what another rank has just sent.
-
-    Application replay touches no memory, but it restarts the program, and so must cover the whole job.
-    """
-    nodes = re.search(r"--nnodes[= ](\S+)", " ".join(program))
-    several_nodes = nodes is not None and nodes[1] != "1"
-    one_task_of_many = any(os.environ.get(name, "1") not in ("", "1") for name in _JOB_SIZES)
-    if several_nodes or one_task_of_many:
-        return "kernel"
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = len(glob.glob("/dev/nvidia[0-9]*") if visible is None else visible.strip(", ").split(","))
-    launched = visible is None and any(_LAUNCHER.fullmatch(os.path.basename(word)) for word in program)
-    return "application" if gpus > 1 or launched else "kernel"
 
 
 def build(ncu: Path, help_text: str, request: Request, report: Path, program: Sequence[str]) -> list[str]:
