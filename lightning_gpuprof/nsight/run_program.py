@@ -7,7 +7,6 @@ import secrets
 import select
 import shlex
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,10 +17,10 @@ import yaml
 
 from lightning_gpuprof.config import VARIABLE, Options, read_environment
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.nsight import signals
 
 _KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
 _DRAIN_S = 1.0
-_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)  # these reach the terminal's whole group by themselves
 _STARTUP = str(Path(__file__).parents[1] / "integrations" / "unedited" / "startup")  # holds our sitecustomize
 
 
@@ -116,25 +115,30 @@ def shell_line(command: Sequence[str], variables: Mapping[str, str]) -> str:
 def run(command: Sequence[str], variables: Mapping[str, str]) -> Finished:
     """Run to the end, showing the output as it comes and passing signals on."""
     unbuffered = {"PYTHONUNBUFFERED": "1"}  # its output now goes through a pipe
-    process = _start(command, {**unbuffered, **os.environ, **variables}, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    with _signals_passed_to(process), process:
+    pipe = subprocess.PIPE
+    with _running(command, {**unbuffered, **os.environ, **variables}, stdout=pipe, stderr=pipe) as process:
         output = _relay(process)
     return Finished(_exit_code(process), output)
 
 
 def run_directly(command: Sequence[str], variables: Mapping[str, str]) -> int:
     """Run to the end on our own terminal and open files, passing signals on. Returns the exit code."""
-    process = _start(command, {**os.environ, **variables}, close_fds=False)
-    with _signals_passed_to(process):
+    with _running(command, {**os.environ, **variables}, close_fds=False) as process:
         process.wait()
     return _exit_code(process)
 
 
-def _start(command: Sequence[str], variables: Mapping[str, str], **streams: Any) -> "subprocess.Popen[bytes]":
-    try:
-        return subprocess.Popen(command, env=variables, **streams)
-    except OSError as error:
-        raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+@contextlib.contextmanager
+def _running(
+    command: Sequence[str], variables: Mapping[str, str], **streams: Any
+) -> Iterator["subprocess.Popen[bytes]"]:
+    with contextlib.closing(signals.Witness(command)) as witness:
+        try:
+            process = subprocess.Popen(command, env=variables, **streams)
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+        with signals.passed_on(process, witness), process:
+            yield process
 
 
 def _exit_code(process: "subprocess.Popen[bytes]") -> int:
@@ -169,25 +173,3 @@ def _forward(block: bytes, descriptor: int) -> None:
         while block:
             written = os.write(descriptor, block)
             block = block[written:]
-
-
-@contextlib.contextmanager
-def _signals_passed_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    def pass_on(number: int, _frame: object) -> None:
-        if number not in _FROM_THE_KEYBOARD or not _in_foreground():
-            process.send_signal(number)
-
-    with contextlib.ExitStack() as stack:
-        for number in (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                with contextlib.suppress(ValueError):  # only the main thread can set handlers
-                    stack.callback(signal.signal, number, signal.signal(number, pass_on))
-        yield
-
-
-def _in_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
