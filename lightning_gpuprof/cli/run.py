@@ -6,14 +6,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from lightning_gpuprof import config
 from lightning_gpuprof.cli import streams
-from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.formats import run_status, saved_profile
 from lightning_gpuprof.nsight import run_program
 
-_NO_TRAINING = (
-    "saw no training, so nothing was profiled. Training is a Lightning or Hugging Face Trainer, or a loop that calls a "
-    "torch.nn.Module and then backward(). Its Python must get our PYTHONPATH (no -E, -I or -S). "
-    "For inference, use lightning_gpuprof.profile."
+_WHAT_IS_TRAINING = (
+    "Training is a Lightning or Hugging Face Trainer, or a loop that calls a torch.nn.Module and then backward(). "
+    "Its Python must get our PYTHONPATH (no -E, -I or -S). For inference, use lightning_gpuprof.profile."
+)
+_OTHER_NODES = (
+    "If it trained on other nodes and printed no report, start us there: srun lightning-gpuprof run -- python train.py"
 )
 
 
@@ -40,24 +43,36 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> int:
     program = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     run_program.check_program(program, "run")
-    variables = run_program.switched_on(run_program.option_keys(steps=arguments.steps, dirpath=arguments.dirpath))
+    keys = run_program.option_keys(steps=arguments.steps, dirpath=arguments.dirpath)
+    variables = run_program.switched_on(keys)
+    default_dirpath = Path("gpuprof").absolute()
+    dirpath = Path(keys.get("dirpath") or default_dirpath)
+    earlier_runs = _runs_in(dirpath)
     with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
         status = Path(name)
-        variables |= run_status.prepare(status, default_dirpath=Path("gpuprof").absolute())
+        variables |= run_status.variables(status, default_dirpath, variables[config.VARIABLE])
         code = run_program.run_directly(program, variables)
-        _say_what_is_missing(status, code)
+        # A process on another node cannot reach the status, but it may save on a disk that we share.
+        runs = run_status.runs(status) or sorted(_runs_in(dirpath) - earlier_runs)
+        _say_what_is_missing(runs, run_status.fault(status), code)
     return code
 
 
-def _say_what_is_missing(status: Path, code: int) -> None:
+def _runs_in(dirpath: Path) -> set[Path]:
+    try:
+        return {folder for folder in dirpath.iterdir() if folder.is_dir() and saved_profile.rank_files(folder)}
+    except OSError:
+        return set()
+
+
+def _say_what_is_missing(runs: list[Path], fault: str | None, code: int) -> None:
     """The program prints its own report, if it gets that far."""
-    runs = run_status.runs(status)
-    if not runs and (fault := run_status.fault(status)):
+    if not runs and fault:
         streams.tell(f"saw no training: {fault}. Install lightning-gpuprof for that Python.")
     elif not runs and code != 0:
-        streams.tell(f"saw no training before the program ended with code {code}, so nothing was profiled.")
+        streams.tell(f"saw no training on this node before the program ended with code {code}.")
     elif not runs:
-        streams.tell(_NO_TRAINING)
+        streams.tell(f"saw no training on this node. {_WHAT_IS_TRAINING} {_OTHER_NODES}")
     for folder in runs:
         if folder.is_dir() and not (folder / "report.html").exists():
             streams.tell(

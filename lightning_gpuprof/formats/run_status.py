@@ -1,25 +1,40 @@
-"""What ``lightning-gpuprof run`` and the processes that it starts tell each other, in a temporary folder."""
+"""What ``lightning-gpuprof run`` and the processes that it starts tell each other.
+
+They are told through variables. They answer in a temporary folder, which only those on the launcher's node can see.
+"""
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
+from lightning_gpuprof import config
+
 VARIABLE = "LIGHTNING_GPUPROF_RUN"  # holds the folder
-_DEFAULT_DIRPATH, _RUNS = "dirpath", "runs"
-_FAULT = "fault"  # written by the start-up file, which cannot import this one when it needs to
+_DEFAULT_DIRPATH = "LIGHTNING_GPUPROF_RUN_DIRPATH"
+_RUNS = "runs"
+# The start-up file knows these two names as well. It cannot import this file when it needs them.
+_FAULT = "fault"
+_PACKED = "PYTHON_GPUPROF_VARIABLES"
 
 
-def prepare(folder: Path, default_dirpath: Path) -> dict[str, str]:
-    """Returns the variable for the program."""
-    (folder / _DEFAULT_DIRPATH).write_bytes(os.fsencode(default_dirpath))
-    return {VARIABLE: str(folder)}
+def variables(folder: Path, default_dirpath: Path, options: str) -> dict[str, str]:
+    """Those for the program, beside the one that holds its `options`."""
+    ours = {VARIABLE: str(folder), _DEFAULT_DIRPATH: str(default_dirpath)}
+    return {**ours, _PACKED: _packed({**ours, config.VARIABLE: options})}
+
+
+def _packed(variables: Mapping[str, str]) -> str:
+    """DeepSpeed's launcher gives other nodes only a few variables, those that begin with PYTHON among them.
+
+    It passes them through a shell or a list with commas, so the value is in hex digits.
+    """
+    return os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items())).hex()
 
 
 def default_dirpath() -> Path | None:
     """Where a profiler that we have added to the script saves; None outside ``run``."""
-    with contextlib.suppress(KeyError, OSError):
-        return Path(os.fsdecode(Path(os.environ[VARIABLE], _DEFAULT_DIRPATH).read_bytes()))
-    return None
+    return Path(os.environ[_DEFAULT_DIRPATH]) if _DEFAULT_DIRPATH in os.environ else None
 
 
 def note_run(run_folder: Path | None) -> None:

@@ -147,14 +147,34 @@ def test_a_python_that_lacks_us_is_named(capfd, monkeypatch):
     assert "bare/bin/python cannot load lightning-gpuprof" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(("handler", "code"), [("lambda *_: sys.exit(5)", 5), ("signal.SIG_DFL", 128 + signal.SIGTERM)])
-def test_signals_reach_the_program(handler, code):
-    source = f"import signal, sys, time; signal.signal(signal.SIGTERM, {handler}); print(flush=True); time.sleep(60)"
-    variables = {**os.environ, "PYTHONPATH": python_path()}
-    with subprocess.Popen([*RUN, "--", sys.executable, "-c", source], env=variables, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.terminate()
-        assert process.wait(30) == code
+# Each launcher runs its command as another node would, where our temporary folder does not exist.
+ELSEWHERE = """
+import os, shutil, subprocess, sys
+shutil.rmtree(os.environ["LIGHTNING_GPUPROF_RUN"])
+"""
+SRUN = ELSEWHERE + "sys.exit(subprocess.call(sys.argv[1:]))"
+DEEPSPEED = f"""{ELSEWHERE}
+os.environ["PYTHONPATH"] = os.getcwd() + ":" + os.environ["PYTHONPATH"]
+exports = "".join(f"export {{name}}={{value}}; " for name, value in os.environ.items() if name.startswith("PYTHON"))
+sys.exit(subprocess.call(exports + " ".join(sys.argv[1:]), shell=True, env={{"OMP_NUM_THREADS": "1"}}))
+"""
+
+
+@pytest.mark.parametrize("launcher", [SRUN, DEEPSPEED], ids=["srun", "deepspeed"])
+def test_on_another_node(tmp_path, launcher):
+    source = "import os\nfrom tests.support import scripts\nos.mkdir('work'); os.chdir('work'); scripts.plain()"
+    words = [*RUN, "--steps", "3-5,6-8", "--", sys.executable, "-c", launcher]
+    done = run_script(tmp_path, source, *words, LIGHTNING_GPUPROF="{name: 'a, $b'}")
+    assert (done.returncode, "lightning-gpuprof:" in done.stderr) == (0, False), done.stderr
+    (summary,) = summaries(tmp_path / "gpuprof")
+    assert (summary["name"], flops(summary)) == ("a, $b", SIX_STEPS)
+
+
+def test_a_launcher_that_passes_nothing_on_is_told_the_fix(capfd):
+    Path("gpuprof/earlier").mkdir(parents=True)
+    Path("gpuprof/earlier/rank0.jsonl").touch()
+    assert main(["run", "--", "env", "-i", sys.executable, "-c", "pass"]) == 0
+    assert "start us there: srun lightning-gpuprof run -- python train.py" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

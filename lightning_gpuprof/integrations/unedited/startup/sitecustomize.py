@@ -36,6 +36,15 @@ def _note_fault(error: Exception) -> None:
             file.write(os.fsencode(message))
 
 
+def _unpack_variables() -> None:
+    """On a node to which the job's launcher has passed only Python's variables."""
+    packed = os.environ.get("PYTHON_GPUPROF_VARIABLES")
+    if packed and "LIGHTNING_GPUPROF_RUN" not in os.environ:
+        for assignment in os.fsdecode(bytes.fromhex(packed)).split("\0"):
+            name, _, value = assignment.partition("=")
+            os.environ[name] = value
+
+
 def _wait_for_torch() -> None:
     try:
         from lightning_gpuprof.torch_internals.imports import when_imported
@@ -63,4 +72,5 @@ sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE
 try:
     _run_the_users_own()  # first, as it may be what puts our package on the path
 finally:
+    _unpack_variables()
     _wait_for_torch()
