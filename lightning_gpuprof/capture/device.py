@@ -175,11 +175,11 @@ class CudaDevice(Device):
         return min(free + self.reserved_bytes(), round(allowed))
 
     def tf32_allowed(self) -> frozenset[str]:
-        return cuda_tf32_allowed()
+        return cuda_tf32_allowed(rocm=torch.version.hip is not None)
 
 
-def cuda_tf32_allowed() -> frozenset[str]:
-    """torch's switches, which a CPU build has too."""
+def cuda_tf32_allowed(*, rocm: bool) -> frozenset[str]:
+    """torch's switches, which a CPU build has too. The one for convolutions is cuDNN's, and never reaches MIOpen."""
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
     # Reading the old switches raises once the new ones have been set, so the new ones come first.
@@ -187,6 +187,8 @@ def cuda_tf32_allowed() -> frozenset[str]:
         allowed = {"matmul": matmul.fp32_precision == "tf32", "convolution": cudnn.conv.fp32_precision == "tf32"}
     else:
         allowed = {"matmul": matmul.allow_tf32, "convolution": cudnn.allow_tf32}
+    if rocm:
+        del allowed["convolution"]
     return frozenset(name for name, is_allowed in allowed.items() if is_allowed)
 
 

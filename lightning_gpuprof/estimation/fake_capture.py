@@ -69,7 +69,7 @@ class _Predictor(KinetoTimer):
         log, gpu, trace = self._log, self._log.gpu, self.take_trace()
         _drop_first_updates(trace)
         trace.weight_gradients = weight_gradients
-        trace.tf32 = cuda_tf32_allowed() if gpu else frozenset()
+        trace.tf32 = cuda_tf32_allowed(rocm=gpu.architecture.startswith("gfx")) if gpu else frozenset()
         if gpu is None:
             memory, clock = allocator.exact_sizes(log.residents, log.events), None
         else:

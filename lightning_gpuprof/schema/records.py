@@ -98,6 +98,7 @@ class Copies(Struct, omit_defaults=True):
     bytes: int = 0
     pageable: int = 0  # how many used pageable host memory
     overlapped_ns: int = 0  # the time hidden behind kernels
+    maybe_pageable: int = 0  # how many do not tell whether their host memory was pinned
 
     def plus(self, other: "Copies") -> "Copies":
         return Copies(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))

@@ -142,7 +142,7 @@ class CopyRow(Struct):
     count: int
     time_s: float
     bytes: int | None
-    pageable: int
+    pageable: int | None
     overlapped_s: float
 
 

@@ -82,7 +82,7 @@ class Activity(Struct, gc=False):
     correlation: int
     copy: str | None = None  # None for a kernel, else "to_device", "to_host", "on_device" or "memset"
     bytes: int = 0
-    pageable: bool = False
+    pageable: bool | None = False  # None for a copy whose host memory may be pinned or not
     bound: str | None = None  # of a predicted kernel: "compute", "bandwidth" or "launch"
 
 

@@ -58,7 +58,7 @@ class GapFinder:
             if (site := self._site_of_mark(span)) is not None:
                 yield span.start, span.end, site
         for queued in step.queued:
-            if queued.activity.pageable and queued.place.mark != "background":
+            if queued.activity.pageable is not False and queued.place.mark != "background":
                 yield queued.launch.start, queued.launch.end, self._sites["copy", queued.place.phase]
 
     def _site_of_mark(self, span: Span) -> StallSite | None:

@@ -214,11 +214,9 @@ def _tell_more(parts: list[_Part], own: _Part) -> bool:
 
 
 def _arithmetic(part: _Part, tf32: frozenset[str] | None, named_tf32: bool) -> str:
-    """The dtype whose peak applies. Where the switches are unknown, torch's default holds unless a kernel differs."""
+    """The dtype whose peak applies: by a kernel's name, or else by the switches, or else by their default on CUDA."""
     if part.dtype != "float32":
         return part.dtype
-    if tf32 is None:
-        allowed = part.counted.convolution or named_tf32
-    else:
-        allowed = ("convolution" if part.counted.convolution else "matmul") in tf32
-    return "tf32" if allowed else "float32"
+    switches = {"convolution"} if tf32 is None else tf32
+    allowed = ("convolution" if part.counted.convolution else "matmul") in switches
+    return "tf32" if allowed or named_tf32 else "float32"

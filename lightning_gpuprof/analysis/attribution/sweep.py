@@ -80,6 +80,8 @@ class _Sweep:
         operator, launch, plain = Kind.OPERATOR, Kind.LAUNCH, Role.PLAIN
         for index, span in enumerate(layout.threads[thread]):
             while top.end < span.end:
+                if span.start < top.end and span.kind is launch:  # ROCm times its calls by a clock of its own
+                    break
                 if span.start < top.end and _outlives_phase(span, top.span):
                     span = structs.replace(span, end=top.end)
                     break

@@ -124,8 +124,8 @@ def copy_bound(summary: Summary, run: Run) -> Iterator[Finding]:
     largest = max(copies, key=lambda row: row.time_s - row.overlapped_s)
     if largest.direction == "to_host":
         direction, advice = "to the host", "Keep results on the GPU, or copy them less often."
-    elif largest.pageable:
-        direction = "to the GPU, from pageable memory"
+    elif largest.pageable != 0:
+        direction = "to the GPU, from pageable memory" if largest.pageable else "to the GPU"
         advice = "Use pin_memory=True and non_blocking=True, and send compact dtypes such as uint8."
     else:
         direction = "to the GPU"

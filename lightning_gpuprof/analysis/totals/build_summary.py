@@ -85,7 +85,7 @@ def _copy_row(direction: str, copies: Copies) -> CopyRow:
         count=copies.count,
         time_s=copies.time_ns / 1e9,
         bytes=copies.bytes or None,
-        pageable=copies.pageable,
+        pageable=None if copies.maybe_pageable else copies.pageable,
         overlapped_s=copies.overlapped_ns / 1e9,
     )
 

@@ -25,6 +25,7 @@ _NOTHING = Raw(b"null")
 
 class Arguments(Struct, gc=False):
     correlation: int = -1
+    external_id: int | str | None = field(default=None, name="External id")
     sequence: int = field(default=-1, name="Sequence number")
     forward_thread: int = field(default=0, name="Fwd thread id")
     shapes: Raw = field(default=_NOTHING, name="Input Dims")

@@ -25,6 +25,14 @@ RUNTIME_QUERIES = frozenset(
         "cudaStreamGetCaptureInfo",
         "cudaStreamGetCaptureInfo_v2",
         "cudaStreamIsCapturing",
+        "hipCtxGetCurrent",
+        "hipDeviceGetAttribute",
+        "hipEventQuery",
+        "hipGetDevicePropertiesR0600",
+        "hipPointerGetAttribute",
+        "hipStreamGetCaptureInfo_v2",
+        "hipStreamGetDevice",
+        "hipStreamIsCapturing",
     }
 )
 _LIGHTNING_ACTIONS = {
@@ -135,5 +143,6 @@ def device_activity(name: str, start: int, end: int, correlation: int, size: int
         return Activity(name, start, end, correlation, copy="memset", bytes=size)
     if name.startswith("Memcpy"):
         direction = next((direction for word, direction in _DIRECTIONS.items() if word in name), "on_device")
-        return Activity(name, start, end, correlation, copy=direction, bytes=size, pageable="Pageable" in name)
+        pageable = None if "Host" in name else "Pageable" in name  # ROCm says "Host" for CUDA's "Pageable" and "Pinned"
+        return Activity(name, start, end, correlation, copy=direction, bytes=size, pageable=pageable)
     return Activity(name, start, end, correlation)

@@ -14,6 +14,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.formats.kineto.allocations import Allocations
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
+from lightning_gpuprof.formats.kineto.hip_calls import HipCalls
 from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Call, Kind, Span, Trace, in_order
@@ -90,6 +91,7 @@ class _Reader:
         self._modules: dict[Any, list[Span]] = {}
         self._frames = UserFrames()
         self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
+        self._hip_calls = HipCalls()
         self.allocations = Allocations()
 
     def add(self, events: list[Event]) -> None:
@@ -115,11 +117,14 @@ class _Reader:
             if category in _HOST:
                 span, apart = self._host_span(name, _HOST[category], start, end, args)
                 thread = (event.pid, f"{event.tid} apart") if apart else thread
+                self._hip_calls.callers[args.external_id] = span
                 if args.stack and name in _MAY_SYNCHRONISE:
                     self._frames.add_stack(thread, start, end, str(args.stack))
             elif category in _LAUNCHES:
                 span = Span(launch, names.setdefault(name, name), start, end, args.correlation)
                 self.launches_kernels = self.launches_kernels or "Launch" in name
+                if name.startswith("hip"):
+                    self._hip_calls.calls.append((args.external_id, span))
             elif category in _DEVICE:
                 self._add_activity(event, names.setdefault(name, name), start, end)
                 continue
@@ -177,6 +182,9 @@ class _Reader:
 
     def finish(self) -> Trace:
         trace = self._trace
+        if self._hip_calls.calls:
+            self._hip_calls.move_into_callers()
+            trace.tf32 = frozenset()  # torch does not let MIOpen use TF32, and a matmul's kernel shows it by its name
         if trace.marked:
             for span in self._foreign:
                 span.kind = Kind.NOTE

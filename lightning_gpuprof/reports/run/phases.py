@@ -7,7 +7,7 @@ from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import PhaseCost, Summary
+from lightning_gpuprof.schema.summary import CopyRow, PhaseCost, Summary
 from lightning_gpuprof.units import UNKNOWN, percent, plural, scaled, seconds
 
 _TERMS = {
@@ -129,10 +129,15 @@ def _data_loading(summary: Summary) -> str | None:
         )
     for copy in summary.copies:
         if copy.direction == "to_device" and copy.time_s:
-            source = f"{copy.pageable} of {copy.count} from pageable memory" if copy.pageable else "none pageable"
             overlap = percent(copy.overlapped_s / copy.time_s)
-            parts.append(f"copies to the device: {source}, {overlap} overlapped with kernels")
+            parts.append(f"copies to the device: {_host_memory(copy)}, {overlap} overlapped with kernels")
     return f"Data: {'; '.join(parts)}" if parts else None
+
+
+def _host_memory(copy: CopyRow) -> str:
+    if copy.pageable is None:
+        return "pinned or pageable (ROCm does not tell)"
+    return f"{copy.pageable} of {copy.count} from pageable memory" if copy.pageable else "none pageable"
 
 
 def _copies(summary: Summary) -> str | None:

@@ -88,9 +88,11 @@ def _captured_nodes() -> int | None:
 
 @functools.cache
 def _runtime_functions() -> tuple[Any, Any] | None:
-    """Of the runtime that torch has loaded. In CUDA 12 the function that gives the graph has a suffix."""
+    """Of the runtime that torch has loaded. In CUDA 12 and HIP the function that gives the graph has a suffix."""
     try:
         process = ctypes.CDLL(None)
+        if torch.version.hip:
+            return process["hipStreamGetCaptureInfo_v2"], process["hipGraphGetNodes"]
         suffix = "_v2" if str(torch.version.cuda).startswith(("11.", "12.")) else ""
         return process[f"cudaStreamGetCaptureInfo{suffix}"], process["cudaGraphGetNodes"]
     except (AttributeError, OSError, TypeError):
