@@ -13,14 +13,26 @@ HERE = Path(__file__).resolve().parent
 NAME = "libcuda.so.1"  # Triton links against the driver by this name
 FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", f"-Wl,-soname,{NAME}"]
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
-# A header of each package, below the package's folder. Triton has the ones that NVIDIA's wheels leave out.
-HEADERS = {"nvidia": "cu13/include/cupti_activity.h", "triton": "backends/nvidia/include/cuda.h"}
+# The folders of headers, each below a package. Triton has the ones that NVIDIA's wheels leave out.
+TRITON_HEADERS = "triton/backends/nvidia/include"
+HEADERS_BY_CUDA = {
+    "12": ["nvidia/cuda_cupti/include", "nvidia/cuda_runtime/include", TRITON_HEADERS],
+    "13": ["nvidia/cu13/include", TRITON_HEADERS],
+}
 
 
-def include_folder(package):
+def installed(path):
+    """Where a folder below a package lies, or None."""
+    package, below = path.split("/", 1)
     spec = importlib.util.find_spec(package)
-    headers = [Path(folder, HEADERS[package]) for folder in spec.submodule_search_locations] if spec else []
-    return next((header.parent for header in headers if header.exists()), None)
+    folders = [Path(folder, below) for folder in spec.submodule_search_locations] if spec else []
+    return next((folder for folder in folders if folder.exists()), None)
+
+
+def include_folders():
+    """Those of torch's version of CUDA. The list is empty for any other build."""
+    major = (torch_build()["cuda"] or "").partition(".")[0]
+    return [installed(path) for path in HEADERS_BY_CUDA.get(major, [])]
 
 
 def torch_build():
@@ -32,9 +44,9 @@ def missing():
     """What this machine lacks for the simulation, or None."""
     if sys.platform != "linux":
         return "Linux"
-    if not (torch_build()["cuda"] or "").startswith("13."):
-        return f"a CUDA 13 build of torch (this is {torch_build()['__version__']})"
-    if not all(map(include_folder, HEADERS)):
+    if not include_folders():
+        return f"a CUDA 12 or 13 build of torch (this is {torch_build()['__version__']})"
+    if not all(include_folders()):
         return "the CUDA headers that torch's wheel installs"
     if not shutil.which("g++"):
         return "g++"
@@ -52,7 +64,7 @@ def build():
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         draft = library.with_name(f"draft-{os.getpid()}")  # parallel workers may build at once
-        includes = [f"-isystem{include_folder(package)}" for package in HEADERS]
+        includes = [f"-isystem{folder}" for folder in include_folders()]
         subprocess.run(["g++", *FLAGS, *WARNINGS, *includes, "-o", draft, *sources], check=True)
         draft.replace(library)
     return library

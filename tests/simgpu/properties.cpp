@@ -152,6 +152,18 @@ EXPORT int cudaGetDriverEntryPointByVersion(const char* name, void** function, u
   return cudaSuccess;
 }
 
+// CUDA 12's names
+
+EXPORT int cudaGetDeviceProperties_v2(cudaDeviceProp* properties, int device) {
+  return cudaGetDeviceProperties(properties, device);
+}
+
+EXPORT int cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long flags, int* status) {
+  return cudaGetDriverEntryPointByVersion(name, function, sim::kCudaVersion, flags, status);
+}
+
+// Profiler control
+
 EXPORT int cudaProfilerStart() {
   sim::log_call("cudaProfilerStart");
   return cudaSuccess;

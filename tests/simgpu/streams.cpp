@@ -193,11 +193,16 @@ EXPORT int cudaStreamGetCaptureInfo(void* stream, int* status, unsigned long lon
   return cudaSuccess;
 }
 
+EXPORT int cudaStreamGetCaptureInfo_v2(void* stream, int* status, unsigned long long* id, Graph** graph) {
+  return cudaStreamGetCaptureInfo(stream, status, id, graph);
+}
+
 EXPORT int cudaStreamIsCapturing(void* stream, int* status) {
   return cudaStreamGetCaptureInfo(stream, status, nullptr, nullptr);
 }
 
 EXPORT int cudaGraphGetNodes(Graph* graph, void* /*nodes*/, size_t* count) { return sim::answer(count, graph->size()); }
+EXPORT int cudaGraphInstantiate(Graph** runnable, Graph* graph) { return sim::answer(runnable, graph); }
 EXPORT int cudaGraphInstantiateWithFlags(Graph** runnable, Graph* graph) { return sim::answer(runnable, graph); }
 
 EXPORT int cudaGraphLaunch(Graph* graph, void* stream) {
