@@ -18,6 +18,7 @@ jobs:
         include:
           - { python: "3.11", targets: lint test test-install }
           - { python: "3.10", targets: test-oldest }
+          - { python: "3.12", targets: test-torch TORCH=2.8 }
     env:
       PIP_NO_CACHE_DIR: "1"
     steps:
@@ -38,6 +39,6 @@ jobs:
       - name: Check that the simulated GPU fits, so that its tests cannot skip unnoticed
         if: contains(matrix.targets, 'test-install')
         run: make simgpu
-      # The runner has Chromium, and g++ for the simulated GPU, which the oldest torch does not fit.
+      # The runner has Chromium, and g++ for the simulated GPU.
       # Tests that need the reference traces skip, as those are not in the repository.
       - run: make ${{ matrix.targets }}
