@@ -13,7 +13,15 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from lightning_gpuprof.torch_internals import autograd, dynamo, imports, module_calls, module_parts, patches
+from lightning_gpuprof.torch_internals import (
+    autograd,
+    compiled_code,
+    dynamo,
+    imports,
+    module_calls,
+    module_parts,
+    patches,
+)
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 _HOOK_KEY = module_calls.HOOK_KEY - 1
@@ -86,7 +94,7 @@ class LoopEvents:
             self._hooks = list(zip(tables, (self._before_module, self._after_module, True), strict=True))
             stack.enter_context(module_calls.room_for_hook_frames())
         stack.enter_context(autograd.engine_wrapped(self._watched_engine))
-        stack.enter_context(patches.wrapped(torch, "save", self._watched_save))
+        stack.enter_context(compiled_code.absent(patches.wrapped(torch, "save", self._watched_save)))
         if LOADER_KINDS.available():
             for kind in map(find, LOADER_KINDS.needs):
                 stack.enter_context(patches.wrapped(kind, "__next__", self._watched_fetch(kind)))

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.modules import module as torch_module
 
-from lightning_gpuprof.torch_internals import dynamo, graph_breaks, patches
+from lightning_gpuprof.torch_internals import compiled_code, dynamo, graph_breaks, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 # Dynamo guards on the keys of global hooks, so ours are always the same, and none that torch hands out.
@@ -23,11 +22,6 @@ GLOBAL_HOOKS = Feature(
     "torch.nn.modules.module:_global_forward_hooks",
     "torch.nn.modules.module:_global_forward_hooks_always_called",
     without="Work is not split by layer",
-)
-DYNAMO_SWITCH = Feature(
-    "torch._dynamo.eval_frame:_maybe_set_eval_frame",
-    "torch._dynamo.eval_frame:skip_code",
-    without="A compiled model may compile once more in the selected steps",
 )
 
 
@@ -45,9 +39,9 @@ def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Ite
             stack.enter_context(room_for_hook_frames())
             for table, hook in hooks:
                 stack.enter_context(patches.entry(table, HOOK_KEY, hook))
-            if dynamo.is_loaded() and DYNAMO_SWITCH.available():
+            if dynamo.is_loaded():
                 set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
-                stack.enter_context(_absent_in_compiled_code(hooks, set_running))
+                stack.enter_context(compiled_code.watched(functools.partial(_place_hooks, hooks, set_running)))
             for module in modules:
                 if vars(module).get("_compiled_call_impl") is not None:
                     wrap = functools.partial(_between_hooks, module, before, after)
@@ -61,40 +55,15 @@ def remove_hooks() -> None:
         table.pop(HOOK_KEY, None)
 
 
-@contextlib.contextmanager
-def _absent_in_compiled_code(hooks: list[tuple[Any, Any]], set_running: Callable[[bool], None]) -> Iterator[None]:
-    """Take the hooks out while Dynamo is switched on, so that its graphs and guards are as without us."""
-    frames: Any = sys.modules["torch._dynamo.eval_frame"]
-    outermost: dict[int, Any] = {}  # thread -> the frame that switched Dynamo on
-
-    def wrap(original: Any) -> Callable[[Any], Any]:
-        def switch(callback: Any) -> Any:
-            # Dynamo may be watching, and would compile any Python function that this one called.
-            thread, caller = threading.get_ident(), sys._getframe(1)
-            if callback is not None:
-                outermost.setdefault(thread, caller)
-            elif thread in outermost:
-                frame = caller.f_back
-                while frame is not None and frame is not outermost[thread]:
-                    frame = frame.f_back
-                if frame is None:  # not just a pause inside the compiled code
-                    del outermost[thread]
-            for table, hook in hooks:
-                if outermost:
-                    table.pop(HOOK_KEY, None)
-                else:
-                    table[HOOK_KEY] = hook
-            set_running(thread in outermost and bool(hooks))
-            return original(callback)
-
-        frames.skip_code(switch.__code__)  # not `never_compile`, after which Dynamo undoes the switch
-        return switch
-
-    with patches.wrapped(frames, "_maybe_set_eval_frame", wrap):
-        try:
-            yield
-        finally:
-            hooks.clear()  # a later switch must not put them back
+def _place_hooks(
+    hooks: list[tuple[Any, Any]], set_running: Callable[[bool], None], compiled_anywhere: bool, compiled_here: bool
+) -> None:
+    for table, hook in hooks:
+        if compiled_anywhere:
+            table.pop(HOOK_KEY, None)
+        else:
+            table[HOOK_KEY] = hook
+    set_running(compiled_here)
 
 
 def _between_hooks(module: torch.nn.Module, before: Hook, after: Hook, compiled: Any) -> Callable[..., Any]:
@@ -155,7 +124,7 @@ def mode_changes_seen(
         dynamo.never_compile([call])
         return call
 
-    return patches.wrapped(torch.nn.Module, "train", wrap)
+    return compiled_code.absent(patches.wrapped(torch.nn.Module, "train", wrap))
 
 
 def is_replica(module: torch.nn.Module) -> bool:

@@ -1,14 +1,16 @@
 """Seeing optimizer steps, ``zero_grad`` and gradient clipping."""
 
 import contextlib
+import functools
+import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals import compiled_code, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.module_calls import HOOK_KEY
 
 STEP_HOOKS = Feature(
     "torch.optim.optimizer:_global_optimizer_pre_hooks",
@@ -25,26 +27,46 @@ CLIPPING = Feature(
 )
 
 
+class _Hooks(ChainMap[Any, Any]):
+    """Stands in for one of torch's tables: what the user registers goes into that, and our hooks follow.
+
+    Ours could not come and go in the table itself, as a step that is going through it would raise.
+    """
+
+    def values(self) -> Any:
+        theirs, ours = self.maps
+        return [*theirs.values(), *ours.values()]
+
+
+@functools.cache  # for good: the handle of a hook that the user registers meanwhile refers to it weakly
+def _stand_in(table: str) -> _Hooks:
+    return _Hooks(find(table), {})
+
+
 @contextlib.contextmanager
-def around_steps(before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
-    """Hooks as for ``register_optimizer_step_pre_hook`` and its twin, under keys that never change."""
+def _hooked(table: str, hook: Callable[..., Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if STEP_HOOKS.available():
-            pre_hooks, post_hooks = map(find, STEP_HOOKS.needs)
-            stack.enter_context(patches.entry(pre_hooks, HOOK_KEY, before))
-            stack.enter_context(patches.entry(post_hooks, HOOK_KEY, after))
+            home, _, name = table.partition(":")
+            hooks = _stand_in(table)
+            stack.enter_context(patches.entry(hooks.maps[1], hook, hook))
+            stack.enter_context(compiled_code.absent(patches.replaced(sys.modules[home], name, hooks)))
+        yield
+
+
+@contextlib.contextmanager
+def around_steps(before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
+    """Hooks as for ``register_optimizer_step_pre_hook`` and its twin, which compiled code does not run."""
+    with _hooked(STEP_HOOKS.needs[0], before), after_steps(after):
         yield
 
 
 def after_steps(hook: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    """A second hook, beside those of `around_steps`."""
-    if not STEP_HOOKS.available():
-        return contextlib.nullcontext()
-    return patches.entry(find(STEP_HOOKS.needs[1]), HOOK_KEY - 1, hook)
+    return _hooked(STEP_HOOKS.needs[1], hook)
 
 
 def zero_grad_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
-    return patches.wrapped(torch.optim.Optimizer, "zero_grad", wrap)
+    return compiled_code.absent(patches.wrapped(torch.optim.Optimizer, "zero_grad", wrap))
 
 
 @contextlib.contextmanager
@@ -54,5 +76,5 @@ def clipping_wrapped(wrap: patches.Wrap) -> Iterator[None]:
             for closure in map(find, CLIPPING.needs):
                 for cell in closure:
                     if callable(cell.cell_contents) and not isinstance(cell.cell_contents, type):
-                        stack.enter_context(patches.wrapped(cell, "cell_contents", wrap))
+                        stack.enter_context(compiled_code.absent(patches.wrapped(cell, "cell_contents", wrap)))
         yield

@@ -1,7 +1,8 @@
 """The one way to install something into code that is not ours, and to take it out again.
 
-Each patch is a context manager. Patches may end in any order, and one that someone else has covered with their own
-stays underneath it, so a replacement must do no harm when it is called after its time.
+Each patch is a context manager, and that of an attribute gives its `Patch`. Patches may end in any order, and one that
+someone else has covered with their own stays underneath it, so a replacement must do no harm when it is called after
+its time.
 """
 
 import contextlib
@@ -16,24 +17,36 @@ Wrap = Callable[[Any], Callable[..., Any]]  # from the original function to its 
 
 
 @dataclass(eq=False)
-class _Patch:
+class Patch:
     owner: Any
     name: str
     original: Any  # _ABSENT if the owner inherits the attribute
     replacement: Any
 
+    def lift(self) -> None:
+        """Unless someone has covered it."""
+        if _own_value(self.owner, self.name) is self.replacement:
+            if self.original is _ABSENT:
+                delattr(self.owner, self.name)
+            else:
+                setattr(self.owner, self.name, self.original)
 
-_installed: list[_Patch] = []
+    def put_back(self) -> None:
+        if _own_value(self.owner, self.name) is self.original:
+            setattr(self.owner, self.name, self.replacement)
+
+
+_installed: list[Patch] = []
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, replacement: Any) -> Iterator[Any]:
     """Give an attribute another value for a while. For a function, use `wrapped`."""
-    patch = _Patch(owner, name, _own_value(owner, name), replacement)
+    patch = Patch(owner, name, _own_value(owner, name), replacement)
     setattr(owner, name, replacement)
     _installed.append(patch)
     try:
-        yield
+        yield patch
     finally:
         _undo(patch)
 
@@ -44,22 +57,18 @@ def _own_value(owner: Any, name: str) -> Any:
     return getattr(owner, name, _ABSENT)
 
 
-def _undo(patch: _Patch) -> None:
+def _undo(patch: Patch) -> None:
     later = _installed[_installed.index(patch) + 1 :]
     _installed.remove(patch)
     on_top = next((other for other in later if other.owner is patch.owner and other.name == patch.name), None)
-    if on_top is not None:
-        if on_top.original is patch.replacement:
-            on_top.original = patch.original
-    elif _own_value(patch.owner, patch.name) is patch.replacement:
-        if patch.original is _ABSENT:
-            delattr(patch.owner, patch.name)
-        else:
-            setattr(patch.owner, patch.name, patch.original)
+    if on_top is None:
+        patch.lift()
+    elif on_top.original is patch.replacement:
+        on_top.original = patch.original
 
 
 @contextlib.contextmanager
-def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
+def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[Any]:
     """Replace a function or a method by ``wrap(original)``, which gets the original's name and signature.
 
     Patch a method on its class: an instance that holds a function of ours no longer pickles.
@@ -73,8 +82,8 @@ def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
             replacement = staticmethod(replacement)
     elif inspect.ismodule(owner):
         replacement.__module__, replacement.__qualname__ = owner.__name__, name
-    with replaced(owner, name, replacement):
-        yield
+    with replaced(owner, name, replacement) as patch:
+        yield patch
 
 
 @contextlib.contextmanager

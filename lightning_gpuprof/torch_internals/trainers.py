@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals import compiled_code, patches
 
 OnAction = Callable[[str], None]
 _for_good = contextlib.ExitStack()
@@ -45,10 +45,10 @@ def lightning_actions_seen(profiler: Any, started: OnAction, stopping: OnAction)
 
     kind = type(profiler)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.wrapped(kind, "start", wrap_start))
-        stack.enter_context(patches.wrapped(kind, "stop", wrap_stop))
+        stack.enter_context(compiled_code.absent(patches.wrapped(kind, "start", wrap_start)))
+        stack.enter_context(compiled_code.absent(patches.wrapped(kind, "stop", wrap_stop)))
         if kind.profile.__qualname__ != "Profiler.profile":  # the user's own need not call those two
-            stack.enter_context(patches.wrapped(kind, "profile", wrap_profile))
+            stack.enter_context(compiled_code.absent(patches.wrapped(kind, "profile", wrap_profile)))
         yield
 
 

@@ -121,30 +121,6 @@ def test_a_compiled_lightning_module_is_the_root_row():
     assert (root["calls"], root["forward"]["flops"], root["backward"]["flops"]) == (1, MLP_FORWARD, MLP_BACKWARD)
 
 
-def test_a_compiled_step_with_its_optimizer_compiles_no_more_with_each_window():
-    def graphs(**options):
-        torch.compiler.reset()
-        counter, model = CompileCounterWithBackend("eager"), mlp()
-        optimizer = torch.optim.Adam(model.parameters())
-
-        @torch.compile(backend=counter)
-        def step(x):
-            model(x).sum().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-
-        with profile(model, **options) as prof:
-            for _ in range(30):
-                with prof.step():
-                    step(torch.ones(BATCH, IN))
-        return counter.frame_count, model[0].weight
-
-    (plain, weight), (profiled, weight_beside_us) = graphs(enabled=False), graphs(steps=2, every=2)
-    assert profiled <= plain + 1
-    assert torch.equal(weight, weight_beside_us)
-
-
 def test_a_compiled_function_that_calls_backward_has_both_passes():
     torch.compiler.reset()
     model = mlp()

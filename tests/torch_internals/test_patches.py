@@ -34,7 +34,7 @@ def test_every_replaced_function_keeps_its_signature_and_pickles():
     class Looking(Task):
         def training_step(self, batch, batch_idx):
             for owner, name, _ in ours_in_libraries():
-                if hasattr(owner, name):  # not an entry in a table of hooks
+                if callable(getattr(owner, name, None)):  # not a table of hooks, nor an entry in one
                     function = getattr(owner, name)
                     seen[owner, name] = signature_of(function)
                     assert pickle.loads(pickle.dumps(function)) is function, name

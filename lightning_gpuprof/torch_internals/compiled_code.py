@@ -1,0 +1,108 @@
+"""Keeping our hooks and patches from Dynamo, so that its graphs and guards are as without us.
+
+Dynamo guards on every function and table that it traces through. One that comes and goes with our steps would make it
+compile again, so those are taken out for as long as any thread runs compiled code.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from lightning_gpuprof.torch_internals import dynamo, imports, patches
+from lightning_gpuprof.torch_internals.features import Feature
+
+_FRAMES = "torch._dynamo.eval_frame"
+SWITCH = Feature(
+    f"{_FRAMES}:_maybe_set_eval_frame",
+    f"{_FRAMES}:skip_code",
+    without="A compiled model may compile once more in the selected steps",
+)
+
+Listener = Callable[[bool, bool], None]  # whether compiled code runs on any thread, and on the calling one
+
+_listeners: list[Listener] = []
+_absent: list[patches.Patch] = []
+_outermost: dict[int, FrameType] = {}  # thread -> the frame that switched Dynamo on
+_switch_patch: list[contextlib.ExitStack] = []  # empty while the switch is not watched
+
+
+@contextlib.contextmanager
+def absent(patching: contextlib.AbstractContextManager[patches.Patch]) -> Iterator[None]:
+    """Install a patch that compiled code neither sees nor runs."""
+    with patching as patch, _noted_in(_absent, patch):
+        yield
+
+
+def watched(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    """Call `listener` whenever a thread enters or leaves compiled code. Dynamo sees nothing that it calls."""
+    return _noted_in(_listeners, listener)
+
+
+@contextlib.contextmanager
+def _noted_in(items: list[Any], item: Any) -> Iterator[None]:
+    try:
+        with patches.appended(items, item):
+            _wait_for_dynamo()
+            _settle_switch()
+            yield
+    finally:
+        _settle_switch()
+
+
+@functools.cache
+def _wait_for_dynamo() -> None:
+    imports.when_imported(_FRAMES, _settle_switch)
+
+
+def _settle_switch() -> None:
+    """One patch serves all, as it tells compiled code by its caller's frame."""
+    if not _listeners and not _absent:
+        while _switch_patch:
+            _switch_patch.pop().close()
+        _outermost.clear()
+    elif not _switch_patch and _FRAMES in sys.modules and SWITCH.available():
+        stack = contextlib.ExitStack()
+        _switch_patch.append(stack)
+        with SWITCH.attempted():
+            stack.enter_context(patches.wrapped(sys.modules[_FRAMES], "_maybe_set_eval_frame", _watching))
+
+
+def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if args and _switch_patch:
+            _note_switch(args[0] is not None, sys._getframe(1))
+        return original(*args, **kwargs)
+
+    sys.modules[_FRAMES].skip_code(switch.__code__)  # not `never_compile`, after which Dynamo undoes the switch
+    return switch
+
+
+@dynamo.unseen_by_dynamo
+def _note_switch(switches_on: bool, caller: FrameType) -> None:
+    thread = threading.get_ident()
+    if switches_on == (thread in _outermost):
+        return
+    if switches_on:
+        _outermost[thread] = caller
+        for patch in _absent[::-1]:
+            patch.lift()
+    elif _is_below(caller, _outermost.get(thread)):  # only a pause inside the compiled code
+        return
+    else:
+        _outermost.pop(thread, None)
+        if not _outermost:
+            for patch in _absent[:]:
+                patch.put_back()
+    for listener in _listeners[:]:
+        listener(bool(_outermost), switches_on)
+
+
+def _is_below(frame: FrameType, outer: FrameType | None) -> bool:
+    caller = frame.f_back
+    while caller is not None and caller is not outer:
+        caller = caller.f_back
+    return caller is not None
