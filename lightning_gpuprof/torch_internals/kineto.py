@@ -6,17 +6,17 @@
 
 import contextlib
 import functools
-import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd import profiler as autograd_profiler
+from torch.profiler import ProfilerActivity
 
-from lightning_gpuprof.torch_internals import dynamo, native_log, other_profilers, patches, profiler_state
+from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.torch_internals import cupti, dynamo, host_collectives, native_log, other_profilers, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.profiler_state import KINETO_BACK_END
 
 # A context manager for a named range, several times cheaper than the public one.
 record_function: Any = find("torch._C:_profiler._RecordFunctionFast") or autograd_profiler.record_function
@@ -25,6 +25,11 @@ RANGE_HANDLES = Feature(
     "torch:ops.profiler._record_function_exit._RecordFunction",
     without="A record_function range that outlasts its step ends the profiling",
 )
+LEAVING = Feature(
+    "torch._C:_autograd._disable_profiler_legacy",
+    "torch._C:_autograd._ProfilerDisableOptions",
+    without="A loader worker that starts in a recorded step goes on recording, and grows",
+)
 _is_recording = False
 
 
@@ -32,7 +37,7 @@ class KinetoSession:
     """Records the calling thread's operators with their shapes, and those of the threads that work for it.
 
     Args:
-        device_type: Also record the kernels and allocations of this kind of device. With None, CUPTI is left alone.
+        device_type: Also record the kernels and allocations of this kind of device. With None, only the host's.
         for_saving: Whether `save` may be called. Otherwise the session stops sooner.
 
     Attributes:
@@ -50,37 +55,46 @@ class KinetoSession:
         global _is_recording
         on_device = self._device_type is not None
         profile = autograd_profiler.profile(
-            use_kineto=True,
-            use_device=self._device_type,
-            record_shapes=True,
-            profile_memory=on_device,
-            experimental_config=None if on_device else _without_correlation(),
-            **({} if self._for_saving else _without_saved_operators()),
+            use_kineto=True, use_device=self._device_type, record_shapes=True, profile_memory=on_device
         )
         # torch warns once in a thousand times that it frees host memory older than the session. Use up that once.
         older = torch.empty(1, device="cpu") if on_device else None
-        can_detach = profiler_state.THREAD_STATE.available()
         with native_log.caught(native_log.KINETO, self.log), contextlib.ExitStack() as stack:
-            if not on_device and torch.cuda.device_count() and can_detach and KINETO_BACK_END.available():
-                stack.enter_context(profiler_state.host_only_kineto())
-            with other_profilers.as_ours(), contextlib.nullcontext() if can_detach else _without_user_ranges():
+            with other_profilers.as_ours(), cupti.teardown_held(), contextlib.ExitStack() as while_starting:
+                if hasattr(profile, "activity_filters"):
+                    self._select_events(profile)
+                elif not on_device and not self._for_saving:
+                    while_starting.enter_context(_kineto_asked_for_nothing())
+                if host_collectives.may_run():
+                    stack.enter_context(host_collectives.kept_out(record_function))
+                    while_starting.enter_context(_without_user_ranges())
                 profile.__enter__()
-            stack.callback(self._stop, profile, can_detach)
+            stack.callback(self._stop, profile)
             stack.enter_context(_user_ranges_ended_on_exit())
             del older
             self._held, _is_recording = stack.pop_all(), True
+
+    def _select_events(self, profile: Any) -> None:
+        """An empty filter would select Kineto's defaults. To select nothing, one names a kind that never occurs."""
+        filters, on_device = profile.activity_filters, self._device_type is not None
+        if not self._for_saving:  # torch still hands us the operators, and is spared writing their shapes as text
+            filters[ProfilerActivity.CPU] = {"PYTHON_FUNCTION"}
+        elif not on_device:  # the defaults hold CUDA's calls, for which CUPTI would attach
+            filters[ProfilerActivity.CPU] = {"CPU_OP", "USER_ANNOTATION"}
+        if not on_device and _later_sessions_may_want_kernels():
+            profile.kineto_activities.add(ProfilerActivity.CUDA)
+            filters[ProfilerActivity.CUDA] = {"GPU_USER_ANNOTATION"}
 
     def stop(self) -> None:
         """Safe to repeat."""
         with native_log.caught(native_log.KINETO, self.log):
             self._held.close()
 
-    def _stop(self, profile: Any, can_detach: bool) -> None:
+    def _stop(self, profile: Any) -> None:
         global _is_recording
         _is_recording = False
-        if can_detach:
-            profiler_state.detach_other_threads()
-        profile.__exit__(None, None, None)
+        with cupti.teardown_held():
+            profile.__exit__(None, None, None)
         self.result = profile.kineto_results
 
     def save(self, path: str) -> None:
@@ -119,27 +133,26 @@ def _user_ranges_ended_on_exit() -> Iterator[None]:
             end_range(handles.pop())
 
 
-def _without_correlation() -> Any:
-    """With it, a range that ends late still calls Kineto's back end, which may be gone by then."""
-    try:
-        return find("torch._C:_profiler._ExperimentalConfig")(disable_external_correlation=True)
-    except TypeError:  # an older torch, where it does not
-        return None
+def _later_sessions_may_want_kernels() -> bool:
+    """A process's first session sets Kineto up for good. If it does not ask for the GPU, no later one sees a kernel."""
+    has_cupti = ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    return has_cupti and torch.cuda.device_count() > 0 and attached_tool() is None
 
 
-def _without_saved_operators() -> dict[str, Any]:
-    """Options under which torch keeps the host's events to itself, and gives Kineto none of them to save.
+def _kineto_asked_for_nothing() -> contextlib.AbstractContextManager[None]:
+    """For a torch without filters, whose host events hold CUDA's calls: CUPTI would attach, and slow every launch.
 
-    That spares it writing out each operator's shapes as text, which is a quarter of a session's cost.
+    Kineto is asked for the events of an accelerator that is not there. torch records the operators all the same.
     """
-    if "activity_filters" not in inspect.signature(autograd_profiler.profile).parameters:  # an older torch
-        return {}
-    never_recorded = {"PYTHON_FUNCTION"}  # an empty set would select Kineto's defaults
-    return {"activity_filters": {torch.profiler.ProfilerActivity.CPU: never_recorded}}
+
+    def wrap(prepare: Callable[..., None]) -> Callable[..., None]:
+        return lambda config, _activities, *args, **kwargs: prepare(config, {ProfilerActivity.MTIA}, *args, **kwargs)
+
+    return patches.wrapped(autograd_profiler, "_prepare_profiler", wrap)
 
 
 def _without_user_ranges() -> contextlib.AbstractContextManager[None]:
-    """Start a session that skips the kind of range that may end on another thread."""
+    """Start a session that skips the kind of range that gloo ends on its own threads, perhaps after the session."""
     kinds = find("torch._C:_profiler.RecordScope").__members__
     scopes = {scope for name, scope in kinds.items() if name != "USER_SCOPE"}
     return patches.wrapped(
@@ -165,9 +178,17 @@ def operator_ranges() -> Iterator[None]:
 
 
 def _stop_recording_in_child() -> None:
-    """A DataLoader worker that is forked in mid-step would go on recording for as long as it lives."""
-    if _is_recording and profiler_state.THREAD_STATE.available():
-        profiler_state.leave_session()
+    """A DataLoader worker that is forked in mid-step would go on recording for as long as it lives.
+
+    The legacy profiler's stop drops any kind of session from the thread. Unlike Kineto's it leaves CUPTI alone, which
+    a forked child must not call.
+    """
+    global _is_recording
+    if _is_recording and other_profilers.holds_this_thread() and LEAVING.available():
+        disable, options = map(find, LEAVING.needs)
+        drop_the_session, collect_its_events = True, False
+        disable(options(drop_the_session, collect_its_events))
+    _is_recording = False
 
 
 if hasattr(os, "register_at_fork"):

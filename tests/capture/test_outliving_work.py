@@ -1,5 +1,6 @@
 """Ranges, collectives and ranks that outlast a recorded step."""
 
+import json
 import os
 import time
 import warnings
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as functional_collectives
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_gpuprof import GPUProfiler, load, profile
@@ -75,6 +77,55 @@ def test_a_collective_that_is_waited_for_in_the_next_step(layers):
 
     assert on_two_ranks(train) == [0, 0], stderr_of(0)
     assert load("out").to_dict()["job"]["flops"] == 2 * 20 * (3 * layers - 1) * MATMUL
+
+
+def gather_with_a_list(values):
+    return dist.all_gather([torch.empty_like(values) for _ in range(2)], values, async_op=True).wait
+
+
+def gather_functionally(values):
+    return functional_collectives.all_gather_tensor(values, 0, dist.group.WORLD).wait
+
+
+@pytest.mark.parametrize("launch", [gather_with_a_list, gather_functionally])
+def test_gloos_threads_write_nothing_into_a_session(launch):
+    """They copy the gathered values with torch's operators, and may do so while the session stops."""
+
+    def train(rank):
+        model = mlp()
+        with profile(model, 0, dirpath="out", keep_trace=True) as prof, prof.step():
+            model(X).sum().backward()
+            launch(torch.ones(8))()
+        dist.barrier()
+
+    assert on_two_ranks(train) == [0, 0], stderr_of(0)
+    (trace,) = Path("out").rglob("rank0-*.trace.json")
+    events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("cat") == "cpu_op"]
+    assert len({event["tid"] for event in events}) == 1
+    assert not any(event["name"].startswith("gloo:") for event in events)
+    assert any("gather" in event["name"] for event in events)
+
+
+@pytest.mark.parametrize("waits_in", ["all_reduce", "DDP"])
+def test_the_wait_for_a_late_rank_is_communication(waits_in):
+    late_s = 0.5
+
+    def train(rank):
+        model = nn.parallel.DistributedDataParallel(mlp()) if waits_in == "DDP" else mlp()
+        with profile(model, 2, dirpath="out") as prof:
+            for step in range(3):
+                with prof.step():
+                    loss = model(X).sum()
+                    time.sleep(2 * late_s if (rank, step) == (1, 2) else 0)
+                    loss.backward()
+                    if waits_in == "all_reduce":
+                        dist.all_reduce(loss.detach())
+        dist.barrier()
+
+    assert on_two_ranks(train) == [0, 0], stderr_of(0)
+    early, late = (load("out", rank=rank).to_dict() for rank in (0, 1))
+    assert late["phases"]["communication"]["time_s"] < late_s < early["phases"]["communication"]["time_s"]
+    assert early["exposed_communication_s"] == early["phases"]["communication"]["time_s"]
 
 
 @pytest.mark.parametrize("slow", ["start", "stop"])

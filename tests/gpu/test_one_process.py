@@ -54,12 +54,16 @@ def run_estimate():
     assert flops(estimate(model, lambda: loss_of(model)).to_dict()) == STEP_FLOPS
 
 
-def run_users_profiler():
+def kernels_that_torch_sees():
     x = torch.ones(4, device="cuda")
     with torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as recording:
         x.neg_()
         torch.cuda.synchronize()
-    assert [event.device_type for event in recording.events()].count(torch.autograd.DeviceType.CUDA) == 1
+    return [event.device_type for event in recording.events()].count(torch.autograd.DeviceType.CUDA)
+
+
+def run_users_profiler():
+    assert kernels_that_torch_sees() == 1
 
 
 ACTIONS = {
@@ -80,14 +84,17 @@ def test_whatever_comes_first_the_others_work_in_either_order(first):
         ACTIONS[name]()
 
 
-def test_the_events_timer_keeps_away_from_cupti(cuda_log):
-    run("events")
+@pytest.mark.parametrize("action", ["events", "estimate", "cpu timer", "cpu model"])
+def test_what_needs_no_kernels_does_not_attach_cupti(action, cuda_log):
+    ACTIONS[action]()
     assert cuda_log.calls("cuptiActivityEnable") == []
 
 
 def test_where_the_users_own_session_has_shut_cupti_out_the_note_says_so():
     with torch.profiler.profile(activities=[ProfilerActivity.CPU]):
         pass
+    if kernels_that_torch_sees():
+        pytest.skip("in this torch a first session for the CPU does not hide kernels from later ones")
     with pytest.warns(ProfilerWarning, match="earlier"):
         summary = summary_on("cuda", "auto")
     assert (summary["timer"], flops(summary)) == ("events", STEP_FLOPS)

@@ -18,7 +18,7 @@ from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
-from lightning_gpuprof.torch_internals import kineto, profiler_state
+from lightning_gpuprof.torch_internals import kineto
 from lightning_gpuprof.torch_internals.allocations import allocations_of
 
 _PROBES = 4
@@ -146,7 +146,6 @@ def why_no_kernels(device: Device) -> str | None:
     """None if Kineto gives a probe kernel back. Without CUPTI it fails silently."""
     if not profiler_records_kernels():
         return "this build of torch has no CUPTI support"
-    was_set_up = profiler_state.kineto_is_set_up()
     timer = KinetoTimer(device, kernels=True)
     probe = torch.ones(1, device=device.torch_device)
     for _ in range(_PROBES):
@@ -163,9 +162,7 @@ def why_no_kernels(device: Device) -> str | None:
             break
     if complaints := " ".join(line for line in timer.log if "CUPTI" in line):
         return complaints
-    if was_set_up:
-        return (
-            "an earlier torch profiler session in this process may have recorded only the CPU, after which torch sees "
-            "no kernel; give that one ProfilerActivity.CUDA too"
-        )
-    return "a test kernel did not come back"
+    return (
+        "a test kernel did not come back; if an earlier torch profiler session in this process recorded only the CPU, "
+        "give that one ProfilerActivity.CUDA too"
+    )

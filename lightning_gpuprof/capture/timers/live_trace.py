@@ -104,14 +104,10 @@ class TraceReader:
         step_thread, step_end = _end_of_step(trace)
         for event, thread, span in others:
             never_ended = not event.end_thread_id()
-            if event_names.runs_apart(span.name):
-                thread = (thread, "apart")
-                if step_end is not None and (never_ended or span.end > step_end):
-                    span.end = step_end
-            elif never_ended and thread == step_thread:
+            if never_ended and thread == step_thread:
                 self._left_open = span.name
                 continue
-            elif span.kind is Kind.NOTE and step_end is not None and span.end > step_end:
+            if span.kind is Kind.NOTE and step_end is not None and span.end > step_end:
                 continue  # it nests with nothing
             if span.end >= span.start:
                 trace.threads.setdefault(thread, []).append(span)

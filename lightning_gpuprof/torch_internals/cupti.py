@@ -1,0 +1,62 @@
+"""When Kineto may detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
+
+Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI finalised
+inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits meanwhile hangs.
+"""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+import torch
+
+_VARIABLE = "TEARDOWN_CUPTI"
+# torch, CUDA and the compute capability on which `python -m benchmarks teardown` has passed. Add none without that.
+_TRIED_ON_HARDWARE = {("2.11", "13.0", (9, 0))}
+
+
+def teardown_held() -> contextlib.AbstractContextManager[None]:
+    """Around the start or the stop of a session that another may follow."""
+    return _variable_set("0") if os.environ.get(_VARIABLE) == "1" else contextlib.nullcontext()
+
+
+def teardown_asked() -> contextlib.AbstractContextManager[None]:
+    """Around a last session, and until Kineto's thread has ended, as that reads the variable again."""
+    return _variable_set("1")
+
+
+@contextlib.contextmanager
+def _variable_set(value: str) -> Iterator[None]:
+    before = os.environ.get(_VARIABLE)
+    os.environ[_VARIABLE] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_VARIABLE]
+        else:
+            os.environ[_VARIABLE] = before
+
+
+def may_tear_down(device: torch.device) -> bool:
+    """The user's variable decides, or else whether this case has been tried. A CUDA graph's next replay could fault."""
+    if torch.version.hip:
+        return False
+    wanted = os.environ[_VARIABLE] == "1" if _VARIABLE in os.environ else _has_been_tried(device)
+    return wanted and not _any_instance_of(torch.cuda.CUDAGraph)
+
+
+def _has_been_tried(device: torch.device) -> bool:
+    """Only with one GPU, and no process group."""
+    release = ".".join(torch.__version__.split(".")[:2])
+    if (release, torch.version.cuda, torch.cuda.get_device_capability(device)) not in _TRIED_ON_HARDWARE:
+        return False
+    gpus_in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
+    return len(gpus_in_use) <= 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def _any_instance_of(kind: type) -> bool:
+    """Each instance of a Python class refers to its class."""
+    has_own = any(type(referrer) is kind for referrer in gc.get_referrers(kind))
+    return has_own or any(map(_any_instance_of, kind.__subclasses__()))
