@@ -19,6 +19,7 @@ class Device:
 
     Attributes:
         profiler_type: Its name for torch's profiler; None if that cannot record its kernels.
+        gpus: Every GPU that the steps are known to use, this one included, by index.
     """
 
     profiler_type: str | None = None
@@ -26,6 +27,10 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
         self.is_cpu = device.type == "cpu"
+        self.gpus: dict[int, Device] = {}
+
+    def add_gpu(self, index: int) -> None:
+        """The steps use this one too. Only a GPU that the job has used may be added, or it would get a context."""
 
     @property
     def name(self) -> str:
@@ -41,7 +46,7 @@ class Device:
         return contextlib.nullcontext()
 
     def synchronize(self) -> None:
-        """Wait for all queued work."""
+        """Wait for all queued work, on each of its `gpus`."""
 
     def profiler_window(self) -> Context:
         """Tell outside tools, such as Nsight, to record."""
@@ -80,6 +85,14 @@ class Device:
     def reserved_bytes(self) -> int:
         return 0
 
+    def ever_reserved_bytes(self) -> int:
+        """The sum of all that the allocator has taken, whether or not it has given it back."""
+        return 0
+
+    def why_allocations_are_unseen(self) -> str | None:
+        """None if the allocator reports to torch's profiler. Only then can its sizes be relied on."""
+        return "this device's allocator is not read"
+
     def capacity_bytes(self) -> int | None:
         """The most that torch could reserve: what it has, and what neither the context nor another process takes."""
         return None
@@ -106,6 +119,11 @@ class CudaDevice(Device):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
+        self.gpus[self.torch_device.index] = self
+
+    def add_gpu(self, index: int) -> None:
+        if index not in self.gpus:
+            self.gpus[index] = CudaDevice(torch.device("cuda", index))
 
     @property
     def name(self) -> str:
@@ -119,7 +137,8 @@ class CudaDevice(Device):
         return torch.cuda.device(self.torch_device)
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.torch_device)
+        for index in self.gpus:
+            torch.cuda.synchronize(index)
 
     @contextlib.contextmanager
     def profiler_window(self) -> Iterator[None]:
@@ -159,15 +178,30 @@ class CudaDevice(Device):
             cuda.launch_empty_kernels(count)
 
     def allocated_bytes(self) -> int:
-        return self._current("allocated_bytes")
+        return self._statistic("allocated_bytes", "current")
 
     def reserved_bytes(self) -> int:
-        return self._current("reserved_bytes")
+        return self._statistic("reserved_bytes", "current")
 
-    def _current(self, statistic: str) -> int:
+    def ever_reserved_bytes(self) -> int:
+        return self._statistic("reserved_bytes", "allocated")
+
+    def _statistic(self, name: str, figure: str) -> int:
         """As ``torch.cuda.memory_allocated``, which first flattens and sorts all the other statistics."""
-        statistics = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
-        return int(statistics[statistic]["all"]["current"]) if statistics else 0
+        try:
+            statistics = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
+        except RuntimeError:  # a pluggable allocator keeps none
+            return 0
+        return int(statistics[name]["all"][figure]) if statistics else 0
+
+    def why_allocations_are_unseen(self) -> str | None:
+        if (back_end := torch.cuda.get_allocator_backend()) != "native":
+            return f"the {back_end} allocator does not report to torch's profiler, as the native one does"
+        allocations = self._statistic("allocation", "allocated")
+        torch.empty(1, device=self.torch_device)
+        if self._statistic("allocation", "allocated") == allocations:
+            return "torch's caching allocator is switched off, as by PYTORCH_NO_CUDA_MEMORY_CACHING"
+        return None
 
     def capacity_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.torch_device)
@@ -207,6 +241,12 @@ def device_of(model: torch.nn.Module) -> torch.device:
     """The first accelerator that holds any of the model, as parts of it may be offloaded."""
     devices = (tensor.device for tensor in chain(all_parameters(model), all_buffers(model)))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def gpu_indices_of(model: torch.nn.Module) -> set[int]:
+    """The GPUs that hold any of the model: several under a ``device_map``."""
+    devices = {tensor.device for tensor in chain(all_parameters(model), all_buffers(model))}
+    return {device.index for device in devices if has_kernel_timing(device)}
 
 
 def profiler_records_kernels() -> bool:

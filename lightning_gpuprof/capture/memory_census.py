@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import Device, device_for
 from lightning_gpuprof.capture.step.autograd_graph import Walk, nodes_behind
 from lightning_gpuprof.capture.step.holdings import ModelBlocks, live_objects
 from lightning_gpuprof.capture.step.model_map import ModelMap
@@ -62,6 +62,8 @@ def what_filled(
     error: BaseException, device: Device, model: ModelMap, creators: Creators[str | None] | None, in_update: bool
 ) -> str:
     """Some sentences; none for a device whose memory we do not see. `creators` tell which layer saved a tensor."""
+    if device.gpus and (full := re.search(r"GPU (\d+) has a total", str(error))):  # it may be another of the model's
+        device = device_for(torch.device(device.torch_device.type, int(full[1])))
     allocated_now = device.allocated_bytes()
     if allocated_now is None:
         return ""

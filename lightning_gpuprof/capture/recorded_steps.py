@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import Device, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
@@ -54,6 +54,8 @@ class Recording:
         self.trains = self.has_update = False
         self._options, self._run, self._device = options, run, device
         self._folder, self._stage, self._rank = folder, stage, rank
+        for index in gpu_indices_of(run.model):
+            device.add_gpu(index)
         self._timer = build_timer(options.timer, device, keep_trace=options.keep_trace)
         self._timer.saves_to(folder, rank)
         self._keeps_traces = options.keep_trace
@@ -75,6 +77,7 @@ class Recording:
             created_ns=time.time_ns(),
             device=self._device.name,
             gpu=not self._device.is_cpu,
+            gpu_count=len(self._device.gpus) or 1,
             precision=self._run.precision,
             peak_tflops=self._options.peak_tflops,
             depth=self._options.depth,

@@ -11,6 +11,7 @@ KIND_LABELS = {
     "gradients": "gradients",
     "optimizer": "optimizer state",
     "saved": "saved for backward",
+    "graphs": "CUDA graphs' pools",
     "other": "other",
 }
 KINDS = tuple(KIND_LABELS)
@@ -29,6 +30,17 @@ class Block(Struct, gc=False):
 
     address: int | None = None  # any number that no two live blocks share
     allocated_bytes: int | None = None  # in all, afterwards
+    reserved_bytes: int | None = None  # on its GPU, afterwards
+    gpu: int = 0  # that GPU's index
+
+
+class GpuMemory(Struct):
+    """One of several GPUs that a process uses."""
+
+    index: int
+    peak_bytes: int
+    reserved_bytes: int | None = None
+    capacity_bytes: int | None = None
 
 
 class Held(Struct, gc=False):

@@ -17,7 +17,7 @@ from lightning_gpuprof.schema.diagnosis import (
     summed_patterns,
     summed_stalls,
 )
-from lightning_gpuprof.schema.memory import Peak
+from lightning_gpuprof.schema.memory import GpuMemory, Peak
 
 FORMAT_VERSION = 1
 PASSES = ("forward", "backward", "recompute")
@@ -111,6 +111,8 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     timed: bool = True  # False where the timer returned nothing for it
     updates: int = 0  # optimizer steps
     lost_kernels: int = 0  # launches whose kernel is not in the trace
+    # Where an unknown number of kernels is missing: "replay" of a CUDA graph, or "end" of the step.
+    losses: list[str] = field(default_factory=list)
     samples: int | None = None
     tokens: int | None = None  # the ids given to the token embedding, padding included
     input_shapes: list[list[int]] = field(default_factory=list)
@@ -137,6 +139,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     peak_bytes: dict[str, int] = field(default_factory=dict)  # by phase; in a sum, the largest
     reserved_bytes: int | None = None  # the most that the caching allocator held; in a sum, the largest
     peak: Peak | None = None  # only of a step that went higher than those before it; in a sum, the highest
+    gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; in a sum, the largest figures of each
     stalls: list[Idle] = field(default_factory=list)  # with `busy_ns`, they add up to `elapsed_ns`
     timeline: StepTimeline | None = None  # not kept in a sum
     patterns: list[Pattern] = field(default_factory=list)
@@ -146,6 +149,8 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     def add(self, other: "Step") -> None:
         self.updates += other.updates
         self.lost_kernels += other.lost_kernels
+        self.losses = sorted({*self.losses, *other.losses})
+        self.gpus = _fullest(self.gpus + other.gpus)
         self.workers = max(self.workers, other.workers)
         self.input_shapes = self.input_shapes or other.input_shapes
         for name in _STEP_TOTALS:
@@ -191,6 +196,7 @@ class Header(Struct, tag="header", tag_field="record"):
     # The peaks that a prediction was made with. Its GPU may be one that the device table lacks.
     peak_flops_per_s: dict[str, float] | None = None
     peak_bytes_per_s: float | None = None
+    gpu_count: int = 1  # of those that hold a part of this rank's model
 
     def __post_init__(self) -> None:
         self.name = encodable(self.name)
@@ -255,6 +261,16 @@ Record = Header | Model | Step | Cycle | Note | Progress
 def encodable(text: str) -> str:
     """With lone surrogates as escapes. Python keeps a file name that is not UTF-8 so, and JSON cannot carry them."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def _fullest(gpus: list[GpuMemory]) -> list[GpuMemory]:
+    """Each GPU once, with its highest peak, the capacity then, and the most that was reserved."""
+    by_index: dict[int, GpuMemory] = {}
+    for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.peak_bytes)):
+        lower = by_index.get(gpu.index, gpu)
+        reserved = max(gpu.reserved_bytes or 0, lower.reserved_bytes or 0)
+        by_index[gpu.index] = structs.replace(gpu, reserved_bytes=reserved or None)
+    return list(by_index.values())
 
 
 def _merge(into: dict[str, _V], other: dict[str, _V], combine: Callable[[_V, _V], Any]) -> None:

@@ -6,7 +6,7 @@ None means unknown.
 
 from msgspec import Struct, field
 
-from lightning_gpuprof.schema.memory import LiveTensor, Moment, Saving
+from lightning_gpuprof.schema.memory import GpuMemory, LiveTensor, Moment, Saving
 
 
 class Cost(Struct, gc=False):
@@ -80,6 +80,7 @@ class Memory(Struct):
     timeline: list[Moment] = field(default_factory=list)
     savings: list[Saving] = field(default_factory=list)
     fits: bool | None = None
+    gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; the other figures are of all together
 
 
 class Fused(Struct):

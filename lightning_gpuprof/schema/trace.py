@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from lightning_gpuprof.schema.memory import Block, Holdings
+from lightning_gpuprof.schema.memory import Block, GpuMemory, Holdings
 
 MAX_NESTING = 1000
 TOO_DEEP = (
@@ -97,6 +97,7 @@ class Trace(Struct):
     allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION
     reserved_bytes: int | None = None  # the most that the caching allocator held
     capacity_bytes: int | None = None  # the most that it could have held
+    gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; the three figures above are their sums
     holdings: list[Holdings] = field(default_factory=list)
     explained_bytes: int = 0  # an earlier trace's peak: a step that stays within it needs no explanation
     tf32: frozenset[str] | None = None  # of "matmul" and "convolution", those allowed TF32; None if unknown

@@ -59,9 +59,11 @@ def test_kinds_follow_from_lifetimes_with_or_without_addresses(tmp_path):
         assert memory["reserved_bytes"] == 900 * MB
 
 
-def test_a_second_device_does_not_count(tmp_path):
+def test_a_second_gpu_counts_and_has_figures_of_its_own(tmp_path):
     memory = step(tmp_path, *allocations([(5, 5000 * MB, 9)], device=1)).to_dict()["memory"]
-    assert memory["peak_bytes"] == RESIDENT + ACTIVATION + SCRATCH + GRADIENT
+    peaks = [RESIDENT + ACTIVATION + SCRATCH + GRADIENT, RESIDENT + 5000 * MB]
+    assert [gpu["peak_bytes"] for gpu in memory["gpus"]] == peaks and memory["peak_bytes"] == sum(peaks)
+    assert (memory["reserved_bytes"], memory["capacity_bytes"], memory["fits"]) == (1800 * MB, None, None)
 
 
 def test_the_finding_needs_a_nearly_full_gpu(tmp_path):

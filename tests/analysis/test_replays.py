@@ -15,7 +15,7 @@ CAPTURED = [
 ]
 
 
-def replayed(*kernels):
+def step_of(*kernels):
     """The nth kernel takes 10 to the n nanoseconds."""
     spans = [
         Span(Kind.STEP, "0", 0, 100, 0),
@@ -28,6 +28,11 @@ def replayed(*kernels):
     ]
     activities = [Activity(name, 10**n, 2 * 10**n, 1) for n, name in enumerate(kernels)]
     (step,), _ = reduce_trace(Trace({0: spans}, activities[::-1], marked=True), host_time=False)
+    return step
+
+
+def replayed(*kernels):
+    step = step_of(*kernels)
     assert step.uncounted_ns == {}
     return {row: (work.flops, work.time_ns) for row, work in step.layers["forward"].items()}, step.unsplit_replays
 
@@ -50,3 +55,20 @@ def test_each_launch_gets_as_many_kernels_as_it_captured():
 )
 def test_any_doubt_leaves_the_whole_graph_in_one_row(kernels):
     assert replayed(*kernels) == ({"": (2 * FLOPS, int("1" * len(kernels)))}, [""])
+
+
+@pytest.mark.parametrize(
+    ("kernels", "losses"),
+    [((), ["replay"]), (("gemm", "reduce"), ["replay"]), (("gemm", "reduce", "triton_", "gemm"), [])],
+    ids=["all are lost", "some are lost", "another name"],
+)
+def test_a_replay_that_lacks_kernels_is_a_loss(kernels, losses):
+    assert step_of(*kernels).losses == losses
+
+
+def test_a_launch_that_a_graph_captures_has_no_kernel_to_lose():
+    calls = [("cudaStreamBeginCapture", 10), ("cudaStreamEndCapture", 30), ("cudaLaunchKernel", 40)]
+    main = [Span(Kind.STEP, "0", 0, 100, 0), *(Span(Kind.LAUNCH, name, time, time + 1, time) for name, time in calls)]
+    autograd = [Span(Kind.LAUNCH, "cudaLaunchKernel", 20, 21, 20)]
+    (step,), _ = reduce_trace(Trace({0: main, 1: autograd}), host_time=False)
+    assert step.lost_kernels == 1

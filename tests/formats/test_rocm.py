@@ -76,6 +76,15 @@ def test_a_predicted_convolution_does_likewise(device, dtype):
     assert list(summary["device"]["dtype_flops"]) == [dtype]
 
 
+def test_copies_are_not_called_pinned_where_the_trace_does_not_tell():
+    profile = load(shared("traces/mi250_one_linear_train.json.gz"))
+    summary = profile.to_dict()
+    assert [(row["direction"], row["count"], row["pageable"]) for row in summary["copies"]] == [("to_device", 2, None)]
+    assert "copy" in {stall["cause"] for stall in summary["stalls"]}
+    assert "none pageable" not in " ".join(str(profile).split())
+    assert {row["pageable"] for row in load(shared(f"traces/{RESNET}")).to_dict()["copies"]} == {0}  # on the device
+
+
 def test_the_nodes_of_a_graph_are_counted_with_hips_functions(monkeypatch):
     looked_up = defaultdict(object)
     monkeypatch.setattr(torch.version, "hip", "7.0")

@@ -60,6 +60,7 @@ def _copies(activities: list[Activity], compute: intervals.Intervals) -> dict[st
             bytes=sum(copy.bytes for copy in copies),
             pageable=len([copy for copy in copies if copy.pageable]),
             overlapped_ns=intervals.overlap(intervals.union(copies), compute),
+            maybe_pageable=len([copy for copy in copies if copy.pageable is None]),
         )
     return found
 

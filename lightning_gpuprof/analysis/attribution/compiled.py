@@ -1,5 +1,6 @@
 """The launches inside compiled graphs: each belongs to the layers that its mark names."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame
@@ -48,8 +49,10 @@ class CompiledGraphs:
         compiled = frame.compiled
         if compiled is None or not compiled.replay or "Graph" not in graph_launch.name:
             return False
-        shares = _shared_out(self._launches.waiting_for(graph_launch), compiled.replay)
+        recorded = self._launches.waiting_for(graph_launch)
+        shares = _shared_out(recorded, compiled.replay)
         if shares is None:
+            frame.step.lost_a_replay |= _lacks_kernels(recorded, compiled.replay)
             return False
         self._launches.discard(graph_launch)
         frame.step.launched = True
@@ -84,6 +87,13 @@ class CompiledGraphs:
         if phase == "forward" and around.phase != "forward":
             phase = "recompute"
         return self._places[phase, layer, around.ranges]
+
+
+def _lacks_kernels(activities: Sequence[Activity], launches: Sequence[Launch]) -> bool:
+    """It takes both signs, as a graph may have nodes that run nothing, and a kernel may go by another name."""
+    has_fewer = len(activities) < sum(launch.activities or 0 for launch in launches)
+    generated = Counter(launch.kernel for launch in launches if launch.kernel)
+    return has_fewer and bool(generated - Counter(activity.name for activity in activities))
 
 
 def _shared_out(activities: Sequence[Activity], launches: Sequence[Launch]) -> list[list[Activity]] | None:

@@ -27,6 +27,7 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         unsplit_replays=counts.unsplit_replays,
         kernels=times.kernels,
         lost_kernels=times.lost_kernels,
+        losses=times.losses,
         copies=times.copies,
         elapsed_ns=times.elapsed_ns,
         busy_ns=times.busy_ns,

@@ -1,6 +1,7 @@
 """The device's work: each kernel and copy belongs to the place from which the host launched it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from lightning_gpuprof.analysis.attribution.frames import Frame
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, is_tf32
@@ -22,7 +23,7 @@ class Launches:
         self._waiting: dict[int, list[Activity]] = {}  # for their launch
         for activity in activities:
             self._waiting.setdefault(activity.correlation, []).append(activity)
-        self._recorded = set(self._waiting)
+        self._with_kernels = {activity.correlation for activity in activities if activity.copy is None}
         self._collectives: set[str] = set()  # the names of kernels that a collective itself launched
         self._last_copy: tuple[Frame, Queued] | None = None
 
@@ -52,12 +53,38 @@ class Launches:
 
     def _book_launch(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         step.launched = True
-        # A compiler launches kernels into CUDA graphs, where they do not run.
-        if launch.number not in self._recorded and "LaunchKernel" in launch.name and place.mark != "overhead":
-            step.lost_kernels += 1
+        if launch.number not in self._with_kernels and place.mark != "overhead":
+            self._note_loss(launch, step)
         if frame.matmul is not None:
             frame.matmul.launched = True
         self.book_activities(self._waiting.pop(launch.number, ()), launch, frame, place, step)
+
+    def _note_loss(self, launch: Span, step: StepTally) -> None:
+        """For a call that has no kernel. One that a CUDA graph captures does not run, and so has none to lose."""
+        is_replay = "GraphLaunch" in launch.name
+        if not (is_replay or "LaunchKernel" in launch.name):
+            return
+        if any(start <= launch.start <= end for start, end in self._captures):
+            return
+        if is_replay:
+            step.lost_a_replay = True
+        else:
+            step.lost_kernels += 1
+
+    @cached_property
+    def _captures(self) -> list[tuple[int, int]]:
+        """When graphs were captured, by our marks or the runtime's calls. Autograd's thread launches into them too."""
+        captures = []
+        for spans in self._layout.threads.values():
+            begun = None
+            for span in spans:
+                if span.kind is Kind.OVERHEAD and span.name == "compile":
+                    captures.append((span.start, span.end))
+                elif span.kind is Kind.LAUNCH and "StreamBeginCapture" in span.name:
+                    begun = span.start
+                elif span.kind is Kind.LAUNCH and "StreamEndCapture" in span.name and begun is not None:
+                    captures.append((begun, span.end))
+        return captures
 
     def book_activities(
         self, activities: Sequence[Activity], launch: Span, frame: Frame, place: Place, step: StepTally

@@ -62,6 +62,7 @@ class StepTally:
     launched: bool = False  # the host queued device work
     has_kernels: bool = False  # and the trace has a kernel of that work
     lost_kernels: int = 0
+    lost_a_replay: bool = False  # some or all of the kernels of a CUDA graph
     collective_kernels: set[str] = field(default_factory=set)  # their names
     lacks_scalars: bool = False  # some call has shapes, but not the other arguments that its formula needs
     # With host times only:

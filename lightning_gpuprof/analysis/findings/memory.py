@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.memory import Moment, Saving, describe_kinds, describe_place, describe_ways
+from lightning_gpuprof.schema.memory import GpuMemory, Moment, Saving, describe_kinds, describe_place, describe_ways
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, scaled
 
@@ -19,6 +19,9 @@ _PRICES = {
 
 def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     memory = summary.memory
+    if memory.gpus:
+        yield from _fullest_gpu(memory.gpus)
+        return
     used, capacity = memory.peak_bytes, memory.capacity_bytes
     if memory.at_peak is None or not used or not capacity:
         return
@@ -39,6 +42,24 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     if chosen is None or chosen.bytes < needed:
         sentences.append(_beyond_savings(memory.at_peak))
     yield Finding("memory-tight", " ".join(sentences), layer=memory.at_peak.layer)
+
+
+def _fullest_gpu(gpus: list[GpuMemory]) -> Iterator[Finding]:
+    """The ways down are those of all GPUs together, and may free nothing on the one that is full."""
+    shares = [(gpu.peak_bytes / gpu.capacity_bytes, gpu) for gpu in gpus if gpu.capacity_bytes]
+    shares.sort(key=lambda pair: pair[0])
+    if not shares or shares[-1][0] < _TIGHT_SHARE:
+        return
+    (lowest, emptiest), (share, fullest) = shares[0], shares[-1]
+    if lowest < _TIGHT_SHARE:
+        advice = f"GPU {emptiest.index} peaks at {percent(lowest)}: move layers there, as with device_map's max_memory."
+    else:
+        advice = "No other GPU has room. Use a smaller batch, checkpoint more of the model, or train fewer parameters."
+    yield Finding(
+        "memory-tight",
+        f"Memory on GPU {fullest.index} peaks at {scaled(fullest.peak_bytes, 'B')}, {percent(share)} of the "
+        f"{scaled(fullest.capacity_bytes, 'B')} that torch can have there. {advice}",
+    )
 
 
 def _cheapest(savings: list[Saving], needed: float) -> Saving | None:

@@ -11,11 +11,15 @@ from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import percent
 
 _PROFILE_WITH_US = "Profile the run with GPUProfiler or profile() to get more."
+_LOSSES = {
+    "replay": "Kernels of a replayed CUDA graph have no record, as happens on ROCm before 7.2.2.",
+    "end": "The profiler's buffers filled up, and the kernels from then until the step's end have no record.",
+}
 
 
 def notes_for(summary: Summary, run: Run) -> list[Finding]:
     recorded = [(note.id, note.message) for note in run.notes]
-    rules = (_on_steps, _on_times, _on_flops, on_compiled_code, on_peak, _on_what_a_trace_lacks)
+    rules = (_on_steps, _on_gpus, _on_times, _on_flops, on_compiled_code, on_peak, _on_what_a_trace_lacks)
     said = {note.id for note in run.notes}  # whoever recorded a note knew the cause better
     derived = [(key, message) for rule in rules for key, message in rule(summary, run) if key not in said]
     return [Finding(key, message, "note") for key, message in recorded + derived]
@@ -41,6 +45,16 @@ def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield "no-job-rate", "The job's rate is unknown: the ranks did not all time the same number of steps."
 
 
+def _on_gpus(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+    if (count := run.header.gpu_count) == 1:
+        return
+    if run.measures.kernels:
+        times = "Kernel times are of all of them, and the step is idle only while none works."
+    else:
+        times = "CUDA events time only the first: the others' work counts where it waits for them."
+    yield "several-gpus", f"The model lies on {count} GPUs, and MFU is against {count} times one's peak. {times}"
+
+
 def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     if run.timed.steps and run.untimed.steps:
         missing = format_numbers(step.step for step in run.untimed.steps)
@@ -57,6 +71,9 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown."
             + ("" if run.model.measured else " Record with ProfilerActivity.CUDA among the activities."),
         )
+    elif losses := [_LOSSES[loss] for loss in run.tally.sum.losses if loss in _LOSSES]:
+        effect = " So times are low, rates are high, and idle time is unknown." if run.timed.steps else ""
+        yield "kernels-missing", f"{' '.join(losses)}{effect} timer='events' needs no such records."
     elif run.timed.steps and (missing_kernels := run.timed.sum.lost_kernels):
         yield "kernels-missing", f"{missing_kernels:,} launches have no kernel record, so times are low and rates high."
     lost = summary.phases["unattributed"]

@@ -45,7 +45,7 @@ def _shares(summary: Summary) -> Iterator[tuple[float, str]]:
 
 def _reasons_for_more_than_peak(summary: Summary, run: Run) -> Iterator[str]:
     operators = " ".join(row.name for row in summary.operators if row.cost.flops)
-    if run.tally.sum.lost_kernels:
+    if run.tally.sum.lost_kernels or run.tally.sum.losses:
         yield "some kernels have no record, so their time is missing"
     if summary.fused:
         yield "a fused kernel's time is in the row above the layers that have its FLOPs"

@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.memory.history import History, Lifetime, Stretch
 from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
 from lightning_gpuprof.schema.trace import Kind, Span
 
-_PRECEDENCE = ("parameters", "optimizer", "gradients", "saved")  # of the kinds that one block is held as
+_PRECEDENCE = ("parameters", "optimizer", "gradients", "saved", "graphs")  # of the kinds that one block is held as
 
 
 class Claim(NamedTuple):
@@ -37,7 +37,7 @@ class Kinds:
         for block in self.blocks:
             self._by_address[block.address].append(block)
         if self._by_address.keys() == {None}:  # what the step allocates cannot be recognised
-            holdings = [found for found in holdings if found.kind in ("parameters", "optimizer")]
+            holdings = [found for found in holdings if found.kind in ("parameters", "optimizer", "graphs")]
         dates = {span.name: span.start for span in marks if span.kind is Kind.NOTE}
         for found in sorted(holdings, key=lambda found: _PRECEDENCE.index(found.kind)):
             if found.when in dates or found.when in (STEP_START, STEP_END):

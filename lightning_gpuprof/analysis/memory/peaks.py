@@ -82,10 +82,12 @@ def _phase_peaks(history: History) -> dict[str, int]:
 
 def _explained(history: History, trace: Trace, marks: list[Span]) -> Peak:
     levels, kinds, layers = history.levels, Kinds(history, trace.holdings, marks), CompiledLayers(marks)
-    sizes = {kind: kinds.sizes(kind) for kind in KINDS if kind in kinds.known}
+    has_pools = any(holdings.kind == "graphs" for holdings in trace.holdings)
+    listed = [kind for kind in KINDS if kind != "graphs" or has_pools]
+    sizes = {kind: kinds.sizes(kind) for kind in listed if kind in kinds.known}
 
     def described(moment: int) -> Moment:
-        by_kind: dict[str, int | None] = dict.fromkeys(KINDS)
+        by_kind: dict[str, int | None] = dict.fromkeys(listed)
         rest = levels[moment]
         for kind, size in sizes.items():  # a tensor can lie in memory that torch's allocator does not own
             by_kind[kind] = part = min(size[moment], rest)
@@ -94,7 +96,7 @@ def _explained(history: History, trace: Trace, marks: list[Span]) -> Peak:
         return Moment(event.place.phase, layers.of(event), by_kind | {"other": rest})
 
     top = levels.index(max(levels))
-    alive = (block for block in kinds.blocks if block.born <= top < block.died)
+    alive = (block for block in kinds.blocks if block.born <= top < block.died and block.kind != "graphs")
     largest = heapq.nlargest(_LARGEST_TENSORS, alive, key=attrgetter("size"))
     return Peak(
         moment=described(top),

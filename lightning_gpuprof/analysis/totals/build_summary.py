@@ -68,7 +68,7 @@ def _device(run: Run, meter: Meter) -> Device:
         peak_flops_per_s={dtype: peak for dtype in dtype_flops if (peak := meter.peaks.for_dtype(dtype))},
         peak_bytes_per_s=meter.peaks.bytes_per_s,
         dtype_flops=dtype_flops,
-        busy_s=meter.seconds(run.tally.sum.busy_ns),
+        busy_s=None if run.tally.sum.losses else meter.seconds(run.tally.sum.busy_ns),
     )
 
 

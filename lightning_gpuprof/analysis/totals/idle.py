@@ -6,7 +6,7 @@ from lightning_gpuprof.schema.summary import Gap, Interval, Stall, Timeline
 
 
 def sees_gaps(run: Run) -> bool:
-    return bool(run.timed.steps) and run.measures.kernels and run.measures.ran
+    return bool(run.timed.steps) and run.measures.kernels and run.measures.ran and not run.timed.sum.losses
 
 
 def stall_rows(run: Run) -> list[Stall]:

@@ -30,8 +30,11 @@ def memory_of(run: Run) -> Memory:
         peak_bytes=max(summed.peak_bytes.values(), default=None),
         reserved_bytes=reserved,
         capacity_bytes=capacity,
-        fits=None if reserved is None or capacity is None else reserved <= capacity,
+        gpus=summed.gpus,
     )
+    limits = [(gpu.reserved_bytes, gpu.capacity_bytes) for gpu in summed.gpus] or [(reserved, capacity)]
+    verdicts = [used <= limit for used, limit in limits if used is not None and limit is not None]
+    memory.fits = all(verdicts) if len(verdicts) == len(limits) else None
     if run.has_note("out-of-memory") and run.header.gpu:
         memory.fits = False
     if (peak := summed.peak) is not None and peak.moment.total_bytes == memory.peak_bytes:

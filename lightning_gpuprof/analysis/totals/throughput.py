@@ -40,7 +40,7 @@ class Throughput:
         return total / len(self._run.tally.steps) / self.step_time_s if total and self.step_time_s else None
 
     def utilization(self, phases: tuple[str, ...]) -> float | None:
-        """The time that a step's executed FLOPs in these phases take at the device's peak, over the step time."""
+        """The time that a step's executed FLOPs in these phases take at the GPUs' peak, over the step time."""
         ideal_s = 0.0
         for phase in phases:
             work = self._run.phase(phase)
@@ -51,4 +51,5 @@ class Throughput:
                 if phase_s is None:
                     return None
                 ideal_s += phase_s / steps_served(self._run, phase)
+        ideal_s /= self._run.header.gpu_count
         return ideal_s / self.step_time_s if ideal_s and self.step_time_s else None

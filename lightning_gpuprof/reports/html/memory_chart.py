@@ -11,7 +11,14 @@ from lightning_gpuprof.schema.summary import Memory
 from lightning_gpuprof.units import scaled
 
 # From the bottom up, what lasts longest first, each with its CSS class.
-_CLASSES = {"parameters": "param", "optimizer": "optimizer", "gradients": "grad", "saved": "saved", "other": "rest"}
+_CLASSES = {
+    "parameters": "param",
+    "optimizer": "optimizer",
+    "graphs": "pools",
+    "gradients": "grad",
+    "saved": "saved",
+    "other": "rest",
+}
 _HEADROOM = 1.08
 _CAPACITY_REACH = 1.5  # times the peak: a line further above would flatten the chart
 _MOST_TICKS = 5
@@ -46,7 +53,7 @@ class MemoryChart(NamedTuple):
     limits: list[Level]  # the highest first
     peak: tuple[float, float]
     level: str
-    untold_kinds: str
+    asides: str
     ways_down: dict[str, str]
 
 
@@ -70,7 +77,7 @@ def memory_chart(memory: Memory) -> MemoryChart | None:
         ),
         peak=(round((totals.index(max(totals)) + 0.5) * width, 2), _height(max(totals), top)),
         level=wording.level(memory),
-        untold_kinds=wording.untold_kinds(memory),
+        asides=" ".join(wording.asides(memory)),
         ways_down=wording.ways_down(memory),
     )
 

@@ -1,8 +1,17 @@
 """What is alive when memory peaks, and the ways down."""
 
+from collections.abc import Iterator
+
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, more_rows
 from lightning_gpuprof.reports.view import View, label
-from lightning_gpuprof.schema.memory import KIND_LABELS, LiveTensor, describe_kinds, describe_place, describe_ways
+from lightning_gpuprof.schema.memory import (
+    KIND_LABELS,
+    GpuMemory,
+    LiveTensor,
+    describe_kinds,
+    describe_place,
+    describe_ways,
+)
 from lightning_gpuprof.schema.summary import Memory, Summary
 from lightning_gpuprof.units import UNKNOWN, scaled
 
@@ -13,23 +22,34 @@ def peak(summary: Summary, view: View) -> Text | None:
     memory = summary.memory
     if memory.at_peak is None:
         return None
-    lines = [f"{level(memory)}.", f"Alive then: {describe_kinds(memory.at_peak.bytes)}.", untold_kinds(memory)]
+    lines = [f"{level(memory)}.", f"Alive then: {describe_kinds(memory.at_peak.bytes)}.", *asides(memory)]
     if ways := ways_down(memory):
         lines.append(f"Ways down: {'; '.join(f'{way}, {size} less' for way, size in ways.items())}.")
-    return Text(list(filter(None, lines)), "Peak memory")
+    return Text(lines, "Peak memory")
 
 
 def level(memory: Memory) -> str:
     """``2.00 GB allocated in the backward of head; 2.10 GB reserved``."""
     place = "" if memory.at_peak is None else f" {describe_place(memory.at_peak)}"
     reserved = "" if memory.reserved_bytes is None else f"; {scaled(memory.reserved_bytes, 'B')} reserved"
-    return f"{scaled(memory.peak_bytes, 'B')} allocated{place}{reserved}"
+    where = f" on {len(memory.gpus)} GPUs" if memory.gpus else ""
+    return f"{scaled(memory.peak_bytes, 'B')} allocated{where}{place}{reserved}"
 
 
-def untold_kinds(memory: Memory) -> str:
+def asides(memory: Memory) -> Iterator[str]:
+    """Sentences on how to read the sizes at the peak."""
     sizes = memory.at_peak.bytes if memory.at_peak else {}
-    untold = [name for kind, name in KIND_LABELS.items() if kind in sizes and sizes[kind] is None]
-    return f"Other includes what this trace does not tell apart: {', '.join(untold)}." if untold else ""
+    if untold := [name for kind, name in KIND_LABELS.items() if kind in sizes and sizes[kind] is None]:
+        yield f"Other includes what this trace does not tell apart: {', '.join(untold)}."
+    if sizes.get("graphs"):
+        yield "The pools count whole, and hold the graphs' saved tensors, gradients and temporaries."
+    if memory.gpus:
+        yield f"Each GPU at its own peak: {'; '.join(map(_gpu_level, memory.gpus))}."
+
+
+def _gpu_level(gpu: GpuMemory) -> str:
+    capacity = "" if gpu.capacity_bytes is None else f" of {scaled(gpu.capacity_bytes, 'B')}"
+    return f"GPU {gpu.index}, {scaled(gpu.peak_bytes, 'B')}{capacity}"
 
 
 def ways_down(memory: Memory) -> dict[str, str]:
