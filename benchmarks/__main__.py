@@ -9,6 +9,8 @@ NAMES = (
     "overhead",
     "compiled",
     "step_time",
+    "cupti",
+    "teardown",
     "reading",
     "scaling",
     "growth",
@@ -16,6 +18,7 @@ NAMES = (
     "accuracy",
     "savings",
     "prediction",
+    "predicted_runs",
 )
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from tests.simgpu import library
 
 _T = TypeVar("_T")
+NEEDS_A_REAL_GPU = "Skipped: it needs a real GPU."
 
 
 class Result(NamedTuple):
@@ -73,6 +74,12 @@ def in_fresh_process(setup: str, statement: str, python: str = sys.executable) -
     )
     output = subprocess.run([python, "-c", script], check=True, capture_output=True, text=True).stdout
     return Usage(*json.loads(output.splitlines()[-1]))
+
+
+def has_real_gpu() -> bool:
+    import torch  # the reading benchmarks' processes do without it
+
+    return torch.cuda.is_available() and not library.is_loaded()
 
 
 def on_simulated_gpu(benchmark: str) -> None:

@@ -12,8 +12,8 @@ from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import embedded, render_comparison
 from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.result import Profile, load, summary_of
-from lightning_gpuprof.schema.records import encodable
+from lightning_gpuprof.result import Profile, load, summary_of, summary_with_cupti
+from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, encodable
 
 Source = Profile | str | os.PathLike[str]
 
@@ -68,7 +68,11 @@ def side_by_side(runs: Sequence[tuple[str | None, object]]) -> SideBySide:
         raise InputError(f"a comparison needs two or more runs, the baseline first, and got {len(runs)}.")
     profiles = [_open(name, source) for name, source in runs]
     names = _distinct_names([name for name, _ in runs], profiles)
-    return SideBySide(dict(zip(names, map(summary_of, profiles), strict=True)))
+    summaries = list(map(summary_of, profiles))
+    # Of several runs in one process, only the first has steps from before CUPTI came. They would flatter it.
+    if any(finding.id == CUPTI_IN_STEP_TIME for summary in summaries for finding in summary.findings):
+        summaries = list(map(summary_with_cupti, profiles))
+    return SideBySide(dict(zip(names, summaries, strict=True)))
 
 
 def _open(name: str | None, source: object) -> Profile:

@@ -1,18 +1,22 @@
 """The result of a run, and opening one."""
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
-from lightning_gpuprof.analysis.totals.rank_run import choose_rank
+from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, choose_rank
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.reports import embedded, render_run
 from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, Note
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.units import plural
 
@@ -24,10 +28,17 @@ class Profile:
         path: Where it was read from; None for an estimate.
     """
 
-    def __init__(self, summary: Summary, path: Path | None = None, depth: int | None = None) -> None:
+    def __init__(
+        self,
+        summary: Summary,
+        path: Path | None = None,
+        depth: int | None = None,
+        with_cupti: Callable[[], Summary] | None = None,
+    ) -> None:
         self.path = path
         self._summary = summary
         self._view = View(depth=depth)
+        self._with_cupti = with_cupti
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as plain data, as ``report --format json`` prints it."""
@@ -55,6 +66,11 @@ def summary_of(profile: Profile) -> Summary:
     return profile._summary
 
 
+def summary_with_cupti(profile: Profile) -> Summary:
+    """The same over the steps that CUPTI slowed, if it has any, to set beside a run that has no others."""
+    return profile._summary if profile._with_cupti is None else profile._with_cupti()
+
+
 def depth_of(profile: Profile) -> int | None:
     """The depth of the layer table that the run's own options asked for."""
     return profile._view.depth
@@ -77,4 +93,12 @@ def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: 
     source = Path(os.path.expanduser(path))
     run, ranks = choose_rank(read_ranks(source), rank, source)
     run.header.peak_tflops = override or run.header.peak_tflops
-    return Profile(summarize(run, ranks), source, run.header.depth)
+    return profile_of(run, ranks, source)
+
+
+def profile_of(run: Run, ranks: list[RankTotal], path: Path) -> Profile:
+    with_cupti = None
+    if slowed := [cycle for cycle in run.cycles if cycle.slowed_by_cupti]:
+        notes = {Note(CUPTI_IN_STEP_TIME, "The step time is of the steps after the window."): None}
+        with_cupti = partial(summarize, replace(run, cycles=slowed, notes=run.notes | notes), ranks)
+    return Profile(summarize(run, ranks), path, run.header.depth, with_cupti)

@@ -163,9 +163,6 @@ class Recording:
             self._keeps_traces = False
             warn(f"no trace is kept from step {step} on: {error}")
 
-    def notes_on_later_steps(self) -> tuple[Note, ...]:
-        return self._timer.notes_on_later_steps
-
 
 def check_no_other_profiler() -> None:
     if hooks.is_installed() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal
+from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.device import device_for
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
@@ -23,6 +24,7 @@ from lightning_gpuprof.capture.step.out_of_memory import is_out_of_memory, note_
 from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.capture.step_time.clock import StepClock
+from lightning_gpuprof.capture.step_time.slowdown import STEPS_COMPARED
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.nsight.attached import attached_tool
@@ -275,7 +277,10 @@ class Session:
         self._recording.close_window()
         schedule, clock = self._schedule, self._clock
         self._write_progress(partial=self._lost_a_step or schedule.is_unfinished)
-        schedule.watch_until(step if clock.has_enough else step + 4 * clock.wanted_steps)
+        if orderly:
+            attached_cupti.after_window(self._device, is_last=not schedule.has_more)
+        steps_to_compare = STEPS_COMPARED if attached_cupti.launch_cost_ns() else 0
+        schedule.watch_until(step + (steps_to_compare if clock.has_enough else 4 * clock.wanted_steps))
         if clock.has_enough or schedule.has_more:
             self._write_cycles(may_wait=orderly)
         if schedule.has_more:
@@ -325,8 +330,9 @@ class Session:
             recording.close_window()
             with contextlib.suppress(*(() if error is None else (RuntimeError,))):  # the device may have failed
                 self._write_cycles(may_wait=error is None)
-            later = () if ended_in_window else recording.notes_on_later_steps()
-            log.write(*self._clock.notes(), *later, *features.take_notes())
+            log.write(*self._clock.notes(), *features.take_notes())
+            if error is None and (ended_in_window or self._schedule.has_more):  # no window was known to be the last
+                attached_cupti.after_window(self._device, is_last=True)
         recorded_any = log is not None and log.steps > 0
         if error is None and (not recorded_any or (self._schedule.is_unfinished and not ended_in_window)):
             self._warned = True

@@ -14,7 +14,7 @@ from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.reports.text.cells import printable
-from lightning_gpuprof.result import Profile
+from lightning_gpuprof.result import Profile, profile_of
 from lightning_gpuprof.schema.records import Step, total
 from lightning_gpuprof.schema.summary import Summary
 
@@ -28,7 +28,7 @@ def open_run(folder: Path, others: list[RankTotal] | None = None) -> Profile | N
     except InputError:
         return None
     merged = {rank.rank: rank for rank in (*(others or ()), *ranks)}
-    return Profile(summarize(run, [merged[rank] for rank in sorted(merged)]), folder, run.header.depth)
+    return profile_of(run, [merged[rank] for rank in sorted(merged)], folder)
 
 
 def conclude(outcome: Outcome, log: Log | None, interrupted: bool = False) -> Profile | None:

@@ -236,6 +236,10 @@ class Cycle(Struct, tag="cycle", tag_field="record"):
     steps: int
     time_ns: int
     data_wait_ns: int | None = None  # the part of `time_ns` spent waiting for batches
+    slowed_by_cupti: bool = False  # it counts only where no other cycle does
+
+
+CUPTI_IN_STEP_TIME = "cupti-in-step-time"  # the id of a note that comparisons act on
 
 
 class Note(Struct, tag="note", tag_field="record", frozen=True):

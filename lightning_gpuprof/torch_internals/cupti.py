@@ -1,4 +1,4 @@
-"""When Kineto may detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
+"""Having Kineto detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
 
 Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI finalised
 inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits meanwhile hangs.
@@ -7,13 +7,18 @@ inside the next CUDA call. A session that starts meanwhile loses its kernels, an
 import contextlib
 import gc
 import os
+import time
 from collections.abc import Iterator
 
 import torch
+from torch.autograd.profiler import profile
+
+from lightning_gpuprof.torch_internals import native_log, other_profilers
 
 _VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the compute capability on which `python -m benchmarks teardown` has passed. Add none without that.
 _TRIED_ON_HARDWARE = {("2.11", "13.0", (9, 0))}
+_CALLS_FOR_THE_THREAD, _PAUSE_S = 50, 0.002
 
 
 def teardown_held() -> contextlib.AbstractContextManager[None]:
@@ -21,9 +26,17 @@ def teardown_held() -> contextlib.AbstractContextManager[None]:
     return _variable_set("0") if os.environ.get(_VARIABLE) == "1" else contextlib.nullcontext()
 
 
-def teardown_asked() -> contextlib.AbstractContextManager[None]:
-    """Around a last session, and until Kineto's thread has ended, as that reads the variable again."""
-    return _variable_set("1")
+def tear_down(device: torch.device) -> None:
+    """Run an empty session whose stop asks for it. Nothing tells when Kineto's thread is done, so it is given time."""
+    last_session = profile(use_kineto=True, use_device="cuda")
+    with torch.cuda.device(device), native_log.caught(native_log.KINETO, []):
+        with _variable_set("0"):
+            last_session.__enter__()
+        with _variable_set("1"):  # the thread reads it again, and would otherwise subscribe to CUPTI anew
+            last_session.__exit__(None, None, None)
+            for _ in range(_CALLS_FOR_THE_THREAD):
+                time.sleep(_PAUSE_S)
+                torch.cuda.synchronize()
 
 
 @contextlib.contextmanager
@@ -44,7 +57,7 @@ def may_tear_down(device: torch.device) -> bool:
     if torch.version.hip:
         return False
     wanted = os.environ[_VARIABLE] == "1" if _VARIABLE in os.environ else _has_been_tried(device)
-    return wanted and not _any_instance_of(torch.cuda.CUDAGraph)
+    return wanted and not other_profilers.any_is_active() and not _any_instance_of(torch.cuda.CUDAGraph)
 
 
 def _has_been_tried(device: torch.device) -> bool:

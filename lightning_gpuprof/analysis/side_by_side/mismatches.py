@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 
@@ -44,6 +45,7 @@ _CAVEATS = {
     "cuda-graphs": "A CUDA graph is one row, so the rows below it are empty",
     "fused": "Fused kernels are timed in a layer above those that they serve, so compare these layers together",
     "sharded": "The predicted time leaves communication out",
+    CUPTI_IN_STEP_TIME: "The step time and its rates are of steps with CUPTI attached, which slows each launch",
     "host-time-only": "Times are the host's, though the work ran on a GPU",
 }
 

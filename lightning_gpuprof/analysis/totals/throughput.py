@@ -16,7 +16,8 @@ class Throughput:
 
     def __init__(self, run: Run, meter: Meter) -> None:
         self._run, self._meter = run, meter
-        self._cycles = [cycle for cycle in run.cycles if cycle.steps]
+        cycles = [cycle for cycle in run.cycles if cycle.steps]
+        self._cycles = [cycle for cycle in cycles if not cycle.slowed_by_cupti] or cycles
         steps = sum(cycle.steps for cycle in self._cycles)
         self.step_time_s = sum(cycle.time_ns for cycle in self._cycles) / steps / 1e9 if steps else None
 

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 
+from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.run_info import RunInfo
 from lightning_gpuprof.capture.step_time.fetches import Fetches, FetchWatch
+from lightning_gpuprof.capture.step_time.slowdown import Slowdown
 from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles, steps_in
 from lightning_gpuprof.schema.records import Cycle, Note
 from lightning_gpuprof.torch_internals import autograd, dynamo, module_calls, optimizer_calls
@@ -56,6 +59,7 @@ class StepClock:
         self._readings: deque[_Reading] = deque(maxlen=_MAX_READINGS)
         self._position = _Position()
         self._loaders = _Loaders()
+        self._slowdown = Slowdown(run.plan.first_step)
         self._steps_timed = 0
         self._wait_was_inferred = self._wait_was_hidden = False
 
@@ -140,6 +144,7 @@ class StepClock:
                 ends_cycle=updated,
                 after_pause=position.paused,
                 after_break=position.had_break or evaluated or fetches.starts_epoch,
+                with_cupti=attached_cupti.is_attached() and not self._device.is_cpu,
             )
             start = None if evaluated or now is None else position.start
             reading = _Reading(
@@ -196,6 +201,7 @@ class StepClock:
                 wait_ns += max(0, self._device.elapsed_ns(reading.work_end, reading.end))
             lap = reading.lap._replace(time_ns=time_ns, wait_ns=wait_ns)
             laps.append(lap if trains else lap._replace(starts_cycle=True, ends_cycle=True))
+        self._slowdown.add(laps, self._loaders.prefetching)
         if self._run.steps_adjoin and not has_fetches:
             cut_steps = {reading.lap.step for reading in readings if reading.before_break}
             cycles = self._cycles_without_a_loader(laps, cut_steps)
@@ -212,7 +218,10 @@ class StepClock:
         return self._run.steps_adjoin and lap.step == self._position.step and not self._position.next_step_began
 
     def _steady_cycles(self, laps: list[Lap]) -> list[Cycle]:
-        return steady_cycles(laps, self._loaders.prefetching, self._run.plan.first_step)
+        steady = functools.partial(
+            steady_cycles, prefetching=self._loaders.prefetching, first_step=self._run.plan.first_step
+        )
+        return self._slowdown.cycles(laps, steady)
 
     def _cycles_without_a_loader(self, laps: list[Lap], cut_steps: set[int]) -> list[Cycle]:
         """Each lap ends with the wait for the next batch, so those that a break has cut short are left out.
@@ -224,7 +233,7 @@ class StepClock:
             return cycles
         cycles = self._steady_cycles(laps)
         self._wait_was_hidden |= bool(cycles)
-        return [Cycle(cycle.first_step, cycle.steps, cycle.time_ns, data_wait_ns=None) for cycle in cycles]
+        return [structs.replace(cycle, data_wait_ns=None) for cycle in cycles]
 
     def _duration_ns(self, reading: _Reading, may_wait: bool) -> int | None:
         if reading.start is None or reading.batch_size != self._loaders.recorded_batch_size:
@@ -238,7 +247,7 @@ class StepClock:
 
     def notes(self) -> list[Note]:
         """What to know of the cycles of the whole run."""
-        notes = []
+        notes = self._slowdown.notes()
         if self._wait_was_inferred:
             notes.append(_WAIT_IS_A_GAP)
         elif self._wait_was_hidden:

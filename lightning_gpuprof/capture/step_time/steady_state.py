@@ -29,6 +29,7 @@ class Lap(NamedTuple):
     ends_cycle: bool
     after_pause: bool  # the loop stood still just before it, for a reason that does not recur
     after_break: bool  # an epoch began with it, or an evaluation came before it
+    with_cupti: bool = False  # CUPTI was attached
 
 
 class Prefetching(NamedTuple):

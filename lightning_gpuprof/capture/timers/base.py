@@ -20,7 +20,6 @@ class Timer(ABC):
 
     Attributes:
         notes: For the report, such as why this timer was chosen.
-        notes_on_later_steps: What it leaves behind in the process, for a run that goes on after a window.
         holdings: For a timer that `sees_allocations`, what the stopped step's blocks hold.
     """
 
@@ -29,7 +28,6 @@ class Timer(ABC):
     sees_allocations = False
     holdings: Sequence[Holdings] = ()
     notes: tuple[Note, ...] = ()
-    notes_on_later_steps: tuple[Note, ...] = ()
 
     @abstractmethod
     def start(self, step: int) -> None: ...

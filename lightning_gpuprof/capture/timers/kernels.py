@@ -10,23 +10,20 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import Device, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers import empty_kernels
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
-from lightning_gpuprof.schema.records import Note, Step
+from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import kineto
 from lightning_gpuprof.torch_internals.allocations import allocations_of
 
 _PROBES = 4
 _BACKWARD_SCOPE = 1
-_CUPTI_STAYS = Note(
-    "cupti-attached",
-    "torch leaves CUPTI attached after the first window, which can slow later steps. timer='events' does not use it.",
-)
 
 
 class KinetoTimer(Timer):
@@ -34,7 +31,6 @@ class KinetoTimer(Timer):
 
     def __init__(self, device: Device, kernels: bool, keep_trace: bool = False) -> None:
         self.name = "kernels" if kernels else "cpu"
-        self.notes_on_later_steps = (_CUPTI_STAYS,) if kernels else ()
         self._device, self._kernels, self._keep_trace = device, kernels, keep_trace
         self._reader = TraceReader(device.torch_device.index if kernels else None)
         self._session = kineto.KinetoSession()
@@ -57,6 +53,7 @@ class KinetoTimer(Timer):
             self._session.start()
             return
         device.synchronize()  # or the last step's kernels land in this one
+        attached_cupti.before_session(device)
         self._allocated, self._reserved = device.allocated_bytes(), device.reserved_bytes()
         with device.selected():
             self._session.start()
@@ -111,6 +108,7 @@ class KinetoTimer(Timer):
         trace.tf32 = self._device.tf32_allowed()
         if self._kernels:
             empty_kernels.adapt(trace)
+            attached_cupti.note_step(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
         if step.timed and step.peak is not None:
             self._explained_bytes = step.peak.moment.total_bytes

@@ -1,0 +1,120 @@
+"""How much slower the steps are while CUPTI stays attached, and the step time without that."""
+
+from collections import deque
+from collections.abc import Callable
+from math import sqrt
+from statistics import median, mode
+from typing import NamedTuple
+
+from msgspec import structs
+
+from lightning_gpuprof.capture import attached_cupti
+from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steps_in
+from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, Cycle, Note
+from lightning_gpuprof.units import percent, plural, seconds
+
+STEPS_COMPARED = 32  # on either side of the first window
+_NOTABLE_SHARE = 0.02
+_STANDARD_ERRORS = 3
+_DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
+_LOADER_BOUND_SHARE = 0.1
+# CUPTI slows the other CUDA calls around a launch too. On an H100, steps grew by up to 4 times their launches' cost.
+_MOST_COST_PER_LAUNCH = 8
+_REMEDY = "With TEARDOWN_CUPTI=1 it is detached after the last window, unless the job has CUDA graphs."
+
+
+class _Comparison(NamedTuple):
+    """The median time of a step, without its wait for data."""
+
+    before_ns: float
+    after_ns: float
+
+
+class Slowdown:
+    """Compares the steps just before the first window with those just after it."""
+
+    def __init__(self, first_step: int) -> None:
+        self._first_step = first_step
+        self._before: deque[Lap] = deque(maxlen=STEPS_COMPARED)
+        self._after: list[Lap] = []
+        self._launch_cost_ns = self._most_cost_ns = 0.0
+        self._waits_for_workers = False
+        self._plain_steps = 0  # those in the cycles that ran before CUPTI came
+
+    def add(self, laps: list[Lap], prefetching: Prefetching) -> None:
+        timed = [lap for lap in laps if lap.time_ns is not None and lap.step > self._first_step]
+        self._before.extend(lap for lap in timed if not lap.with_cupti)
+        if later := [lap for lap in timed if lap.with_cupti]:
+            self._after += later[: STEPS_COMPARED - len(self._after)]
+            self._launch_cost_ns = attached_cupti.launch_cost_ns() or self._launch_cost_ns
+            launches = attached_cupti.launches_per_step()
+            self._most_cost_ns = max(self._most_cost_ns, _MOST_COST_PER_LAUNCH * self._launch_cost_ns * launches)
+            wait_share = sum(lap.wait_ns for lap in later) / max(1, sum(lap.time_ns or 0 for lap in later))
+            self._waits_for_workers = prefetching.workers > 0 and wait_share > _LOADER_BOUND_SHARE
+
+    def cycles(self, laps: list[Lap], steady: Callable[[list[Lap]], list[Cycle]]) -> list[Cycle]:
+        """The steady cycles, with the slowed ones marked. If no earlier one is steady, scaled copies stand in."""
+        found = self._found()
+        if found is None:
+            cycles = steady(laps)
+            plain = {lap.step for lap in laps if not lap.with_cupti}
+            self._plain_steps += steps_in([cycle for cycle in cycles if cycle.first_step in plain])
+            return cycles
+        earlier, later = (steady([lap for lap in laps if lap.with_cupti is side]) for side in (False, True))
+        self._plain_steps += steps_in(earlier)
+        if not self._plain_steps:
+            earlier = [_scaled(cycle, found.before_ns / found.after_ns) for cycle in later]
+        return [*earlier, *(structs.replace(cycle, slowed_by_cupti=True) for cycle in later)]
+
+    def _found(self) -> _Comparison | None:
+        """None unless later steps are slower by more than their noise, and by no more than CUPTI can explain."""
+        before, after = self._like_steps()
+        if not before or not after or self._waits_for_workers:  # then the loader sets the pace, with or without it
+            return None
+        before_ns, after_ns = median(before), median(after)
+        deviation_ns = _DEVIATIONS_PER_MAD * median(abs(time_ns - after_ns) for time_ns in after)
+        noise_ns = _STANDARD_ERRORS * deviation_ns * sqrt(1 / len(before) + 1 / len(after))
+        if max(noise_ns, _NOTABLE_SHARE * before_ns) < after_ns - before_ns <= self._most_cost_ns:
+            return _Comparison(before_ns, after_ns)
+        return None
+
+    def _like_steps(self) -> tuple[list[int], list[int]]:
+        """The times before and after, of steps that all hold an update or all do not."""
+        if not self._before:
+            return [], []
+        updates = mode(lap.ends_cycle for lap in self._before)
+        before, after = (
+            [max(1, (lap.time_ns or 0) - lap.wait_ns) for lap in laps if lap.ends_cycle is updates]
+            for laps in (self._before, self._after)
+        )
+        return before, after
+
+    def notes(self) -> list[Note]:
+        if found := self._found():
+            return [Note("cupti-attached", self._describe(found))]
+        if self._before or not self._after or self._waits_for_workers:
+            return []
+        if self._most_cost_ns < _NOTABLE_SHARE * median(lap.time_ns or 0 for lap in self._after):
+            return []
+        message = (
+            f"Every timed step ran with CUPTI attached, which adds {seconds(self._launch_cost_ns / 1e9)} to each "
+            "launch, so the step time is high if the host sets the pace. To time steps without it, leave a few before "
+            f"the first window of the process. {_REMEDY}"
+        )
+        return [Note(CUPTI_IN_STEP_TIME, message)]
+
+    def _describe(self, found: _Comparison) -> str:
+        cost_ns = found.after_ns - found.before_ns
+        if self._plain_steps:
+            counted = f"are of {plural(self._plain_steps, 'step')} before it"
+        else:
+            counted = "are of later steps with that share taken off, as no whole update ran steadily before it"
+        return (
+            f"torch leaves CUPTI attached, and steps after the window were {percent(cost_ns / found.before_ns)} "
+            f"({seconds(cost_ns / 1e9)}) slower. The step time and the rates {counted}. {_REMEDY}"
+        )
+
+
+def _scaled(cycle: Cycle, factor: float) -> Cycle:
+    wait_ns = cycle.data_wait_ns or 0
+    return structs.replace(cycle, time_ns=wait_ns + round(factor * (cycle.time_ns - wait_ns)))
