@@ -1,15 +1,19 @@
 """Layer rows inside torch.compile, with Triton's kernels and CUDA graphs."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.utils.checkpoint import checkpoint
 
 from lightning_gpuprof.torch_internals.inductor import cuda_graphs
 from tests.support.compiled import (
     MATMUL,
     MODELS,
+    PASSES,
     ROWS,
     WIDTH,
     Block,
@@ -127,3 +131,30 @@ def test_fsdps_wrapper_inside_compiled_code_leaves_the_rows_as_they_are(monkeypa
     finally:
         torch.distributed.destroy_process_group()
     assert flops_by_layer(summary) == stack_flops(2)
+
+
+class Attention(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, x):
+        heads = x.view(1, 1, ROWS, WIDTH)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=self.dropout).view_as(x)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dropout", "graph_safe"),
+    [("reduce-overhead", 0.0, True), ("reduce-overhead", 0.1, True), ("default", 0.1, False)],
+)
+def test_checkpointed_attention_counts_inside_the_operator_that_repeats_its_randomness(mode, dropout, graph_safe):
+    """The compiler wraps a random operator that runs again. Up to torch 2.12, attention is one without dropout too."""
+    settings = {"graphsafe_rng_functionalization": graph_safe}
+    if not hasattr(torch._functorch.config, "graphsafe_rng_functionalization"):
+        pytest.skip("this torch has no random operators for CUDA graphs")
+    model = Stack(Block(Attention(dropout)), call=partial(checkpoint, use_reentrant=False)).cuda()
+    with torch._functorch.config.patch(settings):
+        summary = profiled(model, loss(), torch.compile(model, mode=mode), warm_up=3)
+    forward = 2 * 2 * ROWS * ROWS * WIDTH  # the scores, and their product with the values
+    assert flops_by_layer(summary, PASSES)["blocks.0.between"] == (forward, 2 * forward, forward)
+    assert summary["uncounted"] == []

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ SIZE_PRINTER = "torch._inductor.codegen.wrapper:pexpr"
 _ORIGINS = "lightning_gpuprof_origins"  # in the meta of a node that a rewrite made
 _OPERATIONS = "lightning_gpuprof_operations"
 _MATMULS = re.compile(r"aten::(mm|bmm|mv|dot|vdot|addmm|baddbmm|addmv)$")
+# A random operator that a checkpoint runs again is wrapped in one of these. Each has the index of its argument that is
+# the operator, whose own arguments follow.
+_RANDOM_WRAPPERS = {"graphsafe_run_with_rng_state": 0, "run_and_save_rng_state": 0, "run_with_rng_state": 1}
 _FREE = (
     "aten::_unsafe_view",
     "aten::sym_size",
@@ -35,6 +38,8 @@ def origins_of(node: Any) -> tuple[Origin, ...]:
         origins: tuple[Origin, ...] = meta[_ORIGINS]
         return origins
     stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
+    if not stack and _wraps_random_operator(node):  # torch leaves the operator's metadata on its results alone
+        return origins_of_all(node.users)[:1]
     # Older releases tag no node, and give none of backward a stack of its own.
     backward = meta["partitioner_tag"] == "is_backward" if "partitioner_tag" in meta else "nn_module_stack" not in meta
     if not stack:
@@ -50,7 +55,7 @@ def origins_of_all(nodes: Iterable[Any]) -> tuple[Origin, ...]:
 
 def operator_name(node: Any) -> str:
     """As a trace names it; empty if the node calls no operator."""
-    target = node.target
+    target, _ = _call_of(node)
     if isinstance(target, torch._ops.OpOverload):
         return str(target._schema.name)
     if isinstance(target, torch._ops.HigherOrderOperator):
@@ -147,10 +152,23 @@ def _of_one_pass(origins: tuple[Origin, ...], node: Any) -> tuple[Origin, ...]:
     return tuple(origin for origin in origins if origin.backward == ("backward" in operator_name(node)))
 
 
+def _wraps_random_operator(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _RANDOM_WRAPPERS
+
+
+def _call_of(node: Any) -> tuple[Any, Sequence[Any]]:
+    """What a node really calls, and the positional arguments of that call."""
+    if _wraps_random_operator(node):
+        target, *args = node.args[_RANDOM_WRAPPERS[node.target.name()] :]
+        return target, args
+    return node.target, node.args
+
+
 def _arguments(node: Any) -> list[Any]:
     """In the order of the operator's schema, if it has one."""
-    declared = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
-    return [*node.args, *(node.kwargs.get(later.name, later.default_value) for later in declared[len(node.args) :])]
+    target, args = _call_of(node)
+    declared = target._schema.arguments if isinstance(target, torch._ops.OpOverload) else []
+    return [*args, *(node.kwargs.get(later.name, later.default_value) for later in declared[len(args) :])]
 
 
 def _first_origin(node: Any) -> Origin:

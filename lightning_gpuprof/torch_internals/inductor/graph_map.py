@@ -14,7 +14,7 @@ from msgspec import Struct, field
 
 from lightning_gpuprof.schema.trace import Call
 
-VERSION = 1  # part of the cache key: raise it with any change to what a map holds
+VERSION = 2  # part of the cache key: raise it with any change to what a map holds
 _ATTRIBUTE = "_lightning_gpuprof_map"
 
 Size = int | str  # a number, or a Python expression of the graph's symbols
