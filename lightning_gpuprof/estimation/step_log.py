@@ -115,7 +115,8 @@ class StepLog:
     def _buffers_of(self, operation: Operation) -> tuple[int, ...]:
         if self.gpu is None:
             return ()
-        if operation.name in temporaries.USE_CUBLAS and in_backward() not in self._workspaces:
+        has_lasting_workspace = operation.name in temporaries.USE_CUBLAS and temporaries.keeps_cublas_workspaces()
+        if has_lasting_workspace and in_backward() not in self._workspaces:
             self._workspaces.add(in_backward())
             self._allocate(temporaries.cublas_workspace_bytes(self.gpu), once=True)
         if operation not in self._temporaries:

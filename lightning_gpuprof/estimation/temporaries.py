@@ -4,8 +4,11 @@ Each rule gives the same number of buffers whatever the sizes, and an empty one 
 events of a step line up from one batch size to another.
 """
 
+import os
 from collections.abc import Callable
 from math import ceil
+
+import torch
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
@@ -15,17 +18,31 @@ Rule = Callable[[Operation, Gpu], tuple[int, ...]]
 _MATMULS = "mm addmm _addmm_activation bmm baddbmm"
 USE_CUBLAS = frozenset(f"aten::{name}" for name in f"{_MATMULS} mv addmv dot _grouped_mm _scaled_mm".split())
 _FLOAT_BYTES = 4
+_CUBLASLT_WORKSPACE_BYTES = 2**20
+
+
+def keeps_cublas_workspaces() -> bool:
+    """Whether each thread has a workspace for good. Otherwise each call allocates its own."""
+    return torch.__version__ < "2.15" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
 
 
 def cublas_workspace_bytes(gpu: Gpu) -> int:
-    """What torch keeps for each thread that calls cuBLAS."""
     is_large = gpu.architecture.startswith(("sm90", "sm10", "sm12", "gfx"))
     return 32 * 2**20 if is_large else 8 * 2**20 + 128 * 2**10
 
 
 def buffers_of(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
     rule = _RULES.get(operation.name)
-    return rule(operation, gpu) if rule is not None and operation.outputs else ()
+    buffers = rule(operation, gpu) if rule is not None and operation.outputs else ()
+    if operation.name in USE_CUBLAS and not keeps_cublas_workspaces():
+        return *buffers, _CUBLASLT_WORKSPACE_BYTES if _uses_cublaslt(operation) else cublas_workspace_bytes(gpu)
+    return buffers
+
+
+def _uses_cublaslt(operation: Operation) -> bool:
+    """It adds a bias, or applies scales, within the matmul's own kernel."""
+    adds_bias = operation.name in ("aten::addmm", "aten::_addmm_activation") and len(operation.inputs[0].shape) == 1
+    return adds_bias or operation.name == "aten::_scaled_mm"
 
 
 def copied_inputs(operation: Operation) -> list[TensorInfo]:

@@ -121,6 +121,7 @@ def test_the_state_of_master_copies_is_unknown_not_zero():
     assert summary_of(model, step)["memory"]["optimizer_bytes"] is None
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_a_scripted_block_gets_its_own_backward(how):

@@ -67,7 +67,8 @@ def test_without_cupti_events_time_each_layer_and_we_say_why(cuda_log):
         optimizer.step()
         model.zero_grad()
 
-    with pytest.warns(ProfilerWarning, match="CUPTI_ERROR_NOT_INITIALIZED.*WSL"):
+    kineto_says_why = torch.__version__ < "2.15"
+    with pytest.warns(ProfilerWarning, match="CUPTI_ERROR_NOT_INITIALIZED.*WSL" if kineto_says_why else "no kernels"):
         summary = profile_loop(model, step, warm_up=0, recorded=3)
 
     def times_s(row):

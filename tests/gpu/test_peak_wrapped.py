@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from lightning_gpuprof import load
+from lightning_gpuprof.estimation.temporaries import keeps_cublas_workspaces
 from tests.support.gpu import profile_loop
 from tests.support.gpu_ranks import BACKEND, WORLD_SIZE, run_on_two_ranks
 from tests.support.training import SEES_SAVED
@@ -62,4 +63,6 @@ def test_ddp_and_fsdp():
 def test_a_compiled_model():
     memory = check_peak(torch.compile(network()), "compiled")
     saved_by = {tensor["layer"] for tensor in memory["largest"] if tensor["kind"] == "saved" and tensor["operator"]}
-    assert {layer.partition(".")[0] for layer in saved_by} == {str(index) for index in range(DEPTH)}
+    # Where each matmul has a workspace of its own, the peak comes after the last layer's output has been freed.
+    blocks = sorted({int(layer.partition(".")[0]) for layer in saved_by})
+    assert blocks == list(range(DEPTH if keeps_cublas_workspaces() else DEPTH - 1))
