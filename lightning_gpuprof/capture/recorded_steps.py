@@ -1,7 +1,9 @@
 """The recorded steps of one run: their windows, their timer, and what is saved of each."""
 
 import contextlib
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
@@ -30,6 +32,7 @@ from lightning_gpuprof.torch_internals import other_profilers, sync_calls
 _UPDATE_SKIPPED = Note(
     "update-skipped", "The gradient scaler skipped an update, so the optimizer's cost reads low. Select later steps."
 )
+_recording_a_step = threading.Lock()
 
 
 class Recording:
@@ -100,6 +103,7 @@ class Recording:
     def close_window(self) -> None:
         """Safe to repeat."""
         window, self._window, self._model = self._window, None, None
+        self._graphs = KnownGraphs({})
         if window is not None:
             window.close()
 
@@ -109,7 +113,7 @@ class Recording:
         if self._graphs.layers != self._model.marks:
             self._graphs = KnownGraphs(self._model.marks)
         infer_forward = "forward" not in self._run.marked_phases
-        return Recorder(
+        recorder = Recorder(
             step,
             self._model,
             self._timer,
@@ -118,6 +122,10 @@ class Recording:
             first_calls=self._first_calls,
             memory_limit=memory_limit,
         )
+        if self._run.steps_adjoin:
+            self._optimizers.search_once(self._model)
+            recorder.note_start(self._optimizers.alive())
+        return recorder
 
     def syncs_marked(self) -> contextlib.AbstractContextManager[None]:
         """For the length of a recorded step, where the timer will show what each synchronisation cost."""
@@ -139,7 +147,7 @@ class Recording:
             marked_phases=("forward", "backward", "optimizer", *run.marked_phases),
             worker_time=workers.take(),
         )
-        self._optimizers.add([*run.optimizers(), *recorder.optimizers.values()])
+        self._optimizers.add([*run.optimizers(), *recorder.stepped_optimizers])
         if self._timer.sees_allocations and recorder.backward.ran:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
@@ -148,9 +156,10 @@ class Recording:
             step = recorder.reduce(facts)
         self.trains |= recorder.backward.ran
         self.has_update |= updated or bool(recorder.optimizers)
-        model = recorder.model.describe(optimizers, recorder.backward.grad_bytes)
+        model = recorder.describe_model(optimizers)
         self._first_calls.add_to(model)
-        self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
+        if not recorder.has_lost_state:
+            self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
         step.compile_events = self._compile_events.so_far(recorder.model)
         notes = [*self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
         return [model, step, *notes]
@@ -164,6 +173,14 @@ class Recording:
             warn(f"no trace is kept from step {step} on: {error}")
 
 
-def check_no_other_profiler() -> None:
-    if hooks.is_installed() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):
+@contextlib.contextmanager
+def as_the_only_profiler() -> Iterator[None]:
+    """Around a recorded step. Two threads that each have a profiler of ours may come to theirs at the same moment."""
+    if not _recording_a_step.acquire(blocking=False):
         raise CannotProfile.beside()
+    try:
+        if hooks.is_installed() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):
+            raise CannotProfile.beside()
+        yield
+    finally:
+        _recording_a_step.release()

@@ -15,7 +15,7 @@ from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.ranks import Ranks
-from lightning_gpuprof.capture.recorded_steps import Recording, check_no_other_profiler
+from lightning_gpuprof.capture.recorded_steps import Recording, as_the_only_profiler
 from lightning_gpuprof.capture.run_info import RunInfo, new_run_name
 from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.schedule import Schedule
@@ -153,7 +153,7 @@ class Session:
         if step not in self._schedule.selection and not (self._recording and self._recording.in_window):
             self._move_to(step)  # the run has jumped past the selected step
             return
-        check_no_other_profiler()
+        self._for_the_step.enter_context(as_the_only_profiler())
         self._memory_limit.begin()
         with self._ranks.pausing():
             recorder = self._start_recorder(step)

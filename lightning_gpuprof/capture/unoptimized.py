@@ -1,6 +1,5 @@
 """Parameters that get gradients although no optimizer has them."""
 
-import gc
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.schema.records import Model
-from lightning_gpuprof.torch_internals import module_parts
+from lightning_gpuprof.torch_internals import loop_owners, module_parts
 
 
 class Unoptimized:
@@ -21,8 +20,7 @@ class Unoptimized:
         """`graded` has the ids of the parameters that got a gradient."""
         unused = _left_out(model.parameters, _parameters_of(optimizers), graded)
         if unused and self._elsewhere is None:
-            alive = [value for value in gc.get_objects() if issubclass(type(value), torch.optim.Optimizer)]
-            self._elsewhere = set(_parameters_of(alive))
+            self._elsewhere = set(_parameters_of(loop_owners.instances_of(torch.optim.Optimizer)))
         unused -= self._elsewhere or set()
         for module in model.modules if unused else ():
             layer = described.layers[model.marks[id(module)].name]

@@ -21,6 +21,8 @@ def with_loggers(
     try:
         loggers = [logger for fabric in loop_owners.fabrics_of(model) for logger in fabric.loggers]
         accelerators = [owner for owner in loop_owners.accelerators_of(model) if owner.log_with or owner.trackers]
+        # Only these lists are kept, as an Accelerator holds its models. ``init_trackers`` may fill them later.
+        tracker_lists = [accelerator.trackers for accelerator in accelerators]
         for accelerator in accelerators:
             watching.enter_context(loop_owners.before_end_of_training(accelerator, finish))
     except Exception as error:
@@ -32,8 +34,8 @@ def with_loggers(
             named = {name.replace("/", logger.group_separator): value for name, value in values.items()}
             logger.log_metrics(named, step=step)
             logger.save()  # the script may have finalised it already
-        for accelerator in accelerators:
-            for tracker in accelerator.trackers:
+        for trackers in tracker_lists:
+            for tracker in trackers:
                 tracker.log(dict(values), step=None if tracker.name in _TRACKERS_WITH_ONE_COUNTER else step)
 
     return dataclasses.replace(loop, log=log) if loggers or accelerators else loop

@@ -1,6 +1,7 @@
 """Profiling a plain PyTorch loop, or Fabric."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ class LoopProfiler:
     """What `profile` returns."""
 
     def __init__(self, model: torch.nn.Module, options: Options, first_step: int) -> None:
-        self._model, self._options = model, options
+        self._model, self._options = weakref.ref(model), options
+        self._kept_until_entered: torch.nn.Module | None = model
         self._loop = StepCounter(options)
         self._watching = contextlib.ExitStack()
         self._first_step = first_step
@@ -35,12 +37,15 @@ class LoopProfiler:
         return self._loop.result
 
     def __enter__(self) -> "LoopProfiler":
+        model, self._kept_until_entered = self._model(), None
+        if model is None:
+            raise InputError("this profiler's model has been deleted. Call profile(model) for the new one.")
         loop = LoopInfo(plan=Plan(first_step=self._first_step))
         if self._options.enabled:
             handover.take_over()
-            loop = with_loggers(loop, self._model, self._watching, self._loop.finish)
+            loop = with_loggers(loop, model, self._watching, self._loop.finish)
         try:
-            self._loop.start(self._model, loop)
+            self._loop.start(model, loop)
         except InputError:
             self._watching.close()
             raise

@@ -32,6 +32,7 @@ class LoopInfo:
     folder: Path = Path()  # holds ``gpuprof``, unless ``dirpath`` is set
     name: str | None = None  # by default the model's class
     precision: str | None = None
+    device: Callable[[], torch.device] | None = None  # by default the model's
     steps_adjoin: bool = False  # each step lasts until the next one begins
     compile_events: CompileEvents | None = None  # from the loop's beginning, if steps have run already
     log: Callable[[dict[str, float], int], None] | None = None  # gets named figures, and the number of the next step
@@ -63,7 +64,7 @@ class StepCounter:
         try:
             run = RunInfo(
                 model=model,
-                device=lambda: device_of(model),  # it may move before the first window
+                device=loop.device or (lambda: device_of(model)),  # it may move before the first window
                 name=options.name or loop.name or class_name(model),
                 root=options.dirpath or loop.folder.absolute() / "gpuprof",
                 precision=loop.precision,

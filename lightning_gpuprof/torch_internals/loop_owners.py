@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,10 +28,16 @@ def accelerators_of(model: nn.Module) -> list[Any]:
 
 
 def _instances(module: str, name: str) -> list[Any]:
-    """The live objects of a class and its subclasses; none if nobody has imported it. Each refers to its class."""
+    """None if nobody has imported the class."""
     kind = getattr(sys.modules.get(module), name, None)
-    if kind is None:
-        return []
+    return [] if kind is None else instances_of(kind)
+
+
+def instances_of(kind: type) -> list[Any]:
+    """The live objects of a class and its subclasses. Each refers to its class.
+
+    ``gc.get_objects`` would also give us the tuples that other threads are building, and Python fails to resize those.
+    """
     kinds = [kind]
     for known in kinds:
         kinds += known.__subclasses__()
@@ -43,9 +50,11 @@ def _sharing_parameters(modules: Iterable[nn.Module], model: nn.Module) -> list[
 
 
 def before_end_of_training(accelerator: Any, action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    watched = weakref.ref(accelerator)
+
     def wrap(end_training: Any) -> Callable[[Any], None]:
         def call(self: Any) -> None:
-            if self is accelerator:
+            if self is watched():
                 action()
             end_training(self)
 

@@ -66,8 +66,16 @@ def beside_weight(module: torch.nn.Module, weight: torch.Tensor) -> list[torch.T
     return _within(found)
 
 
+def lasting_parts(module: torch.nn.Module, weight: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold a parameter's value on this rank. What ZeRO-3 has gathered beside its shard is a copy."""
+    beside = beside_weight(module, weight)
+    return beside if beside and hasattr(weight, "ds_tensor") else [weight, *beside]
+
+
 def unpacked_numel(weight: torch.Tensor) -> int:
-    """bitsandbytes keeps two 4-bit weights in each element."""
+    """bitsandbytes keeps two 4-bit weights in each element, and ZeRO-3 leaves a parameter empty between its uses."""
+    if hasattr(weight, "ds_numel"):
+        return int(weight.ds_numel)
     shape = getattr(getattr(weight, "quant_state", None), "shape", None)
     return weight.numel() if shape is None else torch.Size(shape).numel()
 

@@ -21,6 +21,7 @@ def _aten(names: str) -> tuple[str, ...]:
 
 _TORCHS_OWN = re.compile(
     r"Checkpoint|_NoopSaveInputs|CompiledFunction|FlexAttention|RegisterPostBackward|(Scatter|Gather)(Backward)?$"
+    r"|PreBackwardFunctionForModule|PostBackwardFunctionModule"  # as FSDP's, ZeRO-3's only move weights
 )
 _TO_NUMPY = _aten("detach to resolve_conj resolve_neg")  # `tolist` has the last two
 _LITERAL = _aten("empty to lift_fresh")  # `torch.tensor(1.0)`; a tensor from NumPy has only the last

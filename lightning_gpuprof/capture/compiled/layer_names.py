@@ -1,5 +1,6 @@
 """Giving a graph's map the names of the layers that one call of it works for."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,10 +18,10 @@ class Scope(NamedTuple):
     """All that tells two calls of one graph apart, such as those for two blocks."""
 
     owner: str  # the row of the code that is in no module's call
-    roots: tuple[tuple[Path, nn.Module], ...]  # the first module on each path
+    roots: tuple[tuple[Path, "weakref.ref[nn.Module]"], ...]  # the first module on each path
 
     def key(self) -> tuple[Any, ...]:
-        return self.owner, *(id(module) for _, module in self.roots)
+        return self.owner, *(id(module()) for _, module in self.roots)
 
 
 def root_paths(graph_map: GraphMap, variables: Mapping[str, Any]) -> tuple[Path, ...]:
@@ -32,7 +33,8 @@ def root_paths(graph_map: GraphMap, variables: Mapping[str, Any]) -> tuple[Path,
 
 
 def scope_of(owner: str, roots: tuple[Path, ...], variables: Mapping[str, Any]) -> Scope:
-    return Scope(owner, tuple((root, module_paths.follow(variables[root[0]], root[1:])) for root in roots))
+    modules = ((root, module_paths.follow(variables[root[0]], root[1:])) for root in roots)
+    return Scope(owner, tuple((root, weakref.ref(module)) for root, module in modules if module is not None))
 
 
 class LayerNames:
@@ -103,4 +105,4 @@ class LayerNames:
     def _module(self, path: str) -> Any:
         steps = module_paths.parse(path)
         length = next((length for length in range(len(steps) + 1) if steps[:length] in self._roots), None)
-        return None if length is None else module_paths.follow(self._roots[steps[:length]], steps[length:])
+        return None if length is None else module_paths.follow(self._roots[steps[:length]](), steps[length:])

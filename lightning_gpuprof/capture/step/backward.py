@@ -15,7 +15,7 @@ from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.schema.memory import Held
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import autograd
+from lightning_gpuprof.torch_internals import autograd, deepspeed
 
 
 class BackwardWatch:
@@ -101,9 +101,11 @@ class BackwardWatch:
 
     def _read_gradients(self) -> None:
         self._holdings.after_backward()
-        for parameter in self._model.parameters:
+        parameters = self._model.parameters
+        for parameter in parameters:
             if (grad := parameter.grad) is not None:
                 self.grad_bytes[id(parameter)] = size_of(grad)
+        self.grad_bytes |= deepspeed.partitioned_gradient_bytes(parameters)
 
     def saved_blocks(self) -> list[list[Held]]:
         return [] if self._saved is None else self._saved.blocks(self._ranges.main.creators)

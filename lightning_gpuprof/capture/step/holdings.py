@@ -12,9 +12,9 @@ from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
 from lightning_gpuprof.capture.step.ranges import mark_of
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.compiled import common_ancestor
-from lightning_gpuprof.schema.memory import STEP_START, Held, Holdings
+from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import tensors
+from lightning_gpuprof.torch_internals import loop_owners, tensors
 
 _T = TypeVar("_T")
 Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
@@ -71,6 +71,7 @@ class StepHoldings:
         self._timer = timer
         self._gradients: list[Holdings] = []
         self._graph_dates: list[str] = []
+        self._state: list[Holdings] = []
 
     def before_step(self) -> None:
         if self._blocks is not None:
@@ -89,13 +90,20 @@ class StepHoldings:
         self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
         return name
 
-    def finish(self, optimizers: Iterable[Any], saved_blocks: Callable[[], list[list[Held]]]) -> list[Holdings]:
+    def note_state(self, optimizers: Iterable[Any], when: str = STEP_END) -> None:
+        """The parameters and the optimizers' state, in place of any that were noted before."""
+        if self._blocks is not None:
+            self._state = [
+                Holdings("parameters", self._blocks.parameters(), when),
+                Holdings("optimizer", self._blocks.optimizer_state(optimizers), when),
+            ]
+
+    def finish(self, saved_blocks: Callable[[], list[list[Held]]]) -> list[Holdings]:
         """`saved_blocks` gives what was saved at each backward call, or nothing if that is out of sight."""
         if self._blocks is None:
             return []
         return [
-            Holdings("parameters", self._blocks.parameters()),
-            Holdings("optimizer", self._blocks.optimizer_state(optimizers)),
+            *self._state,
             *self._gradients,
             *(Holdings("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
         ]
@@ -117,8 +125,8 @@ class KnownOptimizers:
             return
         self._has_searched = True
         parameters = set(map(id, model.parameters))
-        candidates = live_objects(torch.optim.Optimizer)
-        self.add(found for found in candidates if parameters.intersection(map(id, vars(found).get("state", ()))))
+        candidates = loop_owners.instances_of(torch.optim.Optimizer)
+        self.add(found for found in candidates if parameters.intersection(map(id, list(vars(found).get("state", ())))))
 
     def alive(self) -> list[Any]:
         return list(self._by_id.values())

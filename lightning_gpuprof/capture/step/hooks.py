@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,9 @@ from lightning_gpuprof.capture.step.sync_sources import mark_source
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,
+    autograd_threads,
     custom_ops,
+    deepspeed,
     dynamo,
     graph_capture,
     module_calls,
@@ -43,7 +46,13 @@ _updates: dict[int, list[_Update]] = {}  # by thread; one optimizer may call ano
 
 
 def active() -> Recorder | None:
-    """The recorder of the running step. There is none while a compiler traces the user's code."""
+    """The recorder of the step that the calling thread works for."""
+    recorder = _active_on_any_thread()
+    return recorder if recorder is not None and recorder.is_at_work_here() else None
+
+
+def _active_on_any_thread() -> Recorder | None:
+    """There is none while a compiler traces the user's code."""
     if is_compiling():
         return None
     recorder = _recorder
@@ -64,6 +73,7 @@ def installed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(optimizer_calls.around_steps(_before_update, _after_update))
         stack.enter_context(optimizer_calls.zero_grad_wrapped(functools.partial(_as_phase, "zero_grad")))
         stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
+        stack.enter_context(deepspeed.update_wrapped(functools.partial(_as_phase, "optimizer")))
         stack.enter_context(autograd.engine_wrapped(_watched_engine))
         stack.enter_context(custom_ops.dispatched())
         stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
@@ -86,13 +96,13 @@ def _deactivate_in_child() -> None:
 
 
 def _before_module(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-    if recorder := active():
-        recorder.guard(recorder.enter_module, module, args)
+    if recorder := _active_on_any_thread():
+        recorder.guard_on_any_thread(recorder.enter_module, module, args)
 
 
 def _after_module(module: torch.nn.Module, _args: Any, _output: Any) -> None:
-    if recorder := active():
-        recorder.guard(recorder.exit_module, module)
+    if recorder := _active_on_any_thread():
+        recorder.guard_on_any_thread(recorder.exit_module, module)
 
 
 def after_sync() -> None:
@@ -175,7 +185,7 @@ class _Closure(patches.StandIn):
 
 def _after_update(optimizer: Any, _args: Any, _kwargs: Any) -> None:
     if (recorder := active()) and (running := _updates.get(threading.get_ident())):
-        recorder.optimizers[id(optimizer)] = optimizer
+        recorder.optimizers[id(optimizer)] = weakref.ref(optimizer)
         recorder.guard(recorder.close, running.pop().entry)
         recorder.guard(recorder.first_calls.note_update)
 
@@ -203,4 +213,5 @@ def _as_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_deactivate_in_child)
-dynamo.never_compile([active, call_in_phase, _before_module, _after_module, _before_update, _after_update])
+dynamo.never_compile([active, _active_on_any_thread, Recorder.is_at_work_here, autograd_threads.client])
+dynamo.never_compile([call_in_phase, _before_module, _after_module, _before_update, _after_update])

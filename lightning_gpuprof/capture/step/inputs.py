@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from itertools import islice
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -12,6 +12,12 @@ from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
 from lightning_gpuprof.torch_internals.module_parts import own_parameters
 
 _SHAPES_KEPT = 8
+
+
+class _Lookup(NamedTuple):
+    table: int
+    width: int
+    ids: tuple[int, ...]  # their shape
 
 
 class StepInputs:
@@ -25,7 +31,7 @@ class StepInputs:
         self.shapes: list[list[int]] = []
         self.fetched_batch_size: int | None = None
         self._model = model
-        self._lookups: list[tuple[nn.Embedding, tuple[int, ...]]] = []
+        self._lookups: list[_Lookup] = []
 
     def note_batch(self, batch: Any) -> None:
         tensors = (tensor for tensor in islice(tensors_in(batch), _SHAPES_KEPT) if not tensor.is_nested)
@@ -40,7 +46,7 @@ class StepInputs:
                 self.note_lookup(module, (1, ids.numel()) if ids.is_nested else tuple(ids.shape))
 
     def note_lookup(self, embedding: nn.Embedding, shape: tuple[int, ...]) -> None:
-        self._lookups.append((embedding, shape))
+        self._lookups.append(_Lookup(_table_of(embedding), embedding.embedding_dim, shape))
 
     def samples(self, batch_size: int | None) -> int | None:
         """The loader's batch size unless this batch is short: the first axis may also be time, or a graph's nodes."""
@@ -66,14 +72,14 @@ class StepInputs:
         if not lookups:
             return None
         if (named := self._named_token_tables()) is not None:
-            lookups = [(embedding, shape) for embedding, shape in lookups if _table_of(embedding) in named]
+            lookups = [lookup for lookup in lookups if lookup.table in named]
         else:
-            sequences = [(embedding, shape) for embedding, shape in lookups if len(shape) > 1]
-            widest = max((embedding.embedding_dim for embedding, _ in sequences), default=0)
-            lookups = [(embedding, shape) for embedding, shape in sequences if embedding.embedding_dim == widest]
+            sequences = [lookup for lookup in lookups if len(lookup.ids) > 1]
+            widest = max((lookup.width for lookup in sequences), default=0)
+            lookups = [lookup for lookup in sequences if lookup.width == widest]
         ids_by_table: Counter[int] = Counter()
-        for embedding, shape in lookups:
-            ids_by_table[_table_of(embedding)] += prod(shape)
+        for lookup in lookups:
+            ids_by_table[lookup.table] += prod(lookup.ids)
         return max(ids_by_table.values(), default=None)
 
     def _named_token_tables(self) -> set[int] | None:

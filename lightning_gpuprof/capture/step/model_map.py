@@ -1,5 +1,7 @@
 """The model's layers: their names without wrappers, and the memory that they hold."""
 
+import functools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,23 +12,47 @@ from lightning_gpuprof.capture.step.held_bytes import ByteCounter
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.records import Layer, Model
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import module_parts, tensors
+from lightning_gpuprof.torch_internals import deepspeed, module_parts, tensors
 
 
 class ModelMap:
-    """A model's modules as they are now, with the range of each. The ranges of an `earlier` map are used again."""
+    """A model's modules as they are now, with the range of each. The ranges of an `earlier` map are used again.
+
+    It holds no module and no tensor: a step of an unedited script lasts while the script replaces its model.
+    """
 
     def __init__(self, model: nn.Module, earlier: "ModelMap | None" = None) -> None:
-        self._modules = list(_named_modules(model))
-        self._types = {name: _type_name(module) for name, module in self._modules}  # the innermost comes last
+        named = list(_named_modules(model))
+        self._types = {name: _type_name(module) for name, module in named}  # the innermost comes last
         known = {} if earlier is None else earlier._marks_by_layer
         self._marks_by_layer: dict[tuple[str, str], Mark] = {
             layer: known.get(layer) or Mark(Kind.LAYER, *layer) for layer in self._types.items()
         }
-        self.marks = {id(module): self._marks_by_layer[name, self._types[name]] for name, module in self._modules}
-        self.modules = [module for _, module in self._modules]
+        self.marks = {id(module): self._marks_by_layer[name, self._types[name]] for name, module in named}
+        # A dead module's mark is removed, as another may get its id.
+        self._references = [
+            (name, weakref.ref(module, functools.partial(self.marks.pop, id(module)))) for name, module in named
+        ]
+        self._layers_of_parameters: dict[int, str] = {}
         self.names = list(self._types)
-        self.parameters = list({id(parameter): parameter for parameter in module_parts.all_parameters(model)}.values())
+
+    def _alive(self) -> list[tuple[str, nn.Module]]:
+        return [(name, module) for name, reference in self._references if (module := reference()) is not None]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all the modules are still alive."""
+        return len(self.marks) == len(self._references)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [module for _, module in self._alive()]
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """Without the views and computed tensors that may stand in for them during a pass."""
+        found = (parameter for module in self.modules for parameter in _parameters_of(module).values())
+        return list({id(parameter): parameter for parameter in found if parameter.is_leaf}.values())
 
     def current_tensors(self) -> list[torch.Tensor]:
         """The parameters and buffers that are in place right now: FSDP swaps in unsharded ones for a while."""
@@ -39,9 +65,9 @@ class ModelMap:
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter, and the scales beside a packed one, with the name of its layer."""
-        for name, module in self._modules:
+        for name, module in self._alive():
             for parameter in _parameters_of(module).values():
-                for tensor in (parameter, *tensors.beside_weight(module, parameter)):
+                for tensor in tensors.lasting_parts(module, parameter):
                     yield name, tensor
 
     def describe(self, optimizers: Iterable[Any], grad_bytes: dict[int, int]) -> Model:
@@ -55,7 +81,9 @@ class ModelMap:
         # An optimizer over master copies of the weights does not tell whose state is whose.
         updates_copies = bool(states) and states.keys().isdisjoint(map(id, self.parameters))
         homes: dict[int, str] = {}
-        for name, module in self._modules:
+        self._layers_of_parameters = {}
+        modules = self._alive()
+        for name, module in modules:
             layer = layers[name]
             layer.updates_statistics = module.training and bool(vars(module).get("track_running_stats"))
             for attribute, parameter in _parameters_of(module).items():
@@ -63,25 +91,32 @@ class ModelMap:
                 if key not in homes:
                     homes[key] = f"{name}.{attribute}" if name else attribute
                     _add_parameter(layer, module, parameter, counter)
-                    layer.grad_bytes += grad_bytes.get(key, 0)
-                    is_hidden = updates_copies and key in grad_bytes
+                    self._layers_of_parameters[key] = name
+                    is_hidden = parameter.requires_grad and (updates_copies or deepspeed.has_master_copy(parameter))
                     state_bytes = None if is_hidden else counter.add(states.get(key, ()))
                     layer.optimizer_bytes = _plus(layer.optimizer_bytes, state_bytes)
                 if parameter.requires_grad:
                     layer.trainable[attribute] = homes[key]
-        for name, module in self._modules:
+        for name, module in modules:
             layer = layers[name]
             layer.buffer_bytes = _plus(layer.buffer_bytes, counter.add(_buffers_of(module)))
             if module_parts.has_packed_weights(module):
                 layer.param_bytes = None
-        return Model(layers)
+        described = Model(layers)
+        self.add_gradients(described, grad_bytes)
+        return described
+
+    def add_gradients(self, described: Model, grad_bytes: dict[int, int]) -> None:
+        """To the latest description. Its parameters need not be alive."""
+        for key, name in self._layers_of_parameters.items():
+            described.layers[name].grad_bytes += grad_bytes.get(key, 0)
 
 
 def _add_parameter(layer: Layer, module: nn.Module, parameter: nn.Parameter, counter: ByteCounter) -> None:
     count = tensors.unpacked_numel(parameter)
     layer.params += count
     layer.trainable_params += count if parameter.requires_grad else 0
-    layer.param_bytes = _plus(layer.param_bytes, counter.add([parameter, *tensors.beside_weight(module, parameter)]))
+    layer.param_bytes = _plus(layer.param_bytes, counter.add(tensors.lasting_parts(module, parameter)))
 
 
 def _plus(first: int | None, second: int | None) -> int | None:

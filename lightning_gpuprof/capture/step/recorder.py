@@ -1,7 +1,9 @@
 """One recorded step."""
 
+import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,9 +25,10 @@ from lightning_gpuprof.capture.step.open_ranges import OpenRanges, close_abandon
 from lightning_gpuprof.capture.step.other_threads import OtherThreads
 from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, tool_is_listening
 from lightning_gpuprof.capture.timers.base import Timer
-from lightning_gpuprof.schema.records import Note, Step
+from lightning_gpuprof.schema.memory import STEP_START
+from lightning_gpuprof.schema.records import Model, Note, Step
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import dynamo, module_calls
+from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls
 
 _T = TypeVar("_T")
 _COMPILING = Note("compiling", "A selected step compiled. That work is in (compilation and profiling).")
@@ -44,7 +47,8 @@ class StepFacts:
 class Recorder:
     """Receives a step's events from the hooks, and puts its record together.
 
-    Hooks call in through `guard`: a fault of ours ends the recording, and never reaches the user's code.
+    Hooks call in through `guard`: a fault of ours ends the recording, and never reaches the user's code. It also
+    keeps out other threads, which may be training models of their own.
 
     Attributes:
         error: That fault, if there was one.
@@ -65,7 +69,7 @@ class Recorder:
         self.step, self.model = step, model
         self.error: Exception | None = None
         self.compiling: Entry | None = None
-        self.optimizers: dict[int, Any] = {}
+        self.optimizers: dict[int, weakref.ref[Any]] = {}
         self.inputs = StepInputs(model)
         self.first_calls = first_calls or FirstCalls()
         self._timer, self._memory_limit = timer, memory_limit
@@ -76,9 +80,22 @@ class Recorder:
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
         self._has_compiled = self._timer_runs = self._is_running = False
+        self._thread = threading.get_ident()
+        self._at_start: Model | None = None
+
+    def is_at_work_here(self) -> bool:
+        """Whether the calling thread is the step's own, or autograd's while it runs a backward of that one."""
+        return threading.get_ident() == self._thread or autograd_threads.client() == self._thread
 
     @dynamo.unseen_by_dynamo
     def guard(self, action: Callable[..., _T], *args: Any) -> _T | None:
+        return self._attempt(action, *args) if self.is_at_work_here() else None
+
+    @dynamo.unseen_by_dynamo
+    def guard_on_any_thread(self, action: Callable[..., _T], *args: Any) -> _T | None:
+        return self._attempt(action, *args)
+
+    def _attempt(self, action: Callable[..., _T], *args: Any) -> _T | None:
         if self.error is None and self._is_running:
             try:
                 return action(*args)
@@ -93,6 +110,7 @@ class Recorder:
         self._timer.start(self.step)
 
     def begin(self) -> None:
+        autograd_threads.sign()
         self._is_running = True
         self._ranges.open_step(self.step)
 
@@ -117,7 +135,7 @@ class Recorder:
 
     def stop_if_too_large(self) -> bool:
         """Returns whether it has stopped. Only the step's own thread can, and only outside backward."""
-        if self._memory_limit is None or self.backward.depth or self._ranges.stack() is not self._ranges.main:
+        if self._memory_limit is None or self.backward.depth or threading.get_ident() != self._thread:
             return False
         try:
             self._memory_limit.check_so_far()
@@ -138,18 +156,19 @@ class Recorder:
     def enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         if self.stop_if_too_large():
             return
-        if isinstance(module, torch.nn.DataParallel):
+        is_elsewhere = threading.get_ident() != self._thread
+        if isinstance(module, torch.nn.DataParallel) and not is_elsewhere:
             self._other_threads.has_data_parallel = True
         mark = self._mark_of(module)
-        stack = self._ranges.stack()
         if mark is None:
-            self._other_threads.has_replicas |= stack is not self._ranges.main and module_calls.is_replica(module)
+            self._other_threads.has_replicas |= is_elsewhere and module_calls.is_replica(module)
             return
+        stack = self._ranges.stack()
         entries = stack.entries
         if entries and entries[-1].mark is mark and entries[-1].owner is not module:
             return  # its wrapper has opened the range
         if not self.backward.depth:
-            if stack is not self._ranges.main:
+            if is_elsewhere:
                 self._other_threads.layers.add(mark.name)
             self._ranges.resume_forward()
             self.inputs.note_call(module, args)
@@ -182,9 +201,36 @@ class Recorder:
         """Which layer made each autograd node."""
         return self._ranges.main.creators
 
+    def note_start(self, optimizers: Sequence[Any]) -> None:
+        """Before a step that may outlast the model or an optimizer, and must then go by what they were."""
+        self._at_start = self.model.describe(optimizers, {})
+        self._holdings.note_state(optimizers, STEP_START)
+
+    @property
+    def stepped_optimizers(self) -> list[Any]:
+        """Those that are still alive."""
+        return [optimizer for reference in self.optimizers.values() if (optimizer := reference()) is not None]
+
+    @property
+    def has_lost_state(self) -> bool:
+        """Whether the script has let go of a module or an optimizer since the step began."""
+        return not self.model.is_whole or len(self.stepped_optimizers) < len(self.optimizers)
+
     def note_state(self, optimizers: Iterable[Any]) -> None:
         """After the step, tell the timer which of the device's blocks are the model's."""
-        self._timer.holdings = self._holdings.finish(optimizers, self.backward.saved_blocks)
+        if self._at_start is None or not self.has_lost_state:
+            self._holdings.note_state(optimizers)
+        self._timer.holdings = self._holdings.finish(self.backward.saved_blocks)
+
+    def describe_model(self, optimizers: Iterable[Any]) -> Model:
+        """After the step."""
+        if self._at_start is None or not self.has_lost_state:
+            return self.model.describe(optimizers, self.backward.grad_bytes)
+        self.model.add_gradients(self._at_start, self.backward.grad_bytes)
+        for layer in self._at_start.layers.values():
+            if self.optimizers and layer.grad_bytes and not layer.optimizer_bytes:
+                layer.optimizer_bytes = None  # a first update makes the state
+        return self._at_start
 
     def reduce(self, facts: StepFacts) -> Step:
         """The stopped step's record: what the timer measured, with what the hooks and the integration know."""

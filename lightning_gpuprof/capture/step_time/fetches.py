@@ -33,7 +33,7 @@ class FetchWatch:
         self.batch_size: int | None = None
         self._thread = threading.get_ident()
         self._fetches = Fetches()
-        self._is_waiting = False
+        self._is_waiting = self._has_own_loader = False
 
     def installed(self, other_iterators: Iterable[type]) -> contextlib.AbstractContextManager[None]:
         return loaders.fetches_wrapped(self._watched, other_iterators)
@@ -65,7 +65,10 @@ class FetchWatch:
         return timed_fetch
 
     def _note_loader(self, iterator: Any) -> None:
-        if (loader := loaders.state_of(iterator)) is not None:
+        """Another thread's loader counts only while the loop has none, as that thread may be its prefetcher."""
+        is_own = threading.get_ident() == self._thread
+        if (is_own or not self._has_own_loader) and (loader := loaders.state_of(iterator)) is not None:
+            self._has_own_loader |= is_own
             fetches = self._fetches
             fetches.starts_epoch |= loader.starts_epoch
             fetches.batches[loader.dataset] += 1

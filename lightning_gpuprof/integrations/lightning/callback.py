@@ -187,6 +187,8 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def _conclude(self, error: BaseException | None) -> None:
         run, self._run, self._training = self._run, None, None
+        for name in ("log", "log_dict"):  # Lightning lends a callback these methods, and the model with them
+            vars(self).pop(name, None)
         if run is not None and (outcome := run.finish(error)) is not None:
             self._result = final_report.conclude(outcome, run.log, interrupted=error is not None)
 

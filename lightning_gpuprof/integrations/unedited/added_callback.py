@@ -1,5 +1,6 @@
 """The callback that an unedited script's Hugging Face Trainer gets."""
 
+import threading
 import weakref
 from types import FrameType
 from typing import Any
@@ -29,10 +30,12 @@ class _ModelSearch(Listener):
     def __init__(self, found: models.Models) -> None:
         self.events = LoopEvents(self)
         self.found = found
+        self._thread = threading.get_ident()
 
     def calling(self, callee: Any, args: tuple[Any, ...] | None, frame: FrameType) -> None:
         try:
-            if isinstance(callee, nn.Module) and not self.found.holds(callee):
+            is_of_the_trainer = threading.get_ident() == self._thread
+            if is_of_the_trainer and isinstance(callee, nn.Module) and not self.found.holds(callee):
                 self.found.include(models.sight(callee, frame))
         except Exception as error:
             self.events.remove()

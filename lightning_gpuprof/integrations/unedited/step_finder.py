@@ -89,6 +89,17 @@ class StepFinder:
         """Whether a step is running that has had a backward pass, and so will count."""
         return self._is_open and self._batch.has_backward
 
+    @property
+    def is_before_calls(self) -> bool:
+        """Whether the running step has at most fetched its batch."""
+        return not self._batch.opening
+
+    def model_gone(self) -> None:
+        """The next model's first call repeats none of the last one's. With no loader, nothing else ends the step."""
+        if self._batch.has_backward and not self._batch.fetches:
+            self.pause()
+            self._next_batch()
+
     def is_routine(self, call: Call) -> bool:
         """Whether backward is known to follow this call, which has just been reported."""
         return self._is_open and call in self._led_to_backward

@@ -1,0 +1,42 @@
+"""What DeepSpeed's ZeRO keeps out of torch's sight: a parameter's size, its gradient, and most of the update."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_gpuprof.torch_internals import patches
+
+_UPDATE = "_take_model_step"  # of every kind of engine; ``step`` is also called for a batch that only accumulates
+
+
+def update_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[object]:
+    """The whole update. torch's optimizer sees none of the norms, the clipping and the copies of master weights."""
+    engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+    if not hasattr(engine, _UPDATE):
+        return contextlib.nullcontext()
+    return patches.wrapped(engine, _UPDATE, wrap)
+
+
+def has_master_copy(parameter: Any) -> bool:
+    """Whether the optimizer's state is that of a flat copy, which does not tell whose it is."""
+    return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "ds_tensor")
+
+
+def partitioned_gradient_bytes(parameters: Sequence[Any]) -> dict[int, int]:
+    """This rank's part of each gradient that ZeRO-2 or ZeRO-3 moves out of ``grad``, by the id of its parameter."""
+    if "deepspeed" not in sys.modules:
+        return {}
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    # Under ZeRO-2, a parameter knows its optimizer only if this rank has a fragment of it.
+    optimizers = (getattr(parameter, "_zero_optimizer", None) for parameter in trained)
+    zero2 = next((optimizer for optimizer in optimizers if getattr(optimizer, "partition_gradients", False)), None)
+    sizes = {}
+    for parameter in trained:
+        if (zero3 := getattr(parameter, "_z3_optimizer", None)) is not None:
+            sizes[id(parameter)] = parameter.ds_tensor.ds_numel * zero3.gradient_accumulation_dtype.itemsize
+        elif zero2 is not None and hasattr(parameter, "_hp_mapping"):
+            mapping = parameter._hp_mapping
+            count = 0 if mapping is None else mapping.lp_fragment_address.numel
+            sizes[id(parameter)] = count * zero2.gradient_accumulation_dtype.itemsize
+    return sizes
