@@ -48,6 +48,7 @@ def replay_a_graph() -> None:
     values, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         values += 1
+    os.environ["TEARDOWN_CUPTI"] = "0"  # torch's profiler would not wait for its teardown before the exit
     with torch.profiler.profile():  # attaches CUPTI once more
         graph.replay()
     graph.replay()
