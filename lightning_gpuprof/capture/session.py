@@ -278,7 +278,7 @@ class Session:
         schedule, clock = self._schedule, self._clock
         self._write_progress(partial=self._lost_a_step or schedule.is_unfinished)
         if orderly:
-            attached_cupti.after_window(self._device, is_last=not schedule.has_more)
+            self._settle_cupti(is_last=not schedule.has_more)
         steps_to_compare = STEPS_COMPARED if attached_cupti.launch_cost_ns() else 0
         schedule.watch_until(step + (steps_to_compare if clock.has_enough else 4 * clock.wanted_steps))
         if clock.has_enough or schedule.has_more:
@@ -286,6 +286,10 @@ class Session:
         if schedule.has_more:
             self._report_trend()
         self._move_to(step + 1)
+
+    def _settle_cupti(self, *, is_last: bool) -> None:
+        with contextlib.suppress(CannotProfile), as_the_only_profiler():  # another profiler may still need it
+            attached_cupti.after_window(self._device, is_last=is_last)
 
     def _write_progress(self, partial: bool) -> None:
         assert self._log is not None
@@ -332,7 +336,7 @@ class Session:
                 self._write_cycles(may_wait=error is None)
             log.write(*self._clock.notes(), *features.take_notes())
             if error is None and (ended_in_window or self._schedule.has_more):  # no window was known to be the last
-                attached_cupti.after_window(self._device, is_last=True)
+                self._settle_cupti(is_last=True)
         recorded_any = log is not None and log.steps > 0
         if error is None and (not recorded_any or (self._schedule.is_unfinished and not ended_in_window)):
             self._warned = True

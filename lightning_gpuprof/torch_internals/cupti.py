@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch.autograd.profiler import profile
 
-from lightning_gpuprof.torch_internals import native_log, other_profilers
+from lightning_gpuprof.torch_internals import native_log
 
 _VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the compute capability on which `python -m benchmarks teardown` has passed. Add none without that.
@@ -57,7 +57,7 @@ def may_tear_down(device: torch.device) -> bool:
     if torch.version.hip:
         return False
     wanted = os.environ[_VARIABLE] == "1" if _VARIABLE in os.environ else _has_been_tried(device)
-    return wanted and not other_profilers.any_is_active() and not _any_instance_of(torch.cuda.CUDAGraph)
+    return wanted and not _any_instance_of(torch.cuda.CUDAGraph)
 
 
 def _has_been_tried(device: torch.device) -> bool:

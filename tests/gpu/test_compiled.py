@@ -58,7 +58,9 @@ def check_blocks(summary, kernels=True):
             assert layers[f"{between}.0"][phase]["time_s"] == 0
     assert len(summary["fused"]) == 4
     if kernels:
-        assert [layers["blocks.1.up"][phase]["kernels"] for phase in ("forward", "backward")] == [1, 2]
+        eager = rows(profiled(blocks(), loss()))  # a real cuBLAS may take several kernels for a product
+        for phase in ("forward", "backward"):
+            assert layers["blocks.1.up"][phase]["kernels"] == eager["blocks.1.up"][phase]["kernels"] > 0
         assert layers["blocks.1.up"]["forward"]["counted_time_s"] == layers["blocks.1.up"]["forward"]["time_s"] > 0
 
 

@@ -69,7 +69,9 @@ const char* sim::intern(const std::string& name) {
 }
 
 int sim::launch_library_kernel(void* stream, const char* name, int64_t duration_ns) {
-  return launch(RUNTIME_CALL(cudaLaunchKernelExC_v11060), stream, name, duration_ns);
+  // CUDA 13's libraries go straight to the driver for most of their kernels.
+  auto call = kCudaVersion >= 13000 ? DRIVER_CALL(cuLaunchKernelEx) : RUNTIME_CALL(cudaLaunchKernelExC_v11060);
+  return launch(call, stream, name, duration_ns);
 }
 
 // What nvcc's generated code calls

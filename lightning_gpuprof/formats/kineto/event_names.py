@@ -18,6 +18,8 @@ RUNTIME_QUERIES = frozenset(
         "cudaEventQuery",
         "cudaFuncGetAttributes",
         "cudaFuncSetAttribute",
+        "cudaGetErrorString",
+        "cudaGetFuncBySymbol",
         "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
         "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
         "cudaPeekAtLastError",
