@@ -14,6 +14,7 @@ KINETO = re.compile(
     rb"(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d "
     rb"|.*Memory block of unknown size"
     rb"|.*Failed to recover relationship"  # of operators that were left out of Kineto's own trace on purpose
+    rb"|ERROR: External init callback"  # on any thread but the one that imported torch; the session works all the same
 )
 
 

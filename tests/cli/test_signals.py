@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.nsys_files import nsys
 from tests.support.reference import python_path
 
 OURS = [sys.executable, "-m", "lightning_gpuprof"]
@@ -94,6 +95,15 @@ def test_each_signal_arrives_once(send):
             assert said(process, "got") == number
         to_us_alone(process, MARKER)
         assert said(process, "got") == MARKER
+
+
+def test_under_nsys_the_signals_that_it_passes_on_arrive_once():
+    nsys()
+    with job(*OURS, "nsys", "--", *listener(signal.SIGTERM, signal.SIGINT)) as process:
+        said(process, "ready")
+        for send, number in [(to_the_group, signal.SIGTERM), (to_us_alone, signal.SIGINT)]:
+            send(process, number)
+            assert said(process, "got") == number
 
 
 def test_a_signal_to_the_group_does_not_hide_a_later_one_to_us():

@@ -73,7 +73,10 @@ class _Sweep:
         note_creator = self._nodes.creators[thread].note
         is_main = thread == layout.main
         follows_main = not is_main and self._follows_main(thread)
-        base = self._unphased if is_main or follows_main else self._places["background", None, ()]
+        background = self._places["background", None, ()]
+        base = self._unphased if is_main or follows_main else background
+        # Autograd's thread also serves other threads that train. Of their backward, we record only the launches.
+        is_shared = layout.marked and bool(layout.outlines[thread].nodes)
         step, next_step_start = self._steps[0], -inf
         root = top = Frame(_ALL_OF_TIME, base, step, None)
         stack: list[Frame] = []
@@ -101,7 +104,7 @@ class _Sweep:
                     self._launches.discard(span)
                 continue
             if top is root and follows_main:
-                root.place = self._main_history.at(span.start)
+                root.place = background if is_shared and kind is launch else self._main_history.at(span.start)
             place, node = top.place, top.node
             if node is not None and node.recompute_since <= span.start < node.recompute_until:
                 in_node_itself = place is node.place  # no range inside it has set another place
