@@ -16,6 +16,7 @@ from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.torch_internals import loaders
 
 _FLUSH_S = 0.1
+_RESULT_QUEUE = 3  # its place among the arguments of a worker
 
 
 class _TimedIndex(int):
@@ -65,16 +66,16 @@ class _Worker:
         if type(self._domain).__name__ != "DummyDomain":
             multiprocessing.util.Finalize(None, self._flush, exitpriority=0)
 
-    def timed(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def timed(self, fetch: Callable[..., Any]) -> Callable[..., Any]:
         info: Any = torch.utils.data.get_worker_info()
         attributes = self._domain.get_event_attributes(f"worker {info.id}", color=0xF2B701)
         self._workers = info.num_workers
 
-        def timed_fetch(indices: Any) -> Any:
+        def timed_fetch(*args: Any, **kwargs: Any) -> Any:
             self._domain.push_range(attributes)
             start = time.perf_counter_ns()
             try:
-                batch = fetch(indices)
+                batch = fetch(*args, **kwargs)
             finally:
                 self._domain.pop_range()
             self._time_ns = time.perf_counter_ns() - start
@@ -82,13 +83,13 @@ class _Worker:
 
         return timed_fetch
 
-    def put(self, item: Any) -> None:
+    def put(self, item: Any, *args: Any, **kwargs: Any) -> None:
         time_ns, self._time_ns = self._time_ns, None
-        if time_ns is not None and isinstance(item, tuple) and type(item[0]) is int:
+        if time_ns is not None and type(item) is tuple and item and type(item[0]) is int:
             index = _TimedIndex(item[0])
             index.time_ns, index.workers = time_ns, self._workers
             item = (index, *item[1:])
-        self._queue.put(item)
+        self._queue.put(item, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._queue, name)
@@ -100,7 +101,9 @@ class _Worker:
         time.sleep(_FLUSH_S)
 
 
-def _worker_main(kind: Any, dataset: Any, indices: Any, results: Any, *args: Any, **kwargs: Any) -> None:
-    worker = _Worker(results)
+def _worker_main(*args: Any, **kwargs: Any) -> Any:
+    if len(args) <= _RESULT_QUEUE:
+        return loaders.worker_loop(*args, **kwargs)
+    worker = _Worker(args[_RESULT_QUEUE])
     with loaders.fetchers_wrapped(worker.timed):
-        loaders.worker_loop(kind, dataset, indices, worker, *args, **kwargs)
+        return loaders.worker_loop(*args[:_RESULT_QUEUE], worker, *args[_RESULT_QUEUE + 1 :], **kwargs)

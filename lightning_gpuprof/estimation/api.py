@@ -11,6 +11,7 @@ import torch
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.capture.run_info import new_run_name, versions
+from lightning_gpuprof.capture.step import hooks
 from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
@@ -20,7 +21,7 @@ from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header
-from lightning_gpuprof.torch_internals import fake
+from lightning_gpuprof.torch_internals import fake, other_profilers
 
 
 def estimate(
@@ -65,10 +66,10 @@ def estimate(
     if not takes(step, 0) or step is model:
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
-    fake.require()
-    from lightning_gpuprof.estimation.fake_capture import record
+    with fake.explained(functools.partial(_estimates_a_known_model, device)):
+        from lightning_gpuprof.estimation.fake_capture import record
 
-    records = record(request, step)
+        records = record(request, step)
     header = _header(request, options.name or class_name(model))
     folder = options.dirpath and options.dirpath / header.run
     if folder is not None:
@@ -113,14 +114,14 @@ def largest_batch(
             "largest_batch: step must take the batch size and return the loss, as in "
             "lambda size: model(torch.zeros(size, 3, 224, 224)).sum()."
         )
-    fake.require()
-    from lightning_gpuprof.estimation.fake_step import logged_step
-
     sizes = []
 
     def log_at(size: int) -> MemoryLog:
         sizes.append(size)
-        log = logged_step(request, functools.partial(step, size))
+        with fake.explained(functools.partial(_estimates_a_known_model, device)):
+            from lightning_gpuprof.estimation.fake_step import logged_step
+
+            log = logged_step(request, functools.partial(step, size))
         return MemoryLog(log.residents, log.events)
 
     try:
@@ -129,6 +130,16 @@ def largest_batch(
         if sizes[1:] == [1]:  # two samples do not fit, and the step refuses one, as BatchNorm does
             return 0
         raise
+
+
+def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
+    from lightning_gpuprof.estimation.fake_capture import record
+
+    if hooks.is_installed() or other_profilers.any_is_active():  # no trial can run, so the error stands
+        return True
+    model = torch.nn.Linear(2, 2, device="meta")
+    request = checked_request(model, torch.optim.SGD, None, device=device, shards=1, quantize=None)
+    return bool(record(request, lambda: model(torch.ones(2, 2)).sum()))
 
 
 def _header(request: Request, name: str) -> Header:

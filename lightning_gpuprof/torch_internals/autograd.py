@@ -7,25 +7,71 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals import patches
-from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
+
+_CHECKPOINT = "torch.utils.checkpoint"
+_SAVED_PREFIX = "_raw_saved_"
+_next_number = find("torch.autograd:_get_sequence_nr")
+
+
+def _trial_node() -> Any:
+    """A node that has saved two tensors. No backward is tried, as its threads would keep the process from forking."""
+    with torch.inference_mode(False), torch.enable_grad():
+        factor = torch.ones(1, device="cpu", requires_grad=True)
+        return (factor * factor).grad_fn
+
+
+def _numbers_nodes() -> bool:
+    first = next_sequence_number()
+    return first <= sequence_number(_trial_node()) < next_sequence_number()
+
+
+def _shows_saved() -> bool:
+    node = _trial_node()
+    return any(getattr(node, name).data is not None for name in saved_attributes(node.__class__))
+
 
 ENGINE = Feature(
-    "torch.autograd:_engine_run_backward",
+    "torch.autograd:_engine_run_backward(t_outputs)",
     "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.autograd:_get_sequence_nr",
-    without="Saved bytes, gradient sizes and the NVTX ranges of backward are missing",
+    reads=["_sequence_nr", "accumulate_grad"],
+    works=_numbers_nodes,
+    without="Saved bytes and gradient sizes are unknown, and backward has no NVTX ranges",
+    note_id="no-gradient-sizes",
 )
 SAVED_TENSORS = Feature(
-    "torch._C:_autograd.SavedTensor.data", without="Saved bytes are unknown", note_id="no-saved-bytes"
+    "torch._C:_autograd.SavedTensor.data",
+    "torch:Tensor._base",
+    reads=[_SAVED_PREFIX, "_raw_saved_tensors", "saved_args", "input_saver", "recompute_fn", "recompute_context"],
+    works=_shows_saved,
+    without="Saved bytes are unknown",
+    note_id="no-saved-bytes",
 )
 
 
 def engine_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
-    """Intercept the one function that ``backward`` and ``grad`` both end in."""
+    """Intercept the one function that ``backward`` and ``grad`` both end in.
+
+    The wrapper can rely on the roots as its first argument, and on the keyword ``accumulate_grad``.
+    """
+
+    def where_understood(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        watched = wrap(run_backward)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args and "accumulate_grad" in kwargs:
+                return watched(*args, **kwargs)
+            ENGINE.fail()
+            return run_backward(*args, **kwargs)
+
+        dynamo.never_compile([call])
+        return call
+
     if not ENGINE.available():
         return contextlib.nullcontext()
-    return patches.wrapped(torch.autograd, "_engine_run_backward", wrap)
+    return patches.wrapped(torch.autograd, "_engine_run_backward", where_understood)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -34,10 +80,11 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 # The sequence number that the calling thread's next node will get.
-next_sequence_number: Callable[[], int] = find("torch.autograd:_get_sequence_nr") or (lambda: 0)
+next_sequence_number: Callable[[], int] = _next_number if succeeds(lambda: type(_next_number()) is int) else lambda: 0
 
 
 def sequence_number(node: Any) -> int:
+    """Only where `ENGINE` is available."""
     return int(node._sequence_nr())
 
 
@@ -48,32 +95,42 @@ def can_read_saved() -> bool:
 @functools.lru_cache(maxsize=1024)
 def saved_attributes(node_type: type) -> tuple[str, ...]:
     """The raw attributes: ``_saved_*`` would unpack the tensors, and so run checkpoints again."""
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+    return tuple(name for name in dir(node_type) if name.startswith(_SAVED_PREFIX))
 
 
 def checkpoint_frame(saved: Any) -> Any:
     """The non-reentrant checkpoint that a saved tensor stands in for, if any."""
-    hook = getattr(saved, "unpack_hook", None)
-    while variables := _closure_of(hook):
-        if type(variables.get("frame")).__name__ == "_CheckpointFrame":
-            return variables["frame"]
-        hook = variables.get("unpack_hook")
+    hooks = [getattr(saved, "unpack_hook", None)]
+    if getattr(hooks[0], "__module__", None) != _CHECKPOINT and type(saved.data).__module__ != _CHECKPOINT:
+        return None
+    for hook in hooks:
+        for value in _closure_of(hook).values():
+            if type(value).__module__ == _CHECKPOINT and hasattr(value, "recompute_fn"):
+                return value
+            if getattr(value, "__module__", None) == _CHECKPOINT and value not in hooks:
+                hooks.append(value)
+    SAVED_TENSORS.fail()
     return None
 
 
 def checkpoint_inputs(frame: Any) -> list[Any]:
     """What a checkpoint keeps in order to run again."""
-    saved: list[Any]
-    if hasattr(frame, "saved_args"):
-        saved = [item for item in frame.saved_args if isinstance(item, torch._C._autograd.SavedTensor)]
-    else:
-        saved = getattr(frame.input_saver.grad_fn, "_raw_saved_tensors", [])
-    return [item.data for item in saved] + list(_cached_outputs(frame))
+    try:
+        saved: list[Any]
+        if hasattr(frame, "saved_args"):
+            saved = [item for item in frame.saved_args if isinstance(item, torch._C._autograd.SavedTensor)]
+        else:
+            node = frame.input_saver.grad_fn
+            saved = [] if node is None else node._raw_saved_tensors
+        return [item.data for item in saved] + list(_cached_outputs(frame))
+    except (AttributeError, LookupError, TypeError):
+        SAVED_TENSORS.fail()
+        return []
 
 
 def _cached_outputs(frame: Any) -> Iterator[Any]:
     """What a selective checkpoint's policy chose to keep."""
-    context = _closure_of(frame.recompute_fn).get("recompute_context")
+    context = _closure_of(frame.recompute_fn)["recompute_context"]
     pending = [getattr(context, "storage", None)]
     for item in pending:
         if isinstance(item, dict):

@@ -18,7 +18,7 @@ from lightning_gpuprof.torch_internals.features import Feature
 _FRAMES = "torch._dynamo.eval_frame"
 SWITCH = Feature(
     f"{_FRAMES}:_maybe_set_eval_frame",
-    f"{_FRAMES}:skip_code",
+    f"{_FRAMES}:skip_code(code)",
     without="A compiled model may compile once more in the selected steps",
 )
 
@@ -65,6 +65,7 @@ def _settle_switch() -> None:
             _switch_patch.pop().close()
         _outermost.clear()
     elif not _switch_patch and _FRAMES in sys.modules and SWITCH.available():
+        dynamo.SKIPPING.available()  # for its note: the switch works without it
         stack = contextlib.ExitStack()
         _switch_patch.append(stack)
         with SWITCH.attempted():
@@ -73,8 +74,8 @@ def _settle_switch() -> None:
 
 def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
     def switch(*args: Any, **kwargs: Any) -> Any:
-        if args and _switch_patch:
-            _note_switch(args[0] is not None, sys._getframe(1))
+        if _switch_patch:
+            _note_switch(args, sys._getframe(1))
         return original(*args, **kwargs)
 
     sys.modules[_FRAMES].skip_code(switch.__code__)  # not `never_compile`, after which Dynamo undoes the switch
@@ -82,8 +83,11 @@ def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dynamo.unseen_by_dynamo
-def _note_switch(switches_on: bool, caller: FrameType) -> None:
-    thread = threading.get_ident()
+def _note_switch(args: tuple[Any, ...], caller: FrameType) -> None:
+    if len(args) != 1:  # Dynamo's callback, or None
+        SWITCH.fail()
+        return
+    thread, switches_on = threading.get_ident(), args[0] is not None
     if switches_on == (thread in _outermost):
         return
     if switches_on:

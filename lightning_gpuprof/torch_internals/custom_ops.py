@@ -3,10 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
-DEFINITIONS = Feature("torch._library.custom_ops:OPDEFS", without="Custom operators may be missing from the figures")
+DEFINITIONS = Feature(
+    "torch._library.custom_ops:OPDEFS",
+    reads=["_opoverload", "_op", "_cpp_dispatch_handle"],
+    without="The FLOPs of custom operators are unknown, and missing from the totals",
+)
+_HAS_SHORT_CUT = torch.__version__ >= "2.14"
 
 
 @contextlib.contextmanager
@@ -15,10 +22,12 @@ def dispatched() -> Iterator[None]:
 
     Recent releases call them by a short cut that leaves no event: their work would pass for 0 FLOPs.
     """
-    definitions = list(find(DEFINITIONS.needs[0]).values()) if DEFINITIONS.available() else []
     with contextlib.ExitStack() as stack:
-        for definition in definitions:
-            overload = getattr(definition, "_opoverload", None)
-            if overload is not None and getattr(overload, "_pyobj_dispatcher", None) is not None:
-                stack.enter_context(patches.replaced(overload, "_op", overload._cpp_dispatch_handle))
+        if DEFINITIONS.available():
+            with DEFINITIONS.attempted():
+                for definition in list(find(DEFINITIONS.needs[0]).values()):
+                    overload = definition._opoverload
+                    has_two_ways = _HAS_SHORT_CUT or hasattr(overload, "_cpp_dispatch_handle")
+                    if has_two_ways and overload._op is not overload._cpp_dispatch_handle:
+                        stack.enter_context(patches.replaced(overload, "_op", overload._cpp_dispatch_handle))
         yield

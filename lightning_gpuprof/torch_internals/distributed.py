@@ -8,6 +8,8 @@ from lightning_gpuprof.torch_internals.features import Feature, find
 
 STORE = Feature(
     "torch.distributed.distributed_c10d:_get_default_store",
+    reads=["_get_sequence_number_for_group"],
+    works=lambda: isinstance(_default_store(), find("torch.distributed:Store")),
     without="Each rank saves its profile in a folder of its own, and the job's figures cover one rank",
 )
 
@@ -17,12 +19,16 @@ def job_store() -> Any:
     distributed = torch.distributed
     if not distributed.is_available() or not distributed.is_initialized() or distributed.get_world_size() == 1:
         return None
-    return find(STORE.needs[0])() if STORE.available() else None
+    return _default_store() if STORE.available() else None
+
+
+def _default_store() -> Any:
+    return find(STORE.needs[0])()
 
 
 def collectives_so_far() -> int:
     """Ranks at the same point of the program agree on this count."""
     try:
         return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError):  # a back end that does not count
+    except (AttributeError, RuntimeError, TypeError):  # a back end or a torch that does not count
         return 0

@@ -4,19 +4,27 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any, TypeVar, cast
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gpuprof.torch_internals import patches
-from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _frames = find("torch._C:_dynamo.eval_frame")
 
-COMPILE_CALLBACKS = Feature(
+SKIPPING = Feature(
+    reads=["set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy", "skip_code", "set_eval_frame"],
+    works=lambda: _SPARES_CALLEES or _SPARES_FRAMES,
+    without="torch.compile may try to compile the profiler's own functions",
+)
+COMPILE_CALLBACKS: Feature = Feature(
     "torch._dynamo:callback_handler.start_callbacks",
     "torch._dynamo:callback_handler.end_callbacks",
+    works=lambda: all(isinstance(find(name), list) for name in COMPILE_CALLBACKS.needs),
     without="Compilation in a selected step is not told apart from the model's work",
 )
 COMPILE_TIMES = Feature(
@@ -31,18 +39,39 @@ def is_loaded() -> bool:
 
 def compiled_module(wrapper: Any) -> Any:
     """The module that ``torch.compile`` has put into this wrapper, without DDP's; None for any other module."""
-    inner = wrapper._modules.get("_orig_mod")
+    is_wrapper = type(wrapper).__module__.startswith("torch._dynamo")
+    inner = next(nn.Module.children(wrapper), None) if is_wrapper else None
     return inner.module if isinstance(inner, DistributedDataParallel) else inner
+
+
+def _skip_with_callees(code: CodeType) -> bool:
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, skip))
+    return True
+
+
+def _skip_frame(code: CodeType) -> bool:
+    """Before torch 2.7."""
+    _frames.skip_code(code)
+    return True
+
+
+def _switch_off_and_back() -> bool:
+    _frames.set_eval_frame(_frames.set_eval_frame(None))
+    return True
+
+
+_SPARES_CALLEES: bool = succeeds(lambda: _skip_with_callees(is_loaded.__code__))
+_SPARES_FRAMES: bool = succeeds(lambda: _skip_frame(is_loaded.__code__))
 
 
 def never_compile(functions: Iterable[Callable[..., Any]]) -> None:
     """Keep Dynamo from compiling these functions, and what they call, when eager code runs them."""
     for function in functions:
-        if hasattr(_frames, "set_code_exec_strategy"):
-            skip = _frames._FrameAction.SKIP
-            _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-        elif hasattr(_frames, "skip_code"):
-            _frames.skip_code(function.__code__)
+        if _SPARES_CALLEES:
+            _skip_with_callees(function.__code__)
+        elif _SPARES_FRAMES:
+            _skip_frame(function.__code__)
 
 
 def unseen_by_dynamo(function: _F) -> _F:
@@ -56,8 +85,7 @@ def unseen_by_dynamo(function: _F) -> _F:
         finally:
             _frames.set_eval_frame(compiler)
 
-    spares_callees = hasattr(_frames, "set_code_exec_strategy") or not hasattr(_frames, "set_eval_frame")
-    chosen: Any = function if spares_callees else with_dynamo_off
+    chosen: Any = with_dynamo_off if not _SPARES_CALLEES and succeeds(_switch_off_and_back) else function
     never_compile([chosen])
     return cast(_F, chosen)
 
@@ -80,6 +108,11 @@ def compile_counter() -> Callable[[], int]:
         nonlocal times
         if times is None and is_loaded():
             times = find(COMPILE_TIMES.needs[0]) if COMPILE_TIMES.available() else {}
-        return sum(map(len, times.values())) if times else 0
+        try:
+            return sum(map(len, times.values())) if times else 0
+        except (AttributeError, TypeError):
+            COMPILE_TIMES.fail()
+            times = {}
+            return 0
 
     return count

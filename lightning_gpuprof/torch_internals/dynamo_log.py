@@ -10,6 +10,7 @@ from lightning_gpuprof.torch_internals.features import Feature, find
 REASONS = Feature(
     "torch._dynamo.utils:graph_break_reasons",
     "torch._dynamo.utils:guard_failures",
+    reads=["user_stack"],
     without="Graph breaks and recompilations are not reported",
 )
 _COMPILE_ID = re.compile(r"([\d!/]+): ")
@@ -31,12 +32,13 @@ class Entry(NamedTuple):
 
 def entries() -> list[Entry]:
     """All since the process began, or since ``torch.compiler.reset()``."""
-    if not dynamo.is_loaded() or not REASONS.available():
-        return []
-    breaks, failures = map(find, REASONS.needs)
-    found = [_graph_break(reason) for reason in list(breaks) if reason.user_stack]
-    for code, reasons in list(failures.items()):
-        found += _recompilations(code, reasons)
+    found: list[Entry] = []
+    if dynamo.is_loaded() and REASONS.available():
+        breaks, failures = map(find, REASONS.needs)
+        with REASONS.attempted():
+            found += [_graph_break(reason) for reason in list(breaks) if reason.user_stack]
+            for code, reasons in list(failures.items()):
+                found += _recompilations(code, reasons)
     return found
 
 

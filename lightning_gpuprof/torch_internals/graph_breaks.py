@@ -9,12 +9,23 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from torch import nn
+
 from lightning_gpuprof.torch_internals import dynamo
 from lightning_gpuprof.torch_internals.features import Feature, find
 
-EAGER_PARTS = Feature(
+
+def _is_as_known() -> bool:
+    module_call, counters = map(find, EAGER_PARTS.needs)
+    has_variables = {"self", "args"} <= set(module_call.co_varnames)
+    return has_variables and isinstance(counters, dict) and hasattr(nn.Module, "_compiled_call_impl")
+
+
+EAGER_PARTS: Feature = Feature(
     "torch.nn:Module._wrapped_call_impl.__code__",
     "torch._dynamo.utils:counters",
+    reads=["_compiled_call_impl"],
+    works=_is_as_known,
     without="Layers that run eagerly after a graph break count under the layer around them",
 )
 

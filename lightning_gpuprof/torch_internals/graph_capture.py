@@ -14,19 +14,20 @@ def around(context: Callable[[], contextlib.AbstractContextManager[None]]) -> It
     """Run each capture, the user's or Inductor's, inside ``context()``."""
     captures: dict[int, contextlib.ExitStack] = {}  # by the id of the graph
 
-    def entering(original: Callable[..., None]) -> Callable[..., None]:
-        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+    def entering(original: Callable[..., Any]) -> Callable[..., Any]:
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(context())
-                original(graph, *args, **kwargs)
+                result = original(graph, *args, **kwargs)
                 captures[id(graph)] = stack.pop_all()
+                return result
 
         return capture_begin
 
-    def leaving(original: Callable[..., None]) -> Callable[..., None]:
-        def capture_end(graph: Any) -> None:
+    def leaving(original: Callable[..., Any]) -> Callable[..., Any]:
+        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
             with captures.pop(id(graph), contextlib.nullcontext()):
-                original(graph)
+                return original(graph, *args, **kwargs)
 
         return capture_end
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from lightning_gpuprof.torch_internals import autograd, dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
@@ -29,6 +28,8 @@ GROUPS = Feature(
 LAUNCHES = Feature(
     "torch.autograd:_enable_record_function",
     "torch._C:_dispatch_get_all_op_names",
+    reads=["_op", _FUNCTIONAL],
+    works=lambda: find("torch.autograd:_enable_record_function")(True) is None and bool(list(_launchers())),
     without="Communication lacks the time that launching gloo's collectives takes",
 )
 DDP_WAIT = Feature(
@@ -69,8 +70,7 @@ def _launchers() -> Iterator[tuple[Any, str, str]]:
         namespace, _, short_name = name.partition("::")
         if namespace == _FUNCTIONAL and _COLLECTIVE.match(short_name) and "." not in short_name:
             operator = getattr(getattr(torch.ops, namespace), short_name)
-            yield operator, "_op", name
-            yield operator.default, "_op", name
+            yield from ((owner, "_op", name) for owner in (operator, operator.default) if callable(owner._op))
 
 
 def _unseen_launch(name: str, recorded: Range) -> patches.Wrap:
@@ -94,8 +94,13 @@ def _unseen_launch(name: str, recorded: Range) -> patches.Wrap:
 
 
 def _goes_to_nccl(args: tuple[Any, ...]) -> bool:
-    on_gpu = any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in tree_leaves(args))
-    return on_gpu and "nccl" in torch.distributed.get_backend_config()
+    return _holds_gpu_tensor(args) and "nccl" in torch.distributed.get_backend_config()
+
+
+def _holds_gpu_tensor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_gpu_tensor, value))
+    return isinstance(value, torch.Tensor) and value.is_cuda
 
 
 def _recorded_wait(recorded: Range) -> patches.Wrap:

@@ -16,13 +16,28 @@ from torch.profiler import ProfilerActivity
 
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.torch_internals import cupti, dynamo, host_collectives, native_log, other_profilers, patches
-from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
-# A context manager for a named range, several times cheaper than the public one.
-record_function: Any = find("torch._C:_profiler._RecordFunctionFast") or autograd_profiler.record_function
+_FAST_RANGE = find("torch._C:_profiler._RecordFunctionFast")
 
+# A context manager for a named range. The private one is several times cheaper.
+record_function: Any = (
+    _FAST_RANGE if succeeds(lambda: hasattr(_FAST_RANGE("trial"), "__enter__")) else autograd_profiler.record_function
+)
+
+CHOICE_OF_EVENTS = Feature(
+    "torch.autograd.profiler:_prepare_profiler",
+    reads=["_RecordFunctionFast"],
+    without="Counting operators may attach CUPTI, which slows later steps",
+)
+CHOICE_OF_RANGES = Feature(
+    "torch.autograd.profiler:_enable_profiler",
+    "torch._C:_profiler.RecordScope.USER_SCOPE",
+    without="A collective that outlasts its step would crash the process",
+)
 RANGE_HANDLES = Feature(
     "torch:ops.profiler._record_function_exit._RecordFunction",
+    reads=["record"],
     without="A record_function range that outlasts its step ends the profiling",
 )
 LEAVING = Feature(
@@ -63,7 +78,7 @@ class KinetoSession:
             with other_profilers.as_ours(), cupti.teardown_held(), contextlib.ExitStack() as while_starting:
                 if hasattr(profile, "activity_filters"):
                     self._select_events(profile)
-                elif not on_device and not self._for_saving:
+                elif not on_device and not self._for_saving and CHOICE_OF_EVENTS.available():
                     while_starting.enter_context(_kineto_asked_for_nothing())
                 if host_collectives.may_run():
                     stack.enter_context(host_collectives.kept_out(record_function))
@@ -118,7 +133,8 @@ def _user_ranges_ended_on_exit() -> Iterator[None]:
         def call(self: Any) -> Any:
             entered = enter(self)
             if other_profilers.holds_this_thread():
-                handles.append(self.record)
+                with RANGE_HANDLES.attempted():
+                    handles.append(self.record)
             return entered
 
         dynamo.never_compile([call])
@@ -129,8 +145,9 @@ def _user_ranges_ended_on_exit() -> Iterator[None]:
             yield
     finally:
         end_range = find(RANGE_HANDLES.needs[0])
-        while handles:
-            end_range(handles.pop())
+        with RANGE_HANDLES.attempted():
+            while handles:
+                end_range(handles.pop())
 
 
 def _later_sessions_may_want_kernels() -> bool:
@@ -153,6 +170,7 @@ def _kineto_asked_for_nothing() -> contextlib.AbstractContextManager[None]:
 
 def _without_user_ranges() -> contextlib.AbstractContextManager[None]:
     """Start a session that skips the kind of range that gloo ends on its own threads, perhaps after the session."""
+    CHOICE_OF_RANGES.require()
     kinds = find("torch._C:_profiler.RecordScope").__members__
     scopes = {scope for name, scope in kinds.items() if name != "USER_SCOPE"}
     return patches.wrapped(
@@ -187,7 +205,8 @@ def _stop_recording_in_child() -> None:
     if _is_recording and other_profilers.holds_this_thread() and LEAVING.available():
         disable, options = map(find, LEAVING.needs)
         drop_the_session, collect_its_events = True, False
-        disable(options(drop_the_session, collect_its_events))
+        with LEAVING.attempted():
+            disable(options(drop_the_session, collect_its_events))
     _is_recording = False
 
 

@@ -12,15 +12,20 @@ _WORKER = "torch.utils.data._utils.worker"
 
 FETCHES = Feature(
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
-    without="The step time may hold steps that lived off prefetched batches",
+    without="The waits for batches are inferred, and the step time may hold steps that lived off prefetched ones",
+)
+STATES = Feature(
+    reads=["_dataset", "_index_sampler", "_num_workers", "_num_yielded", "_prefetch_factor"],
+    without="The step time may hold evaluation, or steps that lived off prefetched batches",
 )
 WORKERS = Feature(
-    f"{_WORKER}:_worker_loop",
+    f"{_WORKER}:_worker_loop(_, _, _, data_queue)",
     f"{_LOADER}:_MultiProcessingDataLoaderIter._get_data",
     f"{_LOADER}:_DatasetKind.create_fetcher",
     without="DataLoader workers are not timed",
 )
-worker_loop: Callable[..., None] = find(WORKERS.needs[0])
+worker_loop: Callable[..., Any] = find(WORKERS.needs[0])
+_ITERATOR = find(f"{_LOADER}:_BaseDataLoaderIter")
 
 
 class LoaderState(NamedTuple):
@@ -35,17 +40,21 @@ class LoaderState(NamedTuple):
 
 def state_of(iterator: Any) -> LoaderState | None:
     """None for an iterator that is no DataLoader's."""
-    attributes = vars(iterator)
-    if "_num_yielded" not in attributes:
+    if _ITERATOR is None or not isinstance(iterator, _ITERATOR):
         return None
-    workers = attributes.get("_num_workers", 0)
-    return LoaderState(
-        id(attributes.get("_dataset")),
-        getattr(attributes.get("_index_sampler"), "batch_size", None),
-        workers,
-        workers * (attributes.get("_prefetch_factor") or 0),
-        attributes["_num_yielded"] == 0,
-    )
+    try:
+        workers = int(iterator._num_workers)
+        return LoaderState(
+            id(iterator._dataset),
+            getattr(iterator._index_sampler, "batch_size", None),
+            workers,
+            workers * int(iterator._prefetch_factor) if workers else 0,
+            int(iterator._num_yielded) == 0,
+        )
+    except (AttributeError, TypeError, ValueError):
+        if type(iterator).__module__ == _LOADER:  # another library's subclass may keep less
+            STATES.fail()
+        return None
 
 
 @contextlib.contextmanager
@@ -53,7 +62,7 @@ def fetches_wrapped(wrap: patches.Wrap, other_iterators: Iterable[type]) -> Iter
     """Wrap ``__next__`` of every DataLoader's iterator, and of some other classes."""
     classes = list(other_iterators)
     if FETCHES.available():
-        classes.append(find(f"{_LOADER}:_BaseDataLoaderIter"))
+        classes.append(_ITERATOR)
     with contextlib.ExitStack() as stack:
         for iterator in classes:
             stack.enter_context(patches.wrapped(iterator, "__next__", wrap))
@@ -61,13 +70,14 @@ def fetches_wrapped(wrap: patches.Wrap, other_iterators: Iterable[type]) -> Iter
 
 
 @contextlib.contextmanager
-def workers_replaced(main: Callable[..., None], received: Callable[[object], None]) -> Iterator[None]:
+def workers_replaced(main: Callable[..., Any], received: Callable[[object], None]) -> Iterator[None]:
     """Start DataLoader workers in `main`, and show `received` the index of each batch that they send."""
 
-    def showing_indices(get_data: Any) -> Callable[[Any], Any]:
-        def call(self: Any) -> Any:
-            item = get_data(self)
-            received(item[0])
+    def showing_indices(get_data: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            item = get_data(*args, **kwargs)
+            with WORKERS.attempted():
+                received(item[0])
             return item
 
         return call
@@ -86,9 +96,10 @@ def fetchers_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[No
     """In a worker: wrap each fetcher's ``fetch``. A persistent worker makes a new one for each epoch."""
 
     def wrapping_fetch(create_fetcher: Any) -> Callable[..., Any]:
-        def create(*args: Any) -> Any:
-            fetcher = create_fetcher(*args)
-            fetcher.fetch = wrap(fetcher.fetch)
+        def create(*args: Any, **kwargs: Any) -> Any:
+            fetcher = create_fetcher(*args, **kwargs)
+            with WORKERS.attempted():
+                fetcher.fetch = wrap(fetcher.fetch)
             return fetcher
 
         return create

@@ -13,11 +13,13 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from lightning_gpuprof.errors import warn
 from lightning_gpuprof.torch_internals import (
     autograd,
     compiled_code,
     dynamo,
     imports,
+    loaders,
     module_calls,
     module_parts,
     patches,
@@ -34,7 +36,12 @@ if hasattr(os, "register_at_fork"):
 
 # A compiled function calls this one just before it switches Dynamo on, and again after switching it off.
 COMPILED_CALLS = Feature(
-    f"{_FRAMES}:set_skip_guard_eval_unsafe", without="An unedited script that compiles its model cannot be followed"
+    f"{_FRAMES}:set_skip_guard_eval_unsafe",
+    reads=["callback", "fn"],  # variables of the compiled function
+    without="A compiled model cannot be seen",
+)
+CHECKPOINTS = Feature(
+    f"{_CHECKPOINT}:CheckpointFunction.apply", without="A step that begins with a reentrant checkpoint cannot be seen"
 )
 # torch 2.6 switches Dynamo on first. A step that began there would put our hooks into the compiled graph.
 SEES_COMPILED_CALLS_IN_TIME = torch.__version__ >= "2.7"
@@ -88,11 +95,14 @@ class LoopEvents:
         """Safe to repeat."""
         if self._installed is not None:
             return
+        for feature in (module_calls.GLOBAL_HOOKS, module_parts.CHILDREN, autograd.ENGINE):
+            if not feature.available():
+                self._give_up(feature)
+                return
         stack = self._installed = contextlib.ExitStack()
-        if module_calls.GLOBAL_HOOKS.available():
-            tables = map(find, module_calls.GLOBAL_HOOKS.needs)
-            self._hooks = list(zip(tables, (self._before_module, self._after_module, True), strict=True))
-            stack.enter_context(module_calls.room_for_hook_frames())
+        hooks = (self._before_module, self._after_module, True)
+        self._hooks = list(zip(module_calls.hook_tables(), hooks, strict=True))
+        stack.enter_context(module_calls.room_for_hook_frames())
         stack.enter_context(autograd.engine_wrapped(self._watched_engine))
         stack.enter_context(compiled_code.absent(patches.wrapped(torch, "save", self._watched_save)))
         if LOADER_KINDS.available():
@@ -108,6 +118,10 @@ class LoopEvents:
         self._place_hooks()
         if installed is not None:
             installed.close()
+
+    def _give_up(self, missing: Feature) -> None:
+        self.remove()
+        warn(f"a plain loop is followed no further, and training goes on. {missing.note().message}")
 
     def rest(self) -> None:
         """Report no call until the next fetch or backward. Any hook slows each layer's call, and so the step."""
@@ -160,15 +174,15 @@ class LoopEvents:
 
     def _watch_checkpoints(self) -> None:
         """A reentrant checkpoint calls its module inside a profiler range, where no recording may end."""
-        if self._installed is None:
+        if self._installed is None or not CHECKPOINTS.available():
             return
         checkpoint_function = sys.modules[_CHECKPOINT].CheckpointFunction
         unbound = inspect.getattr_static(checkpoint_function, "apply")  # a subclass must run its own forward
 
-        def apply(kind: type, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._placed is not None and self._is_outermost():
-                self._listener.calling(getattr(function, "__code__", type(function)), None, sys._getframe(1))
-            return unbound.__get__(None, kind)(function, *args, **kwargs)
+        def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            if args and self._placed is not None and self._is_outermost():
+                self._listener.calling(getattr(args[0], "__code__", type(args[0])), None, sys._getframe(1))
+            return unbound.__get__(None, kind)(*args, **kwargs)
 
         dynamo.never_compile([apply])
         self._installed.enter_context(patches.replaced(checkpoint_function, "apply", classmethod(apply)))
@@ -177,27 +191,30 @@ class LoopEvents:
         if self._installed is None:
             return
         if not COMPILED_CALLS.available():
-            self.remove()
+            self._give_up(COMPILED_CALLS)
             return
         patch = patches.wrapped(sys.modules[_FRAMES], "set_skip_guard_eval_unsafe", self._watched_switch)
         self._installed.enter_context(patch)
 
-    def _watched_switch(self, original: Callable[[bool], bool]) -> Callable[[bool], bool]:
+    def _watched_switch(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo.unseen_by_dynamo
         def switching(frame: FrameType) -> None:
             thread = self._thread
             if frame is thread.compiled_frame:
                 thread.compiled_frame, self._in_compiled_code = None, False
                 self._place_hooks()
-            elif thread.compiled_frame is None and "callback" in frame.f_code.co_freevars:  # not `disable`'s frame
+            elif thread.compiled_frame is None and self._installed is not None and _is_of_compiled_call(frame):
+                if "fn" not in frame.f_code.co_freevars:
+                    self._give_up(COMPILED_CALLS)
+                    return
                 if SEES_COMPILED_CALLS_IN_TIME and self._is_outermost() and not self._is_resting:
                     self._listener.calling(_compiled_callee(frame), None, frame)
                 thread.compiled_frame, self._in_compiled_code = frame, True
                 self._place_hooks()
 
-        def call(value: bool) -> bool:
+        def call(*args: Any, **kwargs: Any) -> Any:
             switching(sys._getframe(1))
-            return original(value)
+            return original(*args, **kwargs)
 
         dynamo.never_compile([call])
         return call
@@ -226,7 +243,8 @@ class LoopEvents:
             base: Any = super(kind, iterator)  # type: ignore[arg-type]
             if not self._is_outermost():
                 return base.__next__()
-            self._listener.fetching(id(vars(iterator).get("_dataset")), sys._getframe(1))
+            state = loaders.state_of(iterator)
+            self._listener.fetching(0 if state is None else state.dataset, sys._getframe(1))
             self._thread.is_fetching = True
             try:
                 return base.__next__()
@@ -248,6 +266,13 @@ class LoopEvents:
 
         dynamo.never_compile([call])
         return call
+
+
+def _is_of_compiled_call(frame: FrameType) -> bool:
+    """Not of a ``with`` block of Dynamo's, nor of `disable`'s wrapper, which calls the same in older releases."""
+    if torch.__version__ < "2.8":
+        return "callback" in frame.f_code.co_freevars
+    return frame.f_code.co_name not in ("__enter__", "__exit__")
 
 
 def _compiled_callee(frame: FrameType) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,18 +11,29 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from lightning_gpuprof.torch_internals import compiled_code, dynamo, graph_breaks, patches
-from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.features import Feature
 
 # Dynamo guards on the keys of global hooks, so ours are always the same, and none that torch hands out.
 HOOK_KEY = -0x6770
 _FRAMES_FOR_OUR_HOOKS = 100
 Hook = Callable[..., None]
 
+
+@functools.cache
+def hook_tables() -> tuple[Any, Any, Any]:
+    """torch's tables of global hooks before a call, after it, and after a failed one too, as their handles show."""
+    with (
+        torch_module.register_module_forward_pre_hook(lambda *_: None) as before,
+        torch_module.register_module_forward_hook(lambda *_: None, always_call=True) as after,
+    ):
+        (always_called,) = (table for reference in after.extra_dict_ref if after.id in (table := reference() or ()))
+        return before.hooks_dict_ref(), after.hooks_dict_ref(), always_called
+
+
 GLOBAL_HOOKS = Feature(
-    "torch.nn.modules.module:_global_forward_pre_hooks",
-    "torch.nn.modules.module:_global_forward_hooks",
-    "torch.nn.modules.module:_global_forward_hooks_always_called",
-    without="Work is not split by layer",
+    reads=["hooks_dict_ref", "extra_dict_ref", "_has_any_global_hook", "_is_replica"],
+    works=lambda: all(isinstance(table, OrderedDict) for table in hook_tables()),
+    without="The calls of layers cannot be seen",
 )
 
 
@@ -32,26 +44,33 @@ def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Ite
     The hooks are global, as a module's own would switch off fast paths and survive a copy. Those of `modules` that
     were compiled in place run their hooks inside the compiled code, so they are wrapped instead.
     """
+    GLOBAL_HOOKS.require()
+    hooks = list(zip(hook_tables(), (before, after, True), strict=True))
     with contextlib.ExitStack() as stack:
-        if GLOBAL_HOOKS.available():
-            hooks = list(zip(map(find, GLOBAL_HOOKS.needs), (before, after, True), strict=True))
-            stack.enter_context(hook_warning_silenced())
-            stack.enter_context(room_for_hook_frames())
-            for table, hook in hooks:
-                stack.enter_context(patches.entry(table, HOOK_KEY, hook))
-            if dynamo.is_loaded():
-                set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
-                stack.enter_context(compiled_code.watched(functools.partial(_place_hooks, hooks, set_running)))
-            for module in modules:
-                if vars(module).get("_compiled_call_impl") is not None:
-                    wrap = functools.partial(_between_hooks, module, before, after)
-                    stack.enter_context(patches.wrapped(module, "_compiled_call_impl", wrap))
+        stack.enter_context(hook_warning_silenced())
+        stack.enter_context(room_for_hook_frames())
+        for table, hook in hooks:
+            stack.enter_context(patches.entry(table, HOOK_KEY, hook))
+        if dynamo.is_loaded():
+            set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
+            stack.enter_context(compiled_code.watched(functools.partial(_place_hooks, hooks, set_running)))
+        for module in modules if dynamo.is_loaded() else ():
+            for name in _compiled_calls_of(module):
+                wrap = functools.partial(_between_hooks, module, before, after)
+                stack.enter_context(patches.wrapped(module, name, wrap))
         yield
+
+
+def _compiled_calls_of(module: torch.nn.Module) -> list[str]:
+    """The attribute that ``module.compile()`` has set, if any. It is the one that torch leaves out of a pickle."""
+    attributes = vars(module)
+    unpickled = attributes.keys() - torch.nn.Module.__getstate__(module).keys()
+    return [name for name in unpickled if callable(attributes[name])]
 
 
 def remove_hooks() -> None:
     """For a forked child, which never leaves the parent's ``with`` blocks."""
-    for table in filter(None, map(find, GLOBAL_HOOKS.needs)):
+    for table in hook_tables() if GLOBAL_HOOKS.available() else ():
         table.pop(HOOK_KEY, None)
 
 
@@ -93,16 +112,10 @@ def room_for_hook_frames() -> Iterator[None]:
 
 def hook_warning_silenced() -> contextlib.AbstractContextManager[None]:
     """Keep a compiled module from warning about our global hooks. A warnings filter would reset the user's own."""
-    has_any_hook = find("torch.nn.modules.module:_has_any_global_hook")
-    if has_any_hook is None:
-        return contextlib.nullcontext()
-    users_have_one = bool(has_any_hook())
-    return patches.wrapped(torch_module, "_has_any_global_hook", lambda _: _constant(users_have_one))
-
-
-@functools.cache
-def _constant(value: bool) -> Callable[[], bool]:
-    return lambda: value
+    with contextlib.suppress(AttributeError, TypeError):  # an older torch does not warn
+        users_have_one = torch_module._has_any_global_hook()
+        return patches.wrapped(torch_module, "_has_any_global_hook", lambda _: lambda *_, **__: users_have_one)
+    return contextlib.nullcontext()
 
 
 def mode_changes_seen(
@@ -134,5 +147,5 @@ def is_replica(module: torch.nn.Module) -> bool:
 
 def called_in(frame: Any) -> torch.nn.Module | None:
     """The module whose call a Python frame is, if any."""
-    module: torch.nn.Module | None = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
-    return module
+    module = frame.f_locals.get("self") if frame.f_globals is vars(torch_module) else None
+    return module if isinstance(module, torch.nn.Module) else None

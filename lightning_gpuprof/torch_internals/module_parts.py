@@ -1,4 +1,4 @@
-"""What a module holds, where torch and its wrappers keep it under private names."""
+"""What a module holds. We call the methods of ``nn.Module`` itself, as models override and shadow them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,17 +6,27 @@ from typing import Any
 import torch
 from torch import nn
 
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module")
+from lightning_gpuprof.torch_internals import dynamo
+from lightning_gpuprof.torch_internals.features import Feature
+
+CHILDREN = Feature(
+    reads=["_modules"], works=lambda: "_modules" in _TABLES, without="A script's models cannot be gathered"
+)
+WRAPPERS = Feature(
+    reads=["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module"],
+    without="A wrapper has a row of its own",
+)
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_TABLES: frozenset[str] = _OF_EVERY_MODULE - {"training"}
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+    return dict(nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return dict(nn.Module.named_buffers(module, recurse=False, remove_duplicate=False))
 
 
 def all_modules(model: nn.Module) -> Iterator[nn.Module]:
@@ -28,18 +38,18 @@ def all_modules(model: nn.Module) -> Iterator[nn.Module]:
         if id(module) not in seen:
             seen.add(id(module))
             yield module
-            stack += reversed([child for _, child in module._modules.items() if child is not None])
+            stack += reversed([child for _, child in nn.Module.named_children(module)])
 
 
 def all_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """Not by ``parameters()``, which models override and shadow. A shared one comes once for each module."""
+    """A shared one comes once for each module."""
     for module in all_modules(model):
-        yield from (parameter for _, parameter in own_parameters(module).items() if parameter is not None)
+        yield from own_parameters(module).values()
 
 
 def all_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
     for module in all_modules(model):
-        yield from (buffer for _, buffer in own_buffers(module).items() if buffer is not None)
+        yield from own_buffers(module).values()
 
 
 def plain_attributes(module: nn.Module) -> list[Any]:
@@ -54,14 +64,16 @@ def has_parameters(module: nn.Module) -> bool:
 
 def is_built(module: nn.Module) -> bool:
     """Whether ``nn.Module.__init__`` has run."""
-    return "_modules" in vars(module)
+    return not _TABLES.isdisjoint(vars(module))
 
 
 def is_wrapped_child(module: nn.Module, name: str) -> bool:
     """Whether the module is only a wrapper around its child of this name."""
-    return name in _WRAPPED or (name == "module" and isinstance(module, _DATA_PARALLEL))
+    is_data_parallel = name == "module" and isinstance(module, _DATA_PARALLEL)
+    return name in WRAPPERS.reads or is_data_parallel or dynamo.compiled_module(module) is not None
 
 
 def has_packed_weights(module: nn.Module) -> bool:
     """Those of ``torch.ao``'s quantized layers are in an object that does not show its size."""
-    return isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
+    is_quantized = type(module).__module__.startswith("torch.ao.")
+    return is_quantized and any(isinstance(value, torch.ScriptObject) for value in vars(module).values())

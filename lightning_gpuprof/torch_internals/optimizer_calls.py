@@ -8,15 +8,26 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_gpuprof.torch_internals import compiled_code, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
-STEP_HOOKS = Feature(
-    "torch.optim.optimizer:_global_optimizer_pre_hooks",
-    "torch.optim.optimizer:_global_optimizer_post_hooks",
-    without="The optimizer's work counts as between phases",
-)
+_OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
+
+
+@functools.cache
+def _table_names() -> tuple[str, str]:
+    """Of torch's tables of global hooks before a step and after it, as their handles show."""
+    with (
+        register_optimizer_step_pre_hook(lambda *_: None) as before,
+        register_optimizer_step_post_hook(lambda *_: None) as after,
+    ):
+        names = {id(value): name for name, value in vars(_OPTIMIZER).items()}
+        return names[id(before.hooks_dict_ref())], names[id(after.hooks_dict_ref())]
+
+
+STEP_HOOKS = Feature(works=lambda: all(_table_names()), without="The optimizer's steps cannot be seen")
 # Scripts import these by name, so we reach into the ``no_grad`` wrapper that each one is, and leave the name alone.
 CLIPPING = Feature(
     *(
@@ -40,29 +51,27 @@ class _Hooks(ChainMap[Any, Any]):
 
 @functools.cache  # for good: the handle of a hook that the user registers meanwhile refers to it weakly
 def _stand_in(table: str) -> _Hooks:
-    return _Hooks(find(table), {})
+    return _Hooks(getattr(_OPTIMIZER, table), {})
 
 
 @contextlib.contextmanager
-def _hooked(table: str, hook: Callable[..., Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if STEP_HOOKS.available():
-            home, _, name = table.partition(":")
-            hooks = _stand_in(table)
-            stack.enter_context(patches.entry(hooks.maps[1], hook, hook))
-            stack.enter_context(compiled_code.absent(patches.replaced(sys.modules[home], name, hooks)))
+def _hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
+    STEP_HOOKS.require()
+    table = _table_names()[after]
+    hooks = _stand_in(table)
+    with patches.entry(hooks.maps[1], hook, hook), compiled_code.absent(patches.replaced(_OPTIMIZER, table, hooks)):
         yield
 
 
 @contextlib.contextmanager
 def around_steps(before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
     """Hooks as for ``register_optimizer_step_pre_hook`` and its twin, which compiled code does not run."""
-    with _hooked(STEP_HOOKS.needs[0], before), after_steps(after):
+    with _hooked(before, after=False), after_steps(after):
         yield
 
 
 def after_steps(hook: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    return _hooked(STEP_HOOKS.needs[1], hook)
+    return _hooked(hook, after=True)
 
 
 def zero_grad_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:

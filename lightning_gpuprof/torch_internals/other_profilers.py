@@ -9,7 +9,7 @@ import torch
 from torch.autograd import profiler as autograd_profiler
 
 from lightning_gpuprof.torch_internals import patches
-from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
 STARTS = Feature(
     "torch.autograd.profiler:_prepare_profiler",
@@ -18,15 +18,23 @@ STARTS = Feature(
 )
 _starting_ours = False
 
+_is_enabled = find("torch._C:_autograd._profiler_enabled")
+_CAN_TELL = succeeds(lambda: isinstance(_is_enabled(), bool))
+SESSIONS = Feature(
+    reads=["_profiler_enabled", "_profiler_type", "_step_dict"],
+    works=lambda: _CAN_TELL,
+    without="We cannot tell whether another profiler is active, and two at once crash the process",
+)
+
 # Whether any profiler, ours too, records the calling thread.
-holds_this_thread: Callable[[], bool] = find("torch._C:_autograd._profiler_enabled") or (lambda: False)
+holds_this_thread: Callable[[], bool] = _is_enabled if _CAN_TELL else lambda: False
 
 
 def any_is_active(allow_nvtx: bool = False) -> bool:
     """Also true for one that only waits for its steps. ``emit_nvtx`` uses no Kineto, so it may be allowed."""
+    SESSIONS.require()
     if holds_this_thread():
-        kind = find("torch._C:_autograd._profiler_type")
-        return not (allow_nvtx and kind is not None and kind().name == "NVTX")
+        return not (allow_nvtx and succeeds(lambda: find("torch._C:_autograd._profiler_type")().name == "NVTX"))
     if find("torch.autograd.profiler:KinetoStepTracker._step_dict") == {}:
         return False  # torch.profiler.profile signs in there when it is built, and out on exit
     return any(issubclass(type(item), torch.profiler.profile) and _is_waiting(item) for item in gc.get_objects())

@@ -15,10 +15,18 @@ import torch
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature
 
+
+def _mode_can_be_set() -> bool:
+    mode = torch._C._cuda_get_sync_debug_mode()
+    torch._C._cuda_set_sync_debug_mode(mode)
+    return type(mode) is int
+
+
 SYNC_REPORTS = Feature(
     "torch._C:_cuda_get_sync_debug_mode",
     "torch._C:_cuda_set_sync_debug_mode",
     "torch._C:_cuda_synchronize",
+    works=_mode_can_be_set,
     without="Host synchronisations have no source line",
 )
 _OFF, _WARN = 0, 1
@@ -56,9 +64,9 @@ _FILTER = ("ignore", _OurWarnings(), UserWarning, None, 0)
 def reported_to(listener: Callable[[], None]) -> Iterator[None]:
     """Call `listener` after each synchronisation. The user's own debug mode goes on working."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.appended(_listeners, listener))
+        stack.enter_context(_filter_kept_first())  # also for the warning that the trial of the mode gives
         if SYNC_REPORTS.available():
-            stack.enter_context(patches.appended(_listeners, listener))
-            stack.enter_context(_filter_kept_first())
             stack.enter_context(patches.wrapped(torch._C, "_cuda_synchronize", _reporting))
             stack.enter_context(patches.wrapped(torch.cuda.Event, "synchronize", _reporting))
             stack.enter_context(_at_least_warning())
@@ -70,13 +78,14 @@ def _at_least_warning() -> Iterator[None]:
     """The user may read and set the mode meanwhile, and keeps the one that they set last."""
     get_mode, set_mode = torch._C._cuda_get_sync_debug_mode, torch._C._cuda_set_sync_debug_mode
 
-    def get_users_mode() -> int:
+    def get_users_mode(*_: Any, **__: Any) -> int:
         return _users_mode
 
-    def set_users_mode(mode: int) -> None:
+    def set_users_mode(mode: int, *args: Any, **kwargs: Any) -> Any:
         global _users_mode
-        set_mode(mode or _WARN)
+        result = set_mode(mode or _WARN, *args, **kwargs)
         _users_mode = mode
+        return result
 
     dynamo.never_compile([get_users_mode, set_users_mode])
     set_users_mode(get_mode())  # type: ignore[arg-type]
@@ -91,12 +100,13 @@ def _at_least_warning() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=4)
-def _reporting(synchronize: Callable[..., None]) -> Callable[..., None]:
+def _reporting(synchronize: Callable[..., Any]) -> Callable[..., Any]:
     """For the calls that the debug mode leaves out."""
 
-    def call(*args: Any) -> None:
-        synchronize(*args)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = synchronize(*args, **kwargs)
         _report()
+        return result
 
     dynamo.never_compile([call])
     return call

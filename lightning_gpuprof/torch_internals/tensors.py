@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 
+from lightning_gpuprof.torch_internals.features import Feature
+
+SPARSE_PARTS = Feature("torch:Tensor._indices", "torch:Tensor._values", without="A sparse tensor cannot be sized")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
@@ -23,6 +26,7 @@ def local_tensors(tensor: Any) -> list[torch.Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         return _within([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
     if tensor.is_sparse:
+        SPARSE_PARTS.require()
         return [tensor._indices(), tensor._values()]
     if tensor.layout in _ROW_COMPRESSED:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
@@ -81,9 +85,12 @@ def unpacked_numel(weight: torch.Tensor) -> int:
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """The identity and the size of a plain tensor's storage. Fake tensors have no address to go by."""
+    """The identity and the size of a plain tensor's storage. Fake tensors have no address to go by.
+
+    torch keeps one Python object for a storage for as long as that lives.
+    """
     storage = tensor.untyped_storage()
-    return storage._cdata, storage.nbytes()
+    return id(storage), storage.nbytes()
 
 
 def base_of(value: Any) -> Any:

@@ -336,6 +336,6 @@ def test_no_batch_fits_where_two_samples_are_too_many_and_batch_norm_refuses_one
 
 
 def test_a_missing_private_api_is_named(monkeypatch):
-    monkeypatch.setattr(fake, "NEEDS", (*fake.NEEDS, "torch._C:_gone"))
+    monkeypatch.setattr(fake.ESTIMATES, "needs", (*fake.ESTIMATES.needs, "torch._C:_gone"))
     with pytest.raises(InputError, match=r"estimate needs torch\._C\._gone, a private API"):
         predict(linears())

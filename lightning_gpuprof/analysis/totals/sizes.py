@@ -50,5 +50,7 @@ def _by_layer(run: Run, size: LayerSize) -> dict[str, int | None] | None:
     estimate_without_optimizer = not run.measures.ran and not run.tally.sum.updates
     if not run.model.measured or (size.key == "optimizer_bytes" and estimate_without_optimizer):
         return None
+    if size.key == "grad_bytes" and run.has_note("no-gradient-sizes"):
+        return None
     by_layer = {name: getattr(layer, size.key) for name, layer in run.model.layers.items()}
     return None if set(by_layer.values()) == {None} else by_layer

@@ -126,9 +126,13 @@ class SavedTensors:
         maker = (tensor if base is None else base).grad_fn
         return maker is not None and autograd.sequence_number(maker) >= self._first_node
 
+    @property
+    def _is_out_of_sight(self) -> bool:
+        return _TORCHSCRIPT in self.notes or not autograd.can_read_saved()
+
     def by_layer(self, creators: Creators[str | None], in_graphs: SavedInGraphs) -> dict[str, int] | None:
         """The bytes at the backward call at which they were most; None if none ran, or if they are out of sight."""
-        if not self._seen or _TORCHSCRIPT in self.notes:
+        if not self._seen or self._is_out_of_sight:
             return None
         storages = [(storage, storage.size()) for storage in self._lifetimes()]
         changes = [0] * (len(self._seen) + 1)
@@ -153,7 +157,7 @@ class SavedTensors:
                 for storage in held.values()
                 if storage.address is not None
             ]
-            for held in ([] if _TORCHSCRIPT in self.notes else self._seen)
+            for held in ([] if self._is_out_of_sight else self._seen)
         ]
 
     def _lifetimes(self) -> list[_Storage]:

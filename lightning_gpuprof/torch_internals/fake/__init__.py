@@ -1,15 +1,19 @@
 """Running a model on tensors that have shapes and no memory.
 
-The modules of this package import private names of torch. Call `require` before importing any of them.
+The modules of this package import private names of torch. Import and use them only inside `explained`.
 """
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.torch_internals.features import find
+from lightning_gpuprof.torch_internals import autograd
+from lightning_gpuprof.torch_internals.features import Feature, succeeds
 
 _FAKE_TENSORS = "torch._subclasses.fake_tensor"
-NEEDS = (
+ESTIMATES = Feature(
     *(f"{_FAKE_TENSORS}:{name}" for name in ("FakeTensor", "FakeTensorMode")),
     *(f"{_FAKE_TENSORS}:{name}Exception" for name in ("DataDependentOutput", "DynamicOutputShape")),
     f"{_FAKE_TENSORS}:UnsupportedOperatorException",
@@ -28,13 +32,31 @@ NEEDS = (
     "torch._C:_ExcludeDispatchKeyGuard",
     "torch._C:_SetExcludeDispatchKeyGuard",
     "torch._C:_IncludeDispatchKeyGuard",
+    reads=[
+        *("_schema", "_parameters", "_buffers"),
+        *("_validate_device", "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", "_set_compilation_env"),
+        "_temp_remove_metadata_torch_function_mode",
+    ],
+    without="estimate cannot run",
 )
 
 
-def require() -> None:
-    for name in NEEDS:
-        if find(name) is None:
-            raise InputError(
-                f"estimate needs {name.replace(':', '.')}, a private API that torch {torch.__version__} lacks. "
-                "Use another release of torch, or measure the step with profile()."
-            )
+@contextlib.contextmanager
+def explained(trial: Callable[[], bool]) -> Iterator[None]:
+    """Give one clear error where torch has changed. A failure is torch's if `trial`, of a known model, fails too."""
+    name = ESTIMATES.missing() or autograd.ENGINE.missing()
+    needed = "a private API" if name is None else f"{name.replace(':', '.')}, a private API"
+    message = (
+        f"estimate needs {needed} that torch {torch.__version__} lacks, or has changed. "
+        "Use another release of torch, or measure the step with profile()."
+    )
+    if name is not None or not autograd.ENGINE.available():
+        raise InputError(message)
+    try:
+        yield
+    except Exception as error:
+        if succeeds(trial):
+            raise
+        raise InputError(message) from error
+    if not autograd.ENGINE.available():  # it may fail in use
+        raise InputError(message)

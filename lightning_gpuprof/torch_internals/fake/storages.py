@@ -18,13 +18,13 @@ class StorageMap(Generic[_V]):
         self._when_freed = when_freed
 
     def get(self, tensor: torch.Tensor) -> _V | None:
-        return self._values.get(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else None
+        return self._values.get(id(tensor.untyped_storage())) if tensor.layout is torch.strided else None
 
     def set(self, tensor: torch.Tensor, value: _V) -> None:
         if tensor.layout is not torch.strided:
             return
         storage = tensor.untyped_storage()
-        key = storage._cdata
+        key = id(storage)
         self._values[key] = value
         if key not in self._watchers:
             self._watchers[key] = weakref.ref(storage, lambda _: self._forget(key))

@@ -32,12 +32,29 @@ _NODE = "torch._inductor.scheduler:BaseSchedulerNode"
 _WRAPPER = "torch._inductor.codegen.wrapper:PythonWrapperCodegen"
 _CURRENT = "torch._inductor.virtualized:V"
 _TRACER = "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"
+_META_KEYS = "torch.fx.proxy:_COPY_META_FIELDS"
 _REWRITES = [f"torch._inductor.pattern_matcher:{kind}PatternEntry" for kind in ("Lowering", "Graph", "Replacement")]
 
+
+def _is_as_known() -> bool:
+    node = running.current_node()
+    return (node is None or hasattr(node, "next_functions")) and "nn_module_stack" in find(_META_KEYS)
+
+
 GRAPH_MAPS = Feature(
-    *(GRAPH, _CACHE_KEY, f"{_NODE}.mark_run", f"{_WRAPPER}.generate_kernel_call", _CURRENT, _TRACER),
-    *(f"{rewrite}.apply" for rewrite in _REWRITES),
+    *("torch._ops:OpOverload", "torch._ops:HigherOrderOperator"),
+    f"{GRAPH}.__init__(self, current_callable, graph, gm)",
+    f"{GRAPH}.__call__(self, inputs)",
+    f"{_CACHE_KEY}.__init__(self, gm)",
+    f"{_WRAPPER}.generate_kernel_call(self, kernel_name, call_args)",
+    *(f"{_NODE}.mark_run", _CURRENT, _TRACER, _META_KEYS),
+    *(f"{rewrite}.apply(self, match, graph)" for rewrite in _REWRITES),
     *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, module_paths.REWRITTEN_CODE, running.CURRENT_NODE),
+    reads=[
+        *("_TorchCompileInductorWrapper", "num_calls", "_schema", "_inductor_lowering_function"),
+        "nn_module_stack",  # in an FX node's `meta`
+    ],
+    works=_is_as_known,
     without="Compiled regions are not split by layer",
 )
 
@@ -70,8 +87,8 @@ def calls_intercepted(run: Callable[..., Any], replay: Callable[..., None]) -> I
     with contextlib.ExitStack() as stack:
 
         def intercept() -> None:
-            stack.enter_context(patches.wrapped(find(GRAPH), "__call__", _through(run)))
-            stack.enter_context(patches.wrapped(torch.cuda.CUDAGraph, "replay", _through(replay)))
+            stack.enter_context(patches.wrapped(find(GRAPH), "__call__", _through(run, 2)))
+            stack.enter_context(patches.wrapped(torch.cuda.CUDAGraph, "replay", _through(replay, 1)))
 
         if _has_mapped:
             intercept()
@@ -80,10 +97,16 @@ def calls_intercepted(run: Callable[..., Any], replay: Callable[..., None]) -> I
         yield
 
 
-def _through(action: Callable[..., Any]) -> patches.Wrap:
+def _through(action: Callable[..., Any], known: int) -> patches.Wrap:
+    """`action` gets the first `known` arguments, and a function of as many that adds any others."""
+
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            return action(*args, original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if len(args) < known:
+                return original(*args, **kwargs)
+            if len(args) == known and not kwargs:
+                return action(*args, original)
+            return action(*args[:known], lambda *first: original(*first, *args[known:], **kwargs))
 
         dynamo.never_compile([call])
         return call
@@ -107,7 +130,7 @@ class _Watcher:
         for owner, name, wrap in (
             (_CACHE_KEY, "__init__", _after(_salt_key)),
             (GRAPH, "__init__", _after(_attach_map)),
-            (_NODE, "mark_run", _before(lambda node: _log().note_node(node))),
+            (_NODE, "mark_run", _before(lambda node, *_, **__: _log().note_node(node))),
             (_WRAPPER, "generate_kernel_call", _before(_note_kernel_call)),
             *((rewrite, "apply", _keeping_origins) for rewrite in _REWRITES),
         ):
@@ -163,12 +186,13 @@ def _log() -> KernelLog:
 
 
 def _keeping_origins(original: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(entry: Any, match: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(*args: Any, **kwargs: Any) -> Any:
         keeping = contextlib.ExitStack()
         with GRAPH_MAPS.attempted():
+            _, match, graph, *_ = args
             keeping.enter_context(fx_nodes.origins_kept(graph, list(match.nodes)))
         try:
-            return original(entry, match, graph, *args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             with GRAPH_MAPS.attempted():
                 keeping.close()
@@ -179,6 +203,7 @@ def _keeping_origins(original: Callable[..., Any]) -> Callable[..., Any]:
 def _module_calls() -> dict[str, int]:
     """How often the function that Dynamo is compiling calls each module. Backward is compiled later, outside it."""
     try:
-        return dict(find(_TRACER)().num_calls)
+        tracer = find(_TRACER)()
     except AttributeError:
         return {}
+    return {} if tracer is None else dict(tracer.num_calls)

@@ -19,7 +19,7 @@ from lightning_gpuprof.torch_internals.inductor import graph_map, running
 Capture = tuple[tuple[int, int | None], ...]  # each statement's line, and the number of its nodes if CUDA tells it
 
 _NODE = "torch._inductor.cudagraph_trees:CUDAGraphNode"
-CAPTURES = Feature(f"{_NODE}._record", without="The work of CUDA graphs is not counted")
+CAPTURES = Feature(f"{_NODE}._record(self, model)", without="The work of CUDA graphs is not counted")
 
 _captures: "weakref.WeakKeyDictionary[Any, Capture]" = weakref.WeakKeyDictionary()
 
@@ -36,19 +36,19 @@ def captures_noted() -> contextlib.AbstractContextManager[None]:
 
 
 def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
-    def record(node: Any, model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def record(node: Any, *args: Any, **kwargs: Any) -> Any:
         mapped = None
         with contextlib.suppress(Exception):  # the replays will be listed as uncounted
             mapped = running.mapped(_graph_being_called())
         cuda_graph = getattr(node, "graph", None)
-        if mapped is None or cuda_graph is None:
-            return original(node, model, *args, **kwargs)
-        return original(node, functools.partial(_capture, mapped, cuda_graph, model), *args, **kwargs)
+        if mapped is None or cuda_graph is None or not args:
+            return original(node, *args, **kwargs)
+        return original(node, functools.partial(_capture, mapped, cuda_graph, args[0]), *args[1:], **kwargs)
 
     return record
 
 
-def _capture(mapped: running.MappedGraph, cuda_graph: Any, model: Callable[..., Any], inputs: Any) -> Any:
+def _capture(mapped: running.MappedGraph, cuda_graph: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     lines: list[int] = []
     counts: list[int | None] = []
 
@@ -57,7 +57,7 @@ def _capture(mapped: running.MappedGraph, cuda_graph: Any, model: Callable[..., 
         counts.append(_captured_nodes())
 
     with mapped.announcing(note):
-        outputs = model(inputs)
+        outputs = model(*args, **kwargs)
     counts.append(_captured_nodes())
     added = [None if before is None or after is None else after - before for before, after in pairwise(counts)]
     _captures[cuda_graph] = tuple(zip(lines, added, strict=True))

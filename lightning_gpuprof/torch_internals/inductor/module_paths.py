@@ -85,8 +85,9 @@ def _take_step(value: Any, step: str) -> Any:
     is_name, key = _read_step(step)
     if not is_name:
         return value[key]
-    if isinstance(value, nn.Module) and key in value._modules:
-        return value._modules[key]
+    if isinstance(value, nn.Module):
+        with contextlib.suppress(AttributeError):
+            return nn.Module.__getattr__(value, key)  # a child, also one whose name a method has
     return getattr(value, key)
 
 
