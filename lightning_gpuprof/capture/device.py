@@ -205,7 +205,8 @@ class CudaDevice(Device):
 
     def capacity_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.torch_device)
-        allowed = torch.cuda.get_per_process_memory_fraction(self.torch_device) * total
+        with self.selected():  # older releases leave the device that they are asked about current
+            allowed = torch.cuda.get_per_process_memory_fraction(self.torch_device) * total
         return min(free + self.reserved_bytes(), round(allowed))
 
     def tf32_allowed(self) -> frozenset[str]:
