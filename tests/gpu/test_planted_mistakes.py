@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 import pytest
+import torch
 
 from tests.support import planted
 from tests.support.gpu import matmul_s
@@ -18,6 +19,8 @@ def test_the_clean_job_gets_no_advice():
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_the_first_finding(name):
+    if name == "changing string" and torch.__version__ < "2.11":
+        pytest.skip("this torch does not tell the line of a guard")
     summary, mistake = trained(name), MISTAKES[name]
     advice = advice_in(summary)
     assert advice[0]["id"] == mistake.finding

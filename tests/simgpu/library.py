@@ -1,5 +1,6 @@
 """Building the library that stands in for CUDA, and the environment that preloads it."""
 
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -67,6 +68,8 @@ def build():
         includes = [f"-isystem{folder}" for folder in include_folders()]
         subprocess.run(["g++", *FLAGS, *WARNINGS, *includes, "-o", draft, *sources], check=True)
         draft.replace(library)
+    with contextlib.suppress(FileExistsError):
+        library.with_name("libcuda.so").symlink_to(NAME)  # older releases of Triton link against this name
     return library
 
 
