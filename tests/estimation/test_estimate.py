@@ -26,6 +26,7 @@ from tests.support.training import (
     MLP_BACKWARD,
     MLP_FORWARD,
     OUT,
+    SEES_SAVED,
     finding_ids,
     first_output,
     flops,
@@ -37,6 +38,8 @@ from tests.support.training import (
 PASSES = ("forward", "backward", "recompute")
 MLP_PARAMETERS = (IN + 1) * HIDDEN + (HIDDEN + 1) * OUT
 MLP_SAVED = 4 * BATCH * (IN + HIDDEN)  # the input of each product
+# Before torch 2.10 saved bytes come from the step's allocations, and such a batch is none of them.
+MLP_SAVED_OF_AN_OLDER_BATCH = MLP_SAVED if SEES_SAVED else MLP_SAVED - 4 * BATCH * IN
 
 
 def flops_by_layer(summary):
@@ -59,7 +62,13 @@ def test_case_is_exact_for_each_layer_and_pass(name):
     assert flops(summary) == tuple(case["flops"][phase] for phase in PASSES)
     for layer, expected in case["layers"].items():
         assert layers[layer] == [expected[phase] for phase in PASSES], layer
-    assert summary["memory"]["saved_bytes"] == where_known(case["saved_bytes"], rel=0.02)
+    saved = summary["memory"]["saved_bytes"]
+    if SEES_SAVED:
+        assert saved == pytest.approx(case["saved_bytes"], rel=0.02)
+    elif name in ("convT_g4/full", "depthwise/full"):  # they save the batch alone, which allocations do not show
+        assert saved is None
+    elif "llama" not in name:  # an older torch runs its grouped heads unfused on a CPU
+        assert saved == pytest.approx(case["saved_bytes"], rel=0.1)
     assert summary["trainable_params"] == case["trainable_params"]
 
 
@@ -162,7 +171,7 @@ def test_estimate_agrees_with_a_real_step(name, precision):
     assert flops_by_layer(estimated) == flops_by_layer(real)
     for size in ("param_bytes", "grad_bytes", "optimizer_bytes"):
         assert estimated["memory"][size] == real["memory"][size]
-    assert estimated["memory"]["saved_bytes"] == where_known(real["memory"]["saved_bytes"], rel=0.02)
+    assert real["memory"]["saved_bytes"] == where_known(estimated["memory"]["saved_bytes"], rel=0.02)
     fused = any("flash_attention" in entry["name"] for entry in real["operators"])
     unfused = name in ("gpt2", "bert", "t5") or ("llama" in name and not fused)  # an older torch, with grouped heads
     assert ("unfused-attention" in finding_ids(estimated)) == unfused
@@ -206,7 +215,7 @@ def test_it_shows_no_times_and_says_what_it_assumed():
     assert (summary["timer"], summary["step_time_s"], summary["memory"]["fits"]) == ("none", None, None)
     costs = [*summary["phases"].values(), *(row[phase] for row in summary["layers"] for phase in PASSES)]
     assert {cost.get(key) for cost in costs for key in ("time_s", "flops_per_s", "counted_time_s", "wall_s")} == {None}
-    assert finding_ids(summary) - {"no-saved-bytes"} == {"estimate"}
+    assert finding_ids(summary) - {"saved-bytes-partly"} == {"estimate"}
     assert "AdamW" in str(result)
 
 
@@ -230,7 +239,7 @@ def test_true_precisions_convert_weights_and_inputs(precision, size):
     memory = estimate(model, lambda: model(data).sum(), precision=precision).to_dict()["memory"]
 
     assert memory["param_bytes"] == memory["grad_bytes"] == size * MLP_PARAMETERS
-    assert memory["saved_bytes"] == where_known(MLP_SAVED * size // 4)
+    assert memory["saved_bytes"] == MLP_SAVED_OF_AN_OLDER_BATCH * size // 4
     assert model[0].weight.dtype == data.dtype == torch.get_default_dtype() == torch.float32
 
 
@@ -249,13 +258,13 @@ def test_inputs_may_be_anywhere(model_device, source):
     summary = estimate(model, lambda: model(data()).sum()).to_dict()
 
     assert flops(summary) == (MLP_FORWARD, MLP_BACKWARD, 0)
-    assert summary["memory"]["saved_bytes"] == where_known(MLP_SAVED)
+    assert summary["memory"]["saved_bytes"] == (MLP_SAVED if "made" in source else MLP_SAVED_OF_AN_OLDER_BATCH)
 
 
 def test_a_huge_input_is_not_allocated():
     model, batch = mlp(), 2**40
     summary = estimate(model, lambda: model(torch.randn(batch, IN)).sum()).to_dict()
-    assert summary["memory"]["saved_bytes"] == where_known(MLP_SAVED * batch // BATCH)
+    assert summary["memory"]["saved_bytes"] == MLP_SAVED * batch // BATCH
 
 
 class Stateful(nn.Module):

@@ -15,7 +15,7 @@ from lightning_gpuprof import compare, estimate, largest_batch, load
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import fake
 from tests.support.spies import installed
-from tests.support.training import finding_ids, flops, rows, where_known
+from tests.support.training import finding_ids, flops, rows
 
 MIB = 2**20
 WIDTH = 4096
@@ -245,7 +245,7 @@ def test_flex_attention_counts_as_its_fused_kernel(device):
     outside = rows(summary)["(outside modules)"]
     assert (outside["forward"]["flops"], outside["backward"]["flops"]) == (dense, 2 * dense)
     assert outside["forward"]["executed_flops"] == dense * 513 // 1024
-    assert outside["saved_bytes"] == where_known(2 * 2 * 4 * 512 * (2 * 64 + 2), rel=0.01)
+    assert outside["saved_bytes"] == pytest.approx(2 * 2 * 4 * 512 * (2 * 64 + 2), rel=0.01)
 
 
 class Classifier(lightning.LightningModule):

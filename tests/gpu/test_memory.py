@@ -8,7 +8,7 @@ from lightning_gpuprof import GPUProfiler, profile
 from lightning_gpuprof.errors import ProfilerWarning
 from tests.support.gpu import gpu_trainer, profile_loop
 from tests.support.spies import installed
-from tests.support.training import IN, Task, batches, finding_ids, rows
+from tests.support.training import IN, SEES_SAVED, Task, batches, finding_ids, rows
 
 pytestmark = pytest.mark.gpu
 
@@ -52,7 +52,8 @@ def test_peak_saved_and_net_bytes_are_the_allocators():
     memory, layers = summary["memory"], rows(summary)
     assert memory["peak_bytes"] == pytest.approx(peak, rel=0.01)
     assert summary["phases"]["forward"]["peak_bytes"] == pytest.approx(forward_peak, rel=0.01)
-    assert memory["saved_bytes"] == 3 * ACTIVATION == pytest.approx(held + x.nbytes, rel=0.01)
+    batch = x.nbytes if SEES_SAVED else 0  # allocations do not show that it is saved
+    assert memory["saved_bytes"] == 2 * ACTIVATION + batch == pytest.approx(held + batch, rel=0.01)
     assert memory["param_bytes"] == memory["grad_bytes"] == 2 * (WIDTH + 1) * WIDTH * 4
     assert layers["0"]["forward"]["net_bytes"] == pytest.approx(ACTIVATION, rel=0.01)
     assert layers["2"]["forward"]["net_bytes"] == 0

@@ -17,7 +17,7 @@ SEES_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def where_known(saved_bytes, rel=0):
-    """What to expect of saved bytes: an older torch does not show them."""
+    """What to expect of saved bytes: before 2.10 torch does not show them, and a CPU run records no allocations."""
     return pytest.approx(saved_bytes, rel=rel) if SEES_SAVED else None
 
 

@@ -75,6 +75,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 peak_bytes=memory.peak_bytes,
                 reserved_bytes=memory.reserved_bytes,
                 peak=memory.peak,
+                saved_bytes=memory.saved_bytes,
                 gpus=trace.gpus,
                 stalls=list(timeline.stalls),
                 timeline=timeline.lanes,

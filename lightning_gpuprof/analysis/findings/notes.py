@@ -15,10 +15,17 @@ _LOSSES = {
     "replay": "Kernels of a replayed CUDA graph have no record, as happens on ROCm before 7.2.2.",
     "end": "The profiler's buffers filled up, and the kernels from then until the step's end have no record.",
 }
+_SAVED_BY_LIFETIME = (
+    "saved-bytes-partly",
+    "Saved bytes are what forward allocates and backward frees, by the layer that allocates it, as torch did not show "
+    "what the autograd graph holds. They leave out the batch, and outputs that your code keeps.",
+)
 
 
 def notes_for(summary: Summary, run: Run) -> list[Finding]:
     recorded = [(note.id, note.message) for note in run.notes]
+    if summary.memory.saved_bytes is not None:  # the graph was out of sight, but the allocations were not
+        recorded = [_SAVED_BY_LIFETIME if key == "no-saved-bytes" else (key, message) for key, message in recorded]
     rules = (_on_steps, _on_gpus, _on_times, _on_flops, on_compiled_code, on_peak, _on_what_a_trace_lacks)
     said = {note.id for note in run.notes}  # whoever recorded a note knew the cause better
     derived = [(key, message) for rule in rules for key, message in rule(summary, run) if key not in said]

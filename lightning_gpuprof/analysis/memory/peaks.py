@@ -12,6 +12,7 @@ from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
 from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
 from lightning_gpuprof.analysis.memory.history import History, Lifetime
 from lightning_gpuprof.analysis.memory.kinds import Kinds
+from lightning_gpuprof.analysis.memory.saved import saved_by_lifetime
 from lightning_gpuprof.analysis.memory.savings import savings
 from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
@@ -29,6 +30,7 @@ class StepMemory(NamedTuple):
     peak_bytes: dict[str, int]
     peak: Peak | None = None
     reserved_bytes: int | None = None
+    saved_bytes: dict[str, int] | None = None
 
 
 def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> Iterator[StepMemory]:
@@ -39,11 +41,21 @@ def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> I
     level, highest = trace.allocated_at_start, trace.explained_bytes
     for step, marks in zip(steps, _marks_by_step(trace, layout, steps), strict=True):
         history = History(_events(step, marks), level)
-        level, peak = history.levels[-1], None
+        level, peak, saved = history.levels[-1], None, None
         if history.events and max(history.levels) > highest:
             highest = max(history.levels)
             peak = _explained(history, trace, marks)
-        yield StepMemory(_phase_peaks(history), peak, trace.reserved_bytes)
+            if _only_allocations_show_saved(trace, step):
+                saved = saved_by_lifetime(history, CompiledLayers(marks))
+        yield StepMemory(_phase_peaks(history), peak, trace.reserved_bytes, saved)
+
+
+def _only_allocations_show_saved(trace: Trace, step: StepTally) -> bool:
+    """The model was in sight, but not its autograd graph. A CUDA graph's replay allocates nothing to go by."""
+    kinds = {holdings.kind for holdings in trace.holdings}
+    if "parameters" not in kinds or "saved" in kinds:
+        return False
+    return not step.lost_a_replay and not any("GraphLaunch" in queued.launch.name for queued in step.queued)
 
 
 def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> list[list[Span]]:

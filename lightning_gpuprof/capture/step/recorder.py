@@ -235,7 +235,7 @@ class Recorder:
     def reduce(self, facts: StepFacts) -> Step:
         """The stopped step's record: what the timer measured, with what the hooks and the integration know."""
         measured = self._timer.reduce(self.backward.weight_gradients)
-        workers = facts.worker_time
+        workers, saved_bytes = facts.worker_time, self.backward.saved_bytes(self.graphs.saved_for)
         step = structs.replace(
             measured,
             updates=max(measured.updates, len(self.optimizers), 1 if facts.updated else 0),
@@ -245,7 +245,7 @@ class Recorder:
             update_source=self.first_calls.update_source,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
             layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),
-            saved_bytes=self.backward.saved_bytes(self.graphs.saved_for),
+            saved_bytes=measured.saved_bytes if saved_bytes is None else saved_bytes,
             worker_ns=workers.time_ns if workers else None,
             worker_batches=workers.batches if workers else None,
             workers=workers.workers if workers else 0,
