@@ -10,26 +10,32 @@ from lightning_gpuprof.torch_internals.features import Feature, find
 SIGNATURES = Feature(
     "torch._C:_stash_obj_in_tls",
     "torch._C:_is_key_in_tls",
-    "torch._C:_get_obj_in_tls",
     without="The work of other threads that train may be taken for the step's",
 )
-_KEY = "lightning_gpuprof.thread"
-_stash, _has, _get = map(find, SIGNATURES.needs)
+# Some releases, 2.8 and 2.11 among them, take no reference to what they store, and drop one as the thread ends. So the
+# signature is the key alone, and the value one that Python never frees.
+_NO_VALUE = 0
+_stash, _has = map(find, SIGNATURES.needs)
+_keys: dict[int, str] = {}  # of the threads that have signed
 _last_signer: int | None = None  # stands in for the signatures where torch cannot carry them
 
 
 def sign() -> None:
     """Before a thread runs backward. The signature lasts as long as the thread."""
     global _last_signer
-    if not (_stash and _has and _get):
+    thread = threading.get_ident()
+    if not (_stash and _has):
         SIGNATURES.available()
-        _last_signer = threading.get_ident()
-    elif not _has(_KEY):
-        _stash(_KEY, threading.get_ident())
+        _last_signer = thread
+    elif not _has(key := _keys.setdefault(thread, f"lightning_gpuprof.thread.{thread}")):
+        _stash(key, _NO_VALUE)
 
 
 def client() -> int | None:
     """The thread that the calling one works for, which may be itself; None if that thread has not signed."""
     if _last_signer is not None:
         return _last_signer
-    return _get(_KEY) if _has and _get and _has(_KEY) else None
+    for thread, key in list(_keys.items()):
+        if _has(key):
+            return thread
+    return None
