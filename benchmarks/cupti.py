@@ -1,12 +1,11 @@
 """How much CUPTI slows the steps after a window on a real GPU, what we report of it, and whether teardown undoes it."""
 
-import json
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 import torch
@@ -23,8 +22,9 @@ VARIANTS = {"attached": ("kernels", "0"), "torn down": ("kernels", "1"), "events
 STEPS = 60
 
 
-def measure(workload: str, timer: str) -> dict[str, object]:
+def measure(workload: str, timer: str, teardown: str) -> dict[str, object]:
     """A stopwatch on the job before any profiler has run, and again after a profile with the default window."""
+    os.environ["TEARDOWN_CUPTI"] = teardown
     model, data = (part.cuda() for part in WORKLOADS[workload]())
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
 
@@ -51,16 +51,14 @@ def run() -> Iterator[str]:
     if not has_real_gpu():
         yield NEEDS_A_REAL_GPU
         return
+    fresh_processes = multiprocessing.get_context("forkserver")
+    fresh_processes.set_forkserver_preload([__name__, "peft", "torchvision"])
     for workload in WORKLOADS:
-        for name, (timer, teardown) in VARIANTS.items():
-            command = [sys.executable, "-m", __name__, workload, timer]
-            found = json.loads(subprocess.check_output(command, env=os.environ | {"TEARDOWN_CUPTI": teardown}))
+        for name, variant in VARIANTS.items():
+            with ProcessPoolExecutor(1, fresh_processes) as process:
+                found = process.submit(measure, workload, *variant).result()
             before = found["before"]
             yield (
                 f"{workload}, {name}: {seconds(before)} before. Over that: {found['after'] / before:.2f} afterwards, "
                 f"and {found['reported'] / before:.2f} as reported. {' '.join(found['notes'])}"
             )
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))

@@ -7,8 +7,8 @@ from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import cupti
 
-_ROUNDS, _LAUNCHES = 8, 16
-_NOISE_NS = 400
+_FEWEST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 16, 4_000_000
+_NOISE_NS = 300
 
 
 @dataclass
@@ -66,11 +66,11 @@ def launches_per_step() -> int:
 
 
 def _launch_ns(device: Device) -> float:
-    """The least disturbed of a few rounds."""
-    times_ns = []
-    for _ in range(_ROUNDS):
+    """That of the least disturbed round."""
+    times_ns: list[int] = []
+    while len(times_ns) < _FEWEST_ROUNDS or sum(times_ns[1:]) < _PROBE_NS:  # the first round loads the kernel
         start = time.perf_counter_ns()
         device.launch_empty_kernels(_LAUNCHES)
         times_ns.append(time.perf_counter_ns() - start)
-    device.synchronize()
+        device.synchronize()
     return min(times_ns) / _LAUNCHES

@@ -17,7 +17,7 @@ from lightning_gpuprof.torch_internals import native_log
 
 _VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the compute capability on which `python -m benchmarks teardown` has passed. Add none without that.
-_TRIED_ON_HARDWARE = {("2.11", "13.0", (9, 0))}
+_TRIED_ON_HARDWARE: set[tuple[str, str, tuple[int, int]]] = set()
 _CALLS_FOR_THE_THREAD, _PAUSE_S = 50, 0.002
 
 

@@ -18,8 +18,8 @@ _NOTABLE_SHARE = 0.02
 _STANDARD_ERRORS = 3
 _DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
 _LOADER_BOUND_SHARE = 0.1
-# CUPTI slows the other CUDA calls around a launch too. On an H100, steps grew by up to 4 times their launches' cost.
-_MOST_COST_PER_LAUNCH = 8
+# CUPTI slows the other CUDA calls around a launch too. On an H100 that came to at most 6 us for each launch.
+_MOST_COST_AROUND_A_LAUNCH_NS = 20_000
 _REMEDY = "With TEARDOWN_CUPTI=1 it is detached after the last window, unless the job has CUDA graphs."
 
 
@@ -37,7 +37,7 @@ class Slowdown:
         self._first_step = first_step
         self._before: deque[Lap] = deque(maxlen=STEPS_COMPARED)
         self._after: list[Lap] = []
-        self._launch_cost_ns = self._most_cost_ns = 0.0
+        self._launch_cost_ns, self._launches = 0.0, 0
         self._waits_for_workers = False
         self._plain_steps = 0  # those in the cycles that ran before CUPTI came
 
@@ -46,9 +46,8 @@ class Slowdown:
         self._before.extend(lap for lap in timed if not lap.with_cupti)
         if later := [lap for lap in timed if lap.with_cupti]:
             self._after += later[: STEPS_COMPARED - len(self._after)]
-            self._launch_cost_ns = attached_cupti.launch_cost_ns() or self._launch_cost_ns
-            launches = attached_cupti.launches_per_step()
-            self._most_cost_ns = max(self._most_cost_ns, _MOST_COST_PER_LAUNCH * self._launch_cost_ns * launches)
+            if cost_ns := attached_cupti.launch_cost_ns():
+                self._launch_cost_ns, self._launches = cost_ns, attached_cupti.launches_per_step()
             wait_share = sum(lap.wait_ns for lap in later) / max(1, sum(lap.time_ns or 0 for lap in later))
             self._waits_for_workers = prefetching.workers > 0 and wait_share > _LOADER_BOUND_SHARE
 
@@ -77,6 +76,11 @@ class Slowdown:
         if max(noise_ns, _NOTABLE_SHARE * before_ns) < after_ns - before_ns <= self._most_cost_ns:
             return _Comparison(before_ns, after_ns)
         return None
+
+    @property
+    def _most_cost_ns(self) -> float:
+        """What CUPTI could add to a step, with room for a host whose speed drifts."""
+        return self._launches * (2 * self._launch_cost_ns + _MOST_COST_AROUND_A_LAUNCH_NS)
 
     def _like_steps(self) -> tuple[list[int], list[int]]:
         """The times before and after, of steps that all hold an update or all do not."""

@@ -1,0 +1,85 @@
+"""Which steps give the step time when CUPTI stays attached, on laps of known lengths."""
+
+from functools import partial
+
+import pytest
+
+from lightning_gpuprof.capture import attached_cupti
+from lightning_gpuprof.capture.step_time.slowdown import Slowdown
+from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles
+
+MS = 1_000_000
+WINDOW = range(10, 13)
+INLINE = Prefetching()
+
+
+@pytest.fixture(autouse=True)
+def _as_on_an_h100(monkeypatch):
+    monkeypatch.setattr(attached_cupti, "launch_cost_ns", lambda: 1500)
+    monkeypatch.setattr(attached_cupti, "launches_per_step", lambda: 2000)
+
+
+def outcome(time_ms, *, wait_ms=lambda step: 0, accumulation=1, prefetching=INLINE, window=WINDOW):
+    """The step time in milliseconds, and the notes."""
+    laps = [
+        Lap(
+            step=step,
+            time_ns=round(time_ms(step) * MS),
+            wait_ns=wait_ms(step) * MS,
+            starts_cycle=step % accumulation == 0,
+            ends_cycle=(step + 1) % accumulation == 0,
+            after_pause=step in (1, window.stop),
+            after_break=False,
+            with_cupti=step > window.start,
+        )
+        for step in range(1, 96)
+        if step not in window
+    ]
+    slowdown = Slowdown(first_step=0)
+    slowdown.add(laps, prefetching)
+    cycles = slowdown.cycles(laps, partial(steady_cycles, prefetching=prefetching, first_step=0))
+    counted = [cycle for cycle in cycles if not cycle.slowed_by_cupti]
+    step_ms = sum(cycle.time_ns for cycle in counted) / sum(cycle.steps for cycle in counted) / MS
+    return step_ms, {note.id: note.message for note in slowdown.notes()}
+
+
+def from_to(before, after):
+    return lambda step: before if step < WINDOW.start else after
+
+
+def test_the_earlier_steps_count_and_the_note_has_the_figure():
+    step_ms, notes = outcome(from_to(50, 60))
+    assert step_ms == 50
+    assert "20% (10.0 ms) slower" in notes["cupti-attached"]
+    assert "5 steps before it" in notes["cupti-attached"]
+
+
+def test_with_no_whole_update_before_the_window_the_measured_share_is_taken_off():
+    def time_ms(step):
+        update_ms = 16 if (step + 1) % 16 == 0 else 0
+        return 4 + (50 + update_ms) * from_to(1, 1.2)(step)
+
+    step_ms, notes = outcome(time_ms, wait_ms=lambda step: 4, accumulation=16)
+    assert step_ms == pytest.approx(4 + 50 + 1)
+    assert "taken off" in notes["cupti-attached"]
+
+
+@pytest.mark.parametrize("after_ms", [50, 50.5, 200], ids=["as fast", "a trifle slower", "more than CUPTI explains"])
+def test_otherwise_the_later_steps_count(after_ms):
+    assert outcome(from_to(50, after_ms)) == (after_ms, {})
+
+
+def test_a_difference_within_the_spread_of_varying_batches_is_none():
+    step_ms, notes = outcome(lambda step: from_to(50, 55)(step) + 20 * (step % 3 - 1))
+    assert (step_ms, notes) == (pytest.approx(55, rel=0.01), {})
+
+
+def test_where_the_loaders_workers_set_the_pace_the_later_steps_count():
+    workers = Prefetching(workers=4, batches=8)
+    assert outcome(from_to(50, 100), wait_ms=from_to(0, 40), prefetching=workers) == (100, {})
+
+
+def test_with_no_step_before_the_window_the_note_gives_the_cost_of_a_launch():
+    step_ms, notes = outcome(lambda step: 60, window=range(3))
+    assert step_ms == 60
+    assert "1.50 us to each launch" in notes["cupti-in-step-time"]
