@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals import loop_owners, patches
 
 _UPDATE = "_take_model_step"  # of every kind of engine; ``step`` is also called for a batch that only accumulates
+_optimizers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def update_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[object]:
@@ -28,9 +30,9 @@ def partitioned_gradient_bytes(parameters: Sequence[Any]) -> dict[int, int]:
     if "deepspeed" not in sys.modules:
         return {}
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    # Under ZeRO-2, a parameter knows its optimizer only if this rank has a fragment of it.
-    optimizers = (getattr(parameter, "_zero_optimizer", None) for parameter in trained)
-    zero2 = next((optimizer for optimizer in optimizers if getattr(optimizer, "partition_gradients", False)), None)
+    flattened = next((parameter for parameter in trained if hasattr(parameter, "_hp_mapping")), None)
+    optimizer = None if flattened is None else _optimizer_of(flattened)
+    zero2 = optimizer if getattr(optimizer, "partition_gradients", False) else None
     sizes = {}
     for parameter in trained:
         if (zero3 := getattr(parameter, "_z3_optimizer", None)) is not None:
@@ -40,3 +42,16 @@ def partitioned_gradient_bytes(parameters: Sequence[Any]) -> dict[int, int]:
             count = 0 if mapping is None else mapping.lp_fragment_address.numel
             sizes[id(parameter)] = count * zero2.gradient_accumulation_dtype.itemsize
     return sizes
+
+
+def _optimizer_of(parameter: Any) -> Any:
+    """Below ZeRO-3, a parameter does not refer to it. The search is slow, so what it finds is remembered."""
+    if not any(_has(optimizer, parameter) for optimizer in _optimizers):
+        kind = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", None)
+        _optimizers.update(loop_owners.instances_of(kind) if kind else ())
+    return next((optimizer for optimizer in _optimizers if _has(optimizer, parameter)), None)
+
+
+def _has(optimizer: Any, parameter: Any) -> bool:
+    groups = getattr(optimizer, "bit16_groups", None) or getattr(optimizer, "bf16_groups", ())
+    return any(member is parameter for group in groups for member in group)

@@ -15,17 +15,19 @@ RANKS = 2
 CLIPPING_FLOPS = 2 * (PARAMETERS // RANKS)  # of the dot product that the stand-in takes for the gradients' norm
 
 
+class ZeROOptimizer:
+    def __init__(self, module, master, stage):
+        self.optimizer, self.master = torch.optim.Adam([master]), master
+        self.bit16_groups = [list(module.parameters())]
+        self.partition_gradients, self.gradient_accumulation_dtype = stage > 1, torch.float32
+
+
 class DeepSpeedEngine(nn.Module):
     def __init__(self, module, stage):
         super().__init__()
         self.module, self._stage = module, stage
         master = torch.zeros(PARAMETERS // RANKS, requires_grad=True)
-        self.zero = SimpleNamespace(
-            optimizer=torch.optim.Adam([master]),
-            master=master,
-            partition_gradients=stage > 1,
-            gradient_accumulation_dtype=torch.float32,
-        )
+        self.zero = ZeROOptimizer(module, master, stage)
         left = master.numel()
         for parameter in module.parameters():
             if stage == 3:
@@ -34,7 +36,7 @@ class DeepSpeedEngine(nn.Module):
                 parameter.ds_tensor.ds_numel, parameter._z3_optimizer = parameter.ds_tensor.numel(), self.zero
             elif fragment := min(left, parameter.numel()):
                 parameter._hp_mapping = SimpleNamespace(lp_fragment_address=SimpleNamespace(numel=fragment))
-                parameter._zero_optimizer, left = self.zero, left - fragment
+                left -= fragment
             else:
                 parameter._hp_mapping = None
             if stage > 1:
@@ -61,7 +63,8 @@ class DeepSpeedEngine(nn.Module):
 @pytest.fixture(autouse=True)
 def _as_deepspeed(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", ModuleType("deepspeed"))
-    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", sys.modules[__name__])
+    for name in ("engine", "base_optimizer"):
+        monkeypatch.setitem(sys.modules, f"deepspeed.runtime.{name}", sys.modules[__name__])
 
 
 @pytest.mark.parametrize(("stage", "weight_shards", "gradient_shards"), [(1, 1, 1), (2, 1, RANKS), (3, RANKS, RANKS)])
