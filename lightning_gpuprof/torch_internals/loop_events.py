@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.torch_internals import (
     autograd,
+    autograd_threads,
     compiled_code,
     dynamo,
     imports,
@@ -74,7 +75,7 @@ class Listener:
 class _Thread(threading.local):
     outermost: Any = None  # the module whose call is running
     depth = 0  # of the calls of that module
-    is_fetching = False
+    is_fetching = is_in_backward = False
     compiled_frame: FrameType | None = None
 
 
@@ -89,7 +90,6 @@ class LoopEvents:
         self._hooks: list[tuple[Any, Any]] = []
         self._resting_thread: int | None = None
         self._in_compiled_code = False
-        self._in_backward = False  # not by thread: on a GPU, it recomputes layers on a thread of its own
 
     def install(self) -> None:
         """Safe to repeat."""
@@ -152,8 +152,12 @@ class LoopEvents:
 
     def _is_outermost(self) -> bool:
         thread = self._thread
-        is_enclosed = thread.depth > 0 or thread.is_fetching or self._in_backward
+        is_enclosed = thread.depth > 0 or thread.is_fetching or self._is_in_backward()
         return self._installed is not None and not is_enclosed and not is_compiling()
+
+    def _is_in_backward(self) -> bool:
+        """On a GPU, backward recomputes layers on a thread of its own."""
+        return self._thread.is_in_backward or autograd_threads.client() not in (None, threading.get_ident())
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         thread = self._thread
@@ -221,13 +225,14 @@ class LoopEvents:
 
     def _watched_engine(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or self._in_backward or not kwargs.get("accumulate_grad", True):
+            if is_compiling() or self._is_in_backward() or not kwargs.get("accumulate_grad", True):
                 return run_backward(*args, **kwargs)
-            self._in_backward = True
+            autograd_threads.sign()
+            self._thread.is_in_backward = True
             try:
                 gradients = run_backward(*args, **kwargs)
             finally:
-                self._in_backward = False
+                self._thread.is_in_backward = False
                 self._wake()
             if self._installed is not None:
                 self._listener.backward_ended()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -54,11 +55,27 @@ def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Ite
         if dynamo.is_loaded():
             set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
             stack.enter_context(compiled_code.watched(functools.partial(_place_hooks, hooks, set_running)))
-        for module in modules if dynamo.is_loaded() else ():
-            for name in _compiled_calls_of(module):
-                wrap = functools.partial(_between_hooks, module, before, after)
-                stack.enter_context(patches.wrapped(module, name, wrap))
+            _wrap_compiled_calls(modules, before, after, stack)
+        del modules  # the script may delete them meanwhile
         yield
+
+
+def _wrap_compiled_calls(
+    modules: Iterable[torch.nn.Module], before: Hook, after: Hook, stack: contextlib.ExitStack
+) -> None:
+    """Not with `patches`, which would keep a module alive until `stack` closes."""
+    for module in modules:
+        attributes = vars(module)
+        for name in _compiled_calls_of(module):
+            compiled = attributes[name]
+            attributes[name] = functools.update_wrapper(_between_hooks(module, before, after, compiled), compiled)
+            stack.callback(_unwrap, weakref.ref(module), name, weakref.ref(attributes[name]))
+
+
+def _unwrap(module_reference: Callable[[], Any], name: str, call_reference: Callable[[], Any]) -> None:
+    module, call = module_reference(), call_reference()
+    if module is not None and call is not None and vars(module).get(name) is call:
+        vars(module)[name] = call.__wrapped__
 
 
 def _compiled_calls_of(module: torch.nn.Module) -> list[str]:
