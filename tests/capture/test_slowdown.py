@@ -64,6 +64,16 @@ def test_with_no_whole_update_before_the_window_the_measured_share_is_taken_off(
     assert "taken off" in notes["cupti-attached"]
 
 
+def test_one_stall_among_the_few_earlier_steps_is_not_the_jobs_pace():
+    step_ms, _ = outcome(lambda step: 300 if step == 7 else from_to(50, 60)(step))
+    assert step_ms == pytest.approx(50)
+
+
+def test_a_stall_that_recurs_counts_though_the_few_earlier_steps_miss_it():
+    step_ms, _ = outcome(lambda step: (50 + 200 * (step % 10 == 0)) * from_to(1, 1.2)(step))
+    assert step_ms == pytest.approx(50 + 200 / 10)
+
+
 @pytest.mark.parametrize("after_ms", [50, 50.5, 200], ids=["as fast", "a trifle slower", "more than CUPTI explains"])
 def test_otherwise_the_later_steps_count(after_ms):
     assert outcome(from_to(50, after_ms)) == (after_ms, {})

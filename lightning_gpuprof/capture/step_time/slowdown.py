@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from math import sqrt
+from math import isclose, sqrt
 from statistics import median, mode
 from typing import NamedTuple
 
 from msgspec import structs
 
 from lightning_gpuprof.capture import attached_cupti
-from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steps_in
+from lightning_gpuprof.capture.step_time.steady_state import ENOUGH_STEPS, Lap, Prefetching, steps_in
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, Cycle, Note
 from lightning_gpuprof.units import percent, plural, seconds
 
@@ -18,6 +18,7 @@ _NOTABLE_SHARE = 0.02
 _STANDARD_ERRORS = 3
 _DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
 _LOADER_BOUND_SHARE = 0.1
+_TYPICAL_WITHIN = 0.1
 # CUPTI slows the other CUDA calls around a launch too. On an H100 that came to at most 6 us for each launch.
 _MOST_COST_AROUND_A_LAUNCH_NS = 20_000
 _REMEDY = "With TEARDOWN_CUPTI=1 it is detached after the last window, unless the job has CUDA graphs."
@@ -52,7 +53,7 @@ class Slowdown:
             self._waits_for_workers = prefetching.workers > 0 and wait_share > _LOADER_BOUND_SHARE
 
     def cycles(self, laps: list[Lap], steady: Callable[[list[Lap]], list[Cycle]]) -> list[Cycle]:
-        """The steady cycles, with the slowed ones marked. If no earlier one is steady, scaled copies stand in."""
+        """The steady cycles, with the slowed ones marked. Scaled copies stand in for too few earlier ones."""
         found = self._found()
         if found is None:
             cycles = steady(laps)
@@ -60,9 +61,11 @@ class Slowdown:
             self._plain_steps += steps_in([cycle for cycle in cycles if cycle.first_step in plain])
             return cycles
         earlier, later = (steady([lap for lap in laps if lap.with_cupti is side]) for side in (False, True))
-        self._plain_steps += steps_in(earlier)
-        if not self._plain_steps:
-            earlier = [_scaled(cycle, found.before_ns / found.after_ns) for cycle in later]
+        scaled = [_scaled(cycle, found.before_ns / found.after_ns) for cycle in later]
+        if self._plain_steps or _are_typical(earlier, scaled):
+            self._plain_steps += steps_in(earlier)
+        else:
+            earlier = scaled
         return [*earlier, *(structs.replace(cycle, slowed_by_cupti=True) for cycle in later)]
 
     def _found(self) -> _Comparison | None:
@@ -112,11 +115,19 @@ class Slowdown:
         if self._plain_steps:
             counted = f"are of {plural(self._plain_steps, 'step')} before it"
         else:
-            counted = "are of later steps with that share taken off, as no whole update ran steadily before it"
+            counted = "are of later steps with that share taken off, as too few ran steadily before it"
         return (
             f"torch leaves CUPTI attached, and steps after the window were {percent(cost_ns / found.before_ns)} "
             f"({seconds(cost_ns / 1e9)}) slower. The step time and the rates {counted}. {_REMEDY}"
         )
+
+
+def _are_typical(earlier: list[Cycle], scaled: list[Cycle]) -> bool:
+    """A handful of steps may hold a stall that is rare, or miss one that recurs."""
+    if not earlier or not scaled or steps_in(earlier) >= ENOUGH_STEPS:
+        return bool(earlier)
+    means_ns = (sum(cycle.time_ns for cycle in cycles) / steps_in(cycles) for cycles in (earlier, scaled))
+    return isclose(*means_ns, rel_tol=_TYPICAL_WITHIN)
 
 
 def _scaled(cycle: Cycle, factor: float) -> Cycle:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.schema.records import Cycle
 
-_ENOUGH_STEPS = 20
+ENOUGH_STEPS = 20
 _WARM_UP_STEPS, _SHORT_WARM_UP_STEPS, _FEWEST_STEPS = 10, 5, 3
 _QUEUE_TURNS = 3  # a queue drains slowly where the workers almost keep up
 _REAL_WAIT_NS = 5_000_000  # handing over a batch that is ready takes less
@@ -41,7 +41,7 @@ class Prefetching(NamedTuple):
     @property
     def steady_steps(self) -> int:
         """How many steps it takes to trust their mean."""
-        return max(_ENOUGH_STEPS, 2 * self.batches)
+        return max(ENOUGH_STEPS, 2 * self.batches)
 
 
 def steady_cycles(laps: list[Lap], prefetching: Prefetching, first_step: int) -> list[Cycle]:
@@ -53,7 +53,7 @@ def steady_cycles(laps: list[Lap], prefetching: Prefetching, first_step: int) ->
         return [cycle for stretch in warm for cycle in _whole_periods(list(_cycles(stretch)), prefetching.workers)]
 
     cycles = after(_WARM_UP_STEPS)
-    if steps_in(cycles) < _ENOUGH_STEPS:
+    if steps_in(cycles) < ENOUGH_STEPS:
         cycles = after(_SHORT_WARM_UP_STEPS)
     return cycles if steps_in(cycles) >= _FEWEST_STEPS else after(1)
 
