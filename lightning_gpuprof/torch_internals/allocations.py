@@ -1,6 +1,6 @@
 """The addresses and totals of a profiler session's allocations, which its flat list of events leaves out."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.torch_internals.features import Feature, find
@@ -12,22 +12,16 @@ EVENT_TREE = Feature(
 )
 
 
-class Allocations(NamedTuple):
-    blocks: dict[tuple[int, int], Block]  # by the event's time and its bytes
-    reserved_bytes: int  # the most
-
-
-def allocations_of(result: Any, device: Any) -> Allocations:
-    """Of a stopped session. The tree lacks the few events that lie in no range of their thread."""
-    blocks: dict[tuple[int, int], Block] = {}
-    reserved = 0
+def blocks_of(result: Any) -> dict[tuple[int, int, int], Block]:
+    """A stopped session's, by the event's time, bytes and GPU. The tree lacks the few that lie in no range."""
+    blocks: dict[tuple[int, int, int], Block] = {}
     if EVENT_TREE.available():
         allocation = find(EVENT_TREE.needs[0]).value
         events = result.experimental_event_tree()
         for event in events:
             if children := event.children:
                 events += children
-            elif event.tag.value == allocation and (fields := event.extra_fields).device == device:
-                blocks[event.start_time_ns, fields.alloc_size] = Block(fields.ptr, fields.total_allocated)
-                reserved = max(reserved, fields.total_reserved)
-    return Allocations(blocks, reserved)
+            elif event.tag.value == allocation and (gpu := (fields := event.extra_fields).device.index) is not None:
+                block = Block(fields.ptr, fields.total_allocated, fields.total_reserved, gpu)
+                blocks[event.start_time_ns, fields.alloc_size, gpu] = block
+    return blocks

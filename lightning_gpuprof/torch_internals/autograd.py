@@ -1,7 +1,7 @@
 """The autograd engine, and what its nodes hold."""
 
 import contextlib
-import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -92,10 +92,16 @@ def can_read_saved() -> bool:
     return ENGINE.available() and SAVED_TENSORS.available()
 
 
-@functools.lru_cache(maxsize=1024)
+# Held weakly: the class that make_graphed_callables makes for each call keeps its graphs, and so their memory.
+_saved_attributes: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
+
+
 def saved_attributes(node_type: type) -> tuple[str, ...]:
     """The raw attributes: ``_saved_*`` would unpack the tensors, and so run checkpoints again."""
-    return tuple(name for name in dir(node_type) if name.startswith(_SAVED_PREFIX))
+    names = _saved_attributes.get(node_type)
+    if names is None:
+        names = _saved_attributes[node_type] = tuple(name for name in dir(node_type) if name.startswith(_SAVED_PREFIX))
+    return names
 
 
 def checkpoint_frame(saved: Any) -> Any:

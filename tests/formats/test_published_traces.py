@@ -175,7 +175,7 @@ def as_live_event(event):
 def test_the_live_reader_joins_a_real_gpu_trace():
     events = [it for it in raw(MLP)["traceEvents"] if it["ph"] == "X" and it["cat"] != "Trace"]
     events = [it for it in events if it["cat"] != "python_function" or it["name"].startswith("nn.Module")]
-    (step,), _ = reduce_trace(TraceReader(device_index=0).read(map(as_live_event, events)), host_time=False)
+    (step,), _ = reduce_trace(TraceReader(on_device=True).read(map(as_live_event, events)), host_time=False)
 
     expected = shared_json(EXPECTED)[MLP]
     phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}

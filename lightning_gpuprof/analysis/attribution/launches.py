@@ -13,6 +13,7 @@ from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
 
 COLLECTIVES = "(collectives)"
+_GRAPH = "(CUDA graph)"
 
 
 class Launches:
@@ -54,22 +55,24 @@ class Launches:
     def _book_launch(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         step.launched = True
         if launch.number not in self._with_kernels and place.mark != "overhead":
-            self._note_loss(launch, step)
+            self._note_loss(launch, frame, place, step)
         if frame.matmul is not None:
             frame.matmul.launched = True
         self.book_activities(self._waiting.pop(launch.number, ()), launch, frame, place, step)
 
-    def _note_loss(self, launch: Span, step: StepTally) -> None:
+    def _note_loss(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         """For a call that has no kernel. One that a CUDA graph captures does not run, and so has none to lose."""
         is_replay = "GraphLaunch" in launch.name
         if not (is_replay or "LaunchKernel" in launch.name):
             return
         if any(start <= launch.start <= end for start, end in self._captures):
             return
-        if is_replay:
-            step.lost_a_replay = True
-        else:
+        if not is_replay:
             step.lost_kernels += 1
+            return
+        step.lost_a_replay = True
+        if frame.compiled is None:  # no mark tells its FLOPs, and they are not 0
+            step.add_uncounted(place, frame.operator, 0, _GRAPH)
 
     @cached_property
     def _captures(self) -> list[tuple[int, int]]:
@@ -118,7 +121,7 @@ class Launches:
         elif frame.opaque is not None:
             frame.opaque.own_ns += duration
         else:
-            listed_as = "(CUDA graph)" if "Graph" in launch.name else frame.operator
+            listed_as = _GRAPH if "Graph" in launch.name else frame.operator
             step.add_uncounted(place, frame.operator, duration, listed_as)
 
     def _is_collective(self, kernel: Activity) -> bool:

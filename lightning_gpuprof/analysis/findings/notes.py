@@ -79,7 +79,7 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
             + ("" if run.model.measured else " Record with ProfilerActivity.CUDA among the activities."),
         )
     elif losses := [_LOSSES[loss] for loss in run.tally.sum.losses if loss in _LOSSES]:
-        effect = " So times are low, rates are high, and idle time is unknown." if run.timed.steps else ""
+        effect = " So times are low, and rates and idle time are unknown." if run.timed.steps else ""
         yield "kernels-missing", f"{' '.join(losses)}{effect} timer='events' needs no such records."
     elif run.timed.steps and (missing_kernels := run.timed.sum.lost_kernels):
         yield "kernels-missing", f"{missing_kernels:,} launches have no kernel record, so times are low and rates high."

@@ -110,8 +110,8 @@ class Run:
 
     @property
     def gives_rates(self) -> bool:
-        """Whether the times are those of the work. On a GPU, the host's time is only that of launching it."""
-        return bool(self.timed.steps) and not (self.header.gpu and self.measures.on_host)
+        """Whether the times are those of all the work. On a GPU, the host's time is only that of launching it."""
+        return bool(self.timed.steps) and not (self.header.gpu and self.measures.on_host) and not self.timed.sum.losses
 
     @property
     def steps_per_update(self) -> float:

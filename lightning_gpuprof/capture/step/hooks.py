@@ -27,6 +27,7 @@ from lightning_gpuprof.torch_internals import (
     deepspeed,
     dynamo,
     graph_capture,
+    graph_pools,
     module_calls,
     optimizer_calls,
     patches,
@@ -76,6 +77,7 @@ def installed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(deepspeed.update_wrapped(functools.partial(_as_phase, "optimizer")))
         stack.enter_context(autograd.engine_wrapped(_watched_engine))
         stack.enter_context(custom_ops.dispatched())
+        stack.enter_context(graph_pools.replays_noted())
         stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
         stack.enter_context(graph_capture.around(_during_capture))
         stack.enter_context(dynamo.compile_callbacks(_before_compile, _after_compile))

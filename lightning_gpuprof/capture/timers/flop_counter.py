@@ -53,7 +53,7 @@ class FlopCounter:
     def __init__(self, device: Device) -> None:
         self.notes: tuple[Note, ...] = ()
         self._device = device
-        self._reader = TraceReader(None)
+        self._reader = TraceReader(on_device=False)
         self._last: CountedStep | None = None  # the step that later ones are compared with
         self._step = -2
         self._session: kineto.KinetoSession | None = None

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-from itertools import accumulate
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +14,12 @@ from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers import empty_kernels
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
+from lightning_gpuprof.capture.timers.device_memory import DeviceMemory
+from lightning_gpuprof.capture.timers.dropped_records import lost_its_end
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
-from lightning_gpuprof.schema.records import Step
+from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import kineto
-from lightning_gpuprof.torch_internals.allocations import allocations_of
 
 _PROBES = 4
 _BACKWARD_SCOPE = 1
@@ -32,11 +31,14 @@ class KinetoTimer(Timer):
     def __init__(self, device: Device, kernels: bool, keep_trace: bool = False) -> None:
         self.name = "kernels" if kernels else "cpu"
         self._device, self._kernels, self._keep_trace = device, kernels, keep_trace
-        self._reader = TraceReader(device.torch_device.index if kernels else None)
+        self._reader = TraceReader(on_device=kernels)
         self._session = kineto.KinetoSession()
-        self.sees_allocations = kernels
-        self._allocated: int | None = None
-        self._reserved = self._explained_bytes = 0
+        self._memory: DeviceMemory | None = None
+        self._explained_bytes = 0
+        if kernels and (reason := device.why_allocations_are_unseen()):
+            self.notes = (Note("no-peak-memory", f"Peak memory is unknown: {reason}."),)
+        elif kernels:
+            self._memory, self.sees_allocations = DeviceMemory(device), True
 
     @property
     def log(self) -> list[str]:
@@ -54,7 +56,8 @@ class KinetoTimer(Timer):
             return
         device.synchronize()  # or the last step's kernels land in this one
         attached_cupti.before_session(device)
-        self._allocated, self._reserved = device.allocated_bytes(), device.reserved_bytes()
+        if self._memory is not None:
+            self._memory.before_step()
         with device.selected():
             self._session.start()
         empty_kernels.launch(device)
@@ -73,34 +76,24 @@ class KinetoTimer(Timer):
 
     def stop(self) -> None:
         with self._device.selected() if self._kernels else contextlib.nullcontext():
-            self._session.stop()
+            try:
+                if self._kernels:  # torch waits for the current GPU alone, and `lost_its_end` looks for this call
+                    self._device.synchronize()
+            finally:
+                self._session.stop()
 
     def take_trace(self) -> Trace:
         """The stopped step's events."""
         result, self._session.result = self._session.result, None
         trace = self._reader.read(result.events())
         trace.holdings, self.holdings = list(self.holdings), ()
-        if self._kernels:
-            self._add_memory(trace, result)
+        trace.explained_bytes = self._explained_bytes
+        if self._memory is not None:
+            self._memory.add_to(trace, result)
         return trace
 
-    def _add_memory(self, trace: Trace, result: Any) -> None:
-        """Reading addresses takes a second walk through all events, so only a step that goes higher gets them."""
-        device, allocation = self._device, Kind.ALLOCATION
-        trace.allocated_at_start, trace.explained_bytes = self._allocated, self._explained_bytes
-        trace.reserved_bytes = max(self._reserved, device.reserved_bytes())
-        spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
-        sizes = (span.number for span in sorted(spans, key=attrgetter("start")))
-        if max(accumulate(sizes, initial=self._allocated or 0)) <= self._explained_bytes:
-            return
-        blocks, most_reserved = allocations_of(result, device.torch_device)
-        for span in spans:
-            span.block = blocks.get((span.start, span.number))
-        trace.reserved_bytes = max(trace.reserved_bytes, most_reserved)
-        trace.capacity_bytes = device.capacity_bytes()
-
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
-        return self._device.locate(tensor)
+        return None if self._memory is None else self._memory.locate(tensor)
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
         trace = self.take_trace()
@@ -110,6 +103,8 @@ class KinetoTimer(Timer):
             empty_kernels.adapt(trace)
             attached_cupti.note_step(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
+        if self._kernels and lost_its_end(trace, self.log):
+            step.losses.append("end")
         if step.timed and step.peak is not None:
             self._explained_bytes = step.peak.moment.total_bytes
         return step

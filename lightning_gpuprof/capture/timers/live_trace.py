@@ -11,6 +11,7 @@ from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.formats.kineto import event_names
+from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*$")
@@ -44,11 +45,11 @@ class TraceReader:
     """Reads the sessions of one timer.
 
     Args:
-        device_index: The GPU whose allocations count. With None, only the host's events are read.
+        on_device: Whether to read the GPUs' events and allocations too.
     """
 
-    def __init__(self, device_index: int | None) -> None:
-        self._device_index = device_index
+    def __init__(self, on_device: bool) -> None:
+        self._on_device = on_device
         self._left_open: str | None = None
 
     def check_no_range_was_left_open(self) -> None:
@@ -65,7 +66,7 @@ class TraceReader:
         others: list[tuple[Any, Hashable, Span]] = []
         meanings: dict[str, _Meaning] = {}
         from_torch, anywhere, queries = _Origin.TORCH, _Origin.ANYWHERE, event_names.RUNTIME_QUERIES
-        has_device = self._device_index is not None
+        has_device = self._on_device
         for event in events:
             name = event.name()
             if has_device and (name in queries or (name in _VIEW_DETAILS and event.sequence_nr() < 0)):
@@ -88,8 +89,9 @@ class TraceReader:
     ) -> None:
         start = event.start_ns()
         if origin is _Origin.ALLOCATOR:
-            if name == _ALLOCATION and event.device_index() == self._device_index:  # the host's index is -1
-                threads[event.device_resource_id()].append(Span(Kind.ALLOCATION, "", start, start, event.nbytes()))
+            if name == _ALLOCATION and (gpu := event.device_index()) >= 0:  # the host's index is -1
+                allocation = Span(Kind.ALLOCATION, "", start, start, event.nbytes(), block=Block(gpu=gpu))
+                threads[event.device_resource_id()].append(allocation)
             return
         end = start + event.duration_ns()
         if end < start:

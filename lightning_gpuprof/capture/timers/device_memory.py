@@ -1,0 +1,82 @@
+"""What a live step's trace needs to know of memory beside its allocation events, for every GPU that the step uses."""
+
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
+from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.timers.pool_memory import StepPools
+from lightning_gpuprof.schema.memory import Block
+from lightning_gpuprof.schema.trace import Kind, Span, Trace
+from lightning_gpuprof.torch_internals.allocations import blocks_of
+from lightning_gpuprof.torch_internals.graph_pools import PrivatePools, Segment, of_live_graphs
+
+
+class DeviceMemory:
+    """For an allocator whose allocations Kineto sees."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pools = PrivatePools()
+        self._allocated: dict[int, int] = {}
+        self._reserved: dict[int, int] = {}
+        self._segments: list[Segment] = []
+
+    def before_step(self) -> None:
+        gpus = self._device.gpus
+        self._allocated = {index: gpu.allocated_bytes() or 0 for index, gpu in gpus.items()}
+        self._reserved = {index: gpu.reserved_bytes() for index, gpu in gpus.items()}
+        self._segments = self._pool_segments()
+
+    def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        gpu = self._device.gpus.get(tensor.device.index)
+        return None if gpu is None else gpu.locate(tensor)
+
+    def add_to(self, trace: Trace, result: Any) -> None:
+        """`result` is the stopped session's. The trace has its holdings and its `explained_bytes` already."""
+        allocation = Kind.ALLOCATION
+        spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
+        spans.sort(key=attrgetter("start"))
+        self._add_new_gpus(spans)
+        gpus, segments = self._device.gpus, of_live_graphs(self._pool_segments())
+        at_start = dict(self._allocated)
+        reserved = {index: max(self._reserved.get(index, 0), gpu.reserved_bytes()) for index, gpu in gpus.items()}
+        highest = max(accumulate((span.number for span in spans), initial=sum(at_start.values())))
+        # Reading addresses takes a second walk through all events, so only a step that may go higher gets them.
+        may_go_higher = highest > trace.explained_bytes or bool(segments) or len(gpus) > 1
+        if may_go_higher:
+            blocks = blocks_of(result)
+            for span in spans:
+                gpu = _gpu_of(span)
+                span.block = block = blocks.get((span.start, span.number, gpu), Block(gpu=gpu))
+                reserved[gpu] = max(reserved[gpu], block.reserved_bytes or 0)
+        if segments:
+            pools = StepPools(self._segments, segments)
+            pools.count_whole(spans)
+            trace.holdings = pools.as_one_kind(trace.holdings)
+            at_start = {index: size + pools.unseen_at_start[index] for index, size in at_start.items()}
+        facts = {
+            index: GpuFacts(at_start[index], reserved[index], gpu.capacity_bytes() if may_go_higher else None)
+            for index, gpu in gpus.items()
+        }
+        add_up(trace, spans, facts)
+
+    def _add_new_gpus(self, allocations: list[Span]) -> None:
+        """Those that hold none of the model, such as the one of a loss or of a frozen teacher."""
+        for index in set(map(_gpu_of, allocations)) - self._allocated.keys():
+            net_bytes = sum(span.number for span in allocations if _gpu_of(span) == index)
+            self._device.add_gpu(index)
+            self._allocated[index] = (self._device.gpus[index].allocated_bytes() or 0) - net_bytes
+
+    def _pool_segments(self) -> list[Segment]:
+        gpus = self._device.gpus
+        segments = self._pools.segments(sum(gpu.ever_reserved_bytes() for gpu in gpus.values()))
+        return [segment for segment in segments if segment.gpu in gpus]
+
+
+def _gpu_of(allocation: Span) -> int:
+    assert allocation.block is not None
+    return allocation.block.gpu

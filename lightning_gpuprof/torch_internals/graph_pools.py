@@ -1,0 +1,78 @@
+"""The private memory pools of CUDA graphs, from the allocator's snapshots."""
+
+import contextlib
+import gc
+import inspect
+import weakref
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals.features import Feature
+
+SNAPSHOT = Feature("torch.cuda:memory_snapshot", without="Peak memory leaves out the pools of CUDA graphs")
+_DEFAULT_POOL = (0, 0)
+_FIELDS = itemgetter("device", "address", "total_size", "allocated_size", "segment_pool_id")
+_known_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Segment(NamedTuple):
+    """Memory that the allocator has taken from the driver."""
+
+    gpu: int
+    address: int
+    size: int
+    allocated: int  # the part that it counts as in use
+    pool: tuple[int, int]
+
+
+def replays_noted() -> contextlib.AbstractContextManager[None]:
+    """The search for graphs misses those that ``gc.freeze`` has hidden."""
+
+    def wrap(replay: Callable[..., Any]) -> Callable[..., Any]:
+        def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            _known_graphs.add(graph)
+            return replay(graph, *args, **kwargs)
+
+        dynamo.never_compile([call])
+        return call
+
+    return patches.wrapped(torch.cuda.CUDAGraph, "replay", wrap)
+
+
+def of_live_graphs(segments: list[Segment]) -> list[Segment]:
+    """Without those of a ``torch.cuda.MemPool``, and those that a deleted graph has left in the cache."""
+    pools = set()
+    for graph in _known_graphs:
+        with contextlib.suppress(RuntimeError):  # it has captured nothing, or was reset
+            pools.add(graph.pool())
+    return [segment for segment in segments if segment.pool in pools]
+
+
+class PrivatePools:
+    """Takes a snapshot, which is slow on a large heap, only where it can show something."""
+
+    def __init__(self) -> None:
+        self._ever_reserved = -1
+        self._segments: list[Segment] = []
+
+    def segments(self, ever_reserved: int) -> list[Segment]:
+        """`ever_reserved` is all that the allocator has taken so far. While it stands still, no pool is new."""
+        has_grown, self._ever_reserved = ever_reserved != self._ever_reserved, ever_reserved
+        if (has_grown or self._segments) and SNAPSHOT.available():
+            with SNAPSHOT.attempted():
+                every = (Segment(*_FIELDS(segment)) for segment in _snapshot())
+                self._segments = [segment for segment in every if segment.pool != _DEFAULT_POOL]
+        if has_grown and self._segments:  # isinstance would wake lazy proxies
+            _known_graphs.update(value for value in gc.get_objects() if issubclass(type(value), torch.cuda.CUDAGraph))
+        return self._segments
+
+
+def _snapshot() -> list[dict[str, Any]]:
+    """Without the user's memory history, which can take seconds to read."""
+    snapshot: Any = torch.cuda.memory_snapshot
+    options = {"include_traces": False} if "include_traces" in inspect.signature(snapshot).parameters else {}
+    return list(snapshot(**options))
