@@ -1,6 +1,7 @@
 """Threads that each train a model: one loop is followed, and the others' tensors are left alone."""
 
 import contextlib
+import json
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -88,6 +89,19 @@ def test_profile_beside_another_thread():
                 interleaved_step(model, batch, other)
     assert_only_ours(profiler)
     assert not profiler.result.to_dict()["phases"]["optimizer"]["time_s"]
+
+
+def test_another_threads_updates_end_no_cycle_of_ours():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    with neighbour() as other, profile(model, "2-3", dirpath="out") as profiler:
+        for index in range(24):
+            with profiler.step():
+                interleaved_step(model, X, other)
+                if index % 4 == 3:
+                    optimizer.step()
+    records = map(json.loads, (profiler.result.path / "rank0.jsonl").read_text().splitlines())
+    assert {record["steps"] for record in records if record["record"] == "cycle"} == {4}
 
 
 def test_the_callback_beside_another_thread():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from lightning_gpuprof.capture.step_time.fetches import Fetches, FetchWatch
 from lightning_gpuprof.capture.step_time.slowdown import Slowdown
 from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles, steps_in
 from lightning_gpuprof.schema.records import Cycle, Note
-from lightning_gpuprof.torch_internals import autograd, dynamo, module_calls, optimizer_calls
+from lightning_gpuprof.torch_internals import autograd, autograd_threads, dynamo, module_calls, optimizer_calls
 
 _WANTED_STEPS, _WANTED_QUEUE_TURNS, _WANTED_CYCLES = 256, 12, 6
 _MAX_READINGS = 8192
@@ -31,8 +32,6 @@ _WAIT_IS_HIDDEN = Note(
     "The batches come from no DataLoader, and an evaluation or a checkpoint follows each update. "
     "The wait for them is unknown, and the step time may lack it.",
 )
-_updates_seen = 0
-_after_work: list[Callable[[], None]] = []
 
 
 class _Reading(NamedTuple):
@@ -60,6 +59,7 @@ class StepClock:
         self._position = _Position()
         self._loaders = _Loaders()
         self._slowdown = Slowdown(run.plan.first_step)
+        self._thread = threading.get_ident()
         self._steps_timed = 0
         self._wait_was_inferred = self._wait_was_hidden = False
 
@@ -68,13 +68,13 @@ class StepClock:
         if self._installed is None:
             self._position = _Position()
             self._installed = contextlib.ExitStack()
+            self._thread = threading.get_ident()
+            autograd_threads.sign()  # an optimizer may step inside backward
             self._installed.enter_context(self._fetches.installed(self._run.batch_iterators))
             if not self._run.tells_updates:
-                self._installed.enter_context(optimizer_calls.after_steps(_count_update))
+                self._installed.enter_context(optimizer_calls.after_steps(self._note_update))
             if self._run.steps_adjoin:
-                _after_work.append(self._note_work)
-                self._installed.callback(_after_work.remove, self._note_work)
-                self._installed.enter_context(autograd.engine_wrapped(_telling_of_backward))
+                self._installed.enter_context(autograd.engine_wrapped(self._noting_backward))
             elif not self._run.tells_updates:
                 self._installed.enter_context(module_calls.mode_changes_seen(self._run.model, self._note_mode))
 
@@ -88,6 +88,26 @@ class StepClock:
         elif position.is_evaluating:
             with contextlib.suppress(RuntimeError):  # as in `_note_work`
                 self.resume()
+
+    def _works_for_the_loop(self) -> bool:
+        """Other threads may train models of their own."""
+        return not torch.compiler.is_compiling() and self._thread in (threading.get_ident(), autograd_threads.client())
+
+    def _note_update(self, *_: Any) -> None:
+        if self._works_for_the_loop():
+            self._position.saw_update = True
+            if self._run.steps_adjoin:
+                self._note_work()
+
+    def _noting_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            gradients = run_backward(*args, **kwargs)
+            if self._works_for_the_loop():
+                self._note_work()
+            return gradients
+
+        dynamo.never_compile([call])
+        return call
 
     def _note_work(self) -> None:
         """What follows a step's last backward or update, on the device's clock, stands for the gap between steps."""
@@ -121,7 +141,7 @@ class StepClock:
 
     def saw_update(self) -> bool:
         """Whether an optimizer has stepped since the last step ended."""
-        return _updates_seen != self._position.updates_seen
+        return self._position.saw_update
 
     def step_began(self) -> None:
         if self._position.is_evaluating and self._fetches.is_empty:  # else this step's own fetch is mixed up with it
@@ -275,9 +295,9 @@ class _Position:
         self.step, self.updated = step, updated
         self.start = start  # the device's timestamp
         self.host_ns = time.perf_counter_ns()
-        self.compilations, self.updates_seen = compilations, _updates_seen
+        self.compilations = compilations
         self.paused = paused
-        self.had_break = self.in_step = self.is_evaluating = self.next_step_began = False
+        self.saw_update = self.had_break = self.in_step = self.is_evaluating = self.next_step_began = False
         self.gap_ns = 0
         self.work_end: Any = None
 
@@ -305,28 +325,4 @@ class _Loaders:
         return False
 
 
-def _count_update(*_: Any) -> None:
-    global _updates_seen
-    if not torch.compiler.is_compiling():
-        _updates_seen += 1
-        _tell_of_work()
-
-
-@functools.lru_cache(maxsize=4)
-def _telling_of_backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        gradients = run_backward(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            _tell_of_work()
-        return gradients
-
-    dynamo.never_compile([call])
-    return call
-
-
-def _tell_of_work() -> None:
-    for action in _after_work:
-        action()
-
-
-dynamo.never_compile([_count_update])
+dynamo.never_compile([StepClock._note_update])
