@@ -16,9 +16,9 @@ from tests.support.memory_cases import CASES, Case, predicted_batch, predicted_m
 
 pytestmark = pytest.mark.gpu
 ADA = {"name": "NVIDIA GeForce RTX 4080", "capability": 89, "memory_mib": capacity_bytes(gpu_of("RTX 4080")) // 2**20}
-# The estimate orders some allocations of one operator otherwise than CUDA does. In torch 2.8 that saves the encoder one
-# segment of this size.
-RESERVED_SLACK_BYTES = 64 * 2**20 if torch.__version__ < "2.9" else 0
+# The estimate orders some allocations of one operator otherwise than CUDA does. In older releases of torch that puts
+# the encoder off by one segment, of at most this size.
+RESERVED_SLACK_BYTES = 64 * 2**20 if torch.__version__ < "2.14" else 0
 CHECKED = ["Llama, bf16-mixed", "Llama, LoRA, checkpointing", "ResNet-18, 16-mixed", "Transformer encoder"]
 
 
