@@ -48,7 +48,7 @@ def test_a_damaged_profile():
 
 
 def test_a_fault_of_ours_in_the_final_report(monkeypatch):
-    monkeypatch.setattr("lightning_gpuprof.integrations.final_report.summarize", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_gpuprof.result.summarize", lambda *_: 1 / 0)
     (message,) = warnings_of()
     assert "ZeroDivisionError" in message
 
