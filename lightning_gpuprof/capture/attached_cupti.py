@@ -1,7 +1,9 @@
 """CUPTI stays attached to the process after a session that records kernels. What that costs, and ending it."""
 
 import time
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.schema.trace import Kind, Trace
@@ -9,13 +11,22 @@ from lightning_gpuprof.torch_internals import cupti
 
 _FEWEST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 16, 4_000_000
 _NOISE_NS = 300
+_STEPS_KEPT = 32
+
+
+class Cost(NamedTuple):
+    """What the last window showed."""
+
+    launch_ns: float  # how much longer the host takes to launch an empty kernel
+    launches: int  # of a step
+    busy_ns: int  # the least time for which a step keeps the device busy
 
 
 @dataclass
 class _Attachment:
     plain_launch_ns: float  # the host's time for an empty kernel, before CUPTI came
-    launch_cost_ns: float = 0
-    launches_per_step: int = 0
+    steps: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))  # launches, busy time
+    cost: Cost | None = None
     saw_a_graph: bool = False
 
 
@@ -33,12 +44,12 @@ def before_session(device: Device) -> None:
         _attachment = _Attachment(_launch_ns(device))
 
 
-def note_step(trace: Trace) -> None:
+def note_step(trace: Trace, busy_ns: int) -> None:
     """Of a recorded step."""
     if _attachment is not None:
         launch = Kind.LAUNCH
         calls = [span.name for spans in trace.threads.values() for span in spans if span.kind is launch]
-        _attachment.launches_per_step = sum("Launch" in name for name in calls)
+        _attachment.steps.append((sum("Launch" in name for name in calls), busy_ns))
         _attachment.saw_a_graph |= any("GraphLaunch" in name for name in calls)
 
 
@@ -51,18 +62,16 @@ def after_window(device: Device, *, is_last: bool) -> None:
     if is_last and not _attachment.saw_a_graph and cupti.may_tear_down(device.torch_device):
         _attachment = None
         cupti.tear_down(device.torch_device)
-    else:
-        cost_ns = _launch_ns(device) - _attachment.plain_launch_ns
-        _attachment.launch_cost_ns = cost_ns if cost_ns > _NOISE_NS else 0
+    elif _attachment.steps:
+        launches, busy_ns = zip(*_attachment.steps, strict=True)
+        _attachment.steps.clear()
+        launch_ns = _launch_ns(device) - _attachment.plain_launch_ns
+        _attachment.cost = Cost(launch_ns, max(launches), min(busy_ns)) if launch_ns > _NOISE_NS else None
 
 
-def launch_cost_ns() -> float:
-    """How much longer the host takes to launch an empty kernel."""
-    return _attachment.launch_cost_ns if _attachment else 0
-
-
-def launches_per_step() -> int:
-    return _attachment.launches_per_step if _attachment else 0
+def cost() -> Cost | None:
+    """None unless CUPTI is attached, and measurably slows a launch."""
+    return _attachment.cost if _attachment else None
 
 
 def _launch_ns(device: Device) -> float:

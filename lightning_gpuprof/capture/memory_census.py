@@ -11,11 +11,12 @@ import torch
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.device import Device, device_for
 from lightning_gpuprof.capture.step.autograd_graph import Walk, nodes_behind
-from lightning_gpuprof.capture.step.holdings import ModelBlocks, live_objects
+from lightning_gpuprof.capture.step.holdings import ModelBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
 from lightning_gpuprof.schema.memory import KIND_LABELS, Held, LiveTensor, describe_kinds
 from lightning_gpuprof.torch_internals import autograd, tensors
+from lightning_gpuprof.torch_internals.loop_owners import instances_of
 from lightning_gpuprof.units import scaled
 
 _LARGEST = 3
@@ -96,7 +97,7 @@ def _next_step(sizes: dict[str, int], requested: int, in_update: bool) -> str:
 
 def _census(device: Device, model: ModelMap, creators: Creators[str | None] | None) -> Iterator[LiveTensor]:
     """Each block that Python or an autograd graph holds, once."""
-    objects: list[Any] = list(live_objects(torch.Tensor, torch.optim.Optimizer))
+    objects: list[Any] = [*instances_of(torch.Tensor), *instances_of(torch.optim.Optimizer)]
     optimizers = [value for value in objects if isinstance(value, torch.optim.Optimizer)]
     plain = [value for value in objects if isinstance(value, torch.Tensor) and tensors.is_plain(value)]
     blocks = ModelBlocks(model, device.locate)

@@ -279,7 +279,7 @@ class Session:
         self._write_progress(partial=self._lost_a_step or schedule.is_unfinished)
         if orderly:
             self._settle_cupti(is_last=not schedule.has_more)
-        steps_to_compare = STEPS_COMPARED if attached_cupti.launch_cost_ns() else 0
+        steps_to_compare = STEPS_COMPARED if attached_cupti.cost() else 0
         schedule.watch_until(step + (steps_to_compare if clock.has_enough else 4 * clock.wanted_steps))
         if clock.has_enough or schedule.has_more:
             self._write_cycles(may_wait=orderly)

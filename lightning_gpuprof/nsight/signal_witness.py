@@ -1,4 +1,4 @@
-"""A program that only notes which signals it gets, run by its path with ``python -I -S``.
+"""A program that only notes which signals it gets, run from its source with ``python -I -S``.
 
 It starts with the signals to note blocked. For each line that it reads, it prints those that came since the last one.
 """

@@ -24,18 +24,23 @@ _OUR_OWN = {
 _PASSED_ON = signal.valid_signals() - _OUR_OWN
 _SENDER_S = 0.1  # for a sender that goes through a job's processes one by one
 _ANSWER_S = 3.0
+_SOURCE = "WITNESS"  # the variable that holds its source
 
 
 class Witness:
     """The process that tells which signals were not for us alone."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        # It gets the program's words, so that ``pkill -f train.py`` finds it too.
-        words = [sys.executable, "-I", "-S", str(Path(__file__).with_name("signal_witness.py")), *command]
+        # ``pkill -f`` must find it if it finds the program, and not if it finds only us. So its command line has the
+        # program's words, and neither our package's path nor the virtual environment's.
+        source = {_SOURCE: Path(__file__).with_name("signal_witness.py").read_text()}
+        words = [os.path.realpath(sys.executable), "-ISc", f"import os; exec(os.getenv('{_SOURCE}'))", *command]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
         try:
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(words, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            self._process = subprocess.Popen(
+                words, env=os.environ | source, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._unanswered = 0

@@ -5,7 +5,6 @@ inside the next CUDA call. A session that starts meanwhile loses its kernels, an
 """
 
 import contextlib
-import gc
 import os
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch.autograd.profiler import profile
 
-from lightning_gpuprof.torch_internals import native_log
+from lightning_gpuprof.torch_internals import graph_pools, native_log
 
 _VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the compute capability on which `python -m benchmarks teardown` has passed. Add none without that.
@@ -57,7 +56,7 @@ def may_tear_down(device: torch.device) -> bool:
     if torch.version.hip:
         return False
     wanted = os.environ[_VARIABLE] == "1" if _VARIABLE in os.environ else _has_been_tried(device)
-    return wanted and not _any_instance_of(torch.cuda.CUDAGraph)
+    return wanted and not graph_pools.any_graph_exists()
 
 
 def _has_been_tried(device: torch.device) -> bool:
@@ -67,9 +66,3 @@ def _has_been_tried(device: torch.device) -> bool:
         return False
     gpus_in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
     return len(gpus_in_use) <= 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized())
-
-
-def _any_instance_of(kind: type) -> bool:
-    """Each instance of a Python class refers to its class."""
-    has_own = any(type(referrer) is kind for referrer in gc.get_referrers(kind))
-    return has_own or any(map(_any_instance_of, kind.__subclasses__()))

@@ -12,6 +12,7 @@ import torch
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature
+from lightning_gpuprof.torch_internals.loop_owners import instances_of
 
 SNAPSHOT = Feature("torch.cuda:memory_snapshot", without="Peak memory leaves out the pools of CUDA graphs")
 _DEFAULT_POOL = (0, 0)
@@ -43,6 +44,13 @@ def replays_noted() -> contextlib.AbstractContextManager[None]:
     return patches.wrapped(torch.cuda.CUDAGraph, "replay", wrap)
 
 
+def any_graph_exists() -> bool:
+    """Where ``gc.freeze`` may have hidden one, any private pool is taken for a graph's."""
+    if _known_graphs or instances_of(torch.cuda.CUDAGraph):
+        return True
+    return bool(gc.get_freeze_count() and PrivatePools().segments(ever_reserved=0))
+
+
 def of_live_graphs(segments: list[Segment]) -> list[Segment]:
     """Without those of a ``torch.cuda.MemPool``, and those that a deleted graph has left in the cache."""
     pools = set()
@@ -66,8 +74,8 @@ class PrivatePools:
             with SNAPSHOT.attempted():
                 every = (Segment(*_FIELDS(segment)) for segment in _snapshot())
                 self._segments = [segment for segment in every if segment.pool != _DEFAULT_POOL]
-        if has_grown and self._segments:  # isinstance would wake lazy proxies
-            _known_graphs.update(value for value in gc.get_objects() if issubclass(type(value), torch.cuda.CUDAGraph))
+        if has_grown and self._segments:
+            _known_graphs.update(instances_of(torch.cuda.CUDAGraph))
         return self._segments
 
 

@@ -8,6 +8,7 @@ what the loop's own thread spends on it: the launch and the wait.
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ LAUNCHES = Feature(
     "torch.autograd:_enable_record_function",
     "torch._C:_dispatch_get_all_op_names",
     reads=["_op", _FUNCTIONAL],
-    works=lambda: find("torch.autograd:_enable_record_function")(True) is None and bool(list(_launchers())),
+    works=lambda: (
+        find("torch.autograd:_enable_record_function")(True) is None and bool(list(_functional_collectives()))
+    ),
     without="Communication lacks the time that launching gloo's collectives takes",
 )
 DDP_WAIT = Feature(
@@ -42,59 +45,91 @@ def may_run() -> bool:
     distributed = torch.distributed
     if not distributed.is_available() or not distributed.is_initialized():
         return False
-    if not GROUPS.available():
-        return True
-    configs = [distributed.get_backend_config(group) for group in find(GROUPS.needs[0])]  # "cpu:gloo,cuda:nccl"
-    back_ends = {entry.rpartition(":")[2] for config in configs for entry in config.split(",")}
-    return not back_ends <= _ON_THE_DEVICE
+    back_ends = {entry.rpartition(":")[2] for entries in _back_ends().values() for entry in entries}
+    return not back_ends or not back_ends <= _ON_THE_DEVICE
+
+
+def _back_ends() -> dict[Any, list[str]]:
+    """Those of each group, as in ``["cpu:gloo", "cuda:nccl"]``."""
+    groups = find(GROUPS.needs[0]) if GROUPS.available() else ()
+    return {group: torch.distributed.get_backend_config(group).split(",") for group in groups}
 
 
 @contextlib.contextmanager
 def kept_out(recorded: Range) -> Iterator[None]:
     """For the length of a session."""
     with contextlib.ExitStack() as stack:
-        for owner, attribute, name in _launchers() if LAUNCHES.available() else ():
-            stack.enter_context(patches.wrapped(owner, attribute, _unseen_launch(name, recorded)))
-        stack.enter_context(patches.wrapped(torch.distributed.Work, "wait", _recorded_wait(recorded)))
+        if LAUNCHES.available():
+            stack.enter_context(_launches_unseen(recorded))
+        stack.enter_context(_method_wrapped(torch.distributed.Work, "wait", partial(_wait, recorded)))
         if DDP_WAIT.available():
             stack.enter_context(_ddp_wait_recorded(recorded))
         yield
 
 
-def _launchers() -> Iterator[tuple[Any, str, str]]:
-    """The owner and the attribute of each function that launches a collective, and the name of its range."""
-    group = torch.distributed.ProcessGroup
-    for method in filter(_COLLECTIVE.match, dir(group)):
-        yield group, method, f"c10d::{method}"
+@contextlib.contextmanager
+def _launches_unseen(recorded: Range) -> Iterator[None]:
+    set_recording = find(LAUNCHES.needs[0])
+    on_nccl = {group for group, entries in _back_ends().items() if "cuda:nccl" in entries}
+    on_nccl |= {group.group_name for group in on_nccl}  # a functional collective is given the name
+    group_type = torch.distributed.ProcessGroup
+
+    def launch(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        is_on_nccl = any(isinstance(value, str | group_type) and value in on_nccl for value in given)
+        if is_on_nccl and _holds_gpu_tensor(given):  # its kernels are placed by the operators around them
+            return original(*args, **kwargs)
+        with recorded(name):
+            set_recording(False)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                set_recording(True)
+
+    dynamo.never_compile([launch])
+    with contextlib.ExitStack() as stack:
+        for method in filter(_COLLECTIVE.match, dir(group_type)):
+            stack.enter_context(_method_wrapped(group_type, method, partial(launch, f"c10d::{method}")))
+        for name, operator in _functional_collectives():
+            stack.enter_context(patches.replaced(operator, "_op", _HashedAsOriginal(launch, name, operator._op)))
+        yield
+
+
+def _functional_collectives() -> Iterator[tuple[str, Any]]:
+    """Each one's name with its packet of overloads, and with its only overload."""
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, short_name = name.partition("::")
         if namespace == _FUNCTIONAL and _COLLECTIVE.match(short_name) and "." not in short_name:
-            operator = getattr(getattr(torch.ops, namespace), short_name)
-            yield from ((owner, "_op", name) for owner in (operator, operator.default) if callable(owner._op))
+            packet = getattr(getattr(torch.ops, namespace), short_name)
+            yield from ((name, operator) for operator in (packet, packet.default) if callable(operator._op))
 
 
-def _unseen_launch(name: str, recorded: Range) -> patches.Wrap:
-    set_recording = find(LAUNCHES.needs[0])
+class _HashedAsOriginal(partial[Any]):
+    """An operator has the hash of the function that it calls, and must still be found in sets and tables."""
 
-    def wrap(launch: Callable[..., Any]) -> Callable[..., Any]:
+    def __hash__(self) -> int:
+        return hash(self.args[-1])
+
+
+def _method_wrapped(owner: type, name: str, around: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Have a C++ class's method run as ``around(original, self, ...)``.
+
+    pybind tells ``super().method()`` in a Python subclass by the calling frame's name and first argument, and would
+    otherwise run the override again. So the original is called from a frame that has both.
+    """
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call_original(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return original(self, *args, **kwargs)
+
         def call(*args: Any, **kwargs: Any) -> Any:
-            if _goes_to_nccl(args):  # its kernels are placed by the operators around them
-                return launch(*args, **kwargs)
-            with recorded(name):
-                set_recording(False)
-                try:
-                    return launch(*args, **kwargs)
-                finally:
-                    set_recording(True)
+            return around(call_original, *args, **kwargs)
 
+        call_original.__code__ = call_original.__code__.replace(co_name=name)
         dynamo.never_compile([call])
         return call
 
-    return wrap
-
-
-def _goes_to_nccl(args: tuple[Any, ...]) -> bool:
-    return _holds_gpu_tensor(args) and "nccl" in torch.distributed.get_backend_config()
+    return patches.wrapped(owner, name, wrap)
 
 
 def _holds_gpu_tensor(value: Any) -> bool:
@@ -103,16 +138,9 @@ def _holds_gpu_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
-def _recorded_wait(recorded: Range) -> patches.Wrap:
-    def wrap(wait: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with recorded(_WAIT):
-                return wait(*args, **kwargs)
-
-        dynamo.never_compile([call])
-        return call
-
-    return wrap
+def _wait(recorded: Range, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with recorded(_WAIT):
+        return original(*args, **kwargs)
 
 
 @contextlib.contextmanager

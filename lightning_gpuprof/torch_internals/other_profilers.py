@@ -1,7 +1,6 @@
 """Knowing of the user's own torch profilers. Two sessions at once crash the process."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.autograd import profiler as autograd_profiler
 
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
+from lightning_gpuprof.torch_internals.loop_owners import instances_of
 
 STARTS = Feature(
     "torch.autograd.profiler:_prepare_profiler",
@@ -37,7 +37,7 @@ def any_is_active(allow_nvtx: bool = False) -> bool:
         return not (allow_nvtx and succeeds(lambda: find("torch._C:_autograd._profiler_type")().name == "NVTX"))
     if find("torch.autograd.profiler:KinetoStepTracker._step_dict") == {}:
         return False  # torch.profiler.profile signs in there when it is built, and out on exit
-    return any(issubclass(type(item), torch.profiler.profile) and _is_waiting(item) for item in gc.get_objects())
+    return any(map(_is_waiting, instances_of(torch.profiler.profile)))
 
 
 def _is_waiting(session: Any) -> bool:

@@ -106,6 +106,26 @@ def test_gloos_threads_write_nothing_into_a_session(launch):
     assert any("gather" in event["name"] for event in events)
 
 
+def test_collectives_can_still_be_looked_up_and_overridden():
+    """A selective checkpoint's policy holds operators in a set, and fault-tolerant groups subclass torch's."""
+
+    class Group(dist.ProcessGroup):
+        def allreduce(self, tensors, options):
+            return super().allreduce(tensors, options)
+
+    def train():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        group, cpu = Group(dist.HashStore(), 0, 1), torch.device("cpu")
+        group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, dist.group.WORLD._get_backend(cpu))
+        operators = [torch.ops._c10d_functional.all_reduce, torch.ops._c10d_functional.all_reduce.default]
+        known = set(operators)
+        with profile(mlp(), 0) as prof, prof.step():
+            assert all(operator in known for operator in operators)
+            assert group.allreduce([torch.ones(2)], dist.AllreduceOptions()).wait()
+
+    assert exit_codes(train) == [0], stderr_of(0)
+
+
 @pytest.mark.parametrize("waits_in", ["all_reduce", "DDP"])
 def test_the_wait_for_a_late_rank_is_communication(waits_in):
     late_s = 0.5

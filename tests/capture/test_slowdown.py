@@ -10,13 +10,13 @@ from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, s
 
 MS = 1_000_000
 WINDOW = range(10, 13)
+COST = attached_cupti.Cost(launch_ns=1500, launches=2000, busy_ns=20 * MS)
 INLINE = Prefetching()
 
 
 @pytest.fixture(autouse=True)
 def _as_on_an_h100(monkeypatch):
-    monkeypatch.setattr(attached_cupti, "launch_cost_ns", lambda: 1500)
-    monkeypatch.setattr(attached_cupti, "launches_per_step", lambda: 2000)
+    monkeypatch.setattr(attached_cupti, "cost", lambda: COST)
 
 
 def outcome(time_ms, *, wait_ms=lambda step: 0, accumulation=1, prefetching=INLINE, window=WINDOW):
@@ -74,9 +74,29 @@ def test_a_stall_that_recurs_counts_though_the_few_earlier_steps_miss_it():
     assert step_ms == pytest.approx(50 + 200 / 10)
 
 
-@pytest.mark.parametrize("after_ms", [50, 50.5, 200], ids=["as fast", "a trifle slower", "more than CUPTI explains"])
+@pytest.mark.parametrize("after_ms", [50, 50.5], ids=["as fast", "a trifle slower"])
 def test_otherwise_the_later_steps_count(after_ms):
     assert outcome(from_to(50, after_ms)) == (after_ms, {})
+
+
+def test_more_than_cupti_explains_stays_in_the_step_time_with_a_note():
+    step_ms, notes = outcome(from_to(50, 200))
+    assert step_ms == 200
+    assert "300% slower" in notes["cupti-in-step-time"]
+
+
+def test_a_busy_gpu_that_slows_down_is_not_put_down_to_cupti(monkeypatch):
+    monkeypatch.setattr(attached_cupti, "cost", lambda: COST._replace(busy_ns=150 * MS))
+    assert outcome(from_to(151, 158)) == (158, {})
+
+
+def test_workers_that_restart_with_each_epoch_do_not_hide_the_slowdown():
+    def wait_ms(step):
+        return 200 * (step % 20 == 0)
+
+    workers = Prefetching(workers=2, batches=4)
+    step_ms, _ = outcome(lambda step: from_to(40, 50)(step) + wait_ms(step), wait_ms=wait_ms, prefetching=workers)
+    assert step_ms == pytest.approx(40 + 200 / 20)
 
 
 def test_a_difference_within_the_spread_of_varying_batches_is_none():

@@ -114,6 +114,16 @@ def test_a_signal_to_the_group_does_not_hide_a_later_one_to_us():
             assert said(process, "got") == number
 
 
+def test_a_signal_to_all_that_bears_our_name_reaches_the_program():
+    """As from ``pkill -f gpuprof``."""
+    with job(*RUN, "sh", "-c", "echo ready 0; exec sleep 60") as process:
+        said(process, "ready")
+        for member in everyone(process):
+            if "gpuprof" in " ".join(member.cmdline()):
+                member.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+
+
 def test_a_program_that_has_left_our_group_gets_the_groups_signals():
     with job(*RUN, sys.executable, "-c", f"import os; os.setpgid(0, 0)\n{LISTENER}", str(int(MARKER))) as process:
         said(process, "ready")

@@ -1,9 +1,8 @@
 """Where the model's tensors lie on the device, so that the blocks of a trace can be told apart."""
 
-import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -16,7 +15,6 @@ from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import loop_owners, tensors
 
-_T = TypeVar("_T")
 Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
 
 
@@ -130,8 +128,3 @@ class KnownOptimizers:
 
     def alive(self) -> list[Any]:
         return list(self._by_id.values())
-
-
-def live_objects(*kinds: type[_T]) -> Iterator[_T]:
-    """All of these kinds in the process. It takes about a tenth of a second."""
-    return (value for value in gc.get_objects() if issubclass(type(value), kinds))  # isinstance would wake lazy proxies

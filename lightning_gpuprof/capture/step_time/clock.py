@@ -16,7 +16,7 @@ from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.run_info import RunInfo
 from lightning_gpuprof.capture.step_time.fetches import Fetches, FetchWatch
 from lightning_gpuprof.capture.step_time.slowdown import Slowdown
-from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles, steps_in
+from lightning_gpuprof.capture.step_time.steady_state import Lap, Prefetching, steady_cycles
 from lightning_gpuprof.schema.records import Cycle, Note
 from lightning_gpuprof.torch_internals import autograd, autograd_threads, dynamo, module_calls, optimizer_calls
 
@@ -227,7 +227,7 @@ class StepClock:
             cycles = self._cycles_without_a_loader(laps, cut_steps)
         else:
             cycles = self._steady_cycles(laps)
-        self._steps_timed += steps_in(cycles)
+        self._steps_timed += sum({cycle.first_step: cycle.steps for cycle in cycles}.values())  # some come twice
         if not has_fetches:
             wait_ns = sum(cycle.data_wait_ns or 0 for cycle in cycles)
             self._wait_was_inferred |= wait_ns > _NOTABLE_WAIT_SHARE * sum(cycle.time_ns for cycle in cycles)

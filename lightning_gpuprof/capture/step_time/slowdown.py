@@ -17,7 +17,7 @@ STEPS_COMPARED = 32  # on either side of the first window
 _NOTABLE_SHARE = 0.02
 _STANDARD_ERRORS = 3
 _DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
-_LOADER_BOUND_SHARE = 0.1
+_LOADER_BOUND_SHARE, _DEVICE_BOUND_SHARE = 0.1, 0.9
 _TYPICAL_WITHIN = 0.1
 # CUPTI slows the other CUDA calls around a launch too. On an H100 that came to at most 6 us for each launch.
 _MOST_COST_AROUND_A_LAUNCH_NS = 20_000
@@ -38,7 +38,7 @@ class Slowdown:
         self._first_step = first_step
         self._before: deque[Lap] = deque(maxlen=STEPS_COMPARED)
         self._after: list[Lap] = []
-        self._launch_cost_ns, self._launches = 0.0, 0
+        self._cost: attached_cupti.Cost | None = None
         self._waits_for_workers = False
         self._plain_steps = 0  # those in the cycles that ran before CUPTI came
 
@@ -47,10 +47,8 @@ class Slowdown:
         self._before.extend(lap for lap in timed if not lap.with_cupti)
         if later := [lap for lap in timed if lap.with_cupti]:
             self._after += later[: STEPS_COMPARED - len(self._after)]
-            if cost_ns := attached_cupti.launch_cost_ns():
-                self._launch_cost_ns, self._launches = cost_ns, attached_cupti.launches_per_step()
-            wait_share = sum(lap.wait_ns for lap in later) / max(1, sum(lap.time_ns or 0 for lap in later))
-            self._waits_for_workers = prefetching.workers > 0 and wait_share > _LOADER_BOUND_SHARE
+            self._cost = attached_cupti.cost() or self._cost
+            self._waits_for_workers = _workers_set_the_pace(later, prefetching.workers)
 
     def cycles(self, laps: list[Lap], steady: Callable[[list[Lap]], list[Cycle]]) -> list[Cycle]:
         """The steady cycles, with the slowed ones marked. Scaled copies stand in for too few earlier ones."""
@@ -69,21 +67,30 @@ class Slowdown:
         return [*earlier, *(structs.replace(cycle, slowed_by_cupti=True) for cycle in later)]
 
     def _found(self) -> _Comparison | None:
-        """None unless later steps are slower by more than their noise, and by no more than CUPTI can explain."""
+        """None unless later steps are slower, and by no more than CUPTI can explain."""
+        slower = self._slower()
+        return slower if slower and slower.after_ns - slower.before_ns <= self._most_cost_ns() else None
+
+    def _slower(self) -> _Comparison | None:
+        """None unless CUPTI can have slowed the later steps, and they are slower by more than their noise."""
         before, after = self._like_steps()
-        if not before or not after or self._waits_for_workers:  # then the loader sets the pace, with or without it
+        if not before or not after or not self._could_slow(median(after)):
             return None
         before_ns, after_ns = median(before), median(after)
         deviation_ns = _DEVIATIONS_PER_MAD * median(abs(time_ns - after_ns) for time_ns in after)
         noise_ns = _STANDARD_ERRORS * deviation_ns * sqrt(1 / len(before) + 1 / len(after))
-        if max(noise_ns, _NOTABLE_SHARE * before_ns) < after_ns - before_ns <= self._most_cost_ns:
-            return _Comparison(before_ns, after_ns)
-        return None
+        is_slower = after_ns - before_ns > max(noise_ns, _NOTABLE_SHARE * before_ns)
+        return _Comparison(before_ns, after_ns) if is_slower else None
 
-    @property
+    def _could_slow(self, step_ns: float) -> bool:
+        """CUPTI costs the host time, which is free where the loader or the device sets the pace."""
+        if self._cost is None or self._waits_for_workers:
+            return False
+        return self._cost.busy_ns < _DEVICE_BOUND_SHARE * step_ns and self._most_cost_ns() > _NOTABLE_SHARE * step_ns
+
     def _most_cost_ns(self) -> float:
         """What CUPTI could add to a step, with room for a host whose speed drifts."""
-        return self._launches * (2 * self._launch_cost_ns + _MOST_COST_AROUND_A_LAUNCH_NS)
+        return self._cost.launches * (2 * self._cost.launch_ns + _MOST_COST_AROUND_A_LAUNCH_NS) if self._cost else 0
 
     def _like_steps(self) -> tuple[list[int], list[int]]:
         """The times before and after, of steps that all hold an update or all do not."""
@@ -99,15 +106,17 @@ class Slowdown:
     def notes(self) -> list[Note]:
         if found := self._found():
             return [Note("cupti-attached", self._describe(found))]
-        if self._before or not self._after or self._waits_for_workers:
+        if self._cost is None or not self._after:
             return []
-        if self._most_cost_ns < _NOTABLE_SHARE * median(lap.time_ns or 0 for lap in self._after):
+        if slower := self._slower():
+            growth = percent(slower.after_ns / slower.before_ns - 1)
+            what = f"Steps after the window were {growth} slower, which CUPTI explains only in part."
+        elif not self._before and self._could_slow(median(lap.time_ns or 0 for lap in self._after)):
+            what = "No step was timed before this process first attached CUPTI."
+        else:
             return []
-        message = (
-            f"Every timed step ran with CUPTI attached, which adds {seconds(self._launch_cost_ns / 1e9)} to each "
-            "launch, so the step time is high if the host sets the pace. To time steps without it, leave a few before "
-            f"the first window of the process. {_REMEDY}"
-        )
+        launch = seconds(self._cost.launch_ns / 1e9)
+        message = f"{what} It stays attached and adds {launch} to each launch, which is in the step time. {_REMEDY}"
         return [Note(CUPTI_IN_STEP_TIME, message)]
 
     def _describe(self, found: _Comparison) -> str:
@@ -120,6 +129,12 @@ class Slowdown:
             f"torch leaves CUPTI attached, and steps after the window were {percent(cost_ns / found.before_ns)} "
             f"({seconds(cost_ns / 1e9)}) slower. The step time and the rates {counted}. {_REMEDY}"
         )
+
+
+def _workers_set_the_pace(laps: list[Lap], workers: int) -> bool:
+    """Then a step waits for long in most turns of the workers, and not only as an epoch starts."""
+    long_waits = sum(lap.wait_ns > _LOADER_BOUND_SHARE * (lap.time_ns or 0) for lap in laps)
+    return 2 * workers * long_waits >= len(laps)
 
 
 def _are_typical(earlier: list[Cycle], scaled: list[Cycle]) -> bool:

@@ -101,10 +101,11 @@ class KinetoTimer(Timer):
         trace.tf32 = self._device.tf32_allowed()
         if self._kernels:
             empty_kernels.adapt(trace)
-            attached_cupti.note_step(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
         if self._kernels and lost_its_end(trace, self.log):
             step.losses.append("end")
+        if self._kernels:
+            attached_cupti.note_step(trace, step.busy_ns or 0)
         if step.timed and step.peak is not None:
             self._explained_bytes = step.peak.moment.total_bytes
         return step
