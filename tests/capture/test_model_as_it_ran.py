@@ -217,6 +217,20 @@ def test_tokens_are_the_ids_of_the_token_embedding():
     assert tokens(nn.Embedding(10, IN), torch.zeros(BATCH, dtype=torch.long)) is None  # class labels
 
 
+def test_tokens_are_counted_where_another_weight_stands_in_during_the_call():
+    """As under FSDP."""
+
+    class LanguageModel(nn.Sequential):
+        def get_input_embeddings(self):
+            return self[0]
+
+    model, ids = LanguageModel(nn.Embedding(10, IN)), torch.zeros(3, 20, dtype=torch.long)
+    gathered = {"0.weight": nn.Parameter(torch.ones(10, IN))}
+    summary_of(model, lambda: torch.func.functional_call(model, gathered, ids).sum().backward())
+    (file,) = Path("gpuprof").glob("*/rank0.jsonl")
+    assert next(record.tokens for record in read_records(file) if isinstance(record, Step)) == 60
+
+
 def test_counting_tokens_runs_no_parametrization():
     def random_state(enabled):
         torch.manual_seed(0)

@@ -66,7 +66,7 @@ def test_a_healthy_machine_whose_clocks_stay_as_they_are(doctor, tmp_path):
         ({"facts": H100 | {"gpus": [], "cuda": None}}, "GPU", "CPU build"),
         ({"facts": H100 | {"gpus": []}}, "GPU", "driver that supports CUDA 13.0"),
         ({"python": "echo 'ImportError: libcudnn.so.9'; exit 1"}, "GPU", "ImportError: libcudnn"),
-        ({"facts": H100 | {"gpus": ["NVIDIA RTX A4000"]}}, "Peak rate", "peak_tflops"),
+        ({"facts": H100 | {"gpus": ["NVIDIA GeForce GT 1030"]}}, "Peak rate", "peak_tflops"),
         ({"facts": H100 | {"cupti": False, "log": "CUPTI_ERROR_NOT_INITIALIZED (15)"}}, "CUPTI", "WSL"),
         ({"facts": {"cuda": "13.0", "rocm": None, "gpus": ["T4"]}, "then": "kill -SEGV $$"}, "CUPTI", "signal 11"),
         ({"nvidia-smi": r"printf 'library version mismatch \377\033[2J'; exit 18"}, "Driver", "Reboot"),

@@ -1,6 +1,7 @@
 """What a step was given: its shapes, samples and tokens."""
 
 import contextlib
+import weakref
 from collections import Counter
 from itertools import islice
 from math import prod
@@ -15,9 +16,16 @@ _SHAPES_KEPT = 8
 
 
 class _Lookup(NamedTuple):
-    table: int
+    embedding: weakref.ref[nn.Embedding]
+    table_then: int
     width: int
     ids: tuple[int, ...]  # their shape
+
+    @property
+    def table(self) -> int:
+        """As it is after the step. During a call, FSDP and estimates put another weight in its place."""
+        embedding = self.embedding()
+        return self.table_then if embedding is None else _table_of(embedding)
 
 
 class StepInputs:
@@ -46,7 +54,7 @@ class StepInputs:
                 self.note_lookup(module, (1, ids.numel()) if ids.is_nested else tuple(ids.shape))
 
     def note_lookup(self, embedding: nn.Embedding, shape: tuple[int, ...]) -> None:
-        self._lookups.append(_Lookup(_table_of(embedding), embedding.embedding_dim, shape))
+        self._lookups.append(_Lookup(weakref.ref(embedding), _table_of(embedding), embedding.embedding_dim, shape))
 
     def samples(self, batch_size: int | None) -> int | None:
         """The loader's batch size unless this batch is short: the first axis may also be time, or a graph's nodes."""

@@ -13,7 +13,7 @@ from lightning_gpuprof.integrations.lightning.callback import GPUProfiler
 
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 2, 2), (6, 64, 2, 2), (6, 96, 2, 1), (6, 160, 1, 2))
 _CLASSES = 10
-_BATCHES = 36  # the warm-up, the recorded steps, and enough more for a steady step time
+_BATCHES_ON_A_GPU, _BATCHES_ON_A_CPU = 80, 36  # the warm-up, the recorded steps, and enough for a steady step time
 
 
 def _convolution(inputs: int, outputs: int, size: int = 1, stride: int = 1, groups: int = 1) -> list[nn.Module]:
@@ -56,10 +56,10 @@ class MobileNetDemo(lightning.LightningModule):
 
 def _batches(gpu: bool) -> DataLoader[Any]:
     """One ready batch, over and over: collating and pinning new ones takes longer than a GPU's step."""
-    batch_size, side = (32, 224) if gpu else (8, 96)
+    batch_size, side, count = (32, 224, _BATCHES_ON_A_GPU) if gpu else (8, 96, _BATCHES_ON_A_CPU)
     images = torch.randn(batch_size, 3, side, side, pin_memory=gpu)
     labels = torch.randint(_CLASSES, (batch_size,), pin_memory=gpu)
-    return DataLoader([[images, labels]] * _BATCHES, batch_size=None)  # type: ignore[arg-type]
+    return DataLoader([[images, labels]] * count, batch_size=None)  # type: ignore[arg-type]
 
 
 def train(dirpath: str, **options: Any) -> GPUProfiler:
