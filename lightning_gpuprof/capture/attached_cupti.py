@@ -2,14 +2,17 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import cupti
 
+_T = TypeVar("_T")
 _FEWEST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 16, 4_000_000
+_REFERENCE_SUMS = 500
 _NOISE_NS = 300
 _STEPS_KEPT = 32
 
@@ -22,9 +25,14 @@ class Cost(NamedTuple):
     busy_ns: int  # the least time for which a step keeps the device busy
 
 
+class _Probe(NamedTuple):
+    launch_ns: float  # the host's time for an empty kernel
+    reference_ns: int  # its time for work without CUDA, as a shared host's speed can swing by as much as CUPTI costs
+
+
 @dataclass
 class _Attachment:
-    plain_launch_ns: float  # the host's time for an empty kernel, before CUPTI came
+    before: _Probe
     steps: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))  # launches, busy time
     cost: Cost | None = None
     saw_a_graph: bool = False
@@ -41,7 +49,7 @@ def before_session(device: Device) -> None:
     """The device must be idle."""
     global _attachment
     if _attachment is None:
-        _attachment = _Attachment(_launch_ns(device))
+        _attachment = _Attachment(_probe(device))
 
 
 def note_step(trace: Trace, busy_ns: int) -> None:
@@ -65,7 +73,8 @@ def after_window(device: Device, *, is_last: bool) -> None:
     elif _attachment.steps:
         launches, busy_ns = zip(*_attachment.steps, strict=True)
         _attachment.steps.clear()
-        launch_ns = _launch_ns(device) - _attachment.plain_launch_ns
+        before, now = _attachment.before, _probe(device)
+        launch_ns = now.launch_ns - before.launch_ns * now.reference_ns / before.reference_ns
         _attachment.cost = Cost(launch_ns, max(launches), min(busy_ns)) if launch_ns > _NOISE_NS else None
 
 
@@ -74,12 +83,18 @@ def cost() -> Cost | None:
     return _attachment.cost if _attachment else None
 
 
-def _launch_ns(device: Device) -> float:
-    """That of the least disturbed round."""
-    times_ns: list[int] = []
-    while len(times_ns) < _FEWEST_ROUNDS or sum(times_ns[1:]) < _PROBE_NS:  # the first round loads the kernel
-        start = time.perf_counter_ns()
-        device.launch_empty_kernels(_LAUNCHES)
-        times_ns.append(time.perf_counter_ns() - start)
+def _probe(device: Device) -> _Probe:
+    """The least disturbed round's times."""
+    launches_ns: list[int] = []
+    references_ns = []
+    while len(launches_ns) < _FEWEST_ROUNDS or sum(launches_ns[1:]) < _PROBE_NS:  # the first round loads the kernel
+        launches_ns.append(_time_ns(device.launch_empty_kernels, _LAUNCHES))
+        references_ns.append(_time_ns(sum, range(_REFERENCE_SUMS)))
         device.synchronize()
-    return min(times_ns) / _LAUNCHES
+    return _Probe(min(launches_ns) / _LAUNCHES, min(references_ns))
+
+
+def _time_ns(work: Callable[[_T], object], argument: _T) -> int:
+    start = time.perf_counter_ns()
+    work(argument)
+    return time.perf_counter_ns() - start

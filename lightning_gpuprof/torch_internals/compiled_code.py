@@ -18,7 +18,7 @@ from lightning_gpuprof.torch_internals.features import Feature
 _FRAMES = "torch._dynamo.eval_frame"
 SWITCH = Feature(
     f"{_FRAMES}:_maybe_set_eval_frame",
-    f"{_FRAMES}:skip_code(code)",
+    f"{_FRAMES}:skip_code",
     without="A compiled model may compile once more in the selected steps",
 )
 

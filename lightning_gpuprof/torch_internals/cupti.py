@@ -15,8 +15,8 @@ from torch.autograd.profiler import profile
 from lightning_gpuprof.torch_internals import graph_pools, native_log
 
 _VARIABLE = "TEARDOWN_CUPTI"
-# torch, CUDA and the compute capability on which `python -m benchmarks teardown` has passed. Add none without that.
-_TRIED_ON_HARDWARE: set[tuple[str, str, tuple[int, int]]] = set()
+# torch, CUDA and the GPU on which `python -m benchmarks teardown` has passed. Add none without that.
+_TRIED_ON_HARDWARE = {("2.11", "13.0", "NVIDIA H200")}
 _CALLS_FOR_THE_THREAD, _PAUSE_S = 50, 0.002
 
 
@@ -62,7 +62,7 @@ def may_tear_down(device: torch.device) -> bool:
 def _has_been_tried(device: torch.device) -> bool:
     """Only with one GPU, and no process group."""
     release = ".".join(torch.__version__.split(".")[:2])
-    if (release, torch.version.cuda, torch.cuda.get_device_capability(device)) not in _TRIED_ON_HARDWARE:
+    if (release, torch.version.cuda, torch.cuda.get_device_name(device)) not in _TRIED_ON_HARDWARE:
         return False
     gpus_in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
     return len(gpus_in_use) <= 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized())

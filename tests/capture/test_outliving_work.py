@@ -115,7 +115,7 @@ def test_collectives_can_still_be_looked_up_and_overridden():
 
     def train():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        group, cpu = Group(dist.HashStore(), 0, 1), torch.device("cpu")
+        group, cpu = Group(0, 1), torch.device("cpu")
         group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, dist.group.WORLD._get_backend(cpu))
         operators = [torch.ops._c10d_functional.all_reduce, torch.ops._c10d_functional.all_reduce.default]
         known = set(operators)

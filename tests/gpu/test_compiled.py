@@ -66,7 +66,8 @@ def check_blocks(summary, kernels=True):
 
 @pytest.mark.parametrize("build", MODELS)
 def test_each_layer_has_the_flops_of_its_formula(build):
-    check_layers(build, "cuda")
+    with torch._inductor.config.patch(shape_padding=False):  # Inductor pads a matmul if its own timing favours that
+        check_layers(build, "cuda")
 
 
 @pytest.mark.parametrize("timer", ["kernels", "events"])

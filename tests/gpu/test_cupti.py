@@ -117,7 +117,7 @@ def test_there_is_no_teardown_while_a_cuda_graph_exists(cuda_log, monkeypatch):
 def test_by_default_only_a_case_that_has_passed_on_hardware_is_torn_down(
     tried, variable, teardowns, cuda_log, monkeypatch
 ):
-    this_case = (re.match(r"\d+\.\d+", torch.__version__)[0], torch.version.cuda, torch.cuda.get_device_capability())
+    this_case = (re.match(r"\d+\.\d+", torch.__version__)[0], torch.version.cuda, torch.cuda.get_device_name())
     monkeypatch.setattr(cupti, "_TRIED_ON_HARDWARE", {this_case} if tried else set())
     if variable is not None:
         monkeypatch.setenv("TEARDOWN_CUPTI", variable)

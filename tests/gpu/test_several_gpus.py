@@ -61,7 +61,7 @@ def test_each_gpu_is_synchronised_and_counted_and_no_other_is_touched(cuda_log):
 
 def test_one_full_gpu_is_tight_though_the_two_have_room():
     model = Split()
-    model.second.register_buffer("table", torch.empty(700 * 2**20, dtype=torch.uint8, device=SECOND))
+    model.second.register_buffer("table", torch.empty(780 * 2**20, dtype=torch.uint8, device=SECOND))
     result = trained(model)
     summary = result.to_dict()
     assert summary["memory"]["peak_bytes"] < 0.6 * summary["memory"]["capacity_bytes"]

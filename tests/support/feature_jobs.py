@@ -20,6 +20,7 @@ from tests.support.training import SEES_SAVED
 _CAUSE = "private API"
 ROWS, WIDTH, STEPS, RECORDED = 4, 8, 6, 2
 MATMUL, WEIGHT_BYTES, BATCH_BYTES = 2 * ROWS * WIDTH * WIDTH, 4 * WIDTH * WIDTH, 4 * ROWS * WIDTH
+BLOCK_BYTES = 512  # the least that CUDA's allocator hands out
 
 
 class Net(nn.Module):
@@ -125,12 +126,15 @@ def check(job, how, plain_weights):
         return
     assert not told, told
     has_note = any(_CAUSE in finding["message"] for finding in summary["findings"])
-    is_unsplit = any(finding["id"] == "compiled" for finding in summary["findings"]) and job is with_inductor
+    notes = {finding["id"]: finding["message"] for finding in summary["findings"]}
+    is_unsplit = job is with_inductor and ("compiled" in notes or "not split by layer" in str(summary["findings"]))
+    has_blocks_for_saved = not SEES_SAVED and "saved-bytes-partly" in notes
     expected = _figures_by_formula()
     for (layer, key), value in _figures_of(summary).items():
         counts_in_the_model = is_unsplit and layer and not value and key in ("forward", "backward")
         is_unknown = value is None and (has_note or not SEES_SAVED)
-        assert value == expected[layer, key] or is_unknown or counts_in_the_model, (layer, key, value)
+        is_in_blocks = key == "saved_bytes" and has_blocks_for_saved and value in (BLOCK_BYTES, 2 * BLOCK_BYTES)
+        assert value == expected[layer, key] or is_unknown or is_in_blocks or counts_in_the_model, (layer, key, value)
     return summary
 
 

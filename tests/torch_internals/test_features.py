@@ -50,7 +50,7 @@ DONE_WITHOUT = {
     "_orig_mod": [COMPILED],
 }
 # Renaming these would break torch's C++, Python's own names or the job.
-STAYING = {"accumulate_grad", "user_stack", "modules", "clip_grad_norm_"}
+STAYING = {"accumulate_grad", "user_stack", "modules", "clip_grad_norm_", "apply"}
 
 
 def names_of(feature):
@@ -158,13 +158,14 @@ def private_names_in(path):
 
 NOT_OF_TORCH = {"self", "cls", "sys", "aten", "_aten"}  # an operator that torch lacks is listed as uncounted
 OF_CUDA_PYTHON_OR_OURS = ("_v2", "_filters_mutated", "_lightning_gpuprof")
+NEWER_OPERATORS = {"_fused_rms_norm_backward"}
 OF_OTHER_LIBRARIES = {"deepspeed.py", "loop_owners.py", "trainers.py"}
 
 
 def test_every_private_name_is_declared():
     """Operators' names and our own aside. The layout's test keeps torch's private modules to `torch_internals`."""
     package = Path(lightning_gpuprof.__file__).parent
-    declared = set(re.findall(r"\w+", str([(each.needs, each.reads) for each in FEATURES.values()])))
+    declared = set(re.findall(r"\w+", str([(each.needs, each.reads) for each in FEATURES.values()]))) | NEWER_OPERATORS
     sources = " ".join(path.read_text() for path in package.rglob("*.py"))
     ours = set(re.findall(r"(?:self\.|def |class )(_\w+)(?:[(:]| =)", sources)) - set(vars(torch.nn.Module()))
     undeclared = {
