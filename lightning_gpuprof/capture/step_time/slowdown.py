@@ -19,7 +19,7 @@ _STANDARD_ERRORS = 3
 _DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
 _LOADER_BOUND_SHARE, _DEVICE_BOUND_SHARE = 0.1, 0.9
 _TYPICAL_WITHIN = 0.1
-# CUPTI slows the other CUDA calls around a launch too. On an H100 that came to at most 6 us for each launch.
+# CUPTI slows the other CUDA calls around a launch too. On an H100 and an H200 that came to under 10 us a launch.
 _MOST_COST_AROUND_A_LAUNCH_NS = 20_000
 _REMEDY = "With TEARDOWN_CUPTI=1 it is detached after the last window, unless the job has CUDA graphs."
 
