@@ -22,7 +22,6 @@ ACTIVATION_BYTES = 4 * ROWS * WIDTH
 @pytest.fixture(autouse=True)
 def _graph_out_of_sight(monkeypatch):
     monkeypatch.setattr(autograd.SAVED_TENSORS, "needs", ("torch:_absent",))
-    torch.compiler.reset()
 
 
 def network(device="cuda"):
