@@ -134,8 +134,9 @@ def test_a_program_that_has_left_our_group_gets_the_groups_signals():
 @pytest.mark.parametrize("send", [to_the_group, to_us_alone])
 @pytest.mark.parametrize(("handler", "code"), [("lambda *_: sys.exit(5)", 5), ("signal.SIG_DFL", 128 + signal.SIGTERM)])
 def test_the_exit_code_is_the_programs(send, handler, code):
-    source = f"import signal, sys; signal.signal(signal.SIGTERM, {handler}); print('ready 0', flush=True); input()"
-    with job(*RUN, sys.executable, "-c", source, stdin=subprocess.PIPE) as process:
+    source = f"import signal, sys, time; signal.signal(signal.SIGTERM, {handler}); print('ready 0', flush=True)"
+    source += "\nwhile True: time.sleep(0.01)"
+    with job(*RUN, sys.executable, "-c", source) as process:
         said(process, "ready")
         members = everyone(process)
         send(process, signal.SIGTERM)
@@ -146,7 +147,10 @@ def test_the_exit_code_is_the_programs(send, handler, code):
 AT_THE_KEYBOARD = """
 import signal
 signal.signal(signal.SIGINT, lambda number, _: print("got", number, flush=True))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Python would sit on one that came just before a read
 print("ready 0", flush=True)
+print("got", int(signal.sigwait([signal.SIGINT])), flush=True)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 print("read", input(), flush=True)
 raise SystemExit(int(input()))
 """
