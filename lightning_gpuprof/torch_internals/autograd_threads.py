@@ -31,6 +31,11 @@ def sign() -> None:
         _stash(key, _NO_VALUE)
 
 
+def works_for(thread: int) -> bool:
+    """Whether the calling thread is that one, or autograd's while it runs a backward of that one."""
+    return threading.get_ident() == thread or client() == thread
+
+
 def client() -> int | None:
     """The thread that the calling one works for, which may be itself; None if that thread has not signed."""
     if _last_signer is not None:

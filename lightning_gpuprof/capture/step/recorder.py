@@ -85,7 +85,7 @@ class Recorder:
 
     def is_at_work_here(self) -> bool:
         """Whether the calling thread is the step's own, or autograd's while it runs a backward of that one."""
-        return threading.get_ident() == self._thread or autograd_threads.client() == self._thread
+        return autograd_threads.works_for(self._thread)
 
     @dynamo.unseen_by_dynamo
     def guard(self, action: Callable[..., _T], *args: Any) -> _T | None:

@@ -91,7 +91,7 @@ class StepClock:
 
     def _works_for_the_loop(self) -> bool:
         """Other threads may train models of their own."""
-        return not torch.compiler.is_compiling() and self._thread in (threading.get_ident(), autograd_threads.client())
+        return not torch.compiler.is_compiling() and autograd_threads.works_for(self._thread)
 
     def _note_update(self, *_: Any) -> None:
         if self._works_for_the_loop():
