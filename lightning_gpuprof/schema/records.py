@@ -19,9 +19,11 @@ from lightning_gpuprof.schema.diagnosis import (
 )
 from lightning_gpuprof.schema.memory import GpuMemory, Peak
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PASSES = ("forward", "backward", "recompute")
 PHASES = ("data", "transfer", *PASSES, "optimizer", "communication", "other", "unattributed")
+ACTIVITIES = ("steps", "data", "evaluation", "checkpoints", "compilation", "profiler", "other")  # of a run's wall time
+WARM_UP_STEPS = 10
 
 _STEP_TOTALS = ("samples", "tokens", "wall_ns", "busy_ns", "exposed_communication_ns", "worker_ns", "worker_batches")
 
@@ -45,6 +47,7 @@ class Work(Struct, omit_defaults=True, gc=False):
     bound_ns: dict[str, int] | None = None  # of a prediction: `time_ns` by what bounds each kernel
     skipped_flops: dict[str, int] = field(default_factory=dict)  # by dtype: what causal or windowed kernels leave out
     upper_bounds: int = 0  # calls counted whole, though offsets or a block mask may leave some of their work out
+    attention_flops: int = 0  # the executed FLOPs that grow with the square of a sequence's length
 
     def add(self, other: "Work") -> None:
         self.time_ns += other.time_ns
@@ -62,6 +65,7 @@ class Work(Struct, omit_defaults=True, gc=False):
             self.input_grad_flops += other.input_grad_flops
             self.weight_grad_flops += other.weight_grad_flops
             self.upper_bounds += other.upper_bounds
+            self.attention_flops += other.attention_flops
             _merge(self.dtype_flops, other.dtype_flops, int.__add__)
             if other.skipped_flops:
                 _merge(self.skipped_flops, other.skipped_flops, int.__add__)
@@ -104,6 +108,25 @@ class Copies(Struct, omit_defaults=True):
         return Copies(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))
 
 
+class Load(Struct, omit_defaults=True, gc=False):
+    """What some steps were given, by measures that cost next to nothing. None where that of any step is unknown."""
+
+    samples: int | None = None
+    size: int | None = None  # the ids in the model's inputs, or else the elements of its largest input
+    pairs: int | None = None  # of positions within a sample, which attention grows with
+    masked: int = 0  # the positions under an attention mask
+    padding: int = 0  # those of them that it hides
+    nodes: int = 0  # of the autograd graph
+
+    def add(self, other: "Load") -> None:
+        self.samples = None if self.samples is None or other.samples is None else self.samples + other.samples
+        self.size = None if self.size is None or other.size is None else self.size + other.size
+        self.pairs = None if self.pairs is None or other.pairs is None else self.pairs + other.pairs
+        self.masked += other.masked
+        self.padding += other.padding
+        self.nodes += other.nodes
+
+
 class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     """One reduced step, or the sum of several."""
 
@@ -116,6 +139,8 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     samples: int | None = None
     tokens: int | None = None  # the ids given to the token embedding, padding included
     input_shapes: list[list[int]] = field(default_factory=list)
+    load: Load | None = None  # not kept in a sum
+    fetched_batches: int | None = None  # where one step fetches the batches of several
     wall_ns: int | None = None  # on the host
     elapsed_ns: int | None = None  # until the device had done the step's work too; not kept in a sum
     phase_wall_ns: dict[str, int] = field(default_factory=dict)  # only phases that the source can mark
@@ -229,14 +254,63 @@ class Model(Struct, tag="model", tag_field="record"):
     measured: bool = True  # False where only names and types are known
 
 
-class Cycle(Struct, tag="cycle", tag_field="record"):
-    """Unprofiled steps near a window, from one optimizer update up to and including the next."""
+class Cycle(Struct, tag="cycle", tag_field="record", omit_defaults=True, gc=False):
+    """Unprofiled steps that did not live off piled-up batches, in whole update cycles. Later ones hold several."""
 
     first_step: int
     steps: int
     time_ns: int
     data_wait_ns: int | None = None  # the part of `time_ns` spent waiting for batches
-    slowed_by_cupti: bool = False  # it counts only where no other cycle does
+    updates: int = 1  # 0 before the run's first, when each step is a cycle
+    warmth: int = WARM_UP_STEPS  # the steps of the run before it, up to that many; 1 right after a pause
+    with_cupti: bool = False  # CUPTI was attached
+    load: Load | None = None  # None in format 1, where each step is like the recorded ones
+    slowed_by_cupti: bool = False
+
+    def add(self, other: "Cycle") -> None:
+        self.steps += other.steps
+        self.time_ns += other.time_ns
+        self.updates += other.updates
+        self.warmth = min(self.warmth, other.warmth)
+        self.with_cupti |= other.with_cupti
+        own_wait, other_wait = self.data_wait_ns, other.data_wait_ns
+        self.data_wait_ns = None if own_wait is None or other_wait is None else own_wait + other_wait
+        if self.load is not None and other.load is not None:
+            self.load.add(other.load)
+
+
+class MemorySample(Struct, omit_defaults=True, gc=False):
+    """Taken now and then as a step ends, with an update where the run has them."""
+
+    step: int
+    host_bytes: int | None = None  # the resident memory of this process
+    device_bytes: int | None = None  # what is allocated
+    peak_bytes: int | None = None  # the allocator's highest level in the run so far
+
+
+class Period(Struct, tag="period", tag_field="record", omit_defaults=True, gc=False):
+    """Consecutive steps, with all that ran since the period before. A run's periods cover its wall time once.
+
+    Each of the first 500 steps has its own, and later ones grow with the run. The last may hold no step.
+    """
+
+    first_step: int
+    steps: int = 0
+    # By activity. A step that was recorded, compiled or broke lies whole under "profiler", "compilation" or "other",
+    spent_ns: dict[str, int] = field(default_factory=dict)
+    unusual_steps: dict[str, int] | None = None  # and is counted here under the same key
+    loss: float | None = None  # the mean of the finite ones
+    losses: int = 0  # the steps in that mean
+    loss_divisor: int = 1  # the loop divided each by this just before backward, perhaps for accumulation
+    not_finite_step: int | None = None  # the first whose loss was NaN or infinite
+    memory: MemorySample | None = None  # the latest
+
+
+class Slowdown(Struct, gc=False):
+    """The median step without its wait for data, just before the first window and with CUPTI attached after it."""
+
+    before_ns: int
+    after_ns: int
 
 
 CUPTI_IN_STEP_TIME = "cupti-in-step-time"  # the id of a note that comparisons act on
@@ -253,13 +327,18 @@ class Note(Struct, tag="note", tag_field="record", frozen=True):
 
 
 class Progress(Struct, tag="progress", tag_field="record"):
-    """Written as each window opens and closes, so that the last one is right however the process ends."""
+    """Written whenever it changes, so that the last one is right however the process ends."""
 
     partial: bool
     steps_per_update: float | None = None  # as configured, where the loop tells
+    is_running: bool = False  # the run had not ended
+    has_loader: bool = True  # False where the wait for data is all the time between two steps
+    workers: int = 0  # of the DataLoader
+    prefetched: int = 0  # the most batches that they keep ready
+    slowdown: Slowdown | None = None  # only one that CUPTI explains
 
 
-Record = Header | Model | Step | Cycle | Note | Progress
+Record = Header | Model | Step | Cycle | Period | Note | Progress
 
 
 def encodable(text: str) -> str:

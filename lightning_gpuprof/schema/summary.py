@@ -81,6 +81,7 @@ class Memory(Struct):
     savings: list[Saving] = field(default_factory=list)
     fits: bool | None = None
     gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; the other figures are of all together
+    run_peak_bytes: int | None = None  # the allocator's highest level in the whole run
 
 
 class Fused(Struct):
@@ -180,6 +181,32 @@ class Job(Struct):
     slowest_rank: int | None
 
 
+class Loss(Struct):
+    first: float | None  # the mean of the first tenth of the steps; None if that is not finite
+    last: float | None
+    finite: bool  # in every step
+
+
+class Point(Struct):
+    """A stretch of the run. Its times are the means of its unprofiled steps."""
+
+    step: int  # the first
+    step_time_s: float | None
+    data_wait_s: float | None
+    loss: float | None
+    device_bytes: int | None
+    host_bytes: int | None
+
+
+class History(Struct):
+    """The whole run."""
+
+    steps: int
+    wall_s: float
+    spent_s: dict[str, float]  # by `records.ACTIVITIES`; they add up to `wall_s`
+    points: list[Point]
+
+
 class Summary(Struct, kw_only=True):
     format_version: int
     name: str
@@ -196,6 +223,13 @@ class Summary(Struct, kw_only=True):
     tokens_per_s: float | None
     mfu: float | None
     hfu: float | None
+    padding_share: float | None = None
+    unpadded_tokens_per_s: float | None = None
+    steps_per_update: int = 1
+    update_time_s: float | None = None
+    idle_share: float | None = None  # of a steady step
+    loss: Loss | None = None
+    history: History | None = None
     precision: str | None
     input_shapes: list[list[int]]
     trainable_params: int | None

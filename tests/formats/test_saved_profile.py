@@ -85,6 +85,6 @@ def test_a_later_field_is_passed_over_and_a_later_format_is_named(capsys, tmp_pa
     lines = [{**line, "later": 1} for line in lines_of(file)]
     file.write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert load(file).to_dict() == load(FIXTURES / "estimate").to_dict()
-    file.write_text(json.dumps({**lines[0], "format_version": 2}) + "\n")
+    file.write_text(json.dumps({**lines[0], "format_version": 3}) + "\n")
     code, _, errors = command(capsys, "report", file)
-    assert code == 2 and "reads format version 2" in errors
+    assert code == 2 and "reads format version 3" in errors

@@ -12,7 +12,20 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.diagnosis import StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
-from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Note, Progress, Record, Step, Work, total
+from lightning_gpuprof.schema.records import (
+    Cycle,
+    Header,
+    Layer,
+    Load,
+    Model,
+    Note,
+    Period,
+    Progress,
+    Record,
+    Step,
+    Work,
+    total,
+)
 from lightning_gpuprof.schema.timers import Measures, measures_of
 
 _V = TypeVar("_V")
@@ -20,12 +33,16 @@ _TIMELINES_KEPT = 32
 
 
 class StepTimes(NamedTuple):
-    """The little that is kept of each step, for spreads and for weighting updates."""
+    """The little that is kept of each step, for spreads, for weighting updates and for scaling its work."""
 
     step: int
     updated: bool
     elapsed_ns: int | None
     time_ns: dict[str, int]  # by phase
+    load: Load | None
+    tokens: int | None
+    flops: int  # executed, in forward and backward
+    attention_flops: int  # the part of them in attention
 
 
 class RankTotal(Struct):
@@ -57,8 +74,20 @@ class Tally:
         self.sum.add(step)
         if step.timeline is not None:
             self.timelines.append(step.timeline)
-        times = {phase: sum(work.time_ns for work in rows.values()) for phase, rows in step.layers.items()}
-        self.steps.append(StepTimes(step.step, step.updates > 0, step.elapsed_ns or step.wall_ns, times))
+        phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
+        passes = total(phases.get(phase, Work()) for phase in ("forward", "backward"))
+        self.steps.append(
+            StepTimes(
+                step=step.step,
+                updated=step.updates > 0,
+                elapsed_ns=step.elapsed_ns or step.wall_ns,
+                time_ns={phase: work.time_ns for phase, work in phases.items()},
+                load=step.load,
+                tokens=step.tokens,
+                flops=passes.flops - sum(passes.skipped_flops.values()),
+                attention_flops=passes.attention_flops,
+            )
+        )
 
 
 @dataclass
@@ -70,6 +99,7 @@ class Run:
     untimed: Tally = field(default_factory=Tally)
     model: Model = field(default_factory=lambda: Model({}, measured=False))
     cycles: list[Cycle] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
     notes: dict[Note, None] = field(default_factory=dict)
     progress: Progress = field(default_factory=lambda: Progress(partial=False))
 
@@ -94,6 +124,8 @@ class Run:
             self.model = Model(layers | larger, record.measured)
         elif isinstance(record, Cycle):
             self.cycles.append(record)
+        elif isinstance(record, Period):
+            self.periods.append(record)
         elif isinstance(record, Note):
             self.notes[record] = None
         elif isinstance(record, Progress):

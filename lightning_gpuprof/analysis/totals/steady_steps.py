@@ -1,0 +1,89 @@
+"""The steps that show the job as it runs in the long term. ``docs/step-time.md`` has the rule."""
+
+from math import isclose
+
+from msgspec import structs
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, Slowdown
+
+ENOUGH_STEPS = 20
+_SHORT_WARM_UP_STEPS, _FEWEST_STEPS = 5, 3
+_TYPICAL_WITHIN = 0.1
+_LOADER_BOUND_SHARE = 0.1
+
+
+def steady_cycles(run: Run) -> list[Cycle]:
+    """Those that the step time and the rates are of."""
+    cycles = _whole(run)
+    if run.progress.slowdown is None:
+        return _warm(cycles, run.progress.workers)
+    earlier = _warm([cycle for cycle in cycles if not cycle.with_cupti], run.progress.workers)
+    later = [cycle for cycle in warm_cycles(run) if cycle.with_cupti]
+    return earlier if _are_typical(earlier, later) else later
+
+
+def warm_cycles(run: Run) -> list[Cycle]:
+    """All after warm-up, in order, with what CUPTI costs taken off. They show how the job's own pace changes."""
+    slowdown = run.progress.slowdown
+    cycles = _warm(_whole(run), run.progress.workers)
+    return [_as_without_cupti(cycle, slowdown) if slowdown and cycle.with_cupti else cycle for cycle in cycles]
+
+
+def steps_in(cycles: list[Cycle]) -> int:
+    return sum(cycle.steps for cycle in cycles)
+
+
+def summed(cycles: list[Cycle]) -> Cycle | None:
+    """None if there are none."""
+    if not cycles:
+        return None
+    first = cycles[0]
+    result = structs.replace(first, load=first.load and structs.replace(first.load))
+    for cycle in cycles[1:]:
+        result.add(cycle)
+    return result
+
+
+def _whole(run: Run) -> list[Cycle]:
+    """A run that updates counts in update cycles. One whose wait for data went unseen counts only if all are so."""
+    updates = run.tally.sum.updates or any(cycle.updates for cycle in run.cycles)
+    cycles = [cycle for cycle in run.cycles if cycle.steps and (cycle.updates or not updates)]
+    cycles.sort(key=lambda cycle: cycle.first_step)
+    return [cycle for cycle in cycles if cycle.data_wait_ns is not None] or cycles
+
+
+def _warm(cycles: list[Cycle], workers: int) -> list[Cycle]:
+    """In a short run, the end of the warm-up must do too."""
+    for warmth, wanted_steps in ((WARM_UP_STEPS, ENOUGH_STEPS), (_SHORT_WARM_UP_STEPS, _FEWEST_STEPS)):
+        warm = [cycle for cycle in cycles if cycle.warmth >= warmth]
+        if steps_in(warm) >= wanted_steps:
+            return _in_whole_turns(warm, workers)
+    return _in_whole_turns(cycles, workers)
+
+
+def _in_whole_turns(cycles: list[Cycle], workers: int) -> list[Cycle]:
+    """Workers that set the pace deliver in bursts, so only whole turns of them give the right mean."""
+    wait_ns = sum(cycle.data_wait_ns or 0 for cycle in cycles)
+    if workers > 1 and wait_ns > _LOADER_BOUND_SHARE * sum(cycle.time_ns for cycle in cycles):
+        for start in range(min(workers, len(cycles))):
+            if steps_in(cycles[start:]) % workers == 0:
+                return cycles[start:]
+    return cycles
+
+
+def _as_without_cupti(cycle: Cycle, slowdown: Slowdown) -> Cycle:
+    wait_ns = cycle.data_wait_ns or 0
+    work_ns = (cycle.time_ns - wait_ns) * slowdown.before_ns // slowdown.after_ns
+    return structs.replace(cycle, time_ns=wait_ns + work_ns)
+
+
+def _are_typical(earlier: list[Cycle], later: list[Cycle]) -> bool:
+    """A handful of steps may hold a stall that is rare, miss one that recurs, or have batches of another size."""
+    before, after = summed(earlier), summed(later)
+    if before is None or after is None:
+        return after is None
+    sizes = (((cycle.load and cycle.load.size) or 0) / cycle.steps for cycle in (before, after))
+    times_ns = (cycle.time_ns / cycle.steps for cycle in (before, after))
+    has_like_times = before.steps >= ENOUGH_STEPS or isclose(*times_ns, rel_tol=_TYPICAL_WITHIN)
+    return has_like_times and isclose(*sizes, rel_tol=_TYPICAL_WITHIN)
