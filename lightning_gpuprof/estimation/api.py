@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.capture.run_info import new_run_name, versions
 from lightning_gpuprof.capture.step import hooks
@@ -78,7 +79,7 @@ def estimate(
         except OSError as error:
             raise InputError(f"cannot write to {folder} ({error.strerror or error}). Set another dirpath.") from None
     run = Run.from_records([header, *records])
-    return Profile(summarize(run, [run.total()]), folder)
+    return Profile(summarize(run, [rank_total(run)]), folder)
 
 
 def largest_batch(

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
-from lightning_gpuprof.analysis.totals.job import job_of
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, choose_rank
+from lightning_gpuprof.analysis.totals.job import choose_rank, job_of, rank_total
+from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.session import Outcome
 from lightning_gpuprof.errors import InputError, warn
@@ -104,7 +104,7 @@ def headline(summary: Summary) -> dict[str, float]:
 
 def trend(recent: Run, overall: Step) -> dict[str, float]:
     """The headline of the latest window, and the rates over all windows so far."""
-    values = headline(summarize(recent, [recent.total()]))
+    values = headline(summarize(recent, [rank_total(recent)]))
     for phase in ("forward", "backward"):
         work = total(overall.layers.get(phase, {}).values())
         if f"{phase}_flops_per_s" in values and work.time_ns:

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_gpuprof import estimate, load
 from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Model, Progress, Step, Work
 from tests.support.cases import build, case_of, train_only
@@ -28,7 +29,7 @@ def advice_in(summary):
 def advice(*records, header=A100, unprofiled_ms=100):
     cycles = [Cycle(0, 1, unprofiled_ms * MS)] if unprofiled_ms else []
     run = Run.from_records([header, *cycles, *records])
-    return {one.id: one.message for one in summarize(run, [run.total()]).findings if one.level == "advice"}
+    return {one.id: one.message for one in summarize(run, [rank_total(run)]).findings if one.level == "advice"}
 
 
 def work(ms, flops=10**9, dtype="bfloat16", kernels=50, matmul_ms=None):
@@ -108,7 +109,7 @@ def test_communication_saves_no_more_than_the_step_has_beside_compute(unprofiled
     run = Run.from_records(
         [A100, Cycle(0, 1, unprofiled_ms * MS), with_collectives(50, exposed_ms=40, busy_ms=55 + 40)]
     )
-    (finding,) = (one for one in summarize(run, [run.total()]).findings if one.id == "communication-bound")
+    (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
     assert finding.saves_s == pytest.approx(saves_ms / 1e3)
 
 
@@ -116,7 +117,7 @@ def test_a_window_of_updates_alone_does_not_lower_what_communication_saves():
     update = with_collectives(40, exposed_ms=40, forward={"net": work(50)}, busy_ms=120, wall_ms=120, updates=1)
     update.layers["optimizer"] = {"(optimizer)": work(30, flops=0)}
     run = Run.from_records([A100, Cycle(0, 2, (50 + 120) * MS), update, Progress(False, steps_per_update=2)])
-    (finding,) = (one for one in summarize(run, [run.total()]).findings if one.id == "communication-bound")
+    (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
     assert finding.saves_s == pytest.approx(0.040 / 2)
 
 

@@ -8,6 +8,7 @@ from lightning_gpuprof.analysis.attribution.join import with_unknown_flops
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
 from lightning_gpuprof.analysis.totals.build_summary import summarize
+from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import Header, Layer, Model, Step, Work
 from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
@@ -57,7 +58,7 @@ def test_totals_leave_the_records_as_they_were():
     records = [Header(1, "run", "cpu"), Model({"": Layer("Net")}), step, step]
     before = copy.deepcopy(records)
     run = Run.from_records(records)
-    (root,) = summarize(run, [run.total()]).layers
+    (root,) = summarize(run, [rank_total(run)]).layers
     assert (root.forward.flops, root.saved_bytes) == (16, 4)
     assert with_unknown_flops(step).layers["forward"][OUTSIDE].unknown
     assert records == before

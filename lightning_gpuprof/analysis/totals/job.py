@@ -1,7 +1,40 @@
 """Figures over all ranks."""
 
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal
+from collections.abc import Iterable
+
+from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.records import Record
 from lightning_gpuprof.schema.summary import Job
+
+
+def rank_total(run: Run) -> RankTotal:
+    """What the job's figures need of a rank that has recorded a step."""
+    return RankTotal.of(run.header.rank, run.tally.sum, len(run.tally.steps), bool(run.timed.steps))
+
+
+def choose_rank(streams: Iterable[Iterable[Record]], rank: int | None, source: object) -> tuple[Run, list[RankTotal]]:
+    """Keep one rank whole, by default the lowest that recorded a step, and only the totals of the others."""
+    chosen: Run | None = None
+    totals: dict[int, RankTotal] = {}
+    for run in map(Run.from_records, streams):
+        number = run.header.rank
+        if number in totals:
+            raise InputError(f"{source} holds several files of rank {number}. Give one of them, or one for each rank.")
+        if run.tally.steps:
+            totals[number] = rank_total(run)
+        if rank in (None, number) and (chosen is None or _order(run) < _order(chosen)):
+            chosen = run
+    if chosen is None:
+        raise InputError(f"{source} has no rank {rank}. Its ranks: {', '.join(map(str, sorted(totals)[:20]))}.")
+    if not chosen.tally.steps:
+        reasons = "".join(f" {note.message}" for note in chosen.notes)
+        raise InputError(f"{source} holds no finished step.{reasons}")
+    return chosen, [totals[number] for number in sorted(totals)]
+
+
+def _order(run: Run) -> tuple[bool, int]:
+    return not run.tally.steps, run.header.rank
 
 
 def slowest(ranks: list[RankTotal]) -> RankTotal | None:

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct, structs
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.diagnosis import StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import (
@@ -156,9 +155,6 @@ class Run:
     def phase(self, name: str) -> Work:
         return total(self.tally.sum.layers.get(name, {}).values())
 
-    def total(self) -> RankTotal:
-        return RankTotal.of(self.header.rank, self.tally.sum, len(self.tally.steps), bool(self.timed.steps))
-
 
 def _given_to_root(step: Step) -> Step:
     """A compiled LightningModule has its whole ``training_step`` in one region, and no module is called outside it."""
@@ -181,30 +177,6 @@ def _outside_as_root(rows: dict[str, _V]) -> dict[str, _V]:
 def known_flops(work: Work) -> int | None:
     """None where shapes were missing, or where all the work that might have FLOPs has no formula."""
     return None if work.unknown or (work.uncounted and not work.flops) else work.flops
-
-
-def choose_rank(streams: Iterable[Iterable[Record]], rank: int | None, source: object) -> tuple[Run, list[RankTotal]]:
-    """Keep one rank whole, by default the lowest that recorded a step, and only the totals of the others."""
-    chosen: Run | None = None
-    totals: dict[int, RankTotal] = {}
-    for run in map(Run.from_records, streams):
-        number = run.header.rank
-        if number in totals:
-            raise InputError(f"{source} holds several files of rank {number}. Give one of them, or one for each rank.")
-        if run.tally.steps:
-            totals[number] = run.total()
-        if rank in (None, number) and (chosen is None or _order(run) < _order(chosen)):
-            chosen = run
-    if chosen is None:
-        raise InputError(f"{source} has no rank {rank}. Its ranks: {', '.join(map(str, sorted(totals)[:20]))}.")
-    if not chosen.tally.steps:
-        reasons = "".join(f" {note.message}" for note in chosen.notes)
-        raise InputError(f"{source} holds no finished step.{reasons}")
-    return chosen, [totals[number] for number in sorted(totals)]
-
-
-def _order(run: Run) -> tuple[bool, int]:
-    return not run.tally.steps, run.header.rank
 
 
 def _larger(old: Layer | None, new: Layer) -> Layer:
