@@ -1,0 +1,76 @@
+"""Memory that keeps growing. Capture asks during the run too, so the rule must be quiet at any point of a sound one."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from lightning_gpuprof.schema.records import WARM_UP_STEPS, MemorySample
+from lightning_gpuprof.schema.summary import Finding
+from lightning_gpuprof.units import scaled
+
+_SETTLING_SHARE = 0.25  # of the run, in which caches fill and heaps find their size
+_FLAT_SHARE = 0.05  # of the rise: below this it has not begun
+_FEWEST_STEPS, _SHORTEST_SHARE = 40, 0.125
+_FEWEST_STRETCHES, _MOST_STRETCHES = 6, 12
+_STRETCHES_PER_EXCEPTION = 10
+_STEADY_SHARE = 0.5  # of the usual rate, which every stretch must reach
+_LASTING_SHARE = 0.65  # of the rate in the first half, which the second must reach
+_NOTABLE_BYTES, _NOTABLE_SHARE = 50e6, 0.01
+
+_KEPT_TENSORS = (
+    "Look for a list, a running total or a metric that keeps each step's tensors, and keep loss.item() or a "
+    "detached sum instead."
+)
+
+
+class _Level(NamedTuple):
+    step: int
+    bytes: int
+
+
+def memory_growth(samples: Sequence[MemorySample]) -> Iterator[Finding]:
+    """One finding for each of GPU and host memory that rises at a steady rate up to the latest sample."""
+    device = [_Level(sample.step, sample.device_bytes) for sample in samples if sample.device_bytes is not None]
+    host = [_Level(sample.step, sample.host_bytes) for sample in samples if sample.host_bytes is not None]
+    for name, levels in (("GPU memory", device), ("Host memory", host)):
+        rising = _since_rise_began(levels)
+        rate = _steady_rate(rising)
+        if rate is not None:
+            first, last = rising[0], rising[-1]
+            yield Finding(
+                "memory-growth",
+                f"{name} grows by {scaled(rate, 'B')} a step: from {scaled(first.bytes, 'B')} at step {first.step:,} "
+                f"to {scaled(last.bytes, 'B')} at step {last.step:,}. {_KEPT_TENSORS}",
+            )
+
+
+def _since_rise_began(levels: list[_Level]) -> list[_Level]:
+    """Empty if that is too short a part of the run to tell."""
+    if not levels:
+        return []
+    start, end = levels[0].step, levels[-1].step
+    warm = [level for level in dict(levels).items() if level[0] >= start + WARM_UP_STEPS]
+    unsettled = sum(step <= start + _SETTLING_SHARE * (end - start) for step, _ in warm)
+    settled = [_Level(*level) for level in warm[max(0, unsettled - 1) :]]
+    if not settled:
+        return []
+    base = settled[0].bytes
+    flat = base + _FLAT_SHARE * max(0, settled[-1].bytes - base)
+    rising = settled[max(index for index, level in enumerate(settled) if level.bytes <= flat) :]
+    return rising if end - rising[0].step >= max(_FEWEST_STEPS, _SHORTEST_SHARE * (end - start)) else []
+
+
+def _steady_rate(levels: list[_Level]) -> float | None:
+    """Bytes a step. A leak lifts the floor of every stretch alike; a cache levels off, and a one-off rise lifts one."""
+    count = min(len(levels), _MOST_STRETCHES)
+    if count < _FEWEST_STRETCHES:
+        return None
+    edges = [len(levels) * index // count for index in range(count + 1)]
+    floors = [min(levels[start:end], key=lambda level: level.bytes) for start, end in pairwise(edges)]
+    rates = [(after.bytes - before.bytes) / (after.step - before.step) for before, after in pairwise(floors)]
+    rate, half = median(rates), len(rates) // 2
+    is_notable = rate * (levels[-1].step - levels[0].step) >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * levels[0].bytes)
+    is_steady = sum(each < _STEADY_SHARE * rate for each in rates) <= count // _STRETCHES_PER_EXCEPTION
+    is_lasting = median(rates[half:]) >= _LASTING_SHARE * median(rates[:half])
+    return rate if is_notable and is_steady and is_lasting else None
