@@ -6,6 +6,7 @@ UNKNOWN = "-"
 
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 _ROUNDS_TO_ONE = 0.9995  # at three digits
+_MINUTE_S, _HOUR_S = 60, 3600
 
 
 def _three_digits(value: float) -> str:
@@ -37,6 +38,13 @@ def seconds(value: float | None) -> str:
         if abs(value) >= _ROUNDS_TO_ONE / factor:
             return f"{_three_digits(value * factor)} {unit}"
     return f"{_three_digits(value * 1e6)} us"
+
+
+def duration(time_s: float) -> str:
+    """As `seconds`, and in minutes or hours where that is long: ``12.5 min``."""
+    if time_s >= 2 * _HOUR_S:
+        return f"{_three_digits(time_s / _HOUR_S)} h"
+    return f"{_three_digits(time_s / _MINUTE_S)} min" if time_s >= 2 * _MINUTE_S else seconds(time_s)
 
 
 def percent(share: float | None) -> str:

@@ -8,6 +8,8 @@ from msgspec import Struct, field
 
 from lightning_gpuprof.schema.memory import GpuMemory, LiveTensor, Moment, Saving
 
+_NOTABLY_HIGHER = 1.05
+
 
 class Cost(Struct, gc=False):
     flops: int | None = None
@@ -82,6 +84,11 @@ class Memory(Struct):
     fits: bool | None = None
     gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; the other figures are of all together
     run_peak_bytes: int | None = None  # the allocator's highest level in the whole run
+
+    @property
+    def peaks_outside_recording(self) -> bool:
+        """Whether the run needed notably more than its recorded steps did."""
+        return (self.run_peak_bytes or 0) > _NOTABLY_HIGHER * (self.peak_bytes or 0)
 
 
 class Fused(Struct):

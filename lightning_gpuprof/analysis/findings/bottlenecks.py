@@ -99,8 +99,8 @@ def _beside_compute_s(summary: Summary, exposed: float) -> float:
 
 
 def launch_bound(summary: Summary, run: Run) -> Iterator[Finding]:
-    step, busy = step_s(summary), each_step(summary, summary.device.busy_s)
-    if not measures_of(summary.timer).kernels or not step or not busy:
+    step, busy = step_s(summary), busy_s(summary)
+    if not measures_of(summary.timer).kernels or not summary.device.busy_s or not step or not busy:
         return
     computing = [cost for phase, cost in summary.phases.items() if phase != "communication"]
     kernels, time_s = sum(cost.kernels or 0 for cost in computing), sum(cost.time_s or 0 for cost in computing)

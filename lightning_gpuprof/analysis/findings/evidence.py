@@ -17,7 +17,14 @@ def each_step(summary: Summary, total: float | None) -> float | None:
 
 
 def busy_s(summary: Summary) -> float | None:
-    """The time in a step for which the device works on the model; for CUDA events, gaps included."""
+    """The time in a step of the job for which the device works on the model; for CUDA events, gaps included."""
+    if summary.idle_share is not None and summary.step_time_s:
+        return summary.step_time_s * (1 - summary.idle_share)
+    return recorded_busy_s(summary)
+
+
+def recorded_busy_s(summary: Summary) -> float | None:
+    """The same in a recorded step, whose batch may be larger or smaller than usual."""
     if summary.device.busy_s is not None:
         return each_step(summary, summary.device.busy_s)
     if summary.device.gpu and measures_of(summary.timer).on_host:

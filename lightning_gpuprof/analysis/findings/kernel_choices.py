@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.findings.evidence import busy_s, time_per_step_s
+from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Pattern
@@ -28,7 +28,7 @@ class _Found(NamedTuple):
 
 def _found(summary: Summary, run: Run, patterns: list[Pattern]) -> _Found | None:
     """None unless they take enough time."""
-    time_s, busy = time_per_step_s(run, sum(pattern.time_ns for pattern in patterns)), busy_s(summary)
+    time_s, busy = time_per_step_s(run, sum(pattern.time_ns for pattern in patterns)), recorded_busy_s(summary)
     if not time_s or not busy or time_s < _PATTERN_SHARE * busy:
         return None
     steps, peak = len(summary.steps), peaks_of(summary.device.name).for_dtype("float16")

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.memory import GpuMemory, Moment, Saving, describe_kinds, describe_place, describe_ways
-from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.schema.summary import Finding, Memory, Summary
 from lightning_gpuprof.units import percent, scaled
 
 _TIGHT_SHARE = 0.8  # of the memory that torch can have
@@ -22,16 +23,19 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     if memory.gpus:
         yield from _fullest_gpu(memory.gpus)
         return
-    used, capacity = memory.peak_bytes, memory.capacity_bytes
-    if memory.at_peak is None or not used or not capacity:
+    used, capacity = max(memory.peak_bytes or 0, memory.run_peak_bytes or 0), memory.capacity_bytes
+    if not used or not capacity:
         return
     excess = 0 if run.measures.ran else max(used, memory.reserved_bytes or 0) - capacity
     if used < _TIGHT_SHARE * capacity and excess <= 0:
         return
-    sentences = [
-        f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, "
-        f"{percent(used / capacity)} of the {scaled(capacity, 'B')} that torch can have on this GPU."
-    ]
+    of_capacity = f"{percent(used / capacity)} of the {scaled(capacity, 'B')} that torch can have on this GPU"
+    if memory.peaks_outside_recording:
+        yield _tight_outside_recording(memory, run, of_capacity)
+        return
+    if memory.at_peak is None:
+        return
+    sentences = [f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, {of_capacity}."]
     needed = excess if excess > 0 else _USEFUL_SHARE * used
     chosen = _cheapest(memory.savings, needed)
     if chosen is not None:
@@ -42,6 +46,22 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     if chosen is None or chosen.bytes < needed:
         sentences.append(_beyond_savings(memory.at_peak))
     yield Finding("memory-tight", " ".join(sentences), layer=memory.at_peak.layer)
+
+
+def _tight_outside_recording(memory: Memory, run: Run, of_capacity: str) -> Finding:
+    """The ways down are those of the recorded steps, and may free nothing at this peak."""
+    samples = memory_samples(run)
+    reached = next(index for index, sample in enumerate(samples) if sample.peak_bytes == memory.run_peak_bytes)
+    last = samples[reached].step
+    first = min(last, samples[reached - 1].step + 1) if reached else run.periods[0].first_step
+    when = f"around step {last:,}" if first == last else f"between steps {first:,} and {last:,}"
+    recorded = f" The recorded steps reach only {scaled(memory.peak_bytes, 'B')}." if memory.peak_bytes else ""
+    return Finding(
+        "memory-tight",
+        f"Memory peaks at {scaled(memory.run_peak_bytes, 'B')} {when}, {of_capacity}.{recorded} If the run evaluates "
+        "there, use a smaller batch for that. Otherwise cap the length of a batch, or record that part of the run to "
+        "see what fills the GPU.",
+    )
 
 
 def _fullest_gpu(gpus: list[GpuMemory]) -> Iterator[Finding]:

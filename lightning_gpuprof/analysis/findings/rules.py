@@ -3,6 +3,7 @@
 A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.md`` explains the thresholds.
 """
 
+from lightning_gpuprof.analysis.findings.between_steps import slow_between_steps
 from lightning_gpuprof.analysis.findings.bottlenecks import communication_bound, input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.evidence import step_s
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
@@ -10,26 +11,36 @@ from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_sync
 from lightning_gpuprof.analysis.findings.kernel_choices import layout_conversions, unaligned_shapes, unfused_attention
 from lightning_gpuprof.analysis.findings.memory import tight_memory
 from lightning_gpuprof.analysis.findings.optimizer import unfused_optimizer
+from lightning_gpuprof.analysis.findings.padding import padding
 from lightning_gpuprof.analysis.findings.precision import float32_matmuls
 from lightning_gpuprof.analysis.findings.recompiles_and_breaks import graph_breaks, recompiles
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
+from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
 from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
+from lightning_gpuprof.analysis.findings.whole_run import loss_not_finite, memory_growth
+from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.summary import Finding, Summary
 
 
 def findings_for(summary: Summary, run: Run) -> list[Finding]:
-    """Those that can save the most come first. Of equal or unknown savings, a cause comes before its symptom."""
+    """What threatens the run comes first, and then what can save the most.
+
+    Of equal or unknown savings, a cause comes before its symptom.
+    """
     if not summary.steps:
         return []
     findings = [
         *tight_memory(summary, run),
+        *slow_between_steps(summary, run),
         *recompiles(summary, run),
+        *slowing_down(summary, run),
         *graph_breaks(summary, run),
         *input_bound(summary, run),
         *communication_bound(summary),
         *copy_bound(summary, run),
         *host_syncs(summary, run),
+        *padding(summary, run),
         *unused_gradients(summary, run),
         *backward_depth(run),
         *frozen_statistics(run),
@@ -43,7 +54,8 @@ def findings_for(summary: Summary, run: Run) -> list[Finding]:
     ]
     for finding in findings:
         _complete(finding, run, step_s(summary))
-    return sorted(findings, key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
+    findings.sort(key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
+    return [*loss_not_finite(run.periods), *memory_growth(memory_samples(run)), *findings]
 
 
 def _complete(finding: Finding, run: Run, step: float | None) -> None:

@@ -1,11 +1,14 @@
-"""Memory that keeps growing. Capture asks during the run too, so the rule must be quiet at any point of a sound one."""
+"""What can end a run or waste it: memory that keeps growing, and a loss that is not finite.
+
+Capture asks during the run too, so these rules must be cheap, and quiet at every point of a sound run.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from lightning_gpuprof.schema.records import WARM_UP_STEPS, MemorySample
+from lightning_gpuprof.schema.records import WARM_UP_STEPS, MemorySample, Period
 from lightning_gpuprof.schema.summary import Finding
 from lightning_gpuprof.units import scaled
 
@@ -27,6 +30,23 @@ _KEPT_TENSORS = (
 class _Level(NamedTuple):
     step: int
     bytes: int
+
+
+def loss_not_finite(periods: Sequence[Period]) -> Iterator[Finding]:
+    steps = [period.not_finite_step for period in periods if period.not_finite_step is not None]
+    if not steps:
+        return
+    if any(period.losses for period in periods if period.first_step > steps[-1]):
+        course = (
+            "Later losses are finite again. Look at that batch: one whose labels are all ignored has a loss of NaN, "
+            "and float16 can overflow."
+        )
+    else:
+        course = (
+            "Lower the learning rate, clip the gradients, use bfloat16 in place of float16, and check that batch. "
+            "torch.autograd.set_detect_anomaly(True) names the operator."
+        )
+    yield Finding("loss-not-finite", f"The loss is NaN or infinite, first at step {steps[0]:,}. {course}")
 
 
 def memory_growth(samples: Sequence[MemorySample]) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
+from lightning_gpuprof.analysis.totals.history import history_of, loss_of
 from lightning_gpuprof.analysis.totals.idle import stall_rows, timeline_of
 from lightning_gpuprof.analysis.totals.job import job_of
 from lightning_gpuprof.analysis.totals.meter import Meter
@@ -35,6 +36,8 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         tokens_per_s=pace.per_second(summed.tokens),
         mfu=pace.utilization(MODEL_PHASES),
         hfu=pace.utilization(ALL_PHASES),
+        loss=loss_of(run),
+        history=history_of(run),
         precision=header.precision,
         input_shapes=summed.input_shapes,
         trainable_params=total_sizes(run)["trainable_params"],

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, mode
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, structs
@@ -148,6 +148,11 @@ class Run:
     def steps_per_update(self) -> float:
         """As configured, or else as seen in the unprofiled steps."""
         return self.progress.steps_per_update or fmean([cycle.steps for cycle in self.cycles] or [1])
+
+    @property
+    def accumulation(self) -> int:
+        """The steps of a usual update. Cycles that the end of an epoch cuts short do not change it."""
+        return mode([cycle.steps for cycle in self.cycles if cycle.updates == 1] or [1])
 
     def has_note(self, note_id: str) -> bool:
         return any(note.id == note_id for note in self.notes)

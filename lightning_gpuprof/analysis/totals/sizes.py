@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES, LayerSize
 from lightning_gpuprof.schema.summary import Memory
@@ -31,8 +32,10 @@ def memory_of(run: Run) -> Memory:
         reserved_bytes=reserved,
         capacity_bytes=capacity,
         gpus=summed.gpus,
+        run_peak_bytes=max((sample.peak_bytes for sample in memory_samples(run) if sample.peak_bytes), default=None),
     )
-    limits = [(gpu.reserved_bytes, gpu.capacity_bytes) for gpu in summed.gpus] or [(reserved, capacity)]
+    needed = None if reserved is None else max(reserved, memory.run_peak_bytes or 0)
+    limits = [(gpu.reserved_bytes, gpu.capacity_bytes) for gpu in summed.gpus] or [(needed, capacity)]
     verdicts = [used <= limit for used, limit in limits if used is not None and limit is not None]
     memory.fits = all(verdicts) if len(verdicts) == len(limits) else None
     if run.has_note("out-of-memory") and run.header.gpu:

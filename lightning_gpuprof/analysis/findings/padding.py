@@ -1,0 +1,38 @@
+"""Batches that are largely padding."""
+
+from collections.abc import Iterator
+
+from lightning_gpuprof.analysis.findings.evidence import busy_s
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.units import percent, scaled
+
+_NOTABLE_SHARE = 0.25
+
+
+def padding(summary: Summary, run: Run) -> Iterator[Finding]:
+    share = summary.padding_share
+    if share is None or share < _NOTABLE_SHARE:
+        return
+    rates = ""
+    if summary.tokens_per_s and summary.unpadded_tokens_per_s:
+        rates = f": of {scaled(summary.tokens_per_s)} tokens/s, {scaled(summary.unpadded_tokens_per_s)} are real"
+    yield Finding(
+        "padding",
+        f"Padding fills {percent(share)} of the batches{rates}. Pad each batch only to its longest sample "
+        '(padding="longest" in the collator, not "max_length"), batch samples of like length together, or pack '
+        "several into each row (TRL's packing=True).",
+        saves_s=_saves_s(summary, run, share),
+    )
+
+
+def _saves_s(summary: Summary, run: Run, share: float) -> float | None:
+    """The passes shrink with the length of the rows, and their attention with its square."""
+    busy, phases_s = busy_s(summary), {phase: cost.time_per_step_s or 0 for phase, cost in summary.phases.items()}
+    if not busy or not any(phases_s.values()):
+        return None
+    passes_s = busy * sum(phases_s[phase] for phase in PASSES) / sum(phases_s.values())
+    flops = sum(step.flops for step in run.tally.steps)
+    attention_share = sum(step.attention_flops for step in run.tally.steps) / flops if flops else 0
+    return passes_s * (1 - (1 - share) * (1 - attention_share * share))

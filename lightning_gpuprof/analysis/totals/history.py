@@ -1,0 +1,115 @@
+"""The whole run, from its periods: where its wall time went, its loss, and its course for a chart."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from math import ceil
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.records import ACTIVITIES, WARM_UP_STEPS, MemorySample, Period
+from lightning_gpuprof.schema.summary import History, Loss, Point
+
+_MOST_POINTS = 500
+_PARTS_OF_A_STEP = ("steps", "data")
+
+
+def history_of(run: Run) -> History | None:
+    """None where the run was not followed, as in a trace."""
+    if not run.periods:
+        return None
+    spent_s = {activity: time_ns / 1e9 for activity, time_ns in _spent_ns(run.periods).items()}
+    steps = sum(period.steps for period in run.periods)
+    return History(steps=steps, wall_s=sum(spent_s.values()), spent_s=spent_s, points=list(_points(run, steps)))
+
+
+def loss_of(run: Run) -> Loss | None:
+    """None where no loss was seen."""
+    periods = [period for period in run.periods if _steps_with_loss(period)]
+    if not periods:
+        return None
+    tenth = max(1, sum(map(_steps_with_loss, periods)) // 10)
+    return Loss(
+        first=_mean_of_first(tenth, periods, run.accumulation),
+        last=_mean_of_first(tenth, reversed(periods), run.accumulation),
+        finite=all(period.not_finite_step is None for period in periods),
+    )
+
+
+def memory_samples(run: Run) -> list[MemorySample]:
+    return [period.memory for period in run.periods if period.memory is not None]
+
+
+def _spent_ns(periods: list[Period]) -> dict[str, float]:
+    """A step that was recorded or compiled trained too. Only what it took beyond a usual step is that cost."""
+    warm = [period for period in periods if period.first_step >= periods[0].first_step + WARM_UP_STEPS]
+    usual_ns = _usual_step_ns(warm) or _usual_step_ns(periods) or {}
+    whole_step_ns = sum(usual_ns.values())
+    spent_ns = dict.fromkeys(ACTIVITIES, 0.0)
+    for period in periods:
+        for activity, time_ns in period.spent_ns.items():
+            steps = (period.unusual_steps or {}).get(activity, 0)
+            training_ns = min(time_ns, steps * whole_step_ns)
+            spent_ns[activity if activity in spent_ns else "other"] += time_ns - training_ns
+            if training_ns:
+                for part, part_ns in usual_ns.items():
+                    spent_ns[part] += training_ns * part_ns / whole_step_ns
+    return spent_ns
+
+
+def _usual_step_ns(periods: list[Period]) -> dict[str, float] | None:
+    """The mean of the steps that were not recorded, did not compile and did not break."""
+    usual = [(period, steps) for period in periods if (steps := period.steps - Counter(period.unusual_steps).total())]
+    if not usual:
+        return None
+    count = sum(steps for _, steps in usual)
+    return {part: sum(period.spent_ns.get(part, 0) for period, _ in usual) / count for part in _PARTS_OF_A_STEP}
+
+
+def _points(run: Run, steps: int) -> Iterator[Point]:
+    knows_wait = not run.cycles or any(cycle.data_wait_ns is not None for cycle in run.cycles)
+    accumulation, memory = run.accumulation, MemorySample(0)
+    for stretch in _stretches(run.periods, length=ceil(steps / _MOST_POINTS)):
+        memory = next((period.memory for period in reversed(stretch) if period.memory), memory)
+        usual_ns = _usual_step_ns(stretch)
+        losses = sum(period.losses for period in stretch)
+        yield Point(
+            step=stretch[0].first_step,
+            step_time_s=sum(usual_ns.values()) / 1e9 if usual_ns else None,
+            data_wait_s=usual_ns["data"] / 1e9 if usual_ns and knows_wait else None,
+            loss=sum(_loss(period, accumulation) * period.losses for period in stretch) / losses if losses else None,
+            device_bytes=memory.device_bytes,
+            host_bytes=memory.host_bytes,
+        )
+
+
+def _stretches(periods: list[Period], length: int) -> Iterable[list[Period]]:
+    """Of about `length` steps each, or of one period where that is longer."""
+    stretches: dict[int, list[Period]] = {}
+    done = 0
+    for period in periods:
+        if period.steps:
+            stretches.setdefault(done // length, []).append(period)
+            done += period.steps
+    return stretches.values()
+
+
+def _steps_with_loss(period: Period) -> int:
+    return period.losses if period.not_finite_step is None else max(1, period.steps)
+
+
+def _loss(period: Period, accumulation: int) -> float:
+    """That of a batch. A division by any other number than the steps of an update is part of the loop's own loss."""
+    return (period.loss or 0) * (accumulation if period.loss_divisor == accumulation else 1)
+
+
+def _mean_of_first(steps: int, periods: Iterable[Period], accumulation: int) -> float | None:
+    """None if one of those losses is not finite."""
+    total, missing = 0.0, steps
+    for period in periods:
+        if period.not_finite_step is not None:
+            return None
+        taken = min(missing, period.losses)
+        total += taken * _loss(period, accumulation)
+        missing -= taken
+        if not missing:
+            break
+    return total / steps
