@@ -65,8 +65,10 @@ def comparison_csv(comparison: SideBySide, view: View) -> str:
 
 def _runs_csv(comparison: SideBySide) -> str:
     header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer", "fits"]
+    header += ["loss_first", "loss_last", "loss_finite"]
     rows = []
     for run in comparison.runs:
         marks = [" ".join(run.within_spread), " ".join(run.lower_bounds)]
-        rows.append([run.name, *run.per_step.values(), *run.ratio.values(), *marks, run.timer, run.fits])
+        loss = [run.loss.first, run.loss.last, run.loss.finite] if run.loss else [None] * 3
+        rows.append([run.name, *run.per_step.values(), *run.ratio.values(), *marks, run.timer, run.fits, *loss])
     return _to_csv(header, rows)

@@ -86,6 +86,11 @@ class Memory(Struct):
     run_peak_bytes: int | None = None  # the allocator's highest level in the whole run
 
     @property
+    def highest_bytes(self) -> int | None:
+        """The higher of the two peaks. Only the recorded one has CUDA graphs' pools."""
+        return max((peak for peak in (self.peak_bytes, self.run_peak_bytes) if peak is not None), default=None)
+
+    @property
     def peaks_outside_recording(self) -> bool:
         """Whether the run needed notably more than its recorded steps did."""
         return (self.run_peak_bytes or 0) > _NOTABLY_HIGHER * (self.peak_bytes or 0)

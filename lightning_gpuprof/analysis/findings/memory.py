@@ -23,7 +23,7 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     if memory.gpus:
         yield from _fullest_gpu(memory.gpus)
         return
-    used, capacity = max(memory.peak_bytes or 0, memory.run_peak_bytes or 0), memory.capacity_bytes
+    used, capacity = memory.highest_bytes, memory.capacity_bytes
     if not used or not capacity:
         return
     excess = 0 if run.measures.ran else max(used, memory.reserved_bytes or 0) - capacity

@@ -51,4 +51,6 @@ def judge(runs: Sequence[ComparedRun], gates: Sequence[Gate]) -> Iterator[Verdic
                     message += ", within the spread of their steps"
                 if key in run.lower_bounds or key in baseline.lower_bounds:
                     message += ", without the work that has no FLOP formula"
+                if run.diverged:
+                    message += ", with a loss that is not finite"
                 yield Verdict("failed" if ratio > limit else "passed", message)

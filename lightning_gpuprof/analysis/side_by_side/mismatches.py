@@ -8,6 +8,9 @@ from msgspec import Struct
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.units import percent
+
+LIKE_PADDING_WITHIN = 0.05  # of the tokens
 
 
 class Mismatch(Struct):
@@ -51,6 +54,13 @@ _CAVEATS = {
 
 
 def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
+    if names := [name for name, run in summaries.items() if run.loss and not run.loss.finite]:
+        yield Mismatch(
+            "loss-not-finite",
+            f"The loss was NaN or infinite in: {', '.join(names)}. Such a run may have learnt nothing, so its speed "
+            "and memory are no reason to choose it.",
+        )
+    yield from _padding(summaries)
     for setting in _SETTINGS:
         names_by_value: dict[object, list[str]] = {}
         for name, summary in summaries.items():
@@ -62,6 +72,20 @@ def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
         names = [name for name, run in summaries.items() if any(finding.id == key for finding in run.findings)]
         if names:
             yield Mismatch(key, f"{message}: {', '.join(names)}.")
+
+
+def _padding(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
+    shares = {name: run.padding_share for name, run in summaries.items() if run.tokens_per_s and run.history}
+    padded = [share or 0 for share in shares.values()]
+    if padded and max(padded) - min(padded) > LIKE_PADDING_WITHIN:
+        values = "; ".join(
+            f"{'no mask' if share is None else percent(share)} ({name})" for name, share in shares.items()
+        )
+        yield Mismatch(
+            "padding",
+            f"The runs differ in padding: {values}. Tokens/s, FLOP/s and MFU count padding as work; compare tokens/s "
+            "without it, or samples/s.",
+        )
 
 
 def _difference(setting: _Setting, names_by_value: dict[object, list[str]]) -> Mismatch:

@@ -16,7 +16,7 @@ from lightning_gpuprof.analysis.side_by_side.operators import (
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
-from lightning_gpuprof.schema.summary import LayerRow, Memory, Summary
+from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary
 from lightning_gpuprof.schema.timers import measures_of
 
 Spreads = dict[str, tuple[float, float]]
@@ -26,7 +26,9 @@ _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
 _MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes") and key != "capacity_bytes")
 _COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
-_TIME_OF_RATE = dict.fromkeys(("samples_per_s", "tokens_per_s", "mfu"), "step_time_s")
+_STEP_RATES = ("samples_per_s", "tokens_per_s", "unpadded_tokens_per_s", "mfu")
+_OF_THE_JOB = ("unpadded_tokens_per_s", "padding_share", "steps_per_update", "update_time_s", "idle_share")
+_TIME_OF_RATE = dict.fromkeys(_STEP_RATES, "step_time_s")
 _TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
 KEYS = (
     "trainable_params",
@@ -37,6 +39,7 @@ KEYS = (
     "samples_per_s",
     *_MEMORY,
     *("tokens_per_s", "mfu", "profiled_step_time_s", "communication_time_s", "idle_time_s"),
+    *_OF_THE_JOB,
 )
 LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
 
@@ -52,6 +55,11 @@ class ComparedRun(Struct):
     within_spread: list[str]  # keys whose range over the steps overlaps the baseline's
     lower_bounds: list[str]  # keys that miss work with no FLOP formula
     fits: bool | None = None
+    loss: Loss | None = None
+
+    @property
+    def diverged(self) -> bool:
+        return self.loss is not None and not self.loss.finite
 
 
 class ComparedLayer(Struct):
@@ -125,6 +133,7 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
         within_spread=[key for key in _overlapping(_spreads(summary), _spreads(baseline)) if ratio[key]],
         lower_bounds=[key for key in KEYS if ours[key] and key in _incomplete(summary)],
         fits=summary.memory.fits,
+        loss=summary.loss,
     )
 
 
@@ -165,6 +174,9 @@ def _figures(summary: Summary) -> Figures:
         "profiled_step_time_s": summary.profiled_step_time_s,
         "idle_time_s": _idle_time_s(summary),
     }
+    values |= {key: getattr(summary, key) for key in _OF_THE_JOB}
+    if summary.update_time_s is None:  # as in a trace, which does not tell whether it accumulates
+        values["steps_per_update"] = None
     values |= {f"{phase}_flops": per_step(phases[phase].flops, steps) for phase in PASSES}
     values |= {f"{phase}_time_s": phases[phase].time_per_step_s for phase in _TIMED}
     values |= {f"{phase}_flops_per_s": phases[phase].flops_per_s for phase in _RATED}
@@ -194,7 +206,8 @@ def _spreads(summary: Summary) -> Spreads:
         return {}
     spreads = {f"{phase}_time_s": spread for phase in _TIMED if (spread := summary.phases[phase].time_range_s)}
     if summary.step_time_range_s:
-        spreads["step_time_s"] = summary.step_time_range_s
+        low, high = spreads["step_time_s"] = summary.step_time_range_s
+        spreads["update_time_s"] = (low * summary.steps_per_update, high * summary.steps_per_update)
     figures = _figures(summary)
     for rate, time in _TIME_OF_RATE.items():
         work = (figures[rate] or 0) * (figures[time] or 0)

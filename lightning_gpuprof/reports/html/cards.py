@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.run import prediction
+from lightning_gpuprof.reports.run import prediction, whole_run
 from lightning_gpuprof.reports.run.headline import rates, utilization, work_in_time
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.schema.records import PASSES
@@ -27,9 +27,11 @@ def cards(summary: Summary) -> list[Card]:
                 _fits(summary),
                 _step_time(summary),
                 _throughput(summary),
+                _idle(summary),
                 _utilization(summary),
                 *passes,
                 _memory(summary),
+                _run_peak(summary),
                 _parameters(summary),
             ),
         )
@@ -48,6 +50,8 @@ def _step_time(summary: Summary) -> Card | None:
         note = "unprofiled" if measures_of(summary.timer).ran else prediction.marked("step time")
         if summary.data_wait_s is not None:
             note += f", data wait {seconds(summary.data_wait_s)}"
+        if update := whole_run.update(summary):
+            note += f". Update: {update}"
         return Card("Step time", seconds(summary.step_time_s), note)
     if summary.profiled_step_time_s:
         return Card("Step time while profiled", seconds(summary.profiled_step_time_s), "unprofiled time is unknown")
@@ -57,7 +61,19 @@ def _step_time(summary: Summary) -> Card | None:
 def _throughput(summary: Summary) -> Card | None:
     known = rates(summary)
     mark = ["predicted"] if measures_of(summary.timer).predicts else []
-    return Card("Throughput", known[0], ", ".join(known[1:] + mark)) if known else None
+    if not known:
+        return None
+    padding = whole_run.padding(summary)
+    notes = ", ".join(known[1:] + mark), padding and f"Padding: {padding}"
+    return Card("Throughput", known[0], ". ".join(filter(None, notes)))
+
+
+def _idle(summary: Summary) -> Card | None:
+    idle = whole_run.idle_of_job(summary)
+    if idle is None:
+        return None
+    share, time = idle
+    return Card("GPU idle", share, f"{time} of an unprofiled step")
 
 
 def _utilization(summary: Summary) -> Card | None:
@@ -81,13 +97,19 @@ def _pass(summary: Summary, phase: str) -> Card | None:
 
 
 def _memory(summary: Summary) -> Card | None:
-    saved, peak = summary.memory.saved_bytes, summary.memory.peak_bytes
+    saved = summary.memory.saved_bytes
+    peak = summary.memory.peak_bytes if summary.memory.run_peak_bytes is None else None  # or it has its own card
     if saved is not None:
         note = "at the end of forward" if peak is None else f"peak memory {scaled(peak, 'B')}"
         return Card("Saved for backward", scaled(saved, "B"), note, kind="saved")
     if peak is not None:
         return Card("Peak memory", scaled(peak, "B"), "allocated on the device", kind="saved")
     return None
+
+
+def _run_peak(summary: Summary) -> Card | None:
+    peak = whole_run.peak(summary.memory)
+    return peak and Card("Peak memory", *peak)
 
 
 def _parameters(summary: Summary) -> Card | None:

@@ -10,6 +10,7 @@ from lightning_gpuprof.reports.html.layer_tree import comparison_tree
 from lightning_gpuprof.reports.run.findings import of_level
 from lightning_gpuprof.reports.run.operators import shows_operators
 from lightning_gpuprof.reports.run.step_parts import parts_of_step
+from lightning_gpuprof.reports.run.whole_run import NOT_FINITE
 from lightning_gpuprof.reports.side_by_side import figures
 from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
@@ -81,7 +82,8 @@ def _with_total(chart: Bars, runs: list[ComparedRun], total: str) -> Bars:
     """Write the figure `total`, to which a bar's segments add up, beside each bar with its ratio."""
     for index, run in enumerate(runs):
         ratio = "" if run is runs[0] else figures.ratio_of(run, total)
-        chart.bars[index] = chart.bars[index]._replace(text=figures.value_of(run, total), note=ratio)
+        note = f"loss {NOT_FINITE}" if run.diverged else ratio
+        chart.bars[index] = chart.bars[index]._replace(text=figures.value_of(run, total), note=note)
     return chart
 
 

@@ -25,5 +25,5 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(scaled=units.scaled, seconds=units.seconds, percent=units.percent, plural=units.plural)
-    environment.filters.update(label=label, short_source=short_source)
+    environment.filters.update(duration=units.duration, label=label, short_source=short_source)
     return environment

@@ -9,6 +9,7 @@ from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.cards import cards
 from lightning_gpuprof.reports.html.environment import render
+from lightning_gpuprof.reports.html.history_chart import history_chart
 from lightning_gpuprof.reports.html.layer_tree import run_tree
 from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline
@@ -51,6 +52,7 @@ def run_page(summary: Summary, view: View) -> str:
         cards=cards(summary),
         step_parts=parts,
         step_bar=of_parts({"Profiled step" if measures_of(summary.timer).ran else "Predicted step": parts}).bars[0],
+        history=history_chart(summary),
         timeline=lanes_of(summary.timeline),
         stalls=step_parts.stalls(summary, view),
         advice=findings.of_level(summary, "advice"),

@@ -1,7 +1,7 @@
 """The top of a run's report: what ran, and how fast."""
 
 from lightning_gpuprof.reports.document import Text
-from lightning_gpuprof.reports.run import prediction
+from lightning_gpuprof.reports.run import prediction, whole_run
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.run.step_parts import idle_by_cause
 from lightning_gpuprof.reports.view import View
@@ -15,13 +15,22 @@ _IDLE_CAUSES = 3
 
 
 def headline(summary: Summary, view: View) -> Text:
-    lines = {"Fits": _fits(summary), "Step time": _step_time(summary), "Throughput": _throughput(summary)}
-    lines["GPU idle"] = _idle(summary)
+    lines = {
+        "Fits": _fits(summary),
+        "Step time": _step_time(summary),
+        "Update": whole_run.update(summary),
+        "Throughput": _throughput(summary),
+        "Padding": whole_run.padding(summary),
+        "GPU idle": _idle(summary),
+    }
     for phase in PASSES:
         cost = summary.phases[phase]
         may_have_run = cost.flops or cost.time_s or (cost.flops is None and cost.time_s is None)
         if phase == "forward" or may_have_run:
             lines[phase.capitalize()] = _pass_throughput(cost, PerStep(summary))
+    lines["Peak"] = " ".join(whole_run.peak(summary.memory) or ())
+    lines["Loss"] = whole_run.loss(summary.loss)
+    lines["Wall time"] = whole_run.wall_time(summary.history)
     lines["Job"] = job(summary)
     lines["Timer"] = f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
     if measures_of(summary.timer).predicts:
@@ -84,6 +93,14 @@ def utilization(summary: Summary) -> dict[str, str]:
 
 
 def _idle(summary: Summary) -> str | None:
+    """The job's own share first: profiling slows the host, so the recorded steps idle for longer."""
+    of_job, profiled = whole_run.idle_of_job(summary), _profiled_idle(summary)
+    if of_job is None:
+        return profiled
+    return "; ".join(filter(None, ("{} of a step ({})".format(*of_job), profiled)))
+
+
+def _profiled_idle(summary: Summary) -> str | None:
     by_cause = idle_by_cause(summary)
     if not by_cause or not summary.profiled_step_time_s:
         return None

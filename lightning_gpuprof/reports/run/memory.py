@@ -43,6 +43,11 @@ def asides(memory: Memory) -> Iterator[str]:
         yield f"Other includes what this trace does not tell apart: {', '.join(untold)}."
     if sizes.get("graphs"):
         yield "The pools count whole, and hold the graphs' saved tensors, gradients and temporaries."
+    if memory.peaks_outside_recording:
+        yield (
+            f"This is the peak of the recorded steps. The run reached {scaled(memory.run_peak_bytes, 'B')} elsewhere, "
+            "as in warm-up, in an evaluation or with a longer batch."
+        )
     if memory.gpus:
         yield f"Each GPU at its own peak: {'; '.join(map(_gpu_level, memory.gpus))}."
 

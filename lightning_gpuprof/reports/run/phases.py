@@ -79,6 +79,8 @@ def memory_totals(summary: Summary) -> dict[str, str]:
     memory = summary.memory
     sizes = {size.label.lower(): getattr(memory, size.key, None) for size in LAYER_SIZES}
     sizes |= {"peak": memory.peak_bytes, "reserved": memory.reserved_bytes}
+    if memory.peaks_outside_recording:
+        sizes["peak of the whole run"] = memory.run_peak_bytes
     return {name: scaled(size, "B") for name, size in sizes.items() if size is not None}
 
 

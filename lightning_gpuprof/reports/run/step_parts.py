@@ -99,10 +99,13 @@ def stalls(summary: Summary, view: View) -> Table:
         "count": lambda stall: per_step.count(stall.count),
     }
     columns = places | figures
+    whose = ""
+    if summary.idle_share is not None and measures_of(summary.timer).ran:
+        whose = f"These are the profiled steps. The job itself idles for {percent(summary.idle_share)} of a step."
     return Table(
         "Why the GPU is idle, per step",
         list(columns),
         cells_of(columns, shown),
         text_columns=len(places),
-        footer=more_rows(len(summary.stalls) - len(shown)),
+        footer=f"{whose} {more_rows(len(summary.stalls) - len(shown))}".strip(),
     )
