@@ -6,6 +6,7 @@ import platform
 import sys
 
 NAMES = (
+    "watching",
     "overhead",
     "compiled",
     "step_time",
@@ -14,7 +15,6 @@ NAMES = (
     "reading",
     "scaling",
     "growth",
-    "long_run",
     "accuracy",
     "savings",
     "prediction",

@@ -1,4 +1,4 @@
-"""What profiling costs a training run, beside bare Kineto and Lightning's PyTorchProfiler, in CPU time."""
+"""What the selected steps cost a training run, beside bare Kineto and Lightning's PyTorchProfiler, in CPU time."""
 
 import gc
 import operator
@@ -22,8 +22,6 @@ from tests.support.training import Task, trainer
 GPU = torch.cuda.is_available()
 PROFILED = range(2, 5)  # where PyTorchProfiler's default schedule records
 STEPS = 6
-WARM_UP = 20  # steps of a longer fit that are left out
-FAR = 10**9
 ROUNDS = 7 if GPU else 15
 
 
@@ -109,39 +107,8 @@ def profiled_steps(name: str, net: nn.Module, data: torch.Tensor, target: float)
     yield paired(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
 
 
-def small_steps(count: int, *turns: lightning.Callback) -> list[float]:
-    """Each step's time in a fit of a small model, in which the callbacks take turns step by step."""
-    task = Task(nn.Sequential(*(nn.Linear(192, 192) for _ in range(8))))
-    ends = []
-
-    def end_step(*_: Any) -> None:
-        ends.append(time.process_time())
-        run.callbacks = [turns[len(ends) % len(turns)]]
-
-    task.on_train_batch_end = end_step
-    with quiet():
-        run = trainer(turns[0], accelerator="auto", limit_val_batches=0)
-        run.fit(task, DataLoader([torch.randn(32, 192)] * count, batch_size=None))
-    return list(map(operator.sub, ends[WARM_UP:], ends[WARM_UP - 1 :]))
-
-
-def unselected_steps() -> Iterator[Result]:
-    """A watched step is one near a window, which the stopwatch times. It needs neighbours, so whole fits compete."""
-    times = small_steps(4000 + WARM_UP, GPUProfiler(steps=FAR), lightning.Callback())
-    yield paired("step far from a window / step with an empty callback", times[0::2], times[1::2], 1.01)
-
-    count = 100 + WARM_UP
-    fits = {
-        "far": lambda: median(small_steps(count, GPUProfiler(steps=FAR))),
-        "watched": lambda: median(small_steps(count, GPUProfiler(steps=count))),
-    }
-    medians = interleaved(fits, 60)
-    yield paired("watched step near a window / step far from one", medians["watched"], medians["far"], 1.01)
-
-
 def run() -> Iterator[Result]:
     torch.set_num_threads(1)  # idle threads spin, and that would count
-    yield from unselected_steps()
     if GPU:
         yield from profiled_steps("ResNet-50", *resnet50(), target=0.15)
         yield from profiled_steps("16-layer LoRA Llama", *large_lora_llama(), target=0.15)
