@@ -72,3 +72,9 @@ def test_a_leak_is_found_with_its_rate(kind, name, steps, every):
 def test_a_leak_is_found_among_other_changes(level):
     (finding,) = memory_growth(sampled(level, 1000, 5))
     assert "1.00 MB a step" in finding.message
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_leak_is_found_under_the_noise_of_varying_lengths(seed):
+    held = lengths(seed)
+    assert list(memory_growth(sampled(lambda step: MB * step + 50 * MB * held[step], 600, 5)))

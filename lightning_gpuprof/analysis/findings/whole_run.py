@@ -15,16 +15,18 @@ from lightning_gpuprof.units import scaled
 _SETTLING_SHARE = 0.25  # of the run, in which caches fill and heaps find their size
 _FLAT_SHARE = 0.05  # of the rise: below this it has not begun
 _FEWEST_STEPS, _SHORTEST_SHARE = 40, 0.125
-_FEWEST_STRETCHES, _MOST_STRETCHES = 6, 12
-_STRETCHES_PER_EXCEPTION = 10
-_STEADY_SHARE = 0.5  # of the usual rate, which every stretch must reach
-_LASTING_SHARE = 0.65  # of the rate in the first half, which the second must reach
+_STRETCHES = 6
+_ONE_OFF_RATIO = 1.5  # to the usual rate; what a stretch has beyond it is no part of the trend
+_STEADY_SHARE = 0.4  # of the usual rate, which every stretch must reach
+_LASTING_SHARE = 0.7  # of the rate at first, which the last stretches must reach
 _NOTABLE_BYTES, _NOTABLE_SHARE = 50e6, 0.01
+_ABOVE_NOISE = 4  # times what the level jumps from sample to sample
 
 _KEPT_TENSORS = (
     "Look for a list, a running total or a metric that keeps each step's tensors, and keep loss.item() or a "
     "detached sum instead."
 )
+_CACHES = "Batches of ever new shapes also fill the kernels' caches: pad them to a few sizes."
 
 
 class _Level(NamedTuple):
@@ -53,7 +55,10 @@ def memory_growth(samples: Sequence[MemorySample]) -> Iterator[Finding]:
     """One finding for each of GPU and host memory that rises at a steady rate up to the latest sample."""
     device = [_Level(sample.step, sample.device_bytes) for sample in samples if sample.device_bytes is not None]
     host = [_Level(sample.step, sample.host_bytes) for sample in samples if sample.host_bytes is not None]
-    for name, levels in (("GPU memory", device), ("Host memory", host)):
+    for name, levels, advice in (
+        ("GPU memory", device, _KEPT_TENSORS),
+        ("Host memory", host, f"{_KEPT_TENSORS} {_CACHES}"),
+    ):
         rising = _since_rise_began(levels)
         rate = _steady_rate(rising)
         if rate is not None:
@@ -61,7 +66,7 @@ def memory_growth(samples: Sequence[MemorySample]) -> Iterator[Finding]:
             yield Finding(
                 "memory-growth",
                 f"{name} grows by {scaled(rate, 'B')} a step: from {scaled(first.bytes, 'B')} at step {first.step:,} "
-                f"to {scaled(last.bytes, 'B')} at step {last.step:,}. {_KEPT_TENSORS}",
+                f"to {scaled(last.bytes, 'B')} at step {last.step:,}. {advice}",
             )
 
 
@@ -83,14 +88,18 @@ def _since_rise_began(levels: list[_Level]) -> list[_Level]:
 
 def _steady_rate(levels: list[_Level]) -> float | None:
     """Bytes a step. A leak lifts the floor of every stretch alike; a cache levels off, and a one-off rise lifts one."""
-    count = min(len(levels), _MOST_STRETCHES)
-    if count < _FEWEST_STRETCHES:
+    if len(levels) < _STRETCHES:
         return None
-    edges = [len(levels) * index // count for index in range(count + 1)]
+    edges = [len(levels) * index // _STRETCHES for index in range(_STRETCHES + 1)]
     floors = [min(levels[start:end], key=lambda level: level.bytes) for start, end in pairwise(edges)]
     rates = [(after.bytes - before.bytes) / (after.step - before.step) for before, after in pairwise(floors)]
-    rate, half = median(rates), len(rates) // 2
-    is_notable = rate * (levels[-1].step - levels[0].step) >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * levels[0].bytes)
-    is_steady = sum(each < _STEADY_SHARE * rate for each in rates) <= count // _STRETCHES_PER_EXCEPTION
-    is_lasting = median(rates[half:]) >= _LASTING_SHARE * median(rates[:half])
+    rate = median(rates)
+    noise = median(
+        abs(after.bytes - before.bytes - rate * (after.step - before.step)) for before, after in pairwise(levels)
+    )
+    least_rise = max(_NOTABLE_BYTES, _NOTABLE_SHARE * levels[0].bytes, _ABOVE_NOISE * noise)
+    is_notable = rate * (levels[-1].step - levels[0].step) >= least_rise
+    is_steady = min(rates) >= _STEADY_SHARE * rate
+    early, late = (sum(min(each, _ONE_OFF_RATIO * rate) for each in some) for some in (rates[:2], rates[-2:]))
+    is_lasting = late >= _LASTING_SHARE * early
     return rate if is_notable and is_steady and is_lasting else None
