@@ -99,7 +99,9 @@ def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: 
 
 def profile_of(run: Run, ranks: list[RankTotal], path: Path) -> Profile:
     with_cupti = None
-    if slowed := [cycle for cycle in run.cycles if cycle.slowed_by_cupti]:
+    if run.progress.slowdown is not None:
         notes = {Note(CUPTI_IN_STEP_TIME, "The step time is of the steps after the window."): None}
-        with_cupti = partial(summarize, replace(run, cycles=slowed, notes=run.notes | notes), ranks)
+        slowed = [cycle for cycle in run.cycles if cycle.with_cupti]
+        progress = msgspec.structs.replace(run.progress, slowdown=None)
+        with_cupti = partial(summarize, replace(run, cycles=slowed, progress=progress, notes=run.notes | notes), ranks)
     return Profile(summarize(run, ranks), path, run.header.depth, with_cupti)

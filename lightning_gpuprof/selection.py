@@ -5,13 +5,15 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import count
+from math import inf
 
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.records import WARM_UP_STEPS
 
 Ranges = tuple[tuple[int, int], ...]
 
 _PART = re.compile(r"\s*([0-9]{1,18})\s*(?:[-\N{EN DASH}]\s*([0-9]{1,18})\s*)?")
-_WARM_UP_STEPS = 10
 _DEFAULT_LENGTH = 3
 
 
@@ -102,6 +104,7 @@ class Plan:
     accumulation: int | None = None
     epoch_steps: int | None = None
     position_in_epoch: int = 0
+    fetches_ahead: bool = False  # the first step of an update cycle fetches the batches of all
 
     def updates_at(self, offset: int) -> bool:
         """Whether the optimizer steps `offset` steps into the run. Accumulation restarts with each epoch."""
@@ -124,13 +127,17 @@ class Plan:
 
 
 def default_selection(plan: Plan, every: int | None) -> Selection:
-    """A few steps after warm-up that end with an optimizer update, or the latest such that a short run has."""
-    last = _WARM_UP_STEPS + _DEFAULT_LENGTH - 1
-    while not plan.updates_at(last):
-        last += 1
+    """A few steps after warm-up that end with an update, though not the first, or the latest that a short run has."""
+    updates = (offset for offset in count() if plan.updates_at(offset))
+    next(updates)  # it makes the optimizer's state, which the passes before it therefore lack
+    last = next(offset for offset in updates if offset >= WARM_UP_STEPS + _DEFAULT_LENGTH - 1)
     if plan.total_steps and last >= plan.total_steps:
         earlier = range(plan.total_steps - 1, -1, -1)
         last = next((offset for offset in earlier if plan.updates_at(offset)), plan.total_steps - 1)
     # Where there is room, one step warms up and one more gives the unprofiled step time.
     length = max(1, min(_DEFAULT_LENGTH, last - 1, every or _DEFAULT_LENGTH))
-    return Selection(((plan.first_step + last - length + 1, plan.first_step + last),), every)
+    first = last - length + 1
+    lacks_fetches = plan.fetches_ahead and not plan.updates_at(first - 1)
+    if lacks_fetches and last + 1 < (plan.total_steps or inf) and length < (every or inf):
+        last += 1
+    return Selection(((plan.first_step + first, plan.first_step + last),), every)

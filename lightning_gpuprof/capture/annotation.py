@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from lightning_gpuprof.capture.step import hooks, ranges
+from lightning_gpuprof.capture import observer
+from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import dynamo
@@ -33,7 +34,7 @@ class annotate(ContextDecorator):
     def __enter__(self) -> "annotate":
         if is_compiling():
             return self
-        if recorder := hooks.active():
+        if recorder := observer.active():
             self._opened.append((recorder, recorder.guard(recorder.open, Kind.RANGE, self._name)))
         else:
             listening = ranges.tool_is_listening()

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,8 @@ from lightning_gpuprof.torch_internals import cuda
 from lightning_gpuprof.torch_internals.module_parts import all_buffers, all_parameters
 
 Context = contextlib.AbstractContextManager[Any]
+Reading = float | torch.Tensor
+_SLOTS_IN_A_BLOCK = 256
 
 
 class Device:
@@ -73,6 +76,13 @@ class Device:
         """Whether launches go into a graph now, which a timestamp would spoil."""
         return False
 
+    def read_later(self, value: torch.Tensor) -> Reading | None:
+        """A tensor's one number, which ``float`` gives once a later timestamp is reached. Nothing waits.
+
+        None if it cannot be had without waiting.
+        """
+        return value.item() if value.is_cpu else None
+
     def graph_replays_shown(self) -> Context:
         return contextlib.nullcontext()
 
@@ -81,6 +91,13 @@ class Device:
 
     def allocated_bytes(self) -> int | None:
         return None
+
+    def allocated_and_peak_bytes(self) -> tuple[int, int]:
+        """Of all its `gpus` together. The peak is the highest level since anyone last reset it."""
+        return 0, 0
+
+    def before_peak_resets(self, action: Callable[[], None]) -> Context:
+        return contextlib.nullcontext()
 
     def reserved_bytes(self) -> int:
         return 0
@@ -120,6 +137,7 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
         self.gpus[self.torch_device.index] = self
+        self._free_slots: dict[torch.dtype, list[torch.Tensor]] = {}
 
     def add_gpu(self, index: int) -> None:
         if index not in self.gpus:
@@ -170,6 +188,15 @@ class CudaDevice(Device):
     def is_capturing_graph(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
+    def read_later(self, value: torch.Tensor) -> Reading | None:
+        if not value.is_cuda:
+            return super().read_later(value)
+        slots = self._free_slots.setdefault(value.dtype, [])
+        if not slots:
+            with torch.inference_mode(False):
+                slots += torch.zeros(_SLOTS_IN_A_BLOCK, dtype=value.dtype, device="cpu", pin_memory=True).unbind()
+        return slots.pop().copy_(value.data.view(()) if value.dim() else value.data, non_blocking=True)
+
     def graph_replays_shown(self) -> Context:
         return cuda.graph_replays_shown()
 
@@ -178,28 +205,35 @@ class CudaDevice(Device):
             cuda.launch_empty_kernels(count)
 
     def allocated_bytes(self) -> int:
-        return self._statistic("allocated_bytes", "current")
+        return self._statistics("allocated_bytes")["current"]
 
     def reserved_bytes(self) -> int:
-        return self._statistic("reserved_bytes", "current")
+        return self._statistics("reserved_bytes")["current"]
 
     def ever_reserved_bytes(self) -> int:
-        return self._statistic("reserved_bytes", "allocated")
+        return self._statistics("reserved_bytes")["allocated"]
 
-    def _statistic(self, name: str, figure: str) -> int:
-        """As ``torch.cuda.memory_allocated``, which first flattens and sorts all the other statistics."""
+    def allocated_and_peak_bytes(self) -> tuple[int, int]:
+        levels = [gpu._statistics("allocated_bytes") for gpu in self.gpus.values() if isinstance(gpu, CudaDevice)]
+        return sum(level["current"] for level in levels), sum(level["peak"] for level in levels)
+
+    def before_peak_resets(self, action: Callable[[], None]) -> Context:
+        return cuda.before_peak_resets(action)
+
+    def _statistics(self, name: str) -> Mapping[str, int]:
+        """As ``torch.cuda.memory_stats``, which first flattens and sorts all the other statistics."""
         try:
             statistics = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
         except RuntimeError:  # a pluggable allocator keeps none
-            return 0
-        return int(statistics[name]["all"][figure]) if statistics else 0
+            return Counter()
+        return statistics[name]["all"] if statistics else Counter()
 
     def why_allocations_are_unseen(self) -> str | None:
         if (back_end := torch.cuda.get_allocator_backend()) != "native":
             return f"the {back_end} allocator does not report to torch's profiler, as the native one does"
-        allocations = self._statistic("allocation", "allocated")
+        allocations = self._statistics("allocation")["allocated"]
         torch.empty(1, device=self.torch_device)
-        if self._statistic("allocation", "allocated") == allocations:
+        if self._statistics("allocation")["allocated"] == allocations:
             return "torch's caching allocator is switched off, as by PYTORCH_NO_CUDA_MEMORY_CACHING"
         return None
 
@@ -248,6 +282,11 @@ def gpu_indices_of(model: torch.nn.Module) -> set[int]:
     """The GPUs that hold any of the model: several under a ``device_map``."""
     devices = {tensor.device for tensor in chain(all_parameters(model), all_buffers(model))}
     return {device.index for device in devices if has_kernel_timing(device)}
+
+
+def is_capturing_graph() -> bool:
+    """Whether what the calling thread launches goes into a graph, and so does not run."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
 
 
 def profiler_records_kernels() -> bool:

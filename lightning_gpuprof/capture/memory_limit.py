@@ -26,15 +26,18 @@ class MemoryLimit:
     def __init__(self, world_size: int) -> None:
         self._ranks_here = min(world_size, _MOST_RANKS_ON_A_HOST)
         self._first_node = autograd.next_sequence_number()
-        self._last_step: int | None = None
         self._last_size = self._calls = 0
         self._most_nodes = math.inf
 
-    def step_ended(self, step: int) -> None:
-        """An unrecorded step tells the size of the next."""
+    def step_ended(self) -> int:
+        """Returns its nodes, which tell the size of the next."""
         first_node, self._first_node = self._first_node, autograd.next_sequence_number()
-        self._last_size = self._first_node - first_node if self._last_step == step - 1 else 0
-        self._last_step = step
+        self._last_size = self._first_node - first_node
+        return self._last_size
+
+    def forget(self) -> None:
+        """What has run since the last step was none."""
+        self._first_node = autograd.next_sequence_number()
 
     def begin(self) -> None:
         """A step is about to be recorded."""

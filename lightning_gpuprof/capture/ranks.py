@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import torch
 
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal
 from lightning_gpuprof.errors import warn
@@ -39,6 +40,12 @@ class Ranks:
             self._prefix = f"lightning_gpuprof/{distributed.collectives_so_far()}/{stage}/"
             self._prefix += f"{self._add(f'visits/{rank}', 1)}/"
 
+    @classmethod
+    def of_this_process(cls, stage: str) -> "Ranks":
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return cls(torch.distributed.get_rank(), torch.distributed.get_world_size(), stage)
+        return cls(0, 1, stage)
+
     def _ask(self, method: str, *arguments: Any) -> Any:
         """None without a store. It lives in rank 0 or in the launcher, and so ends with them."""
         if self._store is None:
@@ -62,6 +69,10 @@ class Ranks:
         """The first proposal that any rank made."""
         first = self._ask("compare_set", self._prefix + key, "", proposal)
         return proposal if first is None else bytes(first).decode()
+
+    def agreed(self, key: str) -> str | None:
+        """The same; None while no rank has made one."""
+        return self.agree(key, "") if self._ask("check", [self._prefix + key]) else None
 
     def join(self) -> None:
         """Promise to call `publish`."""

@@ -1,60 +1,71 @@
-"""Which steps of a run are recorded, and which are only timed."""
+"""Which steps of a run are recorded."""
 
 import math
 
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.selection import Plan, Selection, default_selection
 
-_MAX_STEPS_TO_AN_UPDATE = 32
+_TRIES_FOR_AN_UPDATE = 3
+_LONGEST_CYCLE = 1024  # a loop that has not updated by then has no optimizer that we see
 
 
 class Schedule:
     """The selection, as the run goes through it.
 
+    The default one must hold an update whose optimizer already has its state, or the peak would lack that. If it
+    turns out to hold none, the step that is due to have the next one is recorded too.
+
     Attributes:
-        next_recorded: The next step to record; infinite if there is none.
-        next_watched: The first step that needs a look, to be timed or recorded.
+        next_recorded: The next step to record; infinite if none is known.
+        cycle: The steps of the last update cycle; 0 before the first.
+        seeks_update: Whether such a step may still be added.
     """
 
     def __init__(self, options: Options, plan: Plan) -> None:
-        self._is_default = options.steps is None
-        self._repeats = options.every is not None
-        self._first_step = plan.first_step
-        self.selection = (
-            Selection(options.steps, options.every) if options.steps else default_selection(plan, options.every)
-        )
+        steps = options.steps
+        self.selection = Selection(steps, options.every) if steps else default_selection(plan, options.every)
         self.next_recorded: float = math.inf
-        self.next_watched: float = math.inf
-        self._watch_until = -1
+        self.cycle = 0
+        self.seeks_update = steps is None
+        self._first_step = plan.first_step
+        self._last_update = plan.first_step - 1
+        self._has_state = self._trains = False
+        self._added: int | None = None
+        self._tries = 0
+        self.move_to(plan.first_step)
 
-    def move_to(self, step: int, lead: int) -> None:
-        """`step` comes next. Timing begins `lead` steps before a window."""
-        following = self.selection.next_from(step)
-        self.next_recorded = math.inf if following is None else following
-        self.next_watched = step if step <= self._watch_until else self.next_recorded - lead
+    def move_to(self, step: int) -> None:
+        """`step` comes next."""
+        coming = (self.selection.next_from(step), self._added)
+        self.next_recorded = min((each for each in coming if each is not None and each >= step), default=math.inf)
 
-    def watch_until(self, step: int) -> None:
-        """Go on timing after a window, from the next `move_to` on."""
-        self._watch_until = step
+    def step_ended(self, step: int, *, trained: bool, updated: bool, skipped: bool) -> None:
+        """`skipped` says that a gradient scaler has left the update out."""
+        was_recorded, has_stepped = step >= self.next_recorded, updated and not skipped
+        if updated:
+            self.cycle, self._last_update = step - self._last_update, step
+        self._trains |= trained
+        if self.seeks_update:
+            self._tries += step == self._added
+            self.seeks_update = not (was_recorded and has_stepped and self._has_state)
+            if step >= self.selection.ranges[0][1]:
+                self.seeks_update &= self._trains and self._tries < _TRIES_FOR_AN_UPDATE
+                is_due = self.seeks_update and (self._has_state or has_stepped)
+                self._added = self._last_update + self.cycle if is_due else None
+            self.move_to(step + 1)
+        elif was_recorded:
+            self.move_to(step + 1)
+        self._has_state |= has_stepped
 
-    def times_after_window(self, step: int) -> bool:
-        return step <= self._watch_until
+    def is_through(self, step: int) -> bool:
+        """Whether the selection has passed once, and the update cycle is known if there is one."""
+        awaits_update = self.seeks_update or (self._trains and not self.cycle)
+        has_patience = step < self._last_update + _LONGEST_CYCLE
+        return step >= self.selection.ranges[-1][1] and not (awaits_update and has_patience)
 
-    def extend_window(self, step: int) -> bool:
-        """Record `step` too, if the default selection is still to reach an update. They may come later than planned."""
-        if not self._is_default or step > self.selection.ranges[0][1] + _MAX_STEPS_TO_AN_UPDATE:
-            return False
-        self.next_recorded = self.next_watched = step
-        return True
-
-    @property
-    def has_more(self) -> bool:
-        return self.next_recorded < math.inf
-
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether steps that the user asked for are still to come. A repeating selection has no end to reach."""
-        return self.has_more and not self._repeats
+    def is_unfinished(self, step: int) -> bool:
+        """Whether the user asked for steps from this one on. A repeating selection has no end to reach."""
+        return self.selection.every is None and self.selection.next_from(step) is not None
 
     def unreached_message(self, recorded_any: bool) -> str:
         resumed = f" It resumed at step {self._first_step}." if self._first_step else ""

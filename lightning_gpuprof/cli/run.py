@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         "run",
         help="profile a training script as it is",
-        usage="%(prog)s [--steps S] [--dirpath DIR] -- COMMAND...",
+        usage="%(prog)s [--steps S] [--dirpath DIR] [--stop] -- COMMAND...",
         description="For Lightning, the Hugging Face Trainer, Accelerate, Fabric and plain loops, under torchrun too. "
         "Other options go in LIGHTNING_GPUPROF.",
         epilog="Example: lightning-gpuprof run --steps 10-12 -- python train.py",
@@ -37,6 +37,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         help='batches from 0, such as 12, 10-12 or "10-12,500-502"; default: three after warm-up',
     )
     add("--dirpath", metavar="DIR", help="where to save (default: gpuprof)")
+    add("--stop", action="store_true", help="end the program once its figures are in, and exit with 0")
     return parser
 
 
@@ -50,8 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
     earlier_runs = _runs_in(dirpath)
     with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
         status = Path(name)
-        variables |= run_status.variables(status, default_dirpath, variables[config.VARIABLE])
+        variables |= run_status.variables(status, default_dirpath, variables[config.VARIABLE], stops=arguments.stop)
         code = run_program.run_directly(program, variables)
+        if run_status.was_stopped(status):
+            streams.tell("stopped the program, as its figures are in.")
+            code = 0
         # A process on another node cannot reach the status, but it may save on a disk that we share.
         runs = run_status.runs(status) or sorted(_runs_in(dirpath) - earlier_runs)
         _say_what_is_missing(runs, run_status.fault(status), code)

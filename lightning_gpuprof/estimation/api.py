@@ -11,8 +11,8 @@ import torch
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.capture.run_info import new_run_name, versions
-from lightning_gpuprof.capture.step import hooks
+from lightning_gpuprof.capture.observer import is_recording
+from lightning_gpuprof.capture.recording import new_run_name, versions
 from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
@@ -136,7 +136,7 @@ def largest_batch(
 def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
     from lightning_gpuprof.estimation.fake_capture import record
 
-    if hooks.is_installed() or other_profilers.any_is_active():  # no trial can run, so the error stands
+    if is_recording() or other_profilers.any_is_active():  # no trial can run, so the error stands
         return True
     model = torch.nn.Linear(2, 2, device="meta")
     request = checked_request(model, torch.optim.SGD, None, device=device, shards=1, quantize=None)

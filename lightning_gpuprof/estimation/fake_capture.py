@@ -9,7 +9,7 @@ import torch
 
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
 from lightning_gpuprof.capture.device import Device, cuda_tf32_allowed
-from lightning_gpuprof.capture.step import hooks
+from lightning_gpuprof.capture.observer import Listener, Observer, is_recording
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of, tensors_in
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.base import WeightGradients
@@ -29,14 +29,15 @@ from lightning_gpuprof.torch_internals import autograd, other_profilers
 
 def record(request: Request, step: Callable[[], Any]) -> list[Record]:
     """All of an estimate's records but its header."""
-    if hooks.is_installed() or other_profilers.any_is_active():
+    if is_recording() or other_profilers.any_is_active():
         raise InputError("estimate uses torch's profiler, and another one is active. Call it outside profiled steps.")
     fake_step = FakeStep(request)
     with fake_step.prepared():
         layers = ModelMap(request.model)
         predictor = _Predictor(fake_step.log)
         recorder = Recorder(0, layers, predictor, infer_forward=True)
-        with hooks.installed(recorder), contextlib.ExitStack() as closing:
+        observer = Observer(Listener())
+        with observer.installed(), observer.recording(recorder), contextlib.ExitStack() as closing:
             closing.callback(recorder.stop)
             recorder.start_timer()
             recorder.begin()

@@ -12,15 +12,16 @@ from lightning_gpuprof import config
 
 VARIABLE = "LIGHTNING_GPUPROF_RUN"  # holds the folder
 _DEFAULT_DIRPATH = "LIGHTNING_GPUPROF_RUN_DIRPATH"
-_RUNS = "runs"
+_STOPS = "LIGHTNING_GPUPROF_RUN_STOP"
+_RUNS, _STOPPED = "runs", "stopped"
 # The start-up file knows these two names as well. It cannot import this file when it needs them.
 _FAULT = "fault"
 _PACKED = "PYTHON_GPUPROF_VARIABLES"
 
 
-def variables(folder: Path, default_dirpath: Path, options: str) -> dict[str, str]:
+def variables(folder: Path, default_dirpath: Path, options: str, *, stops: bool) -> dict[str, str]:
     """Those for the program, beside the one that holds its `options`."""
-    ours = {VARIABLE: str(folder), _DEFAULT_DIRPATH: str(default_dirpath)}
+    ours = {VARIABLE: str(folder), _DEFAULT_DIRPATH: str(default_dirpath), _STOPS: "1" if stops else ""}
     return {**ours, _PACKED: _packed({**ours, config.VARIABLE: options})}
 
 
@@ -42,6 +43,20 @@ def note_run(run_folder: Path | None) -> None:
     if run_folder is not None:
         with contextlib.suppress(KeyError, OSError), open(Path(os.environ[VARIABLE], _RUNS), "ab") as file:
             file.write(os.fsencode(run_folder) + b"\0")
+
+
+def stops_early() -> bool:
+    """Whether the program is to end once its figures are in."""
+    return bool(os.environ.get(_STOPS))
+
+
+def note_stop() -> None:
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ[VARIABLE], _STOPPED).touch()
+
+
+def was_stopped(folder: Path) -> bool:
+    return (folder / _STOPPED).exists()
 
 
 def runs(folder: Path) -> list[Path]:

@@ -2,59 +2,65 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
-from lightning_gpuprof.analysis.totals.job import choose_rank, job_of, rank_total
+from lightning_gpuprof.analysis.totals.job import choose_rank, rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
-from lightning_gpuprof.capture.session import Outcome
+from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats.sources import read_ranks
+from lightning_gpuprof.integrations.loggers import Loggers
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.reports.text.cells import printable
-from lightning_gpuprof.result import Profile, profile_of
+from lightning_gpuprof.result import Profile, profile_of, summary_of
 from lightning_gpuprof.schema.records import Step, total
 from lightning_gpuprof.schema.summary import Summary
 
-Log = Callable[[dict[str, float]], None]
 
-
-def open_run(folder: Path, others: list[RankTotal] | None = None) -> Profile | None:
+def open_folder(folder: Path, others: Sequence[RankTotal] = ()) -> Profile | None:
     """The run's profile, or None if nothing was recorded. `others` stand in for files on other nodes' disks."""
     try:
         run, ranks = choose_rank(read_ranks(folder), None, folder)
     except InputError:
         return None
-    merged = {rank.rank: rank for rank in (*(others or ()), *ranks)}
+    merged = {rank.rank: rank for rank in (*others, *ranks)}
     return profile_of(run, [merged[rank] for rank in sorted(merged)], folder)
 
 
-def conclude(outcome: Outcome, log: Log | None, interrupted: bool = False) -> Profile | None:
-    """On rank 0, report the run. After an error the other ranks may be dead, so nobody is waited for."""
-    if outcome.ranks.rank != 0:
+def open_run(session: Session) -> Profile | None:
+    """For the ranks that do not report. Rank 0 has warned of a run that does not open."""
+    with contextlib.suppress(Exception):
+        return None if session.folder is None else open_folder(session.folder)
+    return None
+
+
+def conclude(session: Session, loggers: Loggers, error: BaseException | None = None) -> Profile | None:
+    """Finish the session, and on rank 0 report it. After an error the others may be dead, so none is waited for."""
+    session.finish(error)
+    folder, result = session.folder, None
+    if folder is None or session.ranks.rank != 0:
         return None
-    result = None
     try:
-        totals = [] if interrupted else outcome.ranks.gather()
-        result = open_run(outcome.folder, totals)
+        result = open_folder(folder, session.ranks.gather() if error is None else ())
         if result is not None:
-            _present(result, outcome.folder)
-        elif outcome.total is not None:
-            raise CannotProfile(f"the recorded steps cannot be read back from {outcome.folder}. Was it changed?")
-        values = {**(headline(result._summary) if result else {}), **_job_figures(outcome, totals)}
-        if log is not None and values:
-            log(values)
-    except Exception as error:
-        if not outcome.warned:
-            warn_stopped(error, outcome.folder)
+            _present(result, folder)
+            summary = summary_of(result)
+            loggers.log_figures(_headline(summary) | _job_figures(summary))
+            loggers.log_findings(findings_as_markdown(summary))
+        elif session.has_recorded:
+            raise CannotProfile(f"the recorded steps cannot be read back from {folder}. Was it changed?")
+    except Exception as fault:
+        if not session.has_warned:
+            warn_stopped(fault, folder)
     return result
 
 
 def _present(result: Profile, folder: Path) -> None:
     place = printable(str(folder))
-    if result._summary.timer == "nsight" and attached_tool() is not None:  # its kernels are not known yet
+    if summary_of(result).timer == "nsight" and attached_tool() is not None:  # its kernels are not known yet
         _print(
             f"\nFLOP counts saved in {place}. Nsight holds the kernel times: "
             "lightning-gpuprof report FILE.nsys-rep joins the two.\n"
@@ -79,7 +85,7 @@ def _print(text: str) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
-def headline(summary: Summary) -> dict[str, float]:
+def _headline(summary: Summary) -> dict[str, float]:
     """The figures for loggers, per step. Unknown ones are left out."""
     values: dict[str, float | None] = {
         "step_time_s": summary.step_time_s,
@@ -90,6 +96,11 @@ def headline(summary: Summary) -> dict[str, float]:
         "tokens_per_s": summary.tokens_per_s,
         "mfu": summary.mfu,
         "hfu": summary.hfu,
+        "padding_share": summary.padding_share,
+        "unpadded_tokens_per_s": summary.unpadded_tokens_per_s,
+        "update_time_s": summary.update_time_s,
+        "idle_share": summary.idle_share,
+        "run_peak_bytes": summary.memory.run_peak_bytes,
     }
     for phase in ("forward", "backward", "recompute", "optimizer", "communication"):
         cost = summary.phases[phase]
@@ -102,20 +113,21 @@ def headline(summary: Summary) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
-def trend(recent: Run, overall: Step) -> dict[str, float]:
+def log_trend(loggers: Loggers, recent: Run, overall: Step) -> None:
     """The headline of the latest window, and the rates over all windows so far."""
-    values = headline(summarize(recent, [rank_total(recent)]))
+    values = _headline(summarize(recent, [rank_total(recent)]))
     for phase in ("forward", "backward"):
         work = total(overall.layers.get(phase, {}).values())
         if f"{phase}_flops_per_s" in values and work.time_ns:
             values[f"running_{phase}_flops_per_s"] = work.flops / work.time_ns * 1e9
-    return values
+    loggers.log_figures(values)
 
 
-def _job_figures(outcome: Outcome, others: list[RankTotal]) -> dict[str, float]:
-    totals = others or ([outcome.total] if outcome.total else [])
-    if not totals:
-        return {}
-    job = job_of(totals, outcome.ranks.world_size, rates=outcome.gives_rates)
-    values = {"job_flops": job.flops, "job_flops_per_s": job.flops_per_s}
+def _job_figures(summary: Summary) -> dict[str, float]:
+    names = ("flops", "flops_per_s", "samples_per_s", "tokens_per_s")
+    values = {f"job_{name}": getattr(summary.job, name, None) for name in names}
     return {name: float(value) for name, value in values.items() if value is not None}
+
+
+def findings_as_markdown(summary: Summary) -> str:
+    return "\n".join(f"- {finding.message}" for finding in summary.findings)

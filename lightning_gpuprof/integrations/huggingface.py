@@ -1,119 +1,151 @@
 """The callback for the Hugging Face Trainer."""
 
-import contextlib
-import copy
 import functools
-import weakref
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from lightning_gpuprof.capture.device import device_of
+from lightning_gpuprof.capture.faults import warn_stopped
+from lightning_gpuprof.capture.observer import call_in_phase
+from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.capture.step.model_map import class_name
+from lightning_gpuprof.capture.timers.choice import check_timer
 from lightning_gpuprof.config import Options
-from lightning_gpuprof.integrations.step_counter import LoopInfo, StepCounter
+from lightning_gpuprof.integrations import final_report
+from lightning_gpuprof.integrations.loggers import SUMMARY_KEY, Loggers, TrainerCallbacks
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
 from lightning_gpuprof.torch_internals import trainers
 
-_SUMMARY_KEY = "train_runtime"  # in the log that ends a run
-_PRINTERS = ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback")  # the report says it better
+_FETCH = "get_batch_samples"  # it fetches the batches of a whole update cycle, and copies them to the device
 
 
 class TransformersProfiler(transformers.TrainerCallback):
     """Profiles ``transformers.Trainer.train``, with the options of `GPUProfiler`.
 
     A step is one batch here too, not one optimizer step. ``dirpath`` defaults to ``gpuprof`` in ``output_dir``.
+
+    Attributes:
+        result: The latest run's profile; None if nothing was recorded.
     """
 
     def __init__(self, steps: Any = None, **options: Any) -> None:
+        self.result: Profile | None = None
         self._options = Options().updated({"steps": steps, **options})
-        self._loop: StepCounter | None = None
-        self._watching = contextlib.ExitStack()
+        self._session: Session | None = None
+        self._loggers = Loggers()
 
     def __getstate__(self) -> dict[str, Any]:
         """Whoever pickles the Trainer in mid-run gets a callback that has not begun."""
-        return {**vars(self), "_loop": None, "_watching": contextlib.ExitStack()}
-
-    @property
-    def result(self) -> Profile | None:
-        """The latest run's profile; None if nothing was recorded."""
-        return self._loop.result if self._loop else None
+        return {**vars(self), "result": None, "_session": None, "_loggers": Loggers()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._finish(None)
-        options = self._options.with_environment()
-        trainer = trainers.calling_object(transformers.Trainer) if options.enabled else None  # callbacks do not get it
-        loop = LoopInfo(
-            plan=_plan(args, state, kwargs.get("train_dataloader")),
-            folder=Path(args.output_dir or "."),
-            name=class_name(kwargs["model"]),
-            precision=_precision(args),
-            log=None if trainer is None else functools.partial(_log, weakref.ref(trainer)),
-        )
-        self._loop = StepCounter(options)
-        self._loop.start(self._root_for(kwargs["model"]), loop)
+        self._conclude()
+        self.result, options, model = None, self._options.with_environment(), kwargs["model"]
+        if not options.enabled:
+            return
+        check_timer(options.timer, device_of(model))
+        try:
+            self._start(options, args, _plan(args, state, kwargs.get("train_dataloader")), model)
+        except Exception as error:
+            warn_stopped(error) if self._session is None else self._session.give_up(error)
+
+    def _start(self, options: Options, args: Any, plan: Plan, model: torch.nn.Module) -> None:
+        trainer = trainers.calling_object(transformers.Trainer)  # callbacks do not get it
+        session, root = self._new_session(options, model)
+        self._session, self._loggers = session, Loggers()
         if trainer is not None:
-            self._watching.enter_context(trainers.transformers_errors_seen(trainer, self._finish))
+            self._loggers = TrainerCallbacks(trainer, ours=TransformersProfiler)
+            session.keep(trainers.method_wrapped(trainer, _FETCH, functools.partial(_fetch_in_step, session)))
+            session.keep(trainers.method_wrapped(trainer, "training_step", functools.partial(_tell_loss, session)))
+            session.keep(trainers.method_wrapped(trainer, trainers.epoch_method(trainer), self._concluding_on_error))
+        sees_fetches = hasattr(trainer, _FETCH)
+        run = RunInfo(
+            model=root,
+            device=lambda: device_of(model),
+            name=options.name or class_name(model),
+            root=options.dirpath or Path(args.output_dir or ".").absolute() / "gpuprof",
+            precision=_precision(args),
+            plan=replace(plan, fetches_ahead=sees_fetches),
+            marked_phases=("data", "transfer") if sees_fetches else (),
+            tells_loss=trainer is not None,
+            on_trend=functools.partial(final_report.log_trend, self._loggers),
+            conclude=self._conclude,
+        )
+        session.start(run)
 
-    def _root_for(self, model: torch.nn.Module) -> torch.nn.Module:
-        """The root of the layer tree."""
-        return model
+    def _new_session(self, options: Options, model: torch.nn.Module) -> tuple[Session, torch.nn.Module]:
+        """With the root of its layer tree."""
+        return Session(options, options.stages[0]), model
 
-    def _begin_step(self, loop: StepCounter) -> None:
-        loop.begin_step()
-
-    def _end_step(self, loop: StepCounter) -> None:
-        loop.end_step()
+    def _concluding_on_error(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer has no hook for exceptions."""
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            self._conclude(error)
+            raise
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._loop:
-            self._begin_step(self._loop)
+        if self._session:
+            self._session.begin_step()
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._loop:  # the next batch of the cycle follows at once, with no hook of its own
-            self._end_step(self._loop)
-            self._begin_step(self._loop)
+        if session := self._session:  # the next batch of the cycle follows at once, with no hook of its own
+            session.end_step()
+            session.begin_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._loop:
-            self._end_step(self._loop)
+        if self._session:
+            self._session.end_step(updated=True)
 
-    def _between_steps(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._loop:
-            self._loop.between_steps()
+    def _spent_on(self, activity: str) -> None:
+        """Each of these hooks comes after what it tells of."""
+        if self._session:
+            self._session.drop_step(activity)
+            self._session.switch_to("steps")
 
-    on_epoch_begin = on_epoch_end = on_evaluate = on_save = _between_steps
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._spent_on("evaluation")
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._spent_on("checkpoints")
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._spent_on("other")
+
+    on_epoch_end = on_epoch_begin
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if logs and _SUMMARY_KEY in logs:  # by `on_train_end`, the loggers before us have closed
-            self._finish(None)
+        if logs and SUMMARY_KEY in logs:  # by `on_train_end`, the loggers before us have closed
+            self._conclude()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._finish(None)
+        self._conclude()
 
-    def _finish(self, error: BaseException | None) -> None:
-        self._watching.close()
-        if self._loop:
-            self._loop.finish(error)
+    def _conclude(self, error: BaseException | None = None) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            self.result = final_report.conclude(session, self._loggers, error) or final_report.open_run(session)
 
 
-def _log(trainer_ref: "weakref.ref[Any]", values: dict[str, float], _batches: int) -> None:
-    """Not ``Trainer.log``: it would cancel the Trainer's next log, and shift the history that scripts read."""
-    trainer = trainer_ref()
-    if trainer is None:
-        return
-    history = trainer.state.log_history
-    if history and _SUMMARY_KEY in history[-1]:
-        history[-1].update(values)
-    for callback in trainer.callback_handler.callbacks:
-        if not isinstance(callback, TransformersProfiler) and type(callback).__name__ not in _PRINTERS:
-            handler = copy.copy(trainer.callback_handler)
-            handler.callbacks = [callback]
-            with contextlib.suppress(KeyError):  # the user's own may expect a loss in every log
-                handler.on_log(trainer.args, trainer.state, copy.copy(trainer.control), dict(values))
+def _fetch_in_step(session: Session, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    session.begin_step()
+    return call_in_phase("transfer", fetch, *args, **kwargs)  # the waits for the loader inside it are the data phase
+
+
+def _tell_loss(session: Session, train: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What the Trainer logs is the sum over an update cycle."""
+    loss = train(trainer, *args, **kwargs)
+    batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+    session.note_loss(loss, factor=batches)
+    return loss
 
 
 def _precision(args: Any) -> str | None:

@@ -1,78 +1,110 @@
-"""Profiling a plain PyTorch loop, or Fabric."""
+"""Profiling a plain PyTorch loop, Fabric or Accelerate."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from lightning_gpuprof.capture.device import device_of
+from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.session import Session
+from lightning_gpuprof.capture.step.model_map import class_name
+from lightning_gpuprof.capture.timers.choice import check_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.integrations import handover
-from lightning_gpuprof.integrations.loop_loggers import with_loggers
-from lightning_gpuprof.integrations.step_counter import LoopInfo, StepCounter
+from lightning_gpuprof.integrations import final_report, handover
+from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.torch_internals import module_calls
 
 
 class LoopProfiler:
-    """What `profile` returns."""
+    """What `profile` returns.
+
+    Attributes:
+        result: The profile, once the ``with`` block has ended; None if nothing was recorded.
+    """
 
     def __init__(self, model: torch.nn.Module, options: Options, first_step: int) -> None:
-        self._model, self._options = weakref.ref(model), options
+        self.result: Profile | None = None
+        self._model, self._options, self._first_step = weakref.ref(model), options, first_step
         self._kept_until_entered: torch.nn.Module | None = model
-        self._loop = StepCounter(options)
-        self._watching = contextlib.ExitStack()
-        self._first_step = first_step
-        self._entered = self._in_step = False
+        self._loggers = Loggers()
+        self._step = _Step()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An object that holds us may be pickled, as for a loader's workers. Its copy records nothing."""
         return LoopProfiler, (torch.nn.Module(), Options(enabled=False), self._first_step)
 
-    @property
-    def result(self) -> Profile | None:
-        """The profile, once the ``with`` block has ended; None if nothing was recorded."""
-        return self._loop.result
-
     def __enter__(self) -> "LoopProfiler":
         model, self._kept_until_entered = self._model(), None
         if model is None:
             raise InputError("this profiler's model has been deleted. Call profile(model) for the new one.")
-        loop = LoopInfo(plan=Plan(first_step=self._first_step))
+        self.result = None
         if self._options.enabled:
+            check_timer(self._options.timer, device_of(model))
             handover.take_over()
-            loop = with_loggers(loop, model, self._watching, self._loop.finish)
-        try:
-            self._loop.start(model, loop)
-        except InputError:
-            self._watching.close()
-            raise
-        self._entered = True
+            self._step.session = self._start(model)
+        self._step.may_begin = True
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._entered = False
-        self._watching.close()
-        self._loop.finish(error)
+    def _start(self, model: torch.nn.Module) -> Session:
+        options = self._options
+        session = Session(options, options.stages[0])
+        self._loggers = LoopLoggers(session, model, self._conclude)
+        session.keep(module_calls.mode_changes_seen(model, functools.partial(_follow_mode, session)))
+        run = RunInfo(
+            model=model,
+            device=lambda: device_of(model),
+            name=options.name or class_name(model),
+            root=options.dirpath or Path("gpuprof").absolute(),
+            plan=Plan(first_step=self._first_step),
+            on_trend=functools.partial(final_report.log_trend, self._loggers),
+            conclude=self._conclude,
+        )
+        session.start(run)
+        return session
 
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._step.may_begin = False
+        self._conclude(error)
+
+    def _conclude(self, error: BaseException | None = None) -> None:
+        session, self._step.session = self._step.session, None
+        if session is not None:
+            self.result = final_report.conclude(session, self._loggers, error) or final_report.open_run(session)
+
+    def step(self) -> "_Step":
         """Wrap one batch: its forward, its backward and any optimizer step."""
-        if not self._entered or self._in_step:
+        return self._step
+
+
+class _Step(contextlib.ContextDecorator):
+    session: Session | None = None
+    may_begin = False
+
+    def __enter__(self) -> None:
+        if not self.may_begin:
             raise InputError("use 'with prof.step():' once for each batch, inside 'with profile(model) as prof:'.")
-        self._in_step = True
-        self._loop.begin_step()
-        try:
-            yield
-        except BaseException as error:
-            self._loop.end_step(error)
-            raise
-        else:
-            self._loop.end_step()
-        finally:
-            self._in_step = False
+        self.may_begin = False
+        if self.session is not None:
+            self.session.begin_step()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.may_begin = True
+        if self.session is not None:
+            self.session.end_step(error=error)
+
+
+def _follow_mode(session: Session, training: bool) -> None:
+    """Between two steps, ``model.eval()`` begins an evaluation. ``model.train()`` or the next step ends it."""
+    if not session.in_step and (not training or session.activity == "evaluation"):
+        session.switch_to("steps" if training else "evaluation")
 
 
 def profile(

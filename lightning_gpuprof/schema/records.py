@@ -25,7 +25,16 @@ PHASES = ("data", "transfer", *PASSES, "optimizer", "communication", "other", "u
 ACTIVITIES = ("steps", "data", "evaluation", "checkpoints", "compilation", "profiler", "other")  # of a run's wall time
 WARM_UP_STEPS = 10
 
-_STEP_TOTALS = ("samples", "tokens", "wall_ns", "busy_ns", "exposed_communication_ns", "worker_ns", "worker_batches")
+_STEP_TOTALS = (
+    "samples",
+    "tokens",
+    "fetched_batches",
+    "wall_ns",
+    "busy_ns",
+    "exposed_communication_ns",
+    "worker_ns",
+    "worker_batches",
+)
 
 _V = TypeVar("_V")
 
@@ -265,7 +274,6 @@ class Cycle(Struct, tag="cycle", tag_field="record", omit_defaults=True, gc=Fals
     warmth: int = WARM_UP_STEPS  # the steps of the run before it, up to that many; 1 right after a pause
     with_cupti: bool = False  # CUPTI was attached
     load: Load | None = None  # None in format 1, where each step is like the recorded ones
-    slowed_by_cupti: bool = False
 
     def add(self, other: "Cycle") -> None:
         self.steps += other.steps
@@ -283,7 +291,7 @@ class MemorySample(Struct, omit_defaults=True, gc=False):
     """Taken now and then as a step ends, with an update where the run has them."""
 
     step: int
-    host_bytes: int | None = None  # the resident memory of this process
+    host_bytes: int | None = None  # the resident memory of this process, without mapped files
     device_bytes: int | None = None  # what is allocated
     peak_bytes: int | None = None  # the allocator's highest level in the run so far
 
@@ -314,6 +322,7 @@ class Slowdown(Struct, gc=False):
 
 
 CUPTI_IN_STEP_TIME = "cupti-in-step-time"  # the id of a note that comparisons act on
+CUPTI_REMEDY = "With TEARDOWN_CUPTI=1 it is detached after the last window, unless the job has CUDA graphs."
 
 
 class Note(Struct, tag="note", tag_field="record", frozen=True):

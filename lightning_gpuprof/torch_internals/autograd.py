@@ -44,7 +44,10 @@ ENGINE = Feature(
 SAVED_TENSORS = Feature(
     "torch._C:_autograd.SavedTensor.data",
     "torch:Tensor._base",
-    reads=[_SAVED_PREFIX, "_raw_saved_tensors", "saved_args", "input_saver", "recompute_fn", "recompute_context"],
+    reads=[
+        *(_SAVED_PREFIX, "_raw_saved_tensors", "_raw_saved_other"),
+        *("saved_args", "input_saver", "recompute_fn", "recompute_context"),
+    ],
     works=_shows_saved,
     without="Saved bytes are unknown",
     note_id="no-saved-bytes",
@@ -102,6 +105,19 @@ def saved_attributes(node_type: type) -> tuple[str, ...]:
     if names is None:
         names = _saved_attributes[node_type] = tuple(name for name in dir(node_type) if name.startswith(_SAVED_PREFIX))
     return names
+
+
+def constant_divisor(loss: torch.Tensor) -> float:
+    """The number that a tensor was last divided by; 1 if none, or if torch does not show it."""
+    node: Any = loss.grad_fn
+    kind = type(node).__name__
+    if kind not in ("DivBackward0", "MulBackward0"):
+        return 1
+    other = getattr(getattr(node, "_raw_saved_other", None), "data", None)
+    if type(other) is not torch.Tensor or other.dim() or not other.is_cpu or other.requires_grad:
+        return 1
+    number = float(other.item().real) or 1
+    return number if kind == "DivBackward0" else 1 / number
 
 
 def checkpoint_frame(saved: Any) -> Any:

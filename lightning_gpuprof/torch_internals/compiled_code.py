@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from torch import nn
+
 from lightning_gpuprof.torch_internals import dynamo, imports, patches
 from lightning_gpuprof.torch_internals.features import Feature
 
@@ -19,12 +21,14 @@ _FRAMES = "torch._dynamo.eval_frame"
 SWITCH = Feature(
     f"{_FRAMES}:_maybe_set_eval_frame",
     f"{_FRAMES}:skip_code",
-    without="A compiled model may compile once more in the selected steps",
+    reads=["fn"],  # a variable of the compiled function
+    without="A compiled model may compile again, and the calls of compiled functions cannot be seen",
 )
 
 Listener = Callable[[bool, bool], None]  # whether compiled code runs on any thread, and on the calling one
 
 _listeners: list[Listener] = []
+_call_listeners: list[tuple[Callable[[FrameType], None], Callable[[], None]]] = []
 _absent: list[patches.Patch] = []
 _outermost: dict[int, FrameType] = {}  # thread -> the frame that switched Dynamo on
 _switch_patch: list[contextlib.ExitStack] = []  # empty while the switch is not watched
@@ -40,6 +44,20 @@ def absent(patching: contextlib.AbstractContextManager[patches.Patch]) -> Iterat
 def watched(listener: Listener) -> contextlib.AbstractContextManager[None]:
     """Call `listener` whenever a thread enters or leaves compiled code. Dynamo sees nothing that it calls."""
     return _noted_in(_listeners, listener)
+
+
+def calls_seen(
+    entering: Callable[[FrameType], None], left: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Call back around each outermost call of compiled code, with its frame. All our patches are in place then."""
+    return _noted_in(_call_listeners, (entering, left))
+
+
+def callee_in(frame: FrameType) -> Any:
+    """The function that such a frame runs; for a method of a module, the module. None in a ``with`` block."""
+    function = frame.f_locals.get("fn")
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else function
 
 
 @contextlib.contextmanager
@@ -60,7 +78,7 @@ def _wait_for_dynamo() -> None:
 
 def _settle_switch() -> None:
     """One patch serves all, as it tells compiled code by its caller's frame."""
-    if not _listeners and not _absent:
+    if not _listeners and not _call_listeners and not _absent:
         while _switch_patch:
             _switch_patch.pop().close()
         _outermost.clear()
@@ -91,6 +109,10 @@ def _note_switch(args: tuple[Any, ...], caller: FrameType) -> None:
     if switches_on == (thread in _outermost):
         return
     if switches_on:
+        for entering, _ in _call_listeners[:]:
+            entering(caller)
+        if not _switch_patch:  # that has ended the run
+            return
         _outermost[thread] = caller
         for patch in _absent[::-1]:
             patch.lift()
@@ -103,6 +125,9 @@ def _note_switch(args: tuple[Any, ...], caller: FrameType) -> None:
                 patch.put_back()
     for listener in _listeners[:]:
         listener(bool(_outermost), switches_on)
+    if not switches_on:
+        for _, left in _call_listeners[:]:
+            left()
 
 
 def _is_below(frame: FrameType, outer: FrameType | None) -> bool:

@@ -1,7 +1,7 @@
-"""CUDA work that is no operator."""
+"""CUDA work that is no operator, and the allocator's peak."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,28 @@ from lightning_gpuprof.torch_internals.kineto import record_function
 EMPTY_KERNELS = Feature(
     "torch.cuda:_sleep", without="CUPTI may lose the first kernels of a step, and what it costs afterwards is unknown"
 )
+PEAK_RESETS = Feature(
+    reads=["_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"],
+    without="The run's peak may read low where the script resets it",
+)
+
+
+@contextlib.contextmanager
+def before_peak_resets(action: Callable[[], None]) -> Iterator[None]:
+    """Call back before anyone resets the allocator's peak, by whichever public name."""
+
+    def wrap(reset: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            action()
+            return reset(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in PEAK_RESETS.reads:
+            if hasattr(torch._C, name):
+                stack.enter_context(patches.wrapped(torch._C, name, wrap))
+        yield
 
 
 def launch_empty_kernels(count: int) -> None:

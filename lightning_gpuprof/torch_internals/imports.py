@@ -18,13 +18,20 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
     _FINDER.actions.setdefault(name, []).append(action)
 
 
+def cancel(name: str, action: Callable[[], None]) -> None:
+    """Forget an action, if it has not run."""
+    waiting = _FINDER.actions.get(name, [])
+    if action in waiting:
+        waiting.remove(action)
+
+
 class _Finder:
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[], None]]] = {}
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.actions or name in self._searching:
+        if not self.actions.get(name) or name in self._searching:
             return None
         self._searching.add(name)
         try:

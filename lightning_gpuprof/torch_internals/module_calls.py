@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import inspect
+import os
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,10 +18,14 @@ from torch.nn.modules import module as torch_module
 from lightning_gpuprof.torch_internals import compiled_code, dynamo, graph_breaks, patches
 from lightning_gpuprof.torch_internals.features import Feature
 
-# Dynamo guards on the keys of global hooks, so ours are always the same, and none that torch hands out.
-HOOK_KEY = -0x6770
 _FRAMES_FOR_OUR_HOOKS = 100
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+_CHECKPOINT = "torch.utils.checkpoint"
 Hook = Callable[..., None]
+
+_placing = threading.RLock()  # compiled code on any thread moves the hooks
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_placing.acquire, after_in_parent=_placing.release, after_in_child=_placing.release)
 
 
 @functools.cache
@@ -36,25 +44,85 @@ GLOBAL_HOOKS = Feature(
     works=lambda: all(isinstance(table, OrderedDict) for table in hook_tables()),
     without="The calls of layers cannot be seen",
 )
+CHECKPOINTS = Feature(
+    f"{_CHECKPOINT}:CheckpointFunction.apply", without="A step that begins with a reentrant checkpoint cannot be seen"
+)
+
+
+class GlobalHooks:
+    """``before(module, args)`` and ``after(module, args, output)``, for each eager call of any module.
+
+    They are global, as a module's own would switch off fast paths and survive a copy. Any hook slows every call, so
+    they can be put in and taken out at next to no cost. They are always out while compiled code runs.
+    """
+
+    def __init__(self, before: Hook, after: Hook) -> None:
+        self._before, self._after = before, after
+        self._key = -id(self)  # none that torch hands out
+        self._tables: tuple[Any, Any, Any] = ({}, {}, {})
+        self._wants_before = self._wants_after = self._has_after = self._may_be_in = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        GLOBAL_HOOKS.require()
+        self._tables = hook_tables()
+        with self._warning_silenced(), compiled_code.watched(lambda anywhere, _here: self._allow(not anywhere)):
+            self._allow(True)
+            try:
+                yield
+            finally:
+                self._allow(False)
+
+    def _allow(self, may_be_in: bool) -> None:
+        with _placing:
+            self._may_be_in = may_be_in
+            if self._wants_before or self._wants_after:
+                self.place(self._wants_before, self._wants_after)
+
+    def place(self, before: bool, after: bool) -> None:
+        with _placing:
+            self._wants_before, self._wants_after = before, after
+            before_calls, after_calls, always_called = self._tables
+            if before and self._may_be_in:
+                before_calls[self._key] = self._before
+            else:
+                before_calls.pop(self._key, None)
+            if after and self._may_be_in:
+                after_calls[self._key], always_called[self._key], self._has_after = self._after, True, True
+            elif self._has_after:
+                after_calls.pop(self._key, None)
+                always_called.pop(self._key, None)
+                self._has_after = False
+
+    def _warning_silenced(self) -> contextlib.AbstractContextManager[None]:
+        """Keep a compiled module from warning about these hooks. A warnings filter would reset the user's own."""
+
+        def wrap(has_any_hook: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling() or not self._may_be_in:
+                    return has_any_hook(*args, **kwargs)
+                with _placing:
+                    self._allow(False)
+                    try:
+                        return has_any_hook(*args, **kwargs)
+                    finally:
+                        self._allow(True)
+
+            dynamo.never_compile([call])
+            return call
+
+        if not hasattr(torch_module, "_has_any_global_hook"):  # an older torch does not warn
+            return contextlib.nullcontext()
+        return compiled_code.absent(patches.wrapped(torch_module, "_has_any_global_hook", wrap))
 
 
 @contextlib.contextmanager
-def hooked(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Call ``before(module, args)`` and ``after(module, args, output)`` around each eager call of any module.
-
-    The hooks are global, as a module's own would switch off fast paths and survive a copy. Those of `modules` that
-    were compiled in place run their hooks inside the compiled code, so they are wrapped instead.
-    """
-    GLOBAL_HOOKS.require()
-    hooks = list(zip(hook_tables(), (before, after, True), strict=True))
+def hooked_in_compiled_code(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """For the eager calls that global hooks miss: after a graph break, and of `modules` that were compiled in place."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(hook_warning_silenced())
-        stack.enter_context(room_for_hook_frames())
-        for table, hook in hooks:
-            stack.enter_context(patches.entry(table, HOOK_KEY, hook))
         if dynamo.is_loaded():
             set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
-            stack.enter_context(compiled_code.watched(functools.partial(_place_hooks, hooks, set_running)))
+            stack.enter_context(compiled_code.watched(lambda _anywhere, here: set_running(here)))
             _wrap_compiled_calls(modules, before, after, stack)
         del modules  # the script may delete them meanwhile
         yield
@@ -85,23 +153,6 @@ def _compiled_calls_of(module: torch.nn.Module) -> list[str]:
     return [name for name in unpickled if callable(attributes[name])]
 
 
-def remove_hooks() -> None:
-    """For a forked child, which never leaves the parent's ``with`` blocks."""
-    for table in hook_tables() if GLOBAL_HOOKS.available() else ():
-        table.pop(HOOK_KEY, None)
-
-
-def _place_hooks(
-    hooks: list[tuple[Any, Any]], set_running: Callable[[bool], None], compiled_anywhere: bool, compiled_here: bool
-) -> None:
-    for table, hook in hooks:
-        if compiled_anywhere:
-            table.pop(HOOK_KEY, None)
-        else:
-            table[HOOK_KEY] = hook
-    set_running(compiled_here)
-
-
 def _between_hooks(module: torch.nn.Module, before: Hook, after: Hook, compiled: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         before(module, args)
@@ -127,14 +178,6 @@ def room_for_hook_frames() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
-def hook_warning_silenced() -> contextlib.AbstractContextManager[None]:
-    """Keep a compiled module from warning about our global hooks. A warnings filter would reset the user's own."""
-    with contextlib.suppress(AttributeError, TypeError):  # an older torch does not warn
-        users_have_one = torch_module._has_any_global_hook()
-        return patches.wrapped(torch_module, "_has_any_global_hook", lambda _: lambda *_, **__: users_have_one)
-    return contextlib.nullcontext()
-
-
 def mode_changes_seen(
     model: torch.nn.Module, changed: Callable[[bool], None]
 ) -> contextlib.AbstractContextManager[None]:
@@ -154,7 +197,42 @@ def mode_changes_seen(
         dynamo.never_compile([call])
         return call
 
-    return compiled_code.absent(patches.wrapped(torch.nn.Module, "train", wrap))
+    # Not on nn.Module: each change of a class makes Python forget what it has cached of all its subclasses.
+    return compiled_code.absent(patches.wrapped(type(model), "train", wrap))
+
+
+def checkpoints_seen(calling: Callable[[Any, FrameType], None]) -> contextlib.AbstractContextManager[None]:
+    """Call back before a reentrant checkpoint. It calls its module inside a range, where no recording may end."""
+
+    def patch(module: Any) -> contextlib.AbstractContextManager[Any]:
+        if not CHECKPOINTS.available():
+            return contextlib.nullcontext()
+        unbound = inspect.getattr_static(module.CheckpointFunction, "apply")  # a subclass must run its own forward
+
+        def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            if args and not torch.compiler.is_compiling():
+                calling(getattr(args[0], "__code__", type(args[0])), sys._getframe())
+            return unbound.__get__(None, kind)(*args, **kwargs)
+
+        dynamo.never_compile([apply])
+        return patches.replaced(module.CheckpointFunction, "apply", classmethod(apply))
+
+    return patches.once_imported(_CHECKPOINT, patch)
+
+
+def inputs_in(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of the call that a frame is about to make. A global hook is not given the keywords."""
+    variables = frame.f_locals
+    return variables.get("args", ()), variables.get("kwargs", {})
+
+
+def running_calls(frame: FrameType | None) -> int:
+    """How many calls of modules a frame lies in."""
+    count = 0
+    while frame is not None:
+        count += frame.f_code is _MODULE_CALL
+        frame = frame.f_back
+    return count
 
 
 def is_replica(module: torch.nn.Module) -> bool:

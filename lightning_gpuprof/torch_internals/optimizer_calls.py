@@ -1,8 +1,9 @@
-"""Seeing optimizer steps, ``zero_grad`` and gradient clipping."""
+"""Seeing what follows the passes: loss scaling, clipping, optimizer steps, ``zero_grad`` and checkpoints."""
 
 import contextlib
 import functools
 import sys
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,10 +11,17 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_gpuprof.torch_internals import compiled_code, patches
+from lightning_gpuprof.torch_internals import compiled_code, loop_owners, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 _OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
+_LOSS_SCALERS = (
+    "torch.amp.grad_scaler:GradScaler.scale",
+    "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler.scale",
+    "deepspeed.runtime.engine:DeepSpeedEngine.backward",
+)
+# safetensors' `save_file` is imported by name, so we wrap what it calls.
+_SAVERS = ("torch:save", "safetensors.torch:serialize_file", "torch.distributed.checkpoint:save")
 
 
 @functools.cache
@@ -27,7 +35,9 @@ def _table_names() -> tuple[str, str]:
         return names[id(before.hooks_dict_ref())], names[id(after.hooks_dict_ref())]
 
 
-STEP_HOOKS = Feature(works=lambda: all(_table_names()), without="The optimizer's steps cannot be seen")
+STEP_HOOKS = Feature(
+    reads=["_version"], works=lambda: all(_table_names()), without="The optimizer's steps cannot be seen"
+)
 # Scripts import these by name, so we reach into the ``no_grad`` wrapper that each one is, and leave the name alone.
 CLIPPING = Feature(
     *(
@@ -66,12 +76,79 @@ def _hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def around_steps(before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
     """Hooks as for ``register_optimizer_step_pre_hook`` and its twin, which compiled code does not run."""
-    with _hooked(before, after=False), after_steps(after):
+    with _hooked(before, after=False), _hooked(after, after=True):
         yield
 
 
-def after_steps(hook: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
-    return _hooked(hook, after=True)
+class CompiledUpdates:
+    """Tells the compiled functions that step an optimizer, by the version counters of its weights."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[weakref.ref[Any], list[weakref.ref[torch.Tensor]]]] = []
+        self._updates_by_function: dict[int, bool] = {}
+        self._function = 0
+        self._versions: list[list[int]] = []
+
+    def before_call(self, function: Any) -> bool:
+        """Returns whether the function has updated before."""
+        self._function = key = id(getattr(function, "__code__", type(function)))
+        if key not in self._updates_by_function:
+            self._updates_by_function[key] = False
+            optimizers = loop_owners.instances_of(torch.optim.Optimizer)
+            self._watched = [(weakref.ref(optimizer), _some_weights(optimizer)) for optimizer in optimizers]
+        self._versions = self._read_versions()
+        return self._updates_by_function[key]
+
+    def after_call(self) -> list[Any]:
+        """The optimizers that have stepped."""
+        if any(optimizer() is None for optimizer, _ in self._watched):  # look again: the next trial has its own
+            self._updates_by_function.clear()
+        readings = zip(self._watched, self._versions, self._read_versions(), strict=False)
+        stepped = [optimizer() for (optimizer, _), before, after in readings if before != after]
+        if stepped:
+            self._updates_by_function[self._function] = True
+        return [optimizer for optimizer in stepped if optimizer is not None]
+
+    def _read_versions(self) -> list[list[int]]:
+        return [[getattr(weight(), "_version", 0) for weight in weights] for _, weights in self._watched]
+
+
+def _some_weights(optimizer: Any) -> list["weakref.ref[torch.Tensor]"]:
+    """The first, a middle and the last trainable one, as any may get no gradient."""
+    groups = vars(optimizer).get("param_groups", ())
+    weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
+    return [weakref.ref(weights[index]) for index in (0, len(weights) // 2, -1)] if weights else []
+
+
+@contextlib.contextmanager
+def loss_scalers_wrapped(wrap: patches.Wrap) -> Iterator[None]:
+    """The methods that take a loss, and multiply it by a factor of their own before backward."""
+    with contextlib.ExitStack() as stack:
+        for name in _LOSS_SCALERS:
+            stack.enter_context(_wrapped_once_imported(name, wrap))
+        yield
+
+
+@contextlib.contextmanager
+def saves_wrapped(wrap: patches.Wrap) -> Iterator[None]:
+    """The functions that write a checkpoint."""
+    with contextlib.ExitStack() as stack:
+        for name in _SAVERS:
+            stack.enter_context(_wrapped_once_imported(name, wrap))
+        yield
+
+
+def _wrapped_once_imported(name: str, wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
+    module_name, _, path = name.partition(":")
+    kind, _, function = path.rpartition(".")
+
+    def patch(module: Any) -> contextlib.AbstractContextManager[None]:
+        owner = getattr(module, kind, None) if kind else module
+        if not hasattr(owner, function):
+            return contextlib.nullcontext()
+        return compiled_code.absent(patches.wrapped(owner, function, wrap))
+
+    return patches.once_imported(module_name, patch)
 
 
 def zero_grad_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:

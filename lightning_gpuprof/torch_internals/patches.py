@@ -8,9 +8,12 @@ its time.
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
+
+from lightning_gpuprof.torch_internals import imports
 
 _ABSENT: Any = object()
 Wrap = Callable[[Any], Callable[..., Any]]  # from the original function to its replacement
@@ -84,6 +87,19 @@ def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[Any]:
         replacement.__module__, replacement.__qualname__ = owner.__name__, name
     with replaced(owner, name, replacement) as patch:
         yield patch
+
+
+@contextlib.contextmanager
+def once_imported(module: str, patch: Callable[[Any], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Install ``patch(module)`` as soon as that module is loaded, which may be never."""
+    with contextlib.ExitStack() as stack:
+
+        def install() -> None:
+            stack.enter_context(patch(sys.modules[module]))
+
+        stack.callback(imports.cancel, module, install)
+        imports.when_imported(module, install)
+        yield
 
 
 @contextlib.contextmanager

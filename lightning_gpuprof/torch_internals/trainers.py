@@ -52,6 +52,11 @@ def lightning_actions_seen(profiler: Any, started: OnAction, stopping: OnAction)
         yield
 
 
+def combined_loader(trainer: Any, stage: str) -> Any:
+    """The ``CombinedLoader`` that a stage of a Lightning Trainer fetches from; None if it does not show."""
+    return getattr(getattr(trainer, f"{stage}_loop", None), "_combined_loader", None)
+
+
 def calling_object(kind: type) -> Any:
     """The nearest object of this class whose method has led to the current call; None if there is none."""
     frame = inspect.currentframe()
@@ -79,20 +84,21 @@ def add_to_transformers_runs(callback_for: Callable[[Any], Any]) -> None:
     _for_good.enter_context(patches.wrapped(sys.modules["transformers.trainer"].Trainer, "train", wrap))
 
 
-def transformers_errors_seen(
-    trainer: Any, failed: Callable[[BaseException], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Call back when an error leaves the steps of a Hugging Face Trainer, which has no exception hook."""
+def method_wrapped(trainer: Any, name: str, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Have ``around(method, trainer, *args, **kwargs)`` make one Trainer's calls of a method, if it has that."""
+    watched = id(trainer)
 
     def wrap(method: Any) -> Callable[..., Any]:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
+            if id(self) != watched:
                 return method(self, *args, **kwargs)
-            except BaseException as error:
-                if self is trainer:
-                    failed(error)
-                raise
+            return around(method, self, *args, **kwargs)
 
         return call
 
-    return patches.wrapped(type(trainer), "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step", wrap)
+    return patches.wrapped(type(trainer), name, wrap) if hasattr(trainer, name) else contextlib.nullcontext()
+
+
+def epoch_method(trainer: Any) -> str:
+    """The widest method of a Hugging Face Trainer that is called after ``on_train_begin``."""
+    return "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"

@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpuprof import GPUProfiler, load
 from lightning_gpuprof.errors import ProfilerWarning
-from lightning_gpuprof.torch_internals.inductor import compilation
 from tests.support.spies import installed
 from tests.support.training import (
     BATCH,
@@ -45,23 +44,22 @@ def test_ranges_nest_as_the_contract_names_them(tool):
     assert more_red > less_green
 
 
-def test_other_steps_get_only_a_stopwatch_on_fetches_and_only_near_a_window():
+def test_other_steps_get_only_the_observer():
     seen = {}
 
     class Looking(Task):
         def training_step(self, batch, batch_idx):
             if batch_idx in (2, 3, 4, 5, 299):
+                self.net(batch)  # only a step's first call is looked at
                 seen[batch_idx] = installed()
             return super().training_step(batch, batch_idx)
 
     idle = installed()
     trainer(GPUProfiler(steps="3-4")).fit(Looking(), batches(300))
     assert installed() == idle
-    with compilation.graphs_mapped():  # it acts only while something is compiled
-        idle = installed()
-    stopwatch = (idle[0] | {"_BaseDataLoaderIter.__next__", "CombinedLoader.__next__"}, *idle[1:])
-    assert (seen[2], seen[5], seen[299]) == (stopwatch, stopwatch, idle)
-    assert seen[3] == seen[4] not in (stopwatch, idle)
+    assert seen[2] == seen[5] == seen[299]
+    assert seen[2][0] < seen[3][0] == seen[4][0]
+    assert (seen[2][1:], [name for name in seen[2][0] if "_global_forward" in name]) == (idle[1:], [])
 
 
 def test_disabled_installs_and_writes_nothing(tool, tmp_path, capsys):

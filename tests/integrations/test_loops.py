@@ -53,7 +53,7 @@ def test_clipping_is_recognised_when_imported_by_name():
 
 def test_the_default_selection_waits_for_an_update():
     summary = train(count=64, accumulate=8)[0].to_dict()
-    assert summary["steps"] == list(range(10, 16))
+    assert summary["steps"] == [10, 11, 12, 15]
     optimizer = summary["phases"]["optimizer"]
     assert optimizer["time_per_step_s"] == pytest.approx(optimizer["time_s"] / 8)
 

@@ -1,7 +1,6 @@
 """Threads that each train a model: one loop is followed, and the others' tensors are left alone."""
 
 import contextlib
-import json
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_gpuprof import GPUProfiler, profile
-from lightning_gpuprof.capture import recorded_steps
+from lightning_gpuprof.capture import recording
 from lightning_gpuprof.errors import ProfilerWarning
 from tests.support.threads import interleaved_step, neighbour
 from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, Task, batches, flops, mlp, trainer
@@ -100,8 +99,7 @@ def test_another_threads_updates_end_no_cycle_of_ours():
                 interleaved_step(model, X, other)
                 if index % 4 == 3:
                     optimizer.step()
-    records = map(json.loads, (profiler.result.path / "rank0.jsonl").read_text().splitlines())
-    assert {record["steps"] for record in records if record["record"] == "cycle"} == {4}
+    assert profiler.result.to_dict()["steps_per_update"] == 4
 
 
 def test_the_callback_beside_another_thread():
@@ -126,10 +124,10 @@ def test_of_two_profilers_that_begin_at_once_one_gives_way():
         monkeypatch.undo()
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(train).result().result is None
-        return recorded_steps.build_timer(*args, **kwargs)
+        return recording.build_timer(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as monkeypatch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ProfilerWarning)
-        monkeypatch.setattr(recorded_steps, "build_timer", after_a_rival_has_begun)
+        monkeypatch.setattr(recording, "build_timer", after_a_rival_has_begun)
         assert_only_ours(train(), steps=1)
     assert [warning.category for warning in caught].count(ProfilerWarning) == 1

@@ -20,8 +20,8 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import profile
+from lightning_gpuprof.capture.observer import Listener, Observer
 from lightning_gpuprof.errors import ProfilerWarning
-from lightning_gpuprof.torch_internals.loop_events import SEES_COMPILED_CALLS_IN_TIME, Listener, LoopEvents
 from tests.support.spies import installed
 from tests.support.training import (
     BATCH,
@@ -374,14 +374,12 @@ def test_two_threads_may_move_the_hooks_at_once():
 
     def rest_and_wake():
         for _ in range(500):
-            events.rest()
-            events._wake()
+            observer.watch_calls(False)
+            observer.watch_calls(True)
 
-    before, interval, events = installed(), sys.getswitchinterval(), LoopEvents(Listener())
-    with contextlib.ExitStack() as stack:
+    before, interval, observer = installed(), sys.getswitchinterval(), Observer(Listener())
+    with observer.installed(), contextlib.ExitStack() as stack:
         stack.callback(sys.setswitchinterval, interval)
-        stack.callback(events.remove)
-        events.install()
         sys.setswitchinterval(1e-6)
         with ThreadPoolExecutor(2) as pool:
             for thread in [pool.submit(rest_and_wake) for _ in range(2)]:
@@ -452,7 +450,7 @@ def test_compiled_code_compiles_as_without_us(compiled, has_loader):
             loss_of = torch.compile(loss_of, backend=backend, fullgraph=True)
         else:
             step = torch.compile(step, backend=backend)
-        for batch in batches(8) if has_loader else [X] * 300:  # the latter goes on after all of ours is taken out
+        for batch in batches(8) if has_loader else [X] * 8:
             step(batch)
             update(optimizer)
         return graphs
@@ -460,14 +458,11 @@ def test_compiled_code_compiles_as_without_us(compiled, has_loader):
     with watched(steps="3-5") as loop:
         graphs = train()
     assert graphs == train()
-    if loop.result is None and compiled != "model" and not SEES_COMPILED_CALLS_IN_TIME:
-        pytest.skip("torch 2.6 shows a compiled function's call too late to find steps by")
     summary = loop.result.to_dict()
     assert flops(summary) == (3 * MLP_FORWARD, 3 * MLP_BACKWARD, 0)
     assert summary["memory"]["param_bytes"] == 4 * (IN * HIDDEN + HIDDEN + HIDDEN * OUT + OUT)
 
 
-@pytest.mark.skipif(not SEES_COMPILED_CALLS_IN_TIME, reason="needs steps that begin in a compiled function")
 def test_a_graph_break_of_the_first_step_is_reported_also_outside_the_model():
     @torch.compile(backend="eager")
     def loss_of(batch):
@@ -483,7 +478,7 @@ def test_a_graph_break_of_the_first_step_is_reported_also_outside_the_model():
     assert finding["source"] == f"{__file__}:{loss_of.__wrapped__.__code__.co_firstlineno + 3}"
 
 
-def test_nothing_stays_behind_after_the_last_timed_step(tool):
+def test_nothing_is_kept_alive_and_nothing_stays_behind(tool):
     before = installed()
     with watched(steps=3) as loop:
         model, first = mlp(), torch.ones(BATCH, IN)
@@ -492,10 +487,10 @@ def test_nothing_stays_behind_after_the_last_timed_step(tool):
         assert batch() is None
         for _ in range(300):
             model(X).sum().backward()
-        assert installed() == before
         trained, model = weakref.ref(model), None
         gc.collect()
         assert trained() is None
+    assert installed() == before
     assert tool.balanced
     assert loop.result.to_dict()["steps"] == [3]
 
@@ -531,7 +526,7 @@ def test_the_scripts_own_profiler_takes_over(tmp_path):
 
 def test_a_fault_of_ours_warns_once_and_training_goes_on(monkeypatch):
     before = installed()
-    monkeypatch.setattr("lightning_gpuprof.integrations.unedited.models.sight", None)
+    monkeypatch.setattr("lightning_gpuprof.integrations.script.models.Models.sighting_of", None)
     with pytest.warns(ProfilerWarning, match="training goes on") as warnings, watched(steps=3):
         model = epochs_with_validation()
     assert len(warnings) == 1

@@ -40,15 +40,14 @@ class Net(nn.Module):
 def _train(model, call, how, device="cpu", workers=0):
     from lightning_gpuprof.config import Options
     from lightning_gpuprof.integrations.plain_loop import profile
-    from lightning_gpuprof.integrations.unedited.watched_loop import WatchedLoop
+    from lightning_gpuprof.integrations.script.loop import ScriptSession
 
     samples = torch.randn(STEPS * ROWS, WIDTH, generator=torch.Generator().manual_seed(1))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     with contextlib.ExitStack() as stack:
         if how == "run":
-            profiler, step = WatchedLoop(Options().updated({"steps": RECORDED})), contextlib.nullcontext
-            profiler.install()
-            stack.callback(profiler.finish)
+            profiler, step = ScriptSession(Options().updated({"steps": RECORDED})), contextlib.nullcontext
+            stack.callback(profiler.conclude)
         else:
             profiler = stack.enter_context(profile(model, RECORDED, enabled=how == "profile", trace_workers=True))
             step = profiler.step

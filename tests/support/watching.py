@@ -4,16 +4,15 @@ import contextlib
 
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import handover
-from lightning_gpuprof.integrations.unedited.watched_loop import WatchedLoop
+from lightning_gpuprof.integrations.script.loop import ScriptSession
 
 
 @contextlib.contextmanager
 def watched(**options):
-    loop = WatchedLoop(Options().updated(options))
-    loop.install()
+    loop = ScriptSession(Options().updated(options))
     handover.offer(loop.give_way)
     try:
         yield loop
     finally:
-        loop.finish()
+        loop.conclude()
         handover.take_over()

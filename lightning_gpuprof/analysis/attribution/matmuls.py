@@ -135,6 +135,8 @@ class Matmul:
         work.moved_bytes += registry.moved_bytes(part.call, count)
         if count.skipped_flops:
             work.skipped_flops[dtype] = work.skipped_flops.get(dtype, 0) + count.skipped_flops
+        if registry.is_attention(part.call):
+            work.attention_flops += count.flops - count.skipped_flops
         if count.upper_bound:
             work.upper_bounds += 1
         if self.place.phase == "backward":

@@ -36,7 +36,7 @@ def input_bound(summary: Summary, run: Run) -> Iterator[Finding]:
 
 
 def _input_advice(run: Run) -> str:
-    if run.has_note("data-wait-inferred"):
+    if not run.progress.has_loader or run.has_note("data-wait-inferred"):
         return "Load the batches ahead in a DataLoader with num_workers above 0, or do less between two steps."
     return "Raise the DataLoader's num_workers, or move decoding and augmentation out of the loop."
 

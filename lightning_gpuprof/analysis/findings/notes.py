@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.compile_notes import on_compiled_code
 from lightning_gpuprof.analysis.findings.peak_notes import on_peak
+from lightning_gpuprof.analysis.findings.step_time_notes import on_steady_steps
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -26,7 +27,16 @@ def notes_for(summary: Summary, run: Run) -> list[Finding]:
     recorded = [(note.id, note.message) for note in run.notes]
     if summary.memory.saved_bytes is not None:  # the graph was out of sight, but the allocations were not
         recorded = [_SAVED_BY_LIFETIME if key == "no-saved-bytes" else (key, message) for key, message in recorded]
-    rules = (_on_steps, _on_gpus, _on_times, _on_flops, on_compiled_code, on_peak, _on_what_a_trace_lacks)
+    rules = (
+        _on_steps,
+        on_steady_steps,
+        _on_gpus,
+        _on_times,
+        _on_flops,
+        on_compiled_code,
+        on_peak,
+        _on_what_a_trace_lacks,
+    )
     said = {note.id for note in run.notes}  # whoever recorded a note knew the cause better
     derived = [(key, message) for rule in rules for key, message in rule(summary, run) if key not in said]
     return [Finding(key, message, "note") for key, message in recorded + derived]
@@ -42,7 +52,7 @@ def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     if live and summary.stage == "fit" and not run.tally.sum.updates:
         yield "no-update", "No optimizer update fell in the selected steps, so its cost is missing. Select more steps."
     if live and summary.step_time_s is None:
-        yield "no-step-time", "Step time is unknown: no whole update cycle ran unprofiled near the selected steps."
+        yield "no-step-time", "Step time is unknown: no whole update cycle ran unprofiled."
     if len(summary.job.ranks) < summary.job.world_size:
         yield (
             "ranks-missing",

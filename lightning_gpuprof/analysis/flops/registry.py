@@ -76,6 +76,14 @@ def has_formula(name: str) -> bool:
     return name in _formulas
 
 
+def is_attention(call: Call) -> bool:
+    """Unfused, it is a batched matmul in which the sequence is two of the three sizes."""
+    if call.name in ("aten::bmm", "aten::baddbmm"):
+        left, right = (shape for shape in call.shapes[call.name == "aten::baddbmm" :][:2])
+        return len({*left[-2:], *right[-1:]}) < 3
+    return call.name in attention.FORMULAS
+
+
 def is_users_formula(name: str) -> bool:
     return _formulas.get(name) is not _BUILT_IN.get(name)
 

@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, known_flops
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
-from lightning_gpuprof.schema.records import FORMAT_VERSION, PHASES, Copies, Step, Work, total
+from lightning_gpuprof.schema.records import PHASES, Copies, Step, Work, total
 from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary, Workers
 
 
@@ -21,7 +21,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
     summed = tally.sum
     pace = Throughput(run, meter)
     summary = Summary(
-        format_version=FORMAT_VERSION,
+        format_version=header.format_version,
         name=header.name,
         stage=header.stage,
         timer=header.timer,
@@ -31,11 +31,16 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         step_time_s=pace.step_time_s,
         step_time_range_s=pace.step_time_range_s(),
         profiled_step_time_s=pace.profiled_step_time_s(),
-        data_wait_s=pace.data_wait_s(),
-        samples_per_s=pace.per_second(summed.samples),
-        tokens_per_s=pace.per_second(summed.tokens),
+        data_wait_s=pace.data_wait_s,
+        samples_per_s=pace.samples_per_s,
+        tokens_per_s=pace.tokens_per_s,
         mfu=pace.utilization(MODEL_PHASES),
         hfu=pace.utilization(ALL_PHASES),
+        padding_share=pace.padding_share,
+        unpadded_tokens_per_s=pace.unpadded_tokens_per_s,
+        steps_per_update=pace.steps_per_update,
+        update_time_s=pace.update_time_s,
+        idle_share=pace.idle_share(),
         loss=loss_of(run),
         history=history_of(run),
         precision=header.precision,

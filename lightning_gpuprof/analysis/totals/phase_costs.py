@@ -15,6 +15,7 @@ from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.summary import PhaseCost
 
 _WITH_UPDATES = ("optimizer", "communication", "other")  # phases that accumulating steps skip, wholly or in part
+_FOR_EACH_BATCH = ("data", "transfer")  # one step may do these for a whole update cycle
 _PARTS_OF_OTHER = ("clip", "zero_grad")
 
 
@@ -49,7 +50,14 @@ def steps_served(run: Run, phase: str) -> float:
     return len(run.tally.steps)
 
 
+def time_per_step_s(run: Run, phase: str) -> float | None:
+    times = _time_per_step(run, phase)
+    return None if times is None else times.mean
+
+
 def _time_per_step(run: Run, phase: str) -> _StepTimes | None:
+    if phase in _FOR_EACH_BATCH and (fetched := run.tally.sum.fetched_batches) is not None:
+        return _StepTimes.of([run.phase(phase).time_ns / 1e9 / fetched]) if fetched else None
     updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if step.updated]
     accumulating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if not step.updated]
     cycle = run.steps_per_update

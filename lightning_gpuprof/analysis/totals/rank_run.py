@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from statistics import fmean, mode
+from statistics import mode
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, structs
@@ -39,6 +39,7 @@ class StepTimes(NamedTuple):
     elapsed_ns: int | None
     time_ns: dict[str, int]  # by phase
     load: Load | None
+    samples: int | None
     tokens: int | None
     flops: int  # executed, in forward and backward
     attention_flops: int  # the part of them in attention
@@ -82,6 +83,7 @@ class Tally:
                 elapsed_ns=step.elapsed_ns or step.wall_ns,
                 time_ns={phase: work.time_ns for phase, work in phases.items()},
                 load=step.load,
+                samples=step.samples,
                 tokens=step.tokens,
                 flops=passes.flops - sum(passes.skipped_flops.values()),
                 attention_flops=passes.attention_flops,
@@ -147,7 +149,9 @@ class Run:
     @property
     def steps_per_update(self) -> float:
         """As configured, or else as seen in the unprofiled steps."""
-        return self.progress.steps_per_update or fmean([cycle.steps for cycle in self.cycles] or [1])
+        updating = [cycle for cycle in self.cycles if cycle.updates]
+        seen = sum(cycle.steps for cycle in updating) / sum(cycle.updates for cycle in updating) if updating else 1
+        return self.progress.steps_per_update or seen
 
     @property
     def accumulation(self) -> int:

@@ -1,44 +1,59 @@
-"""The step time, and the figures that are taken over it."""
+"""The step time, and the figures that are taken over it.
 
-from statistics import fmean
+Work and time are always of the same steps, the steady ones. They were not recorded, so their tokens and FLOPs follow
+from their sizes, at the rate that the recorded steps show.
+"""
+
+from collections.abc import Callable, Sequence
+from math import ceil, isclose
+from operator import attrgetter
+from statistics import fmean, linear_regression
 
 from lightning_gpuprof.analysis.totals.meter import Meter
-from lightning_gpuprof.analysis.totals.phase_costs import steps_served
-from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
-from lightning_gpuprof.schema.records import PHASES
+from lightning_gpuprof.analysis.totals.phase_costs import steps_served, time_per_step_s
+from lightning_gpuprof.analysis.totals.rank_run import Run, StepTimes, known_flops
+from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, summed
+from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle, Load
 
 MODEL_PHASES = ("forward", "backward")
 ALL_PHASES = tuple(phase for phase in PHASES if phase != "unattributed")
+_EXACT_WITHIN = 1e-3
+_STEEPEST = 2  # times the slope of a line through zero
+_LIKE_GRAPHS_WITHIN, _FEW_NODES = 0.25, 3
 
 
 class Throughput:
-    """The pace of a run's unprofiled steps. Each figure is a total over those steps, so that a stall weighs in full."""
+    """The pace of a run's steady steps. Each figure is a total over those steps, so that a stall weighs in full.
+
+    Attributes:
+        work_differs: The steady steps build other graphs than the recorded ones, whose FLOPs say nothing of them.
+    """
 
     def __init__(self, run: Run, meter: Meter) -> None:
-        self._run, self._meter = run, meter
-        cycles = [cycle for cycle in run.cycles if cycle.steps]
-        self._cycles = [cycle for cycle in cycles if not cycle.slowed_by_cupti] or cycles
-        steps = sum(cycle.steps for cycle in self._cycles)
-        self.step_time_s = sum(cycle.time_ns for cycle in self._cycles) / steps / 1e9 if steps else None
+        self._run, self._meter, self._cycles = run, meter, steady_cycles(run)
+        steady = summed(self._cycles)
+        self.step_time_s = None if steady is None else steady.time_ns / steady.steps / 1e9
+        self.data_wait_s = (
+            None if steady is None or steady.data_wait_ns is None else steady.data_wait_ns / steady.steps / 1e9
+        )
+        self.steps_per_update = run.accumulation if self._cycles else ceil(run.steps_per_update)
+        self.update_time_s = self.step_time_s and self.steps_per_update * self.step_time_s
+        self.samples_per_s = self._samples_per_s()
+        self.tokens_per_s = self._per_second(attrgetter("tokens"), "size")
+        load = steady and steady.load
+        self.padding_share = load.padding / load.masked if load and load.masked else None
+        self.unpadded_tokens_per_s = None
+        if self.tokens_per_s is not None and self.padding_share is not None:
+            self.unpadded_tokens_per_s = self.tokens_per_s * (1 - self.padding_share)
+        self.work_differs = steady is not None and _builds_other_graphs(steady, run.tally.steps)
 
     def step_time_range_s(self) -> tuple[float, float] | None:
         times = [cycle.time_ns / cycle.steps / 1e9 for cycle in self._cycles]
         return (min(times), max(times)) if times else None
 
-    def data_wait_s(self) -> float | None:
-        """Unknown unless it is of the same steps as the step time."""
-        waits = [cycle.data_wait_ns for cycle in self._cycles if cycle.data_wait_ns is not None]
-        if not waits or len(waits) < len(self._cycles):
-            return None
-        return sum(waits) / sum(cycle.steps for cycle in self._cycles) / 1e9
-
     def profiled_step_time_s(self) -> float | None:
         times = [step.elapsed_ns / 1e9 for step in self._run.tally.steps if step.elapsed_ns is not None]
         return fmean(times) if times and self._meter.timed else None
-
-    def per_second(self, total: int | None) -> float | None:
-        """The rate of something that the recorded steps have this much of."""
-        return total / len(self._run.tally.steps) / self.step_time_s if total and self.step_time_s else None
 
     def utilization(self, phases: tuple[str, ...]) -> float | None:
         """The time that a step's executed FLOPs in these phases take at the GPUs' peak, over the step time."""
@@ -51,6 +66,82 @@ class Throughput:
                 phase_s = self._meter.ideal_time_s(work)
                 if phase_s is None:
                     return None
-                ideal_s += phase_s / steps_served(self._run, phase)
+                ideal_s += phase_s / steps_served(self._run, phase) * (self._work_ratio() if phase in PASSES else 1)
         ideal_s /= self._run.header.gpu_count
-        return ideal_s / self.step_time_s if ideal_s and self.step_time_s else None
+        return ideal_s / self.step_time_s if ideal_s and self.step_time_s and not self.work_differs else None
+
+    def idle_share(self) -> float | None:
+        """Profiling slows the host, and leaves the kernels as they are. So a steady step is as busy as its work."""
+        run, busy_ns = self._run, self._run.tally.sum.busy_ns
+        if not (self.step_time_s and busy_ns and run.gives_rates and run.measures.ran) or self.work_differs:
+            return None
+        steps = len(run.tally.steps)
+        busy_s = busy_ns / steps / 1e9
+        for phase in ALL_PHASES:
+            recorded_s = run.phase(phase).time_ns / steps / 1e9
+            usual_s = recorded_s * self._work_ratio() if phase in PASSES else time_per_step_s(run, phase) or 0
+            if phase == "communication" and recorded_s:  # only the part that no compute hides keeps it busy
+                exposed_s = (run.tally.sum.exposed_communication_ns or 0) / steps / 1e9
+                recorded_s, usual_s = exposed_s, exposed_s * usual_s / recorded_s
+            busy_s += usual_s - recorded_s
+        return min(1.0, max(0.0, 1 - busy_s / self.step_time_s))
+
+    def _samples_per_s(self) -> float | None:
+        if self._cycles and self._cycles[0].load is None:
+            return self._per_second(attrgetter("samples"), "samples")
+        known = _mostly_with("samples", self._cycles)
+        return known.load.samples / known.time_ns * 1e9 if known and known.load and known.load.samples else None
+
+    def _work_ratio(self) -> float:
+        """A steady step's FLOPs in its passes, over a recorded step's."""
+        recorded = fmean(step.flops for step in self._run.tally.steps)
+        linear = self._per_second(lambda step: step.flops - step.attention_flops, "size") or 0
+        quadratic = self._per_second(attrgetter("attention_flops"), "pairs") or 0
+        return (linear + quadratic) * self.step_time_s / recorded if recorded and self.step_time_s else 1
+
+    def _per_second(self, amount_of: Callable[[StepTimes], int | None], measure: str) -> float | None:
+        """The steady rate of something that only recorded steps show, and that grows with this measure of a `Load`."""
+        recorded = self._run.tally.steps
+        amounts = [amount_of(step) or 0 for step in recorded]
+        if not any(amounts) or not self.step_time_s:
+            return None
+        for name in (measure, "samples"):
+            steady = _mostly_with(name, self._cycles)
+            loads = [step.load for step in recorded if step.load and getattr(step.load, name)]
+            if steady and steady.load and len(loads) == len(recorded):
+                return _extrapolated(amounts, loads, steady.load, steady.steps, name) / steady.time_ns * 1e9
+        return fmean(amounts) / self.step_time_s
+
+
+def _mostly_with(measure: str, cycles: list[Cycle]) -> Cycle | None:
+    """The sum of the cycles whose load has this measure, unless they are the fewer."""
+    known = [cycle for cycle in cycles if cycle.load and getattr(cycle.load, measure) is not None and cycle.time_ns]
+    return summed(known) if 2 * steps_in(known) > steps_in(cycles) else None
+
+
+def _extrapolated(amounts: Sequence[int], loads: Sequence[Load], steady: Load, steps: int, measure: str) -> float:
+    """In proportion, unless the recorded steps show exactly that a part of each sample's amount is fixed."""
+    has_samples = steady.samples and all(load.samples for load in loads)
+    counts = [load.samples or 1 if has_samples else 1 for load in loads]
+    sizes = [getattr(load, measure) for load in loads]
+    proportion = sum(amounts) / sum(sizes)
+    xs, ys = ([value / count for value, count in zip(values, counts, strict=True)] for values in (sizes, amounts))
+    if not isclose(min(xs), max(xs), rel_tol=_EXACT_WITHIN):
+        slope, fixed = linear_regression(xs, ys)
+        is_exact = all(isclose(slope * x + fixed, y, rel_tol=_EXACT_WITHIN) for x, y in zip(xs, ys, strict=True))
+        if is_exact and 0 <= slope <= _STEEPEST * proportion:
+            return float(slope * getattr(steady, measure) + fixed * (steady.samples or 0 if has_samples else steps))
+    return float(proportion * getattr(steady, measure))
+
+
+def _builds_other_graphs(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:
+    """As after layers are unfrozen. An unrolled loop's graph grows with the length of its sequences."""
+    loads = [step.load for step in recorded if step.load]
+    if steady.load is None or not loads:
+        return False
+    nodes, recorded_nodes = steady.load.nodes / steady.steps, fmean(load.nodes for load in loads)
+    expected = [recorded_nodes]
+    if steady.load.size and all(load.size for load in loads):
+        expected.append(recorded_nodes * steady.load.size / steady.steps / fmean(load.size or 0 for load in loads))
+    low, high = min(expected), max(expected)
+    return not (1 - _LIKE_GRAPHS_WITHIN) * low - _FEW_NODES <= nodes <= (1 + _LIKE_GRAPHS_WITHIN) * high + _FEW_NODES

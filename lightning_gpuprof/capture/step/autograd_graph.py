@@ -29,6 +29,11 @@ def nodes_behind(roots: Iterable[Any]) -> list[Any]:
     return nodes
 
 
+def reaches_before(roots: Iterable[Any], number: int) -> bool:
+    """Whether their graph has a node that was made before the one with this sequence number."""
+    return any(not is_leaf(node) and autograd.sequence_number(node) < number for node in nodes_behind(roots))
+
+
 def _start_nodes(roots: Iterable[Any]) -> list[Any]:
     starts = (root.grad_fn if isinstance(root, torch.Tensor) else getattr(root, "node", None) for root in roots)
     return list(dict.fromkeys(node for node in starts if node is not None))

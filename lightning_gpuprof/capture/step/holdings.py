@@ -24,7 +24,10 @@ class ModelBlocks:
     def __init__(self, model: ModelMap, locate: Locate) -> None:
         self._model, self._locate = model, locate
         self._layers: dict[int, str] = {}  # by the id of each parameter
-        for layer, weight in model.weights():
+        self.find_layers()
+
+    def find_layers(self) -> None:
+        for layer, weight in self._model.weights():
             self._layers.setdefault(id(weight), layer)
 
     def parameters(self) -> list[Held]:
@@ -91,6 +94,8 @@ class StepHoldings:
     def note_state(self, optimizers: Iterable[Any], when: str = STEP_END) -> None:
         """The parameters and the optimizers' state, in place of any that were noted before."""
         if self._blocks is not None:
+            if when == STEP_START:  # it is noted again when a model joins
+                self._blocks.find_layers()
             self._state = [
                 Holdings("parameters", self._blocks.parameters(), when),
                 Holdings("optimizer", self._blocks.optimizer_state(optimizers), when),

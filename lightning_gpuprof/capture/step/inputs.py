@@ -1,4 +1,4 @@
-"""What a step was given: its shapes, samples and tokens."""
+"""What a step was given: its shapes and its tokens."""
 
 import contextlib
 import weakref
@@ -29,15 +29,10 @@ class _Lookup(NamedTuple):
 
 
 class StepInputs:
-    """Learns of the batch from the integration, or else from the first layer that is called.
-
-    Attributes:
-        fetched_batch_size: That of the DataLoader that gave the last batch, which the loop may have reshaped.
-    """
+    """Learns of the batch from the integration, or else from the first layer that is called."""
 
     def __init__(self, model: ModelMap) -> None:
         self.shapes: list[list[int]] = []
-        self.fetched_batch_size: int | None = None
         self._model = model
         self._lookups: list[_Lookup] = []
 
@@ -56,19 +51,10 @@ class StepInputs:
     def note_lookup(self, embedding: nn.Embedding, shape: tuple[int, ...]) -> None:
         self._lookups.append(_Lookup(weakref.ref(embedding), _table_of(embedding), embedding.embedding_dim, shape))
 
-    def samples(self, batch_size: int | None) -> int | None:
-        """The loader's batch size unless this batch is short: the first axis may also be time, or a graph's nodes."""
-        fetched = self.fetched_batch_size
-        if batch_size is None and fetched is not None and fetched > 1 and self._has_second_axis(fetched):
-            return fetched
+    def rows(self) -> int | None:
+        """The first axis, where all inputs agree on it."""
         first_axes = {shape[0] for shape in self.shapes if shape}
-        first_axis = first_axes.pop() if len(first_axes) == 1 else None
-        if first_axis is None or batch_size is None:
-            return first_axis or batch_size
-        return batch_size if self._has_second_axis(batch_size) else min(first_axis, batch_size)
-
-    def _has_second_axis(self, size: int) -> bool:
-        return any(shape[1:2] == [size] for shape in self.shapes)
+        return first_axes.pop() if len(first_axes) == 1 else None
 
     def tokens(self) -> int | None:
         """The ids that the token embedding was given; None without one.

@@ -22,19 +22,28 @@ class ModelMap:
     """
 
     def __init__(self, model: nn.Module, earlier: "ModelMap | None" = None) -> None:
-        named = list(_named_modules(model))
-        self._types = {name: _type_name(module) for name, module in named}  # the innermost comes last
-        known = {} if earlier is None else earlier._marks_by_layer
-        self._marks_by_layer: dict[tuple[str, str], Mark] = {
-            layer: known.get(layer) or Mark(Kind.LAYER, *layer) for layer in self._types.items()
-        }
-        self.marks = {id(module): self._marks_by_layer[name, self._types[name]] for name, module in named}
-        # A dead module's mark is removed, as another may get its id.
-        self._references = [
-            (name, weakref.ref(module, functools.partial(self.marks.pop, id(module)))) for name, module in named
-        ]
+        self.marks: dict[int, Mark] = {}
+        self._types: dict[str, str] = {}
+        self._references: list[tuple[str, weakref.ref[nn.Module]]] = []
         self._layers_of_parameters: dict[int, str] = {}
-        self.names = list(self._types)
+        self._marks_by_layer: dict[tuple[str, str], Mark] = {} if earlier is None else earlier._marks_by_layer
+        self.add(model)
+
+    def add(self, model: nn.Module) -> None:
+        """Take in the modules that the model has gained."""
+        named = [(name, module) for name, module in _named_modules(model) if id(module) not in self.marks]
+        self._types |= {name: _type_name(module) for name, module in named}  # the innermost comes last
+        for name, module in named:
+            layer = name, self._types[name]
+            if layer not in self._marks_by_layer:
+                self._marks_by_layer[layer] = Mark(Kind.LAYER, *layer)
+            self.marks[id(module)] = self._marks_by_layer[layer]
+            # A dead module's mark is removed, as another may get its id.
+            self._references.append((name, weakref.ref(module, functools.partial(self.marks.pop, id(module)))))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._types)
 
     def _alive(self) -> list[tuple[str, nn.Module]]:
         return [(name, module) for name, reference in self._references if (module := reference()) is not None]

@@ -63,7 +63,7 @@ class OpenRanges:
                 return None
             if name in ("optimizer", "clip"):
                 self.end_forward()
-            elif name in ("zero_grad", "data") and stack.entries and stack.entries[-1] is self._forward:
+            elif name in ("zero_grad", "data", "transfer") and stack.entries and stack.entries[-1] is self._forward:
                 stack.pop()
         return stack.push(mark_of(kind, name))
 

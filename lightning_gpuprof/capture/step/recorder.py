@@ -26,7 +26,7 @@ from lightning_gpuprof.capture.step.other_threads import OtherThreads
 from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, tool_is_listening
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.memory import STEP_START
-from lightning_gpuprof.schema.records import Model, Note, Step
+from lightning_gpuprof.schema.records import Load, Model, Note, Step
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls
 
@@ -39,7 +39,8 @@ class StepFacts:
     """What is known of a step beyond what its hooks saw."""
 
     updated: bool = False
-    batch_size: int | None = None
+    load: Load | None = None  # None for an estimate, which has no loader
+    fetched_batches: int | None = None
     marked_phases: tuple[str, ...] = ()  # those that took no time if they have no range
     worker_time: WorkerTime | None = None
 
@@ -239,7 +240,9 @@ class Recorder:
         step = structs.replace(
             measured,
             updates=max(measured.updates, len(self.optimizers), 1 if facts.updated else 0),
-            samples=self.inputs.samples(facts.batch_size),
+            samples=self.inputs.rows() if facts.load is None else facts.load.samples,
+            load=facts.load,
+            fetched_batches=facts.fetched_batches,
             tokens=self.inputs.tokens(),
             input_shapes=self.inputs.shapes,
             update_source=self.first_calls.update_source,

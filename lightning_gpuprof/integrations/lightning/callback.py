@@ -77,7 +77,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
             self._folder, self._result = folder, None
         if self._result is not None or self._folder is None:
             return self._result
-        result = final_report.open_run(self._folder)
+        result = final_report.open_folder(self._folder)
         self._result = result if self._run is None else None  # a running one is still growing
         return result
 
@@ -102,7 +102,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         with self._protected():
             if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
                 raise CannotProfile.beside("Lightning's PyTorchProfiler")
-            self._run = TrainerStage(options, trainer, stage)
+            self._run = TrainerStage(options, trainer, stage, self._conclude)
             self._training = self._run if stage == "fit" else None
 
     @contextlib.contextmanager
@@ -120,7 +120,6 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         if self._run is not None and self._run.stage == stage:
             with self._protected():
                 self._folder = self._run.start()
-                run_status.note_run(self._folder)
                 if self._folder is not None:
                     self._spawned.leave(self._folder)
 
@@ -132,7 +131,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._training:
-            self._training.between_batches()
+            self._training.switch_to("other", before_batches=True)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._training:
@@ -140,20 +139,24 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._training:
-            self._training.batch_ended()
+            self._training.batch_ended(outputs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training:
-            self._training.pause()
+            self._training.switch_to("other")
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._training:
+            self._training.checkpoint_started()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._training:
-            self._training.pause()
+            self._training.switch_to("evaluation")
         self._start("validate")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training:
-            self._training.between_batches()
+            self._training.switch_to("other", before_batches=True)
         else:
             self._finish(trainer, pl_module)
 
@@ -169,7 +172,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def _evaluation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         if run := self._evaluation():
-            run.batch_ended()
+            run.batch_ended(None)
 
     def _finish(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
@@ -180,17 +183,18 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     on_train_end = on_test_end = on_predict_end = _finish
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._conclude(None)
+        self._conclude()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._conclude(exception)  # teardown does not follow
 
-    def _conclude(self, error: BaseException | None) -> None:
+    def _conclude(self, error: BaseException | None = None) -> None:
         run, self._run, self._training = self._run, None, None
         for name in ("log", "log_dict"):  # Lightning lends a callback these methods, and the model with them
             vars(self).pop(name, None)
-        if run is not None and (outcome := run.finish(error)) is not None:
-            self._result = final_report.conclude(outcome, run.log, interrupted=error is not None)
+        if run is not None:
+            run.finish(error)
+            self._result = final_report.conclude(run.session, run.loggers, error)
 
 
 def from_environment() -> list[GPUProfiler]:

@@ -1,49 +1,53 @@
 """One stage of a Lightning Trainer, as a capture session."""
 
+import contextlib
+import functools
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch.utilities
-import pytorch_lightning.utilities
+from torch.utils.data import DataLoader
 
 from lightning_gpuprof.capture.ranks import Ranks
-from lightning_gpuprof.capture.run_info import RunInfo
-from lightning_gpuprof.capture.session import Outcome, Session
+from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.session import Session
+from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.config import Options
+from lightning_gpuprof.formats.kineto.event_names import lightning_phase
 from lightning_gpuprof.integrations import final_report
-from lightning_gpuprof.integrations.lightning.phases import PhaseWatch
+from lightning_gpuprof.integrations.loggers import PREFIX, LightningLoggers
+from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.torch_internals import trainers
 
-_LOADERS = {
-    "fit": "train_dataloader",
-    "validate": "val_dataloaders",
-    "test": "test_dataloaders",
-    "predict": "predict_dataloaders",
-}
 _BATCHES = {"validate": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
-_BATCH_ITERATORS = (lightning.pytorch.utilities.CombinedLoader, pytorch_lightning.utilities.CombinedLoader)
 
 
 class TrainerStage:
     """Turns the hooks of one ``fit``, ``validate``, ``test`` or ``predict`` into a session's steps.
 
+    No callback hook brackets the wait for data or the transfer, so around recorded steps it also follows the actions
+    that Lightning reports to ``trainer.profiler``. That costs a fifth of a small step.
+
     It is built in ``setup``, between Lightning's two barriers, so that rank 0's label reaches the others in time.
     """
 
-    def __init__(self, options: Options, trainer: Any, stage: str) -> None:
+    def __init__(self, options: Options, trainer: Any, stage: str, conclude: Callable[[], None]) -> None:
         self.stage = stage
-        self._options, self._trainer = options, trainer
+        self._options, self._trainer, self._conclude = options, trainer, conclude
         self._ranks = Ranks(trainer.global_rank, trainer.world_size, stage)
         if trainer.global_rank == 0:
             self._label_and_folder()
-        self._session = Session(options, self._ranks, stage)
-        self._phases = PhaseWatch(self._session, self._fetch_started, self._end_step)
-        self._batches_done = 0  # outside fit, where Lightning counts for each loader apart
-        self._last_watched, self._updates_by_then = -1, 0
-        self._in_batch = False
-        self._ending: int | None = None  # a recorded step whose batch is done, while the hooks after ours still run
+        prefix = (PREFIX,) if stage == "fit" else (PREFIX, stage)
+        self.loggers = LightningLoggers(trainer.loggers, lambda: trainer.global_step, prefix)
+        self.session = Session(options, stage)
+        self._updates = 0
+        self._tells_loss = self._in_batch = False
+        self._is_ending = False  # a recorded step's batch is done, while the hooks after ours still run
+        self._following_actions: contextlib.ExitStack | None = None
+        self._open_phases: dict[str, Entry | None] = {}
 
     def _label_and_folder(self) -> tuple[str, Path]:
         """Loggers know their folder on rank 0 alone, and ``trainer.log_dir`` is a collective."""
@@ -63,6 +67,7 @@ class TrainerStage:
         trainer = self._trainer
         name, root = self._label_and_folder()
         is_fit = self.stage == "fit"
+        self._tells_loss = is_fit and trainer.lightning_module.automatic_optimization
         run = RunInfo(
             model=trainer.lightning_module,
             device=lambda: trainer.strategy.root_device,
@@ -71,21 +76,19 @@ class TrainerStage:
             precision=str(trainer.precision),
             plan=self._plan(),
             accumulation=lambda: trainer.accumulate_grad_batches,  # a scheduler changes it from epoch to epoch
-            batch_size=self._batch_size,
             optimizers=lambda: trainer.optimizers if is_fit else [],
             marked_phases=("data", "transfer", "forward"),
-            tells_updates=True,
-            batch_iterators=_BATCH_ITERATORS,
-            on_trend=lambda recent, overall: self.log(final_report.trend(recent, overall)),
+            tells_loss=self._tells_loss,
+            on_trend=functools.partial(final_report.log_trend, self.loggers),
+            conclude=self._conclude,
         )
-        self._last_watched, self._updates_by_then = self._next_step() - 1, trainer.global_step
-        self._session.start(run)
-        self.between_batches()
-        return self._session.folder
-
-    def _batch_size(self) -> int | None:
-        batch_size = getattr(getattr(self._trainer, _LOADERS[self.stage]), "batch_size", None)
-        return batch_size if isinstance(batch_size, int) else None
+        combined = trainers.combined_loader(trainer, self.stage)
+        if combined is not None and not all(isinstance(loader, DataLoader) for loader in combined.flattened):
+            self.session.keep(self.session.observer.watching_iterator(type(combined)))
+        self._updates = trainer.global_step
+        self.session.start(run, self._ranks)
+        self.switch_to("other", before_batches=True)
+        return self.session.folder
 
     def _plan(self) -> Plan:
         trainer = self._trainer
@@ -107,76 +110,90 @@ class TrainerStage:
             cycles = Plan(accumulation=accumulation, epoch_steps=epoch)
             limits.append(cycles.steps_for(position // accumulation + updates) - position)
         return Plan(
-            first_step=self._next_step(),
+            first_step=trainer.fit_loop.epoch_loop.total_batch_idx + 1,
             total_steps=min(limits, default=None),
             accumulation=accumulation if automatic else None,
             epoch_steps=epoch,
             position_in_epoch=position,
         )
 
-    def _next_step(self) -> int:
-        return self._trainer.fit_loop.epoch_loop.total_batch_idx + 1 if self.stage == "fit" else self._batches_done
-
-    def between_batches(self) -> None:
-        """Get ready for the next batch after anything else has run: the epoch's edge, or validation."""
+    def switch_to(self, activity: str, before_batches: bool = False) -> None:
+        """Something that is no step comes next, and perhaps a batch after it."""
+        session = self.session
         self._end_step()
-        self._session.abandon_step(cut=self._in_batch)  # a -1 from on_train_batch_start skips the batch's end
-        self._in_batch = False
-        self._session.resume()
-        self._watch_phases_if_recorded()
+        if self._in_batch:  # a -1 from on_train_batch_start skips the batch's end
+            self._in_batch = False
+            session.end_step(is_broken=True)
+        elif session.in_step:  # the loader had run out
+            session.drop_step("other")
+        session.switch_to(activity)
+        if before_batches and self.stage == "fit":
+            session.move_to(self._trainer.fit_loop.epoch_loop.total_batch_idx + 1)
+        self._follow_actions(before_batches and session.records_step)
 
-    def pause(self) -> None:
-        """Something that is no step comes next."""
-        self.between_batches()
-        self._phases.remove()
-
-    def _fetch_started(self) -> None:
-        self._end_step()
-        self._begin_step(self._next_step())
-
-    def _begin_step(self, step: int) -> None:
-        if self._session.records(step) and not self._session.is_recording:
-            self._session.begin_step(step)
+    def checkpoint_started(self) -> None:
+        """It lasts until the next fetch. One from inside a batch is timed as ``torch.save`` is."""
+        if not self._in_batch:
+            self._end_step()
+            self.session.switch_to("checkpoints")
 
     def batch_started(self, batch: Any) -> None:
-        self._end_step()
-        # Lightning has counted a training batch by now. The step begins here if no fetch came first.
-        self._begin_step(self._next_step() - 1 if self.stage == "fit" else self._next_step())
-        if self._session.is_recording:
-            self._in_batch = True
-            self._session.note_batch(batch)
+        """The step begins here, unless it is recorded and a fetch came first."""
+        if self._is_ending:
+            self._end_step()
+        self._in_batch = True
+        self.session.begin_step()
+        if (recorder := self.session.recorder) is not None:
+            recorder.guard(recorder.inputs.note_batch, batch)
 
-    def batch_ended(self) -> None:
-        self._batches_done += 1
-        step = self._next_step() - 1
-        if self._session.watches(step):
-            self._in_batch, self._ending = False, step
-            if not (self._session.is_recording and self._phases.is_installed):
-                self._end_step()
+    def batch_ended(self, outputs: Any) -> None:
+        if self._tells_loss and isinstance(outputs, dict):  # Lightning has divided it for accumulation
+            self.session.note_loss(outputs.get("loss"), self._trainer.accumulate_grad_batches)
+        self._in_batch, self._is_ending = False, True
+        if self._following_actions is None:
+            self._end_step()
 
     def _end_step(self) -> None:
-        step, self._ending = self._ending, None
-        if step is not None:
-            updates = self._trainer.global_step
-            updated = self._last_watched == step - 1 and self._updates_by_then != updates
-            self._last_watched, self._updates_by_then = step, updates
-            self._session.end_step(step, updated)
-            self._watch_phases_if_recorded()
+        if self._is_ending:
+            updates, self._updates = self._updates, self._trainer.global_step
+            self._is_ending = False
+            self.session.end_step(updated=updates != self._updates)
+            self._follow_actions(self.session.records_step)
 
-    def _watch_phases_if_recorded(self) -> None:
-        if self._session.records(self._next_step()):
-            self._phases.install(self._trainer.profiler)
-        else:
-            self._phases.remove()
+    def _follow_actions(self, follows: bool) -> None:
+        if follows and self._following_actions is None:
+            self._following_actions = contextlib.ExitStack()
+            try:
+                actions = trainers.lightning_actions_seen(self._trainer.profiler, self._started, self._stopping)
+                self._following_actions.enter_context(actions)
+            except Exception as error:
+                self.session.give_up(error)
+        elif not follows and self._following_actions is not None:
+            following, self._following_actions = self._following_actions, None
+            self._open_phases.clear()
+            following.close()
 
-    def finish(self, error: BaseException | None = None) -> Outcome | None:
+    def _started(self, action: str) -> None:
+        phase = lightning_phase(action)
+        if phase is None or action in self._open_phases or self._following_actions is None:
+            return
+        if phase == "data":
+            self._end_step()
+            if self.session.records_step:
+                self.session.begin_step()
+        if (recorder := self.session.recorder) is not None:
+            self._open_phases[action] = recorder.guard(recorder.open, Kind.PHASE, phase)
+
+    def _stopping(self, action: str) -> None:
+        """A step ends after the module's own batch-end hook, where averaged weights are updated."""
+        entry, recorder = self._open_phases.pop(action, None), self.session.recorder
+        if entry is not None and recorder is not None:
+            recorder.guard(recorder.close, entry)
+        elif action.endswith("_batch_end") and action.startswith("[LightningModule]"):
+            self._end_step()
+
+    def finish(self, error: BaseException | None = None) -> None:
         """Safe to repeat."""
         self._end_step()
-        self._phases.remove()
-        return self._session.finish(error)
-
-    def log(self, values: dict[str, float]) -> None:
-        prefix = ["gpuprof"] if self.stage == "fit" else ["gpuprof", self.stage]
-        for logger in self._trainer.loggers:
-            named = {logger.group_separator.join([*prefix, name]): value for name, value in values.items()}
-            logger.log_metrics(named, step=self._trainer.global_step)
+        self._follow_actions(False)
+        self.session.finish(error)

@@ -5,7 +5,7 @@ from typing import Any
 from lightning_gpuprof.config import Options, read_environment
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import handover
-from lightning_gpuprof.integrations.unedited.watched_loop import WatchedLoop
+from lightning_gpuprof.integrations.script.loop import ScriptSession
 from lightning_gpuprof.torch_internals import imports, trainers
 
 
@@ -16,13 +16,11 @@ def attach() -> None:
     options = Options(dirpath=run_status.default_dirpath()).with_environment()
     if not options.enabled:
         return
-    loop = WatchedLoop(options)
-    loop.install()
-    handover.offer(loop.give_way)
+    handover.offer(ScriptSession(options).give_way)
     imports.when_imported("transformers.trainer", lambda: trainers.add_to_transformers_runs(_callback_for))
 
 
 def _callback_for(trainer: Any) -> Any:
-    from lightning_gpuprof.integrations.unedited.added_callback import callback_for
+    from lightning_gpuprof.integrations.script.trainer import callback_for
 
     return callback_for(trainer)

@@ -11,7 +11,8 @@ Site = tuple[tuple[int, int], ...]
 _LIBRARIES = ("torch.", "lightning_gpuprof.")
 _OUT_OF_A_HANDLER = "JUMP_BACKWARD_NO_INTERRUPT"  # exception handlers lie at a function's end, and jump back
 _NEVER_GO_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE")
-_codes: dict[int, CodeType] = {}
+_codes: dict[int, CodeType] = {}  # of all frames so far; kept, so that no other gets their ids
+_of_libraries: set[int] = set()
 
 
 class _Fork(NamedTuple):
@@ -37,12 +38,16 @@ def site_of(frame: FrameType | None) -> Site:
     """Where a call comes from. Frames of torch and of ours are left out, as hooks and patches change them."""
     places = []
     while frame is not None:
-        if is_of_the_user(frame):
-            code = frame.f_code
-            _codes[id(code)] = code
-            places.append((id(code), frame.f_lineno or 0))
+        code_id = id(frame.f_code)
+        if code_id not in _codes:
+            _codes[code_id] = frame.f_code
+            if not is_of_the_user(frame):
+                _of_libraries.add(code_id)
+        if code_id not in _of_libraries:
+            places.append((code_id, frame.f_lineno or 0))
         frame = frame.f_back
-    return tuple(reversed(places))
+    places.reverse()
+    return tuple(places)
 
 
 def is_in_a_loop(site: Site) -> bool:

@@ -1,0 +1,224 @@
+"""The recorded steps of one run: their windows, their timer, and what is saved of each."""
+
+import contextlib
+import platform
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
+from lightning_gpuprof.analysis.attribution.syncs import source_name
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.capture import attached_cupti, observer
+from lightning_gpuprof.capture.compile_events import CompileEvents
+from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
+from lightning_gpuprof.capture.device import Device, gpu_indices_of
+from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.capture.memory_limit import MemoryLimit
+from lightning_gpuprof.capture.ranks import Ranks
+from lightning_gpuprof.capture.run_log import RunLog
+from lightning_gpuprof.capture.step import ranges
+from lightning_gpuprof.capture.step.first_calls import FirstCalls
+from lightning_gpuprof.capture.step.holdings import KnownOptimizers
+from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
+from lightning_gpuprof.capture.timers.choice import build_timer
+from lightning_gpuprof.capture.unoptimized import Unoptimized
+from lightning_gpuprof.capture.user_code import calling_lines, users_line
+from lightning_gpuprof.config import Options
+from lightning_gpuprof.errors import warn
+from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Record, Step, encodable
+from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.schema.trace import Kind
+from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.torch_internals import kineto, other_profilers, sync_calls
+
+_recording_a_step = threading.Lock()
+
+
+@dataclass(kw_only=True, frozen=True)
+class RunInfo:
+    """What an integration tells of its run. Whatever can change during it is a function."""
+
+    model: torch.nn.Module
+    device: Callable[[], torch.device]
+    name: str
+    root: Path  # the run's folder goes inside
+    on_trend: Callable[[Run, Step], None]  # gets the recent steps and the sum of all
+    conclude: Callable[[], None]  # finishes the session and reports it
+    precision: str | None = None
+    plan: Plan = field(default_factory=Plan)
+    accumulation: Callable[[], int | None] = lambda: None  # where it may differ from the plan's
+    optimizers: Callable[[], list[Any]] = list
+    marked_phases: tuple[str, ...] = ()  # those of data, transfer and forward that the integration marks itself
+    tells_loss: bool = False  # it calls `note_loss`
+    steps_adjoin: bool = False  # each step lasts until the next one begins, so no gap shows the wait for a batch
+
+
+def new_run_name(stage: str) -> str:
+    """The name of a run's folder."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{stage}-{secrets.token_hex(3)}"
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), "torch": str(torch.__version__)}
+
+
+class Recording:
+    """Made when the first window opens, as only then the timer can be chosen. The rank's file begins with it."""
+
+    def __init__(self, options: Options, run: RunInfo, device: Device, ranks: Ranks, folder: Path, stage: str) -> None:
+        self._run, self._device, self._ranks, self._folder = run, device, ranks, folder
+        for index in gpu_indices_of(run.model):
+            device.add_gpu(index)
+        self._timer = build_timer(options.timer, device, keep_trace=options.keep_trace)
+        self._timer.saves_to(folder, ranks.rank)
+        self._keeps_traces = options.keep_trace
+        self._window: contextlib.ExitStack | None = None
+        self._model: ModelMap | None = None
+        self._optimizers = KnownOptimizers()
+        self._graphs = KnownGraphs({})
+        self._first_calls, self._unoptimized = FirstCalls(), Unoptimized()
+        header = Header(
+            FORMAT_VERSION,
+            name=encodable(run.name),
+            timer=self._timer.name,
+            stage=stage,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            run=folder.name,
+            created_ns=time.time_ns(),
+            device=device.name,
+            gpu=not device.is_cpu,
+            gpu_count=len(device.gpus) or 1,
+            precision=run.precision,
+            peak_tflops=options.peak_tflops,
+            depth=options.depth,
+            versions=versions(),
+        )
+        self.log = RunLog(folder, header)
+
+    @property
+    def in_window(self) -> bool:
+        return self._window is not None
+
+    def open_window(self) -> None:
+        """Outside tools record from here on, and get no work of the steps before or after."""
+        window = self._window = contextlib.ExitStack()
+        self._device.synchronize()
+        window.enter_context(self._device.profiler_window())
+        domain = ranges.domain()
+        window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
+        window.callback(self._device.synchronize)
+
+    def close_window(self, after_step: int | None = None) -> None:
+        """Safe to repeat. `after_step` says that the other ranks close theirs after the same step."""
+        if after_step is not None and attached_tool() == "nsys":  # they share its window, which would cut a late one
+            self._device.synchronize()
+            self._ranks.meet(f"close/{after_step}", patient=True)
+        window, self._window, self._model = self._window, None, None
+        self._graphs = KnownGraphs({})
+        if window is not None:
+            window.close()
+
+    def settle_cupti(self, *, is_last: bool) -> None:
+        with contextlib.suppress(CannotProfile), as_the_only_profiler():  # another profiler may still need it
+            attached_cupti.after_window(self._device, is_last=is_last)
+
+    def new_recorder(self, step: int, memory_limit: MemoryLimit) -> Recorder:
+        """The model is looked at again for each step, as it may have changed."""
+        self._model = ModelMap(self._run.model, earlier=self._model)
+        if self._graphs.layers != self._model.marks:
+            self._graphs = KnownGraphs(self._model.marks)
+        recorder = Recorder(
+            step,
+            self._model,
+            self._timer,
+            infer_forward="forward" not in self._run.marked_phases,
+            graphs=self._graphs,
+            first_calls=self._first_calls,
+            memory_limit=memory_limit,
+        )
+        self._note_start(recorder)
+        return recorder
+
+    def add_new_layers(self, recorder: Recorder) -> None:
+        """A model has joined the run in mid-step."""
+        entry = recorder.open(Kind.OVERHEAD, "profiler")
+        recorder.model.add(self._run.model)
+        self._graphs.layers = recorder.model.marks
+        self._note_start(recorder)
+        recorder.close(entry)
+
+    def _note_start(self, recorder: Recorder) -> None:
+        if self._run.steps_adjoin:
+            self._optimizers.search_once(recorder.model)
+            recorder.note_start(self._optimizers.alive())
+
+    def syncs_marked(self) -> contextlib.AbstractContextManager[None]:
+        """For the length of a recorded step, where the timer will show what each synchronisation cost."""
+        if self._device.profiler_type is None or not measures_of(self._timer.name).kernels:
+            return contextlib.nullcontext()
+        return sync_calls.reported_to(_after_sync)
+
+    def records_of(self, recorder: Recorder, facts: StepFacts, compile_events: CompileEvents) -> list[Record]:
+        """What is saved of a stopped step."""
+        if recorder.error is not None:
+            raise recorder.error
+        if self._keeps_traces:
+            self._keep_trace(recorder.step)
+        self._optimizers.add([*self._run.optimizers(), *recorder.stepped_optimizers])
+        if self._timer.sees_allocations and recorder.backward.ran:
+            self._optimizers.search_once(recorder.model)
+        optimizers = self._optimizers.alive()
+        recorder.note_state(optimizers)
+        with garbage_collection_paused():
+            step = recorder.reduce(facts)
+        model = recorder.describe_model(optimizers)
+        self._first_calls.add_to(model)
+        if not recorder.has_lost_state:
+            self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
+        step.compile_events = compile_events.so_far(recorder.model)
+        return [model, step, *self._timer.notes, *recorder.notes()]
+
+    def _keep_trace(self, step: int) -> None:
+        """After one failure the profile goes on without traces, which are by far the larger."""
+        try:
+            self._timer.save_trace(self._folder / f"rank{self._ranks.rank}-step{step}.trace.json")
+        except CannotProfile as error:
+            self._keeps_traces = False
+            warn(f"no trace is kept from step {step} on: {error}")
+
+
+def _after_sync() -> None:
+    if recorder := observer.active():
+        recorder.guard(_mark_source)
+
+
+def _mark_source() -> None:
+    """An empty range with the user's line right after the call, in Kineto's trace and in Nsight's."""
+    mark, domain = ranges.mark_of(Kind.SOURCE, source_name(*users_line(calling_lines()))), ranges.domain()
+    with kineto.record_function(mark.trace_name):
+        domain.push_range(mark.attributes)
+        domain.pop_range()
+
+
+@contextlib.contextmanager
+def as_the_only_profiler() -> Iterator[None]:
+    """Around a recorded step. Two threads that each have a profiler of ours may come to theirs at the same moment."""
+    if not _recording_a_step.acquire(blocking=False):
+        raise CannotProfile.beside()
+    try:
+        if observer.is_recording() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):
+            raise CannotProfile.beside()
+        yield
+    finally:
+        _recording_a_step.release()

@@ -1,1 +1,0 @@
-"""The step time and the data wait, from steps that are not recorded."""

@@ -1,0 +1,62 @@
+"""``run --stop``: ending the program once its figures are in."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS
+from lightning_gpuprof.capture.ranks import Ranks
+from lightning_gpuprof.formats import run_status
+
+_WANTED_STEPS, _LONGEST_WAIT_NS = 100, 30e9
+_GRACE_S = 10.0  # for the program's own clean-up
+
+
+def steps_to_go(step_ns: float | None, prefetched: int, cycle: int) -> int:
+    """Enough for steady figures, after the queue and the update cycle that the window has spoilt."""
+    fewest = max(ENOUGH_STEPS, 2 * prefetched, 2 * cycle)
+    affordable = round(_LONGEST_WAIT_NS / step_ns) if step_ns else _WANTED_STEPS
+    return prefetched + 2 * cycle + max(fewest, min(_WANTED_STEPS, affordable))
+
+
+class Stop:
+    """The step after which the program ends. It is the same on all ranks, or some would wait for the others."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._last_step: str | None = None
+
+    def is_reached(self, step: int, steps_to_go: int | None) -> bool:
+        """`steps_to_go` is None until this rank knows it."""
+        if self._last_step is None and steps_to_go is None:
+            self._last_step = self._ranks.agreed("stop")
+        elif self._last_step is None:
+            self._last_step = self._ranks.agree("stop", str(step + (steps_to_go or 0)))
+        return self._last_step is not None and step >= int(self._last_step)
+
+
+def end_program(rank: int) -> NoReturn:
+    """As by ``sys.exit(0)``, so nothing after the loop runs: it would save or publish a model that is half trained."""
+    run_status.note_stop()
+    parent = multiprocessing.parent_process()
+    if parent is not None and parent.pid is not None and rank == 0:
+        os.kill(parent.pid, signal.SIGTERM)  # it would go on with the script, or wait for our results
+    if threading.current_thread() is not threading.main_thread():
+        _exit_now()
+    deadline = threading.Timer(_GRACE_S, _exit_now)  # the script may catch the exit, or leave threads running
+    deadline.daemon = True
+    deadline.start()
+    raise SystemExit(0)
+
+
+def _exit_now() -> NoReturn:
+    for child in multiprocessing.active_children():
+        child.terminate()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)

@@ -1,0 +1,298 @@
+"""Finding the steps of a training loop from its fetches, its calls of models, its backward passes and its updates.
+
+A step is one batch. It begins with a fetch, or else with a model's call, and lasts until the next one does: at the
+first fetch after backward, or when a call that led to backward comes again from the same place. Recording has to begin
+before it is known what follows, so each guess is checked afterwards. A wrong one costs a step, and is not repeated.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from lightning_gpuprof.integrations.script.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
+
+_MOST_REMEMBERED = 4096  # a loop may build a new module in each step
+
+
+class Call(NamedTuple):
+    """An outermost call of a model. Its mode is no part of it: some loops forget to switch back after evaluation."""
+
+    site: Site
+    callee: int
+    has_grad: bool
+
+    def is_like_one_of(self, calls: "set[Call]") -> bool:
+        """Whether it is one of them, or stands for one in another branch, as with and without ``no_sync``."""
+        return self in calls or any(
+            (other.callee, other.has_grad) == (self.callee, self.has_grad) and are_alternatives(other.site, self.site)
+            for other in calls
+        )
+
+
+Fetch = tuple[Site, int]  # with the id of its dataset
+
+
+class Steps(Protocol):
+    """What is told of the steps."""
+
+    def step_began(self) -> None: ...
+
+    def step_ended(self, is_broken: bool) -> None: ...
+
+    def step_paused(self) -> None:
+        """It seems to have ended, and something else to come next."""
+
+    def step_went_on(self) -> None:
+        """After all, so its figures lack a part."""
+
+    def no_step(self, activity: str) -> None:
+        """Drop the step that has begun, if any. What has run since the last one was this."""
+
+    def is_given_the_batch(self) -> bool:
+        """Whether the latest call has a tensor among its inputs that the step has fetched, or began with."""
+
+
+@dataclass(slots=True)
+class _Batch:
+    """What has happened since the last batch was done with. Calls come with their model's ``training`` flag."""
+
+    fetches: set[Fetch] = field(default_factory=set)
+    feed: Fetch | None = None  # the fetch that came last before the first call
+    opening: set[Call] = field(default_factory=set)  # all calls before the first backward, dropped ones too
+    pending: dict[Call, bool] = field(default_factory=dict)  # the step's calls that no backward has followed yet
+    doubted: dict[Call, bool] | None = None  # the calls since the step was paused; None until it is
+    trained: set[Call] = field(default_factory=set)  # those that a backward has followed
+    closure: Site | None = None  # of the optimizer's step that runs the passes
+    builds_a_graph: bool = False  # a pending call has gradients
+    has_backward: bool = False
+    is_spent: bool = False  # its loader was empty, or it was evaluation
+    is_unproven: bool = False  # a call was taken on trust, and nothing has followed it
+    has_repeats: bool = False  # a call with gradients came again before any backward
+
+
+class StepFinder:
+    """Turns a loop's events into steps.
+
+    Attributes:
+        is_open: Whether a step is running.
+        has_trained: Whether any has run backward.
+        adds_losses: Whether one backward pass is known to serve several batches.
+        is_repeat: Whether the latest call has begun the first pass again.
+    """
+
+    def __init__(self, steps: Steps) -> None:
+        self.is_open = self.has_trained = self.adds_losses = self.is_repeat = False
+        self._steps = steps
+        self._batch = _Batch()
+        self._is_first_batch = True
+        self._is_between_fetched_steps = False  # the next step will begin with a fetch
+        self._batches_ahead = 0  # fetched in one go, and not yet used
+        self._usual_opening: set[Call] = set()
+        self._lead_to_backward: set[Call] = set()
+        self._lead_to_update: set[Call] = set()
+        self._trained_in_train_mode: set[int] = set()
+        self._training_fetches: set[Fetch] = set()
+        self._evaluation_fetches: set[Fetch] = set()
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether the latest batch has had a backward pass."""
+        return self._batch.has_backward
+
+    @property
+    def is_past_backward(self) -> bool:
+        """Whether a step is running that has had a backward pass, and so will count."""
+        return self.is_open and self._batch.has_backward
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether the running step has begun its first pass again: it is unrolled, or the pass before has failed."""
+        return self._batch.has_repeats and not self._batch.has_backward
+
+    def can_rest_after(self, call: Call) -> bool:
+        """Whether the calls that follow the latest one, until the next fetch or backward, can change nothing."""
+        if self.is_open:
+            return call in self._lead_to_backward
+        return self._batch.feed in self._evaluation_fetches and self._is_between_fetched_steps
+
+    def fetching(self, fetch: Fetch) -> None:
+        batch, is_repeated = self._batch, fetch in self._batch.fetches
+        if batch.has_backward:
+            self._is_between_fetched_steps = batch.feed is not None and len(batch.fetches) == 1
+            self._next_batch()
+            self._batches_ahead = 0
+        elif is_repeated and batch.builds_a_graph and fetch in self._training_fetches:
+            self._next_batch(is_broken=not self.adds_losses)
+        elif batch.is_spent or (is_repeated and batch.opening):
+            if is_repeated and batch.opening and fetch not in self._training_fetches:
+                self._evaluation_fetches.add(fetch)
+            self._drop_calls("evaluation" if batch.opening else "other")
+            self._batch, self._batches_ahead = _Batch(), 0
+        elif is_repeated:
+            self._batches_ahead += 1
+        elif batch.fetches:
+            self._is_between_fetched_steps = False  # a batch is waiting for its turn
+        batch = self._batch
+        batch.fetches.add(fetch)
+        batch.feed = None if batch.pending else fetch
+        if fetch in self._evaluation_fetches and not batch.builds_a_graph:
+            self._drop_calls("evaluation")
+        elif self.has_trained:
+            self._begin()
+
+    def exhausted(self) -> None:
+        """The fetch got no batch. A step may still follow: some loaders are a batch ahead."""
+        self._batch.is_spent = not self._batch.pending
+
+    def calling(self, call: Call, in_train_mode: bool) -> None:
+        self.is_repeat = False
+        if self._batch.has_backward and self._repeats(call):
+            self._next_batch()
+            self._batches_ahead = max(0, self._batches_ahead - 1)
+        if self._batch.has_backward:
+            self._calling_after_backward(call, in_train_mode)
+        else:
+            self._calling_before_backward(call, in_train_mode)
+
+    def running_closure(self, call: Call) -> None:
+        """An optimizer's step begins a step as a model's call does, and all the passes in it are that step's."""
+        self.calling(call, True)
+        self._batch.closure = self._batch.closure or call.site
+
+    def _repeats(self, call: Call) -> bool:
+        """Whether a call is of the next batch. Where the loop fetches each one, it is another pass over this one."""
+        batch = self._batch
+        if not call.is_like_one_of(batch.trained) or self._is_in_closure(call):
+            return False
+        return batch.feed is None or self._batches_ahead > 0 or not share_a_loop(batch.feed[0], call.site)
+
+    def _is_in_closure(self, call: Call) -> bool:
+        closure = self._batch.closure
+        return closure is not None and len(call.site) > len(closure) and call.site[: len(closure)] == closure
+
+    def _calling_before_backward(self, call: Call, in_train_mode: bool) -> None:
+        batch = self._batch
+        batch.opening.add(call)
+        if not self.has_trained and self._ends_the_preparations(call, in_train_mode):
+            self._drop_calls("other")
+        batch.is_spent = not batch.builds_a_graph and self._is_evaluation(call, in_train_mode)
+        if batch.is_spent:
+            self._drop_calls("evaluation")
+            return
+        self.is_repeat = call.has_grad and call == next((other for other in batch.pending if other.has_grad), None)
+        batch.has_repeats |= self.is_repeat
+        self._add(call, in_train_mode)
+        self._begin()
+
+    def _ends_the_preparations(self, call: Call, in_train_mode: bool) -> bool:
+        """Whether the calls so far were a first evaluation of this model, or a trial before any loop."""
+        pending = self._batch.pending
+        if in_train_mode and any(other.callee == call.callee and not mode for other, mode in pending.items()):
+            return True
+        return bool(pending) and is_in_a_loop(call.site) and not any(is_in_a_loop(other.site) for other in pending)
+
+    def _is_evaluation(self, call: Call, in_train_mode: bool) -> bool:
+        """Of a call that no other with gradients has come before."""
+        feed, is_switched = self._batch.feed, self._is_switched(call, in_train_mode)
+        if call.has_grad and not is_switched:
+            return False
+        if feed in self._evaluation_fetches and not call.has_grad:
+            return True
+        if not self.has_trained or call.is_like_one_of(self._usual_opening):
+            return False
+        return feed not in self._training_fetches or (is_switched and not self._steps.is_given_the_batch())
+
+    def _is_switched(self, call: Call, in_train_mode: bool) -> bool:
+        """Whether a model that trains is in eval mode. A teacher always is."""
+        return not in_train_mode and call.callee in self._trained_in_train_mode
+
+    def _calling_after_backward(self, call: Call, in_train_mode: bool) -> None:
+        """Another pass, as of a GAN; a look at the batch, as for its accuracy; or evaluation."""
+        batch, is_switched = self._batch, self._is_switched(call, in_train_mode)
+        is_known = batch.builds_a_graph or call in self._lead_to_backward or call in self._lead_to_update
+        if batch.doubted is None:
+            # With no loader, a script may well evaluate on the very tensor that it trains on.
+            if is_known or ((batch.fetches or not is_switched) and self._steps.is_given_the_batch()):
+                self._add(call, in_train_mode)
+                return
+            if self._is_first_batch and not is_switched:
+                batch.is_unproven = True
+                self._add(call, in_train_mode)
+                return
+        self.pause()
+        assert batch.doubted is not None
+        batch.doubted[call] = in_train_mode
+        self._steps.no_step("evaluation")
+
+    def _add(self, call: Call, in_train_mode: bool) -> None:
+        self._batch.pending[call] = in_train_mode
+        self._batch.builds_a_graph |= call.has_grad
+
+    def backward_ended(self) -> None:
+        batch = self._batch
+        if not (self.is_open or batch.has_backward):  # as evaluation under an adversarial attack runs it
+            return
+        if not batch.has_backward:
+            self._usual_opening, self._training_fetches = batch.opening, batch.fetches
+            if self._evaluation_fetches:
+                self._evaluation_fetches -= batch.fetches
+        if batch.doubted is not None:
+            batch.pending |= batch.doubted
+            self._steps.step_went_on()
+        if not self._lead_to_backward.issuperset(batch.pending):
+            self._learn(self._lead_to_backward, batch.pending)
+        for call, in_train_mode in batch.pending.items():
+            if call.has_grad and in_train_mode:
+                self._trained_in_train_mode.add(call.callee)
+        batch.trained.update(batch.pending)
+        batch.pending.clear()
+        batch.builds_a_graph = batch.is_spent = batch.is_unproven = False
+        batch.has_backward = self.has_trained = True
+
+    def updated(self) -> None:
+        """What came between backward and the update was the step's, unless the model was in eval mode for it."""
+        batch = self._batch
+        batch.is_unproven = False
+        if batch.has_backward and (batch.pending or batch.doubted is not None):
+            calls = batch.pending | (batch.doubted or {})
+            self._learn(self._lead_to_update, {c: m for c, m in calls.items() if not self._is_switched(c, m)})
+            if batch.doubted is not None:
+                self._steps.step_went_on()
+
+    def _learn(self, known: set[Call], calls: dict[Call, bool]) -> None:
+        if len(known) > _MOST_REMEMBERED:
+            known.clear()
+            self._trained_in_train_mode.clear()
+        known.update(calls)
+
+    def pause(self) -> None:
+        """Something that is no training seems to come next, or the loop has ended."""
+        batch = self._batch
+        if batch.has_backward and batch.doubted is None:
+            batch.doubted = {}
+            if self.is_open:
+                self.is_open = False
+                self._steps.step_ended(True) if batch.is_unproven else self._steps.step_paused()
+        elif not batch.has_backward and not batch.builds_a_graph:
+            self._drop_calls("evaluation" if batch.opening else "other")
+
+    def model_gone(self) -> None:
+        """The next model's first call repeats none of the last one's. With no loader, nothing else ends the step."""
+        if self._batch.has_backward and not self._batch.fetches:
+            self.pause()
+            self._next_batch()
+
+    def _begin(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self._steps.step_began()
+
+    def _next_batch(self, is_broken: bool = False) -> None:
+        batch, self._batch, self._is_first_batch = self._batch, _Batch(), False
+        if self.is_open:
+            self.is_open = False
+            self._steps.step_ended(is_broken or batch.is_unproven)
+
+    def _drop_calls(self, activity: str) -> None:
+        self._batch.pending.clear()
+        self.is_open = self._batch.builds_a_graph = self._batch.has_repeats = False
+        self._steps.no_step(activity)
