@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, field, structs
 
+from lightning_gpuprof.schema.collectives import Traffic
 from lightning_gpuprof.schema.diagnosis import (
     CompileEvent,
     Idle,
@@ -179,6 +180,8 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     patterns: list[Pattern] = field(default_factory=list)
     compile_events: list[CompileEvent] = field(default_factory=list)  # of the run so far
     update_source: str | None = None  # the user's line that steps the optimizer
+    collectives: dict[str, Traffic] = field(default_factory=dict)  # by name
+    ranks_per_batch: int | None = 1  # those that work on the same batch; None if several may, and it is unknown
 
     def add(self, other: "Step") -> None:
         self.updates += other.updates
@@ -201,6 +204,9 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         self.compile_events = other.compile_events or self.compile_events
         self.update_source = self.update_source or other.update_source
         _merge(self.copies, other.copies, Copies.plus)
+        _merge(self.collectives, other.collectives, Traffic.plus)
+        if self.ranks_per_batch is not None:
+            self.ranks_per_batch = other.ranks_per_batch and max(self.ranks_per_batch, other.ranks_per_batch)
         _merge(self.peak_bytes, other.peak_bytes, max)
         if other.reserved_bytes is not None:
             self.reserved_bytes = max(self.reserved_bytes or 0, other.reserved_bytes)

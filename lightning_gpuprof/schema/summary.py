@@ -185,12 +185,30 @@ class Device(Struct):
     busy_s: float | None
 
 
+class Collective(Struct):
+    """The collectives of one kind. Sizes and bandwidth are as nccl-tests defines them."""
+
+    name: str
+    count: int
+    bytes: int | None
+    time_s: float
+    bus_gb_per_s: float | None
+
+
+class Straggler(Struct):
+    rank: int
+    cause: str  # "data", "compute" or "host"
+
+
 class Job(Struct):
     world_size: int
     ranks: list[int]
     flops: int | None
     flops_per_s: float | None
     slowest_rank: int | None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    straggler: Straggler | None = None
 
 
 class Loss(Struct):
@@ -249,6 +267,7 @@ class Summary(Struct, kw_only=True):
     phases: dict[str, PhaseCost]
     gradients: Gradients | None
     exposed_communication_s: float | None
+    collectives: list[Collective] = field(default_factory=list)
     copies: list[CopyRow]
     workers: Workers | None
     layers: list[LayerRow]

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.memory import Block, GpuMemory, Holdings
 
 MAX_NESTING = 1000
@@ -65,6 +66,7 @@ class Span(Struct, gc=False):
     forward_thread: int = 0  # for a node: the profiler's own id of the thread that created it
     call: Call | None = None  # readers keep it only for operators that have a formula
     block: Block | None = None  # of an allocation
+    message: Message | None = None  # of a collective
 
 
 def in_order(spans: Iterable[Span]) -> list[Span]:
@@ -84,6 +86,7 @@ class Activity(Struct, gc=False):
     bytes: int = 0
     pageable: bool | None = False  # None for a copy whose host memory may be pinned or not
     bound: str | None = None  # of a predicted kernel: "compute", "bandwidth" or "launch"
+    message: Message | None = None  # of a collective's kernel
 
 
 class Trace(Struct):

@@ -2,10 +2,11 @@
 
 Such a thread takes the session over from the one that launched the collective, and may go on writing events after the
 session has stopped and freed them. So a collective is launched with recording switched off, and the session gets only
-what the loop's own thread spends on it: the launch and the wait.
+what the loop's own thread spends on it: the launch and the wait. The names of those ranges tell the sizes.
 """
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,13 +14,13 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals import autograd, dynamo, patches
+from lightning_gpuprof.torch_internals import autograd, collective_sizes, dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 Range = Callable[[str], Any]  # from a name to a context manager that records it
 
 _ON_THE_DEVICE = {"nccl", "xccl", "fake"}
-_COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|broadcast|gather|reduce|scatter)")
+_COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|broadcast|gather|reduce|scatter|send|recv)")
 _FUNCTIONAL = "_c10d_functional"
 _WAIT = "c10d::wait"
 
@@ -37,6 +38,10 @@ LAUNCHES = Feature(
 )
 DDP_WAIT = Feature(
     "torch.distributed:Reducer.prepare_for_backward", without="Communication lacks DDP's wait for the gradients"
+)
+
+BUFFERS = Feature(
+    "torch.distributed:_broadcast_coalesced", without="Communication lacks DDP's wait for the buffers of rank 0"
 )
 
 
@@ -72,22 +77,36 @@ def _launches_unseen(recorded: Range) -> Iterator[None]:
     set_recording = find(LAUNCHES.needs[0])
     on_nccl = {group for group, entries in _back_ends().items() if "cuda:nccl" in entries}
     on_nccl |= {group.group_name for group in on_nccl}  # a functional collective is given the name
+    sizes = {key: group.size() for group in _back_ends() for key in (group, group.group_name)}
     group_type = torch.distributed.ProcessGroup
 
     def launch(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
-        is_on_nccl = any(isinstance(value, str | group_type) and value in on_nccl for value in given)
-        if is_on_nccl and _holds_gpu_tensor(given):  # its kernels are placed by the operators around them
-            return original(*args, **kwargs)
-        with recorded(name):
+        group = next((value for value in given if isinstance(value, str | group_type) and value in sizes), None)
+        with recorded(collective_sizes.with_size(name, args, sizes.get(group))):
+            if group in on_nccl and _holds_gpu_tensor(given):  # its kernels are placed by the operators around them
+                return original(*args, **kwargs)
             set_recording(False)
             try:
                 return original(*args, **kwargs)
             finally:
                 set_recording(True)
 
+    def with_its_wait(broadcast: Callable[..., Any]) -> Callable[..., Any]:
+        """DDP broadcasts its buffers from C++, and waits there."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if args and args[0] in on_nccl:
+                return broadcast(*args, **kwargs)
+            return launch("c10d::broadcast", broadcast, *args, **kwargs)
+
+        dynamo.never_compile([call])
+        return call
+
     dynamo.never_compile([launch])
     with contextlib.ExitStack() as stack:
+        if BUFFERS.available():
+            stack.enter_context(patches.wrapped(torch.distributed, "_broadcast_coalesced", with_its_wait))
         for method in filter(_COLLECTIVE.match, dir(group_type)):
             stack.enter_context(_method_wrapped(group_type, method, partial(launch, f"c10d::{method}")))
         for name, operator in _functional_collectives():
@@ -148,18 +167,25 @@ def _ddp_wait_recorded(recorded: Range) -> Iterator[None]:
     """DDP waits in C++, in a callback that autograd runs after the last node. Two callbacks of ours enclose it."""
     waiting = contextlib.ExitStack()
     ddp_will_wait = False
+    modules: dict[int, Any] = {}  # those that will wait
 
     def announcing(prepare: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal ddp_will_wait
             ddp_will_wait = True
+            frame = inspect.currentframe()
+            caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None  # a reducer tells no sizes
+            if isinstance(caller, torch.nn.parallel.DistributedDataParallel):
+                modules[id(caller)] = caller
             return prepare(*args, **kwargs)
 
         dynamo.never_compile([call])
         return call
 
     def begin_wait() -> None:
-        waiting.enter_context(recorded(_WAIT))
+        name = collective_sizes.with_gradient_size(_WAIT, list(modules.values()))
+        modules.clear()
+        waiting.enter_context(recorded(name))
         autograd.after_backward(waiting.close)
 
     def with_callbacks(run_backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -66,6 +66,9 @@ def test_exact_job_flops_and_equal_weights(job):
     assert rows(summary)["net.0"]["backward"]["flops"] == rows(summary)["net.0"]["forward"]["flops"] > 0
     assert summary["phases"]["communication"]["time_s"] > 0
     assert summary["uncounted"] == []
+    own_rates = [load("logs/lightning_logs/version_0/gpuprof", rank=rank).to_dict()["samples_per_s"] for rank in ranks]
+    assert summary["job"]["samples_per_s"] == (pytest.approx(sum(own_rates) / shards) if len(ranks) == 2 else None)
+    assert ("shared-batches" in finding_ids(summary)) == (job == "tensor_parallel")
     assert load("logs/lightning_logs/version_0/gpuprof").to_dict()["job"] == summary["job"]
     assert run.stdout.count("Saved in") == 1
     assert "lightning-gpuprof:" not in run.stderr

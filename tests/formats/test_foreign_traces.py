@@ -129,6 +129,9 @@ def test_a_folder_of_ranks_is_merged(tmp_path):
         "flops": 96,
         "flops_per_s": pytest.approx(96 / 30e-6),
         "slowest_rank": 1,
+        "samples_per_s": None,
+        "tokens_per_s": None,
+        "straggler": None,
     }
     assert load(tmp_path, rank=1).to_dict()["phases"]["forward"]["time_s"] == pytest.approx(30e-6)
 

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, load
+from tests.support import stragglers
 from tests.support.gpu import collective_s, gpu_trainer, matmul_s, of_passes, profile_loop
 from tests.support.gpu_ranks import BACKEND, WORLD_SIZE, run_on_two_ranks
 from tests.support.training import Task, flops, rows
@@ -55,9 +56,24 @@ def check_collectives(summary, sizes_bytes):
     assert communication["time_s"] == pytest.approx(STEPS * sum(map(collective_s, sizes_bytes)), rel=0.01)
 
 
+def check_traffic(summary, name, sizes_bytes, bus_factor, timed_part=1):
+    """The sizes and factors are those of nccl-tests' PERFORMANCE.md."""
+    time_s = sum(collective_s(size * timed_part) for size in sizes_bytes)
+    (row,) = (row for row in summary["collectives"] if row["name"] == name)
+    assert row == {
+        "name": name,
+        "count": STEPS * len(sizes_bytes),
+        "bytes": STEPS * sum(sizes_bytes),
+        "time_s": pytest.approx(STEPS * time_s, rel=0.01),
+        "bus_gb_per_s": pytest.approx(bus_factor * sum(sizes_bytes) / time_s / 1e9, rel=0.01),
+    }
+
+
 def check_sharded(summary):
     """Each layer is gathered for both passes, and its gradient is scattered."""
     check_collectives(summary, DEPTH * [LAYER_BYTES, LAYER_BYTES, LAYER_BYTES // WORLD_SIZE])
+    check_traffic(summary, "all_gather", 2 * DEPTH * [LAYER_BYTES], bus_factor=1 / 2)
+    check_traffic(summary, "reduce_scatter", DEPTH * [LAYER_BYTES], bus_factor=1 / 2, timed_part=1 / WORLD_SIZE)
     assert summary["memory"]["param_bytes"] == summary["memory"]["grad_bytes"] == DEPTH * LAYER_BYTES // WORLD_SIZE
 
 
@@ -66,6 +82,7 @@ def test_ddp():
     for summary in summaries():
         check_layers(summary, "net.")
         check_collectives(summary, [LAYER_BYTES, (DEPTH - 1) * LAYER_BYTES])  # the first bucket is full at 1 MiB
+        check_traffic(summary, "all_reduce", [LAYER_BYTES, (DEPTH - 1) * LAYER_BYTES], bus_factor=1)
         assert summary["memory"]["param_bytes"] == summary["memory"]["grad_bytes"] == DEPTH * LAYER_BYTES
 
 
@@ -116,3 +133,15 @@ def test_fully_shard_in_a_plain_loop(checkpointed):
         check_sharded(summary)
         # A matmul and a tanh in each block. Unpacking the gathered weights is backward's work.
         assert summary["phases"]["recompute"]["kernels"] == (STEPS * DEPTH * 2 if checkpointed else 0)
+
+
+def test_each_kind_of_straggler_is_named():
+    def job(rank):
+        torch.cuda.set_device(rank)
+        torch.distributed.init_process_group(BACKEND)
+        for place in ("loader", "matmuls", "update"):
+            stragglers.train(stragglers.Work(place if rank == 1 else None), "cuda", dirpath=place)
+
+    run_on_two_ranks(job)
+    for place in ("loader", "matmuls", "update"):
+        assert load(place).to_dict()["job"]["straggler"] == {"rank": 1, "cause": stragglers.PLACES[place]}

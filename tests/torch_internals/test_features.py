@@ -36,7 +36,9 @@ JOBS = {
     "loop_events.COMPILED_CALLS": [COMPILED_UNEDITED],
     "module_parts.CHILDREN": [EAGER, UNEDITED],
     **{module: [COMPILED] for module in ("compiled_code", "dynamo", "dynamo_log", "graph_breaks")},
-    **{name: [TWO_RANKS] for name in ("distributed", "host_collectives", "kineto.CHOICE_OF_RANGES")},
+    **{
+        name: [TWO_RANKS] for name in ("distributed", "host_collectives", "collective_sizes", "kineto.CHOICE_OF_RANGES")
+    },
     "compilation": [INDUCTOR],
     "fake": [ESTIMATE],
 }

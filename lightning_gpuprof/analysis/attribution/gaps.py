@@ -16,7 +16,7 @@ _LATENCY_NS = 50_000  # queued work that starts later than this has waited for s
 _LONGEST_LAUNCH_NS = 1_000_000  # a host that launches nothing for longer is doing something else
 _RESTART_NS = 100_000  # what a synchronisation costs even if the queue was empty: the way back, and the next launch
 _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
-_PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
+PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
 
 
 class Gap(Struct, gc=False):
@@ -63,7 +63,7 @@ class GapFinder:
 
     def _site_of_mark(self, span: Span) -> StallSite | None:
         if span.kind is Kind.OVERHEAD:
-            return self._sites["compile", ""] if span.name == "compile" else _PROFILER
+            return self._sites["compile", ""] if span.name == "compile" else PROFILER
         if span.kind is Kind.COMMUNICATION:
             return self._sites["communication", ""]
         if span.kind is Kind.PHASE and span.name in _PHASE_CAUSES:

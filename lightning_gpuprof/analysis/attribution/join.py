@@ -35,6 +35,8 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         timeline=times.timeline,
         patterns=times.patterns,
         exposed_communication_ns=times.exposed_communication_ns,
+        collectives=times.collectives,
+        ranks_per_batch=counts.ranks_per_batch,
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.attribution import busy_time
+from lightning_gpuprof.analysis.attribution import busy_time, collectives
 from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
 from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import Place, Places
@@ -80,6 +80,8 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 stalls=list(timeline.stalls),
                 timeline=timeline.lanes,
                 patterns=patterns_of(tally),
+                collectives=collectives.traffic_of(tally, host_time=host_time),
+                ranks_per_batch=collectives.ranks_per_batch(tally),
             )
         )
         tally.queued.clear()  # it holds a cycle, which would keep the step's events until the next collection

@@ -167,6 +167,8 @@ class _Sweep:
         in_backward = frame.node is not None or mark == "recompute" or (mark == "backward" and layer is not None)
         if kind in _MARKS and mark != "background":
             step.marks.append(span)
+        if kind is Kind.COMMUNICATION and mark == "forward":
+            step.forward_collectives[span.start] = layer is not None
         if kind is Kind.LAYER:
             if in_backward:
                 mark = "recompute"

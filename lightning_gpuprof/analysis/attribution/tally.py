@@ -64,6 +64,7 @@ class StepTally:
     lost_kernels: int = 0
     lost_a_replay: bool = False  # some or all of the kernels of a CUDA graph
     collective_kernels: set[str] = field(default_factory=set)  # their names
+    forward_collectives: dict[int, bool] = field(default_factory=dict)  # by their start: whether a layer was open
     lacks_scalars: bool = False  # some call has shapes, but not the other arguments that its formula needs
     # With host times only:
     collectives: list[Span] = field(default_factory=list)

@@ -6,6 +6,7 @@ from math import inf
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step, idle_caused_s, idle_s, step_s
 from lightning_gpuprof.analysis.findings.optimizer import in_optimizer, loops_over_tensors
 from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.straggler import Holdup
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent, seconds
@@ -67,11 +68,18 @@ def _slow_workers(summary: Summary, busy: float | None) -> tuple[float, str] | N
     return idle_share, f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
 
 
-def communication_bound(summary: Summary) -> Iterator[Finding]:
+def communication_bound(summary: Summary, holdup: Holdup | None) -> Iterator[Finding]:
     exposed, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
     step = summary.profiled_step_time_s
     if not exposed or not step or not cost.time_s or not cost.time_per_step_s:
         return
+    if holdup is None:
+        waits, advice = "waits for slower ranks included", "Check that the ranks have equal work, then use"
+    else:
+        exposed = min(exposed, holdup.communication_s)
+        if exposed <= holdup.lag_s:  # so little is left that it cannot be told from the wait
+            return
+        waits, advice = f"without the wait for rank {holdup.rank}", "Use"
     usual = exposed * cost.time_per_step_s * len(summary.steps) / cost.time_s  # accumulating steps skip it
     share, usual_share = min(1.0, exposed / step), usual / max(usual, step - exposed + usual)
     if usual_share < _COMMUNICATION_SHARE or usual < NOISE_S:
@@ -81,8 +89,8 @@ def communication_bound(summary: Summary) -> Iterator[Finding]:
     )
     message = (
         f"Communication-bound: collectives that no compute hides take {seconds(exposed)}, {percent(share)} of a "
-        f"{seconds(step)} profiled step, waits for slower ranks included.{weighted} Check that the ranks have equal "
-        "work, then use larger batches or accumulate gradients."
+        f"{seconds(step)} profiled step, {waits}.{weighted} {advice} "
+        "larger batches or accumulate gradients."
     )
     yield Finding("communication-bound", message, saves_s=min(usual, _beside_compute_s(summary, exposed)))
 

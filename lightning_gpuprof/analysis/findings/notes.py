@@ -53,13 +53,29 @@ def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield "no-update", "No optimizer update fell in the selected steps, so its cost is missing. Select more steps."
     if live and summary.step_time_s is None:
         yield "no-step-time", "Step time is unknown: no whole update cycle ran unprofiled."
+    has_rates = summary.samples_per_s or summary.tokens_per_s
     if len(summary.job.ranks) < summary.job.world_size:
-        yield (
-            "ranks-missing",
-            f"Of {summary.job.world_size} ranks, the job figures cover only rank {format_numbers(summary.job.ranks)}.",
-        )
+        cover = f"the job figures cover only rank {format_numbers(summary.job.ranks)}"
+        effect = ", so its samples and tokens a second are unknown" if has_rates else ""
+        yield "ranks-missing", f"Of {summary.job.world_size} ranks, {cover}{effect}."
+    elif summary.job.world_size > 1 and has_rates:
+        yield from _on_job_rates(summary, run.tally.sum.ranks_per_batch)
     if len(summary.job.ranks) > 1 and summary.job.flops is not None and summary.job.flops_per_s is None:
         yield "no-job-rate", "The job's rate is unknown: the ranks did not all time the same number of steps."
+
+
+def _on_job_rates(summary: Summary, ranks_per_batch: int | None) -> Iterator[tuple[str, str]]:
+    if ranks_per_batch is None:
+        yield (
+            "shared-batches",
+            "The job's samples and tokens a second are unknown: ranks exchange activations, so several may work on "
+            "one batch. Multiply this rank's rates by the number of ranks that get different batches.",
+        )
+    elif not (summary.job.samples_per_s or summary.job.tokens_per_s):
+        yield "ranks-missing", "The job's samples and tokens a second are unknown, as those of some ranks are."
+    elif ranks_per_batch > 1:
+        message = f"{ranks_per_batch} ranks work on each batch, by tensor parallelism. The job's rates count it once."
+        yield "shared-batches", message
 
 
 def _on_gpus(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:

@@ -16,14 +16,16 @@ from lightning_gpuprof.analysis.findings.precision import float32_matmuls
 from lightning_gpuprof.analysis.findings.recompiles_and_breaks import graph_breaks, recompiles
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
 from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
+from lightning_gpuprof.analysis.findings.straggler import straggler
 from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
 from lightning_gpuprof.analysis.findings.whole_run import loss_not_finite, memory_growth
 from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.straggler import Holdup
 from lightning_gpuprof.schema.summary import Finding, Summary
 
 
-def findings_for(summary: Summary, run: Run) -> list[Finding]:
+def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Finding]:
     """What threatens the run comes first, and then what can save the most.
 
     Of equal or unknown savings, a cause comes before its symptom.
@@ -36,8 +38,9 @@ def findings_for(summary: Summary, run: Run) -> list[Finding]:
         *recompiles(summary, run),
         *slowing_down(summary, run),
         *graph_breaks(summary, run),
+        *straggler(summary, holdup),
         *input_bound(summary, run),
-        *communication_bound(summary),
+        *communication_bound(summary, holdup),
         *copy_bound(summary, run),
         *host_syncs(summary, run),
         *padding(summary, run),

@@ -23,8 +23,8 @@ _UNCOUNTED_ATEN = re.compile(
 )
 _PLUMBING = ("aten::", "autograd::", "torch::", "torch.", "prim::", "prims::", "profiler::", "fsdp::", "inductor::")
 _MOST_FLOPS = 10**30  # of one call: more comes from a damaged trace, and may not fit a float
-_BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
-_BYTES |= {"float16": 2, "bfloat16": 2, "int16": 2, "complex32": 4}
+ITEM_BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
+ITEM_BYTES |= {"float16": 2, "bfloat16": 2, "int16": 2, "complex32": 4}
 
 
 def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
@@ -137,6 +137,6 @@ def moved_bytes(call: Call, work: Count) -> int:
     if not call.dtypes or not call.dtypes[work.operand]:
         return 0
     inputs = sum(
-        prod(shape) * _BYTES.get(dtype, 1) for shape, dtype in zip(call.shapes, call.dtypes, strict=False) if dtype
+        prod(shape) * ITEM_BYTES.get(dtype, 1) for shape, dtype in zip(call.shapes, call.dtypes, strict=False) if dtype
     )
-    return inputs + work.output_elements * _BYTES.get(call.dtypes[work.operand] or "", 1)
+    return inputs + work.output_elements * ITEM_BYTES.get(call.dtypes[work.operand] or "", 1)

@@ -26,7 +26,8 @@ _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
 _MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes") and key != "capacity_bytes")
 _COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
-_STEP_RATES = ("samples_per_s", "tokens_per_s", "unpadded_tokens_per_s", "mfu")
+OF_ALL_RANKS = {"job_samples_per_s": "samples_per_s", "job_tokens_per_s": "tokens_per_s"}  # with one rank's key
+_STEP_RATES = ("samples_per_s", "tokens_per_s", "unpadded_tokens_per_s", "mfu", *OF_ALL_RANKS)
 _OF_THE_JOB = ("unpadded_tokens_per_s", "padding_share", "steps_per_update", "update_time_s", "idle_share")
 _TIME_OF_RATE = dict.fromkeys(_STEP_RATES, "step_time_s")
 _TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
@@ -40,6 +41,7 @@ KEYS = (
     *_MEMORY,
     *("tokens_per_s", "mfu", "profiled_step_time_s", "communication_time_s", "idle_time_s"),
     *_OF_THE_JOB,
+    *OF_ALL_RANKS,
 )
 LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
 
@@ -175,6 +177,7 @@ def _figures(summary: Summary) -> Figures:
         "idle_time_s": _idle_time_s(summary),
     }
     values |= {key: getattr(summary, key) for key in _OF_THE_JOB}
+    values |= {key: getattr(summary.job, rate) for key, rate in OF_ALL_RANKS.items()}
     if summary.update_time_s is None:  # as in a trace, which does not tell whether it accumulates
         values["steps_per_update"] = None
     values |= {f"{phase}_flops": per_step(phases[phase].flops, steps) for phase in PASSES}

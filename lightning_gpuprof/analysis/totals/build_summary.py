@@ -10,6 +10,7 @@ from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, known_flops
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
+from lightning_gpuprof.analysis.totals.straggler import holdup_of
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
 from lightning_gpuprof.schema.records import PHASES, Copies, Step, Work, total
 from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary, Workers
@@ -50,6 +51,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         phases={phase: phase_cost(run, meter, phase) for phase in PHASES},
         gradients=_gradients(run.phase("backward")),
         exposed_communication_s=meter.seconds(summed.exposed_communication_ns),
+        collectives=tables.collective_rows(run),
         copies=[_copy_row(direction, copies) for direction, copies in summed.copies.items()],
         workers=_workers(summed),
         layers=tables.layer_rows(run, meter),
@@ -64,7 +66,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         findings=[],
         job=job_of(ranks, header.world_size, rates=run.gives_rates),
     )
-    summary.findings = [*findings_for(summary, run), *notes_for(summary, run)]
+    summary.findings = [*findings_for(summary, run, holdup_of(ranks)), *notes_for(summary, run)]
     return summary
 
 

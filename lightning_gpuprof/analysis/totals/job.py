@@ -1,16 +1,49 @@
 """Figures over all ranks."""
 
 from collections.abc import Iterable
+from statistics import fmean
 
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
+from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, StepTimes, known_flops
+from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, summed
+from lightning_gpuprof.analysis.totals.straggler import holdup_of
+from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, Throughput
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.schema.records import Record
-from lightning_gpuprof.schema.summary import Job
+from lightning_gpuprof.schema.records import PHASES, Cycle, Record, total
+from lightning_gpuprof.schema.summary import Job, Straggler
+
+_STEPS_COMPARED = 8
 
 
 def rank_total(run: Run) -> RankTotal:
     """What the job's figures need of a rank that has recorded a step."""
-    return RankTotal.of(run.header.rank, run.tally.sum, len(run.tally.steps), bool(run.timed.steps))
+    whole, pace = run.tally.sum, Throughput(run, Meter(run))
+    latest = run.tally.steps[-_STEPS_COMPARED:]
+    waited_on_the_host = any(stall.site.cause == "communication" for stall in whole.stalls)
+    return RankTotal(
+        rank=run.header.rank,
+        steps=len(run.tally.steps),
+        flops=known_flops(total(run.phase(phase) for phase in ALL_PHASES)),
+        time_ns=total(run.phase(phase) for phase in PHASES).time_ns if run.timed.steps else None,
+        communication_ns=run.phase("communication").time_ns,
+        gpu=run.header.gpu,
+        step_time_s=pace.step_time_s,
+        profiled_step_time_s=pace.profiled_step_time_s(),
+        data_wait_s=pace.data_wait_s,
+        samples_per_s=pace.samples_per_s,
+        tokens_per_s=pace.tokens_per_s,
+        ranks_per_batch=whole.ranks_per_batch,
+        communicates="communication" in whole.layers or waited_on_the_host or whole.exposed_communication_ns is None,
+        own_times=[step.own for step in latest if step.own is not None and run.gives_rates],
+        recorded_load_ratio=_load_ratio(latest, summed(steady_cycles(run))),
+    )
+
+
+def _load_ratio(recorded: list[StepTimes], steady: Cycle | None) -> float | None:
+    sizes = [step.load.size for step in recorded if step.load and step.load.size]
+    if not sizes or steady is None or steady.load is None or not steady.load.size:
+        return None
+    return fmean(sizes) / (steady.load.size / steady.steps)
 
 
 def choose_rank(streams: Iterable[Iterable[Record]], rank: int | None, source: object) -> tuple[Run, list[RankTotal]]:
@@ -52,10 +85,24 @@ def job_of(ranks: list[RankTotal], world_size: int, rates: bool = True) -> Job:
     rate = None
     if rates and same_steps and flops is not None and last is not None and last.time_ns:
         rate = flops / (last.time_ns / 1e9)
+    holdup, world_size = holdup_of(ranks), max(world_size, len(ranks))
     return Job(
-        world_size=max(world_size, len(ranks)),
+        world_size=world_size,
         ranks=[rank.rank for rank in ranks],
         flops=flops,
         flops_per_s=rate,
-        slowest_rank=last.rank if last else None,
+        slowest_rank=holdup.rank if holdup else last.rank if last else None,
+        samples_per_s=_job_rate([rank.samples_per_s for rank in ranks], ranks, world_size),
+        tokens_per_s=_job_rate([rank.tokens_per_s for rank in ranks], ranks, world_size),
+        straggler=holdup and Straggler(holdup.rank, holdup.cause),
     )
+
+
+def _job_rate(rates: list[float | None], ranks: list[RankTotal], world_size: int) -> float | None:
+    """The sum of the ranks' rates, in which a batch that several work on counts once."""
+    if world_size == 1:
+        return rates[0] if rates else None
+    shares = [
+        rate / rank.ranks_per_batch for rate, rank in zip(rates, ranks, strict=True) if rate and rank.ranks_per_batch
+    ]
+    return sum(shares) if len(shares) == world_size else None

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct, structs
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
+from lightning_gpuprof.analysis.totals.own_time import OwnTime, own_time
 from lightning_gpuprof.schema.diagnosis import StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import (
@@ -43,6 +44,7 @@ class StepTimes(NamedTuple):
     tokens: int | None
     flops: int  # executed, in forward and backward
     attention_flops: int  # the part of them in attention
+    own: OwnTime | None
 
 
 class RankTotal(Struct):
@@ -53,13 +55,16 @@ class RankTotal(Struct):
     flops: int | None
     time_ns: int | None  # all phases
     communication_ns: int = 0
-
-    @classmethod
-    def of(cls, rank: int, summed: Step, steps: int, timed: bool) -> "RankTotal":
-        phases = {phase: total(rows.values()) for phase, rows in summed.layers.items()}
-        flops = known_flops(total(work for phase, work in phases.items() if phase != "unattributed"))
-        time_ns = total(phases.values()).time_ns if timed else None
-        return cls(rank, steps, flops, time_ns, phases.get("communication", Work()).time_ns)
+    gpu: bool = False
+    step_time_s: float | None = None
+    profiled_step_time_s: float | None = None
+    data_wait_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    ranks_per_batch: int | None = 1
+    communicates: bool = False  # or may, unseen by its timer
+    own_times: list[OwnTime] = []  # of its latest recorded steps
+    recorded_load_ratio: float | None = None  # the size of those steps' batches, over that of the steady steps'
 
 
 @dataclass
@@ -87,6 +92,7 @@ class Tally:
                 tokens=step.tokens,
                 flops=passes.flops - sum(passes.skipped_flops.values()),
                 attention_flops=passes.attention_flops,
+                own=own_time(step),
             )
         )
 

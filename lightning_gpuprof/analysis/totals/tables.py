@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
 from lightning_gpuprof.schema.compiled import split_layers
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PASSES, Work, WorkTable, total
-from lightning_gpuprof.schema.summary import Cost, Fused, LayerRow, NamedCost, RangeRow, Uncounted
+from lightning_gpuprof.schema.summary import Collective, Cost, Fused, LayerRow, NamedCost, RangeRow, Uncounted
 
 
 def layer_rows(run: Run, meter: Meter) -> list[LayerRow]:
@@ -70,6 +70,21 @@ def fused_rows(run: Run, meter: Meter) -> list[Fused]:
 def uncounted_rows(run: Run, meter: Meter) -> list[Uncounted]:
     longest_first = sorted(run.tally.sum.uncounted_ns.items(), key=lambda entry: -entry[1])
     return [Uncounted(name, meter.seconds(time_ns or None)) for name, time_ns in longest_first]
+
+
+def collective_rows(run: Run) -> list[Collective]:
+    """The longest first."""
+    rows = [
+        Collective(
+            name=name,
+            count=traffic.count,
+            bytes=None if traffic.unsized else traffic.bytes,
+            time_s=traffic.time_ns / 1e9,
+            bus_gb_per_s=traffic.bus_bytes / traffic.bus_ns if traffic.bus_ns else None,
+        )
+        for name, traffic in run.tally.sum.collectives.items()
+    ]
+    return sorted(rows, key=lambda row: -row.time_s)
 
 
 def _longest_first(table: WorkTable) -> list[tuple[str, str, Work]]:

@@ -10,13 +10,15 @@ from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.capture.faults import CannotProfile
-from lightning_gpuprof.formats.kineto import event_names
+from lightning_gpuprof.formats.kineto import event_names, messages
+from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*$")
 _SYNCHRONISATION = re.compile(r"(Context|Stream|Event) Sync$|Stream Wait Event$")
 _ALLOCATION, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
+_PARAMETERS = ("Collective name", "In msg nelems", "Out msg nelems", "dtype", "Group size")
 _NUMBERED = (Kind.OPERATOR, Kind.NODE)
 # Where torch calls these itself, they launch nothing, allocate nothing and get no autograd node.
 _VIEW_DETAILS = frozenset({"aten::as_strided", "aten::_reshape_alias"})
@@ -153,7 +155,16 @@ def _host_span(event: Any, name: str, meaning: _Meaning) -> Span:
             span.call = _call(name, event)
     elif kind is Kind.STEP:
         span.number = int(label)
+    elif kind is Kind.COMMUNICATION:
+        span.message = _message(name, event)
     return span
+
+
+def _message(name: str, event: Any) -> Message | None:
+    """Older releases of torch keep a collective's parameters for the saved trace alone."""
+    parameters = event.extra_meta() if name == messages.PARAMETERS and hasattr(event, "extra_meta") else {}
+    described = messages.of_parameters(*(str(parameters.get(key, "")).strip('"') for key in _PARAMETERS))
+    return described or messages.of_range(name, _call(name, event))
 
 
 def _call(name: str, event: Any) -> Call:

@@ -40,6 +40,11 @@ class Arguments(Struct, gc=False):
     device_id: int | None = field(default=None, name="Device Id")
     device_type: int = field(default=0, name="Device Type")
     device: int | str | None = None
+    collective: Any = field(default=None, name="Collective name")
+    sent: Any = field(default=None, name="In msg nelems")
+    received: Any = field(default=None, name="Out msg nelems")
+    dtype: Any = None
+    group_size: Any = field(default=None, name="Group size")
 
 
 class Event(Struct, gc=False):

@@ -11,11 +11,12 @@ from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_pa
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats.kineto import event_names
+from lightning_gpuprof.formats.kineto import event_names, messages
 from lightning_gpuprof.formats.kineto.allocations import Allocations
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
 from lightning_gpuprof.formats.kineto.hip_calls import HipCalls
 from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
+from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Call, Kind, Span, Trace, in_order
 
@@ -38,7 +39,10 @@ def read_kineto(path: Path) -> list[Record]:
     reader = _Reader()
     for events in read_events(path, keys):
         reader.add(events)
+    distributed = keys.get("distributedInfo")
+    distributed = distributed if isinstance(distributed, dict) else {}
     trace = reader.finish()
+    reader.fill_in_groups(messages.only_group_size(distributed.get("pg_config")))
     reader.allocations.put_into(trace, keys.get("deviceProperties"))
     has_operators = any(span.kind is Kind.OPERATOR for spans in trace.threads.values() for span in spans)
     if not trace.activities and not has_operators:
@@ -53,8 +57,6 @@ def read_kineto(path: Path) -> list[Record]:
             f"The trace's one step holds {steps[0].updates} optimizer updates, so per-step figures cover them all."
         )
         notes.append(Note("several-updates", message))
-    distributed = keys.get("distributedInfo")
-    distributed = distributed if isinstance(distributed, dict) else {}
     rank, world_size = distributed.get("rank"), distributed.get("world_size")
     header = Header(
         FORMAT_VERSION,
@@ -91,6 +93,7 @@ class _Reader:
         self._modules: dict[Any, list[Span]] = {}
         self._frames = UserFrames()
         self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
+        self._collectives: list[Span] = []
         self._hip_calls = HipCalls()
         self.allocations = Allocations()
 
@@ -152,6 +155,8 @@ class _Reader:
         activity = event_names.device_activity(name, start, end, args.correlation, args.copied or 0)
         if copy is None or activity.copy is None:  # the category knows a kernel, and the name a copy's direction
             activity.copy = copy
+        if args.collective is not None:
+            activity.message = _described(args)
         self._trace.activities.append(activity)
         self.devices[event.pid if args.device is None else args.device] += 1
 
@@ -166,6 +171,9 @@ class _Reader:
         span = Span(kind, label, start, end, args.sequence, args.forward_thread)
         if counted:
             span.call = self._call(label, args)
+        elif kind is Kind.COMMUNICATION:
+            span.message = _described(args) or messages.of_range(label, self._call(label, args))
+            self._collectives.append(span)
         elif kind not in _WORK:
             if kind is Kind.STEP:
                 span.number = int(label) if label.isdecimal() else 0
@@ -179,6 +187,12 @@ class _Reader:
         if key not in self._calls:
             self._calls[key] = _decoded_call(*key)
         return self._calls[key]
+
+    def fill_in_groups(self, ranks: int | None) -> None:
+        """gloo's ranges do not tell their group."""
+        for span in self._collectives:
+            if span.message is not None and span.message.ranks is None and event_names.runs_apart(span.name):
+                span.message = msgspec.structs.replace(span.message, ranks=ranks)
 
     def finish(self) -> Trace:
         trace = self._trace
@@ -211,6 +225,10 @@ class _Reader:
                 span.name = path
                 stack.append(span)
                 self._trace.threads.setdefault(thread, []).append(span)
+
+
+def _described(args: Arguments) -> Message | None:
+    return messages.of_parameters(args.collective, args.sent, args.received, args.dtype, args.group_size)
 
 
 def _decoded_call(name: str, *arguments: bytes) -> Call | None:

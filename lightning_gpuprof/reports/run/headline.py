@@ -6,7 +6,7 @@ from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.run.step_parts import idle_by_cause
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import Cost, Summary
+from lightning_gpuprof.schema.summary import Cost, Job, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import percent, scaled, seconds, times
@@ -80,8 +80,8 @@ def _throughput(summary: Summary) -> str:
     return ", ".join([*rates(summary), *(f"{name} {share}" for name, share in utilization(summary).items())])
 
 
-def rates(summary: Summary) -> list[str]:
-    by_unit = {"tokens/s": summary.tokens_per_s, "samples/s": summary.samples_per_s}
+def rates(figures: Summary | Job) -> list[str]:
+    by_unit = {"tokens/s": figures.tokens_per_s, "samples/s": figures.samples_per_s}
     return [f"{scaled(rate)} {unit}" for unit, rate in by_unit.items() if rate]
 
 
@@ -130,6 +130,9 @@ def job(summary: Summary) -> str | None:
     figures = summary.job
     if len(figures.ranks) < 2:
         return None
-    rate = f"{scaled(figures.flops_per_s, 'FLOP/s')} over" if figures.flops_per_s else "Rate unknown,"
+    known = [*rates(figures), *([scaled(figures.flops_per_s, "FLOP/s")] if figures.flops_per_s else [])]
+    rate = f"{', '.join(known)} over" if known else "Rate unknown,"
     slowest = "" if figures.slowest_rank is None else f"; the slowest is rank {figures.slowest_rank}"
+    if figures.straggler is not None:
+        slowest = f"; rank {figures.straggler.rank} holds the others up ({figures.straggler.cause})"
     return f"{rate} {len(figures.ranks)} ranks{slowest}"

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
 from lightning_gpuprof.reports.run import (
+    collectives,
     findings,
     fused,
     headline,
@@ -24,6 +25,7 @@ from lightning_gpuprof.schema.summary import Summary
 
 DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
     prediction.bounds,
+    collectives.collectives,
     fused.fused,
     memory.largest_tensors,
     layers.ranges,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.mismatches import LIKE_PADDING_WITHIN
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun
+from lightning_gpuprof.analysis.side_by_side.ratios import OF_ALL_RANKS, ComparedRun
 from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.whole_run import loss_value
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -15,7 +15,7 @@ _FITS = "fits"  # no figure, and so it has no ratio
 _FIRST_LOSS, _LAST_LOSS = "first_loss", "last_loss"  # nor have these
 _OF_ACCUMULATION = ("steps_per_update", "update_time_s")
 _SHARES = ("mfu", "padding_share", "idle_share")
-_WITH_PADDING = ("tokens_per_s", "mfu", "forward_flops_per_s", "backward_flops_per_s")
+_WITH_PADDING = ("tokens_per_s", "job_tokens_per_s", "mfu", "forward_flops_per_s", "backward_flops_per_s")
 _SPLIT_GRADIENTS = ("input_grad_flops", "weight_grad_flops")
 _LEADING = ("peak_bytes", "step_time_s", "tokens_per_s")  # among estimates
 
@@ -55,6 +55,8 @@ _FIGURES = (
     Figure("tokens_per_s", "Tokens/s", "Throughput"),
     Figure("unpadded_tokens_per_s", "  without padding", "Throughput"),
     Figure("padding_share", "Padding", "Throughput"),
+    Figure("job_samples_per_s", "Samples/s, all ranks", "Throughput"),
+    Figure("job_tokens_per_s", "Tokens/s, all ranks", "Throughput"),
     Figure("mfu", "MFU", "Throughput"),
     *(Figure(size.key, size.label, "Memory", always=not size.of_module) for size in LAYER_SIZES if size.unit == "B"),
     Figure("peak_bytes", "Peak memory", "Memory"),
@@ -68,6 +70,9 @@ def shown_figures(runs: list[ComparedRun]) -> list[Figure]:
     def matters(figure: Figure) -> bool:
         if figure.key in _OF_ACCUMULATION:
             return any((run.per_step["steps_per_update"] or 1) > 1 for run in runs)
+        if figure.key in OF_ALL_RANKS:
+            own_key = OF_ALL_RANKS[figure.key]
+            return any(run.per_step[figure.key] not in (None, run.per_step[own_key]) for run in runs)
         values = [run.per_step.get(figure.key) for run in runs]
         return any(values) or (figure.always and 0 in values)
 

@@ -1,0 +1,157 @@
+"""A step's collectives, each with its size and its time.
+
+One collective shows as several nested ranges on the host, of which each may tell a part of what it moves. Its time is
+that of its kernels. Without kernels it is that of the back end's own thread, or else the loop's launch and wait.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.schema.collectives import UNNAMED, Message, Traffic, collective_name
+from lightning_gpuprof.schema.trace import Kind, Span, in_order
+
+_OF_A_WORKER_THREAD = "gloo:"
+_FUNCTIONAL = "_c10d_functional"  # the collectives of DTensor, and so of torch's tensor parallelism
+_REDUCTIONS = ("all_reduce", "reduce_scatter")
+_FEW_NUMBERS_BYTES = 16  # a loss or a count, and no activation
+_UNKNOWN = Message("")
+
+
+@dataclass(slots=True, eq=False)
+class _Collective:
+    span: Span | None  # the outermost of its ranges
+    message: Message
+    time_ns: int = 0
+    has_kernels: bool = False
+
+
+def traffic_of(step: StepTally, *, host_time: bool) -> dict[str, Traffic]:
+    """By name. Where kernels are timed, only the collectives that have any."""
+    found: dict[str, Traffic] = {}
+    for collective in _on_the_host(step) if host_time else _on_the_device(step):
+        message, time_ns = collective.message, collective.time_ns
+        size = message.size_bytes
+        traffic = Traffic(count=1, time_ns=time_ns, bytes=size or 0, unsized=int(size is None))
+        if (collective.has_kernels or message.blocks) and message.bus_bytes:
+            traffic.bus_bytes, traffic.bus_ns = message.bus_bytes, time_ns
+        name = message.name or UNNAMED
+        found[name] = found.get(name, Traffic()).plus(traffic)
+    return found
+
+
+def ranks_per_batch(step: StepTally) -> int | None:
+    """How many ranks work on the same batch. None if they exchange activations in a way that does not tell.
+
+    Data parallelism reduces only gradients. Tensor parallelism reduces activations in forward, over the ranks that
+    share the batch, and a pipeline sends them on.
+    """
+    groups: set[int | None] = set()
+    for launch in _launches(span for span in step.marks if span.kind is Kind.COMMUNICATION):
+        span, message = launch.span, launch.message
+        if message.own_bytes is not None and message.own_bytes <= _FEW_NUMBERS_BYTES:
+            continue
+        if message.name == "send_recv":
+            return None
+        if span is None or message.name not in _REDUCTIONS or span.start not in step.forward_collectives:
+            continue
+        if span.name.startswith(_FUNCTIONAL):
+            groups.add(message.ranks)
+        elif step.forward_collectives[span.start]:
+            return None
+    return (groups or {1}).pop() if len(groups) < 2 else None
+
+
+def _on_the_device(step: StepTally) -> list[_Collective]:
+    if not step.collective_kernels:
+        return []
+    launches = _sized_launches([span for span in step.marks if span.kind is Kind.COMMUNICATION])
+    launched_at = {id(queued.activity): queued.launch.start for queued in step.queued}
+    found: dict[_Collective, None] = {}
+    for kernel in step.activities:
+        if kernel.copy is not None or kernel.name not in step.collective_kernels:
+            continue
+        time = launched_at.get(id(kernel))
+        collective = None if time is None else _latest(launches, time)
+        if collective is None or time is None or collective.span is None or collective.span.end < time:
+            collective = _Collective(None, _UNKNOWN)
+        told = (kernel.message, collective.message, Message(collective_name(kernel.name) or ""))
+        collective.message = _together(told)
+        collective.time_ns += kernel.end - kernel.start
+        collective.has_kernels = True
+        found[collective] = None
+    return list(found)
+
+
+def _on_the_host(step: StepTally) -> list[_Collective]:
+    transfers = [
+        _Collective(span, structs.replace(_told_by(span), blocks=True), span.end - span.start)
+        for span in step.collectives
+        if span.name.startswith(_OF_A_WORKER_THREAD)
+    ]
+    of_the_loop = [span for span in step.collectives if not span.name.startswith(_OF_A_WORKER_THREAD)]
+    launches = _sized_launches(of_the_loop)
+    counted_until = None
+    for span in in_order(of_the_loop):  # a wait counts for the collective that was launched last
+        start = span.start if counted_until is None else max(span.start, counted_until)
+        if span.end > start and (collective := _latest(launches, span.start)):
+            collective.time_ns += span.end - start
+            counted_until = span.end
+    transferred = {transfer.message.name for transfer in transfers}
+    return transfers + [launch for launch in launches if launch.message.name not in transferred]
+
+
+def _launches(spans: Iterable[Span]) -> list[_Collective]:
+    """The outermost ranges that are no waits, in order, each with what all the ranges inside it tell."""
+    launches: list[_Collective] = []
+    end = None
+    for span in in_order(spans):
+        if "wait" in span.name or span.name.startswith(_OF_A_WORKER_THREAD):
+            continue
+        if end is not None and span.end <= end:
+            launches[-1].message = _together((launches[-1].message, _told_by(span)))
+        else:
+            launches.append(_Collective(span, _told_by(span)))
+            end = span.end
+    return [launch for launch in launches if launch.message.name]
+
+
+def _sized_launches(spans: list[Span]) -> list[_Collective]:
+    """DDP launches its buckets from C++, where their size may be hidden. Our range around its wait tells their sum."""
+    launches = _launches(spans)
+    for wait in in_order(span for span in spans if "wait" in span.name and span.message is not None):
+        whole = _told_by(wait)
+        buckets = [
+            launch
+            for launch in launches
+            if launch.span is not None and launch.span.start < wait.end
+            if launch.message.name == "all_reduce" and launch.message.own_bytes is None
+        ]
+        for index, bucket in enumerate(buckets):
+            even_part = len(range(index, whole.own_bytes or 0, len(buckets)))
+            bucket.message = Message("all_reduce", even_part, whole.ranks)
+    return launches
+
+
+def _latest(launches: list[_Collective], time: int) -> _Collective | None:
+    """The last that began by then."""
+    index = bisect_right(launches, time, key=lambda launch: launch.span.start if launch.span else 0)
+    return launches[index - 1] if index else None
+
+
+def _told_by(span: Span) -> Message:
+    return _together((span.message, Message(collective_name(span.name) or "")))
+
+
+def _together(messages: Iterable[Message | None]) -> Message:
+    """Each fact from the first that tells it."""
+    told = [message for message in messages if message is not None]
+    return Message(
+        name=next((message.name for message in told if message.name), ""),
+        own_bytes=next((message.own_bytes for message in told if message.own_bytes is not None), None),
+        ranks=next((message.ranks for message in told if message.ranks is not None), None),
+        blocks=any(message.blocks for message in told),
+    )

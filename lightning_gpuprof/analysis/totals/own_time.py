@@ -1,0 +1,55 @@
+"""What a rank itself spends in a recorded step, without its waits for other ranks and without our own work."""
+
+from msgspec import Struct
+
+from lightning_gpuprof.analysis.attribution.gaps import PROFILER
+from lightning_gpuprof.schema.diagnosis import Stretch
+from lightning_gpuprof.schema.records import Step, total
+
+_NOT_THE_HOSTS = ("data", "communication", "compile")  # causes of idle time
+_PAUSE_NS = 10_000_000  # longer than the turn of another process on the same core
+
+
+class OwnTime(Struct, array_like=True, gc=False):
+    """The first three add up to the rank's own part of the step."""
+
+    data_s: float
+    compute_s: float  # in kernels and copies, or on a CPU in operators
+    host_s: float  # in which the device, or on a CPU the operators, waited for the rest of the program
+    paused_s: float  # the part of it in long gaps between kernels
+    running_s: float  # how long the host ran, whether the device waited for it or not
+    waiting_s: float  # in communication that no compute hid
+    flops: int
+
+
+def own_time(step: Step) -> OwnTime | None:
+    """None where the timer cannot tell waits from work."""
+    if step.exposed_communication_ns is None or not step.wall_ns or step.losses:
+        return None
+    phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
+    flops = sum(work.flops for work in phases.values())
+    data_ns = step.phase_wall_ns.get("data", 0)
+    running_ns = step.wall_ns - data_ns - step.phase_wall_ns.get("overhead", 0)
+    if step.busy_ns is None:
+        compute_ns = sum(work.time_ns for phase, work in phases.items() if phase not in ("data", "communication"))
+        host_ns = paused_ns = running_ns = max(0, running_ns - compute_ns - step.exposed_communication_ns)
+    else:
+        stalls = [stall for stall in step.stalls if stall.site.phase != PROFILER.phase]
+        data_ns = sum(stall.idle_ns for stall in stalls if stall.site.cause == "data")
+        compute_ns = step.busy_ns - step.exposed_communication_ns
+        host_ns = sum(stall.idle_ns for stall in stalls if stall.site.cause not in _NOT_THE_HOSTS)
+        paused_ns = sum(gap.duration_ns for gap in (step.timeline.gaps if step.timeline else ()) if _is_pause(gap))
+        running_ns -= sum(stall.waited_ns for stall in stalls)
+    return OwnTime(
+        data_s=data_ns / 1e9,
+        compute_s=compute_ns / 1e9,
+        host_s=host_ns / 1e9,
+        paused_s=paused_ns / 1e9,
+        running_s=running_ns / 1e9,
+        waiting_s=step.exposed_communication_ns / 1e9,
+        flops=flops,
+    )
+
+
+def _is_pause(gap: Stretch) -> bool:
+    return gap.duration_ns >= _PAUSE_NS and gap.name not in _NOT_THE_HOSTS and gap.layer != PROFILER.layer
