@@ -95,8 +95,9 @@ def test_memory_is_judged_by_the_peak_of_the_whole_run(highest, fits):
     assert f"between steps 21 and 30, {highest}0% of" in advice(*records, step=step)["memory-tight"].message
 
 
-def test_a_leak_is_a_finding():
-    found = advice(*steps(200, memory=lambda step: MemorySample(step, GIGA, step * 10**6)))
+@pytest.mark.parametrize("freed_at", [None, 199], ids=["kept", "freed as the loop returns"])
+def test_a_leak_is_a_finding(freed_at):
+    found = advice(*steps(200, memory=lambda step: MemorySample(step, GIGA, 1 if step == freed_at else step * 10**6)))
     assert found["memory-growth"].message.startswith("GPU memory grows by 1.00 MB a step")
 
 
@@ -150,7 +151,9 @@ def test_what_runs_between_steps_counts_if_it_recurs_or_is_long(activity, id):
 
 def findings_with(**figures):
     records = steps(30)
-    return {finding.id: finding for finding in findings_for(summary_of(*records, **figures), run_of(*records))}
+    return {
+        finding.id: finding for finding in findings_for(summary_of(*records, **figures), run_of(*records), holdup=None)
+    }
 
 
 def test_padding_saves_its_share_of_the_passes():

@@ -58,7 +58,9 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
     for finding in findings:
         _complete(finding, run, step_s(summary))
     findings.sort(key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
-    return [*loss_not_finite(run.periods), *memory_growth(memory_samples(run)), *findings]
+    samples = memory_samples(run)  # by the last, the program may have let go of what it had piled up
+    growth = list(memory_growth(samples)) or list(memory_growth(samples[:-1]))
+    return [*loss_not_finite(run.periods), *growth, *findings]
 
 
 def _complete(finding: Finding, run: Run, step: float | None) -> None:

@@ -46,7 +46,7 @@ def asides(memory: Memory) -> Iterator[str]:
     if memory.peaks_outside_recording:
         yield (
             f"This is the peak of the recorded steps. The run reached {scaled(memory.run_peak_bytes, 'B')} elsewhere, "
-            "as in warm-up, in an evaluation or with a longer batch."
+            "as warm-up, an evaluation, a longer batch or a leak can make it do."
         )
     if memory.gpus:
         yield f"Each GPU at its own peak: {'; '.join(map(_gpu_level, memory.gpus))}."
