@@ -181,6 +181,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     compile_events: list[CompileEvent] = field(default_factory=list)  # of the run so far
     update_source: str | None = None  # the user's line that steps the optimizer
     collectives: dict[str, Traffic] = field(default_factory=dict)  # by name
+    paused_ns: int = 0  # in long gaps that the program makes between kernels, or operators; not kept in a sum
     ranks_per_batch: int | None = 1  # those that work on the same batch; None if several may, and it is unknown
 
     def add(self, other: "Step") -> None:

@@ -5,7 +5,7 @@ import pytest
 from lightning_gpuprof import compare, load
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.schema.collectives import Traffic
-from lightning_gpuprof.schema.diagnosis import Idle, StallSite, StepTimeline, Stretch
+from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Load, Model, Step, Work
 from tests.support.profiles import GIGA, H100, MS, command
 
@@ -18,7 +18,7 @@ def on_a_gpu(compute=50, launching=5, pause=0, waiting=2, flops=GIGA, tokens=TOK
     step = on_a_cpu(compute, 0, waiting, flops, tokens, **fields)
     step.busy_ns, step.elapsed_ns, step.wall_ns = (compute + waiting) * MS, elapsed * MS, (30 + pause) * MS
     step.stalls = [Idle(StallSite("launch"), launching * MS), Idle(StallSite("other"), pause * MS)]
-    step.timeline = StepTimeline(0, elapsed * MS, True, [], [], [Stretch("other", 0, pause * MS)])
+    step.paused_ns = pause * MS
     return step
 
 
@@ -89,6 +89,7 @@ WAITING = on_a_gpu(waiting=22)
         ([on_a_cpu(compute=30, waiting=22), on_a_cpu(compute=50, flops=2 * GIGA)], (), 1, "compute"),
         ([on_a_cpu(compute=10, waiting=22), on_a_cpu(compute=30)], (), 1, "compute"),
         ([on_a_cpu(waiting=22), on_a_cpu(between=28)], (), 1, "host"),
+        ([on_a_cpu(between=35, waiting=22), on_a_cpu(between=55, paused_ns=20 * MS)], (), 1, "host"),
         ([[on_a_cpu(between=60), *2 * [on_a_cpu(waiting=22)]], on_a_cpu(between=28)], (), 1, "host"),
     ],
 )
@@ -98,6 +99,12 @@ def test_a_lag_of_20_ms_is_named_and_is_not_called_communication(job, ranks, dat
     assert summary["job"]["slowest_rank"] == rank
     assert findings(summary)["straggler"]["saves_s"] == pytest.approx(0.020)
     assert "communication-bound" not in findings(summary)
+
+
+def held_up_in(layer):
+    step = on_a_cpu(compute=34 if layer else 6)
+    step.layers["forward"] = {name: Work(GIGA, (30 if name == layer else 2) * MS) for name in "abc"}
+    return step
 
 
 QUIET = {
@@ -112,6 +119,7 @@ QUIET = {
     "its recorded batches happen to be long": ([WAITING, on_a_gpu(75, flops=2 * GIGA, tokens=TOKENS * 3 // 2)], {}),
     "hiccups in two steps of three": ([on_a_cpu(), [on_a_cpu(between=40), on_a_cpu(60, 40), on_a_cpu()]], {}),
     "a hiccup in the only step": ([[on_a_cpu()], [on_a_cpu(between=40)]], {}),
+    "another layer is held up in each step": ([held_up_in(None), list(map(held_up_in, "abc"))], {}),
     "a shared core": ([on_a_cpu(), on_a_cpu(compute=36, between=15)], {}),
     "ranks that exchange nothing": ([on_a_gpu(waiting=0), on_a_gpu(compute=70, waiting=0)], {}),
 }

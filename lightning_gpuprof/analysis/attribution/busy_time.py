@@ -1,10 +1,11 @@
 """Figures that depend on when things ran, not on where: busy time, overlap and wall time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.gaps import GapFinder, stalls_of
+from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS, PROFILER, GapFinder, stalls_of
 from lightning_gpuprof.analysis.attribution.step_timeline import timeline_of
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
@@ -13,6 +14,7 @@ from lightning_gpuprof.schema.records import Copies
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
 
 _FOREVER = 2**63
+_PAUSE_NS = 15_000_000  # longer than the turns of other processes on the same core
 _STEPS_AHEAD = 2  # as far as a timeline follows the host
 
 
@@ -25,6 +27,7 @@ class Timeline(NamedTuple):
     elapsed_ns: int | None = None
     stalls: Sequence[Idle] = ()
     lanes: StepTimeline | None = None
+    paused_ns: int = 0
 
 
 def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
@@ -47,6 +50,9 @@ def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
             elapsed_ns=done - start if has_length else None,
             stalls=stalls_of(step, gaps) if has_length else (),
             lanes=timeline_of(step, nearby, start, done, gaps) if has_length else None,
+            paused_ns=_paused_ns(
+                gap.end - gap.start for gap in gaps if gap.site.cause not in NOT_THE_PROGRAMS and gap.site != PROFILER
+            ),
         )
 
 
@@ -77,7 +83,18 @@ def host_timeline(step: StepTally) -> Timeline:
     waits = intervals.union(span for span in step.collectives if "wait" in span.name)
     compute = intervals.union(step.computing)
     hidden = intervals.overlap(collectives, compute) - intervals.overlap(waits, compute)
-    return Timeline(exposed_communication_ns=intervals.length(collectives) - hidden, copies={})
+    not_its_own = [span for span in step.marks if span.kind is Kind.OVERHEAD or span.name == "data"]
+    start, end = step.span.start, step.span.end
+    occupied = [(start, start), *intervals.union([*step.computing, *step.collectives, *not_its_own]), (end, end)]
+    return Timeline(
+        exposed_communication_ns=intervals.length(collectives) - hidden,
+        copies={},
+        paused_ns=_paused_ns(after[0] - before[1] for before, after in pairwise(occupied)),
+    )
+
+
+def _paused_ns(gaps_ns: Iterable[int]) -> int:
+    return sum(gap_ns for gap_ns in gaps_ns if gap_ns >= _PAUSE_NS)
 
 
 def phase_walls(layout: Layout) -> list[dict[str, int]]:

@@ -16,6 +16,7 @@ _LATENCY_NS = 50_000  # queued work that starts later than this has waited for s
 _LONGEST_LAUNCH_NS = 1_000_000  # a host that launches nothing for longer is doing something else
 _RESTART_NS = 100_000  # what a synchronisation costs even if the queue was empty: the way back, and the next launch
 _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
+NOT_THE_PROGRAMS = ("data", "communication", "compile")  # causes of idle time
 PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
 
 

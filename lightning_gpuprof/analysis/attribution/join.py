@@ -35,6 +35,7 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         timeline=times.timeline,
         patterns=times.patterns,
         exposed_communication_ns=times.exposed_communication_ns,
+        paused_ns=times.paused_ns,
         collectives=times.collectives,
         ranks_per_batch=counts.ranks_per_batch,
     )

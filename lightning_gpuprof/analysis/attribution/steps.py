@@ -80,6 +80,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 stalls=list(timeline.stalls),
                 timeline=timeline.lanes,
                 patterns=patterns_of(tally),
+                paused_ns=timeline.paused_ns,
                 collectives=collectives.traffic_of(tally, host_time=host_time),
                 ranks_per_batch=collectives.ranks_per_batch(tally),
             )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.own_time import NOT_COMPUTE
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, StepTimes, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, summed
 from lightning_gpuprof.analysis.totals.straggler import holdup_of
@@ -35,6 +36,7 @@ def rank_total(run: Run) -> RankTotal:
         ranks_per_batch=whole.ranks_per_batch,
         communicates="communication" in whole.layers or waited_on_the_host or whole.exposed_communication_ns is None,
         own_times=[step.own for step in latest if step.own is not None and run.gives_rates],
+        undisturbed_s=sum(ns for (phase, _), ns in run.tally.least_ns.items() if phase not in NOT_COMPUTE) / 1e9,
         recorded_load_ratio=_load_ratio(latest, summed(steady_cycles(run))),
     )
 

@@ -2,12 +2,10 @@
 
 from msgspec import Struct
 
-from lightning_gpuprof.analysis.attribution.gaps import PROFILER
-from lightning_gpuprof.schema.diagnosis import Stretch
+from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS, PROFILER
 from lightning_gpuprof.schema.records import Step, total
 
-_NOT_THE_HOSTS = ("data", "communication", "compile")  # causes of idle time
-_PAUSE_NS = 10_000_000  # longer than the turn of another process on the same core
+NOT_COMPUTE = ("data", "communication")  # phases
 
 
 class OwnTime(Struct, array_like=True, gc=False):
@@ -16,7 +14,7 @@ class OwnTime(Struct, array_like=True, gc=False):
     data_s: float
     compute_s: float  # in kernels and copies, or on a CPU in operators
     host_s: float  # in which the device, or on a CPU the operators, waited for the rest of the program
-    paused_s: float  # the part of it in long gaps between kernels
+    paused_s: float  # the part of it in long gaps
     running_s: float  # how long the host ran, whether the device waited for it or not
     waiting_s: float  # in communication that no compute hid
     flops: int
@@ -31,25 +29,20 @@ def own_time(step: Step) -> OwnTime | None:
     data_ns = step.phase_wall_ns.get("data", 0)
     running_ns = step.wall_ns - data_ns - step.phase_wall_ns.get("overhead", 0)
     if step.busy_ns is None:
-        compute_ns = sum(work.time_ns for phase, work in phases.items() if phase not in ("data", "communication"))
-        host_ns = paused_ns = running_ns = max(0, running_ns - compute_ns - step.exposed_communication_ns)
+        compute_ns = sum(work.time_ns for phase, work in phases.items() if phase not in NOT_COMPUTE)
+        host_ns = running_ns = max(0, running_ns - compute_ns - step.exposed_communication_ns)
     else:
         stalls = [stall for stall in step.stalls if stall.site.phase != PROFILER.phase]
         data_ns = sum(stall.idle_ns for stall in stalls if stall.site.cause == "data")
         compute_ns = step.busy_ns - step.exposed_communication_ns
-        host_ns = sum(stall.idle_ns for stall in stalls if stall.site.cause not in _NOT_THE_HOSTS)
-        paused_ns = sum(gap.duration_ns for gap in (step.timeline.gaps if step.timeline else ()) if _is_pause(gap))
+        host_ns = sum(stall.idle_ns for stall in stalls if stall.site.cause not in NOT_THE_PROGRAMS)
         running_ns -= sum(stall.waited_ns for stall in stalls)
     return OwnTime(
         data_s=data_ns / 1e9,
         compute_s=compute_ns / 1e9,
         host_s=host_ns / 1e9,
-        paused_s=paused_ns / 1e9,
+        paused_s=step.paused_ns / 1e9,
         running_s=running_ns / 1e9,
         waiting_s=step.exposed_communication_ns / 1e9,
         flops=flops,
     )
-
-
-def _is_pause(gap: Stretch) -> bool:
-    return gap.duration_ns >= _PAUSE_NS and gap.name not in _NOT_THE_HOSTS and gap.layer != PROFILER.layer

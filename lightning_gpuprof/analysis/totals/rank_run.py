@@ -64,6 +64,7 @@ class RankTotal(Struct):
     ranks_per_batch: int | None = 1
     communicates: bool = False  # or may, unseen by its timer
     own_times: list[OwnTime] = []  # of its latest recorded steps
+    undisturbed_s: float = 0.0  # a step's compute, with each layer as fast as it ever was
     recorded_load_ratio: float | None = None  # the size of those steps' batches, over that of the steady steps'
 
 
@@ -74,9 +75,13 @@ class Tally:
     sum: Step = field(default_factory=lambda: Step(0))
     steps: list[StepTimes] = field(default_factory=list)
     timelines: deque[StepTimeline] = field(default_factory=lambda: deque(maxlen=_TIMELINES_KEPT))  # the latest
+    least_ns: dict[tuple[str, str], int] = field(default_factory=dict)  # by phase and layer: the shortest of the steps
 
     def add(self, step: Step) -> None:
         self.sum.add(step)
+        times = {(phase, row): work.time_ns for phase, rows in step.layers.items() for row, work in rows.items()}
+        earlier = self.least_ns if self.steps else times
+        self.least_ns = {place: min(time_ns, times.get(place, 0)) for place, time_ns in earlier.items()}
         if step.timeline is not None:
             self.timelines.append(step.timeline)
         phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}

@@ -3,7 +3,8 @@
 Ranks that wait for each other all have the same step time, so they are compared by what they spend on their own.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from math import inf
 from operator import attrgetter
 from statistics import fmean, median_low
 from typing import NamedTuple
@@ -12,9 +13,7 @@ from lightning_gpuprof.analysis.totals.own_time import OwnTime
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal
 
 _STEP_SHARE = 0.1
-_LEAST_S = 1e-3
-# Other processes slow the host, and profiling does. A time on its clock must stand out further.
-_LEAST_ON_THE_HOST_S, _RATIO_ON_THE_HOST = 5e-3, 2.0
+_LEAST_S, _LEAST_WAIT_S, _LEAST_ON_THE_HOST_S = 1e-3, 5e-3, 15e-3
 _MORE_WORK = 1.1
 
 
@@ -67,7 +66,7 @@ def holdup_of(ranks: list[RankTotal]) -> Holdup | None:
     if len(ranks) < 2 or not all(rank.communicates for rank in ranks):
         return None
     lags = _Lags(ranks)
-    by_rank = [list(lags.of(rank)) for rank in ranks]
+    by_rank = [lags.of(rank) for rank in ranks]
     behind_s = [sum(holdup.lag_s for holdup in holdups) for holdups in by_rank]
     last = behind_s.index(max(behind_s))
     step_s = ranks[last].step_time_s or ranks[last].profiled_step_time_s
@@ -78,42 +77,59 @@ def holdup_of(ranks: list[RankTotal]) -> Holdup | None:
 
 
 class _Lags:
+    """Finds a rank's lags that stand out of the noise."""
+
     def __init__(self, ranks: list[RankTotal]) -> None:
         if all(rank.data_wait_s is not None for rank in ranks):
             self._data = _Figure(ranks, lambda rank: [rank.data_wait_s or 0.0])
         else:
             self._data = _Figure.recorded(ranks, "data_s")
-        self._compute, self._flops, self._host, self._paused, self._running = (
-            _Figure.recorded(ranks, name) for name in ("compute_s", "flops", "host_s", "paused_s", "running_s")
+        if ranks[0].gpu:
+            self._compute = _Figure.recorded(ranks, "compute_s")
+        else:  # other processes hold up another layer in each step
+            self._compute = _Figure(ranks, lambda rank: [rank.undisturbed_s] if rank.own_times else [])
+        self._paused = _Figure(ranks, lambda rank: sorted(own.paused_s for own in rank.own_times)[:1])
+        self._flops, self._host, self._running = (
+            _Figure.recorded(ranks, name) for name in ("flops", "host_s", "running_s")
         )
         self._luck = _Figure(ranks, lambda rank: [rank.recorded_load_ratio or 1.0])
 
-    def of(self, rank: RankTotal) -> Iterator[Holdup]:
-        """Those that stand out of the noise."""
-        # A GPU that is busy all through an unprofiled step hides the wait for data, and the host's work.
-        room_s = rank.step_time_s or float("inf")
-        if rank.gpu and rank.own_times:
-            room_s -= min(own.compute_s for own in rank.own_times) / (rank.recorded_load_ratio or 1)
-        if (lag_s := min(self._data.lag(rank), room_s)) >= _LEAST_ON_THE_HOST_S:
-            yield Holdup(rank.rank, "data", lag_s, self._data.usual)
-        # Its recorded batches may happen to be larger than its others. Attention grows with their square.
-        by_chance_s = self._compute.usual * max(0, self._luck.ratio(rank) ** 2 - 1)
-        flops_ratio = self._flops.ratio(rank) if self._flops.ratio(rank) > _MORE_WORK else None
-        lag_s = self._compute.lag(rank) - by_chance_s
-        is_certain = rank.gpu or flops_ratio is not None
-        if (is_certain and lag_s >= _LEAST_S) or _stands_out(rank, lag_s, self._compute.usual):
-            yield Holdup(rank.rank, "compute", lag_s, self._compute.usual, flops_ratio)
-        # While one rank's collective spins on its GPU, the gaps between its kernels are hidden. So another's idle time
-        # is no evidence alone: its host must also pause, or run, for longer.
-        lags_s = [
-            min(figure.lag(rank), self._host.lag(rank), room_s)
-            for figure in (self._paused, self._running)
-            if _stands_out(rank, figure.lag(rank), figure.usual)
-        ]
-        if max(lags_s, default=0) >= _LEAST_ON_THE_HOST_S:
-            yield Holdup(rank.rank, "host", max(lags_s), self._host.usual)
+    def of(self, rank: RankTotal) -> list[Holdup]:
+        return list(filter(None, (self._in_data(rank), self._in_compute(rank), self._on_the_host(rank))))
+
+    def _in_data(self, rank: RankTotal) -> Holdup | None:
+        lag_s = min(self._data.lag(rank), _room_s(rank))
+        return Holdup(rank.rank, "data", lag_s, self._data.usual) if lag_s >= _LEAST_WAIT_S else None
+
+    def _in_compute(self, rank: RankTotal) -> Holdup | None:
+        """Its recorded batches may happen to be larger than its others. Attention grows with their square."""
+        usual_s, flops_ratio = self._compute.usual, self._flops.ratio(rank)
+        lag_s = self._compute.lag(rank) - usual_s * max(0, self._luck.ratio(rank) ** 2 - 1)
+        has_more_work = flops_ratio > _MORE_WORK
+        if ((rank.gpu or has_more_work) and lag_s >= _LEAST_S) or _stands_out(rank, lag_s, usual_s):
+            return Holdup(rank.rank, "compute", lag_s, usual_s, flops_ratio if has_more_work else None)
+        return None
+
+    def _on_the_host(self, rank: RankTotal) -> Holdup | None:
+        """Its host must pause for longer, or run for longer.
+
+        More idle time is no evidence alone: another rank's gaps are hidden while its collective spins on its GPU.
+        """
+        lag_s = self._paused.lag(rank) if _stands_out(rank, self._paused.lag(rank), self._paused.usual) else 0.0
+        if _stands_out(rank, self._running.lag(rank), self._running.usual):
+            lag_s = max(lag_s, min(self._running.lag(rank), self._host.lag(rank)))
+        lag_s = min(lag_s, _room_s(rank))
+        return Holdup(rank.rank, "host", lag_s, self._host.usual) if lag_s >= _LEAST_WAIT_S else None
+
+
+def _room_s(rank: RankTotal) -> float:
+    """The most that data and the host can cost a steady step. Kernels that are queued cover the rest."""
+    if rank.step_time_s is None:
+        return inf
+    compute_s = min((own.compute_s for own in rank.own_times), default=0) if rank.gpu else 0
+    return rank.step_time_s - compute_s / (rank.recorded_load_ratio or 1)
 
 
 def _stands_out(rank: RankTotal, lag_s: float, usual_s: float) -> bool:
-    """For a time on the host's clock. One step alone may have met a hiccup."""
-    return len(rank.own_times) > 1 and lag_s >= max(_LEAST_ON_THE_HOST_S, (_RATIO_ON_THE_HOST - 1) * usual_s)
+    """For a time on the host's clock, which other processes and profiling stretch. One step may have met a hiccup."""
+    return len(rank.own_times) > 1 and lag_s >= max(_LEAST_ON_THE_HOST_S, usual_s)
