@@ -14,10 +14,16 @@ from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.integrations.loggers import Loggers
 from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.reports.document import without_empty
+from lightning_gpuprof.reports.run import findings
 from lightning_gpuprof.reports.text.cells import printable
+from lightning_gpuprof.reports.text.markdown import to_markdown
+from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import Profile, profile_of, summary_of
 from lightning_gpuprof.schema.records import Step, total
 from lightning_gpuprof.schema.summary import Summary
+
+_Figures = dict[str, float | None]
 
 
 def open_folder(folder: Path, others: Sequence[RankTotal] = ()) -> Profile | None:
@@ -48,8 +54,7 @@ def conclude(session: Session, loggers: Loggers, error: BaseException | None = N
         if result is not None:
             _present(result, folder)
             summary = summary_of(result)
-            loggers.log_figures(_headline(summary) | _job_figures(summary))
-            loggers.log_findings(findings_as_markdown(summary))
+            loggers.log(_known(_headline(summary) | _whole_run(summary)), _findings_as_markdown(summary))
         elif session.has_recorded:
             raise CannotProfile(f"the recorded steps cannot be read back from {folder}. Was it changed?")
     except Exception as fault:
@@ -85,9 +90,9 @@ def _print(text: str) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
-def _headline(summary: Summary) -> dict[str, float]:
-    """The figures for loggers, per step. Unknown ones are left out."""
-    values: dict[str, float | None] = {
+def _headline(summary: Summary) -> _Figures:
+    """The figures that one window and the steps before it can give, per step."""
+    values: _Figures = {
         "step_time_s": summary.step_time_s,
         "samples_per_s": summary.samples_per_s,
         "saved_bytes": summary.memory.saved_bytes,
@@ -98,9 +103,7 @@ def _headline(summary: Summary) -> dict[str, float]:
         "hfu": summary.hfu,
         "padding_share": summary.padding_share,
         "unpadded_tokens_per_s": summary.unpadded_tokens_per_s,
-        "update_time_s": summary.update_time_s,
         "idle_share": summary.idle_share,
-        "run_peak_bytes": summary.memory.run_peak_bytes,
     }
     for phase in ("forward", "backward", "recompute", "optimizer", "communication"):
         cost = summary.phases[phase]
@@ -110,6 +113,28 @@ def _headline(summary: Summary) -> dict[str, float]:
             values[f"{phase}_flops"] = cost.flops_per_step
             values[f"{phase}_flops_per_s"] = cost.flops_per_s
             values[f"{phase}_peak_share"] = cost.peak_share
+    return values
+
+
+def _whole_run(summary: Summary) -> _Figures:
+    """Those that need all steps or all ranks. A stretch of the run may hold no whole update."""
+    values: _Figures = {
+        "steps_per_update": summary.steps_per_update,
+        "update_time_s": summary.update_time_s,
+        "run_peak_bytes": summary.memory.run_peak_bytes,
+    }
+    for name in ("flops", "flops_per_s", "samples_per_s", "tokens_per_s"):
+        values[f"job_{name}"] = getattr(summary.job, name)
+    values |= {f"{collective.name}_bus_gb_per_s": collective.bus_gb_per_s for collective in summary.collectives}
+    if (loss := summary.loss) is not None:
+        values |= {"loss_first": loss.first, "loss_last": loss.last, "loss_finite": loss.finite}
+    if (history := summary.history) is not None:
+        values["wall_s"] = history.wall_s
+        values |= {f"spent_{activity}_s": time_s for activity, time_s in history.spent_s.items()}
+    return values
+
+
+def _known(values: _Figures) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
@@ -118,16 +143,13 @@ def log_trend(loggers: Loggers, recent: Run, overall: Step) -> None:
     values = _headline(summarize(recent, [rank_total(recent)]))
     for phase in ("forward", "backward"):
         work = total(overall.layers.get(phase, {}).values())
-        if f"{phase}_flops_per_s" in values and work.time_ns:
+        if values.get(f"{phase}_flops_per_s") is not None and work.time_ns:
             values[f"running_{phase}_flops_per_s"] = work.flops / work.time_ns * 1e9
-    loggers.log_figures(values)
+    loggers.log(_known(values))
 
 
-def _job_figures(summary: Summary) -> dict[str, float]:
-    names = ("flops", "flops_per_s", "samples_per_s", "tokens_per_s")
-    values = {f"job_{name}": getattr(summary.job, name, None) for name in names}
-    return {name: float(value) for name, value in values.items() if value is not None}
-
-
-def findings_as_markdown(summary: Summary) -> str:
-    return "\n".join(f"- {finding.message}" for finding in summary.findings)
+def _findings_as_markdown(summary: Summary) -> str:
+    """The report's own two sections."""
+    advice = findings.advice(summary, View())
+    advice.lines = advice.lines or ["No findings in this run."]
+    return to_markdown(without_empty([advice, findings.notes(summary, View())]))
