@@ -58,9 +58,8 @@ class Traffic(Struct, omit_defaults=True, gc=False):
     time_ns: int = 0
     bytes: int = 0
     unsized: int = 0  # calls whose bytes are unknown
-    # Of the calls whose size, group and time in transfer are all known:
     bus_bytes: int = 0
-    bus_ns: int = 0
+    unrated: int = 0  # calls whose size, group or time in transfer is unknown
 
     def plus(self, other: "Traffic") -> "Traffic":
         return Traffic(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))

@@ -35,7 +35,7 @@ def on_a_cpu(compute=20, between=8, waiting=2, flops=GIGA, tokens=TOKENS, **fiel
         wall_ns=(compute + between + waiting) * MS,
         layers=layers,
         exposed_communication_ns=waiting * MS,
-        collectives={"all_reduce": Traffic(1, waiting * MS, 10**8, bus_bytes=10**8, bus_ns=waiting * MS)},
+        collectives={"all_reduce": Traffic(1, waiting * MS, 10**8, bus_bytes=10**8)},
         **fields,
     )
 

@@ -69,6 +69,15 @@ def test_what_else_ddp_sends(options, expected):
     assert traffic(under_ddp(mlp(), **options)) == {"all_reduce": expected}
 
 
+def test_a_small_blocking_call_does_not_lend_its_bandwidth_to_the_gradients():
+    net = mlp()
+    net.register_forward_pre_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+    summary = under_ddp(net)
+    assert traffic(summary) == {"all_reduce": (2, PARAM_BYTES + 4)}
+    assert summary["collectives"][0]["bus_gb_per_s"] is None
+    assert summary["job"]["samples_per_s"] > summary["samples_per_s"]
+
+
 def test_sparse_gradients_have_no_known_size():
     summary = under_ddp(nn.Embedding(100, 4, sparse=True), data=torch.arange(3))
     assert traffic(summary) == {"all_reduce": (1, None)}

@@ -83,10 +83,10 @@ def test_each_kind_in_a_group_of_four(tmp_path, torchs_name, inputs, outputs, na
 
 
 @pytest.mark.parametrize("damage", [{"inputs": "many"}, {"inputs": -1}, {"inputs": 10**400}, {"dtype": ["Float"]}])
-def test_one_call_of_unknown_size_leaves_the_bandwidth_of_the_others(tmp_path, damage):
+def test_one_call_of_unknown_size_leaves_bytes_and_bandwidth_unknown(tmp_path, damage):
     sound = {"name": "allreduce", "inputs": 4000, "outputs": 4000, "ranks": 2}
     (row,) = summary_of(described(**sound) + described(**sound | damage, at=200), tmp_path)["collectives"]
-    assert (row["count"], row["bytes"], row["bus_gb_per_s"]) == (2, None, pytest.approx(8000 / 100e-6 / 1e9))
+    assert (row["count"], row["bytes"], row["bus_gb_per_s"]) == (2, None, None)
 
 
 def test_a_folder_of_gpu_traces_names_the_rank_with_longer_kernels(tmp_path):

@@ -33,11 +33,17 @@ def traffic_of(step: StepTally, *, host_time: bool) -> dict[str, Traffic]:
     """By name. Where kernels are timed, only the collectives that have any."""
     found: dict[str, Traffic] = {}
     for collective in _on_the_host(step) if host_time else _on_the_device(step):
-        message, time_ns = collective.message, collective.time_ns
+        message = collective.message
         size = message.size_bytes
-        traffic = Traffic(count=1, time_ns=time_ns, bytes=size or 0, unsized=int(size is None))
-        if (collective.has_kernels or message.blocks) and message.bus_bytes:
-            traffic.bus_bytes, traffic.bus_ns = message.bus_bytes, time_ns
+        bus_bytes = message.bus_bytes if collective.has_kernels or message.blocks else None
+        traffic = Traffic(
+            count=1,
+            time_ns=collective.time_ns,
+            bytes=size or 0,
+            unsized=int(size is None),
+            bus_bytes=bus_bytes or 0,
+            unrated=int(bus_bytes is None),
+        )
         name = message.name or UNNAMED
         found[name] = found.get(name, Traffic()).plus(traffic)
     return found

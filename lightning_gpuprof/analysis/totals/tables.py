@@ -6,6 +6,7 @@ from typing import Any
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
+from lightning_gpuprof.schema.collectives import Traffic
 from lightning_gpuprof.schema.compiled import split_layers
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PASSES, Work, WorkTable, total
@@ -80,11 +81,16 @@ def collective_rows(run: Run) -> list[Collective]:
             count=traffic.count,
             bytes=None if traffic.unsized else traffic.bytes,
             time_s=traffic.time_ns / 1e9,
-            bus_gb_per_s=traffic.bus_bytes / traffic.bus_ns if traffic.bus_ns else None,
+            bus_gb_per_s=_bus_gb_per_s(traffic),
         )
         for name, traffic in run.tally.sum.collectives.items()
     ]
     return sorted(rows, key=lambda row: -row.time_s)
+
+
+def _bus_gb_per_s(traffic: Traffic) -> float | None:
+    is_known = traffic.bus_bytes and traffic.time_ns and not traffic.unrated
+    return traffic.bus_bytes / traffic.time_ns if is_known else None
 
 
 def _longest_first(table: WorkTable) -> list[tuple[str, str, Work]]:
