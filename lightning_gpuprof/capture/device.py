@@ -39,11 +39,6 @@ class Device:
     def name(self) -> str:
         return self.torch_device.type.upper()
 
-    @property
-    def times_its_work(self) -> bool:
-        """Whether its timestamps follow the model's work. The host's clock would miss an accelerator's."""
-        return self.is_cpu
-
     def selected(self) -> Context:
         """Make it the current device."""
         return contextlib.nullcontext()
@@ -61,6 +56,12 @@ class Device:
     def timestamp(self, stream: Any = None, reuse: Any = None) -> Any:
         """Mark the moment at which the work queued so far is done. Nothing waits."""
         return time.perf_counter_ns()
+
+    def timestamp_if_possible(self) -> Any:
+        """None where it has no clock, or while a graph is captured. Give it to `recycle` when it has been read."""
+        return time.perf_counter_ns() if self.is_cpu else None  # the host's clock would miss an accelerator's work
+
+    def recycle(self, timestamp: Any) -> None: ...
 
     def has_reached(self, timestamp: Any) -> bool:
         return True
@@ -137,6 +138,7 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
         self.gpus[self.torch_device.index] = self
+        self._spare_events: list[Any] = []
         self._free_slots: dict[torch.dtype, list[torch.Tensor]] = {}
 
     def add_gpu(self, index: int) -> None:
@@ -146,10 +148,6 @@ class CudaDevice(Device):
     @property
     def name(self) -> str:
         return torch.cuda.get_device_name(self.torch_device)
-
-    @property
-    def times_its_work(self) -> bool:
-        return True
 
     def selected(self) -> Context:
         return torch.cuda.device(self.torch_device)
@@ -176,6 +174,14 @@ class CudaDevice(Device):
         event.record(self.current_stream() if stream is None else stream)
         return event
 
+    def timestamp_if_possible(self) -> Any:
+        if self.is_capturing_graph():
+            return None
+        return self.timestamp(reuse=self._spare_events.pop() if self._spare_events else None)
+
+    def recycle(self, timestamp: Any) -> None:
+        self._spare_events.append(timestamp)
+
     def has_reached(self, timestamp: Any) -> bool:
         return bool(timestamp.query())
 
@@ -191,6 +197,8 @@ class CudaDevice(Device):
     def read_later(self, value: torch.Tensor) -> Reading | None:
         if not value.is_cuda:
             return super().read_later(value)
+        if self.is_capturing_graph():
+            return None
         slots = self._free_slots.setdefault(value.dtype, [])
         if not slots:
             with torch.inference_mode(False):

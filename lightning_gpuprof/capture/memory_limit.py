@@ -25,25 +25,14 @@ class MemoryLimit:
 
     def __init__(self, world_size: int) -> None:
         self._ranks_here = min(world_size, _MOST_RANKS_ON_A_HOST)
-        self._first_node = autograd.next_sequence_number()
-        self._last_size = self._calls = 0
+        self._first_node = self._calls = 0
         self._most_nodes = math.inf
 
-    def step_ended(self) -> int:
-        """Returns its nodes, which tell the size of the next."""
-        first_node, self._first_node = self._first_node, autograd.next_sequence_number()
-        self._last_size = self._first_node - first_node
-        return self._last_size
-
-    def forget(self) -> None:
-        """What has run since the last step was none."""
-        self._first_node = autograd.next_sequence_number()
-
-    def begin(self) -> None:
-        """A step is about to be recorded."""
+    def begin(self, last_nodes: int) -> None:
+        """A step is about to be recorded. The one before it tells its size."""
         self._most_nodes = _SHARE_OF_FREE_MEMORY * free_bytes() / self._ranks_here / _BYTES_FOR_EACH_NODE
         self._first_node, self._calls = autograd.next_sequence_number(), 0
-        self._check(self._last_size)
+        self._check(last_nodes)
 
     def check_so_far(self) -> None:
         """At each module call of a recorded step, and before backward."""

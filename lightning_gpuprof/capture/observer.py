@@ -1,6 +1,7 @@
 """The one observer of what a training loop asks of torch: fetches, calls of models, backward, updates and saves.
 
-It tells its listener in every step, and in a recorded step the recorder too. It judges nothing itself.
+It notes them in the running step's lap, and tells its listener. In a recorded step it tells the recorder too.
+Most of this runs in every step, and is written to do little: see `laps`.
 """
 
 import contextlib
@@ -9,13 +10,16 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
+from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.laps import Lap, first_tensors, shared_rows
 from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.schema.trace import Kind
@@ -36,79 +40,85 @@ from lightning_gpuprof.torch_internals import (
 from lightning_gpuprof.torch_internals.inductor import compilation
 from lightning_gpuprof.torch_internals.loaders import Feed
 
-NO_BATCH: Any = object()
+_MOST_MASKS = 16  # that a step holds on to
 _PICKLES_TENSORS = "torch.storage"  # with torch.save, as for all_gather_object
 
 _recorder: Recorder | None = None  # a process records one step at a time
 
 
 class Listener:
-    """Hears of a loop's events, on whichever thread has them. It must not raise.
+    """Hears of a loop's events, on whichever thread has them. `give_up` gets whatever the other methods raise."""
 
-    Attributes:
-        wants_inputs: Whether to hear of the calls inside a model too, with `note_inputs`.
-    """
-
-    wants_inputs = False
+    def give_up(self, error: Exception) -> None:
+        raise error
 
     def fetching(self, feed: Feed, frame: FrameType) -> None:
-        """A loader is asked for a batch."""
+        """A loader other than the observer's `usual_feed` is asked for a batch."""
 
-    def fetched(self, feed: Feed, batch: Any, wait_ns: int) -> None:
-        """The batch is `NO_BATCH` if it had none left, or failed."""
-
-    def prefetching(self, feed: Feed) -> None:
-        """A loader is asked for a batch inside another one."""
-
-    def calling(self, callee: Any, frame: FrameType) -> bool:
-        """A module, or compiled or checkpointed code, is about to run. Returns whether the calls in it are its own."""
-        return True
-
-    def note_inputs(self, frame: FrameType) -> None:
-        """`module_calls.inputs_in` reads them from the frame."""
-
-    def backward_starting(self, roots: Any, unscaled_loss: tuple[torch.Tensor, float] | None) -> None:
-        """Gradients are about to be accumulated. Where a scaler made the root, its input comes with its divisor."""
-
-    def backward_ended(self, has_failed: bool) -> None: ...
-
-    def updating_with_closure(self, optimizer: Any, frame: FrameType) -> None:
-        """An optimizer is about to run the passes itself."""
-
-    def updated(self) -> None: ...
+    def exhausted(self) -> None:
+        """It had none left, or failed."""
 
     def saving(self) -> None:
         """A checkpoint is about to be written."""
 
     def saved(self) -> None: ...
 
+    def calling(self, callee: Any, frame: FrameType) -> bool:
+        """While the observer `tells_calls`: a module, or compiled or checkpointed code, is about to run.
+
+        Returns whether the calls in it are its own, and so are not told.
+        """
+        return True
+
+    # Only for an observer that `tells_passes`:
+
+    def fetched(self, batch: Any) -> None: ...
+
+    def running_closure(self, optimizer: Any, frame: FrameType) -> None:
+        """An optimizer is about to run the passes itself."""
+
+    def backward_starting(self, roots: Any) -> None: ...
+
+    def backward_ended(self) -> None: ...
+
+    def updated(self) -> None: ...
+
 
 class _Thread(threading.local):
     """What a thread is in the middle of."""
 
-    is_fetching = is_in_backward = is_saving = False
+    is_in_backward = is_saving = False
+    feed: Feed | None = None  # that it is fetching from
     outermost = 0  # the id of the module whose call is running
     depth = 0  # of the calls of that module
-    unscaled_loss: Any = None
     is_in_compiled_function = may_update = False
     compiled_update: Entry | None = None
 
 
 class Observer:
-    """Its patches stay for the run. Its module hooks, which slow each layer, are in only while someone wants calls.
+    """Its patches stay for the run. Its module hooks slow each layer, so they are in only until a pass has begun.
 
     Attributes:
-        is_past_backward: Whether an update may come next. Whoever begins a step clears it.
+        lap: The running step's, or else the next one's.
+        thread: The one whose events go into it.
+        device: The model's.
+        usual_feed: The listener need not hear of fetches from this one.
+        reads_loss: Whether the loss is taken from backward.
+        marks_work: Whether laps get their `work_end`.
     """
 
-    def __init__(self, listener: Listener) -> None:
-        self.is_past_backward = False
-        self._listener = listener
+    def __init__(self, listener: Listener, *, tells_passes: bool = False) -> None:
+        self.lap = Lap()
+        self.thread: int | None = None
+        self.device = Device(torch.device("cpu"))
+        self.usual_feed: Feed | None = None
+        self.reads_loss = self.marks_work = self.tells_calls = False
+        self._listener, self._tells_passes = listener, tells_passes
         self._here = _Thread()
         self._feeds = loaders.Feeds()
         self._hooks = module_calls.GlobalHooks(self._before_module, self._after_module)
         self._compiled_updates = optimizer_calls.CompiledUpdates()
-        self._watches_calls = False
+        self._wants_inputs = self._batches_have_masks = self._has_read_loss = False
         self._recorder: Recorder | None = None
         self._updates: dict[int, list[_Update]] = {}  # the running ones of a recorded step, by thread
 
@@ -118,35 +128,16 @@ class Observer:
             stack.enter_context(self._hooks.installed())
             stack.enter_context(self._feeds.fetches_wrapped(self._watched_fetch))
             stack.enter_context(autograd.engine_wrapped(self._watched_engine))
-            stack.enter_context(optimizer_calls.around_steps(self._before_update, self._after_update))
+            stack.enter_context(optimizer_calls.steps_hooked(self._after_update, after=True))
             stack.enter_context(optimizer_calls.loss_scalers_wrapped(self._watched_scaler))
             stack.enter_context(optimizer_calls.saves_wrapped(self._watched_save))
             stack.enter_context(compiled_code.calls_seen(self._entering_compiled_code, self._left_compiled_code))
+            if self._tells_passes:
+                stack.enter_context(optimizer_calls.steps_hooked(self._before_update, after=False))
+                stack.enter_context(module_calls.checkpoints_seen(self._before_code))
+                stack.enter_context(module_calls.room_for_hook_frames())
             stack.callback(self.silence)
             yield
-
-    def watching_iterator(self, kind: type) -> contextlib.AbstractContextManager[None]:
-        """Take ``__next__`` of this class for a fetch too."""
-        return loaders.iterator_wrapped(kind, self._watched_fetch)
-
-    def watching_checkpoints(self) -> contextlib.AbstractContextManager[None]:
-        """Take a reentrant checkpoint for a call too."""
-        return module_calls.checkpoints_seen(self._before_code)
-
-    def watch_calls(self, watches: bool) -> None:
-        if watches != self._watches_calls:
-            self._watches_calls = watches
-            self._here.depth = 0
-            is_recording = self._recorder is not None
-            self._hooks.place(watches or is_recording, is_recording)
-
-    def silence(self) -> None:
-        """For good. A patch that someone has covered with their own stays, as do all in a forked child."""
-        global _recorder
-        if _recorder is self._recorder:
-            _recorder = None
-        self._listener, self._recorder, self._watches_calls = Listener(), None, False
-        self._hooks.place(False, False)
 
     @contextlib.contextmanager
     def recording(self, recorder: Recorder) -> Iterator[None]:
@@ -154,8 +145,11 @@ class Observer:
         with contextlib.ExitStack() as stack:
             self._set_recorder(recorder)
             stack.callback(self._set_recorder, None)
+            self._hooks.put_in_both()
             stack.enter_context(module_calls.room_for_hook_frames())
             stack.enter_context(module_calls.hooked_in_compiled_code(_enter_layer, _exit_layer, recorder.model.modules))
+            if not self._tells_passes:
+                stack.enter_context(optimizer_calls.steps_hooked(self._before_update, after=False))
             stack.enter_context(optimizer_calls.zero_grad_wrapped(functools.partial(_as_phase, "zero_grad")))
             stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
             stack.enter_context(deepspeed.update_wrapped(functools.partial(_as_phase, "optimizer")))
@@ -170,31 +164,93 @@ class Observer:
         global _recorder
         _recorder = self._recorder = recorder
         self._updates.clear()
-        self._hooks.place(self._watches_calls or recorder is not None, self._watches_calls or recorder is not None)
 
     def _active(self) -> Recorder | None:
         return None if self._recorder is None else active()
+
+    def watching_iterator(self, kind: type) -> contextlib.AbstractContextManager[None]:
+        """Take ``__next__`` of this class for a fetch too."""
+        return loaders.iterator_wrapped(kind, self._watched_fetch)
+
+    def begin_step(self) -> None:
+        lap, self.thread, self._wants_inputs = self.lap, get_ident(), True
+        lap.began_ns, lap.passes = time.perf_counter_ns(), []
+        if not self._hooks.wanted:
+            self._hooks.put_in_before()
+
+    def tell_calls(self) -> None:
+        """Until the listener clears `tells_calls` again."""
+        self.tells_calls = True
+        if not self._hooks.wanted:
+            self._hooks.put_in_before()
+
+    def note_loss(self, loss: Any, factor: float = 1) -> None:
+        """A batch's loss is `factor` times this one. A recorded step's is read later, or its trace would show that."""
+        if type(loss) is torch.Tensor and loss.numel() == 1:
+            lap = self.lap
+            lap.losses.append(self.device.read_later(loss) if self._recorder is None else loss.data)
+            lap.loss_factor, lap.loss_divisor = factor, autograd.constant_divisor(loss)
+
+    def silence(self) -> None:
+        """For good. A patch that someone has covered with their own stays, as do all in a forked child."""
+        if self._recorder is not None:
+            self._set_recorder(None)
+        self._listener, self.thread, self.lap = Listener(), None, Lap()
+        self.tells_calls = self._wants_inputs = False
+        self._hooks.take_out()
+
+    def _tell(self, method: Callable[..., object], *args: Any) -> None:
+        try:
+            method(*args)
+        except Exception as error:
+            self._listener.give_up(error)
 
     # Fetches
 
     def _watched_fetch(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def call(iterator: Any) -> Any:
-            here, feed, batch = self._here, self._feeds.of(iterator), NO_BATCH
-            if here.is_fetching or (here.depth and self._is_in_a_call(own_calls=0)):
-                self._listener.prefetching(feed)
+            here, feed = self._here, self._feeds.get(id(iterator)) or self._feeds.add(iterator)
+            if here.feed is not None:
+                here.feed.inner = feed
                 return fetch(iterator)
-            self._listener.fetching(feed, sys._getframe(1))
-            here.is_fetching = True
-            start = time.perf_counter_ns()
+            if here.depth and self._is_in_a_call(own_calls=0):
+                return fetch(iterator)
+            if feed is not self.usual_feed:
+                self._tell(self._listener.fetching, feed, sys._getframe(1))
+            here.feed, start = feed, time.perf_counter_ns()
             try:
                 batch = fetch(iterator) if self._recorder is None else call_in_phase("data", fetch, iterator)
-                return batch
+            except BaseException:
+                self._tell(self._listener.exhausted)
+                raise
             finally:
-                here.is_fetching = False
-                self._listener.fetched(feed, batch, time.perf_counter_ns() - start)
+                here.feed = None
+                if is_ours := get_ident() == self.thread:
+                    self.lap.wait_ns += time.perf_counter_ns() - start  # type: ignore[operator]
+            if is_ours:
+                self._tell(self._note_batch, feed, batch)
+            return batch
 
         dynamo.never_compile([call])
         return call
+
+    def _note_batch(self, feed: Feed, batch: Any) -> None:
+        lap = self.lap
+        samples = feed.samples_in(feed.asked.popleft()) if feed.asked else None
+        lap.batches.append((feed, samples or shared_rows(tensor.shape for tensor in first_tensors([batch]))))
+        kind = type(batch)
+        if (kind is dict or (kind is not list and isinstance(batch, Mapping))) and "attention_mask" in batch.keys():  # noqa: SIM118
+            self._batches_have_masks = True
+            self._note_mask(batch["attention_mask"])
+        if lap.passes:  # another pass follows
+            self._wants_inputs = True
+            self._hooks.put_in_before()
+        if self._tells_passes:
+            self._listener.fetched(batch)
+
+    def _note_mask(self, mask: Any) -> None:
+        if type(mask) is torch.Tensor and mask.dim() == 2 and len(self.lap.masks) < _MOST_MASKS:
+            self.lap.masks.append(mask)
 
     # Calls of models
 
@@ -202,16 +258,35 @@ class Observer:
         if is_compiling():
             return
         here = self._here
-        if self._watches_calls and not here.is_fetching and not here.is_in_backward:
-            if here.depth and (id(module) != here.outermost or self._is_in_a_call(own_calls=1)):
-                here.depth += id(module) == here.outermost
-                if self._listener.wants_inputs:
-                    self._listener.note_inputs(sys._getframe(1))
-            elif self._listener.calling(module, sys._getframe(1)) and self._watches_calls:
-                here.outermost, here.depth = id(module), 1
-                self._hooks.place(True, True)
+        if here.feed is None and not here.is_in_backward:
+            try:
+                if self.tells_calls:
+                    self._follow_call(module, sys._getframe(1))
+                if self._wants_inputs and get_ident() == self.thread:
+                    self._note_inputs(sys._getframe(1))
+            except Exception as error:
+                self._listener.give_up(error)
         if self._recorder is not None:
             _enter_layer(module, args)
+        elif not (self._wants_inputs or self.tells_calls):
+            here.depth = 0
+            self._hooks.take_out()
+
+    def _follow_call(self, module: torch.nn.Module, frame: FrameType) -> None:
+        here = self._here
+        if here.depth and (id(module) != here.outermost or self._is_in_a_call(own_calls=1)):
+            here.depth += id(module) == here.outermost
+        elif self._listener.calling(module, frame) and self.tells_calls:
+            here.outermost, here.depth = id(module), 1
+            self._hooks.put_in_both()
+
+    def _note_inputs(self, frame: FrameType) -> None:
+        values, mask = module_calls.inputs_in(frame)
+        if tensors := first_tensors(values):
+            self.lap.passes.append(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]))
+            self._wants_inputs = False
+            if mask is not None and not self._batches_have_masks:
+                self._note_mask(mask)
 
     def _after_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if is_compiling():
@@ -230,26 +305,30 @@ class Observer:
 
     def _before_code(self, callee: Any, frame: FrameType) -> None:
         here = self._here
-        if self._watches_calls and not (here.depth or here.is_fetching or here.is_in_backward):
-            self._listener.calling(callee, frame)
+        if not (here.depth or here.feed or here.is_in_backward):
+            if self.tells_calls:
+                self._tell(self._listener.calling, callee, frame)
+            if self._wants_inputs and get_ident() == self.thread:
+                self._tell(self._note_inputs, frame)
 
     def _entering_compiled_code(self, frame: FrameType) -> None:
-        here = self._here
-        if not (self._watches_calls or self.is_past_backward) or here.depth or here.is_fetching or here.is_in_backward:
+        """In the middle of a forward pass, no update can come."""
+        here, is_of_interest = self._here, self.tells_calls or self._wants_inputs or self.lap.has_backward
+        if not is_of_interest or here.depth or here.feed or here.is_in_backward:
             return
         if (callee := compiled_code.callee_in(frame)) is None:
             return
         self._before_code(callee, frame)
-        if not isinstance(callee, torch.nn.Module):
+        if not isinstance(callee, torch.nn.Module) and self.thread in (None, get_ident()):
             with optimizer_calls.STEP_HOOKS.attempted():
                 here.may_update, here.is_in_compiled_function = self._compiled_updates.before_call(callee), True
-            if self.is_past_backward:
+            if self.lap.has_backward:
                 self._open_compiled_update()
 
     def _open_compiled_update(self) -> None:
         """What follows backward in a compiled function that steps an optimizer is the update."""
         here = self._here
-        if here.may_update and here.compiled_update is None and (recorder := self._active()):
+        if (recorder := self._active()) and here.may_update and here.compiled_update is None:
             here.compiled_update = recorder.guard(recorder.open, Kind.PHASE, "optimizer")
 
     def _left_compiled_code(self) -> None:
@@ -261,97 +340,122 @@ class Observer:
         if recorder := self._active():
             recorder.guard(recorder.close, entry)
         for optimizer in self._compiled_updates.after_call():
-            self._note_update(optimizer)
+            self._after_update(optimizer)
 
     # Backward
 
     def _watched_scaler(self, scale: Callable[..., Any]) -> Callable[..., Any]:
+        """Its input is the loss, and the root of the next backward is not."""
+
         def call(scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-            here = self._here
-            if args and isinstance(args[0], torch.Tensor) and not is_compiling():
-                here.unscaled_loss = args[0].data, autograd.constant_divisor(args[0])
+            if not is_compiling() and args and not self._has_read_loss:
+                self._has_read_loss = True
+                if self.reads_loss and get_ident() == self.thread:
+                    self._tell(self.note_loss, args[0])
             return scale(scaler, *args, **kwargs)
 
         dynamo.never_compile([call])
         return call
 
     def _watched_engine(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        def call(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            here = self._here
-            unscaled_loss, here.unscaled_loss = here.unscaled_loss, None
-            if here.is_in_backward or not kwargs["accumulate_grad"] or is_compiling() or _runs_anothers_backward():
-                return self._run_backward(run_backward, roots, args, kwargs)
-            self._listener.backward_starting(roots, unscaled_loss)
-            del unscaled_loss
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not args or "accumulate_grad" not in kwargs:
+                autograd.ENGINE.fail()
+                return run_backward(*args, **kwargs)
+            here, is_ours = self._here, get_ident() == self.thread
+            if here.is_in_backward or not kwargs["accumulate_grad"] or is_compiling():
+                return _run_backward(self._active(), run_backward, args, kwargs)
+            if not is_ours and autograd_threads.client() not in (None, get_ident()):  # a checkpoint's, on a GPU
+                return _run_backward(self._active(), run_backward, args, kwargs)
+            self._tell(self._before_backward, args[0])
             here.is_in_backward = has_failed = True
             try:
-                gradients = self._run_backward(run_backward, roots, args, kwargs)
+                if self._recorder is None:
+                    gradients = run_backward(*args, **kwargs)
+                else:
+                    gradients = _run_backward(active(), run_backward, args, kwargs)
                 has_failed = False
+                return gradients
             finally:
-                here.is_in_backward, self.is_past_backward = False, True
-                self._listener.backward_ended(has_failed)
-            self._open_compiled_update()
-            return gradients
+                here.is_in_backward = False
+                self._tell(self._after_backward, has_failed)
 
         dynamo.never_compile([call])
         return call
 
-    def _run_backward(self, run_backward: Callable[..., Any], roots: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._recorder is None or (recorder := active()) is None:
-            return run_backward(roots, *args, **kwargs)
-        recorder.guard(recorder.stop_if_too_large)
-        keeps_graph = bool(args[1]) if len(args) > 1 else False  # after the gradients of the outputs
-        with recorder.backward.running(roots, kwargs["accumulate_grad"], keeps_graph):
-            return run_backward(roots, *args, **kwargs)
+    def _before_backward(self, roots: Any) -> None:
+        if self._tells_passes:
+            self._listener.backward_starting(roots)
+        if get_ident() == self.thread:
+            if self.reads_loss and not self._has_read_loss and len(roots) == 1:
+                self.note_loss(roots[0])
+            self._has_read_loss = False
+
+    def _after_backward(self, has_failed: bool) -> None:
+        if get_ident() == self.thread:
+            lap, self._wants_inputs = self.lap, True
+            lap.trained_passes, lap.has_backward = len(lap.passes), True
+            self._hooks.put_in_before()
+            if has_failed:
+                lap.has_failed = True
+            elif self.marks_work:
+                lap.work_end = self.device.timestamp_if_possible()
+        if self._tells_passes:
+            self._listener.backward_ended()
+        if self._recorder is not None:
+            self._open_compiled_update()
 
     # Updates
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Open the optimizer's range. Given a closure, as by Lightning, it opens only after forward and backward."""
-        if is_compiling():
-            return None
         is_positional = len(args) > 1  # the first is the optimizer
         closure = args[1] if is_positional else kwargs.get("closure")
+        if (closure is None and self._recorder is None) or is_compiling():
+            return None
         has_closure = callable(closure) and not isinstance(closure, torch.nn.Module)  # some take the model there
         if has_closure:
-            self._listener.updating_with_closure(optimizer, sys._getframe(1))
+            self._tell(self._listener.running_closure, optimizer, sys._getframe(1))
         if (recorder := self._active()) is None:
             return None
         update = _Update(closure, recorder)
-        self._updates.setdefault(threading.get_ident(), []).append(update)
+        self._updates.setdefault(get_ident(), []).append(update)
         if not has_closure:
             update.open()
             return None
         return ((args[0], update, *args[2:]), kwargs) if is_positional else (args, {**kwargs, "closure": update})
 
-    def _after_update(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
         if is_compiling():
             return
-        if self._updates and self._active() and (running := self._updates.get(threading.get_ident())):
-            running.pop().close()
-        self._note_update(optimizer)
-
-    def _note_update(self, optimizer: Any) -> None:
-        if recorder := self._active():
+        if self._recorder is not None and (recorder := active()):
+            if running := self._updates.get(get_ident()):
+                running.pop().close()
             recorder.optimizers[id(optimizer)] = weakref.ref(optimizer)
             recorder.guard(recorder.first_calls.note_update)
-        self._listener.updated()
+        if self._tells_passes:
+            self._tell(self._listener.updated)
+        if get_ident() == self.thread or (self.thread is not None and autograd_threads.client() == self.thread):
+            self.lap.has_stepped = True
+            if self.marks_work:
+                with contextlib.suppress(RuntimeError):  # the device has failed, which the loop will find out by itself
+                    self.lap.work_end = self.device.timestamp_if_possible()
 
     # Checkpoints
 
     def _watched_save(self, save: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             here = self._here
-            is_enclosed = is_compiling() or here.is_saving or here.is_fetching or here.is_in_backward or here.depth
+            is_enclosed = is_compiling() or here.is_saving or here.feed or here.is_in_backward or here.depth
             if is_enclosed or sys._getframe(1).f_globals.get("__name__") == _PICKLES_TENSORS:
                 return save(*args, **kwargs)
-            self._listener.saving()
+            self._tell(self._listener.saving)
             here.is_saving = True
             try:
                 return save(*args, **kwargs)
             finally:
                 here.is_saving = False
-                self._listener.saved()
+                self._tell(self._listener.saved)
 
         dynamo.never_compile([call])
         return call
@@ -378,9 +482,13 @@ class _Update(patches.StandIn):
         return result
 
 
-def _runs_anothers_backward() -> bool:
-    """On a GPU, backward runs reentrant checkpoints on a thread of its own."""
-    return autograd_threads.client() not in (None, threading.get_ident())
+def _run_backward(recorder: Recorder | None, run_backward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if recorder is None:
+        return run_backward(*args, **kwargs)
+    recorder.guard(recorder.stop_if_too_large)
+    keeps_graph = bool(args[2]) if len(args) > 2 else False  # after the roots and their gradients
+    with recorder.backward.running(args[0], kwargs["accumulate_grad"], keeps_graph):
+        return run_backward(*args, **kwargs)
 
 
 def is_recording() -> bool:

@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.attribution.syncs import source_name
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.capture import attached_cupti, observer
+from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.device import Device, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.capture.laps import Lap
+from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
+from lightning_gpuprof.capture.observer import Observer, active, is_recording
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.step import ranges
@@ -28,6 +32,7 @@ from lightning_gpuprof.capture.step.first_calls import FirstCalls
 from lightning_gpuprof.capture.step.holdings import KnownOptimizers
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
+from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.capture.timers.choice import build_timer
 from lightning_gpuprof.capture.unoptimized import Unoptimized
 from lightning_gpuprof.capture.user_code import calling_lines, users_line
@@ -35,12 +40,15 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.nsight.attached import attached_tool
-from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Record, Step, encodable
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Note, Record, Step
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import Plan
 from lightning_gpuprof.torch_internals import kineto, other_profilers, sync_calls
 
+_UPDATE_SKIPPED = Note(
+    "update-skipped", "The gradient scaler skipped an update, so the optimizer's cost reads low. Select later steps."
+)
 _recording_a_step = threading.Lock()
 
 
@@ -73,28 +81,68 @@ def versions() -> dict[str, str]:
 
 
 class Recording:
-    """Made when the first window opens, as only then the timer can be chosen. The rank's file begins with it."""
+    """The selected steps of a run. The timer is chosen, and the rank's file begins, when the first window opens.
 
-    def __init__(self, options: Options, run: RunInfo, device: Device, ranks: Ranks, folder: Path, stage: str) -> None:
-        self._run, self._device, self._ranks, self._folder = run, device, ranks, folder
-        for index in gpu_indices_of(run.model):
-            device.add_gpu(index)
-        self._timer = build_timer(options.timer, device, keep_trace=options.keep_trace)
-        self._timer.saves_to(folder, ranks.rank)
+    Attributes:
+        recorder: That of the running step, if it is recorded.
+        unsaved: The records of the last step, which may turn out not to have ended.
+        has_lost_a_step: Whether a selected step broke.
+    """
+
+    _device: Device
+    _timer: Timer
+
+    def __init__(self, options: Options, stage: str, observer: Observer) -> None:
+        self.recorder: Recorder | None = None
+        self.log: RunLog | None = None
+        self.unsaved: list[Record] = []
+        self.has_lost_a_step = False
+        self.workers = WorkerWatch()
+        self._options, self._stage, self._observer = options, stage, observer
         self._keeps_traces = options.keep_trace
+        self._for_the_step = contextlib.ExitStack()
         self._window: contextlib.ExitStack | None = None
         self._model: ModelMap | None = None
-        self._optimizers = KnownOptimizers()
-        self._graphs = KnownGraphs({})
-        self._first_calls, self._unoptimized = FirstCalls(), Unoptimized()
+        self._optimizers, self._graphs = KnownOptimizers(), KnownGraphs({})
+        self._compile_events, self._first_calls, self._unoptimized = CompileEvents(), FirstCalls(), Unoptimized()
+
+    def start(self, run: RunInfo, ranks: Ranks, folder: Path) -> None:
+        self._run, self._ranks, self._folder = run, ranks, folder
+        self._memory_limit = MemoryLimit(ranks.world_size)
+
+    @property
+    def in_window(self) -> bool:
+        return self._window is not None
+
+    def prepare_step(self, device: Device, last_nodes: int) -> None:
+        """Open a window unless one is open. Outside tools record from here on, and get no work of other steps."""
+        self._for_the_step.enter_context(as_the_only_profiler())
+        self._memory_limit.begin(last_nodes)
+        if self.log is None:
+            self._begin_file(device)
+        if self._window is None:
+            window = self._window = contextlib.ExitStack()
+            device.synchronize()
+            window.enter_context(device.profiler_window())
+            domain = ranges.domain()
+            window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
+            window.callback(device.synchronize)
+            self.workers.take()
+
+    def _begin_file(self, device: Device) -> None:
+        options, run, ranks = self._options, self._run, self._ranks
+        for index in gpu_indices_of(run.model):
+            device.add_gpu(index)
+        self._device, self._timer = device, build_timer(options.timer, device, keep_trace=options.keep_trace)
+        self._timer.saves_to(self._folder, ranks.rank)
         header = Header(
             FORMAT_VERSION,
-            name=encodable(run.name),
+            name=run.name,
             timer=self._timer.name,
-            stage=stage,
+            stage=self._stage,
             rank=ranks.rank,
             world_size=ranks.world_size,
-            run=folder.name,
+            run=self._folder.name,
             created_ns=time.time_ns(),
             device=device.name,
             gpu=not device.is_cpu,
@@ -104,20 +152,86 @@ class Recording:
             depth=options.depth,
             versions=versions(),
         )
-        self.log = RunLog(folder, header)
+        self.log = RunLog(self._folder, header)
 
-    @property
-    def in_window(self) -> bool:
-        return self._window is not None
+    def start_step(self, step: int, give_way: Callable[[], None]) -> Recorder:
+        """The model is looked at again for each step, as it may have changed. `give_way` is to another profiler."""
+        self._model = ModelMap(self._run.model, earlier=self._model)
+        if self._graphs.layers != self._model.marks:
+            self._graphs = KnownGraphs(self._model.marks)
+        recorder = self.recorder = Recorder(
+            step,
+            self._model,
+            self._timer,
+            infer_forward="forward" not in self._run.marked_phases,
+            graphs=self._graphs,
+            first_calls=self._first_calls,
+            memory_limit=self._memory_limit,
+        )
+        self._note_start(recorder)
+        self._for_the_step.enter_context(self._observer.recording(recorder))
+        if self._device.profiler_type is not None and measures_of(self._timer.name).kernels:
+            self._for_the_step.enter_context(sync_calls.reported_to(_after_sync))
+        self._for_the_step.callback(recorder.stop)
+        recorder.start_timer()
+        self._for_the_step.enter_context(other_profilers.before_any_starts(give_way))
+        return recorder
 
-    def open_window(self) -> None:
-        """Outside tools record from here on, and get no work of the steps before or after."""
-        window = self._window = contextlib.ExitStack()
-        self._device.synchronize()
-        window.enter_context(self._device.profiler_window())
-        domain = ranges.domain()
-        window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
-        window.callback(self._device.synchronize)
+    def add_new_layers(self) -> None:
+        """A model has joined the run in the middle of a recorded step."""
+        if (recorder := self.recorder) is not None:
+            entry = recorder.guard(recorder.open, Kind.OVERHEAD, "profiler")
+            recorder.model.add(self._run.model)
+            self._graphs.layers = recorder.model.marks
+            self._note_start(recorder)
+            recorder.guard(recorder.close, entry)
+
+    def _note_start(self, recorder: Recorder) -> None:
+        if self._run.steps_adjoin:
+            self._optimizers.search_once(recorder.model)
+            recorder.note_start(self._optimizers.alive())
+
+    def stop_step(self) -> None:
+        """Safe to repeat."""
+        self.recorder = None
+        self._for_the_step.close()
+
+    def reduce_step(self, recorder: Recorder, lap: Lap, was_skipped: bool) -> Step:
+        """Make the `unsaved` records of a stopped step. `was_skipped` says that a scaler left its update out."""
+        if recorder.error is not None:
+            raise recorder.error
+        if self._keeps_traces:
+            self._keep_trace(recorder.step)
+        run = self._run
+        facts = StepFacts(
+            updated=lap.updated and not was_skipped and self._stage == "fit",
+            load=lap.load and structs.replace(lap.load),
+            fetched_batches=len(lap.batches) if run.plan.fetches_ahead else None,
+            marked_phases=("forward", "backward", "optimizer", *run.marked_phases),
+            worker_time=self.workers.take(),
+        )
+        self._optimizers.add([*run.optimizers(), *recorder.stepped_optimizers])
+        if self._timer.sees_allocations and recorder.backward.ran:
+            self._optimizers.search_once(recorder.model)
+        optimizers = self._optimizers.alive()
+        recorder.note_state(optimizers)
+        with garbage_collection_paused():
+            step = recorder.reduce(facts)
+        model = recorder.describe_model(optimizers)
+        self._first_calls.add_to(model)
+        if not recorder.has_lost_state:
+            self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
+        step.compile_events = self._compile_events.so_far(recorder.model)
+        self.unsaved = [model, step, *self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
+        return step
+
+    def _keep_trace(self, step: int) -> None:
+        """After one failure the profile goes on without traces, which are by far the larger."""
+        try:
+            self._timer.save_trace(self._folder / f"rank{self._ranks.rank}-step{step}.trace.json")
+        except CannotProfile as error:
+            self._keeps_traces = False
+            warn(f"no trace is kept from step {step} on: {error}")
 
     def close_window(self, after_step: int | None = None) -> None:
         """Safe to repeat. `after_step` says that the other ranks close theirs after the same step."""
@@ -133,73 +247,9 @@ class Recording:
         with contextlib.suppress(CannotProfile), as_the_only_profiler():  # another profiler may still need it
             attached_cupti.after_window(self._device, is_last=is_last)
 
-    def new_recorder(self, step: int, memory_limit: MemoryLimit) -> Recorder:
-        """The model is looked at again for each step, as it may have changed."""
-        self._model = ModelMap(self._run.model, earlier=self._model)
-        if self._graphs.layers != self._model.marks:
-            self._graphs = KnownGraphs(self._model.marks)
-        recorder = Recorder(
-            step,
-            self._model,
-            self._timer,
-            infer_forward="forward" not in self._run.marked_phases,
-            graphs=self._graphs,
-            first_calls=self._first_calls,
-            memory_limit=memory_limit,
-        )
-        self._note_start(recorder)
-        return recorder
-
-    def add_new_layers(self, recorder: Recorder) -> None:
-        """A model has joined the run in mid-step."""
-        entry = recorder.open(Kind.OVERHEAD, "profiler")
-        recorder.model.add(self._run.model)
-        self._graphs.layers = recorder.model.marks
-        self._note_start(recorder)
-        recorder.close(entry)
-
-    def _note_start(self, recorder: Recorder) -> None:
-        if self._run.steps_adjoin:
-            self._optimizers.search_once(recorder.model)
-            recorder.note_start(self._optimizers.alive())
-
-    def syncs_marked(self) -> contextlib.AbstractContextManager[None]:
-        """For the length of a recorded step, where the timer will show what each synchronisation cost."""
-        if self._device.profiler_type is None or not measures_of(self._timer.name).kernels:
-            return contextlib.nullcontext()
-        return sync_calls.reported_to(_after_sync)
-
-    def records_of(self, recorder: Recorder, facts: StepFacts, compile_events: CompileEvents) -> list[Record]:
-        """What is saved of a stopped step."""
-        if recorder.error is not None:
-            raise recorder.error
-        if self._keeps_traces:
-            self._keep_trace(recorder.step)
-        self._optimizers.add([*self._run.optimizers(), *recorder.stepped_optimizers])
-        if self._timer.sees_allocations and recorder.backward.ran:
-            self._optimizers.search_once(recorder.model)
-        optimizers = self._optimizers.alive()
-        recorder.note_state(optimizers)
-        with garbage_collection_paused():
-            step = recorder.reduce(facts)
-        model = recorder.describe_model(optimizers)
-        self._first_calls.add_to(model)
-        if not recorder.has_lost_state:
-            self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
-        step.compile_events = compile_events.so_far(recorder.model)
-        return [model, step, *self._timer.notes, *recorder.notes()]
-
-    def _keep_trace(self, step: int) -> None:
-        """After one failure the profile goes on without traces, which are by far the larger."""
-        try:
-            self._timer.save_trace(self._folder / f"rank{self._ranks.rank}-step{step}.trace.json")
-        except CannotProfile as error:
-            self._keeps_traces = False
-            warn(f"no trace is kept from step {step} on: {error}")
-
 
 def _after_sync() -> None:
-    if recorder := observer.active():
+    if recorder := active():
         recorder.guard(_mark_source)
 
 
@@ -217,7 +267,7 @@ def as_the_only_profiler() -> Iterator[None]:
     if not _recording_a_step.acquire(blocking=False):
         raise CannotProfile.beside()
     try:
-        if observer.is_recording() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):
+        if is_recording() or other_profilers.any_is_active(allow_nvtx=attached_tool() is not None):
             raise CannotProfile.beside()
         yield
     finally:

@@ -17,17 +17,19 @@ class Schedule:
 
     Attributes:
         next_recorded: The next step to record; infinite if none is known.
-        cycle: The steps of the last update cycle; 0 before the first.
+        next_of_interest: The next step whose end must be told.
+        cycle: The steps of an update cycle; 0 before the first.
         seeks_update: Whether such a step may still be added.
     """
 
-    def __init__(self, options: Options, plan: Plan) -> None:
+    def __init__(self, options: Options, plan: Plan, records: bool) -> None:
         steps = options.steps
         self.selection = Selection(steps, options.every) if steps else default_selection(plan, options.every)
         self.next_recorded: float = math.inf
         self.cycle = 0
-        self.seeks_update = steps is None
-        self._first_step = plan.first_step
+        self.seeks_update = steps is None and records
+        self.next_of_interest: float = plan.first_step
+        self._first_step, self._records = plan.first_step, records
         self._last_update = plan.first_step - 1
         self._has_state = self._trains = False
         self._added: int | None = None
@@ -36,13 +38,16 @@ class Schedule:
 
     def move_to(self, step: int) -> None:
         """`step` comes next."""
-        coming = (self.selection.next_from(step), self._added)
+        coming = (self.selection.next_from(step), self._added) if self._records else ()
         self.next_recorded = min((each for each in coming if each is not None and each >= step), default=math.inf)
+        awaits_update = self.seeks_update or not self.cycle
+        has_patience = step < self._last_update + _LONGEST_CYCLE
+        self.next_of_interest = step if awaits_update and has_patience else self.next_recorded
 
     def step_ended(self, step: int, *, trained: bool, updated: bool, skipped: bool) -> None:
         """`skipped` says that a gradient scaler has left the update out."""
         was_recorded, has_stepped = step >= self.next_recorded, updated and not skipped
-        if updated:
+        if updated and (self.seeks_update or not self.cycle):
             self.cycle, self._last_update = step - self._last_update, step
         self._trains |= trained
         if self.seeks_update:
@@ -52,16 +57,14 @@ class Schedule:
                 self.seeks_update &= self._trains and self._tries < _TRIES_FOR_AN_UPDATE
                 is_due = self.seeks_update and (self._has_state or has_stepped)
                 self._added = self._last_update + self.cycle if is_due else None
-            self.move_to(step + 1)
-        elif was_recorded:
-            self.move_to(step + 1)
         self._has_state |= has_stepped
+        self.move_to(step + 1)
 
     def is_through(self, step: int) -> bool:
         """Whether the selection has passed once, and the update cycle is known if there is one."""
-        awaits_update = self.seeks_update or (self._trains and not self.cycle)
-        has_patience = step < self._last_update + _LONGEST_CYCLE
-        return step >= self.selection.ranges[-1][1] and not (awaits_update and has_patience)
+        awaits_update = self._trains and self.next_of_interest <= step + 1 < self.next_recorded
+        is_pending = self.seeks_update and self.next_recorded == self._added
+        return self._records and step >= self.selection.ranges[-1][1] and not awaits_update and not is_pending
 
     def is_unfinished(self, step: int) -> bool:
         """Whether the user asked for steps from this one on. A repeating selection has no end to reach."""

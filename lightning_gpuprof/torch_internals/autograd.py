@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals import dynamo, patches
+from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
 _CHECKPOINT = "torch.utils.checkpoint"
@@ -57,24 +57,11 @@ SAVED_TENSORS = Feature(
 def engine_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
     """Intercept the one function that ``backward`` and ``grad`` both end in.
 
-    The wrapper can rely on the roots as its first argument, and on the keyword ``accumulate_grad``.
+    The wrapper gets the roots as its first argument, and the keyword ``accumulate_grad``, or else `ENGINE` has failed.
     """
-
-    def where_understood(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        watched = wrap(run_backward)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if args and "accumulate_grad" in kwargs:
-                return watched(*args, **kwargs)
-            ENGINE.fail()
-            return run_backward(*args, **kwargs)
-
-        dynamo.never_compile([call])
-        return call
-
     if not ENGINE.available():
         return contextlib.nullcontext()
-    return patches.wrapped(torch.autograd, "_engine_run_backward", where_understood)
+    return patches.wrapped(torch.autograd, "_engine_run_backward", wrap)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

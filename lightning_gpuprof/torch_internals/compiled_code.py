@@ -53,6 +53,11 @@ def calls_seen(
     return _noted_in(_call_listeners, (entering, left))
 
 
+def is_running() -> bool:
+    """Whether any thread is in compiled code."""
+    return bool(_outermost)
+
+
 def callee_in(frame: FrameType) -> Any:
     """The function that such a frame runs; for a method of a module, the module. None in a ``with`` block."""
     function = frame.f_locals.get("fn")

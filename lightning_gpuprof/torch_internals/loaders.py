@@ -14,7 +14,7 @@ from lightning_gpuprof.torch_internals.features import Feature, find
 
 _LOADER = "torch.utils.data.dataloader"
 _WORKER = "torch.utils.data._utils.worker"
-_MOST_AHEAD = 4096
+_MOST_AHEAD = 1024
 
 FETCHES = Feature(
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
@@ -22,7 +22,7 @@ FETCHES = Feature(
 )
 FEEDS = Feature(
     f"{_LOADER}:_BaseDataLoaderIter._next_index",
-    reads=["_auto_collation", "_dataset", "_num_workers", "_prefetch_factor", "_sampler_iter"],
+    reads=["_auto_collation", "_dataset", "_num_workers", "_prefetch_factor"],
     without="Samples are counted from shapes, and the step time may hold steps that lived off prefetched batches",
 )
 WORKERS = Feature(
@@ -44,50 +44,38 @@ class Feed:
     prefetched: int = 0  # the most batches that its workers keep ready
     is_stream: bool = False  # a batch may be shorter than was asked for
     collates: bool = False
-    samples: int | None = None  # of the last batch, as its sampler made it
-    asked: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))  # the same of those still to come
-    sampler: int = 0  # the id of the iterator that those came from
+    inner: "Feed | None" = None  # the DataLoader that it fetches from in turn
+    asked: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))  # the indices of the coming batches
 
-    def next_samples(self) -> int | None:
-        """Call it once for each batch that arrives."""
-        if self.asked:
-            self.samples = self.asked.popleft()
-        return self.samples
+    def samples_in(self, index: Any) -> int | None:
+        """Of the batch that its sampler has asked for so."""
+        return len(index) if type(index) is list or (self.collates and isinstance(index, Sized)) else None
 
 
-class Feeds:
-    """Follows the iterators of DataLoaders."""
+class Feeds(dict[int, Feed]):
+    """That of each iterator, by its id."""
 
-    def __init__(self) -> None:
-        self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+    def add(self, iterator: Any) -> Feed:
+        feed = _describe(iterator)
+        with contextlib.suppress(TypeError):  # it cannot be referred to weakly
+            weakref.finalize(iterator, self.pop, id(iterator), None).atexit = False
+            self[id(iterator)] = feed
+        return feed
 
     @contextlib.contextmanager
     def fetches_wrapped(self, wrap: patches.Wrap) -> Iterator[None]:
+        """Those of every DataLoader."""
         with contextlib.ExitStack() as stack:
             if FETCHES.available():
                 stack.enter_context(patches.wrapped(_ITERATOR, "__next__", wrap))
                 if FEEDS.available():
-                    stack.enter_context(patches.wrapped(_ITERATOR, "_next_index", self._noting_sizes))
+                    stack.enter_context(patches.wrapped(_ITERATOR, "_next_index", self._noting_indices))
             yield
 
-    def of(self, iterator: Any) -> Feed:
-        try:
-            feed = self._feeds.get(iterator)
-            if feed is None:
-                feed = self._feeds[iterator] = _describe(iterator)
-        except TypeError:  # it cannot be hashed
-            return _describe(iterator)
-        return feed
-
-    def _noting_sizes(self, next_index: Callable[..., Any]) -> Callable[..., Any]:
+    def _noting_indices(self, next_index: Callable[..., Any]) -> Callable[..., Any]:
         def call(iterator: Any, *args: Any, **kwargs: Any) -> Any:
             index = next_index(iterator, *args, **kwargs)
-            feed, sampler = self.of(iterator), id(getattr(iterator, "_sampler_iter", None))
-            if sampler != feed.sampler:  # persistent workers begin another epoch
-                feed.sampler = sampler
-                feed.asked.clear()
-            if type(index) is list or (feed.collates and isinstance(index, Sized)):
-                feed.asked.append(len(index))
+            (self.get(id(iterator)) or self.add(iterator)).asked.append(index)
             return index
 
         dynamo.never_compile([call])

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import inspect
-import os
 import sys
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,11 +19,8 @@ from lightning_gpuprof.torch_internals.features import Feature
 _FRAMES_FOR_OUR_HOOKS = 100
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 _CHECKPOINT = "torch.utils.checkpoint"
+_NO_KEYWORDS: dict[str, Any] = {}
 Hook = Callable[..., None]
-
-_placing = threading.RLock()  # compiled code on any thread moves the hooks
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_placing.acquire, after_in_parent=_placing.release, after_in_child=_placing.release)
 
 
 @functools.cache
@@ -54,13 +49,17 @@ class GlobalHooks:
 
     They are global, as a module's own would switch off fast paths and survive a copy. Any hook slows every call, so
     they can be put in and taken out at next to no cost. They are always out while compiled code runs.
+
+    Attributes:
+        wanted: How many of the two are to be in.
     """
 
     def __init__(self, before: Hook, after: Hook) -> None:
+        self.wanted = 0
         self._before, self._after = before, after
         self._key = -id(self)  # none that torch hands out
-        self._tables: tuple[Any, Any, Any] = ({}, {}, {})
-        self._wants_before = self._wants_after = self._has_after = self._may_be_in = False
+        self._tables: tuple[Any, ...] = ({}, {}, {})
+        self._may_be_in = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -73,26 +72,31 @@ class GlobalHooks:
             finally:
                 self._allow(False)
 
-    def _allow(self, may_be_in: bool) -> None:
-        with _placing:
-            self._may_be_in = may_be_in
-            if self._wants_before or self._wants_after:
-                self.place(self._wants_before, self._wants_after)
+    def put_in_before(self) -> None:
+        self.wanted = self.wanted or 1
+        if self._may_be_in:
+            self._tables[0][self._key] = self._before
 
-    def place(self, before: bool, after: bool) -> None:
-        with _placing:
-            self._wants_before, self._wants_after = before, after
-            before_calls, after_calls, always_called = self._tables
-            if before and self._may_be_in:
-                before_calls[self._key] = self._before
-            else:
-                before_calls.pop(self._key, None)
-            if after and self._may_be_in:
-                after_calls[self._key], always_called[self._key], self._has_after = self._after, True, True
-            elif self._has_after:
-                after_calls.pop(self._key, None)
-                always_called.pop(self._key, None)
-                self._has_after = False
+    def put_in_both(self) -> None:
+        self.wanted = 2
+        if self._may_be_in:
+            before, after, always_called = self._tables
+            before[self._key], after[self._key], always_called[self._key] = self._before, self._after, True
+
+    def take_out(self) -> None:
+        self._tables[0].pop(self._key, None)
+        if self.wanted == 2:
+            self._tables[1].pop(self._key, None)
+            self._tables[2].pop(self._key, None)
+        self.wanted = 0
+
+    def _allow(self, may_be_in: bool) -> None:
+        self._may_be_in = may_be_in
+        if self.wanted and may_be_in:
+            self.put_in_both() if self.wanted == 2 else self.put_in_before()
+        elif self.wanted:
+            for table in self._tables:
+                table.pop(self._key, None)
 
     def _warning_silenced(self) -> contextlib.AbstractContextManager[None]:
         """Keep a compiled module from warning about these hooks. A warnings filter would reset the user's own."""
@@ -101,12 +105,11 @@ class GlobalHooks:
             def call(*args: Any, **kwargs: Any) -> Any:
                 if torch.compiler.is_compiling() or not self._may_be_in:
                     return has_any_hook(*args, **kwargs)
-                with _placing:
-                    self._allow(False)
-                    try:
-                        return has_any_hook(*args, **kwargs)
-                    finally:
-                        self._allow(True)
+                self._allow(False)
+                try:
+                    return has_any_hook(*args, **kwargs)
+                finally:
+                    self._allow(not compiled_code.is_running())
 
             dynamo.never_compile([call])
             return call
@@ -220,10 +223,11 @@ def checkpoints_seen(calling: Callable[[Any, FrameType], None]) -> contextlib.Ab
     return patches.once_imported(_CHECKPOINT, patch)
 
 
-def inputs_in(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of the call that a frame is about to make. A global hook is not given the keywords."""
+def inputs_in(frame: FrameType) -> tuple[tuple[Any, ...], Any]:
+    """The arguments of the call that a frame is about to make, and its attention mask. No global hook gets keywords."""
     variables = frame.f_locals
-    return variables.get("args", ()), variables.get("kwargs", {})
+    keywords = variables.get("kwargs", _NO_KEYWORDS)
+    return (*variables.get("args", ()), *keywords.values()), keywords.get("attention_mask")
 
 
 def running_calls(frame: FrameType | None) -> int:

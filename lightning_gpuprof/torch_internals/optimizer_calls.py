@@ -65,18 +65,12 @@ def _stand_in(table: str) -> _Hooks:
 
 
 @contextlib.contextmanager
-def _hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
+def steps_hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
+    """A hook as for ``register_optimizer_step_pre_hook`` or its twin, which compiled code does not run."""
     STEP_HOOKS.require()
     table = _table_names()[after]
     hooks = _stand_in(table)
     with patches.entry(hooks.maps[1], hook, hook), compiled_code.absent(patches.replaced(_OPTIMIZER, table, hooks)):
-        yield
-
-
-@contextlib.contextmanager
-def around_steps(before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
-    """Hooks as for ``register_optimizer_step_pre_hook`` and its twin, which compiled code does not run."""
-    with _hooked(before, after=False), _hooked(after, after=True):
         yield
 
 

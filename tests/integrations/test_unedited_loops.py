@@ -5,10 +5,8 @@ import csv
 import gc
 import itertools
 import pickle
-import sys
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,7 +18,6 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import profile
-from lightning_gpuprof.capture.observer import Listener, Observer
 from lightning_gpuprof.errors import ProfilerWarning
 from tests.support.spies import installed
 from tests.support.training import (
@@ -367,24 +364,6 @@ def test_a_subclass_of_the_reentrant_checkpoint_runs_its_own_code():
     with watched():
         assert torch.equal(Doubling.apply(torch.neg, False, X), -2 * X)
     assert "apply" not in vars(CheckpointFunction)
-
-
-def test_two_threads_may_move_the_hooks_at_once():
-    """A prefetcher that calls a compiled transform takes them out and puts them back, as the loop does."""
-
-    def rest_and_wake():
-        for _ in range(500):
-            observer.watch_calls(False)
-            observer.watch_calls(True)
-
-    before, interval, observer = installed(), sys.getswitchinterval(), Observer(Listener())
-    with observer.installed(), contextlib.ExitStack() as stack:
-        stack.callback(sys.setswitchinterval, interval)
-        sys.setswitchinterval(1e-6)
-        with ThreadPoolExecutor(2) as pool:
-            for thread in [pool.submit(rest_and_wake) for _ in range(2)]:
-                thread.result()
-    assert installed() == before
 
 
 @pytest.mark.parametrize("has_loader", [True, False])

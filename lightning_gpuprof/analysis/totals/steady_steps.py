@@ -1,6 +1,10 @@
-"""The steps that show the job as it runs in the long term. ``docs/step-time.md`` has the rule."""
+"""The steps that show the job as it runs in the long term. ``docs/step-time.md`` has the rule.
+
+`CycleBuilder` applies the part of it that needs each step, during the run. The rest waits until the profile is read.
+"""
 
 from math import isclose
+from typing import Any
 
 from msgspec import structs
 
@@ -11,6 +15,88 @@ ENOUGH_STEPS = 20
 _SHORT_WARM_UP_STEPS, _FEWEST_STEPS = 5, 3
 _TYPICAL_WITHIN = 0.1
 _LOADER_BOUND_SHARE = 0.1
+_QUEUE_TURNS = 5  # a queue drains slowly where the workers almost keep up
+_REAL_WAIT_NS = 5_000_000  # handing over a batch that is ready takes less
+_STEPS_FOR_EACH_IN_A_RECORD = 250
+
+
+def record_length(steps_before: int) -> int:
+    """The steps that share one saved record, so that a profile grows only with the logarithm of the run's length."""
+    return steps_before // _STEPS_FOR_EACH_IN_A_RECORD
+
+
+class CycleBuilder:
+    """Joins steps into update cycles, and leaves out those that live off batches which piled up in a pause.
+
+    While the loop stands still, a loader's workers fill their queue. It is empty again once the loop has to wait. If
+    that does not happen soon, the workers keep up, and only as many steps as the queue is long are left out.
+
+    Attributes:
+        prefetched: The length of that queue.
+    """
+
+    def __init__(self, records: list[Any]) -> None:
+        self.prefetched, self.has_updated = 0, False
+        self._records = records
+        self._cycle: Cycle | None = None
+        self._is_spoilt = self._has_drained = False
+        self._since_pause = self._record_length = 0
+        self._in_doubt: list[Cycle] = []  # until it is known whether the queue drains
+        self._growing: dict[tuple[object, ...], Cycle] = {}
+
+    def pause(self) -> None:
+        self._accept_those_in_doubt()
+        self._since_pause, self._has_drained = 0, False
+
+    def flush(self) -> None:
+        self._records += self._growing.values()
+        self._growing.clear()
+
+    def add(self, step: Cycle | None, updated: bool, steps_before: int) -> None:
+        """`step` is None for one that cannot count."""
+        self._record_length = record_length(steps_before)
+        if step is None or (updated and not self.has_updated):  # the first update makes the optimizer's state
+            self._is_spoilt = True
+        else:
+            step.warmth = min(steps_before, WARM_UP_STEPS) if self._since_pause else 1
+            self._since_pause += 1
+            if not self._has_drained:
+                self._follow_queue(step)
+            if self._cycle is None:
+                self._cycle = step
+            else:
+                self._cycle.add(step)
+        self.has_updated |= updated
+        if updated or not self.has_updated:
+            if self._cycle is not None and not self._is_spoilt:
+                self._accept(self._cycle) if self._has_drained else self._in_doubt.append(self._cycle)
+            self._cycle, self._is_spoilt = None, False
+
+    def _follow_queue(self, step: Cycle) -> None:
+        if self._since_pause > _QUEUE_TURNS * self.prefetched:
+            self._has_drained = True
+            self._accept_those_in_doubt()
+        elif (step.data_wait_ns or 0) > max(_REAL_WAIT_NS, _LOADER_BOUND_SHARE * step.time_ns):
+            self._has_drained = self._is_spoilt = True
+            self._in_doubt.clear()
+        elif self._since_pause <= self.prefetched:
+            self._is_spoilt = True
+
+    def _accept_those_in_doubt(self) -> None:
+        for cycle in self._in_doubt:
+            self._accept(cycle)
+        self._in_doubt.clear()
+
+    def _accept(self, cycle: Cycle) -> None:
+        if cycle.steps >= self._record_length:
+            self._records.append(cycle)
+            return
+        kind = cycle.with_cupti, cycle.warmth, cycle.data_wait_ns is None, cycle.updates > 0
+        growing = self._growing.setdefault(kind, cycle)
+        if growing is not cycle:
+            growing.add(cycle)
+        if growing.steps >= self._record_length:
+            self._records.append(self._growing.pop(kind))
 
 
 def steady_cycles(run: Run) -> list[Cycle]:

@@ -51,11 +51,6 @@ class StepInputs:
     def note_lookup(self, embedding: nn.Embedding, shape: tuple[int, ...]) -> None:
         self._lookups.append(_Lookup(weakref.ref(embedding), _table_of(embedding), embedding.embedding_dim, shape))
 
-    def rows(self) -> int | None:
-        """The first axis, where all inputs agree on it."""
-        first_axes = {shape[0] for shape in self.shapes if shape}
-        return first_axes.pop() if len(first_axes) == 1 else None
-
     def tokens(self) -> int | None:
         """The ids that the token embedding was given; None without one.
 

@@ -14,6 +14,7 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
 from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
 from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.capture.laps import shared_rows
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
@@ -240,7 +241,7 @@ class Recorder:
         step = structs.replace(
             measured,
             updates=max(measured.updates, len(self.optimizers), 1 if facts.updated else 0),
-            samples=self.inputs.rows() if facts.load is None else facts.load.samples,
+            samples=shared_rows(self.inputs.shapes) if facts.load is None else facts.load.samples,
             load=facts.load,
             fetched_batches=facts.fetched_batches,
             tokens=self.inputs.tokens(),

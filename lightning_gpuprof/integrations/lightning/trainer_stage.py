@@ -123,7 +123,8 @@ class TrainerStage:
         self._end_step()
         if self._in_batch:  # a -1 from on_train_batch_start skips the batch's end
             self._in_batch = False
-            session.end_step(is_broken=True)
+            session.observer.lap.has_failed = True
+            session.end_step()
         elif session.in_step:  # the loader had run out
             session.drop_step("other")
         session.switch_to(activity)
@@ -143,7 +144,7 @@ class TrainerStage:
             self._end_step()
         self._in_batch = True
         self.session.begin_step()
-        if (recorder := self.session.recorder) is not None:
+        if self._following_actions is not None and (recorder := self.session.recorder) is not None:
             recorder.guard(recorder.inputs.note_batch, batch)
 
     def batch_ended(self, outputs: Any) -> None:
@@ -157,8 +158,9 @@ class TrainerStage:
         if self._is_ending:
             updates, self._updates = self._updates, self._trainer.global_step
             self._is_ending = False
-            self.session.end_step(updated=updates != self._updates)
-            self._follow_actions(self.session.records_step)
+            self.session.end_step(updates != self._updates)
+            if (follows := self.session.records_step) or self._following_actions is not None:
+                self._follow_actions(follows)
 
     def _follow_actions(self, follows: bool) -> None:
         if follows and self._following_actions is None:

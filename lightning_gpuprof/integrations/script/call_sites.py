@@ -50,6 +50,13 @@ def site_of(frame: FrameType | None) -> Site:
     return tuple(places)
 
 
+def line_of(frame: FrameType | None) -> tuple[int, int] | None:
+    """A cheap stand-in for the site of a call that has had one: its innermost place."""
+    while frame is not None and id(frame.f_code) in _of_libraries:
+        frame = frame.f_back
+    return frame and (id(frame.f_code), frame.f_lasti)
+
+
 def is_in_a_loop(site: Site) -> bool:
     return any(line in loop for code_id, line in site for loop in _loops_of(code_id).values())
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Hashable
 from pathlib import Path
 from threading import get_ident
 from types import FrameType
@@ -18,8 +19,8 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.capture import observer
-from lightning_gpuprof.capture.batches import first_tensors
 from lightning_gpuprof.capture.device import device_of, is_capturing_graph
+from lightning_gpuprof.capture.laps import first_tensors
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session, guarded
 from lightning_gpuprof.capture.step.autograd_graph import reaches_before
@@ -27,9 +28,9 @@ from lightning_gpuprof.capture.timers.choice import check_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
-from lightning_gpuprof.integrations.script.call_sites import site_of
+from lightning_gpuprof.integrations.script.call_sites import line_of, site_of
 from lightning_gpuprof.integrations.script.models import Models, Sighting
-from lightning_gpuprof.integrations.script.step_finder import Call, StepFinder
+from lightning_gpuprof.integrations.script.step_finder import Call, Routine, StepFinder
 from lightning_gpuprof.nsight.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import Note
@@ -37,6 +38,7 @@ from lightning_gpuprof.torch_internals import autograd, module_calls, tensors
 from lightning_gpuprof.torch_internals.loaders import Feed
 
 _BEFORE_OTHER_FINALIZERS = 100
+_BACKWARD = "backward"
 _OPEN_ENDED = Note(
     "open-ended-step",
     "No step followed the last recorded one, so its figures include whatever the script did after its loop. "
@@ -69,194 +71,207 @@ class ScriptSession(Session):
         result: The profile, once it is over.
     """
 
+    _finds_steps = True
+
     def __init__(self, options: Options) -> None:
         self.result: Profile | None = None
         self._models, self._loggers = Models(), Loggers()
         self._here = _ThreadLoop(self)
+        self._routine = Routine(lambda: self._finder.is_past_backward and not self._finder.has_doubts)
         self._vacancy = threading.Lock()  # the thread that we follow takes it, for good
         self._pid: int | None = None  # of the process that trains, until it has reported
         self._foreign_left_out = 0
         self._lacks_a_model = True
-        self._batch: list[weakref.ref[torch.Tensor]] = []  # what the step has fetched, and began with
-        self._inputs: list[torch.Tensor] = []  # of the call that is being judged
+        self._batch: list[weakref.ref[torch.Tensor]] = []  # what the step has fetched, and begun with
+        self._caller: FrameType | None = None  # of the call that is being judged
         self._first_node = self._last_repeat = 0  # the first nodes of the step, and of a pass that it began again
         self._has_dropped_a_graph = self._drops_passes = False
         super().__init__(options, options.stages[0])
-        self.keep(self.observer.watching_checkpoints())
-        self.keep(module_calls.room_for_hook_frames())
-        self.observer.watch_calls(True)
+        self.observer.tell_calls()
 
     def _is_for_the_finder(self) -> bool:
         """Not the events of another thread, a loader's worker, an estimate, or what a CUDA graph captures."""
-        if self._thread is None:
+        if not self.is_running:
             if torch.utils.data.get_worker_info() is not None:
                 self.observer.silence()
                 return False
-        elif self._thread != get_ident():
+        elif self.observer.thread != get_ident():
             return False
-        return (self.recorder is not None or observer.active() is None) and not is_capturing_graph()
+        if (self.recorder is None and observer.active() is not None) or is_capturing_graph():
+            return False
+        self._routine.leave()
+        return True
+
+    def _is_routine(self, key: Hashable) -> bool:
+        """Whether an event is the next of the usual step, which then goes on without the finder."""
+        routine = self._routine
+        if routine.expected != key or get_ident() != self.observer.thread:
+            return False
+        if routine.position == 0:
+            if self.step + 1 >= self._schedule.next_recorded:
+                return False
+            self.end_step()
+            self.begin_step()
+        self.observer.tells_calls = routine.advance()
+        return True
 
     # What the observer says
 
-    def _rest(self) -> None:
-        """The finder decides."""
-
-    @guarded
     def fetching(self, feed: Feed, frame: FrameType) -> None:
-        if self._is_for_the_finder():
-            self._here.finder.fetching((site_of(frame), feed.source))
-            self.observer.watch_calls(True)
+        key = feed.source, frame.f_lasti
+        if not self._is_routine(key) and self._is_for_the_finder():
+            self._routine.tell(key, self._here.finder.fetching, (site_of(frame), feed.source))
+            self.observer.tell_calls()
 
-    @guarded
-    def fetched(self, feed: Feed, batch: Any, wait_ns: int) -> None:
-        if self.in_step or get_ident() != self._thread:
-            super().fetched(feed, batch, wait_ns)
-        if batch is observer.NO_BATCH and self._is_for_the_finder():
-            self._here.finder.exhausted()
-        elif self.in_step and get_ident() == self._thread:
+    def fetched(self, batch: Any) -> None:
+        if self._routine.expected is None:
             self._batch += map(weakref.ref, first_tensors([batch]))
 
-    def calling(self, callee: Any, frame: FrameType) -> bool:
-        try:
-            return self.is_over or self._calling(callee, frame)
-        except Exception as error:
-            self.give_up(error)
-            return True
+    def exhausted(self) -> None:
+        if self._is_for_the_finder():
+            self._routine.tell(None, self._here.finder.exhausted)
 
-    def _calling(self, callee: Any, frame: FrameType) -> bool:
-        here, is_module, has_grad = self._here, isinstance(callee, nn.Module), torch.is_grad_enabled()
-        if is_module and has_grad and self._thread != get_ident():
+    def calling(self, callee: Any, frame: FrameType) -> bool:
+        has_grad = torch.is_grad_enabled()
+        key = id(callee), has_grad, line_of(frame)
+        if self._is_routine(key):
+            return True
+        here, is_module, sighting = self._here, isinstance(callee, nn.Module), None
+        if is_module and has_grad and self.observer.thread != get_ident():
             here.called[id(callee)] = callee
+        if is_module and self._models.is_known_to_lack_weights(callee):
+            return False
+        if not is_module and not has_grad and id(callee) not in here.trained_functions:
+            return True
         if not self._is_for_the_finder():
             return True
-        sighting = None
         if is_module:
-            if self._thread is not None:
-                self._drop_lost_models()
+            self._drop_lost_models()
             if (sighting := self._models.sighting_of(callee, frame)) is None:
                 return False
-        elif has_grad:
+        else:
             here.trained_functions.add(id(callee))
-        elif id(callee) not in here.trained_functions:
-            return True
-        args, keywords = module_calls.inputs_in(frame)
-        inputs = self._inputs = first_tensors([*args, *keywords.values()])
-        call, finder = Call(site_of(frame), id(callee), has_grad), here.finder
-        finder.calling(call, callee.training if is_module else True)
-        self._inputs = []
-        if finder.is_repeat:
-            self._last_repeat = autograd.next_sequence_number()
+        call, self._caller = Call(site_of(frame), id(callee), has_grad), frame
+        self._routine.tell(key, here.finder.calling, call, callee.training if is_module else True)
+        self._caller = None
         if sighting is not None and not sighting.is_included:
             here.sightings.add(sighting)
         if self.in_step:
-            self._follow_call(inputs, keywords)
-        if self.recorder is None and finder.can_rest_after(call) and not (self.in_step and self.wants_inputs):
-            self.observer.watch_calls(False)
+            self._follow_call(frame)
+        if self.recorder is None and here.finder.can_rest_after(call):
+            self.observer.tells_calls = False
+            self._routine.rest_after_last()
         return True
 
-    def _follow_call(self, inputs: list[torch.Tensor], keywords: dict[str, Any]) -> None:
-        if self.wants_inputs:
-            self._batch += map(weakref.ref, inputs)
-            self._note_tensors(inputs, keywords)
+    def _follow_call(self, frame: FrameType) -> None:
+        if not self.observer.lap.passes:
+            self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
+        if self._finder.is_repeat:
+            self._last_repeat = autograd.next_sequence_number()
         if self.recorder is not None and self._include_models():
             self._models.fix_names()
-            self.add_new_layers()
+            self.recording.add_new_layers()
 
-    @guarded
-    def updating_with_closure(self, optimizer: Any, frame: FrameType) -> None:
+    def running_closure(self, optimizer: Any, frame: FrameType) -> None:
         if self._is_for_the_finder():
-            self._here.finder.running_closure(Call(site_of(frame), id(optimizer), True))
+            self._routine.tell(None, self._here.finder.running_closure, Call(site_of(frame), id(optimizer), True))
 
-    @guarded
-    def backward_starting(self, roots: Any, unscaled_loss: tuple[torch.Tensor, float] | None) -> None:
+    def backward_starting(self, roots: Any) -> None:
+        if self._routine.expected is _BACKWARD and get_ident() == self.observer.thread:
+            return
         here = self._here
-        if self._thread is None and here.finder.is_open and self._is_for_the_finder():
+        if self._is_for_the_finder() and not self.is_running and here.finder.is_open:
             self._follow()
-        if self._thread != get_ident():
+        if self.observer.thread != get_ident():
             self._models.foreign.update(here.called)
         elif self.in_step:
             self._check_passes(roots)
-            super().backward_starting(roots, unscaled_loss)
 
     def _check_passes(self, roots: Any) -> None:
         """A pass that no backward follows is no training. The graph shows whether this one follows earlier ones."""
-        finder = self._here.finder
-        if self._has_dropped_a_graph and not finder.adds_losses:
+        finder = self._finder
+        if self._has_dropped_a_graph and not finder.adds_losses and not finder.has_backward:
             finder.adds_losses = reaches_before(roots, self._first_node)
         self._has_dropped_a_graph = False
         if finder.has_repeats and not self._drops_passes and not reaches_before(roots, self._last_repeat):
             self._drops_passes = not finder.has_trained  # one that does so from the start may mean it
-            self._so_far.has_failed = finder.has_trained
+            self.observer.lap.has_failed = finder.has_trained
 
-    @guarded
-    def backward_ended(self, has_failed: bool) -> None:
-        if self._is_for_the_finder():
-            self._here.finder.backward_ended()
-            if self._thread is not None:
+    def backward_ended(self) -> None:
+        if not self._is_routine(_BACKWARD) and self._is_for_the_finder():
+            self._routine.tell(_BACKWARD, self._here.finder.backward_ended)
+            if self.is_running:
                 self._include_models()
-                super().backward_ended(has_failed)
-                self.observer.watch_calls(True)
+            self.observer.tell_calls()
 
-    @guarded
     def updated(self) -> None:
-        if self._is_for_the_finder():
+        if self._routine.expected is None and self._is_for_the_finder():
             self._here.finder.updated()
-        super().updated()
 
-    @guarded
     def saving(self) -> None:
         if self._is_for_the_finder():
-            self._here.finder.pause()
+            self._routine.tell(None, self._here.finder.pause)
             super().saving()
 
     # What the finder says
 
     def step_began(self) -> None:
         here = self._here
-        if self._thread is None:
+        if not self.is_running:
             here.began_ns = time.perf_counter_ns()
             # A thread in the background that calls a model without gradients may only be preparing batches.
             may_train = torch.is_grad_enabled() or threading.current_thread() is threading.main_thread()
             if may_train and self.options.steps is not None and self.options.steps[0][0] == 0:
                 self._models.include_all_in_sight()
                 self._follow()
-        self._first_node, self._batch = autograd.next_sequence_number(), []
         here.sightings.clear()
-        self.begin_step()
+        if not self._routine.is_replaying:
+            self._first_node, self._batch = autograd.next_sequence_number(), []
+            self.begin_step()
+            self._routine.step_began(may_begin=self.is_running and self.recorder is None)
 
     def _begin_recording(self) -> None:
         self._models.fix_names()
         super()._begin_recording()
 
     def step_ended(self, is_broken: bool) -> None:
-        self._has_dropped_a_graph |= is_broken
-        if self.in_step:
-            self._end_step(False, None, is_broken)
+        if self.in_step and not self._routine.is_replaying:
+            self._has_dropped_a_graph |= is_broken
+            self.observer.lap.has_failed |= is_broken
+            self.observer.marks_work &= not self.observer.lap.batches
+            self.end_step()
 
     def step_paused(self) -> None:
         if self.in_step:
-            self._end_step(False, None, False, is_certain=False)
+            self.observer.lap.wait_ns = None if self.observer.marks_work else self.observer.lap.wait_ns
+            self.end_step(is_certain=False)
             self.activity = "other"
 
     def step_went_on(self) -> None:
-        if self._thread is not None:
+        if self.is_running:
             self.withdraw_step()
 
     def no_step(self, activity: str) -> None:
         self._has_dropped_a_graph = True
+        self._routine.forget()
         if not self._here.finder.has_backward:  # else the step may still go on
             self._here.sightings.clear()
         self.drop_step(activity)
 
     def is_given_the_batch(self) -> bool:
+        if self._caller is None:
+            return False
         batch = [_base_of(tensor) for reference in self._batch if (tensor := reference()) is not None]
-        return not set(map(id, batch)).isdisjoint(id(_base_of(tensor)) for tensor in self._inputs)
+        inputs = [_base_of(tensor) for tensor in first_tensors(module_calls.inputs_in(self._caller)[0])]
+        return not set(map(id, batch)).isdisjoint(map(id, inputs))
 
     # Models
 
     def _drop_lost_models(self) -> None:
         """Those that the script has deleted, and those that turn out to hold another thread's."""
         models = self._models
+        if not self.is_running:
+            return
         if self._foreign_left_out != len(models.foreign):
             self._foreign_left_out = len(models.foreign)
             models.leave_out_foreign()
@@ -278,7 +293,7 @@ class ScriptSession(Session):
     def _model_device(self) -> torch.device:
         """Between the trials of a sweep there is no model to ask."""
         has_model = next(self._models.children(), None) is not None
-        return device_of(self._models) if has_model else self._device.torch_device
+        return device_of(self._models) if has_model else self.observer.device.torch_device
 
     # The beginning and the end
 
@@ -307,7 +322,7 @@ class ScriptSession(Session):
             on_trend=functools.partial(final_report.log_trend, self._loggers),
             conclude=self.conclude,
         )
-        self._finder = here.finder
+        self._finder, self.observer.marks_work = here.finder, not here.finder.has_fetched
         self.start(run, under_way=under_way)
         self.begin_step()
 
@@ -319,13 +334,13 @@ class ScriptSession(Session):
     @guarded
     def _end_last_step(self) -> None:
         """No step follows it, so it holds whatever the script did after its loop."""
-        finder, self._stop = self._finder, None
-        if finder.is_past_backward and self.recorder is not None:
-            self.add_note(_OPEN_ENDED)
+        finder, self._stop, was_recording = self._finder, None, self.recorder is not None
+        self._routine.leave()
         if finder.is_past_backward:
             self.step_paused()
-        if finder.has_backward and (lap := self._history.last_lap) is not None and lap.activity == "steps":
-            lap.activity = "other"
+            self.recording.unsaved += [_OPEN_ENDED] if was_recording else []
+        if finder.has_backward and (lap := self._history.last_lap) is not None and lap.counts_as == "steps":
+            lap.counts_as = "other"
         if not self.in_step:
             self.activity = "other"
 
@@ -346,7 +361,7 @@ class ScriptSession(Session):
 
     def give_way(self) -> None:
         """Another profiler takes over. What was seen of a warm-up before it is not worth a word."""
-        if not self.has_recorded and not self._unconfirmed:
+        if not self.has_recorded and not (self.is_running and self.recording.unsaved):
             self._pid = None
             self._release()
         self.conclude()

@@ -73,6 +73,9 @@ class Models(nn.Module):
                 return True
         return False
 
+    def is_known_to_lack_weights(self, module: nn.Module) -> bool:
+        return self._by_part.get(id(module), (True,))[0] is None
+
     def sighting_of(self, module: nn.Module, frame: FrameType) -> Sighting | None:
         """The whole model of a module that `frame` calls, as a script may call its parts; None if it has no weights."""
         if (known := self._by_part.get(id(module))) is not None and (known[0] is None or known[0].model() is not None):

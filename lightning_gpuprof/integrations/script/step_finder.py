@@ -5,8 +5,9 @@ first fetch after backward, or when a call that led to backward comes again from
 before it is known what follows, so each guess is checked afterwards. A wrong one costs a step, and is not repeated.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lightning_gpuprof.integrations.script.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
 
@@ -88,10 +89,14 @@ class StepFinder:
         self._batches_ahead = 0  # fetched in one go, and not yet used
         self._usual_opening: set[Call] = set()
         self._lead_to_backward: set[Call] = set()
-        self._lead_to_update: set[Call] = set()
+        self._of_the_step: set[Call] = set()  # the other calls that are known to belong to it
         self._trained_in_train_mode: set[int] = set()
         self._training_fetches: set[Fetch] = set()
         self._evaluation_fetches: set[Fetch] = set()
+
+    @property
+    def has_fetched(self) -> bool:
+        return bool(self._batch.fetches)
 
     @property
     def has_backward(self) -> bool:
@@ -102,6 +107,10 @@ class StepFinder:
     def is_past_backward(self) -> bool:
         """Whether a step is running that has had a backward pass, and so will count."""
         return self.is_open and self._batch.has_backward
+
+    @property
+    def has_doubts(self) -> bool:
+        return self._batch.is_unproven or self._batch.has_repeats or self._batches_ahead > 0
 
     @property
     def has_repeats(self) -> bool:
@@ -208,10 +217,13 @@ class StepFinder:
     def _calling_after_backward(self, call: Call, in_train_mode: bool) -> None:
         """Another pass, as of a GAN; a look at the batch, as for its accuracy; or evaluation."""
         batch, is_switched = self._batch, self._is_switched(call, in_train_mode)
-        is_known = batch.builds_a_graph or call in self._lead_to_backward or call in self._lead_to_update
+        is_known = batch.builds_a_graph or call in self._lead_to_backward or call in self._of_the_step
         if batch.doubted is None:
             # With no loader, a script may well evaluate on the very tensor that it trains on.
-            if is_known or ((batch.fetches or not is_switched) and self._steps.is_given_the_batch()):
+            if not is_known and (batch.fetches or not is_switched) and self._steps.is_given_the_batch():
+                self._learn(self._of_the_step, {call: in_train_mode})
+                is_known = True
+            if is_known:
                 self._add(call, in_train_mode)
                 return
             if self._is_first_batch and not is_switched:
@@ -254,7 +266,7 @@ class StepFinder:
         batch.is_unproven = False
         if batch.has_backward and (batch.pending or batch.doubted is not None):
             calls = batch.pending | (batch.doubted or {})
-            self._learn(self._lead_to_update, {c: m for c, m in calls.items() if not self._is_switched(c, m)})
+            self._learn(self._of_the_step, {c: m for c, m in calls.items() if not self._is_switched(c, m)})
             if batch.doubted is not None:
                 self._steps.step_went_on()
 
@@ -296,3 +308,68 @@ class StepFinder:
         self._batch.pending.clear()
         self.is_open = self._batch.builds_a_graph = self._batch.has_repeats = False
         self._steps.no_step(activity)
+
+
+@dataclass(slots=True)
+class _Event:
+    key: Hashable  # None for one that is never routine
+    tell: Callable[..., None]
+    args: tuple[Any, ...]
+    tells_calls: bool = True  # afterwards
+
+
+class Routine:
+    """Spares the finder the steps that are like the last two, as judging each event costs a small step some percent.
+
+    The finder stays as such a step leaves it. At the first event that differs, it is told of that step's so far.
+
+    Attributes:
+        expected: The key of the event that comes next; None while the finder is told of each.
+        position: That event's place in the step.
+    """
+
+    def __init__(self, is_whole: Callable[[], bool]) -> None:
+        """`is_whole` says whether the finder's step would count if it ended now."""
+        self._is_whole = is_whole
+        self.expected: Hashable = None
+        self.position, self.is_replaying = 0, False
+        self._events: list[_Event] = []  # of the running step
+        self._usual: list[_Event] = []  # of the one before
+        self._may_begin = False
+
+    def tell(self, key: Hashable, tell: Callable[..., None], *args: Any) -> None:
+        """Give the finder an event. If that ends a step like the one before it, the routine begins."""
+        tell(*args)
+        if len(self._events) < _MOST_REMEMBERED:
+            self._events.append(_Event(key, tell, args))
+        if self._may_begin and len(self._events) == len(self._usual):
+            keys = [event.key for event in self._events]
+            if None not in keys and keys == [event.key for event in self._usual] and self._is_whole():
+                self.position, self.expected = 0, keys[0]
+
+    def rest_after_last(self) -> None:
+        self._events[-1].tells_calls = False
+
+    def step_began(self, may_begin: bool) -> None:
+        self._usual, self._events, self._may_begin = self._events, [], may_begin
+
+    def forget(self) -> None:
+        self._usual, self._events, self._may_begin = [], [], False
+
+    def advance(self) -> bool:
+        """The expected event has come. Returns whether calls are of interest after it."""
+        events = self._events
+        event, self.position = events[self.position], (self.position + 1) % len(events)
+        self.expected = events[self.position].key
+        return event.tells_calls
+
+    def leave(self) -> None:
+        if self.expected is None:
+            return
+        so_far, self.expected, self.is_replaying = self._events[: self.position], None, True
+        try:
+            for event in so_far:
+                event.tell(*event.args)
+        finally:
+            self.is_replaying = self._may_begin = False
+        self._events = so_far or self._events

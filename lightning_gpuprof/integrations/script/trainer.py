@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_gpuprof.capture.session import Session, guarded
+from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import handover
@@ -41,19 +41,20 @@ class _SearchingSession(Session):
         self._models.fix_names()
         super()._begin_recording()
 
-    def _rest(self) -> None:
-        self._is_first_step &= self.in_step or self.step == self._run.plan.first_step
-        if not (self.in_step and (self._is_first_step or self.recorder is not None)):
-            super()._rest()
+    def begin_step(self) -> None:
+        super().begin_step()
+        if self._is_first_step or self.recorder is not None:
+            self.observer.tell_calls()
+
+    def end_step(self, *args: Any, **kwargs: Any) -> None:
+        self._is_first_step = self.observer.tells_calls = False
+        super().end_step(*args, **kwargs)
 
     def calling(self, callee: Any, frame: FrameType) -> bool:
-        if self.in_step and (self._is_first_step or self.recorder is not None) and get_ident() == self._thread:
-            self._find_model(callee, frame)
-        return super().calling(callee, frame)
-
-    @guarded
-    def _find_model(self, callee: Any, frame: FrameType) -> None:
-        sighting = self._models.sighting_of(callee, frame) if isinstance(callee, nn.Module) else None
+        if not isinstance(callee, nn.Module) or not self.in_step or get_ident() != self.observer.thread:
+            return True
+        sighting = self._models.sighting_of(callee, frame)
         if sighting is not None and self._models.include(sighting) and self.recorder is not None:
             self._models.fix_names()
-            self.add_new_layers()
+            self.recording.add_new_layers()
+        return sighting is not None

@@ -1,0 +1,156 @@
+"""The small record of each step, and what it says of the step's load.
+
+Python that runs once a step finds the processor's caches cold, and is several times slower for it. So a step only
+notes what it sees. That is worked out later, for many steps at once.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from lightning_gpuprof.schema.records import Load, MemorySample
+from lightning_gpuprof.torch_internals.loaders import Feed
+
+_ITEMS_SEEN, _VALUES_SEEN = 8, 32  # of each container, and in all
+_MOST_AHEAD, _MOST_SOURCES = 1024, 64
+_ID_TYPES = (torch.int64, torch.int32)
+
+Inputs = tuple[tuple[torch.Size, torch.dtype], ...]
+
+
+class Mark(Struct, gc=False):
+    """The end of a stretch of time, with the counters as they stood then."""
+
+    activity: str = "steps"  # one of `records.ACTIVITIES`
+    host_ns: int = 0
+    timestamp: Any = None  # the device's
+    compilations: int = 0
+    next_node: int = 0
+
+
+class Lap(Mark, gc=False):
+    """The end of a step, which is all the time in "steps" since the last one."""
+
+    step: int = 0
+    counts_as: str = "steps"  # another activity for a step that was recorded, compiled or broke
+    began_ns: int = 0
+    wait_ns: int | None = 0  # None where it was not seen
+    work_end: Any = None  # the timestamp after the last backward or update, where the wait begins there
+    batches: list[tuple[Feed, int | None]] = []  # those that arrived, with their samples
+    passes: list[Inputs] = []  # of the first call of each pass through the model
+    trained_passes: int = 0  # those that a backward followed
+    has_backward: bool = False
+    has_failed: bool = False
+    has_stepped: bool = False  # an optimizer has
+    updated: bool = False  # that, or the integration says so
+    masks: list[Any] = []  # attention masks; from the step's end on, each one's size and a reading of its ones
+    losses: list[Any] = []  # a reading for each backward
+    loss_factor: float = 1  # turns their mean into the batch's loss
+    loss_divisor: float = 1  # the loop divided the last one by this
+    with_cupti: bool = False
+    memory: MemorySample | None = None
+    load: Load | None = None
+
+
+class Loads:
+    """Works out what each step was given. A loop may fetch its batches ahead, so they wait here for their steps.
+
+    Attributes:
+        has_loader: Whether any step has fetched its batch.
+        feed: Of the steps' loaders, the one that keeps the most batches ready.
+        sources: Those of all its loaders.
+        nodes: Those of the last step's autograd graph.
+    """
+
+    def __init__(self, first: Mark) -> None:
+        self.has_loader, self.feed, self.nodes = False, Feed(), 0
+        self.sources: list[int] = []
+        self._last = first
+        self._queues: dict[int, deque[int | None]] = {}  # by source: the samples of each batch that is not yet used
+        self._ahead: dict[int, int] = {}  # by source: how many the loop keeps so
+        self._samples: int | None = None  # of the last step that had a batch
+        self._rows_were_samples = False
+
+    def add(self, mark: Mark) -> None:
+        """Call it with each mark in turn. It fills in a lap's load, and its wait where there is no loader."""
+        last, self._last = self._last, mark
+        if not isinstance(mark, Lap):
+            if mark.activity not in ("steps", "checkpoints"):
+                self._queues.clear()
+            return
+        passes = [_measure(inputs) for inputs in mark.passes[: mark.trained_passes or None]]
+        rows = passes[0][1] if len(passes) == 1 else None
+        if mark.batches or self._queues:
+            self._take_batches(mark.batches, rows)
+        if self.has_loader:
+            mark.wait_ns, mark.work_end = mark.wait_ns or 0, None
+        elif mark.wait_ns is not None and mark.work_end is None:
+            mark.wait_ns = max(0, mark.began_ns - last.host_ns)
+        self.nodes = mark.next_node - last.next_node
+        load = mark.load = Load(self._samples if self.has_loader else rows, nodes=self.nodes)
+        for size, own_rows in passes:
+            load.size = (load.size or 0) + size
+            load.pairs = (load.pairs or 0) + size * size // (own_rows or load.samples or 1)
+
+    def _take_batches(self, arrived: list[tuple[Feed, int | None]], rows: int | None) -> None:
+        """Count the step's samples. A loader that only this step uses is an evaluation's."""
+        self.has_loader, queues = True, self._queues
+        for feed, samples in arrived:
+            if feed.source not in queues:
+                queues[feed.source] = deque(maxlen=_MOST_AHEAD)
+            queues[feed.source].append(samples)
+        if len(self._ahead) > _MOST_SOURCES:
+            self._ahead.clear()
+        self.sources = [source for source in queues if source in self.sources] or list(queues)
+        if feeds := [feed.inner or feed for feed, _ in arrived if feed.source in self.sources]:
+            self.feed = max(feeds, key=lambda feed: feed.prefetched) if len(feeds) > 1 else feeds[0]
+        counts = {self._take_from(source, rows) for source in self.sources}
+        self._samples = counts.pop() if len(counts) == 1 else None
+        self._queues = {source: queues[source] for source in self.sources if queues[source]}
+
+    def _take_from(self, source: int, rows: int | None) -> int | None:
+        queue = self._queues[source]
+        ahead = self._ahead.setdefault(source, len(queue) - 1)
+        samples = queue.popleft()
+        while len(queue) > ahead:
+            more = queue.popleft()
+            # If the model was given one batch, the others were skipped or sent to other ranks.
+            samples = more if more is None or samples is None or more == rows else samples + more
+        may_be_short = self.feed.is_stream and self._rows_were_samples
+        if may_be_short and rows is not None and samples is not None:
+            samples = min(rows, samples)
+        self._rows_were_samples = rows == samples
+        return samples
+
+
+@functools.lru_cache(maxsize=512)
+def _measure(inputs: Inputs) -> tuple[int, int | None]:
+    """The size as `Load` defines it, and the rows. Labels and masks that have the ids' shape are no more ids."""
+    shapes_of_ids = {shape for shape, dtype in inputs if dtype in _ID_TYPES and len(shape) > 1}
+    size = sum(shape.numel() for shape in shapes_of_ids) or max(shape.numel() for shape, _ in inputs)
+    return size, shared_rows(shape for shape, _ in inputs)
+
+
+def shared_rows(shapes: Iterable[Any]) -> int | None:
+    """The first axis, where all agree on it."""
+    rows = {shape[0] for shape in shapes if shape}
+    return rows.pop() if len(rows) == 1 else None
+
+
+def first_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The first few in nested lists, tuples and mappings. A batch may hold thousands of objects."""
+    tensors, pending = [], list(values)
+    for value in islice(pending, _VALUES_SEEN):
+        if isinstance(value, torch.Tensor):
+            if not value.is_nested:
+                tensors.append(value)
+        elif isinstance(value, list | tuple):
+            pending += value[:_ITEMS_SEEN]
+        elif isinstance(value, Mapping):
+            pending += islice(value.values(), _ITEMS_SEEN)
+    return tensors
