@@ -48,8 +48,8 @@ class History:
         self._unread: deque[Mark] = deque()  # the device may not have reached them
         self._last_read = self._stamped(Mark("other"))
         if under_way is not None:
-            self._last_read = Mark("other", under_way[0])  # whatever has been compiled, this step compiled
             set_up = self._stamped(Mark("profiler"))
+            self._last_read = Mark("other", under_way[0], next_node=set_up.next_node)  # with nothing compiled yet
             self._unread += Mark("steps", under_way[1], compilations=set_up.compilations), set_up
         self.loads = Loads(self._last_read)
         self._began_ns = self._read_ns = self._due_ns = self._last_read.host_ns

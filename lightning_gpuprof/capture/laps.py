@@ -46,8 +46,8 @@ class Lap(Mark, gc=False):
     trained_passes: int = 0  # those that a backward followed
     has_backward: bool = False
     has_failed: bool = False
-    has_stepped: bool = False  # an optimizer has
-    updated: bool = False  # that, or the integration says so
+    weights: int = 0  # of the optimizers that have stepped
+    updated: bool = False  # one has, or the integration says so
     masks: list[Any] = []  # attention masks; from the step's end on, each one's size and a reading of its ones
     losses: list[Any] = []  # a reading for each backward
     loss_factor: float = 1  # turns their mean into the batch's loss
@@ -92,7 +92,7 @@ class Loads:
         elif mark.wait_ns is not None and mark.work_end is None:
             mark.wait_ns = max(0, mark.began_ns - last.host_ns)
         self.nodes = mark.next_node - last.next_node
-        load = mark.load = Load(self._samples if self.has_loader else rows, nodes=self.nodes)
+        load = mark.load = Load(self._samples if self.has_loader else rows, nodes=self.nodes, weights=mark.weights)
         for size, own_rows in passes:
             load.size = (load.size or 0) + size
             load.pairs = (load.pairs or 0) + size * size // (own_rows or load.samples or 1)

@@ -119,6 +119,7 @@ class Observer:
         self._hooks = module_calls.GlobalHooks(self._before_module, self._after_module)
         self._compiled_updates = optimizer_calls.CompiledUpdates()
         self._wants_inputs = self._batches_have_masks = self._has_read_loss = False
+        self._weights: dict[int, int] = {}  # by the id of each optimizer
         self._recorder: Recorder | None = None
         self._updates: dict[int, list[_Update]] = {}  # the running ones of a recorded step, by thread
 
@@ -436,10 +437,18 @@ class Observer:
         if self._tells_passes:
             self._tell(self._listener.updated)
         if get_ident() == self.thread or (self.thread is not None and autograd_threads.client() == self.thread):
-            self.lap.has_stepped = True
+            self.lap.weights += self._weights.get(id(optimizer)) or self._count_weights(optimizer)
             if self.marks_work:
                 with contextlib.suppress(RuntimeError):  # the device has failed, which the loop will find out by itself
                     self.lap.work_end = self.device.timestamp_if_possible()
+
+    def _count_weights(self, optimizer: Any) -> int:
+        """Once for each optimizer. They tell the models of a sweep apart."""
+        count = 1
+        with contextlib.suppress(Exception):  # it may be any kind of optimizer
+            count = sum(weight.numel() for group in optimizer.param_groups for weight in group["params"]) or 1
+        weakref.finalize(optimizer, self._weights.pop, id(optimizer), None).atexit = False
+        return self._weights.setdefault(id(optimizer), count)
 
     # Checkpoints
 

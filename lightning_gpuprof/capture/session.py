@@ -189,7 +189,7 @@ class Session(Listener):
         try:
             observer, lap, step = self.observer, self.observer.lap, self.step
             observer.lap, self.step, self.in_step = Lap(), step + 1, False
-            lap.step, lap.updated = step, updated or lap.has_stepped
+            lap.step, lap.updated = step, updated or lap.weights > 0
             if lap.batches and not self._finds_steps:
                 observer.usual_feed = lap.batches[0][0]
             if error is not None or lap.has_failed:
@@ -284,7 +284,7 @@ class Session(Listener):
 
     def _end_step_of_interest(self, lap: Lap, error: BaseException | None) -> None:
         recording, schedule, history = self.recording, self._schedule, self._history
-        was_skipped = lap.updated and not lap.has_stepped and self._run.precision == "16-mixed"
+        was_skipped = lap.updated and not lap.weights and self._run.precision == "16-mixed"
         if (recorder := recording.recorder) is not None:
             recorder.end()
         schedule.step_ended(lap.step, trained=lap.has_backward, updated=lap.updated, skipped=was_skipped)

@@ -127,6 +127,7 @@ class Load(Struct, omit_defaults=True, gc=False):
     masked: int = 0  # the positions under an attention mask
     padding: int = 0  # those of them that it hides
     nodes: int = 0  # of the autograd graph
+    weights: int = 0  # that the optimizers updated
 
     def add(self, other: "Load") -> None:
         self.samples = None if self.samples is None or other.samples is None else self.samples + other.samples
@@ -135,6 +136,7 @@ class Load(Struct, omit_defaults=True, gc=False):
         self.masked += other.masked
         self.padding += other.padding
         self.nodes += other.nodes
+        self.weights += other.weights
 
 
 class Step(Struct, tag="step", tag_field="record", omit_defaults=True):

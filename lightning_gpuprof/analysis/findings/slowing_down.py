@@ -26,6 +26,7 @@ _AMOUNTS_OF_WORK: tuple[_Measure, ...] = (
     lambda cycle: _load(cycle).pairs,
     lambda cycle: cycle.updates,
 )
+_SIGNS_OF_ANOTHER_LOOP: tuple[_Measure, ...] = (lambda cycle: _load(cycle).nodes, lambda cycle: _load(cycle).weights)
 
 
 def slowing_down(summary: Summary, run: Run) -> Iterator[Finding]:
@@ -35,8 +36,9 @@ def slowing_down(summary: Summary, run: Run) -> Iterator[Finding]:
     if steps_in(cycles) < _FEWEST_STEPS or len(stretches) < _FEWEST_STRETCHES:
         return
     early, late = stretches[: round(_EARLY_SHARE * len(stretches))], stretches[-round(_LATE_SHARE * len(stretches)) :]
-    if not isclose(_typical(early, _nodes), _typical(late, _nodes), rel_tol=_SAME_LOOP_WITHIN):
-        return
+    for measure in _SIGNS_OF_ANOTHER_LOOP:
+        if not isclose(_typical(early, measure), _typical(late, measure), rel_tol=_SAME_LOOP_WITHIN):
+            return
     before_s, after_s = _typical(early, _time_s), _typical(late, _time_s)
     due_s = before_s * _growth_of_work(early, late)
     fastest_s = min(_time_s(stretch) / stretch.steps for stretch in late)
@@ -91,10 +93,6 @@ def _typical(stretches: list[Cycle], measure: _Measure) -> float:
 
 def _load(cycle: Cycle) -> Load:
     return cycle.load or Load()
-
-
-def _nodes(cycle: Cycle) -> int:
-    return _load(cycle).nodes
 
 
 def _time_s(cycle: Cycle) -> float:

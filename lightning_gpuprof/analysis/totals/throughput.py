@@ -19,14 +19,14 @@ MODEL_PHASES = ("forward", "backward")
 ALL_PHASES = tuple(phase for phase in PHASES if phase != "unattributed")
 _EXACT_WITHIN = 1e-3
 _STEEPEST = 2  # times the slope of a line through zero
-_LIKE_GRAPHS_WITHIN, _FEW_NODES = 0.25, 3
+_ALIKE_WITHIN, _FEW_NODES = 0.25, 3
 
 
 class Throughput:
     """The pace of a run's steady steps. Each figure is a total over those steps, so that a stall weighs in full.
 
     Attributes:
-        work_differs: The steady steps build other graphs than the recorded ones, whose FLOPs say nothing of them.
+        work_differs: The steady steps are of another loop than the recorded ones, whose FLOPs say nothing of them.
     """
 
     def __init__(self, run: Run, meter: Meter) -> None:
@@ -45,7 +45,9 @@ class Throughput:
         self.unpadded_tokens_per_s = None
         if self.tokens_per_s is not None and self.padding_share is not None:
             self.unpadded_tokens_per_s = self.tokens_per_s * (1 - self.padding_share)
-        self.work_differs = steady is not None and _builds_other_graphs(steady, run.tally.steps)
+        self.work_differs = steady is not None and (
+            _builds_other_graphs(steady, run.tally.steps) or _trains_other_weights(steady, run.tally.steps)
+        )
 
     def step_time_range_s(self) -> tuple[float, float] | None:
         times = [cycle.time_ns / cycle.steps / 1e9 for cycle in self._cycles]
@@ -144,4 +146,13 @@ def _builds_other_graphs(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:
     if steady.load.size and all(load.size for load in loads):
         expected.append(recorded_nodes * steady.load.size / steady.steps / fmean(load.size or 0 for load in loads))
     low, high = min(expected), max(expected)
-    return not (1 - _LIKE_GRAPHS_WITHIN) * low - _FEW_NODES <= nodes <= (1 + _LIKE_GRAPHS_WITHIN) * high + _FEW_NODES
+    return not (1 - _ALIKE_WITHIN) * low - _FEW_NODES <= nodes <= (1 + _ALIKE_WITHIN) * high + _FEW_NODES
+
+
+def _trains_other_weights(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:
+    """As the later models of a sweep do. A GAN's updates take turns, so a mean between the recorded ones is theirs."""
+    weights = [step.load.weights for step in recorded if step.load and step.load.weights]
+    if steady.load is None or not (weights and steady.load.weights and steady.updates):
+        return False
+    usual = steady.load.weights / steady.updates
+    return not (1 - _ALIKE_WITHIN) * min(weights) <= usual <= (1 + _ALIKE_WITHIN) * max(weights)
