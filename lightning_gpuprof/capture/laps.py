@@ -64,11 +64,13 @@ class Loads:
         has_loader: Whether any step has fetched its batch.
         feed: Of the steps' loaders, the one that keeps the most batches ready.
         sources: Those of all its loaders.
+        counts_rows: Whether, with no loader, the first axis of the model's inputs is taken for the samples.
         nodes: Those of the last step's autograd graph.
     """
 
     def __init__(self, first: Mark) -> None:
         self.has_loader, self.feed, self.nodes = False, Feed(), 0
+        self.counts_rows = True
         self.sources: list[int] = []
         self._last = first
         self._queues: dict[int, deque[int | None]] = {}  # by source: the samples of each batch that is not yet used
@@ -92,7 +94,9 @@ class Loads:
         elif mark.wait_ns is not None and mark.work_end is None:
             mark.wait_ns = max(0, mark.began_ns - last.host_ns)
         self.nodes = mark.next_node - last.next_node
-        load = mark.load = Load(self._samples if self.has_loader else rows, nodes=self.nodes, weights=mark.weights)
+        if not self.has_loader:
+            self._samples = rows if self.counts_rows else None
+        load = mark.load = Load(self._samples, nodes=self.nodes, weights=mark.weights)
         for size, own_rows in passes:
             load.size = (load.size or 0) + size
             load.pairs = (load.pairs or 0) + size * size // (own_rows or load.samples or 1)

@@ -40,6 +40,7 @@ from lightning_gpuprof.torch_internals import (
 from lightning_gpuprof.torch_internals.inductor import compilation
 from lightning_gpuprof.torch_internals.loaders import Feed
 
+_NO_THREAD = -1
 _MOST_MASKS = 16  # that a step holds on to
 _PICKLES_TENSORS = "torch.storage"  # with torch.save, as for all_gather_object
 
@@ -100,7 +101,7 @@ class Observer:
 
     Attributes:
         lap: The running step's, or else the next one's.
-        thread: The one whose events go into it.
+        thread: The one whose events go into it. Until that is known, any fetch does.
         device: The model's.
         usual_feed: The listener need not hear of fetches from this one.
         reads_loss: Whether the loss is taken from backward.
@@ -112,7 +113,7 @@ class Observer:
         self.thread: int | None = None
         self.device = Device(torch.device("cpu"))
         self.usual_feed: Feed | None = None
-        self.reads_loss = self.marks_work = self.tells_calls = False
+        self.reads_loss, self.marks_work, self.tells_calls = tells_passes, False, False
         self._listener, self._tells_passes = listener, tells_passes
         self._here = _Thread()
         self._feeds = loaders.Feeds()
@@ -196,7 +197,7 @@ class Observer:
         """For good. A patch that someone has covered with their own stays, as do all in a forked child."""
         if self._recorder is not None:
             self._set_recorder(None)
-        self._listener, self.thread, self.lap = Listener(), None, Lap()
+        self._listener, self.thread, self.lap = Listener(), _NO_THREAD, Lap()
         self.tells_calls = self._wants_inputs = False
         self._hooks.take_out()
 
@@ -226,7 +227,7 @@ class Observer:
                 raise
             finally:
                 here.feed = None
-                if is_ours := get_ident() == self.thread:
+                if is_ours := self.thread in (get_ident(), None):
                     self.lap.wait_ns += time.perf_counter_ns() - start  # type: ignore[operator]
             if is_ours:
                 self._tell(self._note_batch, feed, batch)
@@ -295,6 +296,8 @@ class Observer:
         here = self._here
         if here.depth and id(module) == here.outermost and not here.is_in_backward:
             here.depth -= 1
+            if self.lap.work_end is not None and get_ident() == self.thread:
+                self._tell(self._mark_work)
         if self._recorder is not None:
             _exit_layer(module, args, output)
 
@@ -349,10 +352,10 @@ class Observer:
         """Its input is the loss, and the root of the next backward is not."""
 
         def call(scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and args and not self._has_read_loss:
+            is_wanted = not is_compiling() and self.reads_loss and not self._has_read_loss
+            if is_wanted and args and self.thread in (get_ident(), None):
                 self._has_read_loss = True
-                if self.reads_loss and get_ident() == self.thread:
-                    self._tell(self.note_loss, args[0])
+                self._tell(self.note_loss, args[0])
             return scale(scaler, *args, **kwargs)
 
         dynamo.never_compile([call])
@@ -365,6 +368,8 @@ class Observer:
                 return run_backward(*args, **kwargs)
             here, is_ours = self._here, get_ident() == self.thread
             if here.is_in_backward or not kwargs["accumulate_grad"] or is_compiling():
+                if self._has_read_loss and is_ours:  # what was scaled is no loss, but is for a gradient penalty
+                    self._has_read_loss, self.lap.losses = False, self.lap.losses[:-1]
                 return _run_backward(self._active(), run_backward, args, kwargs)
             if not is_ours and autograd_threads.client() not in (None, get_ident()):  # a checkpoint's, on a GPU
                 return _run_backward(self._active(), run_backward, args, kwargs)
@@ -400,7 +405,7 @@ class Observer:
             if has_failed:
                 lap.has_failed = True
             elif self.marks_work:
-                lap.work_end = self.device.timestamp_if_possible()
+                self._mark_work()
         if self._tells_passes:
             self._listener.backward_ended()
         if self._recorder is not None:
@@ -439,8 +444,10 @@ class Observer:
         if get_ident() == self.thread or (self.thread is not None and autograd_threads.client() == self.thread):
             self.lap.weights += self._weights.get(id(optimizer)) or self._count_weights(optimizer)
             if self.marks_work:
-                with contextlib.suppress(RuntimeError):  # the device has failed, which the loop will find out by itself
-                    self.lap.work_end = self.device.timestamp_if_possible()
+                self._tell(self._mark_work)
+
+    def _mark_work(self) -> None:
+        self.lap.work_end = self.device.timestamp_if_possible()
 
     def _count_weights(self, optimizer: Any) -> int:
         """Once for each optimizer. They tell the models of a sweep apart."""

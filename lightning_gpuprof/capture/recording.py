@@ -1,6 +1,7 @@
 """The recorded steps of one run: their windows, their timer, and what is saved of each."""
 
 import contextlib
+import functools
 import platform
 import secrets
 import threading
@@ -156,9 +157,10 @@ class Recording:
 
     def start_step(self, step: int, give_way: Callable[[], None]) -> Recorder:
         """The model is looked at again for each step, as it may have changed. `give_way` is to another profiler."""
-        self._model = ModelMap(self._run.model, earlier=self._model)
+        self._model = ModelMap(self._run.model, self._model, keeps_names=self._run.steps_adjoin)
         if self._graphs.layers != self._model.marks:
             self._graphs = KnownGraphs(self._model.marks)
+        self._graphs.layers = self._model.marks  # it may yet gain some
         recorder = self.recorder = Recorder(
             step,
             self._model,
@@ -180,11 +182,7 @@ class Recording:
     def add_new_layers(self) -> None:
         """A model has joined the run in the middle of a recorded step."""
         if (recorder := self.recorder) is not None:
-            entry = recorder.guard(recorder.open, Kind.OVERHEAD, "profiler")
-            recorder.model.add(self._run.model)
-            self._graphs.layers = recorder.model.marks
-            self._note_start(recorder)
-            recorder.guard(recorder.close, entry)
+            recorder.guard(recorder.find_new_layers, functools.partial(self._note_start, recorder))
 
     def _note_start(self, recorder: Recorder) -> None:
         if self._run.steps_adjoin:
@@ -238,7 +236,7 @@ class Recording:
         if after_step is not None and attached_tool() == "nsys":  # they share its window, which would cut a late one
             self._device.synchronize()
             self._ranks.meet(f"close/{after_step}", patient=True)
-        window, self._window, self._model = self._window, None, None
+        window, self._window = self._window, None
         self._graphs = KnownGraphs({})
         if window is not None:
             window.close()

@@ -118,6 +118,8 @@ class Session(Listener):
         self._run, self.step = run, run.plan.first_step
         self._schedule = Schedule(options, run.plan, records=options.records_rank(ranks.rank))
         self._use_device()
+        if under_way is None:
+            self.observer.lap = Lap()
         self._history = History(self.observer.device, self.step, under_way)
         self.recording.start(run, ranks, self.folder)
         self.is_running, self.observer.thread, self.observer.reads_loss = True, get_ident(), not run.tells_loss
@@ -334,6 +336,7 @@ class Session(Listener):
         progress = Progress(
             partial=is_cut or recording.has_lost_a_step or self._schedule.is_unfinished(self.step),
             steps_per_update=plan.steps_per_update,
+            cycle=self._schedule.cycle,
             is_running=is_running,
             has_loader=history.loads.has_loader,
             workers=history.loads.feed.workers,

@@ -349,6 +349,7 @@ class Progress(Struct, tag="progress", tag_field="record"):
 
     partial: bool
     steps_per_update: float | None = None  # as configured, where the loop tells
+    cycle: int = 0  # the steps of an early update cycle; 0 until there was one
     is_running: bool = False  # the run had not ended
     has_loader: bool = True  # False where the wait for data is all the time between two steps
     workers: int = 0  # of the DataLoader

@@ -70,9 +70,9 @@ def _on_data(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         message = "The batches come from no DataLoader, so the data wait is all the time between two steps."
         yield "data-wait-inferred", message
     if fetched is not None and fetched != len(summary.steps):
-        held = f"those of {fetched}" if fetched else "none, so their time is unknown"
+        held = f"{fetched}, and a step is given the time of one" if fetched else "none, so their time is unknown"
         yield (
             "fetched-ahead",
             "The Trainer fetches and copies the batches of a whole update in its first step. "
-            f"Of those, the {plural(len(summary.steps), 'recorded step')} hold {held}.",
+            f"The recorded steps hold {held}.",
         )

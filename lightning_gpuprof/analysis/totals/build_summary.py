@@ -1,5 +1,7 @@
 """From a rank's totals to the summary."""
 
+from msgspec import structs
+
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
@@ -52,7 +54,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         gradients=_gradients(run.phase("backward")),
         exposed_communication_s=meter.seconds(summed.exposed_communication_ns),
         collectives=tables.collective_rows(run),
-        copies=[_copy_row(direction, copies) for direction, copies in summed.copies.items()],
+        copies=[_copy_row(direction, copies, run) for direction, copies in summed.copies.items()],
         workers=_workers(summed),
         layers=tables.layer_rows(run, meter),
         memory=memory_of(run),
@@ -89,7 +91,10 @@ def _gradients(backward: Work) -> Gradients | None:
     return Gradients(of_inputs, of_weights, unsplit_flops=backward.flops - of_inputs - of_weights)
 
 
-def _copy_row(direction: str, copies: Copies) -> CopyRow:
+def _copy_row(direction: str, copies: Copies, run: Run) -> CopyRow:
+    """Where one step copies the batches of a whole update, each step has the copies of one batch."""
+    if direction == "to_device" and (fetched := run.tally.sum.fetched_batches):
+        copies = Copies(*(figure * len(run.tally.steps) // fetched for figure in structs.astuple(copies)))
     return CopyRow(
         direction=direction,
         count=copies.count,

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import ceil
 from statistics import mode
 from typing import NamedTuple, TypeVar
 
@@ -161,13 +162,13 @@ class Run:
     def steps_per_update(self) -> float:
         """As configured, or else as seen in the unprofiled steps."""
         updating = [cycle for cycle in self.cycles if cycle.updates]
-        seen = sum(cycle.steps for cycle in updating) / sum(cycle.updates for cycle in updating) if updating else 1
-        return self.progress.steps_per_update or seen
+        seen = sum(cycle.steps for cycle in updating) / sum(cycle.updates for cycle in updating) if updating else 0
+        return self.progress.steps_per_update or seen or self.progress.cycle or 1
 
     @property
     def accumulation(self) -> int:
         """The steps of a usual update. Cycles that the end of an epoch cuts short do not change it."""
-        return mode([cycle.steps for cycle in self.cycles if cycle.updates == 1] or [1])
+        return mode([cycle.steps for cycle in self.cycles if cycle.updates == 1] or [ceil(self.steps_per_update)])
 
     def has_note(self, note_id: str) -> bool:
         return any(note.id == note_id for note in self.notes)

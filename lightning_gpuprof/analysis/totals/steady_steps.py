@@ -133,7 +133,7 @@ def summed(cycles: list[Cycle]) -> Cycle | None:
 
 def _whole(run: Run) -> list[Cycle]:
     """A run that updates counts in update cycles. One whose wait for data went unseen counts only if all are so."""
-    updates = run.tally.sum.updates or any(cycle.updates for cycle in run.cycles)
+    updates = run.progress.cycle or run.tally.sum.updates or any(cycle.updates for cycle in run.cycles)
     cycles = [cycle for cycle in run.cycles if cycle.steps and (cycle.updates or not updates)]
     cycles.sort(key=lambda cycle: cycle.first_step)
     return [cycle for cycle in cycles if cycle.data_wait_ns is not None] or cycles

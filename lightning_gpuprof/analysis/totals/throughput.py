@@ -5,7 +5,7 @@ from their sizes, at the rate that the recorded steps show.
 """
 
 from collections.abc import Callable, Sequence
-from math import ceil, isclose
+from math import isclose
 from operator import attrgetter
 from statistics import fmean, linear_regression
 
@@ -36,7 +36,7 @@ class Throughput:
         self.data_wait_s = (
             None if steady is None or steady.data_wait_ns is None else steady.data_wait_ns / steady.steps / 1e9
         )
-        self.steps_per_update = run.accumulation if self._cycles else ceil(run.steps_per_update)
+        self.steps_per_update = run.accumulation
         self.update_time_s = self.step_time_s and self.steps_per_update * self.step_time_s
         self.samples_per_s = self._samples_per_s()
         self.tokens_per_s = self._per_second(attrgetter("tokens"), "size")

@@ -14,24 +14,33 @@ from lightning_gpuprof.schema.records import Layer, Model
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import deepspeed, module_parts, tensors
 
+_Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each module
+
 
 class ModelMap:
-    """A model's modules as they are now, with the range of each. The ranges of an `earlier` map are used again.
+    """A model's modules as they are now, with the range of each.
 
     It holds no module and no tensor: a step of an unedited script lasts while the script replaces its model.
+
+    Args:
+        earlier: Its ranges are used again.
+        keeps_names: A module keeps the name that it has in `earlier`, wherever the script has moved it.
     """
 
-    def __init__(self, model: nn.Module, earlier: "ModelMap | None" = None) -> None:
+    def __init__(self, model: nn.Module, earlier: "ModelMap | None" = None, keeps_names: bool = False) -> None:
         self.marks: dict[int, Mark] = {}
+        self._root = weakref.ref(model)
         self._types: dict[str, str] = {}
         self._references: list[tuple[str, weakref.ref[nn.Module]]] = []
         self._layers_of_parameters: dict[int, str] = {}
         self._marks_by_layer: dict[tuple[str, str], Mark] = {} if earlier is None else earlier._marks_by_layer
-        self.add(model)
+        self._given_names: _Names = earlier._given_names if earlier is not None and keeps_names else {}
+        self.add_new_modules()
 
-    def add(self, model: nn.Module) -> None:
-        """Take in the modules that the model has gained."""
-        named = [(name, module) for name, module in _named_modules(model) if id(module) not in self.marks]
+    def add_new_modules(self) -> None:
+        model = self._root()
+        modules = () if model is None else _named_modules(model, self._given_names)
+        named = [(name, module) for name, module in modules if id(module) not in self.marks]
         self._types |= {name: _type_name(module) for name, module in named}  # the innermost comes last
         for name, module in named:
             layer = name, self._types[name]
@@ -40,6 +49,7 @@ class ModelMap:
             self.marks[id(module)] = self._marks_by_layer[layer]
             # A dead module's mark is removed, as another may get its id.
             self._references.append((name, weakref.ref(module, functools.partial(self.marks.pop, id(module)))))
+            self._given_names[id(module)] = self._references[-1]
 
     @property
     def names(self) -> list[str]:
@@ -164,10 +174,10 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
 
 def class_name(model: nn.Module) -> str:
     """The class of the model inside any wrappers."""
-    return _type_name([module for name, module in _named_modules(model) if not name][-1])
+    return _type_name([module for name, module in _named_modules(model, {}) if not name][-1])
 
 
-def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _named_modules(model: nn.Module, given: _Names) -> Iterator[tuple[str, nn.Module]]:
     """As ``named_modules()``, but a wrapper shares its name with the module that it wraps."""
     seen = set()
     stack = [("", model)]
@@ -176,6 +186,8 @@ def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if id(module) in seen:
             continue
         seen.add(id(module))
+        if id(module) in given and given[id(module)][1]() is module:
+            name = given[id(module)][0]
         yield name, module
         for key, child in reversed(list(module.named_children())):
             wrapped = module_parts.is_wrapped_child(module, key)

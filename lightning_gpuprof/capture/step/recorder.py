@@ -29,7 +29,7 @@ from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.memory import STEP_START
 from lightning_gpuprof.schema.records import Load, Model, Note, Step
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls
+from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls, module_parts
 
 _T = TypeVar("_T")
 _COMPILING = Note("compiling", "A selected step compiled. That work is in (compilation and profiling).")
@@ -81,7 +81,7 @@ class Recorder:
         self.backward = BackwardWatch(model, self._ranges, self.guard, self._holdings, live_ranges)
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
-        self._has_compiled = self._timer_runs = self._is_running = False
+        self._has_compiled = self._has_looked_again = self._timer_runs = self._is_running = False
         self._thread = threading.get_ident()
         self._at_start: Model | None = None
 
@@ -162,6 +162,10 @@ class Recorder:
         if isinstance(module, torch.nn.DataParallel) and not is_elsewhere:
             self._other_threads.has_data_parallel = True
         mark = self._mark_of(module)
+        if mark is None and not (self._has_looked_again or is_elsewhere) and module_parts.own_parameters(module):
+            self._has_looked_again = True  # it may have been added since the step began
+            self.find_new_layers()
+            mark = self._mark_of(module)
         if mark is None:
             self._other_threads.has_replicas |= is_elsewhere and module_calls.is_replica(module)
             return
@@ -177,6 +181,12 @@ class Recorder:
             self.first_calls.note_layer(mark.name, module, args)
         self._timer.layer_inputs(mark, args)
         stack.push(mark, module)
+
+    def find_new_layers(self, then: Callable[[], None] = lambda: None) -> None:
+        entry = self.open(Kind.OVERHEAD, "profiler")
+        self.model.add_new_modules()
+        then()
+        self.close(entry)
 
     def exit_module(self, module: torch.nn.Module) -> None:
         stack = self._ranges.stack()

@@ -20,7 +20,7 @@ from torch import nn
 
 from lightning_gpuprof.capture import observer
 from lightning_gpuprof.capture.device import device_of, is_capturing_graph
-from lightning_gpuprof.capture.laps import first_tensors
+from lightning_gpuprof.capture.laps import Lap, first_tensors
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session, guarded
 from lightning_gpuprof.capture.step.autograd_graph import reaches_before
@@ -39,6 +39,7 @@ from lightning_gpuprof.torch_internals.loaders import Feed
 
 _BEFORE_OTHER_FINALIZERS = 100
 _BACKWARD = "backward"
+_MOST_TENSORS = 64
 _OPEN_ENDED = Note(
     "open-ended-step",
     "No step followed the last recorded one, so its figures include whatever the script did after its loop. "
@@ -83,6 +84,7 @@ class ScriptSession(Session):
         self._foreign_left_out = 0
         self._lacks_a_model = True
         self._batch: list[weakref.ref[torch.Tensor]] = []  # what the step has fetched, and begun with
+        self._earlier_batch: list[weakref.ref[torch.Tensor]] = []
         self._caller: FrameType | None = None  # of the call that is being judged
         self._first_node = self._last_repeat = 0  # the first nodes of the step, and of a pass that it began again
         self._has_dropped_a_graph = self._drops_passes = False
@@ -124,7 +126,7 @@ class ScriptSession(Session):
             self.observer.tell_calls()
 
     def fetched(self, batch: Any) -> None:
-        if self._routine.expected is None:
+        if self._routine.expected is None and len(self._batch) < _MOST_TENSORS:
             self._batch += map(weakref.ref, first_tensors([batch]))
 
     def exhausted(self) -> None:
@@ -154,10 +156,15 @@ class ScriptSession(Session):
         call, self._caller = Call(site_of(frame), id(callee), has_grad), frame
         self._routine.tell(key, here.finder.calling, call, callee.training if is_module else True)
         self._caller = None
+        if here.finder.is_repeat:
+            self._last_repeat = autograd.next_sequence_number()
         if sighting is not None and not sighting.is_included:
             here.sightings.add(sighting)
         if self.in_step:
             self._follow_call(frame)
+        elif len(self._batch) < _MOST_TENSORS:  # the next step may turn out to begin with these
+            self._earlier_batch = self._earlier_batch or self._batch[:]
+            self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
         if self.recorder is None and here.finder.can_rest_after(call):
             self.observer.tells_calls = False
             self._routine.rest_after_last()
@@ -166,8 +173,6 @@ class ScriptSession(Session):
     def _follow_call(self, frame: FrameType) -> None:
         if not self.observer.lap.passes:
             self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
-        if self._finder.is_repeat:
-            self._last_repeat = autograd.next_sequence_number()
         if self.recorder is not None and self._include_models():
             self._models.fix_names()
             self.recording.add_new_layers()
@@ -193,7 +198,11 @@ class ScriptSession(Session):
         if self._has_dropped_a_graph and not finder.adds_losses and not finder.has_backward:
             finder.adds_losses = reaches_before(roots, self._first_node)
         self._has_dropped_a_graph = False
-        if finder.has_repeats and not self._drops_passes and not reaches_before(roots, self._last_repeat):
+        if not finder.has_repeats or self._drops_passes:
+            return
+        if reaches_before(roots, self._last_repeat):
+            self._history.loads.counts_rows = False  # each pass may have had a batch of its own
+        else:
             self._drops_passes = not finder.has_trained  # one that does so from the start may mean it
             self.observer.lap.has_failed = finder.has_trained
 
@@ -226,7 +235,8 @@ class ScriptSession(Session):
                 self._follow()
         here.sightings.clear()
         if not self._routine.is_replaying:
-            self._first_node, self._batch = autograd.next_sequence_number(), []
+            self._first_node = autograd.next_sequence_number()
+            self._earlier_batch, self._batch = self._batch, []
             self.begin_step()
             self._routine.step_began(may_begin=self.is_running and self.recorder is None)
 
@@ -256,14 +266,16 @@ class ScriptSession(Session):
         self._routine.forget()
         if not self._here.finder.has_backward:  # else the step may still go on
             self._here.sightings.clear()
+        if not self.is_running:
+            self.observer.lap = Lap()
         self.drop_step(activity)
 
-    def is_given_the_batch(self) -> bool:
-        if self._caller is None:
+    def is_given_the_batch(self, if_new: bool) -> bool:
+        if self._caller is None or (if_new and not self._earlier_batch):
             return False
-        batch = [_base_of(tensor) for reference in self._batch if (tensor := reference()) is not None]
-        inputs = [_base_of(tensor) for tensor in first_tensors(module_calls.inputs_in(self._caller)[0])]
-        return not set(map(id, batch)).isdisjoint(map(id, inputs))
+        inputs = first_tensors(module_calls.inputs_in(self._caller)[0])
+        inputs = [tensor for tensor in inputs if not (if_new and _is_among(tensor, self._earlier_batch))]
+        return any(_is_among(tensor, self._batch) for tensor in inputs)
 
     # Models
 
@@ -322,7 +334,7 @@ class ScriptSession(Session):
             on_trend=functools.partial(final_report.log_trend, self._loggers),
             conclude=self.conclude,
         )
-        self._finder, self.observer.marks_work = here.finder, not here.finder.has_fetched
+        self._finder, self.observer.marks_work = here.finder, not self.observer.lap.batches
         self.start(run, under_way=under_way)
         self.begin_step()
 
@@ -367,9 +379,16 @@ class ScriptSession(Session):
         self.conclude()
 
 
-def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+def _is_among(tensor: torch.Tensor, batch: list["weakref.ref[torch.Tensor]"]) -> bool:
+    """Also as a view. The slices of one dataset share their base, so that alone says nothing."""
     base = tensors.base_of(tensor)
-    return tensor if base is None else base
+    return any(
+        other is tensor
+        or other is base
+        or (base is not None and tensors.base_of(other) is base and other.storage_offset() == tensor.storage_offset())
+        for reference in batch
+        if (other := reference()) is not None
+    )
 
 
 def _keep_the_interrupts_exit_code() -> None:

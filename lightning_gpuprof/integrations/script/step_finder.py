@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lightning_gpuprof.integrations.script.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
 
+_RECURS_WITHIN = 2  # steps; an evaluation comes less often
 _MOST_REMEMBERED = 4096  # a loop may build a new module in each step
 
 
@@ -48,8 +49,11 @@ class Steps(Protocol):
     def no_step(self, activity: str) -> None:
         """Drop the step that has begun, if any. What has run since the last one was this."""
 
-    def is_given_the_batch(self) -> bool:
-        """Whether the latest call has a tensor among its inputs that the step has fetched, or began with."""
+    def is_given_the_batch(self, if_new: bool) -> bool:
+        """Whether the latest call is given a tensor that the step has fetched or begun with, or a doubted call had.
+
+        `if_new` leaves out those that the step before had too.
+        """
 
 
 @dataclass(slots=True)
@@ -61,6 +65,7 @@ class _Batch:
     opening: set[Call] = field(default_factory=set)  # all calls before the first backward, dropped ones too
     pending: dict[Call, bool] = field(default_factory=dict)  # the step's calls that no backward has followed yet
     doubted: dict[Call, bool] | None = None  # the calls since the step was paused; None until it is
+    doubts_loop: bool = False  # one of them came twice
     trained: set[Call] = field(default_factory=set)  # those that a backward has followed
     closure: Site | None = None  # of the optimizer's step that runs the passes
     builds_a_graph: bool = False  # a pending call has gradients
@@ -84,19 +89,18 @@ class StepFinder:
         self.is_open = self.has_trained = self.adds_losses = self.is_repeat = False
         self._steps = steps
         self._batch = _Batch()
-        self._is_first_batch = True
+        self._batches = 0  # that are done with
+        self._is_fed = False  # a batch that trained has been fetched
         self._is_between_fetched_steps = False  # the next step will begin with a fetch
         self._batches_ahead = 0  # fetched in one go, and not yet used
         self._usual_opening: set[Call] = set()
         self._lead_to_backward: set[Call] = set()
         self._of_the_step: set[Call] = set()  # the other calls that are known to belong to it
+        self._openers: set[Call] = set()  # with no loader: those that come before the first pass, perhaps not always
+        self._last_doubted: dict[Call, int] = {}  # after which batch
         self._trained_in_train_mode: set[int] = set()
         self._training_fetches: set[Fetch] = set()
         self._evaluation_fetches: set[Fetch] = set()
-
-    @property
-    def has_fetched(self) -> bool:
-        return bool(self._batch.fetches)
 
     @property
     def has_backward(self) -> bool:
@@ -126,12 +130,14 @@ class StepFinder:
     def fetching(self, fetch: Fetch) -> None:
         batch, is_repeated = self._batch, fetch in self._batch.fetches
         if batch.has_backward:
+            if not self._is_fed:
+                self.pause()
             self._is_between_fetched_steps = batch.feed is not None and len(batch.fetches) == 1
             self._next_batch()
             self._batches_ahead = 0
         elif is_repeated and batch.builds_a_graph and fetch in self._training_fetches:
             self._next_batch(is_broken=not self.adds_losses)
-        elif batch.is_spent or (is_repeated and batch.opening):
+        elif batch.is_spent or (batch.opening and (is_repeated or self._ends_an_evaluation(fetch))):
             if is_repeated and batch.opening and fetch not in self._training_fetches:
                 self._evaluation_fetches.add(fetch)
             self._drop_calls("evaluation" if batch.opening else "other")
@@ -148,6 +154,10 @@ class StepFinder:
         elif self.has_trained:
             self._begin()
 
+    def _ends_an_evaluation(self, fetch: Fetch) -> bool:
+        """One that was cut short, and built graphs."""
+        return fetch in self._training_fetches and self._batch.feed in self._evaluation_fetches
+
     def exhausted(self) -> None:
         """The fetch got no batch. A step may still follow: some loaders are a batch ahead."""
         self._batch.is_spent = not self._batch.pending
@@ -155,6 +165,9 @@ class StepFinder:
     def calling(self, call: Call, in_train_mode: bool) -> None:
         self.is_repeat = False
         if self._batch.has_backward and self._repeats(call):
+            doubted = self._batch.pending if self._batch.is_unproven else self._batch.doubted
+            if doubted and not self._is_fed:
+                self._learn_openers(doubted)
             self._next_batch()
             self._batches_ahead = max(0, self._batches_ahead - 1)
         if self._batch.has_backward:
@@ -170,9 +183,26 @@ class StepFinder:
     def _repeats(self, call: Call) -> bool:
         """Whether a call is of the next batch. Where the loop fetches each one, it is another pass over this one."""
         batch = self._batch
-        if not call.is_like_one_of(batch.trained) or self._is_in_closure(call):
+        if call in self._openers:
+            return True
+        if not (call.is_like_one_of(batch.trained) or self._is_of_a_new_model(call)) or self._is_in_closure(call):
             return False
         return batch.feed is None or self._batches_ahead > 0 or not share_a_loop(batch.feed[0], call.site)
+
+    def _is_of_a_new_model(self, call: Call) -> bool:
+        """One that has taken the place of the last. Those that a line calls in turn are known from the first batch."""
+        is_new = self._batches > 0 and call.has_grad and call not in self._lead_to_backward
+        return is_new and any(other.site == call.site for other in self._batch.trained)
+
+    def _learn_openers(self, doubted: dict[Call, bool]) -> None:
+        """With no fetch to go by, a call before forward looks like one after the last step, until forward comes."""
+        is_same_batch = self._steps.is_given_the_batch(if_new=True)
+        for call, in_train_mode in () if self._batch.doubts_loop else doubted.items():
+            is_like_evaluation = self._is_switched(call, in_train_mode) and not call.has_grad
+            recurs = self._batches - self._last_doubted.get(call, -_RECURS_WITHIN - 1) <= _RECURS_WITHIN
+            if is_same_batch or (recurs and not is_like_evaluation):
+                self._learn(self._openers, {call: in_train_mode})
+        self._last_doubted = dict.fromkeys(doubted, self._batches)
 
     def _is_in_closure(self, call: Call) -> bool:
         closure = self._batch.closure
@@ -180,6 +210,9 @@ class StepFinder:
 
     def _calling_before_backward(self, call: Call, in_train_mode: bool) -> None:
         batch = self._batch
+        if batch.is_spent and not self._is_fed and call in self._lead_to_backward:  # only evaluation has a loader
+            self._drop_calls("evaluation")
+            batch = self._batch = _Batch()
         batch.opening.add(call)
         if not self.has_trained and self._ends_the_preparations(call, in_train_mode):
             self._drop_calls("other")
@@ -206,9 +239,9 @@ class StepFinder:
             return False
         if feed in self._evaluation_fetches and not call.has_grad:
             return True
-        if not self.has_trained or call.is_like_one_of(self._usual_opening):
+        if not self.has_trained or call in self._openers or call.is_like_one_of(self._usual_opening):
             return False
-        return feed not in self._training_fetches or (is_switched and not self._steps.is_given_the_batch())
+        return feed not in self._training_fetches or (is_switched and not self._steps.is_given_the_batch(False))
 
     def _is_switched(self, call: Call, in_train_mode: bool) -> bool:
         """Whether a model that trains is in eval mode. A teacher always is."""
@@ -220,18 +253,19 @@ class StepFinder:
         is_known = batch.builds_a_graph or call in self._lead_to_backward or call in self._of_the_step
         if batch.doubted is None:
             # With no loader, a script may well evaluate on the very tensor that it trains on.
-            if not is_known and (batch.fetches or not is_switched) and self._steps.is_given_the_batch():
+            if not is_known and self._steps.is_given_the_batch(if_new=is_switched and not batch.fetches):
                 self._learn(self._of_the_step, {call: in_train_mode})
                 is_known = True
             if is_known:
                 self._add(call, in_train_mode)
                 return
-            if self._is_first_batch and not is_switched:
+            if not self._batches and not is_switched:
                 batch.is_unproven = True
                 self._add(call, in_train_mode)
                 return
         self.pause()
         assert batch.doubted is not None
+        batch.doubts_loop |= call in batch.doubted
         batch.doubted[call] = in_train_mode
         self._steps.no_step("evaluation")
 
@@ -245,6 +279,7 @@ class StepFinder:
             return
         if not batch.has_backward:
             self._usual_opening, self._training_fetches = batch.opening, batch.fetches
+            self._is_fed |= bool(batch.fetches)
             if self._evaluation_fetches:
                 self._evaluation_fetches -= batch.fetches
         if batch.doubted is not None:
@@ -299,7 +334,7 @@ class StepFinder:
             self._steps.step_began()
 
     def _next_batch(self, is_broken: bool = False) -> None:
-        batch, self._batch, self._is_first_batch = self._batch, _Batch(), False
+        batch, self._batch, self._batches = self._batch, _Batch(), self._batches + 1
         if self.is_open:
             self.is_open = False
             self._steps.step_ended(is_broken or batch.is_unproven)
