@@ -124,7 +124,7 @@ class StepFinder:
     def can_rest_after(self, call: Call) -> bool:
         """Whether the calls that follow the latest one, until the next fetch or backward, can change nothing."""
         if self.is_open:
-            return call in self._lead_to_backward
+            return call in self._lead_to_backward and call not in self._openers
         return self._batch.feed in self._evaluation_fetches and self._is_between_fetched_steps
 
     def fetching(self, fetch: Fetch) -> None:
