@@ -19,23 +19,22 @@ from lightning_gpuprof.analysis.attribution.syncs import source_name
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.compile_events import CompileEvents
-from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
+from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.device import Device, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.laps import Lap
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.observer import Observer, active, is_recording
+from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.step import ranges
-from lightning_gpuprof.capture.step.first_calls import FirstCalls
-from lightning_gpuprof.capture.step.holdings import KnownOptimizers
+from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.capture.timers.choice import build_timer
-from lightning_gpuprof.capture.unoptimized import Unoptimized
 from lightning_gpuprof.capture.user_code import calling_lines, users_line
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_gpuprof import estimate, profile
-from lightning_gpuprof.capture.step import gradient_split
+from lightning_gpuprof.capture.step import autograd_graph
 from tests.support.training import BATCH, HIDDEN, IN, OUT, SEES_SAVED
 
 pytestmark = pytest.mark.skipif(not SEES_SAVED, reason="this torch does not show what the graph holds")
@@ -97,7 +97,7 @@ def test_gradients_of_a_growing_graph_hold_what_is_alive_at_the_last(keeps_graph
 
 def test_each_node_of_a_growing_graph_is_read_at_most_twice(monkeypatch):
     model, read = nn.Linear(IN, IN), []
-    monkeypatch.setattr(gradient_split, "weight_gradients", lambda nodes: read.append(len(nodes)) or {})
+    monkeypatch.setattr(autograd_graph, "weight_gradients", lambda nodes: read.append(len(nodes)) or {})
 
     def step():
         x = X.clone().requires_grad_()

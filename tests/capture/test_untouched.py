@@ -165,7 +165,7 @@ def failing_from(call, original, error):
         ("formats.saved_profile.Writer.write", 4, OSError(errno.ENOSPC, "No space left on device")),
         ("capture.step.recorder.Recorder.enter_module", 6, RuntimeError("ours")),
         ("capture.step.recorder.Recorder.exit_module", 6, RuntimeError("ours")),
-        ("capture.step.gradient_split.weight_gradients", 1, RuntimeError("ours")),
+        ("capture.step.autograd_graph.weight_gradients", 1, RuntimeError("ours")),
         ("capture.timers.kernels.KinetoTimer.start", 1, RuntimeError("ours")),
         ("capture.timers.kernels.reduce_trace", 1, RuntimeError("ours")),
         ("capture.history.History.add_step", 0, RuntimeError("ours")),

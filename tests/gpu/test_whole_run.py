@@ -116,7 +116,7 @@ def test_memory_that_grows_shows_in_the_history(train, leaks):
     summary = train(Job(mlp(), loader(200), doing(lambda _: kept.append(allocate(leaks * 8 * MB))), device="cuda"))
     points = [point for point in summary["history"]["points"] if point["device_bytes"] and point["step"] >= 20]
     steps, grown = (points[-1][key] - points[0][key] for key in ("step", "device_bytes"))
-    assert steps >= 100 and grown == pytest.approx(leaks * 8 * MB * steps, abs=leaks * 8 * MB * 32 + MB)  # sampled so often
+    assert steps >= 100 and grown == pytest.approx(leaks * 8 * MB * steps, abs=leaks * 8 * MB * 32 + MB)
     assert ("memory-growth" in finding_ids(summary)) == leaks
 
 

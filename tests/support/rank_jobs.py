@@ -91,9 +91,9 @@ def main(job):
     rank = int(os.environ.get("LOCAL_RANK", 0))
     profiler = GPUProfiler(STEPS, ranks={"only_rank_0": 0, "only_rank_1": 1}.get(job))
     if (job, rank) == ("faulty_rank", 1):
-        from lightning_gpuprof.capture.step import gradient_split
+        from lightning_gpuprof.capture.step import autograd_graph
 
-        gradient_split.weight_gradients = None
+        autograd_graph.weight_gradients = None
     lacks_callback = (job, rank) in (("no_callback_on_1", 1), ("no_callback_on_0", 0))
     run = fit(job, "profiled", *([] if lacks_callback else [profiler]), logger=CSVLogger("logs"))
     if run.global_rank == 0 and profiler.result is not None:

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
-from lightning_gpuprof.capture.compiled.launch_marks import LaunchMark, LaunchMarks
+from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs, LaunchMark, LaunchMarks
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import StepInputs
-from lightning_gpuprof.capture.step.open_ranges import OpenRanges
-from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, mark_of
+from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, mark_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, tensors
 from lightning_gpuprof.torch_internals.inductor import cuda_graphs, module_paths, running

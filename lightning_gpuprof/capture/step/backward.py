@@ -1,15 +1,16 @@
-"""What a step's runs of the autograd engine show: saved bytes, gradients, and which of them are of weights."""
+"""A step's runs of the autograd engine: what they show of saved bytes and gradients, and their ranges."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_gpuprof.capture.step import gradient_split
-from lightning_gpuprof.capture.step.autograd_graph import GraphWalker, nodes_behind
-from lightning_gpuprof.capture.step.backward_ranges import BackwardRanges
+from lightning_gpuprof.analysis.attribution.autograd import Creators
+from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
+from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.holdings import StepHoldings
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
-from lightning_gpuprof.capture.step.open_ranges import OpenRanges
+from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, OpenRanges, backward_range_mark, backward_thread_mark
 from lightning_gpuprof.capture.step.saved_bytes import SavedInGraphs, SavedTensors, storages_of
 from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.schema.memory import Held
@@ -37,7 +38,7 @@ class BackwardWatch:
         self._model, self._ranges, self._guard = model, ranges, guard
         self._holdings = holdings
         self._saved = SavedTensors(holdings.locate) if autograd.can_read_saved() else None
-        self._walker = GraphWalker()
+        self._walker = autograd_graph.GraphWalker()
         self._own_storages: set[int] | None = None
         self._hooks_of_the_step = contextlib.ExitStack()
         self._first_node = autograd.next_sequence_number()
@@ -75,7 +76,7 @@ class BackwardWatch:
     def _read_graph(self, roots: Any, accumulates: bool, keeps_graph: bool, node_hooks: contextlib.ExitStack) -> None:
         self.ran = True
         if self.depth:
-            self._read_nodes(nodes_behind(roots), node_hooks)
+            self._read_nodes(autograd_graph.nodes_behind(roots), node_hooks)
             return
         walk = self._walker.whole(roots) if accumulates else self._walker.new_part(roots, keeps_graph)
         self._read_nodes(walk.nodes, node_hooks if accumulates else self._hooks_of_the_step)
@@ -87,7 +88,7 @@ class BackwardWatch:
 
     def _read_nodes(self, nodes: list[Any], node_hooks: contextlib.ExitStack) -> None:
         stack = self._ranges.stack()
-        for number, gradients in gradient_split.weight_gradients(nodes).items():
+        for number, gradients in autograd_graph.weight_gradients(nodes).items():
             self.weight_gradients[stack.thread, number] = gradients
         if self.live_ranges is not None:
             node_hooks.enter_context(self.live_ranges.on(nodes, stack.creators))
@@ -116,3 +117,54 @@ class BackwardWatch:
             return None
         built_no_graph = not self.ran and autograd.next_sequence_number() == self._first_node
         return {} if built_no_graph else self._saved.by_layer(self._ranges.main.creators, in_graphs)
+
+
+class BackwardRanges:
+    """A layer's range lasts until another layer's node starts, so it holds the engine's sums of gradients too."""
+
+    def __init__(self, stack: Callable[[], MarkStack], guard: Callable[..., Any]) -> None:
+        self.layer: str | None = None  # of the last node that started
+        self._stack, self._guard = stack, guard
+        self._marks: dict[tuple[str, tuple[str, ...]], list[Mark]] = {}
+        self._closing_queued = False
+
+    @contextlib.contextmanager
+    def on(self, nodes: list[Any], creators: Creators[str | None]) -> Iterator[None]:
+        range_creators = self._stack().range_creators
+        with contextlib.ExitStack() as hooks:
+            for node in nodes:
+                if autograd_graph.is_leaf(node):
+                    marks = self._marks_for(ACCUMULATION, ())
+                else:
+                    number = autograd.sequence_number(node)
+                    layer = creators.find(number)
+                    marks = self._marks_for(OUTSIDE if layer is None else layer, range_creators.find(number) or ())
+                hooks.callback(node.register_prehook(functools.partial(self._guard, self._switch, marks)).remove)
+            del nodes  # or the graph outlives its backward
+            yield
+
+    def _marks_for(self, layer: str, ranges: tuple[str, ...]) -> list[Mark]:
+        if (layer, ranges) not in self._marks:
+            inner = [backward_range_mark(layer, name) for name in ranges]
+            self._marks[layer, ranges] = [Mark(Kind.LAYER_BACKWARD, layer), *inner]
+        return self._marks[layer, ranges]
+
+    def _switch(self, marks: list[Mark], _gradients: Any) -> None:
+        stack = self._stack()
+        self.layer = marks[0].name
+        if not self._closing_queued:
+            self._closing_queued = True
+            autograd.after_backward(functools.partial(self._guard, self._close))
+        if not stack.entries:
+            stack.push(backward_thread_mark())
+        if stack.entries[-1].mark is not marks[-1]:
+            while stack.entries[-1].owner is self:
+                stack.pop()
+            for mark in marks:
+                stack.push(mark, self)
+
+    def _close(self) -> None:
+        self._closing_queued = False
+        stack = self._stack()
+        while stack.entries and stack.entries[-1].mark.kind is Kind.LAYER_BACKWARD:
+            stack.pop()

@@ -1,19 +1,17 @@
 """Where the model's tensors lie on the device, so that the blocks of a trace can be told apart."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from lightning_gpuprof.capture.step.held_bytes import ByteCounter
-from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
+from lightning_gpuprof.capture.step.model_map import ByteCounter, ModelMap, tensors_in
 from lightning_gpuprof.capture.step.ranges import mark_of
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import loop_owners, tensors
+from lightning_gpuprof.torch_internals import tensors
 
 Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
 
@@ -110,26 +108,3 @@ class StepHoldings:
             *self._gradients,
             *(Holdings("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
         ]
-
-
-class KnownOptimizers:
-    """A run's optimizers, held weakly. In a plain loop, a step that only accumulates gradients shows none."""
-
-    def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._has_searched = False
-
-    def add(self, optimizers: Iterable[Any]) -> None:
-        self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
-
-    def search_once(self, model: ModelMap) -> None:
-        """If none is known, take those in the process that have state for the model's parameters."""
-        if self._by_id or self._has_searched:
-            return
-        self._has_searched = True
-        parameters = set(map(id, model.parameters))
-        candidates = loop_owners.instances_of(torch.optim.Optimizer)
-        self.add(found for found in candidates if parameters.intersection(map(id, list(vars(found).get("state", ())))))
-
-    def alive(self) -> list[Any]:
-        return list(self._by_id.values())

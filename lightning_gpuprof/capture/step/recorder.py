@@ -12,27 +12,31 @@ from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
-from lightning_gpuprof.capture.compiled.known_graphs import KnownGraphs
+from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.laps import shared_rows
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
-from lightning_gpuprof.capture.step.first_calls import FirstCalls
 from lightning_gpuprof.capture.step.holdings import StepHoldings
-from lightning_gpuprof.capture.step.inputs import StepInputs
+from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
-from lightning_gpuprof.capture.step.open_ranges import OpenRanges, close_abandoned
-from lightning_gpuprof.capture.step.other_threads import OtherThreads
-from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, tool_is_listening
+from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, close_abandoned, tool_is_listening
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.memory import STEP_START
-from lightning_gpuprof.schema.records import Load, Model, Note, Step
+from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls, module_parts
 
 _T = TypeVar("_T")
 _COMPILING = Note("compiling", "A selected step compiled. That work is in (compilation and profiling).")
+_UNSEEN = "(layers on other threads)"
+_DATA_PARALLEL = Note(
+    "data-parallel",
+    "nn.DataParallel runs copies of the layers on other threads, where their work cannot be counted or timed. Use DDP: "
+    "start the script with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES.",
+)
+_THREADS = Note("threads", "Layers ran on other Python threads, where their FLOPs cannot be counted.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,3 +280,29 @@ class Recorder:
             return self.backward.live_ranges.layer
         node = self._timer.last_node()
         return None if node is None else self._ranges.main.creators.find(node)
+
+
+class OtherThreads:
+    """Keeps the figures of such layers from passing for complete."""
+
+    def __init__(self) -> None:
+        self.layers: set[str] = set()  # on threads of the user's own
+        self.has_data_parallel = False
+        self.has_replicas = False  # it really spread the batch over several devices
+
+    def notes(self) -> list[Note]:
+        notes = [_DATA_PARALLEL] if self.has_data_parallel or self.has_replicas else []
+        return [*notes, _THREADS] if self.layers else notes
+
+    def marked(self, step: Step, all_layers: list[str]) -> Step:
+        """The step with those layers' work as uncounted. Their nodes cannot be told apart, so backward is too."""
+        unseen = all_layers if self.has_replicas else sorted(self.layers)
+        if not unseen:
+            return step
+        layers: WorkTable = {}
+        add_table(layers, step.layers)
+        passes = ("forward", "backward") if step.layers.get("backward") else ("forward",)
+        for phase in passes:
+            for name in unseen:
+                add_work(layers, phase, name, Work(uncounted=1))
+        return structs.replace(step, layers=layers, uncounted_ns={**step.uncounted_ns, _UNSEEN: 0}, saved_bytes=None)

@@ -4,9 +4,8 @@ import torch
 
 from lightning_gpuprof.capture.device import Device, has_kernel_timing
 from lightning_gpuprof.capture.timers.base import Timer
-from lightning_gpuprof.capture.timers.device_events import EventTimer
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer, why_no_kernels
-from lightning_gpuprof.capture.timers.nsight import NsightTimer
+from lightning_gpuprof.capture.timers.range_timers import EventTimer, NsightTimer
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.nsight.messages import explain

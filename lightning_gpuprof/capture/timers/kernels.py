@@ -12,11 +12,10 @@ from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import Device, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
-from lightning_gpuprof.capture.timers import empty_kernels
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.capture.timers.device_memory import DeviceMemory
-from lightning_gpuprof.capture.timers.dropped_records import lost_its_end
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
+from lightning_gpuprof.capture.timers.lost_records import adapt_padding, launch_padding, lost_its_end
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import kineto
@@ -60,7 +59,7 @@ class KinetoTimer(Timer):
             self._memory.before_step()
         with device.selected():
             self._session.start()
-        empty_kernels.launch(device)
+        launch_padding(device)
         device.synchronize()
 
     def enter(self, mark: Mark) -> Any:
@@ -100,7 +99,7 @@ class KinetoTimer(Timer):
         trace.weight_gradients = weight_gradients
         trace.tf32 = self._device.tf32_allowed()
         if self._kernels:
-            empty_kernels.adapt(trace)
+            adapt_padding(trace)
         (step,), _ = reduce_trace(trace, host_time=not self._kernels)
         if self._kernels and lost_its_end(trace, self.log):
             step.losses.append("end")
@@ -149,7 +148,7 @@ def why_no_kernels(device: Device) -> str | None:
         finally:
             timer.stop()
         trace = timer.take_trace()
-        can_pad_more = empty_kernels.adapt(trace)
+        can_pad_more = adapt_padding(trace)
         if any(activity.copy is None for activity in trace.activities):
             return None
         if not can_pad_more:

@@ -1,5 +1,6 @@
-"""Parameters that get gradients although no optimizer has them."""
+"""A run's optimizers, and the parameters that get gradients although none has them."""
 
+import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -8,6 +9,29 @@ import torch
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.schema.records import Model
 from lightning_gpuprof.torch_internals import loop_owners, module_parts
+
+
+class KnownOptimizers:
+    """A run's optimizers, held weakly. In a plain loop, a step that only accumulates gradients shows none."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_searched = False
+
+    def add(self, optimizers: Iterable[Any]) -> None:
+        self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
+
+    def search_once(self, model: ModelMap) -> None:
+        """If none is known, take those in the process that have state for the model's parameters."""
+        if self._by_id or self._has_searched:
+            return
+        self._has_searched = True
+        parameters = set(map(id, model.parameters))
+        candidates = loop_owners.instances_of(torch.optim.Optimizer)
+        self.add(found for found in candidates if parameters.intersection(map(id, list(vars(found).get("state", ())))))
+
+    def alive(self) -> list[Any]:
+        return list(self._by_id.values())
 
 
 class Unoptimized:
