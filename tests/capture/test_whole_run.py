@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
+from lightning_gpuprof import profile
 from tests.support.adapters import (
     ADAPTERS,
     Job,
@@ -30,6 +31,7 @@ from tests.support.forks import exit_codes
 from tests.support.profiles import command
 from tests.support.small_heap import small_heap  # noqa: F401
 from tests.support.training import BATCH, IN, finding_ids, mlp
+from tests.support.watching import watched
 
 # ruff: noqa: F811
 
@@ -521,3 +523,59 @@ def test_the_weights_are_the_same_bit_for_bit(train):
         return [*model.state_dict().values(), torch.get_rng_state()]
 
     assert all(map(torch.equal, weights(True), weights(False)))
+
+
+def test_the_update_is_known_though_every_cycle_holds_a_window(clock):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    with profile(model, steps="2-3", every=10) as profiler:
+        for index in range(48):
+            with profiler.step():
+                model(torch.ones(BATCH, IN)).sum().backward()
+                if index % 16 == 15:
+                    optimizer.step()
+    assert profiler.result.to_dict()["steps_per_update"] == 16
+
+
+def test_the_flops_of_a_frozen_start_are_not_taken_for_the_runs(clock):
+    model = nn.Sequential(*(nn.Linear(IN, IN) for _ in range(12))).requires_grad_(False)
+    model[-1].requires_grad_()
+    optimizer = torch.optim.SGD(model.parameters())
+    with profile(model, peak_tflops=1) as profiler:
+        for index in range(200):
+            if index == 20:
+                model.requires_grad_()
+            with profiler.step():
+                model(torch.ones(BATCH, IN)).sum().backward()
+                clock.step(0.01 if index < 20 else 0.03)
+                optimizer.step()
+    summary = profiler.result.to_dict()
+    assert (summary["mfu"], summary["samples_per_s"]) == (None, pytest.approx(BATCH / summary["step_time_s"]))
+    assert finding_ids(summary) & {"work-differs", "slowing-down"} == {"work-differs"}
+
+
+def test_a_sweep_of_wider_models_does_not_slow_down(clock):
+    with watched(peak_tflops=1) as loop:
+        for width in (8, 32, 128):
+            model = nn.Linear(IN, width)
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(60):
+                model(torch.ones(BATCH, IN)).sum().backward()
+                clock.step(width / 1000)
+                optimizer.step()
+    summary = loop.result.to_dict()
+    assert (summary["history"]["steps"], summary["mfu"]) == (180, None)
+    assert finding_ids(summary) & {"work-differs", "slowing-down"} == {"work-differs"}
+
+
+def test_the_file_grows_with_the_logarithm_of_the_run(clock):
+    model, x = nn.Linear(1, 1), torch.ones(1, 1)
+    with profile(model, stages="predict") as profiler:
+        for _ in range(20_000):
+            with profiler.step():
+                clock.step(0.001)
+                model(x)
+    lines = (profiler.result.path / "rank0.jsonl").read_text().splitlines()
+    assert len(lines) < 2 * 1.1 * (500 + 250 * math.log(20_000 / 500))  # periods and cycles
+    summary = profiler.result.to_dict()
+    assert (summary["history"]["steps"], summary["step_time_s"]) == (20_000, pytest.approx(0.001))

@@ -2,6 +2,7 @@
 
 `two_ranks` is steps 4 and 5 of the tests' `mlp` under DDP on a CPU, and `estimate` is that model with AdamW.
 `every_field` has invented figures, for the fields that only a GPU fills.
+`accumulating` is from the last release of that format: 4 sequences of 5 tokens, two batches to an update, simulated.
 """
 
 import json
@@ -88,3 +89,13 @@ def test_a_later_field_is_passed_over_and_a_later_format_is_named(capsys, tmp_pa
     file.write_text(json.dumps({**lines[0], "format_version": 3}) + "\n")
     code, _, errors = command(capsys, "report", file)
     assert code == 2 and "reads format version 3" in errors
+
+
+def test_a_run_that_accumulates_has_its_rates_and_no_history():
+    summary = load(FIXTURES / "accumulating").to_dict()
+    cycles = [line for line in lines_of(FIXTURES / "accumulating/rank0.jsonl") if line["record"] == "cycle"]
+    step_s = fmean(cycle["time_ns"] for cycle in cycles) / 2 / 1e9
+    rates = [summary[key] for key in ("step_time_s", "update_time_s", "samples_per_s", "tokens_per_s")]
+    assert rates == pytest.approx([step_s, 2 * step_s, 4 / step_s, 4 * 5 / step_s])
+    assert (summary["history"], summary["loss"], summary["memory"]["run_peak_bytes"]) == (None, None, None)
+    assert summary["memory"]["peak_bytes"] > 0
