@@ -54,6 +54,7 @@ class History:
         self.loads = Loads(self._last_read)
         self._began_ns = self._read_ns = self._due_ns = self._last_read.host_ns
         self._due_step, self._step_ns, self._step_has_compiled = first_step, 0, False
+        self._start_ns = 0  # the part of `_step_ns` in which a loader started its workers
         self._period = Period(first_step)
         self._cycles = CycleBuilder(self.records)
         self._has_told_of_loss = False
@@ -67,7 +68,7 @@ class History:
         self._device, self.memory = device, _MemoryWatch(device)
 
     def mark(self, activity: str) -> None:
-        """The time since the last mark went into this activity."""
+        """The time since the last mark went into this activity. That in "steps" and "data" is the next lap's."""
         mark, marks = self._stamped(Mark(activity)), self._unread
         self._work_out_loads()
         self.loads.add(mark)
@@ -75,11 +76,14 @@ class History:
         if goes_on and marks[-2].compilations == mark.compilations:  # an evaluation has a mark for each batch
             marks.pop()
         marks.append(mark)
+        if len(marks) > _MOST_STEPS:
+            self._read(may_wait=False)
 
     def add_step(self, lap: Lap) -> bool:
         """The step ends now. Returns whether there may be new `records`."""
         if lap.masks:
-            lap.masks = [(mask.numel(), self._device.read_later(torch.count_nonzero(mask))) for mask in lap.masks]
+            masks = [] if self._device.is_capturing_graph() else lap.masks
+            lap.masks = [(mask.numel(), self._device.read_later(torch.count_nonzero(mask))) for mask in masks]
         self._stamped(lap)
         is_due = (lap.step >= self._due_step or lap.host_ns >= self._due_ns) and self._look(lap)
         self._new.append(lap)
@@ -159,8 +163,9 @@ class History:
                 device.recycle(last.timestamp)
             self._read_ns, self._last_read = self._read_ns + elapsed_ns, marks.popleft()
             has_compiled = mark.compilations != last.compilations
-            if mark.activity == "steps":
+            if mark.activity in ("steps", "data"):
                 self._step_ns += elapsed_ns
+                self._start_ns += elapsed_ns if mark.activity == "data" else 0
                 self._step_has_compiled |= has_compiled
             else:
                 self._spend("compilation" if has_compiled else mark.activity, elapsed_ns)
@@ -181,7 +186,8 @@ class History:
         if wait_ns is not None:
             if lap.work_end is not None and lap.timestamp is not None and self._device.has_reached(lap.work_end):
                 wait_ns = max(0, self._device.elapsed_ns(lap.work_end, lap.timestamp))
-            wait_ns = min(wait_ns, time_ns)
+            wait_ns = min(wait_ns + self._start_ns, time_ns)
+        self._start_ns = 0
         assert load is not None
         for positions, ones in lap.masks:
             if ones is not None:

@@ -4,10 +4,11 @@ Python that runs once a step finds the processor's caches cold, and is several t
 notes what it sees. That is worked out later, for many steps at once.
 """
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import chain, combinations_with_replacement, islice
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from lightning_gpuprof.torch_internals.loaders import Feed
 
 _ITEMS_SEEN, _VALUES_SEEN = 8, 32  # of each container, and in all
 _MOST_AHEAD, _MOST_SOURCES = 1024, 64
+_MOST_PARTS = 3
 _ID_TYPES = (torch.int64, torch.int32)
 
 Inputs = tuple[tuple[torch.Size, torch.dtype], ...]
@@ -42,7 +44,7 @@ class Lap(Mark, gc=False):
     wait_ns: int | None = 0  # None where it was not seen
     work_end: Any = None  # the timestamp after the last backward or update, where the wait begins there
     batches: list[tuple[Feed, int | None]] = []  # those that arrived, with their samples
-    passes: list[Inputs] = []  # of the first call of each pass through the model
+    passes: list[list[Inputs]] = []  # of the calls in each pass through the model
     trained_passes: int = 0  # those that a backward followed
     has_backward: bool = False
     has_failed: bool = False
@@ -77,16 +79,19 @@ class Loads:
         self._ahead: dict[int, int] = {}  # by source: how many the loop keeps so
         self._samples: int | None = None  # of the last step that had a batch
         self._rows_were_samples = False
+        self._twins: dict[int, tuple[int, ...]] = {}  # by the number of inputs, as for `_measure`
 
     def add(self, mark: Mark) -> None:
         """Call it with each mark in turn. It fills in a lap's load, and its wait where there is no loader."""
         last, self._last = self._last, mark
         if not isinstance(mark, Lap):
-            if mark.activity not in ("steps", "checkpoints"):
+            if mark.activity not in ("steps", "data", "checkpoints"):
                 self._queues.clear()
             return
-        passes = [_measure(inputs) for inputs in mark.passes[: mark.trained_passes or None]]
-        rows = passes[0][1] if len(passes) == 1 else None
+        passes = []
+        with contextlib.suppress(TypeError):  # the shapes of a pass that is being traced are symbols
+            passes = [self._measure(calls) for calls in mark.passes[: mark.trained_passes or None]]
+        rows = passes[0].rows if len(passes) == 1 else None
         if mark.batches or self._queues:
             self._take_batches(mark.batches, rows)
         if self.has_loader:
@@ -96,10 +101,16 @@ class Loads:
         self.nodes = mark.next_node - last.next_node
         if not self.has_loader:
             self._samples = rows if self.counts_rows else None
-        load = mark.load = Load(self._samples, nodes=self.nodes, weights=mark.weights)
-        for size, own_rows in passes:
-            load.size = (load.size or 0) + size
-            load.pairs = (load.pairs or 0) + size * size // (own_rows or load.samples or 1)
+        load = mark.load = passes[0].load(self._samples) if passes else Load()
+        for later in passes[1:]:
+            load.add(later.load(self._samples))
+        load.samples, load.nodes, load.weights = self._samples, self.nodes, mark.weights
+
+    def _measure(self, calls: list[Inputs]) -> "_Pass":
+        count = sum(map(len, calls))
+        measured = _measure(tuple(calls), self._twins.get(count) or (0,) * count)
+        self._twins[count] = measured.twins
+        return measured
 
     def _take_batches(self, arrived: list[tuple[Feed, int | None]], rows: int | None) -> None:
         """Count the step's samples. A loader that only this step uses is an evaluation's."""
@@ -132,12 +143,48 @@ class Loads:
         return samples
 
 
+class _Pass(Struct, gc=False):
+    """What one pass through the model was given. `size` and `parts` are as in `Load`."""
+
+    size: int
+    parts: list[int]
+    rows: int | None
+    twins: tuple[int, ...]
+
+    def load(self, samples: int | None) -> Load:
+        rows = self.rows or samples or 1
+        load = Load(size=self.size, pairs=self.size * self.size // rows)
+        if len(self.parts) > 1:
+            load.parts = self.parts
+            load.part_pairs = [one * other // rows for one, other in combinations_with_replacement(self.parts, 2)]
+        return load
+
+
 @functools.lru_cache(maxsize=512)
-def _measure(inputs: Inputs) -> tuple[int, int | None]:
-    """The size as `Load` defines it, and the rows. Labels and masks that have the ids' shape are no more ids."""
-    shapes_of_ids = {shape for shape, dtype in inputs if dtype in _ID_TYPES and len(shape) > 1}
-    size = sum(shape.numel() for shape in shapes_of_ids) or max(shape.numel() for shape, _ in inputs)
-    return size, shared_rows(shape for shape, _ in inputs)
+def _measure(calls: tuple[Inputs, ...], twins: tuple[int, ...]) -> _Pass:
+    """Inputs that have always had one shape count once, as ids with their labels and mask do.
+
+    `twins` gives, for each input, the position of the first such one. A source and its target only match by chance.
+    """
+    inputs, rows = list(chain(*calls)), shared_rows(shape for shape, _ in calls[0])
+    firsts: dict[object, int] = {}
+    ids, others = {}, {}
+    for position, (shape, dtype) in enumerate(inputs):
+        if are_ids(shape, dtype):
+            ids[position] = firsts.setdefault((twins[position], shape), position)
+        elif dtype.is_floating_point and (len(shape) > 2 or position == 0):  # images or sound, and no labels
+            others[position] = shape.numel()
+    if not ids:
+        return _Pass(max(shape.numel() for shape, _ in inputs), [], rows, twins)
+    sizes = [inputs[position][0].numel() for position in firsts.values()]
+    parts = [sum(others.values()), *sizes] if others else sizes
+    if len(parts) > _MOST_PARTS:
+        parts = [*parts[: _MOST_PARTS - 1], sum(parts[_MOST_PARTS - 1 :])]
+    return _Pass(sum(sizes), parts, rows, tuple(ids.get(position, twin) for position, twin in enumerate(twins)))
+
+
+def are_ids(shape: torch.Size, dtype: torch.dtype) -> bool:
+    return dtype in _ID_TYPES and len(shape) > 1
 
 
 def shared_rows(shapes: Iterable[Any]) -> int | None:
@@ -156,5 +203,13 @@ def first_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple):
             pending += value[:_ITEMS_SEEN]
         elif isinstance(value, Mapping):
-            pending += islice(value.values(), _ITEMS_SEEN)
+            pending += islice(stored_values(value), _ITEMS_SEEN)
     return tensors
+
+
+def stored_values(mapping: Mapping[Any, Any]) -> Iterable[Any]:
+    """Found without its own methods, as a lazy mapping computes a value when it is asked for one."""
+    if isinstance(mapping, dict):
+        return dict.values(mapping)
+    stores = (store for store in getattr(mapping, "__dict__", {}).values() if isinstance(store, dict))
+    return chain.from_iterable(map(dict.values, stores))

@@ -10,7 +10,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from torch.compiler import is_compiling
 
 from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.capture.laps import Lap, first_tensors, shared_rows
+from lightning_gpuprof.capture.laps import Inputs, Lap, are_ids, first_tensors, shared_rows
 from lightning_gpuprof.capture.step.ranges import Entry
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.schema.trace import Kind
@@ -41,7 +42,9 @@ from lightning_gpuprof.torch_internals.inductor import compilation
 from lightning_gpuprof.torch_internals.loaders import Feed
 
 _NO_THREAD = -1
-_MOST_MASKS = 16  # that a step holds on to
+_MOST_BATCHES, _MOST_MASKS_ON_A_GPU = 1024, 16  # that a step holds on to
+_MOST_CALLS = 4  # of a pass, whose inputs are noted
+_MASKS = ("attention_mask", "decoder_attention_mask")
 _PICKLES_TENSORS = "torch.storage"  # with torch.save, as for all_gather_object
 
 _recorder: Recorder | None = None  # a process records one step at a time
@@ -58,6 +61,14 @@ class Listener:
 
     def exhausted(self) -> None:
         """It had none left, or failed."""
+
+    def starting_loader(self, source: int) -> None:
+        """A loader begins an epoch."""
+
+    def started_loader(self, source: int) -> None: ...
+
+    def calling_between_steps(self) -> None:
+        """A module is about to run, while the observer has `calls_left`."""
 
     def saving(self) -> None:
         """A checkpoint is about to be written."""
@@ -104,6 +115,7 @@ class Observer:
         thread: The one whose events go into it. Until that is known, any fetch does.
         device: The model's.
         usual_feed: The listener need not hear of fetches from this one.
+        calls_left: How many more calls it waits for, with its hook in.
         reads_loss: Whether the loss is taken from backward.
         marks_work: Whether laps get their `work_end`.
     """
@@ -119,7 +131,9 @@ class Observer:
         self._feeds = loaders.Feeds()
         self._hooks = module_calls.GlobalHooks(self._before_module, self._after_module)
         self._compiled_updates = optimizer_calls.CompiledUpdates()
-        self._wants_inputs = self._batches_have_masks = self._has_read_loss = False
+        self.calls_left = self._usual_calls = 0  # the first pass and the recorded ones show how many a pass has
+        self._calls: list[Inputs] | None = None  # of the running pass
+        self._batches_have_masks = self._has_read_loss = False
         self._weights: dict[int, int] = {}  # by the id of each optimizer
         self._recorder: Recorder | None = None
         self._updates: dict[int, list[_Update]] = {}  # the running ones of a recorded step, by thread
@@ -129,6 +143,8 @@ class Observer:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._hooks.installed())
             stack.enter_context(self._feeds.fetches_wrapped(self._watched_fetch))
+            stack.enter_context(loaders.starts_wrapped(self._watched_start))
+            stack.enter_context(module_calls.room_for_hook_frames())
             stack.enter_context(autograd.engine_wrapped(self._watched_engine))
             stack.enter_context(optimizer_calls.steps_hooked(self._after_update, after=True))
             stack.enter_context(optimizer_calls.loss_scalers_wrapped(self._watched_scaler))
@@ -137,7 +153,6 @@ class Observer:
             if self._tells_passes:
                 stack.enter_context(optimizer_calls.steps_hooked(self._before_update, after=False))
                 stack.enter_context(module_calls.checkpoints_seen(self._before_code))
-                stack.enter_context(module_calls.room_for_hook_frames())
             stack.callback(self.silence)
             yield
 
@@ -147,8 +162,8 @@ class Observer:
         with contextlib.ExitStack() as stack:
             self._set_recorder(recorder)
             stack.callback(self._set_recorder, None)
+            self.calls_left = _MOST_CALLS
             self._hooks.put_in_both()
-            stack.enter_context(module_calls.room_for_hook_frames())
             stack.enter_context(module_calls.hooked_in_compiled_code(_enter_layer, _exit_layer, recorder.model.modules))
             if not self._tells_passes:
                 stack.enter_context(optimizer_calls.steps_hooked(self._before_update, after=False))
@@ -175,8 +190,13 @@ class Observer:
         return loaders.iterator_wrapped(kind, self._watched_fetch)
 
     def begin_step(self) -> None:
-        lap, self.thread, self._wants_inputs = self.lap, get_ident(), True
+        lap, self.thread = self.lap, get_ident()
         lap.began_ns, lap.passes = time.perf_counter_ns(), []
+        self.expect_calls()
+
+    def expect_calls(self, count: int = 0) -> None:
+        """By default, those of a new pass."""
+        self._calls, self.calls_left = None, count or (self._recorder is None and self._usual_calls) or _MOST_CALLS
         if not self._hooks.wanted:
             self._hooks.put_in_before()
 
@@ -198,7 +218,7 @@ class Observer:
         if self._recorder is not None:
             self._set_recorder(None)
         self._listener, self.thread, self.lap = Listener(), _NO_THREAD, Lap()
-        self.tells_calls = self._wants_inputs = False
+        self.tells_calls, self.calls_left = False, 0
         self._hooks.take_out()
 
     def _tell(self, method: Callable[..., object], *args: Any) -> None:
@@ -211,6 +231,8 @@ class Observer:
 
     def _watched_fetch(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def call(iterator: Any) -> Any:
+            if is_compiling():
+                return fetch(iterator)
             here, feed = self._here, self._feeds.get(id(iterator)) or self._feeds.add(iterator)
             if here.feed is not None:
                 here.feed.inner = feed
@@ -218,7 +240,7 @@ class Observer:
             if here.depth and self._is_in_a_call(own_calls=0):
                 return fetch(iterator)
             if feed is not self.usual_feed:
-                self._tell(self._listener.fetching, feed, sys._getframe(1))
+                self._tell(self._listener.fetching, feed, sys._getframe().f_back or sys._getframe())
             here.feed, start = feed, time.perf_counter_ns()
             try:
                 batch = fetch(iterator) if self._recorder is None else call_in_phase("data", fetch, iterator)
@@ -236,23 +258,39 @@ class Observer:
         dynamo.never_compile([call])
         return call
 
+    def _watched_start(self, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def call(loader: Any) -> Any:
+            if is_compiling() or self._here.feed is not None or get_ident() != self.thread:
+                return start(loader)
+            source = id(getattr(loader, "dataset", loader))
+            self._tell(self._listener.starting_loader, source)
+            iterator = start(loader)
+            self._tell(self._listener.started_loader, source)
+            return iterator
+
+        dynamo.never_compile([call])
+        return call
+
     def _note_batch(self, feed: Feed, batch: Any) -> None:
-        lap = self.lap
-        samples = feed.samples_in(feed.asked.popleft()) if feed.asked else None
-        lap.batches.append((feed, samples or shared_rows(tensor.shape for tensor in first_tensors([batch]))))
-        kind = type(batch)
-        if (kind is dict or (kind is not list and isinstance(batch, Mapping))) and "attention_mask" in batch.keys():  # noqa: SIM118
-            self._batches_have_masks = True
-            self._note_mask(batch["attention_mask"])
+        lap, samples = self.lap, feed.asked.popleft() if feed.asked else None
+        if len(lap.batches) < _MOST_BATCHES:
+            lap.batches.append((feed, samples or shared_rows(tensor.shape for tensor in first_tensors([batch]))))
+        stored = batch.data if type(batch) is not list and isinstance(batch, UserDict) else batch
+        if isinstance(stored, dict):
+            for key in _MASKS:
+                if (mask := dict.get(stored, key)) is not None:
+                    self._batches_have_masks = True
+                    self._note_mask(mask)
         if lap.passes:  # another pass follows
-            self._wants_inputs = True
-            self._hooks.put_in_before()
+            self.expect_calls()
         if self._tells_passes:
             self._listener.fetched(batch)
 
     def _note_mask(self, mask: Any) -> None:
-        if type(mask) is torch.Tensor and mask.dim() == 2 and len(self.lap.masks) < _MOST_MASKS:
-            self.lap.masks.append(mask)
+        masks = self.lap.masks
+        has_room = len(masks) < _MOST_MASKS_ON_A_GPU or (len(masks) < _MOST_BATCHES and getattr(mask, "is_cpu", False))
+        if has_room and type(mask) is torch.Tensor and mask.dim() == 2 and mask.layout is torch.strided:
+            masks.append(mask)
 
     # Calls of models
 
@@ -264,13 +302,13 @@ class Observer:
             try:
                 if self.tells_calls:
                     self._follow_call(module, sys._getframe(1))
-                if self._wants_inputs and get_ident() == self.thread:
+                if self.calls_left and get_ident() == self.thread:
                     self._note_inputs(sys._getframe(1))
             except Exception as error:
                 self._listener.give_up(error)
         if self._recorder is not None:
             _enter_layer(module, args)
-        elif not (self._wants_inputs or self.tells_calls):
+        elif not (self.calls_left or self.tells_calls):
             here.depth = 0
             self._hooks.take_out()
 
@@ -283,12 +321,27 @@ class Observer:
             self._hooks.put_in_both()
 
     def _note_inputs(self, frame: FrameType) -> None:
+        """Of a pass's first call, and of later ones that are given ids, as for the documents after the queries."""
+        if not self.lap.began_ns:
+            self.calls_left -= 1
+            self._listener.calling_between_steps()
+            return
+        calls = self._calls
+        if calls is not None and not module_calls.is_outermost(frame):
+            return
         values, mask = module_calls.inputs_in(frame)
-        if tensors := first_tensors(values):
-            self.lap.passes.append(tuple([(tensor.shape, tensor.dtype) for tensor in tensors]))
-            self._wants_inputs = False
-            if mask is not None and not self._batches_have_masks:
-                self._note_mask(mask)
+        inputs = tuple([(tensor.shape, tensor.dtype) for tensor in first_tensors(values)])
+        if not inputs or (calls is not None and not are_ids(*inputs[0])):
+            return
+        if calls is None:
+            calls = self._calls = []
+            self.lap.passes.append(calls)
+        calls.append(inputs)
+        self.calls_left -= 1
+        if len(calls) > self._usual_calls:
+            self._usual_calls = len(calls)
+        if mask is not None and not self._batches_have_masks:
+            self._note_mask(mask)
 
     def _after_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if is_compiling():
@@ -312,12 +365,12 @@ class Observer:
         if not (here.depth or here.feed or here.is_in_backward):
             if self.tells_calls:
                 self._tell(self._listener.calling, callee, frame)
-            if self._wants_inputs and get_ident() == self.thread:
+            if self.calls_left and get_ident() == self.thread:
                 self._tell(self._note_inputs, frame)
 
     def _entering_compiled_code(self, frame: FrameType) -> None:
         """In the middle of a forward pass, no update can come."""
-        here, is_of_interest = self._here, self.tells_calls or self._wants_inputs or self.lap.has_backward
+        here, is_of_interest = self._here, self.tells_calls or self.calls_left or self.lap.has_backward
         if not is_of_interest or here.depth or here.feed or here.is_in_backward:
             return
         if (callee := compiled_code.callee_in(frame)) is None:
@@ -399,9 +452,9 @@ class Observer:
 
     def _after_backward(self, has_failed: bool) -> None:
         if get_ident() == self.thread:
-            lap, self._wants_inputs = self.lap, True
+            lap = self.lap
             lap.trained_passes, lap.has_backward = len(lap.passes), True
-            self._hooks.put_in_before()
+            self.expect_calls()
             if has_failed:
                 lap.has_failed = True
             elif self.marks_work:
@@ -463,7 +516,8 @@ class Observer:
         def call(*args: Any, **kwargs: Any) -> Any:
             here = self._here
             is_enclosed = is_compiling() or here.is_saving or here.feed or here.is_in_backward or here.depth
-            if is_enclosed or sys._getframe(1).f_globals.get("__name__") == _PICKLES_TENSORS:
+            caller = sys._getframe().f_back  # there is none under `atexit`
+            if is_enclosed or (caller is not None and caller.f_globals.get("__name__") == _PICKLES_TENSORS):
                 return save(*args, **kwargs)
             self._tell(self._listener.saving)
             here.is_saving = True

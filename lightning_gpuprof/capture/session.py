@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lightning_gpuprof.capture import stopping
-from lightning_gpuprof.capture.device import device_for, gpu_indices_of
+from lightning_gpuprof.capture.device import device_for, gpu_indices_of, is_capturing_graph
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.history import History
 from lightning_gpuprof.capture.laps import Lap
@@ -169,7 +169,7 @@ class Session(Listener):
                 self._resume()
             self.in_step = True
             self.observer.begin_step()
-            if self.step >= self._schedule.next_recorded:
+            if self.step >= self._schedule.next_recorded and not is_capturing_graph():
                 self._begin_recording()
         except Exception as error:
             self.give_up(error)
@@ -262,7 +262,19 @@ class Session(Listener):
             self.switch_to("steps")
 
     def exhausted(self) -> None:
-        self._has_resumed &= get_ident() != self.observer.thread
+        """What follows an epoch is no part of the next one's first step."""
+        if self.is_running and get_ident() == self.observer.thread:
+            self._has_resumed = False
+            if not self.in_step and self.activity == "steps":
+                self.switch_to("other")
+
+    def starting_loader(self, source: int) -> None:
+        if source in self._history.sources_of_steps():
+            self._history.mark(self.activity)
+
+    def started_loader(self, source: int) -> None:
+        if source in self._history.sources_of_steps():
+            self._history.mark("data")
 
     def saving(self) -> None:
         if get_ident() == self.observer.thread:

@@ -20,7 +20,8 @@ from lightning_gpuprof.integrations import final_report, handover
 from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import Plan
-from lightning_gpuprof.torch_internals import module_calls
+
+_CALLS_BETWEEN_STEPS = 32  # that are looked at; a teacher may run there in every step
 
 
 class LoopProfiler:
@@ -53,11 +54,10 @@ class LoopProfiler:
         self._step.may_begin = True
         return self
 
-    def _start(self, model: torch.nn.Module) -> Session:
+    def _start(self, model: torch.nn.Module) -> "_LoopSession":
         options = self._options
-        session = Session(options, options.stages[0])
+        session = _LoopSession(options, options.stages[0])
         self._loggers = LoopLoggers(session, model, self._conclude)
-        session.keep(module_calls.mode_changes_seen(model, functools.partial(_follow_mode, session)))
         run = RunInfo(
             model=model,
             device=lambda: device_of(model),
@@ -84,8 +84,24 @@ class LoopProfiler:
         return self._step
 
 
+class _LoopSession(Session):
+    """Between two steps, a call begins an evaluation if the model has been put into ``eval()`` since the first."""
+
+    _was_training = False
+
+    def leave_step(self, error: BaseException | None) -> None:
+        self.end_step(error=error)
+        if self.is_running:
+            self._was_training = self._run.model.training
+            self.observer.expect_calls(_CALLS_BETWEEN_STEPS)
+
+    def calling_between_steps(self) -> None:
+        if self._was_training and not self._run.model.training:
+            self.activity, self.observer.usual_feed, self.observer.calls_left = "evaluation", None, 0
+
+
 class _Step(contextlib.ContextDecorator):
-    session: Session | None = None
+    session: _LoopSession | None = None
     may_begin = False
 
     def __enter__(self) -> None:
@@ -98,13 +114,7 @@ class _Step(contextlib.ContextDecorator):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.may_begin = True
         if self.session is not None:
-            self.session.end_step(error=error)
-
-
-def _follow_mode(session: Session, training: bool) -> None:
-    """Between two steps, ``model.eval()`` begins an evaluation. ``model.train()`` or the next step ends it."""
-    if not session.in_step and (not training or session.activity == "evaluation"):
-        session.switch_to("steps" if training else "evaluation")
+            self.session.leave_step(error)
 
 
 def profile(

@@ -124,6 +124,8 @@ class Load(Struct, omit_defaults=True, gc=False):
     samples: int | None = None
     size: int | None = None  # the ids in the model's inputs, or else the elements of its largest input
     pairs: int | None = None  # of positions within a sample, which attention grows with
+    parts: list[int] | None = None  # the size of each input, where ids come beside others of another shape
+    part_pairs: list[int] | None = None  # as `pairs`, within each part and between each two
     masked: int = 0  # the positions under an attention mask
     padding: int = 0  # those of them that it hides
     nodes: int = 0  # of the autograd graph
@@ -133,10 +135,17 @@ class Load(Struct, omit_defaults=True, gc=False):
         self.samples = None if self.samples is None or other.samples is None else self.samples + other.samples
         self.size = None if self.size is None or other.size is None else self.size + other.size
         self.pairs = None if self.pairs is None or other.pairs is None else self.pairs + other.pairs
+        self.parts, self.part_pairs = _added(self.parts, other.parts), _added(self.part_pairs, other.part_pairs)
         self.masked += other.masked
         self.padding += other.padding
         self.nodes += other.nodes
         self.weights += other.weights
+
+
+def _added(ours: list[int] | None, theirs: list[int] | None) -> list[int] | None:
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return None
+    return [one + other for one, other in zip(ours, theirs, strict=True)]
 
 
 class Step(Struct, tag="step", tag_field="record", omit_defaults=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
@@ -45,11 +45,7 @@ class Feed:
     is_stream: bool = False  # a batch may be shorter than was asked for
     collates: bool = False
     inner: "Feed | None" = None  # the DataLoader that it fetches from in turn
-    asked: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))  # the indices of the coming batches
-
-    def samples_in(self, index: Any) -> int | None:
-        """Of the batch that its sampler has asked for so."""
-        return len(index) if type(index) is list or (self.collates and isinstance(index, Sized)) else None
+    asked: deque[int | None] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))  # each coming batch's samples
 
 
 class Feeds(dict[int, Feed]):
@@ -75,7 +71,9 @@ class Feeds(dict[int, Feed]):
     def _noting_indices(self, next_index: Callable[..., Any]) -> Callable[..., Any]:
         def call(iterator: Any, *args: Any, **kwargs: Any) -> Any:
             index = next_index(iterator, *args, **kwargs)
-            (self.get(id(iterator)) or self.add(iterator)).asked.append(index)
+            feed = self.get(id(iterator)) or self.add(iterator)
+            is_batch = type(index) is list or (feed.collates and isinstance(index, Sized))
+            feed.asked.append(len(index) if is_batch else None)
             return index
 
         dynamo.never_compile([call])
@@ -96,6 +94,11 @@ def _describe(iterator: Any) -> Feed:
         if type(iterator).__module__ == _LOADER:  # another library's iterator may keep less
             FEEDS.fail()
         return Feed(source=id(iterator))
+
+
+def starts_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
+    """``iter(loader)``, which starts its workers."""
+    return patches.wrapped(DataLoader, "__iter__", wrap)
 
 
 def iterator_wrapped(kind: type, wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:

@@ -181,29 +181,6 @@ def room_for_hook_frames() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
-def mode_changes_seen(
-    model: torch.nn.Module, changed: Callable[[bool], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Call ``changed(training)`` when ``train()`` or ``eval()`` switches this model over."""
-    watched = id(model)
-
-    def wrap(train: Any) -> Callable[..., Any]:
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or id(self) != watched:
-                return train(self, *args, **kwargs)
-            was_training = self.training
-            result = train(self, *args, **kwargs)
-            if self.training != was_training:
-                changed(self.training)
-            return result
-
-        dynamo.never_compile([call])
-        return call
-
-    # Not on nn.Module: each change of a class makes Python forget what it has cached of all its subclasses.
-    return compiled_code.absent(patches.wrapped(type(model), "train", wrap))
-
-
 def checkpoints_seen(calling: Callable[[Any, FrameType], None]) -> contextlib.AbstractContextManager[None]:
     """Call back before a reentrant checkpoint. It calls its module inside a range, where no recording may end."""
 
@@ -237,6 +214,15 @@ def running_calls(frame: FrameType | None) -> int:
         count += frame.f_code is _MODULE_CALL
         frame = frame.f_back
     return count
+
+
+def is_outermost(frame: FrameType | None) -> bool:
+    """Whether the call that a frame is about to make lies in no other call of a module."""
+    count = 0
+    while frame is not None and count < 2:
+        count += frame.f_code is _MODULE_CALL
+        frame = frame.f_back
+    return count < 2
 
 
 def is_replica(module: torch.nn.Module) -> bool:

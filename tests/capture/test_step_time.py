@@ -225,7 +225,7 @@ def test_an_evaluation_that_only_the_models_mode_shows(clock, source, period):
                 model.train()(batch).sum().backward()
                 optimizer.step()
             if index % period == 0:
-                model.eval()
+                model.eval()(batch)
                 clock.work(PAUSE_MS)
                 if source == "loader":
                     model.train()

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_gpuprof import profile
 from tests.support.adapters import (
     ADAPTERS,
     Job,
@@ -220,3 +221,28 @@ def test_the_loss_and_the_padding_are_read_from_a_gpu_that_lags_behind(train, sc
     summary = summary_of([*values[:50], *itertools.repeat(math.nan, 30)])
     assert summary["loss"] == {"first": first, "last": None, "finite": False}
     assert "loss-not-finite" in finding_ids(summary)
+
+
+@pytest.mark.parametrize("warm_up", [3, 10])
+def test_a_step_that_a_cuda_graph_captures_is_left_alone(warm_up):
+    """No synchronisation is allowed there, though the step be a selected one."""
+    model, batch = mlp().cuda(), torch.ones(BATCH, IN, device="cuda")
+    optimizer, graph = torch.optim.SGD(model.parameters()), torch.cuda.CUDAGraph()
+    with profile(model, steps="10-12") as prof:
+
+        def step():
+            with prof.step():
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(warm_up):
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            step()
+        for _ in range(12):
+            with prof.step():
+                graph.replay()
+    assert prof.result.to_dict()["steps"] == [step for step in (10, 11, 12) if step != warm_up]

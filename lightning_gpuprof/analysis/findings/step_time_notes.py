@@ -22,11 +22,18 @@ def on_steady_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     yield from _on_length(run)
     yield from _on_cupti(run)
     yield from _on_data(summary, run)
-    if Throughput(run, Meter(run)).work_differs:
+    throughput = Throughput(run, Meter(run))
+    if throughput.work_differs:
         yield (
             "work-differs",
             "The recorded steps do other work than the rest of the run, as when layers are unfrozen or the model "
             "changes, so MFU and the idle share are unknown. Record steps all through the run, with 'every'.",
+        )
+    elif throughput.work_is_open:
+        yield (
+            "work-differs",
+            "The model's inputs vary in size, each by itself, and the recorded steps do not tell what each costs. "
+            "So MFU and the idle share are unknown. Record more steps.",
         )
 
 

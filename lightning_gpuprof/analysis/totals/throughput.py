@@ -5,20 +5,19 @@ from their sizes, at the rate that the recorded steps show.
 """
 
 from collections.abc import Callable, Sequence
-from math import isclose
 from operator import attrgetter
-from statistics import fmean, linear_regression
+from statistics import fmean
 
+from lightning_gpuprof.analysis.totals.extrapolation import extrapolated, flops_range
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.phase_costs import steps_served, time_per_step_s
 from lightning_gpuprof.analysis.totals.rank_run import Run, StepTimes, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, summed
-from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle, Load
+from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle
 
 MODEL_PHASES = ("forward", "backward")
 ALL_PHASES = tuple(phase for phase in PHASES if phase != "unattributed")
-_EXACT_WITHIN = 1e-3
-_STEEPEST = 2  # times the slope of a line through zero
+_KNOWN_WITHIN = 0.1
 _ALIKE_WITHIN, _FEW_NODES = 0.25, 3
 
 
@@ -27,6 +26,7 @@ class Throughput:
 
     Attributes:
         work_differs: The steady steps are of another loop than the recorded ones, whose FLOPs say nothing of them.
+        work_is_open: Their inputs have several lengths, and the recorded steps are too few to give each its FLOPs.
     """
 
     def __init__(self, run: Run, meter: Meter) -> None:
@@ -40,14 +40,19 @@ class Throughput:
         self.update_time_s = self.step_time_s and self.steps_per_update * self.step_time_s
         self.samples_per_s = self._samples_per_s()
         self.tokens_per_s = self._per_second(attrgetter("tokens"), "size")
-        load = steady and steady.load
-        self.padding_share = load.padding / load.masked if load and load.masked else None
+        self.padding_share = None if steady is None else self._padding_share(steady)
         self.unpadded_tokens_per_s = None
         if self.tokens_per_s is not None and self.padding_share is not None:
             self.unpadded_tokens_per_s = self.tokens_per_s * (1 - self.padding_share)
         self.work_differs = steady is not None and (
             _builds_other_graphs(steady, run.tally.steps) or _trains_other_weights(steady, run.tally.steps)
         )
+        self._flops_of_parts, self.work_is_open = None, False
+        if steady is not None and steady.load is not None and (bounds := flops_range(run.tally.steps, steady.load)):
+            least, most = bounds
+            self._flops_of_parts = (least + most) / 2 / steady.steps
+            self.work_is_open = most - least > _KNOWN_WITHIN * (most + least)
+        self._knows_work = not (self.work_differs or self.work_is_open)
 
     def step_time_range_s(self) -> tuple[float, float] | None:
         times = [cycle.time_ns / cycle.steps / 1e9 for cycle in self._cycles]
@@ -70,12 +75,12 @@ class Throughput:
                     return None
                 ideal_s += phase_s / steps_served(self._run, phase) * (self._work_ratio() if phase in PASSES else 1)
         ideal_s /= self._run.header.gpu_count
-        return ideal_s / self.step_time_s if ideal_s and self.step_time_s and not self.work_differs else None
+        return ideal_s / self.step_time_s if ideal_s and self.step_time_s and self._knows_work else None
 
     def idle_share(self) -> float | None:
         """Profiling slows the host, and leaves the kernels as they are. So a steady step is as busy as its work."""
         run, busy_ns = self._run, self._run.tally.sum.busy_ns
-        if not (self.step_time_s and busy_ns and run.gives_rates and run.measures.ran) or self.work_differs:
+        if not (self.step_time_s and busy_ns and run.gives_rates and run.measures.ran and self._knows_work):
             return None
         steps = len(run.tally.steps)
         busy_s = busy_ns / steps / 1e9
@@ -94,9 +99,19 @@ class Throughput:
         known = _mostly_with("samples", self._cycles)
         return known.load.samples / known.time_ns * 1e9 if known and known.load and known.load.samples else None
 
+    def _padding_share(self, steady: Cycle) -> float | None:
+        """Of all tokens. Where the ids come in several parts, a mask may cover only one."""
+        load = steady.load
+        if load is None or not load.masked:
+            return None
+        tokens = (self.tokens_per_s or 0) * steady.time_ns / 1e9 if load.parts else 0
+        return load.padding / max(load.masked, round(tokens))
+
     def _work_ratio(self) -> float:
         """A steady step's FLOPs in its passes, over a recorded step's."""
         recorded = fmean(step.flops for step in self._run.tally.steps)
+        if recorded and self._flops_of_parts is not None:
+            return self._flops_of_parts / recorded
         linear = self._per_second(lambda step: step.flops - step.attention_flops, "size") or 0
         quadratic = self._per_second(attrgetter("attention_flops"), "pairs") or 0
         return (linear + quadratic) * self.step_time_s / recorded if recorded and self.step_time_s else 1
@@ -111,7 +126,7 @@ class Throughput:
             steady = _mostly_with(name, self._cycles)
             loads = [step.load for step in recorded if step.load and getattr(step.load, name)]
             if steady and steady.load and len(loads) == len(recorded):
-                return _extrapolated(amounts, loads, steady.load, steady.steps, name) / steady.time_ns * 1e9
+                return extrapolated(amounts, loads, steady.load, steady.steps, name) / steady.time_ns * 1e9
         return fmean(amounts) / self.step_time_s
 
 
@@ -119,21 +134,6 @@ def _mostly_with(measure: str, cycles: list[Cycle]) -> Cycle | None:
     """The sum of the cycles whose load has this measure, unless they are the fewer."""
     known = [cycle for cycle in cycles if cycle.load and getattr(cycle.load, measure) is not None and cycle.time_ns]
     return summed(known) if 2 * steps_in(known) > steps_in(cycles) else None
-
-
-def _extrapolated(amounts: Sequence[int], loads: Sequence[Load], steady: Load, steps: int, measure: str) -> float:
-    """In proportion, unless the recorded steps show exactly that a part of each sample's amount is fixed."""
-    has_samples = steady.samples and all(load.samples for load in loads)
-    counts = [load.samples or 1 if has_samples else 1 for load in loads]
-    sizes = [getattr(load, measure) for load in loads]
-    proportion = sum(amounts) / sum(sizes)
-    xs, ys = ([value / count for value, count in zip(values, counts, strict=True)] for values in (sizes, amounts))
-    if not isclose(min(xs), max(xs), rel_tol=_EXACT_WITHIN):
-        slope, fixed = linear_regression(xs, ys)
-        is_exact = all(isclose(slope * x + fixed, y, rel_tol=_EXACT_WITHIN) for x, y in zip(xs, ys, strict=True))
-        if is_exact and 0 <= slope <= _STEEPEST * proportion:
-            return float(slope * getattr(steady, measure) + fixed * (steady.samples or 0 if has_samples else steps))
-    return float(proportion * getattr(steady, measure))
 
 
 def _builds_other_graphs(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_gpuprof.capture.laps import stored_values
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.records import Layer, Model
 from lightning_gpuprof.schema.trace import Kind
@@ -168,7 +169,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth and isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        for item in stored_values(value) if isinstance(value, Mapping) else value:
             yield from tensors_in(item, depth - 1)
 
 
