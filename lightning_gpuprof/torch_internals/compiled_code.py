@@ -1,7 +1,7 @@
 """Keeping our hooks and patches from Dynamo, so that its graphs and guards are as without us.
 
 Dynamo guards on every function and table that it traces through. One that comes and goes with our steps would make it
-compile again, so those are taken out for as long as any thread runs compiled code.
+compile again, so those are taken out for as long as any thread runs compiled code. A strict export counts as that.
 """
 
 import contextlib
@@ -24,6 +24,8 @@ SWITCH = Feature(
     reads=["fn"],  # a variable of the compiled function
     without="A compiled model may compile again, and the calls of compiled functions cannot be seen",
 )
+_EXPORTING, _TRACER = "torch.export._trace", "_export_to_torch_ir"
+STRICT_EXPORT = Feature(f"{_EXPORTING}:{_TRACER}", without="A strict torch.export may fail while the profiler runs")
 
 Listener = Callable[[bool, bool], None]  # whether compiled code runs on any thread, and on the calling one
 
@@ -32,6 +34,7 @@ _call_listeners: list[tuple[Callable[[FrameType], None], Callable[[], None]]] = 
 _absent: list[patches.Patch] = []
 _outermost: dict[int, FrameType] = {}  # thread -> the frame that switched Dynamo on
 _switch_patch: list[contextlib.ExitStack] = []  # empty while the switch is not watched
+_export_patch: list[contextlib.ExitStack] = []  # likewise
 
 
 @contextlib.contextmanager
@@ -71,19 +74,26 @@ def _noted_in(items: list[Any], item: Any) -> Iterator[None]:
         with patches.appended(items, item):
             _wait_for_dynamo()
             _settle_switch()
+            _settle_export()
             yield
     finally:
         _settle_switch()
+        _settle_export()
 
 
 @functools.cache
 def _wait_for_dynamo() -> None:
     imports.when_imported(_FRAMES, _settle_switch)
+    imports.when_imported(_EXPORTING, _settle_export)
+
+
+def _is_wanted() -> bool:
+    return bool(_listeners or _call_listeners or _absent)
 
 
 def _settle_switch() -> None:
     """One patch serves all, as it tells compiled code by its caller's frame."""
-    if not _listeners and not _call_listeners and not _absent:
+    if not _is_wanted():
         while _switch_patch:
             _switch_patch.pop().close()
         _outermost.clear()
@@ -93,6 +103,33 @@ def _settle_switch() -> None:
         _switch_patch.append(stack)
         with SWITCH.attempted():
             stack.enter_context(patches.wrapped(sys.modules[_FRAMES], "_maybe_set_eval_frame", _watching))
+
+
+def _settle_export() -> None:
+    """Not a part of `_settle_switch`, which may run while the module that exports is only half imported."""
+    if not _is_wanted():
+        while _export_patch:
+            _export_patch.pop().close()
+    elif not _export_patch and _EXPORTING in sys.modules and STRICT_EXPORT.available():
+        stack = contextlib.ExitStack()
+        _export_patch.append(stack)
+        with STRICT_EXPORT.attempted():
+            stack.enter_context(patches.wrapped(sys.modules[_EXPORTING], _TRACER, _as_compiled_code))
+
+
+def _as_compiled_code(trace: Callable[..., Any]) -> Callable[..., Any]:
+    """A strict export runs Dynamo without its switch, and raises if there is any global hook on modules."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _switch_patch:
+            _note_switch((trace,), sys._getframe())
+        try:
+            return trace(*args, **kwargs)
+        finally:
+            if _switch_patch:
+                _note_switch((None,), sys._getframe())
+
+    return call
 
 
 def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
