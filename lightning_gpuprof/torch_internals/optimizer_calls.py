@@ -14,6 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_gpuprof.torch_internals import compiled_code, loop_owners, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
+_Place = tuple[int, int]  # of a weight: the index of its group in an optimizer, and its own in that group
+
 _OPTIMIZER = sys.modules[torch.optim.Optimizer.__module__]
 _LOSS_SCALERS = (
     "torch.amp.grad_scaler:GradScaler.scale",
@@ -75,10 +77,13 @@ def steps_hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
 
 
 class CompiledUpdates:
-    """Tells the compiled functions that step an optimizer, by the version counters of its weights."""
+    """Tells the compiled functions that step an optimizer, by the version counters of its weights.
+
+    It keeps only their places, as ``torch.utils.swap_tensors`` refuses a tensor that has a weak reference.
+    """
 
     def __init__(self) -> None:
-        self._watched: list[tuple[weakref.ref[Any], list[weakref.ref[torch.Tensor]]]] = []
+        self._watched: list[tuple[weakref.ref[Any], list[_Place]]] = []
         self._updates_by_function: dict[int, bool] = {}
         self._function = 0
         self._versions: list[list[int]] = []
@@ -89,7 +94,7 @@ class CompiledUpdates:
         if key not in self._updates_by_function:
             self._updates_by_function[key] = False
             optimizers = loop_owners.instances_of(torch.optim.Optimizer)
-            self._watched = [(weakref.ref(optimizer), _some_weights(optimizer)) for optimizer in optimizers]
+            self._watched = [(weakref.ref(optimizer), _some_places(optimizer)) for optimizer in optimizers]
         self._versions = self._read_versions()
         return self._updates_by_function[key]
 
@@ -104,14 +109,29 @@ class CompiledUpdates:
         return [optimizer for optimizer in stepped if optimizer is not None]
 
     def _read_versions(self) -> list[list[int]]:
-        return [[getattr(weight(), "_version", 0) for weight in weights] for _, weights in self._watched]
+        return [_versions_at(optimizer(), places) for optimizer, places in self._watched]
 
 
-def _some_weights(optimizer: Any) -> list["weakref.ref[torch.Tensor]"]:
-    """The first, a middle and the last trainable one, as any may get no gradient."""
-    groups = vars(optimizer).get("param_groups", ())
-    weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
-    return [weakref.ref(weights[index]) for index in (0, len(weights) // 2, -1)] if weights else []
+def _some_places(optimizer: Any) -> list[_Place]:
+    """Of the first, a middle and the last trainable weight, as any may get no gradient."""
+    places = [
+        (group_index, index)
+        for group_index, group in enumerate(vars(optimizer).get("param_groups", ()))
+        for index, weight in enumerate(group["params"])
+        if weight.requires_grad
+    ]
+    return [places[0], places[len(places) // 2], places[-1]] if places else []
+
+
+def _versions_at(optimizer: Any, places: list[_Place]) -> list[int]:
+    """A place that is gone, with its optimizer or from its group, has none."""
+    versions = []
+    for group_index, index in places:
+        try:
+            versions.append(optimizer.param_groups[group_index]["params"][index]._version)
+        except (AttributeError, LookupError, TypeError):
+            continue
+    return versions
 
 
 @contextlib.contextmanager
