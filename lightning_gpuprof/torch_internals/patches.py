@@ -76,6 +76,11 @@ def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[Any]:
 
     Patch a method on its class: an instance that holds a function of ours no longer pickles.
     """
+    with replaced(owner, name, _replacement(owner, name, wrap)) as patch:
+        yield patch
+
+
+def _replacement(owner: Any, name: str, wrap: Wrap) -> Any:
     original = getattr(owner, name)
     replacement: Any = functools.update_wrapper(wrap(original), original)
     # pickle saves a function by name, and checks that this name leads to it.
@@ -85,8 +90,31 @@ def wrapped(owner: Any, name: str, wrap: Wrap) -> Iterator[Any]:
             replacement = staticmethod(replacement)
     elif inspect.ismodule(owner):
         replacement.__module__, replacement.__qualname__ = owner.__name__, name
-    with replaced(owner, name, replacement) as patch:
+    return replacement
+
+
+@contextlib.contextmanager
+def method_wrapped(kind: type, name: str, wrap: Wrap) -> Iterator[Any]:
+    """`wrapped` for a method of a class that may be the user's own.
+
+    It patches the class that defines the method. On one that only inherits it, the patch would hide a mixin's method.
+    """
+    owner = next(base for base in kind.__mro__ if name in vars(base))
+    with replaced(owner, name, _Method(vars(owner)[name], _replacement(owner, name, wrap))) as patch:
         yield patch
+
+
+class _Method:
+    """dill and cloudpickle save a script's class with all that it holds, so this unpickles as the original."""
+
+    def __init__(self, original: Any, replacement: Any) -> None:
+        self._original, self._replacement = original, replacement
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Any:
+        return self._replacement.__get__(instance, kind)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return next, (iter([self._original]),)
 
 
 @contextlib.contextmanager

@@ -45,10 +45,10 @@ def lightning_actions_seen(profiler: Any, started: OnAction, stopping: OnAction)
 
     kind = type(profiler)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(compiled_code.absent(patches.wrapped(kind, "start", wrap_start)))
-        stack.enter_context(compiled_code.absent(patches.wrapped(kind, "stop", wrap_stop)))
+        stack.enter_context(compiled_code.absent(patches.method_wrapped(kind, "start", wrap_start)))
+        stack.enter_context(compiled_code.absent(patches.method_wrapped(kind, "stop", wrap_stop)))
         if kind.profile.__qualname__ != "Profiler.profile":  # the user's own need not call those two
-            stack.enter_context(compiled_code.absent(patches.wrapped(kind, "profile", wrap_profile)))
+            stack.enter_context(compiled_code.absent(patches.method_wrapped(kind, "profile", wrap_profile)))
         yield
 
 
@@ -96,7 +96,8 @@ def method_wrapped(trainer: Any, name: str, around: Callable[..., Any]) -> conte
 
         return call
 
-    return patches.wrapped(type(trainer), name, wrap) if hasattr(trainer, name) else contextlib.nullcontext()
+    kind = type(trainer)
+    return patches.method_wrapped(kind, name, wrap) if hasattr(kind, name) else contextlib.nullcontext()
 
 
 def epoch_method(trainer: Any) -> str:
