@@ -218,10 +218,11 @@ class History:
         loss = lap.loss_factor * sum(map(float, lap.losses)) / passes
         if divisor == passes:  # the batch came in chunks
             loss *= passes
+        losses = self._cycles.losses
+        if lap.batches:
+            losses.note_feed(lap.batches[-1][0])
         if math.isfinite(loss):
-            period.losses += 1
-            period.loss = loss if period.loss is None else period.loss + (loss - period.loss) / period.losses
-            period.loss_divisor = int(divisor) if passes == 1 and divisor % 1 == 0 else 1
+            losses.add(period, loss, int(divisor) if passes == 1 and divisor % 1 == 0 else 1)
             return
         if period.not_finite_step is None:
             period.not_finite_step = lap.step

@@ -18,7 +18,7 @@ class Schedule:
     Attributes:
         next_recorded: The next step to record; infinite if none is known.
         next_of_interest: The next step whose end must be told.
-        cycle: The steps of an update cycle; 0 before the first.
+        cycle: The steps of an early update cycle, a full one where the plan tells; 0 before the first.
         seeks_update: Whether such a step may still be added.
     """
 
@@ -31,6 +31,8 @@ class Schedule:
         self.next_of_interest: float = plan.first_step
         self._first_step, self._records = plan.first_step, records
         self._last_update = plan.first_step - 1
+        self._full_cycle = min(plan.accumulation or 0, plan.epoch_steps or plan.accumulation or 0)
+        self._last_cycle = self._longest_cycle = 0
         self._has_state = self._trains = False
         self._added: int | None = None
         self._tries = 0
@@ -48,7 +50,9 @@ class Schedule:
         """`skipped` says that a gradient scaler has left the update out."""
         was_recorded, has_stepped = step >= self.next_recorded, updated and not skipped
         if updated and (self.seeks_update or not self.cycle):
-            self.cycle, self._last_update = step - self._last_update, step
+            self._last_cycle, self._last_update = step - self._last_update, step
+            self.cycle = max(self._last_cycle, self._full_cycle)
+            self._longest_cycle = max(self._longest_cycle, self.cycle)
         self._trains |= trained
         if self.seeks_update:
             self._tries += step == self._added
@@ -56,9 +60,14 @@ class Schedule:
             if step >= self.selection.ranges[0][1]:
                 self.seeks_update &= self._trains and self._tries < _TRIES_FOR_AN_UPDATE
                 is_due = self.seeks_update and (self._has_state or has_stepped)
-                self._added = self._last_update + self.cycle if is_due else None
+                self._added = self._next_update(step) if is_due else None
         self._has_state |= has_stepped
         self.move_to(step + 1)
+
+    def _next_update(self, step: int) -> int:
+        """The last cycle recurs, unless it proves to have been an epoch's short one."""
+        expected = self._last_update + self._last_cycle
+        return expected if expected > step else self._last_update + self._longest_cycle
 
     def is_through(self, step: int) -> bool:
         """Whether the selection has passed once, and the update cycle is known if there is one."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import ceil
+from statistics import multimode
 
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import ACTIVITIES, WARM_UP_STEPS, MemorySample, Period
@@ -10,6 +11,44 @@ from lightning_gpuprof.schema.summary import History, Loss, Point
 
 _MOST_POINTS = 500
 _PARTS_OF_A_STEP = ("steps", "data")
+
+
+class CycleLosses:
+    """Adds the steps' losses to their periods during the run, with what only their update cycles tell of them."""
+
+    def __init__(self) -> None:
+        self._steps = self._last_cycle = 0  # the former since the last update
+        self._cycle_lengths: set[int] = set()
+        self._feed: object = None
+        self._steps_in_epoch = 0
+        self._epoch_cycle = 0  # the steps of the last epoch, if it was a single cycle
+
+    def note_feed(self, feed: object) -> None:
+        """The running step has its batch from this iterator. Each epoch has a new one."""
+        if feed is not self._feed:
+            is_one_cycle = not self._steps and self._last_cycle == self._steps_in_epoch
+            self._epoch_cycle = self._last_cycle if is_one_cycle else 0
+            self._feed, self._steps_in_epoch = feed, 0
+
+    def add(self, period: Period, loss: float, divisor: int) -> None:
+        """The finite loss of the running step, which the loop has divided by `divisor`."""
+        if 1 < self._epoch_cycle < divisor:  # it divides for a longer cycle than an epoch can hold
+            loss, divisor = loss * divisor / self._epoch_cycle, self._epoch_cycle
+        if period.loss is not None and divisor != period.loss_divisor:
+            larger = max(divisor, period.loss_divisor)
+            if larger in self._cycle_lengths:  # it divides a short cycle by that cycle's own length
+                period.loss *= period.loss_divisor / larger
+                loss, divisor = loss * divisor / larger, larger
+        period.losses += 1
+        period.loss = loss if period.loss is None else period.loss + (loss - period.loss) / period.losses
+        period.loss_divisor = divisor
+
+    def end_step(self, updated: bool) -> None:
+        self._steps += 1
+        self._steps_in_epoch += 1
+        if updated:
+            self._cycle_lengths.add(self._steps)
+            self._last_cycle, self._steps = self._steps, 0
 
 
 def history_of(run: Run) -> History | None:
@@ -27,9 +66,10 @@ def loss_of(run: Run) -> Loss | None:
     if not periods:
         return None
     tenth = max(1, sum(map(_steps_with_loss, periods)) // 10)
+    is_divided = _divides_for_accumulation(run)
     return Loss(
-        first=_mean_of_first(tenth, periods, run.accumulation),
-        last=_mean_of_first(tenth, reversed(periods), run.accumulation),
+        first=_mean_of_first(tenth, periods, is_divided),
+        last=_mean_of_first(tenth, reversed(periods), is_divided),
         finite=all(period.not_finite_step is None for period in periods),
     )
 
@@ -66,7 +106,7 @@ def _usual_step_ns(periods: list[Period]) -> dict[str, float] | None:
 
 def _points(run: Run, steps: int) -> Iterator[Point]:
     knows_wait = not run.cycles or any(cycle.data_wait_ns is not None for cycle in run.cycles)
-    accumulation, memory = run.accumulation, MemorySample(0)
+    is_divided, memory = _divides_for_accumulation(run), MemorySample(0)
     for stretch in _stretches(run.periods, length=ceil(steps / _MOST_POINTS)):
         memory = next((period.memory for period in reversed(stretch) if period.memory), memory)
         usual_ns = _usual_step_ns(stretch)
@@ -75,7 +115,7 @@ def _points(run: Run, steps: int) -> Iterator[Point]:
             step=stretch[0].first_step,
             step_time_s=sum(usual_ns.values()) / 1e9 if usual_ns else None,
             data_wait_s=usual_ns["data"] / 1e9 if usual_ns and knows_wait else None,
-            loss=sum(_loss(period, accumulation) * period.losses for period in stretch) / losses if losses else None,
+            loss=sum(_loss(period, is_divided) * period.losses for period in stretch) / losses if losses else None,
             device_bytes=memory.device_bytes,
             host_bytes=memory.host_bytes,
         )
@@ -96,19 +136,26 @@ def _steps_with_loss(period: Period) -> int:
     return period.losses if period.not_finite_step is None else max(1, period.steps)
 
 
-def _loss(period: Period, accumulation: int) -> float:
-    """That of a batch. A division by any other number than the steps of an update is part of the loop's own loss."""
-    return (period.loss or 0) * (accumulation if period.loss_divisor == accumulation else 1)
+def _divides_for_accumulation(run: Run) -> bool:
+    """Its usual or largest divisor is then the steps of an update. Any other division is part of its own loss."""
+    divisors = [period.loss_divisor for period in run.periods if period.losses]
+    accumulation = run.accumulation
+    return accumulation > 1 and accumulation in (*multimode(divisors), max(divisors, default=1))
 
 
-def _mean_of_first(steps: int, periods: Iterable[Period], accumulation: int) -> float | None:
+def _loss(period: Period, is_divided: bool) -> float:
+    """That of a batch."""
+    return (period.loss or 0) * (period.loss_divisor if is_divided else 1)
+
+
+def _mean_of_first(steps: int, periods: Iterable[Period], is_divided: bool) -> float | None:
     """None if one of those losses is not finite."""
     total, missing = 0.0, steps
     for period in periods:
         if period.not_finite_step is not None:
             return None
         taken = min(missing, period.losses)
-        total += taken * _loss(period, accumulation)
+        total += taken * _loss(period, is_divided)
         missing -= taken
         if not missing:
             break

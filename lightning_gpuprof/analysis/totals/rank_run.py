@@ -1,10 +1,9 @@
 """Adding up a rank's records as they stream past."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import ceil
-from statistics import mode
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, structs
@@ -31,6 +30,7 @@ from lightning_gpuprof.schema.timers import Measures, measures_of
 
 _V = TypeVar("_V")
 _TIMELINES_KEPT = 32
+_USUAL_SHARE = 0.5  # of how often the most common length of a cycle is seen
 
 
 class StepTimes(NamedTuple):
@@ -160,7 +160,7 @@ class Run:
 
     @property
     def steps_per_update(self) -> float:
-        """As configured, or else as seen in the unprofiled steps."""
+        """The mean, short cycles included: as configured, or else as seen in the unprofiled steps."""
         updating = [cycle for cycle in self.cycles if cycle.updates]
         seen = sum(cycle.steps for cycle in updating) / sum(cycle.updates for cycle in updating) if updating else 0
         return self.progress.steps_per_update or seen or self.progress.cycle or 1
@@ -168,7 +168,16 @@ class Run:
     @property
     def accumulation(self) -> int:
         """The steps of a usual update. Cycles that the end of an epoch cuts short do not change it."""
-        return mode([cycle.steps for cycle in self.cycles if cycle.updates == 1] or [ceil(self.steps_per_update)])
+        lengths = [self.progress.cycle] if self.progress.cycle else []
+        lengths += [cycle.steps for cycle in self.cycles if cycle.updates == 1]
+        if mean := self.progress.steps_per_update:
+            # An epoch has at most one short cycle, so a full one is at least the trainer's mean and under twice that.
+            return next((steps for steps in reversed(lengths) if mean <= steps < 2 * mean), ceil(mean))
+        if not lengths:
+            return ceil(self.steps_per_update)
+        # A rare long cycle is one whose update a gradient scaler has skipped.
+        counts = Counter(lengths)
+        return max(steps for steps, count in counts.items() if count >= _USUAL_SHARE * max(counts.values()))
 
     def has_note(self, note_id: str) -> bool:
         return any(note.id == note_id for note in self.notes)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
+from lightning_gpuprof.analysis.totals.history import CycleLosses
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, Slowdown
 
@@ -33,10 +34,12 @@ class CycleBuilder:
 
     Attributes:
         prefetched: The length of that queue.
+        losses: It takes each step's loss before the step is added here.
     """
 
     def __init__(self, records: list[Any]) -> None:
         self.prefetched, self.has_updated = 0, False
+        self.losses = CycleLosses()
         self._records = records
         self._cycle: Cycle | None = None
         self._is_spoilt = self._has_drained = False
@@ -55,6 +58,7 @@ class CycleBuilder:
     def add(self, step: Cycle | None, updated: bool, steps_before: int) -> None:
         """`step` is None for one that cannot count."""
         self._record_length = record_length(steps_before)
+        self.losses.end_step(updated)
         if step is None or (updated and not self.has_updated):  # the first update makes the optimizer's state
             self._is_spoilt = True
         else:
