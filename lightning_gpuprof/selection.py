@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from math import inf
 
 from lightning_gpuprof.errors import InputError
@@ -138,6 +138,16 @@ def default_selection(plan: Plan, every: int | None) -> Selection:
     length = max(1, min(_DEFAULT_LENGTH, last - 1, every or _DEFAULT_LENGTH))
     first = last - length + 1
     lacks_fetches = plan.fetches_ahead and not plan.updates_at(first - 1)
-    if lacks_fetches and last + 1 < (plan.total_steps or inf) and length < (every or inf):
+    has_room = last + 1 < (plan.total_steps or inf) and length < (every or inf)
+    if lacks_fetches and has_room and _leaves_a_cycle(plan, first, last + 1):
         last += 1
     return Selection(((plan.first_step + first, plan.first_step + last),), every)
+
+
+def _leaves_a_cycle(plan: Plan, first: int, last: int) -> bool:
+    """Whether a whole update cycle lies beside this window, to give the step time. The run's first does not count."""
+    if not plan.total_steps:
+        return True
+    before, after = range(first), range(last, plan.total_steps)
+    # Such a cycle lies between two updates.
+    return any(len(list(islice(filter(plan.updates_at, offsets), 2))) == 2 for offsets in (before, after))

@@ -89,3 +89,13 @@ def test_a_short_cycle_may_be_divided_by_its_own_length(clock, epochs):
 @pytest.mark.parametrize(("steps", "accumulation", "divisor"), [(12, 4, 32), (12, 8, 4), (1, 1, 32)])
 def test_another_division_is_part_of_the_loss(clock, steps, accumulation, divisor):
     assert_loss_is(in_epochs(job_of(clock, steps, 20, accumulation), divisor=lambda cycle: divisor), LOSS / divisor)
+
+
+@pytest.mark.parametrize(
+    ("steps", "accumulation", "window"),
+    [(40, 16, [29, 30, 31]), (48, 16, [29, 30, 31]), (24, 8, [13, 14, 15]), (64, 16, [29, 30, 31, 32])],
+)
+def test_the_default_window_leaves_a_short_run_a_cycle_to_time(clock, steps, accumulation, window):
+    summary = in_transformers(job_of(clock, steps, 1, accumulation))
+    assert summary["steps"] == window
+    assert (summary["step_time_s"], summary["samples_per_s"]) == pytest.approx((STEP_S, 1 / STEP_S))
