@@ -215,14 +215,18 @@ class History:
 
     def _add_loss(self, lap: Lap) -> None:
         period, passes, divisor = self._period, len(lap.losses), round(lap.loss_divisor, 6)
-        loss = lap.loss_factor * sum(map(float, lap.losses)) / passes
+        losses = self._cycles.losses
+        is_share = lap.loss_factor == losses.SHARE
+        loss = (1 if is_share else lap.loss_factor) * sum(map(float, lap.losses)) / passes
         if divisor == passes:  # the batch came in chunks
             loss *= passes
-        losses = self._cycles.losses
         if lap.batches:
             losses.note_feed(lap.batches[-1][0])
         if math.isfinite(loss):
-            losses.add(period, loss, int(divisor) if passes == 1 and divisor % 1 == 0 else 1)
+            if is_share:
+                losses.add_share(period, loss, lap.updated)
+            else:
+                losses.add(period, loss, int(divisor) if passes == 1 and divisor % 1 == 0 else 1)
             return
         if period.not_finite_step is None:
             period.not_finite_step = lap.step

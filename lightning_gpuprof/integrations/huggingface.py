@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from lightning_gpuprof.analysis.totals.history import CycleLosses
 from lightning_gpuprof.capture.device import device_of
 from lightning_gpuprof.capture.faults import warn_stopped
 from lightning_gpuprof.capture.observer import call_in_phase
@@ -24,6 +25,7 @@ from lightning_gpuprof.selection import Plan
 from lightning_gpuprof.torch_internals import trainers
 
 _FETCH = "get_batch_samples"  # it fetches the batches of a whole update cycle, and copies them to the device
+_ITEMS_POSITION = 2  # of num_items_in_batch in training_step, after the model and its inputs
 
 
 class TransformersProfiler(transformers.TrainerCallback):
@@ -144,8 +146,17 @@ def _tell_loss(session: Session, train: Callable[..., Any], trainer: Any, /, *ar
     """What the Trainer logs is the sum over an update cycle."""
     loss = train(trainer, *args, **kwargs)
     batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
-    session.note_loss(loss, factor=batches)
+    session.note_loss(loss, factor=CycleLosses.SHARE if _weights_batches(trainer, args, kwargs) else batches)
     return loss
+
+
+def _weights_batches(trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a batch's part of that sum may go by its tokens, given the arguments of ``training_step``."""
+    items = args[_ITEMS_POSITION] if len(args) > _ITEMS_POSITION else kwargs.get("num_items_in_batch")
+    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if is_scaled is not None:
+        return bool(is_scaled)
+    return items is not None or getattr(trainer, "compute_loss_func", None) is not None
 
 
 def _precision(args: Any) -> str | None:

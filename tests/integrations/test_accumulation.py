@@ -2,6 +2,8 @@
 # ruff: noqa: F811
 
 import contextlib
+import math
+from statistics import fmean
 
 import pytest
 import torch
@@ -99,3 +101,57 @@ def test_the_default_window_leaves_a_short_run_a_cycle_to_time(clock, steps, acc
     summary = in_transformers(job_of(clock, steps, 1, accumulation))
     assert summary["steps"] == window
     assert (summary["step_time_s"], summary["samples_per_s"]) == pytest.approx((STEP_S, 1 / STEP_S))
+
+
+def fit_language_model(steps, accumulation, bad_step=None):
+    """Its texts have 2 to 30 tokens. Returns the summary, and the loss that the Trainer logs for each update."""
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate").state.AcceleratorState._reset_state(True)
+    from lightning_gpuprof import TransformersProfiler
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.calls = nn.Embedding(8, 8), 0
+
+        def forward(self, input_ids, labels, num_items_in_batch=None, **_):
+            summed = nn.functional.cross_entropy(self.embedding(input_ids[0]), labels[0], reduction="sum")
+            is_bad, self.calls = self.calls == bad_step, self.calls + 1
+            return {"loss": summed / num_items_in_batch + (math.nan if is_bad else 0)}
+
+    texts = [torch.arange(2 + 7 * index % 29) % 8 for index in range(steps)]
+    arguments = transformers.TrainingArguments(
+        "trained",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=accumulation,
+        num_train_epochs=1,
+        learning_rate=0.05,
+        logging_steps=1,
+        use_cpu=True,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    profiler, data = TransformersProfiler(), [{"input_ids": text, "labels": text} for text in texts]
+    fit = transformers.Trainer(Model(), arguments, train_dataset=data, callbacks=[profiler])
+    fit.train()
+    return profiler.result.to_dict(), [entry["loss"] for entry in fit.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize(("steps", "accumulation"), [(40, 16), (78, 4), (30, 1)])
+def test_batches_that_are_weighted_by_their_tokens_have_the_loss_that_the_trainer_logs(steps, accumulation):
+    summary, logged = fit_language_model(steps, accumulation)
+    tenth = max(1, len(logged) // 10)
+    expected = {"first": fmean(logged[:tenth]), "last": fmean(logged[-tenth:]), "finite": True}
+    assert summary["loss"] == pytest.approx(expected, rel=1e-3)
+    losses = [point["loss"] for point in summary["history"]["points"]]
+    assert losses == pytest.approx([logged[step // accumulation] for step in range(steps)], rel=1e-3)
+
+
+def test_a_weighted_batch_whose_loss_is_not_finite_is_named_itself():
+    with pytest.warns(UserWarning, match="the loss is nan at step 21"):
+        summary, logged = fit_language_model(80, 4, bad_step=21)
+    assert summary["loss"] == pytest.approx(
+        {"first": fmean(logged[:2]), "last": fmean(logged[-2:]), "finite": False}, rel=1e-3
+    )
+    assert [point["step"] for point in summary["history"]["points"] if point["loss"] is None] == [20, 21, 22, 23]

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from math import ceil
 from statistics import multimode
 
+from msgspec import structs
+
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import ACTIVITIES, WARM_UP_STEPS, MemorySample, Period
 from lightning_gpuprof.schema.summary import History, Loss, Point
@@ -16,9 +18,12 @@ _PARTS_OF_A_STEP = ("steps", "data")
 class CycleLosses:
     """Adds the steps' losses to their periods during the run, with what only their update cycles tell of them."""
 
+    SHARE = 0  # in place of a loss's factor, this says that only the sum over its update cycle is a loss
+
     def __init__(self) -> None:
         self._steps = self._last_cycle = 0  # the former since the last update
         self._cycle_lengths: set[int] = set()
+        self._shares, self._sum_of_shares = 0, 0.0
         self._feed: object = None
         self._steps_in_epoch = 0
         self._epoch_cycle = 0  # the steps of the last epoch, if it was a single cycle
@@ -43,12 +48,20 @@ class CycleLosses:
         period.loss = loss if period.loss is None else period.loss + (loss - period.loss) / period.losses
         period.loss_divisor = divisor
 
+    def add_share(self, period: Period, share: float, updated: bool) -> None:
+        """The step that updates gets the sum, unless a share is missing."""
+        self._shares += 1
+        self._sum_of_shares += share
+        if updated and self._shares == self._steps + 1:
+            self.add(period, self._sum_of_shares, divisor=1)
+
     def end_step(self, updated: bool) -> None:
         self._steps += 1
         self._steps_in_epoch += 1
         if updated:
             self._cycle_lengths.add(self._steps)
             self._last_cycle, self._steps = self._steps, 0
+            self._shares, self._sum_of_shares = 0, 0.0
 
 
 def history_of(run: Run) -> History | None:
@@ -107,7 +120,7 @@ def _usual_step_ns(periods: list[Period]) -> dict[str, float] | None:
 def _points(run: Run, steps: int) -> Iterator[Point]:
     knows_wait = not run.cycles or any(cycle.data_wait_ns is not None for cycle in run.cycles)
     is_divided, memory = _divides_for_accumulation(run), MemorySample(0)
-    for stretch in _stretches(run.periods, length=ceil(steps / _MOST_POINTS)):
+    for stretch in _stretches(_with_losses_of_updates(run), length=ceil(steps / _MOST_POINTS)):
         memory = next((period.memory for period in reversed(stretch) if period.memory), memory)
         usual_ns = _usual_step_ns(stretch)
         losses = sum(period.losses for period in stretch)
@@ -119,6 +132,20 @@ def _points(run: Run, steps: int) -> Iterator[Point]:
             device_bytes=memory.device_bytes,
             host_bytes=memory.host_bytes,
         )
+
+
+def _with_losses_of_updates(run: Run) -> list[Period]:
+    """Where only an update has a loss, the steps that lead up to it show that one."""
+    periods, accumulation = list(run.periods), run.accumulation
+    update = None
+    for index, period in reversed(list(enumerate(periods))):
+        if period.not_finite_step is not None:
+            update = None
+        elif period.losses:
+            update = period
+        elif update is not None and update.first_step - period.first_step < accumulation:
+            periods[index] = structs.replace(period, loss=update.loss, losses=1, loss_divisor=update.loss_divisor)
+    return periods
 
 
 def _stretches(periods: list[Period], length: int) -> Iterable[list[Period]]:
