@@ -22,8 +22,23 @@ _LOSS_SCALERS = (
     "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler.scale",
     "deepspeed.runtime.engine:DeepSpeedEngine.backward",
 )
-# safetensors' `save_file` is imported by name, so we wrap what it calls.
-_SAVERS = ("torch:save", "safetensors.torch:serialize_file", "torch.distributed.checkpoint:save")
+# Beside ``torch.save``. Each gathers and copies the weights first, which may take longer than writing them.
+_SAVERS = (
+    "torch.distributed.checkpoint:save",
+    "torch.distributed.checkpoint:async_save",
+    "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+    "peft.peft_model:PeftModel.save_pretrained",
+    "diffusers.models.modeling_utils:ModelMixin.save_pretrained",
+    "diffusers.pipelines.pipeline_utils:DiffusionPipeline.save_pretrained",
+    "accelerate.accelerator:Accelerator.save_state",
+    "accelerate.accelerator:Accelerator.save_model",
+    "safetensors.torch:save_model",
+    "safetensors.torch:save_file",
+    # A script may have imported `save_file` by name already, so we also wrap what it calls in one release or another.
+    "safetensors.torch:_flatten",
+    "safetensors.torch:_flatten_as_ptr",
+    "safetensors.torch:serialize_file",
+)
 
 
 @functools.cache
@@ -139,20 +154,37 @@ def loss_scalers_wrapped(wrap: patches.Wrap) -> Iterator[None]:
     """The methods that take a loss, and multiply it by a factor of their own before backward."""
     with contextlib.ExitStack() as stack:
         for name in _LOSS_SCALERS:
-            stack.enter_context(_wrapped_once_imported(name, wrap))
+            stack.enter_context(_once_imported(name, functools.partial(_wrapped_for_eager_code, wrap)))
         yield
 
 
 @contextlib.contextmanager
 def saves_wrapped(wrap: patches.Wrap) -> Iterator[None]:
-    """The functions that write a checkpoint."""
+    """The functions that write a checkpoint. One may call another.
+
+    `_SAVERS` stay in while compiled code runs: to change a model's base class in each step would slow all its calls.
+    """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(compiled_code.absent(patches.function_wrapped(torch, "save", wrap)))
         for name in _SAVERS:
-            stack.enter_context(_wrapped_once_imported(name, wrap))
+            stack.enter_context(_once_imported(name, functools.partial(_saver_wrapped, wrap)))
         yield
 
 
-def _wrapped_once_imported(name: str, wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
+def _wrapped_for_eager_code(wrap: patches.Wrap, owner: Any, name: str) -> contextlib.AbstractContextManager[None]:
+    return compiled_code.absent(patches.wrapped(owner, name, wrap))
+
+
+def _saver_wrapped(wrap: patches.Wrap, owner: Any, name: str) -> contextlib.AbstractContextManager[Any]:
+    if isinstance(owner, type):
+        return patches.method_wrapped(owner, name, wrap)
+    return patches.function_wrapped(owner, name, wrap)
+
+
+def _once_imported(
+    name: str, install: Callable[[Any, str], contextlib.AbstractContextManager[Any]]
+) -> contextlib.AbstractContextManager[None]:
+    """``install(owner, function's name)``, unless this release of the library has no such function."""
     module_name, _, path = name.partition(":")
     kind, _, function = path.rpartition(".")
 
@@ -160,7 +192,7 @@ def _wrapped_once_imported(name: str, wrap: patches.Wrap) -> contextlib.Abstract
         owner = getattr(module, kind, None) if kind else module
         if not hasattr(owner, function):
             return contextlib.nullcontext()
-        return compiled_code.absent(patches.wrapped(owner, function, wrap))
+        return install(owner, function)
 
     return patches.once_imported(module_name, patch)
 

@@ -11,6 +11,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from lightning_gpuprof.torch_internals import imports
@@ -91,6 +92,24 @@ def _replacement(owner: Any, name: str, wrap: Wrap) -> Any:
     elif inspect.ismodule(owner):
         replacement.__module__, replacement.__qualname__ = owner.__name__, name
     return replacement
+
+
+@contextlib.contextmanager
+def function_wrapped(module: ModuleType, name: str, wrap: Wrap) -> Iterator[Any]:
+    """`wrapped` for a function that others import by name. A module that is loaded meanwhile gets the original back."""
+    loaded_before = set(sys.modules)
+    with wrapped(module, name, wrap) as patch:
+        try:
+            yield patch
+        finally:
+            for loaded in set(sys.modules) - loaded_before:
+                _give_back(sys.modules.get(loaded), patch)
+
+
+def _give_back(module: Any, patch: Patch) -> None:
+    if issubclass(type(module), ModuleType):
+        names = object.__getattribute__(module, "__dict__")  # any other access would make a lazy module load
+        names.update({name: patch.original for name, value in list(names.items()) if value is patch.replacement})
 
 
 @contextlib.contextmanager
