@@ -375,7 +375,8 @@ class Observer:
             return
         if (callee := compiled_code.callee_in(frame)) is None:
             return
-        self._before_code(callee, frame)
+        if not isinstance(getattr(callee, "__self__", None), torch.optim.Optimizer):
+            self._before_code(callee, frame)
         if not isinstance(callee, torch.nn.Module) and self.thread in (None, get_ident()):
             with optimizer_calls.STEP_HOOKS.attempted():
                 here.may_update, here.is_in_compiled_function = self._compiled_updates.before_call(callee), True

@@ -127,7 +127,6 @@ class Recording:
             domain = ranges.domain()
             window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
             window.callback(device.synchronize)
-            self.workers.take()
 
     def _begin_file(self, device: Device) -> None:
         options, run, ranks = self._options, self._run, self._ranks

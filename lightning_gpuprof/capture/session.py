@@ -196,7 +196,7 @@ class Session(Listener):
                 observer.usual_feed = lap.batches[0][0]
             if error is not None or lap.has_failed:
                 lap.counts_as, lap.masks = "other", []  # the device may have failed
-            if step >= self._schedule.next_of_interest:
+            if step + 1 >= self._schedule.next_of_interest:
                 self._end_step_of_interest(lap, error)
             if (self._history.add_step(lap) or lap.counts_as == "profiler") and is_certain:
                 self._save()
@@ -305,6 +305,7 @@ class Session(Listener):
         if lap.step == self._run.plan.first_step:
             self._follow_the_model()
         if recorder is None:
+            recording.workers.take()  # the next step's batch may arrive before that step begins
             return
         with self.ranks.pausing():
             recording.stop_step()

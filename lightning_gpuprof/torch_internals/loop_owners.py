@@ -60,4 +60,4 @@ def before_end_of_training(accelerator: Any, action: Callable[[], None]) -> cont
 
         return call
 
-    return patches.wrapped(type(accelerator), "end_training", wrap)
+    return patches.method_wrapped(type(accelerator), "end_training", wrap)

@@ -180,7 +180,8 @@ def test_a_reloaded_loader_gives_its_own_batch_size():
     profiler = GPUProfiler("35-37")
     trainer(profiler, max_epochs=2, reload_dataloaders_every_n_epochs=1, limit_val_batches=0).fit(Growing())
     summary = profiler.result.to_dict()
-    assert summary["samples_per_s"] * summary["step_time_s"] == pytest.approx(32)
+    steady = [4] * 10 + [32] * 16  # steps 10 to 34, and 39
+    assert summary["samples_per_s"] * summary["step_time_s"] == pytest.approx(sum(steady) / len(steady))
 
 
 def test_a_module_that_is_added_inside_a_window_gets_its_row():
@@ -244,10 +245,10 @@ def test_counting_tokens_runs_no_parametrization():
 
 @pytest.mark.parametrize(
     ("batch_size", "arrange", "samples"),
-    [(8, lambda batch: batch.transpose(0, 1), 8), (8, lambda batch: batch, 8), (1, lambda batch: batch[0, :, None], 5)],
-    ids=["time first", "batch first", "a dataset of whole batches"],
+    [(8, lambda batch: batch.transpose(0, 1), 8), (8, lambda batch: batch, 8), (1, lambda batch: batch[0, :, None], 1)],
+    ids=["time first", "batch first", "one sample in pieces"],
 )
-def test_a_plain_loops_samples_are_on_the_axis_of_the_batch(batch_size, arrange, samples):
+def test_a_plain_loops_samples_are_the_loaders_on_any_axis(batch_size, arrange, samples):
     model = nn.Linear(IN, IN)
     with profile(model, 0) as prof:
         batch = next(iter(DataLoader(torch.ones(8, 5, IN), batch_size)))
