@@ -35,12 +35,14 @@ class History:
     Attributes:
         records: The finished periods and cycles, for whoever saves them.
         last_lap: It can still be changed.
+        loader_start_ns: What the steps' loaders have taken to start their workers, since the last mark.
     """
 
     def __init__(self, device: Device, first_step: int, under_way: tuple[int, int] | None = None) -> None:
         """For a first step that is `under_way`: when it began, and when our own set-up interrupted it."""
         self.records: list[Period | Cycle] = []
         self.last_lap: Lap | None = None
+        self.loader_start_ns = 0
         self.slowdown, self.memory = attached_cupti.SlowdownWatch(), _MemoryWatch(device)
         self._device, self._first_step = device, first_step
         self._count_compilations = dynamo.compile_counter()
@@ -68,13 +70,13 @@ class History:
         self._device, self.memory = device, _MemoryWatch(device)
 
     def mark(self, activity: str) -> None:
-        """The time since the last mark went into this activity. That in "steps" and "data" is the next lap's."""
+        """The time since the last mark went into this activity."""
         mark, marks = self._stamped(Mark(activity)), self._unread
         self._work_out_loads()
         self.loads.add(mark)
         goes_on = len(marks) > 1 and type(marks[-1]) is Mark and marks[-1].activity == activity
         if goes_on and marks[-2].compilations == mark.compilations:  # an evaluation has a mark for each batch
-            marks.pop()
+            mark.loader_start_ns += marks.pop().loader_start_ns
         marks.append(mark)
         if len(marks) > _MOST_STEPS:
             self._read(may_wait=False)
@@ -93,6 +95,7 @@ class History:
     def _stamped(self, mark: Mark) -> Mark:
         mark.timestamp, mark.host_ns = self._device.timestamp_if_possible(), time.perf_counter_ns()
         mark.compilations, mark.next_node = self._count_compilations(), autograd.next_sequence_number()
+        mark.loader_start_ns, self.loader_start_ns = self.loader_start_ns, 0
         return mark
 
     def _look(self, lap: Lap) -> bool:
@@ -163,9 +166,11 @@ class History:
                 device.recycle(last.timestamp)
             self._read_ns, self._last_read = self._read_ns + elapsed_ns, marks.popleft()
             has_compiled = mark.compilations != last.compilations
-            if mark.activity in ("steps", "data"):
+            if start_ns := min(mark.loader_start_ns, elapsed_ns):
+                elapsed_ns -= start_ns
+                self._step_ns, self._start_ns = self._step_ns + start_ns, self._start_ns + start_ns
+            if mark.activity == "steps":
                 self._step_ns += elapsed_ns
-                self._start_ns += elapsed_ns if mark.activity == "data" else 0
                 self._step_has_compiled |= has_compiled
             else:
                 self._spend("compilation" if has_compiled else mark.activity, elapsed_ns)

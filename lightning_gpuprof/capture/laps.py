@@ -33,6 +33,7 @@ class Mark(Struct, gc=False):
     timestamp: Any = None  # the device's
     compilations: int = 0
     next_node: int = 0
+    loader_start_ns: int = 0  # of the stretch; whatever its activity, this is the next lap's wait for data
 
 
 class Lap(Mark, gc=False):
@@ -85,7 +86,7 @@ class Loads:
         """Call it with each mark in turn. It fills in a lap's load, and its wait where there is no loader."""
         last, self._last = self._last, mark
         if not isinstance(mark, Lap):
-            if mark.activity not in ("steps", "data", "checkpoints"):
+            if mark.activity not in ("steps", "checkpoints"):
                 self._queues.clear()
             return
         passes = []

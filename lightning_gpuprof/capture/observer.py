@@ -62,10 +62,8 @@ class Listener:
     def exhausted(self) -> None:
         """It had none left, or failed."""
 
-    def starting_loader(self, source: int) -> None:
-        """A loader begins an epoch."""
-
-    def started_loader(self, source: int) -> None: ...
+    def started_loader(self, source: int, time_ns: int) -> None:
+        """A loader has begun an epoch."""
 
     def calling_between_steps(self) -> None:
         """A module is about to run, while the observer has `calls_left`."""
@@ -262,10 +260,10 @@ class Observer:
         def call(loader: Any) -> Any:
             if is_compiling() or self._here.feed is not None or get_ident() != self.thread:
                 return start(loader)
-            source = id(getattr(loader, "dataset", loader))
-            self._tell(self._listener.starting_loader, source)
+            began_ns = time.perf_counter_ns()
             iterator = start(loader)
-            self._tell(self._listener.started_loader, source)
+            source = id(getattr(loader, "dataset", loader))
+            self._tell(self._listener.started_loader, source, time.perf_counter_ns() - began_ns)
             return iterator
 
         dynamo.never_compile([call])

@@ -268,13 +268,9 @@ class Session(Listener):
             if not self.in_step and self.activity == "steps":
                 self.switch_to("other")
 
-    def starting_loader(self, source: int) -> None:
+    def started_loader(self, source: int, time_ns: int) -> None:
         if source in self._history.sources_of_steps():
-            self._history.mark(self.activity)
-
-    def started_loader(self, source: int) -> None:
-        if source in self._history.sources_of_steps():
-            self._history.mark("data")
+            self._history.loader_start_ns += time_ns
 
     def saving(self) -> None:
         if get_ident() == self.observer.thread:

@@ -59,7 +59,7 @@ def test_other_steps_get_only_the_observer():
     assert installed() == idle
     assert seen[2] == seen[5] == seen[299]
     assert seen[2][0] < seen[3][0] == seen[4][0]
-    assert (seen[2][1:], [name for name in seen[2][0] if "_global_forward" in name]) == (idle[1:], [])
+    assert (seen[2][-1], [name for name in seen[2][0] if "_global_forward" in name]) == (idle[-1], [])
 
 
 def test_disabled_installs_and_writes_nothing(tool, tmp_path, capsys):

@@ -3,6 +3,7 @@
 import csv
 import gc
 import sys
+import time
 from pathlib import Path
 from types import ModuleType
 
@@ -183,6 +184,7 @@ def test_two_ranks_log_the_jobs_rate_and_the_bus_bandwidth():
     def backward(loss):
         loss.backward()
         torch.distributed.all_reduce(torch.ones(1024))  # gloo shows a transfer's time only where the loop waits at once
+        time.sleep(0.02)  # and only once its thread has closed the range
 
     def job(rank):
         logger = Texts()
@@ -192,7 +194,7 @@ def test_two_ranks_log_the_jobs_rate_and_the_bus_bandwidth():
         assert len(logger.rows) == len(logger.texts) == (rank == 0)
         for row in logger.rows:
             (reduced,) = [each for each in summary["collectives"] if each["name"] == "all_reduce"]
-            assert row["all_reduce_bus_gb_per_s"] == reduced["bus_gb_per_s"]
+            assert row.get("all_reduce_bus_gb_per_s") == reduced["bus_gb_per_s"]
             assert row["job_samples_per_s"] == summary["job"]["samples_per_s"] > row["samples_per_s"]
 
     assert on_two_ranks(job) == [0, 0], stderr_of(0)

@@ -116,7 +116,8 @@ class Uses:
         for owner, key in self._owners[name]:
             namespace = _namespace(owner)
             if key in namespace:
-                namespace[_new(key)] = namespace.pop(key)
+                is_public = owner is torch._C.TensorBase and key == "data"  # unlike a saved tensor's
+                namespace[_new(key)] = namespace[key] if is_public else namespace.pop(key)
                 _note_change(owner)
 
     @contextlib.contextmanager

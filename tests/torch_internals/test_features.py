@@ -31,9 +31,8 @@ TWO_RANKS = (jobs.data_parallel, "profile")
 JOBS = {
     "autograd.ENGINE": [EAGER, UNEDITED, ESTIMATE],
     "loaders": [WORKER],
-    "loaders.STATES": [WORKER, UNEDITED],
-    "loop_events": [UNEDITED],
-    "loop_events.COMPILED_CALLS": [COMPILED_UNEDITED],
+    "loaders.FETCHES": [WORKER, UNEDITED],
+    "module_calls.CHECKPOINTS": [UNEDITED],
     "module_parts.CHILDREN": [EAGER, UNEDITED],
     **{module: [COMPILED] for module in ("compiled_code", "dynamo", "dynamo_log", "graph_breaks")},
     **{

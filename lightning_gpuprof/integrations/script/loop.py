@@ -34,7 +34,7 @@ from lightning_gpuprof.integrations.script.step_finder import Call, Routine, Ste
 from lightning_gpuprof.nsight.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.torch_internals import autograd, module_calls, tensors
+from lightning_gpuprof.torch_internals import autograd, module_calls, module_parts, tensors
 from lightning_gpuprof.torch_internals.loaders import Feed
 
 _BEFORE_OTHER_FINALIZERS = 100
@@ -90,6 +90,12 @@ class ScriptSession(Session):
         self._has_dropped_a_graph = self._drops_passes = False
         super().__init__(options, options.stages[0])
         self.observer.tell_calls()
+
+    @guarded
+    def _install(self) -> None:
+        autograd.ENGINE.require()
+        module_parts.CHILDREN.require()
+        super()._install()
 
     def _is_for_the_finder(self) -> bool:
         """Not the events of another thread, a loader's worker, an estimate, or what a CUDA graph captures."""
@@ -162,7 +168,7 @@ class ScriptSession(Session):
             here.sightings.add(sighting)
         if self.in_step:
             self._follow_call(frame)
-        elif len(self._batch) < _MOST_TENSORS:  # the next step may turn out to begin with these
+        elif here.finder.has_backward and len(self._batch) < _MOST_TENSORS:  # the next step may begin with these
             self._earlier_batch = self._earlier_batch or self._batch[:]
             self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
         if self.recorder is None and here.finder.can_rest_after(call):
