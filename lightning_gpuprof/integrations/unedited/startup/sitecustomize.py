@@ -20,7 +20,7 @@ def _attach() -> None:
         return
     _has_attached = True
     try:
-        from lightning_gpuprof.integrations.script import attachment
+        from lightning_gpuprof.integrations.unedited import attachment
 
         attachment.attach()
     except Exception as error:
