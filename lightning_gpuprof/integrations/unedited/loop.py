@@ -168,7 +168,7 @@ class ScriptSession(Session):
             here.sightings.add(sighting)
         if self.in_step:
             self._follow_call(frame)
-        elif here.finder.has_backward and len(self._batch) < _MOST_TENSORS:  # the next step may begin with these
+        elif here.finder.may_precede_a_step and len(self._batch) < _MOST_TENSORS:
             self._earlier_batch = self._earlier_batch or self._batch[:]
             self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
         if self.recorder is None and here.finder.can_rest_after(call):

@@ -113,6 +113,11 @@ class StepFinder:
         return self.is_open and self._batch.has_backward
 
     @property
+    def may_precede_a_step(self) -> bool:
+        """Whether the next step may turn out to begin with a call outside any step. Not if its batch is fetched."""
+        return self._batch.has_backward or not self._is_fed
+
+    @property
     def has_doubts(self) -> bool:
         return self._batch.is_unproven or self._batch.has_repeats or self._batches_ahead > 0
 
