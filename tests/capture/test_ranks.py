@@ -1,17 +1,23 @@
 """Two real processes on gloo and loopback."""
 
+import contextlib
 import csv
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
 
 from lightning_gpuprof import load
+from tests.support import rank_jobs
+from tests.support.forks import exit_codes, stderr_of
 from tests.support.reference import python_path
 from tests.support.training import MLP_BACKWARD, MLP_FORWARD, finding_ids, flops, rows
 
@@ -28,8 +34,28 @@ def launch(job, torchrun=False):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
 
 
-def finished(job, **options):
-    run = launch(job, **options)
+def launch_in_forks(job):
+    """As a cluster's launcher would, without the half minute that two processes take to import Lightning."""
+    port = str(LightningEnvironment().main_port)
+    both_done = multiprocessing.get_context("fork").Barrier(2)
+
+    def rank_main(rank):
+        os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+        warnings.resetwarnings()
+        warnings.showwarning = lambda message, *_: os.write(2, f"{message}\n".encode())
+        with open("stdout", "a") as stdout, contextlib.redirect_stdout(stdout):
+            rank_jobs.main(job)
+        both_done.wait(60)  # a fork ends at once, and rank 0 would take the store with it
+
+    codes = exit_codes(lambda: rank_main(0), lambda: rank_main(1))
+    return subprocess.CompletedProcess(
+        job, any(codes) or None in codes, Path("stdout").read_text(), stderr_of(0) + stderr_of(1)
+    )
+
+
+def finished(job, torchrun=False):
+    tests_the_launcher = torchrun or job in ("ddp", "ddp_spawn")
+    run = launch(job, torchrun) if tests_the_launcher else launch_in_forks(job)
     assert run.returncode == 0, run.stderr
     return run
 

@@ -86,6 +86,7 @@ def plain_loop():
 
 
 def main(job):
+    lightning.seed_everything(0, verbose=False)
     if job == "plain_loop":
         return plain_loop()
     rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -103,5 +104,4 @@ def main(job):
 
 
 if __name__ == "__main__":
-    lightning.seed_everything(0, verbose=False)
     main(sys.argv[1])
