@@ -23,6 +23,12 @@ _WAYS = {
     "checkpointing": "checkpointing {layers}",
     "8-bit-optimizer": "an 8-bit optimizer",
 }
+_COSTS = {
+    "fused-optimizer": "A fused optimizer (fused=True) costs nothing.",
+    "chunked-loss": "A loss in chunks, each under a checkpoint, runs the head's forward twice.",
+    "checkpointing": "Checkpointed blocks run their forward twice.",
+    "8-bit-optimizer": "An 8-bit optimizer, as in bitsandbytes or torchao, rounds its state.",
+}
 
 
 class Block(Struct, gc=False):
@@ -114,3 +120,14 @@ def describe_ways(saving: Saving) -> str:
     """``a fused optimizer plus checkpointing layers.*``."""
     layers = ", ".join("the top-level blocks" if family == "*" else family for family in saving.layers)
     return " plus ".join(_WAYS.get(way, way).replace("{layers}", layers) for way in saving.ways)
+
+
+def describe_cost(saving: Saving) -> str:
+    """What it costs, in one sentence for each of its ways."""
+    return " ".join(_COSTS[way] for way in saving.ways if way in _COSTS)
+
+
+def listed_savings(savings: list[Saving]) -> list[Saving]:
+    """Those that reports name, the cheapest first: that one, each way alone, and the one that frees the most."""
+    most = max(savings, key=lambda saving: saving.bytes, default=None)
+    return [saving for saving in savings if len(saving.ways) == 1 or saving in (savings[0], most)]

@@ -4,18 +4,21 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.memory import GpuMemory, Moment, Saving, describe_kinds, describe_place, describe_ways
+from lightning_gpuprof.schema.memory import (
+    GpuMemory,
+    Moment,
+    Saving,
+    describe_cost,
+    describe_kinds,
+    describe_place,
+    describe_ways,
+    listed_savings,
+)
 from lightning_gpuprof.schema.summary import Finding, Memory, Summary
 from lightning_gpuprof.units import percent, scaled
 
 _TIGHT_SHARE = 0.8  # of the memory that torch can have
 _USEFUL_SHARE = 0.1  # of the peak
-_PRICES = {
-    "fused-optimizer": "Pass fused=True, or foreach=False to an optimizer that has no fused form.",
-    "chunked-loss": "Run the head and the loss on part of the tokens at a time, each part under a checkpoint.",
-    "checkpointing": "Checkpointed blocks run their forward twice.",
-    "8-bit-optimizer": "bitsandbytes and torchao have 8-bit optimizers, which round their state.",
-}
 
 
 def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
@@ -37,13 +40,11 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
         return
     sentences = [f"Memory peaks at {scaled(used, 'B')} {describe_place(memory.at_peak)}, {of_capacity}."]
     needed = excess if excess > 0 else _USEFUL_SHARE * used
-    chosen = _cheapest(memory.savings, needed)
-    if chosen is not None:
-        sentences.append(f"The cheapest way down is {describe_ways(chosen)}: about {scaled(chosen.bytes, 'B')} less.")
-        sentences += [_PRICES[way] for way in chosen.ways if way in _PRICES]
-        if chosen.bytes < excess:
+    savings = listed_savings(memory.savings)
+    sentences += _ways_down(savings, needed)
+    if all(saving.bytes < needed for saving in savings):
+        if savings and excess > 0:
             sentences.append("That is not enough to fit.")
-    if chosen is None or chosen.bytes < needed:
         sentences.append(_beyond_savings(memory.at_peak))
     yield Finding("memory-tight", " ".join(sentences), layer=memory.at_peak.layer)
 
@@ -82,10 +83,16 @@ def _fullest_gpu(gpus: list[GpuMemory]) -> Iterator[Finding]:
     )
 
 
-def _cheapest(savings: list[Saving], needed: float) -> Saving | None:
-    """The first that frees enough, or else the one that frees the most."""
-    most = max(savings, key=lambda saving: saving.bytes, default=None)
-    return next((saving for saving in savings if saving.bytes >= needed), most)
+def _ways_down(savings: list[Saving], needed: float) -> Iterator[str]:
+    """The cheapest. Where that frees too little, also the first that frees enough, or else the most."""
+    if not savings:
+        return
+    cheapest, most = savings[0], max(savings, key=lambda saving: saving.bytes)
+    chosen = next((saving for saving in savings if saving.bytes >= needed), most)
+    yield f"The cheapest way down is {describe_ways(cheapest)}: about {scaled(cheapest.bytes, 'B')} less."
+    if chosen is not cheapest:
+        yield f"For more room, use {describe_ways(chosen)}: about {scaled(chosen.bytes, 'B')} less."
+    yield describe_cost(chosen)
 
 
 def _beyond_savings(peak: Moment) -> str:

@@ -11,6 +11,7 @@ from lightning_gpuprof.schema.memory import (
     describe_kinds,
     describe_place,
     describe_ways,
+    listed_savings,
 )
 from lightning_gpuprof.schema.summary import Memory, Summary
 from lightning_gpuprof.units import UNKNOWN, scaled
@@ -59,9 +60,7 @@ def _gpu_level(gpu: GpuMemory) -> str:
 
 def ways_down(memory: Memory) -> dict[str, str]:
     """Each way alone, and the combination that frees the most."""
-    shown = [saving for saving in memory.savings if len(saving.ways) == 1]
-    if memory.savings and (most := max(memory.savings, key=lambda saving: saving.bytes)) not in shown:
-        shown.append(most)
+    shown = listed_savings(memory.savings)
     return {describe_ways(saving): f"about {scaled(saving.bytes, 'B')}" for saving in shown}
 
 
