@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Many tests start a Python that imports torch or Lightning, which takes twice as long without cached bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     if hasattr(config, "workerinput"):  # parallel workers would fight over the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
