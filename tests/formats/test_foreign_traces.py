@@ -144,6 +144,23 @@ def test_a_profiled_step_lasts_until_the_device_has_done_its_work(tmp_path):
     assert summary_of(events, tmp_path)["profiled_step_time_s"] == pytest.approx((5 + 3 * 100) / 3 * 1e-6)
 
 
+def test_only_what_was_queued_before_the_first_step_stays_out_of_the_steps(tmp_path):
+    events = [
+        event("kernel", "ncclDevKernel_AllReduce", 0, 300, 99, correlation=900),
+        event("gpu_memcpy", "Memcpy HtoD (Pageable -> Device)", 300, 5, 99, correlation=901),
+        event("kernel", "ncclDevKernel_AllReduce", 505, 40, 99, correlation=902),  # the last step's, with a lost launch
+    ]
+    for step in range(2):
+        events += [event("user_annotation", f"ProfilerStep#{step}", 10 * step, 10)]
+        events += [event("cpu_op", "aten::mm", 10 * step + 1, 5), *kernel("gemm", 10 * step + 2, 305 + 100 * step, 100)]
+    summary = summary_of(events, tmp_path)
+    times = {name: round(cost["time_s"] * 1e6) for name, cost in summary["phases"].items() if cost["time_s"]}
+    assert times == {"forward": 200, "communication": 40, "unattributed": 300}
+    assert summary["profiled_step_time_s"] == pytest.approx((100 + 140) / 2 * 1e-6)
+    assert summary["exposed_communication_s"] == pytest.approx(40e-6)
+    assert [copies["direction"] for copies in summary["copies"]] == ["unattributed"]
+
+
 @pytest.mark.parametrize("optimizer", ["torch's", "by hand"])
 def test_with_no_forward_range_what_follows_backward_is_not_forward(optimizer):
     model = mlp()

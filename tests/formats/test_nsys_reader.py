@@ -35,9 +35,10 @@ def test_real_captures_give_the_expected_figures(name):
         )
 
     check(ranks[0]["phases"], {"count": expected["kernel_count"], "time_us": expected["kernel_time_us"]})
-    check(["communication"], expected["nccl"])
+    check(["communication"], expected["nccl"], expected["nccl_by_pass"]["no_launch_record"])
+    check(["unattributed"], expected["kernels_by_pass"]["no_launch_record"])
     groups = {"backward": ["backward"], "optimizer": ["optimizer"], "other": ["forward", "other"]}
-    for group, phases in (groups | {"no_launch_record": ["unattributed"]}).items():
+    for group, phases in groups.items():
         check(phases, expected["kernels_by_pass"][group], expected["nccl_by_pass"][group])
     assert sum(it["device"]["busy_s"] for it in ranks) * 1e6 == pytest.approx(expected["gpu_busy_us"], abs=0.1)
     copies = [copy for summary in ranks for copy in summary["copies"]]
@@ -128,6 +129,19 @@ def test_coverage_is_checked_for_each_of_the_authors_steps():
     assert summary["steps"] == [5, 7]
     assert summary["phases"]["forward"]["flops_per_s"] == pytest.approx(60 / 10e-9)
     assert "steps-without-kernels" in finding_ids(summary)
+
+
+def test_warm_up_before_the_first_step_is_in_no_step():
+    capture = Capture()
+    capture.range("profile", 0, 3000)
+    capture.range(MM, 5, 100)
+    capture.launch(10, 700)
+    capture.range("step 1", 1000, 2000)
+    capture.range(MM, 1005, 1100)
+    capture.launch(1010, 10)
+    summary = load(capture.path).to_dict()
+    assert (nanoseconds(summary), flops(summary)[0]) == ({"forward": 10, "unattributed": 700}, 2 * 2 * 3 * 5)
+    assert summary["profiled_step_time_s"] == pytest.approx(1000e-9)
 
 
 def test_copies_tell_pageable_from_pinned():

@@ -24,7 +24,6 @@ GROUPS = {
     "backward": ("backward", "recompute"),
     "optimizer": ("optimizer",),
     "other": ("data", "transfer", "forward", "other"),
-    "no_launch_record": ("unattributed",),
 }
 
 
@@ -56,8 +55,13 @@ def test_kernels_times_and_flops(name):
 
     assert summary["timer"] == "kernels"
     assert sum(cost["kernels"] for cost in phases.values()) == expected["kernel_count"]
-    assert phases["communication"]["kernels"] == expected["nccl"]["count"]
-    assert phases["communication"]["time_s"] == microseconds(expected["nccl"]["time_us"])
+    earlier, earlier_collectives = (expected[key]["no_launch_record"] for key in ("kernels_by_pass", "nccl_by_pass"))
+    assert phases["unattributed"]["kernels"] == earlier["count"]
+    assert phases["unattributed"]["time_s"] == microseconds(earlier["time_us"])
+    assert phases["communication"]["kernels"] == expected["nccl"]["count"] - earlier_collectives["count"]
+    assert phases["communication"]["time_s"] == microseconds(
+        expected["nccl"]["time_us"] - earlier_collectives["time_us"]
+    )
     for group, names in GROUPS.items():
         whole, collectives = expected["kernels_by_pass"][group], expected["nccl_by_pass"][group]
         assert sum(phases[name]["kernels"] for name in names) == whole["count"] - collectives["count"]
@@ -213,10 +217,25 @@ def test_a_trace_with_no_steps_that_waits_for_data_is_input_bound():
     assert f"waits {wait_s:.2f} s for data, {share:.0%} of a 14.5 s" in messages(summary)["input-bound"]
 
 
+def test_the_work_of_steps_before_the_trace_is_in_no_step():
+    summary, expected = summary_of(CHECKPOINTED), shared_json(EXPECTED)[CHECKPOINTED]
+    assert summary["profiled_step_time_s"] == pytest.approx(18.9e-3, abs=0.1e-3)
+    assert summary["timeline"]["duration_s"] == pytest.approx(18.9e-3, abs=0.1e-3)
+    assert summary["phases"]["communication"]["time_per_step_s"] == pytest.approx(15.7e-3, abs=0.05e-3)
+    assert summary["device"]["busy_s"] * 1e6 == pytest.approx(expected["gpu_busy_with_launch_us"], abs=0.1)
+    assert {row["name"] for row in summary["collectives"]} == {"all_reduce", "broadcast"}
+
+
+def test_earlier_work_may_run_among_the_first_steps_on_other_streams():
+    name = "a100_recsys_cuda_graphs_train.json.gz"
+    on_the_host = [event["dur"] for event in raw(name)["traceEvents"] if event["name"].startswith("ProfilerStep#")]
+    assert summary_of(name)["profiled_step_time_s"] * 1e6 == pytest.approx(sum(on_the_host) / 5, rel=0.01)
+
+
 def test_a_findings_share_is_of_the_step_time_beside_it():
     summary = summary_of(CHECKPOINTED)
     exposed_s, step_s = summary["exposed_communication_s"] / 3, summary["profiled_step_time_s"]
-    assert 3 * step_s >= shared_json(EXPECTED)[CHECKPOINTED]["gpu_busy_us"] / 1e6
+    assert 3 * step_s >= shared_json(EXPECTED)[CHECKPOINTED]["gpu_busy_with_launch_us"] / 1e6
     quoted = f"{exposed_s * 1e3:.1f} ms, {exposed_s / step_s:.0%} of a {step_s * 1e3:.1f} ms"
     assert quoted in messages(summary)["communication-bound"]
 

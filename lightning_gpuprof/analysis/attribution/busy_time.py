@@ -30,9 +30,11 @@ class Timeline(NamedTuple):
     paused_ns: int = 0
 
 
-def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
+def device_timelines(steps: Sequence[StepTally], layout: Layout) -> Iterator[Timeline]:
     """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
     finder, done = GapFinder(steps), -_FOREVER
+    if layout.marks_steps:  # else the one step is all of the trace
+        done = max((work.end for work in steps[0].earlier), default=done)
     for index, step in enumerate(steps):
         span, activities = step.span, step.activities
         start = max(done, min([span.start, *(activity.start for activity in activities)]))
@@ -45,7 +47,7 @@ def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
         collectives = intervals.union(kernel for kernel in kernels if kernel.name in step.collective_kernels)
         yield Timeline(
             exposed_communication_ns=intervals.length(collectives) - intervals.overlap(collectives, compute),
-            copies=_copies(activities, compute),
+            copies=_copies(step, compute),
             busy_ns=done - start - sum(gap.end - gap.start for gap in gaps),
             elapsed_ns=done - start if has_length else None,
             stalls=stalls_of(step, gaps) if has_length else (),
@@ -56,11 +58,15 @@ def device_timelines(steps: Sequence[StepTally]) -> Iterator[Timeline]:
         )
 
 
-def _copies(activities: list[Activity], compute: intervals.Intervals) -> dict[str, Copies]:
-    found = {}
-    for direction in sorted({activity.copy for activity in activities if activity.copy}):
-        copies = [activity for activity in activities if activity.copy == direction]
-        found[direction] = Copies(
+def _copies(step: StepTally, compute: intervals.Intervals) -> dict[str, Copies]:
+    by_direction: dict[str, list[Activity]] = {}
+    for activity in step.activities:
+        if activity.copy is not None:
+            by_direction.setdefault(activity.copy, []).append(activity)
+    if earlier := [activity for activity in step.earlier if activity.copy is not None]:
+        by_direction["unattributed"] = earlier
+    return {
+        direction: Copies(
             count=len(copies),
             time_ns=sum(copy.end - copy.start for copy in copies),
             bytes=sum(copy.bytes for copy in copies),
@@ -68,7 +74,8 @@ def _copies(activities: list[Activity], compute: intervals.Intervals) -> dict[st
             overlapped_ns=intervals.overlap(intervals.union(copies), compute),
             maybe_pageable=len([copy for copy in copies if copy.pageable is None]),
         )
-    return found
+        for direction, copies in sorted(by_direction.items())
+    }
 
 
 def host_communication_ns(step: StepTally) -> int:

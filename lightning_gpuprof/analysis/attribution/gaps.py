@@ -42,7 +42,9 @@ class GapFinder:
 
     def __init__(self, steps: Sequence[StepTally]) -> None:
         self._sites = _Sites()
-        self._work = sorted((work for step in steps for work in step.activities), key=lambda work: work.start)
+        self._work = sorted(
+            (work for step in steps for work in step.earlier + step.activities), key=lambda work: work.start
+        )
         self._queued = {id(queued.activity): queued for step in steps for queued in step.queued}
         self._collectives = {name for step in steps for name in step.collective_kernels}
         self._held = intervals.innermost(span for step in steps for span in self._holding_host(step))

@@ -135,20 +135,47 @@ class Launches:
         work.kernels += 1
 
     def book_unlaunched(self, steps: list[StepTally]) -> None:
-        """Work whose launch the trace lacks goes to the step in which it ran, and to no layer."""
+        """Work whose launch the trace lacks goes to no layer, and to the step in which it ran unless it is older."""
         nowhere = self._places["unattributed", None, ()]
-        for activities in self._waiting.values():
-            for activity in activities:
-                step = steps[self._layout.step_at(activity.start)]
-                step.activities.append(activity)
-                if activity.copy is not None:
-                    continue
-                if self._is_collective(activity):
-                    self._book_collective(activity, nowhere, step)
-                else:
-                    _list_kernel(activity, nowhere.phase, step)
-                    work = Work(time_ns=activity.end - activity.start, kernels=1, unknown=1)
-                    step.cell(nowhere, "(no launch record)").add(work)
+        unlaunched = [activity for activities in self._waiting.values() for activity in activities]
+        earlier, later = _split_off_earlier(unlaunched, steps)
+        steps[0].earlier = earlier
+        for activity in earlier:
+            if activity.copy is None:
+                _book_unattributed(activity, nowhere, steps[0])
+        for activity in later:
+            step = steps[self._layout.step_at(activity.start)]
+            step.activities.append(activity)
+            if activity.copy is not None:
+                continue
+            if self._is_collective(activity):
+                self._book_collective(activity, nowhere, step)
+            else:
+                _book_unattributed(activity, nowhere, step)
+
+
+def _split_off_earlier(unlaunched: list[Activity], steps: list[StepTally]) -> tuple[list[Activity], list[Activity]]:
+    """What was queued before the first step, and the rest, whose launch records were lost.
+
+    Earlier work starts before any of the first step's. On another stream it may start among it, with a lower
+    correlation id.
+    """
+    own = next((step.activities for step in steps if step.activities), None)
+    if not unlaunched or own is None:
+        return [], unlaunched
+    first_start, last_end = min(work.start for work in own), max(work.end for work in own)
+    first_id = min(work.correlation for work in own)
+    earlier: list[Activity] = []
+    later: list[Activity] = []
+    for work in unlaunched:
+        is_earlier = work.start < first_start or (0 < work.correlation < first_id and work.start < last_end)
+        (earlier if is_earlier else later).append(work)
+    return earlier, later
+
+
+def _book_unattributed(kernel: Activity, nowhere: Place, step: StepTally) -> None:
+    _list_kernel(kernel, nowhere.phase, step)
+    step.cell(nowhere, "(no launch record)").add(Work(time_ns=kernel.end - kernel.start, kernels=1, unknown=1))
 
 
 def _list_kernel(kernel: Activity, phase: str, step: StepTally) -> None:

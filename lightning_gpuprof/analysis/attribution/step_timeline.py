@@ -114,7 +114,7 @@ def _extend(lane: list[Stretch], part: Stretch) -> None:
 
 def _labelled_work(step: StepTally) -> list[Labelled[str]]:
     phases = {id(queued.activity): queued.place.phase for queued in step.queued}
-    works = []
+    works = [(work.start, work.end, "unattributed") for work in step.earlier]
     for work in step.activities:
         if work.name in step.collective_kernels:
             name = "communication"

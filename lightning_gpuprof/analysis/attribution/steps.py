@@ -40,7 +40,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
         _book_host_communication(tallies, places)
         step_timelines = [busy_time.host_timeline(tally) for tally in tallies]
     else:
-        step_timelines = list(busy_time.device_timelines(tallies))
+        step_timelines = list(busy_time.device_timelines(tallies, layout))
     walls, memories = busy_time.phase_walls(layout), step_memories(trace, layout, tallies)
     has_launches = any(tally.launched for tally in tallies)
     order = {place: position for position, place in enumerate(places.values())}

@@ -34,6 +34,7 @@ class Layout:
     outlines: dict[Hashable, Outline]
     steps: list[Span]  # in order of time
     marked: bool  # as in the trace
+    marks_steps: bool
     infers_forward: bool  # work in no phase counts as forward
     has_operators: bool
     notes: list[Note] = field(default_factory=list)
@@ -60,14 +61,21 @@ def lay_out(trace: Trace) -> Layout:
     steps = [span for span in ranges.get(main, ()) if span.kind is Kind.STEP]
     phases = {span.name for spans in ranges.values() for span in spans if span.kind is Kind.PHASE}
     infers_forward = "forward" not in phases and not trace.marked
+    marks_steps = bool(steps) or trace.marked
     notes = []
-    if not steps and not trace.marked:
+
+    def replace(changed: dict[Hashable, list[Span]]) -> None:
+        for thread, spans in changed.items():
+            threads[thread], outlines[thread], ranges[thread] = spans, outline(spans), _ranges(spans)
+
+    if not marks_steps:
         steps = [_whole_trace(trace)]
         notes.append(_NO_STEPS)
+    elif not trace.marked:
+        replace(_without_earlier(threads, steps[0]))
     if infers_forward:
         notes.append(_NO_FORWARD)
-        for thread, spans in without_forward(threads, main).items():
-            threads[thread], outlines[thread], ranges[thread] = spans, outline(spans), _ranges(spans)
+        replace(without_forward(threads, main))
     has_operators = any(span.kind is Kind.OPERATOR for spans in threads.values() for span in spans)
     return Layout(
         threads=threads,
@@ -76,6 +84,7 @@ def lay_out(trace: Trace) -> Layout:
         outlines=outlines,
         steps=steps,
         marked=trace.marked,
+        marks_steps=marks_steps,
         infers_forward=infers_forward,
         has_operators=has_operators or trace.records_operators,
         notes=notes,
@@ -84,6 +93,15 @@ def lay_out(trace: Trace) -> Layout:
 
 def _ranges(spans: list[Span]) -> list[Span]:
     return [span for span in spans if span.kind not in _WORK]
+
+
+def _without_earlier(threads: dict[Hashable, list[Span]], first_step: Span) -> dict[Hashable, list[Span]]:
+    """The threads that worked before the first step, without that work. Its allocations still hold memory."""
+    return {
+        thread: [span for span in spans if span.end >= first_step.start or span.kind is Kind.ALLOCATION]
+        for thread, spans in threads.items()
+        if spans and spans[0].start < first_step.start
+    }
 
 
 def _whole_trace(trace: Trace) -> Span:

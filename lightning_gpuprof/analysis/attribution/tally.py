@@ -55,6 +55,7 @@ class StepTally:
     uncounted_ns: dict[str, int] = field(default_factory=dict)
     kernels: WorkTable = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
+    earlier: list[Activity] = field(default_factory=list)  # of the first step: what was queued before it
     queued: list[Queued] = field(default_factory=list)  # those with a launch, in its order on each thread
     syncs: list[Sync] = field(default_factory=list)
     marks: list[Span] = field(default_factory=list)  # phases, overhead, collectives and sources

@@ -112,10 +112,11 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     lost = summary.phases["unattributed"]
     if lost.kernels and lost.time_s:
         share = lost.time_s / sum(cost.time_s or 0 for cost in summary.phases.values())
+        step_time = "" if run.has_note("no-steps") else ", and the step time leaves out the earlier ones"
         yield (
             "unattributed",
-            f"{lost.kernels:,} kernels ({percent(share)} of kernel time) have no launch record, most often because "
-            "they were queued before recording began. They are in no rate.",
+            f"{lost.kernels:,} kernels ({percent(share)} of kernel time) are unattributed: they were launched before "
+            f"the first step, or their launch has no record. They are in no rate{step_time}.",
         )
 
 

@@ -66,6 +66,8 @@ def _busy_parts(summary: Summary, busy_s: float) -> list[Part]:
     exposed_s = (summary.exposed_communication_s or 0) / len(summary.steps)
     communication = Part("communication", "exposed communication", exposed_s)
     compute = [part for part in _phases(summary) if part.kind != "communication"]
+    if sum(part.time_s for part in compute) > busy_s - exposed_s:  # those of earlier steps ran before this one
+        compute = [part for part in compute if part.kind != "unattributed"]
     rest_s = busy_s - exposed_s - sum(part.time_s for part in compute)
     if rest_s < -_ROUNDING * busy_s:  # the phases' times add up to more than passed
         return [Part("step", "kernels, on several streams at once", busy_s - exposed_s), communication]
