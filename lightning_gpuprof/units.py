@@ -28,6 +28,13 @@ def scaled(value: float | None, unit: str = "") -> str:
     return f"{number} {_PREFIXES[power]}{unit}".rstrip()
 
 
+def gibibytes(size: float | None) -> str:
+    """In the units of nvidia-smi and of torch's errors: ``22.4 GiB``, or ``512 MiB``."""
+    if size is None:
+        return UNKNOWN
+    return f"{_three_digits(size / 2**30)} GiB" if size >= 2**30 else f"{_three_digits(size / 2**20)} MiB"
+
+
 def seconds(value: float | None) -> str:
     """In seconds, milliseconds or microseconds: ``12.5 ms``."""
     if value is None:

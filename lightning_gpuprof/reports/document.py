@@ -11,6 +11,17 @@ _Item = TypeVar("_Item")
 Columns = dict[str, Callable[[_Item], str]]  # heading -> an item's cell
 
 
+class LayerName(str):
+    """The text of a cell that names a layer, which a page makes a link."""
+
+    layer: str
+
+    def __new__(cls, layer: str, text: str) -> "LayerName":
+        name = super().__new__(cls, text)
+        name.layer = layer
+        return name
+
+
 @dataclass
 class Text:
     lines: list[str]
@@ -31,9 +42,16 @@ class Table:
     _: KW_ONLY
     text_columns: int = 1  # the first ones: aligned left, and shortened to fit
     footer: str = ""
+    hidden: int = 0  # rows that are left out
+    hint: str = "--top 0 shows all."  # how a command shows those; a page has no flags
     optional: Sequence[str] = ()  # headings of columns that a terminal drops in turn to keep names whole
     other_names: Sequence[str] = ()  # names with no row, from which a shortened name must differ too
     keep_start: bool = False  # the start of its names says the most, as with kernels
+
+    @property
+    def footer_with_hint(self) -> str:
+        more_rows = f"{plural(self.hidden, 'more row')}. {self.hint}" if self.hidden else ""
+        return f"{self.footer} {more_rows}".strip()
 
 
 Document = list[Text | Table]
@@ -50,8 +68,3 @@ def known_columns(columns: Columns[_Item], items: Sequence[_Item]) -> Columns[_I
 
 def without_empty(blocks: Iterable[Text | Table | None]) -> Document:
     return [block for block in blocks if block and (block.rows if isinstance(block, Table) else block.lines)]
-
-
-def more_rows(hidden: int, hint: str = "--top 0 shows all.") -> str:
-    """The footer of a table that leaves rows out."""
-    return f"{plural(hidden, 'more row')}. {hint}" if hidden else ""

@@ -5,11 +5,22 @@ import io
 from collections.abc import Iterable, Sequence
 
 from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, LAYER_KEYS, SideBySide
-from lightning_gpuprof.analysis.totals.rollup import per_step
+from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
+from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import LayerRow, Summary
+from lightning_gpuprof.schema.summary import Summary
+
+_LAYER_HEADER = (
+    *("name", "type", "calls"),
+    *(f"{phase}_{key}" for phase in PASSES for key in ("flops", "time_s", "flops_per_s", "peak_share", "kernels")),
+    "other_time_s",
+    *(size.key for size in LAYER_SIZES),
+    *("timer", "dtype", "input_shapes"),
+    *(f"{phase}_{key}" for key in ("executed_flops", "bound") for phase in PASSES),
+    *("share", "forward_net_bytes", "backward_net_bytes", "lower_bounds"),
+)
 
 
 def _to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -28,26 +39,17 @@ def _as_text(cell: str) -> str:
 
 def run_csv(summary: Summary, view: View) -> str:
     """A row for each layer."""
-    rows = [_layer_cells(row, summary) for row in view.rows(summary.layers)]
-    return _to_csv(list(rows[0]) if rows else ["name"], [list(row.values()) for row in rows])
-
-
-def _layer_cells(row: LayerRow, summary: Summary) -> dict[str, object]:
-    steps = len(summary.steps)
-    cells: dict[str, object] = {"name": label(row.name), "type": row.type, "calls": per_step(row.calls, steps)}
-    for phase in PASSES:
-        cost = getattr(row, phase)
-        cells[f"{phase}_flops"] = per_step(cost.flops, steps)
-        cells[f"{phase}_time_s"] = per_step(cost.time_s, steps)
-        cells[f"{phase}_flops_per_s"] = cost.flops_per_s
-        cells[f"{phase}_peak_share"] = cost.peak_share
-        cells[f"{phase}_kernels"] = per_step(cost.kernels, steps)
-    cells["other_time_s"] = per_step(row.other.time_s, steps)
-    cells |= {size.key: getattr(row, size.key) for size in LAYER_SIZES}
-    cells |= {"timer": summary.timer, "dtype": row.dtype, "input_shapes": shapes(row)}
-    cells |= {f"{phase}_executed_flops": per_step(getattr(row, phase).executed_flops, steps) for phase in PASSES}
-    cells |= {f"{phase}_bound": getattr(row, phase).bound for phase in PASSES}
-    return cells
+    columns, per_step = layer_columns(summary, fused_rows(summary, view)), PerStep(summary)
+    rows = []
+    for row in view.rows(summary.layers):
+        cells = {key: column.read(row) for key, column in columns.items()}
+        values: dict[str, object] = {key: cell.value for key, cell in cells.items()}
+        values |= {"name": label(row.name), "type": row.type, "timer": summary.timer}
+        values |= {"calls": per_step.value(row.calls), "other_time_s": per_step.value(row.other.time_s)}
+        values |= {"dtype": row.dtype, "input_shapes": shapes(row)}
+        values["lower_bounds"] = " ".join(key for key, cell in cells.items() if cell.is_lower_bound)
+        rows.append([values[key] for key in _LAYER_HEADER])
+    return _to_csv(_LAYER_HEADER, rows)
 
 
 def comparison_csv(comparison: SideBySide, view: View) -> str:

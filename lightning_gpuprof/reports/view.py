@@ -1,13 +1,18 @@
 """Which rows a report shows."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import TypeVar
 
 from lightning_gpuprof.analysis.totals import rollup
+from lightning_gpuprof.reports.document import LayerName
 from lightning_gpuprof.schema.summary import LayerRow
+from lightning_gpuprof.units import UNKNOWN
 
 _Item = TypeVar("_Item")
+OWN = "(own)"  # after the name of a row that leaves the module's children out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,26 @@ class View:
             return rollup.by_type(layers)
         return layers if self.depth is None else rollup.by_depth(layers, self.depth)
 
+    def row_of(self, layers: list[LayerRow]) -> Callable[[str], str]:
+        """Gives the name of the row that a layer is folded into."""
+        if self.by_type:
+            types = {row.name: row.type for row in layers}
+            return lambda name: types.get(name) or name
+        return lambda name: ".".join(name.split(".")[: self.depth])
+
+    def labels(self, rows: list[LayerRow]) -> dict[str, str]:
+        """What each of this view's `rows` is called. Pass all of them: a parent is known by its children's rows."""
+        if self.by_type:
+            return {row.name: label(row.name) for row in rows}
+        parents: set[str] = set()
+        for row in rows:
+            if row.type is not None:
+                parents.update(takewhile(lambda name: name not in parents, ancestors(row.name)))
+        return {
+            row.name: LayerName(row.name, f"{row.name} {OWN}" if row.name in parents else label(row.name))
+            for row in rows
+        }
+
     def first(self, items: list[_Item], default: int) -> list[_Item]:
         """As many items as a table is to show."""
         if self.top == 0:
@@ -38,6 +63,17 @@ class View:
 def label(name: str) -> str:
     """A layer's name as it is shown: the model itself has an empty one."""
     return name or "(root)"
+
+
+def layer_name(name: str | None) -> str:
+    """The cell of a layer that may be unknown."""
+    return UNKNOWN if name is None else LayerName(name, label(name))
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """From its parent upwards, without the model itself."""
+    while name := name.rpartition(".")[0]:
+        yield name
 
 
 def shapes(row: LayerRow) -> str:
@@ -71,10 +107,7 @@ def _fitting_depth(layers: list[LayerRow], rows: int) -> int:
     costly = {row.name for row in layers if row.type is not None and has_cost(row)}
     with_ancestors = set(costly)
     for name in costly:
-        parent = name.rpartition(".")[0]
-        while parent and parent not in with_ancestors:
-            with_ancestors.add(parent)
-            parent = parent.rpartition(".")[0]
+        with_ancestors.update(takewhile(lambda parent: parent not in with_ancestors, ancestors(name)))
     costly_at, all_at = (Counter(name.count(".") + 1 for name in names) for names in (costly, with_ancestors))
     deepest, rows_above = max(all_at, default=1), 0
     for depth in range(1, deepest):

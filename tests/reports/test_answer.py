@@ -56,7 +56,7 @@ def test_the_terminal_has_throughput_idle_time_and_each_findings_line(stalled, m
         "Drop .item(). Saves up to 200 us a step. Layer: body.1.norm Line: train.py:42",
         "sync body.1.norm train.py:42 200 us 0.2% 1",
         "masked attention skips: forward 10.5 G",  # half of 1 + ... + 6 GFLOP
-        "6.00 k bfloat16 8x512, scalar",
+        "6.00 kB bfloat16 8x512, scalar",
     ):
         assert expected in text
     *_, head = csv.DictReader(io.StringIO(render_run(summary_of(stalled), "csv", View())))

@@ -154,4 +154,4 @@ def test_a_thousand_nested_modules_are_each_added_once(show, monkeypatch):
     page = show(profile.to_html())
     assert sum(len(call.args[-1]) for call in add_rows.call_args_list) <= 4 * 1000  # for the tree, the types and charts
     click(page, "Collapse all")
-    assert cells(page, "m")[1:3] == ["1.00 s", "501 T"]  # 1 + ... + 1000 GFLOP
+    assert cells(page, "m")[1:3] == ["1.00 s", "500 T"]  # 1 + ... + 1000 GFLOP, rounded to even

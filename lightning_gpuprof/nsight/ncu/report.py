@@ -3,7 +3,7 @@
 from lightning_gpuprof.formats.nvtx_names import ROOT
 from lightning_gpuprof.nsight.ncu.counters import Counters, Row
 from lightning_gpuprof.reports import to_json
-from lightning_gpuprof.reports.document import Document, Table, Text, more_rows
+from lightning_gpuprof.reports.document import Document, Table, Text
 from lightning_gpuprof.reports.text.markdown import to_markdown
 from lightning_gpuprof.reports.text.terminal import to_terminal
 from lightning_gpuprof.selection import format_numbers
@@ -36,7 +36,7 @@ def _document(counters: Counters, top: int) -> Document:
     if counters.layers:
         ranked = sorted(counters.layers, key=_size, reverse=True)
         shown = ranked[: top or None]
-        document.append(_table("Layer", shown, steps, footer=more_rows(len(ranked) - len(shown))))
+        document.append(_table("Layer", shown, steps, hidden=len(ranked) - len(shown)))
     if counters.ranges:
         document.append(_table("Range", counters.ranges, steps))
     notes = list(counters.notes)
@@ -45,9 +45,9 @@ def _document(counters: Counters, top: int) -> Document:
     return [*document, Text(notes + _READING, "Notes", bullets=True)]
 
 
-def _table(what: str, rows: list[Row], steps: int, footer: str = "") -> Table:
+def _table(what: str, rows: list[Row], steps: int, hidden: int = 0) -> Table:
     cells = [[row.name or ROOT, row.phase, *_cells(row, steps)] for row in rows]
-    return Table(f"{what}s", [what, "Phase", *_HEADER], cells, text_columns=2, footer=footer)
+    return Table(f"{what}s", [what, "Phase", *_HEADER], cells, text_columns=2, hidden=hidden)
 
 
 def _size(row: Row) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import functools
 import jinja2
 
 from lightning_gpuprof import units
-from lightning_gpuprof.reports.run.findings import short_source
+from lightning_gpuprof.reports.run.findings import saving, short_source
 from lightning_gpuprof.reports.view import label
 
 
@@ -25,5 +25,5 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(scaled=units.scaled, seconds=units.seconds, percent=units.percent, plural=units.plural)
-    environment.filters.update(duration=units.duration, label=label, short_source=short_source)
+    environment.filters.update(duration=units.duration, label=label, saving=saving, short_source=short_source)
     return environment

@@ -22,7 +22,7 @@ from lightning_gpuprof.schema.summary import LayerRow, Summary
 from lightning_gpuprof.schema.timers import measures_of
 
 _CHART_ROWS = 14
-_TABLE_ROWS = 25
+_TABLE_ROWS = 500
 _Rows = list[tuple[str, Values]]
 
 
@@ -54,7 +54,7 @@ def run_page(summary: Summary, view: View) -> str:
         step_bar=of_parts({"Profiled step" if measures_of(summary.timer).ran else "Predicted step": parts}).bars[0],
         history=history_chart(summary),
         timeline=lanes_of(summary.timeline),
-        stalls=step_parts.stalls(summary, view),
+        stalls=step_parts.stalls(summary, table_view),
         advice=findings.of_level(summary, "advice"),
         notes=findings.of_level(summary, "note"),
         breakdown=list(_breakdown(summary)),

@@ -26,12 +26,16 @@ def of_level(summary: Summary, level: str) -> list[Finding]:
 def _gain_and_place(finding: Finding) -> str:
     parts = []
     if finding.saves_s:
-        parts.append(f"Saves up to {seconds(finding.saves_s)} a step.")
+        parts.append(f"{saving(finding)}.")
     if finding.layer is not None:
         parts.append(f"Layer: {label(finding.layer)}")
     if finding.source:
         parts.append(f"Line: {short_source(finding.source)}")
     return "  ".join(parts)
+
+
+def saving(finding: Finding) -> str:
+    return f"Saves up to {seconds(finding.saves_s)} a step"
 
 
 def short_source(source: str) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, more_rows
-from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of
+from lightning_gpuprof.reports.view import View, layer_name
 from lightning_gpuprof.schema.memory import (
     KIND_LABELS,
     GpuMemory,
@@ -66,7 +66,7 @@ def ways_down(memory: Memory) -> dict[str, str]:
 
 def largest_tensors(summary: Summary, view: View) -> Table:
     columns: Columns[LiveTensor] = {
-        "layer": lambda tensor: UNKNOWN if tensor.layer is None else label(tensor.layer),
+        "layer": lambda tensor: layer_name(tensor.layer),
         "kind": lambda tensor: KIND_LABELS.get(tensor.kind, tensor.kind),
         "allocated by": lambda tensor: tensor.operator or UNKNOWN,
         "size": lambda tensor: scaled(tensor.bytes, "B"),
@@ -79,5 +79,5 @@ def largest_tensors(summary: Summary, view: View) -> Table:
         cells_of(columns, shown),
         text_columns=3,
         optional=["allocated by"],
-        footer=more_rows(len(tensors) - len(shown)),
+        hidden=len(tensors) - len(shown),
     )

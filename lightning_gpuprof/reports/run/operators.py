@@ -2,7 +2,7 @@
 
 import re
 
-from lightning_gpuprof.reports.document import Columns, Table, more_rows
+from lightning_gpuprof.reports.document import Columns, Table
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Cost, NamedCost, Summary
@@ -39,7 +39,7 @@ def _costliest(what: str, ranked: list[NamedCost], columns: Columns[Cost], view:
         [what, "phase", *columns],
         [[plain_name(row.name), row.phase, *(cell(row.cost) for cell in columns.values())] for row in shown],
         text_columns=2,
-        footer=more_rows(len(ranked) - len(shown)),
+        hidden=len(ranked) - len(shown),
         keep_start=True,
     )
 
@@ -55,5 +55,5 @@ def uncounted(summary: Summary, view: View) -> Table:
         "Uncounted: work with no FLOP formula, per step",
         ["operator", "time"],
         [[row.op, PerStep(summary).seconds(row.time_s)] for row in shown],
-        footer=more_rows(len(summary.uncounted) - len(shown)),
+        hidden=len(summary.uncounted) - len(shown),
     )

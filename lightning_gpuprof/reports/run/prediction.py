@@ -1,13 +1,14 @@
 """What only the report of a prediction has: whether it fits, its errors, and what bounds its time."""
 
 from lightning_gpuprof.analysis.totals.rollup import by_type
-from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
-from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.document import Columns, Table, cells_of
+from lightning_gpuprof.reports.run.layer_cells import layer_columns
+from lightning_gpuprof.reports.run.layers import as_text
 from lightning_gpuprof.reports.view import View, pass_time
 from lightning_gpuprof.schema.prediction import MEAN_ERRORS
 from lightning_gpuprof.schema.summary import LayerRow, Summary
 from lightning_gpuprof.schema.timers import measures_of
-from lightning_gpuprof.units import UNKNOWN, percent, scaled
+from lightning_gpuprof.units import gibibytes, percent, scaled
 
 _ROWS = 6
 
@@ -31,21 +32,17 @@ def verdict(summary: Summary) -> str | None:
 
 def room(summary: Summary) -> str:
     memory = summary.memory
-    return f"{scaled(memory.reserved_bytes, 'B')} reserved of {scaled(memory.capacity_bytes, 'B')} usable"
+    capacity = f"{scaled(memory.capacity_bytes, 'B')} ({gibibytes(memory.capacity_bytes)})"
+    return f"{scaled(memory.reserved_bytes, 'B')} reserved of {capacity} usable"
 
 
 def bounds(summary: Summary, view: View) -> Table | None:
     if not measures_of(summary.timer).predicts:
         return None
-    per_step = PerStep(summary)
     ranked = sorted(filter(pass_time, by_type(summary.layers)), key=pass_time, reverse=True)
     shown = view.first(ranked, default=_ROWS)
-    columns: Columns[LayerRow] = {
-        "type": lambda row: row.name,
-        "fwd\ntime": lambda row: per_step.time(row.forward),
-        "fwd\nbound": lambda row: row.forward.bound or UNKNOWN,
-        "bwd\ntime": lambda row: per_step.time(row.backward),
-        "bwd\nbound": lambda row: row.backward.bound or UNKNOWN,
-    }
-    footer = more_rows(len(ranked) - len(shown))
-    return Table("What bounds the predicted time, by type", list(columns), cells_of(columns, shown), footer=footer)
+    figures = layer_columns(summary, fused=set())
+    columns: Columns[LayerRow] = {"type": lambda row: row.name}
+    columns |= as_text(figures[f"{phase}_{key}"] for phase in ("forward", "backward") for key in ("time_s", "bound"))
+    hidden = len(ranked) - len(shown)
+    return Table("What bounds the predicted time, by type", list(columns), cells_of(columns, shown), hidden=hidden)

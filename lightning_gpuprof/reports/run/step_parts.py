@@ -3,9 +3,9 @@
 import os
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns, more_rows
+from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
-from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.reports.view import View, layer_name
 from lightning_gpuprof.schema.summary import Stall, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent
@@ -91,7 +91,7 @@ def stalls(summary: Summary, view: View) -> Table:
     steps_s = (summary.profiled_step_time_s or 0) * len(summary.steps)
     places: Columns[Stall] = {
         "cause": lambda stall: stall.cause,
-        "layer": lambda stall: UNKNOWN if stall.layer is None else label(stall.layer),
+        "layer": lambda stall: layer_name(stall.layer),
         "line": lambda stall: os.path.basename(stall.source) if stall.source else UNKNOWN,
     }
     places = known_columns(places, shown)
@@ -109,5 +109,6 @@ def stalls(summary: Summary, view: View) -> Table:
         list(columns),
         cells_of(columns, shown),
         text_columns=len(places),
-        footer=f"{whose} {more_rows(len(summary.stalls) - len(shown))}".strip(),
+        footer=whose,
+        hidden=len(summary.stalls) - len(shown),
     )

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
-from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
-from lightning_gpuprof.reports.run.fused import shared_between_rows
+from lightning_gpuprof.analysis.totals.fused import shared_times
+from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.side_by_side.figures import amount, change
 from lightning_gpuprof.reports.view import View, label, pass_time
 from lightning_gpuprof.schema.records import PASSES
@@ -50,14 +50,15 @@ def _table(name: str, baseline: Summary, compiled: Summary, view: View) -> Table
         f"What compilation gained, {grouping}, per step: {name}",
         list(columns),
         cells_of(columns, shown),
-        footer=f"{_HOW_TO_READ} {more_rows(len(ranked) - len(shown))}".strip(),
+        footer=_HOW_TO_READ,
+        hidden=len(ranked) - len(shown),
         other_names=[gain.layer for gain in ranked[len(shown) :]],
     )
 
 
 def _gains(baseline: Summary, compiled: Summary, view: View) -> list[_Gain]:
     eager = {row.name: pass_time(row) / len(baseline.steps) for row in view.rows(baseline.layers)}
-    shared, steps = shared_between_rows(compiled, view), len(compiled.steps)
+    shared, steps = shared_times(compiled, view.row_of(compiled.layers)), len(compiled.steps)
     gains = []
     for row in view.rows(compiled.layers):
         held, served = (sum(times[row.name, phase] for phase in PASSES) for times in (shared.held, shared.served))

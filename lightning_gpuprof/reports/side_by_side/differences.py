@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.operators import ComparedOperator, Figures, InRun
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
-from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
+from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.run.operators import plain_name
 from lightning_gpuprof.reports.side_by_side.figures import amount, change
 from lightning_gpuprof.reports.view import View, label
@@ -62,7 +62,8 @@ def layer_differences(comparison: SideBySide, view: View) -> Table:
             for row, cells in zip(shown, cells_of(names, shown), strict=True)
         ],
         text_columns=len(names),
-        footer=more_rows(differing - len(shown), "The compare command takes --top 0, --depth N and --by type."),
+        hidden=differing - len(shown),
+        hint="The compare command takes --top 0, --depth N and --by type.",
         other_names=[layer.name for layer in layers],
     )
 
@@ -116,7 +117,7 @@ def _changes(what: str, operators: list[ComparedOperator], run_names: list[str],
         list(columns),
         cells_of(columns, shown),
         text_columns=len(names),
-        footer=more_rows(changed - len(shown)),
+        hidden=changed - len(shown),
         keep_start=True,
     )
 

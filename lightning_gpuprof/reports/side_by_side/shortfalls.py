@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
-from lightning_gpuprof.reports.document import Columns, Table, cells_of, more_rows
+from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.view import View, label
 from lightning_gpuprof.schema.prediction import MEAN_ERRORS
 from lightning_gpuprof.schema.records import PASSES
@@ -54,5 +54,7 @@ def _table(comparison: SideBySide, layers: list[ComparedLayer], pair: tuple[int,
         "ratio": lambda row: times(row.measured_s / row.predicted_s),
         "excess": lambda row: seconds(row.measured_s - row.predicted_s),
     }
-    footer = f"Those that are {margin}. {more_rows(len(slow) - len(shown))}".rstrip()
-    return Table(title, list(columns), cells_of(columns, shown), text_columns=2, footer=footer)
+    footer = f"Those that are {margin}."
+    return Table(
+        title, list(columns), cells_of(columns, shown), text_columns=2, footer=footer, hidden=len(slow) - len(shown)
+    )

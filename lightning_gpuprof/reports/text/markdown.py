@@ -17,8 +17,8 @@ def to_markdown(document: Document) -> str:
             paragraphs.append(f"{level} {_escape(block.title)}")
         if isinstance(block, Table):
             paragraphs.append(_table(block))
-            if block.footer:
-                paragraphs.append(_escape(block.footer))
+            if block.footer_with_hint:
+                paragraphs.append(_escape(block.footer_with_hint))
         else:
             items = (f"{line} {follow_up}" if follow_up else line for line, follow_up in block.items())
             paragraphs.append("\n".join(f"- {_escape(item)}" for item in items))

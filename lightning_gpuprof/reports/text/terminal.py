@@ -17,7 +17,7 @@ def to_terminal(document: Document) -> str:
     for block in document:
         lines = _wrap(block.title)
         if isinstance(block, Table):
-            lines += _table_lines(block) + _wrap(block.footer)
+            lines += _table_lines(block) + _wrap(block.footer_with_hint)
         else:
             for line, follow_up in block.items():
                 lines += _wrap(line, lead="- " if block.bullets else "") + _wrap(follow_up, lead="  ")

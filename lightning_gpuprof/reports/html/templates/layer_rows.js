@@ -1,19 +1,14 @@
 // The rows of the table of layers: reading, searching and sorting them. layer_tree.py describes the data.
 
-function readCell(text) {
-  const [value, difference = 0] = text.split(":");
-  return { value: value === "-" ? null : parseFloat(value), isLowerBound: value.endsWith("+"), difference: Number(difference) };
-}
-
-function readRows(rows) {
-  const nodes = [];
-  for (const [parentIndex, lastPart, type, cells, inputs] of rows) {
+function readRows(rows, data) {
+  const nodes = [], cellsAt = (indices) => indices.map((index) => data.cells[index]);
+  for (const [parentIndex, lastPart, type, inputs, cells, differences] of rows) {
     const parent = nodes[parentIndex], isOwn = lastPart === null;
     const node = { parent, type, inputs, isOwn, name: lastPart, label: lastPart, depth: 0, children: [] };
-    node.cells = cells.split(" ").map(readCell);
+    Object.assign(node, { index: nodes.length, cells: cellsAt(cells), differences: cellsAt(differences) });
     if (parent) {
       node.name = isOwn ? parent.name : `${parent.name}.${lastPart}`;
-      node.label = isOwn ? "(own)" : lastPart;
+      node.label = isOwn ? data.own : lastPart;
       node.depth = parent.depth + 1;
       parent.children.push(node);
     }
@@ -27,11 +22,17 @@ function isSubsequence(parts, within) {
   return parts.every((part) => (place = within.indexOf(part, place) + 1) > 0);
 }
 
+// A link to a layer searches for its name in quotes, which find only the layer of that very name.
+const quoted = (name) => `"${name}"`;
+
 // The rows whose name, type or inputs contain the text. If there is none, the text may name a parameter, or a layer
 // inside a wrapper that a comparison leaves out: then the deepest rows whose names it passes through.
-function search(nodes, text) {
-  const found = nodes.filter((node) => [node.name, node.type, node.inputs].join("\n").toLowerCase().includes(text));
-  if (found.length || !text.includes(".")) return { matches: new Set(found), isExact: true };
+function search(nodes, query) {
+  if (!query) return { matches: new Set(nodes), isExact: true };
+  const name = query.match(/^"(.*)"$/s)?.[1], text = (name ?? query).toLowerCase();
+  const contains = (node) => [node.name, node.type, node.inputs].join("\n").toLowerCase().includes(text);
+  const found = nodes.filter(name === undefined ? contains : (node) => node.name === name);
+  if (found.length || !text.includes(".")) return { matches: new Set(found), isExact: true, isNamed: name !== undefined };
   const parts = text.split("."), partsOf = (node) => node.name.toLowerCase().split(".");
   const along = nodes.filter((node) => isSubsequence(partsOf(node), parts));
   const deepest = along.reduce((most, node) => Math.max(most, partsOf(node).length), 0);
@@ -46,13 +47,15 @@ function ancestorsOf(nodes) {
   return ancestors;
 }
 
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
 // An order is {column, sign}; with no column it is by name. A column of differences ranks by their size.
 function sorted(nodes, order) {
   if (!order) return nodes;
   const { column, sign } = order;
-  if (!column) return nodes.toSorted((a, b) => sign * a.name.localeCompare(b.name, "en", { numeric: true }));
-  const cell = (node) => node.cells[column.index];
-  const rank = (node) => (column.differences ? Math.abs(cell(node).difference) : cell(node).value);
-  const known = nodes.filter((node) => cell(node).value !== null), unknown = nodes.filter((node) => cell(node).value === null);
-  return [...known.sort((a, b) => sign * (rank(a) - rank(b))), ...unknown];
+  if (!column) return nodes.toSorted((a, b) => sign * byName(a.name, b.name));
+  const value = (node) => node.cells[column.index].value;
+  const rank = column.differences ? (node) => Math.abs(node.differences[column.index].value) : value;
+  const known = nodes.filter((node) => value(node) !== null), unknown = nodes.filter((node) => value(node) === null);
+  return [...known.sort((a, b) => sign * ((rank(a) > rank(b)) - (rank(a) < rank(b)))), ...unknown];
 }

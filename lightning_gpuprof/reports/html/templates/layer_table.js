@@ -1,27 +1,45 @@
 // The table of layers, as a tree, a flat list or a row for each type.
 
 const ASCENDING = 1, DESCENDING = -1;
+const ROWS_AT_ONCE = 1000; // a browser takes seconds to lay out ten times as many, so the rest come with scrolling
 
 class LayerTable {
   constructor(data) {
+    this.data = { ...data, cells: data.cells.map(([text, value]) => ({ text, value })) };
     this.table = byId("tree");
+    this.scroller = this.table.parentNode;
     this.searchBox = byId("search");
-    this.layers = readRows(data.layers);
-    this.nodesOf = { tree: this.layers, flat: this.layers.filter((node) => !node.children.length), types: readRows(data.types) };
+    this.layers = readRows(data.layers, this.data);
+    const leaves = this.layers.filter((node) => !node.children.length);
+    this.nodesOf = { tree: this.layers, flat: leaves, types: readRows(data.types, this.data) };
     this.allColumns = data.columns.map((column, index) => ({ ...column, index }));
     this.isComparison = this.allColumns.some((column) => column.differences);
-    this.view = data.view;
-    this.tab = this.allColumns[0]?.tab;
-    this.order = null;
-    this.open = new Set(this.layers.filter((node) => node.depth + 1 < data.depth));
-    this.openBeforeSearch = null;
     this.table.classList.toggle("compared", this.isComparison);
     this.connectControls();
+    this.restore();
+  }
+
+  // As this entry of the browser's history left it, or else as the page opens.
+  restore() {
+    const saved = recalled("layers") ?? {};
+    const nodesAt = (indices) => new Set(indices.map((index) => this.layers[index]).filter(Boolean));
+    this.view = saved.view ?? this.data.view;
+    this.tab = (this.allColumns.find((column) => column.tab === saved.tab) ?? this.allColumns[0])?.tab;
+    this.order = saved.order ? { column: this.allColumns[saved.order.index] ?? null, sign: saved.order.sign } : null;
+    this.open = saved.open ? nodesAt(saved.open) : new Set(this.layers.filter((node) => node.depth + 1 < this.data.depth));
+    this.openBeforeSearch = saved.openBeforeSearch ? nodesAt(saved.openBeforeSearch) : null;
+    this.searchBox.value = saved.query ?? "";
     this.draw();
   }
 
+  save() {
+    const indices = (nodes) => nodes && [...nodes].filter((node) => node.children.length).map((node) => node.index);
+    const { view, tab, query } = this, order = this.order && { index: this.order.column?.index, sign: this.order.sign };
+    remember("layers", { view, tab, query, order, open: indices(this.open), openBeforeSearch: indices(this.openBeforeSearch) });
+  }
+
   get columns() { return this.allColumns.filter((column) => column.tab === this.tab); }
-  get query() { return this.searchBox.value.trim().toLowerCase(); }
+  get query() { return this.searchBox.value.trim(); }
   isOpen(node) { return this.open.has(node) && node.children.length > 0; }
 
   connectControls() {
@@ -33,6 +51,12 @@ class LayerTable {
     byId("collapse").onclick = () => this.setAllOpen([]);
     this.searchBox.oninput = () => this.runSearch();
     for (const link of all("[data-layer]")) link.onclick = () => this.find(link.dataset.layer);
+    this.scroller.addEventListener("scroll", () => {
+      const { scrollTop, scrollHeight, clientHeight } = this.scroller;
+      if (scrollTop + 2 * clientHeight > scrollHeight) this.drawRows(this.drawn + ROWS_AT_ONCE);
+    });
+    addEventListener("beforeprint", () => this.drawRows(Infinity));
+    addEventListener("popstate", () => this.restore());
     addEventListener("keydown", (event) => {
       if (event.target !== this.searchBox) onKey(event, { "/": () => this.searchBox.focus() });
     });
@@ -60,7 +84,7 @@ class LayerTable {
   setOpen(node, wanted) {
     if (wanted) this.open.add(node);
     else this.open.delete(node);
-    this.drawBody();
+    this.drawBody(this.drawn);
     node.handle.focus();
   }
 
@@ -87,17 +111,19 @@ class LayerTable {
   }
 
   find(name) {
-    if (this.view === "types") this.showView("tree");
-    this.searchBox.value = name;
+    addHistoryEntry();
+    this.view = "tree";
+    this.searchBox.value = quoted(name);
     this.runSearch();
+    this.draw();
     byId("layers").scrollIntoView();
-    (this.layers.find((node) => node.name === name && node.handle?.isConnected)?.handle ?? this.searchBox).focus();
+    (this.rows.find((node) => this.found.matches.has(node))?.handle ?? this.searchBox).focus();
   }
 
-  scrollToTop() { this.table.parentNode.scrollTop = 0; }
+  scrollToTop() { this.scroller.scrollTop = 0; }
 
   // The matches with their ancestors, and all that is open inside a match.
-  visibleRows(matches) {
+  visibleRows({ matches, isNamed }) {
     const nodes = this.nodesOf[this.view];
     if (this.view !== "tree") return sorted(nodes.filter((node) => matches.has(node)), this.order);
     const ancestors = this.query ? ancestorsOf(matches) : new Set();
@@ -107,7 +133,7 @@ class LayerTable {
         const wanted = insideMatch || matches.has(node);
         if (!wanted && !ancestors.has(node)) continue;
         rows.push(node);
-        if (this.open.has(node)) visit(node.children, wanted && !ancestors.has(node));
+        if (this.open.has(node)) visit(node.children, wanted && (isNamed || !ancestors.has(node)));
       }
     };
     visit(nodes.filter((node) => !node.parent), false);
@@ -118,6 +144,7 @@ class LayerTable {
     press(byId("views"), (option) => option.value === this.view);
     press(byId("tabs"), (option) => option.textContent === this.tab);
     byId("expand").disabled = byId("collapse").disabled = this.view !== "tree";
+    byId("meaning").textContent = `${this.data.meanings[this.view]} ${this.data.marks}`;
     this.drawHead();
     this.drawBody();
   }
@@ -126,7 +153,7 @@ class LayerTable {
     const columns = this.columns, groups = element("tr", "", element("td"));
     columns.forEach((column, place) => {
       if (column.group === columns[place - 1]?.group) groups.lastChild.colSpan += 1;
-      else groups.append(element("th", "group", column.group));
+      else groups.append(element("th", "group", element("span", "", column.group)));
     });
     this.headings = new Map([null, ...columns].map((column) => [column, this.heading(column)]));
     const labels = element("tr", "", ...this.headings.values());
@@ -149,18 +176,30 @@ class LayerTable {
     this.headings.get(this.order.column)?.setAttribute("aria-sort", this.order.sign === ASCENDING ? "ascending" : "descending");
   }
 
-  drawBody() {
-    const { matches, isExact } = search(this.nodesOf[this.view], this.query);
-    const rows = this.visibleRows(matches), columns = this.columns, largest = this.largestByUnit(rows);
-    const body = element("tbody");
-    for (const node of rows) {
-      const cells = columns.map((column) => this.valueCell(node, column, largest[column.unit]));
-      body.append(element("tr", this.isOpen(node) ? "open" : "", this.nameCell(node), ...cells));
+  drawBody(atLeast = 0) {
+    this.found = search(this.nodesOf[this.view], this.query);
+    this.rows = this.visibleRows(this.found);
+    this.largest = this.largestByUnit(this.rows);
+    this.drawn = 0;
+    this.table.tBodies[0].replaceWith(element("tbody"));
+    this.drawRows(Math.max(atLeast, ROWS_AT_ONCE));
+    this.save();
+  }
+
+  // Add rows until there are `count`, or all.
+  drawRows(count) {
+    const columns = this.columns, rows = this.rows.slice(0, count);
+    if (this.drawn && this.drawn === rows.length) return;
+    for (const node of rows.slice(this.drawn)) {
+      const row = element("tr", "", this.nameCell(node), ...columns.map((column) => this.valueCell(node, column)));
+      row.classList.toggle("open", this.isOpen(node));
+      row.classList.toggle("linked", this.found.isNamed === true && this.found.matches.has(node));
+      this.table.tBodies[0].append(row);
     }
-    this.table.tBodies[0].replaceWith(body);
+    this.drawn = rows.length;
     const nodeOf = new Map(rows.map((node) => [node.handle, node]));
     oneTabStop([...nodeOf.keys()], (handle) => this.treeKeys(nodeOf.get(handle)));
-    byId("count").textContent = this.status(rows.length, isExact);
+    byId("count").textContent = this.status();
   }
 
   treeKeys(node) {
@@ -171,12 +210,13 @@ class LayerTable {
     };
   }
 
-  status(shown, isExact) {
-    if (!shown) return "No layer matches.";
-    let text = `${shown} of ${this.nodesOf[this.view].length} rows`;
+  status() {
+    if (!this.rows.length) return "No layer matches.";
+    let text = `${this.rows.length} of ${this.nodesOf[this.view].length} rows`;
     const column = this.order?.column;
     if (column) text += `, sorted by ${column.differences ? "the size of the difference in " : ""}${column.group} ${column.label}`;
-    return isExact ? text : `${text}. No layer has that name, so this is the one that contains it.`;
+    if (this.drawn < this.rows.length) text += `. Scroll down for those after the first ${this.drawn}`;
+    return this.found.isExact ? `${text}.` : `${text}. No layer has that name, so these are the nearest that hold it.`;
   }
 
   // Bars of one unit share a scale. An open row has none: the rows below it divide its cost.
@@ -190,7 +230,7 @@ class LayerTable {
 
   nameCell(node) {
     if (this.view !== "tree") {
-      node.handle = element("span", "", node.isOwn ? `${node.name} (own)` : node.name);
+      node.handle = element("span", "", node.isOwn ? `${node.name} ${this.data.own}` : node.name);
     } else if (node.children.length) {
       node.handle = button(node.label, () => this.setOpen(node, !this.open.has(node)));
       node.handle.setAttribute("aria-expanded", this.open.has(node));
@@ -205,21 +245,20 @@ class LayerTable {
     return cell;
   }
 
-  valueCell(node, column, largest) {
-    const { value, isLowerBound, difference } = node.cells[column.index];
-    const cell = element("td", value ? "" : "none", format(value, column.unit) + (isLowerBound ? "+" : ""));
+  valueCell(node, column) {
+    const { text, value } = node.cells[column.index], cell = element("td", value ? "" : "none", text);
     cell.classList.toggle("barred", column.bar !== "");
-    if (column.differences) cell.append(differenceNote(difference, column.unit));
+    if (column.differences) cell.append(differenceNote(node.differences[column.index], column.unit));
     if (column.bar && value > 0 && !this.isOpen(node)) {
       const bar = cell.appendChild(element("i", column.bar));
-      bar.style.setProperty("--share", value / largest);
+      bar.style.setProperty("--share", value / this.largest[column.unit]);
     }
     return cell;
   }
 }
 
-function differenceNote(difference, unit) {
-  if (!difference) return element("small");
-  const [sign, verdict] = difference > 0 ? ["+", "worse"] : ["", "better"];
-  return element("small", unit === "s" ? "" : verdict, sign + format(difference, unit)); // one layer's time is noisy
+function differenceNote({ text, value }, unit) {
+  if (!value) return element("small");
+  const verdict = value > 0 ? "worse" : "better";
+  return element("small", unit === "s" ? "" : verdict, text); // one layer's time is noisy
 }

@@ -1,4 +1,4 @@
-// What every page has: the theme, switches, links, wide tables and printing.
+// What every page has: the theme, switches, links, folds, and what Back and a reload restore.
 // Names come from the user's model, so they only ever reach the page as text nodes and attribute values.
 
 const byId = (id) => document.getElementById(id);
@@ -32,7 +32,7 @@ function onKey(event, actions) {
 
 // Make `items` one Tab stop, within which the arrow keys move. `moreKeys(item)` may add or replace actions.
 function oneTabStop(items, moreKeys = () => ({})) {
-  let current = items[0];
+  let current = items.find((item) => item === document.activeElement) ?? items[0];
   items.forEach((item, place) => {
     const goTo = (other) => () => items.at(other)?.focus();
     const back = goTo(Math.max(place - 1, 0)), on = goTo(place + 1);
@@ -48,57 +48,81 @@ function oneTabStop(items, moreKeys = () => ({})) {
   });
 }
 
-// Say so while columns lie to the right, and keep what gets the focus clear of the headings that stay in place.
-function watchOverflow(scroller) {
-  const table = scroller.querySelector("table");
-  const namesWidth = () => table.querySelector("tbody th")?.offsetWidth ?? 0;
-  const more = button("more columns →", () => scroller.scrollBy({ left: scroller.clientWidth - namesWidth() - 24 }));
-  more.className = "more";
-  more.tabIndex = -1; // the arrow keys scroll the table itself
-  scroller.before(more);
-  function update() {
-    const beyond = scroller.scrollWidth - scroller.clientWidth;
-    more.hidden = beyond < 2;
-    scroller.classList.toggle("goes-on", beyond - scroller.scrollLeft >= 2);
-    scroller.classList.toggle("scrolled", scroller.scrollLeft > 0);
-    scroller.style.scrollPadding = `${table.tHead.offsetHeight + 4}px 0 4px ${namesWidth()}px`;
+// What the reader has chosen stays with this entry of the browser's history, so Back and a reload find it again.
+function recalled(key) {
+  return history.state?.[key];
+}
+
+function remember(key, value) {
+  try {
+    history.replaceState({ ...history.state, [key]: value }, "");
+  } catch {
+    // A notebook's frame may have no history, and Safari limits how often it changes.
   }
-  scroller.onscroll = update;
-  const sizes = new ResizeObserver(() => requestAnimationFrame(update));
-  sizes.observe(scroller);
-  sizes.observe(table);
-  update();
+}
+
+// Before a link changes the page, so that Back returns to where it was followed. A frame leaves Back to its notebook.
+function addHistoryEntry() {
+  if (window === top) history.pushState(history.state, "");
+}
+
+// One choice holds for every report. A notebook's frame has no storage.
+function setUpTheme() {
+  const root = document.documentElement.dataset, key = "lightning-gpuprof-theme";
+  try {
+    if (localStorage[key]) root.theme = localStorage[key];
+  } catch {}
+  byId("theme").onclick = () => {
+    const dark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    root.theme = dark ? "light" : "dark";
+    try {
+      localStorage[key] = root.theme;
+    } catch {}
+  };
+}
+
+// Each button of a switch shows the panel that it controls.
+function showPanel(chosen) {
+  press(chosen.parentNode, (option) => option === chosen);
+  for (const option of chosen.parentNode.children) byId(option.getAttribute("aria-controls")).hidden = option !== chosen;
+}
+
+function setUpFolds() {
+  const folds = all("details");
+  folds.forEach((fold, place) => {
+    fold.open = recalled("folds")?.[place] ?? fold.open;
+    fold.ontoggle = () => remember("folds", folds.map((other) => other.open));
+  });
+  let closed = [];
+  addEventListener("beforeprint", () => {
+    closed = folds.filter((fold) => !fold.open);
+    for (const fold of closed) fold.open = true;
+  });
+  addEventListener("afterprint", () => {
+    for (const fold of closed) fold.open = false;
+  });
 }
 
 function setUpPage() {
-  byId("theme").onclick = () => {
-    const root = document.documentElement.dataset;
-    const dark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-    root.theme = dark ? "light" : "dark";
-  };
-  for (const chosen of all("[aria-controls]")) {
-    chosen.onclick = () => {
-      press(chosen.parentNode, (option) => option === chosen);
-      for (const option of chosen.parentNode.children) byId(option.getAttribute("aria-controls")).hidden = option !== chosen;
+  setUpTheme();
+  setUpFolds();
+  for (const option of all("[aria-controls]")) {
+    const panel = option.getAttribute("aria-controls");
+    if (recalled("panel") === panel) showPanel(option);
+    option.onclick = () => {
+      showPanel(option);
+      remember("panel", panel);
     };
   }
   // In a notebook's frame, following a fragment would load the notebook's own address.
   for (const link of all("a[href^='#']")) {
     link.onclick = (event) => {
       event.preventDefault();
-      byId(link.hash.slice(1)).scrollIntoView();
+      addHistoryEntry();
+      const target = byId(link.hash.slice(1));
+      target.tabIndex = -1;
+      target.focus({ preventScroll: true });
+      target.scrollIntoView();
     };
   }
-  for (const scroller of all(".scroll")) {
-    watchOverflow(scroller);
-    oneTabStop(all(".long", scroller), () => ({ ArrowLeft: null, ArrowRight: null })); // each unfolds while it has the focus
-  }
-  let folded = [];
-  addEventListener("beforeprint", () => {
-    folded = all("details:not([open])");
-    for (const details of folded) details.open = true;
-  });
-  addEventListener("afterprint", () => {
-    for (const details of folded) details.open = false;
-  });
 }

@@ -1,0 +1,34 @@
+"""A figure with its text and its mark, so that every format shows the same."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds
+
+SECONDS, BYTES, SHARE, COUNT = "s", "B", "%", ""
+
+
+class Cell(NamedTuple):
+    value: float | str | None  # for CSV, and to sort by; None is unknown
+    text: str
+    is_lower_bound: bool = False
+
+    @property
+    def size(self) -> float:
+        """The length of its bar."""
+        return self.value if isinstance(self.value, int | float) else 0
+
+
+def cell(value: float | None, unit: str = COUNT, *, is_lower_bound: bool = False) -> Cell:
+    """``+`` marks a lower bound."""
+    if value is None:
+        return Cell(None, UNKNOWN)
+    text = seconds(value) if unit == SECONDS else percent(value) if unit == SHARE else scaled(value, unit)
+    return Cell(value, f"{text}+" if is_lower_bound else text, is_lower_bound)
+
+
+def added(cells: Iterable[Cell], unit: str) -> Cell:
+    """The sum of those that are known."""
+    known = [part for part in cells if part.value is not None]
+    total = sum(part.size for part in known) if known else None
+    return cell(total, unit, is_lower_bound=any(part.is_lower_bound for part in known))
