@@ -14,6 +14,7 @@ from lightning_gpuprof.reports import embedded, render_comparison
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import Profile, load, summary_of, summary_with_cupti
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, encodable
+from lightning_gpuprof.schema.summary import Summary
 
 Source = Profile | str | os.PathLike[str]
 
@@ -43,14 +44,15 @@ class Comparison:
         return embedded(self.to_html())
 
 
-def compare(runs: Mapping[str, Source] | Iterable[Source]) -> Comparison:
-    """Put two or more runs side by side. The first is the baseline.
+def compare(runs: Mapping[str, Source] | Iterable[Source], *, baseline: str | None = None) -> Comparison:
+    """Put two or more runs side by side, with ratios to a baseline.
 
     Args:
         runs: Profiles, estimates, or paths that `load` opens. A mapping names them; otherwise they keep their names.
+        baseline: A run's name. By default it is the first run, passing over any that do not fit their GPU.
 
     Raises:
-        ValueError: If there are fewer than two runs, or one cannot be opened.
+        ValueError: If there are fewer than two runs, one cannot be opened, or none has the baseline's name.
     """
     named: list[tuple[str | None, object]]
     if isinstance(runs, Mapping):
@@ -59,10 +61,10 @@ def compare(runs: Mapping[str, Source] | Iterable[Source]) -> Comparison:
         named = [(None, runs)]
     else:
         named = [(None, source) for source in runs]
-    return Comparison(side_by_side(named))
+    return Comparison(SideBySide(named_summaries(named), baseline))
 
 
-def side_by_side(runs: Sequence[tuple[str | None, object]]) -> SideBySide:
+def named_summaries(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summary]:
     """Open each (name, source). A run with no name given keeps its own."""
     if len(runs) < 2:
         raise InputError(f"a comparison needs two or more runs, the baseline first, and got {len(runs)}.")
@@ -72,7 +74,7 @@ def side_by_side(runs: Sequence[tuple[str | None, object]]) -> SideBySide:
     # Of several runs in one process, only the first has steps from before CUPTI came. They would flatter it.
     if any(finding.id == CUPTI_IN_STEP_TIME for summary in summaries for finding in summary.findings):
         summaries = list(map(summary_with_cupti, profiles))
-    return SideBySide(dict(zip(names, summaries, strict=True)))
+    return dict(zip(names, summaries, strict=True))
 
 
 def _open(name: str | None, source: object) -> Profile:

@@ -21,7 +21,7 @@ from lightning_gpuprof.estimation.predicted_trace import step_time_s
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
-from lightning_gpuprof.schema.prediction import MEAN_ERRORS, UNMEASURED_GPU_ERRORS
+from lightning_gpuprof.schema.prediction import STEP_TIME_ERRORS, UNMEASURED_GPU_ERRORS, kernel_time_error
 from tests.support.reference import ROOT
 
 _WORST = 3
@@ -65,6 +65,10 @@ def mean_error(what: str, errors: Errors, target: float | None) -> Result:
 def step_times(what: str, rows: dict[str, Rebuilt], target: float) -> Iterator[Result]:
     errors = {f"{name} ({row.main_operator()})": row.time_error(fitted()) for name, row in rows.items()}
     yield mean_error(f"{what}: step time", errors, target)
+    gpus = sorted({row.run.gpu for row in rows.values()})
+    for gpu in gpus if len(gpus) > 1 else ():
+        errors = {name: row.time_error(fitted()) for name, row in rows.items() if row.run.gpu == gpu}
+        yield mean_error(f"  on the {gpu}", errors, None)
     errors = {name: row.time_error(without(row.run.gpu)) for name, row in rows.items()}
     yield mean_error("  the same without that GPU's own efficiencies", errors, None)
 
@@ -117,9 +121,26 @@ def single_kernels() -> Iterator[Result]:
         )
 
 
+def kernels_by_gpu() -> Iterator[Result]:
+    rows = [row for table in measured_kernels().values() for row in table[1::2]]
+    unmeasured = []
+    for name, gpu in sorted({row.gpu.name: row.gpu for row in rows}.items()):
+        own = [row for row in rows if row.gpu.name == name]
+        with_own, without_own = (
+            fmean(abs(model.duration(row.kernel).seconds / row.seconds - 1) for row in own)
+            for model in (TimeModel(gpu, fitted()), TimeModel(gpu, without(name)))
+        )
+        unmeasured.append(without_own)
+        detail = f"{len(own)} rows; reports state {kernel_time_error(name)}"
+        yield Result(f"single kernels on the {name}, mean error", with_own, None, detail)
+    detail = f"reports state {kernel_time_error(None)}"
+    yield Result("  the mean of those without their GPUs' own efficiencies", fmean(unmeasured), None, detail)
+
+
 def run() -> Iterator[Result | str]:
     yield from against_the_allocator()
     yield from against_real_gpus()
     yield from single_kernels()
-    yield f"Reports state these mean errors, from schema/prediction.py: {MEAN_ERRORS}"
-    yield f"And for the step time on an unmeasured GPU: {UNMEASURED_GPU_ERRORS}"
+    yield from kernels_by_gpu()
+    yield f"Reports state these mean errors of the step time, from schema/prediction.py: {STEP_TIME_ERRORS}"
+    yield f"And on any other GPU: {UNMEASURED_GPU_ERRORS}"

@@ -5,8 +5,9 @@ import os
 from typing import Any
 
 from lightning_gpuprof.analysis.side_by_side.gates import Verdict, judge, parse_gate
+from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.cli import output, streams
-from lightning_gpuprof.comparison import side_by_side
+from lightning_gpuprof.comparison import named_summaries
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import render_comparison
 
@@ -14,13 +15,16 @@ from lightning_gpuprof.reports import render_comparison
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         "compare",
-        help="put runs side by side, with ratios to the first",
+        help="put runs side by side, with ratios to a baseline",
         epilog="Example: lightning-gpuprof compare full=runs/a lora=runs/b --fail-above step_time_s=1.10",
     )
     parser.add_argument(
         "paths", nargs="+", metavar="PATH", help="two or more runs, the baseline first; NAME=PATH names one"
     )
     output.add_flags(parser)
+    parser.add_argument(
+        "--baseline", metavar="NAME", help="default: the first run; without a gate, the first that fits its GPU"
+    )
     parser.add_argument(
         "--fail-above",
         action="append",
@@ -33,8 +37,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     gates = [parse_gate(text) for flag in arguments.fail_above for text in flag.split(",")]
-    comparison = side_by_side([_named(path) for path in arguments.paths])
-    verdicts = list(judge(comparison.runs, gates))
+    summaries = named_summaries([_named(path) for path in arguments.paths])
+    baseline = arguments.baseline
+    if gates and baseline is None:  # a gate must not turn round on the day that its first run stops fitting
+        baseline = next(iter(summaries))
+    comparison = SideBySide(summaries, baseline)
+    verdicts = list(judge(comparison, gates))
     failed = any(verdict.outcome == "failed" for verdict in verdicts)
     form = output.format_of(arguments)
     try:

@@ -4,9 +4,10 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, LAYER_KEYS, SideBySide
+from lightning_gpuprof.analysis.side_by_side.ratios import LAYER_KEYS, ComparedRun, SideBySide
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.side_by_side.figures import DECIDING_KEYS
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
@@ -66,11 +67,16 @@ def comparison_csv(comparison: SideBySide, view: View) -> str:
 
 
 def _runs_csv(comparison: SideBySide) -> str:
-    header = ["name", *KEYS, *(f"{key}_ratio" for key in KEYS), "within_spread", "lower_bounds", "timer", "fits"]
-    header += ["loss_first", "loss_last", "loss_finite"]
-    rows = []
-    for run in comparison.runs:
-        marks = [" ".join(run.within_spread), " ".join(run.lower_bounds)]
-        loss = [run.loss.first, run.loss.last, run.loss.finite] if run.loss else [None] * 3
-        rows.append([run.name, *run.per_step.values(), *run.ratio.values(), *marks, run.timer, run.fits, *loss])
-    return _to_csv(header, rows)
+    rows = [_run_cells(run, comparison.baseline) for run in comparison.runs]
+    return _to_csv(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _run_cells(run: ComparedRun, baseline: ComparedRun) -> dict[str, object]:
+    """What decides between runs comes first, as in the other reports."""
+    cells: dict[str, object] = {"name": run.name, "fits": run.fits}
+    cells |= {key: run.per_step[key] for key in DECIDING_KEYS}
+    cells |= {f"loss_{key}": run.loss and getattr(run.loss, key) for key in ("first", "last", "finite")}
+    cells |= run.per_step
+    cells |= {"baseline": baseline.name} | {f"{key}_ratio": ratio for key, ratio in run.ratio.items()}
+    cells |= {mark: " ".join(getattr(run, mark)) for mark in ("within_spread", "lower_bounds", "unequal_batch")}
+    return cells | {"timer": run.timer}

@@ -253,6 +253,8 @@ class Summary(Struct, kw_only=True):
     tokens_per_s: float | None
     mfu: float | None
     hfu: float | None
+    batch_size: int | None = None  # the samples of the largest recorded step
+    tokens_per_step: float | None = None
     padding_share: float | None = None
     unpadded_tokens_per_s: float | None = None
     steps_per_update: int = 1

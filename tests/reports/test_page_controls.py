@@ -79,9 +79,9 @@ def test_a_long_kernel_name_leaves_its_time_in_view_and_unfolds(show, screen):
 
 def test_on_a_phone_names_stay_beside_their_figures_and_more_columns_are_announced(show):
     html = compare([saved(f"method{index}", TREE, scale=index) for index in range(1, 5)]).to_html()
-    assert not show(html, **DESKTOP).is_visible("#methods .more")
+    assert not show(html, **DESKTOP).is_visible("#glance .more")
     page = show(html, **PHONE)
-    for section in ("#methods", "#layers"):
+    for section in ("#glance", "#layers"):
         region, left = page.locator(f"{section} .scroll"), box(page, f"{section} tbody th")["left"]
         page.tap(f"{section} .more")
         assert region.evaluate("region => region.scrollLeft") > 0

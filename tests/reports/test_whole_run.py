@@ -113,6 +113,6 @@ def test_removing_padding_is_no_slowdown(show, fine_tuning, share):
     text = words(comparison)
     assert "The runs differ in padding: 90% (padded)" in text
     assert ("without padding 800 2.40 k 3.00x" in text) == (share == 0)
-    assert "Update time 40.0 ms" in text and "Peak of the whole run 5.00 GB" in text
+    assert "Update time 40.0 ms" in text and "Peak memory 5.00 GB" in text
     page = show(comparison.to_html())
     assert page.locator("#methods tr:has-text('Tokens/s') .ratio").get_attribute("class").split() == ["ratio"]

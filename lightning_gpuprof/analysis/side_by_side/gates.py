@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, ComparedRun
+from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, SideBySide
 from lightning_gpuprof.errors import InputError
 
 
@@ -33,11 +33,11 @@ def parse_gate(text: str) -> Gate:
     return Gate(key, limit)
 
 
-def judge(runs: Sequence[ComparedRun], gates: Sequence[Gate]) -> Iterator[Verdict]:
-    """A verdict for each gate and each run after the baseline."""
-    baseline = runs[0]
+def judge(comparison: SideBySide, gates: Sequence[Gate]) -> Iterator[Verdict]:
+    """A verdict for each gate and each run but the baseline."""
+    baseline, others = comparison.baseline, [comparison.runs[index] for index in comparison.others]
     for key, limit in gates:
-        for run in runs[1:]:
+        for run in others:
             ratio, value = run.ratio[key], run.per_step[key]
             if value is None or baseline.per_step[key] is None:
                 yield Verdict("unknown", f"{key} is unknown for {run.name if value is None else baseline.name}")
@@ -51,6 +51,10 @@ def judge(runs: Sequence[ComparedRun], gates: Sequence[Gate]) -> Iterator[Verdic
                     message += ", within the spread of their steps"
                 if key in run.lower_bounds or key in baseline.lower_bounds:
                     message += ", without the work that has no FLOP formula"
+                if key in run.unequal_batch:
+                    message += ", with another batch"
+                if run.fits is False:
+                    message += ", and it does not fit"
                 if run.diverged:
                     message += ", with a loss that is not finite"
                 yield Verdict("failed" if ratio > limit else "passed", message)

@@ -35,10 +35,10 @@ def _input_shapes(summary: Summary) -> str:
 _SETTINGS = (
     _Setting("device", _timed_device, "Times and rates compare the hardware too."),
     _Setting("timer", lambda run: run.timer, "Their times do not measure the same thing; compare FLOPs and memory."),
-    _Setting("precision", lambda run: run.precision, "That alone changes times and memory."),
-    _Setting("input shape", _input_shapes, "Their steps do different amounts of work; compare samples per second."),
-    _Setting("stage", lambda run: run.stage, "Only fit has a backward pass."),
-    _Setting("number of ranks", lambda run: run.job.world_size, "The figures are those of one rank."),
+    _Setting("precision", lambda run: run.precision, "That alone can change times and memory."),
+    _Setting("input shape", _input_shapes, "Their steps may do different amounts of work."),
+    _Setting("stage", lambda run: run.stage, "Their steps do different kinds of work."),
+    _Setting("number of ranks", lambda run: run.job.world_size, "A figure is one rank's, unless it says all ranks."),
 )
 # By the id of a run's note.
 _CAVEATS = {
@@ -54,6 +54,12 @@ _CAVEATS = {
 
 
 def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
+    if names := [name for name, run in summaries.items() if run.memory.fits is False]:
+        yield Mismatch(
+            "does-not-fit",
+            f"The GPU has too little memory for: {', '.join(names)}. Such a run cannot train as it is, so its speed "
+            "is no reason to choose it.",
+        )
     if names := [name for name, run in summaries.items() if run.loss and not run.loss.finite]:
         yield Mismatch(
             "loss-not-finite",
@@ -92,7 +98,7 @@ def _difference(setting: _Setting, names_by_value: dict[object, list[str]]) -> M
     values = "; ".join(f"{value} ({', '.join(names)})" for value, names in names_by_value.items())
     consequence = setting.consequence
     if setting.name == "timer" and len([timer for timer in names_by_value if measures_of(str(timer)).times]) == 1:
-        consequence = "An estimate has no times."
+        consequence = "An estimate with no device has no times."
     elif setting.name == "timer" and any(measures_of(str(timer)).predicts for timer in names_by_value):
         consequence = "A prediction is no measurement: a difference within its error means nothing."
     return Mismatch(setting.name.replace(" ", "-"), f"The runs differ in {setting.name}: {values}. {consequence}")

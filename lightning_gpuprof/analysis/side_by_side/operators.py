@@ -26,9 +26,9 @@ class ComparedOperator(Struct):
     runs: list[InRun]
 
 
-def with_differences(figures: Sequence[Figures]) -> list[InRun]:
-    """Takes each run's figures, the baseline's first."""
-    baseline = figures[0]
+def with_differences(figures: Sequence[Figures], baseline_index: int) -> list[InRun]:
+    """Takes each run's figures."""
+    baseline = figures[baseline_index]
     return [InRun(own, {key: _minus(value, baseline[key]) for key, value in own.items()}) for own in figures]
 
 
@@ -36,13 +36,15 @@ def _minus(value: float | None, base: float | None) -> float | None:
     return None if value is None or base is None else value - base
 
 
-def compare_operators(tables: Sequence[list[NamedCost]], steps: Sequence[int]) -> list[ComparedOperator]:
+def compare_operators(
+    tables: Sequence[list[NamedCost]], steps: Sequence[int], baseline_index: int
+) -> list[ComparedOperator]:
     """Takes each run's operators, or its kernels, and its number of steps. The largest change in time comes first."""
     totals = [{key: _totals_by_name(table, key) for key in _KEYS} for table in tables]
     compared = []
     for name in dict.fromkeys(row.name for table in tables for row in table):
         figures = [_figures(name, run, count) for run, count in zip(totals, steps, strict=True)]
-        compared.append(ComparedOperator(name, with_differences(figures)))
+        compared.append(ComparedOperator(name, with_differences(figures, baseline_index)))
     return sorted(compared, key=lambda row: max(abs(run.difference["time_s"] or 0) for run in row.runs), reverse=True)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.side_by_side.alignment import align
+from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
 from lightning_gpuprof.analysis.side_by_side.mismatches import Mismatch, mismatches
 from lightning_gpuprof.analysis.side_by_side.operators import (
     ComparedOperator,
@@ -14,6 +15,7 @@ from lightning_gpuprof.analysis.side_by_side.operators import (
     with_differences,
 )
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
+from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary
@@ -24,17 +26,22 @@ Spreads = dict[str, tuple[float, float]]
 _TIMED = (*PASSES, "optimizer", "communication")
 _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
-_MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes") and key != "capacity_bytes")
+_MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes"))
 _COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
 OF_ALL_RANKS = {"job_samples_per_s": "samples_per_s", "job_tokens_per_s": "tokens_per_s"}  # with one rank's key
 _STEP_RATES = ("samples_per_s", "tokens_per_s", "unpadded_tokens_per_s", "mfu", *OF_ALL_RANKS)
 _OF_THE_JOB = ("unpadded_tokens_per_s", "padding_share", "steps_per_update", "update_time_s", "idle_share")
 _TIME_OF_RATE = dict.fromkeys(_STEP_RATES, "step_time_s")
 _TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
+_FLOPS = (*(f"{phase}_flops" for phase in (*PASSES, "total")), *(f"{kind}_grad_flops" for kind in _GRADIENTS))
+_GROW_WITH_THE_BATCH = (
+    *_FLOPS,
+    *(f"{part}_time_s" for part in (*PASSES, "step", "profiled_step", "idle")),
+    "saved_bytes",
+)
 KEYS = (
     "trainable_params",
-    *(f"{phase}_flops" for phase in (*PASSES, "total")),
-    *(f"{kind}_grad_flops" for kind in _GRADIENTS),
+    *_FLOPS,
     *(f"{phase}_time_s" for phase in (*PASSES, "optimizer", "step")),
     *(f"{phase}_flops_per_s" for phase in _RATED),
     "samples_per_s",
@@ -42,6 +49,7 @@ KEYS = (
     *("tokens_per_s", "mfu", "profiled_step_time_s", "communication_time_s", "idle_time_s"),
     *_OF_THE_JOB,
     *OF_ALL_RANKS,
+    *("batch_size", "tokens_per_step", "highest_bytes", "capacity_share"),
 )
 LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
 
@@ -56,12 +64,20 @@ class ComparedRun(Struct):
     ratio: Figures
     within_spread: list[str]  # keys whose range over the steps overlaps the baseline's
     lower_bounds: list[str]  # keys that miss work with no FLOP formula
+    unequal_batch: list[str]  # keys that grow with the batch, where that is not the baseline's
     fits: bool | None = None
     loss: Loss | None = None
 
     @property
     def diverged(self) -> bool:
         return self.loss is not None and not self.loss.finite
+
+    @property
+    def drawback(self) -> str:
+        """What rules the run out, however fast or small it is. Empty if nothing does."""
+        if self.fits is False:
+            return "does not fit"
+        return "loss not finite" if self.diverged else ""
 
 
 class ComparedLayer(Struct):
@@ -83,18 +99,26 @@ class Compared(Struct):
 
 
 class SideBySide:
-    """Named summaries, the baseline first."""
+    """Named summaries, in the order given. The baseline is the one named, or else the first that may fit its GPU.
 
-    def __init__(self, summaries: Mapping[str, Summary]) -> None:
+    Attributes:
+        others: The places of all runs but the baseline.
+    """
+
+    def __init__(self, summaries: Mapping[str, Summary], baseline: str | None = None) -> None:
         self.summaries = list(summaries.values())
-        self.runs = [_compare_run(name, summary, self.summaries[0]) for name, summary in summaries.items()]
-        self.runs[0].within_spread = []
+        self.baseline_index = _baseline_index(summaries, baseline)
+        self.others = [index for index in range(len(summaries)) if index != self.baseline_index]
+        self.baseline_summary = self.summaries[self.baseline_index]
+        self.runs = [_compare_run(name, summary, self.baseline_summary) for name, summary in summaries.items()]
+        self.baseline = self.runs[self.baseline_index]
+        self.baseline.within_spread = []
         self.warnings = list(mismatches(summaries))
         # A trace without modules has all its work in one row, which meets nothing in the other runs.
         self.aligned = align([run.layers if any(row.type for row in run.layers) else [] for run in self.summaries])
         steps = [len(run.steps) for run in self.summaries]
-        self.operators = compare_operators([run.operators for run in self.summaries], steps)
-        self.kernels = compare_operators([run.kernels for run in self.summaries], steps)
+        self.operators = compare_operators([run.operators for run in self.summaries], steps, self.baseline_index)
+        self.kernels = compare_operators([run.kernels for run in self.summaries], steps, self.baseline_index)
 
     def layers(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> list[ComparedLayer]:
         tables = [{row.name: row for row in roll_up(rows)} for rows in self.aligned]
@@ -106,19 +130,27 @@ class SideBySide:
                 for table, summary, nothing in zip(tables, self.summaries, absent, strict=True)
             ]
             module_type = next(table[name].type for table in tables if name in table)
-            layers.append(ComparedLayer(name, module_type, with_differences(figures)))
+            layers.append(ComparedLayer(name, module_type, with_differences(figures, self.baseline_index)))
         return layers
 
     def result(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> Compared:
         return Compared(
             format_version=FORMAT_VERSION,
-            baseline=self.runs[0].name,
+            baseline=self.baseline.name,
             runs=self.runs,
             warnings=self.warnings,
             layers=self.layers(roll_up),
             operators=self.operators,
             kernels=self.kernels,
         )
+
+
+def _baseline_index(summaries: Mapping[str, Summary], name: str | None) -> int:
+    if name is None:
+        return next((index for index, run in enumerate(summaries.values()) if run.memory.fits is not False), 0)
+    if name not in summaries:
+        raise InputError(f"the baseline {name!r} is none of the runs. Choose from: {', '.join(summaries)}.")
+    return list(summaries).index(name)
 
 
 def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
@@ -134,9 +166,16 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
         ratio=ratio,
         within_spread=[key for key in _overlapping(_spreads(summary), _spreads(baseline)) if ratio[key]],
         lower_bounds=[key for key in KEYS if ours[key] and key in _incomplete(summary)],
+        unequal_batch=[key for key in _of_unequal_batches(summary, baseline) if ours[key]],
         fits=summary.memory.fits,
         loss=summary.loss,
     )
+
+
+def _of_unequal_batches(summary: Summary, baseline: Summary) -> list[str]:
+    """Four steps of 4 samples make the same update as one of 16."""
+    keys = list(_GROW_WITH_THE_BATCH) if batches_differ(summary, baseline) else []
+    return [*keys, "update_time_s"] if batches_differ(summary, baseline, per_update=True) else keys
 
 
 def _ratio(value: float | None, base: float | None) -> float | None:
@@ -175,6 +214,10 @@ def _figures(summary: Summary) -> Figures:
         "mfu": summary.mfu,
         "profiled_step_time_s": summary.profiled_step_time_s,
         "idle_time_s": _idle_time_s(summary),
+        "batch_size": summary.batch_size,
+        "tokens_per_step": summary.tokens_per_step,
+        "highest_bytes": summary.memory.highest_bytes,
+        "capacity_share": _ratio(summary.memory.highest_bytes, summary.memory.capacity_bytes),
     }
     values |= {key: getattr(summary, key) for key in _OF_THE_JOB}
     values |= {key: getattr(summary.job, rate) for key, rate in OF_ALL_RANKS.items()}

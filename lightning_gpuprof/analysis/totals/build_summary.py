@@ -39,6 +39,8 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         tokens_per_s=pace.tokens_per_s,
         mfu=pace.utilization(MODEL_PHASES),
         hfu=pace.utilization(ALL_PHASES),
+        batch_size=max((step.samples for step in tally.steps if step.samples), default=None),
+        tokens_per_step=pace.tokens_per_step(),
         padding_share=pace.padding_share,
         unpadded_tokens_per_s=pace.unpadded_tokens_per_s,
         steps_per_update=pace.steps_per_update,

@@ -58,6 +58,13 @@ class Throughput:
         times = [cycle.time_ns / cycle.steps / 1e9 for cycle in self._cycles]
         return (min(times), max(times)) if times else None
 
+    def tokens_per_step(self) -> float | None:
+        """Of the steady steps, or of the recorded ones in a run that has no others."""
+        if self.tokens_per_s and self.step_time_s:
+            return round(self.tokens_per_s * self.step_time_s, 1)
+        recorded = [step.tokens for step in self._run.tally.steps if step.tokens]
+        return fmean(recorded) if recorded else None
+
     def profiled_step_time_s(self) -> float | None:
         times = [step.elapsed_ns / 1e9 for step in self._run.tally.steps if step.elapsed_ns is not None]
         return fmean(times) if times and self._meter.timed else None

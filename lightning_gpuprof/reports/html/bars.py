@@ -32,7 +32,7 @@ class Bar(NamedTuple):
 class Bars(NamedTuple):
     bars: list[Bar]
     legend: dict[str, str]  # of the kinds that appear
-    longest: float  # the value of the longest bar
+    longest: float  # the value of the full width
 
 
 def of_parts(steps: Mapping[str, Sequence[Part]]) -> Bars:
@@ -42,13 +42,14 @@ def of_parts(steps: Mapping[str, Sequence[Part]]) -> Bars:
     return stacked(rows, {part.kind: part.name for part in every_part}, "time_s")
 
 
-def stacked(rows: Sequence[tuple[str, Values]], kinds: Mapping[str, str], unit: str) -> Bars:
+def stacked(rows: Sequence[tuple[str, Values]], kinds: Mapping[str, str], unit: str, *, scale: float = 0) -> Bars:
     """A bar for each (label, values), on one scale.
 
-    `kinds` gives the segments' order and names. `unit` is the ending of a key, such as ``time_s``.
+    `kinds` gives the segments' order and names. `unit` is the ending of a key, such as ``time_s``. The full width
+    stands for the longest bar, or for `scale` if that is more.
     """
     totals = [sum(values.get(kind) or 0 for kind in kinds) for _, values in rows]
-    longest = max(totals, default=0)
+    longest = max([*totals, scale])
     bars = []
     for (label, values), total in zip(rows, totals, strict=True):
         segments = [

@@ -42,12 +42,12 @@ def _fits(summary: Summary) -> Card | None:
     verdict = prediction.verdict(summary)
     if verdict is None:
         return None
-    return Card("Fits", verdict, f"{prediction.room(summary)}; {prediction.marked('reserved memory')}")
+    return Card("Fits", verdict, f"{prediction.room(summary)}; {prediction.FITS_MARK}")
 
 
 def _step_time(summary: Summary) -> Card | None:
     if summary.step_time_s:
-        note = "unprofiled" if measures_of(summary.timer).ran else prediction.marked("step time")
+        note = "unprofiled" if measures_of(summary.timer).ran else prediction.step_time_mark(summary.device.name)
         if summary.data_wait_s is not None:
             note += f", data wait {seconds(summary.data_wait_s)}"
         if update := whole_run.update(summary):

@@ -123,7 +123,7 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
     figures = [run.per_step for layer in comparison.layers() for run in layer.runs]
     measures = [measure for measure in _MEASURES if any(row[key] for row in figures for key in measure.keys)]
     headings = [
-        _Heading(measure.tab, "", run.name, measure.unit, measure.bar, differences=index > 0)
+        _Heading(measure.tab, "", run.name, measure.unit, measure.bar, differences=index in comparison.others)
         for measure in measures
         for index, run in enumerate(comparison.runs)
     ]

@@ -11,7 +11,7 @@ from lightning_gpuprof.schema.summary import Memory
 from lightning_gpuprof.units import scaled
 
 # From the bottom up, what lasts longest first, each with its CSS class.
-_CLASSES = {
+KIND_CLASSES = {
     "parameters": "param",
     "optimizer": "optimizer",
     "graphs": "pools",
@@ -89,7 +89,7 @@ def _height(size: float, top: float) -> float:
 def _areas(timeline: list[Moment], at_peak: Moment, top: float) -> Iterator[Area]:
     """The paths are in a box as wide as there are points, and 100 high."""
     stacked = [0] * len(timeline)
-    for kind, css_class in _CLASSES.items():
+    for kind, css_class in KIND_CLASSES.items():
         sizes = [moment.bytes.get(kind) or 0 for moment in timeline]
         if any(sizes):
             stacked = [below + size for below, size in zip(stacked, sizes, strict=True)]

@@ -45,7 +45,7 @@ def run_page(summary: Summary, view: View) -> str:
         "run.html",
         summary=summary,
         measures=measures_of(summary.timer),
-        errors=prediction.errors() if measures_of(summary.timer).predicts else None,
+        errors=prediction.errors(summary.device.name) if measures_of(summary.timer).predicts else None,
         modules=modules,
         facts=headline.facts(summary),
         job=headline.job(summary),

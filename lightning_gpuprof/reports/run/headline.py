@@ -34,7 +34,7 @@ def headline(summary: Summary, view: View) -> Text:
     lines["Job"] = job(summary)
     lines["Timer"] = f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
     if measures_of(summary.timer).predicts:
-        lines["Timer"] = f"predicted, like all times and peaks here. {prediction.errors()}"
+        lines["Timer"] = f"predicted, like all times and peaks here. {prediction.errors(summary.device.name)}"
     title = f"{summary.name}: {', '.join(facts(summary))}"
     return Text([f"{name:<10} {line}" for name, line in lines.items() if line], title)
 
@@ -56,12 +56,12 @@ def _steps(summary: Summary) -> str:
 
 def _fits(summary: Summary) -> str | None:
     verdict = prediction.verdict(summary)
-    return verdict and f"{verdict}: {prediction.room(summary)} ({prediction.marked('reserved memory')})"
+    return verdict and f"{verdict}: {prediction.room(summary)} ({prediction.FITS_MARK})"
 
 
 def _step_time(summary: Summary) -> str | None:
     if measures_of(summary.timer).predicts and summary.step_time_s:
-        return f"{seconds(summary.step_time_s)} ({prediction.marked('step time')})"
+        return f"{seconds(summary.step_time_s)} ({prediction.step_time_mark(summary.device.name)})"
     profiled = summary.profiled_step_time_s
     if summary.step_time_s and summary.step_time_range_s:
         low, high = summary.step_time_range_s

@@ -5,22 +5,39 @@ from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.run.layer_cells import layer_columns
 from lightning_gpuprof.reports.run.layers import as_text
 from lightning_gpuprof.reports.view import View, pass_time
-from lightning_gpuprof.schema.prediction import MEAN_ERRORS
+from lightning_gpuprof.schema.prediction import (
+    PEAK_MEMORY_ERROR,
+    RESERVED_MEMORY_ERROR,
+    STEP_TIME_ERRORS,
+    UNMEASURED_GPU_ERRORS,
+    kernel_time_error,
+)
 from lightning_gpuprof.schema.summary import LayerRow, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import gibibytes, percent, scaled
 
 _ROWS = 6
+FITS_MARK = f"predicted, mean error {percent(RESERVED_MEMORY_ERROR)}"
 
 
-def marked(kind: str) -> str:
-    """``predicted, mean error 10%``."""
-    return f"predicted, mean error {percent(MEAN_ERRORS[kind])}"
+def step_time_mark(device: str | None) -> str:
+    return f"predicted, mean error {_step_time_error(device)}"
 
 
-def errors() -> str:
-    listed = ", ".join(f"{kind} {percent(error)}" for kind, error in MEAN_ERRORS.items())
-    return f"Mean errors against real GPUs: {listed}."
+def errors(device: str | None) -> str:
+    checked = STEP_TIME_ERRORS.get(device or "")
+    basis = f"over {checked.runs} real runs on it" if checked else "on other GPUs, as no run on this one was checked"
+    return (
+        f"Mean errors to expect on the {device}: step time {_step_time_error(device)} ({basis}), "
+        f"kernel time {percent(kernel_time_error(device))}, peak memory {percent(PEAK_MEMORY_ERROR)}, "
+        f"reserved memory {percent(RESERVED_MEMORY_ERROR)}."
+    )
+
+
+def _step_time_error(device: str | None) -> str:
+    if checked := STEP_TIME_ERRORS.get(device or ""):
+        return percent(checked.error)
+    return "{:.0%} to {:.0%}".format(*UNMEASURED_GPU_ERRORS)
 
 
 def verdict(summary: Summary) -> str | None:

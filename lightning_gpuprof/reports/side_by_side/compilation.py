@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.side_by_side.batches import is_like_for_like
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
@@ -24,14 +25,15 @@ class _Gain(NamedTuple):
 
 
 def compilation_gains(comparison: SideBySide, view: View) -> list[Table]:
-    """A table for each run that has fused kernels, if the baseline has none and was timed in the same way."""
-    baseline = comparison.summaries[0]
+    """A table for each run that has fused kernels, if the baseline has none and ran the same step in the same way."""
+    baseline = comparison.baseline_summary
     if baseline.fused or not any(map(pass_time, baseline.layers)):
         return []
     return [
         _table(run.name, baseline, summary, view.with_depth(baseline.layers, _ROWS))
         for run, summary in zip(comparison.runs, comparison.summaries, strict=True)
-        if summary.timer == baseline.timer and any(entry.time_s for entry in summary.fused)
+        if summary.timer == baseline.timer and is_like_for_like(summary, baseline)
+        if any(entry.time_s for entry in summary.fused)
     ]
 
 

@@ -39,12 +39,13 @@ class _Change(NamedTuple):
 def layer_differences(comparison: SideBySide, view: View) -> Table:
     fitted = view.with_depth(max(comparison.aligned, key=len), _ROWS)
     layers = comparison.layers(fitted.rows)
-    others = comparison.runs[1:]
+    others = comparison.others
     rows_asked_for = view.depth is not None or view.by_type
     rows_each = len(layers) if rows_asked_for else max(2, _ROWS // len(others))
     shown: list[_Difference] = []
     differing = 0
-    for index, run in enumerate(others, 1):
+    for index in others:
+        run = comparison.runs[index]
         ranked = _ranked(layers, comparison, index)
         differing += len(ranked)
         for layer in view.first(ranked, default=rows_each):
@@ -70,7 +71,7 @@ def layer_differences(comparison: SideBySide, view: View) -> Table:
 
 def _ranked(layers: list[ComparedLayer], comparison: SideBySide, index: int) -> list[ComparedLayer]:
     """The layers in which run `index` differs. Counts and bytes are exact, so they rank; noisy times break ties."""
-    baseline, run = comparison.runs[0], comparison.runs[index]
+    baseline, run = comparison.baseline, comparison.runs[index]
 
     def share(layer: ComparedLayer, keys: Sequence[str]) -> float:
         whole = max(sum(either.per_step[key] or 0 for key in keys) for either in (baseline, run))
@@ -85,19 +86,22 @@ def _ranked(layers: list[ComparedLayer], comparison: SideBySide, index: int) -> 
 
 def operator_differences(comparison: SideBySide, view: View) -> list[Table]:
     """A table of operators and one of kernels."""
-    names = [run.name for run in comparison.runs]
     return [
-        _changes("operator", comparison.operators, names, view),
-        _changes("kernel", comparison.kernels, names, view),
+        _changes("operator", comparison.operators, comparison, view),
+        _changes("kernel", comparison.kernels, comparison, view),
     ]
 
 
-def _changes(what: str, operators: list[ComparedOperator], run_names: list[str], view: View) -> Table:
-    others = run_names[1:]
+def _changes(what: str, operators: list[ComparedOperator], comparison: SideBySide, view: View) -> Table:
+    others = comparison.others
     shown: list[_Change] = []
     changed = 0
-    for index, run_name in enumerate(others, 1):
-        changes = [_Change(row.name, run_name, before=row.runs[0], after=row.runs[index]) for row in operators]
+    for index in others:
+        run_name = comparison.runs[index].name
+        changes = [
+            _Change(row.name, run_name, before=row.runs[comparison.baseline_index], after=row.runs[index])
+            for row in operators
+        ]
         ranked = sorted(filter(_size, changes), key=_size, reverse=True)
         changed += len(ranked)
         shown += view.first(ranked, default=max(2, _OPERATOR_ROWS // len(others)))

@@ -1,9 +1,9 @@
-"""The figures of a comparison as a reader sees them, in a terminal and on a page."""
+"""The tables of a comparison's figures. The terminal, Markdown, the page and its charts all show these cells."""
 
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.mismatches import LIKE_PADDING_WITHIN
-from lightning_gpuprof.analysis.side_by_side.ratios import OF_ALL_RANKS, ComparedRun
+from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, OF_ALL_RANKS, ComparedRun, SideBySide
 from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.whole_run import loss_value
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -11,25 +11,63 @@ from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds, times
 
 _NOTABLE_CHANGE = 0.02
-_FITS = "fits"  # no figure, and so it has no ratio
-_FIRST_LOSS, _LAST_LOSS = "first_loss", "last_loss"  # nor have these
-_OF_ACCUMULATION = ("steps_per_update", "update_time_s")
-_SHARES = ("mfu", "padding_share", "idle_share")
+_FITS, _FIRST_LOSS, _LAST_LOSS = "fits", "first_loss", "last_loss"  # the only keys that are not in `per_step`
+_WITHOUT_RATIO = ("batch_size", "tokens_per_step", "capacity_bytes", "capacity_share", "steps_per_update")
+_SHARES = ("mfu", "padding_share", "idle_share", "capacity_share")
 _WITH_PADDING = ("tokens_per_s", "job_tokens_per_s", "mfu", "forward_flops_per_s", "backward_flops_per_s")
 _SPLIT_GRADIENTS = ("input_grad_flops", "weight_grad_flops")
-_LEADING = ("peak_bytes", "step_time_s", "tokens_per_s")  # among estimates
+# These rows would only repeat the figure named, unless they differ from it in some run.
+_REPEATS = OF_ALL_RANKS | {"update_time_s": "step_time_s", "peak_bytes": "highest_bytes"}
 
 
 class Figure(NamedTuple):
-    """A row of the table of runs."""
-
     key: str
     label: str
     group: str
     always: bool = False  # shown even where it is 0 in every run
 
 
-_FIGURES = (
+class FigureCell(NamedTuple):
+    value: str
+    ratio: str = ""  # empty where there is nothing to add to the value
+    verdict: str = ""  # "better" or "worse", where the ratio is worth a colour
+
+
+class Heading(NamedTuple):
+    name: str
+    mark: str
+
+
+class FigureTable(NamedTuple):
+    """A row for each figure, and a column for each run."""
+
+    title: str
+    headings: list[Heading]
+    rows: dict[Figure, list[FigureCell]]
+    footer: str
+
+
+_DECIDING = (
+    Figure(_FITS, "Fits", "Fits"),
+    Figure("batch_size", "Batch", "Batch"),
+    Figure("tokens_per_step", "Tokens per step", "Batch"),
+    Figure("steps_per_update", "Steps per update", "Batch"),
+    Figure("highest_bytes", "Peak memory", "Memory"),
+    Figure("capacity_share", "  share of usable", "Memory"),
+    Figure("reserved_bytes", "Reserved memory", "Memory"),
+    Figure("capacity_bytes", "Usable GPU memory", "Memory"),
+    Figure("tokens_per_s", "Tokens/s", "Rate"),
+    Figure("unpadded_tokens_per_s", "  without padding", "Rate"),
+    Figure("samples_per_s", "Samples/s", "Rate"),
+    Figure("job_tokens_per_s", "Tokens/s, all ranks", "Rate"),
+    Figure("job_samples_per_s", "Samples/s, all ranks", "Rate"),
+    Figure("step_time_s", "Step time", "Rate"),
+    Figure("update_time_s", "Update time", "Rate"),
+    Figure("profiled_step_time_s", "Profiled step time", "Rate"),
+    Figure(_FIRST_LOSS, "Loss, first tenth", "Loss"),
+    Figure(_LAST_LOSS, "Loss, last tenth", "Loss"),
+)
+_DETAILS = (
     Figure("trainable_params", "Trainable params", "Parameters", always=True),
     Figure("forward_flops", "Forward FLOPs", "FLOPs", always=True),
     Figure("backward_flops", "Backward FLOPs", "FLOPs", always=True),
@@ -45,64 +83,70 @@ _FIGURES = (
     Figure("communication_time_s", "Communication time", "Time"),
     Figure("idle_time_s", "GPU idle time", "Time"),
     Figure("profiled_step_time_s", "Profiled step time", "Time"),
-    Figure("step_time_s", "Step time", "Time"),
-    Figure("idle_share", "  GPU idle share", "Time"),
-    Figure("steps_per_update", "Steps per update", "Time"),
-    Figure("update_time_s", "Update time", "Time"),
+    Figure("idle_share", "GPU idle share", "Time"),
     Figure("forward_flops_per_s", "Forward FLOP/s", "Throughput"),
     Figure("backward_flops_per_s", "Backward FLOP/s", "Throughput"),
-    Figure("samples_per_s", "Samples/s", "Throughput"),
-    Figure("tokens_per_s", "Tokens/s", "Throughput"),
-    Figure("unpadded_tokens_per_s", "  without padding", "Throughput"),
-    Figure("padding_share", "Padding", "Throughput"),
-    Figure("job_samples_per_s", "Samples/s, all ranks", "Throughput"),
-    Figure("job_tokens_per_s", "Tokens/s, all ranks", "Throughput"),
     Figure("mfu", "MFU", "Throughput"),
+    Figure("padding_share", "Padding", "Throughput"),
     *(Figure(size.key, size.label, "Memory", always=not size.of_module) for size in LAYER_SIZES if size.unit == "B"),
-    Figure("peak_bytes", "Peak memory", "Memory"),
-    Figure("reserved_bytes", "Reserved memory", "Memory"),
-    Figure("run_peak_bytes", "Peak of the whole run", "Memory"),
+    Figure("peak_bytes", "Recorded steps' peak", "Memory"),
 )
-_LOSSES = (Figure(_FIRST_LOSS, "Loss, first tenth", "Loss"), Figure(_LAST_LOSS, "Loss, last tenth", "Loss"))
+DECIDING_KEYS = [figure.key for figure in _DECIDING if figure.key in KEYS]
+LABELS = {figure.key: figure.label for figure in (*_DECIDING, *_DETAILS)}
 
 
-def shown_figures(runs: list[ComparedRun]) -> list[Figure]:
-    def matters(figure: Figure) -> bool:
-        if figure.key in _OF_ACCUMULATION:
-            return any((run.per_step["steps_per_update"] or 1) > 1 for run in runs)
-        if figure.key in OF_ALL_RANKS:
-            own_key = OF_ALL_RANKS[figure.key]
-            return any(run.per_step[figure.key] not in (None, run.per_step[own_key]) for run in runs)
-        values = [run.per_step.get(figure.key) for run in runs]
-        return any(values) or (figure.always and 0 in values)
-
-    shown = list(filter(matters, _FIGURES))
-    if any(measures_of(run.timer).ran for run in runs):
-        return [*_LOSSES, *shown] if any(run.loss for run in runs) else shown
-    by_key = {figure.key: figure for figure in shown}
-    leading = [by_key[key]._replace(group="Answer") for key in _LEADING if key in by_key]
-    if any(run.fits is not None for run in runs):
-        leading.insert(0, Figure(_FITS, "Fits", "Answer"))
-    return leading + [figure for figure in shown if figure.key not in (*_LEADING, "profiled_step_time_s")]
+def figure_tables(comparison: SideBySide) -> tuple[FigureTable, FigureTable]:
+    """What decides between the runs, and then all else."""
+    runs = comparison.runs
+    deciding = [figure for figure in _DECIDING if _matters(figure, runs)]
+    if all(run.per_step["step_time_s"] for run in runs if run.per_step["profiled_step_time_s"]):
+        deciding = [figure for figure in deciding if figure.key != "profiled_step_time_s"]  # only a stand-in for it
+    taken = {figure.key for figure in deciding}
+    details = [figure for figure in _DETAILS if figure.key not in taken and _matters(figure, runs)]
+    to_baseline = f"with ratios to {comparison.baseline.name}"
+    return (
+        _table(f"At a glance, {to_baseline}", deciding, comparison, _what_is_predicted(runs)),
+        _table(f"Per step, {to_baseline}", details, comparison, []),
+    )
 
 
-def amount(key: str, value: float | None) -> str:
-    """A value in the unit that its key names."""
-    if value == 0:
-        return "0"
-    if key in _SHARES:
-        return percent(value)
-    if key.endswith("time_s"):
-        return seconds(value)
-    return scaled(value, "B" if key.endswith("bytes") else "")
+def _matters(figure: Figure, runs: list[ComparedRun]) -> bool:
+    if figure.key not in KEYS:
+        return any(_value(run, figure.key) != UNKNOWN for run in runs)
+    values = [run.per_step[figure.key] for run in runs]
+    if figure.key in _REPEATS:
+        return any(run.per_step[figure.key] not in (None, run.per_step[_REPEATS[figure.key]]) for run in runs)
+    if figure.key == "steps_per_update":
+        return any((steps or 1) > 1 for steps in values)
+    if figure.key == "profiled_step_time_s" and not any(measures_of(run.timer).ran for run in runs):
+        return False
+    return any(values) or (figure.always and 0 in values)
 
 
-def change(key: str, value: float | None) -> str:
-    """A difference, with its sign."""
-    return f"+{amount(key, value)}" if value is not None and value > 0 else amount(key, value)
+def _table(title: str, figures: list[Figure], comparison: SideBySide, notes: list[str]) -> FigureTable:
+    rows = {figure: cells(comparison, figure.key) for figure in figures}
+    headings = [Heading(run.name, run.drawback) for run in comparison.runs]
+    return FigureTable(title, headings, rows, "  ".join([*notes, *_legend(rows, comparison.runs)]))
 
 
-def value_of(run: ComparedRun, key: str) -> str:
+def cells(comparison: SideBySide, key: str) -> list[FigureCell]:
+    """One figure of each run."""
+    return [_cell(run, comparison.baseline, key) for run in comparison.runs]
+
+
+def _cell(run: ComparedRun, baseline: ComparedRun, key: str) -> FigureCell:
+    value, ratio = _value(run, key), run.ratio.get(key)
+    if not ratio or run is baseline or key in _WITHOUT_RATIO or key in run.unequal_batch:
+        return FigureCell(value)
+    if key in run.within_spread:
+        return FigureCell(value, f"~{times(ratio)}")
+    if abs(ratio - 1) < _NOTABLE_CHANGE or not _is_fair(run, baseline, key):
+        return FigureCell(value, times(ratio))
+    improved = ratio > 1 if _more_is_better(key) else ratio < 1
+    return FigureCell(value, times(ratio), "better" if improved else "worse")
+
+
+def _value(run: ComparedRun, key: str) -> str:
     if key == _FITS:
         return {True: "yes", False: "no", None: UNKNOWN}[run.fits]
     if key in (_FIRST_LOSS, _LAST_LOSS):
@@ -111,48 +155,65 @@ def value_of(run: ComparedRun, key: str) -> str:
     return f"{value}+" if key in run.lower_bounds else value
 
 
-def ratio_of(run: ComparedRun, key: str) -> str:
-    """Empty where there is nothing to add to the value."""
-    ratio = run.ratio.get(key)
-    if not ratio:
-        return ""
-    return f"~{times(ratio)}" if key in run.within_spread else times(ratio)
+def _more_is_better(key: str) -> bool:
+    return key.endswith("_per_s") or key == "mfu"
 
 
-def verdict_of(run: ComparedRun, baseline: ComparedRun, key: str) -> str:
-    """Whether a ratio is worth a colour: "better", "worse" or neither."""
-    ratio = run.ratio.get(key)
-    if not ratio or abs(ratio - 1) < _NOTABLE_CHANGE or key in run.within_spread:
-        return ""
-    is_partial = key in _SPLIT_GRADIENTS and any(one.per_step["unsplit_grad_flops"] for one in (run, baseline))
-    paddings = [one.per_step["padding_share"] or 0 for one in (run, baseline)]
-    is_padded_otherwise = key in _WITH_PADDING and max(paddings) - min(paddings) > LIKE_PADDING_WITHIN
-    if is_partial or is_padded_otherwise or run.diverged or key == "steps_per_update":
-        return ""
-    more_is_better = key.endswith("_per_s") or key == "mfu"
-    if (more_is_better or key.endswith("time_s")) and run.timer != baseline.timer:
-        return ""
-    improved = ratio > 1 if more_is_better else ratio < 1
-    return "better" if improved else "worse"
+def _is_fair(run: ComparedRun, baseline: ComparedRun, key: str) -> bool:
+    """Whether the ratio of this figure tells which of the two is better."""
+    both = (run, baseline)
+    if run.drawback or any(key in one.lower_bounds for one in both):
+        return False
+    if key in _SPLIT_GRADIENTS and any(one.per_step["unsplit_grad_flops"] for one in both):
+        return False
+    paddings = [one.per_step["padding_share"] or 0 for one in both]
+    if key in _WITH_PADDING and max(paddings) - min(paddings) > LIKE_PADDING_WITHIN:
+        return False
+    return run.timer == baseline.timer or not (_more_is_better(key) or key.endswith("time_s"))
 
 
-def legend(runs: list[ComparedRun]) -> str:
-    """Explains only the marks that appear."""
-    keys = [figure.key for figure in shown_figures(runs)]
-    predicted = [run.name for run in runs if measures_of(run.timer).predicts]
-    whose = "" if len(predicted) == len(runs) else f" of {', '.join(predicted)}"
-    marks = {
-        f"Times, rates and peaks{whose} are predicted. {prediction.errors()}": bool(predicted),
-        "~ within the spread of the two runs' steps, so it may be noise.": any(run.within_spread for run in runs),
-        "+ a lower bound: some work has no FLOP formula.": any(run.lower_bounds for run in runs),
-        "Idle time is that of the profiled step.": {"idle_time_s", "step_time_s", "profiled_step_time_s"} <= set(keys),
-        "The whole run's peak leaves out CUDA graphs' pools.": any(
-            0 < (run.per_step["run_peak_bytes"] or 0) < (1 - _NOTABLE_CHANGE) * (run.per_step["peak_bytes"] or 0)
-            for run in runs
-        ),
-        f"{UNKNOWN} unknown.": any(value_of(run, key) == UNKNOWN for run in runs for key in keys),
-        "A run of one step has no spread, so its times may be noise.": any(
-            len(run.steps) == 1 and run.per_step["forward_time_s"] and measures_of(run.timer).ran for run in runs
-        ),
+def _what_is_predicted(runs: list[ComparedRun]) -> list[str]:
+    predicted = [run for run in runs if measures_of(run.timer).predicts]
+    if not predicted:
+        return []
+    whose = "" if len(predicted) == len(runs) else f" of {', '.join(run.name for run in predicted)}"
+    devices = dict.fromkeys(run.device for run in predicted)
+    return [f"Times, rates and peaks{whose} are predicted.", *map(prediction.errors, devices)]
+
+
+def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> list[str]:
+    """Explains only the marks and the gaps that these rows have."""
+    keys = {figure.key for figure in rows}
+    shown = [cell for row in rows.values() for cell in row]
+    unequal = ", ".join(run.name for run in runs if keys.intersection(run.unequal_batch))
+    measured = [run for run in runs if measures_of(run.timer).ran]
+    sentences = {
+        f"What grows with the batch has no ratio where that is not the baseline's: {unequal}.": bool(unequal),
+        "~ within the spread of the two runs' steps, so it may be noise.": any("~" in cell.ratio for cell in shown),
+        "+ a lower bound: some work has no FLOP formula.": any(cell.value.endswith("+") for cell in shown),
+        "Idle time is that of the profiled step, and the idle share that of an unprofiled one.": "idle_share" in keys,
+        "Peak memory is of the whole run; other sizes are of the recorded steps.": "highest_bytes" in keys
+        and any((run.per_step["run_peak_bytes"] or 0) > (run.per_step["peak_bytes"] or 0) for run in runs),
+        f"{UNKNOWN} unknown.": any(cell.value == UNKNOWN for cell in shown),
+        "A run of one recorded step has no spread, so its times may be noise.": "forward_time_s" in keys
+        and any(len(run.steps) == 1 and run.per_step["forward_time_s"] for run in measured),
     }
-    return "  ".join(mark for mark, used in marks.items() if used)
+    return [sentence for sentence, applies in sentences.items() if applies]
+
+
+def amount(key: str, value: float | None) -> str:
+    """A value in the unit that its key names."""
+    if value == 0:
+        return "0"
+    if key in _SHARES:
+        return percent(value)
+    if key == "batch_size" and value:
+        return f"{value:,}"
+    if key.endswith("time_s"):
+        return seconds(value)
+    return scaled(value, "B" if key.endswith("bytes") else "")
+
+
+def change(key: str, value: float | None) -> str:
+    """A difference, with its sign."""
+    return f"+{amount(key, value)}" if value is not None and value > 0 else amount(key, value)

@@ -1,17 +1,18 @@
 """A real run beside its prediction: the layers that are slower than they need be."""
 
+from itertools import product
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.side_by_side.batches import is_like_for_like
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.view import View, label
-from lightning_gpuprof.schema.prediction import MEAN_ERRORS
+from lightning_gpuprof.schema.prediction import kernel_time_error
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent, seconds, times
 
 _ROWS = 12
-_MARGIN = 2 * MEAN_ERRORS["kernel time"]
 
 
 class _Shortfall(NamedTuple):
@@ -22,11 +23,16 @@ class _Shortfall(NamedTuple):
 
 
 def shortfalls(comparison: SideBySide, view: View) -> list[Table]:
-    """One table for each run on a GPU whose baseline is a prediction, or the other way round."""
+    """One table for each run on a GPU whose baseline is a prediction of the same step, or the other way round."""
     kinds = [(measures_of(summary.timer), summary.device.gpu) for summary in comparison.summaries]
     predictions = [index for index, (measures, _) in enumerate(kinds) if measures.predicts]
     real = [index for index, (measures, gpu) in enumerate(kinds) if gpu and measures.ran and not measures.on_host]
-    pairs = [(measured, predicted) for measured in real for predicted in predictions if 0 in (measured, predicted)]
+    pairs = [
+        (measured, predicted)
+        for measured, predicted in product(real, predictions)
+        if comparison.baseline_index in (measured, predicted)
+        and is_like_for_like(comparison.summaries[measured], comparison.summaries[predicted])
+    ]
     if not pairs:
         return []
     layers = comparison.layers(view.with_depth(max(comparison.aligned, key=len), _ROWS).rows)
@@ -34,15 +40,16 @@ def shortfalls(comparison: SideBySide, view: View) -> list[Table]:
 
 
 def _table(comparison: SideBySide, layers: list[ComparedLayer], pair: tuple[int, int], view: View) -> Table:
+    tolerance = 2 * kernel_time_error(comparison.runs[pair[1]].device)
     slow = []
     for layer in layers:
         for phase in PASSES:
             measured_s, predicted_s = (layer.runs[index].per_step[f"{phase}_time_s"] for index in pair)
-            if measured_s and predicted_s and measured_s > predicted_s * (1 + _MARGIN):
+            if measured_s and predicted_s and measured_s > predicted_s * (1 + tolerance):
                 slow.append(_Shortfall(label(layer.name), phase, measured_s, predicted_s))
     slow.sort(key=lambda row: row.predicted_s - row.measured_s)
     title = "Layers of {} that are slower than {} predicts".format(*(comparison.runs[index].name for index in pair))
-    margin = f"more than {percent(_MARGIN)} slower, which is twice the prediction's mean error"
+    margin = f"more than {percent(tolerance)} slower, which is twice the mean error of a kernel's time on this GPU"
     if not slow:
         return Table(title, ["layer"], [["none"]], footer=f"No layer is {margin}.")
     shown = view.first(slow, default=_ROWS)
