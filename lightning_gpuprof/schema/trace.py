@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.memory import Block, GpuMemory, Holdings
 
+NO_UPDATE = 0  # the `number` of a range of the optimizer's phase that is no update, such as a gradient scaler's
 MAX_NESTING = 1000
 TOO_DEEP = (
     f"the trace nests ranges deeper than the limit of {MAX_NESTING:,}. Is a range opened in a loop and closed late?"

@@ -178,13 +178,74 @@ def test_with_no_forward_range_what_follows_backward_is_not_forward(optimizer):
                         parameter.sub_(parameter.grad)
     recording.export_chrome_trace("trace.json")
     summary = load("trace.json").to_dict()
-    phases = {}
-    for row in summary["operators"]:
-        phases.setdefault(row["phase"], set()).add(row["name"].removeprefix("aten::"))
+    phases = operators_by_phase(summary)
     assert phases["forward"] <= {"addmm", "linear", "relu_", "sum"}
     assert phases["transfer"] == {"to"} and {"linalg_vector_norm", "ones_like"} <= phases["other"]
     assert ("add_" if optimizer == "torch's" else "sub_") in phases["optimizer"]
     assert flops(summary) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
+
+
+def operators_by_phase(summary):
+    phases = {}
+    for row in summary["operators"]:
+        phases.setdefault(row["phase"], set()).add(row["name"].removeprefix("aten::"))
+    return phases
+
+
+@pytest.mark.parametrize("with_stack", [False, True])
+def test_a_loops_chores_are_not_forward(with_stack):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    sgd, average = torch.optim.SGD(model.parameters(), lr=0.1), torch.zeros_like(model[0].weight)
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
+    with torch.profiler.profile(record_shapes=True, with_stack=with_stack, schedule=schedule) as recording:
+        for _ in range(3):
+            output = model(torch.randn(BATCH, IN).flip(0))  # augmentation
+            loss = scaler.scale(output.sum())
+            output.argmax(1).eq(0).any()  # a metric
+            loss.backward()
+            scaler.unscale_(sgd)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            with torch.no_grad():
+                model[0].weight.grad @ model[0].weight.grad.T  # a statistic of the gradient
+            scaler.step(sgd)
+            scaler.update()
+            average.lerp_(model[0].weight.detach(), 0.1)
+            loss.exp()  # for the log; backward never runs its node
+            sgd.zero_grad()
+            recording.step()
+    recording.export_chrome_trace("trace.json")
+    summary = load("trace.json").to_dict()
+    phases = operators_by_phase(summary)
+    assert phases["forward"] - {"linear", "to"} == {"addmm", "relu_", "sum", "mul"}  # the scale is moved in between
+    assert {"_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_"} <= phases["optimizer"]
+    assert {"randn", "flip", "argmax", "eq", "linalg_vector_norm", "mm", "lerp_", "exp"} <= phases["other"]
+    assert flops(summary) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
+
+
+def one_after_another(*names):
+    events = []
+    for index, name in enumerate(names):
+        events += [event("cpu_op", name, 10 * index, 8), *kernel(f"kernel_{index}", 10 * index + 2, 10 * index + 5, 1)]
+    return events
+
+
+def test_a_gradient_scaler_is_the_optimizers_work_but_no_update(tmp_path):
+    scaler = ("aten::_amp_foreach_non_finite_check_and_unscale_", "aten::_amp_update_scale_")
+    names = ("aten::embedding", "mylib::rope", "aten::mm", "mylib::unknown", scaler[0], "aten::_fused_adam_", scaler[1])
+    summary = summary_of(one_after_another(*names), tmp_path)
+    assert operators_by_phase(summary) == {
+        "forward": {"embedding", "mylib::rope", "mm"},
+        "other": {"mylib::unknown"},
+        "optimizer": {"_amp_foreach_non_finite_check_and_unscale_", "_fused_adam_", "_amp_update_scale_"},
+    }
+    assert summary["stage"] == "fit" and "several-updates" not in finding_ids(summary)
+
+
+def test_inference_is_forward_but_for_what_lies_outside_its_modules(tmp_path):
+    events = one_after_another("aten::to", "aten::gelu", "aten::argmax")
+    assert operators_by_phase(summary_of(events, tmp_path)) == {"other": {"to"}, "forward": {"gelu", "argmax"}}
+    events.append(event("python_function", "nn.Module: GELU_0", 9, 10))
+    assert operators_by_phase(summary_of(events, tmp_path)) == {"other": {"to", "argmax"}, "forward": {"gelu"}}
 
 
 @pytest.mark.parametrize(
@@ -192,6 +253,12 @@ def test_with_no_forward_range_what_follows_backward_is_not_forward(optimizer):
     [
         ("vllm::cross_device_reduce_1stage<half, 8>", "mylib::op", "communication"),
         ("twoshotAllReduceKernel", "mylib::op", "communication"),
+        ("void dpsk::ep::internode::dispatch<false, 8>(int4*)", "mylib::op", "communication"),
+        ("ep::intranode::combine<__nv_bfloat16, 8>", "mylib::op", "communication"),
+        ("ep::internode::cached_notify<false>", "mylib::op", "communication"),
+        ("EpDispatchIntraNodeKernel", "mylib::op", "communication"),
+        ("kuserbuffers_pushsend(int*)", "mylib::op", "communication"),
+        ("sweep::stepCombineKernel", "mylib::op", "forward"),
         ("a_vendors_kernel", "c10d::allreduce_", "communication"),
         ("triton_poi_fused_all_gather_into_tensor_0", "mylib::op", "forward"),
         ("at::native::reduce_kernel", "aten::sum", "forward"),
@@ -220,3 +287,4 @@ def test_kernels_alone_do_not_tell_training_from_inference(tmp_path):
     summary = summary_of(kernel("gemm", 2, 5, 10), tmp_path)
     (note,) = (finding for finding in summary["findings"] if finding["id"] == "no-backward")
     assert summary["stage"] == "fit" and "ProfilerActivity.CPU" in note["message"]
+    assert (summary["phases"]["other"]["kernels"], summary["phases"]["forward"]["flops"]) == (1, None)

@@ -70,11 +70,11 @@ def test_the_authors_phases_are_matched_across_threads_in_any_case(kind):
     assert flops(summary)[:2] == (None, None)
 
 
-def test_kernels_with_no_ranges_have_times_and_unknown_flops():
+def test_kernels_with_no_ranges_have_times_but_no_pass_and_unknown_flops():
     capture = Capture()
     capture.launch(10, 11)
     summary = load(capture.path).to_dict()
-    assert (nanoseconds(summary), flops(summary)[0], summary["copies"]) == ({"forward": 11}, None, [])
+    assert (nanoseconds(summary), flops(summary)[0], summary["copies"]) == ({"other": 11}, None, [])
 
 
 @pytest.mark.parametrize(("text", "count"), [("forward", None), (MM, 2 * 2 * 3 * 5), ("aten::mm, op_id = 2", None)])
@@ -155,13 +155,59 @@ def test_copies_tell_pageable_from_pinned():
     assert copies["overlapped_s"] == pytest.approx(50e-9)
 
 
+def kernel_ns_by_rank(path):
+    ranks = load(path).to_dict()["job"]["ranks"]
+    return {rank: nanoseconds(load(path, rank=rank).to_dict())["other"] for rank in ranks}
+
+
+@pytest.mark.parametrize(
+    ("cuda_ids", "nsys_ids", "mpi_ranks", "expected"),
+    [
+        ((1, 0), None, None, {0: 22, 1: 11}),
+        ((1, 0), (0, 1), None, {0: 22, 1: 11}),  # nsys lists the GPUs in another order than CUDA
+        ((0, 0), (3, 2), None, {0: 22, 1: 11}),  # each process sees only its own GPU
+        ((1, 0), (1, 0), (4, 5), {4: 11, 5: 22}),
+    ],
+)
+def test_processes_go_by_their_recorded_rank_or_else_by_device(cuda_ids, nsys_ids, mpi_ranks, expected):
+    capture = Capture()
+    capture.add("TARGET_INFO_SYSTEM_ENV", name="DeviceEnvironment", value="RANK=1;WORLD_SIZE=2")  # the launcher's node
+    for index, duration in enumerate((11, 22)):
+        capture.pid = 100 + index
+        capture.launch(10, duration, deviceId=cuda_ids[index])
+        if nsys_ids:
+            capture.add("TARGET_INFO_CUDA_DEVICE", pid=capture.pid, cudaId=cuda_ids[index], gpuId=nsys_ids[index])
+        if mpi_ranks:
+            capture.add("MPI_RANKS", globalTid=capture.pid << 24 | 1, rank=mpi_ranks[index])
+    assert kernel_ns_by_rank(capture.path) == expected
+    assert ("ranks-by-device" in finding_ids(load(capture.path).to_dict())) == (mpi_ranks is None)
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected", "world_size"),
+    [
+        ("LOCAL_RANK=0;SLURM_PROCID=0;RANK={};WORLD_SIZE=8", {4: 11, 5: 22}, 8),
+        ("SLURM_NTASKS=8;SLURM_PROCID={}", {4: 11, 5: 22}, 8),
+        ("NODE_RANK={}", {0: 22, 1: 11}, 2),
+    ],
+)
+def test_a_folder_with_a_report_for_each_rank(environment, expected, world_size):
+    os.mkdir("reports")
+    for name, rank, device, duration in (("a", 4, 1, 11), ("b", 5, 0, 22)):
+        capture = Capture(f"reports/{name}.sqlite")
+        capture.add("TARGET_INFO_SYSTEM_ENV", name="DeviceEnvironment", value=environment.format(rank))
+        capture.launch(10, duration, deviceId=device)
+    assert kernel_ns_by_rank("reports") == expected
+    assert load("reports").to_dict()["job"]["world_size"] == world_size
+
+
 def test_the_file_is_only_read_whatever_its_name_and_packing():
     capture = Capture()
     capture.launch(10, 11)
     content = Path(capture.path).read_bytes()
     odd = Path(capture.path).rename("what? 100%#.db")
     Path("packed").write_bytes(gzip.compress(content))
-    assert nanoseconds(load(odd).to_dict()) == nanoseconds(load("packed").to_dict()) == {"forward": 11}
+    assert nanoseconds(load(odd).to_dict()) == nanoseconds(load("packed").to_dict()) == {"other": 11}
     assert hashlib.sha256(odd.read_bytes()).digest() == hashlib.sha256(content).digest()
     assert sorted(os.listdir()) == ["packed", odd.name]
 

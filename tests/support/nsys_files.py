@@ -85,6 +85,7 @@ class Capture:
 
     def __init__(self, path="made.sqlite"):
         self.path, self._strings, self._correlation = path, 0, 0
+        self.pid = 7  # of the process that the next rows belong to
         self.add("ANALYSIS_DETAILS", duration=10**9, startTime=10**12)
 
     def add(self, table, **values):
@@ -97,12 +98,12 @@ class Capture:
         return self._strings
 
     def range(self, text, start, end, thread=1, kind=59):
-        self.add("NVTX_EVENTS", start=start, end=end, eventType=kind, text=text, globalTid=7 << 24 | thread)
+        self.add("NVTX_EVENTS", start=start, end=end, eventType=kind, text=text, globalTid=self.pid << 24 | thread)
 
     def launch(self, time, *durations, thread=1, call="cudaLaunchKernel_v7000", table=KERNEL, **columns):
         self._correlation += 1
         key = {"correlationId": self._correlation}
-        self.add(RUNTIME, start=time, end=time + 1, globalTid=7 << 24 | thread, nameId=self.string(call), **key)
+        self.add(RUNTIME, start=time, end=time + 1, globalTid=self.pid << 24 | thread, nameId=self.string(call), **key)
         for duration in durations:
-            keys = {"globalPid": 7 << 24, "shortName": self.string("kernel"), **key}
+            keys = {"globalPid": self.pid << 24, "shortName": self.string("kernel"), **key}
             self.add(table, start=time + 5, end=time + 5 + duration, **keys, **columns)

@@ -38,6 +38,12 @@ def overlap(first: Intervals, second: Intervals) -> int:
     return shared
 
 
+def holds(intervals: Intervals, span: Span) -> bool:
+    """Whether one interval of a union holds all of the span."""
+    index = bisect_right(intervals, span.start, key=itemgetter(0))
+    return index > 0 and span.end <= intervals[index - 1][1]
+
+
 def innermost(nested: Iterable[Labelled[_T]]) -> list[Labelled[_T]]:
     """Intervals that do not overlap, in order. Each has the label of the one that began last."""
     flat: list[Labelled[_T]] = []

@@ -3,9 +3,14 @@
 import functools
 import re
 
-_COLLECTIVE_LIBRARY = re.compile(
-    r"nccl|rccl|msccl|oneccl|nvshmem|deep_ep::|(multimem|one_shot|two_shot)_all_|cross_device_reduce", re.IGNORECASE
+_COLLECTIVE_LIBRARIES = (
+    r"[hnrux]ccl|msccl|oneccl|\bccl::|(nv|roc)shmem",
+    r"(?<![a-z])ep(::|dispatch|combine)|int(er|ra)node(_ll)?::|moe_?a2a",  # expert parallelism, such as DeepEP
+    r"(multimem|one_shot|two_shot)_all_|symmetric_memory::",  # torch's own
+    r"userbuffers_",  # Transformer Engine
+    r"cross_device_reduce|quickreduce",  # vLLM
 )
+_COLLECTIVE_LIBRARY = re.compile("|".join(_COLLECTIVE_LIBRARIES), re.IGNORECASE)
 _COLLECTIVE = re.compile(r"((?<![a-z])all|(?-i:All))_?(reduce|gather|to_?all)|reduce_?scatter", re.IGNORECASE)
 # Inductor names a kernel after the operators around it, and others pack a collective's data or multiply beside it.
 _BESIDE_A_COLLECTIVE = re.compile(r"^triton_|at::native|copy|gemm|matmul", re.IGNORECASE)

@@ -95,7 +95,8 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
 
 def stage_of(steps: list[Step]) -> str:
     """What to call a trace that has operators, and does not say what kind of loop it is of."""
-    trains = any(step.updates or "backward" in step.layers or "backward" in step.phase_wall_ns for step in steps)
+    phases = {phase for step in steps for phase in (*step.layers, *step.phase_wall_ns)}
+    trains = "backward" in phases or "optimizer" in phases
     return "fit" if trains else "inference"
 
 

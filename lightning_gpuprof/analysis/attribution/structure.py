@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from lightning_gpuprof.analysis.attribution.autograd import Outline, outline
 from lightning_gpuprof.analysis.attribution.foreign_nodes import with_nodes
 from lightning_gpuprof.analysis.attribution.foreign_phases import with_inferred_phases
-from lightning_gpuprof.analysis.attribution.not_forward import without_forward
+from lightning_gpuprof.analysis.attribution.intervals import Intervals
+from lightning_gpuprof.analysis.attribution.unmarked_work import infer_phases
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace, in_order
 
@@ -18,8 +19,8 @@ _NO_STEPS = Note(
 )
 _NO_FORWARD = Note(
     "forward-inferred",
-    "The trace has no forward range: work that belongs to no other phase counts as forward. To mark it, wrap it in "
-    'record_function("forward") or an NVTX range of that name.',
+    "The trace has no forward range, so forward is told by its modules and operators, and work that they do not place "
+    'is in the phase other. To mark forward, wrap it in record_function("forward") or an NVTX range of that name.',
 )
 _WORK = (Kind.OPERATOR, Kind.ALLOCATION, Kind.LAUNCH, Kind.NODE)  # nine in ten of a trace's spans
 
@@ -35,7 +36,7 @@ class Layout:
     steps: list[Span]  # in order of time
     marked: bool  # as in the trace
     marks_steps: bool
-    infers_forward: bool  # work in no phase counts as forward
+    inferred_forward: Intervals  # when forward ran, where no range marks it
     has_operators: bool
     notes: list[Note] = field(default_factory=list)
 
@@ -60,7 +61,7 @@ def lay_out(trace: Trace) -> Layout:
     main = max(threads, key=claim_to_be_main, default=None)
     steps = [span for span in ranges.get(main, ()) if span.kind is Kind.STEP]
     phases = {span.name for spans in ranges.values() for span in spans if span.kind is Kind.PHASE}
-    infers_forward = "forward" not in phases and not trace.marked
+    has_forward_range = "forward" in phases
     marks_steps = bool(steps) or trace.marked
     notes = []
 
@@ -73,9 +74,13 @@ def lay_out(trace: Trace) -> Layout:
         notes.append(_NO_STEPS)
     elif not trace.marked:
         replace(_without_earlier(threads, steps[0]))
-    if infers_forward:
-        notes.append(_NO_FORWARD)
-        replace(without_forward(threads, main))
+    inferred_forward: Intervals = []
+    if not trace.marked:
+        inferred_forward, phase_ranges = infer_phases(threads, main, has_forward_range=has_forward_range)
+        if phase_ranges:
+            replace({main: in_order([*phase_ranges, *threads[main]])})
+        if not has_forward_range:
+            notes.append(_NO_FORWARD)
     has_operators = any(span.kind is Kind.OPERATOR for spans in threads.values() for span in spans)
     return Layout(
         threads=threads,
@@ -85,7 +90,7 @@ def lay_out(trace: Trace) -> Layout:
         steps=steps,
         marked=trace.marked,
         marks_steps=marks_steps,
-        infers_forward=infers_forward,
+        inferred_forward=inferred_forward,
         has_operators=has_operators or trace.records_operators,
         notes=notes,
     )

@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution import compiled
+from lightning_gpuprof.analysis.attribution import compiled, intervals
 from lightning_gpuprof.analysis.attribution.frames import NO_OPERATOR, Compiled, Frame
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.nodes import Nodes
@@ -14,7 +14,7 @@ from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, P
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Kind, Span, Trace
+from lightning_gpuprof.schema.trace import MAX_NESTING, NO_UPDATE, TOO_DEEP, Kind, Span, Trace
 
 _ALL_OF_TIME = Span(Kind.NOTE, "", 0, 2**63)
 _MARKS = (Kind.PHASE, Kind.OVERHEAD, Kind.COMMUNICATION, Kind.SOURCE)
@@ -64,7 +64,7 @@ class _Sweep:
         self._layout, self._steps, self._places, self._host_time = layout, steps, places, host_time
         self._operators, self._nodes, self._launches = operators, nodes, launches
         self._graphs = compiled.CompiledGraphs(places, operators, launches)
-        self._unphased = places["forward" if layout.infers_forward else "", None, ()]
+        self._unphased = places["", None, ()]
         self._main_history = PlaceHistory(self._unphased)
 
     def walk(self, thread: Hashable) -> None:
@@ -106,6 +106,8 @@ class _Sweep:
             if top is root and follows_main:
                 root.place = background if is_shared and kind is launch else self._main_history.at(span.start)
             place, node = top.place, top.node
+            if not place.mark and intervals.holds(layout.inferred_forward, span):
+                place = self._places["forward", place.layer, place.ranges]
             if node is not None and node.recompute_since <= span.start < node.recompute_until:
                 in_node_itself = place is node.place  # no range inside it has set another place
                 if in_node_itself and span.name != node.name:  # the node's own event spans its backward too
@@ -183,7 +185,7 @@ class _Sweep:
                 step.range_calls[name] = step.range_calls.get(name, 0) + 1
             ranges = ranges if name in ranges else (*ranges, name)
         elif kind is Kind.PHASE:
-            if name == "optimizer" and mark != name:
+            if name == "optimizer" and mark != name and span.number != NO_UPDATE:
                 step.updates += 1
             mark, layer = name, None
         elif kind is Kind.OVERHEAD:

@@ -145,7 +145,7 @@ def _on_what_a_trace_lacks(summary: Summary, run: Run) -> Iterator[tuple[str, st
         yield "no-backward", "The trace has no backward pass and no optimizer step, so it is shown as inference."
     elif summary.phases["backward"].time_s == 0 and not run.tally.sum.updates:
         how = "inside emit_nvtx" if from_nsys else "with ProfilerActivity.CPU too"
-        yield "no-backward", f"The trace marks no backward pass, so any that ran is shown as forward. Record {how}."
+        yield "no-backward", f"The trace marks no backward pass, so any that ran is in the phase other. Record {how}."
     if not run.model.layers:
         how = "Record with 'lightning-gpuprof nsys'." if from_nsys else "Record with with_stack=True."
         yield "no-layers", f"No layer table: the trace has no module events. {how}"

@@ -33,6 +33,8 @@ class Arguments(Struct, gc=False):
     scalars: Raw = field(default=_NOTHING, name="Concrete Inputs")
     stack: Any = field(default=None, name="Call stack")
     copied: int | None = field(default=0, name="bytes")
+    size: Any = None  # of a copy on MTIA
+    direction: Any = None
     allocated: int = field(default=0, name="Bytes")
     total_allocated: int | None = field(default=None, name="Total Allocated")
     total_reserved: int | None = field(default=None, name="Total Reserved")

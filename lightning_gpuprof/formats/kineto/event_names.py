@@ -10,7 +10,8 @@ _OURS = "[gpuprof] "
 _NODE = "autograd::engine::evaluate_function: "
 _BACK_ENDS = ("nccl:", "gloo:", "xccl:", "ucc:", "mpi:")
 _COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms", *_BACK_ENDS)
-_NO_MEANING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
+# A range of hccl lasts until the result is used, with all the work that is done meanwhile inside it.
+_NO_MEANING = ("hccl:", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
 # Calls of the runtime that neither queue work nor wait for any. They can be most of a trace's calls.
 RUNTIME_QUERIES = frozenset(
     {
@@ -66,7 +67,9 @@ _DTYPES = {
     "c10::complex<float>": "complex64",
     "c10::complex<double>": "complex128",
 }
-_DIRECTIONS = {"HtoD": "to_device", "DtoH": "to_host"}
+# XPU writes H for pinned host memory, and M for pageable.
+_DIRECTIONS = dict.fromkeys(("HtoD", "H2D", "M2D"), "to_device") | dict.fromkeys(("DtoH", "D2H", "D2M"), "to_host")
+_PAGEABLE = ("Pageable", "M2D", "D2M")
 _NO_TENSOR = frozenset({"", "Scalar", "ScalarList", "TensorList", "GenericList", "Int", "Bool", "Double"})
 
 
@@ -145,6 +148,7 @@ def device_activity(name: str, start: int, end: int, correlation: int, size: int
         return Activity(name, start, end, correlation, copy="memset", bytes=size)
     if name.startswith("Memcpy"):
         direction = next((direction for word, direction in _DIRECTIONS.items() if word in name), "on_device")
-        pageable = None if "Host" in name else "Pageable" in name  # ROCm says "Host" for CUDA's "Pageable" and "Pinned"
+        # ROCm says "Host" for CUDA's "Pageable" and "Pinned".
+        pageable = None if "Host" in name else any(word in name for word in _PAGEABLE)
         return Activity(name, start, end, correlation, copy=direction, bytes=size, pageable=pageable)
     return Activity(name, start, end, correlation)

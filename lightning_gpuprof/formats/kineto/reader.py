@@ -8,22 +8,24 @@ from typing import Any
 import msgspec
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
+from lightning_gpuprof.analysis.attribution.join import with_unknown_flops
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats.kineto import event_names, messages
+from lightning_gpuprof.formats.kineto import accelerators, event_names, messages
 from lightning_gpuprof.formats.kineto.allocations import Allocations
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
 from lightning_gpuprof.formats.kineto.hip_calls import HipCalls
 from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
 from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
-from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Call, Kind, Span, Trace, in_order
+from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Activity, Call, Kind, Span, Trace, in_order
 
 _HOST = {"cpu_op": False, "Operator": False, "operator": False, "user_annotation": True}
 _LAUNCHES = frozenset({"cuda_runtime", "cuda_driver", "Runtime", "runtime"})
 _DEVICE = {"kernel": None, "Kernel": None, "gpu_memcpy": "on_device", "Memcpy": "on_device"}
 _DEVICE |= {"gpu_memset": "memset", "Memset": "memset"}
+_MTIA_DIRECTIONS = {"HOST_TO_DEVICE": "to_device", "DEVICE_TO_HOST": "to_host"}
 _MODULE = "nn.Module: "
 _WRAPPERS = re.compile(r"(DistributedDataParallel|FullyShardedDataParallel|OptimizedModule|CheckpointWrapper)_\d+$")
 _MAY_SYNCHRONISE = frozenset({"aten::_local_scalar_dense", "aten::copy_", "aten::nonzero"})
@@ -48,10 +50,16 @@ def read_kineto(path: Path) -> list[Record]:
     if not trace.activities and not has_operators:
         raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
     timed = any(activity.copy is None for activity in trace.activities)
-    gpu = bool(trace.activities) or reader.launches_kernels
+    accelerator = accelerators.most_specific(reader.accelerators)
     steps, notes = reduce_trace(trace, host_time=not timed)
     if not steps:
         raise InputError(f"{path} holds no whole step. Record it again.")
+    if not has_operators:
+        steps = [with_unknown_flops(step) for step in steps]
+    device = _device_name(keys.get("deviceProperties"), reader.devices) if accelerator else "CPU"
+    if accelerator not in (None, accelerators.GPU):
+        notes.append(accelerators.note_on(accelerator, has_kernel_times=timed))
+        device = (device if reader.devices else None) or accelerator  # an idle GPU beside it may be listed
     if steps[0].updates > 1 and len(steps) == 1:
         message = (
             f"The trace's one step holds {steps[0].updates} optimizer updates, so per-step figures cover them all."
@@ -65,8 +73,8 @@ def read_kineto(path: Path) -> list[Record]:
         timer="kernels" if timed else "cpu",
         rank=rank if isinstance(rank, int) else 0,
         world_size=world_size if isinstance(world_size, int) else 1,
-        device=_device_name(keys.get("deviceProperties"), reader.devices) if gpu else "CPU",
-        gpu=gpu,
+        device=device,
+        gpu=accelerator is not None,
     )
     model = Model({name: Layer(kind) for name, kind in trace.layer_types.items()}, measured=False)
     return [header, model, *steps, *notes]
@@ -84,7 +92,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.devices: Counter[Any] = Counter()
-        self.launches_kernels = False
+        self.accelerators: set[str] = set()  # the kinds that the trace has signs of
         self._trace = Trace()
         self._origin: int | None = None
         self._names: dict[str, str] = {}  # one copy of each name
@@ -95,11 +103,14 @@ class _Reader:
         self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
         self._collectives: list[Span] = []
         self._hip_calls = HipCalls()
+        self._other_calls: list[tuple[Any, Span]] = []  # to the runtime of another accelerator, with their thread
         self.allocations = Allocations()
 
     def add(self, events: list[Event]) -> None:
         trace, names, launch = self._trace, self._names, Kind.LAUNCH
         for event in events:
+            if event.cat in accelerators.CATEGORIES:
+                self.accelerators.add(accelerators.CATEGORIES[event.cat])
             if (event.ph != "X" and event.name != "[memory]") or event.name in event_names.RUNTIME_QUERIES:
                 continue
             category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
@@ -125,17 +136,25 @@ class _Reader:
                     self._frames.add_stack(thread, start, end, str(args.stack))
             elif category in _LAUNCHES:
                 span = Span(launch, names.setdefault(name, name), start, end, args.correlation)
-                self.launches_kernels = self.launches_kernels or "Launch" in name
+                if "Launch" in name:
+                    self.accelerators.add(accelerators.GPU)
                 if name.startswith("hip"):
                     self._hip_calls.calls.append((args.external_id, span))
             elif category in _DEVICE:
                 self._add_activity(event, names.setdefault(name, name), start, end)
+                continue
+            elif category == "mtia_ccp_events":
+                self._add_mtia_activity(args, names.setdefault(name, name), start, end)
+                continue
+            elif category in accelerators.CATEGORIES:
+                self._other_calls.append((thread, Span(launch, name, start, end, args.correlation)))
                 continue
             elif category == "python_function":
                 self._add_python_call(thread, name, start, end)
                 continue
             elif name == "[memory]" and args.device_type != 0:
                 self.allocations.add(thread, start, args)
+                self.accelerators.add(accelerators.of_device_type(args.device_type))
                 continue
             else:
                 continue
@@ -160,6 +179,14 @@ class _Reader:
         self._trace.activities.append(activity)
         self.devices[event.pid if args.device is None else args.device] += 1
 
+    def _add_mtia_activity(self, args: Arguments, name: str, start: int, end: int) -> None:
+        if name == "dma_request":
+            direction = _MTIA_DIRECTIONS.get(str(args.direction), "on_device")
+            size = args.size if isinstance(args.size, int) else 0
+            self._trace.activities.append(Activity(name, start, end, args.correlation, direction, size, pageable=None))
+        elif not name.startswith("event_"):  # those are one stream's waits for another
+            self._trace.activities.append(Activity(name, start, end, args.correlation))
+
     def _host_span(self, name: str, annotation: bool, start: int, end: int, args: Arguments) -> tuple[Span, bool]:
         known = self._classes.get((name, annotation))
         if known is None:
@@ -167,6 +194,8 @@ class _Reader:
             known = self._classes[name, annotation] = (kind, label, has_formula(label), event_names.runs_apart(name))
             if kind is Kind.LAYER:
                 self._trace.layer_types[label] = event_names.layer_type(name)
+            if accelerator := accelerators.of_operator(name):
+                self.accelerators.add(accelerator)
         kind, label, counted, apart = known
         span = Span(kind, label, start, end, args.sequence, args.forward_thread)
         if counted:
@@ -196,6 +225,10 @@ class _Reader:
 
     def finish(self) -> Trace:
         trace = self._trace
+        if self._other_calls:
+            self._add_other_launches()
+        elif trace.activities:
+            self.accelerators.add(accelerators.GPU)
         if self._hip_calls.calls:
             self._hip_calls.move_into_callers()
             trace.tf32 = frozenset()  # torch does not let MIOpen use TF32, and a matmul's kernel shows it by its name
@@ -207,6 +240,18 @@ class _Reader:
             self._add_modules()
         self._frames.name_syncs(trace)
         return trace
+
+    def _add_other_launches(self) -> None:
+        """Another runtime's launches are known by their work. If no kernel has one, only the host can be timed."""
+        trace = self._trace
+        queued = {activity.correlation for activity in trace.activities if activity.correlation >= 0}
+        for thread, call in self._other_calls:
+            if call.number in queued:
+                trace.threads.setdefault(thread, []).append(call)
+        spans = [span for spans in trace.threads.values() for span in spans]
+        has_operators = any(span.kind is Kind.OPERATOR for span in spans)
+        if has_operators and not any(span.kind is Kind.LAUNCH and span.number in queued for span in spans):
+            trace.activities = []
 
     def _add_modules(self) -> None:
         """Name each module by the path of its first call, since recomputation calls it without its parents."""

@@ -15,6 +15,7 @@ from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names, saved_profile
 from lightning_gpuprof.formats.nsys.database import Database, open_capture
+from lightning_gpuprof.formats.nsys.ranks import rank_of_nsys
 from lightning_gpuprof.formats.nsys.tables import WHOLE_GRAPH, Process, read_processes
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Kind
@@ -23,6 +24,9 @@ _SUFFIX = re.compile(r"\.(sqlite|nsys-rep|qdrep)(\.gz|\.xz|\.bz2)?$")
 _CLOCK_SKEW_S = 600
 _EXPORT_HEAD_START_S = 60  # copying can leave an export a little older than its report
 _WARNING = 2
+_RANKS_BY_DEVICE = Note(
+    "ranks-by-device", "Nsight did not record which process is which rank, so they are numbered in their GPUs' order."
+)
 
 
 @dataclass
@@ -30,9 +34,11 @@ class _Rank:
     """What some reports hold of one process, and of one run if it is ours."""
 
     source: Path
-    number: int
+    number: int | None  # None until it is numbered, if the report does not record it
     folder: Path | None = None  # of its saved profile
     device: str | None = None
+    device_order: tuple[int, int] = (0, 0)
+    world_size: int = 1  # as recorded
     gpu: bool = False
     cut: bool = False
     steps: list[Step] = field(default_factory=list)
@@ -63,6 +69,7 @@ def read_captures(paths: list[Path]) -> Iterator[Iterable[Record]]:
         )
     if runs := [rank.folder.name for rank in ranks if rank.folder is not None]:
         ranks = list(_merged(ranks, runs[-1]).values())
+    _number(ranks)
     for rank in ranks:
         file = _find_profile(rank)
         if file is None:
@@ -91,9 +98,22 @@ def read_with_captures(files: list[Path], root: Path) -> Iterator[Iterable[Recor
         yield [*(records if rank is None else _joined(records, rank, keep_others=True)), *problems]
 
 
-def _merged(ranks: list[_Rank], run: str) -> dict[int, _Rank]:
+def _number(ranks: list[_Rank]) -> None:
+    """Without a recorded rank for each, they go by device. Reports of several processes each are one for each node."""
+    if all(rank.number is not None for rank in ranks):
+        return
+    sources = list(dict.fromkeys(rank.source for rank in ranks))
+    one_for_each = len(sources) == len(ranks)
+    ranks.sort(key=lambda rank: (0 if one_for_each else sources.index(rank.source), rank.device_order))
+    for number, rank in enumerate(ranks):
+        rank.number = number
+        if len(ranks) > 1:
+            rank.notes.append(_RANKS_BY_DEVICE)
+
+
+def _merged(ranks: list[_Rank], run: str) -> dict[int | None, _Rank]:
     """Each window of a run is in a report of its own."""
-    merged: dict[int, _Rank] = {}
+    merged: dict[int | None, _Rank] = {}
     for rank in ranks:
         if rank.folder is not None and rank.folder.name == run:
             first = merged.setdefault(rank.number, rank)
@@ -109,7 +129,7 @@ def _read(path: Path, run: str | None = None) -> list[_Rank]:
     with open_capture(path) as database:
         if run is not None and not any(run in str(text) for (text,) in database.rows("StringIds", "value")):
             return []
-        processes, complaints = read_processes(database), _complaints(database)
+        processes, complaints, launched = read_processes(database), _complaints(database), rank_of_nsys(database)
     # Loader workers and launchers are processes too.
     working = (
         [process for process in processes if process.trace.marked]
@@ -117,8 +137,10 @@ def _read(path: Path, run: str | None = None) -> list[_Rank]:
         or [process for process in processes if process.has_operators]
         or [process for process in processes if process.trace.threads]
     )
-    ranks = [rank for number, process in enumerate(working) for rank in _reduce(process, path, number)]
+    ranks = [rank for process in working for rank in _reduce(process, path)]
     for rank in ranks:
+        if launched is not None and len(working) == 1 and rank.number in (None, launched.rank):
+            rank.number, rank.world_size = launched
         if not any(step.timed for step in rank.steps):
             rank.notes += complaints
     return ranks
@@ -132,7 +154,7 @@ def _complaints(database: Database) -> list[Note]:
     return [Note("nsys-diagnostic", f"nsys says: {text}") for text in list(about_cuda)[:3]]
 
 
-def _reduce(process: Process, path: Path, number: int) -> list[_Rank]:
+def _reduce(process: Process, path: Path) -> list[_Rank]:
     trace = process.trace
     steps, notes = reduce_trace(trace, host_time=False)
     notes += _limits(process)
@@ -140,13 +162,14 @@ def _reduce(process: Process, path: Path, number: int) -> list[_Rank]:
         steps = [with_unknown_flops(step) for step in steps]
     starts = sorted(span.start for spans in trace.threads.values() for span in spans if span.kind is Kind.STEP)
     times = [time for time, _, _ in process.profiles]
-    ranks: dict[tuple[Path | None, int], _Rank] = {}
+    ranks: dict[tuple[Path | None, int | None], _Rank] = {}
     for index, step in enumerate(steps):
         before = bisect_right(times, starts[index]) if trace.marked else 0
-        folder, own = process.profiles[before - 1][1:] if before else (None, number)
+        folder, own = process.profiles[before - 1][1:] if before else (None, process.rank)
         if trace.marked and not (step.layer_calls or step.timed or "forward" in step.phase_wall_ns):
             continue  # a fetch that found the epoch at its end
-        rank = ranks.setdefault((folder, own), _Rank(path, own, folder, process.device_name, notes=list(notes)))
+        new = _Rank(path, own, folder, process.device_name, process.device_order, notes=list(notes))
+        rank = ranks.setdefault((folder, own), new)
         rank.gpu, rank.cut = bool(trace.activities or process.launches_kernels), process.cut_ranges
         rank.steps.append(step)
         if process.has_operators:
@@ -207,8 +230,8 @@ def _alone(rank: _Rank, world_size: int) -> Iterator[Record]:
         name,
         "nsight",
         stage=stage_of(rank.steps) if rank.with_operators else "fit",
-        rank=rank.number,
-        world_size=world_size,
+        rank=rank.number or 0,
+        world_size=max(world_size, rank.world_size),
         device=rank.device,
         gpu=rank.gpu,
     )

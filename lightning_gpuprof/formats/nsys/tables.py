@@ -39,6 +39,8 @@ class Process:
     profiles: list[tuple[int, Path, int]] = field(default_factory=list)  # from this time on: the folder and the rank
     devices: Counter[int] = field(default_factory=Counter)
     device_name: str | None = None
+    device_order: tuple[int, int] = (0, 0)  # its own number for its GPU, and then nsys's, which may be another order
+    rank: int | None = None  # as recorded
     has_operators: bool = False
     cut_ranges: bool = False  # some were still open when recording stopped
     launches_kernels: bool = False
@@ -52,7 +54,7 @@ class Process:
 
 
 def read_processes(database: Database) -> list[Process]:
-    """In the order of their devices."""
+    """In the order of their process ids."""
     strings: dict[int, str] = dict(database.rows("StringIds", "id value"))
     processes: defaultdict[int, Process] = defaultdict(Process)
     _read_activities(database, strings, processes)
@@ -60,13 +62,14 @@ def read_processes(database: Database) -> list[Process]:
     _read_ranges(database, strings, processes)
     names = dict(database.rows("TARGET_INFO_GPU", "id name"))
     physical = {(pid, own): gpu for pid, own, gpu in database.rows("TARGET_INFO_CUDA_DEVICE", "pid cudaId gpuId")}
-    order = {}
+    mpi_ranks = {thread >> _THREAD_BITS: int(rank) for thread, rank in database.rows("MPI_RANKS", "globalTid rank")}
     for key, process in processes.items():
         _settle(process)
         own = max(process.devices, key=process.devices.__getitem__, default=0)
         gpu = physical.get((key & 0xFFFFFF, own), own)
-        process.device_name, order[key] = names.get(gpu), (gpu, key)
-    return [processes[key] for key in sorted(processes, key=order.__getitem__)]
+        process.device_name, process.device_order = names.get(gpu), (own, gpu)
+        process.rank = process.profiles[-1][2] if process.profiles else mpi_ranks.get(key)
+    return [processes[key] for key in sorted(processes)]
 
 
 def _read_activities(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:
@@ -85,7 +88,8 @@ def _read_activities(database: Database, strings: dict[int, str], processes: dic
                 activity.pageable = direction in _COPIES and (source if direction == 1 else target) == _PAGEABLE
             process = processes[(owner or 0) >> _THREAD_BITS]
             process.trace.activities.append(activity)
-            process.devices[int(device or 0)] += 1
+            if activity.copy is None:  # a rank may copy through other ranks' GPUs
+                process.devices[int(device or 0)] += 1
 
 
 def _read_launches(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:

@@ -138,7 +138,7 @@ def _data_loading(summary: Summary) -> str | None:
 
 def _host_memory(copy: CopyRow) -> str:
     if copy.pageable is None:
-        return "pinned or pageable (ROCm does not tell)"
+        return "pinned or pageable (the trace does not tell)"
     return f"{copy.pageable} of {copy.count} from pageable memory" if copy.pageable else "none pageable"
 
 

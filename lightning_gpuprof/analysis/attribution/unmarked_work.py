@@ -1,0 +1,174 @@
+"""In another profiler's trace, the phases of the work that no phase's range holds.
+
+Such work is in the phase "other" unless there is a reason to put it elsewhere. ``docs/traces.md`` lists the reasons.
+"""
+
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.attribution import intervals
+from lightning_gpuprof.analysis.attribution.autograd import Creators
+from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
+from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME
+from lightning_gpuprof.analysis.flops.registry import has_formula
+from lightning_gpuprof.schema.trace import NO_UPDATE, Kind, Span
+
+_MOVES = frozenset({"aten::to", "aten::copy_", "aten::pin_memory"})
+_NO_COMPUTE = _MOVES | {"aten::item", "aten::is_nonzero", "aten::detach", "aten::detach_", "aten::lift_fresh"}
+_OF_A_LAYER = re.compile(r"aten::(embedding(_bag)?|(layer|batch|group|instance|rms)_norm)$")
+_FORWARD_RANGE = re.compile(r"(?!.*(backward|bwd)).*(forward|(?<![a-z])fwd)", re.IGNORECASE)
+_SCALER = "aten::_amp_"
+_OPTIMIZERS_UPDATE = re.compile(r"aten::(_fused_(adam|sgd|adagrad)|_foreach_(add|sub|addcdiv|addcmul|lerp)_$)")
+_PLAIN_UPDATE = re.compile(r"aten::(add|sub|addcdiv|addcmul|lerp)_$")  # an update only if it follows backward
+
+
+@dataclass(slots=True)
+class _Piece:
+    """An outermost operator, launch, module call, node or phase; or the start of a step."""
+
+    span: Span
+    is_forward: bool = False
+
+    @property
+    def ends_forward(self) -> bool:
+        return self.span.kind in (Kind.NODE, Kind.PHASE, Kind.STEP)
+
+
+class _Stretch(NamedTuple):
+    """The pieces between one node, phase or start of a step and the next."""
+
+    opener: Span | None
+    pieces: list[_Piece]
+
+    @property
+    def follows_backward(self) -> bool:
+        return self.opener is not None and (self.opener.kind is Kind.NODE or _is_phase(self.opener, "backward"))
+
+
+class Inferred(NamedTuple):
+    forward: intervals.Intervals  # when it ran, if the trace has no range for it
+    ranges: list[Span]  # for the main thread's moves of a batch, its gradient scaler, and updates that have no range
+
+
+def infer_phases(threads: Mapping[Hashable, list[Span]], main: Hashable, *, has_forward_range: bool) -> Inferred:
+    """Goes through the main thread's work in order, with the nodes and the forward work of the other threads."""
+    evaluated = {span.number for spans in threads.values() for span in spans if span.kind is Kind.NODE}
+    by_thread = {thread: _pieces(spans, evaluated) for thread, spans in threads.items()}
+    own = by_thread.pop(main, [])
+    others = [piece for piece in chain(*by_thread.values()) if piece.is_forward or piece.span.kind is Kind.NODE]
+    pieces = sorted(own + others, key=lambda piece: piece.span.start)
+    if not has_forward_range and _is_inference_without_modules(pieces):
+        for piece in own:
+            piece.is_forward = _computes(piece.span)
+    has_optimizer = any(_is_phase(piece.span, "optimizer") for piece in pieces)
+    shows_grad_mode = any(piece.is_forward and piece.span.number >= 0 for piece in pieces)
+    passes, ranges = [], []
+    for stretch in _stretches(pieces):
+        forward = None if has_forward_range else _forward_in(stretch, shows_grad_mode)
+        before, after = _operators_around(forward, stretch)
+        if forward is not None:
+            passes.append(forward)
+        if stretch.opener is not None and _is_phase(stretch.opener, "data"):
+            moves = takewhile(lambda span: span.name in _MOVES, before)
+            ranges += [Span(Kind.PHASE, "transfer", span.start, span.end) for span in moves]
+        scaling = [span for span in before + after if span.name.startswith(_SCALER)]
+        ranges += [Span(Kind.PHASE, "optimizer", span.start, span.end, NO_UPDATE) for span in scaling]
+        if not has_optimizer:
+            ranges += _update(before, stretch.follows_backward) + _update(after, follows_backward=False)
+    return Inferred(intervals.union(passes), ranges)
+
+
+def _pieces(spans: list[Span], evaluated: set[int]) -> list[_Piece]:
+    """One thread's pieces. `evaluated` has the sequence numbers of the nodes that backward ran."""
+    pieces: list[_Piece] = []
+    creators: Creators[_Piece] = Creators()
+    outermost = None
+    for span in spans:
+        if span.kind is Kind.STEP:
+            pieces.append(_Piece(span))
+            continue
+        if outermost is None or span.end > outermost.span.end:
+            if not _is_piece(span):
+                continue
+            outermost = _Piece(span)
+            pieces.append(outermost)
+        if not (outermost.is_forward or outermost.ends_forward):
+            outermost.is_forward = _shows_forward(span)
+        if span.kind is Kind.OPERATOR and span.number >= 0:
+            creators.note(span.number, outermost)
+    for creator in filter(None, map(creators.find, evaluated)):
+        creator.is_forward = not creator.ends_forward
+    return pieces
+
+
+def _is_piece(span: Span) -> bool:
+    if span.kind is Kind.OPERATOR:  # old traces record the user's ranges, which may hold a whole step, as operators
+        return "::" in span.name or span.number >= 0 or span.name.startswith((*COMPILED_FRAME, INDUCTOR))
+    return span.kind in (Kind.NODE, Kind.PHASE, Kind.LAUNCH) or _shows_forward(span)
+
+
+def _shows_forward(span: Span) -> bool:
+    if span.kind is Kind.OPERATOR:
+        return has_formula(span.name) or _OF_A_LAYER.match(span.name) is not None
+    return span.kind is Kind.LAYER or (span.kind is Kind.RANGE and _FORWARD_RANGE.match(span.name) is not None)
+
+
+def _is_inference_without_modules(pieces: list[_Piece]) -> bool:
+    """Operators show that nothing trains, and no module shows where the model ends."""
+    spans = [piece.span for piece in pieces]
+    kinds = {span.kind for span in spans}
+    if Kind.OPERATOR not in kinds or Kind.NODE in kinds or Kind.LAYER in kinds:
+        return False
+    return not any(
+        span.name in ("backward", "optimizer") or span.name.startswith(_SCALER) or _OPTIMIZERS_UPDATE.match(span.name)
+        for span in spans
+    )
+
+
+def _computes(span: Span) -> bool:
+    return "Launch" in span.name if span.kind is Kind.LAUNCH else span.name not in _NO_COMPUTE
+
+
+def _stretches(pieces: list[_Piece]) -> list[_Stretch]:
+    stretches = [_Stretch(None, [])]
+    for piece in pieces:
+        if piece.ends_forward:
+            stretches.append(_Stretch(piece.span, []))
+        else:
+            stretches[-1].pieces.append(piece)
+    return stretches
+
+
+def _forward_in(stretch: _Stretch, shows_grad_mode: bool) -> Span | None:
+    """From the first forward piece to the last. After backward, matmuls without gradients are not enough for one."""
+    spans = [piece.span for piece in stretch.pieces if piece.is_forward]
+    all_without_gradients = shows_grad_mode and all(span.kind is Kind.OPERATOR and span.number < 0 for span in spans)
+    if not spans or (stretch.follows_backward and all_without_gradients):
+        return None
+    return Span(Kind.PHASE, "forward", spans[0].start, max(span.end for span in spans))
+
+
+def _operators_around(forward: Span | None, stretch: _Stretch) -> tuple[list[Span], list[Span]]:
+    """Those before forward, and those after it."""
+    operators = [piece.span for piece in stretch.pieces if piece.span.kind is Kind.OPERATOR]
+    if forward is None:
+        return operators, []
+    before = [span for span in operators if span.start < forward.start]
+    return before, [span for span in operators if span.end > forward.end]
+
+
+def _update(operators: list[Span], follows_backward: bool) -> list[Span]:
+    """One range from the first update to the last, if there is any."""
+    updates = [
+        span
+        for span in operators
+        if _OPTIMIZERS_UPDATE.match(span.name) or (follows_backward and _PLAIN_UPDATE.match(span.name))
+    ]
+    return [Span(Kind.PHASE, "optimizer", updates[0].start, updates[-1].end)] if updates else []
+
+
+def _is_phase(span: Span, name: str) -> bool:
+    return span.kind is Kind.PHASE and span.name == name
