@@ -27,6 +27,11 @@ def cell(value: float | None, unit: str = COUNT, *, is_lower_bound: bool = False
     return Cell(value, f"{text}+" if is_lower_bound else text, is_lower_bound)
 
 
+def unit_of(key: str) -> str:
+    """By the ending of a figure's key."""
+    return SECONDS if key.endswith("time_s") else BYTES if key.endswith("bytes") else COUNT
+
+
 def added(cells: Iterable[Cell], unit: str) -> Cell:
     """The sum of those that are known."""
     known = [part for part in cells if part.value is not None]

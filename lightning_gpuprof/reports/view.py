@@ -1,7 +1,7 @@
 """Which rows a report shows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeVar
@@ -65,9 +65,11 @@ def label(name: str) -> str:
     return name or "(root)"
 
 
-def layer_name(name: str | None) -> str:
-    """The cell of a layer that may be unknown."""
-    return UNKNOWN if name is None else LayerName(name, label(name))
+def layer_name(name: str | None, labels: Mapping[str, str] | None = None) -> str:
+    """The cell of a layer that may be unknown. With `View.labels`, it stands for a parent's own code, and says so."""
+    if name is None:
+        return UNKNOWN
+    return (labels or {}).get(name) or LayerName(name, label(name))
 
 
 def ancestors(name: str) -> Iterator[str]:

@@ -66,12 +66,13 @@ class Holdings(Struct):
     when: str = STEP_END  # or `STEP_START`, or the name of a NOTE span
 
 
-class Moment(Struct):
+class Moment(Struct, omit_defaults=True):
     """What is allocated at one point of a step."""
 
     phase: str
     layer: str | None
     bytes: dict[str, int | None]  # by kind; one that the source cannot tell is None, and is part of "other"
+    in_loss: bool = False  # an operator of the loss allocates, whichever module calls it
 
     @property
     def total_bytes(self) -> int:
@@ -105,6 +106,8 @@ class Peak(Struct, omit_defaults=True):
 
 def describe_place(moment: Moment) -> str:
     """``in the backward of lm_head``."""
+    if moment.in_loss:
+        return f"in the {moment.phase} of the loss" + (f" (inside {moment.layer})" if moment.layer else "")
     if moment.layer is None:
         return "between phases" if moment.phase == "other" else f"in the {moment.phase} phase"
     return f"in the {moment.phase} of {moment.layer or '(root)'}"

@@ -1,6 +1,7 @@
 """From a trace's allocations to each phase's peak, and to what is alive at a step's."""
 
 import heapq
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -17,6 +18,7 @@ from lightning_gpuprof.analysis.memory.savings import savings
 from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
+_LOSS_OPERATOR = re.compile("_loss|log_softmax|cross_entropy")
 _LARGEST_TENSORS = 10
 _POINTS = 80  # of a timeline, roughly
 _FEWEST_POINTS = 8  # for one phase
@@ -105,7 +107,8 @@ def _explained(history: History, trace: Trace, marks: list[Span]) -> Peak:
             by_kind[kind] = part = min(size[moment], rest)
             rest -= part
         event = history.event_at(moment)
-        return Moment(event.place.phase, layers.of(event), by_kind | {"other": rest})
+        in_loss = event.place.is_pass and _LOSS_OPERATOR.search(event.operator or "") is not None
+        return Moment(event.place.phase, layers.of(event), by_kind | {"other": rest}, in_loss)
 
     top = levels.index(max(levels))
     alive = (block for block in kinds.blocks if block.born <= top < block.died and block.kind != "graphs")

@@ -6,6 +6,10 @@ from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Cost
 
 
+def executed_by_dtype(work: Work) -> dict[str, int]:
+    return {dtype: flops - work.skipped_flops.get(dtype, 0) for dtype, flops in work.dtype_flops.items()}
+
+
 class Meter:
     """Turns one run's work into costs, and leaves unknown what its timer cannot tell."""
 
@@ -30,8 +34,7 @@ class Meter:
 
     def ideal_time_s(self, work: Work) -> float | None:
         """How long the executed FLOPs take with each dtype at its peak."""
-        executed = {dtype: flops - work.skipped_flops.get(dtype, 0) for dtype, flops in work.dtype_flops.items()}
-        return self.peaks.ideal_time_s(executed)
+        return self.peaks.ideal_time_s(executed_by_dtype(work))
 
     def _cost(self, work: Work) -> Cost:
         flops, time_s = known_flops(work), self.seconds(work.time_ns)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.meter import Meter, executed_by_dtype
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.summary import PhaseCost
 
@@ -39,6 +39,7 @@ def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
         time_range_s=(times.lowest, times.highest) if times else None,
         flops_per_step=None if cost.flops is None else cost.flops / steps_served(run, phase),
         peak_bytes=run.tally.sum.peak_bytes.get(phase),
+        dtype_flops=executed_by_dtype(run.phase(phase)),
     )
 
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from lightning_gpuprof.reports.cell import Cell, added, cell, unit_of
 from lightning_gpuprof.reports.run.step_parts import Part
-from lightning_gpuprof.reports.side_by_side.figures import amount
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
-from lightning_gpuprof.units import UNKNOWN
 
 Values = Mapping[str, float | None]  # by the kind of segment
+Cells = Mapping[str, Cell]  # likewise
 
 # The segments of a bar of memory. Each kind is its size's key without the ending, and a CSS class.
 MEMORY_KINDS = {size.key.removesuffix("_bytes"): size.label.lower() for size in LAYER_SIZES if size.unit == "B"}
@@ -42,22 +42,28 @@ def of_parts(steps: Mapping[str, Sequence[Part]]) -> Bars:
     return stacked(rows, {part.kind: part.name for part in every_part}, "time_s")
 
 
-def stacked(rows: Sequence[tuple[str, Values]], kinds: Mapping[str, str], unit: str, *, scale: float = 0) -> Bars:
-    """A bar for each (label, values), on one scale.
+def stacked(rows: Sequence[tuple[str, Values]], kinds: Mapping[str, str], key: str, *, scale: float = 0) -> Bars:
+    """As `of_cells`, of plain values in the unit that `key` names, such as ``time_s``."""
+    unit = unit_of(key)
+    cells = [(label, {kind: cell(value, unit) for kind, value in values.items()}) for label, values in rows]
+    return of_cells(cells, kinds, unit, scale=scale)
 
-    `kinds` gives the segments' order and names. `unit` is the ending of a key, such as ``time_s``. The full width
-    stands for the longest bar, or for `scale` if that is more.
+
+def of_cells(rows: Sequence[tuple[str, Cells]], kinds: Mapping[str, str], unit: str, *, scale: float = 0) -> Bars:
+    """A bar for each (label, cells), on one scale.
+
+    `kinds` gives the segments' order and names. The full width stands for the longest bar, or for `scale` if that is
+    more.
     """
-    totals = [sum(values.get(kind) or 0 for kind in kinds) for _, values in rows]
-    longest = max([*totals, scale])
+    totals = [added((cells[kind] for kind in kinds if kind in cells), unit) for _, cells in rows]
+    longest = max([*(total.size for total in totals), scale])
     bars = []
-    for (label, values), total in zip(rows, totals, strict=True):
+    for (label, cells), total in zip(rows, totals, strict=True):
         segments = [
-            Segment(kind, name, width=round(100 * value / longest, 2), tip=f"{label}\n{name}: {amount(unit, value)}")
+            Segment(kind, name, width=round(100 * part.size / longest, 2), tip=f"{label}\n{name}: {part.text}")
             for kind, name in kinds.items()
-            if (value := values.get(kind))
+            if (part := cells.get(kind)) and part.size
         ]
-        known = any(values.get(kind) is not None for kind in kinds)
-        bars.append(Bar(label, segments, amount(unit, total) if known else UNKNOWN))
-    legend = {kind: name for kind, name in kinds.items() if any(values.get(kind) for _, values in rows)}
-    return Bars(bars, legend, longest)
+        bars.append(Bar(label, segments, total.text))
+    drawn = {segment.kind for bar in bars for segment in bar.segments}
+    return Bars(bars, {kind: name for kind, name in kinds.items() if kind in drawn}, longest)

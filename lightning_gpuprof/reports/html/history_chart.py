@@ -44,7 +44,6 @@ class HistoryChart(NamedTuple):
     length: str
     activities: list[Part]
     bar: Bar
-    loss: str | None
     plots: list[Plot]
     columns: list[Band]  # one for each point, across all the plots
     ticks: list[tuple[float, str]]  # of steps
@@ -77,7 +76,6 @@ def history_chart(summary: Summary) -> HistoryChart | None:
         length=whole_run.length(history),
         activities=activities,
         bar=of_parts({"Wall time": activities}).bars[0],
-        loss=whole_run.loss(summary.loss),
         plots=[plot for measure in _MEASURES if (plot := _plot(measure, history.points, columns))],
         columns=columns,
         ticks=_step_ticks(history),

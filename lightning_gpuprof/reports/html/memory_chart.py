@@ -53,8 +53,9 @@ class MemoryChart(NamedTuple):
     limits: list[Level]  # the highest first
     peak: tuple[float, float]
     level: str
+    layer: str | None  # whose own code reaches the peak
     asides: str
-    ways_down: dict[str, str]
+    ways_down: list[str]
 
 
 def memory_chart(memory: Memory) -> MemoryChart | None:
@@ -63,7 +64,7 @@ def memory_chart(memory: Memory) -> MemoryChart | None:
         return None
     limits = {"reserved": memory.reserved_bytes or 0}
     if memory.capacity_bytes and memory.capacity_bytes <= _CAPACITY_REACH * at_peak.total_bytes:
-        limits["capacity"] = memory.capacity_bytes
+        limits["usable"] = memory.capacity_bytes
     top = _HEADROOM * max(at_peak.total_bytes, *limits.values())
     width = 100 / len(timeline)
     totals = [moment.total_bytes for moment in timeline]
@@ -77,6 +78,7 @@ def memory_chart(memory: Memory) -> MemoryChart | None:
         ),
         peak=(round((totals.index(max(totals)) + 0.5) * width, 2), _height(max(totals), top)),
         level=wording.level(memory),
+        layer=at_peak.layer,
         asides=" ".join(wording.asides(memory)),
         ways_down=wording.ways_down(memory),
     )

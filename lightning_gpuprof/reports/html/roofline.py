@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.view import has_modules, label
+from lightning_gpuprof.reports.view import View, has_modules
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.units import scaled, seconds
@@ -27,7 +27,7 @@ class Roof(NamedTuple):
 
 
 class Roofline(NamedTuple):
-    points: list[Point]
+    points: list[Point]  # the largest first
     roofs: list[Roof]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
@@ -90,7 +90,7 @@ def roofline(summary: Summary) -> Roofline | None:
             y=y.at(work.flops_per_s),
             radius=round(3 + 8 * math.sqrt(work.time_s / shown[0].time_s), 1),
             tip=f"{work.name}\n{work.phase}: {scaled(work.flops_per_s, 'FLOP/s')}, "
-            f"{scaled(work.flops_per_byte)} FLOP/B, {seconds(work.time_s)}",
+            f"{scaled(work.flops_per_byte)} FLOP/B, {seconds(work.time_s)} in matmuls",
         )
         for work in shown
     ]
@@ -98,21 +98,36 @@ def roofline(summary: Summary) -> Roofline | None:
     return Roofline(points, roofs, x_ticks=x.ticks(), y_ticks=y.ticks(), hidden=len(ranked) - len(shown))
 
 
+def why_missing(summary: Summary) -> str:
+    """What a run lacks that has no roofline."""
+    passes = [summary.phases[phase] for phase in PASSES]
+    if not any(cost.time_s for cost in passes):
+        return "no pass was timed"
+    if not any(cost.flops for cost in passes):
+        return "FLOPs are unknown" if any(cost.flops is None for cost in passes) else "no work with FLOPs ran"
+    if not any(cost.flops_per_s for cost in passes):
+        return "the device's rates are unknown"
+    if "unknown" in summary.device.dtype_flops:
+        return "the trace has no dtypes, so the bytes that its matmuls move are unknown"
+    return "no row has both a time for its matmuls and the bytes that they move"
+
+
 def _matmuls(summary: Summary) -> Iterator[_Matmuls]:
     """Bytes are only those of operators with FLOPs, so their time is used where the timer tells it."""
     if has_modules(summary.layers):
-        costs = [(label(row.name), phase, getattr(row, phase)) for row in summary.layers for phase in PASSES]
+        labels = View().labels(summary.layers)
+        costs = [(labels[row.name], phase, getattr(row, phase)) for row in summary.layers for phase in PASSES]
     else:
         costs = [(row.name, row.phase, row.cost) for row in summary.operators if row.phase in PASSES]
     for name, phase, cost in costs:
-        if cost.flops and cost.moved_bytes and cost.time_s and cost.flops_per_s:
+        if (flops := cost.executed_flops) and cost.moved_bytes and cost.time_s and cost.flops_per_s:
             time_s = cost.counted_time_s or cost.time_s
             yield _Matmuls(
                 name,
                 phase,
                 time_s=time_s / len(summary.steps),
-                flops_per_s=cost.flops / time_s,
-                flops_per_byte=cost.flops / cost.moved_bytes,
+                flops_per_s=flops / time_s,
+                flops_per_byte=flops / cost.moved_bytes,
             )
 
 

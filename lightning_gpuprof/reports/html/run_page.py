@@ -1,29 +1,32 @@
 """The page of one run: what ``templates/run.html`` is filled with."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.rollup import per_step
+from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, added, cell, unit_of
 from lightning_gpuprof.reports.document import without_empty
-from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Values, of_parts, stacked
+from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts
 from lightning_gpuprof.reports.html.cards import cards
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.history_chart import history_chart
 from lightning_gpuprof.reports.html.layer_tree import run_tree
 from lightning_gpuprof.reports.html.memory_chart import memory_chart
-from lightning_gpuprof.reports.html.roofline import roofline
+from lightning_gpuprof.reports.html.roofline import roofline, why_missing
 from lightning_gpuprof.reports.html.timeline import lanes_of
-from lightning_gpuprof.reports.run import findings, headline, phases, prediction, step_parts
+from lightning_gpuprof.reports.run import findings, headline, memory, phases, step_parts
+from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
+from lightning_gpuprof.reports.run.model_name import model_name
+from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
-from lightning_gpuprof.reports.view import View, has_modules, label
+from lightning_gpuprof.reports.view import View, has_modules
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import LayerRow, Summary
+from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 
 _CHART_ROWS = 14
 _TABLE_ROWS = 500
-_Rows = list[tuple[str, Values]]
 
 
 class _Facing(NamedTuple):
@@ -39,17 +42,17 @@ def run_page(summary: Summary, view: View) -> str:
     modules = has_modules(summary.layers)
     chart_view = view.with_depth(summary.layers, _CHART_ROWS)
     table_view = replace(view, top=_TABLE_ROWS) if view.top is None else view
-    blocks = chart_view.rows(summary.layers) if modules else []
-    parts = step_parts.parts_of_step(summary)
+    blocks = _Blocks(summary, chart_view)
+    parts, figures = step_parts.parts_of_step(summary), headline.figures(summary)
     return render(
         "run.html",
         summary=summary,
         measures=measures_of(summary.timer),
-        errors=prediction.errors(summary.device.name) if measures_of(summary.timer).predicts else None,
         modules=modules,
         facts=headline.facts(summary),
-        job=headline.job(summary),
-        cards=cards(summary),
+        model=model_name(summary),
+        headline=figures,
+        cards=cards(figures, summary),
         step_parts=parts,
         step_bar=of_parts({"Profiled step" if measures_of(summary.timer).ran else "Predicted step": parts}).bars[0],
         history=history_chart(summary),
@@ -61,10 +64,13 @@ def run_page(summary: Summary, view: View) -> str:
         phases=phases.phases(summary, view),
         details=phases.time_details(summary),
         grouping="by type" if view.by_type else f"at depth {chart_view.depth}",
-        passes=list(_passes(blocks, len(summary.steps))),
+        passes=list(_passes(blocks)),
         roofline=roofline(summary),
+        why_no_roofline=why_missing(summary),
         peak=memory_chart(summary.memory),
+        ways_down_title=memory.WAYS_DOWN,
         memory=_memory(blocks),
+        memory_line=phases.memory_line(summary),
         memory_totals=phases.memory_totals(summary),
         tree=run_tree(summary, view) if modules else None,
         tables=without_empty(table(summary, table_view) for table in DETAIL_TABLES),
@@ -74,37 +80,41 @@ def run_page(summary: Summary, view: View) -> str:
 def _breakdown(summary: Summary) -> Iterator[Bars]:
     """The step as shares of its time, and of its FLOPs."""
     kinds = {name: name for name in summary.phases}
-    times = {name: cost.time_per_step_s for name, cost in summary.phases.items()}
-    if any(times.values()):
-        yield stacked([("Time", times)], kinds, "time_s")
-    flops = {name: per_step(summary.phases[name].flops, len(summary.steps)) for name in PASSES}
-    if any(flops.values()) and None not in flops.values():
-        yield stacked([("FLOPs", flops)], kinds, "flops")
+    times = {name: cell(cost.time_per_step_s, SECONDS) for name, cost in summary.phases.items()}
+    if any(time.value for time in times.values()):
+        yield of_cells([("Time", times)], kinds, SECONDS)
+    flops = {name: PerStep(summary).flops_cell(cost) for name, cost in summary.phases.items()}
+    if any(count.value for count in flops.values()) and all(flops[name].value is not None for name in PASSES):
+        yield of_cells([("FLOPs", flops)], kinds, COUNT)
 
 
-def _passes(blocks: list[LayerRow], steps: int) -> Iterator[_Facing]:
-    def by_pass(row: LayerRow, field: str) -> Values:
-        return {phase: per_step(getattr(getattr(row, phase), field), steps) for phase in PASSES}
+class _Blocks:
+    """The rows of the charts by layer, with the labels and cells that the tables have for them."""
 
-    for measure, field in (("Time", "time_s"), ("FLOPs", "flops")):
-        rows, hidden = _largest([(label(row.name), by_pass(row, field)) for row in blocks])
-        if rows:
-            left = stacked(rows, {"forward": "forward"}, field)
-            right = stacked(rows, {"backward": "backward", "recompute": "recompute"}, field)
+    def __init__(self, summary: Summary, view: View) -> None:
+        self._rows = view.rows(summary.layers) if has_modules(summary.layers) else []
+        self._labels = view.labels(self._rows)
+        self._columns = layer_columns(summary, fused_rows(summary, view))
+
+    def largest(self, kinds: Iterable[str], figure: str) -> tuple[list[tuple[str, Cells]], int]:
+        """The rows for a chart, still in the model's order, and how many were left out."""
+        columns = {kind: self._columns[f"{kind}_{figure}"] for kind in kinds}
+        rows = [{kind: column.read(row) for kind, column in columns.items()} for row in self._rows]
+        totals = [added(cells.values(), COUNT) for cells in rows]
+        costly = [index for index, total in enumerate(totals) if total.size or total.is_lower_bound]
+        kept = sorted(heapq.nlargest(_CHART_ROWS, costly, key=lambda index: totals[index].size))
+        return [(self._labels[self._rows[index].name], rows[index]) for index in kept], len(costly) - len(kept)
+
+
+def _passes(blocks: _Blocks) -> Iterator[_Facing]:
+    for measure, figure in (("Time", "time_s"), ("FLOPs", "flops")):
+        rows, hidden = blocks.largest(PASSES, figure)
+        left = of_cells(rows, {"forward": "forward"}, unit_of(figure))
+        right = of_cells(rows, {"backward": "backward", "recompute": "recompute"}, unit_of(figure))
+        if left.longest or right.longest:
             yield _Facing(measure, left, right, hidden)
 
 
-def _memory(blocks: list[LayerRow]) -> tuple[Bars, int]:
-    def sizes(row: LayerRow) -> Values:
-        return {kind: getattr(row, f"{kind}_bytes") for kind in MEMORY_KINDS}
-
-    rows, hidden = _largest([(label(row.name), sizes(row)) for row in blocks])
-    return stacked(rows, MEMORY_KINDS, "bytes"), hidden
-
-
-def _largest(rows: _Rows) -> tuple[_Rows, int]:
-    """The rows for a chart, still in the model's order, and how many were left out."""
-    totals = [sum(filter(None, values.values())) for _, values in rows]
-    ranked = sorted((index for index, total in enumerate(totals) if total), key=totals.__getitem__, reverse=True)
-    kept = sorted(ranked[:_CHART_ROWS])
-    return [rows[index] for index in kept], len(ranked) - len(kept)
+def _memory(blocks: _Blocks) -> tuple[Bars, int]:
+    rows, hidden = blocks.largest(MEMORY_KINDS, "bytes")
+    return of_cells(rows, MEMORY_KINDS, BYTES), hidden

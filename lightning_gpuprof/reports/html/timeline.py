@@ -8,7 +8,8 @@ from lightning_gpuprof.reports.view import label
 from lightning_gpuprof.schema.summary import Gap, Interval, Timeline
 from lightning_gpuprof.units import seconds
 
-_TICKS = 4
+_TICKS = 4  # spaces between the labels that are in view
+_ZOOMS = (1, 4, 16)
 
 
 class Mark(NamedTuple):
@@ -22,7 +23,8 @@ class Mark(NamedTuple):
 
 class Lanes(NamedTuple):
     lanes: dict[str, list[Mark]]
-    ticks: list[str]  # at equal distances, from the step's start to its end
+    ticks: dict[int, list[str]]  # for each zoom, at equal distances from the step's start to its end
+    longest_gap: Mark | None
     legend: dict[str, str]
 
 
@@ -37,9 +39,14 @@ def lanes_of(timeline: Timeline | None) -> Lanes | None:
     }
     return Lanes(
         lanes={name: sorted(marks, key=lambda mark: mark.left) for name, marks in lanes.items() if marks},
-        ticks=[seconds(step_s * tick / _TICKS) for tick in range(_TICKS + 1)],
+        ticks={zoom: _ticks(step_s, zoom * _TICKS) for zoom in _ZOOMS},
+        longest_gap=max(lanes["Idle"], key=lambda mark: mark.width, default=None),
         legend={mark.kind: mark.name for marks in lanes.values() for mark in marks},
     )
+
+
+def _ticks(step_s: float, spaces: int) -> list[str]:
+    return [seconds(step_s * tick / spaces) for tick in range(spaces + 1)]
 
 
 def _work(lane: str, interval: Interval, step_s: float) -> Mark:

@@ -1,8 +1,13 @@
-"""The top of a run's report: what ran, and how fast."""
+"""The top of a run's report: what ran, and how fast. A terminal has a line for each figure, and a page a card."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_gpuprof.reports.cell import SHARE, cell
 from lightning_gpuprof.reports.document import Text
 from lightning_gpuprof.reports.run import prediction, whole_run
-from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.run.model_name import model_name
+from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.run.step_parts import idle_by_cause
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
@@ -12,38 +17,66 @@ from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import percent, scaled, seconds, times
 
 _IDLE_CAUSES = 3
+_MFU = "MFU"
+
+
+class Figure(NamedTuple):
+    title: str
+    value: str  # a number, and after a space its unit; empty where no single one stands for the rest
+    rest: str = ""  # the words that follow it, from the space or the punctuation on
 
 
 def headline(summary: Summary, view: View) -> Text:
-    lines = {
-        "Fits": _fits(summary),
-        "Step time": _step_time(summary),
-        "Update": whole_run.update(summary),
-        "Throughput": _throughput(summary),
-        "Padding": whole_run.padding(summary),
-        "GPU idle": _idle(summary),
-    }
-    for phase in PASSES:
-        cost = summary.phases[phase]
-        may_have_run = cost.flops or cost.time_s or (cost.flops is None and cost.time_s is None)
-        if phase == "forward" or may_have_run:
-            lines[phase.capitalize()] = _pass_throughput(cost, PerStep(summary))
-    lines["Peak"] = " ".join(whole_run.peak(summary.memory) or ())
-    lines["Loss"] = whole_run.loss(summary.loss)
-    lines["Wall time"] = whole_run.wall_time(summary.history)
-    lines["Job"] = job(summary)
-    lines["Timer"] = f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
+    lines: list[str] = []
+    for title, value, rest in figures(summary):
+        if title == _MFU and rates(summary):  # it goes on the line of the other rates
+            lines[-1] += f", {title} {value}{rest}"
+        else:
+            lines.append(f"{title:<10} {value}{rest}")
+    return Text(lines, f"{summary.name}: {', '.join(facts(summary))}")
+
+
+def figures(summary: Summary) -> list[Figure]:
+    known = (
+        _fits(summary),
+        _step_time(summary),
+        _figure("Update", whole_run.update(summary)),
+        _throughput(summary),
+        _utilization(summary),
+        _figure("Padding", whole_run.padding(summary)),
+        _idle(summary),
+        *_passes(summary),
+        _figure("Peak", whole_run.peak(summary.memory)),
+        _trainable(summary),
+        _sentence("Loss", whole_run.loss(summary.loss)),
+        _sentence("Wall time", whole_run.wall_time(summary.history)),
+        _sentence("Job", _job(summary)),
+        _sentence("Timer", _timer(summary)),
+    )
+    return [figure for figure in known if figure]
+
+
+def _figure(title: str, value_and_words: tuple[str, str] | None) -> Figure | None:
+    return value_and_words and Figure(title, value_and_words[0], f" {value_and_words[1]}")
+
+
+def _sentence(title: str, words: str | None) -> Figure | None:
+    return Figure(title, "", words) if words else None
+
+
+def _timer(summary: Summary) -> str:
     if measures_of(summary.timer).predicts:
-        lines["Timer"] = f"predicted, like all times and peaks here. {prediction.errors(summary.device.name)}"
-    title = f"{summary.name}: {', '.join(facts(summary))}"
-    return Text([f"{name:<10} {line}" for name, line in lines.items() if line], title)
+        return f"predicted, like all times, rates and peaks here: nothing ran. {prediction.errors(summary.device.name)}"
+    return f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
 
 
 def facts(summary: Summary) -> list[str]:
     """What ran, and where."""
     rank = f"rank {summary.rank} of {summary.job.world_size}" if summary.job.world_size > 1 else None
     stage = None if measures_of(summary.timer).predicts else summary.stage  # "fit" would read as "it fits"
-    return list(filter(None, (stage, _steps(summary), rank, summary.device.name, summary.precision)))
+    return list(
+        filter(None, (model_name(summary), stage, _steps(summary), rank, summary.device.name, summary.precision))
+    )
 
 
 def _steps(summary: Summary) -> str:
@@ -54,30 +87,39 @@ def _steps(summary: Summary) -> str:
     return f"{steps} (partial)" if summary.partial else steps
 
 
-def _fits(summary: Summary) -> str | None:
+def _fits(summary: Summary) -> Figure | None:
     verdict = prediction.verdict(summary)
-    return verdict and f"{verdict}: {prediction.room(summary)} ({prediction.FITS_MARK})"
-
-
-def _step_time(summary: Summary) -> str | None:
-    if measures_of(summary.timer).predicts and summary.step_time_s:
-        return f"{seconds(summary.step_time_s)} ({prediction.step_time_mark(summary.device.name)})"
-    profiled = summary.profiled_step_time_s
-    if summary.step_time_s and summary.step_time_range_s:
-        low, high = summary.step_time_range_s
-        parts = [f"{seconds(summary.step_time_s)} unprofiled ({seconds(low)} to {seconds(high)})"]
-        if summary.data_wait_s is not None:
-            parts.append(f"data wait {seconds(summary.data_wait_s)}")
-        if profiled:
-            parts.append(f"profiled {seconds(profiled)} ({times(profiled / summary.step_time_s)})")
-        return ", ".join(parts)
-    if not measures_of(summary.timer).ran:
+    if verdict is None:
         return None
-    return f"{seconds(profiled)} while profiled; unprofiled unknown" if profiled else "unknown"
+    return Figure("Fits", verdict, f": {prediction.room(summary)} ({prediction.FITS_MARK})")
 
 
-def _throughput(summary: Summary) -> str:
-    return ", ".join([*rates(summary), *(f"{name} {share}" for name, share in utilization(summary).items())])
+def _step_time(summary: Summary) -> Figure | None:
+    title, step_s, profiled = "Step time", summary.step_time_s, summary.profiled_step_time_s
+    if not measures_of(summary.timer).ran:
+        return (
+            Figure(title, seconds(step_s), f" ({prediction.step_time_mark(summary.device.name)})") if step_s else None
+        )
+    if not step_s:
+        if not profiled:
+            return _sentence(title, "unknown")
+        return Figure(title, seconds(profiled), " while profiled; unprofiled unknown")
+    rest = " unprofiled"
+    if summary.step_time_range_s:
+        rest += " ({} to {})".format(*map(seconds, summary.step_time_range_s))
+    if summary.data_wait_s is not None:
+        rest += f", data wait {seconds(summary.data_wait_s)}"
+    if profiled:
+        rest += f", profiled {seconds(profiled)} ({times(profiled / step_s)})"
+    return Figure(title, seconds(step_s), rest)
+
+
+def _throughput(summary: Summary) -> Figure | None:
+    if not rates(summary):
+        return None
+    first, *others = rates(summary)
+    mark = " (predicted)" if measures_of(summary.timer).predicts else ""
+    return Figure("Throughput", first, "".join(f", {rate}" for rate in others) + mark)
 
 
 def rates(figures: Summary | Job) -> list[str]:
@@ -85,47 +127,72 @@ def rates(figures: Summary | Job) -> list[str]:
     return [f"{scaled(rate)} {unit}" for unit, rate in by_unit.items() if rate]
 
 
-def utilization(summary: Summary) -> dict[str, str]:
-    """MFU and HFU, as far as they are known. ``+`` marks a lower bound."""
-    complete = all(summary.phases[phase].complete for phase in PASSES)
-    shares = {"MFU": summary.mfu, "HFU": summary.hfu}
-    return {name: percent(share) + ("" if complete else "+") for name, share in shares.items() if share}
+def _utilization(summary: Summary) -> Figure | None:
+    if not summary.mfu:
+        return None
+    misses_flops = not all(summary.phases[phase].complete for phase in PASSES)
+    mfu, hfu = (cell(share, SHARE, is_lower_bound=misses_flops).text for share in (summary.mfu, summary.hfu))
+    return Figure(_MFU, mfu, f", HFU {hfu}" if summary.hfu else "")
 
 
-def _idle(summary: Summary) -> str | None:
+def _idle(summary: Summary) -> Figure | None:
     """The job's own share first: profiling slows the host, so the recorded steps idle for longer."""
     of_job, profiled = whole_run.idle_of_job(summary), _profiled_idle(summary)
     if of_job is None:
         return profiled
-    return "; ".join(filter(None, ("{} of a step ({})".format(*of_job), profiled)))
+    share, time = of_job
+    return Figure(
+        "GPU idle", share, f" of a step ({time})" + (f"; {profiled.value}{profiled.rest}" if profiled else "")
+    )
 
 
-def _profiled_idle(summary: Summary) -> str | None:
+def _profiled_idle(summary: Summary) -> Figure | None:
     by_cause = idle_by_cause(summary)
     if not by_cause or not summary.profiled_step_time_s:
         return None
     idle_s = sum(by_cause.values())
     causes = ", ".join(f"{cause} {seconds(time_s)}" for cause, time_s in list(by_cause.items())[:_IDLE_CAUSES])
     step = "profiled step" if measures_of(summary.timer).ran else "predicted step"
-    return f"{seconds(idle_s)}, {percent(idle_s / summary.profiled_step_time_s)} of a {step}: {causes}"
+    share = percent(idle_s / summary.profiled_step_time_s)
+    return Figure("GPU idle", seconds(idle_s), f", {share} of a {step}: {causes}")
 
 
-def _pass_throughput(cost: Cost, per_step: PerStep) -> str:
-    work = "FLOPs unknown" if cost.flops is None else per_step.flops(cost, "FLOP")
-    if cost.time_s is None:
-        return work
+def _passes(summary: Summary) -> Iterator[Figure]:
+    for phase in PASSES:
+        cost = summary.phases[phase]
+        may_have_run = cost.flops or cost.time_s or (cost.flops is None and cost.time_s is None)
+        if phase == "forward" or may_have_run:
+            yield Figure(phase.capitalize(), *_pass_throughput(cost, summary))
+
+
+def _pass_throughput(cost: Cost, summary: Summary) -> tuple[str, str]:
+    per_step = PerStep(summary)
+    work, time = per_step.flops(cost, "FLOP"), per_step.time(cost)
+    if cost.flops is None:
+        return ("", "FLOPs unknown") if cost.time_s is None else (time, ", FLOPs unknown")
     if not cost.flops_per_s:
-        return f"{work}, {per_step.time(cost)}"
-    return f"{per_step.rate(cost, 'FLOP/s')}: {work_in_time(cost, per_step)}"
+        return work, "" if cost.time_s is None else f", {time}"
+    return per_step.rate(cost, "FLOP/s"), f": {work} in {time}{_of_peak(cost, summary)}"
 
 
-def work_in_time(cost: Cost, per_step: PerStep) -> str:
-    """``3.00 GFLOP in 22.0 ms, 14% of peak``."""
-    text = f"{per_step.flops(cost, 'FLOP')} in {per_step.time(cost)}"
-    return text if cost.peak_share is None else f"{text}, {percent(cost.peak_share)} of peak"
+def _of_peak(cost: Cost, summary: Summary) -> str:
+    """Where the share is not the rate over one of the device's peaks, it says what it is."""
+    if cost.peak_share is None:
+        return ""
+    words = f", {peak_share_cell(cost).text} of peak"
+    if len(set(summary.device.peak_flops_per_s.values())) > 1:
+        words += " for its dtypes"
+    return words if cost.executed_flops == cost.flops else f"{words}, by executed FLOPs"
 
 
-def job(summary: Summary) -> str | None:
+def _trainable(summary: Summary) -> Figure | None:
+    """An estimate with no times has room for them."""
+    if measures_of(summary.timer).times or summary.trainable_params is None:
+        return None
+    return Figure("Trainable", scaled(summary.trainable_params), " parameters")
+
+
+def _job(summary: Summary) -> str | None:
     """All ranks together, where there are several."""
     figures = summary.job
     if len(figures.ranks) < 2:

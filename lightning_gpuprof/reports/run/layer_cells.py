@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, SHARE, Cell, cell
-from lightning_gpuprof.reports.run.per_step import PerStep, misses_flops, rate_cell
+from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell, rate_cell
 from lightning_gpuprof.reports.view import View, ancestors, pass_flops, pass_time
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -53,10 +53,6 @@ def _pass(summary: Summary, phase: str, fused: FusedRows) -> Iterator[Column]:
     def time(row: LayerRow | RangeRow) -> Cell:
         return cell(per_step.value(getattr(row, phase).time_s), SECONDS, is_lower_bound=(row.name, phase) in fused)
 
-    def peak_share(row: LayerRow | RangeRow) -> Cell:
-        cost = getattr(row, phase)
-        return cell(cost.peak_share, SHARE, is_lower_bound=misses_flops(cost))
-
     def bound(row: LayerRow | RangeRow) -> Cell:
         name = getattr(row, phase).bound
         return Cell(name, name or UNKNOWN)
@@ -68,7 +64,7 @@ def _pass(summary: Summary, phase: str, fused: FusedRows) -> Iterator[Column]:
     yield Column(f"{phase}_flops", phase, "FLOPs", COUNT, lambda row: per_step.flops_cell(getattr(row, phase)))
     yield Column(f"{phase}_flops_per_s", phase, "FLOP/s", COUNT, lambda row: rate_cell(getattr(row, phase)))
     yield Column(f"{phase}_bound", phase, "bound", COUNT, bound)
-    yield Column(f"{phase}_peak_share", phase, "of peak", SHARE, peak_share)
+    yield Column(f"{phase}_peak_share", phase, "of peak", SHARE, lambda row: peak_share_cell(getattr(row, phase)))
     yield Column(f"{phase}_kernels", phase, "kernels", COUNT, count("kernels"))
     yield Column(f"{phase}_executed_flops", phase, "executed FLOPs", COUNT, count("executed_flops"))
 

@@ -8,15 +8,17 @@ from lightning_gpuprof.schema.memory import (
     KIND_LABELS,
     GpuMemory,
     LiveTensor,
+    describe_cost,
     describe_kinds,
     describe_place,
     describe_ways,
     listed_savings,
 )
 from lightning_gpuprof.schema.summary import Memory, Summary
-from lightning_gpuprof.units import UNKNOWN, scaled
+from lightning_gpuprof.units import UNKNOWN, gibibytes, scaled
 
 _ROWS = 3
+WAYS_DOWN = "Ways down, the cheapest first"
 
 
 def peak(summary: Summary, view: View) -> Text | None:
@@ -25,7 +27,7 @@ def peak(summary: Summary, view: View) -> Text | None:
         return None
     lines = [f"{level(memory)}.", f"Alive then: {describe_kinds(memory.at_peak.bytes)}.", *asides(memory)]
     if ways := ways_down(memory):
-        lines.append(f"Ways down: {'; '.join(f'{way}, {size} less' for way, size in ways.items())}.")
+        lines += [f"{WAYS_DOWN}:", *ways]
     return Text(lines, "Peak memory")
 
 
@@ -51,6 +53,9 @@ def asides(memory: Memory) -> Iterator[str]:
         )
     if memory.gpus:
         yield f"Each GPU at its own peak: {'; '.join(map(_gpu_level, memory.gpus))}."
+    levels = {"allocated": memory.peak_bytes, "reserved": memory.reserved_bytes, "usable": memory.capacity_bytes}
+    binary = ", ".join(f"{gibibytes(size)} {name}" for name, size in levels.items() if size)
+    yield f"Sizes are decimal. In the binary units of nvidia-smi and torch's errors: {binary}."
 
 
 def _gpu_level(gpu: GpuMemory) -> str:
@@ -58,15 +63,18 @@ def _gpu_level(gpu: GpuMemory) -> str:
     return f"GPU {gpu.index}, {scaled(gpu.peak_bytes, 'B')}{capacity}"
 
 
-def ways_down(memory: Memory) -> dict[str, str]:
-    """Each way alone, and the combination that frees the most."""
-    shown = listed_savings(memory.savings)
-    return {describe_ways(saving): f"about {scaled(saving.bytes, 'B')}" for saving in shown}
+def ways_down(memory: Memory) -> list[str]:
+    """Each with what it frees and what it costs."""
+    return [
+        f"With {describe_ways(saving)}, about {scaled(saving.bytes, 'B')} less. {describe_cost(saving)}"
+        for saving in listed_savings(memory.savings)
+    ]
 
 
 def largest_tensors(summary: Summary, view: View) -> Table:
+    labels = View().labels(summary.layers)
     columns: Columns[LiveTensor] = {
-        "layer": lambda tensor: layer_name(tensor.layer),
+        "layer": lambda tensor: layer_name(tensor.layer, labels),
         "kind": lambda tensor: KIND_LABELS.get(tensor.kind, tensor.kind),
         "allocated by": lambda tensor: tensor.operator or UNKNOWN,
         "size": lambda tensor: scaled(tensor.bytes, "B"),

@@ -1,7 +1,7 @@
 """A summary's totals as the figures of one step."""
 
 from lightning_gpuprof.analysis.totals.rollup import per_step
-from lightning_gpuprof.reports.cell import Cell, cell
+from lightning_gpuprof.reports.cell import SHARE, Cell, cell
 from lightning_gpuprof.schema.summary import Cost, PhaseCost, Summary
 from lightning_gpuprof.units import UNKNOWN, scaled, seconds
 
@@ -32,15 +32,19 @@ class PerStep:
 
     def flops_cell(self, cost: Cost, unit: str = "") -> Cell:
         flops = cost.flops_per_step if isinstance(cost, PhaseCost) else self.value(cost.flops)
-        return cell(flops, unit, is_lower_bound=misses_flops(cost))
+        return cell(flops, unit, is_lower_bound=_misses_flops(cost))
 
 
 def rate_cell(cost: Cost, unit: str = "") -> Cell:
     if not cost.flops_per_s:
         return Cell(cost.flops_per_s, UNKNOWN)
-    return cell(cost.flops_per_s, unit, is_lower_bound=misses_flops(cost))
+    return cell(cost.flops_per_s, unit, is_lower_bound=_misses_flops(cost))
 
 
-def misses_flops(cost: Cost) -> bool:
+def peak_share_cell(cost: Cost) -> Cell:
+    return cell(cost.peak_share, SHARE, is_lower_bound=_misses_flops(cost))
+
+
+def _misses_flops(cost: Cost) -> bool:
     """Whether its FLOPs, and all that follows from them, are lower bounds."""
     return bool(cost.flops) and not cost.complete

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
-from lightning_gpuprof.reports.run.per_step import PerStep
+from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
@@ -12,7 +12,7 @@ from lightning_gpuprof.units import UNKNOWN, percent, plural, scaled, seconds
 
 _TERMS = {
     "spread": "Spread: slowest minus fastest step.",
-    "share": "Share: of the phases' sum, without idle time.",
+    "share": "Share: of the phases' sum.",
     "matmul\nFLOP/s": "Matmul: only matmuls, convolutions and attention.",
     "host\nwall": "Host wall: elapsed on the CPU, waits included.",
 }
@@ -40,7 +40,7 @@ def phases(summary: Summary, view: View) -> Table:
         "FLOPs": lambda phase: per_step.flops(phase.cost),
         "FLOP/s": lambda phase: per_step.rate(phase.cost),
         "matmul\nFLOP/s": lambda phase: _matmul_rate(phase.cost),
-        "of\npeak": lambda phase: percent(phase.cost.peak_share),
+        "of\npeak": lambda phase: peak_share_cell(phase.cost).text,
         "kernels": lambda phase: per_step.count(phase.cost.kernels) if summary.device.gpu else UNKNOWN,
         "host\nwall": lambda phase: per_step.seconds(phase.cost.wall_s),
         "peak\nmemory": lambda phase: scaled(phase.cost.peak_bytes, "B"),
@@ -48,6 +48,8 @@ def phases(summary: Summary, view: View) -> Table:
     shown = [phase for phase in map(_Phase._make, summary.phases.items()) if phase.took_place]
     columns = known_columns(columns, shown)
     terms = " ".join(meaning for heading, meaning in _TERMS.items() if heading in columns)
+    if summary.steps_per_update > 1 and summary.phases["optimizer"].time_per_step_s:
+        terms += f" An update's time and FLOPs are spread over its {summary.steps_per_update} steps."
     return Table("Phases, per step", list(columns), cells_of(columns, shown), footer=terms)
 
 
@@ -69,9 +71,12 @@ def _matmul_rate(cost: PhaseCost) -> str:
 
 
 def details(summary: Summary, view: View) -> Text:
+    return Text([line for line in (memory_line(summary), *time_details(summary)) if line])
+
+
+def memory_line(summary: Summary) -> str | None:
     sizes = ", ".join(f"{name} {size}" for name, size in memory_totals(summary).items())
-    lines = [f"Memory: {sizes}"] if sizes else []
-    return Text(lines + time_details(summary))
+    return f"Memory: {sizes}" if sizes else None
 
 
 def memory_totals(summary: Summary) -> dict[str, str]:
@@ -85,7 +90,7 @@ def memory_totals(summary: Summary) -> dict[str, str]:
 
 
 def time_details(summary: Summary) -> list[str]:
-    describers = (_peak_rate, _executed_flops, _communication, _data_loading, _copies)
+    describers = (_peak_rate, _time_at_peak, _executed_flops, _communication, _data_loading, _copies)
     return [line for describe in describers if (line := describe(summary))]
 
 
@@ -94,6 +99,22 @@ def _peak_rate(summary: Summary) -> str | None:
     if not peaks or summary.phases["forward"].time_s is None:
         return None
     return "Dense peak: " + ", ".join(f"{dtype} {scaled(rate, 'FLOP/s')}" for dtype, rate in peaks.items())
+
+
+def _time_at_peak(summary: Summary) -> str | None:
+    """How the shares of peak follow from the peaks, where it takes more than a division."""
+    if len(set(summary.device.peak_flops_per_s.values())) < 2:
+        return None
+    sums = []
+    for phase, cost in summary.phases.items():
+        if cost.peak_share and cost.time_per_step_s and cost.flops and cost.flops_per_step:
+            of_one_step = cost.flops_per_step / cost.flops
+            work = (f"{scaled(flops * of_one_step, 'FLOP')} in {dtype}" for dtype, flops in cost.dtype_flops.items())
+            sums.append(
+                f"{phase}, with {' and '.join(work)}, would take {seconds(cost.peak_share * cost.time_per_step_s)}, "
+                f"{peak_share_cell(cost).text} of its {seconds(cost.time_per_step_s)}"
+            )
+    return f"At these peaks, {'; '.join(sums)}." if sums else None
 
 
 def _executed_flops(summary: Summary) -> str | None:

@@ -1,4 +1,4 @@
-"""Phrases on the run as a whole, which the headline and the page share. Each is None where there is nothing to say."""
+"""Phrases on the run as a whole, for the headline and the page's charts. Each is None where there is nothing to say."""
 
 from lightning_gpuprof.reports.run.step_parts import Part
 from lightning_gpuprof.schema.summary import History, Loss, Memory, Summary
@@ -9,19 +9,19 @@ NOT_FINITE = "not finite"
 _CLASSES = {"steps": "step", "compilation": "compile"}  # of activities whose colour has another name
 
 
-def update(summary: Summary) -> str | None:
-    """``380 ms for 4 steps; a step is one batch``."""
+def update(summary: Summary) -> tuple[str, str] | None:
+    """``380 ms``, ``for 4 steps; a step is one batch``."""
     if summary.steps_per_update == 1 or not summary.update_time_s:
         return None
-    return f"{seconds(summary.update_time_s)} for {summary.steps_per_update} steps; a step is one batch"
+    return seconds(summary.update_time_s), f"for {summary.steps_per_update} steps; a step is one batch"
 
 
-def padding(summary: Summary) -> str | None:
-    """``90% of the tokens; 26.7 k tokens/s without it``."""
+def padding(summary: Summary) -> tuple[str, str] | None:
+    """``90%``, ``of the tokens; 26.7 k tokens/s without it``."""
     if not summary.padding_share:
         return None
     rate = summary.unpadded_tokens_per_s
-    return f"{percent(summary.padding_share)} of the tokens" + (f"; {scaled(rate)} tokens/s without it" if rate else "")
+    return percent(summary.padding_share), "of the tokens" + (f"; {scaled(rate)} tokens/s without it" if rate else "")
 
 
 def idle_of_job(summary: Summary) -> tuple[str, str] | None:
@@ -46,7 +46,7 @@ def loss(figures: Loss | None) -> str | None:
 def peak(memory: Memory) -> tuple[str, str] | None:
     """The size, and the words that follow it."""
     if memory.run_peak_bytes is None:
-        return None
+        return None if memory.peak_bytes is None else (scaled(memory.peak_bytes, "B"), "allocated in a step")
     where = "in the whole run"
     if memory.peak_bytes and memory.peaks_outside_recording:
         where += f"; the recorded steps reach only {scaled(memory.peak_bytes, 'B')}"

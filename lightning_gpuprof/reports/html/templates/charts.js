@@ -16,7 +16,8 @@ function showTip(mark, x, y) {
 
 function showTipOfFocus() {
   const mark = document.activeElement, box = mark.getBoundingClientRect();
-  if (mark.dataset.tip && box.bottom > 0 && box.top < innerHeight) showTip(mark, box.left + box.width / 2, box.top);
+  const middle = (Math.max(box.left, 0) + Math.min(box.right, innerWidth)) / 2; // of its part on the screen
+  if (mark.dataset.tip && box.bottom > 0 && box.top < innerHeight) showTip(mark, middle, box.top);
   else byId("tip").hidden = true;
 }
 
@@ -45,6 +46,7 @@ function rowKeys(marks, mark) {
 function setUpChart(chart) {
   const marks = all("[data-tip]", chart);
   if (!marks.length) return;
+  if ("lastFirst" in chart.dataset) marks.reverse(); // what is drawn last lies on top, and matters most
   chart.setAttribute("role", "group");
   chart.setAttribute("aria-label", `${chart.dataset.chart}. The arrow keys move from mark to mark.`);
   for (const mark of marks) {
@@ -60,22 +62,38 @@ function setUpChart(chart) {
   };
 }
 
-// The middle of what is in view stays in the middle.
-function zoomTimeline(chosen) {
-  const lanes = byId("lanes"), middle = (lanes.scrollLeft + lanes.clientWidth / 2) / lanes.scrollWidth;
-  press(chosen.parentNode, (option) => option === chosen);
-  lanes.style.setProperty("--zoom", chosen.value);
+// The mark that was chosen last goes to the middle and keeps its tip. With none, the middle of the view stays there.
+function zoomTimeline(zoom) {
+  const lanes = byId("lanes"), chosen = lanes.querySelector(".chosen");
+  let middle = (lanes.scrollLeft + lanes.clientWidth / 2) / lanes.scrollWidth;
+  if (chosen) middle = (parseFloat(chosen.style.left) + parseFloat(chosen.style.width) / 2) / 100;
+  press(byId("zoom"), (option) => option.value === zoom);
+  for (const ticks of all(".ticks", lanes)) ticks.hidden = ticks.dataset.zoom !== zoom;
+  lanes.style.setProperty("--zoom", zoom);
   lanes.scrollLeft = middle * lanes.scrollWidth - lanes.clientWidth / 2;
+  chosen?.focus({ preventScroll: true });
+  remember("zoom", zoom);
+}
+
+function setUpTimeline(lanes) {
+  lanes.addEventListener("focusin", ({ target }) => {
+    if (!target.dataset.tip) return;
+    lanes.querySelector(".chosen")?.classList.remove("chosen");
+    target.classList.add("chosen");
+  });
+  for (const option of byId("zoom").children) option.onclick = () => zoomTimeline(option.value);
+  byId("longest")?.addEventListener("click", () => lanes.querySelector("[data-longest]").focus());
+  if (recalled("zoom")) zoomTimeline(recalled("zoom"));
 }
 
 function setUpCharts() {
-  for (const option of all("#zoom button")) option.onclick = () => zoomTimeline(option);
   all("[data-chart]").forEach(setUpChart);
+  if (byId("lanes")) setUpTimeline(byId("lanes"));
   addEventListener("pointermove", (event) => {
     if (event.pointerType === "touch") return;
     const mark = event.target.closest?.("[data-tip]");
     if (mark) showTip(mark, event.clientX, event.clientY);
-    else byId("tip").hidden = true;
+    else if (!byId("tip").hidden) showTipOfFocus();
   });
   addEventListener("focusin", showTipOfFocus);
   addEventListener("focusout", () => (byId("tip").hidden = true));

@@ -50,7 +50,6 @@ class LayerTable {
     byId("expand").onclick = () => this.setAllOpen(this.layers);
     byId("collapse").onclick = () => this.setAllOpen([]);
     this.searchBox.oninput = () => this.runSearch();
-    for (const link of all("[data-layer]")) link.onclick = () => this.find(link.dataset.layer);
     this.scroller.addEventListener("scroll", () => {
       const { scrollTop, scrollHeight, clientHeight } = this.scroller;
       if (scrollTop + 2 * clientHeight > scrollHeight) this.drawRows(this.drawn + ROWS_AT_ONCE);
@@ -254,6 +253,16 @@ class LayerTable {
       bar.style.setProperty("--share", value / this.largest[column.unit]);
     }
     return cell;
+  }
+}
+
+// A name that leads nowhere, such as that of work outside the passes, is plain text.
+function connectLinks(table) {
+  const names = new Set(table?.layers.map((node) => node.name));
+  for (const link of all("[data-layer]")) {
+    const name = link.dataset.layer;
+    if (names.has(name) || (table && search(table.layers, quoted(name)).matches.size)) link.onclick = () => table.find(name);
+    else link.replaceWith(element("span", link.className, ...link.childNodes));
   }
 }
 
