@@ -41,18 +41,18 @@ class CompileEvents:
                 continue
             key = entry.is_break, entry.stack[0], _VALUE.sub("", entry.reason)
             earlier = events.get(key)
-            events[key] = structs.replace(earlier, count=earlier.count + 1) if earlier else _event(entry, layer)
+            events[key] = structs.replace(earlier, count=earlier.count + 1) if earlier else _event(entry, layer, layers)
         return sorted(events.values(), key=lambda event: -event.count)[:_KEPT]
 
 
 def _can_be_mended(entry: dynamo_log.Entry) -> bool:
-    """Not what we cause, nor the breaks that torch makes on purpose, as around FSDP's hooks."""
+    """Not what we cause, nor the breaks that ``torch.compiler.disable`` makes on purpose, as around FSDP's hooks."""
     library = library_of(entry.stack[0][0])
-    is_by_design = library == "torch" and "disable" in entry.reason
+    is_by_design = entry.is_break and "disable" in entry.reason
     return library != OURS and not is_by_design and not _OUR_GUARDS.search(entry.reason)
 
 
-def _event(entry: dynamo_log.Entry, layer: str | None) -> CompileEvent:
+def _event(entry: dynamo_log.Entry, layer: str | None, layers: dict[Line, str]) -> CompileEvent:
     return CompileEvent(
         kind="break" if entry.is_break else "recompile",
         reason=encodable(entry.reason[:_REASON_CHARACTERS]),
@@ -60,7 +60,18 @@ def _event(entry: dynamo_log.Entry, layer: str | None) -> CompileEvent:
         source=users_line(entry.stack)[0],
         layer=layer,
         at_limit=entry.at_limit,
+        in_library=_is_in_library(entry, layers),
     )
+
+
+def _is_in_library(entry: dynamo_log.Entry, layers: dict[Line, str]) -> bool:
+    """A call to a library's function can be moved. What a library's layer does inside cannot."""
+    for line in entry.stack:
+        if library_of(line[0]) is None:
+            return False
+        if line in layers:
+            return True
+    return True
 
 
 def _layers_by_line(model: ModelMap) -> dict[Line, str]:

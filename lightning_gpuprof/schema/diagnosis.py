@@ -50,14 +50,17 @@ class StepTimeline(Struct):
 
 
 class Pattern(Struct, omit_defaults=True, gc=False):
-    """One layer's kernels of a kind that has a faster alternative."""
+    """One layer's kernels of a kind that may have a faster alternative."""
 
-    kind: str  # "attention", "layout" or "unaligned"
+    kind: str  # "attention", "layout", "unaligned", or "operator" for a slow one that is no matmul
     layer: str | None
     time_ns: int = 0
     flops: int = 0
     count: int = 0  # of attention, its calls in forward; else kernels
-    size: int = 0  # the longest sequence, or a size that is not aligned; 0 if unknown
+    size: int = 0  # the longest sequence, a size that is not aligned, or a converted tensor's axes; 0 if unknown
+    moved_bytes: int = 0  # by its matmuls
+    dtype: str = ""  # of their arithmetic
+    operator: str = ""
 
 
 class CompileEvent(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +73,7 @@ class CompileEvent(Struct, frozen=True, omit_defaults=True):
     layer: str | None = None
     count: int = 1
     at_limit: bool = False  # Dynamo compiles the function no more
+    in_library: bool = False  # it comes from a library's layer, whose code the user cannot edit
 
 
 def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
@@ -85,15 +89,17 @@ def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
 
 
 def summed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
-    """One entry for each kind and layer."""
-    by_place: dict[tuple[str, str | None], Pattern] = {}
+    """One entry for each kind, layer and operator."""
+    by_place: dict[tuple[str, str | None, str], Pattern] = {}
     for pattern in patterns:
-        summed = by_place.get((pattern.kind, pattern.layer))
+        place = pattern.kind, pattern.layer, pattern.operator
+        summed = by_place.get(place)
         if summed is None:
-            by_place[pattern.kind, pattern.layer] = structs.replace(pattern)
+            by_place[place] = structs.replace(pattern)
             continue
         summed.time_ns += pattern.time_ns
         summed.flops += pattern.flops
+        summed.moved_bytes += pattern.moved_bytes
         summed.count += pattern.count
         summed.size = max(summed.size, pattern.size)
     return list(by_place.values())

@@ -272,6 +272,8 @@ class Layer(Struct, omit_defaults=True):
     input_dtype: str | None = None
     source: str | None = None  # the user's line that made the call
     definition: str | None = None  # the first line of its ``forward``, if that is the user's
+    library: str = ""  # the package that has its ``forward``, if that is not the user's
+    supports_sdpa: bool | None = None  # of a Hugging Face model: whether its attention can be switched to torch's
 
 
 class Model(Struct, tag="model", tag_field="record"):

@@ -133,12 +133,6 @@ def check_findings_quote_their_rows(summary):
             )
             assert share_in(quoted) == pytest.approx(own / whole, abs=0.006)
         assert not any(name.startswith(f"{found[1]}.") and row["calls"] for name, row in layers.items())
-    if found := re.search(r"frozen layers take (\S+) of", said.get("backward-depth", "")):
-        with_flops = [row for row in layers.values() if row["backward"]["flops"] and not row["trainable_params"]]
-        at_least = total([row["backward"] for row in with_flops if row["param_bytes"]], "flops")
-        at_most = total([row["backward"] for row in with_flops], "flops")
-        assert at_least - 0.006 * (whole := summary["phases"]["backward"]["flops"]) <= share_in(found[1]) * whole
-        assert share_in(found[1]) * whole <= at_most + 0.006 * whole
 
 
 def check_shares_of_peak(summary, peak_tflops):

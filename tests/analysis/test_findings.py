@@ -1,21 +1,16 @@
 """Each rule, where it fires and where it stays quiet. Times are made up or come from recorded traces."""
 
 import re
-from collections import OrderedDict
 
 import pytest
-import torch
 from msgspec import structs
-from torch import nn
 
-from lightning_gpuprof import estimate, load
+from lightning_gpuprof import load
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Model, Progress, Step, Work
-from tests.support.cases import build, case_of, train_only
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Progress, Step, Work
 from tests.support.reference import shared, shared_json
-from tests.support.training import profile_step
 
 MS = 1_000_000
 A100 = Header(FORMAT_VERSION, "run", "kernels", device="NVIDIA A100-SXM4-80GB", gpu=True)
@@ -134,107 +129,6 @@ def test_the_largest_stall_comes_first():
     assert list(advice(with_collectives(50, 50, busy_ms=70, wait_ms=28))) == both[::-1]
 
 
-def in_dtype(dtype, **fields):
-    return step(forward={"net": work(95, dtype=dtype, **fields)})
-
-
-def test_float32_matmuls():
-    message = advice(in_dtype("float32"))["fp32-products"]
-    assert "100% of the FLOPs" in message and "312 TFLOP/s in bfloat16" in message and "TF32" in message
-    message = advice(in_dtype("float32"), header=structs.replace(A100, device="Tesla T4"))["fp32-products"]
-    assert '"16-mixed"' in message and "TF32" not in message
-    assert "fp32-products" in advice(in_dtype("tf32"), header=structs.replace(A100, device="Tesla T4"))  # it has none
-
-
-def test_no_advice_on_tensor_cores_without_evidence():
-    assert advice(in_dtype("tf32")) == {}
-    assert advice(in_dtype("float32", matmul_ms=2)) == {}
-    assert advice(in_dtype("float32"), header=CPU) == {}
-    assert advice(in_dtype("float32"), header=structs.replace(A100, device="Unheard of", peak_tflops=100)) == {}
-
-
-LAYERS = Model({"big": Layer("Conv2d"), "thin": Layer("Conv2d"), "a": Layer("Norm"), "b": Layer("Norm")})
-
-
-def test_slow_layers():
-    norms = {"big": work(70), "a": work(10, flops=0), "b": work(20, flops=0)}
-    message = advice(LAYERS, step(forward=norms))["slow-layers"]
-    assert message.startswith("2 Norm layers, led by b, take 30% of the model's time for none") and "fuse" in message
-    message = advice(LAYERS, step(forward={"big": work(60, flops=98), "thin": work(40, flops=2)}))["slow-layers"]
-    assert message.startswith("thin (Conv2d) takes 40% of the model's time for 2.0%") and "batches" in message
-
-
-def test_layers_are_not_called_slow_without_evidence():
-    assert advice(LAYERS, step(forward={"big": work(60, flops=80), "thin": work(40, flops=20)})) == {}
-    assert advice(LAYERS, step(forward={"big": work(90), "a": work(10, flops=0)})) == {}
-    assert advice(LAYERS, step(forward={"big": work(60), "a": Work(time_ns=40 * MS, uncounted=1)})) == {}
-    host_only = structs.replace(A100, timer="cpu")
-    assert advice(LAYERS, step(forward={"big": work(60), "a": work(40, flops=0)}, gpu=False), header=host_only) == {}
-
-
-def estimated(model, data):
-    return advice_in(estimate(model, lambda: model(data).sum()).to_dict())
-
-
-def stack(*trainable):
-    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
-    train_only(model, lambda name: name.startswith(trainable))
-    return model
-
-
-def test_backward_depth_names_the_parameter_that_forces_it():
-    # Of five matmuls, three are input gradients of layers 2 to 4; the frozen ones have two of them.
-    message = estimated(stack("1", "4"), torch.ones(2, 8))["backward-depth"]
-    assert "the last 4 of 5 layers, down to the trainable 1.weight: frozen layers take 40%" in message
-    assert (
-        "all 5 layers, down to the trainable 0.bias" in estimated(stack("0.bias"), torch.ones(2, 8))["backward-depth"]
-    )
-
-
-def test_backward_depth_blames_an_input_that_requires_a_gradient_where_that_costs_much():
-    assert "the trainable 1.weight" in estimated(stack("1"), torch.ones(2, 8, requires_grad=True))["backward-depth"]
-    assert "down to 0, whose input" in estimated(stack("4"), torch.ones(2, 8, requires_grad=True))["backward-depth"]
-
-
-class Prompted(nn.Module):
-    def __init__(self, *trainable):
-        super().__init__()
-        self.unused, self.own = nn.Linear(8, 8), nn.ParameterList([torch.ones(8)])
-        self.body, self.early = stack(*trainable), not trainable
-
-    def forward(self, x):
-        self.unused(x)
-        return self.body(x + self.own[0]) if self.early else self.body(x) * self.own[0]
-
-
-def test_backward_depth_blames_a_containers_parameter_only_if_no_layer_explains_it():
-    assert "the trainable own.0" in estimated(Prompted(), torch.ones(2, 8))["backward-depth"]
-    assert "the trainable body.1.weight" in estimated(Prompted("1"), torch.ones(2, 8))["backward-depth"]
-
-
-def test_backward_depth_explains_a_tied_head():
-    case = case_of("llama/head_tied")
-    message = advice_in(profile_step(*build(case)))["backward-depth"]
-    factor = case["flops"]["backward"] / case["layers"]["lm_head"]["forward"]
-    assert "net.lm_head.weight is tied to net.model.embed_tokens.weight" in message and f"{factor:.1f} times" in message
-
-
-@pytest.mark.parametrize("trainable", [("",), ("4",), ("2", "3", "4")])
-def test_backward_that_stops_at_the_frozen_part_gets_no_advice(trainable):
-    assert estimated(stack(*trainable), torch.ones(2, 8)) == {}
-
-
-@pytest.mark.parametrize(
-    ("frozen", "training", "tracks", "fires"),
-    [(True, True, True, True), (False, True, True, False), (True, False, True, False), (True, True, False, False)],
-)
-def test_frozen_batchnorm(frozen, training, tracks, fires):
-    norm = nn.BatchNorm1d(8, track_running_stats=tracks).requires_grad_(not frozen).train(training)
-    found = estimated(nn.Sequential(norm, nn.Linear(8, 2)), torch.ones(2, 8))
-    assert list(found) == ["frozen-batchnorm"] * fires
-    assert not fires or found["frozen-batchnorm"].startswith("Frozen BatchNorm1d 0 is in training mode")
-
-
 def published(name):
     """A real trace's advice, and the figures that other tools worked out for it."""
     return advice_in(load(shared(f"traces/{name}")).to_dict()), shared_json("traces/expected.json")[name]
@@ -281,40 +175,3 @@ def test_input_bound_rests_on_the_wait_of_the_unprofiled_steps(header):
 
 def test_on_a_cpu_a_slow_profiled_step_does_not_hide_the_wait():
     assert "input-bound" in advice(unprofiled(100, 40), step(busy_ms=95, gpu=False), header=CPU, unprofiled_ms=None)
-
-
-def test_a_block_is_not_blamed_for_lacking_its_childrens_flops():
-    model = Model({"attention": Layer("Attention"), "attention.qkv": Layer("Linear")})
-    assert advice(model, step(forward={"attention": work(87, flops=0), "attention.qkv": work(13)})) == {}
-
-
-@pytest.mark.parametrize("flops", [10**6, 0])
-def test_one_slow_call_among_equal_layers_is_noise(flops):
-    equal = {f"blocks.{index}": Work(flops, time_ns=MS // 10) for index in range(60)}
-    equal["blocks.7"].time_ns = 40 * MS
-    model = Model({"stem": Layer("Conv2d")} | dict.fromkeys(equal, Layer("Linear")))
-    assert advice(model, step(forward={"stem": work(50, flops=10**7), **equal})) == {}
-
-
-class SoftPrompted(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.body, self.head = nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
-        self.head.weight = self.embedding.weight
-        self.requires_grad_(False)
-        self.prompt = nn.Parameter(torch.ones(2, 8))
-
-    def forward(self, ids):
-        x = self.body(torch.cat([self.prompt, self.embedding(ids)]))
-        return self.head(x @ x.T @ x)
-
-
-def test_with_a_soft_prompt_all_of_backward_is_in_frozen_layers():
-    message = estimated(SoftPrompted(), torch.arange(4))["backward-depth"]
-    assert "the trainable prompt: frozen layers take 100%" in message
-    assert "soft prompt" in message and "Train only later layers" not in message
-
-
-def test_advice_on_adapters_names_their_option():
-    model = nn.Sequential(OrderedDict(lora_A=nn.Linear(8, 8), base=stack()))
-    assert "layers_to_transform" in estimated(model, torch.ones(2, 8))["backward-depth"]

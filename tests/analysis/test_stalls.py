@@ -114,7 +114,7 @@ def test_a_trace_with_stacks_names_the_users_innermost_frame(stack):
 
 
 def linear(outputs, dtype, name="gemm"):
-    shapes = {"Input Dims": [[1001, 512], [512, outputs]], "Input type": [dtype] * 2} if outputs else {}
+    shapes = {"Input Dims": [[10001, 512], [512, outputs]], "Input type": [dtype] * 2} if outputs else {}
     return summary_of([event("cpu_op", "aten::mm", 0, 10, **shapes), *kernel(5, 5, 5000, name)], step_us=5000)
 
 
@@ -152,7 +152,7 @@ def test_stalls_and_busy_time_add_up_to_the_step(name):
     step_s, timeline = summary["profiled_step_time_s"], summary["timeline"]
     idle_s = sum(row["idle_s"] for row in summary["stalls"])
     assert idle_s + summary["device"]["busy_s"] == pytest.approx(step_s * len(summary["steps"]))
-    assert all(0 < finding["saves_s"] <= step_s for finding in advice_in(summary))
+    assert all(0 < finding["saves_s"] <= step_s for finding in advice_in(summary) if finding["saves_s"] is not None)
     parts, reached = sorted(timeline["device"] + timeline["gaps"], key=lambda part: part["start_s"]), 0
     for part in parts:
         assert part["start_s"] == pytest.approx(reached, abs=1e-12) and part.get("idle_s", 0) <= part["duration_s"]

@@ -1,4 +1,6 @@
-"""Findings that need a live run but no GPU: unused gradients, recompilations and graph breaks."""
+"""Findings that need a live run but no GPU, such as unused gradients, recompilations and graph breaks."""
+
+import runpy
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from lightning_gpuprof import profile
 from tests.support.planted import advice_in
 
-IDS = ("unused-gradients", "recompiles", "graph-breaks")
+IDS = ("unused-gradients", "recompiles", "graph-breaks", "slow-layers", "frozen-batchnorm")
 
 
 def found(model, step, steps=6):
@@ -90,3 +92,34 @@ def test_a_break_from_before_the_run_counts_for_its_own_model_alone(compiled):
     assert "print" in finding["message"]
     other = nn.Linear(8, 8)
     assert found(other, training(other)) == {}
+
+
+def test_a_break_that_the_user_cannot_or_will_not_move_is_no_finding(compiled, tmp_path):
+    library = tmp_path / "site-packages" / "layers.py"
+    library.parent.mkdir()
+    library.write_text("from torch import nn\nclass Loud(nn.Module):\n def forward(self, x):\n  print()\n  return x")
+    model = nn.Sequential(nn.Linear(8, 8), runpy.run_path(str(library))["Loud"]())
+    eager_part = torch.compiler.disable(lambda x: x.sum())
+    loss_of = torch.compile(lambda x: eager_part(model(x)), backend="eager")
+    assert found(model, lambda _: loss_of(torch.ones(2, 8)).backward()) == {}
+
+
+def test_a_loss_in_the_root_module_is_named_with_its_operator():
+    class Contrastive(nn.Sequential):
+        def forward(self, x):
+            return torch.cdist(super().forward(x), x, p=3).mean()
+
+    model = Contrastive(nn.Linear(64, 64))
+    finding = found(model, lambda _: model(torch.ones(256, 64)).backward(), steps=2)["slow-layers"]
+    assert finding["layer"] == "" and "cdist" in finding["message"]
+
+
+def test_a_discriminator_that_is_frozen_for_a_part_of_each_step_learns():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(index):
+        training(model.requires_grad_(True), optimizer)(index)
+        model.requires_grad_(False)
+
+    assert "frozen-batchnorm" not in found(model, step)

@@ -1,11 +1,17 @@
-"""Work that has a faster alternative: attention made of separate operators, layout conversions, unaligned matmuls."""
+"""Work that may have a faster alternative: unfused attention, layout conversions, unaligned matmuls, slow operators."""
 
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from lightning_gpuprof.analysis.attribution.kernel_names import converts_layout, is_unaligned
+from lightning_gpuprof.analysis.attribution.kernel_names import (
+    converts_layout,
+    is_float32_matmul,
+    is_tf32,
+    is_unaligned,
+)
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
 from lightning_gpuprof.schema.diagnosis import Pattern, summed_patterns
@@ -13,13 +19,34 @@ from lightning_gpuprof.schema.diagnosis import Pattern, summed_patterns
 _FIRST_OPERAND = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1, "aten::_addmm_activation": 1}
 _BATCHED = ("aten::bmm", "aten::baddbmm")
 _SOFTMAX = re.compile(r"softmax|^aten::exp_?$", re.IGNORECASE)
+# torch's own attention, where it falls back on separate operators, and capped scores, which it cannot compute.
+_NOT_FOR_SDPA = re.compile(r"scaled_dot_product|_safe_softmax|^aten::tanh")
 _ALIGNMENT = {"float16": 8, "bfloat16": 8, "tf32": 4}  # 16 bytes, in elements
 _SMALLEST_PADDED = 32  # a smaller size leaves most of a tensor core's tile empty, aligned or not
+_SLOW_SHARE = 0.02  # of the passes' time: a layer that has less outside matmuls gets no operators
+_OPERATORS_KEPT = 3
 
 
 def patterns_of(step: StepTally) -> list[Pattern]:
     kernels = [queued for queued in step.queued if queued.activity.copy is None]
-    return summed_patterns([*_layout_conversions(kernels), *_unaligned(kernels), *_unfused_attention(kernels)])
+    of_kernels = [*_layout_conversions(kernels), *_unaligned(kernels), *_unfused_attention(kernels)]
+    return summed_patterns([*of_kernels, *_slow_operators(step)])
+
+
+def _slow_operators(step: StepTally) -> Iterator[Pattern]:
+    """Only the slowest are kept, as a table of every layer's operators would outgrow the rest of a profile."""
+    by_row: dict[str, Counter[str]] = {}
+    passes_ns = 0
+    for place, operators in step.cells.items():
+        if place.is_pass:
+            times = by_row.setdefault(place.row, Counter())
+            for operator, work in operators.items():
+                passes_ns += work.time_ns
+                times[operator] += work.time_ns - work.counted_ns
+    for row, times in by_row.items():
+        if times.total() >= _SLOW_SHARE * passes_ns:
+            for operator, time_ns in (+times).most_common(_OPERATORS_KEPT):
+                yield Pattern("operator", row, time_ns, operator=operator)
 
 
 def _time_ns(queued: Queued) -> int:
@@ -29,31 +56,53 @@ def _time_ns(queued: Queued) -> int:
 def _layout_conversions(kernels: Sequence[Queued]) -> Iterator[Pattern]:
     for queued in kernels:
         if converts_layout(queued.activity.name):
-            yield Pattern("layout", queued.place.layer, _time_ns(queued), count=1)
+            call = queued.matmul.span.call if queued.matmul else None
+            axes = len(call.shapes[0]) if call and call.shapes else 0
+            has_one_dimension = axes == 3 or queued.operator.endswith("1d")  # torch has no channels last for it
+            if not has_one_dimension:
+                yield Pattern("layout", queued.place.layer, _time_ns(queued), count=1, size=axes)
 
 
 def _unaligned(kernels: Sequence[Queued]) -> Iterator[Pattern]:
-    """Forward's shapes tell which sizes are the layer's own. Backward has the same ones, in other positions."""
+    """Forward's shapes tell which sizes are the layer's own. Backward has the same ones, in other positions.
+
+    Batched matmuls are left out: their sizes are those of the data, such as a sequence's length.
+    """
     sizes: dict[str | None, set[int]] = {}
-    in_matmuls = [(queued, queued.matmul) for queued in kernels if queued.matmul is not None]
+    in_matmuls = [
+        (queued, queued.matmul) for queued in kernels if queued.matmul and queued.matmul.span.name not in _BATCHED
+    ]
     for queued, matmul in in_matmuls:
-        if queued.place.phase == "forward" and (unaligned := _unaligned_sizes(matmul)):
+        if queued.place.phase == "forward" and (unaligned := _unaligned_sizes(matmul, queued.activity.name)):
             sizes.setdefault(queued.place.layer, set()).update(unaligned)
     counted: set[int] = set()
     for queued, matmul in in_matmuls:
-        known = sizes.get(queued.place.layer)
-        own = known.intersection(size for shape in _operands(matmul) for size in shape[-2:]) if known else ()
-        if own or is_unaligned(queued.activity.name):
-            flops = _flops_once(matmul, counted)
-            yield Pattern("unaligned", queued.place.layer, _time_ns(queued), flops, count=1, size=max(own, default=0))
+        known, operands = sizes.get(queued.place.layer), _operands(matmul)
+        own = known.intersection(size for shape in operands for size in shape[-2:]) if known else ()
+        if own or (not operands and is_unaligned(queued.activity.name)):
+            pattern = _of_kernel("unaligned", queued.place.layer, queued, counted)
+            pattern.count, pattern.size = 1, max(own, default=0)
+            yield pattern
 
 
-def _flops_once(matmul: Matmul | None, counted: set[int]) -> int:
-    """A call may launch several kernels."""
-    if matmul is None or id(matmul.work) in counted:
-        return 0
-    counted.add(id(matmul.work))
-    return matmul.work.flops
+def _of_kernel(kind: str, layer: str | None, queued: Queued, counted: set[int]) -> Pattern:
+    """A call may launch several kernels, and only the first gets its work. `counted` has those that were seen."""
+    pattern, matmul = Pattern(kind, layer, _time_ns(queued)), queued.matmul
+    if matmul is not None and id(matmul.work) not in counted:
+        counted.add(id(matmul.work))
+        pattern.flops, pattern.moved_bytes = matmul.work.flops, matmul.work.moved_bytes
+        pattern.dtype = _known_dtype(matmul) or _dtype_by_name(queued.activity.name)
+    return pattern
+
+
+def _known_dtype(matmul: Matmul) -> str | None:
+    return next((dtype for dtype in matmul.work.dtype_flops if dtype != "unknown"), None)
+
+
+def _dtype_by_name(kernel: str) -> str:
+    if is_float32_matmul(kernel):
+        return "float32"
+    return "tf32" if is_tf32(kernel) and "f16" not in kernel else "float16"
 
 
 def _operands(matmul: Matmul) -> tuple[tuple[int, ...], ...]:
@@ -63,12 +112,12 @@ def _operands(matmul: Matmul) -> tuple[tuple[int, ...], ...]:
     return operands if len(operands) == 2 and all(len(shape) >= 2 for shape in operands) else ()
 
 
-def _unaligned_sizes(matmul: Matmul) -> list[int]:
+def _unaligned_sizes(matmul: Matmul, kernel: str) -> list[int]:
     """Of the inner size and the output's width. The number of rows is no contiguous axis, so it may be any."""
-    alignment = _ALIGNMENT.get(next(iter(matmul.work.dtype_flops), ""))
-    if alignment is None or not (operands := _operands(matmul)):
+    dtype = _known_dtype(matmul) or (_dtype_by_name(kernel) if is_unaligned(kernel) else "")
+    if dtype not in _ALIGNMENT or not (operands := _operands(matmul)):
         return []
-    return [size for size in operands[1][-2:] if size % alignment and size > _SMALLEST_PADDED]
+    return [size for size in operands[1][-2:] if size % _ALIGNMENT[dtype] and size > _SMALLEST_PADDED]
 
 
 def _unfused_attention(kernels: Sequence[Queued]) -> Iterator[Pattern]:
@@ -79,13 +128,21 @@ def _unfused_attention(kernels: Sequence[Queued]) -> Iterator[Pattern]:
     for (first, scores), (last, weighted) in pairwise(matmuls):
         if scores.span.name not in _BATCHED or weighted.span.name not in _BATCHED or scores.work is weighted.work:
             continue
-        length = _score_length(scores, weighted)
-        if length is None or not any(map(_is_softmax, passes[first + 1 : last])):
+        length, between = _score_length(scores, weighted), passes[first + 1 : last]
+        if length is None or not any(map(_is_softmax, between)):
+            continue
+        if any(_NOT_FOR_SDPA.search(queued.operator) for queued in between):
             continue
         layer, in_forward = scores.place.layer, scores.place.phase == "forward"
-        time_ns = scores.work.time_ns + sum(map(_time_ns, passes[first + 1 : last])) + weighted.work.time_ns
-        flops = scores.work.flops + weighted.work.flops
-        yield Pattern("attention", layer, time_ns, flops, count=1 if in_forward else 0, size=length)
+        yield Pattern(
+            "attention",
+            layer,
+            time_ns=scores.work.time_ns + sum(map(_time_ns, between)) + weighted.work.time_ns,
+            flops=scores.work.flops + weighted.work.flops,
+            count=1 if in_forward else 0,
+            size=length,
+            dtype=_known_dtype(weighted) or _dtype_by_name(passes[last].activity.name),
+        )
         if in_forward and 0 <= scores.span.number <= weighted.span.number:
             node_ranges.append((scores.span.number, weighted.span.number, layer))
     if node_ranges:
@@ -113,4 +170,4 @@ def _attention_backward(kernels: Sequence[Queued], node_ranges: list[tuple[int, 
             continue
         first, last, layer = node_ranges[max(0, bisect_right(firsts, queued.node) - 1)]
         if first <= queued.node <= last:
-            yield Pattern("attention", layer, _time_ns(queued), _flops_once(queued.matmul, counted))
+            yield _of_kernel("attention", layer, queued, counted)

@@ -5,6 +5,7 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 
 from lightning_gpuprof.analysis.findings.between_steps import slow_between_steps
 from lightning_gpuprof.analysis.findings.bottlenecks import communication_bound, input_bound, launch_bound
+from lightning_gpuprof.analysis.findings.checkpointing import needless_checkpointing
 from lightning_gpuprof.analysis.findings.evidence import step_s
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
 from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs
@@ -35,17 +36,18 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
     findings = [
         *tight_memory(summary, run),
         *slow_between_steps(summary, run),
-        *recompiles(summary, run),
+        *recompiles(run),
         *slowing_down(summary, run),
-        *graph_breaks(summary, run),
+        *graph_breaks(run),
         *straggler(summary, holdup),
         *input_bound(summary, run),
         *communication_bound(summary, holdup),
         *copy_bound(summary, run),
         *host_syncs(summary, run),
         *padding(summary, run),
-        *unused_gradients(summary, run),
+        *unused_gradients(run),
         *backward_depth(run),
+        *needless_checkpointing(summary, run),
         *frozen_statistics(run),
         *float32_matmuls(summary, run),
         *unaligned_shapes(summary, run),
@@ -53,7 +55,7 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
         *unfused_optimizer(summary, run),
         *layout_conversions(summary, run),
         *launch_bound(summary, run),
-        *slow_layers(summary),
+        *slow_layers(summary, run),
     ]
     for finding in findings:
         _complete(finding, run, step_s(summary))

@@ -1,57 +1,113 @@
-"""Layers that take much of the time for few of the FLOPs."""
+"""Layers, and code between them such as a loss, that take much of the time outside matmuls.
 
+They have no saving: what a compiler or another formula would gain does not show in a profile.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S
+from lightning_gpuprof.analysis.findings.layer_tree import ancestors
+from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Finding, LayerRow, Summary
 from lightning_gpuprof.units import percent
 
-_SLOW_RATIO = 4  # of a layer's share of the time to its share of the FLOPs
-_SLOW_SHARE = 0.15  # of the model's time
-_ADVICE_IF_COMPILED = 'Try larger batches, or torch.compile(mode="max-autotune").'
+_SLOW_RATIO = 4  # of a layer's share of the time to its share of the FLOPs, where matmuls are not timed apart
+_LEAF_SHARE = 0.25  # of the model's time
+_CONTAINER_SHARE = 0.5  # its own work, such as a loss or residual sums, is some of the time in any model
+_NOTABLE_SHARE = 0.1  # of the layers' time: an operator with less is not named
+_OPERATORS_NAMED = 3
 
 
-def slow_layers(summary: Summary) -> Iterator[Finding]:
+class _Group(NamedTuple):
+    rows: list[LayerRow]
+    is_container: bool  # they call other layers, and their time is that of their own code
+
+
+def slow_layers(summary: Summary, run: Run) -> Iterator[Finding]:
     passes = [summary.phases[phase] for phase in PASSES]
     time_s, flops = sum(cost.time_s or 0 for cost in passes), sum(cost.flops or 0 for cost in passes)
-    knows_rates = passes[0].flops_per_s and all(cost.flops is not None for cost in passes)
-    if not knows_rates or time_s < NOISE_S * len(summary.steps):
+    if not run.gives_rates or time_s < NOISE_S * len(summary.steps):
         return
-    by_type: dict[str | None, list[LayerRow]] = {}
-    holders = {common_ancestor(entry.layers) for entry in summary.fused}  # their time is other layers' too
-    for equals in _equal_leaves(summary.layers, holders):
-        if _steady_time(equals) / time_s > _SLOW_RATIO * sum(map(_flops, equals)) / flops:
-            by_type.setdefault(equals[0].type, []).extend(equals)
-    rows = max(by_type.values(), key=_steady_time, default=[])
-    if _steady_time(rows) < _SLOW_SHARE * time_s:
+    groups = _groups(summary, run, time_s, flops)
+    slow = [group for group in groups if _is_slow(group, run, time_s)]
+    if not slow:
         return
-    time_share, flops_share = sum(map(_time, rows)) / time_s, sum(map(_flops, rows)) / flops
-    work = percent(flops_share) if flops_share else "none"
-    advice = _ADVICE_IF_COMPILED if summary.fused else _advice(rows)
-    message = f"{_subject(rows)} {percent(time_share)} of the model's time for {work} of its FLOPs. {advice}"
-    saves = sum(map(_time, rows)) / len(summary.steps)
-    yield Finding("slow-layers", message, layer=_example(rows).name, saves_s=saves)
+    rows, is_container = max(slow, key=lambda group: _steady_time(group.rows))
+    share = f"{percent(sum(map(_time, rows)) / time_s)} of the model's time"
+    if flops and not _may_hide_matmuls(rows):
+        own_flops = sum(map(_flops, rows))
+        share += f" for {percent(own_flops / flops) if own_flops else 'none'} of its FLOPs"
+    message = (
+        f"{_subject(rows, is_container)} {share}{_operators(rows, run)}. Look for a cheaper form of that work, or let "
+        "torch.compile fuse it with the operators around it."
+    )
+    example = _example(rows).name
+    yield Finding("slow-layers", message, layer=None if example == OUTSIDE else example)
 
 
-def _equal_leaves(rows: list[LayerRow], left_out: set[str]) -> list[list[LayerRow]]:
-    """Fully counted modules with no working child, so that every table has their own figures. Equal ones together."""
-    working = [row for row in rows if row.type and (_time(row) or _flops(row))]
-    parents: set[str] = set()
-    for row in working:
-        name = row.name
-        while name and (name := name.rpartition(".")[0]) not in parents:
-            parents.add(name)
+def _groups(summary: Summary, run: Run, time_s: float, flops: int) -> list[_Group]:
+    """The layers of each type whose time is not that of matmuls. `time_s` and `flops` are the model's."""
+    working = [row for row in summary.layers if row.type and (_time(row) or _flops(row))]
+    containers = {ancestor for row in working for ancestor in ancestors(row.name)} | {OUTSIDE}
+    if working:  # in a trace without layers, everything is outside them
+        working += [row for row in summary.layers if row.name == OUTSIDE]
+    by_type: dict[tuple[str | None, bool], list[LayerRow]] = {}
+    for equals in _equal_rows(_uncompiled(working, summary, run)):
+        if _sees_matmuls(equals):
+            is_outside_matmuls = _matmul_time(equals) < sum(map(_time, equals)) / 2
+        else:
+            is_outside_matmuls = _SLOW_RATIO * sum(map(_flops, equals)) * time_s < flops * _steady_time(equals)
+        if is_outside_matmuls:
+            by_type.setdefault((equals[0].type, equals[0].name in containers), []).extend(equals)
+    return [_Group(rows, is_container) for (_, is_container), rows in by_type.items()]
+
+
+def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
+    """Also with each layer at its fastest step, so that one disturbed step is no finding."""
+    share = _CONTAINER_SHARE if group.is_container or _may_hide_matmuls(group.rows) else _LEAF_SHARE
+    names = {row.name for row in group.rows}
+    fastest = [(name, time_ns) for (phase, name), time_ns in run.tally.least_ns.items() if phase in PASSES]
+    own_ns, all_ns = sum(time_ns for name, time_ns in fastest if name in names), sum(time_ns for _, time_ns in fastest)
+    return _steady_time(group.rows) >= share * time_s and own_ns >= share * all_ns
+
+
+def _uncompiled(rows: list[LayerRow], summary: Summary, run: Run) -> list[LayerRow]:
+    """In a compiled model, those whose time is their own and goes to torch's operators, not to generated kernels."""
+    summed = run.tally.sum
+    if not (summed.fused or summed.compiled or summed.unsplit_replays):
+        return rows
+    holders = {common_ancestor(entry.layers) for entry in summary.fused} | {*summed.compiled, *summed.unsplit_replays}
+    slowest = {row.name: _operator_times([row], run).most_common(1) for row in rows if row.name not in holders}
+    return [row for row in rows if any(name.startswith("aten::") for name, _ in slowest.get(row.name, ()))]
+
+
+def _equal_rows(rows: list[LayerRow]) -> list[list[LayerRow]]:
     groups: dict[object, list[LayerRow]] = {}
-    for row in working:
-        if row.name not in parents and row.name not in left_out and all(cost.complete for cost in _passes(row)):
-            groups.setdefault(_likeness(row), []).append(row)
+    for row in rows:
+        groups.setdefault(_likeness(row), []).append(row)
     return list(groups.values())
 
 
 def _likeness(row: LayerRow) -> object:
     return row.type, row.calls, _flops(row), row.param_bytes, row.saved_bytes
+
+
+def _sees_matmuls(rows: list[LayerRow]) -> bool:
+    """Whether the timer tells their time from the rest."""
+    return all(cost.counted_time_s is not None for row in rows for cost in _passes(row) if cost.flops)
+
+
+def _matmul_time(rows: list[LayerRow]) -> float:
+    return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row))
+
+
+def _may_hide_matmuls(rows: list[LayerRow]) -> bool:
+    return not all(cost.complete and cost.flops is not None for row in rows for cost in _passes(row))
 
 
 def _steady_time(rows: list[LayerRow]) -> float:
@@ -70,22 +126,38 @@ def _example(rows: list[LayerRow]) -> LayerRow:
     return equals[0] if len(equals) > 2 else max(rows, key=_time)
 
 
-def _subject(rows: list[LayerRow]) -> str:
-    slowest = max(rows, key=_time)
+def _subject(rows: list[LayerRow], is_container: bool) -> str:
+    example = _example(rows)
+    if example.name == OUTSIDE:
+        return "Code outside the modules, such as a loss, takes"
+    name = example.name or "(root)"
     if len(rows) == 1:
-        return f"{slowest.name or '(root)'} ({slowest.type}) takes"
-    equals = _like_the_slowest(rows)
-    example = f"such as {equals[0].name}" if len(equals) > 2 else f"led by {slowest.name}"
-    return f"{len(rows)} {slowest.type} layers, {example}, take"
+        who = f"{name} ({example.type})"
+    else:
+        who = (
+            f"{len(rows)} {example.type} layers, {'such as' if len(_like_the_slowest(rows)) > 2 else 'led by'} {name},"
+        )
+    if is_container:
+        return f"The own code of {who} takes"
+    return f"{who} takes" if len(rows) == 1 else f"{who} take"
 
 
-def _advice(rows: list[LayerRow]) -> str:
-    matmul_s = sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row))
-    mostly_matmuls = rows[0].forward.counted_time_s is None or matmul_s > sum(map(_time, rows)) / 2
-    if not any(map(_flops, rows)) or not mostly_matmuls:
-        return "Work outside matmuls mostly moves memory: torch.compile can fuse it."
-    remedy = "channels_last" if "Conv2d" in str(rows[0].type) else "torch.compile"
-    return f"Small, thin and grouped matmuls use the hardware poorly: try larger batches or {remedy}."
+def _operator_times(rows: list[LayerRow], run: Run) -> Counter[str]:
+    """In nanoseconds. Only the slowest operators of slow layers are recorded."""
+    names = {row.name for row in rows}
+    times: Counter[str] = Counter()
+    for pattern in run.tally.sum.patterns:
+        if pattern.kind == "operator" and pattern.layer in names:
+            times[pattern.operator] += pattern.time_ns
+    return times
+
+
+def _operators(rows: list[LayerRow], run: Run) -> str:
+    """``, above all in aten::exp, aten::mul``."""
+    least_ns = _NOTABLE_SHARE * sum(map(_time, rows)) * 1e9
+    slowest = _operator_times(rows, run).most_common(_OPERATORS_NAMED)
+    names = [name for name, time_ns in slowest if time_ns >= least_ns and not name.startswith("(")]
+    return f", above all in {', '.join(names)}" if names else ""
 
 
 def _passes(row: LayerRow) -> tuple[Cost, Cost, Cost]:

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.attribution.places import ACCUMULATION
+from lightning_gpuprof.analysis.findings.backward_reach import (
+    backward_of,
+    checkpointing_caution,
+    layers_before,
+    uses_in_order,
+)
 from lightning_gpuprof.analysis.findings.evidence import time_per_step_s
+from lightning_gpuprof.analysis.findings.layer_tree import is_inside
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.compiled import common_ancestor
-from lightning_gpuprof.schema.summary import Finding, Summary
-from lightning_gpuprof.units import percent, scaled
+from lightning_gpuprof.schema.summary import Finding
+from lightning_gpuprof.units import percent, scaled, seconds
 
 _SHARE = 0.01  # of the parameters that get gradients
 
 
-def unused_gradients(summary: Summary, run: Run) -> Iterator[Finding]:
+def unused_gradients(run: Run) -> Iterator[Finding]:
     layers = run.model.layers
     unused = {name: layer.unoptimized_params for name, layer in layers.items() if layer.unoptimized_params}
     with_gradients = sum(layer.trainable_params for layer in layers.values() if layer.grad_bytes)
@@ -20,18 +26,17 @@ def unused_gradients(summary: Summary, run: Run) -> Iterator[Finding]:
     if not count or count < _SHARE * with_gradients:
         return
     name = _home(run, unused)
-    where = "in" if all(_is_inside(layer, name) for layer in unused) else "most of them in"
+    where = "in" if all(is_inside(layer, name) for layer in unused) else "among them those of"
+    saves = _saves_s(run, unused)
+    cost = f", which takes {seconds(saves)}" if saves else ""
     message = (
         f"{scaled(count)} parameters ({percent(count / max(count, with_gradients))} of those that get gradients), "
-        f"{where} {name or '(root)'}, belong to no optimizer, yet backward computes their gradients. Freeze them with "
-        "requires_grad_(False), or add them to the optimizer if they are meant to learn."
+        f"{where} {name or '(root)'}, belong to no optimizer, yet backward computes their gradients{cost}. If they are "
+        f"meant to learn, add them to the optimizer. Otherwise freeze them with requires_grad_(False)."
+        f"{checkpointing_caution(run)}"
     )
     source = layers[name].source or layers[max(unused, key=unused.__getitem__)].source
-    yield Finding("unused-gradients", message, layer=name, source=source, saves_s=_saves_s(summary, run, unused))
-
-
-def _is_inside(name: str, ancestor: str) -> bool:
-    return not ancestor or name == ancestor or name.startswith(f"{ancestor}.")
+    yield Finding("unused-gradients", message, layer=name, source=source, saves_s=saves)
 
 
 def _home(run: Run, unused: dict[str, int]) -> str:
@@ -41,17 +46,19 @@ def _home(run: Run, unused: dict[str, int]) -> str:
     learning = [name for name, layer in run.model.layers.items() if layer.trainable_params and name not in unused]
     parts = max(unused, key=unused.__getitem__).split(".")
     candidates = [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
-    return next((name for name in candidates if not any(_is_inside(other, name) for other in learning)), candidates[-1])
+    return next((name for name in candidates if not any(is_inside(other, name) for other in learning)), candidates[-1])
 
 
-def _saves_s(summary: Summary, run: Run, unused: dict[str, int]) -> float | None:
-    """Their own backward, and that of every layer which backward crosses only to reach them."""
-    layers, summed = run.model.layers, run.tally.sum
-    home = _home(run, unused)
-    spared = {ACCUMULATION, *unused, *(name for name in layers if home and _is_inside(name, home))}
-    for name in summed.layer_calls:
-        if name in layers and layers[name].trainable_params and name not in unused:
-            break
-        spared.add(name)
-    rows = [summed.layers.get(phase, {}) for phase in ("backward", "recompute")]
-    return time_per_step_s(run, sum(work.time_ns for table in rows for name, work in table.items() if name in spared))
+def _saves_s(run: Run, unused: dict[str, int]) -> float | None:
+    """All of backward before the first parameter that learns. Later layers must still pass gradients on."""
+    layers = run.model.layers
+    wholly_unused = {name for name, count in unused.items() if count >= layers[name].trainable_params}
+    unused_homes = {home for name in wholly_unused for home in layers[name].trainable.values()}
+    first = next((use for use in uses_in_order(run) if use.home not in unused_homes), None)
+    before = [] if first is None else layers_before(run, first)
+    time_ns = backward_of(run, before).time_ns
+    for name in wholly_unused.difference(before):
+        work = run.tally.sum.layers.get("backward", {}).get(name)
+        if work is not None and work.flops:
+            time_ns += (work.counted_ns or work.time_ns) * work.weight_grad_flops // work.flops
+    return time_per_step_s(run, time_ns) or None

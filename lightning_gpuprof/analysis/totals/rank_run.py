@@ -225,5 +225,6 @@ def _larger(old: Layer | None, new: Layer) -> Layer:
         input_dtype=old.input_dtype or new.input_dtype,
         source=old.source or new.source,
         definition=old.definition or new.definition,
+        library=old.library or new.library,
         updates_statistics=old.updates_statistics or new.updates_statistics,
     )

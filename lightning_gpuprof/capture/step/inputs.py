@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
-from lightning_gpuprof.capture.user_code import calling_lines, users_line
+from lightning_gpuprof.capture.user_code import calling_lines, library_of, users_line
 from lightning_gpuprof.schema.records import Model
 from lightning_gpuprof.torch_internals.module_parts import own_parameters
 
@@ -97,6 +97,7 @@ class _Call(NamedTuple):
     dtype: str | None
     source: str | None
     definition: str | None
+    library: str
 
 
 class FirstCalls:
@@ -116,7 +117,7 @@ class FirstCalls:
         tensors = [tensor for tensor in islice(tensors_in(args, depth=2), _TENSORS_KEPT) if not tensor.is_nested]
         shapes = [[size for size in tensor.shape if isinstance(size, int)] for tensor in tensors]
         dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else None
-        self._calls[name] = _Call(shapes, dtype, _direct_source(), _definition(module))
+        self._calls[name] = _Call(shapes, dtype, _direct_source(), *_definition(module))
 
     def note_update(self) -> None:
         self.update_source = self.update_source or _direct_source()
@@ -124,7 +125,7 @@ class FirstCalls:
     def add_to(self, model: Model) -> None:
         for name, layer in model.layers.items():
             if name in self._calls:
-                layer.input_shapes, layer.input_dtype, layer.source, layer.definition = self._calls[name]
+                layer.input_shapes, layer.input_dtype, layer.source, layer.definition, layer.library = self._calls[name]
 
 
 def _direct_source() -> str | None:
@@ -133,6 +134,10 @@ def _direct_source() -> str | None:
     return None if library else source
 
 
-def _definition(module: nn.Module) -> str | None:
-    code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
-    return None if code is None else users_line([(code.co_filename, code.co_firstlineno)])[0]
+def _definition(module: nn.Module) -> tuple[str | None, str]:
+    """The first line of its ``forward`` if that is the user's, and else the library that has it."""
+    forward: Any = inspect.getattr_static(type(module), "forward", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    if code is None:
+        return None, ""
+    return users_line([(code.co_filename, code.co_firstlineno)])[0], library_of(code.co_filename) or ""

@@ -12,7 +12,7 @@ from lightning_gpuprof.capture.laps import stored_values
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.records import Layer, Model
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import deepspeed, module_parts, tensors
+from lightning_gpuprof.torch_internals import deepspeed, hugging_face, module_parts, tensors
 from lightning_gpuprof.torch_internals.tensors import local_tensors, storage_of
 
 _Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each module
@@ -106,6 +106,7 @@ class ModelMap:
         for name, module in modules:
             layer = layers[name]
             layer.updates_statistics = module.training and bool(vars(module).get("track_running_stats"))
+            layer.supports_sdpa = hugging_face.supports_sdpa(module)
             for attribute, parameter in _parameters_of(module).items():
                 key = id(parameter)
                 if key not in homes:
