@@ -53,19 +53,21 @@ def test_each_window_adds_a_point_to_every_logger():
 
 @pytest.mark.parametrize("options", [{"steps": "0-1000000"}, {"steps": "0-2", "every": 5}, {"steps": "0-2"}])
 def test_a_long_run_holds_no_more_objects_and_makes_no_new_range_names(options, tool):
-    counts, names = {}, {}
+    """The records of up to 32 steps wait to be added up, so each count is the lowest in a longer stretch."""
+    early, late = range(104, 139), range(404, 439)
+    counts, names = {}, {early: set(), late: set()}
 
     class Counting(Task):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            if batch_idx in (104, 404):
-                names[batch_idx] = {entry["name"] for entry in tool.ranges}
-                tool.ranges.clear()
+            names[early if batch_idx < early.stop else late].update(entry["name"] for entry in tool.ranges)
+            tool.ranges.clear()
+            if batch_idx in early or batch_idx in late:
                 gc.collect()
                 counts[batch_idx] = len(gc.get_objects())
 
-    trainer(GPUProfiler(**options)).fit(Counting(), batches(405))
-    assert counts[404] - counts[104] < 100  # against 300 steps in between
-    assert names[404] <= names[104]
+    trainer(GPUProfiler(**options)).fit(Counting(), batches(late.stop))
+    assert min(map(counts.get, late)) - min(map(counts.get, early)) < 100  # against 300 steps in between
+    assert names[late] <= names[early]
 
 
 def test_the_hugging_face_trainers_loggers_get_the_headline_and_its_own_logs_stay():
