@@ -10,6 +10,11 @@ import torch
 
 LIMIT_S = 300  # only there to turn a hang into a failure
 
+# The first backward pass starts a thread for each GPU, and no fork can run backward after that. torch.compile makes
+# torch believe in a GPU where there is none, so the first pass must come before any test compiles.
+if torch.cuda.device_count() == 0:
+    torch.ones((), requires_grad=True).backward()
+
 
 def exit_codes(*jobs):
     """Runs the functions side by side. Job N's standard error goes to the file stderrN."""
