@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -21,6 +22,16 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):  # parallel workers would fight over the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Hides the libraries, and what earlier files left, from the garbage collector.
+
+    Each profiled run searches the heap a few times, which would take most of a short test's time.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

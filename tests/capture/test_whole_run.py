@@ -29,7 +29,6 @@ from tests.support.adapters import (
 from tests.support.fake_clock import PAUSE_S, clock  # noqa: F401
 from tests.support.forks import exit_codes
 from tests.support.profiles import command
-from tests.support.small_heap import small_heap  # noqa: F401
 from tests.support.training import BATCH, IN, finding_ids, mlp
 from tests.support.watching import watched
 

@@ -23,7 +23,6 @@ from tests.support.adapters import (
     under_run,
 )
 from tests.support.gpu import spin
-from tests.support.small_heap import small_heap  # noqa: F401
 from tests.support.training import BATCH, IN, finding_ids, mlp
 
 pytestmark = pytest.mark.gpu

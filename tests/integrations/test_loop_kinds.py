@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from tests.support.fake_clock import PAUSE_S, clock  # noqa: F401
-from tests.support.small_heap import small_heap  # noqa: F401
 from tests.support.training import (
     BATCH,
     HIDDEN,

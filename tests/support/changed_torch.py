@@ -93,6 +93,7 @@ class Uses:
                 self._note_owner(value, names)
         for kind in built_in:
             self._note_owner(kind, names)
+        gc.freeze()
 
     def _note_owner(self, owner, names):
         for key, value in list(_namespace(owner).items()):
