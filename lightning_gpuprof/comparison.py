@@ -27,7 +27,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """The comparison as plain data, as ``compare --format json`` prints it."""
-        result: dict[str, Any] = msgspec.to_builtins(self._runs.result())
+        result: dict[str, Any] = msgspec.to_builtins(self._runs.result(self._runs.layers()))
         return result
 
     def to_html(self) -> str:

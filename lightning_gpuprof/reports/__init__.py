@@ -6,6 +6,7 @@ import msgspec
 
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.reports.run.sections import run_document
+from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
 from lightning_gpuprof.reports.side_by_side.sections import comparison_document
 from lightning_gpuprof.reports.spreadsheet import comparison_csv, run_csv
 from lightning_gpuprof.reports.text.markdown import to_markdown
@@ -35,7 +36,7 @@ def render_run(summary: Summary, form: str, view: View) -> str:
 
 def render_comparison(comparison: SideBySide, form: str, view: View) -> str:
     if form == "json":
-        return to_json(comparison.result(view.rows))
+        return to_json(comparison.result(compared_layers(comparison, view)))
     if form == "csv":
         return comparison_csv(comparison, view)
     if form == "html":

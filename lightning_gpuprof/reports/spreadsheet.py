@@ -8,6 +8,7 @@ from lightning_gpuprof.analysis.side_by_side.ratios import LAYER_KEYS, ComparedR
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.side_by_side.figures import DECIDING_KEYS
+from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
@@ -57,12 +58,12 @@ def comparison_csv(comparison: SideBySide, view: View) -> str:
     """A row for each run, or, where the view asks for layers, for each layer in each run."""
     if view.depth is None and not view.by_type:
         return _runs_csv(comparison)
-    header = ["layer", "type", "run", *LAYER_KEYS, *(f"{key}_difference" for key in LAYER_KEYS)]
-    rows = [
-        [label(layer.name), layer.type, run.name, *figures.per_step.values(), *figures.difference.values()]
-        for layer in comparison.layers(view.rows)
-        for run, figures in zip(comparison.runs, layer.runs, strict=True)
-    ]
+    header = ["layer", "type", "run", *LAYER_KEYS, *(f"{key}_difference" for key in LAYER_KEYS), "lower_bounds"]
+    rows = []
+    for layer in compared_layers(comparison, view):
+        for run, figures in zip(comparison.runs, layer.runs, strict=True):
+            numbers = [*figures.per_step.values(), *figures.difference.values()]
+            rows.append([label(layer.name), layer.type, run.name, *numbers, " ".join(figures.lower_bounds)])
     return _to_csv(header, rows)
 
 

@@ -21,7 +21,7 @@ STEP_TIME_ERRORS = {
 # The lowest and the highest mean error of the step time, over the sets of runs, without their GPUs' own efficiencies.
 UNMEASURED_GPU_ERRORS = (0.08, 0.18)
 
-_KERNEL_TIME_ERRORS = {
+KERNEL_TIME_ERRORS = {
     "NVIDIA A100 80GB PCIe": 0.093,
     "NVIDIA A100-SXM4-40GB": 0.097,
     "NVIDIA A100-SXM4-80GB": 0.16,
@@ -45,4 +45,4 @@ PEAK_MEMORY_ERROR, RESERVED_MEMORY_ERROR = 0.02, 0.021
 
 
 def kernel_time_error(device: str | None) -> float:
-    return _KERNEL_TIME_ERRORS.get(device or "", _UNMEASURED_KERNEL_TIME_ERROR)
+    return KERNEL_TIME_ERRORS.get(device or "", _UNMEASURED_KERNEL_TIME_ERROR)

@@ -131,7 +131,7 @@ def test_reports_mark_predictions_and_a_comparison_leads_with_the_answer():
         assert "predicted, mean error" in report and "unprofiled" not in report
     figures = str(compare(runs)).partition("-\n")[2].splitlines()
     assert figures[0].split() == ["Fits", "yes", "no"]
-    assert [line[:9] for line in figures[1:3]] == ["Batch    ", "Peak memo"]
+    assert figures[1].split() == ["Batch", "8", "65,536"] and figures[2].startswith("Peak memory")
     assert "are predicted" in compare(runs).to_html()
 
 

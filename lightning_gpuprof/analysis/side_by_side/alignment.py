@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from lightning_gpuprof.analysis.totals.rollup import add_rows
-from lightning_gpuprof.schema.summary import LayerRow
+from lightning_gpuprof.schema.summary import LayerRow, Summary
 
 _SAME_TYPE, _SAME_NAME, _SAME_USE = 0.6, 0.3, 0.1  # what two modules that meet can score
 _WRAPPER_COST = 0.01  # of two equally good matches, the one with fewer wrappers wins
@@ -39,19 +41,18 @@ class _Match(NamedTuple):
     inside: tuple[str | None, str | None] = (None, None)  # or, on one side, the child that the module only wraps
 
 
-def align(runs: Sequence[Sequence[LayerRow]]) -> list[list[LayerRow]]:
-    """Each run's rows under the names and types of the first run that has modules. Every run keeps its totals.
+def align(summaries: Sequence[Summary]) -> list[Summary]:
+    """Each run with its layers under the names and types of the first run that has modules.
 
-    Where one run has a single module and another a subtree, as with a LoRA layer, the subtree becomes one row.
+    Every run keeps its totals. Where one run has a single module and another a subtree, as with a LoRA layer, the
+    subtree becomes one row. A trace without modules has all its work in one row, which meets nothing and is dropped.
     """
+    runs = [run.layers if any(row.type for row in run.layers) else [] for run in summaries]
     shapes: dict[object, int] = {}
     trees = [_tree(rows, shapes) for rows in runs]
-    first = next((index for index, rows in enumerate(runs) if any(row.type for row in rows)), 0)
+    first = next((index for index, rows in enumerate(runs) if rows), 0)
     matcher = _Matcher()
-    renames = [
-        matcher.rename(trees[first], tree) if any(row.type for row in rows) else {}
-        for rows, tree in zip(runs, trees, strict=True)
-    ]
+    renames = [matcher.rename(trees[first], tree) if rows else {} for rows, tree in zip(runs, trees, strict=True)]
     groups: list[dict[str, list[LayerRow]]] = []
     for rows, names in zip(runs, renames, strict=True):
         groups.append({})
@@ -62,10 +63,17 @@ def align(runs: Sequence[Sequence[LayerRow]]) -> list[list[LayerRow]]:
     for group in groups:
         for name, rows in group.items():
             types.setdefault(name, rows[0].type)
-    return [
-        [add_rows(name, types[name], max(row.calls for row in rows), rows) for name, rows in group.items()]
-        for group in groups
-    ]
+    return [_regrouped(summary, group, types) for summary, group in zip(summaries, groups, strict=True)]
+
+
+def _regrouped(summary: Summary, groups: dict[str, list[LayerRow]], types: dict[str, str | None]) -> Summary:
+    """`groups` holds the rows that take each new name."""
+    new_names = {row.name: name for name, rows in groups.items() for row in rows}
+    return replace(
+        summary,
+        layers=[add_rows(name, types[name], max(row.calls for row in rows), rows) for name, rows in groups.items()],
+        fused=[replace(entry, layers=[new_names.get(name, name) for name in entry.layers]) for entry in summary.fused],
+    )
 
 
 def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _Node:

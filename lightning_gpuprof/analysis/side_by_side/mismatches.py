@@ -8,9 +8,10 @@ from msgspec import Struct
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
-from lightning_gpuprof.units import percent
+from lightning_gpuprof.units import percent, scaled
 
 LIKE_PADDING_WITHIN = 0.05  # of the tokens
+_LIKE_WORK_RATIO = 1.25  # adapters add less than this to forward's FLOPs
 
 
 class Mismatch(Struct):
@@ -66,6 +67,7 @@ def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
             f"The loss was NaN or infinite in: {', '.join(names)}. Such a run may have learnt nothing, so its speed "
             "and memory are no reason to choose it.",
         )
+    yield from _unknown_batches(summaries)
     yield from _padding(summaries)
     for setting in _SETTINGS:
         names_by_value: dict[object, list[str]] = {}
@@ -78,6 +80,20 @@ def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
         names = [name for name, run in summaries.items() if any(finding.id == key for finding in run.findings)]
         if names:
             yield Mismatch(key, f"{message}: {', '.join(names)}.")
+
+
+def _unknown_batches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
+    """A trace does not tell its batch, so only its FLOPs can show that it may be another."""
+    forward = {name: (run.phases["forward"].flops or 0, len(run.steps)) for name, run in summaries.items()}
+    flops = {name: total / steps for name, (total, steps) in forward.items() if total}
+    unknown = [name for name in flops if summaries[name].batch_size is None]
+    if unknown and max(flops.values()) > _LIKE_WORK_RATIO * min(flops.values()):
+        values = "; ".join(f"{scaled(value)} ({name})" for name, value in flops.items())
+        yield Mismatch(
+            "unknown-batch",
+            f"The runs differ in forward FLOPs: {values}. The batch is unknown in: {', '.join(unknown)}. If the "
+            "batches differ, the shorter step need not be the faster run.",
+        )
 
 
 def _padding(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:

@@ -14,6 +14,7 @@ from lightning_gpuprof.analysis.side_by_side.operators import (
     compare_operators,
     with_differences,
 )
+from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -22,6 +23,8 @@ from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary
 from lightning_gpuprof.schema.timers import measures_of
 
 Spreads = dict[str, tuple[float, float]]
+RollUp = Callable[[list[LayerRow]], list[LayerRow]]
+FusedRowsOf = Callable[[Summary], set[tuple[str, str]]]  # by row and pass
 
 _TIMED = (*PASSES, "optimizer", "communication")
 _RATED = ("forward", "backward")
@@ -80,10 +83,14 @@ class ComparedRun(Struct):
         return "loss not finite" if self.diverged else ""
 
 
+class LayerInRun(InRun, gc=False):
+    lower_bounds: list[str]  # keys that miss work with no FLOP formula, or time in fused kernels
+
+
 class ComparedLayer(Struct):
     name: str
     type: str | None
-    runs: list[InRun]
+    runs: list[LayerInRun]
 
 
 class Compared(Struct):
@@ -98,11 +105,16 @@ class Compared(Struct):
     kernels: list[ComparedOperator]
 
 
+def _own_fused_rows(summary: Summary) -> set[tuple[str, str]]:
+    return shared_times(summary, lambda name: name).lower_bounds
+
+
 class SideBySide:
     """Named summaries, in the order given. The baseline is the one named, or else the first that may fit its GPU.
 
     Attributes:
         others: The places of all runs but the baseline.
+        aligned: The summaries, with the same name for a layer in each.
     """
 
     def __init__(self, summaries: Mapping[str, Summary], baseline: str | None = None) -> None:
@@ -114,32 +126,37 @@ class SideBySide:
         self.baseline = self.runs[self.baseline_index]
         self.baseline.within_spread = []
         self.warnings = list(mismatches(summaries))
-        # A trace without modules has all its work in one row, which meets nothing in the other runs.
-        self.aligned = align([run.layers if any(row.type for row in run.layers) else [] for run in self.summaries])
+        self.aligned = align(self.summaries)
         steps = [len(run.steps) for run in self.summaries]
         self.operators = compare_operators([run.operators for run in self.summaries], steps, self.baseline_index)
         self.kernels = compare_operators([run.kernels for run in self.summaries], steps, self.baseline_index)
 
-    def layers(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> list[ComparedLayer]:
-        tables = [{row.name: row for row in roll_up(rows)} for rows in self.aligned]
-        absent = [_absent(rows) for rows in self.aligned]
+    def layers(self, roll_up: RollUp = list, fused_rows: FusedRowsOf = _own_fused_rows) -> list[ComparedLayer]:
+        """`fused_rows` finds those among the rolled-up rows whose time is a lower bound."""
+        tables = [{row.name: row for row in roll_up(run.layers)} for run in self.aligned]
+        absent = [_absent(run.layers) for run in self.aligned]
+        fused = list(map(fused_rows, self.aligned))
         layers = []
         for name in dict.fromkeys(name for table in tables for name in table):
+            rows = [table.get(name) for table in tables]
             figures = [
-                _layer_figures(table[name], len(summary.steps)) if name in table else nothing
-                for table, summary, nothing in zip(tables, self.summaries, absent, strict=True)
+                _layer_figures(row, len(summary.steps)) if row else nothing
+                for row, summary, nothing in zip(rows, self.summaries, absent, strict=True)
             ]
-            module_type = next(table[name].type for table in tables if name in table)
-            layers.append(ComparedLayer(name, module_type, with_differences(figures, self.baseline_index)))
+            runs = [
+                LayerInRun(run.per_step, run.difference, _layer_lower_bounds(row, its_fused) if row else [])
+                for run, row, its_fused in zip(with_differences(figures, self.baseline_index), rows, fused, strict=True)
+            ]
+            layers.append(ComparedLayer(name, next(row.type for row in rows if row), runs))
         return layers
 
-    def result(self, roll_up: Callable[[list[LayerRow]], list[LayerRow]] = list) -> Compared:
+    def result(self, layers: list[ComparedLayer]) -> Compared:
         return Compared(
             format_version=FORMAT_VERSION,
             baseline=self.baseline.name,
             runs=self.runs,
             warnings=self.warnings,
-            layers=self.layers(roll_up),
+            layers=layers,
             operators=self.operators,
             kernels=self.kernels,
         )
@@ -266,6 +283,12 @@ def _layer_figures(row: LayerRow, steps: int) -> Figures:
     totals = [getattr(getattr(row, phase), field) for field in ("flops", "time_s") for phase in PASSES]
     values = [*(per_step(value, steps) for value in totals), *(getattr(row, size) for size in _COMPARED_SIZES)]
     return dict(zip(LAYER_KEYS, values, strict=True))
+
+
+def _layer_lower_bounds(row: LayerRow, fused: set[tuple[str, str]]) -> list[str]:
+    costs = {phase: getattr(row, phase) for phase in PASSES}
+    flops = [f"{phase}_flops" for phase, cost in costs.items() if cost.flops and not cost.complete]
+    return flops + [f"{phase}_time_s" for phase in PASSES if (row.name, phase) in fused]
 
 
 def _absent(rows: Sequence[LayerRow]) -> Figures:

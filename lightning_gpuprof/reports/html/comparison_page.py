@@ -6,9 +6,12 @@ from lightning_gpuprof.reports.html.comparison_charts import deciding_charts, st
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.layer_tree import comparison_tree
 from lightning_gpuprof.reports.run.findings import of_level
-from lightning_gpuprof.reports.side_by_side.differences import operator_differences
+from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
+from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences, ranking_measures
 from lightning_gpuprof.reports.side_by_side.figures import figure_tables
-from lightning_gpuprof.reports.side_by_side.sections import layer_tables, leads_to_operators, shared_facts
+from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers, in_blocks
+from lightning_gpuprof.reports.side_by_side.sections import leads_to_operators, shared_facts
+from lightning_gpuprof.reports.side_by_side.shortfalls import shortfalls
 from lightning_gpuprof.reports.view import View
 
 
@@ -18,6 +21,7 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
     deciding, details = figure_tables(comparison)
     return render(
         "comparison.html",
+        runs=runs,
         baseline=comparison.baseline.name,
         others=[runs[index].name for index in comparison.others],
         facts=shared_facts(comparison),
@@ -26,9 +30,11 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
         warnings=comparison.warnings,
         step_charts=step_charts(comparison),
         details=details,
-        differences=without_empty(layer_tables(comparison, view)),
+        gains=without_empty([*shortfalls(comparison, view), *compilation_gains(comparison, view)]),
+        differences=layer_differences(comparison, view),
+        rankings=ranking_measures(comparison, compared_layers(comparison, in_blocks(comparison, view))),
         operators=without_empty(operator_differences(comparison, view)),
         operators_open=leads_to_operators(comparison, view),
-        tree=comparison_tree(comparison, view) if any(comparison.aligned) else None,
+        tree=comparison_tree(comparison, view) if any(run.layers for run in comparison.aligned) else None,
         advice={name: findings for name, findings in advice.items() if findings},
     )

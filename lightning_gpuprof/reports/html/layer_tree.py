@@ -4,16 +4,21 @@ A row is ``[parent's index or -1, last part of its name, type, dtype and input s
 name, it is its parent's own cost. Cells repeat, so a row has only their indices in one list of ``[text, value]``.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.operators import Figures
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
 from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.reports.cell import BYTES, SECONDS, Cell
 from lightning_gpuprof.reports.run.layer_cells import Column, FusedRows, fused_rows, fused_subtrees, layer_columns
 from lightning_gpuprof.reports.run.layers import FUSED_MEANING, OWN_MEANING
-from lightning_gpuprof.reports.side_by_side.figures import amount, change
+from lightning_gpuprof.reports.side_by_side.layer_cells import (
+    MEASURES,
+    RANKED_DIGITS,
+    UNSURE_MEANING,
+    compared_layers,
+    in_blocks,
+)
 from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes, label, pass_time
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
@@ -21,7 +26,7 @@ from lightning_gpuprof.schema.summary import LayerRow, Summary
 
 _OPEN_ROWS = 8
 _NO_PARENT = -1
-_RUN_DIGITS, _COMPARISON_DIGITS = 6, 3  # of the values that sort; a comparison has many more cells
+_RUN_DIGITS = 6  # of the values that sort
 _VIEWS = {
     "tree": f"A row includes all that is below it. {OWN_MEANING}",
     "flat": f"No row includes another. {OWN_MEANING}",
@@ -36,6 +41,7 @@ class _Heading(NamedTuple):
     unit: str
     bar: str = ""  # the CSS class of a bar under the value
     differences: bool = False
+    verdicts: bool = False  # whether less is better; not so for noisy times, nor for another batch
 
 
 class _Row(NamedTuple):
@@ -50,15 +56,6 @@ class _Rows(NamedTuple):
     subtrees: list[_Row]
     own: list[_Row]
     types: list[_Row]
-
-
-class _Measure(NamedTuple):
-    """A tab of a comparison: the sum of some figures, with a column for each run."""
-
-    tab: str
-    keys: tuple[str, ...]
-    unit: str
-    bar: str
 
 
 def run_tree(summary: Summary, view: View) -> dict[str, Any]:
@@ -107,44 +104,46 @@ def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tupl
         yield headed(f"{phase}_net_bytes", "Memory")
 
 
-_MEASURES = (
-    _Measure("All FLOPs", tuple(f"{phase}_flops" for phase in PASSES), "", "share"),
-    *(_Measure(f"{phase.capitalize()} FLOPs", (f"{phase}_flops",), "", phase) for phase in PASSES),
-    *(
-        _Measure(f"{phase.capitalize()} time", (f"{phase}_time_s",), SECONDS, phase)
-        for phase in ("forward", "backward")
-    ),
-    _Measure("Saved bytes", ("saved_bytes",), BYTES, "saved"),
-    _Measure("Trainable", ("trainable_params",), "", "param"),
-)
-
-
 def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
-    figures = [run.per_step for layer in comparison.layers() for run in layer.runs]
-    measures = [measure for measure in _MEASURES if any(row[key] for row in figures for key in measure.keys)]
+    own = comparison.layers()
+    figures = [run.per_step for layer in own for run in layer.runs]
+    measures = [measure for measure in MEASURES if any(row[key] for row in figures for key in measure.keys)]
     headings = [
-        _Heading(measure.tab, "", run.name, measure.unit, measure.bar, differences=index in comparison.others)
+        _Heading(
+            measure.tab,
+            "",
+            f"{run.name} ({run.drawback})" if run.drawback else run.name,
+            measure.unit,
+            measure.bar,
+            differences=index in comparison.others,
+            verdicts=not (measure.unit == SECONDS or run.drawback or measure.keys[0] in run.unequal_batch),
+        )
         for measure in measures
         for index, run in enumerate(comparison.runs)
     ]
 
     def written(layer: ComparedLayer) -> _Row:
-        cells = [_sum(run.per_step, measure, amount) for measure in measures for run in layer.runs]
-        differences = [_sum(run.difference, measure, change) for measure in measures for run in layer.runs]
+        baseline = layer.runs[comparison.baseline_index]
+        cells = [measure.value(run) for measure in measures for run in layer.runs]
+        differences = [measure.difference(run, baseline) for measure in measures for run in layer.runs]
         return _Row(layer.name, layer.type, cells, differences)
 
     rows = _Rows(
-        subtrees=list(map(written, comparison.layers(rollup.subtrees))),
-        own=list(map(written, comparison.layers())),
-        types=list(map(written, comparison.layers(rollup.by_type))),
+        subtrees=list(map(written, comparison.layers(rollup.subtrees, fused_subtrees))),
+        own=list(map(written, own)),
+        types=list(map(written, compared_layers(comparison, View(by_type=True)))),
     )
-    return _tree(headings, rows, view.with_depth(max(comparison.aligned, key=len), _OPEN_ROWS), _COMPARISON_DIGITS)
-
-
-def _sum(figures: Figures, measure: _Measure, write: Callable[[str, float | None], str]) -> Cell:
-    parts = [figures[key] for key in measure.keys]
-    total = None if None in parts else sum(filter(None, parts))
-    return Cell(total, write(measure.keys[0], total))
+    view = in_blocks(comparison, view)
+    tree = _tree(headings, rows, view, RANKED_DIGITS)
+    blocks = f"The rows at depth {view.depth}, as in the largest differences. {OWN_MEANING}"
+    marks = {
+        FUSED_MEANING: any(run.fused for run in comparison.aligned),
+        UNSURE_MEANING: any(run.lower_bounds for layer in own for run in layer.runs),
+    }
+    return tree | {
+        "meanings": _VIEWS | ({"blocks": blocks} if view.depth else {}),
+        "marks": " ".join(meaning for meaning, is_used in marks.items() if is_used),
+    }
 
 
 def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int) -> dict[str, Any]:

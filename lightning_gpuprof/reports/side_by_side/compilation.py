@@ -7,7 +7,8 @@ from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.side_by_side.figures import amount, change
-from lightning_gpuprof.reports.view import View, label, pass_time
+from lightning_gpuprof.reports.side_by_side.layer_cells import in_blocks
+from lightning_gpuprof.reports.view import View, pass_time
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 
@@ -26,12 +27,12 @@ class _Gain(NamedTuple):
 
 def compilation_gains(comparison: SideBySide, view: View) -> list[Table]:
     """A table for each run that has fused kernels, if the baseline has none and ran the same step in the same way."""
-    baseline = comparison.baseline_summary
+    baseline = comparison.aligned[comparison.baseline_index]
     if baseline.fused or not any(map(pass_time, baseline.layers)):
         return []
     return [
-        _table(run.name, baseline, summary, view.with_depth(baseline.layers, _ROWS))
-        for run, summary in zip(comparison.runs, comparison.summaries, strict=True)
+        _table(run.name, baseline, summary, in_blocks(comparison, view))
+        for run, summary in zip(comparison.runs, comparison.aligned, strict=True)
         if summary.timer == baseline.timer and is_like_for_like(summary, baseline)
         if any(entry.time_s for entry in summary.fused)
     ]
@@ -41,7 +42,7 @@ def _table(name: str, baseline: Summary, compiled: Summary, view: View) -> Table
     ranked = sorted(_gains(baseline, compiled, view), key=lambda gain: abs(gain.eager - gain.alone), reverse=True)
     shown = view.first(ranked, default=_ROWS)
     columns: Columns[_Gain] = {
-        "type" if view.by_type else "layer": lambda gain: label(gain.layer),
+        "type" if view.by_type else "layer": lambda gain: gain.layer,
         "baseline\ntime": lambda gain: amount("time_s", gain.eager),
         "in its own\nkernels": lambda gain: amount("time_s", gain.alone),
         "in fused\nkernels": lambda gain: amount("time_s", gain.fused),
@@ -61,12 +62,14 @@ def _table(name: str, baseline: Summary, compiled: Summary, view: View) -> Table
 def _gains(baseline: Summary, compiled: Summary, view: View) -> list[_Gain]:
     eager = {row.name: pass_time(row) / len(baseline.steps) for row in view.rows(baseline.layers)}
     shared, steps = shared_times(compiled, view.row_of(compiled.layers)), len(compiled.steps)
+    rows = view.rows(compiled.layers)
+    label_of = view.labels(rows)
     gains = []
-    for row in view.rows(compiled.layers):
+    for row in rows:
         held, served = (sum(times[row.name, phase] for phase in PASSES) for times in (shared.held, shared.served))
         alone = round(pass_time(row) - held, 9)  # times are whole nanoseconds
         if row.name in eager and (eager[row.name] or alone or served):
-            gains.append(_Gain(row.name, eager[row.name], alone / steps, served / steps))
+            gains.append(_Gain(label_of[row.name], eager[row.name], alone / steps, served / steps))
     return gains
 
 

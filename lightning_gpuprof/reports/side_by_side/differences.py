@@ -1,32 +1,45 @@
 """The tables of the layers, operators and kernels that differ most from the baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.operators import ComparedOperator, Figures, InRun
+from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
+from lightning_gpuprof.analysis.side_by_side.operators import ComparedOperator, InRun
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
+from lightning_gpuprof.reports.cell import Cell
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
+from lightning_gpuprof.reports.run.layers import OWN_MEANING
 from lightning_gpuprof.reports.run.operators import plain_name
 from lightning_gpuprof.reports.side_by_side.figures import amount, change
-from lightning_gpuprof.reports.view import View, label
-from lightning_gpuprof.schema.records import PASSES
+from lightning_gpuprof.reports.side_by_side.layer_cells import (
+    BLOCKS,
+    FLOPS,
+    RANKED_DIGITS,
+    SAVED,
+    TIMES,
+    UNSURE_MEANING,
+    Measure,
+    compared_layers,
+    in_blocks,
+    labels,
+)
+from lightning_gpuprof.reports.view import OWN, View
+from lightning_gpuprof.schema.timers import measures_of
 
-_ROWS = 12
 _OPERATOR_ROWS = 8
+_NOTABLE_SHARE = 0.02  # of a run's FLOPs or saved bytes
+_SHORT_PASSES = ("fwd", "bwd", "recomp.")
 _HEADINGS = {
-    "forward_flops": "fwd\nFLOPs",
-    "backward_flops": "bwd\nFLOPs",
-    "recompute_flops": "recomp.\nFLOPs",
-    "forward_time_s": "fwd\ntime",
-    "backward_time_s": "bwd\ntime",
-    "saved_bytes": "saved for\nbackward",
+    **{measure: f"{phase}\nFLOPs" for measure, phase in zip(FLOPS, _SHORT_PASSES, strict=True)},
+    **{measure: f"{phase}\ntime" for measure, phase in zip(TIMES, _SHORT_PASSES, strict=True)},
+    SAVED: "saved for\nbackward",
 }
 
 
 class _Difference(NamedTuple):
     layer: str
     run: str
-    figures: Figures
+    cells: dict[Measure, Cell]
 
 
 class _Change(NamedTuple):
@@ -37,63 +50,107 @@ class _Change(NamedTuple):
 
 
 def layer_differences(comparison: SideBySide, view: View) -> Table:
-    fitted = view.with_depth(max(comparison.aligned, key=len), _ROWS)
-    layers = comparison.layers(fitted.rows)
-    others = comparison.others
+    view_of_blocks = in_blocks(comparison, view)
+    layers, label_of = compared_layers(comparison, view_of_blocks), labels(comparison, view_of_blocks)
+    rankings = ranking_measures(comparison, layers)
     rows_asked_for = view.depth is not None or view.by_type
-    rows_each = len(layers) if rows_asked_for else max(2, _ROWS // len(others))
+    rows_each = len(layers) if rows_asked_for else max(2, BLOCKS // max(1, len(rankings)))
     shown: list[_Difference] = []
     differing = 0
-    for index in others:
-        run = comparison.runs[index]
-        ranked = _ranked(layers, comparison, index)
+    for index, measure in rankings.items():
+        ranked = _ranked(layers, index, measure)
         differing += len(ranked)
         for layer in view.first(ranked, default=rows_each):
-            shown.append(_Difference(label(layer.name), run.name, layer.runs[index].difference))
+            run, baseline = layer.runs[index], layer.runs[comparison.baseline_index]
+            cells = {column: column.difference(run, baseline) for column in _HEADINGS}
+            shown.append(_Difference(label_of[layer.name], comparison.runs[index].name, cells))
     names: Columns[_Difference] = {"type" if view.by_type else "layer": lambda row: row.layer}
-    if len(others) > 1:
+    if len(comparison.others) > 1:
         names["run"] = lambda row: row.run
-    keys = [key for key in _HEADINGS if any(row.figures[key] for row in shown)]
-    grouping = "by type" if view.by_type else f"by layer at depth {fitted.depth}"
+    columns = [column for column in _HEADINGS if any(row.cells[column].value for row in shown)]
+    figures = [[row.cells[column].text for column in columns] for row in shown]
+    sentences = (
+        _rule(comparison, rankings),
+        _unequal_batches(comparison, rankings),
+        OWN_MEANING if any(row.layer.endswith(OWN) for row in shown) else "",
+        UNSURE_MEANING if any(text.endswith("?") for row in figures for text in row) else "",
+    )
+    grouping = "by type" if view.by_type else f"by layer at depth {view_of_blocks.depth}"
     return Table(
         f"Largest differences from the baseline, {grouping}",
-        [*names, *(_HEADINGS[key] for key in keys)],
-        [
-            [*cells, *(change(key, row.figures[key]) for key in keys)]
-            for row, cells in zip(shown, cells_of(names, shown), strict=True)
-        ],
+        [*names, *(_HEADINGS[column] for column in columns)],
+        [[*name, *row] for name, row in zip(cells_of(names, shown), figures, strict=True)],
         text_columns=len(names),
+        footer=" ".join(filter(None, sentences)),
         hidden=differing - len(shown),
         hint="The compare command takes --top 0, --depth N and --by type.",
-        other_names=[layer.name for layer in layers],
+        other_names=list(label_of.values()),
     )
 
 
-def _ranked(layers: list[ComparedLayer], comparison: SideBySide, index: int) -> list[ComparedLayer]:
-    """The layers in which run `index` differs. Counts and bytes are exact, so they rank; noisy times break ties."""
-    baseline, run = comparison.baseline, comparison.runs[index]
+def ranking_measures(comparison: SideBySide, layers: list[ComparedLayer]) -> dict[int, Measure]:
+    """For each run whose layers differ, the measure in which they differ most.
 
-    def share(layer: ComparedLayer, keys: Sequence[str]) -> float:
-        whole = max(sum(either.per_step[key] or 0 for key in keys) for either in (baseline, run))
-        return sum(abs(layer.runs[index].difference[key] or 0) for key in keys) / whole if whole else 0
+    FLOPs and bytes are exact and times are noisy, so a time ranks only where the others hardly differ.
+    """
+    rankings = {}
+    for index in comparison.others:
+        exact = _changed_shares(FLOPS, layers, index) | _changed_shares([SAVED], layers, index)
+        is_notable = max(exact.values()) >= _NOTABLE_SHARE
+        shares = exact if is_notable else exact | _changed_shares(TIMES, layers, index)
+        if any(shares.values()):
+            rankings[index] = max(shares, key=shares.__getitem__)
+    return rankings
 
-    def weight(layer: ComparedLayer) -> tuple[float, float]:
-        exact = share(layer, [f"{phase}_flops" for phase in PASSES]) + share(layer, ["saved_bytes"])
-        return exact, share(layer, ["forward_time_s", "backward_time_s"])
 
-    return sorted((layer for layer in layers if any(weight(layer))), key=weight, reverse=True)
+def _changed_shares(measures: list[Measure], layers: list[ComparedLayer], index: int) -> dict[Measure, float]:
+    """The layers' differences in each measure, over what all these measures come to in the larger of the two runs."""
+    changed, own, baseline = dict.fromkeys(measures, 0.0), 0.0, 0.0
+    for run in (layer.runs[index] for layer in layers):
+        for measure in measures:
+            value, difference = run.per_step[measure.keys[0]] or 0, run.difference[measure.keys[0]] or 0
+            changed[measure] += abs(difference)
+            own, baseline = own + value, baseline + value - difference
+    return {measure: size / max(own, baseline) if size else 0 for measure, size in changed.items()}
+
+
+def _ranked(layers: list[ComparedLayer], index: int, measure: Measure) -> list[ComparedLayer]:
+    def size(layer: ComparedLayer) -> float:
+        return float(f"{abs(layer.runs[index].difference[measure.keys[0]] or 0):.{RANKED_DIGITS}g}")
+
+    return sorted(filter(size, layers), key=size, reverse=True)
+
+
+def _rule(comparison: SideBySide, rankings: dict[int, Measure]) -> str:
+    runs_by_measure: dict[str, list[str]] = {}
+    for index, measure in rankings.items():
+        runs_by_measure.setdefault(measure.name, []).append(comparison.runs[index].name)
+    listed = [f"{measure} ({', '.join(runs)})" for measure, runs in runs_by_measure.items()]
+    return f"Ranked by the size of the difference in {'; '.join(listed if len(listed) > 1 else runs_by_measure)}."
+
+
+def _unequal_batches(comparison: SideBySide, indices: Iterable[int]) -> str:
+    unequal = [index for index in indices if batches_differ(comparison.summaries[index], comparison.baseline_summary)]
+    names = ", ".join(comparison.runs[index].name for index in unequal)
+    return names and f"The differences include that of the batch in: {names}."
 
 
 def operator_differences(comparison: SideBySide, view: View) -> list[Table]:
-    """A table of operators and one of kernels."""
+    """A table of operators and one of kernels, for the runs whose times are of the baseline's kind.
+
+    A predicted kernel has no namesake among real ones, so it would seem to be new, and they to be gone.
+    """
+    kinds = [(measures.ran, measures.on_host) for measures in (measures_of(run.timer) for run in comparison.runs)]
+    alike = [index for index in comparison.others if kinds[index] == kinds[comparison.baseline_index]]
     return [
-        _changes("operator", comparison.operators, comparison, view),
-        _changes("kernel", comparison.kernels, comparison, view),
+        _changes("operator", comparison.operators, comparison, alike, view),
+        _changes("kernel", comparison.kernels, comparison, alike, view),
     ]
 
 
-def _changes(what: str, operators: list[ComparedOperator], comparison: SideBySide, view: View) -> Table:
-    others = comparison.others
+def _changes(
+    what: str, operators: list[ComparedOperator], comparison: SideBySide, others: list[int], view: View
+) -> Table:
     shown: list[_Change] = []
     changed = 0
     for index in others:
@@ -106,7 +163,7 @@ def _changes(what: str, operators: list[ComparedOperator], comparison: SideBySid
         changed += len(ranked)
         shown += view.first(ranked, default=max(2, _OPERATOR_ROWS // len(others)))
     names: Columns[_Change] = {what: lambda row: plain_name(row.operator)}
-    if len(others) > 1:
+    if len(comparison.others) > 1:
         names["run"] = lambda row: row.run
     figures: Columns[_Change] = {
         "change": lambda row: change("time_s", row.after.difference["time_s"]),
@@ -121,6 +178,7 @@ def _changes(what: str, operators: list[ComparedOperator], comparison: SideBySid
         list(columns),
         cells_of(columns, shown),
         text_columns=len(names),
+        footer=_unequal_batches(comparison, others),
         hidden=changed - len(shown),
         keep_start=True,
     )

@@ -16,6 +16,7 @@ _WITHOUT_RATIO = ("batch_size", "tokens_per_step", "capacity_bytes", "capacity_s
 _SHARES = ("mfu", "padding_share", "idle_share", "capacity_share")
 _WITH_PADDING = ("tokens_per_s", "job_tokens_per_s", "mfu", "forward_flops_per_s", "backward_flops_per_s")
 _SPLIT_GRADIENTS = ("input_grad_flops", "weight_grad_flops")
+_OF_RECORDED_STEPS = ("forward_time_s", "profiled_step_time_s")
 # These rows would only repeat the figure named, unless they differ from it in some run.
 _REPEATS = OF_ALL_RANKS | {"update_time_s": "step_time_s", "peak_bytes": "highest_bytes"}
 
@@ -126,7 +127,7 @@ def _matters(figure: Figure, runs: list[ComparedRun]) -> bool:
 def _table(title: str, figures: list[Figure], comparison: SideBySide, notes: list[str]) -> FigureTable:
     rows = {figure: cells(comparison, figure.key) for figure in figures}
     headings = [Heading(run.name, run.drawback) for run in comparison.runs]
-    return FigureTable(title, headings, rows, "  ".join([*notes, *_legend(rows, comparison.runs)]))
+    return FigureTable(title, headings, rows, " ".join([*notes, *_legend(rows, comparison.runs)]))
 
 
 def cells(comparison: SideBySide, key: str) -> list[FigureCell]:
@@ -195,8 +196,11 @@ def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> li
         "Peak memory is of the whole run; other sizes are of the recorded steps.": "highest_bytes" in keys
         and any((run.per_step["run_peak_bytes"] or 0) > (run.per_step["peak_bytes"] or 0) for run in runs),
         f"{UNKNOWN} unknown.": any(cell.value == UNKNOWN for cell in shown),
-        "A run of one recorded step has no spread, so its times may be noise.": "forward_time_s" in keys
-        and any(len(run.steps) == 1 and run.per_step["forward_time_s"] for run in measured),
+        "A run of one recorded step has no spread, so its times may be noise.": any(
+            len(run.steps) == 1 and run.per_step[key]
+            for run in measured
+            for key in keys.intersection(_OF_RECORDED_STEPS)
+        ),
     }
     return [sentence for sentence, applies in sentences.items() if applies]
 

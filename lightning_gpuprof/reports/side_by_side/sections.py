@@ -30,14 +30,12 @@ def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -
             deciding,
             Text([warning.message for warning in comparison.warnings], "Warnings", bullets=True),
             details,
-            *layer_tables(comparison, view),
+            *shortfalls(comparison, view),
+            *compilation_gains(comparison, view),
+            layer_differences(comparison, view),
             *(operator_differences(comparison, view) if leads_to_operators(comparison, view) else ()),
         ]
     )
-
-
-def layer_tables(comparison: SideBySide, view: View) -> list[Table]:
-    return [*shortfalls(comparison, view), *compilation_gains(comparison, view), layer_differences(comparison, view)]
 
 
 def shared_facts(comparison: SideBySide) -> list[str]:

@@ -4,9 +4,10 @@ from itertools import product
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.batches import is_like_for_like
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
+from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
-from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers, in_blocks, labels
+from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.prediction import kernel_time_error
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.timers import measures_of
@@ -33,20 +34,18 @@ def shortfalls(comparison: SideBySide, view: View) -> list[Table]:
         if comparison.baseline_index in (measured, predicted)
         and is_like_for_like(comparison.summaries[measured], comparison.summaries[predicted])
     ]
-    if not pairs:
-        return []
-    layers = comparison.layers(view.with_depth(max(comparison.aligned, key=len), _ROWS).rows)
-    return [_table(comparison, layers, pair, view) for pair in pairs]
+    return [_table(comparison, pair, in_blocks(comparison, view)) for pair in pairs]
 
 
-def _table(comparison: SideBySide, layers: list[ComparedLayer], pair: tuple[int, int], view: View) -> Table:
+def _table(comparison: SideBySide, pair: tuple[int, int], view: View) -> Table:
     tolerance = 2 * kernel_time_error(comparison.runs[pair[1]].device)
+    label_of = labels(comparison, view)
     slow = []
-    for layer in layers:
+    for layer in compared_layers(comparison, view):
         for phase in PASSES:
             measured_s, predicted_s = (layer.runs[index].per_step[f"{phase}_time_s"] for index in pair)
             if measured_s and predicted_s and measured_s > predicted_s * (1 + tolerance):
-                slow.append(_Shortfall(label(layer.name), phase, measured_s, predicted_s))
+                slow.append(_Shortfall(label_of[layer.name], phase, measured_s, predicted_s))
     slow.sort(key=lambda row: row.predicted_s - row.measured_s)
     title = "Layers of {} that are slower than {} predicts".format(*(comparison.runs[index].name for index in pair))
     margin = f"more than {percent(tolerance)} slower, which is twice the mean error of a kernel's time on this GPU"

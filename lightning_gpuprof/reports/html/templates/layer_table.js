@@ -11,7 +11,8 @@ class LayerTable {
     this.searchBox = byId("search");
     this.layers = readRows(data.layers, this.data);
     const leaves = this.layers.filter((node) => !node.children.length);
-    this.nodesOf = { tree: this.layers, flat: leaves, types: readRows(data.types, this.data) };
+    const blocks = this.layers.filter((node) => node.depth < data.depth && (node.depth + 1 === data.depth || !node.children.length));
+    this.nodesOf = { tree: this.layers, blocks, flat: leaves, types: readRows(data.types, this.data) };
     this.allColumns = data.columns.map((column, index) => ({ ...column, index }));
     this.isComparison = this.allColumns.some((column) => column.differences);
     this.table.classList.toggle("compared", this.isComparison);
@@ -50,6 +51,7 @@ class LayerTable {
     byId("expand").onclick = () => this.setAllOpen(this.layers);
     byId("collapse").onclick = () => this.setAllOpen([]);
     this.searchBox.oninput = () => this.runSearch();
+    for (const link of all("[data-rank-by]")) link.onclick = () => this.rank(link.dataset.rankBy, Number(link.value));
     this.scroller.addEventListener("scroll", () => {
       const { scrollTop, scrollHeight, clientHeight } = this.scroller;
       if (scrollTop + 2 * clientHeight > scrollHeight) this.drawRows(this.drawn + ROWS_AT_ONCE);
@@ -117,6 +119,19 @@ class LayerTable {
     this.draw();
     byId("layers").scrollIntoView();
     (this.rows.find((node) => this.found.matches.has(node))?.handle ?? this.searchBox).focus();
+  }
+
+  // Every row of one run's largest differences, in their order.
+  rank(tab, place) {
+    addHistoryEntry();
+    this.tab = tab;
+    this.view = this.data.view === "types" ? "types" : "blocks";
+    this.order = { column: this.columns[place], sign: DESCENDING };
+    this.searchBox.value = "";
+    this.runSearch();
+    this.draw();
+    byId("layers").scrollIntoView();
+    this.rows[0]?.handle.focus();
   }
 
   scrollToTop() { this.scroller.scrollTop = 0; }
@@ -247,7 +262,7 @@ class LayerTable {
   valueCell(node, column) {
     const { text, value } = node.cells[column.index], cell = element("td", value ? "" : "none", text);
     cell.classList.toggle("barred", column.bar !== "");
-    if (column.differences) cell.append(differenceNote(node.differences[column.index], column.unit));
+    if (column.differences) cell.append(differenceNote(node.differences[column.index], column.verdicts));
     if (column.bar && value > 0 && !this.isOpen(node)) {
       const bar = cell.appendChild(element("i", column.bar));
       bar.style.setProperty("--share", value / this.largest[column.unit]);
@@ -267,7 +282,8 @@ function connectLinks(table) {
 }
 
 function differenceNote({ text, value }, unit) {
+function differenceNote({ text, value }, hasVerdict) {
   if (!value) return element("small");
   const verdict = value > 0 ? "worse" : "better";
-  return element("small", unit === "s" ? "" : verdict, text); // one layer's time is noisy
+  return element("small", hasVerdict ? verdict : "", text);
 }
