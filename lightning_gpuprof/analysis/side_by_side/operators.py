@@ -10,6 +10,7 @@ from lightning_gpuprof.schema.summary import NamedCost
 Figures = dict[str, float | None]
 
 _KEYS = ("time_s", "kernels")
+_LEAST_TIME_S = 1e-8  # less is rounding, and would be written as 0.00 us
 
 
 class InRun(Struct, gc=False):
@@ -29,11 +30,13 @@ class ComparedOperator(Struct):
 def with_differences(figures: Sequence[Figures], baseline_index: int) -> list[InRun]:
     """Takes each run's figures."""
     baseline = figures[baseline_index]
-    return [InRun(own, {key: _minus(value, baseline[key]) for key, value in own.items()}) for own in figures]
+    return [InRun(own, {key: _minus(key, value, baseline[key]) for key, value in own.items()}) for own in figures]
 
 
-def _minus(value: float | None, base: float | None) -> float | None:
-    return None if value is None or base is None else value - base
+def _minus(key: str, value: float | None, base: float | None) -> float | None:
+    if value is None or base is None:
+        return None
+    return 0 if key.endswith("time_s") and abs(value - base) < _LEAST_TIME_S else value - base
 
 
 def compare_operators(

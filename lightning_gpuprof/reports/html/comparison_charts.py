@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import OF_ALL_RANKS, ComparedRun, SideBySide
+from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun, SideBySide
 from lightning_gpuprof.reports.html.bars import Bars, Segment, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.memory_chart import KIND_CLASSES
 from lightning_gpuprof.reports.run.step_parts import parts_of_step
@@ -20,6 +20,7 @@ _FLOP_KINDS = {
     "unsplit_grad": "not told apart",
     "recompute": "recompute",
 }
+_TITLES = LABELS | {"unpadded_tokens_per_s": "Tokens/s without padding", "profiled_step_time_s": "Step time"}
 _UNEXPLAINED = "unattributed"  # the CSS class of a peak that no recorded step shows
 _PEAK_KINDS = {css: KIND_LABELS[kind] for kind, css in KIND_CLASSES.items()} | {_UNEXPLAINED: "of unknown kind"}
 
@@ -60,20 +61,20 @@ def _chart(comparison: SideBySide, key: str, aside: str, drawn: Bars) -> Chart |
         RunBar(run.name, run.drawback, ", ".join(_settings(run, comparison.runs)), cell, bar.segments)
         for run, cell, bar in zip(comparison.runs, cells(comparison, key), drawn.bars, strict=True)
     ]
-    return Chart(LABELS[key], aside, bars, drawn.legend)
+    return Chart(_TITLES[key], aside, bars, drawn.legend)
 
 
 def _settings(run: ComparedRun, runs: list[ComparedRun]) -> Iterator[str]:
     batch = run.per_step["batch_size"]
     if batch and any(other.per_step["batch_size"] != batch for other in runs):
         yield f"batch {amount('batch_size', batch)}"
-    if measures_of(run.timer).predicts and any(other.timer != run.timer for other in runs):
-        yield "predicted"
+    if not measures_of(run.timer).ran and any(other.timer != run.timer for other in runs):
+        yield "estimate"
 
 
 def _plain(comparison: SideBySide, key: str, css_class: str, aside: str) -> Chart | None:
     rows = [(run.name, {css_class: run.per_step[key]}) for run in comparison.runs]
-    return _chart(comparison, key, aside, stacked(rows, {css_class: LABELS[key].lower()}, key))
+    return _chart(comparison, key, aside, stacked(rows, {css_class: _TITLES[key].lower()}, key))
 
 
 def _saved_bytes(comparison: SideBySide) -> Chart | None:
@@ -112,12 +113,10 @@ def _rate(comparison: SideBySide) -> Chart | None:
     differences = {warning.id for warning in comparison.warnings}
     keys = ["unpadded_tokens_per_s", "tokens_per_s", "samples_per_s"]
     if "number-of-ranks" in differences:
-        keys = [*OF_ALL_RANKS][::-1] + keys
+        keys = ["job_tokens_per_s", "job_samples_per_s", *keys]
     if "padding" in differences:
-        keys = [key for key in keys if OF_ALL_RANKS.get(key, key) != "tokens_per_s"]
-    key = _best_known(comparison.runs, keys)
-    chart = _plain(comparison, key, "step", "more is better")
-    return chart and (chart._replace(title="Tokens/s without padding") if key == "unpadded_tokens_per_s" else chart)
+        keys = [key for key in keys if key not in ("job_tokens_per_s", "tokens_per_s")]
+    return _plain(comparison, _best_known(comparison.runs, keys), "step", "more is better")
 
 
 def _step_time(comparison: SideBySide) -> Chart | None:

@@ -10,7 +10,7 @@ from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences, ranking_measures
 from lightning_gpuprof.reports.side_by_side.figures import figure_tables
 from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers, in_blocks
-from lightning_gpuprof.reports.side_by_side.sections import leads_to_operators, shared_facts
+from lightning_gpuprof.reports.side_by_side.sections import leads_to_operators, shared_facts, shared_model
 from lightning_gpuprof.reports.side_by_side.shortfalls import shortfalls
 from lightning_gpuprof.reports.view import View
 
@@ -24,6 +24,7 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
         runs=runs,
         baseline=comparison.baseline.name,
         others=[runs[index].name for index in comparison.others],
+        model=shared_model(comparison),
         facts=shared_facts(comparison),
         deciding_charts=deciding_charts(comparison),
         deciding=deciding,

@@ -1,5 +1,6 @@
 """The tables of a comparison's figures. The terminal, Markdown, the page and its charts all show these cells."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.side_by_side.mismatches import LIKE_PADDING_WITHIN
@@ -15,7 +16,8 @@ _FITS, _FIRST_LOSS, _LAST_LOSS = "fits", "first_loss", "last_loss"  # the only k
 _WITHOUT_RATIO = ("batch_size", "tokens_per_step", "capacity_bytes", "capacity_share", "steps_per_update")
 _SHARES = ("mfu", "padding_share", "idle_share", "capacity_share")
 _WITH_PADDING = ("tokens_per_s", "job_tokens_per_s", "mfu", "forward_flops_per_s", "backward_flops_per_s")
-_SPLIT_GRADIENTS = ("input_grad_flops", "weight_grad_flops")
+_GRADIENTS = ("input_grad_flops", "weight_grad_flops", "unsplit_grad_flops")
+_PEAKS = ("highest_bytes", "peak_bytes", "reserved_bytes")
 _OF_RECORDED_STEPS = ("forward_time_s", "profiled_step_time_s")
 # These rows would only repeat the figure named, unless they differ from it in some run.
 _REPEATS = OF_ALL_RANKS | {"update_time_s": "step_time_s", "peak_bytes": "highest_bytes"}
@@ -107,7 +109,7 @@ def figure_tables(comparison: SideBySide) -> tuple[FigureTable, FigureTable]:
     to_baseline = f"with ratios to {comparison.baseline.name}"
     return (
         _table(f"At a glance, {to_baseline}", deciding, comparison, _what_is_predicted(runs)),
-        _table(f"Per step, {to_baseline}", details, comparison, []),
+        _table(f"Per step, {to_baseline}", details, comparison),
     )
 
 
@@ -124,7 +126,7 @@ def _matters(figure: Figure, runs: list[ComparedRun]) -> bool:
     return any(values) or (figure.always and 0 in values)
 
 
-def _table(title: str, figures: list[Figure], comparison: SideBySide, notes: list[str]) -> FigureTable:
+def _table(title: str, figures: list[Figure], comparison: SideBySide, notes: Iterable[str] = ()) -> FigureTable:
     rows = {figure: cells(comparison, figure.key) for figure in figures}
     headings = [Heading(run.name, run.drawback) for run in comparison.runs]
     return FigureTable(title, headings, rows, " ".join([*notes, *_legend(rows, comparison.runs)]))
@@ -165,21 +167,30 @@ def _is_fair(run: ComparedRun, baseline: ComparedRun, key: str) -> bool:
     both = (run, baseline)
     if run.drawback or any(key in one.lower_bounds for one in both):
         return False
-    if key in _SPLIT_GRADIENTS and any(one.per_step["unsplit_grad_flops"] for one in both):
+    if key in _GRADIENTS and any(one.per_step["unsplit_grad_flops"] for one in both):
         return False
     paddings = [one.per_step["padding_share"] or 0 for one in both]
     if key in _WITH_PADDING and max(paddings) - min(paddings) > LIKE_PADDING_WITHIN:
         return False
-    return run.timer == baseline.timer or not (_more_is_better(key) or key.endswith("time_s"))
+    if run.timer == baseline.timer:
+        return True
+    if key in _PEAKS:
+        return all(measures_of(one.timer).ran for one in both)
+    return not (_more_is_better(key) or key.endswith("time_s"))
 
 
-def _what_is_predicted(runs: list[ComparedRun]) -> list[str]:
+def _what_is_predicted(runs: list[ComparedRun]) -> Iterator[str]:
     predicted = [run for run in runs if measures_of(run.timer).predicts]
-    if not predicted:
-        return []
-    whose = "" if len(predicted) == len(runs) else f" of {', '.join(run.name for run in predicted)}"
-    devices = dict.fromkeys(run.device for run in predicted)
-    return [f"Times, rates and peaks{whose} are predicted.", *map(prediction.errors, devices)]
+    without_device = [run for run in runs if not measures_of(run.timer).times and run.per_step["peak_bytes"]]
+
+    def whose(some: list[ComparedRun]) -> str:
+        return "" if len(some) == len(runs) else f" of {', '.join(run.name for run in some)}"
+
+    if without_device:
+        yield f"Peaks{whose(without_device)} are estimates of the tensors alone."
+    if predicted:
+        yield f"Times, rates and peaks{whose(predicted)} are predicted."
+        yield from map(prediction.errors, dict.fromkeys(run.device for run in predicted))
 
 
 def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> list[str]:
@@ -189,7 +200,7 @@ def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> li
     unequal = ", ".join(run.name for run in runs if keys.intersection(run.unequal_batch))
     measured = [run for run in runs if measures_of(run.timer).ran]
     sentences = {
-        f"What grows with the batch has no ratio where that is not the baseline's: {unequal}.": bool(unequal),
+        f"What depends on the batch has no ratio for {unequal}, whose batch is not the baseline's.": bool(unequal),
         "~ within the spread of the two runs' steps, so it may be noise.": any("~" in cell.ratio for cell in shown),
         "+ a lower bound: some work has no FLOP formula.": any(cell.value.endswith("+") for cell in shown),
         "Idle time is that of the profiled step, and the idle share that of an unprofiled one.": "idle_share" in keys,

@@ -5,6 +5,7 @@ from typing import Literal
 
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
+from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.reports.run.operators import shows_operators
 from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
@@ -38,9 +39,17 @@ def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -
     )
 
 
+def shared_model(comparison: SideBySide) -> str | None:
+    models = set(map(model_name, comparison.summaries))
+    return models.pop() if len(models) == 1 else None
+
+
 def shared_facts(comparison: SideBySide) -> list[str]:
     """What all the runs have in common; the warnings tell the rest."""
-    facts = [(run.device, run.precision, measures_of(run.timer).description) for run in comparison.runs]
+    facts = [
+        (model_name(run), run.device.name, run.precision, measures_of(run.timer).description)
+        for run in comparison.summaries
+    ]
     return [values[0] for values in zip(*facts, strict=True) if values[0] and len(set(values)) == 1]
 
 

@@ -48,7 +48,7 @@ def _table(comparison: SideBySide, pair: tuple[int, int], view: View) -> Table:
                 slow.append(_Shortfall(label_of[layer.name], phase, measured_s, predicted_s))
     slow.sort(key=lambda row: row.predicted_s - row.measured_s)
     title = "Layers of {} that are slower than {} predicts".format(*(comparison.runs[index].name for index in pair))
-    margin = f"more than {percent(tolerance)} slower, which is twice the mean error of a kernel's time on this GPU"
+    margin = f"more than {percent(tolerance)} slower, twice the mean error to expect of a kernel on this GPU"
     if not slow:
         return Table(title, ["layer"], [["none"]], footer=f"No layer is {margin}.")
     shown = view.first(slow, default=_ROWS)

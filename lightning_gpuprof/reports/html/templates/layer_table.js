@@ -281,7 +281,6 @@ function connectLinks(table) {
   }
 }
 
-function differenceNote({ text, value }, unit) {
 function differenceNote({ text, value }, hasVerdict) {
   if (!value) return element("small");
   const verdict = value > 0 ? "worse" : "better";
