@@ -153,7 +153,7 @@ def test_tables_follow_columns_and_no_two_layers_look_alike(capsys, monkeypatch,
         runs.append(saved("b", layers, scale=2))
     report = command(capsys, verb, *runs, "--depth", 9)[1]
     assert max(map(width, report.splitlines())) <= columns
-    last_table = report.rpartition("---\n")[2].partition("\n\n")[0]
+    last_table = report.rpartition("---\n")[2].partition("\n\n")[0].partition("Ranked by")[0]
     shown = [line.split()[0] for line in last_table.splitlines() if not line.startswith(" ")]
     assert len(set(shown)) == len(shown) == len(layers)
     if columns == 200:
