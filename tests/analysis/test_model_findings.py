@@ -3,6 +3,7 @@
 import pytest
 from msgspec import structs
 
+from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
@@ -137,9 +138,10 @@ def test_a_slow_loss_is_named_with_its_operators(row, layer, fused):
         step({"big": matmuls(60), "": plain(40)}),
         step({"big": matmuls(60), "a": plain(40, uncounted=1)}),
         step({"big": matmuls(40), "a": plain(60)}, compiled=["a"]),
+        step({"big": matmuls(9), "(outside modules)": plain(91)}, operators={"forward": {INDUCTOR: plain(91)}}),
         step({"(outside modules)": plain(100)}),
     ],
-    ids=["norms", "adapters", "an ordinary loss", "hidden matmuls", "compiled", "no layers"],
+    ids=["norms", "adapters", "an ordinary loss", "hidden matmuls", "compiled", "compiled loss", "no layers"],
 )
 def test_layers_that_are_not_called_slow(made):
     assert advice(LAYERS, made) == {}
@@ -150,6 +152,16 @@ def test_one_disturbed_step_or_call_makes_no_layer_slow():
     assert "slow-layers" not in advice(LAYERS, *steps)
     equal = {f"blocks.{index}": plain(40 if index == 7 else 0.1) for index in range(60)}
     assert advice(Model(dict.fromkeys(equal, Layer("Norm"))), step({"stem": matmuls(50), **equal})) == {}
+
+
+def test_a_late_layer_in_no_optimizer_is_spared_only_the_gradient_of_its_weight():
+    def linear(name, **fields):
+        return Layer("Linear", 8, 8, grad_bytes=32, trainable={"weight": f"{name}.weight"}, **fields)
+
+    made = step(layer_calls={"first": 1, "late": 1})
+    made.layers["backward"] = {"late": structs.replace(matmuls(40), weight_grad_flops=TERA // 2)}
+    model = Model({"first": linear("first"), "late": linear("late", unoptimized_params=8)})
+    assert advice(model, made)["unused-gradients"].saves_s == pytest.approx(0.020)
 
 
 def memory(gb, savings=()):

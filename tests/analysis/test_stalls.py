@@ -141,6 +141,21 @@ def test_a_matmuls_shapes_or_its_kernels_name_tell_what_slows_it(outputs, dtype,
     assert [finding["id"] for finding in advice_in(linear(outputs, dtype, name))] == ids
 
 
+@pytest.mark.parametrize(
+    ("operator", "shapes", "name", "ids"),
+    [
+        ("aten::convolution", [[8, 64, 56, 56]], "nchwToNhwcKernel", ["layout-conversions"]),
+        ("aten::convolution", [[8, 64, 3000]], "nchwToNhwcKernel", []),
+        ("aten::bmm", [[96, 197, 64], [96, 64, 197]], "cutlass_80_tensorop_f16_s16816gemm_f16_tn_align1", []),
+    ],
+    ids=["images", "sequences have no channels last", "a sequence's length is no size to pad"],
+)
+def test_slow_kernels_are_advice_only_where_there_is_a_change_to_make(operator, shapes, name, ids):
+    call = event("cpu_op", operator, 0, 10, **{"Input Dims": shapes, "Input type": ["c10::Half"] * len(shapes)})
+    summary = summary_of([call, *kernel(5, 5, 5000, name)], step_us=5000)
+    assert [finding["id"] for finding in advice_in(summary)] == ids
+
+
 @functools.cache
 def published(name):
     return load(shared(f"traces/{name}")).to_dict()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
+from lightning_gpuprof.analysis.findings.evidence import has_compiled_code, recorded_busy_s, time_per_step_s
 from lightning_gpuprof.analysis.findings.layer_tree import around
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import Work
@@ -22,10 +22,10 @@ _SWITCHES = {
 
 
 def needless_checkpointing(summary: Summary, run: Run) -> Iterator[Finding]:
-    memory, summed = summary.memory, run.tally.sum
+    memory = summary.memory
     used, capacity = memory.highest_bytes, memory.capacity_bytes
     # A compiler plans its memory anew, and recomputes on its own account.
-    if not used or not capacity or memory.gpus or summed.fused or summed.compiled or summed.unsplit_replays:
+    if not used or not capacity or memory.gpus or has_compiled_code(run):
         return
     rows = _switchable_rows(run)
     time_s, busy = time_per_step_s(run, sum(work.time_ns for work in rows.values())), recorded_busy_s(summary)

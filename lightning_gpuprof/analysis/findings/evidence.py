@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import PurePath
 
+from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.summary import Summary
@@ -63,3 +64,11 @@ def also_at(sources: list[str | None]) -> str:
     """A sentence that names a few lines beside the first, which is the finding's own."""
     others = dict.fromkeys(PurePath(source).name for source in sources if source and source != sources[0])
     return f" Also at {', '.join(list(others)[:_OTHER_LINES])}." if others else ""
+
+
+def has_compiled_code(run: Run) -> bool:
+    """Whether a compiled graph or a CUDA graph ran in the recorded steps."""
+    summed = run.tally.sum
+    operators = (name for rows in summed.operators.values() for name in rows)
+    has_generated_kernels = any(name.startswith((INDUCTOR, "triton_")) for name in operators)
+    return has_generated_kernels or bool(summed.fused or summed.compiled or summed.unsplit_replays)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.analysis.findings.evidence import NOISE_S
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, has_compiled_code
 from lightning_gpuprof.analysis.findings.layer_tree import ancestors
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.compiled import common_ancestor
@@ -78,9 +78,9 @@ def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
 
 def _uncompiled(rows: list[LayerRow], summary: Summary, run: Run) -> list[LayerRow]:
     """In a compiled model, those whose time is their own and goes to torch's operators, not to generated kernels."""
-    summed = run.tally.sum
-    if not (summed.fused or summed.compiled or summed.unsplit_replays):
+    if not has_compiled_code(run):
         return rows
+    summed = run.tally.sum
     holders = {common_ancestor(entry.layers) for entry in summary.fused} | {*summed.compiled, *summed.unsplit_replays}
     slowest = {row.name: _operator_times([row], run).most_common(1) for row in rows if row.name not in holders}
     return [row for row in rows if any(name.startswith("aten::") for name, _ in slowest.get(row.name, ()))]
