@@ -7,28 +7,12 @@ import pytest
 
 from lightning_gpuprof import compare, load
 from lightning_gpuprof.cli import main
-from lightning_gpuprof.formats.saved_profile import Writer
-from lightning_gpuprof.schema.compiled import join_layers
-from lightning_gpuprof.schema.records import Header, Layer, Model, Step, Work
-from tests.support.profiles import MS
-
-TYPES = {"": "Net", "block": "Block", "block.up": "Linear", "block.act": "GELU", "block.norm": "Norm", "head": "Linear"}
-
-
-def saved(name, forward_ms, fused_ms=()):
-    writer = Writer(Path(name), Header(1, name=name, timer="kernels", gpu=True))
-    step = Step(0, layer_calls=dict.fromkeys(TYPES, 1))
-    step.layers["forward"] = {layer: Work(time_ns=time * MS, kernels=1) for layer, time in forward_ms.items()}
-    step.fused["forward"] = {join_layers(layers): Work(time_ns=time * MS) for layers, time in fused_ms}
-    writer.write(Model({layer: Layer(kind) for layer, kind in TYPES.items()}), step)
-    return name
+from tests.support.profiles import block_run, fused_run
 
 
 @pytest.fixture
 def runs():
-    eager = saved("eager", {"block.up": 10, "block.act": 6, "block.norm": 5, "head": 8})
-    fused = [(["block.act", "block.norm"], 3), (["block.norm", "head"], 2)]
-    return eager, saved("compiled", {"": 2, "block": 3, "block.up": 9, "head": 4}, fused)
+    return block_run("eager", {"block.up": 10, "block.act": 6, "block.norm": 5, "head": 8}), fused_run()
 
 
 def lines(capsys, *arguments):

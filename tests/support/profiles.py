@@ -5,11 +5,13 @@ from pathlib import Path
 
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.formats.saved_profile import Writer
+from lightning_gpuprof.schema.compiled import join_layers
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Step, Work
 
 MS = 1_000_000
 GIGA = 10**9
 H100 = "NVIDIA H100 80GB HBM3"
+BLOCK = {"": "Net", "block": "Block", "block.up": "Linear", "block.act": "GELU", "block.norm": "Norm", "head": "Linear"}
 AWKWARD = [
     "</script><script>ran=1</script>",
     "<img src=x onerror='ran=1'>",
@@ -62,6 +64,21 @@ def saved(
 
 def estimated(folder, layers=("a", "b"), **options):
     return saved(folder, layers, times_ms=[None], cycles_ms=[], timer="none", device=None, gpu=False, **options)
+
+
+def block_run(name, forward_ms, fused_ms=()):
+    """One step of the model `BLOCK`. `fused_ms` has the layers that each fused kernel serves, with its time."""
+    writer = Writer(Path(name), Header(1, name=name, timer="kernels", gpu=True))
+    step = Step(0, layer_calls=dict.fromkeys(BLOCK, 1))
+    step.layers["forward"] = {layer: Work(time_ns=time * MS, kernels=1) for layer, time in forward_ms.items()}
+    step.fused["forward"] = {join_layers(layers): Work(time_ns=time * MS) for layers, time in fused_ms}
+    writer.write(Model({layer: Layer(kind) for layer, kind in BLOCK.items()}), step)
+    return name
+
+
+def fused_run():
+    fused = [(["block.act", "block.norm"], 3), (["block.norm", "head"], 2)]
+    return block_run("compiled", {"": 2, "block": 3, "block.up": 9, "head": 4}, fused)
 
 
 def trace_of(path, kernels, step_ms):

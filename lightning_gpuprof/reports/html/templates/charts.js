@@ -3,7 +3,8 @@
 
 const REACH_PX = 28; // a finger covers more than a thin mark
 
-function showTip(mark, x, y) {
+// Above the height `y` where there is room, or else at the height `below`.
+function showTip(mark, x, y, below = y + 40) {
   const tip = byId("tip");
   tip.hidden = false;
   tip.textContent = mark.dataset.tip;
@@ -11,14 +12,16 @@ function showTip(mark, x, y) {
   const rightmost = document.documentElement.clientWidth - tip.offsetWidth - 4;
   const above = y - tip.offsetHeight - 10;
   tip.style.left = `${Math.max(4, Math.min(x - tip.offsetWidth / 2, rightmost))}px`;
-  tip.style.top = `${above >= 4 ? above : y + 40}px`;
+  tip.style.top = `${above >= 4 ? above : below}px`;
 }
 
 function showTipOfFocus() {
   const mark = document.activeElement, box = mark.getBoundingClientRect();
   const middle = (Math.max(box.left, 0) + Math.min(box.right, innerWidth)) / 2; // of its part on the screen
-  if (mark.dataset.tip && box.bottom > 0 && box.top < innerHeight) showTip(mark, middle, box.top);
-  else byId("tip").hidden = true;
+  const lanes = mark.closest("#lanes"); // a tip above a lane would cover the others, and the zoom
+  if (!mark.dataset.tip || box.bottom <= 0 || box.top >= innerHeight) byId("tip").hidden = true;
+  else if (lanes) showTip(mark, middle, 0, Math.min(lanes.getBoundingClientRect().bottom + 2, innerHeight - 90));
+  else showTip(mark, middle, box.top);
 }
 
 function distance(mark, x, y) {
@@ -82,7 +85,10 @@ function setUpTimeline(lanes) {
     target.classList.add("chosen");
   });
   for (const option of byId("zoom").children) option.onclick = () => zoomTimeline(option.value);
-  byId("longest")?.addEventListener("click", () => lanes.querySelector("[data-longest]").focus());
+  byId("longest")?.addEventListener("click", () => {
+    lanes.closest("section").scrollIntoView({ block: "nearest" });
+    lanes.querySelector("[data-longest]").focus();
+  });
   if (recalled("zoom")) zoomTimeline(recalled("zoom"));
 }
 

@@ -4,7 +4,8 @@
 const FADE_PX = 28; // over a column of text, of which a part is still worth reading
 
 function setUpTable(scroller) {
-  const table = scroller.querySelector("table"), frame = element("div", "frame"), cover = element("div", "cover");
+  const table = scroller.querySelector("table");
+  const [frame, cover, spacer] = ["frame", "cover", "spacer"].map((className) => element("div", className));
   const namesWidth = () => table.tHead.lastElementChild.firstElementChild.offsetWidth;
   const columns = () => [...table.tHead.lastElementChild.children].slice(1);
   const viewRight = () => scroller.getBoundingClientRect().left + scroller.clientWidth;
@@ -19,14 +20,15 @@ function setUpTable(scroller) {
   more.tabIndex = -1; // the arrow keys scroll the table itself
   scroller.before(more, frame);
   frame.append(scroller, cover);
+  scroller.append(spacer);
 
   // Room after the last column lets the scrolling end at a column's edge.
   function measure() {
     const end = table.getBoundingClientRect().right, room = scroller.clientWidth - namesWidth();
     const tails = columns().map((column) => end - column.getBoundingClientRect().left);
     more.hidden = table.offsetWidth - scroller.clientWidth < 2;
-    setLength(scroller, "--after", more.hidden ? 0 : room - (tails.find((tail) => tail <= room) ?? room));
-    setLength(scroller, "--headings", table.tHead.offsetHeight);
+    setLength(spacer, "width", more.hidden ? 0 : room - (tails.find((tail) => tail <= room) ?? room));
+    setLength(scroller, "scroll-padding-top", table.tHead.offsetHeight);
     setLength(table.tHead, "--names", namesWidth());
     coverCutColumn();
     keepHeadingsInView();
