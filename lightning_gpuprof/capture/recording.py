@@ -4,6 +4,7 @@ import contextlib
 import functools
 import platform
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,13 +30,14 @@ from lightning_gpuprof.capture.observer import Observer, active, is_recording
 from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.run_log import RunLog
+from lightning_gpuprof.capture.sampler import InterludeWatch
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.capture.timers.choice import build_timer
-from lightning_gpuprof.capture.user_code import calling_lines, users_line
+from lightning_gpuprof.capture.user_code import caller_in, frames_from
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
@@ -62,6 +64,7 @@ class RunInfo:
     root: Path  # the run's folder goes inside
     on_trend: Callable[[Run, Step], None]  # gets the recent steps and the sum of all
     conclude: Callable[[], None]  # finishes the session and reports it
+    trainer: str | None = None  # as in `Header`
     precision: str | None = None
     plan: Plan = field(default_factory=Plan)
     accumulation: Callable[[], int | None] = lambda: None  # where it may differ from the plan's
@@ -86,6 +89,7 @@ class Recording:
     Attributes:
         recorder: That of the running step, if it is recorded.
         unsaved: The records of the last step, which may turn out not to have ended.
+        interlude: Runs from a recorded step's end until the next step begins.
         has_lost_a_step: Whether a selected step broke.
     """
 
@@ -98,6 +102,7 @@ class Recording:
         self.unsaved: list[Record] = []
         self.has_lost_a_step = False
         self.workers = WorkerWatch()
+        self.interlude: InterludeWatch | None = None
         self._options, self._stage, self._observer = options, stage, observer
         self._keeps_traces = options.keep_trace
         self._for_the_step = contextlib.ExitStack()
@@ -146,6 +151,7 @@ class Recording:
             device=device.name,
             gpu=not device.is_cpu,
             gpu_count=len(device.gpus) or 1,
+            trainer=run.trainer,
             precision=run.precision,
             peak_tflops=options.peak_tflops,
             depth=options.depth,
@@ -221,6 +227,16 @@ class Recording:
         self.unsaved = [model, step, *self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
         return step
 
+    def begin_interlude(self, step: int) -> None:
+        """Work between steps can hold a GPU up as well as any inside them."""
+        if self._timer.name == "kernels" and not self._run.steps_adjoin:
+            self.interlude = InterludeWatch(step)
+
+    def end_interlude(self) -> list[Record]:
+        """Safe to repeat."""
+        watch, self.interlude = self.interlude, None
+        return [] if watch is None else [watch.stop()]
+
     def _keep_trace(self, step: int) -> None:
         """After one failure the profile goes on without traces, which are by far the larger."""
         try:
@@ -251,7 +267,7 @@ def _after_sync() -> None:
 
 def _mark_source() -> None:
     """An empty range with the user's line right after the call, in Kineto's trace and in Nsight's."""
-    mark, domain = ranges.mark_of(Kind.SOURCE, source_name(*users_line(calling_lines()))), ranges.domain()
+    mark, domain = ranges.mark_of(Kind.SOURCE, source_name(caller_in(frames_from(sys._getframe())))), ranges.domain()
     with kineto.record_function(mark.trace_name):
         domain.push_range(mark.attributes)
         domain.pop_range()

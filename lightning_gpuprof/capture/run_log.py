@@ -77,7 +77,7 @@ def _phase_totals(step: Step) -> Step:
         layers={phase: {"": total(rows.values())} for phase, rows in step.layers.items()},
         saved_bytes=None if step.saved_bytes is None else {"": sum(step.saved_bytes.values())},
         **{name: {} for name in ("layer_calls", "ranges", "range_calls", "operators", "kernels", "fused")},
-        **{name: [] for name in ("stalls", "patterns", "compile_events", "compiled")},
+        **{name: [] for name in ("stalls", "stalls_by_update", "patterns", "compile_events", "compiled")},
         timeline=None,
         peak=None,
     )

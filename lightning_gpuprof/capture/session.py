@@ -165,6 +165,8 @@ class Session(Listener):
         if self.in_step or not self.is_running:
             return
         try:
+            if self.recording.interlude is not None:
+                self.recording.unsaved += self.recording.end_interlude()
             if self.activity != "steps":
                 self._resume()
             self.in_step = True
@@ -200,6 +202,8 @@ class Session(Listener):
                 self._end_step_of_interest(lap, error)
             if (self._history.add_step(lap) or lap.counts_as == "profiler") and is_certain:
                 self._save()
+            if lap.counts_as == "profiler" and error is None:
+                self.recording.begin_interlude(step)
             if self._stop is not None and error is None and self._stop.is_reached(step, self._steps_to_go(step)):
                 self._run.conclude()
                 stopping.end_program(self.ranks.rank)
@@ -232,6 +236,7 @@ class Session(Listener):
     def switch_to(self, activity: str) -> None:
         """Between steps: this comes next. What another activity has fetched and called is no part of a step."""
         if self.is_running:
+            self.recording.end_interlude()
             self._history.mark(self.activity)
             if self.activity != "steps":
                 self.observer.lap = Lap()
@@ -350,6 +355,7 @@ class Session(Listener):
             has_loader=history.loads.has_loader,
             workers=history.loads.feed.workers,
             prefetched=history.loads.feed.prefetched,
+            streams=history.loads.feed.is_stream,
             slowdown=history.slowdown.found(history.loads.feed.workers),
         )
         records, recording.unsaved = [*recording.unsaved, *history.records, *features.take_notes(), progress], []
@@ -398,6 +404,7 @@ class Session(Listener):
         total = None
         with contextlib.suppress(Exception), self._for_the_run, contextlib.ExitStack() as stack:
             if recording is not None:
+                stack.callback(recording.end_interlude)
                 stack.callback(recording.close_window)
                 recording.stop_step()
         with contextlib.suppress(Exception):

@@ -73,6 +73,7 @@ class TransformersProfiler(transformers.TrainerCallback):
             device=lambda: device_of(model),
             name=options.name or class_name(model),
             root=options.dirpath or Path(args.output_dir or ".").absolute() / "gpuprof",
+            trainer="transformers",
             precision=_precision(args),
             plan=replace(plan, fetches_ahead=sees_fetches),
             marked_phases=("data", "transfer") if sees_fetches else (),

@@ -65,6 +65,14 @@ class Traffic(Struct, omit_defaults=True, gc=False):
         return Traffic(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))
 
 
+class DdpPass(Struct, array_like=True, gc=False):
+    """The all-reduces from one forward of DistributedDataParallel to the next, or to the step's end."""
+
+    count: int
+    bytes: int | None
+    updated: bool  # an optimizer stepped in that time
+
+
 @functools.lru_cache(maxsize=4096)
 def collective_name(text: str) -> str | None:
     """Our name for the collective that an operator, a range or a kernel is named after."""

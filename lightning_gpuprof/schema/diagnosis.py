@@ -4,7 +4,18 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-STALL_CAUSES = ("data", "sync", "launch", "copy", "communication", "compile", "other")
+
+class Caller(Struct, frozen=True, gc=False):
+    """Who is running, by a Python stack."""
+
+    source: str | None = None  # the user's innermost line, as ``file:line``
+    # The package of the trainer, layer or optimizer that the line has handed over to. Empty where the line does the
+    # work or calls a helper for it, and None where the stack does not tell.
+    library: str | None = ""
+    function: str = ""  # the innermost that is a library's, as ``torch.optim.adam.step``
+
+
+OUR_WORK = Caller(library="lightning_gpuprof")
 
 
 class StallSite(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -12,11 +23,17 @@ class StallSite(Struct, frozen=True, omit_defaults=True, gc=False):
 
     cause: str
     phase: str = ""  # "profiler" for our own work
-    # Of a synchronisation:
+    # Of a synchronisation, or of a long gap:
     layer: str | None = None
     source: str | None = None
-    operator: str = ""
-    library: str = ""  # the package whose code made the call, if it was not the user's own
+    library: str = ""  # these three are as in `Caller`
+    function: str = ""
+    operator: str = ""  # or the call of the device's runtime
+    # Of a synchronisation:
+    copy: str | None = None  # the direction of the copy that it waits for
+    # Of a long gap:
+    is_host_work: bool = False  # the host was at something other than dispatching the model's operators
+    between: tuple[str, str] | None = None  # the work on either side, unless the user's own line says it all
 
 
 class Idle(Struct, omit_defaults=True, gc=False):
@@ -27,6 +44,7 @@ class Idle(Struct, omit_defaults=True, gc=False):
     count: int = 0  # gaps, or synchronisations
     waited_ns: int = 0  # the host's time in those synchronisations, less that of their copies
     copied_ns: int = 0  # the device's time in those copies
+    host_ns: int = 0  # of host work: all of its gaps, with the part that a synchronisation before them is blamed for
 
 
 class Stretch(Struct, array_like=True, gc=False):
@@ -38,6 +56,7 @@ class Stretch(Struct, array_like=True, gc=False):
     idle_ns: int = 0  # in gaps too short to be listed
     layer: str | None = None
     source: str | None = None
+    between: tuple[str, str] | None = None
 
 
 class StepTimeline(Struct):
@@ -85,6 +104,7 @@ def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
         summed.count += stall.count
         summed.waited_ns += stall.waited_ns
         summed.copied_ns += stall.copied_ns
+        summed.host_ns += stall.host_ns
     return list(by_site.values())
 
 

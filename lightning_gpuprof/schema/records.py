@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, field, structs
 
-from lightning_gpuprof.schema.collectives import Traffic
+from lightning_gpuprof.schema.collectives import DdpPass, Traffic
 from lightning_gpuprof.schema.diagnosis import (
     CompileEvent,
     Idle,
@@ -187,10 +187,14 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     peak: Peak | None = None  # only of a step that went higher than those before it; in a sum, the highest
     gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; in a sum, the largest figures of each
     stalls: list[Idle] = field(default_factory=list)  # with `busy_ns`, they add up to `elapsed_ns`
+    # Where a trace's only step holds many updates: the same, for each of them. Not kept in a sum.
+    stalls_by_update: list[list[Idle]] = field(default_factory=list)
     timeline: StepTimeline | None = None  # not kept in a sum
     patterns: list[Pattern] = field(default_factory=list)
     compile_events: list[CompileEvent] = field(default_factory=list)  # of the run so far
     update_source: str | None = None  # the user's line that steps the optimizer
+    optimizers: list[str] = field(default_factory=list)  # the classes of those that stepped, where they are known
+    ddp_passes: list[DdpPass] = field(default_factory=list)  # not kept in a sum
     collectives: dict[str, Traffic] = field(default_factory=dict)  # by name
     paused_ns: int = 0  # in long gaps that the program makes between kernels, or operators; not kept in a sum
     ranks_per_batch: int | None = 1  # those that work on the same batch; None if several may, and it is unknown
@@ -215,6 +219,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         self.patterns = summed_patterns(self.patterns + other.patterns)
         self.compile_events = other.compile_events or self.compile_events
         self.update_source = self.update_source or other.update_source
+        self.optimizers = sorted({*self.optimizers, *other.optimizers})
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.collectives, other.collectives, Traffic.plus)
         if self.ranks_per_batch is not None:
@@ -249,6 +254,7 @@ class Header(Struct, tag="header", tag_field="record"):
     peak_flops_per_s: dict[str, float] | None = None
     peak_bytes_per_s: float | None = None
     gpu_count: int = 1  # of those that hold a part of this rank's model
+    trainer: str | None = None  # "lightning" or "transformers", whose terms advice can then use
 
     def __post_init__(self) -> None:
         self.name = encodable(self.name)
@@ -334,6 +340,13 @@ class Period(Struct, tag="period", tag_field="record", omit_defaults=True, gc=Fa
     memory: MemorySample | None = None  # the latest
 
 
+class Interlude(Struct, tag="interlude", tag_field="record", omit_defaults=True):
+    """What the host ran between a recorded step and the next step, apart from fetching, evaluating and saving."""
+
+    step: int
+    work: list[Idle] = field(default_factory=list)
+
+
 class Slowdown(Struct, gc=False):
     """The median step without its wait for data, just before the first window and with CUPTI attached after it."""
 
@@ -365,10 +378,11 @@ class Progress(Struct, tag="progress", tag_field="record"):
     has_loader: bool = True  # False where the wait for data is all the time between two steps
     workers: int = 0  # of the DataLoader
     prefetched: int = 0  # the most batches that they keep ready
+    streams: bool = False  # its dataset is an iterable, which each worker reads from its start
     slowdown: Slowdown | None = None  # only one that CUPTI explains
 
 
-Record = Header | Model | Step | Cycle | Period | Note | Progress
+Record = Header | Model | Step | Interlude | Cycle | Period | Note | Progress
 
 
 def encodable(text: str) -> str:

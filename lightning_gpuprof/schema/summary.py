@@ -125,6 +125,7 @@ class Stall(Struct):
     count: int  # gaps; for the cause "sync", synchronisations
     layer: str | None
     source: str | None
+    between: tuple[str, str] | None = None  # the work before and after a long gap
 
 
 class Interval(Struct):
@@ -140,6 +141,7 @@ class Gap(Struct):
     duration_s: float
     layer: str | None
     source: str | None
+    between: tuple[str, str] | None = None
 
 
 class Timeline(Struct):

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from lightning_gpuprof.schema.collectives import Message
+from lightning_gpuprof.schema.diagnosis import Caller
 from lightning_gpuprof.schema.memory import Block, GpuMemory, Holdings
 
 NO_UPDATE = 0  # the `number` of a range of the optimizer's phase that is no update, such as a gradient scaler's
@@ -95,7 +96,9 @@ class Trace(Struct):
 
     threads: dict[Hashable, list[Span]] = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
+    callers: list[tuple[int, int, Caller]] = field(default_factory=list)  # who ran from when to when, in order
     layer_types: dict[str, str] = field(default_factory=dict)
+    optimizers: set[str] = field(default_factory=set)  # their classes
     marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts
     records_operators: bool = False  # so a trace without any ran none, as when a step only replays a CUDA graph
     allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION

@@ -5,16 +5,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS, PROFILER, GapFinder, stalls_of
+from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS, GapFinder, stalls_by_update, stalls_of
+from lightning_gpuprof.analysis.attribution.intervals import Labelled
+from lightning_gpuprof.analysis.attribution.pauses import PROFILER, Pauses
 from lightning_gpuprof.analysis.attribution.step_timeline import timeline_of
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
-from lightning_gpuprof.schema.diagnosis import Idle, StepTimeline
+from lightning_gpuprof.schema.diagnosis import Caller, Idle, StepTimeline
 from lightning_gpuprof.schema.records import Copies
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
 
 _FOREVER = 2**63
 _PAUSE_NS = 15_000_000  # longer than the turns of other processes on the same core
+_MANY_UPDATES = 4  # one step of a GAN, or of a model with several optimizers, has fewer
 _STEPS_AHEAD = 2  # as far as a timeline follows the host
 
 
@@ -26,13 +29,14 @@ class Timeline(NamedTuple):
     busy_ns: int | None = None
     elapsed_ns: int | None = None
     stalls: Sequence[Idle] = ()
+    stalls_by_update: Sequence[list[Idle]] = ()
     lanes: StepTimeline | None = None
     paused_ns: int = 0
 
 
-def device_timelines(steps: Sequence[StepTally], layout: Layout) -> Iterator[Timeline]:
+def device_timelines(steps: Sequence[StepTally], layout: Layout, callers: list[Labelled[Caller]]) -> Iterator[Timeline]:
     """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
-    finder, done = GapFinder(steps), -_FOREVER
+    finder, done = GapFinder(steps, Pauses(layout, steps, callers)), -_FOREVER
     if layout.marks_steps:  # else the one step is all of the trace
         done = max((work.end for work in steps[0].earlier), default=done)
     for index, step in enumerate(steps):
@@ -50,7 +54,8 @@ def device_timelines(steps: Sequence[StepTally], layout: Layout) -> Iterator[Tim
             copies=_copies(step, compute),
             busy_ns=done - start - sum(gap.end - gap.start for gap in gaps),
             elapsed_ns=done - start if has_length else None,
-            stalls=stalls_of(step, gaps) if has_length else (),
+            stalls=stalls_of(gaps, step.syncs) if has_length else (),
+            stalls_by_update=stalls_by_update(step, gaps) if len(steps) == 1 and step.updates >= _MANY_UPDATES else (),
             lanes=timeline_of(step, nearby, start, done, gaps) if has_length else None,
             paused_ns=_paused_ns(
                 gap.end - gap.start for gap in gaps if gap.site.cause not in NOT_THE_PROGRAMS and gap.site != PROFILER

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
-from lightning_gpuprof.schema.collectives import UNNAMED, Message, Traffic, collective_name
+from lightning_gpuprof.schema.collectives import UNNAMED, DdpPass, Message, Traffic, collective_name
 from lightning_gpuprof.schema.trace import Kind, Span, in_order
 
 _OF_A_WORKER_THREAD = "gloo:"
+_DDP_FORWARD = "DistributedDataParallel.forward"
 _FUNCTIONAL = "_c10d_functional"  # the collectives of DTensor, and so of torch's tensor parallelism
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 _FEW_NUMBERS_BYTES = 16  # a loss or a count, and no activation
@@ -69,6 +71,26 @@ def ranks_per_batch(step: StepTally) -> int | None:
         elif step.forward_collectives[span.start]:
             return None
     return (groups or {1}).pop() if len(groups) < 2 else None
+
+
+def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
+    """Empty without DistributedDataParallel, whose all-reduces alone ``no_sync`` can leave out."""
+    collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
+    if not collectives:
+        return []
+    forwards = (span for span in layout.ranges[layout.main] if span.name == _DDP_FORWARD)
+    starts = [span.start for span in forwards if step.span.start <= span.start < step.span.end]
+    passes = [DdpPass(count=0, bytes=0, updated=False) for _ in starts]
+    for launch in _sized_launches(collectives):
+        index = bisect_right(starts, launch.span.start) if launch.span else 0
+        if index and launch.message.name == "all_reduce":
+            current, size = passes[index - 1], launch.message.own_bytes
+            current.count += 1
+            current.bytes = None if current.bytes is None or size is None else current.bytes + size
+    for span in step.marks:
+        if span.kind is Kind.PHASE and span.name == "optimizer" and (index := bisect_right(starts, span.start)):
+            passes[index - 1].updated = True
+    return passes
 
 
 def _on_the_device(step: StepTally) -> list[_Collective]:

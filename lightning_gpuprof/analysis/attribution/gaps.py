@@ -1,13 +1,14 @@
 """The gaps in the device's work, and the cause of each. ``docs/idle.md`` explains the rules."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.syncs import name_sources
+from lightning_gpuprof.analysis.attribution.pauses import PROFILER, Pauses
+from lightning_gpuprof.analysis.attribution.syncs import Sync, name_sources
 from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite, summed_stalls
 from lightning_gpuprof.schema.trace import Kind, Span
@@ -17,7 +18,6 @@ _LONGEST_LAUNCH_NS = 1_000_000  # a host that launches nothing for longer is doi
 _RESTART_NS = 100_000  # what a synchronisation costs even if the queue was empty: the way back, and the next launch
 _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
 NOT_THE_PROGRAMS = ("data", "communication", "compile")  # causes of idle time
-PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
 
 
 class Gap(Struct, gc=False):
@@ -27,6 +27,7 @@ class Gap(Struct, gc=False):
     end: int
     site: StallSite
     before: Queued | None  # the work that ended it, if its launch is known
+    host_ns: int = 0  # as in `Idle`
 
 
 class _Sites(dict[tuple[str, str], StallSite]):
@@ -40,8 +41,8 @@ class _Sites(dict[tuple[str, str], StallSite]):
 class GapFinder:
     """Goes through a trace's device work once, a step's window at a time."""
 
-    def __init__(self, steps: Sequence[StepTally]) -> None:
-        self._sites = _Sites()
+    def __init__(self, steps: Sequence[StepTally], pauses: Pauses) -> None:
+        self._sites, self._pauses = _Sites(), pauses
         self._work = sorted(
             (work for step in steps for work in step.earlier + step.activities), key=lambda work: work.start
         )
@@ -98,12 +99,14 @@ class GapFinder:
         gaps = self._host_was_late(start, launched, before) if launched > start else []
         start = max(start, launched)
         if end - start <= _LATENCY_NS:
-            cause = "launch"
+            site = self._sites["launch", _phase_of(before)]
         elif before is not None and before.activity.name in self._collectives:
-            cause = "communication"
+            site = self._sites["communication", _phase_of(before)]
+        elif end - start <= _LONGEST_LAUNCH_NS:
+            site = self._sites["other", _phase_of(before)]
         else:
-            cause = "other"
-        gaps.append(Gap(start, end, self._sites[cause, _phase_of(before)], before))
+            site = self._pauses.of_the_device(start, before)
+        gaps.append(Gap(start, end, site, before))
         return gaps
 
     def _host_was_late(self, start: int, end: int, before: Queued | None) -> list[Gap]:
@@ -126,15 +129,18 @@ class GapFinder:
             sync = self._syncs[self._next_sync]
             self._last_sync, self._lost_lead_ns = sync.site(), max(self._lost_lead_ns, sync.waited_ns + _RESTART_NS)
             self._next_sync += 1
-        gaps = []
+        gaps, unblamed = [], start
         if self._last_sync is not None and self._lost_lead_ns:
-            blamed_ns = min(self._lost_lead_ns, end - start)
-            self._lost_lead_ns -= blamed_ns
-            gaps.append(Gap(start, start + blamed_ns, self._last_sync, before))
-            start += blamed_ns
-        if start < end:
-            is_launching = before is not None and end - start <= _LONGEST_LAUNCH_NS
-            gaps.append(Gap(start, end, self._sites["launch" if is_launching else "other", _phase_of(before)], before))
+            unblamed = min(start + self._lost_lead_ns, end)
+            self._lost_lead_ns -= unblamed - start
+            gaps.append(Gap(start, unblamed, self._last_sync, before))
+        if end - start > _LONGEST_LAUNCH_NS:
+            for since, until, site in self._pauses.of_the_host(start, end):
+                host_ns = until - since if site.is_host_work else 0
+                gaps.append(Gap(max(since, unblamed), max(until, unblamed), site, before, host_ns))
+        elif unblamed < end:
+            cause = "other" if before is None else "launch"
+            gaps.append(Gap(unblamed, end, self._sites[cause, _phase_of(before)], before))
         return gaps
 
 
@@ -142,14 +148,26 @@ def _phase_of(queued: Queued | None) -> str:
     return "" if queued is None else queued.place.phase
 
 
-def stalls_of(step: StepTally, gaps: list[Gap]) -> list[Idle]:
-    """The step's idle time by site. A synchronisation is listed even if no gap followed it."""
+def stalls_of(gaps: Iterable[Gap], syncs: Iterable[Sync]) -> list[Idle]:
+    """The idle time by site. A synchronisation is listed even if no gap followed it."""
     by_site: dict[int, Idle] = {}
     for gap in gaps:
         site = gap.site
         stall = by_site.get(id(site)) or by_site.setdefault(id(site), Idle(site))
         stall.idle_ns += gap.end - gap.start
-        if site.cause != "sync":
+        stall.host_ns += gap.host_ns
+        if site.cause != "sync" and gap.end > gap.start:
             stall.count += 1
-    calls = (Idle(sync.site(), count=1, waited_ns=sync.waited_ns, copied_ns=sync.copied_ns) for sync in step.syncs)
+    calls = (Idle(sync.site(), count=1, waited_ns=sync.waited_ns, copied_ns=sync.copied_ns) for sync in syncs)
     return summed_stalls([*by_site.values(), *calls])
+
+
+def stalls_by_update(step: StepTally, gaps: list[Gap]) -> list[list[Idle]]:
+    """For a step that is really many. What follows the last update counts with it."""
+    ends = sorted(span.end for span in step.marks if span.kind is Kind.PHASE and span.name == "optimizer")[:-1]
+    parts: list[tuple[list[Gap], list[Sync]]] = [([], []) for _ in range(len(ends) + 1)]
+    for gap in gaps:
+        parts[bisect_right(ends, gap.start)][0].append(gap)
+    for sync in step.syncs:
+        parts[bisect_right(ends, sync.start)][1].append(sync)
+    return [stalls_of(*part) for part in parts]

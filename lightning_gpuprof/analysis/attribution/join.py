@@ -32,11 +32,13 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         elapsed_ns=times.elapsed_ns,
         busy_ns=times.busy_ns,
         stalls=times.stalls,
+        stalls_by_update=times.stalls_by_update,
         timeline=times.timeline,
         patterns=times.patterns,
         exposed_communication_ns=times.exposed_communication_ns,
         paused_ns=times.paused_ns,
         collectives=times.collectives,
+        ddp_passes=counts.ddp_passes,
         ranks_per_batch=counts.ranks_per_batch,
     )
 

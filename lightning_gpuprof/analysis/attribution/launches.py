@@ -49,6 +49,7 @@ class Launches:
             copying_frame, copy = self._last_copy
             if copy.launch is call or (copying_frame is frame and frame.in_aten):
                 sync.start, sync.copied_ns = copy.launch.start, copy.activity.end - copy.activity.start
+                sync.copy = copy.activity.copy
         self._last_copy = None
         step.syncs.append(sync)
 

@@ -37,7 +37,8 @@ def timeline_of(step: StepTally, nearby: Sequence[StepTally], start: int, end: i
 def _listed_gap(gap: Gap, origin: int) -> Stretch:
     site = gap.site
     layer = gap.before.place.layer if site.cause == "launch" and gap.before else site.layer
-    return Stretch(site.cause, gap.start - origin, gap.end - gap.start, layer=layer, source=site.source)
+    start_ns, duration_ns = gap.start - origin, gap.end - gap.start
+    return Stretch(site.cause, start_ns, duration_ns, layer=layer, source=site.source, between=site.between)
 
 
 def _host_lane(steps: Sequence[StepTally], start: int, end: int) -> list[Stretch]:

@@ -40,7 +40,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
         _book_host_communication(tallies, places)
         step_timelines = [busy_time.host_timeline(tally) for tally in tallies]
     else:
-        step_timelines = list(busy_time.device_timelines(tallies, layout))
+        step_timelines = list(busy_time.device_timelines(tallies, layout, trace.callers))
     walls, memories = busy_time.phase_walls(layout), step_memories(trace, layout, tallies)
     has_launches = any(tally.launched for tally in tallies)
     order = {place: position for position, place in enumerate(places.values())}
@@ -78,10 +78,13 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 saved_bytes=memory.saved_bytes,
                 gpus=trace.gpus,
                 stalls=list(timeline.stalls),
+                stalls_by_update=list(timeline.stalls_by_update),
                 timeline=timeline.lanes,
                 patterns=patterns_of(tally),
                 paused_ns=timeline.paused_ns,
                 collectives=collectives.traffic_of(tally, host_time=host_time),
+                optimizers=sorted(trace.optimizers),
+                ddp_passes=collectives.ddp_passes(tally, layout),
                 ranks_per_batch=collectives.ranks_per_batch(tally),
             )
         )

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.schema.diagnosis import StallSite
+from lightning_gpuprof.schema.diagnosis import Caller, StallSite
 from lightning_gpuprof.schema.trace import Span
 
 _SYNC = re.compile(r"(cuda|cu|hip)((Stream|Device|Ctx|Event)Synchronize|Memcpy(WithStream|DtoH|HtoD)?)(_v\d+|_pt\w\w)*")
-_BEFORE_LIBRARY = " in "
+_SEPARATOR = " in "
 
 
 @functools.lru_cache(maxsize=512)
@@ -20,9 +20,10 @@ def is_sync(call: str) -> bool:
     return _SYNC.fullmatch(call) is not None
 
 
-def source_name(source: str | None, library: str = "") -> str:
+def source_name(caller: Caller) -> str:
     """The name of a `Kind.SOURCE` range. Older releases of Kineto write names into JSON without escaping them."""
-    return quote(source or "", safe="/:", errors="backslashreplace") + _BEFORE_LIBRARY + quote(library)
+    parts = (caller.source, caller.library, caller.function)
+    return _SEPARATOR.join(quote(part or "", safe="/:", errors="backslashreplace") for part in parts)
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +34,7 @@ class Sync:
     end: int
     place: Place
     operator: str
+    copy: str | None = None  # its direction
     copied_ns: int = 0
     source_name: str | None = None
 
@@ -41,14 +43,16 @@ class Sync:
         return max(0, self.end - self.start - self.copied_ns)
 
     def site(self) -> StallSite:
-        source, _, library = (self.source_name or "").partition(_BEFORE_LIBRARY)
+        source, library, function, *_ = [*map(unquote, (self.source_name or "").split(_SEPARATOR)), "", ""]
         return StallSite(
             "sync",
             phase=self.place.phase,
             layer=self.place.layer,
-            source=unquote(source) or None,
+            source=source or None,
+            library=library,
+            function=function,
             operator=self.operator,
-            library=unquote(library),
+            copy=self.copy,
         )
 
 

@@ -1,11 +1,9 @@
 """Figures of a typical step, which several rules need."""
 
-from collections.abc import Callable
 from pathlib import PurePath
 
 from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 
@@ -42,17 +40,6 @@ def idle_s(summary: Summary) -> float | None:
     """The time in that step for which the device does not work on the model."""
     step, busy = step_s(summary), busy_s(summary)
     return None if step is None or busy is None else max(0.0, step - busy)
-
-
-def idle_caused_s(summary: Summary, run: Run, matches: Callable[[StallSite], bool]) -> float:
-    """The part of `idle_s` that some stalls cause. Profiling slows the host, so recorded gaps give only its share."""
-    stalls = [stall for stall in run.tally.sum.stalls if stall.site.phase != "profiler"]
-    recorded, whole = (sum(stall.idle_ns for stall in some) for some in (_matching(stalls, matches), stalls))
-    return min(recorded / 1e9 / len(summary.steps), (idle_s(summary) or 0) * recorded / whole) if recorded else 0.0
-
-
-def _matching(stalls: list[Idle], matches: Callable[[StallSite], bool]) -> list[Idle]:
-    return [stall for stall in stalls if matches(stall.site)]
 
 
 def time_per_step_s(run: Run, time_ns: int) -> float | None:

@@ -3,54 +3,87 @@
 import re
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.findings.evidence import NOISE_S, idle_caused_s, step_s
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.diagnosis import StallSite
 from lightning_gpuprof.schema.summary import Finding, Summary
-from lightning_gpuprof.units import seconds
+from lightning_gpuprof.units import percent, seconds
 
 _LOOP_SHARE, _FOREACH_SHARE = 0.01, 0.1  # of the step
 _LOOP_KERNELS = 20  # in one update
 _PER_TENSOR = re.compile(r"elementwise_kernel")
 _FOREACH = re.compile(r"multi_tensor_apply")
 _FUSED = re.compile(r"multi_tensor_apply.*(fused|adam|lamb(?!da)|sgd)", re.IGNORECASE)
+# What is left of the kernels' time in one pass: its reads and writes, over those of the separate operators.
+_LEFT_IF_FUSED = {"Adam": 1 / 3, "AdamW": 1 / 3, "SGD": 2 / 3}
+_WITH_FOREACH = {"Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", *_LEFT_IF_FUSED}
+_CLIPPING = "(gradient clipping)"
 
 
-def unfused_optimizer(summary: Summary, run: Run) -> Iterator[Finding]:
-    time_s, step = summary.phases["optimizer"].time_per_step_s, step_s(summary)
-    if not step or not time_s:
+def unfused_optimizer(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
+    """Only for optimizers that have a faster form: another one would change what the model learns."""
+    time_s, step_s = summary.phases["optimizer"].time_per_step_s, idle.step_s
+    if not step_s or not time_s:
         return
-    idle = idle_caused_s(summary, run, in_optimizer)
-    if loops_over_tensors(run) and time_s + idle >= _LOOP_SHARE * step:
+    left, waiting_s = _left_if_fused(run), _waiting_s(idle)
+    if _loops_over_tensors(run) and time_s + waiting_s >= _LOOP_SHARE * step_s:
         kernels = _kernels(run, _PER_TENSOR) / max(run.tally.sum.updates, 1)
-        waiting = f", and the GPU idles for {seconds(idle)} between them" if idle >= time_s / 10 else ""
+        waiting = f", and the GPU idles for {seconds(waiting_s)} between them" if waiting_s >= time_s / 10 else ""
         message = (
             f"The optimizer updates one tensor at a time, in {kernels:,.0f} kernels. They take {seconds(time_s)} of a "
-            f"step{waiting}. Use one from torch.optim with fused=True."
+            f"step{waiting}."
         )
-    elif _kernels(run, _FOREACH) and _could_be_fused(run) and time_s >= max(NOISE_S, _FOREACH_SHARE * step):
+    elif left < 1 and _kernels(run, _FOREACH) and time_s >= max(NOISE_S, _FOREACH_SHARE * step_s):
+        waiting_s = 0.0
         message = (
             f"The optimizer passes over all parameters once for each of its operators, which takes {seconds(time_s)} "
-            "of a step. With fused=True it makes one pass."
+            "of a step."
         )
     else:
         return
-    yield Finding("unfused-optimizer", message, source=run.tally.sum.update_source, saves_s=time_s + idle)
+    if left == 1:
+        advice = "Use torch.optim's with foreach=True."
+    else:
+        has_setting = run.header.trainer == "transformers" and run.tally.sum.optimizers == ["AdamW"]
+        setting = 'optim="adamw_torch_fused"' if has_setting else "torch.optim's with fused=True"
+        advice = f"Use {setting}, which makes one pass in about {percent(left)} of the kernels' time."
+    saves_s = time_s * (1 - left) + waiting_s
+    if saves_s:
+        yield Finding("unfused-optimizer", f"{message} {advice}", source=run.tally.sum.update_source, saves_s=saves_s)
 
 
-def loops_over_tensors(run: Run) -> bool:
+def waiting_for_a_loop_s(run: Run, idle: IdleTime) -> float:
+    """The idle time that is this finding's."""
+    return _waiting_s(idle) if _loops_over_tensors(run) else 0.0
+
+
+def _waiting_s(idle: IdleTime) -> float:
+    """For the optimizer's launches. Profiling stretches all launches alike, so the job's idle time is shared out."""
+    own_s = idle.recurring_s(lambda site: site.phase == "optimizer" and site.cause == "launch")
+    all_s = idle.recurring_s(caused_by("launch"))
+    return own_s * min(1.0, idle.total_s / all_s) if own_s else 0.0
+
+
+def _loops_over_tensors(run: Run) -> bool:
     least = max(_LOOP_KERNELS * max(run.tally.sum.updates, 1), _kernels(run, _FOREACH))
-    return _kernels(run, _PER_TENSOR) >= least and _could_be_fused(run)
+    return _kernels(run, _PER_TENSOR) >= least and _has_a_faster_form(run)
 
 
-def in_optimizer(site: StallSite) -> bool:
-    """Whether the device idled because the host was slow to launch the optimizer's kernels."""
-    return site.phase == "optimizer" and site.cause in ("launch", "other")
+def _has_a_faster_form(run: Run) -> bool:
+    """Where a trace names no class, one that multiplies matrices, as Muon and Shampoo do, has none."""
+    is_plain = not _kernels(run, _FUSED) and not run.phase("optimizer").flops
+    return is_plain and _WITH_FOREACH.issuperset(run.tally.sum.optimizers)
 
 
-def _could_be_fused(run: Run) -> bool:
-    """One that multiplies matrices, as Muon and Shampoo do, has no fused form."""
-    return not _kernels(run, _FUSED) and not run.phase("optimizer").flops
+def _left_if_fused(run: Run) -> float:
+    """1 where it has no fused form or makes one pass already, and where Lightning would refuse to clip for it."""
+    summed, header = run.tally.sum, run.header
+    clips = summed.layers.get("other", {}).get(_CLIPPING)
+    is_refused = header.trainer == "lightning" and "mixed" in (header.precision or "") and clips and clips.kernels
+    operators = [name for name, work in summed.operators.get("optimizer", {}).items() if work.kernels]
+    if is_refused or not _has_a_faster_form(run) or (summed.optimizers == ["SGD"] and len(operators) == 1):
+        return 1.0
+    return max(_LEFT_IF_FUSED.get(name, 1.0) for name in summed.optimizers or ["Adam"])
 
 
 def _kernels(run: Run, names: re.Pattern[str]) -> int:

@@ -4,11 +4,13 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 """
 
 from lightning_gpuprof.analysis.findings.between_steps import slow_between_steps
-from lightning_gpuprof.analysis.findings.bottlenecks import communication_bound, input_bound, launch_bound
+from lightning_gpuprof.analysis.findings.bottlenecks import input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.checkpointing import needless_checkpointing
-from lightning_gpuprof.analysis.findings.evidence import step_s
+from lightning_gpuprof.analysis.findings.communication import communication
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
-from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs
+from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs, waits_s
+from lightning_gpuprof.analysis.findings.host_work import host_work
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime
 from lightning_gpuprof.analysis.findings.kernel_choices import layout_conversions, unaligned_shapes, unfused_attention
 from lightning_gpuprof.analysis.findings.memory import tight_memory
 from lightning_gpuprof.analysis.findings.optimizer import unfused_optimizer
@@ -25,6 +27,10 @@ from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.analysis.totals.straggler import Holdup
 from lightning_gpuprof.schema.summary import Finding, Summary
 
+_FEEDS_THE_LOOP = ("input-bound", "straggler", "slowing-down", "padding")  # these can pay while workers set the pace
+_SHORTENS_KERNELS = ("fp32-products", "unaligned-shapes")  # and leaves the host as many to launch
+_HOST_BOUND_SHARE = 0.4  # of a step, for which the GPU idles
+
 
 def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Finding]:
     """What threatens the run comes first, and then what can save the most.
@@ -33,6 +39,7 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
     """
     if not summary.steps:
         return []
+    idle = IdleTime(summary, run)
     findings = [
         *tight_memory(summary, run),
         *slow_between_steps(summary, run),
@@ -40,10 +47,11 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
         *slowing_down(summary, run),
         *graph_breaks(run),
         *straggler(summary, holdup),
-        *input_bound(summary, run),
-        *communication_bound(summary, holdup),
-        *copy_bound(summary, run),
-        *host_syncs(summary, run),
+        *input_bound(summary, run, idle),
+        *communication(summary, run, holdup),
+        *host_work(idle),
+        *copy_bound(summary, run, idle),
+        *host_syncs(summary, run, idle),
         *padding(summary, run),
         *unused_gradients(run),
         *backward_depth(run),
@@ -52,17 +60,18 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
         *float32_matmuls(summary, run),
         *unaligned_shapes(summary, run),
         *unfused_attention(summary, run),
-        *unfused_optimizer(summary, run),
+        *unfused_optimizer(summary, run, idle),
         *layout_conversions(summary, run),
-        *launch_bound(summary, run),
+        *launch_bound(summary, run, idle),
         *slow_layers(summary, run),
     ]
     for finding in findings:
-        _complete(finding, run, step_s(summary))
+        _complete(finding, run, idle.step_s)
+    _defer_what_cannot_pay_yet(findings, summary, run, idle)
     findings.sort(key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
     samples = memory_samples(run)  # by the last, the program may have let go of what it had piled up
     growth = list(memory_growth(samples)) or list(memory_growth(samples[:-1]))
-    return [*loss_not_finite(run.periods), *growth, *findings]
+    return [*loss_not_finite(run.periods), *growth, *findings, *idle.notes()]
 
 
 def _complete(finding: Finding, run: Run, step: float | None) -> None:
@@ -71,3 +80,20 @@ def _complete(finding: Finding, run: Run, step: float | None) -> None:
         finding.source = run.model.layers[finding.layer].source
     if finding.saves_s is not None and step is not None:
         finding.saves_s = min(finding.saves_s, step)
+
+
+def _defer_what_cannot_pay_yet(findings: list[Finding], summary: Summary, run: Run, idle: IdleTime) -> None:
+    """A step takes as long as the slowest of the loader's workers, the host and the GPU."""
+    workers_set_the_pace = run.progress.workers and any(finding.id == "input-bound" for finding in findings)
+    host_sets_the_pace = (summary.idle_share or 0) >= _HOST_BOUND_SHARE
+    for finding in findings:
+        if not finding.saves_s:
+            continue
+        if workers_set_the_pace and finding.id not in _FEEDS_THE_LOOP:
+            finding.saves_s = None
+            finding.message += " This pays only once the loader keeps up."
+        elif (
+            host_sets_the_pace and finding.id in _SHORTENS_KERNELS and 2 * waits_s(summary, run, idle) < finding.saves_s
+        ):
+            finding.saves_s = None
+            finding.message += " This pays only once the host keeps the GPU busy."

@@ -1,7 +1,7 @@
 """The device's idle time in a summary: the stalls of all recorded steps, and the timeline of one."""
 
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.diagnosis import Idle, Stretch
+from lightning_gpuprof.schema.diagnosis import Stretch
 from lightning_gpuprof.schema.summary import Gap, Interval, Stall, Timeline
 
 
@@ -11,14 +11,14 @@ def sees_gaps(run: Run) -> bool:
 
 def stall_rows(run: Run) -> list[Stall]:
     """The longest first."""
-    groups: dict[tuple[str, str | None, str | None], list[Idle]] = {}
+    rows: dict[object, Stall] = {}
     for stall in run.tally.sum.stalls if sees_gaps(run) else ():
-        groups.setdefault((stall.site.cause, stall.site.layer, stall.site.source), []).append(stall)
-    rows = [
-        Stall(cause, sum(stall.idle_ns for stall in group) / 1e9, sum(stall.count for stall in group), layer, source)
-        for (cause, layer, source), group in groups.items()
-    ]
-    return sorted(rows, key=lambda row: -row.idle_s)
+        site = stall.site
+        place = (site.layer, site.source, site.between)
+        row = rows.setdefault((site.cause, place), Stall(site.cause, 0, 0, *place))
+        row.idle_s += stall.idle_ns / 1e9
+        row.count += stall.count
+    return sorted((row for row in rows.values() if row.count or row.idle_s), key=lambda row: -row.idle_s)
 
 
 def timeline_of(run: Run) -> Timeline | None:
@@ -34,9 +34,13 @@ def timeline_of(run: Run) -> Timeline | None:
         duration_s=saved.duration_ns / 1e9,
         host=list(map(_interval, saved.host)),
         device=list(map(_interval, saved.device)),
-        gaps=[Gap(gap.name, gap.start_ns / 1e9, gap.duration_ns / 1e9, gap.layer, gap.source) for gap in saved.gaps],
+        gaps=list(map(_gap, saved.gaps)),
     )
 
 
 def _interval(stretch: Stretch) -> Interval:
     return Interval(stretch.name, stretch.start_ns / 1e9, stretch.duration_ns / 1e9, stretch.idle_ns / 1e9)
+
+
+def _gap(gap: Stretch) -> Gap:
+    return Gap(gap.name, gap.start_ns / 1e9, gap.duration_ns / 1e9, gap.layer, gap.source, gap.between)

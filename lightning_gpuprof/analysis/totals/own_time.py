@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS, PROFILER
+from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS
+from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.schema.records import Step, total
 
 NOT_COMPUTE = ("data", "communication")  # phases

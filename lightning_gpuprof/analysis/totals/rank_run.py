@@ -10,11 +10,13 @@ from msgspec import Struct, structs
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.totals.own_time import OwnTime, own_time
-from lightning_gpuprof.schema.diagnosis import StepTimeline
+from lightning_gpuprof.schema.collectives import DdpPass
+from lightning_gpuprof.schema.diagnosis import Idle, StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import (
     Cycle,
     Header,
+    Interlude,
     Layer,
     Load,
     Model,
@@ -46,6 +48,8 @@ class StepTimes(NamedTuple):
     flops: int  # executed, in forward and backward
     attention_flops: int  # the part of them in attention
     own: OwnTime | None
+    stalls: list[list[Idle]]  # one list, or one for each of its many updates
+    ddp_passes: list[DdpPass]
 
 
 class RankTotal(Struct):
@@ -99,6 +103,8 @@ class Tally:
                 flops=passes.flops - sum(passes.skipped_flops.values()),
                 attention_flops=passes.attention_flops,
                 own=own_time(step),
+                stalls=step.stalls_by_update or [step.stalls],
+                ddp_passes=step.ddp_passes,
             )
         )
 
@@ -111,6 +117,7 @@ class Run:
     timed: Tally = field(default_factory=Tally)
     untimed: Tally = field(default_factory=Tally)
     model: Model = field(default_factory=lambda: Model({}, measured=False))
+    interludes: dict[int, list[Idle]] = field(default_factory=dict)  # by the step before each
     cycles: list[Cycle] = field(default_factory=list)
     periods: list[Period] = field(default_factory=list)
     notes: dict[Note, None] = field(default_factory=dict)
@@ -135,6 +142,8 @@ class Run:
             layers = self.model.layers
             larger = {name: _larger(layers.get(name), layer) for name, layer in record.layers.items()}
             self.model = Model(layers | larger, record.measured)
+        elif isinstance(record, Interlude):
+            self.interludes[record.step] = record.work
         elif isinstance(record, Cycle):
             self.cycles.append(record)
         elif isinstance(record, Period):

@@ -260,6 +260,7 @@ class Recorder:
             fetched_batches=facts.fetched_batches,
             tokens=self.inputs.tokens(),
             input_shapes=self.inputs.shapes,
+            optimizers=sorted({type(optimizer).__name__ for optimizer in self.stepped_optimizers}),
             update_source=self.first_calls.update_source,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
             layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),

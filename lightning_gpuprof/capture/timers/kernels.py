@@ -11,6 +11,7 @@ from lightning_gpuprof.analysis.attribution.steps import reduce_trace
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import Device, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.capture.timers.device_memory import DeviceMemory
@@ -33,6 +34,7 @@ class KinetoTimer(Timer):
         self._reader = TraceReader(on_device=kernels)
         self._session = kineto.KinetoSession()
         self._memory: DeviceMemory | None = None
+        self._sampler: Sampler | None = None
         self._explained_bytes = 0
         if kernels and (reason := device.why_allocations_are_unseen()):
             self.notes = (Note("no-peak-memory", f"Peak memory is unknown: {reason}."),)
@@ -60,6 +62,7 @@ class KinetoTimer(Timer):
         with device.selected():
             self._session.start()
         launch_padding(device)
+        self._sampler = Sampler(caller_unless_ours)
         device.synchronize()
 
     def enter(self, mark: Mark) -> Any:
@@ -76,6 +79,8 @@ class KinetoTimer(Timer):
     def stop(self) -> None:
         with self._device.selected() if self._kernels else contextlib.nullcontext():
             try:
+                if self._sampler is not None:
+                    self._sampler.stop()
                 if self._kernels:  # torch waits for the current GPU alone, and `lost_its_end` looks for this call
                     self._device.synchronize()
             finally:
@@ -86,6 +91,7 @@ class KinetoTimer(Timer):
         result, self._session.result = self._session.result, None
         trace = self._reader.read(result.events())
         trace.holdings, self.holdings = list(self.holdings), ()
+        trace.callers, self._sampler = [] if self._sampler is None else self._sampler.stop(), None
         trace.explained_bytes = self._explained_bytes
         if self._memory is not None:
             self._memory.add_to(trace, result)

@@ -83,6 +83,11 @@ def layer_type(name: str) -> str:
     return re.split(r"[ .\]]", name.partition(": ")[0])[-1]
 
 
+def optimizer_class(name: str) -> str | None:
+    """``AdamW`` for the range ``Optimizer.step#AdamW.step``."""
+    return name.partition("#")[2].removesuffix(".step") if name.startswith("Optimizer.step#") else None
+
+
 def is_ours(name: str) -> bool:
     return name.startswith(_OURS)
 

@@ -192,6 +192,8 @@ class _Reader:
         if known is None:
             kind, label = event_names.classify(name, annotation)
             known = self._classes[name, annotation] = (kind, label, has_formula(label), event_names.runs_apart(name))
+            if optimizer := event_names.optimizer_class(name):
+                self._trace.optimizers.add(optimizer)
             if kind is Kind.LAYER:
                 self._trace.layer_types[label] = event_names.layer_type(name)
             if accelerator := accelerators.of_operator(name):
@@ -238,7 +240,7 @@ class _Reader:
             return trace
         if not trace.layer_types:
             self._add_modules()
-        self._frames.name_syncs(trace)
+        self._frames.add_to(trace)
         return trace
 
     def _add_other_launches(self) -> None:

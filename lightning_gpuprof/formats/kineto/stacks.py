@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.syncs import is_sync, source_name
+from lightning_gpuprof.schema.diagnosis import Caller
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
 _FRAME = re.compile(r"([^<].*?|<ipython-input.*?>)\((\d+)\): ")
@@ -31,7 +32,7 @@ def users_source(frame: str) -> str | None:
 
 
 class UserFrames:
-    """Collects the times in which the user's functions ran, to name the source of each synchronisation."""
+    """Collects the times in which the user's functions ran, to name the source of synchronisations and long gaps."""
 
     def __init__(self) -> None:
         self._threads: dict[Hashable, list[Labelled[str]]] = {}
@@ -44,11 +45,13 @@ class UserFrames:
         if source := next(filter(None, map(users_source, re.split(r";|\r?\n", stack))), None):
             self.add(thread, start, end, source)
 
-    def name_syncs(self, trace: Trace) -> None:
+    def add_to(self, trace: Trace) -> None:
         for thread, frames in self._threads.items():
-            spans = trace.threads.get(thread, [])
+            spans, running = trace.threads.get(thread, []), intervals.innermost(frames)
             syncs = [span for span in spans if span.kind is Kind.LAUNCH and is_sync(span.name)]
-            running = intervals.innermost(frames) if syncs else []
             for sync in syncs:
                 if (source := intervals.label_at(running, sync.start)) is not None:
-                    spans.append(Span(Kind.SOURCE, source_name(source), sync.end, sync.end))
+                    spans.append(Span(Kind.SOURCE, source_name(Caller(source)), sync.end, sync.end))
+        of_the_loop = max(self._threads, key=lambda thread: len(trace.threads.get(thread, ())), default=None)
+        running = intervals.innermost(self._threads.get(of_the_loop, ()))
+        trace.callers = [(start, end, Caller(source, library=None)) for start, end, source in running]

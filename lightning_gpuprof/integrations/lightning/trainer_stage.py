@@ -73,6 +73,7 @@ class TrainerStage:
             device=lambda: trainer.strategy.root_device,
             name=name,
             root=root,
+            trainer="lightning",
             precision=str(trainer.precision),
             plan=self._plan(),
             accumulation=lambda: trainer.accumulate_grad_batches,  # a scheduler changes it from epoch to epoch

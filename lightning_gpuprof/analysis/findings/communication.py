@@ -1,0 +1,119 @@
+"""Collectives that hold up a step, and those of them that need not run."""
+
+from collections.abc import Iterator
+from math import inf
+from statistics import fmean
+
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, each_step
+from lightning_gpuprof.analysis.findings.idle_time import without_outlier
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.straggler import Holdup
+from lightning_gpuprof.schema.collectives import DdpPass
+from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.units import percent, seconds
+
+_SHARE = 0.15  # of a step
+_MOST_GRADIENTS = 0.45  # of their bytes: a hook may have halved them, and SyncBatchNorm reduces far fewer
+_MORE_SAMPLES = "Use a larger batch on each GPU"
+_NO_SYNC = {
+    None: "Run forward and backward of all but the last under model.no_sync() (in Accelerate, accelerator.accumulate).",
+    "lightning": (
+        "Run forward and backward of all but the last under self.trainer.strategy.block_backward_sync(), or leave "
+        "accumulation to the Trainer's accumulate_grad_batches."
+    ),
+}
+
+
+def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator[Finding]:
+    exposed_s, usual_s = _exposed_s(summary, run, holdup)
+    saves_s = min(usual_s, _beside_compute_s(summary))
+    if (passes := _reductions_per_update(summary, run)) > 1:
+        spared_s = saves_s * (1 - 1 / passes)
+        cost = f"Collectives hold up {seconds(saves_s)} of a step." if saves_s else "Compute hides them at present."
+        message = (
+            f"DDP averages the gradients after each of an update's {round(passes, 1):g} backward passes, where once "
+            f"is enough. {cost} {_NO_SYNC.get(run.header.trainer, _NO_SYNC[None])}"
+        )
+        yield Finding("missing-no-sync", message, source=run.tally.sum.update_source, saves_s=spared_s or None)
+        return
+    step_s = summary.profiled_step_time_s
+    if not step_s or saves_s < NOISE_S or (holdup is not None and exposed_s <= holdup.lag_s):
+        return
+    share, usual_share = min(1.0, exposed_s / step_s), usual_s / max(usual_s, step_s - exposed_s + usual_s)
+    if usual_share < _SHARE or saves_s < _SHARE * (summary.step_time_s or 0):
+        return
+    waits = "waits for slower ranks included" if holdup is None else f"without the wait for rank {holdup.rank}"
+    sentences = [
+        f"Communication-bound: collectives that no compute hides take {seconds(exposed_s)}, {percent(share)} of a "
+        f"{seconds(step_s)} profiled step, {waits}."
+    ]
+    if percent(usual_share) != percent(share):
+        sentences.append(f"Over a whole update cycle it is {percent(usual_share)}.")
+    if seconds(saves_s) != seconds(usual_s):
+        sentences.append(f"An unprofiled step has {seconds(saves_s)} beside its compute.")
+    if holdup is None:
+        sentences.append("Check that the ranks have equal work.")
+    yield Finding("communication-bound", " ".join([*sentences, _advice(summary, run)]), saves_s=saves_s)
+
+
+def _exposed_s(summary: Summary, run: Run, holdup: Holdup | None) -> tuple[float, float]:
+    """In a recorded step, and in a usual one: accumulating steps may skip it. A first step also connects the ranks."""
+    exposed_s, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
+    if not exposed_s or not cost.time_s or not cost.time_per_step_s:
+        return 0.0, 0.0
+    steps = run.tally.steps
+    if len({step.updated for step in steps}) == 1 and all(step.own for step in steps):
+        exposed_s = fmean(without_outlier([step.own.waiting_s for step in steps if step.own]))
+    if holdup is not None:
+        exposed_s = min(exposed_s, holdup.communication_s)
+    return exposed_s, exposed_s * cost.time_per_step_s * len(steps) / cost.time_s
+
+
+def _beside_compute_s(summary: Summary) -> float:
+    """What an unprofiled step has beyond the GPU's own work. Profiling makes the ranks wait longer than that."""
+    busy_s, optimizer = each_step(summary, summary.device.busy_s), summary.phases["optimizer"]
+    if not summary.step_time_s or not busy_s:
+        return summary.step_time_s or inf
+    exposed_s = each_step(summary, summary.exposed_communication_s) or 0
+    # Under accumulation, the recorded steps may hold more than their share of updates.
+    recorded_updates_s, usual_updates_s = each_step(summary, optimizer.time_s) or 0, optimizer.time_per_step_s or 0
+    compute_s = busy_s - exposed_s - recorded_updates_s + usual_updates_s
+    return max(0.0, summary.step_time_s - compute_s)
+
+
+def _reductions_per_update(summary: Summary, run: Run) -> float:
+    """How often DDP averages the gradients. An update that a gradient scaler skipped is no accumulation."""
+    passes = [one for step in run.tally.steps for one in step.ddp_passes]
+    updating = [one for one in passes if one.updated and one.count]
+    whole_bytes = max((one.bytes or 0 for one in updating), default=0) or summary.memory.grad_bytes
+
+    def averages(one: DdpPass) -> bool:
+        if one.bytes is not None and whole_bytes:
+            return one.bytes >= _MOST_GRADIENTS * whole_bytes
+        return bool(updating) and one.count >= max(other.count for other in updating)
+
+    early = sum(averages(one) for one in passes if not one.updated)
+    if not early or (run.has_note("update-skipped") and run.accumulation == 1):
+        return 1
+    if run.accumulation > 1:
+        return run.accumulation
+    return 1 + early / len(updating) if updating else 1
+
+
+def _advice(summary: Summary, run: Run) -> str:
+    """By the collective that takes longest."""
+    longest = max(summary.collectives, key=lambda row: row.time_s, default=None)
+    if longest is None or longest.name == "all_reduce":
+        if (run.tally.sum.ranks_per_batch or 2) > 1:
+            return "These ranks exchange activations: keep each such group inside one node, or make it smaller."
+        more = "more batches for each update" if run.accumulation > 1 else "gradient accumulation under no_sync()"
+        return (
+            f"{_MORE_SAMPLES} or {more}; either makes the global batch larger. DDP's bf16_compress_hook halves "
+            "float32 gradients."
+        )
+    if longest.name in ("all_gather", "reduce_scatter"):
+        return (
+            f"Shards are exchanged for every batch. {_MORE_SAMPLES}, or where memory allows, keep the weights after "
+            "forward (reshard_after_forward=False) or shard over fewer GPUs."
+        )
+    return f"Most of it is {longest.name}: start it earlier with async_op=True, or keep its ranks inside one node."

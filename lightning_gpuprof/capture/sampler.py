@@ -1,0 +1,99 @@
+"""Looking at the loop's Python stack from another thread, to learn which line keeps the GPU waiting.
+
+A call that holds the interpreter's lock, as ``gc.collect()`` does, delays the next look until it returns. The stack
+then still shows its line, so each look stands for all the time since the one before.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
+from lightning_gpuprof.capture.user_code import OURS, caller_in, frames_from, library_of
+from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller, Idle, StallSite
+from lightning_gpuprof.schema.records import Interlude
+
+_INTERVAL_S = 2e-3
+_SWITCH_INTERVAL_S = 1e-3  # Python's own 5 ms would put the look at a short loop on the line after it
+_MOST_STRETCHES = 100_000
+
+
+class Sampler:
+    """Follows the calling thread from now until `stop`. Times are on Kineto's clock."""
+
+    def __init__(self, read: Callable[[FrameType], Caller]) -> None:
+        self._read, self._followed = read, threading.get_ident()
+        self._stretches: list[tuple[int, int, Caller]] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=[time.time_ns()], name=f"{OURS} sampler", daemon=True)
+        self._thread.start()
+        self._usual_switch_s = sys.getswitchinterval()
+        sys.setswitchinterval(min(self._usual_switch_s, _SWITCH_INTERVAL_S))
+
+    def stop(self) -> list[tuple[int, int, Caller]]:
+        """Who ran from when to when. Safe to repeat."""
+        if not self._stopping.is_set():
+            self._stopping.set()
+            if sys.getswitchinterval() == _SWITCH_INTERVAL_S:  # or the user has set their own meanwhile
+                sys.setswitchinterval(self._usual_switch_s)
+            self._thread.join()
+        return self._stretches
+
+    def _run(self, since: int) -> None:
+        stretches = self._stretches
+        with contextlib.suppress(Exception):  # gaps then go without their lines
+            while not self._stopping.wait(_INTERVAL_S) and len(stretches) < _MOST_STRETCHES:
+                # A collection would free the loop's tensors on this thread, and can deadlock Python before 3.11.9.
+                with garbage_collection_paused():
+                    now, caller = time.time_ns(), self._look()
+                if stretches and stretches[-1][2] == caller:
+                    since = stretches.pop()[0]
+                stretches.append((since, now, caller))
+                since = now
+
+    def _look(self) -> Caller:
+        """While the loop waits in backward, the user's hooks and functions run on autograd's thread."""
+        stacks = sys._current_frames()
+        del stacks[threading.get_ident()]  # this frame would be in a cycle with the others
+        loop = stacks.pop(self._followed)
+        if loop.f_globals.get("__name__", "").startswith("torch.autograd"):
+            for frame in stacks.values():
+                *_, outermost = frames_from(frame)
+                is_autograds = outermost.f_globals.get("__name__") not in ("threading", "__main__")
+                if is_autograds and (caller := self._read(frame)).source is not None:
+                    return caller
+        return self._read(loop)
+
+
+def caller_unless_ours(frame: FrameType) -> Caller:
+    """Our wrappers are all over a recorded step's stack. Only the innermost frame says whose the time is."""
+    return OUR_WORK if library_of(frame.f_code.co_filename) == OURS else caller_in(frames_from(frame))
+
+
+class InterludeWatch:
+    """Follows the loop from the end of a step until `stop`."""
+
+    def __init__(self, step: int) -> None:
+        self._step, self._sampler = step, Sampler(_caller_between_steps)
+
+    def stop(self) -> Interlude:
+        times: Counter[Caller] = Counter()
+        for since, until, caller in self._sampler.stop():
+            times[caller] += until - since
+        times.pop(OUR_WORK, None)
+        return Interlude(self._step, [Idle(_site_of(caller), host_ns=time_ns) for caller, time_ns in times.items()])
+
+
+def _caller_between_steps(frame: FrameType) -> Caller:
+    """Fetches and saves run inside the observer's wrappers, and have figures of their own."""
+    is_observed = any(outer.f_globals.get("__name__") == f"{OURS}.capture.observer" for outer in frames_from(frame))
+    return OUR_WORK if is_observed else caller_unless_ours(frame)
+
+
+def _site_of(caller: Caller) -> StallSite:
+    library = caller.library or ""
+    return StallSite("other", source=caller.source, library=library, function=caller.function, is_host_work=True)
