@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
-from lightning_gpuprof.capture.user_code import OURS, caller_in, frames_from, library_of
+from lightning_gpuprof.capture.user_code import OURS, PYTHON, caller_in, frames_from, library_of
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller, Idle, StallSite
 from lightning_gpuprof.schema.records import Interlude
 
@@ -29,7 +29,7 @@ class Sampler:
         self._read, self._followed = read, threading.get_ident()
         self._stretches: list[tuple[int, int, Caller]] = []
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=[time.time_ns()], name=f"{OURS} sampler", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"{OURS} sampler", daemon=True)
         self._thread.start()
         self._usual_switch_s = sys.getswitchinterval()
         sys.setswitchinterval(min(self._usual_switch_s, _SWITCH_INTERVAL_S))
@@ -43,8 +43,8 @@ class Sampler:
             self._thread.join()
         return self._stretches
 
-    def _run(self, since: int) -> None:
-        stretches = self._stretches
+    def _run(self) -> None:
+        stretches, since = self._stretches, time.time_ns()
         with contextlib.suppress(Exception):  # gaps then go without their lines
             while not self._stopping.wait(_INTERVAL_S) and len(stretches) < _MOST_STRETCHES:
                 # A collection would free the loop's tensors on this thread, and can deadlock Python before 3.11.9.
@@ -70,8 +70,10 @@ class Sampler:
 
 
 def caller_unless_ours(frame: FrameType) -> Caller:
-    """Our wrappers are all over a recorded step's stack. Only the innermost frame says whose the time is."""
-    return OUR_WORK if library_of(frame.f_code.co_filename) == OURS else caller_in(frames_from(frame))
+    """Our wrappers are all over a recorded step's stack. Only the innermost frames say whose the time is."""
+    owners = (library_of(outer.f_code.co_filename) for outer in frames_from(frame))
+    is_ours = next((owner for owner in owners if owner != PYTHON), None) == OURS
+    return OUR_WORK if is_ours else caller_in(frames_from(frame))
 
 
 class InterludeWatch:

@@ -12,8 +12,8 @@ from lightning_gpuprof.schema.diagnosis import Caller
 from lightning_gpuprof.schema.records import encodable
 
 OURS = __name__.partition(".")[0]
-_PYTHON = "python"
-_PLUMBING = (OURS, _PYTHON, "torch")
+PYTHON = "python"
+_PLUMBING = (OURS, PYTHON, "torch")
 _RUNS_TRAINING = re.compile(r"torch\.(nn\.(modules|parallel)|optim|amp|autograd|distributed)|.*\.trainer\b")
 _INSTALLED = ("site-packages", "dist-packages")
 _PACKAGE_FOLDER = PurePath(__file__).parents[1]
@@ -31,7 +31,7 @@ def library_of(filename: str) -> str | None:
     if path.is_relative_to(_PACKAGE_FOLDER):
         return OURS
     if path.is_relative_to(sysconfig.get_path("stdlib")) or filename.startswith("<frozen "):
-        return _PYTHON
+        return PYTHON
     is_generated = filename.startswith("<eval_with_key>") or "torchinductor_" in filename
     return "torch" if is_generated else None
 

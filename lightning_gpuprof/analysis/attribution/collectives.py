@@ -78,8 +78,11 @@ def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
     if not collectives:
         return []
-    forwards = (span for span in layout.ranges[layout.main] if span.name == _DDP_FORWARD)
-    starts = [span.start for span in forwards if step.span.start <= span.start < step.span.end]
+    if any(map(_is_ddps_wait, collectives)):  # a live session beside gloo does not record DDP's own range
+        openings = [span for span in step.marks if span.kind is Kind.PHASE and span.name == "backward"]
+    else:
+        openings = [span for span in layout.ranges[layout.main] if span.name == _DDP_FORWARD]
+    starts = sorted(span.start for span in openings if step.span.start <= span.start < step.span.end)
     passes = [DdpPass(count=0, bytes=0, updated=False) for _ in starts]
     for launch in _sized_launches(collectives):
         index = bisect_right(starts, launch.span.start) if launch.span else 0
@@ -150,7 +153,7 @@ def _launches(spans: Iterable[Span]) -> list[_Collective]:
 def _sized_launches(spans: list[Span]) -> list[_Collective]:
     """DDP launches its buckets from C++, where their size may be hidden. Our range around its wait tells their sum."""
     launches = _launches(spans)
-    for wait in in_order(span for span in spans if "wait" in span.name and span.message is not None):
+    for wait in in_order(filter(_is_ddps_wait, spans)):
         whole = _told_by(wait)
         buckets = [
             launch
@@ -162,6 +165,10 @@ def _sized_launches(spans: list[Span]) -> list[_Collective]:
             even_part = len(range(index, whole.own_bytes or 0, len(buckets)))
             bucket.message = Message("all_reduce", even_part, whole.ranks)
     return launches
+
+
+def _is_ddps_wait(span: Span) -> bool:
+    return "wait" in span.name and span.message is not None
 
 
 def _latest(launches: list[_Collective], time: int) -> _Collective | None:

@@ -44,12 +44,13 @@ class Pauses:
         in_operators = intervals.overlap([(start, end)], intervals.union(calls))
         is_dispatching = len(calls) >= _MANY_CALLS and in_operators > _OPERATORS_SHARE * (end - start)
         phases = {queued and queued.place.phase for queued in (previous, following)}
-        is_torchs = is_dispatching or phases in ({"backward"}, {"optimizer"})
+        is_inside_torch = phases in ({"backward"}, {"optimizer"})  # as far as one can tell with no stack
         for since, until, caller in self._lines(start, end):
             if caller == OUR_WORK:
                 yield since, until, PROFILER
                 continue
             is_users_own = caller.source is not None and caller.library == ""
+            is_torchs = is_inside_torch if caller.library is None else caller.function.startswith("torch.")
             layer = intervals.label_at(self._layers, (since + until) // 2)
             site = StallSite(
                 "other",
@@ -59,7 +60,7 @@ class Pauses:
                 library=caller.library or "",
                 function=caller.function,
                 operator=longest.name if longest else "",
-                is_host_work=not is_torchs if caller.library is None else is_users_own or not is_dispatching,
+                is_host_work=is_users_own or not (is_torchs or is_dispatching),
                 between=None if is_users_own else around.between,
             )
             yield since, until, site

@@ -11,6 +11,7 @@ from lightning_gpuprof.schema.summary import Finding
 from lightning_gpuprof.units import percent, seconds
 
 _SHARE, _LEAST_S = 0.1, 3e-3  # of a step
+_LEAST_IN_A_LIBRARY_S = 10e-3  # a trainer needs some milliseconds for each step
 _LINES_WEIGHED = 20
 _LOGGING = re.compile(r"tqdm|rich\.|wandb|tensorboard|mlflow|comet|neptune|loggers|progress|printer", re.IGNORECASE)
 _LOG_LESS = (
@@ -35,15 +36,15 @@ def host_work(idle: IdleTime) -> Iterator[Finding]:
     work_s = sum(times_s[site] for site in mendable)
     if (saves_s := min(work_s, idle.total_s)) >= least_s:
         worst = mendable[0]
-        where = place_of(worst, "It is " if len(mendable) == 1 else f"The longest part, {seconds(times_s[worst])}, is ")
+        where = place_of(worst, "It is " if len(mendable) == 1 else "The longest part is ")
         message = (
-            f"Work on the host takes {seconds(work_s)} and keeps the GPU waiting for {seconds(saves_s)}, "
+            f"Work on the host keeps the GPU waiting for {seconds(saves_s)}, "
             f"{percent(saves_s / idle.step_s)} of {idle.the_step()}. {where}. {_advice(worst)}"
             f"{also_at([site.source for site in mendable if site is worst or times_s[site] >= _SHARE * work_s])}"
         )
         yield Finding("host-work", message, layer=worst.layer, source=worst.source, saves_s=saves_s)
     for site in recurring:
-        if not _advice(site) and (lost_s := min(times_s[site], idle.total_s)) >= least_s:
+        if not _advice(site) and (lost_s := min(times_s[site], idle.total_s)) >= max(least_s, _LEAST_IN_A_LIBRARY_S):
             message = f"The GPU waits for {seconds(lost_s)} of a step while the host is{place_of(site)}."
             yield Finding("library-stall", f"{message} We know of no setting that shortens that.", level="note")
             return

@@ -64,6 +64,8 @@ def _gap(gap: Gap, step_s: float) -> Mark:
     lines = [f"GPU {name}", _when(gap)]
     if gap.layer is not None:
         lines.append(f"in {label(gap.layer)}")
+    if gap.between:
+        lines.append("between {} and {}".format(*gap.between))
     if gap.source:
         lines.append(short_source(gap.source))
     left, width = _position(gap, step_s)

@@ -93,6 +93,7 @@ def stalls(summary: Summary, view: View) -> Table:
         "cause": lambda stall: stall.cause,
         "layer": lambda stall: layer_name(stall.layer),
         "line": lambda stall: os.path.basename(stall.source) if stall.source else UNKNOWN,
+        "between": lambda stall: " and ".join(stall.between) if stall.between else UNKNOWN,
     }
     places = known_columns(places, shown)
     figures: Columns[Stall] = {
