@@ -11,7 +11,7 @@ from lightning_gpuprof.units import percent, seconds
 
 _INPUT_SHARE = 0.25
 _IDLE_SHARE, _PROFILED_IDLE_SHARE = 0.4, 0.3  # of a step, in gaps that wait for a launch
-_REST_SHARE = 0.1  # of the step, outside an unfused optimizer
+_REST_SHARE = 0.1  # of the step, in recorded gaps outside an unfused optimizer
 _SHORT_KERNEL_S, _MANY_KERNELS = 100e-6, 20
 
 
@@ -85,10 +85,12 @@ def launch_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding
     kernels, time_s = sum(cost.kernels or 0 for cost in computing), sum(cost.time_s or 0 for cost in computing)
     if kernels < _MANY_KERNELS * len(summary.steps) or time_s / kernels > _SHORT_KERNEL_S:
         return
-    launching_s = _idle_for_launches_s(summary, idle)
+    recorded_s = idle.recurring_s(caused_by("launch"))
+    left_s = _left_by_other_causes_s(summary, idle) if idle.is_of_the_job else recorded_s
+    launching_s = min(left_s, recorded_s)
     saves_s = launching_s - waiting_for_a_loop_s(run, idle)
     least_share = _IDLE_SHARE if idle.is_of_the_job else _PROFILED_IDLE_SHARE
-    if launching_s < least_share * step_s or saves_s < _REST_SHARE * step_s:
+    if left_s < least_share * step_s or saves_s < _REST_SHARE * step_s:
         return
     start, caveat = (
         ("Launch-bound", "") if idle.is_of_the_job else ("Probably launch-bound", " Profiling slows the host.")
@@ -102,16 +104,12 @@ def launch_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding
     yield Finding("launch-bound", message, saves_s=saves_s)
 
 
-def _idle_for_launches_s(summary: Summary, idle: IdleTime) -> float:
-    """Profiling slows the launches, so the job has only what other causes leave of its idle time."""
-    recorded_s = idle.recurring_s(caused_by("launch"))
-    if not idle.is_of_the_job:
-        return recorded_s
+def _left_by_other_causes_s(summary: Summary, idle: IdleTime) -> float:
+    """Profiling slows the launches, so the job waits for them at most for this much of its idle time."""
     wait_s = idle.recurring_s(caused_by("data")) if summary.data_wait_s is None else summary.data_wait_s
     others_s = idle.recurring_s(lambda site: site.is_host_work or site.cause in ("copy", "communication"))
     syncs_s = min(idle.recurring_s(caused_by("sync")), idle.recurring_s(caused_by("sync"), lambda sync: sync.waited_ns))
-    left_s = idle.total_s - wait_s - others_s - syncs_s - idle.between_steps_s(lambda _: True)
-    return min(left_s, recorded_s + idle.recurring_s(caused_by("sync")) - syncs_s)
+    return idle.total_s - wait_s - others_s - syncs_s - idle.between_steps_s(lambda _: True)
 
 
 def _launch_advice(summary: Summary, run: Run) -> str:
