@@ -9,6 +9,8 @@ from lightning_gpuprof import load
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.collectives import Traffic
+from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Progress, Step, Work
 from tests.support.reference import shared, shared_json
 
@@ -77,7 +79,9 @@ def test_the_data_phases_own_operators_are_not_work_on_the_model():
 
 
 def tiny_kernels(busy_ms, **fields):
-    return step(busy_ms, forward={"net": work(busy_ms, kernels=4000)}, **fields)
+    waits_ms = {"data": fields.get("wait_ms", 0), "launch": 100 - busy_ms - fields.get("wait_ms", 0)}
+    stalls = [Idle(StallSite(cause), ms * MS, count=1) for cause, ms in waits_ms.items()]
+    return step(busy_ms, forward={"net": work(busy_ms, kernels=4000)}, stalls=stalls, **fields)
 
 
 def test_launch_bound():
@@ -88,11 +92,78 @@ def test_launch_bound():
 
 def test_not_launch_bound():
     assert advice(tiny_kernels(20), unprofiled_ms=22) == {}  # idle only while profiled
-    assert advice(tiny_kernels(50), unprofiled_ms=None) == {}
+    assert advice(tiny_kernels(75), unprofiled_ms=None) == {}
     assert advice(step(busy_ms=20)) == {}  # long kernels
     assert list(advice(tiny_kernels(20, wait_ms=70))) == ["input-bound"]
     assert advice(tiny_kernels(20), header=structs.replace(A100, timer="events")) == {}
     assert advice(tiny_kernels(20, gpu=False), header=CPU) == {}
+
+
+def test_idle_time_that_no_recorded_gap_shows_is_not_put_down_to_launches():
+    assert advice(tiny_kernels(95), unprofiled_ms=1000) == {}
+
+
+def test_an_accumulating_job_is_not_sent_to_cuda_graphs():
+    message = advice(tiny_kernels(20), Progress(False, steps_per_update=4))["launch-bound"]
+    assert "less accumulation" in message and "reduce-overhead" not in message
+
+
+def test_more_workers_are_advised_in_the_scripts_own_terms():
+    def said(header=A100, **progress):
+        return advice(step(busy_ms=35, wait_ms=60), Progress(False, **progress), header=header)["input-bound"]
+
+    assert "dataloader_num_workers from 2" in said(structs.replace(A100, trainer="transformers"), workers=2)
+    assert "get_worker_info" in said(streams=True) and "get_worker_info" not in said()
+
+
+@pytest.mark.parametrize(
+    ("made", "progress", "until"),
+    [
+        (step(wait_ms=60, busy_ms=35, forward={"net": work(35, dtype="float32")}), {"workers": 2}, "the loader keeps"),
+        (step(busy_ms=20, forward={"net": work(20, dtype="float32")}), {}, "the host keeps"),
+    ],
+)
+def test_faster_kernels_promise_nothing_while_something_else_sets_the_pace(made, progress, until):
+    run = Run.from_records([A100, Cycle(0, 1, 100 * MS), made, Progress(False, **progress)])
+    (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products")
+    assert finding.saves_s is None and f"only once {until}" in finding.message
+
+
+def updating(optimizer, kernel, operators=("aten::mul_", "aten::add_"), clips=False):
+    made = step(busy_ms=99, forward={"net": work(69)}, updates=1, optimizers=[optimizer])
+    made.layers["optimizer"] = {"(optimizer)": work(30, flops=0)}
+    made.layers["other"] = {"(gradient clipping)": work(0, flops=0, kernels=int(clips))}
+    made.kernels["optimizer"] = {kernel: work(30, flops=0)}
+    made.operators["optimizer"] = {name: work(30 // len(operators), flops=0) for name in operators}
+    return made
+
+
+def test_an_optimizer_is_only_sent_to_a_form_that_it_has():
+    def said(*arguments, header=A100, **options):
+        return advice(updating(*arguments, **options), header=header).get("unfused-optimizer")
+
+    assert "fused=True" in said("AdamW", "multi_tensor_apply_kernel")
+    assert "foreach=True" in said("RMSprop", "elementwise_kernel")
+    assert said("RMSprop", "multi_tensor_apply_kernel") is None
+    assert said("Lion", "elementwise_kernel") is None
+    assert said("SGD", "multi_tensor_apply_kernel", operators=["aten::_foreach_add_"]) is None  # one pass already
+    mixed = structs.replace(A100, trainer="lightning", precision="bf16-mixed")
+    assert said("AdamW", "multi_tensor_apply_kernel", header=mixed, clips=True) is None  # Lightning would raise
+    assert "fused=True" in said("AdamW", "multi_tensor_apply_kernel", header=mixed)
+
+
+@pytest.mark.parametrize(
+    ("collective", "accumulation", "advised", "not_advised"),
+    [
+        ("all_reduce", 1, "gradient accumulation under no_sync", "reshard"),
+        ("all_reduce", 2, "more batches for each update", "gradient accumulation"),
+        ("all_gather", 1, "reshard_after_forward", "accumulation"),
+    ],
+)
+def test_advice_on_communication_fits_the_job(collective, accumulation, advised, not_advised):
+    made = with_collectives(50, exposed_ms=50, collectives={collective: Traffic(1, 50 * MS)})
+    message = advice(made, Progress(False, steps_per_update=accumulation))["communication-bound"]
+    assert advised in message and not_advised not in message
 
 
 def test_communication_bound():
@@ -145,10 +216,13 @@ def test_a_real_perceptron_is_launch_bound_in_float32():
 
 def test_a_real_job_is_communication_bound():
     found, figures = published("mi300x_resnet18_ddp_checkpointed_train.json.gz")
-    # What no compute hides is the time in which any kernel ran, less that of the compute kernels.
-    collectives_us, compute_us = figures["nccl"]["time_us"], figures["kernel_time_us"] - figures["nccl"]["time_us"]
+    # Of the steps' own work, no compute hides the time in which the GPU is busy, less that of the other kernels.
+    kernels_us, collectives_us = (
+        sum(row["time_us"] for name, row in figures[table].items() if name != "no_launch_record")
+        for table in ("kernels_by_pass", "nccl_by_pass")
+    )
     exposed_us = 3 * 1e3 * float(re.search(r"take ([\d.]+) ms", found["communication-bound"])[1])  # in three steps
-    assert exposed_us == pytest.approx(figures["kernel_busy_us"] - compute_us, rel=0.05)
+    assert exposed_us == pytest.approx(figures["gpu_busy_with_launch_us"] - (kernels_us - collectives_us), rel=0.05)
     assert exposed_us < collectives_us
     assert next(iter(found)) == "communication-bound" and "fp32-products" not in found  # it runs in bfloat16
 

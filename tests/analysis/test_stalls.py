@@ -1,49 +1,15 @@
 """The cause of each idle gap, and the findings that kernels' names and order give, in built and published traces."""
 
 import functools
-import json
 
 import pytest
 
 from lightning_gpuprof import load
+from tests.support.built_traces import event, item, kernel, summary_of
 from tests.support.planted import advice_in
 from tests.support.reference import keys_of, shared, shared_json
 
 AWKWARD = ["awkward/v100_resnet50_2021_train.json.gz", "awkward/rtx2080ti_resnet_no_steps_train.json.gz"]
-
-
-def event(category, name, start, end, thread=1, **args):
-    return {
-        "ph": "X",
-        "cat": category,
-        "name": name,
-        "pid": 1,
-        "tid": thread,
-        "ts": start,
-        "dur": end - start,
-        "args": args,
-    }
-
-
-def kernel(launched, start, end, name="kernel"):
-    """Launched in the microsecond before `launched`."""
-    launch = event("cuda_runtime", "cudaLaunchKernel", launched - 1, launched, correlation=launched)
-    return [launch, event("kernel", name, start, end, thread=7, correlation=launched)]
-
-
-def item(start, end, **args):
-    return [
-        event("cpu_op", "aten::item", start, end),
-        event("cpu_op", "aten::_local_scalar_dense", start, end, **args),
-        event("cuda_runtime", "cudaStreamSynchronize", start, end),
-    ]
-
-
-def summary_of(events, step_us):
-    step = event("user_annotation", "ProfilerStep#1", 0, step_us)
-    with open("trace.json", "w") as file:
-        json.dump({"traceEvents": [step, *events], "deviceProperties": [{"name": "NVIDIA A100-SXM4-40GB"}]}, file)
-    return load("trace.json").to_dict()
 
 
 def idle_us(summary):
@@ -80,8 +46,8 @@ def test_a_synchronisation_is_blamed_for_no_more_than_the_lead_that_it_cost():
     """The host waits for 2 ms, and then needs 5 ms for the next launch. The restart is allowed 100 us."""
     summary = summary_of([*kernel(1, 1, 3000), *item(1000, 3000), *kernel(8000, 8000, 9000)], step_us=9000)
     assert idle_us(summary) == {"sync": 2100, "other": 2900, "launch": 1}
-    (finding,) = advice_in(summary)
-    assert (finding["id"], finding["saves_s"]) == ("host-sync", pytest.approx(2100e-6))
+    saves_s = {finding["id"]: finding["saves_s"] for finding in advice_in(summary)}
+    assert saves_s == pytest.approx({"host-sync": 2000e-6, "host-work": 5000e-6})
 
 
 def test_one_cheap_synchronisation_in_a_step_is_listed_and_gets_no_advice():
@@ -180,8 +146,8 @@ def test_a_real_transformer_gets_its_four_faults():
     summary, figures = published(name), shared_json("traces/expected.json")[name]
     found = {finding["id"]: finding["message"] for finding in advice_in(summary)}
     assert list(found) == ["fp32-products", "unfused-optimizer", "launch-bound", "unfused-attention"]
-    idle_share = 1 - figures["gpu_busy_us"] / 1e6 / summary["profiled_step_time_s"]
-    assert f"idles for {idle_share:.0%}" in found["launch-bound"]
+    idle_ms = summary["profiled_step_time_s"] * 1e3 - figures["gpu_busy_us"] / 1e3
+    assert f"waits {idle_ms:.1f} ms for their launches" in found["launch-bound"]
     assert f"in {111 * 16:,} kernels" in found["unfused-optimizer"]  # 9 parameters in each of 12 layers, and 3 more
     assert "over 512 positions" in found["unfused-attention"]
 

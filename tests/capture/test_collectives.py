@@ -1,5 +1,7 @@
 """gloo's collectives and stragglers, on two forked ranks."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -135,3 +137,34 @@ def test_a_straggler_is_named_with_its_cause(place, slow_rank):
     summary = load("out").to_dict()
     assert summary["job"]["straggler"] == {"rank": slow_rank, "cause": stragglers.PLACES[place]}
     assert "straggler" in finding_ids(summary) and "communication-bound" not in finding_ids(summary)
+
+
+def accumulating(skips_sync, in_one_step):
+    """Four batches for each update."""
+
+    def job(_rank):
+        model = nn.parallel.DistributedDataParallel(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+        with profile(model, "4-7", dirpath="out") as profiler:
+            for _ in range(9):
+                with profiler.step() if in_one_step else contextlib.nullcontext():
+                    for is_last in (False, False, False, True):
+                        with contextlib.nullcontext() if in_one_step else profiler.step():
+                            with model.no_sync() if skips_sync and not is_last else contextlib.nullcontext():
+                                loss = model(torch.ones(BATCH, IN)).sum()
+                                loss.backward()
+                            dist.all_reduce(loss.detach())
+                            if is_last:
+                                optimizer.step()
+
+    assert on_two_ranks(job) == [0, 0], stderr_of(0)
+    return load("out").to_dict()
+
+
+@pytest.mark.parametrize("in_one_step", [False, True])
+def test_accumulation_that_averages_every_batch_is_told_of_no_sync(in_one_step):
+    summary = accumulating(skips_sync=False, in_one_step=in_one_step)
+    (finding,) = (finding for finding in summary["findings"] if finding["id"] == "missing-no-sync")
+    assert "an update's 4 backward passes" in finding["message"] and "communication-bound" not in finding_ids(summary)
+    assert 0 < finding["saves_s"] <= 3 / 4 * summary["step_time_s"]
+    assert "missing-no-sync" not in finding_ids(accumulating(skips_sync=True, in_one_step=in_one_step))

@@ -1,5 +1,7 @@
 """DDP and both kinds of FSDP on two ranks, over NCCL."""
 
+import contextlib
+
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
@@ -9,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from lightning_gpuprof import GPUProfiler, load
+from lightning_gpuprof import GPUProfiler, load, profile
 from tests.support import stragglers
 from tests.support.gpu import collective_s, gpu_trainer, matmul_s, of_passes, profile_loop
 from tests.support.gpu_ranks import BACKEND, WORLD_SIZE, run_on_two_ranks
@@ -145,3 +147,24 @@ def test_each_kind_of_straggler_is_named():
     run_on_two_ranks(job)
     for place in ("loader", "matmuls", "update"):
         assert load(place).to_dict()["job"]["straggler"] == {"rank": 1, "cause": stragglers.PLACES[place]}
+
+
+def test_no_sync_is_advised_until_it_is_used():
+    def job(rank):
+        torch.cuda.set_device(rank)
+        torch.distributed.init_process_group(BACKEND)
+        model, data = nn.parallel.DistributedDataParallel(network().cuda()), torch.ones(BATCH, WIDTH, device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for folder, skipping in (("every", contextlib.nullcontext), ("once", model.no_sync)):
+            with profile(model, "4-7", dirpath=folder) as profiler:
+                for index in range(16):
+                    with profiler.step():
+                        with contextlib.nullcontext() if index % 4 == 3 else skipping():
+                            model(data).sum().backward()
+                        if index % 4 == 3:
+                            optimizer.step()
+
+    run_on_two_ranks(job)
+    every, once = ({one["id"]: one for one in load(folder).to_dict()["findings"]} for folder in ("every", "once"))
+    assert 0 < every["missing-no-sync"]["saves_s"] <= 3 / 4 * 2 * collective_s(DEPTH * LAYER_BYTES / 2) + 1e-9
+    assert not {"missing-no-sync", "communication-bound"} & once.keys()
