@@ -119,8 +119,12 @@ def test_more_workers_are_advised_in_the_scripts_own_terms():
 @pytest.mark.parametrize(
     ("made", "progress", "until"),
     [
-        (step(wait_ms=60, busy_ms=35, forward={"net": work(35, dtype="float32")}), {"workers": 2}, "the loader keeps"),
-        (step(busy_ms=20, forward={"net": work(20, dtype="float32")}), {}, "the host keeps"),
+        (
+            step(wait_ms=60, busy_ms=35, forward={"net": work(35, 5 * 10**11, "float32")}),
+            {"workers": 2},
+            "the loader keeps",
+        ),
+        (step(busy_ms=20, forward={"net": work(20, 3 * 10**11, "float32")}), {}, "the host keeps"),
     ],
 )
 def test_faster_kernels_promise_nothing_while_something_else_sets_the_pace(made, progress, until):
@@ -130,7 +134,8 @@ def test_faster_kernels_promise_nothing_while_something_else_sets_the_pace(made,
 
 
 def updating(optimizer, kernel, operators=("aten::mul_", "aten::add_"), clips=False):
-    made = step(busy_ms=99, forward={"net": work(69)}, updates=1, optimizers=[optimizer])
+    launches = [Idle(StallSite("launch", "optimizer"), MS, count=50)]
+    made = step(busy_ms=99, forward={"net": work(69)}, updates=1, optimizers=[optimizer], stalls=launches)
     made.layers["optimizer"] = {"(optimizer)": work(30, flops=0)}
     made.layers["other"] = {"(gradient clipping)": work(0, flops=0, kernels=int(clips))}
     made.kernels["optimizer"] = {kernel: work(30, flops=0)}

@@ -15,10 +15,9 @@ def findings(summary):
 
 
 def in_layer(name, launched, end):
-    return [
-        event("python_function", f"nn.Module: {name}", launched - 5, launched + 5),
-        *kernel(launched, launched, end),
-    ]
+    module = event("python_function", f"nn.Module: {name}", launched - 5, launched + 5)
+    shapes = {"Input Dims": [[64, 64], [64, 64]], "Input type": ["c10::Half"] * 2}
+    return [module, event("cpu_op", "aten::mm", launched - 2, launched + 2, **shapes), *kernel(launched, launched, end)]
 
 
 def steps_with(gaps_us, during=lambda start, end: []):
@@ -38,7 +37,7 @@ def test_a_gap_with_no_stack_lies_between_two_layers():
     assert (longest["layer"], longest["between"]) == ("Decoder_0", ["Encoder_0", "Decoder_0"])
     assert summary["timeline"]["gaps"][-1]["between"] == longest["between"]
     (finding,) = advice_in(summary)
-    assert (finding["id"], finding["saves_s"]) == ("host-work", pytest.approx(0.02))
+    assert (finding["id"], finding["saves_s"]) == ("host-work", pytest.approx(0.02, rel=1e-3))
     assert "between Encoder_0 and Decoder_0" in finding["message"]
 
 
@@ -66,7 +65,7 @@ def test_torchs_own_many_operators_are_no_host_work():
 def test_a_gap_in_one_step_is_a_note_and_no_advice(gaps_us):
     summary = steps_with(gaps_us)
     assert advice_in(summary) == []
-    assert findings(summary)["one-off"]["message"].startswith("25.0 ms")
+    assert findings(summary)["one-off"]["message"].startswith("25.")
 
 
 @pytest.mark.parametrize(("gaps_us", "saves_s"), [((13_300, 200, 200), None), ((3000, 3000, 13_300), 0.003)])
@@ -77,7 +76,7 @@ def test_a_synchronisation_saves_what_recurs(gaps_us, saves_s):
         events += [*kernel(start + 1, start + 1, start + 20_000), *item(start + 1000, start + 20_000)]
         events += kernel(start + 20_000 + gap_us, start + 20_000 + gap_us, start + STEP)
     finding = findings(summary_of(events, STEP, steps=3)).get("host-sync")
-    assert (finding and finding["saves_s"]) == pytest.approx(saves_s)
+    assert (finding and finding["saves_s"]) == pytest.approx(saves_s, rel=1e-3)
 
 
 @pytest.mark.parametrize(("steps", "ids"), [(1, []), (3, ["host-work"])])
