@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
@@ -18,8 +18,8 @@ from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller, Idle, StallSite
 from lightning_gpuprof.schema.records import Interlude
 
 _INTERVAL_S = 2e-3
-_SWITCH_INTERVAL_S = 1e-3  # Python's own 5 ms would put the look at a short loop on the line after it
-_MOST_STRETCHES = 100_000
+_SWITCH_INTERVAL_S = 1e-3
+_LONGEST_NS = 60 * 10**9  # after the last recorded step, no other may ever begin
 
 
 class Sampler:
@@ -31,22 +31,18 @@ class Sampler:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"{OURS} sampler", daemon=True)
         self._thread.start()
-        self._usual_switch_s = sys.getswitchinterval()
-        sys.setswitchinterval(min(self._usual_switch_s, _SWITCH_INTERVAL_S))
 
     def stop(self) -> list[tuple[int, int, Caller]]:
         """Who ran from when to when. Safe to repeat."""
-        if not self._stopping.is_set():
-            self._stopping.set()
-            if sys.getswitchinterval() == _SWITCH_INTERVAL_S:  # or the user has set their own meanwhile
-                sys.setswitchinterval(self._usual_switch_s)
-            self._thread.join()
+        self._stopping.set()
+        self._thread.join()
         return self._stretches
 
     def _run(self) -> None:
-        stretches, since = self._stretches, time.time_ns()
-        with contextlib.suppress(Exception):  # gaps then go without their lines
-            while not self._stopping.wait(_INTERVAL_S) and len(stretches) < _MOST_STRETCHES:
+        stretches = self._stretches
+        start = since = time.time_ns()
+        with contextlib.suppress(Exception), _switching_often():  # after a fault, gaps go without their lines
+            while not self._stopping.wait(_INTERVAL_S) and since - start < _LONGEST_NS:
                 # A collection would free the loop's tensors on this thread, and can deadlock Python before 3.11.9.
                 with garbage_collection_paused():
                     now, caller = time.time_ns(), self._look()
@@ -67,6 +63,18 @@ class Sampler:
                 if is_autograds and (caller := self._read(frame)).source is not None:
                     return caller
         return self._read(loop)
+
+
+@contextlib.contextmanager
+def _switching_often() -> Iterator[None]:
+    """Python's usual 5 ms between threads would put the look at a short loop on the line after it."""
+    usual_s = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual_s, _SWITCH_INTERVAL_S))
+    try:
+        yield
+    finally:
+        if sys.getswitchinterval() == _SWITCH_INTERVAL_S:  # or the user has set their own meanwhile
+            sys.setswitchinterval(usual_s)
 
 
 def caller_unless_ours(frame: FrameType) -> Caller:

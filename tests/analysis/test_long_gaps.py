@@ -68,15 +68,15 @@ def test_a_gap_in_one_step_is_a_note_and_no_advice(gaps_us):
     assert findings(summary)["one-off"]["message"].startswith("25.")
 
 
-@pytest.mark.parametrize(("gaps_us", "saves_s"), [((13_300, 200, 200), None), ((3000, 3000, 13_300), 0.003)])
+@pytest.mark.parametrize(("gaps_us", "saves_s"), [((13_300, 200, 200), 0), ((3000, 3000, 13_300), 0.003)])
 def test_a_synchronisation_saves_what_recurs(gaps_us, saves_s):
     events = []
     for index, gap_us in enumerate(gaps_us):
         start = index * STEP
         events += [*kernel(start + 1, start + 1, start + 20_000), *item(start + 1000, start + 20_000)]
         events += kernel(start + 20_000 + gap_us, start + 20_000 + gap_us, start + STEP)
-    finding = findings(summary_of(events, STEP, steps=3)).get("host-sync")
-    assert (finding and finding["saves_s"]) == pytest.approx(saves_s, rel=1e-3)
+    finding = findings(summary_of(events, STEP, steps=3)).get("host-sync", {"saves_s": 0})
+    assert finding["saves_s"] == pytest.approx(saves_s, rel=1e-3)
 
 
 @pytest.mark.parametrize(("steps", "ids"), [(1, []), (3, ["host-work"])])

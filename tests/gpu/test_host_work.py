@@ -77,6 +77,17 @@ def test_it_is_found_wherever_it_runs(where):
     assert 0.9 * PAUSE_S <= finding["saves_s"] <= profiler.result.to_dict()["step_time_s"]
 
 
+def test_with_no_loader_the_wait_for_data_has_the_line_between_steps():
+    model, x = nn.Linear(8, 8).cuda(), torch.ones(4, 8, device="cuda")
+    with profile(model, "2-4") as profiler:
+        for _ in range(9):
+            sleeps()
+            with profiler.step():
+                model(x).sum().backward()
+    found = findings(profiler)
+    assert found["input-bound"]["source"] == line_of(sleeps) and "host-work" not in found
+
+
 def test_a_callbacks_line_is_found_under_lightning():
     class Slow(Callback):
         on_train_batch_end = sleeps

@@ -6,6 +6,7 @@ from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_s
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by
 from lightning_gpuprof.analysis.findings.optimizer import waiting_for_a_loop_s
 from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.schema.diagnosis import summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 
@@ -31,7 +32,14 @@ def input_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]
     saves_s = min(share * step_s, idle.total_s) if gpu else share * step_s
     if seconds(saves_s) != seconds(share * step_s):
         evidence += f", and the GPU idles for {seconds(saves_s)}"
-    yield Finding("input-bound", f"Input-bound: {evidence}. {_input_advice(run)}", saves_s=saves_s)
+    source = None if run.progress.has_loader else _longest_between_steps(run)
+    yield Finding("input-bound", f"Input-bound: {evidence}. {_input_advice(run)}", source=source, saves_s=saves_s)
+
+
+def _longest_between_steps(run: Run) -> str | None:
+    """With no loader, that line is what the loop waits for."""
+    work = summed_stalls(stall for stalls in run.interludes.values() for stall in stalls)
+    return max(work, key=lambda stall: stall.host_ns).site.source if work else None
 
 
 def _input_advice(run: Run) -> str:

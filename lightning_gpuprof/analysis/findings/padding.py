@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.findings.evidence import busy_s
+from lightning_gpuprof.analysis.findings.evidence import busy_s, has_compiled_code
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, scaled
 
 _NOTABLE_SHARE = 0.25
+_PACKING = (
+    "pack several into each row, with an attention that keeps them apart (TRL's packing=True and FlashAttention)."
+)
 
 
 def padding(summary: Summary, run: Run) -> Iterator[Finding]:
@@ -18,12 +21,19 @@ def padding(summary: Summary, run: Run) -> Iterator[Finding]:
     rates = ""
     if summary.tokens_per_s and summary.unpadded_tokens_per_s:
         rates = f": of {scaled(summary.tokens_per_s)} tokens/s, {scaled(summary.unpadded_tokens_per_s)} are real"
-    yield Finding(
-        "padding",
-        f"Padding fills {percent(share)} of the batches{rates}. Pad each batch only to its longest sample "
-        '(padding="longest" in the collator, not "max_length"), batch samples of like length together, or pack '
-        "several into each row (TRL's packing=True).",
-        saves_s=_saves_s(summary, run, share),
+    saves_s = _saves_s(summary, run, share)
+    yield Finding("padding", f"Padding fills {percent(share)} of the batches{rates}. {_advice(run)}", saves_s=saves_s)
+
+
+def _advice(run: Run) -> str:
+    loads = [record.load for record in (*run.cycles, *run.tally.steps) if record.load]
+    lengths = {load.size / load.samples for load in loads if load.size and load.samples}
+    if len(lengths) > 1:  # each batch is as long as its longest sample already
+        return f"Batch samples of like length together, or {_PACKING}"
+    shapes = " With compiled code, pad_to_multiple_of keeps the shapes few." if has_compiled_code(run) else ""
+    return (
+        'Pad each batch only to its longest sample (padding="longest" in the collator, not "max_length"), batch '
+        f"samples of like length together, or {_PACKING}{shapes}"
     )
 
 
