@@ -33,7 +33,7 @@ KERNEL_TIME_ERRORS = {
     "NVIDIA H200": 0.12,
     "NVIDIA L4": 0.17,
     "NVIDIA L40S": 0.21,
-    "NVIDIA RTX PRO 6000 Blackwell Server Edition": 0.15,
+    "NVIDIA RTX PRO 6000 Blackwell Server Edition": 0.14,
     "Tesla P100-PCIE-16GB": 0.27,
     "Tesla T4": 0.20,
     "Tesla V100-PCIE-32GB": 0.07,

@@ -13,6 +13,7 @@ from lightning_gpuprof.analysis.flops.known_gpus import gpu_named
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.reports import render_comparison
+from lightning_gpuprof.reports.side_by_side.figures import figure_tables
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema import prediction
@@ -133,6 +134,21 @@ def test_times_compare_where_the_samples_and_the_real_tokens_do(figures, step, u
     unequal = comparison.to_dict()["runs"][1]["unequal_batch"]
     assert ("step_time_s" in unequal, "update_time_s" in unequal) == (step, update)
     assert ('data-chart="Step time"' in comparison.to_html()) is not step
+
+
+def test_unequal_batches_get_no_chart_of_steps_though_the_baseline_tells_no_batch(methods):
+    unknown = load(saved("trace"))
+    summary_of(unknown).batch_size = None
+    html = compare([unknown, *methods]).to_html()
+    assert re.findall(r'data-chart="(.*?)"', html) == ["Peak memory", "Samples/s"]
+
+
+def test_fewer_samples_of_more_tokens_are_not_worse():
+    short = method("short", batch=8, tokens=500, step_ms=1000, peak_gb=8)
+    long = method("long", batch=2, tokens=4000, step_ms=1000, peak_gb=8)
+    deciding, _ = figure_tables(SideBySide({name: summary_of(load(name)) for name in (short, long)}))
+    of_long = {figure.key: row[1] for figure, row in deciding.rows.items()}
+    assert (of_long["tokens_per_s"], of_long["samples_per_s"]) == (("8.00 k", "2.00x", "better"), ("2", "0.25x", ""))
 
 
 def test_without_a_peak_the_page_draws_no_sum_of_sizes(show):

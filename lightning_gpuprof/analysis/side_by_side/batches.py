@@ -4,7 +4,7 @@ from math import isclose
 
 from lightning_gpuprof.schema.summary import Summary
 
-_LIKE_TOKENS_WITHIN = 0.1  # sequences vary in length, and two runs may draw different ones
+LIKE_TOKENS_WITHIN = 0.1  # sequences vary in length, and two runs may draw different ones
 
 
 def batches_differ(one: Summary, other: Summary, *, per_update: bool = False) -> bool:
@@ -13,7 +13,7 @@ def batches_differ(one: Summary, other: Summary, *, per_update: bool = False) ->
     if one.batch_size and other.batch_size and ours * one.batch_size != theirs * other.batch_size:
         return True
     tokens = ours * _unpadded_tokens(one), theirs * _unpadded_tokens(other)
-    return all(tokens) and not isclose(*tokens, rel_tol=_LIKE_TOKENS_WITHIN)
+    return all(tokens) and not isclose(*tokens, rel_tol=LIKE_TOKENS_WITHIN)
 
 
 def is_like_for_like(one: Summary, other: Summary) -> bool:

@@ -37,7 +37,7 @@ _OF_THE_JOB = ("unpadded_tokens_per_s", "padding_share", "steps_per_update", "up
 _TIME_OF_RATE = dict.fromkeys(_STEP_RATES, "step_time_s")
 _TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
 _FLOPS = (*(f"{phase}_flops" for phase in (*PASSES, "total")), *(f"{kind}_grad_flops" for kind in _GRADIENTS))
-_OF_ONE_BATCH = (
+OF_ONE_BATCH = (
     *_FLOPS,
     *(f"{part}_time_s" for part in (*_TIMED, "step", "profiled_step", "idle")),
     "saved_bytes",
@@ -191,7 +191,7 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
 
 def _of_unequal_batches(summary: Summary, baseline: Summary) -> list[str]:
     """Four steps of 4 samples make the same update as one of 16."""
-    keys = list(_OF_ONE_BATCH) if batches_differ(summary, baseline) else []
+    keys = list(OF_ONE_BATCH) if batches_differ(summary, baseline) else []
     return [*keys, "update_time_s"] if batches_differ(summary, baseline, per_update=True) else keys
 
 

@@ -1,9 +1,11 @@
 """The charts of a comparison, with a bar for each run. The text beside a bar is a cell of the tables."""
 
 from collections.abc import Iterator
+from itertools import combinations, starmap
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedRun, SideBySide
+from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
+from lightning_gpuprof.analysis.side_by_side.ratios import OF_ONE_BATCH, ComparedRun, SideBySide
 from lightning_gpuprof.reports.html.bars import Bars, Segment, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.memory_chart import KIND_CLASSES
 from lightning_gpuprof.reports.run.step_parts import parts_of_step
@@ -55,7 +57,8 @@ def step_charts(comparison: SideBySide) -> list[Chart]:
 
 def _chart(comparison: SideBySide, key: str, aside: str, drawn: Bars) -> Chart | None:
     """None where there is nothing to draw, or where the longest bar would only be that of the largest batch."""
-    if not drawn.legend or any(key in run.unequal_batch for run in comparison.runs):
+    has_several_batches = any(starmap(batches_differ, combinations(comparison.summaries, 2)))
+    if not drawn.legend or (has_several_batches and key in OF_ONE_BATCH):
         return None
     bars = [
         RunBar(run.name, run.drawback, ", ".join(_settings(run, comparison.runs)), cell, bar.segments)

@@ -1,8 +1,10 @@
 """The tables of a comparison's figures. The terminal, Markdown, the page and its charts all show these cells."""
 
 from collections.abc import Iterable, Iterator
+from math import isclose
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.side_by_side.batches import LIKE_TOKENS_WITHIN
 from lightning_gpuprof.analysis.side_by_side.mismatches import LIKE_PADDING_WITHIN
 from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, OF_ALL_RANKS, ComparedRun, SideBySide
 from lightning_gpuprof.reports.run import prediction
@@ -172,11 +174,20 @@ def _is_fair(run: ComparedRun, baseline: ComparedRun, key: str) -> bool:
     paddings = [one.per_step["padding_share"] or 0 for one in both]
     if key in _WITH_PADDING and max(paddings) - min(paddings) > LIKE_PADDING_WITHIN:
         return False
+    lengths = list(map(_tokens_per_sample, both))
+    if key.endswith("samples_per_s") and all(lengths) and not isclose(*lengths, rel_tol=LIKE_TOKENS_WITHIN):
+        return False
     if run.timer == baseline.timer:
         return True
     if key in _PEAKS:
         return all(measures_of(one.timer).ran for one in both)
     return not (_more_is_better(key) or key.endswith("time_s"))
+
+
+def _tokens_per_sample(run: ComparedRun) -> float:
+    """Without padding, and 0 where it is unknown."""
+    tokens, samples, padding = (run.per_step[key] for key in ("tokens_per_step", "batch_size", "padding_share"))
+    return tokens * (1 - (padding or 0)) / samples if tokens and samples else 0
 
 
 def _what_is_predicted(runs: list[ComparedRun]) -> Iterator[str]:
@@ -198,20 +209,19 @@ def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> li
     keys = {figure.key for figure in rows}
     shown = [cell for row in rows.values() for cell in row]
     unequal = ", ".join(run.name for run in runs if keys.intersection(run.unequal_batch))
-    measured = [run for run in runs if measures_of(run.timer).ran]
+    peaks_later = any((run.per_step["run_peak_bytes"] or 0) > (run.per_step["peak_bytes"] or 0) for run in runs)
+    of_one_step = [run for run in runs if measures_of(run.timer).ran and len(run.steps) == 1]
+    lacks_spread = any(run.per_step[key] for run in of_one_step for key in keys.intersection(_OF_RECORDED_STEPS))
     sentences = {
         f"What depends on the batch has no ratio for {unequal}, whose batch is not the baseline's.": bool(unequal),
+        "A measured peak is of the whole run, and reserved memory of the recorded steps.": (
+            peaks_later and "highest_bytes" in keys
+        ),
+        "Idle time is that of the profiled step, and the idle share that of an unprofiled one.": "idle_share" in keys,
+        "A run of one recorded step has no spread, so its times may be noise.": lacks_spread,
         "~ within the spread of the two runs' steps, so it may be noise.": any("~" in cell.ratio for cell in shown),
         "+ a lower bound: some work has no FLOP formula.": any(cell.value.endswith("+") for cell in shown),
-        "Idle time is that of the profiled step, and the idle share that of an unprofiled one.": "idle_share" in keys,
-        "Peak memory is of the whole run; other sizes are of the recorded steps.": "highest_bytes" in keys
-        and any((run.per_step["run_peak_bytes"] or 0) > (run.per_step["peak_bytes"] or 0) for run in runs),
         f"{UNKNOWN} unknown.": any(cell.value == UNKNOWN for cell in shown),
-        "A run of one recorded step has no spread, so its times may be noise.": any(
-            len(run.steps) == 1 and run.per_step[key]
-            for run in measured
-            for key in keys.intersection(_OF_RECORDED_STEPS)
-        ),
     }
     return [sentence for sentence, applies in sentences.items() if applies]
 
