@@ -91,8 +91,8 @@ def _unknown_batches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
         values = "; ".join(f"{scaled(value)} ({name})" for name, value in flops.items())
         yield Mismatch(
             "unknown-batch",
-            f"The runs differ in forward FLOPs: {values}. The batch is unknown in: {', '.join(unknown)}. If the "
-            "batches differ, the shorter step need not be the faster run.",
+            f"The runs differ in the forward FLOPs that could be counted: {values}. The batch is unknown in: "
+            f"{', '.join(unknown)}. If the batches differ, the shorter step need not be the faster run.",
         )
 
 
