@@ -46,8 +46,6 @@ class Sampler:
                 # A collection would free the loop's tensors on this thread, and can deadlock Python before 3.11.9.
                 with garbage_collection_paused():
                     now, caller = time.time_ns(), self._look()
-                if stretches and stretches[-1][2] == caller:
-                    since = stretches.pop()[0]
                 stretches.append((since, now, caller))
                 since = now
 

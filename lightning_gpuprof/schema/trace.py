@@ -96,7 +96,8 @@ class Trace(Struct):
 
     threads: dict[Hashable, list[Span]] = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
-    callers: list[tuple[int, int, Caller]] = field(default_factory=list)  # who ran from when to when, in order
+    # Who ran from when to when, in order. A live step's were each sampled at their end.
+    callers: list[tuple[int, int, Caller]] = field(default_factory=list)
     layer_types: dict[str, str] = field(default_factory=dict)
     optimizers: set[str] = field(default_factory=set)  # their classes
     marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts

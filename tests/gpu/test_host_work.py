@@ -58,7 +58,9 @@ def trained(inside=lambda _: None, between=lambda _: None, optimizer=torch.optim
 @pytest.mark.parametrize(("work", "offset"), [(sleeps, 1), (computes, 2), (collects, 1)])
 def test_slow_python_has_its_line(work, offset):
     threads, switch_interval = threading.active_count(), sys.getswitchinterval()
+    heap = [[] for _ in range(10**6)]
     profiler = trained(inside=work)
+    heap.clear()
     found = findings(profiler)
     assert found["host-work"]["source"] == line_of(work, offset) and "launch-bound" not in found
     assert profiler.result.to_dict()["stalls"][0]["source"] == line_of(work, offset)

@@ -29,6 +29,7 @@ class Mistake(NamedTuple):
 MISTAKES = {
     "item": Mistake("host-sync", "blocks.*", "reads a value"),
     "branch": Mistake("host-sync", None, "branches on a tensor"),
+    "slow python": Mistake("host-work", None, "is slow"),
     "slow loader": Mistake("input-bound"),
     "copy": Mistake("copy-bound", "", "copies a constant"),
     "unused gradients": Mistake("unused-gradients", "blocks.0", "calls a block"),
@@ -142,6 +143,8 @@ def trained(mistake, planted=True):
                 loss.backward()
                 optimizer.step()  # steps the optimizer
                 optimizer.zero_grad()
+                if active == "slow python":
+                    time.sleep(0.12)  # is slow
     return profiler.result.to_dict()
 
 

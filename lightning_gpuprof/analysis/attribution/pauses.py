@@ -70,7 +70,9 @@ class Pauses:
         index = bisect_right(self._callers, start, key=itemgetter(1))
         while index < len(self._callers) and self._callers[index][0] < end:
             since, until, caller = self._callers[index]
-            times[caller] += min(end, until) - max(start, since)
+            is_sampled_too_late = caller.library is not None and until > end
+            if not is_sampled_too_late:
+                times[caller] += min(end, until) - max(start, since)
             index += 1
         main = {caller: time for caller, time in times.items() if time >= _OWN_PART * (end - start)}
         main = main or dict(times.most_common(1)) or {_UNKNOWN: 1}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step
-from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by, waited_s
 from lightning_gpuprof.analysis.findings.optimizer import waiting_for_a_loop_s
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import summed_stalls
@@ -23,7 +23,7 @@ def input_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]
     if summary.data_wait_s is not None:
         found = _wait(summary.data_wait_s, "the loop", step_s, idle.the_step())
     elif idle.stalls and not idle.is_of_the_job:
-        found = _wait(idle.recurring_s(caused_by("data")), "the GPU", step_s, idle.the_step())
+        found = _wait(idle.recurring(caused_by("data")), "the GPU", step_s, idle.the_step())
     else:
         found = _profiled_wait(summary, step_s) or _slow_workers(summary, busy_s(summary))
     if found is None:
@@ -93,7 +93,7 @@ def launch_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding
     kernels, time_s = sum(cost.kernels or 0 for cost in computing), sum(cost.time_s or 0 for cost in computing)
     if kernels < _MANY_KERNELS * len(summary.steps) or time_s / kernels > _SHORT_KERNEL_S:
         return
-    recorded_s = idle.recurring_s(caused_by("launch"))
+    recorded_s = idle.recurring(caused_by("launch"))
     left_s = _left_by_other_causes_s(summary, idle) if idle.is_of_the_job else recorded_s
     launching_s = min(left_s, recorded_s)
     saves_s = launching_s - waiting_for_a_loop_s(run, idle)
@@ -114,9 +114,9 @@ def launch_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding
 
 def _left_by_other_causes_s(summary: Summary, idle: IdleTime) -> float:
     """Profiling slows the launches, so the job waits for them at most for this much of its idle time."""
-    wait_s = idle.recurring_s(caused_by("data")) if summary.data_wait_s is None else summary.data_wait_s
-    others_s = idle.recurring_s(lambda site: site.is_host_work or site.cause in ("copy", "communication"))
-    syncs_s = min(idle.recurring_s(caused_by("sync")), idle.recurring_s(caused_by("sync"), lambda sync: sync.waited_ns))
+    wait_s = idle.recurring(caused_by("data")) if summary.data_wait_s is None else summary.data_wait_s
+    others_s = idle.recurring(lambda site: site.is_host_work or site.cause in ("copy", "communication"))
+    syncs_s = min(idle.recurring(caused_by("sync")), idle.recurring(caused_by("sync"), waited_s))
     return idle.total_s - wait_s - others_s - syncs_s - idle.between_steps_s(lambda _: True)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, each_step
-from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by, waited_s
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
@@ -62,8 +62,8 @@ def host_syncs(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
     lines = _by_line([stall for stall in idle.stalls if _SYNCS(stall.site)], idle)
     if not lines:
         return
-    waited_s = waits_s(summary, run, idle)
-    lost_s = min(waited_s, idle.total_s if idle.is_of_the_job else idle.recurring_s(_SYNCS))
+    waiting_s = waits_s(summary, run, idle)
+    lost_s = min(waiting_s, idle.total_s if idle.is_of_the_job else idle.recurring(_SYNCS))
     least_s = max(NOISE_S, _SYNC_SHARE * idle.step_s)
     whole_s = sum(line.weight_s for line in lines)
     mendable = [line for line in lines if line.advice]
@@ -77,7 +77,7 @@ def host_syncs(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
         return
     worst, saves_s = mendable[0], lost_s * share
     if saves_s >= least_s:
-        cost = f"for about {seconds(waited_s * share)}, and the GPU then runs out of work for {seconds(saves_s)}"
+        cost = f"for about {seconds(waiting_s * share)}, and the GPU then runs out of work for {seconds(saves_s)}"
     else:
         cost = "which costs little now, but keeps it from running ahead"
     cause = f"The cause is {worst.call}" if len(mendable) == 1 else f"The worst is {worst.call}, {_how_often([worst])}"
@@ -96,7 +96,7 @@ def waits_s(summary: Summary, run: Run, idle: IdleTime) -> float:
     A recorded step starts on an idle GPU, and its host is slower, so it waits less than the job does. The job waits for
     all of a step that its host does not need, and never for longer than the GPU works.
     """
-    recorded_s = idle.recurring_s(_SYNCS, lambda sync: sync.waited_ns + sync.copied_ns)
+    recorded_s = idle.recurring(_SYNCS, waited_s)
     if not idle.is_of_the_job or not recorded_s:
         return recorded_s
     summed = run.tally.sum
@@ -113,8 +113,8 @@ class _Line:
     def __init__(self, syncs: list[Idle], idle: IdleTime) -> None:
         sites = {sync.site for sync in syncs}
         self.site = site = max(syncs, key=_weight).site
-        self.weight_s = idle.recurring_s(sites.__contains__, _weight)
-        self.count = idle.recurring_s(sites.__contains__, lambda sync: sync.count * 10**9)
+        self.weight_s = idle.recurring(sites.__contains__, _weight)
+        self.count = idle.recurring(sites.__contains__, lambda sync: sync.count)
         is_copy = site.operator in _COPIES
         if is_copy:
             self.call, advice = _TO_THE_HOST if site.copy == "to_host" else _TO_THE_GPU
@@ -137,8 +137,8 @@ def _by_line(syncs: list[Idle], idle: IdleTime) -> list[_Line]:
     return sorted((line for line in lines if line.weight_s and line.count), key=lambda line: -line.weight_s)
 
 
-def _weight(sync: Idle) -> int:
-    return sync.idle_ns + sync.waited_ns
+def _weight(sync: Idle) -> float:
+    return (sync.idle_ns + sync.waited_ns) / 1e9
 
 
 def _is_inside_the_model(site: StallSite, run: Run) -> bool:
@@ -166,7 +166,7 @@ def copy_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
     if not copies or not idle.step_s or not sees_gaps(run):
         return
     exposed_s = each_step(summary, sum(row.time_s - row.overlapped_s for row in copies)) or 0
-    lost_s = exposed_s + min(idle.total_s, idle.recurring_s(caused_by("copy")))
+    lost_s = exposed_s + min(idle.total_s, idle.recurring(caused_by("copy")))
     if lost_s < max(NOISE_S, _COPY_SHARE * idle.step_s):
         return
     largest = max(copies, key=lambda row: row.time_s - row.overlapped_s)

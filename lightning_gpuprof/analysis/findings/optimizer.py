@@ -59,8 +59,8 @@ def waiting_for_a_loop_s(run: Run, idle: IdleTime) -> float:
 
 def _waiting_s(idle: IdleTime) -> float:
     """For the optimizer's launches. Profiling stretches all launches alike, so the job's idle time is shared out."""
-    own_s = idle.recurring_s(lambda site: site.phase == "optimizer" and site.cause == "launch")
-    all_s = idle.recurring_s(caused_by("launch"))
+    own_s = idle.recurring(lambda site: site.phase == "optimizer" and site.cause == "launch")
+    all_s = idle.recurring(caused_by("launch"))
     return own_s * min(1.0, idle.total_s / all_s) if own_s else 0.0
 
 

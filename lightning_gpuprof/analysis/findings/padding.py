@@ -26,8 +26,8 @@ def padding(summary: Summary, run: Run) -> Iterator[Finding]:
 
 
 def _advice(run: Run) -> str:
-    loads = [record.load for record in (*run.cycles, *run.tally.steps) if record.load]
-    lengths = {load.size / load.samples for load in loads if load.size and load.samples}
+    loads = [cycle.load for cycle in run.cycles] + [step.load for step in run.tally.steps]
+    lengths = {load.size / load.samples for load in loads if load and load.size and load.samples}
     if len(lengths) > 1:  # each batch is as long as its longest sample already
         return f"Batch samples of like length together, or {_PACKING}"
     shapes = " With compiled code, pad_to_multiple_of keeps the shapes few." if has_compiled_code(run) else ""
