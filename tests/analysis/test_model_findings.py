@@ -147,6 +147,11 @@ def test_layers_that_are_not_called_slow(made):
     assert advice(LAYERS, made) == {}
 
 
+def test_a_layer_whose_weights_go_through_an_unknown_kernel_is_not_called_slow():
+    model = Model({"quantized": Layer("QuantLinear", param_bytes=GB), "big": Layer("Linear")})
+    assert advice(model, step({"big": matmuls(10), "quantized": plain(90, uncounted=1)})) == {}
+
+
 def test_one_disturbed_step_or_call_makes_no_layer_slow():
     steps = [step({"big": matmuls(50), "a": plain(ms)}, number=number) for number, ms in enumerate([1, 200, 1])]
     assert "slow-layers" not in advice(LAYERS, *steps)

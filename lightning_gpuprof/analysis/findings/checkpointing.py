@@ -25,7 +25,7 @@ def needless_checkpointing(summary: Summary, run: Run) -> Iterator[Finding]:
     memory = summary.memory
     used, capacity = memory.highest_bytes, memory.capacity_bytes
     # A compiler plans its memory anew, and recomputes on its own account.
-    if not used or not capacity or memory.gpus or has_compiled_code(run):
+    if not used or not capacity or memory.fits is False or memory.gpus or has_compiled_code(run):
         return
     rows = _switchable_rows(run)
     time_s, busy = time_per_step_s(run, sum(work.time_ns for work in rows.values())), recorded_busy_s(summary)

@@ -58,12 +58,11 @@ def _groups(summary: Summary, run: Run, time_s: float, flops: int) -> list[_Grou
         working += [row for row in summary.layers if row.name == OUTSIDE]
     by_type: dict[tuple[str | None, bool], list[LayerRow]] = {}
     for equals in _equal_rows(_uncompiled(working, summary, run)):
-        if _sees_matmuls(equals):
-            is_outside_matmuls = _matmul_time(equals) < sum(map(_time, equals)) / 2
-        else:
-            is_outside_matmuls = _SLOW_RATIO * sum(map(_flops, equals)) * time_s < flops * _steady_time(equals)
-        if is_outside_matmuls:
-            by_type.setdefault((equals[0].type, equals[0].name in containers), []).extend(equals)
+        is_container = equals[0].name in containers
+        if _may_hide_matmuls(equals) and not is_container and equals[0].param_bytes:  # such as a quantized layer
+            continue
+        if _is_outside_matmuls(equals, time_s, flops):
+            by_type.setdefault((equals[0].type, is_container), []).extend(equals)
     return [_Group(rows, is_container) for (_, is_container), rows in by_type.items()]
 
 
@@ -97,13 +96,12 @@ def _likeness(row: LayerRow) -> object:
     return row.type, row.calls, _flops(row), row.param_bytes, row.saved_bytes
 
 
-def _sees_matmuls(rows: list[LayerRow]) -> bool:
-    """Whether the timer tells their time from the rest."""
-    return all(cost.counted_time_s is not None for row in rows for cost in _passes(row) if cost.flops)
-
-
-def _matmul_time(rows: list[LayerRow]) -> float:
-    return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row))
+def _is_outside_matmuls(rows: list[LayerRow], time_s: float, flops: int) -> bool:
+    """Whether most of their time is. Where the timer does not see operators, only their FLOPs can tell."""
+    if rows[0].forward.counted_time_s is not None:
+        return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row)) < sum(map(_time, rows)) / 2
+    has_few_flops = _SLOW_RATIO * sum(map(_flops, rows)) * time_s < flops * _steady_time(rows)
+    return has_few_flops and not _may_hide_matmuls(rows)
 
 
 def _may_hide_matmuls(rows: list[LayerRow]) -> bool:
