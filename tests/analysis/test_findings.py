@@ -254,3 +254,11 @@ def test_input_bound_rests_on_the_wait_of_the_unprofiled_steps(header):
 
 def test_on_a_cpu_a_slow_profiled_step_does_not_hide_the_wait():
     assert "input-bound" in advice(unprofiled(100, 40), step(busy_ms=95, gpu=False), header=CPU, unprofiled_ms=None)
+
+
+@pytest.mark.parametrize(("lengths", "is_fixed"), [((512, 512), True), ((512, 300), False)])
+def test_batches_that_are_padded_to_their_longest_sample_are_not_told_to_be(lengths, is_fixed):
+    loads = [Load(samples=4, size=4 * length, masked=4 * length, padding=2 * length) for length in lengths]
+    cycles = [Cycle(index, 1, 100 * MS, load=load) for index, load in enumerate(loads)]
+    message = advice(*cycles, step(), unprofiled_ms=None)["padding"]
+    assert "50%" in message and "like length" in message and ('padding="longest"' in message) == is_fixed
