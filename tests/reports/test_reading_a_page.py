@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_gpuprof import load
+from lightning_gpuprof import compare, load
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.memory import Moment, Peak, Saving
@@ -107,6 +107,20 @@ def test_a_link_finds_only_its_layer_and_back_and_reload_restore_the_rows(show, 
     page.goto("about:blank")
     page.go_back()
     assert (page.input_value("#search"), names(page)) == ("11", ["11.1", "11"])
+
+
+def test_in_a_comparison_a_link_follows_the_alignment_of_a_wrapped_model(show):
+    plain = {"": "Llama", "model": "Body", "model.0": "Block", "model.1": "Block", "head": "Linear"}
+    wrapped = {"": "Peft", "base": "Lora"} | {f"base.model.{name}".rstrip("."): kind for name, kind in plain.items()}
+    lora = load(saved("lora", wrapped))
+    summary_of(lora).findings = [
+        Finding("memory-tight", "Full.", layer=name) for name in ("base.model", "base.model.head")
+    ]
+    page = show(compare([saved("full", plain), lora]).to_html())
+    links = page.locator("details:has-text('Findings: lora') button")
+    for place, row in enumerate(("(root)", "head")):
+        links.nth(place).dispatch_event("click")
+        assert names(page) == [row]
 
 
 def test_a_name_in_a_chart_is_a_link_and_one_with_no_row_is_not(show):

@@ -73,6 +73,7 @@ def _regrouped(summary: Summary, groups: dict[str, list[LayerRow]], types: dict[
         summary,
         layers=[add_rows(name, types[name], max(row.calls for row in rows), rows) for name, rows in groups.items()],
         fused=[replace(entry, layers=[new_names.get(name, name) for name in entry.layers]) for entry in summary.fused],
+        findings=[replace(it, layer=None if it.layer is None else new_names.get(it.layer)) for it in summary.findings],
     )
 
 

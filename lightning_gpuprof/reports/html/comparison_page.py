@@ -17,7 +17,7 @@ from lightning_gpuprof.reports.view import View
 
 def comparison_page(comparison: SideBySide, view: View) -> str:
     runs = comparison.runs
-    advice = {run.name: of_level(summary, "advice") for run, summary in zip(runs, comparison.summaries, strict=True)}
+    advice = {run.name: of_level(summary, "advice") for run, summary in zip(runs, comparison.aligned, strict=True)}
     deciding, details = figure_tables(comparison)
     return render(
         "comparison.html",

@@ -24,11 +24,11 @@ from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Summary
 
-_OPEN_ROWS = 8
 _NO_PARENT = -1
 _RUN_DIGITS = 6  # of the values that sort
 _VIEWS = {
     "tree": f"A row includes all that is below it. {OWN_MEANING}",
+    "blocks": f"The rows that the rest of this report names, with all that is below them. {OWN_MEANING}",
     "flat": f"No row includes another. {OWN_MEANING}",
     "types": "A row adds up the modules of one class, without their children.",
 }
@@ -59,6 +59,7 @@ class _Rows(NamedTuple):
 
 
 def run_tree(summary: Summary, view: View) -> dict[str, Any]:
+    """The tree opens as far as the view's depth."""
     layers, own_fused = summary.layers, fused_rows(summary, View())
     columns = layer_columns(summary, own_fused)
     headings = {
@@ -81,8 +82,7 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
         own=written([row for row in layers if row.name in parents], own_fused),
         types=written(rollup.by_type(layers), fused_rows(summary, View(by_type=True))),
     )
-    tree = _tree(headings.values(), rows, view.with_depth(layers, _OPEN_ROWS), _RUN_DIGITS)
-    return tree | {"marks": FUSED_MEANING if own_fused else ""}
+    return _tree(headings.values(), rows, view, _RUN_DIGITS, marks=[FUSED_MEANING] if own_fused else [])
 
 
 def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tuple[Column, _Heading]]:
@@ -133,20 +133,15 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
         own=list(map(written, own)),
         types=list(map(written, compared_layers(comparison, View(by_type=True)))),
     )
-    view = in_blocks(comparison, view)
-    tree = _tree(headings, rows, view, RANKED_DIGITS)
-    blocks = f"The rows at depth {view.depth}, as in the largest differences. {OWN_MEANING}"
-    marks = {
+    meanings = {
         FUSED_MEANING: any(run.fused for run in comparison.aligned),
         UNSURE_MEANING: any(run.lower_bounds for layer in own for run in layer.runs),
     }
-    return tree | {
-        "meanings": _VIEWS | ({"blocks": blocks} if view.depth else {}),
-        "marks": " ".join(meaning for meaning, is_used in marks.items() if is_used),
-    }
+    marks = [meaning for meaning, is_used in meanings.items() if is_used]
+    return _tree(headings, rows, in_blocks(comparison, view), RANKED_DIGITS, marks)
 
 
-def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int) -> dict[str, Any]:
+def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int, marks: list[str]) -> dict[str, Any]:
     index_of: dict[tuple[str, float | str | None], int] = {}
 
     def indices(cells: Iterable[Cell]) -> list[int]:
@@ -166,7 +161,7 @@ def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int) ->
         "view": "types" if view.by_type else "tree",
         "own": OWN,
         "meanings": _VIEWS,
-        "marks": "",
+        "marks": " ".join(marks),
     }
 
 

@@ -15,7 +15,7 @@ from lightning_gpuprof.reports.html.layer_tree import run_tree
 from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline, why_missing
 from lightning_gpuprof.reports.html.timeline import lanes_of
-from lightning_gpuprof.reports.run import findings, headline, memory, phases, step_parts
+from lightning_gpuprof.reports.run import findings, headline, layers, memory, phases, step_parts
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.reports.run.per_step import PerStep
@@ -40,7 +40,7 @@ class _Facing(NamedTuple):
 
 def run_page(summary: Summary, view: View) -> str:
     modules = has_modules(summary.layers)
-    chart_view = view.with_depth(summary.layers, _CHART_ROWS)
+    chart_view = layers.in_blocks(summary, view)
     table_view = replace(view, top=_TABLE_ROWS) if view.top is None else view
     blocks = _Blocks(summary, chart_view)
     parts, figures = step_parts.parts_of_step(summary), headline.figures(summary)
@@ -72,7 +72,7 @@ def run_page(summary: Summary, view: View) -> str:
         memory=_memory(blocks),
         memory_line=phases.memory_line(summary),
         memory_totals=phases.memory_totals(summary),
-        tree=run_tree(summary, view) if modules else None,
+        tree=run_tree(summary, chart_view) if modules else None,
         tables=without_empty(table(summary, table_view) for table in DETAIL_TABLES),
     )
 

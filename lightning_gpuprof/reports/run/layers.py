@@ -25,10 +25,15 @@ OWN_MEANING = f"{OWN}: a module's cost without that of its children."
 FUSED_MEANING = "A time with + leaves out fused kernels, which are timed in a row above the layers that they serve."
 
 
+def in_blocks(summary: Summary, view: View) -> View:
+    """With the one depth that a run's tables and charts share."""
+    return view.with_depth(summary.layers, _LAYER_ROWS)
+
+
 def layers(summary: Summary, view: View) -> Table | None:
     if not has_modules(summary.layers):
         return None
-    fitted = view.with_depth(summary.layers, _LAYER_ROWS)
+    fitted = in_blocks(summary, view)
     rows, fused = fitted.rows(summary.layers), fused_rows(summary, fitted)
     labels = fitted.labels(rows)
     ranked = sorted(filter(has_cost, rows), key=_cost, reverse=True)

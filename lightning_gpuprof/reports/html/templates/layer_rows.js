@@ -28,15 +28,15 @@ const quoted = (name) => `"${name}"`;
 // The rows whose name, type or inputs contain the text. If there is none, the text may name a parameter, or a layer
 // inside a wrapper that a comparison leaves out: then the deepest rows whose names it passes through.
 function search(nodes, query) {
-  if (!query) return { matches: new Set(nodes), isExact: true };
-  const name = query.match(/^"(.*)"$/s)?.[1], text = (name ?? query).toLowerCase();
-  const contains = (node) => [node.name, node.type, node.inputs].join("\n").toLowerCase().includes(text);
-  const found = nodes.filter(name === undefined ? contains : (node) => node.name === name);
-  if (found.length || !text.includes(".")) return { matches: new Set(found), isExact: true, isNamed: name !== undefined };
+  if (!query) return { matches: new Set(nodes) };
+  if (/^".*"$/s.test(query)) return { matches: new Set(nodes.filter((node) => quoted(node.name) === query)), isNamed: true };
+  const text = query.toLowerCase();
+  const found = nodes.filter((node) => [node.name, node.type, node.inputs].join("\n").toLowerCase().includes(text));
+  if (found.length || !text.includes(".")) return { matches: new Set(found) };
   const parts = text.split("."), partsOf = (node) => node.name.toLowerCase().split(".");
   const along = nodes.filter((node) => isSubsequence(partsOf(node), parts));
   const deepest = along.reduce((most, node) => Math.max(most, partsOf(node).length), 0);
-  return { matches: new Set(along.filter((node) => partsOf(node).length === deepest)), isExact: false };
+  return { matches: new Set(along.filter((node) => partsOf(node).length === deepest)), isNearest: true };
 }
 
 function ancestorsOf(nodes) {

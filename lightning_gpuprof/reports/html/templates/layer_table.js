@@ -230,7 +230,7 @@ class LayerTable {
     const column = this.order?.column;
     if (column) text += `, sorted by ${column.differences ? "the size of the difference in " : ""}${column.group} ${column.label}`;
     if (this.drawn < this.rows.length) text += `. Scroll down for those after the first ${this.drawn}`;
-    return this.found.isExact ? `${text}.` : `${text}. No layer has that name, so these are the nearest that hold it.`;
+    return this.found.isNearest ? `${text}. No layer has that name, so these are the nearest that hold it.` : `${text}.`;
   }
 
   // Bars of one unit share a scale. An open row has none: the rows below it divide its cost.
@@ -275,8 +275,7 @@ class LayerTable {
 function connectLinks(table) {
   const names = new Set(table?.layers.map((node) => node.name));
   for (const link of all("[data-layer]")) {
-    const name = link.dataset.layer;
-    if (names.has(name) || (table && search(table.layers, quoted(name)).matches.size)) link.onclick = () => table.find(name);
+    if (names.has(link.dataset.layer)) link.onclick = () => table.find(link.dataset.layer);
     else link.replaceWith(element("span", link.className, ...link.childNodes));
   }
 }
