@@ -6,61 +6,21 @@ import io
 import re
 
 import pytest
-import torch
-from torch import nn
 
-from lightning_gpuprof import estimate, load, profile
+from lightning_gpuprof import load
 from lightning_gpuprof.reports import render_run
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import summary_of
-from tests.support.nsys_files import Capture
 from tests.support.pages import click
 from tests.support.profiles import fused_run
 from tests.support.reference import shared
+from tests.support.small_runs import from_nsys, on_a_cpu, predicted
 
 FACTORS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "s": 1, "ms": 1e-3, "us": 1e-6, "%": 0.01}
 LAYER_HEADINGS = {"fwd": "forward", "bwd": "backward", "recomp.": "recompute"}
 CSV_ENDINGS = {"time": "time_s", "FLOPs": "flops", "FLOP/s": "flops_per_s", "bound": "bound"}
 READ_TABLE = """table => [...table.rows].map(row =>
     [...row.cells].flatMap(cell => Array(cell.colSpan).fill((cell.querySelector("th > span") ?? cell).textContent)))"""
-
-
-class Residual(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x)
-
-
-def network():
-    return nn.Sequential(Residual(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)), nn.Linear(64, 1000))
-
-
-def on_a_cpu():
-    model = network()
-    optimizer = torch.optim.AdamW(model.parameters())
-    with profile(model, steps="1-2") as profiler:
-        for batch in torch.ones(8, 32, 64):
-            with profiler.step():
-                model(batch).sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-    return profiler.result
-
-
-def predicted():
-    model = network()
-
-    def step():
-        return nn.functional.cross_entropy(model(torch.ones(2**16, 64)), torch.zeros(2**16, dtype=torch.long))
-
-    return estimate(model, step, torch.optim.AdamW, "bf16-mixed", device="L40S")
-
-
-def from_nsys():
-    capture = Capture()
-    capture.range("step 0", 0, 9_000_000)
-    capture.range("aten::mm, op_id = 1, sizes = [[512, 256], [256, 128]]", 1000, 9000)
-    capture.launch(2000, 4_000_000)
-    return load(capture.path)
 
 
 RUNS = {

@@ -11,9 +11,9 @@ from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.memory import Moment, Peak, Saving
 from lightning_gpuprof.schema.records import Header, Step, Work
 from lightning_gpuprof.schema.summary import Cost, Finding, Gap, Interval, NamedCost, Timeline
-from tests.reports.test_one_source import from_nsys, predicted
 from tests.support.pages import DESKTOP, PHONE, TREE, box, cells, click, names, tip
 from tests.support.profiles import GIGA, H100, MS, estimated, fused_run, saved
+from tests.support.small_runs import from_nsys, predicted
 from tests.support.whole_runs import profile_of, recorded
 
 screens = pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
@@ -126,8 +126,8 @@ def test_in_a_comparison_a_link_follows_the_alignment_of_a_wrapped_model(show):
 def test_a_name_in_a_chart_is_a_link_and_one_with_no_row_is_not(show):
     page = show(with_finding("(profiling)"))
     assert "(profiling)" in page.inner_text("#findings") and page.locator("#findings button").count() == 0
-    page.click("#memory .name:has-text('11.1')")
-    assert names(page) == ["11", "11.1"]
+    page.click("#memory .name:has-text('11')")
+    assert names(page) == ["11", "11.1", "11"]
 
 
 def test_the_theme_outlasts_a_reload(show):
@@ -185,6 +185,7 @@ def test_on_a_phone_no_number_shows_in_part_and_the_headings_stay(show):
 def test_zooming_keeps_the_longest_gap_its_tip_and_the_time_labels(show, screen):
     profile = load(saved("run", TREE))
     gaps = [Gap("sync", 0.01, 0.0001, None, None), Gap("data", 0.09, 0.0004, None, None)]
+    gaps.append(Gap("other", 0.05, 0.01, "(profiling)", None))
     summary_of(profile).timeline = Timeline(1, 0.1, [Interval("forward", 0, 0.1)], [], gaps)
     page = show(profile.to_html(), **screen)
     page.click("#longest")

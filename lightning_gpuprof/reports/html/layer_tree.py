@@ -28,7 +28,7 @@ _NO_PARENT = -1
 _RUN_DIGITS = 6  # of the values that sort
 _VIEWS = {
     "tree": f"A row includes all that is below it. {OWN_MEANING}",
-    "blocks": f"The rows that the rest of this report names, with all that is below them. {OWN_MEANING}",
+    "blocks": f"The rows of the charts and tables by layer, each with all that is below it. {OWN_MEANING}",
     "flat": f"No row includes another. {OWN_MEANING}",
     "types": "A row adds up the modules of one class, without their children.",
 }

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.attribution.gaps import PROFILER
 from lightning_gpuprof.reports.run.findings import short_source
 from lightning_gpuprof.reports.run.step_parts import idle_part
 from lightning_gpuprof.reports.view import label
@@ -24,7 +25,7 @@ class Mark(NamedTuple):
 class Lanes(NamedTuple):
     lanes: dict[str, list[Mark]]
     ticks: dict[int, list[str]]  # for each zoom, at equal distances from the step's start to its end
-    longest_gap: Mark | None
+    longest_gap: Mark | None  # of the job's own, and not of those that profiling causes
     legend: dict[str, str]
 
 
@@ -37,10 +38,11 @@ def lanes_of(timeline: Timeline | None) -> Lanes | None:
         "GPU": [_work("GPU", interval, step_s) for interval in timeline.device],
         "Idle": [_gap(gap, step_s) for gap in timeline.gaps],
     }
+    of_job = [mark for gap, mark in zip(timeline.gaps, lanes["Idle"], strict=True) if gap.layer != PROFILER.layer]
     return Lanes(
         lanes={name: sorted(marks, key=lambda mark: mark.left) for name, marks in lanes.items() if marks},
         ticks={zoom: _ticks(step_s, zoom * _TICKS) for zoom in _ZOOMS},
-        longest_gap=max(lanes["Idle"], key=lambda mark: mark.width, default=None),
+        longest_gap=max(of_job, key=lambda mark: mark.width, default=None),
         legend={mark.kind: mark.name for marks in lanes.values() for mark in marks},
     )
 

@@ -48,6 +48,8 @@ def phases(summary: Summary, view: View) -> Table:
     shown = [phase for phase in map(_Phase._make, summary.phases.items()) if phase.took_place]
     columns = known_columns(columns, shown)
     terms = " ".join(meaning for heading, meaning in _TERMS.items() if heading in columns)
+    if any(phase.name == "unattributed" for phase in shown):
+        terms += " Unattributed: may be the work of earlier steps, which the step time leaves out."
     if summary.steps_per_update > 1 and summary.phases["optimizer"].time_per_step_s:
         terms += f" An update's time and FLOPs are spread over its {summary.steps_per_update} steps."
     return Table("Phases, per step", list(columns), cells_of(columns, shown), footer=terms)

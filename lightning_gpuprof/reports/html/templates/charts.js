@@ -2,6 +2,7 @@
 // while it has the focus, which the arrow keys move and a tap puts on the nearest mark.
 
 const REACH_PX = 28; // a finger covers more than a thin mark
+const WHOLE_TICK = 0.85; // of a time label's box, in the middle of which its text stands
 
 // Above the height `y` where there is room, or else at the height `below`.
 function showTip(mark, x, y, below = y + 40) {
@@ -84,6 +85,11 @@ function setUpTimeline(lanes) {
     lanes.querySelector(".chosen")?.classList.remove("chosen");
     target.classList.add("chosen");
   });
+  // A time label that the edge cuts would read as another number.
+  const edges = new IntersectionObserver((ticks) => {
+    for (const { target, intersectionRatio } of ticks) target.style.opacity = intersectionRatio < WHOLE_TICK ? 0 : 1;
+  }, { root: lanes, threshold: WHOLE_TICK });
+  for (const tick of all(".ticks span", lanes)) edges.observe(tick);
   for (const option of byId("zoom").children) option.onclick = () => zoomTimeline(option.value);
   byId("longest")?.addEventListener("click", () => {
     lanes.closest("section").scrollIntoView({ block: "nearest" });

@@ -228,7 +228,7 @@ class LayerTable {
     if (!this.rows.length) return "No layer matches.";
     let text = `${this.rows.length} of ${this.nodesOf[this.view].length} rows`;
     const column = this.order?.column;
-    if (column) text += `, sorted by ${column.differences ? "the size of the difference in " : ""}${column.group} ${column.label}`;
+    if (column) text += `, sorted by ${column.differences ? "the size of the difference in " : ""}${column.group.toLowerCase()} ${column.label}`;
     if (this.drawn < this.rows.length) text += `. Scroll down for those after the first ${this.drawn}`;
     return this.found.isNearest ? `${text}. No layer has that name, so these are the nearest that hold it.` : `${text}.`;
   }
