@@ -307,7 +307,7 @@ def test_an_estimate_that_does_not_fit_names_a_change_that_makes_it_fit():
     (message,) = [finding["message"] for finding in summary["findings"] if finding["id"] == "memory-tight"]
     assert summary["memory"]["fits"] is False
     cheapest, listed = re.search(r"cheapest way down is ([^:]+):", message), " ".join(str(result).split())
-    assert re.search(rf"Ways down:? {re.escape(cheapest[1])}", listed, re.IGNORECASE)
+    assert re.search(rf"Ways down, the cheapest first: With {re.escape(cheapest[1])}", listed, re.IGNORECASE)
     assert "checkpointing blocks.*: about" in message and "run their forward twice" in message
     assert "Memory over the step" in result.to_html()
     after = estimated(replace(job, checkpointing=True), device="RTX 4090").to_dict()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.attribution.gaps import PROFILER
+from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.reports.run.findings import short_source
 from lightning_gpuprof.reports.run.step_parts import idle_part
 from lightning_gpuprof.reports.view import label
