@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.collectives import Traffic
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
-from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Progress, Step, Work
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Load, Progress, Step, Work
 from tests.support.reference import shared, shared_json
 
 MS = 1_000_000
