@@ -116,7 +116,7 @@ class Finding(Struct):
     level: str = "advice"  # "advice" about the model, or a "note" on how to read the figures
     layer: str | None = None  # the one that it is most about
     source: str | None = None  # ``file:line`` in the user's code
-    saves_s: float | None = None  # at most this much of one step
+    saves_s: float | None = None  # about this much of one step
 
 
 class Stall(Struct):

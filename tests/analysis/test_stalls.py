@@ -156,3 +156,9 @@ def test_a_real_resnet_gets_its_layout_conversions():
     assert "layout-conversions" in {
         row["id"] for row in advice_in(published("a100_resnet50_ddp_noshapes_train.json.gz"))
     }
+
+
+def test_a_layer_whose_kernels_are_unknown_is_not_called_slow():
+    layer = event("python_function", "nn.Module: QuantizedLinear_0", 0, 100)
+    events = [layer, event("cpu_op", "mine::gemm", 1, 10), *kernel(5, 5, 5000)]
+    assert advice_in(summary_of(events, step_us=5000)) == []

@@ -53,7 +53,7 @@ def test_the_terminal_has_throughput_idle_time_and_each_findings_line(stalled, m
         "data wait 2.00 ms",
         "Throughput 12.3 k tokens/s, 129 samples/s, MFU 41%, HFU 52%",  # 4 samples in 31 ms
         "GPU idle 40.0 ms, 40% of a profiled step: data 29.8 ms, launch 10.0 ms, sync 200 us",
-        "Drop .item(). Saves up to 200 us a step. Layer: body.1.norm Line: train.py:42",
+        "Drop .item(). Can save about 200 us a step. Layer: body.1.norm Line: train.py:42",
         "sync body.1.norm train.py:42 200 us 0.2% 1",
         "masked attention skips: forward 10.5 G",  # half of 1 + ... + 6 GFLOP
         "6.00 kB bfloat16 8x512, scalar",
@@ -85,7 +85,7 @@ def test_the_page_opens_with_the_time_and_the_findings_which_lead_to_their_layer
     assert "idle waiting for data 29.8 ms" in page.inner_text("#parts")
     assert box(page, "#parts .track .data")["width"] / box(page, "#parts .track")["width"] == pytest.approx(0.298, 0.01)
     assert page.locator("#findings strong").all_inner_texts() == [
-        f"Saves up to {x} a step" for x in ("29.8 ms", "200 us")
+        f"Can save about {x} a step" for x in ("29.8 ms", "200 us")
     ]
     assert page.inner_text("#findings code") == "train.py:42"
     assert "bfloat16 8x512, scalar" in page.inner_text("#tree")

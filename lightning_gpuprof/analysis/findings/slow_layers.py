@@ -68,7 +68,9 @@ def _groups(summary: Summary, run: Run, time_s: float, flops: int) -> list[_Grou
 
 def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
     """Also with each layer at its fastest step, so that one disturbed step is no finding."""
-    share = _CONTAINER_SHARE if group.is_container or _may_hide_matmuls(group.rows) else _LEAF_SHARE
+    if _may_hide_matmuls(group.rows) and not _is_in_torchs_operators(group.rows, run):
+        return False
+    share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
     names = {row.name for row in group.rows}
     fastest = [(name, time_ns) for (phase, name), time_ns in run.tally.least_ns.items() if phase in PASSES]
     own_ns, all_ns = sum(time_ns for name, time_ns in fastest if name in names), sum(time_ns for _, time_ns in fastest)
@@ -81,8 +83,12 @@ def _uncompiled(rows: list[LayerRow], summary: Summary, run: Run) -> list[LayerR
         return rows
     summed = run.tally.sum
     holders = {common_ancestor(entry.layers) for entry in summary.fused} | {*summed.compiled, *summed.unsplit_replays}
-    slowest = {row.name: _operator_times([row], run).most_common(1) for row in rows if row.name not in holders}
-    return [row for row in rows if any(name.startswith("aten::") for name, _ in slowest.get(row.name, ()))]
+    return [row for row in rows if row.name not in holders and _is_in_torchs_operators([row], run)]
+
+
+def _is_in_torchs_operators(rows: list[LayerRow], run: Run) -> bool:
+    """Generated and custom kernels may be matmuls, or fused already."""
+    return any(name.startswith("aten::") for name, _ in _operator_times(rows, run).most_common(1))
 
 
 def _equal_rows(rows: list[LayerRow]) -> list[list[LayerRow]]:

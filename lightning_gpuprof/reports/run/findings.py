@@ -35,7 +35,7 @@ def _gain_and_place(finding: Finding) -> str:
 
 
 def saving(finding: Finding) -> str:
-    return f"Saves up to {seconds(finding.saves_s)} a step"
+    return f"Can save about {seconds(finding.saves_s)} a step"
 
 
 def short_source(source: str) -> str:
