@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from lightning_gpuprof.capture import observer
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.records import encodable
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import dynamo
 
@@ -25,7 +26,7 @@ class annotate(ContextDecorator):
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise InputError(f'annotate takes a name, not {name!r}: write annotate("generator").')
-        self._name = name
+        self._name = name if is_compiling() else encodable(name)
         self._opened: list[Any] = []
 
     def _recreate_cm(self) -> "annotate":

@@ -9,6 +9,7 @@ from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.side_by_side.figures import DECIDING_KEYS
 from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
+from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
@@ -35,8 +36,8 @@ def _to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _as_text(cell: str) -> str:
     """A leading quote keeps a spreadsheet from running a name as a formula."""
-    cell = cell.replace("\r", "\\r").replace("\0", "\\0")
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith("\t") else cell
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def run_csv(summary: Summary, view: View) -> str:

@@ -386,8 +386,11 @@ Record = Header | Model | Step | Interlude | Cycle | Period | Note | Progress
 
 
 def encodable(text: str) -> str:
-    """With lone surrogates as escapes. Python keeps a file name that is not UTF-8 so, and JSON cannot carry them."""
-    return text.encode(errors="backslashreplace").decode()
+    """With NUL and lone surrogates as escapes.
+
+    Profilers end a name at NUL. Python keeps a file name that is not UTF-8 in surrogates, and JSON cannot carry them.
+    """
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def _fullest(gpus: list[GpuMemory]) -> list[GpuMemory]:

@@ -146,8 +146,8 @@ def _cached_outputs(frame: Any) -> Iterator[Any]:
             pending += item.values()
         elif isinstance(item, list | tuple):
             pending += item
-        else:
-            yield getattr(item, "val", item)
+        elif isinstance(output := getattr(item, "val", item), torch.Tensor):
+            yield output
 
 
 def _closure_of(function: Any) -> dict[str, Any]:

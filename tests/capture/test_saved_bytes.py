@@ -1,15 +1,18 @@
 """What the autograd graph holds, where one graph's plain saved tensors are not all of it."""
 
+import contextlib
+import dataclasses
 import functools
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lightning_gpuprof import estimate, profile
 from lightning_gpuprof.capture.step import autograd_graph
-from tests.support.training import BATCH, HIDDEN, IN, OUT, SEES_SAVED
+from tests.support.training import BATCH, HIDDEN, IN, OUT, SEES_SAVED, finding_ids
 
 pytestmark = pytest.mark.skipif(not SEES_SAVED, reason="this torch does not show what the graph holds")
 
@@ -108,3 +111,94 @@ def test_each_node_of_a_growing_graph_is_read_at_most_twice(monkeypatch):
     floats_saved(model, step)
     *inner, whole = read
     assert sum(inner) < 2 * whole
+
+
+@dataclasses.dataclass
+class Boxed:
+    tensor: torch.Tensor
+    dtype: torch.dtype
+
+
+class Slotted:
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+
+def saved_under(hooks, run=lambda model: model(X)):
+    model = nn.Sequential(branch(), branch(HIDDEN, OUT))
+    with profile(model, steps=0) as prof, prof.step():
+        with hooks:
+            loss = run(model).sum()
+        loss.backward()
+    summary = prof.result.to_dict()
+    assert ("no-saved-bytes" in finding_ids(summary)) == (summary["memory"]["saved_bytes"] is None)
+    return summary["memory"]["saved_bytes"]
+
+
+@pytest.mark.parametrize("pack", [lambda tensor: Boxed(tensor.detach(), tensor.dtype), lambda it: Slotted(it.detach())])
+def test_tensors_that_a_pack_hook_keeps_in_an_object(pack):
+    assert saved_under(saved_tensors_hooks(pack, lambda packed: packed.tensor)) == 4 * BATCH * (IN + HIDDEN + OUT)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("form", ["key", "object with a key", "closure", "array"])
+def test_what_a_pack_hook_keeps_out_of_sight_is_unknown(form, checkpointed):
+    store = []
+
+    def key_of(tensor):
+        store.append(tensor.detach())
+        return len(store) - 1
+
+    pack, unpack = {
+        "key": (key_of, store.__getitem__),
+        "object with a key": (lambda tensor: Slotted(key_of(tensor)), lambda packed: store[packed.tensor]),
+        "closure": (lambda tensor: tensor.detach().clone, lambda packed: packed()),
+        "array": (lambda tensor: (torch.ones(()), tensor.detach().numpy()), lambda it: torch.from_numpy(it[1])),
+    }[form]
+
+    def run(model):
+        return checkpoint(model, X, use_reentrant=False) if checkpointed else model(X)
+
+    assert saved_under(saved_tensors_hooks(pack, unpack), run) is None
+
+
+def test_a_tensor_of_an_opaque_layout_is_unknown():
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    assert saved_under(contextlib.nullcontext(), lambda model: model(X).to_mkldnn().relu().to_dense()) is None
+
+
+def test_what_a_custom_function_keeps_on_its_context():
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, module):
+            ctx.masks, ctx.weight, ctx.module = [x > 0], module[0][0].weight, module
+            return x * ctx.masks[0]
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.masks[0], None
+
+    saved = saved_under(contextlib.nullcontext(), lambda model: Gate.apply(model(X), model))
+    assert saved == 4 * BATCH * (IN + HIDDEN + OUT) + BATCH * OUT
+
+
+@pytest.mark.parametrize("is_in_sight", [True, False])
+def test_optimizer_state_in_an_object(is_in_sight):
+    class Projecting(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                basis = torch.ones(3, 5)
+                self.state[weight]["projector"] = Boxed(basis if is_in_sight else basis.numpy(), basis.dtype)
+
+    model = nn.Linear(IN, OUT, bias=False)
+    optimizer = Projecting(model.parameters())
+    with profile(model, steps=range(2)) as prof:
+        for step in range(2):
+            with prof.step():
+                model(X).sum().backward()
+                if step:
+                    optimizer.step()
+    assert prof.result.to_dict()["memory"]["optimizer_bytes"] == (4 * 3 * 5 if is_in_sight else None)

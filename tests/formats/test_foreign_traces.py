@@ -287,4 +287,5 @@ def test_kernels_alone_do_not_tell_training_from_inference(tmp_path):
     summary = summary_of(kernel("gemm", 2, 5, 10), tmp_path)
     (note,) = (finding for finding in summary["findings"] if finding["id"] == "no-backward")
     assert summary["stage"] == "fit" and "ProfilerActivity.CPU" in note["message"]
-    assert (summary["phases"]["other"]["kernels"], summary["phases"]["forward"]["flops"]) == (1, None)
+    assert summary["phases"]["other"]["time_s"] == pytest.approx(10e-6)
+    assert {summary["phases"][phase][key] for phase in ("forward", "backward") for key in ("time_s", "flops")} == {None}

@@ -94,9 +94,9 @@ def test_names_stay_text(capsys, name, verb):
         return command(capsys, verb, *runs, "--depth", 9, "--format", form)[1]
 
     assert json.loads(output("json"))["layers"][0]["name"] == name
-    assert list(csv.reader(io.StringIO(output("csv"))))[1][0] == (f"'{name}" if name.startswith("=") else name)
+    assert list(csv.reader(io.StringIO(output("csv"))))[1][0] == ("'" * name.startswith("=") + printable(name))
     assert printable(name) in output("table")
-    assert "\x1b" not in output("table")
+    assert "\x1b" not in output("table") + output("csv")
     markdown = output("markdown")
     assert not any(active in markdown for active in ("<", "\x1b", "a|b", "*c*", "[d]"))
     for block in markdown.split("\n\n"):

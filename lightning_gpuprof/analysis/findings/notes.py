@@ -143,7 +143,7 @@ def _on_what_a_trace_lacks(summary: Summary, run: Run) -> Iterator[tuple[str, st
     from_nsys = not run.measures.operators
     if summary.stage == "inference":
         yield "no-backward", "The trace has no backward pass and no optimizer step, so it is shown as inference."
-    elif summary.phases["backward"].time_s == 0 and not run.tally.sum.updates:
+    elif run.timed.steps and not run.phase("backward").time_ns and not run.tally.sum.updates:
         how = "inside emit_nvtx" if from_nsys else "with ProfilerActivity.CPU too"
         yield "no-backward", f"The trace marks no backward pass, so any that ran is in the phase other. Record {how}."
     if not run.model.layers:

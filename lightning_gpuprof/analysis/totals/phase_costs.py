@@ -31,7 +31,9 @@ class _StepTimes(NamedTuple):
 
 def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
     cost = meter.cost(run.phase(phase))
-    times = _time_per_step(run, phase) if meter.timed else None
+    if _is_lost_in_other(run, phase):
+        cost = structs.replace(cost, time_s=None)
+    times = None if cost.time_s is None else _time_per_step(run, phase)
     return PhaseCost(
         **structs.asdict(cost),
         wall_s=_wall_s(run, phase),
@@ -41,6 +43,12 @@ def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
         peak_bytes=run.tally.sum.peak_bytes.get(phase),
         dtype_flops=executed_by_dtype(run.phase(phase)),
     )
+
+
+def _is_lost_in_other(run: Run, phase: str) -> bool:
+    """Whether a trace has neither a range for a pass, nor the operators that would tell its kernels from the rest."""
+    is_unmarked = phase in ("forward", "backward") and phase not in run.tally.sum.phase_wall_ns
+    return is_unmarked and not run.model.measured and not run.phase(phase).time_ns and run.phase("other").unknown > 0
 
 
 def steps_served(run: Run, phase: str) -> float:

@@ -225,7 +225,8 @@ def _larger(old: Layer | None, new: Layer) -> Layer:
     sizes = {}
     for key in ("params", *(size.key for size in LAYER_SIZES if size.of_module)):
         known = [size for size in (getattr(old, key), getattr(new, key)) if size is not None]
-        sizes[key] = max(known, default=None)
+        has_become_unknown = getattr(new, key) is None and not any(known)  # as state that the first update makes
+        sizes[key] = None if has_become_unknown else max(known, default=None)
     return structs.replace(
         new,
         **sizes,

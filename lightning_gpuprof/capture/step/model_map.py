@@ -3,6 +3,8 @@
 import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
@@ -10,12 +12,13 @@ from torch import nn
 
 from lightning_gpuprof.capture.laps import stored_values
 from lightning_gpuprof.capture.step.ranges import Mark
-from lightning_gpuprof.schema.records import Layer, Model
+from lightning_gpuprof.schema.records import Layer, Model, encodable
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import deepspeed, hugging_face, module_parts, tensors
 from lightning_gpuprof.torch_internals.tensors import local_tensors, storage_of
 
 _Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each module
+_FACTS = (type(None), Number, str, Enum, torch.dtype, torch.device, torch.layout)  # values that hold no tensor
 
 
 class ModelMap:
@@ -94,10 +97,10 @@ class ModelMap:
         """Each byte counts once, in the first layer that holds it. `grad_bytes` goes by the id of each parameter."""
         layers = {name: Layer(kind, buffer_bytes=0) for name, kind in self._types.items()}
         counter = ByteCounter()
-        states: dict[int, list[torch.Tensor]] = {}
+        states: dict[int, list[Any]] = {}
         for optimizer in optimizers:
-            for parameter, state in getattr(optimizer, "state", {}).items():
-                states.setdefault(id(parameter), []).extend(tensors_in(state))
+            for parameter, entries in getattr(optimizer, "state", {}).items():
+                states.setdefault(id(parameter), []).append(entries)
         # An optimizer over master copies of the weights does not tell whose state is whose.
         updates_copies = bool(states) and states.keys().isdisjoint(map(id, self.parameters))
         homes: dict[int, str] = {}
@@ -110,14 +113,15 @@ class ModelMap:
             for attribute, parameter in _parameters_of(module).items():
                 key = id(parameter)
                 if key not in homes:
-                    homes[key] = f"{name}.{attribute}" if name else attribute
+                    homes[key] = encodable(f"{name}.{attribute}" if name else attribute)
                     _add_parameter(layer, module, parameter, counter)
                     self._layers_of_parameters[key] = name
                     is_hidden = parameter.requires_grad and (updates_copies or deepspeed.has_master_copy(parameter))
-                    state_bytes = None if is_hidden else counter.add(states.get(key, ()))
+                    state = None if is_hidden else tensors_held_by(states.get(key))
+                    state_bytes = None if state is None else counter.add(state)
                     layer.optimizer_bytes = _plus(layer.optimizer_bytes, state_bytes)
                 if parameter.requires_grad:
-                    layer.trainable[attribute] = homes[key]
+                    layer.trainable[encodable(attribute)] = homes[key]
         for name, module in modules:
             layer = layers[name]
             layer.buffer_bytes = _plus(layer.buffer_bytes, counter.add(_buffers_of(module)))
@@ -174,6 +178,36 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
+def tensors_held_by(value: Any, depth: int = 5) -> list[torch.Tensor] | None:
+    """The tensors in nested containers and plain objects; None if any part may hold memory that cannot be seen."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, _FACTS):
+        return []
+    parts = _parts_of(value) if depth else None
+    if parts is None:
+        return None
+    held: list[torch.Tensor] = []
+    for part in parts:
+        if (inner := tensors_held_by(part, depth - 1)) is None:
+            return None
+        held += inner
+    return held
+
+
+def _parts_of(value: Any) -> Iterable[Any] | None:
+    """None for a function, a module, or an object that does not keep its contents in attributes, as an array."""
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return stored_values(value)
+    if callable(value):
+        return None
+    slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+    attributes = [*getattr(value, "__dict__", {}).values()]
+    return attributes + [getattr(value, slot, None) for slot in slots if not slot.startswith("__")] or None
+
+
 def class_name(model: nn.Module) -> str:
     """The class of the model inside any wrappers."""
     return _type_name([module for name, module in _named_modules(model, {}) if not name][-1])
@@ -194,14 +228,14 @@ def _named_modules(model: nn.Module, given: _Names) -> Iterator[tuple[str, nn.Mo
         for key, child in reversed(list(module.named_children())):
             wrapped = module_parts.is_wrapped_child(module, key)
             child_name = f"{name}.{key}" if name else key
-            stack.append((name if wrapped else child_name.encode(errors="backslashreplace").decode(), child))
+            stack.append((name if wrapped else encodable(child_name), child))
 
 
 def _type_name(module: nn.Module) -> str:
     kind = type(module)
     if kind.__bases__[0].__name__ == "FSDPModule":  # fully_shard swaps in a subclass
         kind = kind.__bases__[-1]
-    return kind.__name__
+    return encodable(kind.__name__)
 
 
 class ByteCounter:

@@ -1,5 +1,7 @@
 """What a step's autograd graphs hold for backward, read without unpacking or changing anything in them."""
 
+import contextlib
+import re
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -8,12 +10,13 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.step.autograd_graph import Walk
 from lightning_gpuprof.capture.step.holdings import Locate
-from lightning_gpuprof.capture.step.model_map import tensors_in
+from lightning_gpuprof.capture.step.model_map import tensors_held_by, tensors_in
 from lightning_gpuprof.schema.memory import Held
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors
@@ -22,8 +25,14 @@ SavedInGraphs = dict[tuple[int, int], str]  # (a compiled graph's node, a storag
 
 _TORCHSCRIPT_NODE = "DifferentiableGraphBackward"
 _EXTENSION_NODE = "torch::autograd::CppNode"
+_RANDOM_STATE = re.compile(r"fwd_\w*state")  # as reentrant checkpoints name their copies of the generators' states
 _TORCHSCRIPT = Note(
     "no-saved-bytes", "Saved bytes are unknown: TorchScript does not show what a scripted or traced module keeps."
+)
+_UNSIZED = Note(
+    "no-saved-bytes",
+    "Saved bytes are unknown: the graph holds values whose size cannot be seen, such as the handles of saved-tensor "
+    "hooks that keep the tensors elsewhere, or tensors of an opaque layout.",
 )
 _EXTENSION = Note(
     "saved-bytes-partly", "Saved bytes are a lower bound: they miss what the operators of C++ extensions keep."
@@ -75,8 +84,8 @@ class SavedTensors:
         self._continued_by.update(dict.fromkeys(walk.continues, call))
         held: dict[int, _Storage] = {}
         for value, node in self._saved_in(walk.nodes):
-            for tensor in _plain_tensors(value):
-                self._hold(held, tensor, node)
+            if not self._hold_all(held, value, node) and autograd.can_read_saved():
+                self.notes.add(_UNSIZED)
         self._seen.append({identity: storage for identity, storage in held.items() if identity not in own_tensors})
 
     def _saved_in(self, nodes: list[Any]) -> Iterator[tuple[Any, int]]:
@@ -88,16 +97,18 @@ class SavedTensors:
                 self._note_if_closed(node)
                 continue
             number = autograd.sequence_number(node)
+            if isinstance(node, FunctionCtx):
+                yield from ((tensor, number) for tensor in _kept_on_context(node))
             for saved in _slots(node, attributes):
                 data = getattr(saved, "data", None)
-                if data is None or _is_of_parameter(data):
+                if data is None:
                     continue
                 if not isinstance(data, torch.Tensor) and (frame := autograd.checkpoint_frame(saved)) is not None:
                     checkpoints[frame] = min(number, checkpoints.get(frame, number))
                 else:
                     yield data, number
         for frame, number in checkpoints.items():
-            yield autograd.checkpoint_inputs(frame), number
+            yield from ((value, number) for value in autograd.checkpoint_inputs(frame) if value is not None)
 
     def _note_if_closed(self, node: Any) -> None:
         if type(node).__name__ == "CppFunction":
@@ -106,11 +117,25 @@ class SavedTensors:
             elif node.name().startswith(_EXTENSION_NODE):
                 self.notes.add(_EXTENSION)
 
-    def _hold(self, held: dict[int, _Storage], tensor: torch.Tensor, node: int) -> None:
+    def _hold_all(self, held: dict[int, _Storage], value: Any, node: int) -> bool:
+        """`value` is a tensor, or what a pack hook has made of one. Returns whether all of it could be sized."""
+        inside = tensors_held_by(value)
+        if not inside:
+            return False
         try:
-            identity, capacity = tensors.storage_of(tensor)
-        except (RuntimeError, ValueError):  # torch.func's wrappers and lazy parameters have no storage
-            return
+            for tensor in inside:
+                if _is_of_parameter(tensor):
+                    continue
+                if not (parts := tensors.local_tensors(tensor)):
+                    return False
+                for part in parts:
+                    self._hold(held, part, node)
+        except (RuntimeError, ValueError):  # torch.func's wrappers have no storage
+            return False
+        return True
+
+    def _hold(self, held: dict[int, _Storage], tensor: torch.Tensor, node: int) -> None:
+        identity, capacity = tensors.storage_of(tensor)
         storage = _Storage(identity, node, capacity)
         size = tensor.numel() * tensor.element_size()
         if size < capacity and not self._is_from_this_step(tensor):
@@ -128,7 +153,7 @@ class SavedTensors:
 
     @property
     def _is_out_of_sight(self) -> bool:
-        return _TORCHSCRIPT in self.notes or not autograd.can_read_saved()
+        return _TORCHSCRIPT in self.notes or _UNSIZED in self.notes or not autograd.can_read_saved()
 
     def by_layer(self, creators: Creators[str | None], in_graphs: SavedInGraphs) -> dict[str, int] | None:
         """The bytes at the backward call at which they were most; None if none ran, or if they are out of sight."""
@@ -178,14 +203,16 @@ class SavedTensors:
 
 
 def storages_of(values: Iterable[torch.Tensor]) -> set[int]:
-    found = set()
+    found: set[int] = set()
     for value in values:
-        for tensor in _plain_tensors(value):
-            try:
-                found.add(tensors.storage_of(tensor)[0])
-            except (RuntimeError, ValueError):
-                continue
+        with contextlib.suppress(RuntimeError, ValueError):  # it has no storage
+            found.update(tensors.storage_of(part)[0] for part in tensors.local_tensors(value))
     return found
+
+
+def _kept_on_context(context: FunctionCtx) -> Iterator[torch.Tensor]:
+    """What a custom function keeps in attributes of its ``ctx``, without ``save_for_backward``."""
+    return tensors_in([value for name, value in vars(context).items() if not _RANDOM_STATE.match(name)])
 
 
 def _slots(node: Any, attributes: tuple[str, ...]) -> list[Any]:
@@ -202,12 +229,3 @@ def _slots(node: Any, attributes: tuple[str, ...]) -> list[Any]:
 def _is_of_parameter(value: Any) -> bool:
     """Also of a module outside the profiled one, such as a teacher."""
     return isinstance(value, torch.nn.Parameter) or isinstance(tensors.base_of(value), torch.nn.Parameter)
-
-
-def _plain_tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor) and tensors.is_plain(value):
-        return [value]
-    try:
-        return [part for tensor in tensors_in(value) for part in tensors.local_tensors(tensor)]
-    except (RuntimeError, ValueError):
-        return []

@@ -2,11 +2,16 @@
 
 import functools
 import re
+import string
+from urllib.parse import quote, unquote
 
 from lightning_gpuprof.analysis.attribution.operators import INDUCTOR
 from lightning_gpuprof.schema.trace import Activity, Kind
 
 _OURS = "[gpuprof] "
+_NAMED_BY_THE_USER = (Kind.LAYER, Kind.RANGE)
+# Kineto's files change quotes and backslashes, and lose a name that has anything but printable ASCII.
+_KEPT_IN_FILES = "".join(set(string.punctuation + " ") - set('"\\%'))
 _NODE = "autograd::engine::evaluate_function: "
 _BACK_ENDS = ("nccl:", "gloo:", "xccl:", "ucc:", "mpi:")
 _COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms", *_BACK_ENDS)
@@ -75,12 +80,13 @@ _NO_TENSOR = frozenset({"", "Scalar", "ScalarList", "TensorList", "GenericList",
 
 def mark_name(kind: Kind, name: str, module_type: str = "") -> str:
     """The name under which one of our own ranges is recorded, such as ``[gpuprof] layer Conv2d: features.0``."""
-    return f"{_OURS}{kind.name.lower()} {module_type}".rstrip() + f": {name}"
+    label = quote(name, safe=_KEPT_IN_FILES) if kind in _NAMED_BY_THE_USER else name
+    return f"{_OURS}{kind.name.lower()} {quote(module_type)}".rstrip() + f": {label}"
 
 
 def layer_type(name: str) -> str:
     """The class in the name of a layer's range, ours or Lightning's."""
-    return re.split(r"[ .\]]", name.partition(": ")[0])[-1]
+    return unquote(re.split(r"[ .\]]", name.partition(": ")[0])[-1])
 
 
 def optimizer_class(name: str) -> str | None:
@@ -102,8 +108,9 @@ def classify(name: str, annotation: bool) -> tuple[Kind, str]:
     if name.startswith("aten::"):
         return Kind.OPERATOR, name
     if name.startswith(_OURS):
-        kind, _, label = name.removeprefix(_OURS).partition(": ")
-        return Kind.__members__.get(kind.partition(" ")[0].upper(), Kind.NOTE), label
+        head, _, label = name.removeprefix(_OURS).partition(": ")
+        kind = Kind.__members__.get(head.partition(" ")[0].upper(), Kind.NOTE)
+        return kind, unquote(label) if kind in _NAMED_BY_THE_USER else label
     if name.startswith(_NODE):
         return Kind.NODE, name.removeprefix(_NODE)
     if name.startswith(_COMMUNICATION):

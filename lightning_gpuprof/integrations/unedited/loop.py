@@ -53,7 +53,7 @@ class _ThreadLoop(threading.local):
     def __init__(self, session: "ScriptSession") -> None:
         self.finder = StepFinder(session)
         self.began_ns = 0  # of the running step
-        self.sightings: set[Sighting] = set()  # of the models that it has called, until backward shows that it trains
+        self.sightings: dict[Sighting, None] = {}  # of the models that it calls, until backward shows that it trains
         self.trained_functions: set[int] = set()
         self.called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # with gradients
         self.lifetime: object = None
@@ -165,7 +165,7 @@ class ScriptSession(Session):
         if here.finder.is_repeat:
             self._last_repeat = autograd.next_sequence_number()
         if sighting is not None and not sighting.is_included:
-            here.sightings.add(sighting)
+            here.sightings[sighting] = None
         if self.in_step:
             self._follow_call(frame)
         elif here.finder.may_precede_a_step and len(self._batch) < _MOST_TENSORS:
@@ -177,7 +177,7 @@ class ScriptSession(Session):
         return True
 
     def _follow_call(self, frame: FrameType) -> None:
-        if not self.observer.lap.passes:
+        if not self.observer.lap.passes and len(self._batch) < _MOST_TENSORS:
             self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
         if self.recorder is not None and self._include_models():
             self._models.fix_names()
@@ -299,9 +299,8 @@ class ScriptSession(Session):
 
     def _include_models(self) -> bool:
         """Those that the step has called. Returns whether any is new."""
-        sightings, is_new = self._here.sightings, False
-        while sightings:
-            is_new |= self._models.include(sightings.pop())
+        is_new = self._models.include(self._here.sightings)
+        self._here.sightings.clear()
         if self._lacks_a_model and not self._models.trains:  # a compiled function does not show which models it calls
             self._models.include_all_in_sight()
             is_new = True

@@ -6,8 +6,9 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, count
 from types import FrameType
 from typing import Any
 
@@ -51,7 +52,7 @@ class Models(nn.Module):
         self._has_prefixes: bool | None = None  # None until layers have been recorded
         self._may_hold_garbage = False
         if first is not None:
-            self.include(Sighting("model", weakref.ref(first)))
+            self.include([Sighting("model", weakref.ref(first))])
 
     @property
     def label(self) -> str:
@@ -66,12 +67,11 @@ class Models(nn.Module):
 
     def lost_any(self) -> bool:
         """Whether a model has gone since the last call."""
-        for sighting in self._included:
-            if sighting.model() is None:
-                self._included = [alive for alive, _ in self._alive()]
-                self._place()
-                return True
-        return False
+        if len(self._modules) == len(self._included):  # the first is weak
+            return False
+        self._included = [alive for alive, _ in self._alive()]
+        self._place()
+        return True
 
     def is_known_to_lack_weights(self, module: nn.Module) -> bool:
         return self._by_part.get(id(module), (True,))[0] is None
@@ -108,26 +108,42 @@ class Models(nn.Module):
 
     def include_all_in_sight(self) -> None:
         """Every model that a variable of the running functions holds, for where calls cannot be waited for."""
-        for name, module in _variables(sys._getframe()):
-            if module_parts.has_parameters(module) and not self._is_foreign(module):
-                self.include(Sighting(name, weakref.ref(module)))
+        self.include(
+            Sighting(name, weakref.ref(module))
+            for name, module in _variables(sys._getframe())
+            if module_parts.has_parameters(module) and not self._is_foreign(module)
+        )
 
-    def include(self, sighting: Sighting) -> bool:
-        """Returns whether it brings new weights. A wrapper takes the place of what it wraps, unless that is fixed."""
-        model = sighting.model()
-        if sighting.is_included or model is None:
+    def include(self, sightings: Iterable[Sighting]) -> bool:
+        """Returns whether any brings new weights. A wrapper takes the place of what it wraps, unless that is fixed."""
+        new = [(each, model) for each in sightings if not each.is_included and (model := each.model()) is not None]
+        if not new:
             return False
-        sighting.is_included, known = True, self._alive()
-        parts = [each for each, other in known if _holds(model, other)]
-        is_fixed = any(part.place is not None for part in parts)
-        if any(_holds(other, model) for _, other in known) or (is_fixed and _weights(model) <= _weights(self)):
-            return False
-        self._may_hold_garbage |= len(known) > len(parts)
-        if len(parts) == 1 and not is_fixed:
-            sighting.name = parts[0].name
-        self._included = [each for each in self._included if each.place or each not in parts] + [sighting]
-        self._place()
-        return True
+        known = {id(model): sighting for sighting, model in self._alive()}
+        held, weights = set(map(id, module_parts.all_modules(self))), _weights(self)
+        included = dict.fromkeys(self._included)
+        has_grown = False
+        for sighting, model in new:
+            sighting.is_included = True
+            if id(model) in held:
+                continue
+            modules = list(map(id, module_parts.all_modules(model)))
+            parts = {key: known[key] for key in modules if key in known}
+            is_fixed = any(part.place is not None for part in parts.values())
+            if is_fixed and _weights(model) <= weights:
+                continue
+            self._may_hold_garbage |= len(known) > len(parts)
+            for key, part in parts.items():
+                if part.place is None:
+                    del known[key], included[part]
+                    sighting.name = part.name if len(parts) == 1 else sighting.name
+            known[id(model)], included[sighting], has_grown = sighting, None, True
+            held.update(modules)
+            weights |= _weights(model)
+        if has_grown:
+            self._included = list(included)
+            self._place()
+        return has_grown
 
     def fix_names(self) -> None:
         """Before layers are recorded."""
@@ -144,10 +160,12 @@ class Models(nn.Module):
         has_prefixes = len(alive) > 1 if self._has_prefixes is None else self._has_prefixes
         places = {sighting: sighting.place for sighting, _ in alive if sighting.place is not None}
         taken = set(places.values())
+        candidates = functools.cache(_numbered)  # so that each search goes on where the last for that name ended
         for sighting, model in alive:
             if sighting not in places:
                 is_only = not has_prefixes and _ONLY_MODEL not in taken
-                places[sighting] = _ONLY_MODEL if is_only else _free_name(sighting.name, taken)
+                free = (name for name in candidates(sighting.name) if name not in taken)
+                places[sighting] = _ONLY_MODEL if is_only else next(free)
                 taken.add(places[sighting])
             if places[sighting] == _ONLY_MODEL:
                 taken.update(name for name, _ in model.named_children())
@@ -156,12 +174,8 @@ class Models(nn.Module):
         return places
 
 
-def _free_name(wanted: str, taken: Collection[str]) -> str:
-    name, count = wanted, 1
-    while name in taken:
-        count += 1
-        name = f"{wanted}_{count}"
-    return name
+def _numbered(name: str) -> Iterator[str]:
+    return chain([name], (f"{name}_{number}" for number in count(2)))
 
 
 def _holds(outer: nn.Module, inner: nn.Module) -> bool:

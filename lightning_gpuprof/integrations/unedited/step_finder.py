@@ -22,12 +22,46 @@ class Call(NamedTuple):
     callee: int
     has_grad: bool
 
-    def is_like_one_of(self, calls: "set[Call]") -> bool:
-        """Whether it is one of them, or stands for one in another branch, as with and without ``no_sync``."""
-        return self in calls or any(
-            (other.callee, other.has_grad) == (self.callee, self.has_grad) and are_alternatives(other.site, self.site)
-            for other in calls
-        )
+
+class _CallSet:
+    """Calls, indexed so that no question takes longer with their number: a loop may call thousands of layers."""
+
+    def __init__(self) -> None:
+        self.sites: set[Site] = set()
+        self._sites_by_callee: dict[tuple[int, bool], set[Site]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.sites)
+
+    def add(self, call: Call) -> None:
+        self.sites.add(call.site)
+        self._sites_by_callee.setdefault((call.callee, call.has_grad), set()).add(call.site)
+
+    def has_one_like(self, call: Call) -> bool:
+        """Whether it has the call, or one that stands for it in another branch, as with and without ``no_sync``."""
+        sites = self._sites_by_callee.get((call.callee, call.has_grad), ())
+        return call.site in sites or any(are_alternatives(site, call.site) for site in sites)
+
+
+@dataclass(slots=True)
+class _Pending:
+    """The step's calls that no backward has followed yet."""
+
+    calls: dict[Call, bool] = field(default_factory=dict)  # each with its model's ``training`` flag
+    first_with_grad: Call | None = None
+    in_eval_mode: set[int] = field(default_factory=set)  # the callees that were
+    any_in_a_loop: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.calls)
+
+    def add(self, call: Call, in_train_mode: bool) -> None:
+        self.calls[call] = in_train_mode
+        if call.has_grad and self.first_with_grad is None:
+            self.first_with_grad = call
+        if not in_train_mode:
+            self.in_eval_mode.add(call.callee)
+        self.any_in_a_loop = self.any_in_a_loop or is_in_a_loop(call.site)
 
 
 Fetch = tuple[Site, int]  # with the id of its dataset
@@ -62,17 +96,20 @@ class _Batch:
 
     fetches: set[Fetch] = field(default_factory=set)
     feed: Fetch | None = None  # the fetch that came last before the first call
-    opening: set[Call] = field(default_factory=set)  # all calls before the first backward, dropped ones too
-    pending: dict[Call, bool] = field(default_factory=dict)  # the step's calls that no backward has followed yet
+    opening: _CallSet = field(default_factory=_CallSet)  # all calls before the first backward, dropped ones too
+    pending: _Pending = field(default_factory=_Pending)
     doubted: dict[Call, bool] | None = None  # the calls since the step was paused; None until it is
     doubts_loop: bool = False  # one of them came twice
-    trained: set[Call] = field(default_factory=set)  # those that a backward has followed
+    trained: _CallSet = field(default_factory=_CallSet)  # those that a backward has followed
     closure: Site | None = None  # of the optimizer's step that runs the passes
-    builds_a_graph: bool = False  # a pending call has gradients
     has_backward: bool = False
     is_spent: bool = False  # its loader was empty, or it was evaluation
     is_unproven: bool = False  # a call was taken on trust, and nothing has followed it
     has_repeats: bool = False  # a call with gradients came again before any backward
+
+    @property
+    def builds_a_graph(self) -> bool:
+        return self.pending.first_with_grad is not None
 
 
 class StepFinder:
@@ -93,7 +130,7 @@ class StepFinder:
         self._is_fed = False  # a batch that trained has been fetched
         self._is_between_fetched_steps = False  # the next step will begin with a fetch
         self._batches_ahead = 0  # fetched in one go, and not yet used
-        self._usual_opening: set[Call] = set()
+        self._usual_opening = _CallSet()
         self._lead_to_backward: set[Call] = set()
         self._of_the_step: set[Call] = set()  # the other calls that are known to belong to it
         self._openers: set[Call] = set()  # with no loader: those that come before the first pass, perhaps not always
@@ -170,7 +207,7 @@ class StepFinder:
     def calling(self, call: Call, in_train_mode: bool) -> None:
         self.is_repeat = False
         if self._batch.has_backward and self._repeats(call):
-            doubted = self._batch.pending if self._batch.is_unproven else self._batch.doubted
+            doubted = self._batch.pending.calls if self._batch.is_unproven else self._batch.doubted
             if doubted and not self._is_fed:
                 self._learn_openers(doubted)
             self._next_batch()
@@ -190,14 +227,14 @@ class StepFinder:
         batch = self._batch
         if call in self._openers:
             return True
-        if not (call.is_like_one_of(batch.trained) or self._is_of_a_new_model(call)) or self._is_in_closure(call):
+        if not (batch.trained.has_one_like(call) or self._is_of_a_new_model(call)) or self._is_in_closure(call):
             return False
         return batch.feed is None or self._batches_ahead > 0 or not share_a_loop(batch.feed[0], call.site)
 
     def _is_of_a_new_model(self, call: Call) -> bool:
         """One that has taken the place of the last. Those that a line calls in turn are known from the first batch."""
         is_new = self._batches > 0 and call.has_grad and call not in self._lead_to_backward
-        return is_new and any(other.site == call.site for other in self._batch.trained)
+        return is_new and call.site in self._batch.trained.sites
 
     def _learn_openers(self, doubted: dict[Call, bool]) -> None:
         """With no fetch to go by, a call before forward looks like one after the last step, until forward comes."""
@@ -225,17 +262,17 @@ class StepFinder:
         if batch.is_spent:
             self._drop_calls("evaluation")
             return
-        self.is_repeat = call.has_grad and call == next((other for other in batch.pending if other.has_grad), None)
+        self.is_repeat = call == batch.pending.first_with_grad
         batch.has_repeats |= self.is_repeat
-        self._add(call, in_train_mode)
+        batch.pending.add(call, in_train_mode)
         self._begin()
 
     def _ends_the_preparations(self, call: Call, in_train_mode: bool) -> bool:
         """Whether the calls so far were a first evaluation of this model, or a trial before any loop."""
         pending = self._batch.pending
-        if in_train_mode and any(other.callee == call.callee and not mode for other, mode in pending.items()):
+        if in_train_mode and call.callee in pending.in_eval_mode:
             return True
-        return bool(pending) and is_in_a_loop(call.site) and not any(is_in_a_loop(other.site) for other in pending)
+        return bool(pending) and is_in_a_loop(call.site) and not pending.any_in_a_loop
 
     def _is_evaluation(self, call: Call, in_train_mode: bool) -> bool:
         """Of a call that no other with gradients has come before."""
@@ -244,7 +281,7 @@ class StepFinder:
             return False
         if feed in self._evaluation_fetches and not call.has_grad:
             return True
-        if not self.has_trained or call in self._openers or call.is_like_one_of(self._usual_opening):
+        if not self.has_trained or call in self._openers or self._usual_opening.has_one_like(call):
             return False
         return feed not in self._training_fetches or (is_switched and not self._steps.is_given_the_batch(False))
 
@@ -262,21 +299,17 @@ class StepFinder:
                 self._learn(self._of_the_step, {call: in_train_mode})
                 is_known = True
             if is_known:
-                self._add(call, in_train_mode)
+                batch.pending.add(call, in_train_mode)
                 return
             if not self._batches and not is_switched:
                 batch.is_unproven = True
-                self._add(call, in_train_mode)
+                batch.pending.add(call, in_train_mode)
                 return
         self.pause()
         assert batch.doubted is not None
         batch.doubts_loop |= call in batch.doubted
         batch.doubted[call] = in_train_mode
         self._steps.no_step("evaluation")
-
-    def _add(self, call: Call, in_train_mode: bool) -> None:
-        self._batch.pending[call] = in_train_mode
-        self._batch.builds_a_graph |= call.has_grad
 
     def backward_ended(self) -> None:
         batch = self._batch
@@ -287,17 +320,17 @@ class StepFinder:
             self._is_fed |= bool(batch.fetches)
             if self._evaluation_fetches:
                 self._evaluation_fetches -= batch.fetches
+        calls = batch.pending.calls | (batch.doubted or {})
         if batch.doubted is not None:
-            batch.pending |= batch.doubted
             self._steps.step_went_on()
-        if not self._lead_to_backward.issuperset(batch.pending):
-            self._learn(self._lead_to_backward, batch.pending)
-        for call, in_train_mode in batch.pending.items():
+        if not self._lead_to_backward.issuperset(calls):
+            self._learn(self._lead_to_backward, calls)
+        for call, in_train_mode in calls.items():
+            batch.trained.add(call)
             if call.has_grad and in_train_mode:
                 self._trained_in_train_mode.add(call.callee)
-        batch.trained.update(batch.pending)
-        batch.pending.clear()
-        batch.builds_a_graph = batch.is_spent = batch.is_unproven = False
+        batch.pending = _Pending()
+        batch.is_spent = batch.is_unproven = False
         batch.has_backward = self.has_trained = True
 
     def updated(self) -> None:
@@ -305,7 +338,7 @@ class StepFinder:
         batch = self._batch
         batch.is_unproven = False
         if batch.has_backward and (batch.pending or batch.doubted is not None):
-            calls = batch.pending | (batch.doubted or {})
+            calls = batch.pending.calls | (batch.doubted or {})
             self._learn(self._of_the_step, {c: m for c, m in calls.items() if not self._is_switched(c, m)})
             if batch.doubted is not None:
                 self._steps.step_went_on()
@@ -345,8 +378,8 @@ class StepFinder:
             self._steps.step_ended(is_broken or batch.is_unproven)
 
     def _drop_calls(self, activity: str) -> None:
-        self._batch.pending.clear()
-        self.is_open = self._batch.builds_a_graph = self._batch.has_repeats = False
+        self._batch.pending = _Pending()
+        self.is_open = self._batch.has_repeats = False
         self._steps.no_step(activity)
 
 

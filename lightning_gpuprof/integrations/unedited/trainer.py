@@ -54,7 +54,7 @@ class _SearchingSession(Session):
         if not isinstance(callee, nn.Module) or not self.in_step or get_ident() != self.observer.thread:
             return True
         sighting = self._models.sighting_of(callee, frame)
-        if sighting is not None and self._models.include(sighting) and self.recorder is not None:
+        if sighting is not None and self._models.include([sighting]) and self.recorder is not None:
             self._models.fix_names()
             self.recording.add_new_layers()
         return sighting is not None
