@@ -33,7 +33,9 @@ def unit_of(key: str) -> str:
 
 
 def added(cells: Iterable[Cell], unit: str) -> Cell:
-    """The sum of those that are known."""
-    known = [part for part in cells if part.value is not None]
-    total = sum(part.size for part in known) if known else None
-    return cell(total, unit, is_lower_bound=any(part.is_lower_bound for part in known))
+    """Their sum, which is a lower bound if one of them is, or is unknown."""
+    parts = list(cells)
+    if all(part.value is None for part in parts):
+        return cell(None)
+    is_lower_bound = any(part.is_lower_bound or part.value is None for part in parts)
+    return cell(sum(part.size for part in parts), unit, is_lower_bound=is_lower_bound)

@@ -215,6 +215,7 @@ def test_the_slowest_point_of_the_roofline_lies_on_top_and_comes_first(show):
     quick.counted_time_s = slow.counted_time_s / 10  # so both are at one place
     page = show(profile.to_html())
     page.locator("#roofline .plot").scroll_into_view_if_needed()
+    settle(page)  # scrolling hides a tip
     point = box(page, "#roofline circle")
     page.mouse.move(point["left"] + point["width"] / 2, point["top"] + point["height"] / 2)
     assert tip(page).startswith("a\n")

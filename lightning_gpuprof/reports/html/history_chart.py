@@ -26,6 +26,7 @@ class _Series(NamedTuple):
 class _Measure(NamedTuple):
     series: tuple[_Series, ...]  # the first sets the scale
     write: Callable[[float], str]
+    starts_high: bool = False  # its first value is no outlier, however far it falls
 
 
 class Line(NamedTuple):
@@ -63,7 +64,7 @@ _MEASURES = (
     ),
     _Measure((_Series("saved", "GPU memory between steps", lambda point: point.device_bytes),), _bytes),
     _Measure((_Series("optimizer", "host memory", lambda point: point.host_bytes),), _bytes),
-    _Measure((_Series("forward", "loss", lambda point: point.loss),), whole_run.loss_value),
+    _Measure((_Series("forward", "loss", lambda point: point.loss),), whole_run.loss_value, starts_high=True),
 )
 
 
@@ -116,6 +117,8 @@ def _plot(measure: _Measure, points: list[Point], columns: list[Band]) -> Plot |
     if not sizes:
         return None
     reach = _REACH * sizes[int(_USUAL_QUANTILE * (len(sizes) - 1))]
+    if measure.starts_high:
+        reach = max(reach, abs(values[0]) * _HEADROOM)
     shown = [0, *(value for value in values if abs(value) <= reach)]
     low, high = _HEADROOM * min(shown), _HEADROOM * max(shown)
 

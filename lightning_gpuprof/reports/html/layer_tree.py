@@ -26,6 +26,7 @@ from lightning_gpuprof.schema.summary import LayerRow, Summary
 
 _NO_PARENT = -1
 _RUN_DIGITS = 6  # of the values that sort
+_SHARE_MEANING = "A share is of all passes together, without the optimizer."
 _VIEWS = {
     "tree": f"A row includes all that is below it. {OWN_MEANING}",
     "blocks": f"The rows of the charts and tables by layer, each with all that is below it. {OWN_MEANING}",
@@ -82,7 +83,8 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
         own=written([row for row in layers if row.name in parents], own_fused),
         types=written(rollup.by_type(layers), fused_rows(summary, View(by_type=True))),
     )
-    return _tree(headings.values(), rows, view, _RUN_DIGITS, marks=[FUSED_MEANING] if own_fused else [])
+    marks = [_SHARE_MEANING, FUSED_MEANING] if own_fused else [_SHARE_MEANING]
+    return _tree(headings.values(), rows, view, _RUN_DIGITS, marks)
 
 
 def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tuple[Column, _Heading]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, added, cell, unit_of
+from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, cell, unit_of
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts
 from lightning_gpuprof.reports.html.cards import cards
@@ -100,9 +100,13 @@ class _Blocks:
         """The rows for a chart, still in the model's order, and how many were left out."""
         columns = {kind: self._columns[f"{kind}_{figure}"] for kind in kinds}
         rows = [{kind: column.read(row) for kind, column in columns.items()} for row in self._rows]
-        totals = [added(cells.values(), COUNT) for cells in rows]
-        costly = [index for index, total in enumerate(totals) if total.size or total.is_lower_bound]
-        kept = sorted(heapq.nlargest(_CHART_ROWS, costly, key=lambda index: totals[index].size))
+        totals = [sum(part.size for part in cells.values()) for cells in rows]
+        costly = [
+            index
+            for index, cells in enumerate(rows)
+            if any(part.size or part.is_lower_bound for part in cells.values())
+        ]
+        kept = sorted(heapq.nlargest(_CHART_ROWS, costly, key=totals.__getitem__))
         return [(self._labels[self._rows[index].name], rows[index]) for index in kept], len(costly) - len(kept)
 
 

@@ -89,9 +89,10 @@ def _with_untimed_rest(summary: Summary, step_s: float) -> list[Part]:
 def stalls(summary: Summary, view: View) -> Table:
     per_step, shown = PerStep(summary), view.first(summary.stalls, default=_ROWS)
     steps_s = (summary.profiled_step_time_s or 0) * len(summary.steps)
+    labels = View().labels(summary.layers)
     places: Columns[Stall] = {
         "cause": lambda stall: stall.cause,
-        "layer": lambda stall: layer_name(stall.layer),
+        "layer": lambda stall: layer_name(stall.layer, labels),
         "line": lambda stall: os.path.basename(stall.source) if stall.source else UNKNOWN,
         "between": lambda stall: " and ".join(stall.between) if stall.between else UNKNOWN,
     }

@@ -1,4 +1,4 @@
-// The table of layers, as a tree, a flat list or a row for each type.
+// The table of layers, as a tree, as blocks of one depth, as a flat list or with a row for each type.
 
 const ASCENDING = 1, DESCENDING = -1;
 const ROWS_AT_ONCE = 1000; // a browser takes seconds to lay out ten times as many, so the rest come with scrolling
