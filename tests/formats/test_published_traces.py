@@ -210,11 +210,12 @@ def test_a_trace_of_2021_has_its_backward():
 
 def test_a_trace_with_no_steps_that_waits_for_data_is_input_bound():
     name = "awkward/rtx2080ti_resnet_no_steps_train.json.gz"
-    wait_s = sum(event["dur"] for event in raw(name)["traceEvents"] if event["name"].startswith("enumerate(")) / 1e6
+    fetches = [event for event in raw(name)["traceEvents"] if event["name"].startswith("enumerate(")]
+    _workers_starting, *waits_s = (event["dur"] / 1e6 for event in sorted(fetches, key=lambda event: event["ts"]))
     summary = summary_of(name)
     assert summary["profiled_step_time_s"] == pytest.approx(14.5, abs=0.05)
-    share = wait_s / summary["profiled_step_time_s"]
-    assert f"waits {wait_s:.2f} s for data, {share:.0%} of a 14.5 s" in messages(summary)["input-bound"]
+    first = summary["findings"][0]
+    assert first["id"] == "input-bound" and 0.8 * sum(waits_s) < first["saves_s"] < sum(waits_s)
 
 
 def test_the_work_of_steps_before_the_trace_is_in_no_step():

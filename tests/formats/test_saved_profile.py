@@ -29,6 +29,8 @@ def lines_of(path):
 def holds(read, written):
     if isinstance(written, dict):
         return all(key in read and holds(read[key], value) for key, value in written.items())
+    if isinstance(written, list):  # a record that is saved as an array gains its new fields at the end
+        return len(read) >= len(written) and all(holds(*pair) for pair in zip_longest(read, written))
     return read == written
 
 
