@@ -7,6 +7,7 @@
 
 import json
 import shutil
+from itertools import zip_longest
 from statistics import fmean
 
 import msgspec
