@@ -1,12 +1,13 @@
 """Traces that torch.profiler and Lightning write here, and small built ones with GPU rows."""
 
 import json
+import re
 
 import pytest
 import torch
 from lightning.pytorch.profilers import PyTorchProfiler
 
-from lightning_gpuprof import load
+from lightning_gpuprof import compare, load
 from tests.support.training import (
     BATCH,
     IN,
@@ -159,6 +160,12 @@ def test_only_what_was_queued_before_the_first_step_stays_out_of_the_steps(tmp_p
     assert summary["profiled_step_time_s"] == pytest.approx((100 + 140) / 2 * 1e-6)
     assert summary["exposed_communication_s"] == pytest.approx(40e-6)
     assert [copies["direction"] for copies in summary["copies"]] == ["unattributed"]
+    (file,) = tmp_path.glob("*.json")
+    report = " ".join(str(load(file)).split())
+    assert re.search(r"forward 100 us \S+ 83% .* communication 20.0 us \S+ 17% ", report)  # of 120 us
+    assert "300 us in all" in report and "unattributed 150 us" not in report
+    kernels = compare({"one": file, "other": file}).to_dict()["kernels"]
+    assert sum(row["runs"][0]["per_step"]["time_s"] for row in kernels) == pytest.approx(120e-6)
 
 
 @pytest.mark.parametrize("optimizer", ["torch's", "by hand"])
@@ -200,9 +207,9 @@ def test_a_loops_chores_are_not_forward(with_stack):
     with torch.profiler.profile(record_shapes=True, with_stack=with_stack, schedule=schedule) as recording:
         for _ in range(3):
             output = model(torch.randn(BATCH, IN).flip(0))  # augmentation
-            loss = scaler.scale(output.sum())
+            loss = output.sum()
             output.argmax(1).eq(0).any()  # a metric
-            loss.backward()
+            scaler.scale(loss).backward()
             scaler.unscale_(sgd)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             with torch.no_grad():
@@ -216,10 +223,22 @@ def test_a_loops_chores_are_not_forward(with_stack):
     recording.export_chrome_trace("trace.json")
     summary = load("trace.json").to_dict()
     phases = operators_by_phase(summary)
-    assert phases["forward"] - {"linear", "to"} == {"addmm", "relu_", "sum", "mul"}  # the scale is moved in between
+    assert phases["forward"] - {"linear"} == {"addmm", "relu_", "sum", "mul"}
     assert {"_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_"} <= phases["optimizer"]
     assert {"randn", "flip", "argmax", "eq", "linalg_vector_norm", "mm", "lerp_", "exp"} <= phases["other"]
     assert flops(summary) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
+
+
+def test_between_two_passes_of_modules_a_matmul_without_gradients_is_not_forward():
+    model, criterion, batch = mlp(), torch.nn.L1Loss(), torch.randn(BATCH, IN)
+    with torch.profiler.profile(record_shapes=True, with_stack=True) as recording:
+        for _ in range(2):
+            output = model(batch)
+            criterion(output, torch.zeros_like(output)).backward()
+            with torch.no_grad():
+                model[0].weight.grad @ model[0].weight.grad.T  # as in Muon or Shampoo
+    recording.export_chrome_trace("trace.json")
+    assert flops(load("trace.json").to_dict()) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
 
 
 def one_after_another(*names):

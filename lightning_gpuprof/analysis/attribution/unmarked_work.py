@@ -20,6 +20,7 @@ _MOVES = frozenset({"aten::to", "aten::copy_", "aten::pin_memory"})
 _NO_COMPUTE = _MOVES | {"aten::item", "aten::is_nonzero", "aten::detach", "aten::detach_", "aten::lift_fresh"}
 _OF_A_LAYER = re.compile(r"aten::(embedding(_bag)?|(layer|batch|group|instance|rms)_norm)$")
 _FORWARD_RANGE = re.compile(r"(?!.*(backward|bwd)).*(forward|(?<![a-z])fwd)", re.IGNORECASE)
+_SCALES_A_LOSS = ("aten::mul", "aten::div")
 _SCALER = "aten::_amp_"
 _OPTIMIZERS_UPDATE = re.compile(r"aten::(_fused_(adam|sgd|adagrad)|_foreach_(add|sub|addcdiv|addcmul|lerp)_$)")
 _PLAIN_UPDATE = re.compile(r"aten::(add|sub|addcdiv|addcmul|lerp)_$")  # an update only if it follows backward
@@ -31,6 +32,7 @@ class _Piece:
 
     span: Span
     is_forward: bool = False
+    has_gradients: bool = False  # an operator in it ran in grad mode
 
     @property
     def ends_forward(self) -> bool:
@@ -64,13 +66,12 @@ def infer_phases(threads: Mapping[Hashable, list[Span]], main: Hashable, *, has_
         for piece in own:
             piece.is_forward = _computes(piece.span)
     has_optimizer = any(_is_phase(piece.span, "optimizer") for piece in pieces)
-    shows_grad_mode = any(piece.is_forward and piece.span.number >= 0 for piece in pieces)
+    shows_grad_mode = any(piece.is_forward and piece.has_gradients for piece in pieces)
     passes, ranges = [], []
     for stretch in _stretches(pieces):
-        forward = None if has_forward_range else _forward_in(stretch, shows_grad_mode)
+        forward = [] if has_forward_range else _forward_in(stretch, shows_grad_mode)
         before, after = _operators_around(forward, stretch)
-        if forward is not None:
-            passes.append(forward)
+        passes += _with_work_between(forward)
         if stretch.opener is not None and _is_phase(stretch.opener, "data"):
             moves = takewhile(lambda span: span.name in _MOVES, before)
             ranges += [Span(Kind.PHASE, "transfer", span.start, span.end) for span in moves]
@@ -98,6 +99,7 @@ def _pieces(spans: list[Span], evaluated: set[int]) -> list[_Piece]:
         if not (outermost.is_forward or outermost.ends_forward):
             outermost.is_forward = _shows_forward(span)
         if span.kind is Kind.OPERATOR and span.number >= 0:
+            outermost.has_gradients = True
             creators.note(span.number, outermost)
     for creator in filter(None, map(creators.find, evaluated)):
         creator.is_forward = not creator.ends_forward
@@ -142,22 +144,36 @@ def _stretches(pieces: list[_Piece]) -> list[_Stretch]:
     return stretches
 
 
-def _forward_in(stretch: _Stretch, shows_grad_mode: bool) -> Span | None:
-    """From the first forward piece to the last. After backward, matmuls without gradients are not enough for one."""
-    spans = [piece.span for piece in stretch.pieces if piece.is_forward]
-    all_without_gradients = shows_grad_mode and all(span.kind is Kind.OPERATOR and span.number < 0 for span in spans)
-    if not spans or (stretch.follows_backward and all_without_gradients):
-        return None
-    return Span(Kind.PHASE, "forward", spans[0].start, max(span.end for span in spans))
+def _forward_in(stretch: _Stretch, shows_grad_mode: bool) -> list[Span]:
+    """The pieces that show forward.
+
+    After backward, a matmul without gradients may be a metric's or an update's. It counts only where it could be a
+    frozen part of the next pass: other forward work comes with it, and no module's call shows where the model is.
+    """
+    pieces = [piece for piece in stretch.pieces if piece.is_forward]
+    if stretch.follows_backward and shows_grad_mode:
+        certain = [piece for piece in pieces if piece.has_gradients or piece.span.kind is not Kind.OPERATOR]
+        if not certain or any(piece.span.kind is Kind.LAYER for piece in certain):
+            pieces = certain
+    return [piece.span for piece in pieces]
 
 
-def _operators_around(forward: Span | None, stretch: _Stretch) -> tuple[list[Span], list[Span]]:
+def _with_work_between(forward: list[Span]) -> list[Span]:
+    """Up to the loss. Metrics often come between that and its scaling, for a gradient scaler or for accumulation."""
+    scalings = list(takewhile(lambda span: span.name in _SCALES_A_LOSS, reversed(forward)))
+    up_to_loss = forward[: len(forward) - len(scalings)]
+    if not up_to_loss:
+        return scalings
+    return [Span(Kind.PHASE, "forward", up_to_loss[0].start, max(span.end for span in up_to_loss)), *scalings]
+
+
+def _operators_around(forward: list[Span], stretch: _Stretch) -> tuple[list[Span], list[Span]]:
     """Those before forward, and those after it."""
     operators = [piece.span for piece in stretch.pieces if piece.span.kind is Kind.OPERATOR]
-    if forward is None:
+    if not forward:
         return operators, []
-    before = [span for span in operators if span.start < forward.start]
-    return before, [span for span in operators if span.end > forward.end]
+    start, end = forward[0].start, max(span.end for span in forward)
+    return [span for span in operators if span.start < start], [span for span in operators if span.end > end]
 
 
 def _update(operators: list[Span], follows_backward: bool) -> list[Span]:

@@ -115,8 +115,8 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         step_time = "" if run.has_note("no-steps") else ", and the step time leaves out the earlier ones"
         yield (
             "unattributed",
-            f"{lost.kernels:,} kernels ({percent(share)} of kernel time) are unattributed: they were launched before "
-            f"the first step, or their launch has no record. They are in no rate{step_time}.",
+            f"{lost.kernels:,} kernels ({percent(share)} of all kernel time) are unattributed: they were launched "
+            f"before the first step, or their launch has no record. They are in no rate{step_time}.",
         )
 
 

@@ -15,6 +15,7 @@ from lightning_gpuprof.analysis.side_by_side.operators import (
     with_differences,
 )
 from lightning_gpuprof.analysis.totals.fused import shared_times
+from lightning_gpuprof.analysis.totals.own_phases import own_rows
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -128,8 +129,10 @@ class SideBySide:
         self.warnings = list(mismatches(summaries))
         self.aligned = align(self.summaries)
         steps = [len(run.steps) for run in self.summaries]
-        self.operators = compare_operators([run.operators for run in self.summaries], steps, self.baseline_index)
-        self.kernels = compare_operators([run.kernels for run in self.summaries], steps, self.baseline_index)
+        operators = [own_rows(run, run.operators) for run in self.summaries]
+        kernels = [own_rows(run, run.kernels) for run in self.summaries]
+        self.operators = compare_operators(operators, steps, self.baseline_index)
+        self.kernels = compare_operators(kernels, steps, self.baseline_index)
 
     def layers(self, roll_up: RollUp = list, fused_rows: FusedRowsOf = _own_fused_rows) -> list[ComparedLayer]:
         """`fused_rows` finds those among the rolled-up rows whose time is a lower bound."""

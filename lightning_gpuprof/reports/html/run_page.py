@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.totals.own_phases import own_phases
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, cell, unit_of
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts
@@ -79,11 +80,12 @@ def run_page(summary: Summary, view: View) -> str:
 
 def _breakdown(summary: Summary) -> Iterator[Bars]:
     """The step as shares of its time, and of its FLOPs."""
-    kinds = {name: name for name in summary.phases}
-    times = {name: cell(cost.time_per_step_s, SECONDS) for name, cost in summary.phases.items()}
+    own = own_phases(summary)
+    kinds = {name: name for name in own}
+    times = {name: cell(cost.time_per_step_s, SECONDS) for name, cost in own.items()}
     if any(time.value for time in times.values()):
         yield of_cells([("Time", times)], kinds, SECONDS)
-    flops = {name: PerStep(summary).flops_cell(cost) for name, cost in summary.phases.items()}
+    flops = {name: PerStep(summary).flops_cell(cost) for name, cost in own.items()}
     if any(count.value for count in flops.values()) and all(flops[name].value is not None for name in PASSES):
         yield of_cells([("FLOPs", flops)], kinds, COUNT)
 

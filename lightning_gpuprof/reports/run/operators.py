@@ -2,6 +2,7 @@
 
 import re
 
+from lightning_gpuprof.analysis.totals.own_phases import own_rows
 from lightning_gpuprof.reports.document import Columns, Table
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View
@@ -18,13 +19,13 @@ def operators(summary: Summary, view: View) -> Table | None:
         columns = {"FLOPs": per_step.flops}
     elif not any(row.cost.flops for row in summary.operators):
         columns = {"time": per_step.time}
-    return _costliest("operator", summary.operators, columns, view) if shows_operators(summary, view) else None
+    return _costliest("operator", summary.operators, columns, summary, view)
 
 
 def kernels(summary: Summary, view: View) -> Table | None:
     per_step = PerStep(summary)
     columns: Columns[Cost] = {"time": per_step.time, "launches": lambda cost: per_step.count(cost.kernels)}
-    return _costliest("kernel", summary.kernels, columns, view) if shows_operators(summary, view) else None
+    return _costliest("kernel", summary.kernels, columns, summary, view)
 
 
 def shows_operators(summary: Summary, view: View) -> bool:
@@ -32,7 +33,10 @@ def shows_operators(summary: Summary, view: View) -> bool:
     return summary.trainable_params is None or view.top is not None
 
 
-def _costliest(what: str, ranked: list[NamedCost], columns: Columns[Cost], view: View) -> Table:
+def _costliest(what: str, rows: list[NamedCost], columns: Columns[Cost], summary: Summary, view: View) -> Table | None:
+    if not shows_operators(summary, view):
+        return None
+    ranked = own_rows(summary, rows)
     shown = view.first(ranked, default=_ROWS)
     return Table(
         f"Costliest {what}s, per step",

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.totals.own_phases import own_phases
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
 from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.view import View
@@ -29,8 +30,8 @@ class _Phase(NamedTuple):
 
 
 def phases(summary: Summary, view: View) -> Table:
-    per_step = PerStep(summary)
-    whole = sum(cost.time_per_step_s or 0 for cost in summary.phases.values())
+    per_step, own = PerStep(summary), own_phases(summary)
+    whole = sum(cost.time_per_step_s or 0 for cost in own.values())
     several_steps = len(summary.steps) > 1
     columns: Columns[_Phase] = {
         "phase": lambda phase: phase.name,
@@ -45,11 +46,12 @@ def phases(summary: Summary, view: View) -> Table:
         "host\nwall": lambda phase: per_step.seconds(phase.cost.wall_s),
         "peak\nmemory": lambda phase: scaled(phase.cost.peak_bytes, "B"),
     }
-    shown = [phase for phase in map(_Phase._make, summary.phases.items()) if phase.took_place]
+    shown = [phase for phase in map(_Phase._make, own.items()) if phase.took_place]
     columns = known_columns(columns, shown)
     terms = " ".join(meaning for heading, meaning in _TERMS.items() if heading in columns)
-    if any(phase.name == "unattributed" for phase in shown):
-        terms += " Unattributed: may be the work of earlier steps, which the step time leaves out."
+    if "unattributed" not in own:
+        left_out = seconds(summary.phases["unattributed"].time_s)
+        terms += f" Left out: unattributed kernels, {left_out} in all, which may be the work of earlier steps."
     if summary.steps_per_update > 1 and summary.phases["optimizer"].time_per_step_s:
         terms += f" An update's time and FLOPs are spread over its {summary.steps_per_update} steps."
     return Table("Phases, per step", list(columns), cells_of(columns, shown), footer=terms)
