@@ -82,3 +82,16 @@ def test_a_share_above_the_peak_gets_its_reason():
     assert "some kernels have no record" in notes(lossy)["above-peak"]
     masked = notes(step(forward=work(9, 50, upper_bounds=1)))
     assert "block mask" in masked["above-peak"] and "Grouped matmuls" in masked["upper-bound"]
+
+
+def test_the_reason_for_a_share_above_the_peak_is_one_of_that_layer():
+    def reason(head, attention, header=HEADER):
+        recorded = step()
+        recorded.layers = {"forward": {"head": head, "attention": attention}}
+        recorded.operators = {"forward": {"aten::scaled_dot_product_attention": attention}}
+        return notes(recorded, header=header)["above-peak"].partition("Likely reason: ")[2]
+
+    assert reason(work(6, 50), work(1, 50, attention_flops=TERA)) == "peak_tflops is too low for some dtype."
+    assert reason(work(1, 50), work(6, 50, attention_flops=6 * TERA)).startswith("attention skips")
+    predicted = Header(1, "run", "predicted", device="NVIDIA GeForce RTX 4090", gpu=True)
+    assert reason(work(9, 50), work(1, 50), predicted) == "its predicted time is too short."

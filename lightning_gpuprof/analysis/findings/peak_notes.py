@@ -1,13 +1,23 @@
 """Notes on shares of the device's peak: why one is missing, may be too high, or is above 100%."""
 
 from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
-from lightning_gpuprof.schema.records import PHASES
-from lightning_gpuprof.schema.summary import Cost, LayerRow, RangeRow, Summary
+from lightning_gpuprof.schema.records import PHASES, Work, WorkTable, total
+from lightning_gpuprof.schema.summary import Cost, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent
+
+
+class _Rated(NamedTuple):
+    share: float  # of the peak
+    what: str
+    work: Work
+    kinds: str  # a layer's type, or the names of the operators that it may hold
+    is_layer: bool = False
 
 
 def on_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
@@ -16,44 +26,52 @@ def on_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
         option = "report --peak-tflops" if measures_of(summary.timer).predicts else "peak_tflops (or --peak-tflops)"
         yield "no-peak", f"No share of peak: {what}. Set {option} to get one."
-    if _has_upper_bounds(run):
+    if any(run.phase(phase).upper_bounds for phase in PHASES):
         yield (
             "upper-bound",
             "Grouped matmuls are counted with all their rows, and flex_attention with all its blocks. If offsets or a "
             "block mask leave some out, executed FLOPs and shares of peak are too high.",
         )
-    share, what = max(_shares(summary), default=(0.0, ""))
-    if share > 1:
-        reasons = "; or ".join(_reasons_for_more_than_peak(summary, run))
-        yield "above-peak", f"{what} is at {percent(share)} of the peak. Likely reason: {reasons}."
+    highest = max(_rated(summary, run), key=attrgetter("share"), default=None)
+    if highest is not None and highest.share > 1:
+        reasons = "; or ".join(_reasons_for_more_than_peak(highest, summary, run))
+        yield "above-peak", f"{highest.what} is at {percent(highest.share)} of the peak. Likely reason: {reasons}."
 
 
-def _has_upper_bounds(run: Run) -> bool:
-    return any(run.phase(phase).upper_bounds for phase in PHASES)
-
-
-def _shares(summary: Summary) -> Iterator[tuple[float, str]]:
-    """Every share of the peak in a summary, with what it is of."""
-    named: list[tuple[str, Cost]] = [(f"The phase {phase}", cost) for phase, cost in summary.phases.items()]
-    named += [(f"{row.name} in {row.phase}", row.cost) for row in summary.operators]
-    rows: list[LayerRow | RangeRow] = [*summary.layers, *summary.ranges]
-    named += [(f"{row.name or '(root)'} in {phase}", getattr(row, phase)) for row in rows for phase in LAYER_COSTS]
-    yield from ((cost.peak_share, what) for what, cost in named if cost.peak_share)
-    if whole := summary.hfu or summary.mfu:
-        yield whole, "The whole step"
-
-
-def _reasons_for_more_than_peak(summary: Summary, run: Run) -> Iterator[str]:
+def _rated(summary: Summary, run: Run) -> Iterator[_Rated]:
+    """Everything in a summary that has a share of the peak."""
+    recorded = run.tally.sum
     operators = " ".join(row.name for row in summary.operators if row.cost.flops)
+
+    def of_row(table: WorkTable, name: str, phase: str, cost: Cost, kinds: str) -> _Rated:
+        work = table.get(phase, {}).get(name, Work())
+        return _Rated(cost.peak_share or 0, f"{name or '(root)'} in {phase}", work, kinds, table is recorded.layers)
+
+    for phase, cost in summary.phases.items():
+        yield _Rated(cost.peak_share or 0, f"The phase {phase}", run.phase(phase), operators)
+    for operator in summary.operators:
+        yield of_row(recorded.operators, operator.name, operator.phase, operator.cost, operator.name)
+    for phase in LAYER_COSTS:
+        for layer in summary.layers:
+            yield of_row(recorded.layers, layer.name, phase, getattr(layer, phase), layer.type or operators)
+        for marked in summary.ranges:
+            yield of_row(recorded.ranges, marked.name, phase, getattr(marked, phase), operators)
+    yield _Rated(summary.hfu or summary.mfu or 0, "The whole step", total(map(run.phase, PHASES)), operators)
+
+
+def _reasons_for_more_than_peak(rated: _Rated, summary: Summary, run: Run) -> Iterator[str]:
+    if measures_of(summary.timer).predicts and not run.header.peak_tflops:
+        yield "its predicted time is too short"
+        return
     if run.tally.sum.lost_kernels or run.tally.sum.losses:
         yield "some kernels have no record, so their time is missing"
-    if summary.fused:
+    if summary.fused and rated.is_layer:
         yield "a fused kernel's time is in the row above the layers that have its FLOPs"
-    if _has_upper_bounds(run):
+    if rated.work.upper_bounds:
         yield "offsets or a block mask leave out work that is counted"
-    if "attention" in operators or "flash" in operators:
+    if rated.work.attention_flops:
         yield "attention skips more than its recorded arguments tell"
-    if "conv" in operators:
+    if "conv" in rated.kinds.lower():
         yield "Winograd and FFT convolutions need fewer multiplications than are counted"
     if run.header.peak_tflops:
         yield "peak_tflops is too low for some dtype"
