@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from itertools import zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import TypeVar
 
 from lightning_gpuprof.units import UNKNOWN, plural
@@ -41,12 +41,17 @@ class Table:
     rows: list[list[str]]
     _: KW_ONLY
     text_columns: int = 1  # the first ones: aligned left, and shortened to fit
+    follow_ups: Sequence[str] = ()  # for each row, words that are too long for a column; may be empty
     footer: str = ""
     hidden: int = 0  # rows that are left out
     hint: str = "--top 0 shows all."  # how a command shows those; a page has no flags
     optional: Sequence[str] = ()  # headings of columns that a terminal drops in turn to keep names whole
     other_names: Sequence[str] = ()  # names with no row, from which a shortened name must differ too
     keep_start: bool = False  # the start of its names says the most, as with kernels
+
+    def items(self) -> Iterator[tuple[list[str], str]]:
+        """Each row with its follow-up."""
+        return zip(self.rows, chain(self.follow_ups, repeat("")), strict=False)
 
     @property
     def footer_with_hint(self) -> str:

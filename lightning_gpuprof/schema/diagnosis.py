@@ -123,3 +123,9 @@ def summed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
         summed.count += pattern.count
         summed.size = max(summed.size, pattern.size)
     return list(by_place.values())
+
+
+def describe_between(sides: tuple[str, str]) -> str:
+    """Where a gap lies, by the work before and after it."""
+    before, after = sides
+    return f"within {before}" if before == after else f"between {before} and {after}"

@@ -151,6 +151,21 @@ def test_fewer_samples_of_more_tokens_are_not_worse():
     assert (of_long["tokens_per_s"], of_long["samples_per_s"]) == (("8.00 k", "2.00x", "better"), ("2", "0.25x", ""))
 
 
+def test_the_peak_of_a_larger_batch_is_not_worse():
+    small, large = method("small", batch=1, step_ms=100, peak_gb=8), method("large", batch=4, step_ms=400, peak_gb=16)
+    deciding, _ = figure_tables(SideBySide({name: summary_of(load(name)) for name in (small, large)}))
+    assert {figure.key: row[1] for figure, row in deciding.rows.items()}["highest_bytes"] == ("16.0 GB", "2.00x", "")
+
+
+def test_the_column_that_ranks_the_differences_comes_first():
+    fast, slow = method("fast", batch=1, step_ms=100, peak_gb=8), method("slow", batch=1, step_ms=200, peak_gb=8)
+    slower = load(slow)
+    summary_of(slower).layers[0].forward.flops += GIGA  # a thousandth more, which is too little to rank by
+    assert "| layer | fwd time | fwd FLOPs |" in render_comparison(
+        SideBySide({"fast": summary_of(load(fast)), "slow": summary_of(slower)}), "markdown", View()
+    )
+
+
 def test_without_a_peak_the_page_draws_no_sum_of_sizes(show):
     page = show(compare([saved("a"), saved("b")]).to_html())
     assert words(page.inner_text("[data-chart]")) == "a 3.00 kB b 1.00x 3.00 kB"

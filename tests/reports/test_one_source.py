@@ -62,6 +62,17 @@ def layers_of_page(page):
     return layers
 
 
+def follow_ups_as_a_column(rows):
+    """As Markdown has them. On the page a follow-up is one cell across the table, below its row."""
+    joined = []
+    for row in rows:
+        if row[0].startswith(("between ", "within ")):
+            joined[-1][-1] = row[0]
+        else:
+            joined.append([*row, ""])
+    return joined if len(joined) < len(rows) else rows
+
+
 def number(text):
     digits, unit = re.fullmatch(r"([-\d.]+) ?(\S*?)B?\+?", text).groups()
     return float(digits) * FACTORS[unit]
@@ -118,5 +129,5 @@ def test_every_format_has_the_same_cells_and_sentences(show, monkeypatch, kind):
             check_layers(page, table, {row["name"]: row for row in spreadsheet})
         else:
             on_page = page.get_by_role("region", name=title, exact=True).locator("table").evaluate(READ_TABLE)
-            assert [list(map(words, row)) for row in on_page] == table
+            assert follow_ups_as_a_column([list(map(words, row)) for row in on_page]) == table
     assert "--top" not in text

@@ -30,7 +30,8 @@ def test_a_comparison_lists_and_sorts_by_differences_and_keeps_the_sort(show):
     # Forward GFLOP: a, b and c have 1, 2 and 3, and then 8, 4 and 12.
     page = show(compare({"old": saved("old", "abc"), "new": saved("new", "bac", scale=4)}).to_html())
     largest = page.locator("details[open]", has_text="Largest differences").locator("tbody tr")
-    assert dict(row.split()[:2] for row in largest.all_inner_texts()) == {"a": "+7.00", "b": "+2.00", "c": "+9.00"}
+    # Backward differs twice as much as forward, so it ranks the layers and comes first.
+    assert dict(row.split()[:2] for row in largest.all_inner_texts()) == {"a": "+14.0", "b": "+4.00", "c": "+18.0"}
     click(page, "new")
     click(page, "Saved bytes")  # they differ by +1, -1 and 0 kB, and c has the most
     assert names(page) == ["a", "b", "c"]

@@ -7,10 +7,13 @@ import pytest
 
 from lightning_gpuprof import compare, load
 from lightning_gpuprof.formats.saved_profile import Writer
+from lightning_gpuprof.reports import render_run
+from lightning_gpuprof.reports.html.memory_chart import memory_chart
+from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.memory import Moment, Peak, Saving
 from lightning_gpuprof.schema.records import Header, Step, Work
-from lightning_gpuprof.schema.summary import Cost, Finding, Gap, Interval, NamedCost, Timeline
+from lightning_gpuprof.schema.summary import Cost, Finding, Gap, Interval, NamedCost, Stall, Timeline
 from tests.support.pages import DESKTOP, PHONE, TREE, box, cells, click, names, tip
 from tests.support.profiles import GIGA, H100, MS, estimated, fused_run, saved
 from tests.support.small_runs import from_nsys, predicted
@@ -229,3 +232,29 @@ def test_of_many_layers_the_first_thousand_are_drawn_and_the_rest_with_scrolling
     page.locator("#layers .scroll").evaluate("region => region.scrollTop = region.scrollHeight")
     settle(page)
     assert names(page)[999:] == [f"layer{index}" for index in range(200, -1, -1)]
+
+
+def test_the_work_around_a_gap_is_named_whole_on_a_narrow_screen(show, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    layer = "base_model.model.model.layers.8.self_attn"
+    sides = (f"backward of {layer}.o_proj", f"backward of {layer}.v_proj.base_layer")
+    profile = load(saved("run", NUMBERED))
+    summary_of(profile).stalls = [
+        Stall(cause="other", layer=None, source="train.py:18", idle_s=0.002, count=1, between=sides)
+    ]
+    between = f"between {sides[0]} and {sides[1]}"
+    assert between in " ".join(str(profile).split())
+    assert f"| {between} |" in render_run(summary_of(profile), "markdown", View())
+    page = show(profile.to_html(), **PHONE)
+    assert page.inner_text(".follow-up") == between
+    assert box(page, ".follow-up span")["right"] <= box(page, "#timeline .scroll")["right"]
+    idle_time = "#timeline tbody td:not(.text)"
+    assert box(page, idle_time)["right"] <= box(page, "#timeline .scroll")["right"]
+
+
+def test_memory_that_is_reserved_far_above_the_peak_does_not_flatten_its_chart():
+    moment = Moment("forward", "net", {"other": GIGA})
+    memory = summary_of(load(saved("run", NUMBERED))).memory
+    memory.timeline, memory.at_peak, memory.peak_bytes, memory.reserved_bytes = [moment], moment, GIGA, 50 * GIGA
+    chart = memory_chart(memory)
+    assert chart.peak[1] < 10 and "50.0 GB reserved" in chart.level

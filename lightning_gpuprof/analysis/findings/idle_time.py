@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.diagnosis import Idle, StallSite
+from lightning_gpuprof.schema.diagnosis import Idle, StallSite, describe_between
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 
@@ -170,5 +170,5 @@ def place_of(site: StallSite) -> str:
     if site.source:
         parts.append(f"{'under' if site.library else 'at'} {PurePath(site.source).name}")
     if site.between:
-        parts.append("between {} and {}".format(*site.between))
+        parts.append(describe_between(site.between))
     return "".join(f", {part}" for part in parts)

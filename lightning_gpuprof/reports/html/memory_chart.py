@@ -20,7 +20,7 @@ KIND_CLASSES = {
     "other": "rest",
 }
 _HEADROOM = 1.08
-_CAPACITY_REACH = 1.5  # times the peak: a line further above would flatten the chart
+_REACH = 1.5  # times the peak: a line further above would flatten the chart
 _MOST_TICKS = 5
 _NAMED_PHASES = {"forward": "forward", "backward": "backward", "recompute": "backward", "optimizer": "optimizer"}
 
@@ -62,10 +62,9 @@ def memory_chart(memory: Memory) -> MemoryChart | None:
     timeline, at_peak = memory.timeline, memory.at_peak
     if not timeline or at_peak is None or not at_peak.total_bytes:
         return None
-    limits = {"reserved": memory.reserved_bytes or 0}
-    if memory.capacity_bytes and memory.capacity_bytes <= _CAPACITY_REACH * at_peak.total_bytes:
-        limits["usable"] = memory.capacity_bytes
-    top = _HEADROOM * max(at_peak.total_bytes, *limits.values())
+    levels = {"reserved": memory.reserved_bytes, "usable": memory.capacity_bytes}
+    limits = {name: size for name, size in levels.items() if size and size <= _REACH * at_peak.total_bytes}
+    top = _HEADROOM * max([at_peak.total_bytes, *limits.values()])
     width = 100 / len(timeline)
     totals = [moment.total_bytes for moment in timeline]
     return MemoryChart(
@@ -73,9 +72,7 @@ def memory_chart(memory: Memory) -> MemoryChart | None:
         columns=[Band(round(index * width, 2), round(width, 2), _tip(moment)) for index, moment in enumerate(timeline)],
         phases=list(_phases(timeline)),
         ticks=[Level(_height(size, top), scaled(size, "B") if size else "0") for size in _ticks(top)],
-        limits=sorted(
-            Level(_height(size, top), f"{name} {scaled(size, 'B')}") for name, size in limits.items() if size
-        ),
+        limits=sorted(Level(_height(size, top), f"{name} {scaled(size, 'B')}") for name, size in limits.items()),
         peak=(round((totals.index(max(totals)) + 0.5) * width, 2), _height(max(totals), top)),
         level=wording.level(memory),
         layer=at_peak.layer,

@@ -6,6 +6,7 @@ from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.reports.run.findings import short_source
 from lightning_gpuprof.reports.run.step_parts import idle_part
 from lightning_gpuprof.reports.view import label
+from lightning_gpuprof.schema.diagnosis import describe_between
 from lightning_gpuprof.schema.summary import Gap, Interval, Timeline
 from lightning_gpuprof.units import seconds
 
@@ -67,7 +68,7 @@ def _gap(gap: Gap, step_s: float) -> Mark:
     if gap.layer is not None:
         lines.append(f"in {label(gap.layer)}")
     if gap.between:
-        lines.append("between {} and {}".format(*gap.between))
+        lines.append(describe_between(gap.between))
     if gap.source:
         lines.append(short_source(gap.source))
     left, width = _position(gap, step_s)

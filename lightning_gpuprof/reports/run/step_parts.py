@@ -3,9 +3,11 @@
 import os
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.totals.own_phases import own_phases
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View, layer_name
+from lightning_gpuprof.schema.diagnosis import describe_between
 from lightning_gpuprof.schema.summary import Stall, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent
@@ -58,7 +60,7 @@ def idle_by_cause(summary: Summary) -> dict[str, float]:
 
 
 def _phases(summary: Summary) -> list[Part]:
-    return [Part(name, name, (cost.time_s or 0) / len(summary.steps)) for name, cost in summary.phases.items()]
+    return [Part(name, name, (cost.time_s or 0) / len(summary.steps)) for name, cost in own_phases(summary).items()]
 
 
 def _busy_parts(summary: Summary, busy_s: float) -> list[Part]:
@@ -66,8 +68,6 @@ def _busy_parts(summary: Summary, busy_s: float) -> list[Part]:
     exposed_s = (summary.exposed_communication_s or 0) / len(summary.steps)
     communication = Part("communication", "exposed communication", exposed_s)
     compute = [part for part in _phases(summary) if part.kind != "communication"]
-    if sum(part.time_s for part in compute) > busy_s - exposed_s:  # those of earlier steps ran before this one
-        compute = [part for part in compute if part.kind != "unattributed"]
     rest_s = busy_s - exposed_s - sum(part.time_s for part in compute)
     if rest_s < -_ROUNDING * busy_s:  # the phases' times add up to more than passed
         return [Part("step", "kernels, on several streams at once", busy_s - exposed_s), communication]
@@ -94,7 +94,6 @@ def stalls(summary: Summary, view: View) -> Table:
         "cause": lambda stall: stall.cause,
         "layer": lambda stall: layer_name(stall.layer, labels),
         "line": lambda stall: os.path.basename(stall.source) if stall.source else UNKNOWN,
-        "between": lambda stall: " and ".join(stall.between) if stall.between else UNKNOWN,
     }
     places = known_columns(places, shown)
     figures: Columns[Stall] = {
@@ -111,6 +110,7 @@ def stalls(summary: Summary, view: View) -> Table:
         list(columns),
         cells_of(columns, shown),
         text_columns=len(places),
+        follow_ups=[describe_between(stall.between) if stall.between else "" for stall in shown],
         footer=whose,
         hidden=len(summary.stalls) - len(shown),
     )

@@ -68,6 +68,7 @@ def layer_differences(comparison: SideBySide, view: View) -> Table:
     if len(comparison.others) > 1:
         names["run"] = lambda row: row.run
     columns = [column for column in _HEADINGS if any(row.cells[column].value for row in shown)]
+    columns.sort(key=lambda column: column not in rankings.values())  # a narrow screen shows only the first
     figures = [[row.cells[column].text for column in columns] for row in shown]
     sentences = (
         _rule(comparison, rankings),

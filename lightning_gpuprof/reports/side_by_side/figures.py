@@ -169,6 +169,8 @@ def _is_fair(run: ComparedRun, baseline: ComparedRun, key: str) -> bool:
     both = (run, baseline)
     if run.drawback or any(key in one.lower_bounds for one in both):
         return False
+    if key in _PEAKS and run.unequal_batch:
+        return False
     if key in _GRADIENTS and any(one.per_step["unsplit_grad_flops"] for one in both):
         return False
     paddings = [one.per_step["padding_share"] or 0 for one in both]
@@ -213,7 +215,7 @@ def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> li
     of_one_step = [run for run in runs if measures_of(run.timer).ran and len(run.steps) == 1]
     lacks_spread = any(run.per_step[key] for run in of_one_step for key in keys.intersection(_OF_RECORDED_STEPS))
     sentences = {
-        f"What depends on the batch has no ratio for {unequal}, whose batch is not the baseline's.": bool(unequal),
+        f"The batch of {unequal} is not the baseline's, so a step's work and times have no ratio.": bool(unequal),
         "A measured peak is of the whole run, and reserved memory of the recorded steps.": (
             peaks_later and "highest_bytes" in keys
         ),

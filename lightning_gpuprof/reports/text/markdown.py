@@ -29,6 +29,9 @@ def _table(table: Table) -> str:
     header = [_escape(heading.replace("\n", " ")) for heading in table.header]
     alignment = [":--" if column < table.text_columns else "--:" for column in range(len(header))]
     rows = [[_escape(cell) for cell in row] for row in table.rows]
+    if any(table.follow_ups):
+        header, alignment = [*header, ""], [*alignment, ":--"]
+        rows = [[*row, _escape(follow_up)] for row, follow_up in zip(rows, table.follow_ups, strict=True)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, alignment, *rows))
 
 

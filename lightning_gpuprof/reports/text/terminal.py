@@ -82,7 +82,7 @@ def _table_lines(table: Table) -> list[str]:
     first, *others = _split(table)
     lines = _grid(first)
     for part in others:
-        lines += ["", *_grid(part)]
+        lines += ["", *_grid(replace(part, follow_ups=()))]
     return lines
 
 
@@ -132,10 +132,11 @@ def _grid(table: Table) -> list[str]:
     short_names = shorten_distinctly(names, widths[0], keep_start=table.keep_start)
     lines = [_line(row, widths, table.text_columns) for row in _heading_rows(table)]
     lines.append("-" * _span(widths))
-    for name, *cells in rows:
+    for (name, *cells), follow_up in replace(table, rows=rows).items():
         if name not in short_names:  # it stands whole, above its figures
             lines += _wrap(name)
         lines.append(_line([short_names.get(name, ""), *cells], widths, table.text_columns))
+        lines += _wrap(follow_up, lead="  ")
     return lines
 
 

@@ -228,9 +228,16 @@ class LayerTable {
     if (!this.rows.length) return "No layer matches.";
     let text = `${this.rows.length} of ${this.nodesOf[this.view].length} rows`;
     const column = this.order?.column;
-    if (column) text += `, sorted by ${column.differences ? "the size of the difference in " : ""}${column.group.toLowerCase()} ${column.label}`;
+    if (column) text += `, sorted by ${this.describe(column)}`;
     if (this.drawn < this.rows.length) text += `. Scroll down for those after the first ${this.drawn}`;
     return this.found.isNearest ? `${text}. No layer has that name, so these are the nearest that hold it.` : `${text}.`;
+  }
+
+  // In a comparison the tab is the measure, and the column a run.
+  describe(column) {
+    if (!this.isComparison) return `${column.group.toLowerCase()} ${column.label}`;
+    const measure = `${column.tab[0].toLowerCase()}${column.tab.slice(1)} of ${column.label}`;
+    return column.differences ? `the size of the difference in ${measure}` : measure;
   }
 
   // Bars of one unit share a scale. An open row has none: the rows below it divide its cost.
