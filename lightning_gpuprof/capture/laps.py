@@ -15,10 +15,10 @@ import torch
 from msgspec import Struct
 
 from lightning_gpuprof.schema.records import Load, MemorySample
-from lightning_gpuprof.torch_internals.loaders import Feed
+from lightning_gpuprof.torch_internals.loaders import MOST_AHEAD, Feed
 
 _ITEMS_SEEN, _VALUES_SEEN = 8, 32  # of each container, and in all
-_MOST_AHEAD, _MOST_SOURCES = 1024, 64
+_MOST_SOURCES = 64
 _MOST_PARTS = 3
 _ID_TYPES = (torch.int64, torch.int32)
 
@@ -118,7 +118,7 @@ class Loads:
         self.has_loader, queues = True, self._queues
         for feed, samples in arrived:
             if feed.source not in queues:
-                queues[feed.source] = deque(maxlen=_MOST_AHEAD)
+                queues[feed.source] = deque(maxlen=MOST_AHEAD)
             queues[feed.source].append(samples)
         if len(self._ahead) > _MOST_SOURCES:
             self._ahead.clear()

@@ -325,7 +325,7 @@ class Observer:
             self._listener.calling_between_steps()
             return
         calls = self._calls
-        if calls is not None and not module_calls.is_outermost(frame):
+        if calls is not None and module_calls.lies_in_calls(frame, 2):  # its own, and another around it
             return
         values, mask = module_calls.inputs_in(frame)
         inputs = tuple([(tensor.shape, tensor.dtype) for tensor in first_tensors(values)])
@@ -354,7 +354,7 @@ class Observer:
 
     def _is_in_a_call(self, own_calls: int) -> bool:
         """torch runs no hook after Ctrl-C, so the outermost call may have ended unseen."""
-        if module_calls.running_calls(sys._getframe()) <= own_calls:
+        if not module_calls.lies_in_calls(sys._getframe(), own_calls + 1):
             self._here.depth = 0
         return self._here.depth > 0
 

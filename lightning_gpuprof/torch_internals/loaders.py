@@ -14,7 +14,7 @@ from lightning_gpuprof.torch_internals.features import Feature, find
 
 _LOADER = "torch.utils.data.dataloader"
 _WORKER = "torch.utils.data._utils.worker"
-_MOST_AHEAD = 1024
+MOST_AHEAD = 1024  # batches that are kept track of before their steps
 
 FETCHES = Feature(
     f"{_LOADER}:_BaseDataLoaderIter.__next__",
@@ -45,7 +45,7 @@ class Feed:
     is_stream: bool = False  # a batch may be shorter than was asked for
     collates: bool = False
     inner: "Feed | None" = None  # the DataLoader that it fetches from in turn
-    asked: deque[int | None] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))  # each coming batch's samples
+    asked: deque[int | None] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD))  # each coming batch's samples
 
 
 class Feeds(dict[int, Feed]):

@@ -207,22 +207,12 @@ def inputs_in(frame: FrameType) -> tuple[tuple[Any, ...], Any]:
     return (*variables.get("args", ()), *keywords.values()), keywords.get("attention_mask")
 
 
-def running_calls(frame: FrameType | None) -> int:
-    """How many calls of modules a frame lies in."""
-    count = 0
-    while frame is not None:
-        count += frame.f_code is _MODULE_CALL
+def lies_in_calls(frame: FrameType | None, count: int) -> bool:
+    """Whether a frame lies in at least so many calls of modules."""
+    while frame is not None and count:
+        count -= frame.f_code is _MODULE_CALL
         frame = frame.f_back
-    return count
-
-
-def is_outermost(frame: FrameType | None) -> bool:
-    """Whether the call that a frame is about to make lies in no other call of a module."""
-    count = 0
-    while frame is not None and count < 2:
-        count += frame.f_code is _MODULE_CALL
-        frame = frame.f_back
-    return count < 2
+    return not count
 
 
 def is_replica(module: torch.nn.Module) -> bool:
