@@ -23,6 +23,7 @@ from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.device import Device, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
+from lightning_gpuprof.capture.interlude import InterludeWatch
 from lightning_gpuprof.capture.laps import Lap
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
@@ -30,7 +31,6 @@ from lightning_gpuprof.capture.observer import Observer, active, is_recording
 from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.run_log import RunLog
-from lightning_gpuprof.capture.sampler import InterludeWatch
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
@@ -104,6 +104,7 @@ class Recording:
         self.workers = WorkerWatch()
         self.interlude: InterludeWatch | None = None
         self._options, self._stage, self._observer = options, stage, observer
+        self._interludes_after: set[bool] = set()  # whether the steps before them had an update
         self._keeps_traces = options.keep_trace
         self._for_the_step = contextlib.ExitStack()
         self._window: contextlib.ExitStack | None = None
@@ -227,10 +228,12 @@ class Recording:
         self.unsaved = [model, step, *self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
         return step
 
-    def begin_interlude(self, step: int) -> None:
-        """Work between steps can hold a GPU up as well as any inside them."""
-        if self._timer.name == "kernels" and not self._run.steps_adjoin:
-            self.interlude = InterludeWatch(step)
+    def begin_interlude(self, lap: Lap) -> None:
+        """After a window's last step, only if no other showed what follows a step of its kind."""
+        is_wanted = self.in_window or lap.updated not in self._interludes_after
+        if is_wanted and self._timer.name == "kernels" and not self._run.steps_adjoin:
+            self._interludes_after.add(lap.updated)
+            self.interlude = InterludeWatch(lap.step)
 
     def end_interlude(self) -> list[Record]:
         """Safe to repeat."""

@@ -8,14 +8,12 @@ import contextlib
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.capture.user_code import OURS, PYTHON, caller_in, frames_from, library_of
-from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller, Idle, StallSite
-from lightning_gpuprof.schema.records import Interlude
+from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller
 
 _INTERVAL_S = 2e-3
 _SWITCH_INTERVAL_S = 1e-3
@@ -80,28 +78,3 @@ def caller_unless_ours(frame: FrameType) -> Caller:
     owners = (library_of(outer.f_code.co_filename) for outer in frames_from(frame))
     is_ours = next((owner for owner in owners if owner != PYTHON), None) == OURS
     return OUR_WORK if is_ours else caller_in(frames_from(frame))
-
-
-class InterludeWatch:
-    """Follows the loop from the end of a step until `stop`."""
-
-    def __init__(self, step: int) -> None:
-        self._step, self._sampler = step, Sampler(_caller_between_steps)
-
-    def stop(self) -> Interlude:
-        times: Counter[Caller] = Counter()
-        for since, until, caller in self._sampler.stop():
-            times[caller] += until - since
-        times.pop(OUR_WORK, None)
-        return Interlude(self._step, [Idle(_site_of(caller), host_ns=time_ns) for caller, time_ns in times.items()])
-
-
-def _caller_between_steps(frame: FrameType) -> Caller:
-    """Fetches and saves run inside the observer's wrappers, and have figures of their own."""
-    is_observed = any(outer.f_globals.get("__name__") == f"{OURS}.capture.observer" for outer in frames_from(frame))
-    return OUR_WORK if is_observed else caller_unless_ours(frame)
-
-
-def _site_of(caller: Caller) -> StallSite:
-    library = caller.library or ""
-    return StallSite("other", source=caller.source, library=library, function=caller.function, is_host_work=True)

@@ -203,7 +203,7 @@ class Session(Listener):
             if (self._history.add_step(lap) or lap.counts_as == "profiler") and is_certain:
                 self._save()
             if lap.counts_as == "profiler" and error is None:
-                self.recording.begin_interlude(step)
+                self.recording.begin_interlude(lap)
             if self._stop is not None and error is None and self._stop.is_reached(step, self._steps_to_go(step)):
                 self._run.conclude()
                 stopping.end_program(self.ranks.rank)

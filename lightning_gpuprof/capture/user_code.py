@@ -60,7 +60,8 @@ def caller_in(frames: Iterable[FrameType]) -> Caller:
         is_of_training = _RUNS_TRAINING.match(module) is not None
         runs_training |= is_of_training
         if is_of_training or library not in _PLUMBING:
-            function = function or f"{module}.{code.co_name}"
+            if not function and code.co_name.isidentifier():  # a comprehension says less than the function around it
+                function = f"{module}.{code.co_name}"
             called = library if library != "torch" or not called else called
     return Caller(None, called, function)
 

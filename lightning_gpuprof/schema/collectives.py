@@ -66,7 +66,7 @@ class Traffic(Struct, omit_defaults=True, gc=False):
 
 
 class DdpPass(Struct, array_like=True, gc=False):
-    """The all-reduces from one pass through DistributedDataParallel to the next, or to the step's end."""
+    """The all-reduces from one pass through the model to the next, or to the step's end."""
 
     count: int
     bytes: int | None

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
+BETWEEN_STEPS = "between steps"  # the phase of a site there
+
 
 class Caller(Struct, frozen=True, gc=False):
     """Who is running, by a Python stack."""
@@ -34,6 +36,11 @@ class StallSite(Struct, frozen=True, omit_defaults=True, gc=False):
     # Of a long gap:
     is_host_work: bool = False  # the host was at something other than dispatching the model's operators
     between: tuple[str, str] | None = None  # the work on either side, unless the user's own line says it all
+
+    @property
+    def line(self) -> tuple[str | None, str]:
+        """The same for all sites of one line of code, which may run in many layers and call many functions."""
+        return self.source, self.function if self.library else ""
 
 
 class Idle(Struct, omit_defaults=True, gc=False):

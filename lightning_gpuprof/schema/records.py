@@ -194,6 +194,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     compile_events: list[CompileEvent] = field(default_factory=list)  # of the run so far
     update_source: str | None = None  # the user's line that steps the optimizer
     optimizers: list[str] = field(default_factory=list)  # the classes of those that stepped, where they are known
+    ddp: str | None = None  # "dynamic" or "static" where DistributedDataParallel ran, by its kind of graph
     ddp_passes: list[DdpPass] = field(default_factory=list)  # not kept in a sum
     collectives: dict[str, Traffic] = field(default_factory=dict)  # by name
     paused_ns: int = 0  # in long gaps that the program makes between kernels, or operators; not kept in a sum
@@ -220,6 +221,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
         self.compile_events = other.compile_events or self.compile_events
         self.update_source = self.update_source or other.update_source
         self.optimizers = sorted({*self.optimizers, *other.optimizers})
+        self.ddp = self.ddp or other.ddp
         _merge(self.copies, other.copies, Copies.plus)
         _merge(self.collectives, other.collectives, Traffic.plus)
         if self.ranks_per_batch is not None:
@@ -341,7 +343,7 @@ class Period(Struct, tag="period", tag_field="record", omit_defaults=True, gc=Fa
 
 
 class Interlude(Struct, tag="interlude", tag_field="record", omit_defaults=True):
-    """What the host ran between a recorded step and the next step, apart from fetching, evaluating and saving."""
+    """The host's work and synchronisations between a recorded step and the next, apart from fetches and saves."""
 
     step: int
     work: list[Idle] = field(default_factory=list)

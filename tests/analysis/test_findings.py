@@ -262,3 +262,60 @@ def test_batches_that_are_padded_to_their_longest_sample_are_not_told_to_be(leng
     cycles = [Cycle(index, 1, 100 * MS, load=load) for index, load in enumerate(loads)]
     message = advice(*cycles, step(), unprofiled_ms=None)["padding"]
     assert "50%" in message and "like length" in message and ('padding="longest"' in message) == is_fixed
+
+
+def run_with_slow_steps(slow, *recorded, sizes=lambda _: 100):
+    """Unprofiled steps of 100 ms for each 100 of their size. Those in `slow` take 400 ms longer."""
+    cycles = [Cycle(n, 1, (sizes(n) + 400 * (n in slow)) * MS, 0, load=Load(size=sizes(n))) for n in range(20, 60)]
+    run = Run.from_records([A100, *cycles, *recorded])
+    return {one.id: one for one in summarize(run, [rank_total(run)]).findings}
+
+
+def paused(ms):
+    work = Idle(StallSite("other", source="train.py:9", is_host_work=True), ms * MS, count=1, host_ns=ms * MS)
+    read = Idle(StallSite("sync", source="train.py:5", operator="aten::item"), count=1, waited_ns=MS)
+    return step(busy_ms=99, wall_ms=100 + ms, stalls=[work, read] if ms else [read])
+
+
+def test_work_at_an_interval_is_no_one_off_and_is_not_put_down_to_a_synchronisation():
+    found = run_with_slow_steps(range(3, 60, 5), paused(0), paused(400), paused(0))
+    assert (found["host-work"].source, found["host-work"].saves_s) == ("train.py:9", pytest.approx(0.4 / 5))
+    assert not {"host-sync", "one-off"} & found.keys()
+
+
+def test_slow_steps_that_were_not_recorded_say_which_to_record():
+    found = run_with_slow_steps(range(3, 60, 5), paused(0), paused(0))
+    assert "Once in 5 steps, the job takes 400 ms longer" in found["slow-steps"].message
+    assert 'steps="23"' in found["slow-steps"].message and not {"host-sync", "host-work"} & found.keys()
+
+
+def test_irregular_pauses_and_larger_batches_are_not_periodic():
+    assert "slow-steps" not in run_with_slow_steps([22, 25, 33, 34, 51], paused(0))
+    assert "slow-steps" not in run_with_slow_steps([], paused(0), sizes=lambda n: 100 if n % 5 else 500)
+
+
+def test_a_saving_in_the_passes_is_that_of_a_usual_batch():
+    def saves_s(usual_size):
+        recorded = step(forward={"net": work(95, 15 * 10**11, "float32")}, load=Load(samples=4, size=100, pairs=1))
+        usual = Cycle(0, 1, usual_size * MS, load=Load(samples=4, size=usual_size, pairs=1))
+        run = Run.from_records([A100, usual, recorded])
+        return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
+
+    assert saves_s(300) == pytest.approx(3 * saves_s(100))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "trainer", "advised"),
+    [("AdamW", None, "fused=True"), ("RMSprop", None, "bfloat16"), ("AdamW", "lightning", "bfloat16")],
+)
+def test_the_scalers_wait_is_met_with_a_fused_optimizer_only_where_one_runs(optimizer, trainer, advised):
+    site = StallSite("sync", "optimizer", library="torch", function="torch.amp.grad_scaler._maybe_opt_step")
+    made = step(busy_ms=70, optimizers=[optimizer], stalls=[Idle(site, 30 * MS, count=1, waited_ns=50 * MS)])
+    made.layers["other"] = {"(gradient clipping)": work(0, flops=0)}
+    assert advised in advice(made, header=structs.replace(A100, trainer=trainer, precision="16-mixed"))["host-sync"]
+
+
+def test_on_a_cpu_communication_saves_its_share_of_the_step():
+    run = Run.from_records([CPU, Cycle(0, 1, 20 * MS), with_collectives(40, exposed_ms=40, busy_ms=50, gpu=False)])
+    (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
+    assert finding.saves_s == pytest.approx(0.4 * 0.02)

@@ -117,6 +117,35 @@ def test_after_a_synchronisation_either_fix_is_given():
     assert found["host-work"]["saves_s"] >= 0.9 * PAUSE_S and found["host-sync"]["saves_s"] >= 0.9 * PAUSE_S
 
 
+def test_a_read_between_steps_is_found():
+    def reads(loss):
+        loss.item()
+
+    def works_then_queues(_):
+        sleeps()
+        spin(PAUSE_S)
+
+    finding = findings(trained(inside=works_then_queues, between=reads))["host-sync"]
+    assert finding["source"] == line_of(reads) and finding["saves_s"] == pytest.approx(PAUSE_S, rel=0.25)
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+@pytest.mark.parametrize("on_the_bar", [True, False])
+def test_lightnings_read_for_its_progress_bar_is_advice_until_it_is_off(on_the_bar):
+    class Logging(Task):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            sleeps()
+            spin(PAUSE_S)
+            self.log("shown", loss, prog_bar=on_the_bar)
+            return loss
+
+    profiler = GPUProfiler(steps="2-4")
+    gpu_trainer(profiler).fit(Logging(), DataLoader(batches(9).dataset, 4, pin_memory=True))
+    finding = findings(profiler).get("host-sync", {"message": ""})
+    assert ("prog_bar=False" in finding["message"]) == on_the_bar
+
+
 def test_reads_inside_an_optimizer_are_no_advice_to_its_user():
     def keeps_both_busy(_):
         time.sleep(PAUSE_S / 2)

@@ -168,3 +168,21 @@ def test_no_sync_is_advised_until_it_is_used():
     every, once = ({one["id"]: one for one in load(folder).to_dict()["findings"]} for folder in ("every", "once"))
     assert 0 < every["missing-no-sync"]["saves_s"] <= 3 / 4 * 2 * collective_s(DEPTH * LAYER_BYTES / 2) + 1e-9
     assert not {"missing-no-sync", "communication-bound"} & once.keys()
+
+
+def test_manual_optimization_is_told_of_lightnings_own_no_sync():
+    class Manual(Task):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.net(batch).sum())
+            if batch_idx % 4 == 3:
+                self.optimizers().step()
+
+    def job(_rank):
+        task, strategy = Manual(network()), DDPStrategy(process_group_backend=BACKEND)
+        task.automatic_optimization = False
+        trainer = gpu_trainer(GPUProfiler(steps="4-7", dirpath="out"), strategy=strategy, devices=WORLD_SIZE)
+        trainer.fit(task, DataLoader(torch.ones(24, WIDTH)))
+
+    run_on_two_ranks(job)
+    (finding,) = (one for one in load("out").to_dict()["findings"] if one["id"] == "missing-no-sync")
+    assert "block_backward_sync" in finding["message"]

@@ -73,15 +73,25 @@ def ranks_per_batch(step: StepTally) -> int | None:
     return (groups or {1}).pop() if len(groups) < 2 else None
 
 
+def shows_ddp(step: StepTally, layout: Layout) -> bool:
+    """A live session beside gloo does not record DDP's own range, but has ours around its wait."""
+    collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
+    return bool(collectives) and (any(map(_is_ddps_wait, collectives)) or bool(_ddp_forwards(layout)))
+
+
+def _ddp_forwards(layout: Layout) -> list[Span]:
+    return [span for span in layout.ranges[layout.main] if span.name == _DDP_FORWARD]
+
+
 def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
-    """Empty without DistributedDataParallel, whose all-reduces alone ``no_sync`` can leave out."""
+    """A pass begins with our mark of its backward, or in another profiler's trace with DDP's forward."""
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
     if not collectives:
         return []
-    if any(map(_is_ddps_wait, collectives)):  # a live session beside gloo does not record DDP's own range
+    if layout.marked:
         openings = [span for span in step.marks if span.kind is Kind.PHASE and span.name == "backward"]
     else:
-        openings = [span for span in layout.ranges[layout.main] if span.name == _DDP_FORWARD]
+        openings = _ddp_forwards(layout)
     starts = sorted(span.start for span in openings if step.span.start <= span.start < step.span.end)
     passes = [DdpPass(count=0, bytes=0, updated=False) for _ in starts]
     for launch in _sized_launches(collectives):

@@ -38,6 +38,7 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         exposed_communication_ns=times.exposed_communication_ns,
         paused_ns=times.paused_ns,
         collectives=times.collectives,
+        ddp=frame.ddp or counts.ddp,
         ddp_passes=counts.ddp_passes,
         ranks_per_batch=counts.ranks_per_batch,
     )

@@ -84,6 +84,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
                 paused_ns=timeline.paused_ns,
                 collectives=collectives.traffic_of(tally, host_time=host_time),
                 optimizers=sorted(trace.optimizers),
+                ddp="dynamic" if collectives.shows_ddp(tally, layout) else None,
                 ddp_passes=collectives.ddp_passes(tally, layout),
                 ranks_per_batch=collectives.ranks_per_batch(tally),
             )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step
-from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by, waited_s
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, caused_by, host_s, waited_s
 from lightning_gpuprof.analysis.findings.optimizer import waiting_for_a_loop_s
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import summed_stalls
@@ -38,7 +38,7 @@ def input_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]
 
 def _longest_between_steps(run: Run) -> str | None:
     """With no loader, that line is what the loop waits for."""
-    work = summed_stalls(stall for stalls in run.interludes.values() for stall in stalls)
+    work = summed_stalls(stall for stalls in run.interludes.values() for stall in stalls if stall.host_ns)
     return max(work, key=lambda stall: stall.host_ns).site.source if work else None
 
 
@@ -117,7 +117,7 @@ def _left_by_other_causes_s(summary: Summary, idle: IdleTime) -> float:
     wait_s = idle.recurring(caused_by("data")) if summary.data_wait_s is None else summary.data_wait_s
     others_s = idle.recurring(lambda site: site.is_host_work or site.cause in ("copy", "communication"))
     syncs_s = min(idle.recurring(caused_by("sync")), idle.recurring(caused_by("sync"), waited_s))
-    return idle.total_s - wait_s - others_s - syncs_s - idle.between_steps_s(lambda _: True)
+    return idle.total_s - wait_s - others_s - syncs_s - idle.between_steps(anywhere, host_s)
 
 
 def _launch_advice(summary: Summary, run: Run) -> str:

@@ -30,10 +30,11 @@ def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator
     if (passes := _reductions_per_update(summary, run)) > 1:
         spared_s = saves_s * (1 - 1 / passes)
         cost = f"Collectives hold up {seconds(saves_s)} of a step." if saves_s else "Compute hides them at present."
-        message = (
-            f"DDP averages the gradients after each of an update's {round(passes, 1):g} backward passes, where once "
-            f"is enough. {cost} {_NO_SYNC.get(run.header.trainer, _NO_SYNC[None])}"
-        )
+        often = f"after each of an update's {passes:g} backward passes" if passes % 1 == 0 else "twice for some updates"
+        advice = _NO_SYNC.get(run.header.trainer, _NO_SYNC[None])
+        if run.tally.sum.ddp == "static":
+            advice += " With static_graph=True, the run's very first pass must stay outside it."
+        message = f"DDP averages the gradients {often}, where once is enough. {cost} {advice}"
         yield Finding("missing-no-sync", message, source=run.tally.sum.update_source, saves_s=spared_s or None)
         return
     step_s = summary.profiled_step_time_s
@@ -50,7 +51,7 @@ def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator
     if percent(usual_share) != percent(share):
         sentences.append(f"Over a whole update cycle it is {percent(usual_share)}.")
     if seconds(saves_s) != seconds(usual_s):
-        sentences.append(f"An unprofiled step has {seconds(saves_s)} beside its compute.")
+        sentences.append(f"Of an unprofiled step they take about {seconds(saves_s)}.")
     if holdup is None:
         sentences.append("Check that the ranks have equal work.")
     yield Finding("communication-bound", " ".join([*sentences, _advice(summary, run)]), saves_s=saves_s)
@@ -72,9 +73,11 @@ def _exposed_s(summary: Summary, run: Run, holdup: Holdup | None) -> tuple[float
 def _beside_compute_s(summary: Summary) -> float:
     """What an unprofiled step has beyond the GPU's own work. Profiling makes the ranks wait longer than that."""
     busy_s, optimizer = each_step(summary, summary.device.busy_s), summary.phases["optimizer"]
-    if not summary.step_time_s or not busy_s:
-        return summary.step_time_s or inf
     exposed_s = each_step(summary, summary.exposed_communication_s) or 0
+    if not summary.step_time_s:
+        return inf
+    if not busy_s:  # on a CPU, profiling stretches the compute too
+        return summary.step_time_s * min(1.0, exposed_s / (summary.profiled_step_time_s or inf))
     # Under accumulation, the recorded steps may hold more than their share of updates.
     recorded_updates_s, usual_updates_s = each_step(summary, optimizer.time_s) or 0, optimizer.time_per_step_s or 0
     compute_s = busy_s - exposed_s - recorded_updates_s + usual_updates_s
@@ -83,7 +86,7 @@ def _beside_compute_s(summary: Summary) -> float:
 
 def _reductions_per_update(summary: Summary, run: Run) -> float:
     """How often DDP averages the gradients. An update that a gradient scaler skipped is no accumulation."""
-    passes = [one for step in run.tally.steps for one in step.ddp_passes]
+    passes = [one for step in run.tally.steps for one in step.ddp_passes] if run.tally.sum.ddp else []
     updating = [one for one in passes if one.updated and one.count]
     whole_bytes = max((one.bytes or 0 for one in updating), default=0) or summary.memory.grad_bytes
 

@@ -1,10 +1,11 @@
 """Calls that make the host wait for the GPU, and copies that hold up the step."""
 
-import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, each_step
-from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by, waited_s
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, caused_by, host_s, waited_s
+from lightning_gpuprof.analysis.findings.sync_remedies import TRAINER_COPIES, remedy_for
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
@@ -18,48 +19,10 @@ _BLOCKING_SHARE = 0.1  # of the copies' time, for one line to be named
 _IN_WORDS = {1.0: "once", 2.0: "twice"}
 _SYNCS = caused_by("sync")
 
-_READ = "Keep the value on the GPU (log or sum the detached tensor), and read it only now and then."
-_SELECT = "The result's size depends on the data: keep the shape, with torch.where or by multiplying with the mask."
-_TO_THE_GPU = (
-    "a blocking copy to the GPU (.to(), .cuda(), torch.tensor())",
-    "Make constants once, on the GPU. Copy batches with pin_memory=True and non_blocking=True.",
-)
-_TO_THE_HOST = ("a copy to the host (.cpu(), .tolist())", _READ)
-_COPIES = ("aten::to", "aten::copy_", "aten::_to_copy")
-# By the outermost operator: what the user wrote, and what to do.
-_CALLS = {
-    "aten::item": ("reading a value (.item(), float(), printing)", _READ),
-    "aten::is_nonzero": ("a branch on a tensor", "Choose with torch.where, or make the check only now and then."),
-    "aten::nonzero": ("nonzero()", _SELECT),
-    "aten::masked_select": ("masked_select()", _SELECT),
-    "aten::index": ("indexing with a mask, or with an index on the host", _SELECT),
-    "aten::index_put_": ("assigning through a mask or an index", "Use torch.where or masked_fill."),
-    "": ("a synchronize() call", "Remove it; to time the GPU, use CUDA events."),
-}
-_OTHER_ADVICE = "Use an operator whose result does not have to reach the host."
-_TRAINER_COPIES = 'Give TrainingArguments dataloader_pin_memory=True and accelerator_config={"non_blocking": True}.'
-# A library's line cannot be edited. These settings avoid its call, which is given by its function and its kind.
-_SETTINGS = {
-    r"transformers\.trainer\.(_inner_training_loop|_run_epoch) aten::is_nonzero": (
-        "It is the Trainer's check for NaN: give TrainingArguments logging_nan_inf_filter=False. That changes only "
-        "the loss that it logs."
-    ),
-    r"transformers\.trainer\._maybe_log_save_evaluate ": "Raise logging_steps in TrainingArguments.",
-    r"(transformers\.(trainer\._prepare_input|tokenization\S+)|accelerate\.\S+) to_device": _TRAINER_COPIES,
-    r"torch\.amp\.grad_scaler\.": "The gradient scaler does not wait with an optimizer that has fused=True.",
-    r"torchmetrics\.(functional|utilities)\.\S*(validation|check)": "Give the metric validate_args=False.",
-    r"(lightning|pytorch_lightning)\S+ (aten::item|to_host)": (
-        "The progress bar and the loggers read logged values: raise refresh_rate and log_every_n_steps."
-    ),
-    r"(lightning|pytorch_lightning)\S+ to_device": (
-        "Give self.log tensors that are on the GPU, not numbers, and give the DataLoader pin_memory=True."
-    ),
-}
-
 
 def host_syncs(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
     """With one of them left the host still waits, so those that a user can remove get their share of the saving."""
-    lines = _by_line([stall for stall in idle.stalls if _SYNCS(stall.site)], idle)
+    lines = _by_line(summary, run, idle)
     if not lines:
         return
     waiting_s = waits_s(summary, run, idle)
@@ -93,48 +56,55 @@ def host_syncs(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
 def waits_s(summary: Summary, run: Run, idle: IdleTime) -> float:
     """How long the host waits for the GPU in a usual step.
 
-    A recorded step starts on an idle GPU, and its host is slower, so it waits less than the job does. The job waits for
-    all of a step that its host does not need, and never for longer than the GPU works.
+    A recorded step starts on an idle GPU. In the job, the first synchronisation also waits for what the last step left
+    queued. And the GPU works on while we read a recorded step's graph, which shortens the later waits.
     """
     recorded_s = idle.recurring(_SYNCS, waited_s)
-    if not idle.is_of_the_job or not recorded_s:
+    if not idle.is_of_the_job or not (recorded_s or idle.between_steps(_SYNCS, _count)):
         return recorded_s
-    summed = run.tally.sum
-    elsewhere_ns = sum(summed.phase_wall_ns.get(phase, 0) for phase in ("data", "overhead"))
-    waited_ns = sum(stall.waited_ns + stall.copied_ns for stall in idle.stalls)
-    working_s = each_step(summary, ((summed.wall_ns or 0) - elsewhere_ns - waited_ns) / 1e9) or 0
-    room_s = idle.step_s - (summary.data_wait_s or 0) - idle.between_steps_s(lambda _: True)
-    return max(0.0, min(room_s, max(recorded_s, min(room_s - working_s, busy_s(summary) or 0))))
+    elsewhere_s = (summary.data_wait_s or 0) + idle.between_steps(anywhere, host_s)
+    # A step's last work is still queued while the host fetches, unless it has to wait for that work first.
+    covered_s = 0 if idle.between_steps(_SYNCS, _count) else elsewhere_s
+    left_queued_s = max(0.0, _queued_at_the_end_s(summary, run) - covered_s)
+    ours_s = (each_step(summary, run.tally.sum.phase_wall_ns.get("overhead", 0)) or 0) / 1e9
+    extra_s = min(left_queued_s + ours_s, max(0.0, (busy_s(summary) or 0) - recorded_s))
+    return max(0.0, min(recorded_s + extra_s, idle.step_s - elsewhere_s))
 
 
-class _Line:
-    """The synchronisations of one line, which may run in many layers. `advice` is None if it cannot be changed."""
-
-    def __init__(self, syncs: list[Idle], idle: IdleTime) -> None:
-        sites = {sync.site for sync in syncs}
-        self.site = site = max(syncs, key=_weight).site
-        self.weight_s = idle.recurring(sites.__contains__, _weight)
-        self.count = idle.recurring(sites.__contains__, lambda sync: sync.count)
-        is_copy = site.operator in _COPIES
-        if is_copy:
-            self.call, advice = _TO_THE_HOST if site.copy == "to_host" else _TO_THE_GPU
-        else:
-            self.call, advice = _CALLS.get(site.operator, (site.operator, _OTHER_ADVICE))
-        self.advice: str | None = advice
-        if site.library:
-            self.call = f"{self.call.partition(' (')[0]} in {site.function or site.library}"
-            kind = f"{site.function} {site.copy if is_copy else site.operator}"
-            self.advice = next((advice for call, advice in _SETTINGS.items() if re.match(call, kind)), None)
+def _queued_at_the_end_s(summary: Summary, run: Run) -> float:
+    host_step_s = (each_step(summary, run.tally.sum.wall_ns or 0) or 0) / 1e9
+    return max(0.0, (summary.profiled_step_time_s or 0) - host_step_s)
 
 
-def _by_line(syncs: list[Idle], idle: IdleTime) -> list[_Line]:
+class _Line(NamedTuple):
+    """The synchronisations that one line makes in a step."""
+
+    site: StallSite  # the costliest
+    calls: float
+    weight_s: float
+    call: str
+    advice: str | None
+
+
+def _by_line(summary: Summary, run: Run, idle: IdleTime) -> list[_Line]:
     """Those that recur, the costliest first."""
     groups: dict[tuple[object, ...], list[Idle]] = {}
-    for sync in syncs:
-        site = sync.site
-        groups.setdefault((site.source, site.library and site.function, site.operator, site.copy), []).append(sync)
-    lines = (_Line(group, idle) for group in groups.values())
-    return sorted((line for line in lines if line.weight_s and line.count), key=lambda line: -line.weight_s)
+    for sync in (*idle.stalls, *idle.between):
+        if _SYNCS(sync.site):
+            groups.setdefault((sync.site.line, sync.site.operator, sync.site.copy), []).append(sync)
+    lines = []
+    for syncs in groups.values():
+        site, is_of_the_line = max(syncs, key=_weight).site, {sync.site for sync in syncs}.__contains__
+        after_the_step = idle.between_steps(is_of_the_line, _count)
+        count = idle.recurring(is_of_the_line, _count) + after_the_step
+        weight_s = idle.recurring(is_of_the_line, _weight) + min(1, after_the_step) * _queued_at_the_end_s(summary, run)
+        if count and weight_s:
+            lines.append(_Line(site, count, weight_s, *remedy_for(site, run)))
+    return sorted(lines, key=lambda line: -line.weight_s)
+
+
+def _count(sync: Idle) -> float:
+    return sync.count
 
 
 def _weight(sync: Idle) -> float:
@@ -149,7 +119,7 @@ def _is_inside_the_model(site: StallSite, run: Run) -> bool:
 
 
 def _how_often(lines: list[_Line]) -> str:
-    count = round(sum(line.count for line in lines), 1)
+    count = round(sum(line.calls for line in lines), 1)
     return _IN_WORDS.get(count, f"{count:,g} times")
 
 
@@ -180,7 +150,7 @@ def copy_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
     else:
         direction = "to the GPU, from pageable memory" if largest.pageable else "to the GPU"
         by_the_trainer = run.header.trainer == "transformers" and site is not None and site.library
-        pinning = _TRAINER_COPIES if by_the_trainer else "Use pin_memory=True and non_blocking=True."
+        pinning = TRAINER_COPIES if by_the_trainer else "Use pin_memory=True and non_blocking=True."
         advice = f"{pinning} {fewer_bytes}"
     message = (
         f"Copy-bound: copies that no kernel hides hold up {seconds(lost_s)}, "

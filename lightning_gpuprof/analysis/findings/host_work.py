@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 
 from lightning_gpuprof.analysis.findings.evidence import also_at
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, host_s, in_runtime, place_of
+from lightning_gpuprof.analysis.findings.periodic import Periodic
 from lightning_gpuprof.schema.diagnosis import StallSite
 from lightning_gpuprof.schema.summary import Finding
+from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.units import percent, seconds
 
 _SHARE, _LEAST_S = 0.1, 3e-3  # of a step
 _LEAST_IN_A_LIBRARY_S = 10e-3  # a trainer needs some milliseconds for each step
-_SITES_WEIGHED = 20
+_LINES_WEIGHED = 20
+_IN_EVERY_STEP = 0.8  # of a line's longest time, for its mean
 _LOGGING = re.compile(r"tqdm|rich\.|wandb|tensorboard|mlflow|comet|neptune|loggers|progress|printer", re.IGNORECASE)
 _LOG_LESS = (
     "Log and redraw less often: Lightning's log_every_n_steps and the progress bar's refresh_rate, or the Hugging "
@@ -21,48 +25,74 @@ _LOG_LESS = (
 
 def host_work(idle: IdleTime) -> Iterator[Finding]:
     """Profiling leaves plain Python as fast as it was, so its time counts in full, as far as the job idles."""
-    times_s = _recurring_by_line(idle)
+    times_s, periodic = _recurring_by_line(idle), idle.periodic
+    at_intervals = _line_of_slow_steps(idle, times_s)
+    idle_s = idle.total_s
+    if periodic is not None and at_intervals is not None:
+        times_s = {site: time_s for site, time_s in times_s.items() if _line(site) != _line(at_intervals)}
+        times_s[at_intervals] = periodic.each_step_s
+        idle_s += periodic.each_step_s
+    elif periodic is not None and periodic.each_step_s >= _SHARE * idle.step_s:
+        steps = format_ranges([(periodic.example[0], periodic.example[-1])])
+        message = f'{_at_intervals(periodic)} The recorded steps do not show why: record it, as with steps="{steps}".'
+        yield Finding("slow-steps", message, level="note")
+    times_s = dict(sorted(times_s.items(), key=itemgetter(1), reverse=True))
     least_s = max(_LEAST_S, _SHARE * idle.step_s)
     mendable = [site for site in times_s if _advice(site)]
     work_s = sum(times_s[site] for site in mendable)
-    if (saves_s := min(work_s, idle.total_s)) >= least_s:
+    if (saves_s := min(work_s, idle_s)) >= least_s:
         worst, *others = mendable
         sources = [worst.source, *(site.source for site in others if times_s[site] >= _SHARE * work_s)]
         message = (
             f"Work on the host keeps the GPU waiting for {seconds(saves_s)}, {percent(saves_s / idle.step_s)} of "
-            f"{idle.the_step()}{place_of(worst)}. {_advice(worst)}{also_at(sources)}"
+            f"{idle.the_step()}{place_of(worst)}. "
         )
+        if periodic is not None and worst is at_intervals:
+            message += f"{_at_intervals(periodic)} "
+        message += f"{_advice(worst)}{also_at(sources)}"
         yield Finding("host-work", message, layer=worst.layer, source=worst.source, saves_s=saves_s)
     in_a_library = next((site for site in times_s if site not in mendable), None)
     if in_a_library is not None:
-        lost_s = min(times_s[in_a_library], idle.total_s)
+        lost_s = min(times_s[in_a_library], idle_s)
         if lost_s >= max(least_s, _LEAST_IN_A_LIBRARY_S):
             message = f"The GPU waits {seconds(lost_s)} a step for a library{place_of(in_a_library)}."
             yield Finding("library-stall", f"{message} We know of no setting that shortens that.", level="note")
 
 
 def _recurring_by_line(idle: IdleTime) -> dict[StallSite, float]:
-    """Each line's seconds in a step, under the site where it takes longest. The longest line comes first."""
-    longest = sorted((stall for stall in idle.stalls if stall.host_ns), key=host_s, reverse=True)
+    """Each line's seconds in a step, under the site where it takes longest."""
     sites: dict[object, StallSite] = {}
-    for site in (*(stall.site for stall in longest[:_SITES_WEIGHED]), *idle.sites_between_steps()):
-        sites.setdefault(_line(site), site)
+    for stall in sorted(idle.host_work(), key=host_s, reverse=True):
+        sites.setdefault(_line(stall.site), stall.site)
 
     def time_s(site: StallSite) -> float:
         def is_on_its_line(other: StallSite) -> bool:
             return _line(other) == _line(site)
 
-        return idle.recurring(is_on_its_line, host_s) + idle.between_steps_s(is_on_its_line)
+        return idle.recurring(is_on_its_line, host_s) + idle.between_steps(is_on_its_line, host_s)
 
-    times_s = {site: time_s(site) for site in sites.values()}
-    return {site: times_s[site] for site in sorted(times_s, key=times_s.__getitem__, reverse=True) if times_s[site]}
+    times_s = {site: time_s(site) for site in list(sites.values())[:_LINES_WEIGHED]}
+    return {site: time_s for site, time_s in times_s.items() if time_s}
+
+
+def _line_of_slow_steps(idle: IdleTime, recurring_s: dict[StallSite, float]) -> StallSite | None:
+    """The recorded host work that is about as long as a periodic slowness, and does not run in every step."""
+    if idle.periodic is None:
+        return None
+    usual_s = {_line(site): time_s for site, time_s in recurring_s.items()}
+    longest = max(idle.host_work(), key=host_s, default=None)
+    if longest is None or host_s(longest) < idle.periodic.extra_s / 2:
+        return None
+    is_in_every_step = usual_s.get(_line(longest.site), 0) > _IN_EVERY_STEP * host_s(longest)
+    return None if is_in_every_step else longest.site
+
+
+def _at_intervals(periodic: Periodic) -> str:
+    return f"Once in {periodic.interval} steps, the job takes {seconds(periodic.extra_s)} longer."
 
 
 def _line(site: StallSite) -> tuple[object, ...]:
-    """One line may run in many layers, and call many functions."""
-    if site.source is None:
-        return site.between, site.operator
-    return site.source, site.library and site.function
+    return (site.between, site.operator) if site.source is None else site.line
 
 
 def _advice(site: StallSite) -> str | None:
@@ -76,5 +106,5 @@ def _advice(site: StallSite) -> str | None:
         return _LOG_LESS if _LOGGING.search(site.function) else None
     if in_runtime(site):
         return None
-    advice = "Do it only every so many steps, move it into the DataLoader's workers, or do it on the GPU."
+    advice = "Do it less often, or leave it out. Work on the data belongs in the DataLoader's workers."
     return advice if site.source else f"{advice} GPUProfiler, or a trace with with_stack=True, names the line."

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.analysis.findings import evidence
+from lightning_gpuprof.analysis.findings.periodic import periodic_slowness
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.diagnosis import Idle, StallSite, describe_between
+from lightning_gpuprof.schema.diagnosis import Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 
@@ -23,6 +24,10 @@ _FOR_A_WHOLE_CYCLE = ("data", "transfer")  # phases in which one step may fetch 
 
 def caused_by(*causes: str) -> Sites:
     return lambda site: site.cause in causes
+
+
+def anywhere(_site: StallSite) -> bool:
+    return True
 
 
 def idle_s(stall: Idle) -> float:
@@ -46,10 +51,17 @@ def without_outlier(times: list[float]) -> list[float]:
 
 
 class _Round(NamedTuple):
-    """A recorded step, or one update of a trace that marks no steps."""
+    """A recorded step, the time after one, or one update of a trace that marks no steps."""
 
     updated: bool
     stalls: list[Idle]
+
+
+def _by_update(rounds: list[_Round]) -> dict[bool, list[list[Idle]]]:
+    groups: dict[bool, list[list[Idle]]] = {}
+    for updated, stalls in rounds:
+        groups.setdefault(updated, []).append(stalls)
+    return groups
 
 
 class IdleTime:
@@ -59,7 +71,9 @@ class IdleTime:
         stalls: Those of all recorded steps, without our own work.
         is_of_the_job: Whether the run has unprofiled steps. If not, the next two are of the recorded ones.
         step_s: A usual step.
-        total_s: The time in it for which the device does not work on the model.
+        total_s: The time in it for which the device does not work on the model, without that of `periodic`.
+        periodic: The job's slow steps, if they come at a fixed interval.
+        between: What ran between the recorded steps, and after them.
     """
 
     def __init__(self, summary: Summary, run: Run) -> None:
@@ -73,12 +87,21 @@ class IdleTime:
             for step in self._steps
             for stalls in step.stalls
         ]
+        self._interludes = [
+            # With no loader, the host's work there is the wait for data.
+            _Round(step.updated, [one for one in stalls if run.progress.has_loader or not one.host_ns])
+            for step in self._steps
+            if (stalls := run.interludes.get(step.step)) is not None
+        ]
+        self.between = summed_stalls(stall for _, stalls in self._interludes for stall in stalls)
         self.is_of_the_job = summary.step_time_s is not None
         causes = {stall.site.cause for stall in self.stalls} - ({"data"} if self.is_of_the_job else set())
         self._one_off_s = {cause: self._one_off_of(caused_by(cause)) for cause in sorted(causes)}
         self._left_out_s = 0.0 if self.is_of_the_job else sum(self._one_off_s.values())
         self.step_s = (evidence.step_s(summary) or 0) - self._left_out_s
-        self.total_s = max(0.0, (evidence.idle_s(summary) or 0) - self._left_out_s)
+        self.periodic = periodic_slowness(run) if self._steps else None
+        periodic_s = self.periodic.each_step_s if self.periodic else 0
+        self.total_s = max(0.0, (evidence.idle_s(summary) or 0) - self._left_out_s - periodic_s)
 
     def the_step(self) -> str:
         """`step_s` in words."""
@@ -93,25 +116,17 @@ class IdleTime:
             return 0.0
         batches = self._run.tally.sum.fetched_batches or 1
         for_each_batch = sum(amount(stall) for stall in self._fetching_ahead if sites(stall.site)) / batches
-        usual = {updated: self._usual(rounds, sites, amount) for updated, rounds in self._by_update().items()}
+        usual = {updated: self._usual(rounds, sites, amount) for updated, rounds in _by_update(self._rounds).items()}
         return for_each_batch + self._weighted(usual) * len(self._rounds) / len(self._steps)
 
-    def between_steps_s(self, sites: Sites) -> float:
-        """The host's work there. With no loader, that time is the wait for data."""
-        times: dict[bool, list[float]] = {}
-        for step in self._steps if self._run.progress.has_loader else ():
-            if (work := self._run.interludes.get(step.step)) is not None:
-                times.setdefault(step.updated, []).append(sum(host_s(stall) for stall in work if sites(stall.site)))
-        return self._weighted({updated: fmean(without_outlier(each)) for updated, each in times.items()})
+    def between_steps(self, sites: Sites, amount: Amount) -> float:
+        """The amount from one step's end to the next one's start."""
+        groups = _by_update(self._interludes)
+        return self._weighted({updated: self._usual(rounds, sites, amount) for updated, rounds in groups.items()})
 
-    def sites_between_steps(self) -> list[StallSite]:
-        return list(dict.fromkeys(stall.site for work in self._run.interludes.values() for stall in work))
-
-    def _by_update(self) -> dict[bool, list[list[Idle]]]:
-        groups: dict[bool, list[list[Idle]]] = {}
-        for updated, stalls in self._rounds:
-            groups.setdefault(updated, []).append(stalls)
-        return groups
+    def host_work(self) -> list[Idle]:
+        """Each site's in each recorded step, and after it."""
+        return [stall for _, stalls in (*self._rounds, *self._interludes) for stall in stalls if stall.host_ns]
 
     def _usual(self, rounds: list[list[Idle]], sites: Sites, amount: Amount) -> float:
         """A loader's workers deliver in bursts, so of the waits for data only the first can be a one-off.
@@ -138,13 +153,13 @@ class IdleTime:
     def _one_off_of(self, sites: Sites) -> float:
         """Spread over the recorded steps."""
         whole_s = sum(idle_s(stall) for _, stalls in self._rounds for stall in stalls if sites(stall.site))
-        usual_s = sum(self._usual(rounds, sites, idle_s) * len(rounds) for rounds in self._by_update().values())
+        usual_s = sum(self._usual(rounds, sites, idle_s) * len(rounds) for rounds in _by_update(self._rounds).values())
         return max(0.0, whole_s - usual_s) / len(self._steps)
 
     def notes(self) -> Iterator[Finding]:
         one_off_s, step_s = sum(self._one_off_s.values()), self._summary.profiled_step_time_s
         total_s = one_off_s * len(self._steps)
-        if not step_s or one_off_s < _NOTABLE_SHARE * step_s or total_s < evidence.NOISE_S:
+        if self.periodic or not step_s or one_off_s < _NOTABLE_SHARE * step_s or total_s < evidence.NOISE_S:
             return
         cause = max(self._one_off_s, key=self._one_off_s.__getitem__)
         of_that_cause = (stall for _, stalls in self._rounds for stall in stalls if stall.site.cause == cause)

@@ -52,6 +52,14 @@ def unfused_optimizer(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Fi
         yield Finding("unfused-optimizer", f"{message} {advice}", source=run.tally.sum.update_source, saves_s=saves_s)
 
 
+def can_be_fused(run: Run) -> bool:
+    """Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
+    summed, header = run.tally.sum, run.header
+    clipping = summed.layers.get("other", {}).get(_CLIPPING)
+    is_refused = header.trainer == "lightning" and "mixed" in (header.precision or "") and clipping and clipping.kernels
+    return not is_refused and _has_a_faster_form(run) and _LEFT_IF_FUSED.keys() >= set(summed.optimizers)
+
+
 def waiting_for_a_loop_s(run: Run, idle: IdleTime) -> float:
     """The idle time that is this finding's."""
     return _waiting_s(idle) if _loops_over_tensors(run) else 0.0
@@ -76,14 +84,12 @@ def _has_a_faster_form(run: Run) -> bool:
 
 
 def _left_if_fused(run: Run) -> float:
-    """1 where it has no fused form or makes one pass already, and where Lightning would refuse to clip for it."""
-    summed, header = run.tally.sum, run.header
-    clips = summed.layers.get("other", {}).get(_CLIPPING)
-    is_refused = header.trainer == "lightning" and "mixed" in (header.precision or "") and clips and clips.kernels
+    """1 where it cannot be fused, or makes one pass already."""
+    summed = run.tally.sum
     operators = [name for name, work in summed.operators.get("optimizer", {}).items() if work.kernels]
-    if is_refused or not _has_a_faster_form(run) or (summed.optimizers == ["SGD"] and len(operators) == 1):
+    if not can_be_fused(run) or (summed.optimizers == ["SGD"] and len(operators) == 1):
         return 1.0
-    return max(_LEFT_IF_FUSED.get(name, 1.0) for name in summed.optimizers or ["Adam"])
+    return max(_LEFT_IF_FUSED[name] for name in summed.optimizers or ["Adam"])
 
 
 def _kernels(run: Run, names: re.Pattern[str]) -> int:

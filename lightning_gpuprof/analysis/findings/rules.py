@@ -26,16 +26,23 @@ from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.analysis.totals.straggler import Holdup
 from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.units import times
 
 _FEEDS_THE_LOOP = ("input-bound", "straggler", "slowing-down", "padding")  # these can pay while workers set the pace
 _SHORTENS_KERNELS = ("fp32-products", "unaligned-shapes")  # and leaves the host as many to launch
+_IN_THE_PASSES = (
+    *_SHORTENS_KERNELS,
+    *("backward-depth", "layout-conversions", "needless-checkpointing", "unfused-attention", "unused-gradients"),
+)
+_ALIKE_WITHIN = 0.05
 _HOST_BOUND_SHARE = 0.4  # of a step, for which the GPU idles
 
 
-def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Finding]:
+def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: float) -> list[Finding]:
     """What threatens the run comes first, and then what can save the most.
 
-    Of equal or unknown savings, a cause comes before its symptom.
+    Of equal or unknown savings, a cause comes before its symptom. `work_ratio` is a usual step's FLOPs over a
+    recorded one's.
     """
     if not summary.steps:
         return []
@@ -66,12 +73,19 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None) -> list[Find
         *slow_layers(summary, run),
     ]
     for finding in findings:
+        _scale_to_a_usual_batch(finding, work_ratio)
         _complete(finding, run, idle.step_s)
     _defer_what_cannot_pay_yet(findings, summary, run, idle)
     findings.sort(key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
     samples = memory_samples(run)  # by the last, the program may have let go of what it had piled up
     growth = list(memory_growth(samples)) or list(memory_growth(samples[:-1]))
     return [*loss_not_finite(run.periods), *growth, *findings, *idle.notes()]
+
+
+def _scale_to_a_usual_batch(finding: Finding, work_ratio: float) -> None:
+    if finding.saves_s and finding.id in _IN_THE_PASSES and abs(work_ratio - 1) > _ALIKE_WITHIN:
+        finding.saves_s *= work_ratio
+        finding.message += f" A usual step has {times(work_ratio)} the work of a recorded one."
 
 
 def _complete(finding: Finding, run: Run, step: float | None) -> None:
@@ -85,15 +99,14 @@ def _complete(finding: Finding, run: Run, step: float | None) -> None:
 def _defer_what_cannot_pay_yet(findings: list[Finding], summary: Summary, run: Run, idle: IdleTime) -> None:
     """A step takes as long as the slowest of the loader's workers, the host and the GPU."""
     workers_set_the_pace = run.progress.workers and any(finding.id == "input-bound" for finding in findings)
-    host_sets_the_pace = (summary.idle_share or 0) >= _HOST_BOUND_SHARE
+    host_sets_the_pace = summary.idle_share is not None and idle.total_s >= _HOST_BOUND_SHARE * idle.step_s
+    slack_s = waits_s(summary, run, idle)
     for finding in findings:
         if not finding.saves_s:
             continue
         if workers_set_the_pace and finding.id not in _FEEDS_THE_LOOP:
             finding.saves_s = None
             finding.message += " This pays only once the loader keeps up."
-        elif (
-            host_sets_the_pace and finding.id in _SHORTENS_KERNELS and 2 * waits_s(summary, run, idle) < finding.saves_s
-        ):
+        elif host_sets_the_pace and finding.id in _SHORTENS_KERNELS and 2 * slack_s < finding.saves_s:
             finding.saves_s = None
             finding.message += " This pays only once the host keeps the GPU busy."

@@ -70,7 +70,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         findings=[],
         job=job_of(ranks, header.world_size, rates=run.gives_rates),
     )
-    summary.findings = [*findings_for(summary, run, holdup_of(ranks)), *notes_for(summary, run)]
+    summary.findings = [*findings_for(summary, run, holdup_of(ranks), pace.work_ratio()), *notes_for(summary, run)]
     return summary
 
 

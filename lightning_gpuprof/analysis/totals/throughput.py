@@ -80,7 +80,7 @@ class Throughput:
                 phase_s = self._meter.ideal_time_s(work)
                 if phase_s is None:
                     return None
-                ideal_s += phase_s / steps_served(self._run, phase) * (self._work_ratio() if phase in PASSES else 1)
+                ideal_s += phase_s / steps_served(self._run, phase) * (self.work_ratio() if phase in PASSES else 1)
         ideal_s /= self._run.header.gpu_count
         return ideal_s / self.step_time_s if ideal_s and self.step_time_s and self._knows_work else None
 
@@ -93,7 +93,7 @@ class Throughput:
         busy_s = busy_ns / steps / 1e9
         for phase in ALL_PHASES:
             recorded_s = run.phase(phase).time_ns / steps / 1e9
-            usual_s = recorded_s * self._work_ratio() if phase in PASSES else time_per_step_s(run, phase) or 0
+            usual_s = recorded_s * self.work_ratio() if phase in PASSES else time_per_step_s(run, phase) or 0
             if phase == "communication" and recorded_s:  # only the part that no compute hides keeps it busy
                 exposed_s = (run.tally.sum.exposed_communication_ns or 0) / steps / 1e9
                 recorded_s, usual_s = exposed_s, exposed_s * usual_s / recorded_s
@@ -114,8 +114,10 @@ class Throughput:
         tokens = (self.tokens_per_s or 0) * steady.time_ns / 1e9 if load.parts else 0
         return load.padding / max(load.masked, round(tokens))
 
-    def _work_ratio(self) -> float:
+    def work_ratio(self) -> float:
         """A steady step's FLOPs in its passes, over a recorded step's."""
+        if not self._knows_work or not self._run.tally.steps:
+            return 1
         recorded = fmean(step.flops for step in self._run.tally.steps)
         if recorded and self._flops_of_parts is not None:
             return self._flops_of_parts / recorded

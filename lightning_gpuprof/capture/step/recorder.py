@@ -88,6 +88,7 @@ class Recorder:
         self._has_compiled = self._has_looked_again = self._timer_runs = self._is_running = False
         self._thread = threading.get_ident()
         self._at_start: Model | None = None
+        self._ddp: str | None = None
 
     def is_at_work_here(self) -> bool:
         """Whether the calling thread is the step's own, or autograd's while it runs a backward of that one."""
@@ -165,6 +166,8 @@ class Recorder:
         is_elsewhere = threading.get_ident() != self._thread
         if isinstance(module, torch.nn.DataParallel) and not is_elsewhere:
             self._other_threads.has_data_parallel = True
+        elif isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            self._ddp = "static" if module.static_graph else "dynamic"
         mark = self._mark_of(module)
         if mark is None and not (self._has_looked_again or is_elsewhere) and module_parts.own_parameters(module):
             self._has_looked_again = True  # it may have been added since the step began
@@ -261,6 +264,7 @@ class Recorder:
             tokens=self.inputs.tokens(),
             input_shapes=self.inputs.shapes,
             optimizers=sorted({type(optimizer).__name__ for optimizer in self.stepped_optimizers}),
+            ddp=self._ddp or measured.ddp,
             update_source=self.first_calls.update_source,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
             layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),

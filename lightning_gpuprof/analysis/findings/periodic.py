@@ -1,0 +1,54 @@
+"""Slow steps that come at a fixed interval, as when a job logs or collects garbage every so many steps."""
+
+from itertools import pairwise
+from statistics import fmean, median, mode, quantiles
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.steady_steps import warm_cycles
+from lightning_gpuprof.schema.records import Cycle
+
+_SLOW_RATIO = 1.5  # to the lower quartile of the update cycles
+_FEWEST = 3
+_REGULAR_SHARE = 0.75  # of the cycles at that interval that must be slow, and of the slow ones that must be at it
+
+
+class Periodic(NamedTuple):
+    interval: int  # in steps
+    extra_s: float  # that the slow cycle takes
+    example: range  # the steps of one
+
+    @property
+    def each_step_s(self) -> float:
+        return self.extra_s / self.interval
+
+
+def periodic_slowness(run: Run) -> Periodic | None:
+    """By the unprofiled steps that have a record of their own. Waits for data and larger batches are left out."""
+    cycles = [cycle for cycle in warm_cycles(run) if cycle.steps == run.accumulation]
+    if len(cycles) < 2 * _FEWEST:
+        return None
+    usual_s, usual_size = quantiles(map(_time_s, cycles))[0], quantiles(map(_size, cycles))[0]
+    # Attention grows with the square of a batch's length.
+    slow = [one for one in cycles if _time_s(one) > _SLOW_RATIO * usual_s * max(1, _size(one) / usual_size) ** 2]
+    if len(slow) < _FEWEST:
+        return None
+    interval = mode(later.first_step - earlier.first_step for earlier, later in pairwise(slow))
+    if interval <= run.accumulation:
+        return None
+    phase = mode(cycle.first_step % interval for cycle in slow)
+    regular = [cycle for cycle in slow if cycle.first_step % interval == phase]
+    others = [cycle for cycle in cycles if cycle.first_step % interval != phase]
+    if not others or len(regular) < max(_FEWEST, _REGULAR_SHARE * max(len(slow), len(cycles) - len(others))):
+        return None
+    first = regular[0]
+    extra_s = fmean(map(_time_s, regular)) - median(map(_time_s, others))
+    return Periodic(interval, extra_s, range(first.first_step, first.first_step + first.steps))
+
+
+def _time_s(cycle: Cycle) -> float:
+    return (cycle.time_ns - (cycle.data_wait_ns or 0)) / 1e9
+
+
+def _size(cycle: Cycle) -> int:
+    return (cycle.load and cycle.load.size) or 1

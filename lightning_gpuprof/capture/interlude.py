@@ -1,0 +1,61 @@
+"""What the loop does between a recorded step and the next, where it can hold a GPU up as well as inside one."""
+
+import contextlib
+import sys
+import threading
+from collections import Counter
+from types import FrameType
+
+from lightning_gpuprof.capture import observer
+from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
+from lightning_gpuprof.capture.user_code import caller_in, frames_from
+from lightning_gpuprof.schema.diagnosis import BETWEEN_STEPS, OUR_WORK, Caller, Idle, StallSite
+from lightning_gpuprof.schema.records import Interlude
+from lightning_gpuprof.torch_internals import sync_calls
+
+
+class InterludeWatch:
+    """Follows the calling thread from the end of a step until `stop`."""
+
+    def __init__(self, step: int) -> None:
+        self._step, self._thread = step, threading.get_ident()
+        self._syncs: Counter[Caller] = Counter()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(sync_calls.reported_to(self._note_sync))
+            self._sampler = Sampler(_sampled_caller)
+            self._listening = stack.pop_all()
+
+    def _note_sync(self) -> None:
+        frame = sys._getframe()
+        if threading.get_ident() == self._thread and not _is_observed(frame):
+            self._syncs[caller_in(frames_from(frame))] += 1
+
+    def stop(self) -> Interlude:
+        times: Counter[Caller] = Counter()
+        with self._listening:
+            for since, until, caller in self._sampler.stop():
+                times[caller] += until - since
+        times.pop(OUR_WORK, None)
+        work = [Idle(_site("other", caller), host_ns=time_ns) for caller, time_ns in times.items()]
+        syncs = [Idle(_site("sync", caller), count=count) for caller, count in self._syncs.items()]
+        return Interlude(self._step, [*work, *syncs])
+
+
+def _is_observed(frame: FrameType) -> bool:
+    """Fetches and saves run inside the observer's wrappers, and have figures of their own."""
+    return any(outer.f_globals is vars(observer) for outer in frames_from(frame))
+
+
+def _sampled_caller(frame: FrameType) -> Caller:
+    return OUR_WORK if _is_observed(frame) else caller_unless_ours(frame)
+
+
+def _site(cause: str, caller: Caller) -> StallSite:
+    return StallSite(
+        cause,
+        BETWEEN_STEPS,
+        source=caller.source,
+        library=caller.library or "",
+        function=caller.function,
+        is_host_work=cause == "other",
+    )
