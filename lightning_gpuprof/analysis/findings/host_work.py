@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from operator import itemgetter
 
 from lightning_gpuprof.analysis.findings.evidence import also_at
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, host_s, in_runtime, place_of
@@ -25,38 +24,30 @@ _LOG_LESS = (
 
 def host_work(idle: IdleTime) -> Iterator[Finding]:
     """Profiling leaves plain Python as fast as it was, so its time counts in full, as far as the job idles."""
-    times_s, periodic = _recurring_by_line(idle), idle.periodic
-    at_intervals = _line_of_slow_steps(idle, times_s)
-    idle_s = idle.total_s
-    if periodic is not None and at_intervals is not None:
-        times_s = {site: time_s for site, time_s in times_s.items() if _line(site) != _line(at_intervals)}
-        times_s[at_intervals] = periodic.each_step_s
+    times_s, idle_s, periodic = _recurring_by_line(idle), idle.total_s, idle.periodic
+    of_slow_steps = None if periodic is None else _line_of_slow_steps(periodic, idle, times_s)
+    if periodic is not None and of_slow_steps is not None:
+        times_s = {site: time_s for site, time_s in times_s.items() if _line(site) != _line(of_slow_steps)}
+        times_s[of_slow_steps] = periodic.each_step_s
         idle_s += periodic.each_step_s
     elif periodic is not None and periodic.each_step_s >= _SHARE * idle.step_s:
-        steps = format_ranges([(periodic.example[0], periodic.example[-1])])
-        message = f'{_at_intervals(periodic)} The recorded steps do not show why: record it, as with steps="{steps}".'
-        yield Finding("slow-steps", message, level="note")
-    times_s = dict(sorted(times_s.items(), key=itemgetter(1), reverse=True))
-    least_s = max(_LEAST_S, _SHARE * idle.step_s)
-    mendable = [site for site in times_s if _advice(site)]
-    work_s = sum(times_s[site] for site in mendable)
+        yield _unexplained(periodic)
+    longest_first = sorted(times_s, key=times_s.__getitem__, reverse=True)
+    mendable = [site for site in longest_first if _advice(site)]
+    work_s, least_s = sum(times_s[site] for site in mendable), max(_LEAST_S, _SHARE * idle.step_s)
     if (saves_s := min(work_s, idle_s)) >= least_s:
         worst, *others = mendable
+        how_often = f" {_at_intervals(periodic)}" if periodic is not None and worst is of_slow_steps else ""
         sources = [worst.source, *(site.source for site in others if times_s[site] >= _SHARE * work_s)]
         message = (
             f"Work on the host keeps the GPU waiting for {seconds(saves_s)}, {percent(saves_s / idle.step_s)} of "
-            f"{idle.the_step()}{place_of(worst)}. "
+            f"{idle.the_step()}{place_of(worst)}.{how_often} {_advice(worst)}{also_at(sources)}"
         )
-        if periodic is not None and worst is at_intervals:
-            message += f"{_at_intervals(periodic)} "
-        message += f"{_advice(worst)}{also_at(sources)}"
         yield Finding("host-work", message, layer=worst.layer, source=worst.source, saves_s=saves_s)
-    in_a_library = next((site for site in times_s if site not in mendable), None)
-    if in_a_library is not None:
-        lost_s = min(times_s[in_a_library], idle_s)
-        if lost_s >= max(least_s, _LEAST_IN_A_LIBRARY_S):
-            message = f"The GPU waits {seconds(lost_s)} a step for a library{place_of(in_a_library)}."
-            yield Finding("library-stall", f"{message} We know of no setting that shortens that.", level="note")
+    in_a_library = next((site for site in longest_first if site not in mendable), None)
+    if in_a_library and (lost_s := min(times_s[in_a_library], idle_s)) >= max(least_s, _LEAST_IN_A_LIBRARY_S):
+        message = f"The GPU waits {seconds(lost_s)} a step for a library{place_of(in_a_library)}."
+        yield Finding("library-stall", f"{message} We know of no setting that shortens that.", level="note")
 
 
 def _recurring_by_line(idle: IdleTime) -> dict[StallSite, float]:
@@ -75,16 +66,20 @@ def _recurring_by_line(idle: IdleTime) -> dict[StallSite, float]:
     return {site: time_s for site, time_s in times_s.items() if time_s}
 
 
-def _line_of_slow_steps(idle: IdleTime, recurring_s: dict[StallSite, float]) -> StallSite | None:
+def _line_of_slow_steps(periodic: Periodic, idle: IdleTime, recurring_s: dict[StallSite, float]) -> StallSite | None:
     """The recorded host work that is about as long as a periodic slowness, and does not run in every step."""
-    if idle.periodic is None:
-        return None
     usual_s = {_line(site): time_s for site, time_s in recurring_s.items()}
     longest = max(idle.host_work(), key=host_s, default=None)
-    if longest is None or host_s(longest) < idle.periodic.extra_s / 2:
+    if longest is None or host_s(longest) < periodic.extra_s / 2:
         return None
     is_in_every_step = usual_s.get(_line(longest.site), 0) > _IN_EVERY_STEP * host_s(longest)
     return None if is_in_every_step else longest.site
+
+
+def _unexplained(periodic: Periodic) -> Finding:
+    steps = format_ranges((periodic.example,))
+    message = f'{_at_intervals(periodic)} The recorded steps do not show why: record it, as with steps="{steps}".'
+    return Finding("slow-steps", message, level="note")
 
 
 def _at_intervals(periodic: Periodic) -> str:

@@ -90,9 +90,10 @@ def _ways_down(savings: list[Saving], needed: float) -> Iterator[str]:
     cheapest, most = savings[0], max(savings, key=lambda saving: saving.bytes)
     chosen = next((saving for saving in savings if saving.bytes >= needed), most)
     yield f"The cheapest way down is {describe_ways(cheapest)}: about {scaled(cheapest.bytes, 'B')} less."
+    yield describe_cost(cheapest)
     if chosen is not cheapest:
         yield f"For more room, use {describe_ways(chosen)}: about {scaled(chosen.bytes, 'B')} less."
-    yield describe_cost(chosen)
+        yield describe_cost(chosen)
 
 
 def _beyond_savings(peak: Moment) -> str:

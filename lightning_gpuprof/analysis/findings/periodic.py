@@ -16,7 +16,7 @@ _REGULAR_SHARE = 0.75  # of the cycles at that interval that must be slow, and o
 class Periodic(NamedTuple):
     interval: int  # in steps
     extra_s: float  # that the slow cycle takes
-    example: range  # the steps of one
+    example: tuple[int, int]  # the first and last step of one
 
     @property
     def each_step_s(self) -> float:
@@ -43,7 +43,7 @@ def periodic_slowness(run: Run) -> Periodic | None:
         return None
     first = regular[0]
     extra_s = fmean(map(_time_s, regular)) - median(map(_time_s, others))
-    return Periodic(interval, extra_s, range(first.first_step, first.first_step + first.steps))
+    return Periodic(interval, extra_s, (first.first_step, first.first_step + first.steps - 1))
 
 
 def _time_s(cycle: Cycle) -> float:
