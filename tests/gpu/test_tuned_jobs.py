@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_gpuprof import profile
+from lightning_gpuprof import TransformersProfiler, profile
 from tests.support.planted import advice_in
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
@@ -68,6 +68,30 @@ def test_lora_is_only_told_that_it_needs_no_checkpointing(reentrant):
     assert advice(after) == {}
     assert finding["saves_s"] == pytest.approx(gained_s(before, after), rel=0.2)
     assert after["memory"]["peak_bytes"] <= float(re.search(r"at most about ([\d.]+) GB", finding["message"])[1]) * 1e9
+
+
+def test_a_tuned_lora_job_under_the_trainer_gets_no_advice_at_all():
+    """Its batches are large enough to keep the GPU busy on any host."""
+    gc.collect()
+    ids, profiler = torch.zeros(2048, dtype=torch.int64), TransformersProfiler(steps="2-3")
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    tuned = {"bf16": True, "logging_nan_inf_filter": False, "accelerator_config": {"non_blocking": True}}
+    sizes = {"per_device_train_batch_size": 64, "gradient_accumulation_steps": 2, "max_steps": 5}
+    arguments = transformers.TrainingArguments("out", **quiet, **tuned, **sizes)
+    rows = [{"input_ids": ids, "labels": ids}] * 640
+    transformers.Trainer(lora(), arguments, train_dataset=rows, callbacks=[profiler]).train()
+    assert advice_in(profiler.result.to_dict()) == []
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_head_on_a_frozen_backbone_gets_no_advice(compiled):
+    model = language_model().requires_grad_(False)
+    model.lm_head.requires_grad_(True)
+    if compiled:
+        torch.compiler.reset()
+        for block in model.model.layers:
+            block.compile(backend="aot_eager")
+    assert advice(trained(model)) == {}
 
 
 def test_lora_that_needs_its_checkpointing_gets_no_advice(request):

@@ -42,10 +42,10 @@ def unfused_optimizer(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Fi
     else:
         return
     if left == 1:
-        advice = "Use torch.optim's with foreach=True."
+        advice = "Use the one in torch.optim with foreach=True."
     else:
         has_setting = run.header.trainer == "transformers" and run.tally.sum.optimizers == ["AdamW"]
-        setting = 'optim="adamw_torch_fused"' if has_setting else "torch.optim's with fused=True"
+        setting = 'optim="adamw_torch_fused"' if has_setting else "the one in torch.optim with fused=True"
         advice = f"Use {setting}, which makes one pass in about {percent(left)} of the kernels' time."
     saves_s = time_s * (1 - left) + waiting_s
     if saves_s:

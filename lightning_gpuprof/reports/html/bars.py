@@ -60,7 +60,7 @@ def of_cells(rows: Sequence[tuple[str, Cells]], kinds: Mapping[str, str], unit: 
     bars = []
     for (label, cells), total in zip(rows, totals, strict=True):
         segments = [
-            Segment(kind, name, width=round(100 * part.size / longest, 2), tip=f"{label}\n{name}: {part.text}")
+            Segment(kind, name, width=100 * part.size / longest, tip=f"{label}\n{name}: {part.text}")
             for kind, name in kinds.items()
             if (part := cells.get(kind)) and part.size
         ]
