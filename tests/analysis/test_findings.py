@@ -9,7 +9,7 @@ from lightning_gpuprof import load
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.collectives import Traffic
+from lightning_gpuprof.schema.collectives import DdpPass, Traffic
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Load, Progress, Step, Work
 from tests.support.reference import shared, shared_json
@@ -319,3 +319,18 @@ def test_on_a_cpu_communication_saves_its_share_of_the_step():
     run = Run.from_records([CPU, Cycle(0, 1, 20 * MS), with_collectives(40, exposed_ms=40, busy_ms=50, gpu=False)])
     (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
     assert finding.saves_s == pytest.approx(0.4 * 0.02)
+
+
+@pytest.mark.parametrize(
+    ("window", "accumulation", "is_trace", "fires"),
+    [("AAU", 4, False, True), ("AUAU", 1, True, True), ("UAU", 1, False, False), ("aAaU", 2, False, False)],
+    ids=["no no_sync", "in a trace", "a scaler skips an update", "it skips one under no_sync"],
+)
+def test_gradients_that_are_averaged_without_an_update(window, accumulation, is_trace, fires):
+    """U averages and updates, A only averages, and a does neither."""
+    steps = [
+        step(ddp="dynamic", updates=int(kind == "U"), ddp_passes=[DdpPass(1, 8 if kind == "a" else 10**6, kind == "U")])
+        for kind in window
+    ]
+    progress = Progress(False, steps_per_update=None if is_trace else accumulation)
+    assert ("missing-no-sync" in advice(*steps, progress, unprofiled_ms=None if is_trace else 100)) == fires

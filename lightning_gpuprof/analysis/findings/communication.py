@@ -28,14 +28,7 @@ def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator
     exposed_s, usual_s = _exposed_s(summary, run, holdup)
     saves_s = min(usual_s, _beside_compute_s(summary))
     if (passes := _reductions_per_update(summary, run)) > 1:
-        spared_s = saves_s * (1 - 1 / passes)
-        cost = f"Collectives hold up {seconds(saves_s)} of a step." if saves_s else "Compute hides them at present."
-        often = f"after each of an update's {passes:g} backward passes" if passes % 1 == 0 else "twice for some updates"
-        advice = _NO_SYNC.get(run.header.trainer, _NO_SYNC[None])
-        if run.tally.sum.ddp == "static":
-            advice += " With static_graph=True, the run's very first pass must stay outside it."
-        message = f"DDP averages the gradients {often}, where once is enough. {cost} {advice}"
-        yield Finding("missing-no-sync", message, source=run.tally.sum.update_source, saves_s=spared_s or None)
+        yield _missing_no_sync(run, passes, saves_s)
         return
     step_s = summary.profiled_step_time_s
     if not step_s or saves_s < NOISE_S or (holdup is not None and exposed_s <= holdup.lag_s):
@@ -55,6 +48,17 @@ def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator
     if holdup is None:
         sentences.append("Check that the ranks have equal work.")
     yield Finding("communication-bound", " ".join([*sentences, _advice(summary, run)]), saves_s=saves_s)
+
+
+def _missing_no_sync(run: Run, passes: float, exposed_s: float) -> Finding:
+    often = f"after each of an update's {passes:g} backward passes" if passes % 1 == 0 else "twice for some updates"
+    cost = f"Collectives hold up {seconds(exposed_s)} of a step." if exposed_s else "Compute hides them at present."
+    advice = _NO_SYNC.get(run.header.trainer, _NO_SYNC[None])
+    if run.tally.sum.ddp == "static":
+        advice += " With static_graph=True, the run's very first pass must stay outside it."
+    message = f"DDP averages the gradients {often}, where once is enough. {cost} {advice}"
+    saves_s = exposed_s * (1 - 1 / passes)
+    return Finding("missing-no-sync", message, source=run.tally.sum.update_source, saves_s=saves_s or None)
 
 
 def _exposed_s(summary: Summary, run: Run, holdup: Holdup | None) -> tuple[float, float]:
@@ -86,7 +90,8 @@ def _beside_compute_s(summary: Summary) -> float:
 
 def _reductions_per_update(summary: Summary, run: Run) -> float:
     """How often DDP averages the gradients. An update that a gradient scaler skipped is no accumulation."""
-    passes = [one for step in run.tally.steps for one in step.ddp_passes] if run.tally.sum.ddp else []
+    steps = run.tally.steps if run.tally.sum.ddp else []
+    passes = [one for step in steps for one in step.ddp_passes]
     updating = [one for one in passes if one.updated and one.count]
     whole_bytes = max((one.bytes or 0 for one in updating), default=0) or summary.memory.grad_bytes
 
@@ -95,12 +100,15 @@ def _reductions_per_update(summary: Summary, run: Run) -> float:
             return one.bytes >= _MOST_GRADIENTS * whole_bytes
         return bool(updating) and one.count >= max(other.count for other in updating)
 
-    early = sum(averages(one) for one in passes if not one.updated)
-    if not early or (run.has_note("update-skipped") and run.accumulation == 1):
-        return 1
-    if run.accumulation > 1:
-        return run.accumulation
-    return 1 + early / len(updating) if updating else 1
+    without_update = [step for step in steps if not step.updated]
+    averaging = sum(any(map(averages, step.ddp_passes)) for step in without_update)
+    if 2 * averaging > len(without_update):
+        if run.accumulation > 1:
+            return run.accumulation
+        if not run.cycles and 0 < len(updating) <= averaging:  # a trace has only its own steps to go by
+            return 1 + averaging / len(updating)
+    within_steps = sum(averages(one) for step in steps if step.updated for one in step.ddp_passes if not one.updated)
+    return 1 + within_steps / len(updating) if updating else 1
 
 
 def _advice(summary: Summary, run: Run) -> str:

@@ -80,7 +80,7 @@ class _Line(NamedTuple):
     """The synchronisations that one line makes in a step."""
 
     site: StallSite  # the costliest
-    calls: float
+    times: float
     weight_s: float
     call: str
     advice: str | None
@@ -119,7 +119,7 @@ def _is_inside_the_model(site: StallSite, run: Run) -> bool:
 
 
 def _how_often(lines: list[_Line]) -> str:
-    count = round(sum(line.calls for line in lines), 1)
+    count = round(sum(line.times for line in lines), 1)
     return _IN_WORDS.get(count, f"{count:,g} times")
 
 
