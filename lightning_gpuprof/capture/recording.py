@@ -90,6 +90,7 @@ class Recording:
         recorder: That of the running step, if it is recorded.
         unsaved: The records of the last step, which may turn out not to have ended.
         interlude: Runs from a recorded step's end until the next step begins.
+        has_sync_filter: Whether the filter for torch's warnings of synchronisations is still in.
         has_lost_a_step: Whether a selected step broke.
     """
 
@@ -100,7 +101,7 @@ class Recording:
         self.recorder: Recorder | None = None
         self.log: RunLog | None = None
         self.unsaved: list[Record] = []
-        self.has_lost_a_step = False
+        self.has_lost_a_step = self.has_sync_filter = False
         self.workers = WorkerWatch()
         self.interlude: InterludeWatch | None = None
         self._options, self._stage, self._observer = options, stage, observer
@@ -178,6 +179,7 @@ class Recording:
         self._note_start(recorder)
         self._for_the_step.enter_context(self._observer.recording(recorder))
         if self._device.profiler_type is not None and measures_of(self._timer.name).kernels:
+            self.has_sync_filter = True
             self._for_the_step.enter_context(sync_calls.reported_to(_after_sync))
         self._for_the_step.callback(recorder.stop)
         recorder.start_timer()
@@ -239,6 +241,12 @@ class Recording:
         """Safe to repeat."""
         watch, self.interlude = self.interlude, None
         return [] if watch is None else [watch.stop()]
+
+    def remove_sync_filter(self) -> None:
+        """Once a whole step has passed since it was needed, or the run is over."""
+        if self.has_sync_filter and not is_recording():
+            sync_calls.remove_filter()
+        self.has_sync_filter = False
 
     def _keep_trace(self, step: int) -> None:
         """After one failure the profile goes on without traces, which are by far the larger."""

@@ -53,9 +53,10 @@ class Sampler:
         del stacks[threading.get_ident()]  # this frame would be in a cycle with the others
         loop = stacks.pop(self._followed)
         if loop.f_globals.get("__name__", "").startswith("torch.autograd"):
+            stacks.pop(threading.main_thread().ident or 0, None)
             for frame in stacks.values():
                 *_, outermost = frames_from(frame)
-                is_autograds = outermost.f_globals.get("__name__") not in ("threading", "__main__")
+                is_autograds = outermost.f_globals.get("__name__") != "threading"
                 if is_autograds and (caller := self._read(frame)).source is not None:
                     return caller
         return self._read(loop)

@@ -204,6 +204,8 @@ class Session(Listener):
                 self._save()
             if lap.counts_as == "profiler" and error is None:
                 self.recording.begin_interlude(lap)
+            elif self.recording.has_sync_filter:
+                self.recording.remove_sync_filter()
             if self._stop is not None and error is None and self._stop.is_reached(step, self._steps_to_go(step)):
                 self._run.conclude()
                 stopping.end_program(self.ranks.rank)
@@ -404,6 +406,7 @@ class Session(Listener):
         total = None
         with contextlib.suppress(Exception), self._for_the_run, contextlib.ExitStack() as stack:
             if recording is not None:
+                stack.callback(recording.remove_sync_filter)
                 stack.callback(recording.end_interlude)
                 stack.callback(recording.close_window)
                 recording.stop_step()

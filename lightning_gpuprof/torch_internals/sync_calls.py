@@ -35,6 +35,7 @@ _MODE_IS_NEW = "Synchronization debug mode is a prototype"
 _FILTERS_CHANGED = ("_filters_mutated", "_filters_mutated_lock_held")  # the second since Python 3.14
 
 _listeners: list[Callable[[], None]] = []
+_filter_lists: dict[int, Any] = {}  # those that have our filter; catch_warnings works on copies
 _users_mode = _OFF  # what they have set, and what they are told
 
 
@@ -50,6 +51,8 @@ class _OurWarnings:
     pattern = _SYNCHRONISED
 
     def match(self, text: str) -> bool:
+        if not _listeners:  # only a call that began while we listened
+            return text.startswith(_SYNCHRONISED) and torch.cuda.get_sync_debug_mode() == _OFF
         if text.startswith(_SYNCHRONISED):
             _report()
             return _users_mode == _OFF
@@ -62,7 +65,11 @@ _FILTER = ("ignore", _OurWarnings(), UserWarning, None, 0)
 
 @contextlib.contextmanager
 def reported_to(listener: Callable[[], None]) -> Iterator[None]:
-    """Call `listener` after each synchronisation. The user's own debug mode goes on working."""
+    """Call `listener` after each synchronisation. The user's own debug mode goes on working.
+
+    Another thread's call may still be under way at the end, and warn as it returns. So our filter stays until
+    `remove_filter`.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.appended(_listeners, listener))
         stack.enter_context(_filter_kept_first())  # also for the warning that the trial of the mode gives
@@ -115,10 +122,9 @@ def _reporting(synchronize: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _filter_kept_first() -> Iterator[None]:
     """Or a filter such as "error", set in mid-step, would turn a synchronisation into an exception."""
-    lists: dict[int, Any] = {}  # catch_warnings works on copies
 
     def put_first() -> None:
-        filters = lists.setdefault(id(warnings.filters), warnings.filters)
+        filters = _filter_lists.setdefault(id(warnings.filters), warnings.filters)
         filters[:] = [_FILTER, *_without_ours(filters)]
 
     def putting_first(changed: Callable[[], None]) -> Callable[[], None]:
@@ -138,8 +144,14 @@ def _filter_kept_first() -> Iterator[None]:
             put_first()
             yield
     finally:
-        for filters in lists.values():
-            filters[:] = _without_ours(filters)
+        remove_filter(but_from=warnings.filters)
+
+
+def remove_filter(but_from: object = None) -> None:
+    """Safe to repeat. `but_from` is a list of filters that keeps it."""
+    for key, filters in list(_filter_lists.items()):
+        if filters is not but_from:
+            filters[:] = _without_ours(_filter_lists.pop(key))
 
 
 def _without_ours(filters: list[Any]) -> list[Any]:

@@ -271,9 +271,9 @@ def run_with_slow_steps(slow, *recorded, sizes=lambda _: 100):
     return {one.id: one for one in summarize(run, [rank_total(run)]).findings}
 
 
-def paused(ms):
+def paused(ms, waits_ms=1):
     work = Idle(StallSite("other", source="train.py:9", is_host_work=True), ms * MS, count=1, host_ns=ms * MS)
-    read = Idle(StallSite("sync", source="train.py:5", operator="aten::item"), count=1, waited_ns=MS)
+    read = Idle(StallSite("sync", source="train.py:5", operator="aten::item"), count=1, waited_ns=waits_ms * MS)
     return step(busy_ms=99, wall_ms=100 + ms, stalls=[work, read] if ms else [read])
 
 
@@ -287,6 +287,10 @@ def test_slow_steps_that_were_not_recorded_say_which_to_record():
     found = run_with_slow_steps(range(3, 60, 5), paused(0), paused(0))
     assert "Once in 5 steps, the job takes 400 ms longer" in found["slow-steps"].message
     assert 'steps="23"' in found["slow-steps"].message and not {"host-sync", "host-work"} & found.keys()
+
+
+def test_a_few_slow_steps_are_not_put_down_to_a_synchronisation():
+    assert "host-sync" not in run_with_slow_steps([25, 45], paused(0, waits_ms=90))
 
 
 def test_irregular_pauses_and_larger_batches_are_not_periodic():

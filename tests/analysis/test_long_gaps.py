@@ -68,6 +68,12 @@ def test_a_gap_in_one_step_is_a_note_and_no_advice(gaps_us):
     assert findings(summary)["one-off"]["message"].startswith("25.")
 
 
+@pytest.mark.parametrize("gaps_us", [(25_000, 25_000, *[200] * 8), (25_000, 12_000, *[200] * 4)])
+def test_a_warm_up_of_several_steps_is_one_off_too(gaps_us):
+    summary = steps_with(gaps_us)
+    assert advice_in(summary) == [] and "one-off" in findings(summary)
+
+
 @pytest.mark.parametrize(("gaps_us", "saves_s"), [((13_300, 200, 200), 0), ((3000, 3000, 13_300), 0.003)])
 def test_a_synchronisation_saves_what_recurs(gaps_us, saves_s):
     events = []

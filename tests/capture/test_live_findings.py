@@ -114,6 +114,16 @@ def test_a_loss_in_the_root_module_is_named_with_its_operator():
     assert finding["layer"] == "" and "cdist" in finding["message"]
 
 
+def test_a_loss_of_matmuls_that_dwarfs_the_model_is_named_too():
+    model = nn.Linear(8, 8)
+
+    def step(_):
+        features = model(torch.ones(600, 8))
+        (features @ features.T).matrix_power(2).mean().backward()
+
+    assert found(model, step, steps=2)["slow-layers"]["message"].startswith("Code outside the modules, such as a loss")
+
+
 def test_a_discriminator_that_is_frozen_for_a_part_of_each_step_learns():
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
     optimizer = torch.optim.Adam(model.parameters())

@@ -90,6 +90,12 @@ def test_with_no_loader_the_wait_for_data_has_the_line_between_steps():
     assert found["input-bound"]["source"] == line_of(sleeps) and "host-work" not in found
 
 
+def test_a_hook_of_the_training_script_itself_is_found():
+    script = {"__name__": "__main__", "time": time}
+    exec(compile(f"def hook(_):\n    time.sleep({PAUSE_S})", "train.py", "exec"), script)
+    assert findings(trained(lambda loss: loss.register_hook(script["hook"])))["host-work"]["source"] == "train.py:2"
+
+
 def test_a_callbacks_line_is_found_under_lightning():
     class Slow(Callback):
         on_train_batch_end = sleeps

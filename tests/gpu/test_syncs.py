@@ -186,3 +186,18 @@ def test_layers_have_their_dtype_and_input_shapes():
 def test_the_events_timer_sees_no_gaps():
     summary = trained(Calling(CALLS["item"]), timer="events")
     assert summary["stalls"] == [] and summary["timeline"] is None
+
+
+def test_another_threads_call_that_outlasts_a_recorded_step_is_not_warned_of():
+    """torch's warning comes only as such a call returns."""
+    model, x = nn.Linear(8, 8).cuda(), torch.ones(4, 8, device="cuda")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "called a synchronizing")
+        filters = list(warnings.filters)
+        with profile(model, 1) as profiler:
+            for step in range(4):
+                with profiler.step():
+                    if step == 2:
+                        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+                    assert step < 3 or warnings.filters == filters
+                    model(x).sum().backward()

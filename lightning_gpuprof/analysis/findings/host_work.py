@@ -7,7 +7,7 @@ from lightning_gpuprof.analysis.findings.evidence import also_at
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, host_s, in_runtime, place_of
 from lightning_gpuprof.analysis.findings.periodic import Periodic
 from lightning_gpuprof.schema.diagnosis import StallSite
-from lightning_gpuprof.schema.summary import Finding
+from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.units import percent, seconds
 
@@ -22,15 +22,14 @@ _LOG_LESS = (
 )
 
 
-def host_work(idle: IdleTime) -> Iterator[Finding]:
+def host_work(summary: Summary, idle: IdleTime) -> Iterator[Finding]:
     """Profiling leaves plain Python as fast as it was, so its time counts in full, as far as the job idles."""
-    times_s, idle_s, periodic = _recurring_by_line(idle), idle.total_s, idle.periodic
+    times_s, idle_s, periodic = _recurring_by_line(idle), idle.with_slow_steps_s, idle.periodic
     of_slow_steps = None if periodic is None else _line_of_slow_steps(periodic, idle, times_s)
     if periodic is not None and of_slow_steps is not None:
         times_s = {site: time_s for site, time_s in times_s.items() if _line(site) != _line(of_slow_steps)}
         times_s[of_slow_steps] = periodic.each_step_s
-        idle_s += periodic.each_step_s
-    elif periodic is not None and periodic.each_step_s >= _SHARE * idle.step_s:
+    elif periodic is not None and periodic.each_step_s >= _SHARE * idle.step_s and not periodic.is_among(summary.steps):
         yield _unexplained(periodic)
     longest_first = sorted(times_s, key=times_s.__getitem__, reverse=True)
     mendable = [site for site in longest_first if _advice(site)]

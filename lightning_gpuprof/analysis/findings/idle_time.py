@@ -1,13 +1,14 @@
 """What the GPU's idle time costs a usual step, by cause, apart from what happened only once."""
 
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import PurePath
 from statistics import fmean
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.analysis.findings import evidence
-from lightning_gpuprof.analysis.findings.periodic import periodic_slowness
+from lightning_gpuprof.analysis.findings.periodic import SlowSteps, slow_steps
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite, describe_between, summed_stalls
@@ -42,6 +43,13 @@ def host_s(stall: Idle) -> float:
     return stall.host_ns / 1e9
 
 
+def without_warm_up(times: list[float]) -> list[float]:
+    """The first times count as the highest of the later half, for as long as they are far above it."""
+    settled = max(times[len(times) // 2 :])
+    warming = len(list(takewhile(lambda time: time > _OUTLIER_RATIO * settled, times)))
+    return [settled] * warming + times[warming:]
+
+
 def without_outlier(times: list[float]) -> list[float]:
     """One time that is far above all others did not recur. It counts as the next highest."""
     if len(times) < 2:
@@ -71,7 +79,8 @@ class IdleTime:
         stalls: Those of all recorded steps, without our own work.
         is_of_the_job: Whether the run has unprofiled steps. If not, the next two are of the recorded ones.
         step_s: A usual step.
-        total_s: The time in it for which the device does not work on the model, without that of `periodic`.
+        total_s: The time in it for which the device does not work on the model.
+        with_slow_steps_s: The same in the mean step, to which a few slow ones may add much.
         periodic: The job's slow steps, if they come at a fixed interval.
         between: What ran between the recorded steps, and after them.
     """
@@ -99,9 +108,9 @@ class IdleTime:
         self._one_off_s = {cause: self._one_off_of(caused_by(cause)) for cause in sorted(causes)}
         self._left_out_s = 0.0 if self.is_of_the_job else sum(self._one_off_s.values())
         self.step_s = (evidence.step_s(summary) or 0) - self._left_out_s
-        self.periodic = periodic_slowness(run) if self._steps else None
-        periodic_s = self.periodic.each_step_s if self.periodic else 0
-        self.total_s = max(0.0, (evidence.idle_s(summary) or 0) - self._left_out_s - periodic_s)
+        slow_s, self.periodic = slow_steps(run) if self._steps else SlowSteps()
+        self.with_slow_steps_s = max(0.0, (evidence.idle_s(summary) or 0) - self._left_out_s)
+        self.total_s = max(0.0, self.with_slow_steps_s - slow_s)
 
     def the_step(self) -> str:
         """`step_s` in words."""
@@ -129,7 +138,7 @@ class IdleTime:
         return [stall for _, stalls in (*self._rounds, *self._interludes) for stall in stalls if stall.host_ns]
 
     def _usual(self, rounds: list[list[Idle]], sites: Sites, amount: Amount) -> float:
-        """A loader's workers deliver in bursts, so of the waits for data only the first can be a one-off.
+        """A loader's workers deliver in bursts, so a long wait for data is a one-off only at the start.
 
         With one round to go by, a long call of the runtime is set-up: a context, a library's handle or a kernel's code.
         """
@@ -140,8 +149,7 @@ class IdleTime:
                 chosen = [stall for stall in chosen if not in_runtime(stall.site)]
             waits.append(sum(amount(stall) for stall in chosen if stall.site.cause == "data"))
             others.append(sum(amount(stall) for stall in chosen if stall.site.cause != "data"))
-        waits[0] = without_outlier(waits)[0]
-        return fmean(waits) + fmean(without_outlier(others))
+        return fmean(without_warm_up(waits)) + fmean(without_warm_up(without_outlier(others)))
 
     def _weighted(self, by_update: dict[bool, float]) -> float:
         cycle = self._run.steps_per_update

@@ -1,11 +1,11 @@
-"""Slow steps that come at a fixed interval, as when a job logs or collects garbage every so many steps."""
+"""A job's slow steps, and whether they come at a fixed interval, as when it logs every so many steps."""
 
 from itertools import pairwise
 from statistics import fmean, median, mode, quantiles
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.analysis.totals.steady_steps import warm_cycles
+from lightning_gpuprof.analysis.totals.steady_steps import steps_in, warm_cycles
 from lightning_gpuprof.schema.records import Cycle
 
 _SLOW_RATIO = 1.5  # to the lower quartile of the update cycles
@@ -22,19 +22,33 @@ class Periodic(NamedTuple):
     def each_step_s(self) -> float:
         return self.extra_s / self.interval
 
+    def is_among(self, steps: list[int]) -> bool:
+        """Whether one of these steps ends a slow cycle."""
+        return any((step - self.example[1]) % self.interval == 0 for step in steps)
 
-def periodic_slowness(run: Run) -> Periodic | None:
+
+class SlowSteps(NamedTuple):
+    each_step_s: float = 0.0  # what they add to the mean
+    periodic: Periodic | None = None
+
+
+def slow_steps(run: Run) -> SlowSteps:
     """By the unprofiled steps that have a record of their own. Waits for data and larger batches are left out."""
     cycles = [cycle for cycle in warm_cycles(run) if cycle.steps == run.accumulation]
-    if len(cycles) < 2 * _FEWEST:
-        return None
-    usual_s, usual_size = quantiles(map(_time_s, cycles))[0], quantiles(map(_size, cycles))[0]
+    if len(cycles) < _FEWEST:
+        return SlowSteps()
+    usual_s, usual_size = (quantiles(map(measure, cycles), method="inclusive")[0] for measure in (_time_s, _size))
     # Attention grows with the square of a batch's length.
     slow = [one for one in cycles if _time_s(one) > _SLOW_RATIO * usual_s * max(1, _size(one) / usual_size) ** 2]
+    extra_s = sum(_time_s(cycle) - usual_s for cycle in slow)
+    return SlowSteps(extra_s / steps_in(cycles), _at_an_interval(slow, cycles))
+
+
+def _at_an_interval(slow: list[Cycle], cycles: list[Cycle]) -> Periodic | None:
     if len(slow) < _FEWEST:
         return None
     interval = mode(later.first_step - earlier.first_step for earlier, later in pairwise(slow))
-    if interval <= run.accumulation:
+    if interval <= slow[0].steps:
         return None
     phase = mode(cycle.first_step % interval for cycle in slow)
     regular = [cycle for cycle in slow if cycle.first_step % interval == phase]

@@ -56,7 +56,7 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: 
         *straggler(summary, holdup),
         *input_bound(summary, run, idle),
         *communication(summary, run, holdup),
-        *host_work(idle),
+        *host_work(summary, idle),
         *copy_bound(summary, run, idle),
         *host_syncs(summary, run, idle),
         *padding(summary, run),
@@ -72,6 +72,8 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: 
         *launch_bound(summary, run, idle),
         *slow_layers(summary, run),
     ]
+    if not run.progress.has_loader and any(finding.id == "host-work" for finding in findings):
+        findings = [finding for finding in findings if finding.id != "input-bound" or finding.source]  # the same time
     for finding in findings:
         _scale_to_a_usual_batch(finding, work_ratio)
         _complete(finding, run, idle.step_s)

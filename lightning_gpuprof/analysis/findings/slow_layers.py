@@ -19,6 +19,7 @@ from lightning_gpuprof.units import percent
 _SLOW_RATIO = 4  # of a layer's share of the time to its share of the FLOPs, where matmuls are not timed apart
 _LEAF_SHARE = 0.25  # of the model's time
 _CONTAINER_SHARE = 0.5  # its own work, such as a loss or residual sums, is some of the time in any model
+_NEARLY_ALL = 0.8
 _NOTABLE_SHARE = 0.1  # of the layers' time: an operator with less is not named
 _OPERATORS_NAMED = 3
 
@@ -61,9 +62,18 @@ def _groups(summary: Summary, run: Run, time_s: float, flops: int) -> list[_Grou
         is_container = equals[0].name in containers
         if _may_hide_matmuls(equals) and not is_container and equals[0].param_bytes:  # such as a quantized layer
             continue
-        if _is_outside_matmuls(equals, time_s, flops):
+        if _is_outside_matmuls(equals, time_s, flops) or (
+            is_container and _is_a_heavy_loss(equals, run, time_s, flops)
+        ):
             by_type.setdefault((equals[0].type, is_container), []).extend(equals)
     return [_Group(rows, is_container) for (_, is_container), rows in by_type.items()]
+
+
+def _is_a_heavy_loss(rows: list[LayerRow], run: Run, time_s: float, flops: int) -> bool:
+    """One container's own matmuls that dwarf those of all layers. Attention is the model's own work."""
+    if len(rows) > 1 or _time(rows[0]) < _NEARLY_ALL * time_s or _flops(rows[0]) == flops:
+        return False
+    return not any("attention" in name for name in _operator_times(rows, run))
 
 
 def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
