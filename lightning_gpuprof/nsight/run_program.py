@@ -132,12 +132,14 @@ def run_directly(command: Sequence[str], variables: Mapping[str, str]) -> int:
 def _running(
     command: Sequence[str], variables: Mapping[str, str], **streams: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    with contextlib.closing(signals.Witness(command)) as witness:
-        try:
-            process = subprocess.Popen(command, env=variables, **streams)
-        except OSError as error:
-            raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
-        with signals.passed_on(process, witness), process:
+    with contextlib.closing(signals.Witness(command)) as witness, contextlib.ExitStack() as stack:
+        with signals.held() as release:  # one that came before our handlers would end us, and leave the program running
+            try:
+                process = subprocess.Popen(command, env=variables, preexec_fn=release, **streams)
+            except OSError as error:
+                raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+            stack.enter_context(signals.passed_on(process, witness))
+        with process:
             yield process
 
 

@@ -6,6 +6,7 @@ it. So a third process, the witness, waits beside the program: what has reached 
 """
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 _OUR_OWN = {
@@ -27,6 +28,17 @@ _ANSWER_S = 3.0
 _SOURCE = "WITNESS"  # the variable that holds its source
 
 
+@contextlib.contextmanager
+def held() -> Iterator[Callable[[], object]]:
+    """Signals wait until the end of the block. A child inherits that, unless it calls the function that this gives."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    release = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+    try:
+        yield release
+    finally:
+        release()
+
+
 class Witness:
     """The process that tells which signals were not for us alone."""
 
@@ -35,14 +47,11 @@ class Witness:
         # program's words, and neither our package's path nor the virtual environment's.
         source = {_SOURCE: Path(__file__).with_name("signal_witness.py").read_text()}
         words = [os.path.realpath(sys.executable), "-ISc", f"import os; exec(os.getenv('{_SOURCE}'))", *command]
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
-        try:
+        with held():
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(
                 words, env=os.environ | source, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._unanswered = 0
 
     def take(self) -> set[int]:

@@ -114,6 +114,11 @@ def test_a_signal_to_the_group_does_not_hide_a_later_one_to_us():
             assert said(process, "got") == number
 
 
+def test_a_signal_that_comes_as_the_program_starts_reaches_it():
+    with job(*RUN, "sh", "-c", "kill -TERM $PPID; exec sleep 60") as process:
+        assert process.wait() == 128 + signal.SIGTERM
+
+
 def test_a_signal_to_all_that_bears_our_name_reaches_the_program():
     """As from ``pkill -f gpuprof``."""
     with job(*RUN, "sh", "-c", "echo ready 0; exec sleep 60") as process:
