@@ -209,9 +209,15 @@ def assert_loss_is(summary, values):
     assert "loss-not-finite" not in finding_ids(summary)
 
 
+def skip_where_the_division_is_hidden(train, accumulation):
+    if accumulation > 1 and not train.__name__.startswith("in_") and torch.__version__ < "2.10":
+        pytest.skip("this torch does not show what a plain loop divided its loss by")
+
+
 @pytest.mark.parametrize("accumulation", [1, 4])
 @and_accelerate
 def test_the_loss_is_a_batchs_own(train, accumulation):
+    skip_where_the_division_is_hidden(train, accumulation)
     summary = train(Job(mlp(), loader(80), with_values(LOSSES), accumulation=accumulation))
     assert_loss_is(summary, LOSSES)
     points = summary["history"]["points"]
@@ -222,6 +228,7 @@ def test_the_loss_is_a_batchs_own(train, accumulation):
 @pytest.mark.parametrize("accumulation", [1, 4])
 @pytest.mark.parametrize("train", [in_lightning, under_profile, under_run])
 def test_a_gradient_scalers_factor_is_no_part_of_the_loss(train, accumulation):
+    skip_where_the_division_is_hidden(train, accumulation)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=8)
     summary = train(Job(mlp(), loader(80), with_values(LOSSES), accumulation=accumulation, scaler=scaler))
     assert scaler.get_scale() > 1024

@@ -159,7 +159,8 @@ def test_each_batch_of_the_hugging_face_trainer_has_its_copy(accumulation, simul
     (copies,) = (copies for copies in summary["copies"] if copies["direction"] == "to_device")
     assert copies["count"] >= len(summary["steps"]) and summary["phases"]["transfer"]["wall_s"] > 0
     copy_us = 1 + 4 * BATCH * width / 25e3
-    assert re.findall(r"to device (\S+) us", capsys.readouterr().out) == [f"{copy_us:.1f}"]
+    (shown_us,) = map(float, re.findall(r"to device (\S+) us", capsys.readouterr().out))
+    assert copy_us - 0.05 <= shown_us <= copy_us + 1 / accumulation + 0.1  # torch 2.16 adds a small copy to each update
 
 
 class Masked(nn.Module):

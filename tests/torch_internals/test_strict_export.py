@@ -41,6 +41,7 @@ def exported(model):
 
 
 def exports_in_a_loop(profiler, export):
+    torch.compiler.reset()  # what earlier tests compiled counts towards Dynamo's limit
     model, results = mlp(), []
     optimizer = torch.optim.SGD(model.parameters())
     with watched(steps=RECORDED) if profiler == "run" else profile(model, RECORDED) as prof:
