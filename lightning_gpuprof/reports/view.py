@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeVar
 
+from lightning_gpuprof.analysis.findings.layer_tree import ancestors
 from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.reports.document import LayerName
 from lightning_gpuprof.schema.summary import LayerRow
@@ -43,7 +44,7 @@ class View:
         parents: set[str] = set()
         for row in rows:
             if row.type is not None:
-                parents.update(takewhile(lambda name: name not in parents, ancestors(row.name)))
+                parents.update(takewhile(lambda name: name not in parents, enclosing(row.name)))
         return {
             row.name: LayerName(row.name, f"{row.name} {OWN}" if row.name in parents else label(row.name))
             for row in rows
@@ -72,10 +73,9 @@ def layer_name(name: str | None, labels: Mapping[str, str] | None = None) -> str
     return (labels or {}).get(name) or LayerName(name, label(name))
 
 
-def ancestors(name: str) -> Iterator[str]:
-    """From its parent upwards, without the model itself."""
-    while name := name.rpartition(".")[0]:
-        yield name
+def enclosing(name: str) -> Iterator[str]:
+    """A layer's ancestors, without the model itself."""
+    return filter(None, ancestors(name))
 
 
 def shapes(row: LayerRow) -> str:
@@ -109,7 +109,7 @@ def _fitting_depth(layers: list[LayerRow], rows: int) -> int:
     costly = {row.name for row in layers if row.type is not None and has_cost(row)}
     with_ancestors = set(costly)
     for name in costly:
-        with_ancestors.update(takewhile(lambda parent: parent not in with_ancestors, ancestors(name)))
+        with_ancestors.update(takewhile(lambda parent: parent not in with_ancestors, enclosing(name)))
     costly_at, all_at = (Counter(name.count(".") + 1 for name in names) for names in (costly, with_ancestors))
     deepest, rows_above = max(all_at, default=1), 0
     for depth in range(1, deepest):

@@ -16,7 +16,6 @@ from lightning_gpuprof.schema.collectives import UNNAMED, DdpPass, Message, Traf
 from lightning_gpuprof.schema.trace import Kind, Span, in_order
 
 _OF_A_WORKER_THREAD = "gloo:"
-_DDP_FORWARD = "DistributedDataParallel.forward"
 _FUNCTIONAL = "_c10d_functional"  # the collectives of DTensor, and so of torch's tensor parallelism
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 _FEW_NUMBERS_BYTES = 16  # a loss or a count, and no activation
@@ -76,11 +75,7 @@ def ranks_per_batch(step: StepTally) -> int | None:
 def shows_ddp(step: StepTally, layout: Layout) -> bool:
     """A live session beside gloo does not record DDP's own range, but has ours around its wait."""
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
-    return bool(collectives) and (any(map(_is_ddps_wait, collectives)) or bool(_ddp_forwards(layout)))
-
-
-def _ddp_forwards(layout: Layout) -> list[Span]:
-    return [span for span in layout.ranges[layout.main] if span.name == _DDP_FORWARD]
+    return bool(collectives) and (any(map(_is_ddps_wait, collectives)) or bool(layout.ddp_forwards))
 
 
 def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
@@ -91,7 +86,7 @@ def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
     if layout.marked:
         openings = [span for span in step.marks if span.kind is Kind.PHASE and span.name == "backward"]
     else:
-        openings = _ddp_forwards(layout)
+        openings = layout.ddp_forwards
     starts = sorted(span.start for span in openings if step.span.start <= span.start < step.span.end)
     passes = [DdpPass(count=0, bytes=0, updated=False) for _ in starts]
     for launch in _sized_launches(collectives):

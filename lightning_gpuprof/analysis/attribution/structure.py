@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from lightning_gpuprof.analysis.attribution.autograd import Outline, outline
 from lightning_gpuprof.analysis.attribution.foreign_nodes import with_nodes
@@ -42,6 +43,11 @@ class Layout:
 
     def __post_init__(self) -> None:
         self.starts = [step.start for step in self.steps]
+
+    @cached_property
+    def ddp_forwards(self) -> list[Span]:
+        """The ranges that DistributedDataParallel opens around its forward."""
+        return [span for span in self.ranges[self.main] if span.name == "DistributedDataParallel.forward"]
 
     def step_at(self, time: int) -> int:
         """The index of the last step begun by then, or of the first."""

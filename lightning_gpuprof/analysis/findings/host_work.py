@@ -55,13 +55,13 @@ def _recurring_by_line(idle: IdleTime) -> dict[StallSite, float]:
     for stall in sorted(idle.host_work(), key=host_s, reverse=True):
         sites.setdefault(_line(stall.site), stall.site)
 
-    def time_s(site: StallSite) -> float:
+    def of_its_line_s(site: StallSite) -> float:
         def is_on_its_line(other: StallSite) -> bool:
             return _line(other) == _line(site)
 
         return idle.recurring(is_on_its_line, host_s) + idle.between_steps(is_on_its_line, host_s)
 
-    times_s = {site: time_s(site) for site in list(sites.values())[:_LINES_WEIGHED]}
+    times_s = {site: of_its_line_s(site) for site in list(sites.values())[:_LINES_WEIGHED]}
     return {site: time_s for site, time_s in times_s.items() if time_s}
 
 

@@ -10,6 +10,7 @@ from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.findings.periodic import SlowSteps, slow_steps
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
+from lightning_gpuprof.analysis.totals.phase_costs import over_a_cycle
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -31,7 +32,7 @@ def anywhere(_site: StallSite) -> bool:
     return True
 
 
-def idle_s(stall: Idle) -> float:
+def gaps_s(stall: Idle) -> float:
     return stall.idle_ns / 1e9
 
 
@@ -119,7 +120,7 @@ class IdleTime:
         is_shorter = seconds(self.step_s) != seconds(self.step_s + self._left_out_s)
         return f"a {seconds(self.step_s)} profiled step" + (" without its one-off time" if is_shorter else "")
 
-    def recurring(self, sites: Sites, amount: Amount = idle_s) -> float:
+    def recurring(self, sites: Sites, amount: Amount = gaps_s) -> float:
         """The amount in a recorded step. Steps with an update and those without weigh as they do in the run."""
         if not self._steps:
             return 0.0
@@ -154,14 +155,14 @@ class IdleTime:
     def _weighted(self, by_update: dict[bool, float]) -> float:
         cycle = self._run.steps_per_update
         if cycle > 1 and len(by_update) == 2:
-            return by_update[True] / cycle + by_update[False] * (1 - 1 / cycle)
+            return over_a_cycle(by_update[True], by_update[False], cycle)
         counts = {updated: sum(step.updated == updated for step in self._steps) for updated in by_update}
         return sum(by_update[updated] * count for updated, count in counts.items()) / max(1, sum(counts.values()))
 
     def _one_off_of(self, sites: Sites) -> float:
         """Spread over the recorded steps."""
-        whole_s = sum(idle_s(stall) for _, stalls in self._rounds for stall in stalls if sites(stall.site))
-        usual_s = sum(self._usual(rounds, sites, idle_s) * len(rounds) for rounds in _by_update(self._rounds).values())
+        whole_s = sum(gaps_s(stall) for _, stalls in self._rounds for stall in stalls if sites(stall.site))
+        usual_s = sum(self._usual(rounds, sites, gaps_s) * len(rounds) for rounds in _by_update(self._rounds).values())
         return max(0.0, whole_s - usual_s) / len(self._steps)
 
     def notes(self) -> Iterator[Finding]:
@@ -171,7 +172,7 @@ class IdleTime:
             return
         cause = max(self._one_off_s, key=self._one_off_s.__getitem__)
         of_that_cause = (stall for _, stalls in self._rounds for stall in stalls if stall.site.cause == cause)
-        longest = max(of_that_cause, key=idle_s).site
+        longest = max(of_that_cause, key=gaps_s).site
         message = (
             f"{seconds(total_s)} of the GPU's idle time, {percent(one_off_s / step_s)} of what was recorded, is "
             f'set-up or happened only once. Most of it has the cause "{cause}"{place_of(longest)}. The tables '

@@ -72,8 +72,7 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: 
         *launch_bound(summary, run, idle),
         *slow_layers(summary, run),
     ]
-    if not run.progress.has_loader and any(finding.id == "host-work" for finding in findings):
-        findings = [finding for finding in findings if finding.id != "input-bound" or finding.source]  # the same time
+    findings = _without_repeated_wait(findings, run)
     for finding in findings:
         _scale_to_a_usual_batch(finding, work_ratio)
         _complete(finding, run, idle.step_s)
@@ -82,6 +81,13 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: 
     samples = memory_samples(run)  # by the last, the program may have let go of what it had piled up
     growth = list(memory_growth(samples)) or list(memory_growth(samples[:-1]))
     return [*loss_not_finite(run.periods), *growth, *findings, *idle.notes()]
+
+
+def _without_repeated_wait(findings: list[Finding], run: Run) -> list[Finding]:
+    """With no loader, slow Python after the update also counts as the wait for data, unless that has its own line."""
+    if run.progress.has_loader or not any(finding.id == "host-work" for finding in findings):
+        return findings
+    return [finding for finding in findings if finding.id != "input-bound" or finding.source]
 
 
 def _scale_to_a_usual_batch(finding: Finding, work_ratio: float) -> None:

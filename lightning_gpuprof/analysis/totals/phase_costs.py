@@ -51,6 +51,11 @@ def _is_lost_in_other(run: Run, phase: str) -> bool:
     return is_unmarked and not run.model.measured and not run.phase(phase).time_ns and run.phase("other").unknown > 0
 
 
+def over_a_cycle(updating: float, accumulating: float, cycle: float) -> float:
+    """The mean of an update cycle's steps, of which one updates."""
+    return updating / cycle + accumulating * (1 - 1 / cycle)
+
+
 def steps_served(run: Run, phase: str) -> float:
     """How many steps the phase's recorded work is for. An update serves its whole cycle."""
     updating = [step for step in run.tally.steps if step.updated]
@@ -79,7 +84,7 @@ def _time_per_step(run: Run, phase: str) -> _StepTimes | None:
         return _StepTimes.of(updating + accumulating)
 
     def weighted(pick: Callable[[list[float]], float]) -> float:
-        return pick(updating) / cycle + pick(accumulating) * (1 - 1 / cycle)
+        return over_a_cycle(pick(updating), pick(accumulating), cycle)
 
     return _StepTimes(mean=weighted(fmean), lowest=weighted(min), highest=weighted(max))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, SHARE, Cell, cell
 from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell, rate_cell
-from lightning_gpuprof.reports.view import View, ancestors, pass_flops, pass_time
+from lightning_gpuprof.reports.view import View, enclosing, pass_flops, pass_time
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
@@ -36,7 +36,7 @@ def fused_subtrees(summary: Summary) -> FusedRows:
         for entry in summary.fused
         if entry.time_s
         for layer in entry.layers
-        for name in (layer, *ancestors(layer))
+        for name in (layer, *enclosing(layer))
         if len(name) > len(common_ancestor(entry.layers))
     }
 

@@ -1,6 +1,6 @@
 """Which model a run is of."""
 
-from lightning_gpuprof.reports.view import ancestors
+from lightning_gpuprof.reports.view import enclosing
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.summary import Summary
 
@@ -12,6 +12,6 @@ def model_name(summary: Summary) -> str | None:
     types = {row.name: row.type for row in summary.layers if row.type is not None}
     working = [row.name for row in summary.layers if row.name in types and (row.param_bytes or row.forward.flops)]
     holder = common_ancestor(working) if len(working) > 1 else ""
-    classes = [types[name] for name in (holder, *ancestors(holder)) if name in types]
+    classes = [types[name] for name in (holder, *enclosing(holder)) if name in types]
     name = next((name for name in classes if name not in _CONTAINERS), types.get(""))
     return None if name is None or name in summary.name else name
