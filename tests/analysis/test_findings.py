@@ -338,3 +338,12 @@ def test_gradients_that_are_averaged_without_an_update(window, accumulation, is_
     ]
     progress = Progress(False, steps_per_update=None if is_trace else accumulation)
     assert ("missing-no-sync" in advice(*steps, progress, unprofiled_ms=None if is_trace else 100)) == fires
+
+
+def test_a_saving_stands_where_the_step_time_is_unknown():
+    def saves_s(wall_ms):
+        run = Run.from_records([A100, step(wall_ms=wall_ms, forward={"net": work(95, 15 * 10**11, "float32")})])
+        run.timed.steps[0] = run.timed.steps[0]._replace(elapsed_ns=wall_ms * MS or None)
+        return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
+
+    assert saves_s(0) == saves_s(100) > 0

@@ -75,7 +75,7 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: 
     findings = _without_repeated_wait(findings, run)
     for finding in findings:
         _scale_to_a_usual_batch(finding, work_ratio)
-        _complete(finding, run, idle.step_s)
+        _complete(finding, run, idle.step_s or None)
     _defer_what_cannot_pay_yet(findings, summary, run, idle)
     findings.sort(key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
     samples = memory_samples(run)  # by the last, the program may have let go of what it had piled up
