@@ -17,13 +17,14 @@ PACKAGE = ROOT / "lightning_gpuprof"
 ORDER = [
     *("errors", "units", "schema", "selection", "config"),
     *("analysis", "formats", "reports", "result", "comparison", "nsight"),
-    *("torch_internals", "capture", "estimation", "integrations", "cli", "__init__", "__main__"),
+    *("torch_internals", "capture", "estimation", "methods", "planning"),
+    *("integrations", "cli", "__init__", "__main__"),
 ]
 FIRST_USER = {
     "torch": "torch_internals",
     "nvtx": "capture",
     "torchmetrics": "integrations",
-    "transformers": "integrations",
+    "transformers": "methods",
 }
 FIRST_USER |= {"lightning": "integrations", "pytorch_lightning": "integrations"}
 

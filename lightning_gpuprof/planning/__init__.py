@@ -1,0 +1,1 @@
+"""Ways to train a model, predicted and ranked."""

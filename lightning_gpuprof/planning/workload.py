@@ -1,0 +1,32 @@
+"""What a plan is for: a model, with the step that trains it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.schema.records import Note
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    """How a script trains."""
+
+    trainer: str  # "lightning" or "transformers"
+    precision: str  # one of Lightning's names
+    batch: int  # of one GPU
+    accumulate: int
+    gpus: int
+    quantize: str | None = None  # as for `estimate`, where the script quantizes a model that we hold plain
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    name: str
+    model: torch.nn.Module  # methods are applied to it in place, and undone
+    step: Callable[[int], Any]  # takes the batch size, runs forward and returns the loss
+    sample: str  # such as "2,048 tokens" or "3x224x224"
+    optimizer: Callable[..., Any] = torch.optim.AdamW  # as for `estimate`
+    script: Script | None = None
+    notes: tuple[Note, ...] = ()

@@ -1,0 +1,59 @@
+"""What ``plan`` is asked, and what it answers. Both pass between processes as JSON."""
+
+from msgspec import Struct, field
+
+from lightning_gpuprof.schema.records import Note
+
+SHARDINGS = ("none", "ddp", "zero1", "zero2", "fsdp")  # the simplest first
+
+
+class Question(Struct, kw_only=True):
+    """An empty list or None leaves the choice to the planner, which takes a script's own."""
+
+    devices: list[str]
+    gpus: list[int] = field(default_factory=list)
+    methods: list[str] = field(default_factory=list)
+    precision: str | None = None
+    global_batch: int | None = None  # the samples in one update, over all GPUs
+    total_tokens: float | None = None
+    total_samples: float | None = None
+    price: float | None = None  # of one GPU for an hour
+    links: dict[str, float] = field(default_factory=dict)
+    save: int | None = None  # the plan to save as a full estimate, counted from 1
+    dirpath: str = "gpuprof"
+
+
+class Plan(Struct, kw_only=True):
+    """One way to train. Sizes are one GPU's, and rates the whole job's. One that does not fit has no times."""
+
+    method: str  # without "+checkpointing"
+    checkpointing: bool
+    device: str
+    gpus: int
+    sharding: str
+    precision: str
+    batch: int  # of one GPU
+    accumulate: int
+    fits: bool
+    peak_bytes: int
+    reserved_bytes: int
+    capacity_bytes: int  # what the GPU has for torch's allocator
+    trainable_params: int
+    step_time_s: float | None = None
+    step_time_range_s: tuple[float, float] | None = None  # on fast and on slow links, where their rate is a guess
+    exposed_communication_s: float | None = None  # of a step
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    hours: float | None = None
+    cost: float | None = None
+
+
+class Answer(Struct, kw_only=True):
+    model: str
+    params: int
+    sample: str  # such as "2,048 tokens" or "3x224x224"
+    trainer: str | None = None  # of a script: "lightning" or "transformers"
+    blocks: list[str] = field(default_factory=list)  # the full names of the classes that FSDP wraps
+    plans: list[Plan] = field(default_factory=list)  # the fastest first, and those that do not fit last
+    notes: list[Note] = field(default_factory=list)
+    saved: str | None = None  # the folder of the estimate that was asked for
