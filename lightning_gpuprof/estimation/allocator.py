@@ -20,7 +20,7 @@ class Allocation(Struct, gc=False):
     identity: int
     size: int
     stream: str = ""  # each stream has its own cache
-    once: bool = False  # only the first step makes it
+    once: bool = False  # it is made only if it is not alive yet
 
 
 class Free(Struct, gc=False):
@@ -159,13 +159,13 @@ def _replay(residents: Sequence[Allocation], events: Sequence[Event], allocator:
     for allocation in residents:
         if allocation.size:
             allocate(allocation)
-    for step in range(_STEPS):
+    for _ in range(_STEPS):
         at_start, changes = dict(alive), {}
         for index, event in enumerate(events):
             if type(event) is Free:
                 if event.identity in alive:
                     changes[index] = -free(event.identity)
-            elif type(event) is Allocation and event.size and not (event.once and step):
+            elif type(event) is Allocation and event.size and not (event.once and event.identity in alive):
                 replaced = free(event.identity) if event.identity in alive else 0  # what the last step left behind
                 changes[index] = allocate(event) - replaced
     level = peak = sum(at_start.values())
