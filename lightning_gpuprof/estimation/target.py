@@ -10,6 +10,7 @@ from lightning_gpuprof.analysis.flops.known_gpus import DTYPES, Gpu, Peaks, find
 from lightning_gpuprof.errors import InputError
 
 CONTEXT_BYTES = 512 * 2**20  # what CUDA and its libraries take outside torch's allocator
+NCCL_BYTES = 350 * 10**6  # its buffers, also outside the allocator
 _REQUIRED = ("memory_mib", "gb_per_s", "float32", "bfloat16")
 _DEFAULTS = {"name": "Custom GPU", "architecture": "sm80", "sms": 108, "cache_mib": 40}
 _TEXTS = ("name", "architecture")
@@ -23,9 +24,9 @@ def gpu_of(device: str | Mapping[str, Any]) -> Gpu:
     return find_gpu(device)
 
 
-def capacity_bytes(gpu: Gpu) -> int:
-    """What is left for torch's allocator."""
-    return gpu.memory_bytes - CONTEXT_BYTES
+def capacity_bytes(gpu: Gpu, ranks: int = 1) -> int:
+    """What is left for torch's allocator in a job on so many GPUs."""
+    return max(0, gpu.memory_bytes - CONTEXT_BYTES - (NCCL_BYTES if ranks > 1 else 0))
 
 
 def _described(given: Mapping[str, Any]) -> Gpu:
@@ -34,7 +35,7 @@ def _described(given: Mapping[str, Any]) -> Gpu:
     for key, value in given.items():
         if key not in keys:
             problems.append(f"has the unknown key {key!r}")
-        elif not (isinstance(value, str) if key in _TEXTS else _is_positive(value)):
+        elif not (isinstance(value, str) if key in _TEXTS else is_positive(value)):
             problems.append(f"needs {'text' if key in _TEXTS else 'a positive number'} for {key!r}, not {value!r}")
         elif key == "memory_mib" and value * 2**20 <= CONTEXT_BYTES:
             problems.append(f"has {value} MiB of memory, but the CUDA context alone takes {CONTEXT_BYTES // 2**20}")
@@ -57,5 +58,5 @@ def _described(given: Mapping[str, Any]) -> Gpu:
     )
 
 
-def _is_positive(value: object) -> bool:
+def is_positive(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < inf

@@ -5,10 +5,17 @@ Each is a mean absolute error against real GPUs, on rows that no constant was fi
 
 from typing import NamedTuple
 
+from lightning_gpuprof.units import percent
+
 
 class CheckedSteps(NamedTuple):
     error: float
     runs: int
+
+
+class QuotedError(NamedTuple):
+    text: str  # such as "10%" or "8% to 18%"
+    basis: str  # such as "over 7 real runs on it"
 
 
 STEP_TIME_ERRORS = {
@@ -42,6 +49,14 @@ _UNMEASURED_KERNEL_TIME_ERROR = 0.21  # the mean over those GPUs, without their 
 
 # Memory follows torch's allocator, which is the same on every GPU.
 PEAK_MEMORY_ERROR, RESERVED_MEMORY_ERROR = 0.02, 0.021
+
+
+def step_time_error(device: str | None, gpus: int = 1, nodes: int = 1) -> QuotedError:
+    """The mean error to expect of a job on this GPU, by its full name in the device table."""
+    if gpus == 1 and (checked := STEP_TIME_ERRORS.get(device or "")):
+        return QuotedError(percent(checked.error), f"over {checked.runs} real runs on it")
+    text = "{:.0%} to {:.0%}".format(*UNMEASURED_GPU_ERRORS)
+    return QuotedError(text, "on other GPUs, as no run on this one was checked")
 
 
 def kernel_time_error(device: str | None) -> float:

@@ -5,7 +5,7 @@ import functools
 import re
 from pathlib import Path
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from lightning_gpuprof.errors import InputError
 
@@ -45,6 +45,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     memory_bytes: int  # 0 where the name does not tell
     sms: int  # streaming multiprocessors, or AMD's compute units
     cache_bytes: int  # of the last level
+    link: str = "pcie4"  # how several are joined in their usual machine
     aliases: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()  # the columns that no source confirms
 
@@ -67,12 +68,18 @@ def find_gpu(name: str) -> Gpu:
     if wanted in sized:
         return sized[wanted]
     matches = {gpu.name: gpu for words, gpu in sized.items() if wanted and words & _VARIANTS <= wanted <= words}
-    if len(matches) == 1:
-        return matches.popitem()[1]
+    first = next(iter(matches.values()), None)
+    if first and all(_differs_only_in_link(gpu, first) for gpu in matches.values()):
+        return first
     if matches:
         raise InputError(f"device={name!r} fits several GPUs. Choose from: {', '.join(matches)}.")
     known = ", ".join(gpu.name for gpu in known_gpus() if gpu.memory_bytes)
     raise InputError(f"device={name!r} is no GPU that we know. Give a mapping of its figures, or choose from: {known}.")
+
+
+def _differs_only_in_link(gpu: Gpu, other: Gpu) -> bool:
+    """True of one GPU as a module and as a card, such as the A100 with 40 GB."""
+    return gpu is other or (gpu.link != other.link and structs.replace(gpu, name=other.name, link=other.link) == other)
 
 
 @functools.cache
@@ -91,6 +98,7 @@ def _read_row(row: dict[str, str]) -> Gpu:
         memory_bytes=int(row["memory_mib"] or 0) * 2**20,
         sms=int(row["sms"]),
         cache_bytes=int(row["cache_mib"]) * 2**20,
+        link=row["link"],
         aliases=tuple(aliases),
         unconfirmed=tuple(row["unconfirmed"].split()),
     )

@@ -8,9 +8,8 @@ from lightning_gpuprof.reports.view import View, pass_time
 from lightning_gpuprof.schema.prediction import (
     PEAK_MEMORY_ERROR,
     RESERVED_MEMORY_ERROR,
-    STEP_TIME_ERRORS,
-    UNMEASURED_GPU_ERRORS,
     kernel_time_error,
+    step_time_error,
 )
 from lightning_gpuprof.schema.summary import LayerRow, Summary
 from lightning_gpuprof.schema.timers import measures_of
@@ -21,23 +20,16 @@ FITS_MARK = f"predicted, mean error {percent(RESERVED_MEMORY_ERROR)}"
 
 
 def step_time_mark(device: str | None) -> str:
-    return f"predicted, mean error {_step_time_error(device)}"
+    return f"predicted, mean error {step_time_error(device).text}"
 
 
 def errors(device: str | None) -> str:
-    checked = STEP_TIME_ERRORS.get(device or "")
-    basis = f"over {checked.runs} real runs on it" if checked else "on other GPUs, as no run on this one was checked"
+    step = step_time_error(device)
     return (
-        f"Mean errors to expect on the {device}: step time {_step_time_error(device)} ({basis}), "
+        f"Mean errors to expect on the {device}: step time {step.text} ({step.basis}), "
         f"kernel time {percent(kernel_time_error(device))}, peak memory {percent(PEAK_MEMORY_ERROR)}, "
         f"reserved memory {percent(RESERVED_MEMORY_ERROR)}."
     )
-
-
-def _step_time_error(device: str | None) -> str:
-    if checked := STEP_TIME_ERRORS.get(device or ""):
-        return percent(checked.error)
-    return "{:.0%} to {:.0%}".format(*UNMEASURED_GPU_ERRORS)
 
 
 def verdict(summary: Summary) -> str | None:

@@ -1,0 +1,234 @@
+"""How long a collective takes: a latency for each hop, and the bytes over the bus bandwidth of the slowest link.
+
+Rates are in GB/s of bus bandwidth, as nccl-tests prints it. ``python -m benchmarks.prediction.collectives`` fits the
+constants that are marked as fitted, to measurements published by NVIDIA's aiconfigurator (Apache-2.0).
+"""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, log2
+from typing import Any, NamedTuple
+
+from msgspec import Struct, structs
+
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.target import is_positive
+
+KEYS = ("gpus_per_node", "node_gb_per_s", "network_gb_per_s")
+_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the data around a ring
+
+
+class Protocol(NamedTuple):
+    """What NCCL costs on any link. All but the last are fitted."""
+
+    start_us: float = 7.0
+    hop_us: float = 1.0
+    fill_us: float = 50.0  # until the pipeline of chunks is full
+    half_fill_us: float = 40.0  # a transfer of this length pays half of that, as its chunks are smaller
+    pair_share: float = 0.87  # of a switch's rate, between two GPUs
+    pair_gather_share: float = 0.82  # of their all-reduce's rate, for a gather or a scatter
+    network_hop_us: float = 14.0  # as NCCL's own tuning assumes
+
+
+class Guess(NamedTuple):
+    usual: float
+    fastest: float
+    slowest: float
+
+
+class Wiring(Struct, frozen=True):
+    """How the GPUs of a usual machine are joined."""
+
+    name: str
+    rings: tuple[Guess, ...]  # the rate of a ring of 2, 3 and so on to 8 GPUs
+    network: Guess
+    gpus_per_node: int = 8
+    is_switched: bool = False
+    switch_gain: float = 1.0  # of an all-reduce over more than 4 GPUs, where the switch itself adds
+
+
+def _network(gbit_per_s: float) -> Guess:
+    """From the sum of a node's adapters in the maker's design. A rented node may have one of 100 Gb/s."""
+    rate = 0.9 * gbit_per_s / 8
+    return Guess(rate, rate, 10.0)
+
+
+def _switched(name: str, rate: float, gbit_per_s: float, gain: float = 1.0, gpus_per_node: int = 8) -> Wiring:
+    return Wiring(name, (Guess(rate, rate, rate),) * 7, _network(gbit_per_s), gpus_per_node, True, gain)
+
+
+def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
+    """Without a switch, a group has only the wires between its own GPUs."""
+    rings = tuple(Guess(*[wire * count] * 3) for count in wires)
+    return Wiring(name, rings, _network(gbit_per_s), gpus_per_node)
+
+
+def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpus_per_node: int = 8) -> Wiring:
+    """The shares of the slot's rate are those of a sound and of a poor host. A bridge joins only two cards."""
+    slot = 2.0 ** (generation + 1)
+    sound, poor = (0.6, 0.5, 0.41, 0.4, 0.39, 0.38, 0.38), (0.15, 0.15, 0.15, 0.1, 0.08, 0.06, 0.045)
+    rings = [Guess(slot * usual, slot * 0.8, slot * slowest) for usual, slowest in zip(sound, poor, strict=True)]
+    if bridge:
+        rings[0] = Guess(bridge if is_bridged else rings[0].usual, bridge, rings[0].slowest)
+    name = f"PCIe {generation}.0" + (" with NVLink between pairs" if is_bridged else "")
+    return Wiring(name, tuple(rings), Guess(usual=11.0, fastest=45.0, slowest=1.1), gpus_per_node)
+
+
+_ALL_TO_ALL = range(1, 8)
+_CUBE_MESH = (1, 2, 4, 2, 2, 4, 6)  # the rings that the first GPUs of a DGX-1 can form
+# By the device table's column "link". The rates and gains of nvlink3, nvlink4 and nvlink5 are fitted. The other
+# NVLinks reach the same share of their nominal rate, and AMD's wires 0.7 of theirs.
+WIRINGS = {
+    "pcie3": _pcie(3),
+    "pcie4": _pcie(4),
+    "pcie5": _pcie(5),
+    "pcie4-bridge": _pcie(4, bridge=195),
+    "pcie5-bridge": _pcie(5, bridge=195),
+    "pcie5-bridged": _pcie(5, bridge=195, is_bridged=True),
+    "alone": _pcie(5, gpus_per_node=1),
+    "nvlink2": _mesh("NVLink 2", 20, _CUBE_MESH, 400),
+    "nvlink3": _switched("NVLink 3", 222, 1600),
+    "nvlink3-400": _switched("NVLink 3", 148, 800),
+    "nvlink4": _switched("NVLink 4", 350, 3200, gain=1.3),
+    "nvlink4-400": _switched("NVLink 4", 156, 3200, gain=1.3),
+    "nvlink5": _switched("NVLink 5", 630, 3200, gain=1.1),
+    "nvlink5-rack": _switched("NVLink 5", 630, 28800, gain=1.1, gpus_per_node=72),
+    "xgmi2": _mesh("Infinity Fabric", 35, (4, 2, 2, 2, 2, 2, 4), 800),
+    "xgmi3": _mesh("Infinity Fabric", 45, _ALL_TO_ALL, 3200),
+    "xgmi3-apu": _mesh("Infinity Fabric", 90, (1, 2, 3, 3, 3, 3, 3), 800, gpus_per_node=4),
+    "xgmi4": _mesh("Infinity Fabric", 54, _ALL_TO_ALL, 3200),
+}
+
+
+class Links(Struct, frozen=True):
+    """The links of one job. A rate is None where the user gave none."""
+
+    wiring: Wiring
+    gpus_per_node: int
+    node_gb_per_s: float | None = None
+    network_gb_per_s: float | None = None
+    luck: str = "usual"  # which figure of a guess holds
+    protocol: Protocol = Protocol()
+
+    def seconds(self, collective: str, size_bytes: int, ranks: int, stride: int = 1) -> float:
+        """For a group of `ranks` ranks that lie `stride` apart. `size_bytes` is the whole buffer's."""
+        if ranks < 2:
+            return 0.0
+        protocol = self.protocol
+        bus_bytes = size_bytes * _PASSES[collective] * (ranks - 1) / ranks
+        transfer_us = bus_bytes / self._gb_per_s(collective, ranks, stride) / 1e3
+        fill_us = protocol.fill_us * transfer_us / (transfer_us + protocol.half_fill_us)
+        return (self._latency_us(collective, ranks, stride) + fill_us + transfer_us) / 1e6
+
+    def nodes(self, world_size: int) -> int:
+        return ceil(world_size / self.gpus_per_node)
+
+    def bounds(self, world_size: int) -> "tuple[Links, Links] | None":
+        """The fastest and the slowest plausible links, where a rate that this job uses is a guess."""
+        if not (self._guesses_node(world_size) or self._guesses_network(world_size)):
+            return None
+        return structs.replace(self, luck="fastest"), structs.replace(self, luck="slowest")
+
+    def described(self, world_size: int) -> str:
+        """What was assumed, and how to replace a guess."""
+        in_node, nodes = min(world_size, self.gpus_per_node), self.nodes(world_size)
+        fastest, slowest = self.bounds(world_size) or (self, self)
+        rates, guessed = [], []
+        if in_node > 1:
+            source = "as given" if self.node_gb_per_s else f"over {self.wiring.name}"
+            if self._guesses_node(world_size):
+                source += f" (a guess: hosts reach {slowest._in_node(in_node):.3g} to {fastest._in_node(in_node):.3g})"
+                guessed.append("node_gb_per_s")
+            rates.append(f"{self._in_node(in_node):.3g} GB/s among the {in_node} GPUs of a node, {source}")
+        if nodes > 1:
+            source = ", as given"
+            if self._guesses_network(world_size):
+                source = f" (a guess: networks reach {slowest._across():.3g} to {fastest._across():.3g})"
+                guessed.append("network_gb_per_s")
+            rates.append(f"{self._across():.3g} GB/s across the {nodes} nodes{source}")
+        if not rates:
+            return "One GPU needs no communication."
+        assumed = f"A large all-reduce is taken to reach {', and '.join(rates)}."
+        if not guessed:
+            return assumed
+        return (
+            f"{assumed} Measure yours as the bus bandwidth in nccl-tests' all_reduce_perf or in a profile's "
+            f"collectives, and give it as {' and '.join(guessed)}."
+        )
+
+    def _guesses_node(self, world_size: int) -> bool:
+        in_node = min(world_size, self.gpus_per_node)
+        return in_node > 1 and not self.node_gb_per_s and len(set(self._ring(in_node))) > 1
+
+    def _guesses_network(self, world_size: int) -> bool:
+        return world_size > self.gpus_per_node and not self.network_gb_per_s
+
+    def _ring(self, gpus: int) -> Guess:
+        rings = self.wiring.rings
+        return rings[min(gpus - 2, len(rings) - 1)]
+
+    def _usual(self, collective: str, gpus: int) -> float:
+        """The rate in a node, where none was given."""
+        rate: float = getattr(self._ring(gpus), self.luck)
+        if gpus == 2 and self.wiring.is_switched:
+            rate *= self.protocol.pair_share
+        if collective == "all_reduce":
+            return rate * (self.wiring.switch_gain if gpus > 4 else 1.0)
+        return rate * (self.protocol.pair_gather_share if gpus == 2 else 1.0)
+
+    def _in_node(self, gpus: int) -> float:
+        return self.node_gb_per_s or self._usual("all_reduce", gpus)
+
+    def _across(self) -> float:
+        """A ring over several nodes also passes through each. A rate that was measured across them holds that."""
+        rate: float = self.network_gb_per_s or getattr(self.wiring.network, self.luck)
+        if self.gpus_per_node == 1 or (self.network_gb_per_s and not self.node_gb_per_s):
+            return rate
+        return min(rate, self._in_node(self.gpus_per_node))
+
+    def _gb_per_s(self, collective: str, ranks: int, stride: int) -> float:
+        spanned = ranks * stride
+        gpus = min(spanned, self.gpus_per_node)
+        # The groups that lie between each other's ranks share a node's adapters.
+        rate = self._in_node(gpus) if spanned == gpus else self._across() / min(stride, gpus)
+        if gpus == 1:
+            return rate
+        # A gather falls short of an all-reduce only where the link is as fast as the usual one, or nearly.
+        return min(rate, self._usual(collective, gpus) * max(1.0, rate / self._usual("all_reduce", gpus)))
+
+    def _latency_us(self, collective: str, ranks: int, stride: int) -> float:
+        """A ring visits every rank. Across nodes, an all-reduce goes up and down a tree."""
+        protocol = self.protocol
+        nodes = min(ranks, self.nodes(ranks * stride))
+        if collective == "all_reduce":
+            hops, network_hops = 2 * (ceil(ranks / nodes) - 1), 2 * log2(nodes)
+        else:
+            hops, network_hops = ranks - nodes, nodes - 1
+        return protocol.start_us + hops * protocol.hop_us + network_hops * protocol.network_hop_us
+
+
+def links_of(gpu: Gpu, given: Mapping[str, Any] | None) -> Links:
+    """The device's usual links, but for what is given."""
+    given = {} if given is None else given
+    if problems := _problems(given):
+        raise InputError(
+            f"links {', and '.join(problems)}. Give any of the keys in dict(gpus_per_node=8, node_gb_per_s=20, "
+            "network_gb_per_s=10). A rate is the bus bandwidth of a large all-reduce, as nccl-tests prints it."
+        )
+    wiring = WIRINGS[gpu.link]
+    rates = [float(given[key]) if key in given else None for key in ("node_gb_per_s", "network_gb_per_s")]
+    return Links(wiring, int(given.get("gpus_per_node", wiring.gpus_per_node)), rates[0], rates[1])
+
+
+def _problems(given: object) -> list[str]:
+    if not isinstance(given, Mapping):
+        return [f"must be a mapping, not {given!r}"]
+    problems = []
+    for key, value in given.items():
+        if key not in KEYS:
+            problems.append(f"has the unknown key {key!r}")
+        elif not is_positive(value):
+            problems.append(f"needs a positive number for {key!r}, not {value!r}")
+        elif key == "gpus_per_node" and value % 1:
+            problems.append(f"needs a whole number for {key!r}, not {value!r}")
+    return problems
