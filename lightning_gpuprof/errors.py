@@ -1,8 +1,10 @@
 """The errors and the warning that users meet."""
 
 import contextlib
+import importlib
 import sys
 import warnings
+from typing import Any
 
 
 class InputError(ValueError):
@@ -25,3 +27,15 @@ def warn(message: str) -> None:
     except ProfilerWarning:
         with contextlib.suppress(OSError):
             print(text, file=sys.stderr)
+
+
+def imported(package: str, *, needed_for: str) -> Any:
+    """An optional package, or an error that says how to install it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        if error.name == package:
+            raise InputError(f"{needed_for} needs {package}. Run: pip install {package}") from None
+        raise InputError(
+            f"{needed_for} needs {package}, which fails to import ({error}). Run: pip install --upgrade {package}"
+        ) from error

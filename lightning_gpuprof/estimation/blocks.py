@@ -5,14 +5,47 @@ from collections.abc import Iterator
 from torch import nn
 
 
-def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules with parameters that stand in a list, or beside others of their class in a sequence."""
-    children = [child for child in module.children() if any(True for _ in child.parameters())]
-    is_stack = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-    for child in children:
-        siblings = [other for other in children if type(other) is type(child)]
-        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if is_stack and not is_container and (len(siblings) > 1 or isinstance(module, nn.ModuleList)):
-            yield child
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules with parameters that stand in a list, or in a row with others of their class.
+
+    Each is a module that is called, and none is inside another. Single layers count only where nothing larger repeats.
+    """
+    blocks = list(_repeated_in(model, single_layers=False)) or _repeated_in(model, single_layers=True)
+    return list(dict.fromkeys(blocks))
+
+
+def children_with_parameters(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_children() if any(True for _ in child.parameters())}
+
+
+def _repeated_in(parent: nn.Module, single_layers: bool, is_stage: bool = False) -> Iterator[nn.Module]:
+    children = children_with_parameters(parent)
+    is_sequence = isinstance(parent, nn.Sequential | nn.ModuleDict)
+    row = [type(child) for name, child in children.items() if is_sequence or any(map(str.isdigit, name))]
+    is_list = isinstance(parent, nn.ModuleList) or (is_stage and is_sequence)
+    for child in children.values():
+        repeats = is_list or row.count(type(child)) > 1
+        if _is_single_layer(child):
+            if repeats and single_layers and _is_called(child) and not isinstance(child, nn.Embedding):
+                yield child
+        elif repeats and _is_called(child):
+            inner = list(_repeated_in(child, single_layers, is_stage=True)) if _may_be_stage(child) else []
+            yield from inner or [child]
         else:
-            yield from repeated_blocks(child)
+            yield from _repeated_in(child, single_layers, is_stage)
+
+
+def _is_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_single_layer(module: nn.Module) -> bool:
+    """With an adapter or without, so that a method does not change which modules are blocks."""
+    return hasattr(module, "base_layer") or not children_with_parameters(module).keys() - {"parametrizations"}
+
+
+def _may_be_stage(module: nn.Module) -> bool:
+    """A stage of a vision model only groups the blocks of one resolution."""
+    if type(module) is nn.Sequential:
+        return len({type(child) for child in children_with_parameters(module).values()}) == 1
+    return type(module).__name__.endswith("Stage")

@@ -27,7 +27,7 @@ class StandIns:
         """Inside, the model holds stand-ins for its tensors. Afterwards it is as it was, whatever was set on it."""
         with contextlib.ExitStack() as stack:
             for module in model.modules():
-                stack.enter_context(_attributes_kept(module))
+                stack.enter_context(attributes_kept(module))
                 tables: tuple[Any, ...] = (module._parameters, module._buffers)
                 for tensors in tables:
                     for name, tensor in list(tensors.items()):
@@ -101,7 +101,7 @@ def _check_plain(tensor: torch.Tensor, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _attributes_kept(module: nn.Module) -> Iterator[None]:
+def attributes_kept(module: nn.Module) -> Iterator[None]:
     """Undo what forward stores on a module: a cached fake tensor would break the next real step."""
     attributes = vars(module)
     containers: list[Any] = [

@@ -1,0 +1,46 @@
+"""The names of methods, such as ``lora:8+checkpointing``."""
+
+import re
+from dataclasses import dataclass
+
+from lightning_gpuprof.errors import InputError
+
+DEFAULT_RANK = 16
+_ADAPTERS = ("lora", "dora", "qlora")
+_NUMBER = r":[1-9][0-9]{0,5}"
+_NAME = re.compile(rf"(full|head|norm|bias|last{_NUMBER}|(?:{'|'.join(_ADAPTERS)})(?:{_NUMBER})?)(\+checkpointing)?")
+
+
+@dataclass(frozen=True)
+class Method:
+    kind: str
+    number: int | None = None  # the blocks of `last`, or the adapters' rank where the name gives one
+    checkpointing: bool = False
+
+    def __str__(self) -> str:
+        number = "" if self.number is None else f":{self.number}"
+        return self.kind + number + ("+checkpointing" if self.checkpointing else "")
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.kind in _ADAPTERS
+
+    @property
+    def rank(self) -> int:
+        return self.number or DEFAULT_RANK
+
+    @property
+    def quantize(self) -> str | None:
+        """As for `estimate`."""
+        return "nf4" if self.kind == "qlora" else None
+
+
+def parse(text: str) -> Method:
+    match = _NAME.fullmatch(text.strip().lower())
+    if match is None:
+        raise InputError(
+            f"{text!r} is no method. Use full, head, last:N, norm, bias, lora[:RANK], dora[:RANK] or qlora[:RANK], "
+            "where N and RANK are 1 or more. Each may end in +checkpointing."
+        )
+    kind, _, number = match[1].partition(":")
+    return Method(kind, int(number) if number else None, checkpointing=bool(match[2]))

@@ -1,0 +1,107 @@
+"""The parts of a model that methods name: its head, its last blocks, its norms and its biases."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.blocks import children_with_parameters, repeated_blocks
+from lightning_gpuprof.methods.names import Method
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|head_\w+|fc|conv_out|proj_out|AuxLogits|aux\d")
+_LOSS_OR_METRIC = re.compile(r"Loss$|^Metric(Collection)?$")
+_IN_PYTHON = "Choose what trains in Python: model.requires_grad_(False), then part.requires_grad_(True) for each part."
+
+
+def outermost(module: nn.Module, matches: Callable[[nn.Module], bool]) -> Iterator[Any]:
+    if matches(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from outermost(child, matches)
+
+
+def is_of_transformers(module: nn.Module) -> bool:
+    """By its class, as wrappers pass on the attributes of the model inside."""
+    return hasattr(type(module), "base_model_prefix")
+
+
+def is_loss_or_metric(module: nn.Module) -> bool:
+    """These may hold a whole network, as a perceptual loss does."""
+    return any(_LOSS_OR_METRIC.search(each.__name__) for each in type(module).__mro__)
+
+
+def head_of(model: nn.Module) -> list[nn.Module]:
+    """The layers that turn features into the model's output. An encoder has none."""
+    return _head_in(model, set(repeated_blocks(model)))
+
+
+def _head_in(module: Any, blocks: set[nn.Module]) -> list[nn.Module]:
+    children = {name: each for name, each in children_with_parameters(module).items() if not is_loss_or_metric(each)}
+    if is_of_transformers(module):
+        if isinstance(output_embeddings := module.get_output_embeddings(), nn.Module):
+            return [output_embeddings]
+        if module.base_model is not module:
+            return [child for child in children.values() if child is not module.base_model]
+        return [child for child in children.values() if isinstance(child, nn.Linear)]  # such as CLIP's projections
+    if hasattr(type(module), "get_classifier"):  # timm's, which gives two layers for a distilled model
+        layers = module.get_classifier()
+        return [each for each in (layers if isinstance(layers, tuple) else [layers]) if list(each.parameters())]
+    if named := [child for name, child in children.items() if _HEAD_NAME.fullmatch(name)]:
+        return named
+    # What is frozen beside a part that trains is a teacher, an average of the weights or a backbone.
+    training = [child for child in children.values() if any(each.requires_grad for each in child.parameters())]
+    for child in reversed(training or list(children.values())):
+        if isinstance(child, (nn.Linear, *CONVOLUTIONS)):
+            return [child]
+        if child in blocks and not isinstance(child, nn.Sequential):
+            break
+        if children_with_parameters(child):
+            return _head_in(child, blocks)
+    return []
+
+
+def predicts_tokens(model: nn.Module, head: list[nn.Module]) -> bool:
+    """Whether this is a language model's head, with an output for each row of the token embedding."""
+    if any(each.get_output_embeddings() in head for each in outermost(model, is_of_transformers)):
+        return True
+    tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    vocabularies = {tables[0], max(tables)} if tables else set()  # the others hold positions or segments
+    layers = (layer for part in head for layer in part.modules() if isinstance(layer, nn.Linear))
+    return any(layer.out_features in vocabularies for layer in layers)
+
+
+def last_blocks(method: Method, model: nn.Module, head: list[nn.Module]) -> list[nn.Module]:
+    """The last before the head, so that those of a teacher or a loss that follows it are not taken."""
+    in_head = {layer for part in head for layer in part.modules()}
+    blocks = [block for block in repeated_blocks(model) if in_head.isdisjoint(block.modules())]
+    before_head = set(itertools.takewhile(lambda module: module not in head[-1:], model.modules()))
+    blocks = [block for block in blocks if block in before_head] or blocks
+    name = type(model).__name__
+    if not blocks:
+        raise InputError(f"{method} needs repeated blocks, and {name} has none. {_IN_PYTHON}")
+    if method.number is None or method.number > len(blocks):
+        raise InputError(f"{method} asks for more blocks than {name} has. Use last:{len(blocks)} or less.")
+    return blocks[-method.number :]
+
+
+def norm_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """By the class's name, as many models define an RMSNorm of their own."""
+    norms = (module for module in model.modules() if any("Norm" in each.__name__ for each in type(module).__mro__))
+    return [each for norm in norms if not isinstance(norm, nn.Linear) for each in norm.parameters(recurse=False)]
+
+
+def biases(model: nn.Module) -> list[nn.Parameter]:
+    """Vectors only: a table of position biases is an embedding."""
+    return [each for name, each in model.named_parameters() if "bias" in name.rpartition(".")[2] and each.dim() == 1]
+
+
+def nothing_to_train(method: Method, model: nn.Module) -> InputError:
+    missing = {"full": "parameters", "head": "clear head", "norm": "norms or head", "bias": "biases or head"}
+    return InputError(
+        f"{method} has nothing to train: {type(model).__name__} has no {missing[method.kind]}. {_IN_PYTHON}"
+    )

@@ -1,0 +1,82 @@
+"""Activation checkpointing, never reentrant: by a library's own switch, or else around each block."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.methods.parts import is_of_transformers, outermost
+
+_FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers and diffusers, and of timm
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """By a library's switch or by `set_checkpointing`. A model's own calls of ``checkpoint`` are not seen."""
+    return any(_is_wrapped(module) or _flags_on(module) for module in model.modules())
+
+
+def set_checkpointing(model: nn.Module, on: bool) -> None:
+    if on == is_checkpointed(model):
+        return
+    if on:
+        _turn_on(model)
+    else:
+        _turn_off(model)
+
+
+def _turn_on(model: nn.Module) -> None:
+    switched = [part for part in outermost(model, _has_switch) if _switch_on(part)]
+    covered = {module for part in switched for module in part.modules()}
+    for block in repeated_blocks(model):
+        if covered.isdisjoint(block.modules()):
+            vars(block)["forward"] = functools.partial(_checkpointed, block.forward)
+    if not is_checkpointed(model):
+        raise InputError(
+            f"checkpointing needs repeated blocks, and {type(model).__name__} has none. In its forward, call the "
+            "parts to recompute as torch.utils.checkpoint.checkpoint(part, x, use_reentrant=False)."
+        )
+
+
+def _turn_off(model: nn.Module) -> None:
+    for module in model.modules():
+        for flag in _flags_on(module):
+            setattr(module, flag, False)
+        if _is_wrapped(module):
+            vars(module)["forward"] = vars(module)["forward"].args[0]
+    for part in outermost(model, is_of_transformers):
+        part.disable_input_require_grads()  # its switch makes the embeddings' output need a gradient
+
+
+def _has_switch(module: nn.Module) -> bool:
+    switches = ("supports_gradient_checkpointing", "_supports_gradient_checkpointing", "set_grad_checkpointing")
+    return any(getattr(type(module), name, False) for name in switches)
+
+
+def _switch_on(part: Any) -> bool:
+    try:
+        if is_of_transformers(part):
+            enable = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+        elif hasattr(part, "set_grad_checkpointing"):
+            part.set_grad_checkpointing(True)
+        else:
+            part.enable_gradient_checkpointing()
+    except (AssertionError, NotImplementedError, ValueError):  # some models have a switch only to refuse it
+        return False
+    return is_checkpointed(part)
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return getattr(vars(module).get("forward"), "func", None) is _checkpointed
+
+
+def _flags_on(module: nn.Module) -> list[str]:
+    return [flag for flag in _FLAGS if vars(module).get(flag) is True]

@@ -1,0 +1,50 @@
+"""A workload from a model's name. Only its config is read, and it is built on the meta device."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.planning.named_models import configs, hugging_face, vision
+from lightning_gpuprof.planning.named_models.common import Wanted, quiet
+from lightning_gpuprof.planning.workload import Workload
+
+
+def workload_of(
+    name: str, *, tokens: int | None = None, shape: tuple[int, ...] | None = None, trust_remote_code: bool = False
+) -> Workload:
+    """The model in float32 and in train mode. Its step makes its own inputs, so an estimate can fake large ones.
+
+    Args:
+        name: A Hugging Face id, folder or ``config.json``; ``timm:NAME``; or ``torchvision:NAME``.
+        tokens: The length of a text. By default 2,048, or the model's limit if that is less.
+        shape: Of one image, clip or recording. By default the model's own.
+    """
+    if tokens is not None and tokens < 1:
+        raise InputError(f"--tokens must be 1 or more, not {tokens}.")
+    if shape is not None and min(shape, default=0) < 1:
+        raise InputError("--input must be sizes of 1 or more, such as 3x224x224.")
+    with quiet():
+        workload = _built(Wanted(name, tokens, shape, trust_remote_code))
+    workload.model.float().train()
+    return dataclasses.replace(workload, step=_quietly(workload.step))
+
+
+def _built(wanted: Wanted) -> Workload:
+    library, _, model_name = wanted.name.partition(":")
+    if library == "torchvision":
+        return vision.of_torchvision(wanted, model_name)
+    if library == "timm" and not model_name.startswith(vision.TIMM_SOURCES):
+        return vision.of_timm(wanted, model_name, {})
+    config = configs.read(model_name.partition(":")[2] if library == "timm" else wanted.name)
+    if "architecture" in config and "model_type" not in config:
+        return vision.of_timm(wanted, config["architecture"], config)
+    return hugging_face.of_transformers(wanted, config)
+
+
+def _quietly(step: Callable[[int], Any]) -> Callable[[int], Any]:
+    def quiet_step(batch: int) -> Any:
+        with quiet():
+            return step(batch)
+
+    return quiet_step
