@@ -16,8 +16,10 @@ from benchmarks.prediction.measured_runs import TF32, MeasuredRun
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.batch_search import MemoryLog
+from lightning_gpuprof.estimation.clock import Machine, pace_of
+from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import kernels_of
-from lightning_gpuprof.estimation.predicted_trace import step_time_s
+from lightning_gpuprof.estimation.links import links_of
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
@@ -37,7 +39,9 @@ class Rebuilt(NamedTuple):
         return [event for event in self.log.events if isinstance(event, Operation)]
 
     def time_error(self, constants: Fitted) -> float:
-        return step_time_s(self.operations, TimeModel(find_gpu(self.run.gpu), constants), TF32) / self.run.step_s - 1
+        gpu = find_gpu(self.run.gpu)
+        machine = Machine(TimeModel(gpu, constants), TF32, links_of(gpu, None))
+        return pace_of([JobStep(self.log.events, repeats=1)], machine).step_s / self.run.step_s - 1
 
     def memory(self) -> allocator.Replay:
         return allocator.replay(*self.log, capacity_bytes(find_gpu(self.run.gpu)))

@@ -18,7 +18,7 @@ from torch import nn
 
 from benchmarks.measure import quiet
 from lightning_gpuprof.estimation.batch_search import MemoryLog
-from lightning_gpuprof.estimation.fake_step import logged_step
+from lightning_gpuprof.estimation.fake_step import traced_job
 from lightning_gpuprof.estimation.request import checked_request
 from tests.support.reference import SHARED
 
@@ -68,10 +68,9 @@ def log_of(run: MeasuredRun) -> MemoryLog | None:
     with quiet():
         setup = run.build()
         if setup is not None:
-            options = {"device": run.gpu, "shards": 1, "quantize": setup.quantize}
+            options = {"device": run.gpu, "quantize": setup.quantize}
             request = checked_request(setup.model.train(), setup.optimizer, setup.precision, **options)
-            logged = logged_step(request, setup.step)
-            log = MemoryLog(logged.residents, logged.events)
+            log = traced_job(request, setup.step).memory_log
     if folder:
         path.write_bytes(pickle.dumps(log))
     return log

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from lightning_gpuprof.estimation.events import Derived, Landmark
 from lightning_gpuprof.schema.fake_call import Operation
 
 _MIB = 2**20
@@ -27,7 +28,7 @@ class Free(Struct, gc=False):
     identity: int
 
 
-Event = Allocation | Free | Operation
+Event = Allocation | Free | Operation | Landmark | Derived
 
 
 class Replay(NamedTuple):

@@ -17,8 +17,9 @@ from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.batch_search import MemoryLog, largest_fitting
+from lightning_gpuprof.estimation.clock import machine_of, step_time_range_s
+from lightning_gpuprof.estimation.job import Job
 from lightning_gpuprof.estimation.request import Request, checked_request, takes
-from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header
@@ -32,7 +33,11 @@ def estimate(
     precision: str | int | None = None,
     *,
     device: str | Mapping[str, Any] | None = None,
+    accumulate: int = 1,
     shards: int = 1,
+    replicas: int = 1,
+    zero: int = 3,
+    links: Mapping[str, float] | None = None,
     quantize: str | None = None,
     name: str | None = None,
     dirpath: str | os.PathLike[str] | None = None,
@@ -55,7 +60,12 @@ def estimate(
         precision: As in Lightning, such as ``"bf16-mixed"`` or ``"bf16-true"``. By default, the model's own dtypes.
         device: The GPU to predict for: its name, such as ``"rtx 4090"``, or a mapping of its figures. Without one,
             the operators are the CPU's and there are no times.
-        shards: The number of ranks under full sharding. The figures are one rank's.
+        accumulate: The batches in one update. The step time is the update's, divided by this.
+        shards: The number of ranks that split the training state. The figures are one rank's; ``job`` has the job's.
+        replicas: Copies of that group of ranks, which average their gradients. DDP on 8 GPUs is ``replicas=8``.
+        zero: What the shards split: 1 the optimizer's state, 2 the gradients too, 3 the weights too, as FSDP does.
+        links: Any of ``gpus_per_node``, ``node_gb_per_s`` and ``network_gb_per_s``, in place of the device's usual
+            ones. A rate is the bus bandwidth of a large all-reduce, as nccl-tests prints it.
         quantize: ``"nf4"`` or ``"int8"``, to store frozen linear layers but the output head as bitsandbytes does.
         name: The label in reports and comparisons. By default, the model's class.
         dirpath: Also save the estimate, in a folder of its own inside this one, for ``report`` and ``compare``.
@@ -63,15 +73,16 @@ def estimate(
     Raises:
         ValueError: If an argument is wrong, or the step's shapes depend on the values of weights.
     """
-    request = checked_request(model, optimizer, precision, device=device, shards=shards, quantize=quantize)
+    spread = {"accumulate": accumulate, "shards": shards, "replicas": replicas, "zero": zero}
+    request = checked_request(model, optimizer, precision, device=device, quantize=quantize, links=links, **spread)
     if not takes(step, 0) or step is model:
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
     with fake.explained(functools.partial(_estimates_a_known_model, device)):
         from lightning_gpuprof.estimation.fake_capture import record
 
-        records = record(request, step)
-    header = _header(request, options.name or class_name(model))
+        job, records = record(request, step)
+    header = _header(request, job, options.name or class_name(model))
     folder = options.dirpath and options.dirpath / header.run
     if folder is not None:
         try:
@@ -89,7 +100,11 @@ def largest_batch(
     precision: str | int | None = None,
     *,
     device: str | Mapping[str, Any],
+    accumulate: int = 1,
     shards: int = 1,
+    replicas: int = 1,
+    zero: int = 3,
+    links: Mapping[str, float] | None = None,
     quantize: str | None = None,
 ) -> int:
     """The largest batch size whose step is predicted to fit a GPU; 0 if none does.
@@ -107,8 +122,9 @@ def largest_batch(
 
     The other arguments are those of `estimate`.
     """
-    request = checked_request(model, optimizer, precision, device=device, shards=shards, quantize=quantize)
-    if request.gpu is None:
+    spread = {"accumulate": accumulate, "shards": shards, "replicas": replicas, "zero": zero}
+    request = checked_request(model, optimizer, precision, device=device, quantize=quantize, links=links, **spread)
+    if request.capacity_bytes is None:
         raise InputError("largest_batch needs a device, such as device='L40S'.")
     if not takes(step, 1) or step is model:
         raise InputError(
@@ -120,13 +136,12 @@ def largest_batch(
     def log_at(size: int) -> MemoryLog:
         sizes.append(size)
         with fake.explained(functools.partial(_estimates_a_known_model, device)):
-            from lightning_gpuprof.estimation.fake_step import logged_step
+            from lightning_gpuprof.estimation.fake_step import traced_job
 
-            log = logged_step(request, functools.partial(step, size))
-        return MemoryLog(log.residents, log.events)
+            return traced_job(request, functools.partial(step, size)).memory_log
 
     try:
-        return largest_fitting(log_at, capacity_bytes(request.gpu))
+        return largest_fitting(log_at, request.capacity_bytes)
     except InputError:
         if sizes[1:] == [1]:  # two samples do not fit, and the step refuses one, as BatchNorm does
             return 0
@@ -139,15 +154,16 @@ def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
     if is_recording() or other_profilers.any_is_active():  # no trial can run, so the error stands
         return True
     model = torch.nn.Linear(2, 2, device="meta")
-    request = checked_request(model, torch.optim.SGD, None, device=device, shards=1, quantize=None)
+    request = checked_request(model, torch.optim.SGD, None, device=device)
     return bool(record(request, lambda: model(torch.ones(2, 2)).sum()))
 
 
-def _header(request: Request, name: str) -> Header:
+def _header(request: Request, job: Job, name: str) -> Header:
     header = Header(
         FORMAT_VERSION,
         name=name,
         timer="none",
+        world_size=request.parallelism.ranks,
         run=new_run_name("estimate"),
         created_ns=time.time_ns(),
         precision=request.precision,
@@ -156,4 +172,7 @@ def _header(request: Request, name: str) -> Header:
     if (gpu := request.gpu) is not None:
         header.timer, header.gpu, header.device = "predicted", True, gpu.name
         header.peak_flops_per_s, header.peak_bytes_per_s = gpu.peaks.flops_per_s, gpu.peaks.bytes_per_s
+    if (machine := machine_of(request)) is not None:
+        header.nodes = machine.links.nodes(header.world_size)
+        header.step_time_range_s = step_time_range_s(job.steps, machine, header.world_size)
     return header

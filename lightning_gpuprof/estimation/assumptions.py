@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from lightning_gpuprof import units
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation.fake_step import FakeStep
+from lightning_gpuprof.estimation.job import Job
 from lightning_gpuprof.estimation.kernels import kernels_of
-from lightning_gpuprof.estimation.target import CONTEXT_BYTES, capacity_bytes
+from lightning_gpuprof.estimation.request import Request
+from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import is_measured
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import UNMEASURED_GPU_ERRORS
@@ -15,13 +17,19 @@ from lightning_gpuprof.torch_internals import autograd
 from lightning_gpuprof.torch_internals.fake import flex
 
 _NAMES_LISTED = 4
+_SPLIT = {
+    1: "the optimizer's state (ZeRO-1)",
+    2: "the gradients and the optimizer's state (ZeRO-2)",
+    3: "the weights, the gradients and the optimizer's state (FSDP), with each repeated block gathered in turn",
+}
 
 
-def assumptions(fake_step: FakeStep, ran_backward: bool) -> Iterator[Note]:
+def assumptions(fake_step: FakeStep, job: Job, ran_backward: bool) -> Iterator[Note]:
     request = fake_step.request
     yield _overview(fake_step)
     if request.gpu is not None:
-        yield from _of_the_gpu(fake_step, request.gpu)
+        yield from _of_the_gpu(fake_step, job, request.gpu)
+    yield from _of_the_ranks(request)
     yield from _of_the_method(fake_step)
     yield from _of_the_operators(fake_step)
     if not request.model.training:
@@ -43,20 +51,24 @@ def _overview(fake_step: FakeStep) -> Note:
             f"Assumed: one eager step in steady state, the operators that torch picks on a CPU, and {state}. Nothing "
             "was computed, so times are unknown. device= predicts them, and whether the step fits a GPU.",
         )
+    ranks = fake_step.request.parallelism.ranks
+    outside = fake_step.request.gpu.memory_bytes - capacity_bytes(fake_step.request.gpu, ranks)
     return Note(
         "estimate",
         f"Assumed: eager steps in steady state that never wait for data, the operators that torch picks on this GPU, "
-        f"{state}, and {units.scaled(CONTEXT_BYTES, 'B')} for the CUDA context.",
+        f"{state}, and {units.scaled(outside, 'B')} for the CUDA context{' and NCCL' if ranks > 1 else ''}.",
     )
 
 
-def _of_the_gpu(fake_step: FakeStep, gpu: Gpu) -> Iterator[Note]:
-    weights = sum(fake_step.stored_bytes.values())
-    if weights > capacity_bytes(gpu):
+def _of_the_gpu(fake_step: FakeStep, job: Job, gpu: Gpu) -> Iterator[Note]:
+    identities = {weight.identity for weight in fake_step.weights}
+    weights = sum(resident.size for resident in job.residents if resident.identity in identities)
+    capacity = capacity_bytes(gpu, fake_step.request.parallelism.ranks)
+    if weights > capacity:
         yield Note(
             "weights-do-not-fit",
             f"The weights alone take {units.scaled(weights, 'B')}, and the {gpu.name} has room for "
-            f"{units.scaled(capacity_bytes(gpu), 'B')}. No batch size helps: try a 16-bit precision, quantize=, "
+            f"{units.scaled(capacity, 'B')}. No batch size helps: try a 16-bit precision, quantize=, "
             "shards= or a larger device.",
         )
     if not is_measured(gpu):
@@ -69,7 +81,7 @@ def _of_the_gpu(fake_step: FakeStep, gpu: Gpu) -> Iterator[Note]:
     if gpu.unconfirmed:
         figures = ", ".join(gpu.unconfirmed)
         yield Note("unconfirmed-device", f"No source confirms these figures of the {gpu.name} in our table: {figures}.")
-    operations = {event for event in fake_step.log.events if isinstance(event, Operation)}
+    operations = {event for event in job.steps[-1].events if isinstance(event, Operation)}
     kernels = [(operation.name, kernel) for operation in operations for kernel in kernels_of(operation, frozenset())]
     if any(kernel.dtype == "bfloat16" for _, kernel in kernels) and not gpu.peaks.for_dtype("bfloat16"):
         yield Note("no-bfloat16", f"The {gpu.name} has no bfloat16 units, so these matmuls run at its float32 rate.")
@@ -88,14 +100,27 @@ def _of_the_gpu(fake_step: FakeStep, gpu: Gpu) -> Iterator[Note]:
         )
 
 
+def _of_the_ranks(request: Request) -> Iterator[Note]:
+    parallelism = request.parallelism
+    shards, replicas = parallelism.shards, parallelism.replicas
+    if parallelism.ranks == 1:
+        return
+    if shards == 1:
+        yield Note(
+            "replicated", f"The figures are those of one of {replicas} ranks under DDP, with its default buckets."
+        )
+    else:
+        groups = f", in each of {replicas} replicas" if replicas > 1 else ""
+        message = f"The figures are those of one of {shards} ranks that split {_SPLIT[parallelism.zero]}{groups}."
+        if request.gathers_in_half:
+            message += " The shards keep their dtype and are gathered in half precision, with no autocast."
+        yield Note("sharded", message)
+    if request.links is not None:
+        yield Note("links", request.links.described(parallelism.ranks))
+
+
 def _of_the_method(fake_step: FakeStep) -> Iterator[Note]:
     request = fake_step.request
-    if request.shards > 1:
-        yield Note(
-            "sharded",
-            f"The figures are those of one of {request.shards} ranks under full sharding, with each repeated block "
-            "gathered in turn. Communication time is left out, so a real step takes longer.",
-        )
     if request.quantize and fake_step.packed:
         yield Note(
             "quantized",

@@ -1,110 +1,143 @@
-"""Recording a fake step like a live one, and giving its trace the predicted kernels and allocations."""
+"""Recording a fake step like a live one, and giving each step of its job the predicted kernels and allocations."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
-from lightning_gpuprof.capture.device import Device, cuda_tf32_allowed
+from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.observer import Listener, Observer, is_recording
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of, tensors_in
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
 from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import allocator, predicted_trace, step_log
+from lightning_gpuprof.estimation import allocator, predicted_trace
 from lightning_gpuprof.estimation.assumptions import assumptions
-from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, FakeStep
+from lightning_gpuprof.estimation.clock import Clock, machine_of
+from lightning_gpuprof.estimation.events import Gradient
+from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, UPDATE, FakeStep
+from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
-from lightning_gpuprof.estimation.target import capacity_bytes
-from lightning_gpuprof.estimation.timing import TimeModel, fitted
+from lightning_gpuprof.estimation.traced import Passes
 from lightning_gpuprof.schema.memory import Held, Holdings
 from lightning_gpuprof.schema.records import Cycle, Model, Record, Step
 from lightning_gpuprof.schema.trace import Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
 
 
-def record(request: Request, step: Callable[[], Any]) -> list[Record]:
-    """All of an estimate's records but its header."""
+class Recorded(NamedTuple):
+    job: Job
+    records: list[Record]  # all of an estimate's but its header
+
+
+def record(request: Request, step: Callable[[], Any]) -> Recorded:
     if is_recording() or other_profilers.any_is_active():
         raise InputError("estimate uses torch's profiler, and another one is active. Call it outside profiled steps.")
-    fake_step = FakeStep(request)
+    fake_step = FakeStep(request, marks=True)
     with fake_step.prepared():
         layers = ModelMap(request.model)
-        predictor = _Predictor(fake_step.log)
+        predictor = _Predictor(fake_step)
         recorder = Recorder(0, layers, predictor, infer_forward=True)
         observer = Observer(Listener())
         with observer.installed(), observer.recording(recorder), contextlib.ExitStack() as closing:
             closing.callback(recorder.stop)
             recorder.start_timer()
             recorder.begin()
-            fake_step.run(step)
+            passes = fake_step.run_passes(step)
+            update = fake_step.run_update(passes)
         if recorder.error is not None:
             raise recorder.error
         recorder.note_state(fake_step.optimizers)
-        if request.shards > 1:
-            predictor.holdings = _of_shards(predictor.holdings, layers, fake_step)
         model = layers.describe(fake_step.optimizers, recorder.backward.grad_bytes)
-        if request.quantize or request.shards > 1:
-            _set_stored_sizes(model, layers, fake_step)
-    reduced = recorder.reduce(StepFacts())
-    if not recorder.backward.ran and autograd.can_read_saved():
-        reduced.saved_bytes = {}
-    cycles = [Cycle(first_step=0, steps=1, time_ns=reduced.elapsed_ns)] if reduced.elapsed_ns else []
-    return [model, reduced, *cycles, *assumptions(fake_step, ran_backward=recorder.backward.ran)]
+        if request.quantize or request.parallelism.shards > 1:
+            _set_stored_sizes(model, layers, fake_step, passes)
+    job = job_of(passes, update, request.parallelism, request.gpu)
+    predictor.predict(job)
+    steps = _steps(job, recorder)
+    time_ns = sum(each.repeats * (each.elapsed_ns or 0) for each in steps)
+    cycles = [Cycle(first_step=0, steps=request.parallelism.accumulate, time_ns=time_ns)] if time_ns else []
+    return Recorded(job, [model, *steps, *cycles, *assumptions(fake_step, job, ran_backward=recorder.backward.ran)])
+
+
+def _steps(job: Job, recorder: Recorder) -> list[Step]:
+    steps, number = [], 0
+    for planned in job.steps:
+        step = recorder.reduce(StepFacts())
+        step.step, step.repeats = number, planned.repeats
+        if planned is not job.steps[-1]:
+            step.updates = 0
+        if not recorder.backward.ran and autograd.can_read_saved():
+            step.saved_bytes = {}
+        steps.append(step)
+        number += planned.repeats
+    return steps
 
 
 class _Predictor(KinetoTimer):
-    def __init__(self, log: step_log.StepLog) -> None:
+    """After `predict`, each call of `reduce` gives the job's next step."""
+
+    def __init__(self, fake_step: FakeStep) -> None:
         super().__init__(Device(torch.device("cpu")), kernels=False)
-        self._log = log
         self.sees_allocations = True
+        self._log, self._request = fake_step.log, fake_step.request
+        self._traces: Iterator[Trace] = iter(())
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return self._log.locate(tensor)
 
+    def predict(self, job: Job) -> None:
+        self._traces = _traces(self.take_trace(), job, self._request)
+
     def reduce(self, weight_gradients: WeightGradients) -> Step:
-        log, gpu, trace = self._log, self._log.gpu, self.take_trace()
-        _drop_first_updates(trace)
+        trace = next(self._traces)
         trace.weight_gradients = weight_gradients
-        trace.tf32 = cuda_tf32_allowed(rocm=gpu.architecture.startswith("gfx")) if gpu else frozenset()
-        if gpu is None:
-            memory, clock = allocator.exact_sizes(log.residents, log.events), None
-        else:
-            memory = allocator.replay(log.residents, log.events, capacity_bytes(gpu))
-            trace.reserved_bytes, trace.capacity_bytes = memory.reserved_bytes, capacity_bytes(gpu)
-            clock = predicted_trace.Clock(TimeModel(gpu, fitted()), trace.tf32)
-        spans = chain(*trace.threads.values())
-        marks = {int(span.name[len(step_log.MARK) :]): span for span in spans if span.name.startswith(step_log.MARK)}
-        predicted_trace.fill_in(trace, marks, log.events, memory, clock)
-        (step,), _ = reduce_trace(trace, host_time=gpu is None)
-        if gpu is None:
-            return _without_times(step)
-        step.exposed_communication_ns = None
-        return step
+        (step,), _ = reduce_trace(trace, host_time=self._request.gpu is None)
+        return _without_times(step) if self._request.gpu is None else step
 
 
-def _of_shards(holdings: Sequence[Holdings], layers: ModelMap, fake_step: FakeStep) -> list[Holdings]:
-    """The model shows its full-size stand-ins, but the parameters and gradients that this rank holds are shards."""
-    shards = [
-        (name, fake_step.trained[id(weight)]) for name, weight in layers.weights() if id(weight) in fake_step.trained
-    ]
-    parameters = [Held(*block, layer=name) for name, shard in shards if (block := fake_step.log.locate(shard))]
+def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
+    machine = machine_of(request)
+    if request.capacity_bytes is None:
+        memory = allocator.exact_sizes(*job.memory_log)
+    else:
+        memory = allocator.replay(*job.memory_log, request.capacity_bytes)
+        fake.reserved_bytes, fake.capacity_bytes = memory.reserved_bytes, request.capacity_bytes
+    fake.tf32 = machine.tf32 if machine else frozenset()
+    if request.parallelism.splits_gradients:
+        fake.holdings = _of_shards(fake.holdings, job)
+    level, first_event = sum(memory.at_start.values()), 0
+    for step in job.steps:
+        changes = [memory.changes.get(first_event + index, 0) for index in range(len(step.events))]
+        own = _without_range(fake, FIRST_UPDATE if step is job.steps[-1] else UPDATE)
+        trace = predicted_trace.filled_in(own, step.events, changes, Clock(machine) if machine else None)
+        trace.allocated_at_start = level
+        yield trace
+        level, first_event = level + sum(changes), first_event + len(changes)
+
+
+def _of_shards(holdings: Sequence[Holdings], job: Job) -> list[Holdings]:
+    """The model shows its full-size stand-ins, but this rank holds parts of them."""
+    sizes = {resident.identity: resident.size for resident in job.residents}
+    parameters = [held for found in holdings if found.kind == "parameters" for held in found.tensors]
     return [
-        Holdings("parameters", parameters),
-        Holdings("gradients", [Held(*block) for block in fake_step.grad_blocks], GRADIENTS_READY),
+        Holdings("parameters", [structs.replace(held, bytes=sizes[held.address]) for held in parameters]),
+        Holdings("gradients", [Held(each.identity, each.size) for each in job.gradients], GRADIENTS_READY),
         *(found for found in holdings if found.kind not in ("parameters", "gradients")),
     ]
 
 
-def _drop_first_updates(trace: Trace) -> None:
+def _without_range(trace: Trace, name: str) -> Trace:
+    threads = {}
     for thread, spans in trace.threads.items():
-        for update in [span for span in spans if span.name == FIRST_UPDATE]:
-            spans = [span for span in spans if not (update.start <= span.start and span.end <= update.end)]
-        trace.threads[thread] = spans
+        for outer in [span for span in spans if span.name == name]:
+            spans = [span for span in spans if not (outer.start <= span.start and span.end <= outer.end)]
+        threads[thread] = spans
+    return structs.replace(trace, threads=threads)
 
 
 def _without_times(step: Step) -> Step:
@@ -118,17 +151,20 @@ def _without_times(step: Step) -> Step:
     return step
 
 
-def _set_stored_sizes(model: Model, layers: ModelMap, fake_step: FakeStep) -> None:
+def _set_stored_sizes(model: Model, layers: ModelMap, fake_step: FakeStep, passes: Passes) -> None:
     """The stand-ins have their full sizes, but this rank holds them packed, or holds only a shard."""
-    owned: dict[str, list[int]] = {name: [] for name in model.layers}
-    seen: set[int] = set()
-    for module in layers.modules:
-        keys = [id(parameter) for parameter in module.parameters(recurse=False) if id(parameter) not in seen]
-        owned[layers.marks[id(module)].name] += keys
-        seen.update(keys)
-    for name, keys in owned.items():
-        layer = model.layers[name]
-        states = [each.state.get(fake_step.trained[key], {}) for key in keys for each in fake_step.optimizers]
-        layer.param_bytes = sum(fake_step.stored_bytes[key] for key in keys)
-        layer.grad_bytes = sum(fake_step.grad_bytes.get(key, 0) for key in keys)
-        layer.optimizer_bytes = sum(map(size_of, tensors_in(states)))
+    parallelism = fake_step.request.parallelism
+    index_of = {id(parameter): index for index, parameter in enumerate(fake_step.parameters)}
+    with_gradient = {event.weight for event in passes.backward if type(event) is Gradient}
+    for layer in model.layers.values():
+        layer.param_bytes = layer.grad_bytes = layer.optimizer_bytes = 0
+    for name, parameter in layers.weights():
+        if (index := index_of.pop(id(parameter), None)) is None:  # a buffer, or another layer has counted it
+            continue
+        layer, weight = model.layers[name], passes.weights[index]
+        whole, shard = weight.stored_bytes, weight.shard(weight.stored_bytes, parallelism.shards)
+        states = [optimizer.state.get(fake_step.trained[id(parameter)], {}) for optimizer in fake_step.optimizers]
+        layer.param_bytes = (layer.param_bytes or 0) + (shard if parallelism.splits_weights else whole)
+        layer.optimizer_bytes = (layer.optimizer_bytes or 0) + sum(map(size_of, tensors_in(states)))
+        if index in with_gradient:
+            layer.grad_bytes += shard if parallelism.splits_gradients else whole

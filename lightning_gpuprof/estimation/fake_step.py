@@ -4,7 +4,9 @@ import contextlib
 import itertools
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from math import ceil
 from typing import Any
 
 import torch
@@ -12,11 +14,15 @@ import torch
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.model_map import size_of, tensors_in
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import lightning_module
+from lightning_gpuprof.estimation import landmarks, lightning_module
+from lightning_gpuprof.estimation.allocator import Event, Free
+from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.events import Gradient
+from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.quantization import quantize_layers
 from lightning_gpuprof.estimation.request import Request, takes
-from lightning_gpuprof.estimation.sharding import Sharding
 from lightning_gpuprof.estimation.step_log import StepLog
+from lightning_gpuprof.estimation.traced import Passes, Update, Weight
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch
@@ -26,38 +32,41 @@ from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
 
 GRADIENTS_READY = "gradients ready"
-FIRST_UPDATE = (
-    "first update"  # the range of the update that creates the optimizer's state, which is no part of the step
+UPDATE = "the update"  # the range of what only an update's last step does
+FIRST_UPDATE = "first update"  # the range of the one that creates the optimizer's state, which is no part of the step
+# Where `foreach` is left to them, these take it on a GPU. Adafactor, for one, does not.
+_FOREACH_BY_DEFAULT = tuple(
+    getattr(torch.optim, name)
+    for name in ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 )
 
 
 class FakeStep:
-    """Call `run` inside `prepared`.
+    """Inside `prepared`, call `run_passes` and then `run_update`.
 
     Attributes:
-        stored_bytes: What this rank holds of each parameter, by the id of its stand-in.
-        trained: For each of those, the tensor that the optimizer updates: the parameter itself, or its shard.
-        grad_bytes: The size of its gradient, likewise.
-        grad_blocks: The identity and the size of each gradient's allocation, at the mark `GRADIENTS_READY`.
-        packed: The bytes of each quantized weight before sharding, likewise.
+        parameters: The stand-ins of the model's parameters.
+        weights: The same as plain data.
+        trained: By the id of each stand-in, what the optimizer updates: the stand-in itself, or this rank's shard.
+        packed: The bytes of each quantized weight, likewise.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, marks: bool = False) -> None:
         self.request = request
-        self.log = StepLog(request.gpu)
+        self.log = StepLog(marks)
         self.operators = Operators(self.log)
         self.optimizers: list[Any] = []
-        self.stored_bytes: dict[int, int] = {}
+        self.blocks = list(dict.fromkeys(repeated_blocks(request.model)))
+        self.parameters: list[torch.nn.Parameter] = []
+        self.weights: list[Weight] = []
         self.trained: dict[int, torch.Tensor] = {}
         self.packed: dict[int, int] = {}
-        self.grad_bytes: dict[int, int] = {}
-        self.grad_blocks: list[tuple[int, int]] = []
-        self._sharding: Sharding | None = None
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         """Inside, the model has fake weights and its optimizers exist. Errors come out as messages for the user."""
         request = self.request
+        own_dtypes = [parameter.dtype for parameter in request.model.parameters()]
         with contextlib.ExitStack() as stack:
             stack.enter_context(_settings(request.dtype))
             stack.enter_context(StandIns(self.operators, request.dtype).in_place(request.model))
@@ -67,51 +76,79 @@ class FakeStep:
             if request.gpu is not None:
                 stack.enter_context(cuda_dispatch.as_on_gpu(request.gpu.architecture))
             with self.log.paused():
-                self._place_weights()
+                self._place_weights(own_dtypes)
                 self._make_optimizers()
             yield
 
-    def run(self, step: Callable[[], Any]) -> None:
-        sharding, autocast_dtype = self._sharding, self.request.autocast_dtype
+    def run_passes(self, step: Callable[[], Any]) -> Passes:
+        autocast_dtype = self.request.autocast_dtype
         autocast = torch.autocast("cpu", autocast_dtype) if autocast_dtype else contextlib.nullcontext()
-        with sharding.forward() if sharding else contextlib.nullcontext(), autocast:
-            loss = step()
-        if isinstance(loss, Mapping) and any(map(lightning_module.is_lightning_module, self.request.model.modules())):
-            loss = loss.get("loss")
-        with sharding.backward() if sharding else contextlib.nullcontext():
+        with landmarks.logged(self.log, self.blocks, self.parameters):
+            with autocast:
+                loss = step()
+            modules = self.request.model.modules()
+            if isinstance(loss, Mapping) and any(map(lightning_module.is_lightning_module, modules)):
+                loss = loss.get("loss")
+            forward = self.log.take_events()
             self._backward(loss)
-        self.grad_bytes = {key: size_of(each.grad) for key, each in self.trained.items() if each.grad is not None}
-        self._locate_gradients()
-        for optimizer in self.optimizers:
-            with record_function(FIRST_UPDATE), self.log.paused():
-                optimizer.step()
-            self.log.add_state(tensors_in(list(optimizer.state.values())))
-            optimizer.step()
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-        for parameter in self.trained.values():
-            parameter.grad = None
-
-    def _locate_gradients(self) -> None:
         with record_function(mark_name(Kind.NOTE, GRADIENTS_READY)):
-            gradients = (each.grad for each in self.trained.values() if each.grad is not None)
-            self.grad_blocks = list(filter(None, map(self.log.locate, gradients)))
+            pass
+        backward = _with_last_gradients(self.log.take_events())
+        del loss
+        backward += [event for event in self.log.take_events() if type(event) is Free]
+        return Passes(weights=self.weights, residents=self.log.residents, forward=forward, backward=backward)
 
-    def _place_weights(self) -> None:
-        request, model = self.request, self.request.model
+    def run_update(self, passes: Passes) -> Update:
+        """Each weight that gets a gradient in these passes is updated."""
+        with record_function(mark_name(Kind.NOTE, UPDATE)):
+            self.log.begin_update()
+            with record_function(FIRST_UPDATE), self.log.paused():
+                for event in passes.backward:
+                    if type(event) is Gradient:
+                        self._hand_over_gradient(self.parameters[event.weight])
+                for optimizer in self.optimizers:
+                    optimizer.step()
+            for optimizer in self.optimizers:
+                self.log.add_state(tensors_in(list(optimizer.state.values())))
+                optimizer.step()
+            self.log.mark()
+        return Update(self.log.residents, self.log.take_events())
+
+    def _hand_over_gradient(self, parameter: torch.Tensor) -> None:
+        trained = self.trained[id(parameter)]
+        if trained.grad is None:
+            trained.grad = torch.empty_like(trained)
+        for tensor in (trained, trained.grad, parameter.grad):
+            if tensor is not None:
+                self.log.keep(tensor)
+
+    def _place_weights(self, own_dtypes: list[torch.dtype]) -> None:
+        """`own_dtypes` are those of the parameters before their stand-ins took the dtype of the passes."""
+        request, model, shards = self.request, self.request.model, self.request.parallelism.shards
         self.packed = quantize_layers(model, request.quantize) if request.quantize else {}
-        self.trained = {id(parameter): parameter for parameter in model.parameters()}
-        self.stored_bytes = {key: self.packed.get(key) or size_of(tensor) for key, tensor in self.trained.items()}
-        if request.shards > 1:
-            self._sharding = Sharding(model, request.shards, self.stored_bytes, self.log)
-            self.trained = dict(self._sharding.shard_of)
-            self.stored_bytes = {id(each): self._sharding.shard_bytes(each) for each in model.parameters()}
+        self.parameters = list(model.parameters())
+        identities = {}
         for module in _children_first(model):  # the order in which model.to(device) moves them
-            for parameter in module.parameters(recurse=False):
-                self.log.add_resident(self.trained[id(parameter)], self.stored_bytes[id(parameter)])
-                self.log.add_resident(parameter, 0)  # if that was its shard
-            for buffer in module.buffers(recurse=False):
-                self.log.add_resident(buffer, size_of(buffer))
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                identities[id(tensor)] = self.log.add_resident(tensor, self.packed.get(id(tensor)) or size_of(tensor))
+        block_of = _blocks_by_weight(model, self.blocks)
+        for parameter, own_dtype in zip(self.parameters, own_dtypes, strict=True):
+            key, dtype = id(parameter), own_dtype if request.gathers_in_half else parameter.dtype
+            rows, *rest = parameter.shape or (1,)
+            self.weights.append(
+                Weight(
+                    identity=identities[key],
+                    block=block_of.get(key),
+                    trainable=parameter.requires_grad,
+                    rows=rows,
+                    stored_bytes=self.packed.get(key) or parameter.numel() * dtype.itemsize,
+                    gathered_bytes=self.packed.get(key) or size_of(parameter),
+                )
+            )
+            self.trained[key] = parameter
+            if shards > 1 and parameter.requires_grad:
+                shard = parameter.detach().new_empty(ceil(rows / shards), *rest, dtype=dtype)
+                self.trained[key] = torch.nn.Parameter(shard)
 
     def _make_optimizers(self) -> None:
         make = self.request.optimizer
@@ -125,11 +162,11 @@ class FakeStep:
         lightning_module.show_optimizers(self.request.model, made)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                self._adapt(group)
+                self._adapt(optimizer, group)
             for parameter in [parameter for parameter in optimizer.state if id(parameter) in self.trained]:
                 optimizer.state[self.trained[id(parameter)]] = optimizer.state.pop(parameter)
 
-    def _adapt(self, group: dict[str, Any]) -> None:
+    def _adapt(self, optimizer: Any, group: dict[str, Any]) -> None:
         if any(id(parameter) not in self.trained for parameter in group["params"]):
             raise InputError(
                 "estimate: the optimizer has parameters that are not the model's, or were taken from it before the "
@@ -137,7 +174,8 @@ class FakeStep:
             )
         group["params"] = [self.trained[id(parameter)] for parameter in group["params"]]
         leaves_it_to_torch = group.get("foreach", False) is None and not group.get("fused")
-        if self.request.gpu is not None and leaves_it_to_torch and not group.get("differentiable"):
+        takes_foreach = isinstance(optimizer, _FOREACH_BY_DEFAULT) and not group.get("differentiable")
+        if self.request.gpu is not None and leaves_it_to_torch and takes_foreach:
             group["foreach"] = not isinstance(group.get("lr"), torch.Tensor)
 
     def _backward(self, loss: Any) -> None:
@@ -174,12 +212,30 @@ class FakeStep:
             ) from error
 
 
-def logged_step(request: Request, step: Callable[[], Any]) -> StepLog:
-    """A step's operators and memory, without its layers."""
+def traced_job(request: Request, step: Callable[[], Any]) -> Job:
+    """An update's operators, memory and collectives, without its layers."""
     fake_step = FakeStep(request)
     with fake_step.prepared():
-        fake_step.run(step)
-    return fake_step.log
+        passes = fake_step.run_passes(step)
+        update = fake_step.run_update(passes)
+    return job_of(passes, update, request.parallelism, request.gpu)
+
+
+def _with_last_gradients(backward: list[Event]) -> list[Event]:
+    """Under reentrant checkpointing, a weight that is used twice gets its gradient in two parts."""
+    last = {event.weight: event for event in backward if type(event) is Gradient}
+    return [event for event in backward if type(event) is not Gradient or event is last[event.weight]]
+
+
+def _blocks_by_weight(model: torch.nn.Module, blocks: list[torch.nn.Module]) -> dict[int, int]:
+    """By the id of each parameter that one block has to itself, that block's index."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {
+        id(parameter): index
+        for index, block in enumerate(blocks)
+        for parameter in block.parameters()
+        if uses[id(parameter)] == 1
+    }
 
 
 def _children_first(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

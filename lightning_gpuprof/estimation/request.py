@@ -10,8 +10,11 @@ import torch
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.links import Links, links_of
+from lightning_gpuprof.estimation.parallelism import Parallelism
 from lightning_gpuprof.estimation.quantization import FORMATS
-from lightning_gpuprof.estimation.target import gpu_of
+from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
+from lightning_gpuprof.schema.records import MOST_RANKS, MOST_REPEATS
 
 # Lightning's names: (the dtype of weights and inputs, autocast's dtype)
 _PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
@@ -23,6 +26,12 @@ _PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
     "64-true": (torch.float64, None),
 }
 _SHORT_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed", "64": "64-true"}
+_COUNTS = {
+    "accumulate": ("the batches in one update", MOST_REPEATS),
+    "shards": ("the number of ranks that split the training state", MOST_RANKS),
+    "replicas": ("the number of copies of the model", MOST_RANKS),
+    "zero": ("the stage of ZeRO", 3),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +40,28 @@ class Request:
     optimizer: Callable[..., Any] | None
     precision: str | None
     gpu: Gpu | None
-    shards: int
+    parallelism: Parallelism
+    links: Links | None  # None without a GPU
     quantize: str | None
 
     @property
+    def capacity_bytes(self) -> int | None:
+        return None if self.gpu is None else capacity_bytes(self.gpu, self.parallelism.ranks)
+
+    @property
+    def gathers_in_half(self) -> bool:
+        """FSDP's mixed precision: the shards keep their dtype, and the passes get weights of the lower one."""
+        return self.parallelism.splits_weights and (self.precision or "").endswith("-mixed")
+
+    @property
     def dtype(self) -> torch.dtype | None:
-        return _PRECISIONS[self.precision or "32-true"][0]
+        """Of the weights and inputs in the passes."""
+        true, mixed = _PRECISIONS[self.precision or "32-true"]
+        return mixed if self.gathers_in_half else true
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
-        return _PRECISIONS[self.precision or "32-true"][1]
+        return None if self.gathers_in_half else _PRECISIONS[self.precision or "32-true"][1]
 
 
 def checked_request(
@@ -49,9 +70,11 @@ def checked_request(
     precision: str | int | None,
     *,
     device: str | Mapping[str, Any] | None,
-    shards: int,
-    quantize: str | None,
+    quantize: str | None = None,
+    links: Mapping[str, Any] | None = None,
+    **spread: Any,
 ) -> Request:
+    """`spread` has the fields of `Parallelism`."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"estimate takes the model first, a torch.nn.Module, not {type(model).__name__}.")
     if optimizer is not None and not takes(optimizer, 1) and not takes(optimizer, 0):
@@ -60,21 +83,37 @@ def checked_request(
             "lambda parameters: torch.optim.SGD(parameters, momentum=0.9), or a LightningModule's "
             f"configure_optimizers, not this {type(optimizer).__name__}."
         )
-    precision_name = None if precision is None else _SHORT_PRECISIONS.get(str(precision), str(precision))
-    if precision_name is not None and precision_name not in _PRECISIONS:
-        raise InputError(f"precision={precision!r} is not valid. Choose from {', '.join(_PRECISIONS)}.")
-    if not isinstance(shards, numbers.Integral) or isinstance(shards, bool) or shards < 1:
-        raise InputError(f"shards={shards!r} is not valid. Give the number of ranks, a whole number from 1.")
     if quantize is not None and quantize not in FORMATS:
         raise InputError(f"quantize={quantize!r} is not valid. Choose from {', '.join(FORMATS)}.")
+    if links is not None and device is None:
+        raise InputError("links needs a device, as without one there are no times.")
+    gpu = None if device is None else gpu_of(device)
+    parallelism = Parallelism(**{name: _checked_count(name, value) for name, value in spread.items()})
+    if parallelism.ranks > MOST_RANKS:
+        raise InputError(f"shards times replicas is {parallelism.ranks:,} ranks, and the limit is {MOST_RANKS:,}.")
     return Request(
         model=model,
         optimizer=optimizer,
-        precision=precision_name,
-        gpu=None if device is None else gpu_of(device),
-        shards=int(shards),
+        precision=None if precision is None else checked_precision(precision),
+        gpu=gpu,
+        parallelism=parallelism,
+        links=None if gpu is None else links_of(gpu, links),
         quantize=quantize,
     )
+
+
+def checked_precision(precision: str | int) -> str:
+    name = _SHORT_PRECISIONS.get(str(precision), str(precision))
+    if name not in _PRECISIONS:
+        raise InputError(f"precision={precision!r} is not valid. Choose from {', '.join(_PRECISIONS)}.")
+    return name
+
+
+def _checked_count(name: str, value: object) -> int:
+    meaning, highest = _COUNTS[name]
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not 1 <= int(value) <= highest:
+        raise InputError(f"{name}={value!r} is not valid. Give {meaning}, a whole number from 1 to {highest:,}.")
+    return int(value)
 
 
 def takes(function: Any, arguments: int) -> bool:

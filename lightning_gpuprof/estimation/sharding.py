@@ -1,167 +1,198 @@
-"""One rank's memory under full sharding, as ``fully_shard`` runs it with each repeated block as a unit.
+"""A rank that holds only its part of the gradients, or of the weights too, as ``fully_shard`` runs it.
 
-The model keeps its full-size stand-ins, which take no memory in the log. What they would take while gathered, and the
-buffers of the collectives, go into the log as each unit starts and ends.
+Each repeated block is a unit, and all other weights are the root's.
 """
 
-import contextlib
-import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from math import ceil
-from typing import Any
+from collections import defaultdict
+from typing import NamedTuple
 
-import torch
-from torch import nn
+from msgspec import structs
 
-from lightning_gpuprof.capture.step.model_map import tensors_in
-from lightning_gpuprof.estimation.allocator import Allocation
-from lightning_gpuprof.estimation.step_log import StepLog
-from lightning_gpuprof.torch_internals.fake.operators import in_backward
+from lightning_gpuprof.estimation.allocator import Allocation, Free
+from lightning_gpuprof.estimation.events import Boundary, Copy, Gradient, Wait
+from lightning_gpuprof.estimation.parallelism import Parallelism, Rank
+from lightning_gpuprof.estimation.traced import Passes, Weight
+
+Unit = int | None  # a block's index, or the root
+_ROOT = None
 
 
-@dataclass(eq=False)
-class _Unit:
-    parameters: list[nn.Parameter]
-    gathered: list[Allocation] = field(default_factory=list)  # each parameter in full
-    prefetched: Allocation | None = None  # the output of its all-gather
+class _InFlight(NamedTuple):
+    """A collective that was launched, with its full-size buffer."""
+
+    buffer: Allocation
+    ticket: int
 
 
-class Sharding:
-    """Attributes:
-    shard_of: This rank's part of each parameter, by the parameter's id. The optimizer updates these.
-    """
+class GradientShardedRank(Rank):
+    """ZeRO-2. As a unit's backward ends, its gradients are copied into one buffer and scattered over the ranks."""
 
-    def __init__(self, model: nn.Module, ranks: int, stored_bytes: dict[int, int], log: StepLog) -> None:
-        self._ranks, self._stored_bytes, self._log = ranks, stored_bytes, log
-        with log.paused():
-            self.shard_of = {id(parameter): _shard(parameter, ranks) for parameter in model.parameters()}
-        self._blocks = {block: _Unit(parameters) for block, parameters in _blocks(model).items()}
-        in_blocks = {id(parameter) for unit in self._blocks.values() for parameter in unit.parameters}
-        self._root = _Unit([parameter for parameter in model.parameters() if id(parameter) not in in_blocks])
-        self._forward_order: list[_Unit] = []
-        self._in_backward: _Unit | None = None
-        self._last_gather: Allocation | None = None  # kept, so that the next all-gather overlaps its copy
-        self._last_reduction: Allocation | None = None
+    def __init__(self, passes: Passes, parallelism: Parallelism) -> None:
+        super().__init__(passes, parallelism)
+        self._shards = parallelism.shards
+        self._complete: dict[Unit, list[Gradient]] = defaultdict(list)
+        self._has_shards: set[int] = set()  # the weights whose gradient this rank holds a part of
+        self._current: Unit = _ROOT  # in backward
+        self._reduction: _InFlight | None = None  # only the latest keeps its buffer
+        self._averaging: list[int] = []  # the tickets of the replicas' all-reduces
+        self._added: list[Allocation] = []  # their results in a later batch, which stay until backward ends
 
-    def shard_bytes(self, parameter: torch.Tensor) -> int:
-        rows = len(parameter) if parameter.dim() else 1
-        return self._stored_bytes[id(parameter)] * ceil(rows / self._ranks) // max(1, rows)
+    def residents(self) -> list[Allocation]:
+        """The optimizer updates a copy of this rank's part of the weights."""
+        trained = [weight for weight in self._passes.weights if weight.trainable]
+        return [*super().residents(), Allocation(next(self._numbers), sum(map(self._stored_shard, trained)))]
 
-    @contextlib.contextmanager
-    def forward(self) -> Iterator[None]:
-        """The root stays gathered until its backward ends."""
-        with contextlib.ExitStack() as stack:
-            for block, unit in self._blocks.items():
-                stack.enter_context(block.register_forward_pre_hook(functools.partial(self._before_forward, unit)))
-                stack.enter_context(block.register_forward_hook(functools.partial(self._after_forward, unit)))
-            self._gather_in_forward(self._root)
-            yield
-        self._release(self._last_gather)
+    def _stored_shard(self, weight: Weight) -> int:
+        return weight.shard(weight.stored_bytes, self._shards)
 
-    @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
-        self._prefetch()
-        yield
-        self._reduce(self._in_backward)
-        self._reduce(self._root)
-        self._release(self._last_reduction)
-        for unit in self._blocks.values():
-            self._release(unit.prefetched)
+    def _on_gradient(self, gradient: Gradient) -> None:
+        self._complete[self._passes.weights[gradient.weight].block].append(gradient)
 
-    def _before_forward(self, unit: _Unit, *_: Any) -> None:
-        if not in_backward():
-            self._gather_in_forward(unit)
-
-    def _after_forward(self, unit: _Unit, _module: nn.Module, _args: Any, output: Any) -> None:
-        if in_backward():
+    def _in_backward(self, boundary: Boundary) -> None:
+        is_current = boundary.block == self._current
+        if is_current == boundary.starts:  # it has started already, or has ended
             return
+        self._leave_current()
+        if boundary.starts:
+            self._current = boundary.block
+            self._enter(boundary.block)
+
+    def _end_backward(self) -> None:
+        self._leave_current()
+        self._leave(_ROOT)
+        for unit in list(self._complete):  # whose weights were also used outside them
+            self._reduce(unit)
+        self._end_reduction()
+        self._events += map(Wait, self._averaging)
+        self._events += [Free(result.identity) for result in self._added]
+        self._averaging, self._added = [], []
+
+    def _enter(self, block: int) -> None: ...
+
+    def _leave(self, unit: Unit) -> None:
+        self._reduce(unit)
+
+    def _leave_current(self) -> None:
+        if self._current is not _ROOT:
+            self._leave(self._current)
+        self._current = _ROOT
+
+    def _reduce(self, unit: Unit) -> None:
+        gradients = self._complete.pop(unit, None)
+        if not gradients:
+            return
+        self._end_reduction()
+        weights = [self._passes.weights[gradient.weight] for gradient in gradients]
+        own_bytes = sum(map(self._stored_shard, weights))
+        buffer = self._allocate(self._shards * own_bytes)
+        read_bytes = sum(weight.gathered_bytes for weight in weights)
+        self._events.append(Copy("aten::copy_", read_bytes + buffer.size, len(weights)))
+        self._events += [Free(gradient.identity) for gradient in gradients if gradient.identity is not None]
+        own = self._allocate(own_bytes, "reduce-scatter")
+        ticket = self._launch("reduce_scatter", buffer.size, self._shards, after=self._signal())
+        self._reduction = _InFlight(buffer, ticket)
+        if (replicas := self._parallelism.replicas) > 1:
+            self._averaging.append(self._launch("all_reduce", own_bytes, replicas, after=ticket, stride=self._shards))
+        if any(gradient.weight not in self._has_shards for gradient in gradients):
+            self._has_shards.update(gradient.weight for gradient in gradients)
+            self.gradients.append(own)
+        elif replicas > 1:
+            self._added.append(own)
+        else:
+            self._free(own)
+
+    def _end_reduction(self) -> None:
+        if self._reduction is not None:
+            self._events.append(Wait(self._reduction.ticket))
+            self._free(self._reduction.buffer)
+        self._reduction = None
+
+
+class FullyShardedRank(GradientShardedRank):
+    """ZeRO-3. A block is gathered for each pass, while the one before it runs. The root stays gathered for both."""
+
+    def __init__(self, passes: Passes, parallelism: Parallelism) -> None:
+        super().__init__(passes, parallelism)
+        self._weights_of: dict[Unit, list[Weight]] = defaultdict(list)
+        for weight in passes.weights:
+            self._weights_of[weight.block].append(weight)
+        self._gathered: dict[Unit, list[Allocation]] = {}
+        self._prefetched: dict[Unit, _InFlight] = {}
+        self._forward_order: list[int] = []
+        self._last_buffer: Allocation | None = None  # forward keeps it, so that the next all-gather overlaps its copy
+        self._copied_out = self._may_gather = 0  # tickets
+
+    def residents(self) -> list[Allocation]:
+        shards = {weight.identity: self._stored_shard(weight) for weight in self._passes.weights}
+        return [structs.replace(each, size=shards.get(each.identity, each.size)) for each in self._passes.residents]
+
+    def _begin_forward(self) -> None:
+        self._forward_order = []
+        self._copied_out = self._may_gather = self._signal()
+        self._gather_in_forward(_ROOT)
+
+    def _in_forward(self, boundary: Boundary) -> None:
+        if boundary.starts:
+            self._gather_in_forward(boundary.block)
+        else:
+            self._reshard(boundary.block)
+            self._forward_order.append(boundary.block)
+
+    def _gather_in_forward(self, unit: Unit) -> None:
+        """Nothing prefetches here: the host runs ahead, and the all-gather waits only for a buffer to be free."""
+        if not self._weights_of[unit] or unit in self._gathered:
+            return
+        gathering = self._all_gather(unit)
+        self._free(self._last_buffer)
+        self._last_buffer, self._may_gather = gathering.buffer, self._copied_out
+        self._copy_out(unit, gathering)
+
+    def _begin_backward(self) -> None:
+        self._free(self._last_buffer)
+        self._last_buffer, self._may_gather = None, self._copied_out
+        self._prefetch()
+
+    def _enter(self, block: int) -> None:
+        if self._weights_of[block]:
+            gathering = self._prefetched.pop(block, None) or self._all_gather(block)
+            self._copy_out(block, gathering)
+            self._free(gathering.buffer)
+            self._may_gather = self._copied_out
+        while block in self._forward_order and self._forward_order.pop() != block:
+            pass
+        self._prefetch()
+
+    def _leave(self, unit: Unit) -> None:
         self._reshard(unit)
-        differentiable = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-        self._forward_order.append(unit)
-        for tensor in differentiable:
-            tensor.register_hook(lambda _: self._before_backward(unit))
+        super()._leave(unit)
 
-    def _before_backward(self, unit: _Unit) -> None:
-        if unit is self._in_backward:
-            return
-        self._reduce(self._in_backward)
-        self._in_backward = unit
-        buffer, unit.prefetched = unit.prefetched or self._all_gather(unit), None
-        self._copy_out(unit)
-        self._release(buffer)
-        if unit in self._forward_order:
-            del self._forward_order[self._forward_order.index(unit) :]
-        self._prefetch()
+    def _end_backward(self) -> None:
+        super()._end_backward()
+        while self._prefetched:  # in vain, as backward did not reach it
+            _, gathering = self._prefetched.popitem()
+            self._events.append(Wait(gathering.ticket))
+            self._free(gathering.buffer)
 
     def _prefetch(self) -> None:
-        if self._forward_order and self._forward_order[-1].prefetched is None:
-            self._forward_order[-1].prefetched = self._all_gather(self._forward_order[-1])
+        for block in self._forward_order[-1:]:
+            if self._weights_of[block] and block not in self._prefetched:
+                self._prefetched[block] = self._all_gather(block)
 
-    def _gather_in_forward(self, unit: _Unit) -> None:
-        buffer = self._all_gather(unit)
-        self._release(self._last_gather)
-        self._last_gather = buffer
-        self._copy_out(unit)
+    def _all_gather(self, unit: Unit) -> _InFlight:
+        weights = self._weights_of[unit]
+        own_bytes = sum(weight.shard(weight.gathered_bytes, self._shards) for weight in weights)
+        is_cast = any(weight.gathered_bytes != weight.stored_bytes for weight in weights)
+        cast = self._allocate(own_bytes, "all-gather") if is_cast else None
+        buffer = self._allocate(self._shards * own_bytes, "all-gather")
+        self._free(cast)
+        return _InFlight(buffer, self._launch("all_gather", buffer.size, self._shards, after=self._may_gather))
 
-    def _all_gather(self, unit: _Unit) -> Allocation:
-        return self._log.allocate(self._ranks * sum(map(self.shard_bytes, unit.parameters)), "all-gather")
+    def _copy_out(self, unit: Unit, gathering: _InFlight) -> None:
+        sizes = [self._shards * weight.shard(weight.gathered_bytes, self._shards) for weight in self._weights_of[unit]]
+        self._gathered[unit] = [self._allocate(size) for size in sizes]
+        self._events += [Wait(gathering.ticket), Copy("aten::copy_", 2 * gathering.buffer.size, len(sizes))]
+        self._copied_out = self._signal()
 
-    def _copy_out(self, unit: _Unit) -> None:
-        unit.gathered = [self._log.allocate(self._ranks * self.shard_bytes(each)) for each in unit.parameters]
-
-    def _reshard(self, unit: _Unit) -> None:
-        while unit.gathered:
-            self._log.free(unit.gathered.pop())
-
-    def _reduce(self, unit: _Unit | None) -> None:
-        """Copy the unit's gradients into one buffer, of which this rank keeps its part."""
-        if unit is None:
-            return
-        self._reshard(unit)
-        trained = [parameter for parameter in unit.parameters if parameter.grad is not None]
-        if not trained:
-            return
-        self._release(self._last_reduction)
-        self._last_reduction = self._log.allocate(self._ranks * sum(map(self.shard_bytes, trained)))
-        shards = [self.shard_of[id(parameter)] for parameter in trained]
-        for parameter in trained:
-            parameter.grad = None
-        if all(shard.grad is not None for shard in shards):  # a block that ran twice adds to them
-            return
-        with self._log.on_stream("reduce-scatter"):
-            flat = shards[0].new_empty(sum(shard.numel() for shard in shards))
-        for shard, part in zip(shards, flat.split([shard.numel() for shard in shards]), strict=True):
-            shard.grad = part.view(shard.shape) if part.dtype == shard.dtype else torch.empty_like(shard)
-
-    def _release(self, buffer: Allocation | None) -> None:
-        if buffer is not None:
-            self._log.free(buffer)
-
-
-def _shard(parameter: nn.Parameter, ranks: int) -> nn.Parameter:
-    rows, *rest = parameter.shape or (1,)
-    return nn.Parameter(parameter.detach().new_empty(ceil(rows / ranks), *rest), parameter.requires_grad)
-
-
-def _blocks(model: nn.Module) -> dict[nn.Module, list[nn.Parameter]]:
-    """The outermost repeated modules, each with the parameters that nothing outside it shares."""
-    owners: dict[int, int] = {}
-    for _, parameter in model.named_parameters(remove_duplicate=False):
-        owners[id(parameter)] = owners.get(id(parameter), 0) + 1
-    return {
-        block: [parameter for parameter in block.parameters() if owners[id(parameter)] == 1]
-        for block in _repeated(model)
-    }
-
-
-def _repeated(module: nn.Module) -> Iterator[nn.Module]:
-    children = [child for child in module.children() if any(True for _ in child.parameters())]
-    is_stack = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-    for child in children:
-        siblings = [other for other in children if type(other) is type(child)]
-        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if is_stack and not is_container and (len(siblings) > 1 or isinstance(module, nn.ModuleList)):
-            yield child
-        else:
-            yield from _repeated(child)
+    def _reshard(self, unit: Unit) -> None:
+        for allocation in self._gathered.pop(unit, ()):
+            self._free(allocation)

@@ -3,20 +3,20 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
-from lightning_gpuprof.analysis.flops.known_gpus import Gpu
-from lightning_gpuprof.estimation import temporaries
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
+from lightning_gpuprof.estimation.events import Mark
+from lightning_gpuprof.estimation.traced import OF_PASSES, OF_UPDATE
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 from lightning_gpuprof.torch_internals.fake.storages import StorageMap
 from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import base_of
 
-MARK = "fake events from "  # and the index of an event: a range that places it, and those after it, in the trace
+MARK = "fake events from "  # and the number of a `Mark`: the range that places it in the trace
 # In backward torch does these in place, but not under a dispatch mode such as ours.
 _IN_PLACE_IN_BACKWARD = frozenset(
     f"aten::{name}" for name in ("add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter")
@@ -30,42 +30,58 @@ class _Storage:
     parts_read: set[tuple[int, int]] | None = None  # of an input: the offset and the bytes of each view that was read
 
 
-@dataclass
 class StepLog:
-    """The observer of a fake run. Without a `gpu` it logs tensors alone, and none of the kernels' own buffers."""
+    """The observer of a fake run. With `marks`, it ties its events to the trace that a profiler is recording.
 
-    gpu: Gpu | None
-    residents: list[Allocation] = field(default_factory=list)  # weights and inputs, which are older than the step
-    events: list[Event] = field(default_factory=list)
+    Attributes:
+        residents: Weights and inputs, which are older than the step.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(self, marks: bool) -> None:
+        self.residents: list[Allocation] = []
+        self.events: list[Event] = []
         self._storages: StorageMap[_Storage] = StorageMap(self._freed)
-        self._identities = itertools.count()
-        self._temporaries: dict[Operation, tuple[int, ...]] = {}
-        self._workspaces: set[bool] = set()  # cuBLAS has one for forward's thread, and one for backward's
+        self._identities = itertools.count(OF_PASSES)
+        self._marks = itertools.count() if marks else None
         self._overwritten: tuple[_Storage, _Storage] | None = None  # the last operator's first input, and its result
         self._paused = False
-        self._stream = ""
 
-    def add_resident(self, tensor: torch.Tensor, size: int) -> None:
-        if self._storages.get(tensor) is None:
-            self._storages.set(tensor, self._resident(size))
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
+
+    def begin_update(self) -> None:
+        self.residents, self.events = [], []
+        self._identities = itertools.count(OF_UPDATE)
+
+    def add(self, event: Event) -> None:
+        self.mark()
+        self.events.append(event)
+
+    def mark(self) -> None:
+        if self._marks is not None:
+            self.events.append(mark := Mark(next(self._marks)))
+            with record_function(f"{MARK}{mark.number}"):
+                pass
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """From now on, the tensor's memory is neither allocated nor freed in this log."""
+        storage = self._storages.get(tensor) or _Storage(Allocation(next(self._identities), 0))
+        storage.is_resident = True
+        self._storages.set(tensor, storage)
+
+    def add_resident(self, tensor: torch.Tensor, size: int) -> int:
+        """Gives the identity of its allocation."""
+        storage = self._storages.get(tensor) or self._resident(size)
+        self._storages.set(tensor, storage)
+        return storage.allocation.identity
 
     def add_state(self, tensors: Iterable[torch.Tensor]) -> None:
         """Tensors that the first step allocates at this point, and later steps find in place."""
-        self._mark()
+        self.mark()
         for tensor in tensors:
             if tensor.layout is torch.strided and tensor.dim() and self._storages.get(tensor) is None:
                 self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes(), once=True)))
-
-    def allocate(self, size: int, stream: str = "") -> Allocation:
-        """Memory that no fake tensor stands for."""
-        self._mark()
-        return self._allocate(size, stream=stream)
-
-    def free(self, allocation: Allocation) -> None:
-        self._mark()
-        self.events.append(Free(allocation.identity))
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         """The identity and the size of a tensor's allocation; None if it takes no memory."""
@@ -80,14 +96,6 @@ class StepLog:
         finally:
             self._paused = False
 
-    @contextlib.contextmanager
-    def on_stream(self, stream: str) -> Iterator[None]:
-        self._stream = stream
-        try:
-            yield
-        finally:
-            self._stream = ""
-
     def close(self) -> None:
         """The step is over: what is freed from now on is no part of it."""
         self._storages.clear()
@@ -96,7 +104,7 @@ class StepLog:
     def ran(self, operation: Operation, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         if self._paused:
             return
-        self._mark()
+        self.mark()
         self._overwritten = None
         if operation.on_host:
             self.events.append(operation)
@@ -106,22 +114,9 @@ class StepLog:
         for tensor in outputs:
             if tensor.layout is torch.strided and self._storages.get(tensor) is None:
                 self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes())))
-        buffers = [self._allocate(size) for size in self._buffers_of(operation)]
         self.events.append(operation)
-        self.events += [Free(buffer.identity) for buffer in buffers]
         if operation.name in _IN_PLACE_IN_BACKWARD and in_backward() and not torch.is_grad_enabled():
             self._note_overwriting(inputs[0], outputs[0])
-
-    def _buffers_of(self, operation: Operation) -> tuple[int, ...]:
-        if self.gpu is None:
-            return ()
-        has_lasting_workspace = operation.name in temporaries.USE_CUBLAS and temporaries.keeps_cublas_workspaces()
-        if has_lasting_workspace and in_backward() not in self._workspaces:
-            self._workspaces.add(in_backward())
-            self._allocate(temporaries.cublas_workspace_bytes(self.gpu), once=True)
-        if operation not in self._temporaries:
-            self._temporaries[operation] = temporaries.buffers_of(operation, self.gpu)
-        return self._temporaries[operation]
 
     def _note_input(self, tensor: torch.Tensor) -> None:
         """An input counts with the parts that are read: the rest of a dataset need not be on the device."""
@@ -150,17 +145,13 @@ class StepLog:
             result.allocation.size = 0
             result.allocation, self._overwritten = storage.allocation, None
         else:
-            self.free(storage.allocation)
+            self.add(Free(storage.allocation.identity))
 
     def _resident(self, size: int) -> _Storage:
         self.residents.append(Allocation(next(self._identities), size))
         return _Storage(self.residents[-1], is_resident=True)
 
-    def _allocate(self, size: int, stream: str = "", once: bool = False) -> Allocation:
-        allocation = Allocation(next(self._identities), size, stream or self._stream, once)
+    def _allocate(self, size: int, once: bool = False) -> Allocation:
+        allocation = Allocation(next(self._identities), size, once=once)
         self.events.append(allocation)
         return allocation
-
-    def _mark(self) -> None:
-        with record_function(f"{MARK}{len(self.events)}"):
-            pass

@@ -5,9 +5,9 @@ Times are whole nanoseconds.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct, field, structs
+from msgspec import Meta, Struct, field, structs
 
 from lightning_gpuprof.schema.collectives import DdpPass, Traffic
 from lightning_gpuprof.schema.diagnosis import (
@@ -25,6 +25,7 @@ PASSES = ("forward", "backward", "recompute")
 PHASES = ("data", "transfer", *PASSES, "optimizer", "communication", "other", "unattributed")
 ACTIVITIES = ("steps", "data", "evaluation", "checkpoints", "compilation", "profiler", "other")  # of a run's wall time
 WARM_UP_STEPS = 10
+MOST_REPEATS, MOST_RANKS = 4096, 65536  # of an estimate's step, and of its job
 
 _STEP_TOTALS = (
     "samples",
@@ -199,6 +200,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     collectives: dict[str, Traffic] = field(default_factory=dict)  # by name
     paused_ns: int = 0  # in long gaps that the program makes between kernels, or operators; not kept in a sum
     ranks_per_batch: int | None = 1  # those that work on the same batch; None if several may, and it is unknown
+    repeats: Annotated[int, Meta(ge=1, le=MOST_REPEATS)] = 1  # an estimate's stands for so many equal steps in a row
 
     def add(self, other: "Step") -> None:
         self.updates += other.updates
@@ -257,6 +259,9 @@ class Header(Struct, tag="header", tag_field="record"):
     peak_bytes_per_s: float | None = None
     gpu_count: int = 1  # of those that hold a part of this rank's model
     trainer: str | None = None  # "lightning" or "transformers", whose terms advice can then use
+    # Of a prediction:
+    nodes: int | None = None
+    step_time_range_s: tuple[float, float] | None = None  # on fast and on slow links, where their rate is a guess
 
     def __post_init__(self) -> None:
         self.name = encodable(self.name)

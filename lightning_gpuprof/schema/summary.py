@@ -212,6 +212,7 @@ class Job(Struct):
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     straggler: Straggler | None = None
+    nodes: int | None = None  # only a prediction tells
 
 
 class Loss(Struct):

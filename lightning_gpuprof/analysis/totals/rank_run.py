@@ -137,7 +137,8 @@ class Run:
         if isinstance(record, Step):
             if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
                 record = _given_to_root(record)
-            (self.timed if record.timed else self.untimed).add(record)
+            for number in range(record.step, record.step + record.repeats):
+                (self.timed if record.timed else self.untimed).add(structs.replace(record, step=number))
         elif isinstance(record, Model):
             layers = self.model.layers
             larger = {name: _larger(layers.get(name), layer) for name, layer in record.layers.items()}

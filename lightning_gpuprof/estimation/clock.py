@@ -1,0 +1,172 @@
+"""When each kernel of a predicted step runs.
+
+The host moves on for each operator, and waits where the GPU makes it. Compute has one stream, and each group of ranks
+has another for its collectives. So communication is hidden or exposed as it is in a real trace.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from copy import copy
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.attribution import intervals
+from lightning_gpuprof.capture.device import cuda_tf32_allowed
+from lightning_gpuprof.estimation.allocator import Event
+from lightning_gpuprof.estimation.events import Collective, Copy, Signal, Wait
+from lightning_gpuprof.estimation.job import JobStep
+from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
+from lightning_gpuprof.estimation.links import Links
+from lightning_gpuprof.estimation.request import Request
+from lightning_gpuprof.estimation.timing import TimeModel, fitted
+from lightning_gpuprof.schema.collectives import Message
+from lightning_gpuprof.schema.fake_call import Operation
+from lightning_gpuprof.schema.trace import Activity, Kind, Span
+
+_QUEUE_LENGTH = 1024  # kernels that the driver lets wait before it blocks the host
+_READ_BY_THE_HOST = frozenset(
+    f"aten::{name}" for name in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
+)
+_SCALAR_SHARE = 0.2  # an operator that launches nothing takes this much of the host's time for one that does
+
+
+class _Timed(NamedTuple):
+    name: str
+    duration_ns: int
+    bound: str
+
+
+class Machine:
+    """A GPU with its links. `tf32` names what may use it: "matmul", "convolution" or both."""
+
+    def __init__(self, model: TimeModel, tf32: frozenset[str], links: Links) -> None:
+        self.links, self.tf32 = links, tf32
+        self.host_ns = round(model.host_s * 1e9)
+        self._model = model
+        self._known: dict[Operation | int, list[_Timed]] = {}
+
+    def with_links(self, links: Links) -> "Machine":
+        other = copy(self)  # they share the kernels' times
+        other.links = links
+        return other
+
+    def kernels(self, work: Operation | Copy) -> list[_Timed]:
+        key = work if isinstance(work, Operation) else work.moved_bytes
+        if key not in self._known:
+            kernels = kernels_of(key, self.tf32) if isinstance(key, Operation) else [Kernel("elementwise", key)]
+            self._known[key] = [timed for kernel in kernels for timed in self._launches(kernel)]
+        return self._known[key]
+
+    def _launches(self, kernel: Kernel) -> list[_Timed]:
+        seconds, bound = self._model.duration(kernel)
+        name = f"predicted {kernel.kind.replace('_', ' ')}"
+        return [_Timed(name, round(seconds / kernel.launches * 1e9), bound)] * kernel.launches
+
+
+def machine_of(request: Request) -> Machine | None:
+    """None without a GPU. TF32 follows torch's switches as they are now."""
+    if request.gpu is None or request.links is None:
+        return None
+    tf32 = cuda_tf32_allowed(rocm=request.gpu.architecture.startswith("gfx"))
+    return Machine(TimeModel(request.gpu, fitted()), tf32, request.links)
+
+
+class Clock:
+    """One step's time, in nanoseconds.
+
+    Attributes:
+        spans: The host's launches and waits, and the operators that the trace lacks.
+    """
+
+    def __init__(self, machine: Machine) -> None:
+        self.host = 0
+        self.spans: list[Span] = []
+        self.activities: list[Activity] = []
+        self._machine = machine
+        self._queued: deque[int] = deque([0], maxlen=_QUEUE_LENGTH)  # when each of the latest kernels ends
+        self._reached: dict[int, int] = {}  # by ticket
+        self._group_is_free: dict[tuple[int, int], int] = {}
+
+    @property
+    def done(self) -> int:
+        return max(self.host, self._queued[-1])
+
+    @property
+    def exposed_ns(self) -> int:
+        """The time in which only collectives run."""
+        collectives = intervals.union(activity for activity in self.activities if activity.message)
+        compute = intervals.union(activity for activity in self.activities if not activity.message)
+        return intervals.length(collectives) - intervals.overlap(collectives, compute)
+
+    def run(self, event: Event) -> None:
+        if type(event) is Operation:
+            self._operate(event)
+        elif type(event) is Copy:
+            start = self.host + 1
+            self._compute(self._machine.kernels(event), operators=event.tensors)
+            self.host += 1
+            self.spans.append(Span(Kind.OPERATOR, event.operator, start, self.host))
+        elif type(event) is Collective:
+            self._communicate(event)
+        elif type(event) is Signal:
+            self._reached[event.ticket] = self.done
+        elif type(event) is Wait:
+            self._queued[-1] = max(self._queued[-1], self._reached[event.ticket])
+
+    def _operate(self, operation: Operation) -> None:
+        kernels = self._machine.kernels(operation)
+        self._compute(kernels, operators=1 if kernels else _SCALAR_SHARE)
+        if operation.name in _READ_BY_THE_HOST and not operation.on_host:
+            waited = Span(Kind.LAUNCH, "cudaStreamSynchronize", self.host + 1, self.done + 1, 0)
+            self.spans.append(waited)
+            self.host = waited.end
+
+    def _compute(self, kernels: list[_Timed], operators: float) -> None:
+        self.host += round(self._machine.host_ns * operators)
+        for name, duration, bound in kernels:
+            self.host = max(self.host, self._queued[0]) + 1
+            start = self.done
+            self.activities.append(Activity(name, start, start + duration, self._launch(), bound=bound))
+            self._queued.append(start + duration)
+
+    def _communicate(self, collective: Collective) -> None:
+        name, size, ranks = collective.name, collective.size_bytes, collective.ranks
+        self.host += self._machine.host_ns
+        group = ranks, collective.stride
+        start = max(self.host, self._reached[collective.after], self._group_is_free.get(group, 0))
+        end = start + round(self._machine.links.seconds(name, size, *group) * 1e9)
+        self._reached[collective.ticket] = self._group_is_free[group] = end
+        message = Message(name, size // ranks if name == "all_gather" else size, ranks)
+        self.activities.append(Activity(f"predicted {name}", start, end, self._launch(), message=message))
+
+    def _launch(self) -> int:
+        """Gives the correlation id of the next activity."""
+        correlation = len(self.activities) + 1
+        self.spans.append(Span(Kind.LAUNCH, "cudaLaunchKernel", self.host, self.host, correlation))
+        return correlation
+
+
+class Pace(NamedTuple):
+    """Of the mean step of an update."""
+
+    step_s: float
+    exposed_s: float
+
+
+def pace_of(steps: Sequence[JobStep], machine: Machine) -> Pace:
+    time_ns = exposed_ns = count = 0
+    for events, repeats in steps:
+        clock = Clock(machine)
+        for event in events:
+            clock.run(event)
+        time_ns += repeats * clock.done
+        exposed_ns += repeats * clock.exposed_ns
+        count += repeats
+    return Pace(time_ns / count / 1e9, exposed_ns / count / 1e9)
+
+
+def step_time_range_s(steps: Sequence[JobStep], machine: Machine, ranks: int) -> tuple[float, float] | None:
+    """On the fastest and on the slowest plausible links; None unless a rate is a guess."""
+    if (bounds := machine.links.bounds(ranks)) is None:
+        return None
+    fastest, slowest = (pace_of(steps, machine.with_links(links)).step_s for links in bounds)
+    return fastest, slowest

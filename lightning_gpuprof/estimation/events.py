@@ -1,0 +1,60 @@
+"""What a step's log holds beside operators and allocations."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Mark(Struct, gc=False):
+    """The events from here to the next mark belong where the trace has the range of this number."""
+
+    number: int
+
+
+class Boundary(Struct, gc=False):
+    """A repeated block starts or ends its part of a pass."""
+
+    block: int
+    starts: bool
+
+
+class Gradient(Struct, gc=False):
+    """A weight's gradient is complete."""
+
+    weight: int
+    identity: int | None  # of its allocation; a sparse gradient has none
+
+
+class Copy(Struct, gc=False):
+    """Memory-bound work that no traced operator stands for, such as filling a collective's buffer."""
+
+    operator: Literal["aten::copy_", "aten::add_"]
+    moved_bytes: int
+    tensors: int = 1  # that the host handles for it
+
+
+class Signal(Struct, gc=False):
+    """Like a CUDA event: it is reached when the compute that was launched before it has run."""
+
+    ticket: int
+
+
+class Collective(Struct, gc=False):
+    """It runs on its group's stream, beside compute, and reaches its own `ticket` as it ends."""
+
+    name: str
+    size_bytes: int  # as nccl-tests counts it
+    ranks: int
+    stride: int  # between the ranks of its group
+    after: int  # the ticket that it waits for
+    ticket: int
+
+
+class Wait(Struct, gc=False):
+    """Compute goes on only once this ticket is reached."""
+
+    ticket: int
+
+
+Landmark = Mark | Boundary | Gradient  # a traced step has these
+Derived = Copy | Signal | Collective | Wait  # accumulation and other ranks add these

@@ -1,0 +1,78 @@
+"""The steps of one rank's update, derived from one traced batch.
+
+Accumulation and data parallelism change no operator of the passes. They add buffers, copies and collectives where a
+block starts or ends, or a gradient is complete, and they change how long gradients live.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
+from lightning_gpuprof.estimation import temporaries
+from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
+from lightning_gpuprof.estimation.batch_search import MemoryLog
+from lightning_gpuprof.estimation.parallelism import Parallelism, Rank, Replica
+from lightning_gpuprof.estimation.sharding import FullyShardedRank, GradientShardedRank
+from lightning_gpuprof.estimation.traced import OF_KERNELS, Passes, Update
+from lightning_gpuprof.schema.fake_call import Operation
+
+
+class JobStep(NamedTuple):
+    events: list[Event]
+    repeats: int  # the steps between an update's first and its last are alike
+
+
+class Job(NamedTuple):
+    residents: list[Allocation]
+    steps: list[JobStep]  # at most three; the last has the update
+    gradients: list[Allocation]  # those that the optimizer reads
+
+    @property
+    def memory_log(self) -> MemoryLog:
+        return MemoryLog(self.residents, [event for step in self.steps for event in step.events])
+
+
+def job_of(passes: Passes, update: Update, parallelism: Parallelism, gpu: Gpu | None) -> Job:
+    rank = _rank_of(passes, parallelism)
+    forward = _with_buffers(passes.forward, gpu, thread=0)
+    backward = _with_buffers(passes.backward, gpu, thread=1)
+    accumulate = parallelism.accumulate
+    counts = [1, accumulate - 2, 1] if accumulate > 2 else [1] * accumulate
+    steps = [
+        JobStep(rank.step(forward, backward, is_first=index == 0, is_last=index == len(counts) - 1), count)
+        for index, count in enumerate(counts)
+    ]
+    steps[-1].events.extend(rank.update(_with_buffers(update.events, gpu, thread=0)))
+    return Job([*rank.residents(), *update.residents], steps, rank.gradients)
+
+
+def _rank_of(passes: Passes, parallelism: Parallelism) -> Rank:
+    if parallelism.splits_weights:
+        return FullyShardedRank(passes, parallelism)
+    return GradientShardedRank(passes, parallelism) if parallelism.splits_gradients else Replica(passes, parallelism)
+
+
+def _with_buffers(events: list[Event], gpu: Gpu | None, thread: int) -> list[Event]:
+    """With the buffers of each operator's kernels. Backward runs on a thread with its own workspace for cuBLAS."""
+    if gpu is None:
+        return events
+    around: dict[Operation, list[Event]] = {}
+    needs_workspace = temporaries.keeps_cublas_workspaces()
+    expanded: list[Event] = []
+    for event in events:
+        if type(event) is not Operation or event.on_host:
+            expanded.append(event)
+            continue
+        if needs_workspace and event.name in temporaries.USE_CUBLAS:
+            needs_workspace = False
+            expanded.append(Allocation(OF_KERNELS + thread, temporaries.cublas_workspace_bytes(gpu), once=True))
+        if event not in around:
+            around[event] = _around(event, temporaries.buffers_of(event, gpu))
+        expanded += around[event]
+    return expanded
+
+
+def _around(operation: Operation, sizes: Iterable[int]) -> list[Event]:
+    after_workspaces = OF_KERNELS + 2
+    buffers = [Allocation(identity, size) for identity, size in enumerate(sizes, after_workspaces)]
+    return [*buffers, operation, *(Free(buffer.identity) for buffer in buffers)]
