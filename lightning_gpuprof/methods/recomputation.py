@@ -16,7 +16,20 @@ _FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers and
 
 def is_checkpointed(model: nn.Module) -> bool:
     """By a library's switch or by `set_checkpointing`. A model's own calls of ``checkpoint`` are not seen."""
-    return any(_is_wrapped(module) or _flags_on(module) for module in model.modules())
+    return any(is_wrapped(module) or _flags_on(module) for module in model.modules())
+
+
+def switches_on(model: nn.Module) -> dict[str, str]:
+    """The library of each part whose own switch is on, by the part's name."""
+    names = {module: name for name, module in model.named_modules()}
+    parts = [part for part in outermost(model, _has_switch) if any(map(_flags_on, part.modules()))]
+    return {names[part]: _library(part) for part in parts}
+
+
+def _library(part: nn.Module) -> str:
+    if is_of_transformers(part):
+        return "transformers"
+    return "timm" if hasattr(part, "set_grad_checkpointing") else "diffusers"
 
 
 def set_checkpointing(model: nn.Module, on: bool) -> None:
@@ -45,7 +58,7 @@ def _turn_off(model: nn.Module) -> None:
     for module in model.modules():
         for flag in _flags_on(module):
             setattr(module, flag, False)
-        if _is_wrapped(module):
+        if is_wrapped(module):
             vars(module)["forward"] = vars(module)["forward"].args[0]
     for part in outermost(model, is_of_transformers):
         part.disable_input_require_grads()  # its switch makes the embeddings' output need a gradient
@@ -74,7 +87,7 @@ def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _is_wrapped(module: nn.Module) -> bool:
+def is_wrapped(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "func", None) is _checkpointed
 
 

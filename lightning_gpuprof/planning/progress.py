@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 
 from lightning_gpuprof.reports.text.cells import printable, shorten
 
-Progress = Callable[[int, int, str], None]  # takes how many parts are done, of how many, and what is next
+Progress = Callable[
+    [int, int, str], None
+]  # takes how many parts are done, of how many (0 if unknown), and what is next
 
 _CLEAR_LINE = "\r\x1b[K"
 _PLAIN_LINES = 4
@@ -20,7 +22,7 @@ def shown_progress() -> Iterator[Progress]:
     quarters_shown = set()
 
     def progress(done: int, total: int, what: str) -> None:
-        line = printable(f"Planning, {done} of {total} done: {what}")
+        line = printable(f"Planning, {done} of {total} done: {what}" if total else f"Planning: {what}")
         quarter = done * _PLAIN_LINES // max(total, 1)
         if on_terminal:  # a line that wrapped could not be cleared
             _write(_CLEAR_LINE + shorten(line, shutil.get_terminal_size().columns - 1, keep_start=True))

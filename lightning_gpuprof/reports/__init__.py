@@ -1,17 +1,19 @@
-"""Renderings of a summary and of a comparison. Nothing here imports torch, and only HTML imports Jinja."""
+"""Renderings of a summary, a comparison and plans. Nothing here imports torch, and only HTML imports Jinja."""
 
 from html import escape
 
 import msgspec
 
 from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.reports.plan.sections import plan_document
 from lightning_gpuprof.reports.run.sections import run_document
 from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
 from lightning_gpuprof.reports.side_by_side.sections import comparison_document
-from lightning_gpuprof.reports.spreadsheet import comparison_csv, run_csv
+from lightning_gpuprof.reports.spreadsheet import comparison_csv, plans_csv, run_csv
 from lightning_gpuprof.reports.text.markdown import to_markdown
 from lightning_gpuprof.reports.text.terminal import to_terminal
 from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.plan import Answer, Question
 from lightning_gpuprof.schema.summary import Summary
 
 FORMATS = ("table", "json", "csv", "markdown", "html")
@@ -46,6 +48,19 @@ def render_comparison(comparison: SideBySide, form: str, view: View) -> str:
     if form == "markdown":
         return to_markdown(comparison_document(comparison, view, terminal=False))
     return to_terminal(comparison_document(comparison, view, terminal=True))
+
+
+def render_plans(answer: Answer, question: Question, form: str, view: View) -> str:
+    if form == "json":
+        return to_json(answer)
+    if form == "csv":
+        return plans_csv(answer.plans)
+    if form == "html":
+        from lightning_gpuprof.reports.html.plan_page import plan_page
+
+        return plan_page(answer, question, view)
+    document = plan_document(answer, question, view)
+    return to_markdown(document) if form == "markdown" else to_terminal(document)
 
 
 def embedded(page: str) -> str:

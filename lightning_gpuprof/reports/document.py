@@ -59,7 +59,16 @@ class Table:
         return f"{self.footer} {more_rows}".strip()
 
 
+@dataclass
+class Code:
+    """Python, which is never wrapped, so that it can be pasted."""
+
+    title: str
+    lines: list[str]
+
+
 Document = list[Text | Table]
+Block = Text | Table | Code
 
 
 def cells_of(columns: Mapping[str, Callable[[_Item], str]], items: Iterable[_Item]) -> list[list[str]]:

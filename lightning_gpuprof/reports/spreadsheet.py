@@ -12,6 +12,7 @@ from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
+from lightning_gpuprof.schema.plan import Plan
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 
@@ -53,6 +54,16 @@ def run_csv(summary: Summary, view: View) -> str:
         values["lower_bounds"] = " ".join(key for key, cell in cells.items() if cell.is_lower_bound)
         rows.append([values[key] for key in _LAYER_HEADER])
     return _to_csv(_LAYER_HEADER, rows)
+
+
+def plans_csv(plans: list[Plan]) -> str:
+    """A row for each plan."""
+    keys = [key for key in Plan.__struct_fields__ if key != "step_time_range_s"]
+    rows = [
+        [number, *(getattr(plan, key) for key in keys), *(plan.step_time_range_s or (None, None))]
+        for number, plan in enumerate(plans, start=1)
+    ]
+    return _to_csv(["number", *keys, "fast_link_step_time_s", "slow_link_step_time_s"], rows)
 
 
 def comparison_csv(comparison: SideBySide, view: View) -> str:

@@ -30,6 +30,7 @@ class Plan(Struct, kw_only=True):
     checkpointing: bool
     device: str
     gpus: int
+    nodes: int = 1
     sharding: str
     precision: str
     batch: int  # of one GPU
@@ -48,6 +49,20 @@ class Plan(Struct, kw_only=True):
     cost: float | None = None
 
 
+class Recipe(Struct, kw_only=True):
+    """What a method does to this model. A path that ends in ".*" stands for a module's children."""
+
+    trained: list[str] = field(default_factory=list)  # patterns for the names of the model's own weights that train
+    adapted: list[str] = field(default_factory=list)  # how the names of the layers with adapters end
+    adapted_experts: list[str] = field(default_factory=list)  # the same for weights that hold many experts
+    rank: int = 0  # of the adapters
+    blocks: list[str] = field(default_factory=list)  # the paths of the repeated blocks
+    recomputed: list[str] = field(default_factory=list)  # of those that are wrapped for checkpointing
+    switches: dict[str, str] = field(default_factory=dict)  # the library of each part that checkpoints itself, by path
+    has_running_stats: bool = False  # as batch norms keep
+    has_cache: bool = False  # of keys and values, which transformers fills in training too
+
+
 class Answer(Struct, kw_only=True):
     model: str
     params: int
@@ -55,5 +70,6 @@ class Answer(Struct, kw_only=True):
     trainer: str | None = None  # of a script: "lightning" or "transformers"
     blocks: list[str] = field(default_factory=list)  # the full names of the classes that FSDP wraps
     plans: list[Plan] = field(default_factory=list)  # the fastest first, and those that do not fit last
+    recipes: dict[str, Recipe] = field(default_factory=dict)  # by method, with any "+checkpointing"
     notes: list[Note] = field(default_factory=list)
     saved: str | None = None  # the folder of the estimate that was asked for

@@ -1,15 +1,16 @@
 """A document as Markdown."""
 
 import re
+from collections.abc import Sequence
 
-from lightning_gpuprof.reports.document import Document, Table
+from lightning_gpuprof.reports.document import Block, Code, Table
 from lightning_gpuprof.reports.text.cells import printable
 
 # What Markdown would act on. An underscore inside a word is plain text already.
 _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def to_markdown(document: Document) -> str:
+def to_markdown(document: Sequence[Block]) -> str:
     paragraphs: list[str] = []
     for block in document:
         if block.title:
@@ -19,6 +20,8 @@ def to_markdown(document: Document) -> str:
             paragraphs.append(_table(block))
             if block.footer_with_hint:
                 paragraphs.append(_escape(block.footer_with_hint))
+        elif isinstance(block, Code):
+            paragraphs.append("\n".join(["```python", *map(printable, block.lines), "```"]))
         else:
             items = (f"{line} {follow_up}" if follow_up else line for line, follow_up in block.items())
             paragraphs.append("\n".join(f"- {_escape(item)}" for item in items))

@@ -2,9 +2,10 @@
 
 import shutil
 import textwrap
+from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_gpuprof.reports.document import Document, Table
+from lightning_gpuprof.reports.document import Block, Code, Table
 from lightning_gpuprof.reports.text.cells import printable, shorten, shorten_distinctly, width
 
 _DEFAULT_COLUMNS, _LEAST_COLUMNS, _MOST_PROSE_COLUMNS = 100, 30, 120
@@ -12,12 +13,14 @@ _LEAST_NAME, _LEAST_OTHER = 18, 8  # text columns are shortened no further
 _GAP = "  "
 
 
-def to_terminal(document: Document) -> str:
+def to_terminal(document: Sequence[Block]) -> str:
     blocks = []
     for block in document:
         lines = _wrap(block.title)
         if isinstance(block, Table):
             lines += _table_lines(block) + _wrap(block.footer_with_hint)
+        elif isinstance(block, Code):
+            lines += ["", *map(printable, block.lines)]
         else:
             for line, follow_up in block.items():
                 lines += _wrap(line, lead="- " if block.bullets else "") + _wrap(follow_up, lead="  ")

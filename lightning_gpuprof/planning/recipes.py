@@ -1,0 +1,78 @@
+"""What a method has made of a model, in few names, so that a report can print code that does the same."""
+
+import glob
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import nn
+
+from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.methods import Method, parts, recomputation
+from lightning_gpuprof.schema.plan import Recipe
+
+
+def recipe_of(method: Method, model: nn.Module) -> Recipe:
+    """Call it while the method, and its checkpointing, are applied."""
+    adapted: dict[str, Any] = {
+        name: each for name, each in model.named_modules() if hasattr(type(each), "get_base_layer")
+    }
+    experts = {each.parameter_name for each in adapted.values() if hasattr(each, "parameter_name")}
+    layers = [_plain(name) for name, each in adapted.items() if not hasattr(each, "parameter_name")]
+    own_modules = {_plain(name) for name, _ in model.named_modules() if ".lora_" not in name}
+    trains = {_plain(name): each.requires_grad for name, each in model.named_parameters() if ".lora_" not in name}
+    trained = [name for name in trains if trains[name]]
+    blocks = list(repeated_blocks(model))
+    return Recipe(
+        trained=_cover(trained, trains, _patterns),
+        adapted=_cover(layers, own_modules, _endings),
+        adapted_experts=sorted(f"experts.{name}" for name in experts),
+        rank=method.rank,
+        blocks=_paths(blocks, model),
+        recomputed=_paths(filter(recomputation.is_wrapped, blocks), model),
+        switches=recomputation.switches_on(model),
+        has_running_stats=any(getattr(module, "track_running_stats", False) for module in model.modules()),
+        has_cache=parts.is_of_transformers(model) and _can_cache(model),
+    )
+
+
+def _can_cache(model: Any) -> bool:
+    return hasattr(model.config.get_text_config(), "use_cache")
+
+
+def _plain(name: str) -> str:
+    """As it was before peft wrapped the layer."""
+    return name.replace(".base_layer", "")
+
+
+def _cover(chosen: list[str], names: Collection[str], forms: Callable[[str], list[str]]) -> list[str]:
+    """Few forms that match the chosen names and none of the others."""
+    taken = {form for name in set(names) - set(chosen) for form in forms(name)}
+    free = [[form for form in forms(name) if form not in taken] or forms(name)[-1:] for name in chosen]
+    matches = Counter(form for own in free for form in own)
+    return list(dict.fromkeys(max(own, key=matches.__getitem__) for own in free))
+
+
+def _endings(name: str) -> list[str]:
+    """The shortest first, and the whole name last."""
+    words = name.split(".")
+    return [".".join(words[start:]) for start in reversed(range(len(words)))]
+
+
+def _patterns(name: str) -> list[str]:
+    """For ``fnmatch``: by the start, by the end, and the whole name."""
+    name = glob.escape(name)
+    words = name.split(".")
+    starts = [".".join([*words[:end], "*"]) for end in range(len(words))]
+    return [*starts, *(f"*.{ending}" for ending in _endings(name)[:-1]), name]
+
+
+def _paths(modules: Iterable[nn.Module], model: nn.Module) -> list[str]:
+    names = {module: name for name, module in model.named_modules()}
+    chosen = dict.fromkeys(modules)
+    paths = []
+    for module in chosen:
+        parent = names[module].rpartition(".")[0]
+        has_all_siblings = all(child in chosen for child in model.get_submodule(parent).children())
+        paths.append(f"{parent}.*" if has_all_siblings else names[module])
+    return list(dict.fromkeys(paths))

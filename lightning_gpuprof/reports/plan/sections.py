@@ -1,0 +1,114 @@
+"""The sections of a plan's report: the verdict, the ranked table, the Trainer's arguments and the notes."""
+
+from lightning_gpuprof.reports.document import Block, Columns, Table, Text, cells_of, known_columns
+from lightning_gpuprof.reports.plan import figures, verdict
+from lightning_gpuprof.reports.plan.figures import first_of_each, machine
+from lightning_gpuprof.reports.plan.trainer_code import trainer_code
+from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.plan import Answer, Plan, Question
+from lightning_gpuprof.units import UNKNOWN, scaled
+
+_FEW_ROWS, _MANY_ROWS = 5, 12
+_OWN_RANK = "rank in\nmethod"
+
+
+def plan_document(answer: Answer, question: Question, view: View) -> list[Block]:
+    best = answer.plans[0]
+    blocks: list[Block] = [Text([line]) for line in (verdict.sentence(answer), *verdict.remarks(answer, question))]
+    blocks.append(ranked_table(answer, shown_plans(answer.plans, question, view), f"{answer.model}: {facts(answer)}"))
+    if best.fits:
+        blocks.append(trainer_code(answer, best))
+    if answer.notes:
+        blocks.append(Text([note.message for note in answer.notes], "Notes", bullets=True))
+    return blocks
+
+
+def facts(answer: Answer) -> str:
+    return f"{scaled(answer.params)} parameters, samples of {answer.sample}"
+
+
+def shown_plans(plans: list[Plan], question: Question, view: View) -> list[Plan]:
+    """Those that the text names, and the best of each method and machine: of each pair of them, if those are few."""
+    if view.top is not None:
+        return view.first(plans, default=0)
+    shown = [*verdict.rivals(plans), *verdict.winners_by_links(plans).values()]
+    shown += first_of_each(plans, lambda plan: plan.method) + first_of_each(plans, machine)
+    if question.price:
+        shown.append(verdict.cheapest(plans))
+    if not plans[0].fits:
+        shown.append(min(plans, key=figures.excess_bytes))
+    pairs = first_of_each(plans, lambda plan: (plan.method, machine(plan)))
+    if len(pairs) <= _MANY_ROWS:
+        shown += pairs
+    others = [plan for plan in plans if plan not in shown]
+    shown += others[: max(0, _FEW_ROWS - len(plans) + len(others))]
+    return [plan for plan in plans if plan in shown]
+
+
+def numbered(plan: Plan, plans: list[Plan]) -> str:
+    return f"{plans.index(plan) + 1}. {figures.method_name(plan)}"
+
+
+def ranked_table(answer: Answer, shown: list[Plan], title: str) -> Table:
+    plans = answer.plans
+    columns = known_columns(_columns(plans), shown)
+    return Table(
+        title,
+        list(columns),
+        cells_of(columns, shown),
+        footer=_footer(shown),
+        hidden=len(plans) - len(shown),
+        optional=[_OWN_RANK],
+    )
+
+
+def _columns(plans: list[Plan]) -> Columns[Plan]:
+    has_one_device = len({plan.device for plan in plans}) == 1
+    has_one_method = len({plan.method for plan in plans}) == 1
+    capacities = {_gigabytes(plan.capacity_bytes) for plan in plans}
+
+    def own_rank(plan: Plan) -> str:
+        if has_one_method or not plan.fits:
+            return UNKNOWN
+        return str([other for other in plans if other.method == plan.method].index(plan) + 1)
+
+    columns: Columns[Plan] = {
+        "plan": lambda plan: numbered(plan, plans),
+        _OWN_RANK: own_rank,
+        "GPUs": lambda plan: str(plan.gpus) if has_one_device else machine(plan),
+        "sharding": lambda plan: figures.SHARDING_NAMES[plan.sharding] if plan.gpus > 1 else UNKNOWN,
+        "fits": lambda plan: "yes" if plan.fits else "no",
+        "batch": lambda plan: f"{plan.batch} x {plan.accumulate}" if plan.accumulate > 1 else str(plan.batch),
+    }
+    if len(capacities) == 1:
+        columns[f"peak GB\nof {capacities.pop()}"] = lambda plan: _gigabytes(plan.peak_bytes)
+    else:
+        columns["peak GB"] = lambda plan: f"{_gigabytes(plan.peak_bytes)} of {_gigabytes(plan.capacity_bytes)}"
+    return columns | {
+        f"job's\n{figures.rate_unit(plans)}": figures.rate_text,
+        "hours": lambda plan: figures.total_text(plan, plan.hours),
+        "cost": lambda plan: figures.total_text(plan, plan.cost),
+    }
+
+
+def _gigabytes(size: int) -> str:
+    return figures.rounded(size / 1e9)
+
+
+def _footer(shown: list[Plan]) -> str:
+    methods = first_of_each(shown, lambda plan: (plan.method, plan.precision))
+    precisions = [
+        f"{precision} for {', '.join(plan.method for plan in methods if plan.precision == precision)}"
+        for precision in dict.fromkeys(plan.precision for plan in methods)
+    ]
+    applies = {
+        f"Precision: {'; '.join(precisions) if len(precisions) > 1 else shown[0].precision}.": True,
+        "Batch and peak are one GPU's.": any(plan.gpus > 1 for plan in shown),
+        "A batch of A x B is accumulated B times.": any(plan.accumulate > 1 for plan in shown),
+        "Ranges span slow and fast links, and the order is that on usual ones.": any(
+            plan.step_time_range_s for plan in shown
+        ),
+        "To fit, the allocator needs some room above the peak.": any(not plan.fits for plan in shown),
+        "The fastest method need not learn best.": len({plan.method for plan in shown}) > 1,
+    }
+    return " ".join(line for line, is_true in applies.items() if is_true)

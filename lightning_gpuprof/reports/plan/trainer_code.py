@@ -1,0 +1,274 @@
+"""The Python that makes a Lightning or a Hugging Face Trainer train as a plan was predicted.
+
+Every name from the user's model goes through `_literal`, so it stays text in the code too.
+"""
+
+import keyword
+from math import ceil
+
+from lightning_gpuprof.reports.document import Code
+from lightning_gpuprof.reports.plan.figures import method_name
+from lightning_gpuprof.schema.plan import Answer, Plan, Recipe
+
+_COLUMNS = 96
+_DTYPES = {"bf16": "torch.bfloat16", "16": "torch.float16", "32": "torch.float32", "64": "torch.float64"}
+# By a word that the code has only where it needs the import.
+_IMPORTS = {
+    "fnmatchcase(": "from fnmatch import fnmatchcase",
+    "partial(": "from functools import partial",
+    "torch.": "import torch",
+    "= Trainer(": "from lightning import Trainer",
+    "MixedPrecision(": "from lightning.pytorch.plugins import MixedPrecision",
+    "ModelParallelStrategy(": "from lightning.pytorch.strategies import ModelParallelStrategy",
+    "LoraConfig(": "from peft import LoraConfig, inject_adapter_in_model",
+    "MixedPrecisionPolicy(": "from torch.distributed.fsdp import MixedPrecisionPolicy",
+    "fully_shard(": "from torch.distributed.fsdp import fully_shard",
+    "register_fsdp_forward_method(": "from torch.distributed.fsdp import register_fsdp_forward_method",
+    "ZeroRedundancyOptimizer(": "from torch.distributed.optim import ZeroRedundancyOptimizer",
+    "(checkpoint,": "from torch.utils.checkpoint import checkpoint",
+    "BitsAndBytesConfig(": "from transformers import BitsAndBytesConfig",
+    "TrainingArguments(": "from transformers import TrainingArguments",
+}
+_SWITCHES = {
+    "transformers": 'gradient_checkpointing_enable({"use_reentrant": False})',
+    "timm": "set_grad_checkpointing()",
+    "diffusers": "enable_gradient_checkpointing()",
+}
+
+
+def trainer_code(answer: Answer, plan: Plan) -> Code:
+    recipe = answer.recipes[method_name(plan)]
+    subject = f"plan {answer.plans.index(plan) + 1} ({method_name(plan)})"
+    if answer.trainer == "transformers":
+        title, lines = f"TrainingArguments for {subject}", _for_transformers(answer, plan, recipe)
+    else:
+        title, lines = f"Trainer arguments for {subject}", _for_lightning(answer, plan, recipe)
+    return Code(title, [*_imports(lines), "", *lines])
+
+
+def _imports(lines: list[str]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for word, statement in _IMPORTS.items():
+        if any(word in line for line in lines):
+            start, _, name = statement.partition("import ")
+            names.setdefault(start, []).append(name)
+    return [f"{start}import {', '.join(imported)}" for start, imported in names.items()]
+
+
+def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
+    is_script = answer.trainer is not None
+    patches_module = plan.sharding in ("zero1", "fsdp")
+    model = "module" if is_script else "model"
+    lines = _method(plan, recipe, model)
+    if plan.checkpointing:
+        lines += [f"{_submodule(model, path)}.{_SWITCHES[library]}" for path, library in recipe.switches.items()]
+        lines += _recomputed_blocks(recipe, model)
+    elif is_script:
+        lines.append("# Turn off any activation checkpointing that the script has.")
+    if not is_script:  # from_pretrained gives eval mode, which Lightning keeps, and the checkpoint's own dtype
+        lines.append("model.train()" if _is_quantized(plan) else f"model.to({_stored_dtype(plan)}).train()")
+        if recipe.has_cache:
+            lines.append("model.config.get_text_config().use_cache = False")
+    if plan.sharding == "zero1":
+        lines += _SPLIT_OPTIMIZER.splitlines()
+    if plan.sharding == "fsdp":
+        lines += _fully_shard(plan, recipe, model)
+
+    if is_script:
+        legend = "# `module` is your LightningModule."
+    else:
+        legend = f"# `model` is the network in your LightningModule{', `module`' if patches_module else ''}."
+    return [
+        legend,
+        *lines,
+        f"batch_size = {plan.batch}  # for your DataLoader",
+        *_call("trainer = Trainer", _trainer_arguments(plan)),
+    ]
+
+
+_SPLIT_OPTIMIZER = """
+def configure_optimizers(plain=module.configure_optimizers):
+    optimizer = plain()  # if it has a scheduler too, make this change in your own method
+    return ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer))
+
+module.configure_optimizers = configure_optimizers
+"""
+
+
+def _trainer_arguments(plan: Plan) -> dict[str, str | None]:
+    strategies = {
+        "none": None,
+        "ddp": '"ddp"',
+        "zero1": '"ddp"',
+        "zero2": '"deepspeed_stage_2"',
+        "fsdp": f"ModelParallelStrategy(data_parallel_size={plan.gpus}, tensor_parallel_size=1)",
+    }
+    arguments = {
+        "accelerator": '"gpu"',
+        "devices": str(ceil(plan.gpus / plan.nodes)),
+        "num_nodes": str(plan.nodes) if plan.nodes > 1 else None,
+        "strategy": strategies[plan.sharding],
+        "accumulate_grad_batches": str(plan.accumulate) if plan.accumulate > 1 else None,
+    }
+    if plan.sharding == "fsdp" and plan.precision == "16-mixed":  # the strategy refuses the name, but it needs a scaler
+        return arguments | {"plugins": 'MixedPrecision("16-mixed", "cuda")'}
+    casts_itself = plan.sharding == "fsdp" and _is_mixed(plan)
+    return arguments | {"precision": _literal("32-true" if casts_itself else plan.precision)}
+
+
+def _fully_shard(plan: Plan, recipe: Recipe, model: str) -> list[str]:
+    """Lightning's FSDPStrategy would keep, and send, gradients for the frozen weights of every block."""
+    body, policy = ['mesh = module.device_mesh["data_parallel"]'], ""
+    if _is_mixed(plan) and recipe.has_running_stats:
+        body.append(f"for layer in {model}.modules():")
+        body.append('    if getattr(layer, "track_running_stats", False):  # these need weights in float32')
+        body.append("        fully_shard(layer, mesh=mesh)")
+    if _is_mixed(plan):
+        body.append(f"policy = MixedPrecisionPolicy({_computed_dtype(plan)}, reduce_dtype=torch.float32)")
+        policy = ", mp_policy=policy"
+    body += _listed("for part in [", [*_submodules(model, recipe.blocks), model], "]:")
+    body.append(f"    fully_shard(part, mesh=mesh{policy})")
+    if model == "module":
+        body += [f'register_fsdp_forward_method(module, "{stage}_step")' for stage in ("training", "validation")]
+    indented = [f"    {line}" for line in body]
+    return ["", "def configure_model():", *indented, "", "module.configure_model = configure_model"]
+
+
+def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
+    lines = [*_method(plan, recipe, "model"), *_recomputed_blocks(recipe, "model")]
+    if not (_is_mixed(plan) or _is_quantized(plan)):
+        lines.append(f"model.to({_stored_dtype(plan)})")
+    stage = {"zero1": 1, "zero2": 2}.get(plan.sharding)
+    half = _is_mixed(plan) or stage is not None  # DeepSpeed would cast the model back to float32
+    arguments = {
+        "per_device_train_batch_size": str(plan.batch),
+        "gradient_accumulation_steps": str(plan.accumulate),
+        "bf16": str(half and plan.precision.startswith("bf16")),
+        "fp16": str(half and plan.precision.startswith("16")),
+        "gradient_checkpointing": str(bool(recipe.switches)),
+        "gradient_checkpointing_kwargs": '{"use_reentrant": False}' if recipe.switches else None,
+        "ddp_find_unused_parameters": "False" if plan.sharding == "ddp" else None,
+    }
+    if stage:
+        lines.append('auto = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}')
+        lines.append('auto |= {"gradient_clipping": "auto", "bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}')
+        arguments["deepspeed"] = f'auto | {{"zero_optimization": {{"stage": {stage}}}}}'
+    if plan.sharding == "fsdp":
+        classes = ", ".join(_literal(name.rpartition(".")[2]) for name in answer.blocks)
+        arguments["fsdp"] = '"full_shard auto_wrap"'
+        arguments["fsdp_config"] = f'{{"version": 2, "transformer_layer_cls_to_wrap": [{classes}]}}'
+    lines += _call("arguments = TrainingArguments", arguments)
+    if plan.gpus > 1:
+        nodes = f" --nnodes {plan.nodes}" if plan.nodes > 1 else ""
+        lines.append(f"# Start the script with: torchrun{nodes} --nproc-per-node {ceil(plan.gpus / plan.nodes)}")
+    return ["# `model` is your model. Keep your other arguments, such as the learning rate.", *lines]
+
+
+def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
+    kind = plan.method.partition(":")[0]
+    if kind == "script":
+        return []
+    if kind == "full":
+        return [f"{model}.requires_grad_(True)"]
+    lines = _four_bits(plan) if _is_quantized(plan) else []
+    patterns = list(map(_literal, recipe.trained))
+    if recipe.adapted or recipe.adapted_experts:
+        lines += _listed("layers = [", list(map(_literal, recipe.adapted)), "]")
+        settings = {
+            "r": str(recipe.rank),
+            "target_modules": "layers",
+            "target_parameters": f"[{', '.join(map(_literal, recipe.adapted_experts))}]"
+            if recipe.adapted_experts
+            else None,
+            "use_dora": "True" if kind == "dora" else None,
+        }
+        lines += _call("adapters = LoraConfig", settings)
+        lines.append(f"inject_adapter_in_model(adapters, {model})")  # it freezes all else
+        if not patterns:
+            return lines
+        patterns.append('"*.lora_*"')
+    return [
+        *lines,
+        *_listed("trained = [", patterns, "]"),
+        f"for name, weight in {model}.named_parameters():",
+        "    weight.requires_grad_(any(fnmatchcase(name, pattern) for pattern in trained))",
+    ]
+
+
+def _four_bits(plan: Plan) -> list[str]:
+    settings = {
+        "load_in_4bit": "True",
+        "bnb_4bit_quant_type": '"nf4"',
+        "bnb_4bit_use_double_quant": "True",
+        "bnb_4bit_compute_dtype": _computed_dtype(plan),
+        "bnb_4bit_quant_storage": _stored_dtype(plan) if plan.sharding == "fsdp" else None,
+    }
+    return [
+        *_call("four_bits = BitsAndBytesConfig", settings),
+        f"# Load the network here: from_pretrained(..., dtype={_stored_dtype(plan)}, quantization_config=four_bits)",
+    ]
+
+
+def _recomputed_blocks(recipe: Recipe, model: str) -> list[str]:
+    if not recipe.recomputed:
+        return []
+    return [
+        *_listed("for block in [", _submodules(model, recipe.recomputed), "]:"),
+        "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
+    ]
+
+
+def _is_quantized(plan: Plan) -> bool:
+    return plan.method.partition(":")[0] == "qlora"
+
+
+def _is_mixed(plan: Plan) -> bool:
+    return plan.precision.endswith("-mixed")
+
+
+def _computed_dtype(plan: Plan) -> str:
+    return _DTYPES[plan.precision.partition("-")[0]]
+
+
+def _stored_dtype(plan: Plan) -> str:
+    return "torch.float32" if _is_mixed(plan) else _computed_dtype(plan)
+
+
+def _submodules(model: str, paths: list[str]) -> list[str]:
+    return [
+        f"*{_submodule(model, path.removesuffix('.*'))}.children()" if path.endswith(".*") else _submodule(model, path)
+        for path in paths
+    ]
+
+
+def _submodule(model: str, path: str) -> str:
+    parts = path.split(".") if path else []
+    if all(part.isascii() and part.isidentifier() and not keyword.iskeyword(part) for part in parts):
+        return ".".join([model, *parts])
+    return f"{model}.get_submodule({_literal(path)})"
+
+
+def _literal(text: str) -> str:
+    literal = ascii(text)
+    return literal if '"' in literal or "'" in text else f'"{literal[1:-1]}"'
+
+
+def _call(function: str, arguments: dict[str, str | None]) -> list[str]:
+    """An argument that is None is left out."""
+    items = [f"{key}={value}" for key, value in arguments.items() if value]
+    lines = _listed(f"{function}(", items, ")")
+    return lines if len(lines) == 1 else [lines[0], *(f"    {item}," for item in items), lines[-1]]
+
+
+def _listed(opening: str, items: list[str], closing: str) -> list[str]:
+    """On one line if that fits, else on as few as it takes."""
+    line = opening + ", ".join(items) + closing
+    if len(line) <= _COLUMNS:
+        return [line]
+    rows: list[str] = []
+    for item in items:
+        if rows and len(f"{rows[-1]} {item},") <= _COLUMNS:
+            rows[-1] += f" {item},"
+        else:
+            rows.append(f"    {item},")
+    return [opening, *rows, closing]

@@ -1,0 +1,164 @@
+"""The sentence that opens a plan's report, and the few that follow it."""
+
+from lightning_gpuprof.reports.plan.figures import (
+    FAST_LINKS,
+    SLOW_LINKS,
+    excess_bytes,
+    first_of_each,
+    machine,
+    misfit,
+    rate,
+    rate_text,
+    rate_unit,
+    total_text,
+    way,
+)
+from lightning_gpuprof.reports.run.prediction import FITS_MARK, step_time_mark
+from lightning_gpuprof.schema.plan import Answer, Plan, Question
+from lightning_gpuprof.units import percent, scaled
+
+_RIVALS = 2  # a sentence has room for no more
+_TIE = 0.01  # of the winner's rate
+_TELLING = 0.2  # a cause is named if it explains this much of the gap
+_MANY_MORE = 2  # times the winner's trainable weights
+
+
+def sentence(answer: Answer) -> str:
+    best = answer.plans[0]
+    if not best.fits:
+        nearest = min(answer.plans, key=excess_bytes)
+        return (
+            f"No way that was tried fits ({FITS_MARK}): the nearest, {way(nearest)} on {machine(nearest)}, "
+            f"reserves {scaled(nearest.reserved_bytes, 'B')} of {scaled(nearest.capacity_bytes, 'B')} "
+            f"at batch {nearest.batch}."
+        )
+    figures = f"{rate_text(best, ' to ')} {rate_unit([best])}"
+    if best.hours is not None:
+        figures += f", for {total_text(best, best.hours, ' to ')} hours"
+    if best.cost is not None:
+        figures += f" and a cost of {total_text(best, best.cost, ' to ')}"
+    opening = (
+        f"The fastest way is {way(best)} on {machine(best)} at batch {best.batch}: "
+        f"{figures} ({step_time_mark(best.device)})"
+    )
+    losers = rivals(answer.plans)
+    reasons = [_why_it_loses(rival, best) for rival in losers]
+    if any(plan.fits for plan in losers) and any(plan.step_time_range_s for plan in (best, *losers)):
+        reasons[0] = f"on usual links, {reasons[0]}"
+    return "; ".join([opening, *reasons]) + "."
+
+
+def rivals(plans: list[Plan]) -> list[Plan]:
+    """The best of the other methods, and where those are few, other ways of the winner's method."""
+    best, *others = plans
+    own = [plan for plan in others if plan.method == best.method]
+    methods = first_of_each(plans, lambda plan: plan.method)[1:]
+    machines = first_of_each([best, *own], machine)[1:]
+    settings = [plan for plan in own if machine(plan) == machine(best)]
+    if len(methods) > _RIVALS:  # the runner-up, and the one that loses most
+        return [methods[0], methods[-1]]
+    return first_of_each([*methods, *machines[:1], *settings, *machines], id)[:_RIVALS]
+
+
+def _why_it_loses(rival: Plan, best: Plan) -> str:
+    name = way(rival) if machine(rival) == machine(best) else f"{way(rival)} on {machine(rival)}"
+    if not rival.fits:
+        return f"{name} {misfit(rival)}"
+    loss = 1 - rate(rival) / rate(best)
+    if loss < _TIE:
+        return f"{name} is as fast"
+    causes = " and ".join(_causes(rival, best)[:2])
+    return f"{name} reaches {percent(1 - loss)} of that rate" + (f", as it {causes}" if causes else "")
+
+
+def _causes(rival: Plan, best: Plan) -> list[str]:
+    """The gap in a sample's time is that of the count of GPUs, of communication and of computing. Largest first."""
+    rival_waits, rival_computes = _gpu_seconds_per_sample(rival)
+    best_waits, best_computes = _gpu_seconds_per_sample(best)
+    waiting = percent(rival_waits / (rival_waits + rival_computes))
+    parts = [
+        ((best_waits + best_computes) * (best.gpus / rival.gpus - 1), ["has fewer GPUs"]),
+        (rival_waits - best_waits, [f"waits on communication for {waiting} of a step"]),
+        (rival_computes - best_computes, _more_work(rival, best)),
+    ]
+    least = _TELLING * sum(gap for gap, _ in parts)
+    return [cause for gap, causes in sorted(parts, reverse=True) if gap > max(least, 0) for cause in causes]
+
+
+def _gpu_seconds_per_sample(plan: Plan) -> tuple[float, float]:
+    """Of exposed communication, and of all else."""
+    waits = plan.exposed_communication_s or 0.0
+    return waits / plan.batch, ((plan.step_time_s or 0.0) - waits) / plan.batch
+
+
+def _more_work(rival: Plan, best: Plan) -> list[str]:
+    kind, best_kind = (plan.method.partition(":")[0] for plan in (rival, best))
+    applies = {
+        "has a slower GPU": rival.device != best.device,
+        "recomputes activations": rival.checkpointing and not best.checkpointing,
+        "dequantises its weights": kind == "qlora" != best_kind,
+        "normalises its adapted weights": kind == "dora" != best_kind,
+        f"trains {scaled(rival.trainable_params)} weights against {scaled(best.trainable_params)}": (
+            rival.trainable_params > _MANY_MORE * best.trainable_params
+        ),
+    }
+    causes = [cause for cause, is_true in applies.items() if is_true]
+    return causes or (["has a smaller batch"] if rival.batch < best.batch else [])
+
+
+def cheapest(plans: list[Plan]) -> Plan:
+    """Every GPU has the same price. The first plan stays where no other is clearly cheaper."""
+    thriftiest = max(plans, key=lambda plan: rate(plan) / plan.gpus)
+    return thriftiest if _saving(thriftiest, plans[0]) >= _TIE else plans[0]
+
+
+def _saving(plan: Plan, best: Plan) -> float:
+    return 1 - (rate(best) / best.gpus) / (rate(plan) / plan.gpus) if plan.fits else 0.0
+
+
+def winners_by_links(plans: list[Plan]) -> dict[str, Plan]:
+    """The plans that beat the first where the links are not as guessed."""
+    winners = {}
+    for name, links in (("slow", SLOW_LINKS), ("fast", FAST_LINKS)):
+        winner = max(plans, key=lambda plan: rate(plan, links))
+        if rate(winner, links) > (1 + _TIE) * rate(plans[0], links):
+            winners[name] = winner
+    return winners
+
+
+def remarks(answer: Answer, question: Question) -> list[str]:
+    plans = answer.plans
+    if not plans[0].fits:
+        return [_what_would_help(answer)]
+
+    def named(plan: Plan) -> str:
+        return f"plan {plans.index(plan) + 1} ({way(plan)} on {machine(plan)})"
+
+    lines = []
+    if winners := winners_by_links(plans):
+        wins = ", and ".join(f"on {links} ones {named(plan)} wins" for links, plan in winners.items())
+        lines.append(f"The winner depends on the links between the GPUs, whose rate is a guess: {wins}.")
+    if question.price and (thriftiest := cheapest(plans)) is not plans[0]:
+        line = f"The cheapest is {named(thriftiest)}"
+        if thriftiest.cost is None:
+            lines.append(f"{line}, by {percent(_saving(thriftiest, plans[0]))} a sample.")
+        else:
+            cost, hours = (total_text(thriftiest, total, " to ") for total in (thriftiest.cost, thriftiest.hours))
+            lines.append(f"{line}, at a cost of {cost} for {hours} hours.")
+    return lines
+
+
+def _what_would_help(answer: Answer) -> str:
+    plans = answer.plans
+    nearest = min(plans, key=excess_bytes)
+    tried_4_bits = any(plan.method.startswith("qlora") for plan in plans)
+    helps = {
+        "4-bit weights (--methods qlora)": not tried_4_bits,
+        "checkpointing (a method with +checkpointing)": not any(plan.checkpointing for plan in plans),
+        "half precision (--precision bf16-true)": nearest.precision not in ("bf16-true", "16-true"),
+        f"more GPUs to shard over (--gpus {2 * max(plan.gpus for plan in plans)})": True,
+        "a GPU with more memory (--device)": True,
+        f"samples smaller than {answer.sample}": True,
+    }
+    *others, last = (way_out for way_out, is_untried in helps.items() if is_untried)
+    return f"What would help: {', '.join(others)} or {last}."
