@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.measure import Result
 from benchmarks.prediction import measured_runs
+from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_operators import measured_kernels
 from benchmarks.prediction.measured_runs import TF32, MeasuredRun
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
@@ -25,9 +26,6 @@ from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import STEP_TIME_ERRORS, UNMEASURED_GPU_ERRORS, kernel_time_error
 from tests.support.reference import ROOT
-
-_WORST = 3
-Errors = dict[str, float]  # predicted over measured, less 1, by the row's name
 
 
 class Rebuilt(NamedTuple):
@@ -58,12 +56,6 @@ def rebuilt(runs: Iterable[MeasuredRun]) -> dict[str, Rebuilt]:
     found = [Rebuilt(run, measured_runs.log_of(run)) for run in runs if not run.is_fitted]
     several_gpus = len({row.run.gpu for row in found}) > 1
     return {f"{row.run.name} on {row.run.gpu}" if several_gpus else row.run.name: row for row in found if row.log}
-
-
-def mean_error(what: str, errors: Errors, target: float | None) -> Result:
-    worst = sorted(errors, key=lambda name: -abs(errors[name]))[:_WORST]
-    detail = f"{len(errors)} rows; the worst: {'; '.join(f'{name} {errors[name]:+.1%}' for name in worst)}"
-    return Result(f"{what}, mean error", fmean(map(abs, errors.values())), target, detail)
 
 
 def step_times(what: str, rows: dict[str, Rebuilt], target: float) -> Iterator[Result]:

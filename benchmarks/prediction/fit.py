@@ -51,7 +51,7 @@ OF_STEPS = {
     "depthwise_channels_last.element_ns": 0.05,
     "depthwise_channels_last.traffic": 1.5,
     "layout_conversion.traffic": 1.0,
-    "pointwise_layout_conversion.traffic": 0.5,
+    "pointwise_layout_conversion.traffic": 1.0,
     "batch_norm.traffic": 1.6,
     "layer_norm_backward.traffic": 1.7,
     "softmax_backward.traffic": 1.7,

@@ -215,11 +215,13 @@ def _convolution(operation: Operation, allows_tf32: bool) -> Iterator[Kernel]:
     for sides in all_sides:
         if channels_in == 1 and groups > 1:
             kind = "depthwise_channels_last" if is_channels_last else "depthwise"
-            yield Kernel(kind, moved_bytes, elements=flops // 2)
+            yield Kernel(kind, moved_bytes, elements=flops // 2, flops=flops, dtype=dtype)
             continue
         if not is_channels_last and dtype != "float32":  # tensor cores want the channels last
-            kind = "layout_conversion" if window > 1 else "pointwise_layout_conversion"
-            yield Kernel(kind, 2 * moved_bytes, launches=3)
+            if window > 1:
+                yield Kernel("layout_conversion", 2 * moved_bytes, launches=3)
+            else:  # only some of these are converted
+                yield Kernel("pointwise_layout_conversion", moved_bytes, launches=3)
         kind = "convolution" if groups == 1 else "grouped_convolution"
         yield Kernel(kind, moved_bytes, flops=flops, dtype=dtype, sides=sides)
     biased = operation.outputs[0] if arguments.get("bias") else None

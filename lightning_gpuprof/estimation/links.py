@@ -21,13 +21,20 @@ _PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the data
 class Protocol(NamedTuple):
     """What NCCL costs on any link. All but the last are fitted."""
 
-    start_us: float = 7.0
-    hop_us: float = 1.0
-    fill_us: float = 50.0  # until the pipeline of chunks is full
-    half_fill_us: float = 40.0  # a transfer of this length pays half of that, as its chunks are smaller
-    pair_share: float = 0.87  # of a switch's rate, between two GPUs
-    pair_gather_share: float = 0.82  # of their all-reduce's rate, for a gather or a scatter
+    start_us: float = 6.93
+    hop_us: float = 1.07
+    half_fill: float = 0.456  # a transfer of so many times `fill_us` pays half of it, as its chunks are smaller
+    pair_share: float = 0.92  # of a switch's rate, between two GPUs
+    pair_gather_share: float = 0.813  # of their all-reduce's rate, for a gather or a scatter
     network_hop_us: float = 14.0  # as NCCL's own tuning assumes
+
+
+class Switch(NamedTuple):
+    """What is fitted for one generation of NVLink."""
+
+    rate: float
+    gain: float
+    fill_us: float
 
 
 class Guess(NamedTuple):
@@ -43,6 +50,7 @@ class Wiring(Struct, frozen=True):
     rings: tuple[Guess, ...]  # the rate of a ring of 2, 3 and so on to 8 GPUs
     network: Guess
     gpus_per_node: int = 8
+    fill_us: float = 20.0  # until the pipeline of chunks is full
     is_switched: bool = False
     switch_gain: float = 1.0  # of an all-reduce over more than 4 GPUs, where the switch itself adds
 
@@ -53,8 +61,9 @@ def _network(gbit_per_s: float) -> Guess:
     return Guess(rate, rate, 10.0)
 
 
-def _switched(name: str, rate: float, gbit_per_s: float, gain: float = 1.0, gpus_per_node: int = 8) -> Wiring:
-    return Wiring(name, (Guess(rate, rate, rate),) * 7, _network(gbit_per_s), gpus_per_node, True, gain)
+def switched(name: str, switch: Switch, gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
+    rings = (Guess(*[switch.rate] * 3),) * 7
+    return Wiring(name, rings, _network(gbit_per_s), gpus_per_node, switch.fill_us, True, switch.gain)
 
 
 def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
@@ -74,25 +83,28 @@ def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpu
     return Wiring(name, tuple(rings), Guess(usual=11.0, fastest=45.0, slowest=1.1), gpus_per_node)
 
 
+_NVLINK3 = Switch(rate=211, gain=1.06, fill_us=54.1)
+_NVLINK4 = Switch(rate=337, gain=1.32, fill_us=20.0)
+_NVLINK5 = Switch(rate=625, gain=1.08, fill_us=27.3)
 _ALL_TO_ALL = range(1, 8)
 _CUBE_MESH = (1, 2, 4, 2, 2, 4, 6)  # the rings that the first GPUs of a DGX-1 can form
-# By the device table's column "link". The rates and gains of nvlink3, nvlink4 and nvlink5 are fitted. The other
-# NVLinks reach the same share of their nominal rate, and AMD's wires 0.7 of theirs.
+# By the device table's column "link". A wire of NVLink 2 is taken to reach 0.8 of its nominal rate, as the fitted ones
+# do, and one of AMD's 0.7.
 WIRINGS = {
     "pcie3": _pcie(3),
     "pcie4": _pcie(4),
     "pcie5": _pcie(5),
-    "pcie4-bridge": _pcie(4, bridge=195),
-    "pcie5-bridge": _pcie(5, bridge=195),
-    "pcie5-bridged": _pcie(5, bridge=195, is_bridged=True),
+    "pcie4-bridge": _pcie(4, bridge=_NVLINK3.rate),
+    "pcie5-bridge": _pcie(5, bridge=_NVLINK3.rate),
+    "pcie5-bridged": _pcie(5, bridge=_NVLINK3.rate, is_bridged=True),
     "alone": _pcie(5, gpus_per_node=1),
     "nvlink2": _mesh("NVLink 2", 20, _CUBE_MESH, 400),
-    "nvlink3": _switched("NVLink 3", 222, 1600),
-    "nvlink3-400": _switched("NVLink 3", 148, 800),
-    "nvlink4": _switched("NVLink 4", 350, 3200, gain=1.3),
-    "nvlink4-400": _switched("NVLink 4", 156, 3200, gain=1.3),
-    "nvlink5": _switched("NVLink 5", 630, 3200, gain=1.1),
-    "nvlink5-rack": _switched("NVLink 5", 630, 28800, gain=1.1, gpus_per_node=72),
+    "nvlink3": switched("NVLink 3", _NVLINK3, 1600),
+    "nvlink3-400": switched("NVLink 3", _NVLINK3._replace(rate=_NVLINK3.rate * 400 / 600), 800),
+    "nvlink4": switched("NVLink 4", _NVLINK4, 3200),
+    "nvlink4-400": switched("NVLink 4", _NVLINK4._replace(rate=_NVLINK4.rate * 400 / 900), 3200),
+    "nvlink5": switched("NVLink 5", _NVLINK5, 3200),
+    "nvlink5-rack": switched("NVLink 5", _NVLINK5, 28800, gpus_per_node=72),
     "xgmi2": _mesh("Infinity Fabric", 35, (4, 2, 2, 2, 2, 2, 4), 800),
     "xgmi3": _mesh("Infinity Fabric", 45, _ALL_TO_ALL, 3200),
     "xgmi3-apu": _mesh("Infinity Fabric", 90, (1, 2, 3, 3, 3, 3, 3), 800, gpus_per_node=4),
@@ -114,10 +126,9 @@ class Links(Struct, frozen=True):
         """For a group of `ranks` ranks that lie `stride` apart. `size_bytes` is the whole buffer's."""
         if ranks < 2:
             return 0.0
-        protocol = self.protocol
         bus_bytes = size_bytes * _PASSES[collective] * (ranks - 1) / ranks
         transfer_us = bus_bytes / self._gb_per_s(collective, ranks, stride) / 1e3
-        fill_us = protocol.fill_us * transfer_us / (transfer_us + protocol.half_fill_us)
+        fill_us = self.wiring.fill_us * transfer_us / (transfer_us + self.protocol.half_fill * self.wiring.fill_us)
         return (self._latency_us(collective, ranks, stride) + fill_us + transfer_us) / 1e6
 
     def nodes(self, world_size: int) -> int:

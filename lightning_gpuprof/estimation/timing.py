@@ -44,7 +44,8 @@ class TimeModel:
     def __init__(self, gpu: Gpu, constants: Fitted) -> None:
         self._gpu, self._constants = gpu, constants.constants
         self._efficiency = {units: _efficiency(gpu, known) for units, known in constants.efficiency.items()}
-        self._bytes_per_s = (gpu.peaks.bytes_per_s or 0.0) * self._efficiency["bandwidth"]
+        self._peak_bytes_per_s = gpu.peaks.bytes_per_s or 0.0
+        self._bytes_per_s = self._peak_bytes_per_s * self._efficiency["bandwidth"]
 
     @property
     def host_s(self) -> float:
@@ -54,19 +55,28 @@ class TimeModel:
     def duration(self, kernel: Kernel) -> Duration:
         constants, launches = self._constants, kernel.launches
         memory_s = self._memory_s(kernel.moved_bytes / launches) * constants.get(f"{kernel.kind}.traffic", 1.0)
+        has_tiles = any(kernel.sides)
         if kernel.kind.endswith("attention"):
             compute_s = self._attention_s(kernel)
-        elif kernel.flops:
+        elif has_tiles:
             compute_s = self._matmul_s(kernel) * constants.get(f"{kernel.kind}.slowdown", 1.0)
         else:
             compute_s = kernel.elements * constants.get(f"{kernel.kind}.element_ns", 0.0) / 1e9 / self._gpu.sms
         power = constants["overlap_power"]  # the two overlap, but not fully where they are about as long
         busy_s = (compute_s**power + memory_s**power) ** (1 / power)
-        least_s = constants["matmul_least_us" if kernel.flops else "least_us"] / 1e6
+        busy_s = max(busy_s, self._at_peaks_s(kernel))
+        least_s = constants["matmul_least_us" if has_tiles else "least_us"] / 1e6
         bound = "compute" if compute_s > memory_s else "bandwidth"
         if busy_s + least_s < self.host_s:
             bound = "launch"
         return Duration(launches * (busy_s + least_s), bound)
+
+    def _at_peaks_s(self, kernel: Kernel) -> float:
+        """No launch beats the data sheet, whatever the constants say, and even on a card that boosts above it."""
+        moved_bytes = kernel.moved_bytes / kernel.launches
+        memory_s = moved_bytes / self._peak_bytes_per_s if moved_bytes > self._gpu.cache_bytes else 0.0
+        compute_s = kernel.flops / kernel.launches / self._peak(kernel.dtype)[0] if kernel.flops else 0.0
+        return max(memory_s, compute_s)
 
     def _memory_s(self, moved_bytes: float) -> float:
         """What fits the cache is mostly still there from the kernel before."""
@@ -76,13 +86,17 @@ class TimeModel:
 
     def _flops_per_s(self, dtype: str) -> tuple[float, str]:
         """The rate of a large matmul, and the units that it runs on."""
+        peak, units = self._peak(dtype)
+        return peak * self._efficiency[units], units
+
+    def _peak(self, dtype: str) -> tuple[float, str]:
         peaks = self._gpu.peaks
         plain = peaks.for_dtype("float32") or 0.0
         on_tensor_cores = peaks.flops_per_s.get(_RATE_NAMES.get(dtype.partition("_")[0], dtype))
         if on_tensor_cores and dtype != "float32":
-            return on_tensor_cores * self._efficiency["tensor"], "tensor"
+            return on_tensor_cores, "tensor"
         is_slow = dtype in ("float64", "complex128") and not self._gpu.architecture.startswith(_FAST_FLOAT64)
-        return (plain / 64 if is_slow else plain) * self._efficiency["float32"], "float32"
+        return plain / 64 if is_slow else plain, "float32"
 
     def _matmul_s(self, kernel: Kernel) -> float:
         """The result is cut into tiles, which the SMs take in waves. The library picks the best size of tile."""

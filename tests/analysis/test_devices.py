@@ -159,7 +159,7 @@ def test_a_short_name_finds_its_gpu(short, name):
 
 
 def test_an_ambiguous_or_unknown_name_lists_the_candidates():
-    with pytest.raises(InputError, match=r"several.*A100-SXM4-40GB, NVIDIA A100 80GB PCIe, NVIDIA A100-SXM4-80GB\.$"):
+    with pytest.raises(InputError, match=r"several.*SXM4-40GB, .*PCIE-40GB, .*80GB PCIe, .*SXM4-80GB\.$"):
         find_gpu("A100")
     with pytest.raises(InputError, match=r"several.*H100 80GB HBM3.*H100 96GB"):
         find_gpu("H100")

@@ -19,12 +19,12 @@ _ROWS = 6
 FITS_MARK = f"predicted, mean error {percent(RESERVED_MEMORY_ERROR)}"
 
 
-def step_time_mark(device: str | None) -> str:
-    return f"predicted, mean error {step_time_error(device).text}"
+def step_time_mark(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
+    return f"predicted, mean error {step_time_error(device, gpus, nodes).text}"
 
 
-def errors(device: str | None) -> str:
-    step = step_time_error(device)
+def errors(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
+    step = step_time_error(device, gpus, nodes)
     return (
         f"Mean errors to expect on the {device}: step time {step.text} ({step.basis}), "
         f"kernel time {percent(kernel_time_error(device))}, peak memory {percent(PEAK_MEMORY_ERROR)}, "
