@@ -1,4 +1,4 @@
-"""What ``lightning-gpuprof run`` and the processes that it starts tell each other.
+"""What ``lightning-gpuprof run`` or ``plan`` and the processes that it starts tell each other.
 
 They are told through variables. They answer in a temporary folder, which only those on the launcher's node can see.
 """
@@ -8,14 +8,18 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from lightning_gpuprof import config
+from lightning_gpuprof.schema.plan import Answer, Question
 
 VARIABLE = "LIGHTNING_GPUPROF_RUN"  # holds the folder
 _DEFAULT_DIRPATH = "LIGHTNING_GPUPROF_RUN_DIRPATH"
 _STOPS = "LIGHTNING_GPUPROF_RUN_STOP"
-_RUNS, _STOPPED = "runs", "stopped"
-# The start-up file knows these two names as well. It cannot import this file when it needs them.
-_FAULT = "fault"
+_RUNS, _OUTCOME = "runs", "outcome"
+# The start-up file knows these names as well. It cannot import this file when it needs them.
+_FAULT, _STOPPED = "fault", "stopped"
+_QUESTION = "LIGHTNING_GPUPROF_RUN_QUESTION"
 _PACKED = "PYTHON_GPUPROF_VARIABLES"
 
 
@@ -23,6 +27,11 @@ def variables(folder: Path, default_dirpath: Path, options: str, *, stops: bool)
     """Those for the program, beside the one that holds its `options`."""
     ours = {VARIABLE: str(folder), _DEFAULT_DIRPATH: str(default_dirpath), _STOPS: "1" if stops else ""}
     return {**ours, _PACKED: _packed({**ours, config.VARIABLE: options})}
+
+
+def plan_variables(folder: Path, question: Question) -> dict[str, str]:
+    """Those for a program that is to answer `question` at its first batch."""
+    return {VARIABLE: str(folder), _QUESTION: msgspec.json.encode(question).decode()}
 
 
 def _packed(variables: Mapping[str, str]) -> str:
@@ -70,3 +79,44 @@ def fault(folder: Path) -> str | None:
     """Why one of the program's Pythons could not load us."""
     path = folder / _FAULT
     return os.fsdecode(path.read_bytes()) if path.exists() else None
+
+
+def question() -> Question:
+    return msgspec.json.decode(os.environ[_QUESTION], type=Question)
+
+
+def scratch() -> str:
+    """A folder for a planned script's output, which the launcher deletes."""
+    folder = Path(os.environ[VARIABLE], "scratch")
+    folder.mkdir(exist_ok=True)
+    return str(folder)
+
+
+def claim_outcome() -> bool:
+    """Whether this is the first of the program's processes to ask. That one calls `note_outcome`."""
+    try:
+        Path(os.environ[VARIABLE], _OUTCOME).touch(exist_ok=False)
+    except OSError:
+        return False
+    return True
+
+
+def note_outcome(outcome: Answer | str) -> None:
+    """The answer, or the message that says why there is none."""
+    with contextlib.suppress(OSError):
+        Path(os.environ[VARIABLE], _OUTCOME).write_bytes(msgspec.json.encode(outcome))
+    note_stop()
+
+
+def outcome(folder: Path) -> Answer | str | None:
+    try:
+        found: Answer | str = msgspec.json.decode((folder / _OUTCOME).read_bytes(), type=Answer | str)
+    except (OSError, msgspec.DecodeError):  # the program ended before it had written one
+        return None
+    return found
+
+
+def is_awaited() -> bool:
+    """Whether the launcher is still there, and has no outcome yet."""
+    folder = Path(os.environ[VARIABLE])
+    return folder.exists() and not was_stopped(folder)

@@ -1,4 +1,4 @@
-"""What the run, nsys and ncu commands share: the folder, the variables that switch us on, and running the program."""
+"""What the commands that start a program share: the folder, the variables that switch us on, and running it."""
 
 import contextlib
 import math
@@ -7,9 +7,10 @@ import secrets
 import select
 import shlex
 import shutil
+import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from lightning_gpuprof.nsight import signals
 
 _KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
 _DRAIN_S = 1.0
+_POLL_S = 0.05
 _STARTUP = str(Path(__file__).parents[1] / "integrations" / "unedited" / "startup")  # holds our sitecustomize
 
 
@@ -128,16 +130,48 @@ def run_directly(command: Sequence[str], variables: Mapping[str, str]) -> int:
     return _exit_code(process)
 
 
+def run_until(is_done: Callable[[], bool], command: Sequence[str], variables: Mapping[str, str]) -> int:
+    """Run with all output on standard error, and kill each of the program's processes at the end. Returns its code.
+
+    It has a session of its own, so Ctrl-C ends only us, and none of its handlers gets to save anything.
+    """
+    with signals.as_exits(), contextlib.ExitStack() as stack:
+        with signals.held() as release:
+            process = _start(command, {**os.environ, **variables}, release, stdout=2, start_new_session=True)
+            stack.callback(_kill_session, process)
+        while process.poll() is None and not is_done():
+            time.sleep(_POLL_S)
+    return _exit_code(process)
+
+
+def _kill_session(leader: "subprocess.Popen[bytes]") -> None:
+    """The leader's group goes first, or a shell would run its next command. Only Linux lists the other groups."""
+    with signals.held():
+        with contextlib.suppress(OSError):
+            os.killpg(leader.pid, signal.SIGKILL)
+        for pid in sorted(int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == leader.pid:
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)
+        leader.wait()
+
+
+def _start(
+    command: Sequence[str], variables: Mapping[str, str], release: Callable[[], object], **options: Any
+) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, env=variables, preexec_fn=release, **options)
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+
+
 @contextlib.contextmanager
 def _running(
     command: Sequence[str], variables: Mapping[str, str], **streams: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
     with contextlib.closing(signals.Witness(command)) as witness, contextlib.ExitStack() as stack:
         with signals.held() as release:  # one that came before our handlers would end us, and leave the program running
-            try:
-                process = subprocess.Popen(command, env=variables, preexec_fn=release, **streams)
-            except OSError as error:
-                raise InputError(f"cannot run {command[0]}: {error.strerror}.") from None
+            process = _start(command, variables, release, **streams)
             stack.enter_context(signals.passed_on(process, witness))
         with process:
             yield process

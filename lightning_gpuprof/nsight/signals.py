@@ -39,6 +39,18 @@ def held() -> Iterator[Callable[[], object]]:
         release()
 
 
+@contextlib.contextmanager
+def as_exits() -> Iterator[None]:
+    """Inside, the signals that would end this process at once raise ``SystemExit``, so that it can clean up."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    signal.signal(number, lambda number, _frame: sys.exit(128 + number))
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
 class Witness:
     """The process that tells which signals were not for us alone."""
 

@@ -64,9 +64,14 @@ class Feeds(dict[int, Feed]):
         with contextlib.ExitStack() as stack:
             if FETCHES.available():
                 stack.enter_context(patches.wrapped(_ITERATOR, "__next__", wrap))
-                if FEEDS.available():
-                    stack.enter_context(patches.wrapped(_ITERATOR, "_next_index", self._noting_indices))
+                stack.enter_context(self.indices_noted())
             yield
+
+    def indices_noted(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, each DataLoader's feed learns how many samples it is `asked` for."""
+        if not FEEDS.available():
+            return contextlib.nullcontext()
+        return patches.wrapped(_ITERATOR, "_next_index", self._noting_indices)
 
     def _noting_indices(self, next_index: Callable[..., Any]) -> Callable[..., Any]:
         def call(iterator: Any, *args: Any, **kwargs: Any) -> Any:

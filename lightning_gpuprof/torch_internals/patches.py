@@ -8,6 +8,7 @@ its time.
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Patch:
 
 
 _installed: list[Patch] = []
+for_good = contextlib.ExitStack()  # holds the patches that last as long as the process
 
 
 @contextlib.contextmanager
@@ -92,6 +94,20 @@ def _replacement(owner: Any, name: str, wrap: Wrap) -> Any:
     elif inspect.ismodule(owner):
         replacement.__module__, replacement.__qualname__ = owner.__name__, name
     return replacement
+
+
+def route(module: Any, path: str, around: Callable[..., Any]) -> None:
+    """For good: have ``around(original, *args, **kwargs)`` make the calls of a function, such as ``Trainer.fit``."""
+    inside, _, name = path.rpartition(".")
+    owner = operator.attrgetter(inside)(module) if inside else module
+    is_of_the_class = isinstance(found := inspect.getattr_static(owner, name), classmethod)
+    original = found.__func__ if is_of_the_class else getattr(owner, name)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    for_good.enter_context(replaced(owner, name, classmethod(call) if is_of_the_class else call))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 from lightning_gpuprof.torch_internals import compiled_code, patches
 
 OnAction = Callable[[str], None]
-_for_good = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -57,6 +57,30 @@ def combined_loader(trainer: Any, stage: str) -> Any:
     return getattr(getattr(trainer, f"{stage}_loop", None), "_combined_loader", None)
 
 
+def route_lightning_set_up(package: Any, around: Callable[..., None]) -> None:
+    """For good: have ``around(choose, connector, **arguments)`` choose each Trainer's devices and precision."""
+    patches.route(package, "trainer.connectors.accelerator_connector._AcceleratorConnector.__init__", around)
+
+
+def route_lightning_runs(package: Any, around: Callable[..., Any]) -> None:
+    """For good: have ``around(run, trainer, module, ...)`` run each stage. No ``on_exception`` hook is inside it."""
+    patches.route(package, "Trainer._run", around)
+
+
+def own_precision_plugin(strategy: Any) -> Any:
+    """The one that a Lightning strategy was made with, if any. Its property would make up a default."""
+    return getattr(strategy, "_precision_plugin", None)
+
+
+def further_batches(trainer: Any, count: int) -> list[Any]:
+    """The next training batches of a Lightning Trainer, as they would go to the device. This ends its workers."""
+    fetcher, module = trainer.fit_loop._data_fetcher, trainer.lightning_module
+    fetched = itertools.islice(iter(fetcher.__next__, None), count)  # `iter(fetcher)` would begin a new epoch
+    batches = [module._on_before_batch_transfer(batch) for batch, *_ in fetched]
+    fetcher.teardown()
+    return batches
+
+
 def calling_object(kind: type) -> Any:
     """The nearest object of this class whose method has led to the current call; None if there is none."""
     frame = inspect.currentframe()
@@ -81,7 +105,7 @@ def add_to_transformers_runs(callback_for: Callable[[Any], Any]) -> None:
 
         return call
 
-    _for_good.enter_context(patches.wrapped(sys.modules["transformers.trainer"].Trainer, "train", wrap))
+    patches.for_good.enter_context(patches.wrapped(sys.modules["transformers.trainer"].Trainer, "train", wrap))
 
 
 def method_wrapped(trainer: Any, name: str, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

@@ -160,7 +160,7 @@ def private_names_in(path):
 NOT_OF_TORCH = {"self", "cls", "sys", "aten", "_aten"}  # an operator that torch lacks is listed as uncounted
 OF_CUDA_PYTHON_OR_OURS = ("_v2", "_filters_mutated", "_lightning_gpuprof")
 NEWER_OPERATORS = {"_fused_rms_norm_backward"}
-OF_OTHER_LIBRARIES = {"deepspeed.py", "hugging_face.py", "loop_owners.py", "trainers.py"}
+OF_OTHER_LIBRARIES = {"deepspeed.py", "hugging_face.py", "launchers.py", "loop_owners.py", "trainers.py"}
 
 
 def test_every_private_name_is_declared():

@@ -1,4 +1,4 @@
-"""What each Python of a command under ``lightning-gpuprof run``, ``nsys`` or ``ncu`` runs as it starts.
+"""What each Python of a command under ``lightning-gpuprof run``, ``plan``, ``nsys`` or ``ncu`` runs as it starts.
 
 This folder is first on ``PYTHONPATH``. Until a process imports torch by itself, next to nothing happens in it. That
 Python may be of any version and may lack our package, so this file is written for all of them.
@@ -8,9 +8,11 @@ import contextlib
 import importlib
 import os
 import sys
+import time
 
 # Our own packages import torch too, and would be only half there when that import ends. So they go first.
 _TRIGGERS = ("torch", "lightning_gpuprof.capture", "lightning_gpuprof.estimation", "lightning_gpuprof.integrations")
+_LAUNCHER_S = 10  # in which the launcher of a plan ends the whole program
 _has_attached = False
 
 
@@ -30,10 +32,14 @@ def _attach() -> None:
 def _note_fault(error: Exception) -> None:
     """For the launcher, which shows it if no process has trained."""
     message = sys.executable + " cannot load lightning-gpuprof: " + repr(error)
+    _tell_launcher("fault", message)
+
+
+def _tell_launcher(name: str, text: str) -> None:
     with contextlib.suppress(KeyError, OSError):
-        path = os.path.join(os.environ["LIGHTNING_GPUPROF_RUN"], "fault")
+        path = os.path.join(os.environ["LIGHTNING_GPUPROF_RUN"], name)
         with open(path, "wb") as file:
-            file.write(os.fsencode(message))
+            file.write(os.fsencode(text))
 
 
 def _unpack_variables() -> None:
@@ -55,6 +61,29 @@ def _wait_for_torch() -> None:
             when_imported(name, _attach)
 
 
+def _prepare_a_plan() -> None:
+    try:
+        from lightning_gpuprof.integrations.first_batch import attachment
+
+        attachment.attach()
+    except Exception as error:
+        sys.meta_path.insert(0, _StopAtTorch(error))
+
+
+class _StopAtTorch:
+    """Under ``plan``, a Python that cannot load us may do anything but train."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch":
+            _note_fault(self._error)
+            _tell_launcher("stopped", "")
+            time.sleep(_LAUNCHER_S)
+            os._exit(1)
+
+
 def _run_the_users_own() -> None:
     """Python imports only the first ``sitecustomize`` on its path."""
     ours = sys.modules.pop(__name__)
@@ -73,4 +102,7 @@ try:
     _run_the_users_own()  # first, as it may be what puts our package on the path
 finally:
     _unpack_variables()
-    _wait_for_torch()
+    if "LIGHTNING_GPUPROF_RUN_QUESTION" in os.environ:
+        _prepare_a_plan()
+    else:
+        _wait_for_torch()

@@ -1,0 +1,196 @@
+"""A script's first batch, at any size."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.records import Note
+from lightning_gpuprof.torch_internals.loaders import Feeds
+
+FURTHER_BATCHES = 7  # that are fetched to see whether shapes vary
+_MOST_REAL_BYTES = 32 * 2**20  # a larger tensor of numbers is given as its shape alone
+_ID_TYPES = (torch.int64, torch.int32)
+
+
+def loader_sizes(feeds: Feeds) -> list[int]:
+    """The samples in the first batch of each DataLoader that is being read, as far as they tell."""
+    return [feed.asked[0] for feed in feeds.values() if feed.asked and feed.asked[0]]
+
+
+class FirstBatch:
+    """Attributes:
+    samples: Its own size.
+    """
+
+    def __init__(self, batch: Any, sizes: Sequence[int]) -> None:
+        """`sizes` are those that its loaders were asked for. A stream, or a collate function, may give fewer."""
+        self._batch = batch
+        tensors = _tensors_in(batch)
+        self._main = max(tensors, key=torch.Tensor.numel, default=None)
+        sizes = [size for size in sizes if self._shows(size)]
+        if not sizes and self._main is None:
+            raise InputError("the size of the script's first batch is unknown: it holds no tensor. Use a DataLoader.")
+        self._sizes = sizes or [len(tensors[0])]
+        self.samples = sum(self._sizes)
+        self._lengths = set(self._sizes)  # of the axes that grow with the batch
+        self._is_packed = self._main is not None and self._axis_of(self._main) is None
+        if self._main is not None and self._is_packed:  # samples lie end to end, as tokens or a graph's nodes do
+            self._lengths.add(next((length for length in self._main.shape if length > 1), 1))
+        self._resized: dict[int, Any] = {self.samples: batch}
+
+    def _shows(self, size: int) -> bool:
+        """Not if every tensor has the same few rows, which are then the samples."""
+        rows = {len(tensor) for tensor in _tensors_in(self._batch)}
+        has_axis = any(size in tensor.shape[:2] for tensor in _tensors_in(self._batch))
+        return has_axis or len(rows) != 1 or not 1 < min(rows) < size
+
+    def of_size(self, size: int) -> Any:
+        """Its samples in turn, in new containers, since a step may change those."""
+        from lightning_gpuprof.torch_internals.fake.operators import unobserved
+
+        if size not in self._resized:
+            with unobserved():
+                self._resized = {self.samples: self._batch, size: self._scaled(self._batch, size / self.samples)}
+        return _copied(self._resized[size])
+
+    def _scaled(self, value: Any, factor: float) -> Any:
+        if isinstance(value, torch.Tensor):
+            axis = self._axis_of(value)
+            return value if axis is None else _taken(value, axis, _turns(value.shape[axis], factor))
+        if _is_array(value):
+            return value[_turns(len(value), factor)] if len(value) in self._sizes else value
+        if self._lists_samples(value):
+            items = [value[index] for index in _turns(len(value), factor)]
+            return type(value)(map(_cloned, items))
+        return _rebuilt(value, lambda part: self._scaled(part, factor))
+
+    def _axis_of(self, tensor: torch.Tensor) -> int | None:
+        """The samples are on the first axis, or on the second where time comes first."""
+        return next((axis for axis, length in enumerate(tensor.shape[:2]) if length in self._lengths), None)
+
+    def _lists_samples(self, value: Any) -> bool:
+        """As texts or images of several sizes are listed. A pair of inputs and labels is not two samples."""
+        return type(value) in (list, tuple) and len(value) in self._sizes and not self._holds_batches(value)
+
+    def _holds_batches(self, value: Any) -> bool:
+        def is_batch(part: Any) -> bool:
+            if isinstance(part, torch.Tensor) or _is_array(part):
+                return not set(part.shape[:2]).isdisjoint(self._sizes)
+            return self._lists_samples(part) or self._holds_batches(part)
+
+        parts = _parts_of(value)
+        if isinstance(value, Mapping) or value is self._batch:
+            return any(map(is_batch, parts))
+        return bool(parts) and all(map(is_batch, parts))  # one sample may have as many boxes as there are samples
+
+    def sample(self) -> str:
+        """Such as "2,048 tokens" or "3x224x224"."""
+        if self._main is None:
+            return "no tensor"
+        shape, axis = list(self._main.shape), self._axis_of(self._main)
+        is_listed = any(self._main is each for each in self._listed_tensors(self._batch))
+        if axis is not None and not is_listed:
+            rows = shape.pop(axis)
+            if self._is_packed:
+                shape = [max(1, round(rows / self.samples)), *shape[axis:]]
+        if self._main.dtype in _ID_TYPES and len(shape) == 1:
+            return f"{shape[0]:,} tokens"
+        return "x".join(map(str, shape or [1]))
+
+    def _listed_tensors(self, value: Any) -> Iterator[torch.Tensor]:
+        if self._lists_samples(value):
+            yield from _tensors_in(value)
+        else:
+            for part in _parts_of(value):
+                yield from self._listed_tensors(part)
+
+    def notes(self, further: Sequence[Any]) -> list[Note]:
+        """`further` are the batches that came after it."""
+        others = [FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch)]
+        if all(other._sample_size() == self._sample_size() for other in others):
+            return []
+        largest = max([self, *others], key=FirstBatch._sample_size)
+        message = (
+            f"The script's batches vary in shape, and the plan is for the first one's: samples of {self.sample()}. "
+            f"The largest among the first {len(further) + 1} has {largest.sample()}. "
+            "A larger batch takes more memory and time."
+        )
+        return [Note("batches-vary", message)]
+
+    def _sample_size(self) -> float:
+        return 0 if self._main is None else self._main.numel() / self.samples
+
+
+def _turns(length: int, factor: float) -> list[int]:
+    return [index % length for index in range(max(1, round(length * factor)))]
+
+
+def _taken(tensor: torch.Tensor, axis: int, indices: list[int]) -> torch.Tensor:
+    shape = [*tensor.shape[:axis], len(indices), *tensor.shape[axis + 1 :]]
+    shaped = torch.empty(shape, dtype=tensor.dtype, device="meta")
+    if shaped.nbytes > _MOST_REAL_BYTES and tensor.dtype not in _ID_TYPES:
+        return shaped
+    return tensor.index_select(axis, torch.tensor(indices))
+
+
+def _cloned(value: Any) -> Any:
+    """A sample that comes twice takes memory twice."""
+    return value.clone() if isinstance(value, torch.Tensor) else _rebuilt(value, _cloned)
+
+
+def _copied(value: Any) -> Any:
+    return _rebuilt(value, _copied)
+
+
+def _is_array(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and bool(getattr(value, "shape", ()))
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value] if value.dim() else []
+    return [tensor for part in _parts_of(value) for tensor in _tensors_in(part)]
+
+
+def _parts_of(value: Any) -> list[Any]:
+    parts: list[Any] = []
+
+    def note(part: Any) -> Any:
+        parts.append(part)
+        return part
+
+    _rebuilt(value, note)
+    return parts
+
+
+def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A container like this one, with each of its parts changed. Anything else is given back as it is."""
+    if isinstance(value, list | tuple):
+        items = list(map(change, value))
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict | UserDict):
+        rebuilt = copy.copy(value)
+        for key, part in value.items():
+            rebuilt[key] = change(part)
+        return rebuilt
+    if isinstance(value, Mapping):
+        return {key: change(part) for key, part in value.items()}
+    names = _attributes_of(value)
+    if names:
+        value = copy.copy(value)
+        for name in names:
+            object.__setattr__(value, name, change(getattr(value, name)))  # a dataclass may be frozen
+    return value
+
+
+def _attributes_of(value: Any) -> list[str]:
+    """Those of a dataclass, or of a plain object that holds tensors."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value)]
+    attributes = {} if isinstance(value, torch.Tensor | torch.nn.Module) else getattr(value, "__dict__", {})
+    return list(attributes) if any(isinstance(part, torch.Tensor) for part in attributes.values()) else []

@@ -1,0 +1,106 @@
+"""Ending a planned script. It never runs another line, so no handler of its own can save, delete or go on."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.schema.plan import Answer
+from lightning_gpuprof.schema.records import encodable
+
+IN_PYTHON = "Call lightning_gpuprof.estimate and largest_batch in Python, with a step that returns the loss."
+_LAUNCHER_S = 10.0  # in which the launcher ends the whole program
+_POLL_S = 0.1
+_is_answering = False
+
+
+def is_answering() -> bool:
+    return _is_answering
+
+
+def answer(plan: Callable[[], Answer]) -> NoReturn:
+    """Of several ranks, the first to get here plans."""
+    global _is_answering
+    _claim()
+    _is_answering = True
+    try:
+        _end(plan())
+    except InputError as error:
+        _end(encodable(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        _end(encodable(f"unexpected {error!r} while planning. Please report it, with the traceback above."))
+
+
+def refuse(message: str) -> NoReturn:
+    if not _is_answering:
+        _claim()
+    _end(encodable(message))
+
+
+@contextlib.contextmanager
+def on_the_way() -> Iterator[None]:
+    """For a Trainer's way to its first batch. If it leaves this block, it did not get there."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.print_exc()
+        refuse(
+            f"the script failed before its first training batch: {type(error).__name__}: {error}\n"
+            f"It must get that far on the CPU. Otherwise: {IN_PYTHON}"
+        )
+    refuse("the script's Trainer finished without a training batch. Give it data for one, and at least one step.")
+
+
+def keep_files() -> None:
+    """From here on, end the script before it writes over a file. It holds results that we have made up."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or _is_answering or not isinstance(arguments[0], str | bytes | os.PathLike):
+            return
+        path, _, flags = arguments
+        if flags & (os.O_TRUNC | os.O_APPEND) and os.path.isfile(path) and os.path.getsize(path):
+            refuse(
+                f"plan skips evaluation, and the script then went to write to {os.fsdecode(path)}, so it was stopped. "
+                "Plan it without the evaluation that comes before training."
+            )
+
+    sys.addaudithook(audit)
+
+
+class NoResults(dict[str, float]):
+    """What a skipped evaluation gives. A script may still print any figure of it."""
+
+    def __missing__(self, _key: str) -> float:
+        return float("nan")
+
+
+def _claim() -> None:
+    if not run_status.claim_outcome():
+        while run_status.is_awaited():
+            time.sleep(_POLL_S)
+        _exit()
+
+
+def _end(outcome: Answer | str) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    run_status.note_outcome(outcome)
+    _exit()
+
+
+def _exit() -> NoReturn:
+    """The launcher kills this process. If it ended by itself, a shell or a parent process would go on."""
+    try:
+        time.sleep(_LAUNCHER_S)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+    finally:
+        os._exit(1)

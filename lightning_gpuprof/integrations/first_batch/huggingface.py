@@ -1,0 +1,167 @@
+"""Planning the script of a Hugging Face Trainer, or of a subclass such as TRL's."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
+from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
+from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
+from lightning_gpuprof.planning.workload import Script
+from lightning_gpuprof.schema.records import Note
+from lightning_gpuprof.torch_internals import hugging_face, launchers, patches, trainers
+from lightning_gpuprof.torch_internals.loaders import Feeds
+
+# These arguments get their defaults: they need a GPU or other ranks, or they run the model or reach a server.
+_LEFT_OUT = {
+    *("fsdp", "fsdp_config", "deepspeed", "ddp_backend", "parallelism_config", "use_liger_kernel"),
+    *("eval_on_start", "push_to_hub", "enable_jit_checkpoint", "activation_offloading"),
+}
+_LEFT_OUT_CALLBACKS = ("transformers.integrations", "transformers.trainer_callback", "lightning_gpuprof")
+_MIXED_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "no": "32-true"}
+_AS_SDPA = Note(
+    "attention-as-sdpa", "FlashAttention is planned as torch's fused attention, which needs no GPU to follow."
+)
+_SAVINGS_LEFT_OUT = {
+    "use_liger_kernel": Note("no-liger", "Liger's kernels are left out, so the script needs less memory than this."),
+    "activation_offloading": Note(
+        "no-offloading", "Offloading is left out, so the script needs less memory than this."
+    ),
+}
+_notes: dict[Note, None] = {}  # on what has been changed so far
+
+
+def prepare_models(modeling: Any) -> None:
+    patches.route(modeling, "PreTrainedModel.from_pretrained", _loaded_on_cpu)
+    patches.route(modeling, "PreTrainedModel.__init__", _without_flash_attention)
+
+
+def prepare_arguments(training_args: Any) -> None:
+    patches.route(training_args, "is_torch_tf32_available", lambda _: True)
+    patches.route(training_args, "TrainingArguments.__post_init__", _on_one_cpu)
+
+
+def prepare_trainer(trainer: Any) -> None:
+    patches.route(trainer, "Trainer.train", _train)
+    patches.route(trainer, "Trainer.evaluate", _skip_evaluation)
+    patches.route(trainer, "Trainer.save_model", lambda *_args, **_kwargs: None)
+    patches.route(trainer, "Trainer.push_to_hub", lambda *_args, **_kwargs: None)
+
+
+def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("device_map") is not None:
+        kwargs["device_map"] = "cpu"
+    return load(*args, **kwargs)
+
+
+def _without_flash_attention(build: Callable[..., None], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    if hugging_face.replace_flash_attention(config):
+        _notes[_AS_SDPA] = None
+    build(model, config, *args, **kwargs)
+
+
+def _on_one_cpu(finish: Callable[[Any], None], arguments: Any) -> None:
+    for field in dataclasses.fields(arguments):
+        if field.name in _SAVINGS_LEFT_OUT and getattr(arguments, field.name):
+            _notes[_SAVINGS_LEFT_OUT[field.name]] = None
+        if field.name in _LEFT_OUT:
+            setattr(arguments, field.name, field.default)
+    vars(arguments).update(use_cpu=True, report_to="none", output_dir=run_status.scratch())
+    finish(arguments)
+
+
+def _skip_evaluation(*_args: Any, **_kwargs: Any) -> ending.NoResults:
+    ending.keep_files()
+    return ending.NoResults()
+
+
+def _train(train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) -> None:
+    callbacks = trainer.callback_handler.callbacks
+    callbacks[:] = [each for each in callbacks if not _is_left_out(each)]
+    trainer.accelerator.native_amp = False  # it would tie the model to one precision
+    makes_its_optimizer = trainer.optimizer is None
+    feeds = Feeds()
+    sizes: list[int] = []
+    further: list[Any] = []
+
+    def look_ahead(fetch: Callable[..., Any], _trainer: Any, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        first_update = fetch(trainer, batches, *args, **kwargs)
+        sizes[:] = loader_sizes(feeds)
+        further.extend(itertools.islice(itertools.chain(first_update[0][1:], batches), FURTHER_BATCHES))
+        return first_update
+
+    def at_first_batch(
+        step: Callable[..., Any], _trainer: Any, _model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        batch = FirstBatch(inputs, sizes)
+        run_step = lambda inputs: step(trainer, trainer.model, inputs, *args, **kwargs)  # noqa: E731
+        _plan(trainer, batch, run_step, makes_its_optimizer, batch.notes(further))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ending.on_the_way())
+        stack.enter_context(feeds.indices_noted())
+        stack.enter_context(trainers.method_wrapped(trainer, "get_batch_samples", look_ahead))
+        stack.enter_context(trainers.method_wrapped(trainer, "training_step", at_first_batch))
+        train(trainer, trial=kwargs.get("trial"))  # without a checkpoint to resume from, which changes no shape
+
+
+def _is_left_out(callback: Any) -> bool:
+    """Trackers, progress bars and our profiler, with the script's subclasses of them."""
+    kinds = [kind for kind in type(callback).__mro__ if kind.__name__ != "TrainerCallback"]
+    return any(kind.__module__.startswith(_LEFT_OUT_CALLBACKS) for kind in kinds)
+
+
+def _plan(
+    trainer: Any, batch: FirstBatch, run_step: Callable[[Any], Any], makes_its_optimizer: bool, notes: list[Note]
+) -> NoReturn:
+    model, precision = trainer.model, trainer.accelerator.mixed_precision
+    script = Script(
+        trainer="transformers",
+        precision=precision_of(model, _MIXED_PRECISIONS.get(precision, precision)),
+        batch=batch.samples,
+        accumulate=trainer.args.gradient_accumulation_steps,
+        gpus=launchers.ranks() or 1,
+    )
+    make = functools.partial(_new_optimizer, trainer) if makes_its_optimizer else None
+    optimizer = ScriptOptimizer(model, trainer.optimizer.optimizer, make)  # inside Accelerate's wrapper
+    model.train()
+    plan_and_end(model, batch, functools.partial(_loss_of, trainer, run_step), optimizer, script, [*notes, *_notes])
+
+
+def _new_optimizer(trainer: Any) -> Any:
+    own, trainer.optimizer = trainer.optimizer, None
+    try:
+        trainer.create_optimizer()
+        return trainer.optimizer
+    finally:
+        trainer.optimizer = own
+
+
+def _loss_of(trainer: Any, run_step: Callable[[Any], Any], inputs: Any) -> Any:
+    """What the Trainer's ``training_step`` hands to backward."""
+    from accelerate.utils import convert_to_fp32
+
+    losses: list[torch.Tensor] = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(trainers.method_wrapped(trainer.accelerator, "backward", _keeping_in(losses)))
+        if torch.is_autocast_enabled("cpu"):  # as Accelerate does under mixed precision
+            stack.enter_context(trainer.model.register_forward_hook(lambda _, _inputs, output: convert_to_fp32(output)))
+        run_step(inputs)
+    if len(losses) != 1:
+        raise InputError(
+            f"plan needs a training_step that calls self.accelerator.backward once, and this one did {len(losses)} "
+            f"times. {ending.IN_PYTHON}"
+        )
+    return losses.pop()
+
+
+def _keeping_in(losses: list[torch.Tensor]) -> Callable[..., None]:
+    return lambda _backward, _accelerator, loss, **_: losses.append(loss)

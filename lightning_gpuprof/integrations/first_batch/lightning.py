@@ -1,0 +1,151 @@
+"""Planning the script of a Lightning Trainer, from ``lightning`` or ``pytorch_lightning``."""
+
+import functools
+import importlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
+
+from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
+from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
+from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
+from lightning_gpuprof.planning.workload import Script
+from lightning_gpuprof.torch_internals import launchers, patches, trainers
+from lightning_gpuprof.torch_internals.loaders import Feeds
+
+# These would train, run the model, write or draw. Others stay, as they may choose what trains.
+_LEFT_OUT = {
+    *("BatchSizeFinder", "LearningRateFinder", "ModelSummary", "ProgressBar"),
+    *("SaveConfigCallback", "DeviceStatsMonitor", "GPUProfiler"),
+}
+_ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
+_SHORT_PRECISIONS = {"None": "32-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
+
+
+class _Written(NamedTuple):
+    gpus: int
+    precision: str
+
+
+def prepare(package: Any) -> None:
+    trainers.route_lightning_set_up(package, functools.partial(_on_one_cpu, package))
+    patches.route(package, "Trainer.__init__", functools.partial(_without_output, package))
+    patches.route(package, "Trainer.save_checkpoint", lambda *_args, **_kwargs: None)
+    trainers.route_lightning_runs(package, _run)
+
+
+_written: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
+
+
+def _on_one_cpu(package: Any, choose: Callable[..., None], connector: Any, **arguments: Any) -> None:
+    """The model stays in its own dtypes: each estimate casts it."""
+    plugins = arguments["plugins"] or []
+    plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
+    plugins.append(trainers.own_precision_plugin(arguments["strategy"]))
+    plugin = next((each for each in plugins if isinstance(each, package.plugins.Precision)), None)
+    if isinstance(plugin, package.plugins.BitsandbytesPrecision):
+        ending.refuse("plan cannot follow BitsandbytesPrecision. Remove that plugin, and pass --methods qlora.")
+    precision = str(plugin.precision if plugin else arguments["precision"])
+    written = _Written(_gpus(arguments["devices"], arguments["num_nodes"]), _SHORT_PRECISIONS.get(precision, precision))
+
+    plain = package.plugins.Precision()
+    plain.precision = written.precision  # which `trainer.precision` shows
+    alone = importlib.import_module(".plugins.environments", package.__name__).LightningEnvironment()
+    choose(connector, **arguments | _ONE_CPU | {"precision": None, "plugins": [plain, alone]})
+    _written[connector.strategy] = written
+
+
+def _gpus(devices: Any, nodes: int) -> int:
+    """`devices` is a count, a list of indices, or all that there are."""
+    if isinstance(devices, str) and "," in devices:
+        devices = devices.strip(", ").split(",")
+    if not isinstance(devices, str) and isinstance(devices, Iterable):
+        return len(list(devices)) * nodes
+    if str(devices).isdecimal():
+        return max(1, int(devices)) * nodes
+    return launchers.ranks() or nodes
+
+
+def _without_output(package: Any, initialize: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(trainer, *args, **kwargs | {"profiler": None})
+    trainer.loggers = [_quiet_logger(package) for _ in trainer.loggers]
+
+
+class _Nothing:
+    """Stands for a tracker's run, and takes any call."""
+
+    def __getattr__(self, name: str) -> "_Nothing":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> "_Nothing":
+        return self
+
+    __getitem__ = __setitem__ = __call__
+    __iter__ = None  # or Python would ask for items for ever
+
+
+def _quiet_logger(package: Any) -> Any:
+    folder = run_status.scratch()
+    attributes = {"experiment": _Nothing(), "save_dir": folder, "log_dir": folder, "root_dir": folder}
+    return type("QuietLogger", (package.loggers.logger.DummyLogger,), attributes)()
+
+
+def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    stage = trainer.state.fn.value
+    if stage == "predict":  # the training data may come from it
+        return run(trainer, module, *args, **kwargs)
+    if stage != "fit":
+        ending.keep_files()
+        trainer.state.status = type(trainer.state.status).FINISHED
+        return [ending.NoResults()]
+    _check_automatic(module)
+    trainer.num_sanity_val_steps = 0
+    trainer.callbacks = [each for each in trainer.callbacks if not _is_left_out(each)]
+    feeds = Feeds()
+
+    def at_first_batch(transfer: Callable[..., Any], strategy: Any, batch: Any, *_args: Any, **_kwargs: Any) -> Any:
+        if batch is not None:  # Lightning skips those
+            _plan(trainer, batch, feeds, functools.partial(transfer, strategy))
+
+    intercepted = trainers.method_wrapped(trainer.strategy, "batch_to_device", at_first_batch)
+    with ending.on_the_way(), feeds.indices_noted(), intercepted:
+        run(trainer, module)  # without a checkpoint to resume from, which changes no shape
+
+
+def _is_left_out(callback: Any) -> bool:
+    return any(kind.__name__ in _LEFT_OUT for kind in type(callback).__mro__)
+
+
+def _check_automatic(module: Any) -> None:
+    if not module.automatic_optimization:
+        ending.refuse(f"plan cannot follow a LightningModule with manual optimization. {ending.IN_PYTHON}")
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        ending.refuse(f"plan cannot follow a training_step that fetches its own batches. {ending.IN_PYTHON}")
+
+
+def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], Any]) -> NoReturn:
+    module, written = trainer.lightning_module, _written[trainer.strategy]
+    _check_automatic(module)  # its `setup` may have switched that off
+    batch = FirstBatch(fetched, loader_sizes(feeds))
+    notes = batch.notes(trainers.further_batches(trainer, FURTHER_BATCHES))
+    takes_index = len(inspect.signature(module.training_step).parameters) > 1
+
+    def loss_of(batch: Any) -> Any:
+        batch = transfer(batch)
+        module.on_train_batch_start(batch, 0)
+        return module.training_step(batch, 0) if takes_index else module.training_step(batch)
+
+    script = Script(
+        trainer="lightning",
+        precision=precision_of(module, written.precision),
+        batch=batch.samples,
+        accumulate=trainer.accumulate_grad_batches,
+        gpus=written.gpus,
+    )
+    optimizer = ScriptOptimizer(module, trainer.optimizers[0], module.configure_optimizers)
+    plan_and_end(module, batch, loss_of, optimizer, script, notes)

@@ -1,0 +1,47 @@
+"""A script's own use of torch under ``plan``: it sees the planned GPU, computes on the CPU, and may not train."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
+from lightning_gpuprof.capture.user_code import library_of
+from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.torch_internals import launchers, no_gpu, patches
+
+redirection = no_gpu.OnCpu()
+
+
+def prepare_torch(torch: Any) -> None:
+    gpu = find_gpu(run_status.question().devices[0])
+    no_gpu.show_gpus(gpu, launchers.ranks() or 1, _is_the_scripts)
+    redirection.begin()
+    patches.route(torch.autograd, "backward", _only_in_estimates)
+    register_optimizer_step_pre_hook(lambda *_: None if ending.is_answering() else _refuse_loop())
+    patches.route(torch.nn.parallel, "DistributedDataParallel.__init__", _refuse_loop)  # no Trainer makes one here
+
+
+def refuse_fabric(package: Any) -> None:
+    """At once, as it would fail for want of a GPU before its first backward."""
+    patches.route(package, "Fabric.__init__", _refuse_loop)
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    """A library that saw a GPU would go on to use its driver."""
+    return library_of(frame.f_code.co_filename) is None
+
+
+def _only_in_estimates(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if not ending.is_answering():
+        _refuse_loop()
+    backward(*args, **kwargs)
+
+
+def _refuse_loop(*_args: Any, **_kwargs: Any) -> NoReturn:
+    ending.refuse(
+        "the script trains in a loop of its own, and plan follows only a Lightning or Hugging Face Trainer. "
+        f"It was stopped before any update. {ending.IN_PYTHON}"
+    )

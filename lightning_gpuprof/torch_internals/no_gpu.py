@@ -1,0 +1,85 @@
+"""Letting a script that was written for a GPU set itself up on the CPU."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu
+from lightning_gpuprof.torch_internals import patches
+
+_BEFORE_TORCHS_OWN = 5  # among the readers of saved storages, where CUDA's is at 20
+_WITHOUT_EFFECT = ("set_device", "synchronize", "reset_peak_memory_stats", "set_per_process_memory_fraction")
+_CAPABILITY_OF_OTHER_MAKES = 90
+
+
+def show_gpus(gpu: Gpu, count: int, is_shown_to: Callable[[FrameType], bool]) -> None:
+    """For good: ``torch.cuda`` describes these GPUs. Callers that they are not shown to are told that there is none."""
+
+    def is_shown() -> bool:
+        return is_shown_to(sys._getframe(3))  # above this, the answer and `patches.route`'s wrapper
+
+    is_nvidia = gpu.architecture.startswith("sm")
+    major, minor = divmod(int(gpu.architecture[2:]) if is_nvidia else _CAPABILITY_OF_OTHER_MAKES, 10)
+    properties = SimpleNamespace(
+        name=gpu.name, total_memory=gpu.memory_bytes, major=major, minor=minor, multi_processor_count=gpu.sms
+    )
+    patches.route(torch.cuda, "is_available", lambda _: is_shown())
+    patches.route(torch.cuda, "device_count", lambda _: count if is_shown() else 0)
+    answers = {
+        "current_device": 0,
+        "get_device_name": gpu.name,
+        "get_device_capability": (major, minor),
+        "get_device_properties": properties,
+        "mem_get_info": (gpu.memory_bytes, gpu.memory_bytes),
+        "is_bf16_supported": major >= 8,
+        **dict.fromkeys(_WITHOUT_EFFECT),
+    }
+    for name, answer in answers.items():
+        patches.route(torch.cuda, name, functools.partial(_answer, answer))
+
+
+def _answer(answer: Any, *_args: Any, **_kwargs: Any) -> Any:
+    return answer
+
+
+class OnCpu(TorchFunctionMode):
+    """From `begin` on, a tensor that this thread makes on a GPU, moves to one or loads onto one is on the CPU."""
+
+    def begin(self) -> None:
+        torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, _loaded_on_cpu)
+        patches.route(torch, "set_default_device", lambda choose, device: choose(_cpu_for(device)))
+        self._thread = threading.get_ident()
+        self.__enter__()
+
+    def end(self) -> None:
+        """Spares the calls that follow a detour, if this is the thread that has it."""
+        if threading.get_ident() == self._thread:
+            self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.device:  # as in `with torch.device("cuda")`, which would act after this mode
+            return torch.device(_cpu_for(func(*args, **kwargs)))
+        if func is torch.Tensor.to and len(args) > 1:
+            args = (args[0], _cpu_for(args[1]), *args[2:])
+        if "device" in kwargs:
+            kwargs["device"] = _cpu_for(kwargs["device"])
+        kwargs.pop("pin_memory", None)
+        return func(*args, **kwargs)
+
+
+def _cpu_for(device: Any) -> Any:
+    is_gpu = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+    return "cpu" if is_gpu else device
+
+
+def _loaded_on_cpu(storage: Any, location: str) -> Any:
+    return storage if location.startswith("cuda") else None
