@@ -12,6 +12,10 @@ from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.methods.parts import is_of_transformers, outermost
 
 _FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers and diffusers, and of timm
+_SWITCHES = (
+    *("activation_checkpointing_enable", "gradient_checkpointing_enable"),  # of transformers, which renamed it
+    *("set_grad_checkpointing", "enable_gradient_checkpointing"),  # of timm, and of diffusers
+)
 
 
 def is_checkpointed(model: nn.Module) -> bool:
@@ -19,17 +23,13 @@ def is_checkpointed(model: nn.Module) -> bool:
     return any(is_wrapped(module) or _flags_on(module) for module in model.modules())
 
 
-def switches_on(model: nn.Module) -> dict[str, str]:
-    """The library of each part whose own switch is on, by the part's name."""
-    names = {module: name for name, module in model.named_modules()}
-    parts = [part for part in outermost(model, _has_switch) if any(map(_flags_on, part.modules()))]
-    return {names[part]: _library(part) for part in parts}
+def switched_on(model: nn.Module) -> list[nn.Module]:
+    """The parts that are checkpointed by their library's own switch."""
+    return [part for part in outermost(model, _has_switch) if any(map(_flags_on, part.modules()))]
 
 
-def _library(part: nn.Module) -> str:
-    if is_of_transformers(part):
-        return "transformers"
-    return "timm" if hasattr(part, "set_grad_checkpointing") else "diffusers"
+def switch_name(part: nn.Module) -> str:
+    return next((name for name in _SWITCHES if hasattr(part, name)), _SWITCHES[-1])
 
 
 def set_checkpointing(model: nn.Module, on: bool) -> None:
@@ -69,15 +69,10 @@ def _has_switch(module: nn.Module) -> bool:
     return any(getattr(type(module), name, False) for name in switches)
 
 
-def _switch_on(part: Any) -> bool:
+def _switch_on(part: nn.Module) -> bool:
+    arguments = [{"use_reentrant": False}] if is_of_transformers(part) else []
     try:
-        if is_of_transformers(part):
-            enable = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-        elif hasattr(part, "set_grad_checkpointing"):
-            part.set_grad_checkpointing(True)
-        else:
-            part.enable_gradient_checkpointing()
+        getattr(part, switch_name(part))(*arguments)
     except (AssertionError, NotImplementedError, ValueError):  # some models have a switch only to refuse it
         return False
     return is_checkpointed(part)

@@ -14,26 +14,28 @@ from lightning_gpuprof.schema.plan import Recipe
 
 def recipe_of(method: Method, model: nn.Module) -> Recipe:
     """Call it while the method, and its checkpointing, are applied."""
-    adapted: dict[str, Any] = {
-        name: each for name, each in model.named_modules() if hasattr(type(each), "get_base_layer")
-    }
-    experts = {each.parameter_name for each in adapted.values() if hasattr(each, "parameter_name")}
-    layers = [_plain(name) for name, each in adapted.items() if not hasattr(each, "parameter_name")]
-    own_modules = {_plain(name) for name, _ in model.named_modules() if ".lora_" not in name}
+    adapted = [_plain(name) for name, module in model.named_modules() if hasattr(type(module), "get_base_layer")]
+    names = {module: name for name, module in model.named_modules()}
+    with_experts = filter(_has_adapted_experts, parts.outermost(model, parts.is_of_transformers))
+    own_modules = {_plain(name) for name in names.values() if ".lora_" not in name}
     trains = {_plain(name): each.requires_grad for name, each in model.named_parameters() if ".lora_" not in name}
     trained = [name for name in trains if trains[name]]
     blocks = list(repeated_blocks(model))
     return Recipe(
         trained=_cover(trained, trains, _patterns),
-        adapted=_cover(layers, own_modules, _endings),
-        adapted_experts=sorted(f"experts.{name}" for name in experts),
+        adapted=_cover(adapted, own_modules, _endings),
+        with_experts=next((names[part] for part in with_experts), None),
         rank=method.rank,
         blocks=_paths(blocks, model),
         recomputed=_paths(filter(recomputation.is_wrapped, blocks), model),
-        switches=recomputation.switches_on(model),
+        switches={names[part]: recomputation.switch_name(part) for part in recomputation.switched_on(model)},
         has_running_stats=any(getattr(module, "track_running_stats", False) for module in model.modules()),
         has_cache=parts.is_of_transformers(model) and _can_cache(model),
     )
+
+
+def _has_adapted_experts(model: nn.Module) -> bool:
+    return any(type(module).__name__ == "ParamWrapper" for module in model.modules())
 
 
 def _can_cache(model: Any) -> bool:

@@ -54,11 +54,11 @@ class Recipe(Struct, kw_only=True):
 
     trained: list[str] = field(default_factory=list)  # patterns for the names of the model's own weights that train
     adapted: list[str] = field(default_factory=list)  # how the names of the layers with adapters end
-    adapted_experts: list[str] = field(default_factory=list)  # the same for weights that hold many experts
+    with_experts: str | None = None  # the path of a model of transformers whose fused experts have adapters too
     rank: int = 0  # of the adapters
     blocks: list[str] = field(default_factory=list)  # the paths of the repeated blocks
     recomputed: list[str] = field(default_factory=list)  # of those that are wrapped for checkpointing
-    switches: dict[str, str] = field(default_factory=dict)  # the library of each part that checkpoints itself, by path
+    switches: dict[str, str] = field(default_factory=dict)  # the method by which a part checkpoints itself, by path
     has_running_stats: bool = False  # as batch norms keep
     has_cache: bool = False  # of keys and values, which transformers fills in training too
 

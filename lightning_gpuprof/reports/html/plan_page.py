@@ -60,7 +60,7 @@ def _rates(by_method: list[list[Plan]], plans: list[Plan]) -> Chart:
     shown = [plan for group in by_method for plan in group]
     longest = max(rate(plan, FAST_LINKS) for plan in shown)
     unit = figures.rate_unit(plans)
-    legend = {"step": "on any links", "step idle": "if the links are fast"}
+    legend = {"step": "on slow links", "step idle": "on fast links"}
 
     def bar(plan: Plan) -> PlanBar:
         sure, text = rate(plan, SLOW_LINKS), figures.rate_text(plan)

@@ -9,7 +9,6 @@ from lightning_gpuprof.schema.plan import Answer, Plan, Question
 from lightning_gpuprof.units import UNKNOWN, scaled
 
 _FEW_ROWS, _MANY_ROWS = 5, 12
-_OWN_RANK = "rank in\nmethod"
 
 
 def plan_document(answer: Answer, question: Question, view: View) -> list[Block]:
@@ -52,29 +51,17 @@ def numbered(plan: Plan, plans: list[Plan]) -> str:
 def ranked_table(answer: Answer, shown: list[Plan], title: str) -> Table:
     plans = answer.plans
     columns = known_columns(_columns(plans), shown)
-    return Table(
-        title,
-        list(columns),
-        cells_of(columns, shown),
-        footer=_footer(shown),
-        hidden=len(plans) - len(shown),
-        optional=[_OWN_RANK],
-    )
+    hidden = len(plans) - len(shown)
+    return Table(title, list(columns), cells_of(columns, shown), footer=_footer(shown, plans), hidden=hidden)
 
 
 def _columns(plans: list[Plan]) -> Columns[Plan]:
     has_one_device = len({plan.device for plan in plans}) == 1
-    has_one_method = len({plan.method for plan in plans}) == 1
+    marked = _marked(plans)
     capacities = {_gigabytes(plan.capacity_bytes) for plan in plans}
 
-    def own_rank(plan: Plan) -> str:
-        if has_one_method or not plan.fits:
-            return UNKNOWN
-        return str([other for other in plans if other.method == plan.method].index(plan) + 1)
-
     columns: Columns[Plan] = {
-        "plan": lambda plan: numbered(plan, plans),
-        _OWN_RANK: own_rank,
+        "plan": lambda plan: numbered(plan, plans) + (" *" if plan in marked else ""),
         "GPUs": lambda plan: str(plan.gpus) if has_one_device else machine(plan),
         "sharding": lambda plan: figures.SHARDING_NAMES[plan.sharding] if plan.gpus > 1 else UNKNOWN,
         "fits": lambda plan: "yes" if plan.fits else "no",
@@ -91,17 +78,24 @@ def _columns(plans: list[Plan]) -> Columns[Plan]:
     }
 
 
+def _marked(plans: list[Plan]) -> list[Plan]:
+    """The best of each method, where there are several."""
+    bests = first_of_each(plans, lambda plan: plan.method)
+    return [plan for plan in bests if plan.fits] if len(bests) > 1 else []
+
+
 def _gigabytes(size: int) -> str:
     return figures.rounded(size / 1e9)
 
 
-def _footer(shown: list[Plan]) -> str:
+def _footer(shown: list[Plan], plans: list[Plan]) -> str:
     methods = first_of_each(shown, lambda plan: (plan.method, plan.precision))
     precisions = [
         f"{precision} for {', '.join(plan.method for plan in methods if plan.precision == precision)}"
         for precision in dict.fromkeys(plan.precision for plan in methods)
     ]
     applies = {
+        "* marks each method's best way, as the fastest method need not learn best.": bool(_marked(plans)),
         f"Precision: {'; '.join(precisions) if len(precisions) > 1 else shown[0].precision}.": True,
         "Batch and peak are one GPU's.": any(plan.gpus > 1 for plan in shown),
         "A batch of A x B is accumulated B times.": any(plan.accumulate > 1 for plan in shown),
@@ -109,6 +103,5 @@ def _footer(shown: list[Plan]) -> str:
             plan.step_time_range_s for plan in shown
         ),
         "To fit, the allocator needs some room above the peak.": any(not plan.fits for plan in shown),
-        "The fastest method need not learn best.": len({plan.method for plan in shown}) > 1,
     }
     return " ".join(line for line, is_true in applies.items() if is_true)

@@ -29,11 +29,9 @@ _IMPORTS = {
     "BitsAndBytesConfig(": "from transformers import BitsAndBytesConfig",
     "TrainingArguments(": "from transformers import TrainingArguments",
 }
-_SWITCHES = {
-    "transformers": 'gradient_checkpointing_enable({"use_reentrant": False})',
-    "timm": "set_grad_checkpointing()",
-    "diffusers": "enable_gradient_checkpointing()",
-}
+_NOT_REENTRANT = '{"use_reentrant": False}'
+_OF_TRANSFORMERS = "_checkpointing_enable"  # how the name of its switch ends
+_NO_CHECKPOINTING = "# Turn off any activation checkpointing that the script has."
 
 
 def trainer_code(answer: Answer, plan: Plan) -> Code:
@@ -60,11 +58,9 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     patches_module = plan.sharding in ("zero1", "fsdp")
     model = "module" if is_script else "model"
     lines = _method(plan, recipe, model)
-    if plan.checkpointing:
-        lines += [f"{_submodule(model, path)}.{_SWITCHES[library]}" for path, library in recipe.switches.items()]
-        lines += _recomputed_blocks(recipe, model)
-    elif is_script:
-        lines.append("# Turn off any activation checkpointing that the script has.")
+    lines += _checkpointing(recipe.switches, recipe.recomputed, model)
+    if is_script and not plan.checkpointing:
+        lines.append(_NO_CHECKPOINTING)
     if not is_script:  # from_pretrained gives eval mode, which Lightning keeps, and the checkpoint's own dtype
         lines.append("model.train()" if _is_quantized(plan) else f"model.to({_stored_dtype(plan)}).train()")
         if recipe.has_cache:
@@ -135,7 +131,11 @@ def _fully_shard(plan: Plan, recipe: Recipe, model: str) -> list[str]:
 
 
 def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
-    lines = [*_method(plan, recipe, "model"), *_recomputed_blocks(recipe, "model")]
+    own_switch = next((name for name in recipe.switches.values() if name.endswith(_OF_TRANSFORMERS)), None)
+    lines = _method(plan, recipe, "model")
+    lines += _checkpointing({} if own_switch else recipe.switches, recipe.recomputed, "model")
+    if not plan.checkpointing:
+        lines.append(_NO_CHECKPOINTING)
     if not (_is_mixed(plan) or _is_quantized(plan)):
         lines.append(f"model.to({_stored_dtype(plan)})")
     stage = {"zero1": 1, "zero2": 2}.get(plan.sharding)
@@ -145,17 +145,18 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         "gradient_accumulation_steps": str(plan.accumulate),
         "bf16": str(half and plan.precision.startswith("bf16")),
         "fp16": str(half and plan.precision.startswith("16")),
-        "gradient_checkpointing": str(bool(recipe.switches)),
-        "gradient_checkpointing_kwargs": '{"use_reentrant": False}' if recipe.switches else None,
         "ddp_find_unused_parameters": "False" if plan.sharding == "ddp" else None,
     }
+    if own_switch:
+        setting = own_switch.removesuffix("_enable")
+        arguments |= {setting: "True", f"{setting}_kwargs": _NOT_REENTRANT}
     if stage:
         lines.append('auto = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}')
         lines.append('auto |= {"gradient_clipping": "auto", "bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}')
         arguments["deepspeed"] = f'auto | {{"zero_optimization": {{"stage": {stage}}}}}'
     if plan.sharding == "fsdp":
         classes = ", ".join(_literal(name.rpartition(".")[2]) for name in answer.blocks)
-        arguments["fsdp"] = '"full_shard auto_wrap"'
+        arguments["fsdp"] = "True"
         arguments["fsdp_config"] = f'{{"version": 2, "transformer_layer_cls_to_wrap": [{classes}]}}'
     lines += _call("arguments = TrainingArguments", arguments)
     if plan.gpus > 1:
@@ -172,19 +173,9 @@ def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
         return [f"{model}.requires_grad_(True)"]
     lines = _four_bits(plan) if _is_quantized(plan) else []
     patterns = list(map(_literal, recipe.trained))
-    if recipe.adapted or recipe.adapted_experts:
-        lines += _listed("layers = [", list(map(_literal, recipe.adapted)), "]")
-        settings = {
-            "r": str(recipe.rank),
-            "target_modules": "layers",
-            "target_parameters": f"[{', '.join(map(_literal, recipe.adapted_experts))}]"
-            if recipe.adapted_experts
-            else None,
-            "use_dora": "True" if kind == "dora" else None,
-        }
-        lines += _call("adapters = LoraConfig", settings)
-        lines.append(f"inject_adapter_in_model(adapters, {model})")  # it freezes all else
-        if not patterns:
+    if recipe.adapted:
+        lines += _adapters(recipe, model, is_dora=kind == "dora")
+        if not (patterns or recipe.with_experts):  # peft has frozen all else
             return lines
         patterns.append('"*.lora_*"')
     return [
@@ -193,6 +184,15 @@ def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
         f"for name, weight in {model}.named_parameters():",
         "    weight.requires_grad_(any(fnmatchcase(name, pattern) for pattern in trained))",
     ]
+
+
+def _adapters(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
+    if recipe.with_experts is None:
+        layers = _listed("layers = [", list(map(_literal, recipe.adapted)), "]")
+    else:  # peft finds them in no other way
+        layers, model = ['layers = "all-linear"'], _submodule(model, recipe.with_experts)
+    settings = f"r={recipe.rank}, target_modules=layers" + (", use_dora=True" if is_dora else "")
+    return [*layers, f"inject_adapter_in_model(LoraConfig({settings}), {model})"]
 
 
 def _four_bits(plan: Plan) -> list[str]:
@@ -209,13 +209,15 @@ def _four_bits(plan: Plan) -> list[str]:
     ]
 
 
-def _recomputed_blocks(recipe: Recipe, model: str) -> list[str]:
-    if not recipe.recomputed:
-        return []
-    return [
-        *_listed("for block in [", _submodules(model, recipe.recomputed), "]:"),
-        "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)",
+def _checkpointing(switches: dict[str, str], blocks: list[str], model: str) -> list[str]:
+    lines = [
+        f"{_submodule(model, path)}.{switch}({_NOT_REENTRANT if switch.endswith(_OF_TRANSFORMERS) else ''})"
+        for path, switch in switches.items()
     ]
+    if blocks:
+        lines += _listed("for block in [", _submodules(model, blocks), "]:")
+        lines.append("    block.forward = partial(checkpoint, block.forward, use_reentrant=False)")
+    return lines
 
 
 def _is_quantized(plan: Plan) -> bool:

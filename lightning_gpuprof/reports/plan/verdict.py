@@ -39,7 +39,7 @@ def sentence(answer: Answer) -> str:
         figures += f" and a cost of {total_text(best, best.cost, ' to ')}"
     opening = (
         f"The fastest way is {way(best)} on {machine(best)} at batch {best.batch}: "
-        f"{figures} ({step_time_mark(best.device)})"
+        f"{figures} ({step_time_mark(best.device, best.gpus, best.nodes)})"
     )
     losers = rivals(answer.plans)
     reasons = [_why_it_loses(rival, best) for rival in losers]

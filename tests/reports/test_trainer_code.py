@@ -1,0 +1,116 @@
+"""The code that a plan prints does to a model what its method does."""
+
+import functools
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers as tf
+from lightning import LightningModule
+
+from lightning_gpuprof import methods
+from lightning_gpuprof.planning.recipes import recipe_of
+from lightning_gpuprof.reports.plan.trainer_code import trainer_code
+from tests.support.plans import answer, plan
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+SIZES |= {"num_hidden_layers": 3, "vocab_size": 99}
+
+
+def llama():
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**SIZES))
+
+
+def mixtral():
+    return tf.MixtralForCausalLM(tf.MixtralConfig(**SIZES))
+
+
+def bert():
+    return tf.BertForSequenceClassification(tf.BertConfig(**SIZES))
+
+
+def vit():
+    return timm.create_model("vit_tiny_patch16_224", depth=2)
+
+
+def mobilenet():
+    return torchvision.models.mobilenet_v2(width_mult=0.25)
+
+
+class Task(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = llama()
+
+
+def printed(make, name, trainer=None, **settings):
+    model, method = make(), methods.parse(name)
+    with methods.applied(method, model):
+        recipes, expected = {name: recipe_of(method, model)}, state(model)
+    chosen = plan(name, 1.0, **settings)
+    blocks = ["transformers.models.llama.modeling_llama.LlamaDecoderLayer"]
+    return "\n".join(
+        trainer_code(answer(chosen, recipes=recipes, trainer=trainer, blocks=blocks), chosen).lines
+    ), expected
+
+
+def state(model):
+    """The weights that train, and the modules that are recomputed."""
+    trained = {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
+    marks = ("forward", "gradient_checkpointing", "grad_checkpointing")
+    return trained, [name for name, module in model.named_modules() if any(map(vars(module).get, marks))]
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu_needed(monkeypatch):
+    monkeypatch.setattr("lightning.Trainer", dict)
+    monkeypatch.setattr("transformers.TrainingArguments", functools.partial(tf.TrainingArguments, use_cpu=True))
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        *((llama, name) for name in ("full+checkpointing", "head", "last:2", "norm", "lora:4", "dora")),
+        (mixtral, "lora"),
+        (bert, "bias"),
+        (bert, "lora+checkpointing"),
+        (vit, "lora+checkpointing"),
+        (mobilenet, "norm+checkpointing"),
+        (mobilenet, "lora"),
+        (Task, "lora+checkpointing"),
+    ],
+)
+def test_the_code_applies_the_method(make, name):
+    code, expected = printed(make, name, trainer="lightning" if make is Task else None)
+    model = make().eval()
+    exec(code, {"module" if make is Task else "model": model})
+    assert state(model) == expected and (make is Task or model.training)
+    assert len(code.splitlines()) < 25
+
+
+def test_lightnings_arguments_for_several_nodes():
+    code, _ = printed(llama, "full", gpus=16, nodes=2, sharding="zero2", batch=3, accumulate=4)
+    names = {"model": llama().bfloat16()}
+    exec(code, names)
+    assert names["batch_size"] == 3 and names["model"].dtype == torch.float32
+    assert names["trainer"] == {
+        "accelerator": "gpu",
+        "devices": 8,
+        "num_nodes": 2,
+        "strategy": "deepspeed_stage_2",
+        "accumulate_grad_batches": 4,
+        "precision": "bf16-mixed",
+    }
+
+
+@pytest.mark.parametrize(("name", "sharding"), [("full+checkpointing", "fsdp"), ("lora", "ddp")])
+def test_a_hugging_face_script_gets_training_arguments(name, sharding):
+    code, _ = printed(llama, name, "transformers", gpus=4, sharding=sharding, batch=3, accumulate=2)
+    names = {"model": llama()}
+    exec(code, names)
+    arguments, is_full = names["arguments"], name != "lora"
+    assert (arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps) == (3, 2)
+    assert arguments.bf16 == arguments.gradient_checkpointing == bool(arguments.fsdp) == is_full
+    assert names["model"].dtype == (torch.float32 if is_full else torch.bfloat16)
+    assert code.endswith("torchrun --nproc-per-node 4") and ('["LlamaDecoderLayer"]' in code) == is_full
