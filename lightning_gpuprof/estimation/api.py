@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ def estimate(
     if not takes(step, 0) or step is model:
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
-    with fake.explained(functools.partial(_estimates_a_known_model, device)):
+    with on_fake_tensors(device):
         from lightning_gpuprof.estimation.fake_capture import record
 
         job, records = record(request, step)
@@ -135,7 +136,7 @@ def largest_batch(
 
     def log_at(size: int) -> MemoryLog:
         sizes.append(size)
-        with fake.explained(functools.partial(_estimates_a_known_model, device)):
+        with on_fake_tensors(device):
             from lightning_gpuprof.estimation.fake_step import traced_job
 
             return traced_job(request, functools.partial(step, size)).memory_log
@@ -146,6 +147,11 @@ def largest_batch(
         if sizes[1:] == [1]:  # two samples do not fit, and the step refuses one, as BatchNorm does
             return 0
         raise
+
+
+def on_fake_tensors(device: str | Mapping[str, Any] | None) -> AbstractContextManager[None]:
+    """Inside, a failure that comes from a change in torch says so."""
+    return fake.explained(functools.partial(_estimates_a_known_model, device))
 
 
 def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:

@@ -16,7 +16,7 @@ _CODE_BYTES = 4 * (16 + 256 + 1)  # the two tables of values, and the scales' of
 def quantize_layers(model: nn.Module, storage: str) -> dict[int, int]:
     """Swap the layers' ``forward``. Gives the bytes of each packed weight with its scales, by the weight's id."""
     packed = {}
-    for layer in _quantized_layers(model):
+    for layer in quantized_layers(model):
         weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
         packed[id(layer.weight)] = _packed_bytes(storage, *weight.shape)
         vars(layer)["forward"] = functools.partial(_forward, storage, weight, layer.bias)
@@ -30,7 +30,7 @@ def _packed_bytes(storage: str, rows: int, columns: int) -> int:
     return ceil(rows * columns / 2) + scales + 4 * ceil(scales / _SCALE_BLOCK) + _CODE_BYTES
 
 
-def _quantized_layers(model: nn.Module) -> list[Any]:
+def quantized_layers(model: nn.Module) -> list[Any]:
     linears: dict[str, Any] = {name: module for name, module in model.named_modules() if _is_linear(module)}
     kept = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     kept |= {id(parameter) for head in _heads(model, linears) for parameter in head.parameters()}

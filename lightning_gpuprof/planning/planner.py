@@ -1,0 +1,241 @@
+"""Which ways to train are tried, and how they rank."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_gpuprof import methods
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu, find_gpu
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.api import estimate, on_fake_tensors
+from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.clock import machine_of
+from lightning_gpuprof.estimation.links import links_of
+from lightning_gpuprof.estimation.quantization import quantized_layers
+from lightning_gpuprof.estimation.request import checked_precision, checked_request
+from lightning_gpuprof.estimation.target import capacity_bytes
+from lightning_gpuprof.estimation.traced import Update
+from lightning_gpuprof.methods import Method
+from lightning_gpuprof.planning.tracer import Tracer
+from lightning_gpuprof.planning.ways import Way, spread_of
+from lightning_gpuprof.planning.workload import Workload
+from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question
+from lightning_gpuprof.schema.records import MOST_RANKS, Note
+
+Progress = Callable[[int, int, str], None]  # the parts done, all parts, and what is being tried
+AS_WRITTEN = Method("script")  # a script's own choice of the weights that train
+_USUAL_METHODS = (Method("full"), Method("lora"), Method("qlora"))
+_LITTLE_STATE = 0.05  # of the parameters. Where fewer train, ZeRO 1 and 2 have next to nothing to split
+
+
+class _Variant(NamedTuple):
+    method: Method  # without checkpointing
+    checkpointing: bool
+    is_asked_for: bool  # so a failure is an error, and not a note
+
+
+def check(question: Question) -> None:
+    """Refuse a question that no model could answer."""
+    for device in question.devices:
+        links_of(find_gpu(device), question.links)
+    for name in question.methods:
+        methods.parse(name)
+    if question.precision is not None:
+        checked_precision(question.precision)
+    for gpus in question.gpus:
+        _check_count(gpus, question.global_batch)
+
+
+def _check_count(gpus: int, global_batch: int | None) -> None:
+    if not 1 <= gpus <= MOST_RANKS:
+        raise InputError(f"--gpus {gpus} is not valid. Give whole numbers from 1 to {MOST_RANKS:,}.")
+    if global_batch is not None and global_batch % gpus:
+        raise InputError(f"--global-batch {global_batch} does not divide among {gpus} GPUs. Give a multiple of {gpus}.")
+
+
+def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
+    check(question)
+    planner = _Planner(workload, question, progress)
+    with on_fake_tensors(question.devices[0]):
+        plans = sorted(planner.plans(), key=_rank)
+    if question.save is not None and question.save > len(plans):
+        raise InputError(f"--save {question.save} names no plan: there are {len(plans)}.")
+    model = workload.model
+    return Answer(
+        model=workload.name,
+        params=_count(model.parameters()),
+        sample=workload.sample,
+        trainer=workload.script.trainer if workload.script else None,
+        blocks=list(
+            dict.fromkeys(f"{type(each).__module__}.{type(each).__qualname__}" for each in repeated_blocks(model))
+        ),
+        plans=plans,
+        notes=[*workload.notes, *planner.notes],
+        saved=None if question.save is None else planner.save(plans[question.save - 1]),
+    )
+
+
+def _rank(plan: Plan) -> tuple[float, ...]:
+    """The fastest first. Of those that do not fit, the nearest to fitting."""
+    lacking_bytes = 0 if plan.fits else plan.reserved_bytes - plan.capacity_bytes
+    return -(plan.samples_per_s or 0), lacking_bytes, SHARDINGS.index(plan.sharding), plan.checkpointing
+
+
+class _Planner:
+    def __init__(self, workload: Workload, question: Question, progress: Progress) -> None:
+        self.notes: dict[Note, None] = {}
+        self._workload, self._question, self._progress = workload, question, progress
+        self._model, self._script = workload.model, workload.script
+        self._devices = list({gpu.name: gpu for gpu in map(find_gpu, question.devices)}.values())
+        self._counts = list(dict.fromkeys(question.gpus)) or [self._script.gpus if self._script else 1]
+        for gpus in self._counts:
+            _check_count(gpus, question.global_batch)
+        self._variants = self._chosen_variants()
+
+    def _chosen_variants(self) -> list[_Variant]:
+        """Each method with and without checkpointing, unless its name asks for it."""
+        own_checkpointing = methods.is_checkpointed(self._model)
+        asked = [methods.parse(name) for name in self._question.methods]
+        variants: dict[tuple[Method, bool], bool] = {}
+        for index, method in enumerate(asked or self._usual_methods()):
+            plain, needed = Method(method.kind, method.number), method.checkpointing or own_checkpointing
+            for checkpointing in (True,) if method.checkpointing else (needed, not needed):
+                is_asked_for = checkpointing == needed and (bool(asked) or index == 0)
+                variants[plain, checkpointing] = variants.get((plain, checkpointing)) or is_asked_for
+        return [_Variant(*key, is_asked_for) for key, is_asked_for in variants.items()]
+
+    def _usual_methods(self) -> tuple[Method, ...]:
+        """A script that freezes most of its model has chosen its method."""
+        share = _trainable_share(self._model)
+        if self._script is None or share == 1:
+            return _USUAL_METHODS
+        return (AS_WRITTEN, *_USUAL_METHODS[1:]) if share > 0.5 else (AS_WRITTEN,)
+
+    def plans(self) -> Iterator[Plan]:
+        for method in dict.fromkeys(variant.method for variant in self._variants):
+            variants = [variant for variant in self._variants if variant.method == method]
+            is_asked_for = any(variant.is_asked_for for variant in variants)
+            with self._noting_failure(str(method), is_asked_for), self._applied(method):
+                if method.quantize and not quantized_layers(self._model):
+                    raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
+                updates: dict[Hashable, Update] = {}
+                for variant in variants:
+                    name = f"{method}+checkpointing" if variant.checkpointing else str(method)
+                    is_optional = not variant.is_asked_for and variant is not variants[0]
+                    with self._noting_failure(name, not is_optional):
+                        yield from self._plans_of(variant, name, updates)
+
+    @contextlib.contextmanager
+    def _noting_failure(self, name: str, is_asked_for: bool) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if is_asked_for:
+                raise
+            self.notes[Note("not-planned", f"{name} is left out: {error}")] = None
+
+    def _applied(self, method: Method) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if method == AS_WRITTEN else methods.applied(method, self._model)
+
+    def _plans_of(self, variant: _Variant, name: str, updates: dict[Hashable, Update]) -> list[Plan]:
+        plans, jobs = [], list(itertools.product(self._devices, self._counts))
+        with methods.checkpointing(self._model, variant.checkpointing):
+            tracer = Tracer(self._model, self._workload.step, updates)
+            for index, (gpu, gpus) in enumerate(jobs):
+                done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
+                self._progress(done, parts, f"{name} on {gpus} x {gpu.name}")
+                for sharding in self._shardings(gpus):
+                    plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
+        for each in plans:
+            self._add_bill(each)
+        return plans
+
+    def _shardings(self, gpus: int) -> tuple[str, ...]:
+        if gpus == 1:
+            return SHARDINGS[:1]
+        return ("ddp", "fsdp") if _trainable_share(self._model) < _LITTLE_STATE else SHARDINGS[1:]
+
+    def _way(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Way:
+        precision = self._precision(variant.method, gpu)
+        options = self._options(variant.method, gpu.name, gpus, sharding)
+        request = checked_request(self._model, self._workload.optimizer, precision, **options)
+        machine = machine_of(request)
+        assert machine is not None
+        if gpus > 1 and machine.links.bounds(gpus):
+            self.notes[Note("links", f"{gpus} x {gpu.name}: {machine.links.described(gpus)}")] = None
+        labels = {
+            "method": str(variant.method),
+            "checkpointing": variant.checkpointing,
+            "device": gpu.name,
+            "gpus": gpus,
+            "sharding": sharding,
+            "precision": precision,
+            "trainable_params": _count(each for each in self._model.parameters() if each.requires_grad),
+        }
+        return Way(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
+
+    def _options(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
+        """Keywords of `estimate`."""
+        quantize = method.quantize or (self._script.quantize if self._script else None)
+        return {"device": device, "quantize": quantize, "links": self._question.links, **spread_of(sharding, gpus)}
+
+    def _precision(self, method: Method, gpu: Gpu) -> str:
+        """Weights that train keep float32. Under adapters, the frozen ones have no need of it."""
+        if given := self._question.precision or (self._script and self._script.precision):
+            return checked_precision(given)
+        if not gpu.peaks.for_dtype("bfloat16"):
+            return "16-mixed"
+        return "bf16-true" if method.has_adapters else "bf16-mixed"
+
+    def _with_batches(self, way: Way) -> list[Plan]:
+        """A script's own batch stands even where it does not fit, beside a smaller one for the same update."""
+        if self._question.global_batch is not None:
+            return [way.dividing(self._question.global_batch // way.request.parallelism.ranks)]
+        if self._script is None:
+            return [way.largest()]
+        own = way.with_batch(self._script.batch, self._script.accumulate)
+        if own.fits or own.batch == 1:
+            return [own]
+        smaller = way.dividing(own.batch * own.accumulate)
+        return [own, smaller] if smaller.fits else [own]
+
+    def _add_bill(self, plan: Plan) -> None:
+        question = self._question
+        if question.total_tokens and plan.fits and not plan.tokens_per_s:
+            raise InputError(
+                f"--total-tokens does not apply, as {self._workload.name} takes no tokens. Use --total-samples."
+            )
+        if question.total_tokens and plan.tokens_per_s:
+            plan.hours = question.total_tokens / plan.tokens_per_s / 3600
+        elif question.total_samples and plan.samples_per_s:
+            plan.hours = question.total_samples / plan.samples_per_s / 3600
+        if plan.hours is not None and question.price is not None:
+            plan.cost = plan.hours * plan.gpus * question.price
+
+    def save(self, plan: Plan) -> str:
+        """As a full estimate. Gives its folder."""
+        method = next(variant.method for variant in self._variants if str(variant.method) == plan.method)
+        workload, name = self._workload, plan.method + ("+checkpointing" if plan.checkpointing else "")
+        with self._applied(method), methods.checkpointing(self._model, plan.checkpointing):
+            result = estimate(
+                self._model,
+                lambda: workload.step(plan.batch),
+                workload.optimizer,
+                plan.precision,
+                accumulate=plan.accumulate,
+                name=name if plan.gpus == 1 else f"{name}, {plan.sharding} on {plan.gpus}",
+                dirpath=self._question.dirpath,
+                **self._options(method, plan.device, plan.gpus, plan.sharding),
+            )
+        return str(result.path)
+
+
+def _count(parameters: Iterator[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _trainable_share(model: nn.Module) -> float:
+    return _count(each for each in model.parameters() if each.requires_grad) / max(1, _count(model.parameters()))

@@ -1,0 +1,229 @@
+"""Tracing a few of many equal blocks, and writing the events of the others from them.
+
+Of a run of equal blocks, the first three and the last two are traced. The ends may differ, as the first needs no
+gradient of its input. If the three in between did the same, the middle one stands for all that were skipped.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_gpuprof.capture.step.model_map import tensors_in
+from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
+from lightning_gpuprof.estimation.events import Boundary, Gradient
+from lightning_gpuprof.estimation.traced import OF_REPEATS, Passes
+
+_TEMPLATE = 2  # its position in the run
+_SHORTEST_RUN = 7
+_NUMBERS_A_BLOCK = ("idx", "index", "_id", "layer_num", "depth")
+
+
+class NotAlike(Exception):
+    """The blocks look equal, but the step does not treat them so."""
+
+
+def runs_among(blocks: Sequence[nn.Module]) -> list[range]:
+    """The indices of equal blocks that follow each other, where there are enough to skip some."""
+    runs, start = [], 0
+    for _, equal in itertools.groupby(blocks, key=_settings):
+        end = start + len(list(equal))
+        runs.append(range(start, end))
+        start = end
+    return [run for run in runs if len(run) >= _SHORTEST_RUN]
+
+
+def _settings(block: nn.Module) -> list[Any]:
+    """All that may change a block's operators. A rate of dropout does so only by being zero."""
+    settings: list[Any] = []
+    for module in block.modules():
+        settings.append(type(module))
+        for name, value in vars(module).items():
+            if isinstance(value, float):
+                settings.append(value == 0)
+            elif isinstance(value, int | str | tuple | None) and not name.endswith(_NUMBERS_A_BLOCK):
+                settings.append(repr(value))
+    tensors = (*block.parameters(), *block.buffers())
+    return [*settings, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors)]
+
+
+def _skipped(run: range) -> range:
+    return run[_TEMPLATE + 1 : -2]
+
+
+@contextlib.contextmanager
+def skipping(blocks: Sequence[nn.Module], runs: list[range]) -> Iterator[None]:
+    """Use it while the model holds its stand-ins: what is set on a module then is undone with them."""
+    with contextlib.ExitStack() as stack:
+        for run in runs:
+            bypass = _Bypass()
+            stack.enter_context(blocks[run[_TEMPLATE]].register_forward_hook(bypass.remember, with_kwargs=True))
+            stack.enter_context(blocks[run[-2]].register_forward_pre_hook(bypass.forget))
+            for index in _skipped(run):
+                vars(blocks[index])["forward"] = bypass
+        yield
+
+
+class _Bypass:
+    """The ``forward`` of skipped blocks. It hands on the output of the last one that ran."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+        self._arguments: list[Any] = []
+
+    def remember(self, _module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._output, self._arguments = output, _outline(args, kwargs)
+
+    def forget(self, *_: Any) -> None:
+        self._output = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = set(map(id, tensors_in(self._output)))
+        if outputs.isdisjoint(map(id, tensors_in((args, kwargs)))) or _outline(args, kwargs) != self._arguments:
+            raise NotAlike
+        return self._output
+
+
+def _outline(args: Any, kwargs: Any) -> list[Any]:
+    return [len(args), *kwargs, *((tensor.shape, tensor.dtype) for tensor in tensors_in((args, kwargs)))]
+
+
+def written_out(passes: Passes, runs: list[range]) -> Passes:
+    """The passes as if no block had been skipped."""
+    identities = itertools.count(OF_REPEATS)
+    for run in runs:
+        passes = _Run(passes, run, identities).written_out()
+    return passes
+
+
+class _Segment(NamedTuple):
+    """The events of a pass from the start of one block to that of the next."""
+
+    block: int | None
+    events: list[Event]
+
+
+class _Origin(NamedTuple):
+    """Where an allocation is made: by which block, in which pass, and as which of its allocations there."""
+
+    block: int
+    in_backward: bool
+    order: int
+
+
+class _Run:
+    def __init__(self, passes: Passes, run: range, identities: Iterator[int]) -> None:
+        self._passes, self._run, self._new_identities = passes, run, identities
+        self._template, self._skipped = run[_TEMPLATE], _skipped(run)
+        traced = [block for block in run if block not in self._skipped]
+        self._position = {block: position for position, block in enumerate(traced)}
+        self._segments = {False: self._split(passes.forward), True: self._split(passes.backward)}
+        self._identities: dict[_Origin, int] = {}
+        for in_backward, segments in self._segments.items():
+            for block, events in segments:
+                if block is not None and block in run:
+                    made = (event for event in events if type(event) is Allocation)
+                    self._identities |= {_Origin(block, in_backward, n): each.identity for n, each in enumerate(made)}
+        self._origins = {identity: origin for origin, identity in self._identities.items()}
+        self._weights: dict[int | None, list[int]] = {}
+        for index, weight in enumerate(passes.weights):
+            self._weights.setdefault(weight.block, []).append(index)
+
+    def _split(self, events: list[Event]) -> list[_Segment]:
+        segments = [_Segment(None, [])]
+        for event in events:
+            if type(event) is Boundary:
+                if event.block in self._skipped:
+                    continue
+                if event.starts and event.block != segments[-1].block:
+                    segments.append(_Segment(event.block, []))
+            segments[-1].events.append(event)
+        return segments
+
+    def written_out(self) -> Passes:
+        return replace(self._passes, forward=self._pass(in_backward=False), backward=self._pass(in_backward=True))
+
+    def _pass(self, in_backward: bool) -> list[Event]:
+        segments, direction = self._segments[in_backward], -1 if in_backward else 1
+        before, after = self._run[1], self._run[-2]
+        middle = [segment for segment in segments if segment.block in (before, self._template, after)]
+        if middle or not in_backward:  # backward may stop short of frozen blocks
+            patterns = [[self._pattern(event, segment) for event in segment.events] for segment in middle]
+            in_order = [segment.block for segment in middle][::direction] == [before, self._template, after]
+            if not (in_order and patterns[0] == patterns[1] == patterns[2]):
+                raise NotAlike
+        events: list[Event] = []
+        for segment in segments:
+            if segment.block == self._template:
+                for block in [self._template, *self._skipped][::direction]:
+                    events += self._moved(segment, block)
+            elif segment.block in (before, after):
+                events += self._moved(segment, segment.block)
+            else:
+                events += self._with_frees_for_all(segment.events)
+        return events
+
+    def _distance(self, block: int, segment: _Segment) -> int:
+        """From the segment's block, which may deal only with itself and its neighbours."""
+        assert segment.block is not None
+        if block not in self._position or abs(distance := self._position[block] - self._position[segment.block]) > 1:
+            raise NotAlike
+        return distance
+
+    def _origin(self, identity: int | None) -> _Origin:
+        if identity is None or identity not in self._origins:
+            raise NotAlike
+        return self._origins[identity]
+
+    def _pattern(self, event: Event, segment: _Segment) -> Hashable:
+        """What equal blocks have in common of an event."""
+        if type(event) is Allocation:
+            return event.size
+        if type(event) is Boundary:
+            return self._distance(event.block, segment), event.starts
+        if type(event) is Free or type(event) is Gradient:
+            origin = self._origin(event.identity)
+            distance = self._distance(origin.block, segment)
+            return type(event), distance, origin.in_backward, None if distance else origin.order
+        return event
+
+    def _moved(self, segment: _Segment, to_block: int) -> list[Event]:
+        """The segment's events as those of another block, or of the same one with its true neighbours."""
+
+        def block_for(block: int) -> int:
+            return to_block + self._distance(block, segment)
+
+        def identity_for(identity: int | None) -> int:
+            block, in_backward, order = self._origin(identity)
+            return self._identity(_Origin(block_for(block), in_backward, order))
+
+        moved: list[Event] = []
+        for event in segment.events:
+            if type(event) is Allocation:
+                event = Allocation(identity_for(event.identity), event.size)
+            elif type(event) is Free:
+                event = Free(identity_for(event.identity))
+            elif type(event) is Boundary:
+                event = Boundary(block_for(event.block), event.starts)
+            elif type(event) is Gradient:
+                if (owner := self._passes.weights[event.weight].block) is None:
+                    raise NotAlike
+                weight = self._weights[block_for(owner)][self._weights[owner].index(event.weight)]
+                event = Gradient(weight, identity_for(event.identity))
+            moved.append(event)
+        return moved
+
+    def _identity(self, origin: _Origin) -> int:
+        if origin not in self._identities:
+            self._identities[origin] = next(self._new_identities)
+        return self._identities[origin]
+
+    def _with_frees_for_all(self, events: list[Event]) -> Iterator[Event]:
+        """What frees an allocation of the template from afar, as autocast's cache does, frees each block's."""
+        for event in events:
+            yield event
+            if type(event) is Free and (origin := self._origins.get(event.identity)) and origin.block == self._template:
+                yield from (Free(self._identity(origin._replace(block=block))) for block in self._skipped)

@@ -1,0 +1,95 @@
+"""Predicting one way to train: its batch, its memory and its pace."""
+
+from dataclasses import dataclass, replace
+from math import isqrt
+from typing import Any
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation import allocator, batch_search
+from lightning_gpuprof.estimation.clock import Machine, pace_of, step_time_range_s
+from lightning_gpuprof.estimation.job import Job
+from lightning_gpuprof.estimation.request import Request
+from lightning_gpuprof.planning.tracer import Tracer
+from lightning_gpuprof.schema.plan import Plan
+
+
+def spread_of(sharding: str, gpus: int) -> dict[str, int]:
+    """The keywords of `estimate` for one of `schema.plan.SHARDINGS`."""
+    stages = {"zero1": 1, "zero2": 2, "fsdp": 3}
+    return {"shards": gpus, "zero": stages[sharding]} if sharding in stages else {"replicas": gpus}
+
+
+@dataclass(frozen=True)
+class Way:
+    """All of a plan but its batch. `labels` has the fields of `Plan` that say which way it is."""
+
+    tracer: Tracer
+    request: Request
+    machine: Machine
+    capacity_bytes: int
+    labels: dict[str, Any]
+
+    def largest(self) -> Plan:
+        """With the largest batch that fits, and no accumulation."""
+        batch = self._largest_batch(accumulate=1)
+        return self._plan(batch, 1, fits=True) if batch else self._plan(self._accepted(1), 1, fits=False)
+
+    def with_batch(self, batch: int, accumulate: int) -> Plan:
+        return self._plan(batch, accumulate, fits=None)
+
+    def dividing(self, samples: int) -> Plan:
+        """With the largest batch that fits and gives each GPU so many samples in an update."""
+        if self._runs(samples, 1):
+            return self._plan(samples, 1, fits=True)
+        limit = self._largest_batch(accumulate=2)
+        batches = [batch for batch in _divisors(samples) if batch > 1 or samples == 1 or self._accepted(1) == 1]
+        for batch in reversed(batches):
+            if batch <= limit and self._runs(batch, samples // batch):
+                return self._plan(batch, samples // batch, fits=True)
+        return self._plan(batches[0], samples // batches[0], fits=False)
+
+    def _job(self, batch: int, accumulate: int) -> Job:
+        parallelism = replace(self.request.parallelism, accumulate=accumulate)
+        return self.tracer.job(replace(self.request, parallelism=parallelism), batch)
+
+    def _accepted(self, batch: int) -> int:
+        """Two samples in place of one that the step refuses, as BatchNorm does."""
+        if batch == 1:
+            try:
+                self._job(1, 1)
+            except InputError:
+                return 2
+        return batch
+
+    def _runs(self, batch: int, accumulate: int) -> bool:
+        return allocator.fits(*self._job(batch, accumulate).memory_log, self.capacity_bytes)
+
+    def _largest_batch(self, accumulate: int) -> int:
+        def log_at(batch: int) -> batch_search.MemoryLog:
+            return self._job(self._accepted(batch), accumulate).memory_log
+
+        return batch_search.largest_fitting(log_at, self.capacity_bytes)
+
+    def _plan(self, batch: int, accumulate: int, fits: bool | None) -> Plan:
+        job, ranks = self._job(batch, accumulate), self.request.parallelism.ranks
+        memory = allocator.replay(*job.memory_log, self.capacity_bytes)
+        plan = Plan(
+            **self.labels,
+            batch=batch,
+            accumulate=accumulate,
+            fits=memory.reserved_bytes <= self.capacity_bytes if fits is None else fits,
+            peak_bytes=memory.peak_bytes,
+            reserved_bytes=memory.reserved_bytes,
+            capacity_bytes=self.capacity_bytes,
+        )
+        if plan.fits:
+            plan.step_time_s, plan.exposed_communication_s = pace = pace_of(job.steps, self.machine)
+            plan.step_time_range_s = step_time_range_s(job.steps, self.machine, ranks)
+            plan.samples_per_s = batch * ranks / pace.step_s
+            plan.tokens_per_s = self.tracer.tokens and self.tracer.tokens * plan.samples_per_s
+        return plan
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
