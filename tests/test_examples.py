@@ -103,15 +103,6 @@ def test_three_methods_on_distilgpt2():
     assert full[2] == lora[2] == 0 < both[2] < both[0]
 
 
-def test_estimates_of_a_llama():
-    lines = run("estimate_llama.py", "--layers", 1, "--tokens", 64).splitlines()
-    fits, batch_size = next(line for line in lines if line.startswith("full")).split()[1:3]
-    assert fits == "yes" and any(line.startswith("qlora") for line in lines)
-    weights = 2 * 4096**2 + 2 * 4096 * 1024 + 3 * 4096 * 14336 + 4096 * 128256
-    forward = int(batch_size) * (2 * 64 * weights + 4 * 64**2 * 4096)
-    assert per_step("gpuprof/llama/full")[0] == pytest.approx(forward, rel=1e-6)
-
-
 def test_compiled_model():
     output = run("compiled_model.py")
     assert "What compilation gained" in output

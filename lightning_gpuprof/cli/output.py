@@ -1,7 +1,9 @@
-"""The flags that ``report`` and ``compare`` share, and writing a report where they say."""
+"""The flags that ``report``, ``compare`` and ``plan`` share, and writing a report where they say."""
 
 import argparse
+import os
 from pathlib import Path
+from typing import Any
 
 from lightning_gpuprof.cli import streams
 from lightning_gpuprof.errors import InputError
@@ -11,11 +13,17 @@ from lightning_gpuprof.reports.view import View
 _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_file_flags(parser: Any) -> None:
+    """To a parser, or to a group of its flags."""
     add = parser.add_argument
     add("--format", choices=FORMATS, help="default: from the suffix of -o, else table")
     add("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
     add("--force", action="store_true", help="let -o replace an existing file")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_file_flags(parser)
+    add = parser.add_argument
     add("--depth", type=whole_number, metavar="N", help="fold layers below this depth into their parents")
     add("--by", choices=("layer", "type"), default="layer", help="a row for each layer or each type")
     add("--top", type=whole_number, metavar="N", help="rows in each table; 0 shows all")
@@ -37,6 +45,25 @@ def view_of(arguments: argparse.Namespace, default_depth: int | None = None) -> 
     return View(depth=depth, by_type=arguments.by == "type", top=arguments.top)
 
 
+def check_file(arguments: argparse.Namespace) -> None:
+    """Refuse before slow work what `write` would refuse after it."""
+    file = arguments.output
+    if file is None:
+        return
+    if file.is_dir():
+        raise InputError(f"cannot write {file}: it is a folder. Name a file in it.")
+    if os.path.lexists(file) and not arguments.force:
+        raise _exists(file)
+    if not file.parent.is_dir():
+        raise InputError(f"cannot write {file}: there is no folder {file.parent}. Make it first.")
+    if not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise InputError(f"cannot write {file}: permission denied. Choose another place.")
+
+
+def _exists(file: Path) -> InputError:
+    return InputError(f"{file} exists. Choose another name, or pass --force to replace it.")
+
+
 def write(report: str, arguments: argparse.Namespace) -> None:
     """To the file of ``-o``, or else to standard output."""
     if arguments.output is None:
@@ -46,6 +73,6 @@ def write(report: str, arguments: argparse.Namespace) -> None:
         with arguments.output.open("wb" if arguments.force else "xb") as file:
             file.write(report.encode(errors="backslashreplace"))
     except FileExistsError:
-        raise InputError(f"{arguments.output} exists. Choose another name, or pass --force to replace it.") from None
+        raise _exists(arguments.output) from None
     except OSError as error:
         raise InputError(f"cannot write {arguments.output}: {error.strerror}.") from None

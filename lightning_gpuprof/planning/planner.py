@@ -19,10 +19,11 @@ from lightning_gpuprof.estimation.request import checked_precision, checked_requ
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.traced import Update
 from lightning_gpuprof.methods import Method
+from lightning_gpuprof.planning.recipes import recipe_of
 from lightning_gpuprof.planning.tracer import Tracer
 from lightning_gpuprof.planning.ways import Way, spread_of
 from lightning_gpuprof.planning.workload import Workload
-from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question
+from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
 
 Progress = Callable[[int, int, str], None]  # the parts done, all parts, and what is being tried
@@ -73,6 +74,7 @@ def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
             dict.fromkeys(f"{type(each).__module__}.{type(each).__qualname__}" for each in repeated_blocks(model))
         ),
         plans=plans,
+        recipes=planner.recipes,
         notes=[*workload.notes, *planner.notes],
         saved=None if question.save is None else planner.save(plans[question.save - 1]),
     )
@@ -87,6 +89,7 @@ def _rank(plan: Plan) -> tuple[float, ...]:
 class _Planner:
     def __init__(self, workload: Workload, question: Question, progress: Progress) -> None:
         self.notes: dict[Note, None] = {}
+        self.recipes: dict[str, Recipe] = {}
         self._workload, self._question, self._progress = workload, question, progress
         self._model, self._script = workload.model, workload.script
         self._devices = list({gpu.name: gpu for gpu in map(find_gpu, question.devices)}.values())
@@ -143,6 +146,7 @@ class _Planner:
     def _plans_of(self, variant: _Variant, name: str, updates: dict[Hashable, Update]) -> list[Plan]:
         plans, jobs = [], list(itertools.product(self._devices, self._counts))
         with methods.checkpointing(self._model, variant.checkpointing):
+            self.recipes[name] = recipe_of(variant.method, self._model)
             tracer = Tracer(self._model, self._workload.step, updates)
             for index, (gpu, gpus) in enumerate(jobs):
                 done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
@@ -171,6 +175,7 @@ class _Planner:
             "checkpointing": variant.checkpointing,
             "device": gpu.name,
             "gpus": gpus,
+            "nodes": machine.links.nodes(gpus),
             "sharding": sharding,
             "precision": precision,
             "trainable_params": _count(each for each in self._model.parameters() if each.requires_grad),

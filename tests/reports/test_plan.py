@@ -53,6 +53,11 @@ def test_one_sentence_gives_the_best_way_with_its_ranges_and_why_the_others_lose
     ("rival", "reason"),
     [
         (plan("full", peak=59), "full on 1 x L40S does not fit, by 12.0 GB"),
+        (plan("lora", gpus=2, batch=8, peak=59), "lora with DDP at batch 8 does not fit, by 12.0 GB"),
+        (
+            plan("script+checkpointing", gpus=2, peak=47),
+            "the script's own method with checkpointing and DDP does not fit",
+        ),
         (plan("lora+checkpointing", 2.0, gpus=2, batch=2), "50% of that rate, as it recomputes activations"),
         (plan("lora", 1.0, batch=2), "lora on 1 x L40S reaches 50% of that rate, as it has fewer GPUs"),
         (plan("full", 2.0, gpus=2, batch=2), "as it trains 8.00 G weights against 40.0 M"),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from lightning_gpuprof.schema.plan import Plan
 from lightning_gpuprof.units import UNKNOWN, scaled
 
+AS_WRITTEN = "script"  # the method that trains the weights which a script does
 FAST_LINKS, SLOW_LINKS = 0, 1  # the ends of `step_time_range_s`
 SHARDING_NAMES = {"none": "none", "ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "fsdp": "FSDP"}
 
@@ -24,8 +25,15 @@ def machine(plan: Plan) -> str:
 
 
 def way(plan: Plan) -> str:
-    """``lora+checkpointing with FSDP``."""
-    return method_name(plan) + (f" with {SHARDING_NAMES[plan.sharding]}" if plan.sharding != "none" else "")
+    """For a sentence: ``lora+checkpointing with FSDP``."""
+    name, extras = method_name(plan), [SHARDING_NAMES[plan.sharding]] if plan.sharding != "none" else []
+    if plan.method == AS_WRITTEN:
+        name, extras = "the script's own method", ["checkpointing", *extras] if plan.checkpointing else extras
+    return f"{name} with {' and '.join(extras)}" if extras else name
+
+
+def batch_text(plan: Plan) -> str:
+    return f"{plan.batch} x {plan.accumulate}" if plan.accumulate > 1 else str(plan.batch)
 
 
 def first_of_each(plans: Iterable[Plan], group: Callable[[Plan], Hashable]) -> list[Plan]:

@@ -65,7 +65,7 @@ def _columns(plans: list[Plan]) -> Columns[Plan]:
         "GPUs": lambda plan: str(plan.gpus) if has_one_device else machine(plan),
         "sharding": lambda plan: figures.SHARDING_NAMES[plan.sharding] if plan.gpus > 1 else UNKNOWN,
         "fits": lambda plan: "yes" if plan.fits else "no",
-        "batch": lambda plan: f"{plan.batch} x {plan.accumulate}" if plan.accumulate > 1 else str(plan.batch),
+        "batch": figures.batch_text,
     }
     if len(capacities) == 1:
         columns[f"peak GB\nof {capacities.pop()}"] = lambda plan: _gigabytes(plan.peak_bytes)

@@ -7,7 +7,7 @@ import keyword
 from math import ceil
 
 from lightning_gpuprof.reports.document import Code
-from lightning_gpuprof.reports.plan.figures import method_name
+from lightning_gpuprof.reports.plan.figures import AS_WRITTEN, method_name
 from lightning_gpuprof.schema.plan import Answer, Plan, Recipe
 
 _COLUMNS = 96
@@ -167,7 +167,7 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
 
 def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
     kind = plan.method.partition(":")[0]
-    if kind == "script":
+    if kind == AS_WRITTEN:
         return []
     if kind == "full":
         return [f"{model}.requires_grad_(True)"]

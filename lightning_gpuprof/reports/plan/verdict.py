@@ -3,6 +3,7 @@
 from lightning_gpuprof.reports.plan.figures import (
     FAST_LINKS,
     SLOW_LINKS,
+    batch_text,
     excess_bytes,
     first_of_each,
     machine,
@@ -38,7 +39,7 @@ def sentence(answer: Answer) -> str:
     if best.cost is not None:
         figures += f" and a cost of {total_text(best, best.cost, ' to ')}"
     opening = (
-        f"The fastest way is {way(best)} on {machine(best)} at batch {best.batch}: "
+        f"The fastest way is {way(best)} on {machine(best)} at batch {batch_text(best)}: "
         f"{figures} ({step_time_mark(best.device, best.gpus, best.nodes)})"
     )
     losers = rivals(answer.plans)
@@ -62,6 +63,8 @@ def rivals(plans: list[Plan]) -> list[Plan]:
 
 def _why_it_loses(rival: Plan, best: Plan) -> str:
     name = way(rival) if machine(rival) == machine(best) else f"{way(rival)} on {machine(rival)}"
+    if name == way(best):
+        name += f" at batch {batch_text(rival)}"
     if not rival.fits:
         return f"{name} {misfit(rival)}"
     loss = 1 - rate(rival) / rate(best)

@@ -1,0 +1,201 @@
+"""``lightning-gpuprof plan``."""
+
+import argparse
+import contextlib
+import math
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
+from lightning_gpuprof.cli import output, streams
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.reports import render_plans
+from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.schema.plan import Answer, Question
+
+_LINKS = ("gpus_per_node", "node_gb_per_s", "network_gb_per_s")
+_OF_A_NAMED_MODEL = ("tokens", "input", "trust_remote_code")
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "plan",
+        help="predict ways to train a model on given GPUs, and rank them; it needs no GPU",
+        usage="%(prog)s MODEL --device D [flags]\n       %(prog)s --device D [flags] -- COMMAND...",
+        epilog="Example: lightning-gpuprof plan meta-llama/Llama-3.1-8B --device L40S --gpus 1,4,8 --tokens 2048",
+    )
+    parser.set_defaults(models=[], command=None)
+    parser.add_argument(
+        "words",
+        nargs=argparse.REMAINDER,
+        action=_ModelOrCommand,
+        metavar="MODEL | -- COMMAND",
+        help="a Hugging Face id, folder or config.json, timm:NAME or torchvision:NAME; "
+        "or the training command of a Lightning or Hugging Face Trainer script",
+    )
+
+    add = parser.add_argument_group("the GPUs").add_argument
+    add("--device", action="append", default=[], metavar="D", help='a GPU, such as L40S or "rtx 4090"; repeatable')
+    add("--gpus", type=_counts, action="extend", default=[], metavar="N,N", help="default: 1, or the script's")
+    add("--price", type=_positive, metavar="P", help="of one GPU for an hour")
+    add("--gpus-per-node", type=_count, metavar="N", help="default: as usual for the device, like the next two")
+    add("--node-gb-per-s", type=_positive, metavar="X", help="an all-reduce's bus bandwidth in a node")
+    add("--network-gb-per-s", type=_positive, metavar="X", help="the same across nodes")
+
+    training = parser.add_argument_group("the training")
+    add = training.add_mutually_exclusive_group().add_argument
+    add("--tokens", type=_count, metavar="N", help="in each sequence")
+    add("--input", type=_shape, metavar="SHAPE", help="of each sample, such as 3x224x224")
+    add = training.add_mutually_exclusive_group().add_argument
+    add("--total-tokens", type=_positive, metavar="N", help="of the whole job, such as 1e9; gives hours and cost")
+    add("--total-samples", type=_positive, metavar="N", help="the same in samples, over all epochs")
+    add = training.add_argument
+    add(
+        "--methods",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="M,M",
+        help="of full, head, last:N, norm, bias, lora[:RANK], dora[:RANK] and qlora[:RANK], "
+        "each with an optional +checkpointing",
+    )
+    add("--precision", metavar="P", help="default: the script's, else bf16-true with adapters and bf16-mixed without")
+    add("--global-batch", type=_count, metavar="N", help="the samples in one update, over all GPUs")
+    add("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")
+
+    report = parser.add_argument_group("the report")
+    output.add_file_flags(report)
+    add = report.add_argument
+    add("--top", type=output.whole_number, metavar="N", help="show the first N plans; 0 shows all")
+    add("--save", type=_count, metavar="N", help="save the plan numbered N as a full estimate")
+    add("--dirpath", metavar="DIR", help="where to save it (default: gpuprof)")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_subject(arguments)
+    question = _question(arguments)
+    output.check_file(arguments)
+    if question.save:
+        _check_folder(Path(question.dirpath).absolute())
+    with contextlib.redirect_stdout(sys.stderr):  # libraries, and a model's own code, may print
+        answer = _answer(arguments, question)
+    form = output.format_of(arguments)
+    output.write(render_plans(answer, question, form, View(top=arguments.top)), arguments)
+    if form == "csv":  # it has no place for them
+        for note in answer.notes:
+            streams.tell(note.message, lead="Note: ")
+    if answer.saved:
+        streams.tell(f"saved plan {question.save}. See it with: lightning-gpuprof report {shlex.quote(answer.saved)}")
+    return 0
+
+
+def _answer(arguments: argparse.Namespace, question: Question) -> Answer:
+    from lightning_gpuprof.cli.plan import script
+    from lightning_gpuprof.planning import named_models, planner
+    from lightning_gpuprof.planning.progress import shown_progress
+
+    planner.check(question)
+    if arguments.command:
+        return script.answer_for(arguments.command, question)
+    [name] = arguments.models
+    with shown_progress() as progress:
+        progress(0, 0, f"building {name}")
+        workload = named_models.workload_of(
+            name, tokens=arguments.tokens, shape=arguments.input, trust_remote_code=arguments.trust_remote_code
+        )
+        return planner.plan(workload, question, progress)
+
+
+def _check_subject(arguments: argparse.Namespace) -> None:
+    if len(arguments.models) > 1:
+        words = " and ".join(map(repr, arguments.models))
+        raise InputError(f"got {words}. Give one model, quote a name with spaces, and put -- before a command.")
+    if bool(arguments.models) == bool(arguments.command):
+        raise InputError(
+            "give either a model or a training command: lightning-gpuprof plan MODEL --device L40S, "
+            "or lightning-gpuprof plan --device L40S -- python train.py"
+        )
+    if arguments.command:
+        run_program.check_program(arguments.command, "plan")
+        for key in _OF_A_NAMED_MODEL:
+            if getattr(arguments, key):
+                flag = f"--{key.replace('_', '-')}"
+                raise InputError(f"{flag} is for a model's name, and a script has its own model and batch. Remove it.")
+
+
+def _check_folder(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"cannot save in {folder}, as {nearest} is no folder to write in. Choose another --dirpath.")
+
+
+def _question(arguments: argparse.Namespace) -> Question:
+    if not arguments.device:
+        raise InputError('name the GPU to plan for, as in --device L40S or --device "rtx 4090".')
+    if arguments.dirpath is not None and arguments.save is None:
+        raise InputError("--dirpath says where --save N saves a plan. Add --save 1 for the fastest.")
+    if arguments.input and arguments.total_tokens:
+        raise InputError("a sample of --input has no tokens. Give the job's length as --total-samples.")
+    return Question(
+        devices=list(dict.fromkeys(find_gpu(name).name for name in arguments.device)),
+        gpus=list(dict.fromkeys(arguments.gpus)),
+        methods=list(dict.fromkeys(arguments.methods)),
+        precision=arguments.precision,
+        global_batch=arguments.global_batch,
+        total_tokens=arguments.total_tokens,
+        total_samples=arguments.total_samples,
+        price=arguments.price,
+        links={key: getattr(arguments, key) for key in _LINKS if getattr(arguments, key)},
+        save=arguments.save,
+        dirpath=arguments.dirpath or "gpuprof",
+    )
+
+
+class _ModelOrCommand(argparse.Action):
+    """Gets all from the first word that is no flag. Only so does argparse leave ``--`` in, which marks a command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, *_: Any) -> None:
+        if not words:
+            return
+        first, *rest = words
+        if first == "--":
+            namespace.command = rest
+        else:
+            namespace.models = [*namespace.models, first]
+            parser.parse_args(rest, namespace)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return [_count(part) for part in text.split(",")]
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of counts, such as 1,4,8") from None
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(_count(part) for part in text.lower().split("x"))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not the shape of one sample, such as 3x224x224") from None
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 0.9 or 1e9")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
