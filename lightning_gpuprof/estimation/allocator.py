@@ -1,10 +1,11 @@
 """Replaying a step's allocations by the rules of torch's CUDA caching allocator, with its default settings."""
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -13,8 +14,11 @@ from lightning_gpuprof.schema.fake_call import Operation
 
 _MIB = 2**20
 _ALIGNMENT = 512
-_LARGEST_SMALL = _MIB
+LARGEST_SMALL = _MIB  # allocations up to this size have segments of their own
 _STEPS = 3  # the second has the optimizer's state throughout, and the third starts from the second's free blocks
+_MOST_STEPS = 8  # where each step still takes new segments
+
+Role = Literal["", "half weight", "input"]  # scripts differ in how they bring these to the GPU
 
 
 class Allocation(Struct, gc=False):
@@ -22,10 +26,12 @@ class Allocation(Struct, gc=False):
     size: int
     stream: str = ""  # each stream has its own cache
     once: bool = False  # it is made only if it is not alive yet
+    role: Role = ""
 
 
 class Free(Struct, gc=False):
     identity: int
+    is_zero_grad: bool = False
 
 
 Event = Allocation | Free | Operation | Landmark | Derived
@@ -40,9 +46,8 @@ class Replay(NamedTuple):
     reserved_bytes: int  # the most in any step
 
 
-@dataclass(slots=True, eq=False)
-class _Block:
-    pool: list[tuple[int, int, "_Block"]]  # the free blocks that it may join, as (size, address, block) in order
+class _Block(Struct, eq=False):
+    pool: "_Pool"  # the free blocks that it may join
     address: int
     size: int
     is_free: bool = False
@@ -50,55 +55,69 @@ class _Block:
     after: "_Block | None" = None
 
 
+_Pool = list[tuple[int, int, _Block]]  # as (size, address, block), in order
+
+
 class _OutOfMemory(Exception):
     pass
 
 
 class _CachingAllocator:
-    def __init__(self, capacity: float) -> None:
-        self.most_reserved = 0
-        self._capacity, self._reserved, self._next_address = capacity, 0, 0
-        self._pools: dict[tuple[str, bool], list[tuple[int, int, _Block]]] = {}
+    """Where it would run out of memory, it raises or, without `raises`, goes on with no limit."""
+
+    def __init__(self, capacity: float, *, raises: bool) -> None:
+        self.most_reserved = self.next_address = 0
+        self._capacity, self._raises, self._reserved = capacity, raises, 0
+        self._pools: dict[tuple[str, bool], _Pool] = defaultdict(list)
         self._blocks: dict[int, _Block] = {}
 
-    def allocate(self, allocation: Allocation) -> int:
-        """The size of the block that it gets, which is what torch counts as allocated."""
-        size = _rounded_up(allocation.size, _ALIGNMENT)
-        is_small = size <= _LARGEST_SMALL
-        pool = self._pools.setdefault((allocation.stream, is_small), [])
+    def sizes(self) -> dict[int, int]:
+        """Of the blocks in use, which is what torch counts as allocated."""
+        return {identity: block.size for identity, block in self._blocks.items()}
+
+    def run(self, events: Sequence[Event]) -> dict[int, int]:
+        """Gives the changes. As in an assignment, an allocation that is made again frees the old one afterwards."""
+        blocks, changes = self._blocks, {}
+        for index, event in enumerate(events):
+            if type(event) is Free:
+                if event.identity in blocks:
+                    changes[index] = -_free(blocks.pop(event.identity))
+            elif type(event) is Allocation and event.size:
+                old = blocks.get(event.identity)
+                if old is None or not event.once:
+                    block = blocks[event.identity] = self._allocate(event)
+                    changes[index] = block.size if old is None else block.size - _free(old)
+        return changes
+
+    def _allocate(self, allocation: Allocation) -> _Block:
+        size = allocation.size + -allocation.size % _ALIGNMENT
+        is_small = size <= LARGEST_SMALL
+        pool = self._pools[allocation.stream, is_small]
         best = bisect_left(pool, (size,))
         block = pool.pop(best)[2] if best < len(pool) else self._new_segment(pool, size)
         block.is_free = False
         rest = block.size - size
-        if rest >= _ALIGNMENT if is_small else rest > _LARGEST_SMALL:
-            remainder = _Block(pool, block.address + size, rest, is_free=True, before=block, after=block.after)
+        if rest > (0 if is_small else LARGEST_SMALL):
+            remainder = _Block(pool, block.address + size, rest, True, block, block.after)
             if block.after is not None:
                 block.after.before = remainder
             block.size, block.after = size, remainder
             insort(pool, (rest, remainder.address, remainder))
-        self._blocks[allocation.identity] = block
-        return block.size
+        return block
 
-    def free(self, identity: int) -> None:
-        block = self._blocks.pop(identity)
-        if block.before is not None and block.before.is_free:
-            block = _joined(_taken(block.before), block)
-        if block.after is not None and block.after.is_free:
-            block = _joined(block, _taken(block.after))
-        block.is_free = True
-        insort(block.pool, (block.size, block.address, block))
-
-    def _new_segment(self, pool: list[tuple[int, int, _Block]], size: int) -> _Block:
-        is_shared = _LARGEST_SMALL < size < 10 * _MIB  # several blocks of a middling size share a segment
-        size = 20 * _MIB if is_shared else _rounded_up(size, 2 * _MIB)
+    def _new_segment(self, pool: _Pool, size: int) -> _Block:
+        is_shared = LARGEST_SMALL < size < 10 * _MIB  # several blocks of a middling size share a segment
+        size = 20 * _MIB if is_shared else size + -size % (2 * _MIB)
         if self._reserved + size > self._capacity:
             self._release_unused_segments()
         if self._reserved + size > self._capacity:
-            raise _OutOfMemory
+            if self._raises:
+                raise _OutOfMemory
+            self._capacity = inf
         self._reserved += size
         self.most_reserved = max(self.most_reserved, self._reserved)
-        self._next_address += size
-        return _Block(pool, self._next_address - size, size)
+        self.next_address += size
+        return _Block(pool, self.next_address - size, size)
 
     def _release_unused_segments(self) -> None:
         for pool in self._pools.values():
@@ -107,34 +126,34 @@ class _CachingAllocator:
             pool[:] = [entry for entry in pool if entry[2] not in unused]
 
 
-def _taken(block: _Block) -> _Block:
-    del block.pool[bisect_left(block.pool, (block.size, block.address))]
-    return block
-
-
-def _joined(first: _Block, second: _Block) -> _Block:
-    first.size += second.size
-    first.after = second.after
-    if second.after is not None:
-        second.after.before = first
-    return first
-
-
-def _rounded_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
+def _free(block: _Block) -> int:
+    """Gives its size. It takes in its free neighbours."""
+    pool, size, before, after = block.pool, block.size, block.before, block.after
+    if before is not None and before.is_free:
+        del pool[bisect_left(pool, (before.size, before.address))]
+        block.address, block.size, block.before = before.address, block.size + before.size, before.before
+        if block.before is not None:
+            block.before.after = block
+    if after is not None and after.is_free:
+        del pool[bisect_left(pool, (after.size, after.address))]
+        block.size, block.after = block.size + after.size, after.after
+        if block.after is not None:
+            block.after.before = block
+    block.is_free = True
+    insort(pool, (block.size, block.address, block))
+    return size
 
 
 def replay(residents: Sequence[Allocation], events: Sequence[Event], capacity: int) -> Replay:
-    """A step that cannot keep within `capacity` is replayed without a limit, so its reserved bytes exceed that."""
-    try:
-        return _replay(residents, events, _CachingAllocator(capacity))
-    except _OutOfMemory:
-        return _replay(residents, events, _CachingAllocator(inf))
+    """A step that cannot keep within `capacity` goes on without a limit, so its reserved bytes exceed that."""
+    allocator = _CachingAllocator(capacity, raises=False)
+    at_start, changes = _until_settled(allocator, residents, events, _STEPS)
+    return Replay(at_start, changes, _peak(at_start, changes), allocator.most_reserved)
 
 
 def fits(residents: Sequence[Allocation], events: Sequence[Event], capacity: int) -> bool:
     try:
-        _replay(residents, events, _CachingAllocator(capacity))
+        _until_settled(_CachingAllocator(capacity, raises=True), residents, events, _MOST_STEPS)
     except _OutOfMemory:
         return False
     return True
@@ -142,35 +161,32 @@ def fits(residents: Sequence[Allocation], events: Sequence[Event], capacity: int
 
 def exact_sizes(residents: Sequence[Allocation], events: Sequence[Event]) -> Replay:
     """With no device there is no allocator to follow: each tensor takes its own bytes."""
-    return _replay(residents, events, None)
-
-
-def _replay(residents: Sequence[Allocation], events: Sequence[Event], allocator: _CachingAllocator | None) -> Replay:
-    alive: dict[int, int] = {}
-
-    def allocate(allocation: Allocation) -> int:
-        size = alive[allocation.identity] = allocator.allocate(allocation) if allocator else allocation.size
-        return size
-
-    def free(identity: int) -> int:
-        if allocator is not None:
-            allocator.free(identity)
-        return alive.pop(identity)
-
-    for allocation in residents:
-        if allocation.size:
-            allocate(allocation)
-    for _ in range(_STEPS):
+    alive = {allocation.identity: allocation.size for allocation in residents if allocation.size}
+    for _ in range(2):
         at_start, changes = dict(alive), {}
         for index, event in enumerate(events):
-            if type(event) is Free:
-                if event.identity in alive:
-                    changes[index] = -free(event.identity)
+            if type(event) is Free and event.identity in alive:
+                changes[index] = -alive.pop(event.identity)
             elif type(event) is Allocation and event.size and not (event.once and event.identity in alive):
-                replaced = free(event.identity) if event.identity in alive else 0  # what the last step left behind
-                changes[index] = allocate(event) - replaced
-    level = peak = sum(at_start.values())
-    for change in changes.values():
-        level += change
-        peak = max(peak, level)
-    return Replay(at_start, changes, peak, allocator.most_reserved if allocator else peak)
+                changes[index] = event.size - alive.get(event.identity, 0)
+                alive[event.identity] = event.size
+    peak = _peak(at_start, changes)
+    return Replay(at_start, changes, peak, peak)
+
+
+def _until_settled(
+    allocator: _CachingAllocator, residents: Sequence[Allocation], events: Sequence[Event], most_steps: int
+) -> tuple[dict[int, int], dict[int, int]]:
+    """Runs steps until one after the first needs no new segment. Gives its blocks at the start, and its changes."""
+    allocator.run(residents)
+    allocator.run(events)
+    for _ in range(most_steps - 1):
+        address, at_start = allocator.next_address, allocator.sizes()
+        changes = allocator.run(events)
+        if allocator.next_address == address:
+            break
+    return at_start, changes
+
+
+def _peak(at_start: dict[int, int], changes: dict[int, int]) -> int:
+    return max(accumulate(changes.values(), initial=sum(at_start.values())))

@@ -144,7 +144,7 @@ def largest_batch(
     try:
         return largest_fitting(log_at, request.capacity_bytes)
     except InputError:
-        if sizes[1:] == [1]:  # two samples do not fit, and the step refuses one, as BatchNorm does
+        if sizes[-1] == 1:  # two samples do not fit, and the step refuses one, as BatchNorm does
             return 0
         raise
 

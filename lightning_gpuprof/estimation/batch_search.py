@@ -1,90 +1,112 @@
 """Finding the largest batch in a few fake steps.
 
 A step's allocations are nearly always the same at every batch size, and each one's size is linear in it. So two logs
-give the log of any other size, and replaying that is far cheaper than a step. A real fake step checks the answer.
+give the size at which the tensors alone fill the memory, and the log of each size below that. Replaying those is far
+cheaper than a step. A real fake step checks the answer.
 """
 
-from collections.abc import Callable
-from math import ceil
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import accumulate
+from math import isclose
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
+from lightning_gpuprof.estimation.safe_fit import (
+    MemoryLog,
+    lasting_bytes,
+    memory_only,
+    runs,
+    usable_bytes,
+    with_most_alive,
+)
 
-_FIRST_SIZES = (2, 3)  # not 1, where BatchNorm raises and reshapes need no copy
+__all__ = ["MemoryLog", "largest_fitting", "runs"]
+
+_FIRST, _SECOND = 2, 3  # not 1, where BatchNorm raises and reshapes need no copy
 _LIMIT = 2**31
-_MARGIN = 0.03  # at the very limit, a few bytes that we miss can fragment the allocator's cache differently
-_CLOSE_ENOUGH = 0.01  # where logs do not line up, each further size takes a step of its own
-
-
-class MemoryLog(NamedTuple):
-    residents: list[Allocation]
-    events: list[Event]
+_STRIDE = 0.02  # sizes closer than this are not told apart
+_MOST_LOST = 0.25  # fragmentation seldom costs more of the batch than this
 
 
 def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
-    """The limit less a margin. Fragmentation can fail a size below one that fits, so the answer is checked too."""
-    size = _limit(log_at, capacity)
-    while (smaller := ceil(size * (1 - _MARGIN))) < size:
-        size = smaller
-        if allocator.fits(*log_at(size), capacity):
-            break
+    """The largest size that `runs`; 0 if none does. `log_at` is called once for a size, and nearly always for three."""
+    logged = cache(lambda size: memory_only(log_at(size)))
+    if lasting_bytes(logged(_FIRST)) > capacity:
+        return 0
+    usable = usable_bytes(logged(_FIRST), capacity)
+    size = 0
+    if _peak(logged(_FIRST)) <= usable:
+        linear = _search_by_scaling(logged, usable, capacity)
+        size = _search_by_steps(logged, usable, capacity) if linear is None else linear
+    return size or int(runs(logged(1), capacity))
+
+
+def _search_by_scaling(logged: Callable[[int], MemoryLog], usable: int, capacity: int) -> int | None:
+    """None if the logs are not linear in the size; 0 if no size from the first on runs."""
+    first, second = logged(_FIRST), logged(_SECOND)
+    lows, highs = _levels(first), _levels(second)
+    if _outline(first) != _outline(second) or len(lows) != len(highs):
+        return None
+    limits = (_FIRST + (usable - low) // (high - low) for low, high in zip(lows, highs, strict=True) if high > low)
+    for size in _descending(_checked(min(limits, default=_LIMIT))):
+        expected = _scaled(first, second, size - _FIRST)
+        if runs(expected, capacity):
+            log = logged(size)
+            if log == expected:
+                return size
+            if not isclose(_peak(log), _peak(expected), rel_tol=_STRIDE):
+                return None
+            if runs(log, capacity):  # only some buffers of kernels were different
+                return size
+    return 0
+
+
+def _descending(limit: int) -> Iterator[int]:
+    """Fragmentation can fail a size below one that runs, so a bisection could settle far too low."""
+    size = limit
+    while size >= _FIRST:
+        yield size
+        size -= max(1, int(_STRIDE * size), (limit - size) // 8)
+
+
+def _search_by_steps(logged: Callable[[int], MemoryLog], usable: int, capacity: int) -> int:
+    """Each size takes a step of its own. The line through the last two peaks suggests the next."""
+    running, too_large = _FIRST - 1, _LIMIT
+    last, size = _FIRST, _SECOND
+    while True:
+        if runs(logged(size), capacity):
+            running = size
+        else:
+            too_large = size
+        stride = max(1, int(_STRIDE * running))
+        if too_large - running <= stride:
+            return running if running >= _FIRST else 0
+        peak = _peak(logged(size))
+        slope = (peak - _peak(logged(last))) / (size - last)
+        guess = min(size + int((usable - peak) / slope), 64 * size) if slope > 0 else 2 * size
+        if too_large == _LIMIT:
+            guess = _checked(max(guess, running + stride))
+        elif not running + stride < guess < too_large - stride:
+            guess = (max(running, int((1 - _MOST_LOST) * too_large)) + too_large) // 2
+        last, size = size, guess
+
+
+def _checked(size: int) -> int:
+    if size >= _LIMIT:
+        raise InputError("largest_batch: the step's memory does not grow with its argument. Make the batch that large.")
     return size
 
 
-def _limit(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
-    logs: dict[int, MemoryLog] = {}
-    fitting, too_large = 0, _LIMIT
-    size, expected = _FIRST_SIZES[0], None
-    while True:
-        log = logs[size] = _memory_only(log_at(size))
-        if allocator.fits(*log, capacity):
-            if log == expected:  # the search over scaled logs has shown that the next size does not fit
-                return size
-            fitting = size
-        else:
-            too_large = size
-        if too_large - fitting <= max(1, fitting * _CLOSE_ENOUGH):
-            return fitting
-        size, expected = _next_size(logs, fitting, too_large, capacity)
+def _levels(log: MemoryLog) -> list[int]:
+    """The bytes of the tensors that are alive, after each change."""
+    memory = allocator.exact_sizes(*with_most_alive(log))
+    return list(accumulate(memory.changes.values(), initial=sum(memory.at_start.values())))
 
 
-def _next_size(logs: dict[int, MemoryLog], fitting: int, too_large: int, capacity: int) -> tuple[int, MemoryLog | None]:
-    """A size between the two known ones, and the log that it should have if it is the answer."""
-    if len(logs) == 1:
-        return _FIRST_SIZES[1] if fitting else 1, None
-    first, second = list(logs)[-2:]
-    if _outline(logs[first]) == _outline(logs[second]):
-
-        def scaled(size: int) -> MemoryLog:
-            return _scaled(logs[first], logs[second], (size - first) / (second - first))
-
-        best = _bisect(lambda size: allocator.fits(*scaled(size), capacity), fitting, too_large)
-        return (best, scaled(best)) if best > fitting else (fitting + 1, None)
-    needs = [allocator.replay(*logs[size], capacity).peak_bytes for size in (first, second)]
-    slope = (needs[1] - needs[0]) / (second - first)
-    guess = int(second + (capacity - needs[1]) / slope) if slope > 0 else 2 * fitting
-    if too_large == _LIMIT:
-        return max(fitting + 1, min(guess, 64 * fitting, _LIMIT - 1)), None
-    margin = max(1, (too_large - fitting) // 8)  # so that the interval shrinks however poor the guess is
-    return max(fitting + margin, min(guess, too_large - margin)), None
-
-
-def _bisect(fits: Callable[[int], bool], fitting: int, too_large: int) -> int:
-    while too_large - fitting > 1:
-        size = min((fitting + too_large) // 2, 4 * fitting)
-        if fits(size):
-            fitting = size
-        else:
-            too_large = size
-    if fitting == _LIMIT - 1:
-        raise InputError("largest_batch: the step's memory does not grow with its argument. Make the batch that large.")
-    return fitting
-
-
-def _memory_only(log: MemoryLog) -> MemoryLog:
-    return MemoryLog(log.residents, [event for event in log.events if isinstance(event, Allocation | Free)])
+def _peak(log: MemoryLog) -> int:
+    return max(_levels(log))
 
 
 def _outline(log: MemoryLog) -> tuple[int, list[int]]:
@@ -92,13 +114,13 @@ def _outline(log: MemoryLog) -> tuple[int, list[int]]:
     return len(log.residents), frees
 
 
-def _scaled(first: MemoryLog, second: MemoryLog, distance: float) -> MemoryLog:
+def _scaled(first: MemoryLog, second: MemoryLog, distance: int) -> MemoryLog:
     """`distance` is 0 at the first log's batch size, and 1 at the second's."""
 
     def between(one: Allocation, other: Event) -> Allocation:
         assert isinstance(other, Allocation)
-        size = max(0, one.size + round((other.size - one.size) * distance))
-        return Allocation(one.identity, size, one.stream, one.once)
+        size = max(0, one.size + (other.size - one.size) * distance)
+        return Allocation(one.identity, size, one.stream, one.once, one.role)
 
     pairs = zip(first.events, second.events, strict=True)
     return MemoryLog(

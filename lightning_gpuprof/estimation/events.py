@@ -25,6 +25,10 @@ class Gradient(Struct, gc=False):
     identity: int | None  # of its allocation; a sparse gradient has none
 
 
+class BackwardStart(Struct, gc=False):
+    """The last point at which a loop can free the gradients of the update before."""
+
+
 class Copy(Struct, gc=False):
     """Memory-bound work that no traced operator stands for, such as filling a collective's buffer."""
 
@@ -57,4 +61,4 @@ class Wait(Struct, gc=False):
 
 
 Landmark = Mark | Boundary | Gradient  # a traced step has these
-Derived = Copy | Signal | Collective | Wait  # accumulation and other ranks add these
+Derived = BackwardStart | Copy | Signal | Collective | Wait  # accumulation and other ranks add these

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.estimation.events import Boundary, Collective, Copy, Gradient, Signal, Wait
+from lightning_gpuprof.estimation.events import BackwardStart, Boundary, Collective, Copy, Gradient, Signal, Wait
 from lightning_gpuprof.estimation.traced import OF_JOB, OF_LATER_BATCHES, Passes, Weight
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults
@@ -60,6 +60,7 @@ class Rank:
                 self._in_forward(event)
             else:
                 events.append(event)
+        events.append(BackwardStart())
         self._begin_backward()
         for event in self._backward_of_this_step(backward):
             if type(event) is Boundary:
@@ -78,7 +79,7 @@ class Rank:
         trained_bytes = sum(weight.stored_bytes for weight in self._passes.weights if weight.trainable)
         if shards > 1 and trained_bytes and not self._parallelism.splits_weights:
             self._events.append(Wait(self._launch("all_gather", trained_bytes, shards, after=self._signal())))
-        return [*self._events, *(Free(gradient.identity) for gradient in self.gradients)]
+        return [*self._events, *(Free(gradient.identity, is_zero_grad=True) for gradient in self.gradients)]
 
     def _backward_of_this_step(self, backward: list[Event]) -> list[Event]:
         return backward

@@ -6,8 +6,6 @@ Each repeated block is a unit, and all other weights are the root's.
 from collections import defaultdict
 from typing import NamedTuple
 
-from msgspec import structs
-
 from lightning_gpuprof.estimation.allocator import Allocation, Free
 from lightning_gpuprof.estimation.events import Boundary, Copy, Gradient, Wait
 from lightning_gpuprof.estimation.parallelism import Parallelism, Rank
@@ -124,7 +122,10 @@ class FullyShardedRank(GradientShardedRank):
 
     def residents(self) -> list[Allocation]:
         shards = {weight.identity: self._stored_shard(weight) for weight in self._passes.weights}
-        return [structs.replace(each, size=shards.get(each.identity, each.size)) for each in self._passes.residents]
+        return [
+            Allocation(each.identity, shards[each.identity]) if each.identity in shards else each
+            for each in self._passes.residents
+        ]
 
     def _begin_forward(self) -> None:
         self._forward_order = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
+from lightning_gpuprof.estimation.allocator import Allocation, Event, Free, Role
 from lightning_gpuprof.estimation.events import Mark
 from lightning_gpuprof.estimation.traced import OF_PASSES, OF_UPDATE
 from lightning_gpuprof.schema.fake_call import Operation
@@ -45,6 +45,7 @@ class StepLog:
         self._marks = itertools.count() if marks else None
         self._overwritten: tuple[_Storage, _Storage] | None = None  # the last operator's first input, and its result
         self._paused = False
+        self._has_read_weights = False  # what the step makes from nothing before that is its batch
 
     def take_events(self) -> list[Event]:
         events, self.events = self.events, []
@@ -72,7 +73,8 @@ class StepLog:
 
     def add_resident(self, tensor: torch.Tensor, size: int) -> int:
         """Gives the identity of its allocation."""
-        storage = self._storages.get(tensor) or self._resident(size)
+        is_half = tensor.dtype in (torch.bfloat16, torch.float16) and size == 2 * tensor.numel()
+        storage = self._storages.get(tensor) or self._resident(size, "half weight" if is_half else "")
         self._storages.set(tensor, storage)
         return storage.allocation.identity
 
@@ -111,9 +113,10 @@ class StepLog:
             return
         for tensor in inputs:
             self._note_input(tensor)
+        role: Role = "" if inputs or self._has_read_weights else "input"
         for tensor in outputs:
             if tensor.layout is torch.strided and self._storages.get(tensor) is None:
-                self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes())))
+                self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes(), role=role)))
         self.events.append(operation)
         if operation.name in _IN_PLACE_IN_BACKWARD and in_backward() and not torch.is_grad_enabled():
             self._note_overwriting(inputs[0], outputs[0])
@@ -124,9 +127,10 @@ class StepLog:
         if storage is None:
             if tensor.layout is not torch.strided or not tensor.dim():
                 return
-            storage = self._resident(0)
+            storage = self._resident(0, "" if isinstance(tensor, torch.nn.Parameter) else "input")
             storage.parts_read = set()
             self._storages.set(tensor, storage)
+        self._has_read_weights |= storage.is_resident and storage.allocation.role != "input"
         if storage.parts_read is not None:
             storage.parts_read.add((int(tensor.storage_offset()), tensor.numel() * tensor.element_size()))
             read_bytes = sum(size for _, size in storage.parts_read)
@@ -147,11 +151,11 @@ class StepLog:
         else:
             self.add(Free(storage.allocation.identity))
 
-    def _resident(self, size: int) -> _Storage:
-        self.residents.append(Allocation(next(self._identities), size))
+    def _resident(self, size: int, role: Role) -> _Storage:
+        self.residents.append(Allocation(next(self._identities), size, role=role))
         return _Storage(self.residents[-1], is_resident=True)
 
-    def _allocate(self, size: int, once: bool = False) -> Allocation:
-        allocation = Allocation(next(self._identities), size, once=once)
+    def _allocate(self, size: int, once: bool = False, role: Role = "") -> Allocation:
+        allocation = Allocation(next(self._identities), size, once=once, role=role)
         self.events.append(allocation)
         return allocation

@@ -1,6 +1,7 @@
 """Estimates for a GPU. tests/gpu/test_estimate.py checks their memory against torch's own allocator."""
 
 from functools import partial
+from math import ceil
 
 import lightning
 import pytest
@@ -147,19 +148,18 @@ def test_a_device_too_small_for_the_weights_is_named_so():
     assert largest_batch(model, partial(summed, model), None, "bf16-true", device=CARD) == 0
 
 
-def test_the_largest_batch_is_three_percent_below_the_limit_after_few_steps():
+def test_the_largest_batch_leaves_room_for_the_last_gradients_after_three_steps():
     model, sizes = linears(4), []
 
     def step(size):
         sizes.append(size)
         return summed(model, size)
 
-    batch = largest_batch(model, step, torch.optim.AdamW, "bf16-mixed", device=CARD)
-    fits = [
-        predict(model, size, WIDTH, torch.optim.AdamW, "bf16-mixed", device=CARD)["memory"]["fits"]
-        for size in (batch, int((batch - 1) / 0.97) + 1, int(batch / 0.97) + 1)
-    ]
-    assert fits == [True, True, False] and len(sizes) <= 5
+    batch = largest_batch(model, step, torch.optim.SGD, device=CARD)
+    # Forward ends with the input and four outputs, beside the weights and their gradients.
+    limit = (1536 * MIB - 2 * 4 * 4 * WIDTH**2) / (5 * 4 * WIDTH)
+    assert 0.8 * limit < batch < limit and len(sizes) == 3
+    assert predict(model, batch, WIDTH, torch.optim.SGD, None, device=CARD)["memory"]["fits"]
 
 
 def test_the_largest_batch_is_found_where_the_operators_depend_on_it():
@@ -172,7 +172,7 @@ def test_the_largest_batch_is_found_where_the_operators_depend_on_it():
     batch = largest_batch(model, step, device=CARD)
     fits = [
         estimate(model, partial(step, size), device=CARD).to_dict()["memory"]["fits"]
-        for size in (batch, int(batch / 0.97) + 3)
+        for size in (batch, ceil(1.12 * batch))
     ]
     assert fits == [True, False]
 

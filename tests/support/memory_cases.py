@@ -132,25 +132,74 @@ def predicted_batch(case, device):
     )
 
 
-def real_peaks(case, batch):
-    """The most memory that three steps on the GPU allocate and reserve."""
+class Script(NamedTuple):
+    """How a user's script trains a case. By default, as an estimate assumes."""
+
+    weights: str = "moved"  # or "cast" on the GPU from float32, or "built" there in float32 and then cast
+    zero_grad: str = "last"  # or "first", or "before backward"
+    keeps: bool = False  # the last loss and batch
+    clips: bool = False
+    steps: int = 3
+
+
+PLAIN = Script()
+SCRIPTS = {
+    "plain": PLAIN,
+    "cast on the GPU": Script("cast", "first", keeps=True, steps=6),
+    "built on the GPU": Script("built", clips=True, steps=4),
+    "late zero_grad": Script("moved", "before backward", keeps=True, clips=True, steps=10),
+    "cast, late zero_grad": Script("cast", "before backward", steps=6),
+}
+
+
+def emptied_gpu():
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
+
+
+def on_gpu(case, weights="moved"):
     model = on_meta(case)
     if case.precision == "bf16-true":
         model.bfloat16()
-    move_without_values(model)
+    if weights == "moved":
+        move_without_values(model)
+        return model
+    dtypes = [parameter.dtype for parameter in model.parameters()]
+    if weights == "built":
+        with torch.device("cuda"):
+            model = case.make().train()
+    else:
+        move_without_values(model.float())
+    for parameter, dtype in zip(model.parameters(), dtypes, strict=True):
+        parameter.data = parameter.data.to(dtype)
+    return model.bfloat16() if case.precision == "bf16-true" else model
+
+
+def real_peaks(case, batch, script=PLAIN):
+    """The most memory that the script's steps on the GPU allocate and reserve."""
+    emptied_gpu()
+    model, kept = on_gpu(case, script.weights), {}
+    if script.keeps:
+        model.register_forward_pre_hook(lambda _, *batch: kept.update(batch=batch), with_kwargs=True)
     optimizer = case.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
     mixed = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(case.precision)
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(3):
+    for _ in range(script.steps):
+        if script.zero_grad == "first":
+            optimizer.zero_grad()
         with torch.autocast("cuda", mixed) if mixed else contextlib.nullcontext():
             loss = case.loss(model, batch, "cuda")
+        if script.zero_grad == "before backward":
+            optimizer.zero_grad()
         loss.backward()
+        if script.clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        optimizer.zero_grad()
-        del loss
+        if script.zero_grad == "last":
+            optimizer.zero_grad()
+        if not script.keeps:
+            del loss
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
@@ -177,9 +226,9 @@ def move_without_values(model):
     visit(model)
 
 
-def really_fits(case, batch):
+def really_fits(case, batch, script=PLAIN):
     try:
-        real_peaks(case, batch)
+        real_peaks(case, batch, script)
     except torch.OutOfMemoryError:
         return False
     return True
