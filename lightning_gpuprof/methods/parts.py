@@ -12,7 +12,9 @@ from lightning_gpuprof.estimation.blocks import children_with_parameters, repeat
 from lightning_gpuprof.methods.names import Method
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|head_\w+|fc|conv_out|proj_out|AuxLogits|aux\d")
+_HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|head_\w+|conv_out|proj_out")
+_AUXILIARY_HEAD_NAME = re.compile(r"AuxLogits|aux\d")
+_UP_PATH = re.compile(r"(^|\.)(up_blocks|ups|up\d+)$")
 _LOSS_OR_METRIC = re.compile(r"Loss$|^Metric(Collection)?$")
 _IN_PYTHON = "Choose what trains in Python: model.requires_grad_(False), then part.requires_grad_(True) for each part."
 
@@ -42,20 +44,25 @@ def head_of(model: nn.Module) -> list[nn.Module]:
 
 def _head_in(module: Any, blocks: set[nn.Module]) -> list[nn.Module]:
     children = {name: each for name, each in children_with_parameters(module).items() if not is_loss_or_metric(each)}
+    named = [child for name, child in children.items() if _HEAD_NAME.fullmatch(name)]
     if is_of_transformers(module):
-        if isinstance(output_embeddings := module.get_output_embeddings(), nn.Module):
-            return [output_embeddings]
+        if output_embeddings := _output_embeddings(module):
+            return output_embeddings
         if module.base_model is not module:
             return [child for child in children.values() if child is not module.base_model]
-        return [child for child in children.values() if isinstance(child, nn.Linear)]  # such as CLIP's projections
+        return named or [child for child in children.values() if isinstance(child, nn.Linear)]  # CLIP's projections
     if hasattr(type(module), "get_classifier"):  # timm's, which gives two layers for a distilled model
         layers = module.get_classifier()
         return [each for each in (layers if isinstance(layers, tuple) else [layers]) if list(each.parameters())]
-    if named := [child for name, child in children.items() if _HEAD_NAME.fullmatch(name)]:
-        return named
+    auxiliary = [child for name, child in children.items() if _AUXILIARY_HEAD_NAME.fullmatch(name)]
+    declared_early = [child for name, child in children.items() if name in ("fc", "out", "output")]
+    return auxiliary + (named or _last_layer(list(children.values()), blocks) or declared_early)
+
+
+def _last_layer(children: list[nn.Module], blocks: set[nn.Module]) -> list[nn.Module]:
     # What is frozen beside a part that trains is a teacher, an average of the weights or a backbone.
-    training = [child for child in children.values() if any(each.requires_grad for each in child.parameters())]
-    for child in reversed(training or list(children.values())):
+    training = [child for child in children if any(each.requires_grad for each in child.parameters())]
+    for child in reversed(training or children):
         if isinstance(child, (nn.Linear, *CONVOLUTIONS)):
             return [child]
         if child in blocks and not isinstance(child, nn.Sequential):
@@ -65,9 +72,15 @@ def _head_in(module: Any, blocks: set[nn.Module]) -> list[nn.Module]:
     return []
 
 
+def _output_embeddings(model: nn.Module) -> list[nn.Module]:
+    """The first that a model of transformers names. A captioning model leaves that to the decoder inside it."""
+    models: Iterator[Any] = filter(is_of_transformers, model.modules())
+    return [layer for each in models if isinstance(layer := each.get_output_embeddings(), nn.Module)][:1]
+
+
 def predicts_tokens(model: nn.Module, head: list[nn.Module]) -> bool:
     """Whether this is a language model's head, with an output for each row of the token embedding."""
-    if any(each.get_output_embeddings() in head for each in outermost(model, is_of_transformers)):
+    if head and any(_output_embeddings(each) == head for each in outermost(model, is_of_transformers)):
         return True
     tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
     vocabularies = {tables[0], max(tables)} if tables else set()  # the others hold positions or segments
@@ -81,6 +94,8 @@ def last_blocks(method: Method, model: nn.Module, head: list[nn.Module]) -> list
     blocks = [block for block in repeated_blocks(model) if in_head.isdisjoint(block.modules())]
     before_head = set(itertools.takewhile(lambda module: module not in head[-1:], model.modules()))
     blocks = [block for block in blocks if block in before_head] or blocks
+    up_path = {each for name, part in model.named_modules() if _UP_PATH.search(name) for each in part.modules()}
+    blocks.sort(key=lambda block: block in up_path)  # a U-Net often declares its middle last
     name = type(model).__name__
     if not blocks:
         raise InputError(f"{method} needs repeated blocks, and {name} has none. {_IN_PYTHON}")

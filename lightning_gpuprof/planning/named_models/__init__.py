@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.planning.named_models import configs, hugging_face, vision
+from lightning_gpuprof.planning.named_models import configs, diffusion, hugging_face, vision
 from lightning_gpuprof.planning.named_models.common import Wanted, quiet
 from lightning_gpuprof.planning.workload import Workload
 
@@ -38,7 +38,11 @@ def _built(wanted: Wanted) -> Workload:
         return vision.of_timm(wanted, model_name, {})
     config = configs.read(model_name.partition(":")[2] if library == "timm" else wanted.name)
     if "architecture" in config and "model_type" not in config:
-        return vision.of_timm(wanted, config["architecture"], config)
+        return vision.of_timm(wanted, str(config["architecture"]), config)
+    if library == "timm":
+        raise InputError(f"{wanted.name} is no model of timm's. Name it without timm:{model_name.partition(':')[0]}:.")
+    if "_class_name" in config and "model_type" not in config:
+        return diffusion.of_diffusers(wanted, config)
     return hugging_face.of_transformers(wanted, config)
 
 

@@ -4,14 +4,17 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_gpuprof.errors import InputError
 
-DEFAULT_TOKENS = 2048
+PLAN_A_SCRIPT = "plan a script that trains it: lightning-gpuprof plan --device GPU -- python train.py"
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,11 @@ class Wanted:
     shape: tuple[int, ...] | None
     trust_remote_code: bool
 
-    def shape_like(self, own: Sequence[int], channels_at: int | None = 0) -> tuple[int, ...]:
-        """The shape of one sample. It may differ from the model's `own` in its sizes, but not in its channels."""
+    def shape_like(self, own: Sequence[int], fixed_axes: Sequence[int] = (0,)) -> tuple[int, ...]:
+        """The shape of one sample. It may differ from the model's `own`, except along the axes that the weights fix."""
         if self.shape is None:
             return tuple(own)
-        if len(self.shape) != len(own) or (channels_at is not None and self.shape[channels_at] != own[channels_at]):
+        if len(self.shape) != len(own) or any(self.shape[axis] != own[axis] for axis in fixed_axes):
             raise InputError(
                 f"{self.name} cannot take an input of {shape_text(self.shape)}. "
                 f"Give one like --input {shape_text(own)}, without the batch."
@@ -50,21 +53,33 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300].rstrip(".: ")
 
 
-@contextlib.contextmanager
-def building(name: str) -> Iterator[None]:
-    """Inside, tensors are made on the meta device, and a library's error becomes a message."""
+def without_weights(name: str, build: Callable[[], Any]) -> Any:
+    """Build a model whose parameters are on the meta device. A library's error becomes a message."""
     try:
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            yield
-    except InputError:
-        raise
+        with torch.random.fork_rng(devices=[]):
+            return _on_meta(build)
     except ImportError as error:
         raise InputError(f"{name} needs a package that is missing. {' '.join(str(error).split())}") from error
     except Exception as error:
         raise InputError(
-            f"{name} cannot be built from its config ({first_line(error)}). Correct the config, or plan a script that "
-            "builds the model: lightning-gpuprof plan --device GPU -- python train.py"
+            f"{name} cannot be built from its config ({first_line(error)}). Correct the config, or {PLAN_A_SCRIPT}"
         ) from error
+
+
+def _on_meta(build: Callable[[], Any]) -> Any:
+    try:
+        with torch.device("meta"):
+            return build()
+    except RuntimeError as error:
+        if "meta" not in str(error).lower():
+            raise
+    # It works out its sizes with tensors, as RegNet does, so these must be real.
+    with register_module_parameter_registration_hook(_moved_to_meta):
+        return build()
+
+
+def _moved_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Finding and reading a model's ``config.json``, on the disk or on the Hugging Face Hub."""
 
+import contextlib
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -59,29 +61,38 @@ def _from_hub(name: str) -> Path:
     hub = imported("huggingface_hub", needed_for=name)
     from huggingface_hub import errors
 
+    try:
+        return _downloaded(hub, name)
+    except errors.HFValidationError:
+        raise InputError(f"{name!r} is no file, folder or Hugging Face id. {_NAMES}") from None
+    except Exception as error:
+        for file in _FILES:
+            if isinstance(cached := hub.try_to_load_from_cache(name, file), str):
+                return Path(cached)
+        raise InputError(_why_not_fetched(errors, name, error)) from None
+
+
+def _downloaded(hub: Any, name: str) -> Path:
     for file in _FILES:
-        try:
-            return Path(hub.hf_hub_download(name, file))
-        except errors.LocalEntryNotFoundError as error:
-            raise InputError(
-                f"the config of {name} is not in the cache, and the Hugging Face Hub did not give it "
-                f"({first_line(error)}). Check the name and the connection, or give the path of its {_CONFIG}."
-            ) from None
-        except errors.EntryNotFoundError:
-            continue
-        except errors.GatedRepoError:
-            raise InputError(
-                f"{name} is gated. Ask for access at https://huggingface.co/{name} and run `hf auth login`, "
-                f"or give the path of its {_CONFIG}."
-            ) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise InputError(
-                f"{name} is no file or folder, and no public model on the Hugging Face Hub. {_NAMES} "
-                "For a private model, run `hf auth login`."
-            ) from None
-        except Exception as error:
-            raise InputError(
-                f"cannot fetch the config of {name} ({first_line(error)}). "
-                f"Check the name and the connection, or give the path of its {_CONFIG}."
-            ) from None
-    raise InputError(f"{name} has no {_CONFIG} on the Hugging Face Hub. {_NAMES}")
+        with contextlib.suppress(hub.errors.EntryNotFoundError):
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, file))  # fails at once, where a download would keep trying
+            with contextlib.redirect_stderr(io.StringIO()):  # a progress bar, for a kilobyte
+                return Path(hub.hf_hub_download(name, file))
+    raise FileNotFoundError
+
+
+def _why_not_fetched(errors: Any, name: str, error: Exception) -> str:
+    local_copy = f"or give the path of its {_CONFIG}."
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Ask for access at https://huggingface.co/{name} and run `hf auth login`, {local_copy}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{name} is no file or folder, and no public model on the Hugging Face Hub. {_NAMES} "
+            "For a private model, run `hf auth login`."
+        )
+    if isinstance(error, FileNotFoundError):
+        return f"{name} has no {_CONFIG} on the Hugging Face Hub. {_NAMES}"
+    return (
+        f"cannot fetch the config of {name} from the Hugging Face Hub ({first_line(error)}). "
+        f"Check the name and the connection, {local_copy}"
+    )

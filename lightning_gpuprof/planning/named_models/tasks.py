@@ -1,83 +1,91 @@
 """The training step of a model of transformers: its inputs follow from its signature, and its labels from its task."""
 
 import inspect
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.planning.named_models.common import DEFAULT_TOKENS, Wanted, shape_text
+from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, Wanted, shape_text
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.records import Note
 
+_DEFAULT_TOKENS = 2048
 _IMAGE_SIZE = 224
 _DETECTION_IMAGE_SIZE = 800
 _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
 _AUDIO_FRAMES = 1000  # the same as a spectrogram
-_POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
+_SIGNALS = ("pixel_values", "pixel_values_videos", "input_features", "input_values")
+_POSITION_LIMITS = (
+    "max_decoder_position_embeddings",
+    "max_position_embeddings",
+    "max_target_positions",
+    "n_positions",
+    "max_seq_len",
+)
 _TOKEN_TASKS = ("ForMaskedLM", "ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForTokenClassification")
 _TEXT_ONLY = Note(
     "text_only",
     "The samples are text alone. The other encoders' weights count, but not their activations, gradients or optimizer "
     "state. To include images or audio, plan your script.",
 )
-_NO_LOSS = Note(
+_STAND_IN_LOSS = Note(
     "stand_in_loss", "The loss is the mean of the model's outputs. The memory and time of your own loss are left out."
 )
 
 
 def workload_for(wanted: Wanted, model: Any) -> Workload:
-    arguments = inspect.signature(model.forward).parameters
+    arguments = _arguments(model)
     signal = _signal_name(model)
-    has_text = signal is None or "input_ids" in arguments or (model.config.is_encoder_decoder and _writes_text(model))
-    shape: tuple[int, ...] = ()
-    if signal is not None:
-        own, channels_at = _own_shape(model, signal)
-        if not has_text:
-            wanted.refuse_tokens(own)
-        shape = wanted.shape_like(own, channels_at)
-    elif "input_ids" not in arguments:
+    if signal is None and "input_ids" not in arguments:
         raise InputError(
             f"{wanted.name} is a {type(model).__name__}, whose inputs are not text, images or audio. "
-            "Plan a script that trains it: lightning-gpuprof plan --device GPU -- python train.py"
+            f"Instead, {PLAN_A_SCRIPT}"
         )
-    elif wanted.shape is not None:
+    if signal is None and wanted.shape is not None:
         raise InputError(f"{wanted.name} is planned on text. In place of --input, give --tokens N.")
-    tokens = _length(wanted, model) if has_text else 0
+    tokens = _length(wanted, model) if arguments.keys() & {"input_ids", "decoder_input_ids"} else 0
+    own, fixed_axes = _own_shape(model, signal) if signal else ((), ())
+    if not tokens:
+        wanted.refuse_tokens(own)
+    shape = wanted.shape_like(own, fixed_axes)
+    settings = {"interpolate_pos_encoding": True} if shape != own and "interpolate_pos_encoding" in arguments else {}
+    if "return_loss" in arguments:
+        settings["return_loss"] = True
     label_names = _label_names(model)
+    has_loss = bool(label_names) or "return_loss" in arguments
 
     def step(batch: int) -> Any:
         inputs: dict[str, Any] = {signal: torch.zeros(batch, *shape)} if signal else {}
-        ids = _token_ids(model, batch, tokens) if has_text else None
+        ids = _token_ids(model, batch, tokens) if tokens else None
         if "input_ids" in arguments:
             inputs["input_ids"] = ids
-        if "return_loss" in arguments:
-            return model(**inputs, return_loss=True).loss
         if label_names:
             labels = ids if _labels_each_token(model) else _class_labels(model, batch, shape)
-            return model(**inputs, **dict.fromkeys(label_names, labels)).loss
-        if "decoder_input_ids" in arguments:
-            inputs["decoder_input_ids"] = torch.zeros(batch, tokens or 1, dtype=torch.long)
-        return sum(each.mean() for each in tensors_in(model(**inputs)) if each.requires_grad)
+            inputs |= dict.fromkeys(label_names, labels)
+        elif "decoder_input_ids" in arguments:
+            inputs["decoder_input_ids"] = ids
+        output = model(**inputs, **settings)
+        return output.loss if has_loss else sum(each.mean() for each in tensors_in(output) if each.requires_grad)
 
-    notes = []
-    if signal is None and arguments.keys() & {"pixel_values", "input_features"}:
+    notes = [] if has_loss else [_STAND_IN_LOSS]
+    if signal is None and arguments.keys() & set(_SIGNALS):
         notes.append(_TEXT_ONLY)
-    if not label_names and "return_loss" not in arguments:
-        notes.append(_NO_LOSS)
     sample = " and ".join(filter(None, [shape_text(shape), f"{tokens:,} tokens" if tokens else ""]))
     return Workload(name=wanted.name, model=model, step=step, sample=sample, notes=tuple(notes))
 
 
-def _writes_text(model: Any) -> bool:
-    return "decoder_input_ids" in inspect.signature(model.forward).parameters
+def _arguments(model: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(model.forward).parameters
 
 
 def _signal_name(model: Any) -> str | None:
     """The argument for an image, a clip or a recording, unless the model is a language model that can do without."""
-    arguments = inspect.signature(model.forward).parameters
-    for name in ("pixel_values", "pixel_values_videos", "input_features", "input_values"):
+    arguments = _arguments(model)
+    for name in _SIGNALS:
         if name in arguments:
             is_required = arguments[name].default is inspect.Parameter.empty
             if is_required or "input_ids" not in arguments or "return_loss" in arguments:
@@ -85,43 +93,42 @@ def _signal_name(model: Any) -> str | None:
     return None
 
 
-def _own_shape(model: Any, signal: str) -> tuple[tuple[int, ...], int | None]:
-    """The shape of one sample, and the axis whose size the weights fix."""
+def _own_shape(model: Any, signal: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of one sample, and the axes whose sizes the weights fix."""
     config = model.config
     for inner in ("vision_config", "audio_config", "encoder"):
         config = getattr(config, inner, None) or config
     bins = getattr(config, "num_mel_bins", None)
     if signal == "input_values":
-        return ((config.max_length, bins), 1) if bins else ((_AUDIO_SAMPLES,), None)
+        return ((config.max_length, bins), (0, 1)) if bins else ((_AUDIO_SAMPLES,), ())
     if signal == "input_features":
         if bins and hasattr(config, "max_source_positions"):
-            return (bins, 2 * config.max_source_positions), 0
-        return (_AUDIO_FRAMES, bins or getattr(config, "feature_projection_input_dim", 80)), 1
+            return (bins, 2 * config.max_source_positions), (0, 1)
+        return (_AUDIO_FRAMES, bins or getattr(config, "feature_projection_input_dim", 80)), (1,)
     is_detector = type(model).__name__.endswith("ForObjectDetection")
     size = getattr(config, "image_size", None) or (_DETECTION_IMAGE_SIZE if is_detector else _IMAGE_SIZE)
     image = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
     frames = getattr(config, "num_frames", None) or getattr(config, "frames_per_clip", None)
-    return ((frames, *image), 1) if frames else (image, 0)
+    return ((frames, *image), (1,)) if frames else (image, (0,))
 
 
 def _length(wanted: Wanted, model: Any) -> int:
     config = model.config.get_text_config()
     limit = next((value for name in _POSITION_LIMITS if (value := getattr(config, name, None)) and value > 0), None)
     if limit is None:
-        return wanted.tokens or DEFAULT_TOKENS
-    tables = [
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Embedding)
-        and ("pos" in name or name.endswith("wpe"))
-        and module.num_embeddings >= limit
-        and "rel" not in name
-    ]
+        return wanted.tokens or _DEFAULT_TOKENS
+    tables = [table for table in _position_tables(model) if table.num_embeddings >= limit]
     if tables and tables[0].padding_idx is not None:  # RoBERTa's positions start after its padding token
         limit = min(limit, tables[0].num_embeddings - tables[0].padding_idx - 1)
     if tables and (wanted.tokens or 0) > limit:
         raise InputError(f"{wanted.name} has positions for {limit:,} tokens. Give --tokens {limit} or less.")
-    return wanted.tokens or min(DEFAULT_TOKENS, int(limit))
+    return wanted.tokens or min(_DEFAULT_TOKENS, int(limit))
+
+
+def _position_tables(model: Any) -> list[torch.nn.Embedding]:
+    """Those of the text's absolute positions. Rotary and relative positions have no end."""
+    tables = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
+    return [table for name, table in tables.items() if re.search("pos|wpe", name) and not re.search("rel_|vis", name)]
 
 
 def _token_ids(model: Any, batch: int, tokens: int) -> torch.Tensor:
@@ -136,9 +143,9 @@ def _labels_each_token(model: Any) -> bool:
 
 
 def _label_names(model: Any) -> tuple[str, ...]:
-    """None for a model without a loss, or whose loss needs values, as a detector's matching does."""
+    """There are none for a model without a loss, or whose loss needs values, as a detector's matching does."""
     name = type(model).__name__
-    arguments = inspect.signature(model.forward).parameters
+    arguments = _arguments(model)
     if "start_positions" in arguments:
         return ("start_positions", "end_positions")
     has_known_labels = _labels_each_token(model) or name.endswith(("Classification", "SemanticSegmentation"))
@@ -149,10 +156,7 @@ def _class_labels(model: Any, batch: int, shape: tuple[int, ...]) -> torch.Tenso
     config, name = model.config, type(model).__name__
     if name.endswith("SemanticSegmentation"):
         return torch.zeros(batch, *shape[1:], dtype=torch.long)
-    is_regression = config.num_labels == 1 or getattr(config, "problem_type", None) not in (
-        None,
-        "single_label_classification",
-    )
-    if name.endswith("Classification") and is_regression:
+    has_one_class_each = config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
+    if name.endswith("Classification") and not has_one_class_each:
         return torch.zeros(batch, config.num_labels)
     return torch.zeros(batch, dtype=torch.long)

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.errors import InputError, imported
-from lightning_gpuprof.planning.named_models.common import Wanted, building, shape_text
+from lightning_gpuprof.planning.named_models.common import Wanted, shape_text, without_weights
 from lightning_gpuprof.planning.workload import Workload
 
 TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
@@ -24,17 +24,15 @@ def of_timm(wanted: Wanted, name: str, config: dict[str, Any]) -> Workload:
         raise _unknown("timm", name, timm.list_models())
     arguments = {key: config[key] for key in ("num_classes",) if key in config} | config.get("model_args", {})
     arguments |= {"pretrained": False, "checkpoint_path": None}
-    with building(wanted.name):
-        model = timm.create_model(name, **arguments)
-        own = (model.pretrained_cfg | config.get("pretrained_cfg", {}))["input_size"]
-        wanted.refuse_tokens(own)
-        shape = wanted.shape_like(own, channels_at=None)
-        if shape[0] != own[0]:
-            arguments["in_chans"] = shape[0]
-        if shape[1:] != tuple(own[1:]) and model.pretrained_cfg.get("fixed_input_size"):
-            arguments["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
-        if arguments.keys() & {"in_chans", "img_size"}:
-            model = timm.create_model(name, **arguments)
+    model = without_weights(wanted.name, lambda: timm.create_model(name, **arguments))
+    own = tuple((model.pretrained_cfg | config.get("pretrained_cfg", {}))["input_size"])
+    wanted.refuse_tokens(own)
+    shape = wanted.shape_like(own, fixed_axes=())
+    changes: dict[str, Any] = {"in_chans": shape[0]} if shape[0] != own[0] else {}
+    if shape[1:] != own[1:] and model.pretrained_cfg.get("fixed_input_size"):
+        changes["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
+    if changes:
+        model = without_weights(wanted.name, lambda: timm.create_model(name, **arguments | changes))
     return _classifying(wanted, model, shape)
 
 
@@ -59,8 +57,7 @@ def of_torchvision(wanted: Wanted, name: str) -> Workload:
     arguments: dict[str, Any] = {"weights_backbone": None} if task == "segmentation" else {}
     if task == "vision_transformer":
         arguments["image_size"] = shape[-1]
-    with building(wanted.name):
-        model = models.get_model(name, weights=None, **arguments)
+    model = without_weights(wanted.name, lambda: models.get_model(name, weights=None, **arguments))
     return _classifying(wanted, model, shape)
 
 
