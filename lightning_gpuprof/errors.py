@@ -29,12 +29,13 @@ def warn(message: str) -> None:
             print(text, file=sys.stderr)
 
 
-def imported(package: str, *, needed_for: str) -> Any:
-    """An optional package, or an error that says how to install it."""
+def imported(module: str, *, needed_for: str, package: str | None = None) -> Any:
+    """An optional module, or an error that says how to install it. By default, its `package` has the same name."""
+    package = package or module
     try:
-        return importlib.import_module(package)
+        return importlib.import_module(module)
     except ImportError as error:
-        if error.name == package:
+        if error.name == module:
             raise InputError(f"{needed_for} needs {package}. Run: pip install {package}") from None
         raise InputError(
             f"{needed_for} needs {package}, which fails to import ({error}). Run: pip install --upgrade {package}"

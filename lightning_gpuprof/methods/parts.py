@@ -61,8 +61,7 @@ def _head_in(module: Any, blocks: set[nn.Module]) -> list[nn.Module]:
 
 def _last_layer(children: list[nn.Module], blocks: set[nn.Module]) -> list[nn.Module]:
     # What is frozen beside a part that trains is a teacher, an average of the weights or a backbone.
-    training = [child for child in children if any(each.requires_grad for each in child.parameters())]
-    for child in reversed(training or children):
+    for child in reversed(list(filter(_trains, children)) or children):
         if isinstance(child, (nn.Linear, *CONVOLUTIONS)):
             return [child]
         if child in blocks and not isinstance(child, nn.Sequential):
@@ -70,6 +69,10 @@ def _last_layer(children: list[nn.Module], blocks: set[nn.Module]) -> list[nn.Mo
         if children_with_parameters(child):
             return _head_in(child, blocks)
     return []
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _output_embeddings(model: nn.Module) -> list[nn.Module]:
@@ -89,11 +92,11 @@ def predicts_tokens(model: nn.Module, head: list[nn.Module]) -> bool:
 
 
 def last_blocks(method: Method, model: nn.Module, head: list[nn.Module]) -> list[nn.Module]:
-    """The last before the head, so that those of a teacher or a loss that follows it are not taken."""
-    in_head = {layer for part in head for layer in part.modules()}
-    blocks = [block for block in repeated_blocks(model) if in_head.isdisjoint(block.modules())]
+    """The last before the head, so that those of a teacher that follows it are not taken."""
+    left_out = {layer for part in (*head, *outermost(model, is_loss_or_metric)) for layer in part.modules()}
+    blocks = [block for block in repeated_blocks(model) if left_out.isdisjoint(block.modules())]
     before_head = set(itertools.takewhile(lambda module: module not in head[-1:], model.modules()))
-    blocks = [block for block in blocks if block in before_head] or blocks
+    blocks = [block for block in blocks if block in before_head] or list(filter(_trains, blocks)) or blocks
     up_path = {each for name, part in model.named_modules() if _UP_PATH.search(name) for each in part.modules()}
     blocks.sort(key=lambda block: block in up_path)  # a U-Net often declares its middle last
     name = type(model).__name__

@@ -74,7 +74,7 @@ def _on_meta(build: Callable[[], Any]) -> Any:
         if "meta" not in str(error).lower():
             raise
     # It works out its sizes with tensors, as RegNet does, so these must be real.
-    with register_module_parameter_registration_hook(_moved_to_meta):
+    with register_module_parameter_registration_hook(_moved_to_meta):  # type: ignore[arg-type]
         return build()
 
 

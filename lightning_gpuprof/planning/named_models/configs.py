@@ -58,7 +58,7 @@ def _on_disk(name: str) -> Path | None:
 
 
 def _from_hub(name: str) -> Path:
-    hub = imported("huggingface_hub", needed_for=name)
+    hub = imported("huggingface_hub", needed_for=name, package="transformers")
     from huggingface_hub import errors
 
     try:
