@@ -20,10 +20,11 @@ from lightning_gpuprof.schema.trace import Kind, Span, Trace
 def filled_in(fake: Trace, events: Sequence[Event], changes: Sequence[int], clock: Clock | None) -> Trace:
     """A copy of the trace with the events in the place of their marks. `changes` has each one's bytes."""
     threads = {thread: list(map(copy, spans)) for thread, spans in fake.threads.items()}
-    places = _places(events)
+    spans = [span for thread in threads.values() for span in thread]
+    places = _places(events, {span.name for span in spans})
     allocations: list[Span] = []
     now = 0
-    for span, is_start in _edges([span for spans in threads.values() for span in spans]):
+    for span, is_start in _edges(spans):
         now += 1
         if not is_start:
             span.end = now
@@ -45,9 +46,10 @@ def filled_in(fake: Trace, events: Sequence[Event], changes: Sequence[int], cloc
     return structs.replace(fake, threads=threads, activities=clock.activities if clock else [])
 
 
-def _places(events: Sequence[Event]) -> dict[str, range]:
-    """The indices of the events by the name of their mark. Those before the first mark are its too."""
-    marks = [(index, f"{MARK}{event.number}") for index, event in enumerate(events) if type(event) is Mark]
+def _places(events: Sequence[Event], recorded: set[str]) -> dict[str, range]:
+    """The indices of the events by the name of the last recorded mark before them, or else of the first."""
+    logged = [(index, f"{MARK}{event.number}") for index, event in enumerate(events) if type(event) is Mark]
+    marks = [(index, name) for index, name in logged if name in recorded]
     starts = [0, *(index for index, _ in marks[1:]), len(events)]
     return {name: range(starts[position], starts[position + 1]) for position, (_, name) in enumerate(marks)}
 

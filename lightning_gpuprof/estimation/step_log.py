@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 
@@ -48,7 +49,11 @@ class StepLog:
         self._has_read_weights = False  # what the step makes from nothing before that is its batch
 
     def take_events(self) -> list[Event]:
-        events, self.events = self.events, []
+        """Frees in a row are sorted. Their order changes nothing, and autocast's cache has none of its own."""
+        events: list[Event] = []
+        for are_frees, row in itertools.groupby(self.events, key=lambda event: type(event) is Free):
+            events += sorted(row, key=attrgetter("identity")) if are_frees else row
+        self.events = []
         return events
 
     def begin_update(self) -> None:
