@@ -20,7 +20,9 @@ def ranks() -> int | None:
 def shrink_torchrun(launcher: Any) -> None:
     """`launcher` is ``torch.distributed.launcher.api``. Its process becomes the only rank."""
 
-    def become_the_rank(_launch: Any, config: Any, entrypoint: Any, arguments: list[Any]) -> Any:
+    def become_the_rank(
+        _launch: Any, config: Any, entrypoint: Any, arguments: list[Any], *_args: Any, **_kwargs: Any
+    ) -> Any:
         os.environ.update(_ONLY_RANK, **{_RANKS: str(config.max_nodes * config.nproc_per_node)})
         if callable(entrypoint):
             return {0: entrypoint(*arguments)}

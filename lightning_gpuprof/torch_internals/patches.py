@@ -42,7 +42,6 @@ class Patch:
 
 
 _installed: list[Patch] = []
-for_good = contextlib.ExitStack()  # holds the patches that last as long as the process
 
 
 @contextlib.contextmanager
@@ -107,7 +106,7 @@ def route(module: Any, path: str, around: Callable[..., Any]) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    for_good.enter_context(replaced(owner, name, classmethod(call) if is_of_the_class else call))
+    setattr(owner, name, classmethod(call) if is_of_the_class else call)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_gpuprof.torch_internals import compiled_code, patches
 
 OnAction = Callable[[str], None]
+_for_good = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -105,7 +106,7 @@ def add_to_transformers_runs(callback_for: Callable[[Any], Any]) -> None:
 
         return call
 
-    patches.for_good.enter_context(patches.wrapped(sys.modules["transformers.trainer"].Trainer, "train", wrap))
+    _for_good.enter_context(patches.wrapped(sys.modules["transformers.trainer"].Trainer, "train", wrap))
 
 
 def method_wrapped(trainer: Any, name: str, around: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

@@ -19,10 +19,10 @@ class ScriptOptimizer:
         self._model, self._own, self._make = model, own, make
         group_of = {id(each): number for number, group in enumerate(own.param_groups) for each in group["params"]}
         self._group_of = {name: group_of[id(each)] for name, each in model.named_parameters() if id(each) in group_of}
-        self._trainable = self._trainable_names()
+        self._as_written = self._what_trains()
 
     def __call__(self, trainable: list[nn.Parameter]) -> Any:
-        is_as_written = self._trainable_names() == self._trainable
+        is_as_written = self._what_trains() <= self._as_written  # the planner may leave out repeated blocks
         made = self._made_by_the_script()
         if made is None:
             return self._like_its_own(is_as_written)
@@ -32,8 +32,8 @@ class ScriptOptimizer:
             optimizer.add_param_group({**optimizer.param_groups[0], "params": left_out})
         return made
 
-    def _trainable_names(self) -> set[str]:
-        return {name for name, each in self._model.named_parameters() if each.requires_grad}
+    def _what_trains(self) -> set[tuple[str, bool]]:
+        return {(name, each.requires_grad) for name, each in self._model.named_parameters()}
 
     def _made_by_the_script(self) -> Any:
         """None if it gives one that it had made before, as LightningCLI does, or fails on what a method has frozen."""
