@@ -111,14 +111,14 @@ class FirstBatch:
 
     def notes(self, further: Sequence[Any]) -> list[Note]:
         """`further` are the batches that came after it."""
-        others = [FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch)]
-        if all(other._sample_size() == self._sample_size() for other in others):
+        batches = [self, *(FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch))]
+        batches.sort(key=FirstBatch._sample_size)
+        smallest, largest = batches[0].sample(), batches[-1].sample()
+        if smallest == largest:
             return []
-        largest = max([self, *others], key=FirstBatch._sample_size)
         message = (
-            f"The script's batches vary in shape, and the plan is for the first one's: samples of {self.sample()}. "
-            f"The largest among the first {len(further) + 1} has {largest.sample()}. "
-            "A larger batch takes more memory and time."
+            f"The plan is for the first batch's shape, with samples of {self.sample()}. The script's first "
+            f"{len(batches)} batches range from {smallest} to {largest}, and memory must hold the largest."
         )
         return [Note("batches-vary", message)]
 

@@ -36,7 +36,7 @@ def plan_and_end(
 
         on_cpu.redirection.end()
         workload = Workload(
-            name=class_name(model),
+            name=class_name(model.get_base_model() if hasattr(type(model), "get_base_model") else model),
             model=model,
             step=lambda size: loss_of(batch.of_size(size)),
             sample=batch.sample(),
