@@ -1,6 +1,7 @@
 """The notes that tell the reader of an estimate what it took for granted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from lightning_gpuprof import units
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
@@ -30,6 +31,7 @@ def assumptions(fake_step: FakeStep, job: Job, ran_backward: bool) -> Iterator[N
     if request.gpu is not None:
         yield from _of_the_gpu(fake_step, job, request.gpu)
     yield from _of_the_ranks(request)
+    yield from _of_the_model(fake_step)
     yield from _of_the_method(fake_step)
     yield from _of_the_operators(fake_step)
     if not request.model.training:
@@ -88,8 +90,7 @@ def _of_the_gpu(fake_step: FakeStep, job: Job, gpu: Gpu) -> Iterator[Note]:
     if unknown := sorted({name for name, kernel in kernels if kernel.kind == "unknown"}):
         yield Note(
             "unpredicted-operators",
-            f"We have no model of the time of {', '.join(unknown[:_NAMES_LISTED])}"
-            f"{' and others' if len(unknown) > _NAMES_LISTED else ''}. They count only with the bytes that they move, "
+            f"We have no model of the time of {_listed(unknown)}. They count only with the bytes that they move, "
             "so the step will take longer.",
         )
     if "aten::_cudnn_rnn" in fake_step.operators.names:
@@ -119,13 +120,48 @@ def _of_the_ranks(request: Request) -> Iterator[Note]:
         yield Note("links", request.links.described(parallelism.ranks))
 
 
+def _of_the_model(fake_step: FakeStep) -> Iterator[Note]:
+    conditions = fake_step.conditions
+    if lines := [f"{Path(file).name}:{number}" for file, number in conditions.deciding_lines]:
+        yield Note(
+            "random-branches",
+            f"Random draws decide what the step runs, as in LayerDrop ({_listed(lines)}). The figures are those of "
+            "the worst case, in which nothing is skipped, so an average step is faster.",
+        )
+    if conditions.casts:
+        yield Note(
+            "cast-weights",
+            f"The step casts {_listed(list(conditions.casts))}. The figures are those of later steps, which find "
+            "the new dtype in place.",
+        )
+    if fake_step.retied:
+        yield Note(
+            "tied-weights",
+            f"Building the model without memory untied {_listed(fake_step.retied)}. The figures are with the tie.",
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_LISTED]) + (" and others" if len(names) > _NAMES_LISTED else "")
+
+
 def _of_the_method(fake_step: FakeStep) -> Iterator[Note]:
     request = fake_step.request
-    if request.quantize and fake_step.packed:
+    if any(getattr(optimizer, "is_paged", False) for optimizer in fake_step.optimizers):
+        yield Note(
+            "paged-optimizer",
+            "The paged optimizer's state counts as on the GPU, where it stays while there is room. torch's own "
+            "figures leave it out, and a step that lacks the room pages it out and runs slower.",
+        )
+    if fake_step.packed:
+        formats = " or ".join(sorted({storage.name for storage in fake_step.formats.values()}))
+        weights = request.model.named_parameters()
+        stacked = any("expert" in name and weight.dim() == 3 for name, weight in weights)
+        experts = " The experts are stacked in tensors that it does not quantize." if stacked else ""
         yield Note(
             "quantized",
-            f"{len(fake_step.packed)} frozen linear layers are stored as {request.quantize}, as bitsandbytes does, and "
-            "each is dequantised while it runs.",
+            f"{len(fake_step.packed)} frozen linear layers are stored as {formats}, as bitsandbytes does, and each is "
+            f"dequantised while it runs.{experts}",
         )
     elif request.quantize:
         yield Note(

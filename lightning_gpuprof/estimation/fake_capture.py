@@ -20,7 +20,7 @@ from lightning_gpuprof.estimation import allocator, predicted_trace
 from lightning_gpuprof.estimation.assumptions import assumptions
 from lightning_gpuprof.estimation.clock import Clock, machine_of
 from lightning_gpuprof.estimation.events import Gradient
-from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, UPDATE, FakeStep
+from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, UPDATE, FakeStep, at_its_worst
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.traced import Passes
@@ -38,7 +38,11 @@ class Recorded(NamedTuple):
 def record(request: Request, step: Callable[[], Any]) -> Recorded:
     if is_recording() or other_profilers.any_is_active():
         raise InputError("estimate uses torch's profiler, and another one is active. Call it outside profiled steps.")
-    fake_step = FakeStep(request, marks=True)
+    return at_its_worst(request, step, lambda fake_step: _recorded(fake_step, step), marks=True)
+
+
+def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
+    request = fake_step.request
     with fake_step.prepared():
         layers = ModelMap(request.model)
         predictor = _Predictor(fake_step)
@@ -54,7 +58,7 @@ def record(request: Request, step: Callable[[], Any]) -> Recorded:
             raise recorder.error
         recorder.note_state(fake_step.optimizers)
         model = layers.describe(fake_step.optimizers, recorder.backward.grad_bytes)
-        if request.quantize or request.parallelism.shards > 1:
+        if fake_step.packed or request.parallelism.shards > 1:
             _set_stored_sizes(model, layers, fake_step, passes)
     job = job_of(passes, update, request.parallelism, request.gpu)
     predictor.predict(job)

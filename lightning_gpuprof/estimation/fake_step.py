@@ -2,35 +2,36 @@
 
 import contextlib
 import itertools
-import random
-import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from math import ceil
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.model_map import size_of, tensors_in
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import landmarks, lightning_module
-from lightning_gpuprof.estimation.allocator import Event, Free
+from lightning_gpuprof.estimation import landmarks, lightning_module, quantization, ties
+from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.conditions import Conditions, Outcome, worst_conditions
 from lightning_gpuprof.estimation.events import Gradient
 from lightning_gpuprof.estimation.job import Job, job_of
-from lightning_gpuprof.estimation.quantization import quantize_layers
 from lightning_gpuprof.estimation.request import Request, takes
 from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.estimation.traced import Passes, Update, Weight
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch
+from lightning_gpuprof.torch_internals.fake.chance import Draws
 from lightning_gpuprof.torch_internals.fake.operators import Operators
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
 
+_T = TypeVar("_T")
 GRADIENTS_READY = "gradients ready"
 UPDATE = "the update"  # the range of what only an update's last step does
 FIRST_UPDATE = "first update"  # the range of the one that creates the optimizer's state, which is no part of the step
@@ -49,27 +50,38 @@ class FakeStep:
         weights: The same as plain data.
         trained: By the id of each stand-in, what the optimizer updates: the stand-in itself, or this rank's shard.
         packed: The bytes of each quantized weight, likewise.
+        formats: How each quantized layer is stored.
+        retied: The names of the weights that are tied again.
+        outcome: Of `run_passes`.
     """
 
-    def __init__(self, request: Request, marks: bool = False) -> None:
+    def __init__(self, request: Request, marks: bool = False, conditions: Conditions | None = None) -> None:
         self.request = request
+        self.conditions = conditions or Conditions()
+        self._draws = Draws(self.conditions.low_lines)
         self.log = StepLog(marks)
-        self.operators = Operators(self.log)
+        self.operators = Operators(self.log, self._draws)
         self.optimizers: list[Any] = []
         self.blocks = list(dict.fromkeys(repeated_blocks(request.model)))
         self.parameters: list[torch.nn.Parameter] = []
         self.weights: list[Weight] = []
         self.trained: dict[int, torch.Tensor] = {}
         self.packed: dict[int, int] = {}
+        self.formats: dict[torch.nn.Module, quantization.Format] = {}
+        self.retied: list[str] = []
+        self.outcome = Outcome({}, (), 0)
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         """Inside, the model has fake weights and its optimizers exist. Errors come out as messages for the user."""
         request = self.request
-        own_dtypes = [parameter.dtype for parameter in request.model.parameters()]
         with contextlib.ExitStack() as stack:
+            self.retied = stack.enter_context(ties.restored(request.model))
+            self.formats = stack.enter_context(quantization.unpacked(request.model, request.quantize))
+            own_dtypes = [parameter.dtype for parameter in request.model.parameters()]
+            stack.enter_context(self._draws.installed(request.model))
             stack.enter_context(_settings(request.dtype))
-            stack.enter_context(StandIns(self.operators, request.dtype).in_place(request.model))
+            stack.enter_context(StandIns(self.operators, request.dtype, self.conditions.casts).in_place(request.model))
             stack.callback(self.log.close)
             stack.enter_context(self._explained())
             lightning_module.do_without_trainer(request.model)
@@ -83,6 +95,8 @@ class FakeStep:
     def run_passes(self, step: Callable[[], Any]) -> Passes:
         autocast_dtype = self.request.autocast_dtype
         autocast = torch.autocast("cpu", autocast_dtype) if autocast_dtype else contextlib.nullcontext()
+        dtypes = [(name, weight, weight.dtype) for name, weight in self.request.model.named_parameters()]
+        self.log.take_events()  # of the trials of torch's features, which the first recorder of a process runs
         with landmarks.logged(self.log, self.blocks, self.parameters):
             with autocast:
                 loss = step()
@@ -96,6 +110,11 @@ class FakeStep:
         backward = _with_last_gradients(self.log.take_events())
         del loss
         backward += [event for event in self.log.take_events() if type(event) is Free]
+        self.outcome = Outcome(
+            casts={name: weight.dtype for name, weight, before in dtypes if weight.dtype != before},
+            lines=tuple(self._draws.lines),
+            cost=sum(event.size for event in (*forward, *backward) if type(event) is Allocation),
+        )
         return Passes(weights=self.weights, residents=self.log.residents, forward=forward, backward=backward)
 
     def run_update(self, passes: Passes) -> Update:
@@ -125,7 +144,7 @@ class FakeStep:
     def _place_weights(self, own_dtypes: list[torch.dtype]) -> None:
         """`own_dtypes` are those of the parameters before their stand-ins took the dtype of the passes."""
         request, model, shards = self.request, self.request.model, self.request.parallelism.shards
-        self.packed = quantize_layers(model, request.quantize) if request.quantize else {}
+        self.packed = quantization.quantize_layers(self.formats)
         self.parameters = list(model.parameters())
         identities = {}
         for module in _children_first(model):  # the order in which model.to(device) moves them
@@ -212,12 +231,32 @@ class FakeStep:
             ) from error
 
 
+def at_its_worst(request: Request, step: Callable[[], Any], trace: Callable[[FakeStep], _T], marks: bool = False) -> _T:
+    """What `trace` makes of a fake step. It is called again if the step casts weights, or branches at random."""
+
+    def outcome_of(conditions: Conditions) -> Outcome:
+        trial = FakeStep(request, conditions=conditions)
+        with trial.prepared():
+            trial.run_passes(step)
+        return trial.outcome
+
+    first = FakeStep(request, marks)
+    result = trace(first)
+    if not first.outcome.casts and not first.outcome.lines:
+        return result
+    conditions = worst_conditions(outcome_of)
+    return result if conditions == first.conditions else trace(FakeStep(request, marks, conditions))
+
+
 def traced_job(request: Request, step: Callable[[], Any]) -> Job:
     """An update's operators, memory and collectives, without its layers."""
-    fake_step = FakeStep(request)
-    with fake_step.prepared():
-        passes = fake_step.run_passes(step)
-        update = fake_step.run_update(passes)
+
+    def trace(fake_step: FakeStep) -> tuple[Passes, Update]:
+        with fake_step.prepared():
+            passes = fake_step.run_passes(step)
+            return passes, fake_step.run_update(passes)
+
+    passes, update = at_its_worst(request, step, trace)
     return job_of(passes, update, request.parallelism, request.gpu)
 
 
@@ -244,14 +283,12 @@ def _children_first(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 @contextlib.contextmanager
 def _settings(dtype: torch.dtype | None) -> Iterator[None]:
-    """Train eagerly whatever the caller has set, and leave the random generators where they were."""
+    """Train eagerly whatever the caller has set."""
     with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy")) is not None:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype or torch.get_default_dtype())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Paged optimizers are not supported on cpu")  # bitsandbytes sees no GPU
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,33 +1,81 @@
 """Frozen linear layers as bitsandbytes stores and runs them."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from lightning_gpuprof.torch_internals.fake.stand_ins import swapped
+
 FORMATS = ("nf4", "int8")
-_NF4_BLOCK = 64  # weights that share a scale
 _SCALE_BLOCK = 256  # scales, of one byte each, that share a float32 scale in turn
-_CODE_BYTES = 4 * (16 + 256 + 1)  # the two tables of values, and the scales' offset
+_FLOAT_BYTES = 4
 
 
-def quantize_layers(model: nn.Module, storage: str) -> dict[int, int]:
+class Format(NamedTuple):
+    name: str  # "int8", or one of the 4-bit formats, which differ only in their 16 values
+    block: int = 64  # 4-bit weights that share a scale
+    has_quantized_scales: bool = True
+    compute_dtype: torch.dtype | None = None  # outside autocast. By default, the input's
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        if self.name == "int8":
+            return rows * columns + _FLOAT_BYTES * rows
+        weights, scales = ceil(rows * columns / 2) + 16 * _FLOAT_BYTES, ceil(rows * columns / self.block)
+        if not self.has_quantized_scales:
+            return weights + _FLOAT_BYTES * scales
+        table_and_offset = 256 + 1
+        return weights + scales + _FLOAT_BYTES * (ceil(scales / _SCALE_BLOCK) + table_and_offset)
+
+
+@contextlib.contextmanager
+def unpacked(model: nn.Module, name: str | None) -> Iterator[dict[nn.Module, Format]]:
+    """The format of each layer that bitsandbytes has loaded, and of those that are to be stored as `name`.
+
+    Inside, the first have plain weights on the meta device, in the shapes that they had before they were packed.
+    """
+    loaded: dict[Any, Format] = {layer: found for layer in model.modules() if (found := _loaded_format(layer))}
+    plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point())
+    dtype = next((weight.dtype for weight in plain), None)
+    with contextlib.ExitStack() as stack:
+        for layer in loaded:
+            weight = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
+            stack.enter_context(swapped(layer, "weight", nn.Parameter(weight, requires_grad=False)))
+        # A model that was loaded so has already chosen which layers stay as they are.
+        yield loaded or (dict.fromkeys(quantized_layers(model), Format(name)) if name else {})
+
+
+def quantize_layers(formats: dict[Any, Format]) -> dict[int, int]:
     """Swap the layers' ``forward``. Gives the bytes of each packed weight with its scales, by the weight's id."""
     packed = {}
-    for layer in quantized_layers(model):
-        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-        packed[id(layer.weight)] = _packed_bytes(storage, *weight.shape)
-        vars(layer)["forward"] = functools.partial(_forward, storage, weight, layer.bias)
+    for layer, storage in formats.items():
+        weight = layer.weight.T if _is_gpt2s(layer) else layer.weight
+        packed[id(layer.weight)] = storage.packed_bytes(*weight.shape)
+        vars(layer)["forward"] = functools.partial(_forward, storage, weight, getattr(layer, "bias", None))
     return packed
 
 
-def _packed_bytes(storage: str, rows: int, columns: int) -> int:
-    if storage == "int8":
-        return rows * columns + 4 * rows
-    scales = ceil(rows * columns / _NF4_BLOCK)
-    return ceil(rows * columns / 2) + scales + 4 * ceil(scales / _SCALE_BLOCK) + _CODE_BYTES
+def _loaded_format(layer: nn.Module) -> Format | None:
+    """A weight counts as packed even before it is moved to a device, which is when bitsandbytes packs it."""
+    weight: Any = dict(layer.named_parameters(recurse=False)).get("weight")
+    if weight is None or weight.requires_grad or not hasattr(layer, "in_features"):
+        return None
+    classes = {each.__name__ for each in type(weight).__mro__}
+    if "Int8Params" in classes:
+        return None if getattr(weight, "has_fp16_weights", False) else Format("int8")
+    if "Params4bit" not in classes:
+        return None
+    state = getattr(weight, "quant_state", None)
+    return Format(
+        name=getattr(state, "quant_type", getattr(weight, "quant_type", "nf4")),
+        block=getattr(state, "blocksize", getattr(weight, "blocksize", 64)),
+        has_quantized_scales=getattr(state, "nested", getattr(weight, "compress_statistics", True)),
+        compute_dtype=getattr(layer, "compute_dtype", None),
+    )
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
@@ -40,8 +88,11 @@ def quantized_layers(model: nn.Module) -> list[Any]:
 def _is_linear(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):  # attention reads its weight directly
         return False
-    is_gpt2s = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-    return type(module).forward is nn.Linear.forward or is_gpt2s
+    return type(module).forward is nn.Linear.forward or _is_gpt2s(module)
+
+
+def _is_gpt2s(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
 def _heads(model: nn.Module, linears: dict[str, Any]) -> list[nn.Module]:
@@ -55,22 +106,24 @@ def _heads(model: nn.Module, linears: dict[str, Any]) -> list[nn.Module]:
     return [linears[last], *(linears[name] for name in adapted if last.startswith(name.removesuffix("base_layer")))]
 
 
-def _forward(storage: str, weight: torch.Tensor, bias: torch.Tensor | None, data: torch.Tensor) -> Any:
+def _forward(storage: Format, weight: torch.Tensor, bias: torch.Tensor | None, data: torch.Tensor) -> Any:
     return _QuantizedLinear.apply(data, bias, (storage, weight))  # in a tuple, or autograd would see the weight
 
 
 class _QuantizedLinear(torch.autograd.Function):
-    """It saves nothing: backward dequantises the weight again."""
+    """Backward dequantises the weight again."""
 
     @staticmethod
-    def forward(ctx: Any, data: torch.Tensor, bias: torch.Tensor | None, stored: tuple[str, torch.Tensor]) -> Any:
+    def forward(ctx: Any, data: torch.Tensor, bias: torch.Tensor | None, stored: tuple[Format, torch.Tensor]) -> Any:
         storage, weight = ctx.stored = stored
-        dtype = ctx.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else data.dtype
+        own_dtype = storage.compute_dtype or data.dtype
+        dtype = ctx.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else own_dtype
         with torch.autocast("cpu", enabled=False):
-            if storage == "nf4":
+            if storage.name != "int8":
                 bias = None if bias is None else bias.to(dtype)
                 output = nn.functional.linear(data.to(dtype), _dequantized(weight, dtype), bias)
                 return output.to(data.dtype)
+            ctx.data = data  # bitsandbytes holds it so, out of checkpointing's reach, although backward never reads it
             rows = data.reshape(-1, data.shape[-1]).to(torch.int8)
             sums = torch.mm(rows, _as_int8(weight).T)
             return sums.to(torch.int32).to(data.dtype).view(*data.shape[:-1], -1)

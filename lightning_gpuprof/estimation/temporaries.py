@@ -130,6 +130,13 @@ def _softmax_backward(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
     return (operation.inputs[0].dense_bytes,)
 
 
+def _intermediates(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
+    """These are several kernels in a row, with results of the input's size."""
+    data, count = operation.arguments["self"], _INTERMEDIATES[operation.name.removeprefix("aten::")]
+    last_is_output = operation.outputs[0].shape == data.shape
+    return *[data.dense_bytes] * (count - 1), 0 if last_is_output else data.dense_bytes
+
+
 def _embedding_backward(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
     """With many indices it sorts them, and adds up runs of at most ten equal ones in float32."""
     grad, indices = operation.inputs[:2]
@@ -156,7 +163,10 @@ _NEED_DENSE = frozenset(
     {"native_batch_norm", "native_batch_norm_backward", "avg_pool2d", "avg_pool2d_backward"}
     | {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
 )
+_INTERMEDIATES = {"mse_loss": 1, "smooth_l1_loss": 1, "huber_loss": 1, "logsumexp": 1}
+_INTERMEDIATES |= {"binary_cross_entropy_with_logits": 2, "soft_margin_loss_backward": 3}
 _TABLE: dict[str, Rule] = {
+    " ".join(_INTERMEDIATES): _intermediates,
     " ".join([_MATMULS, "convolution", *_NEED_CONTIGUOUS, *_NEED_DENSE]): _copies,
     "convolution_backward": _convolution_backward,
     "_scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward "

@@ -17,7 +17,7 @@ from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.allocator import Allocation, Event
 from lightning_gpuprof.estimation.blocks import repeated_blocks
-from lightning_gpuprof.estimation.fake_step import FakeStep
+from lightning_gpuprof.estimation.fake_step import FakeStep, at_its_worst
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.traced import Passes, Update
@@ -71,15 +71,20 @@ class Tracer:
         return job_of(self._written_out[kind, size], self._updates[update_kind], request.parallelism, request.gpu)
 
     def _trace(self, request: Request, size: int, with_update: bool) -> tuple[Passes, Update]:
-        fake_step, update = FakeStep(request), Update([], [])
-        with fake_step.prepared():
-            with repeats.skipping(fake_step.blocks, self._runs), _watching_embeddings(self._layers) as inputs:
-                passes = fake_step.run_passes(functools.partial(self._step, size))
-            tokens = inputs.tokens()
-            self.tokens = tokens and tokens / size
-            if with_update:
-                update = fake_step.run_update(repeats.written_out(passes, self._runs))
-        return passes, update
+        step = functools.partial(self._step, size)
+
+        def trace(fake_step: FakeStep) -> tuple[Passes, Update]:
+            update = Update([], [])
+            with fake_step.prepared():
+                with repeats.skipping(fake_step.blocks, self._runs), _watching_embeddings(self._layers) as inputs:
+                    passes = fake_step.run_passes(step)
+                tokens = inputs.tokens()
+                self.tokens = tokens and tokens / size
+                if with_update:
+                    update = fake_step.run_update(repeats.written_out(passes, self._runs))
+            return passes, update
+
+        return at_its_worst(request, step, trace)
 
 
 def _scaled(traced: dict[int, Passes], size: int) -> Passes | None:

@@ -22,6 +22,7 @@ ESTIMATES = Feature(
     "torch._prims_common:suggest_memory_format",
     "torch.utils._pytree:tree_map_only",
     "torch.autograd:_enable_record_function",
+    "torch.nn:Module._apply",
     "torch:Tensor._make_subclass",
     "torch:Tensor._make_wrapper_subclass",
     "torch._C:_DisableTorchDispatch",

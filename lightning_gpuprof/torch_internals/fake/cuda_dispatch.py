@@ -50,6 +50,8 @@ def as_on_gpu(architecture: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_architecture.reset, _architecture.set(architecture))
         stack.enter_context(patches.wrapped(torch.autocast, "__init__", _autocast_on_cpu))
+        for question in ("is_autocast_enabled", "get_autocast_dtype"):
+            stack.enter_context(patches.wrapped(torch, question, _asking_the_cpu))
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_KEY))
         stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(_KEY, False))
         yield
@@ -58,9 +60,18 @@ def as_on_gpu(architecture: str) -> Iterator[None]:
 def _autocast_on_cpu(initialize: Callable[..., None]) -> Callable[..., None]:
     def call(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda" and _architecture.get(None) is not None:
-            default = torch.get_autocast_dtype("cpu" if torch.is_autocast_enabled("cpu") else "cuda")
-            device_type, dtype = "cpu", dtype or default
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
         initialize(self, device_type, dtype, *args, **kwargs)
+
+    return call
+
+
+def _asking_the_cpu(ask: Callable[[str], Any]) -> Callable[[str], Any]:
+    """peft, for one, asks about CUDA's autocast, and casts a layer's input to float32 without it."""
+
+    def call(device_type: str = "cuda") -> Any:
+        is_ours = device_type == "cuda" and _architecture.get(None) is not None
+        return ask("cpu" if is_ours and torch.is_autocast_enabled("cpu") else device_type)
 
     return call
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
-from lightning_gpuprof.torch_internals.fake import result_shapes, shaped
+from lightning_gpuprof.torch_internals.fake import chance, result_shapes, shaped
 from lightning_gpuprof.torch_internals.fake.shaped import CPU, on_meta, shaped_like
 from lightning_gpuprof.torch_internals.fake.storages import tensors_among
 from lightning_gpuprof.torch_internals.fake.values import RealValues
@@ -22,6 +22,10 @@ from lightning_gpuprof.torch_internals.kineto import record_function
 
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _CHOOSING = frozenset(f"aten::{name}" for name in ("topk", "sort", "max", "argmax"))
+# The result of these losses is one number, in a storage that has room for the loss of each element.
+_REDUCE_IN_PLACE = frozenset(
+    f"aten::{name}" for name in ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+)
 
 
 class Observer(Protocol):
@@ -72,8 +76,9 @@ class Operators(TorchDispatchMode):
     names: Those of the operators that ran.
     """
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, draws: chance.Draws) -> None:
         super().__init__()
+        self._draws = draws
         self.names: set[str] = set()
         self.values = RealValues()
         self._observer = observer
@@ -130,7 +135,7 @@ class Operators(TorchDispatchMode):
         outputs = written or list(tensors_among(result))
         operation = self._operations.get(key)
         if operation is None or facts.reads_values:
-            arguments = {name: _described(_argument(facts, args, kwargs, name)) for name, _ in facts.arguments}
+            arguments = {name: _described(value) for name, value in _arguments(facts, args, kwargs).items()}
             on_host = all(not tensor.dim() and self.values.is_known(tensor) for tensor in (*inputs, *outputs))
             operation = Operation(facts.name, arguments, tuple(map(_described, outputs)), on_host)
             if any(tensor.dim() for tensor in (*inputs, *outputs)):
@@ -147,7 +152,10 @@ class Operators(TorchDispatchMode):
         values.used_routing |= is_routing and facts.reads_values
 
         def run_for_real() -> Any:
-            return values.keep(call.func(*call.args, **call.kwargs), is_routing)
+            real = call.func(*call.args, **call.kwargs)
+            if facts.name in chance.OPERATORS:
+                self._draws.overwrite(facts.name, _arguments(facts, call.args, call.kwargs), real)
+            return values.keep(real, is_routing)
 
         if can_run and (call.written or facts.reads_values):  # shapes alone would not do
             return run_for_real()
@@ -174,10 +182,13 @@ class Operators(TorchDispatchMode):
         return self._corrected(call, result)
 
     def _corrected(self, call: _Call, result: Any) -> Any:
-        """torch's fake result, with an LSTM's workspace at its real size, and with experts chosen evenly."""
+        """torch's fake result, with the storages that the real kernel takes, and with experts chosen evenly."""
         name, args = call.facts.name, call.args
         if name == "aten::mkldnn_rnn_layer":
             return (*result[:3], shaped_like(result_shapes.lstm_workspace(args[0], args[2])))
+        if name in _REDUCE_IN_PLACE and not result.dim():
+            elements = torch.empty(args[0].shape, dtype=result.dtype, device="meta")
+            return shaped_like(elements).as_strided((), ())
         if name in _CHOOSING and not call.written and _chooses_columns(call.facts, args, call.kwargs):
             if isinstance(result, torch.Tensor):
                 return self.values.even_choices(args[0], result)
@@ -220,6 +231,10 @@ def _argument(facts: _Facts, args: Any, kwargs: dict[str, Any], name: str) -> An
         if candidate == name:
             return args[position] if position < len(args) else kwargs.get(name, default)
     return None
+
+
+def _arguments(facts: _Facts, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: _argument(facts, args, kwargs, name) for name, _ in facts.arguments}
 
 
 def _chooses_columns(facts: _Facts, args: Any, kwargs: dict[str, Any]) -> bool:

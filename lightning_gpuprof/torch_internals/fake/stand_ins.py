@@ -1,7 +1,8 @@
 """Putting fake tensors in the place of a model's own, and of those that a step closes over."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,31 +11,34 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.fake import flex
 from lightning_gpuprof.torch_internals.fake.operators import Operators, unobserved
 from lightning_gpuprof.torch_internals.fake.shaped import CPU
 
 
 class StandIns:
-    """The tensors of one fake run. `dtype`, if given, replaces that of floating-point weights and inputs."""
+    """The tensors of one fake run.
 
-    def __init__(self, operators: Operators, dtype: torch.dtype | None) -> None:
-        self._operators, self._dtype = operators, dtype
+    `dtype`, if given, replaces that of floating-point weights and inputs. `casts` has exceptions, by a weight's name.
+    """
+
+    def __init__(self, operators: Operators, dtype: torch.dtype | None, casts: dict[str, torch.dtype]) -> None:
+        self._operators, self._dtype, self._casts = operators, dtype, casts
+        self._modules: dict[int, nn.Module] = {}  # that hold stand-ins
+        self._undo = contextlib.ExitStack()
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # holding the original keeps its id taken
 
     @contextlib.contextmanager
     def in_place(self, model: nn.Module) -> Iterator[None]:
         """Inside, the model holds stand-ins for its tensors. Afterwards it is as it was, whatever was set on it."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._undo)
+            for name, dtype in self._casts.items():
+                self._stand_in(model.get_parameter(name), dtype)
             for module in model.modules():
-                stack.enter_context(attributes_kept(module))
-                tables: tuple[Any, ...] = (module._parameters, module._buffers)
-                for tensors in tables:
-                    for name, tensor in list(tensors.items()):
-                        if tensor is not None:
-                            _check_plain(tensor, f"{type(module).__name__}.{name}")
-                            tensors[name] = self._stand_in(tensor)
-                            stack.callback(tensors.__setitem__, name, tensor)
+                self._take_over(module)
+            stack.enter_context(patches.wrapped(nn.Module, "_apply", self._converting_stand_ins))
             stack.enter_context(flex.allowed_on_cpu())
             stack.enter_context(self._operators)
             stack.enter_context(_Arguments(self, self._operators))
@@ -53,9 +57,43 @@ class StandIns:
         has_other_dtype = self._dtype not in (None, value.dtype) and value.is_floating_point()
         return self._stand_in(value) if has_other_dtype and not self._operators.values.is_ours(value) else value
 
-    def _stand_in(self, tensor: torch.Tensor) -> Any:
+    def _take_over(self, module: nn.Module) -> None:
+        if id(module) in self._modules:
+            return
+        self._modules[id(module)] = module
+        self._undo.enter_context(attributes_kept(module))
+        tables: tuple[Any, ...] = (module._parameters, module._buffers)
+        for tensors in tables:
+            for name, tensor in list(tensors.items()):
+                if tensor is not None:
+                    _check_plain(tensor, f"{type(module).__name__}.{name}")
+                    tensors[name] = self._stand_in(tensor)
+                    self._undo.callback(tensors.__setitem__, name, tensor)
+
+    def _converting_stand_ins(self, apply: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+        """For a module's ``to``, ``half`` and the like. torch's own way fails on fake parameters that are in use."""
+        thread = threading.get_ident()
+
+        def convert(module: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+            if threading.get_ident() != thread:
+                return apply(module, fn, recurse)
+            for child in module.children() if recurse else ():
+                child._apply(fn)
+            with unobserved():
+                self._take_over(module)  # it may be no part of the model, as a teacher is not
+            for parameter in module.parameters(recurse=False):
+                with torch.no_grad():
+                    if (converted := fn(parameter)) is not parameter:
+                        parameter.data = converted
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                module._buffers[name] = fn(buffer)
+            return module
+
+        return convert
+
+    def _stand_in(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
         if id(tensor) not in self._made:
-            dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+            dtype = dtype or (self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype)
             with unobserved():
                 made = self._operators.copy_of(tensor, dtype)
                 if isinstance(tensor, nn.Parameter):
@@ -90,13 +128,24 @@ class _Arguments(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def swapped(module: nn.Module, name: str, parameter: nn.Parameter) -> Iterator[None]:
+    """Give a module another parameter for a while, past any hook on its assignment."""
+    original, module._parameters[name] = module._parameters[name], parameter
+    try:
+        yield
+    finally:
+        module._parameters[name] = original
+
+
 def _check_plain(tensor: torch.Tensor, name: str) -> None:
     if nn.parameter.is_lazy(tensor):
         raise InputError(f"estimate: {name} has no shape yet. Call the lazy model once; the meta device will do.")
     if not (type(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, FakeTensor)) or tensor.is_quantized:
         raise InputError(
             f"estimate: {name} is a {type(tensor).__name__} of {tensor.dtype}, and only plain tensors can be faked. "
-            "Give the model before it is sharded or quantized, and set shards= or quantize=."
+            "Of quantized layers, only bitsandbytes' linear ones are known. Give the model before it is sharded or "
+            "quantized, and set shards= or quantize=."
         )
 
 

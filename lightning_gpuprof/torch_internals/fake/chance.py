@@ -1,0 +1,114 @@
+"""The random draws by which a step may decide what to run, as LayerDrop and stochastic depth do.
+
+Each line of code that draws a few uniform numbers gets only the highest that it could draw, or only the lowest, so that
+either side of its branch can be tried. All other randomness starts from a fixed seed.
+"""
+
+import contextlib
+import os
+import random
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_gpuprof.torch_internals import patches
+
+Line = tuple[str, int]  # a file, and a line's number in it
+
+_MARGIN = 2**-24  # the nearest that float32 comes to 1
+_MAX_NUMBERS = 256  # one for each layer, at most. More are data, such as a mask
+_MAX_DRAWS = 1000  # of one line. A loop that draws until it is content would never end
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_UNIFORM = ("aten::rand", "aten::rand_like", "aten::uniform_")
+OPERATORS = frozenset({*_UNIFORM, "aten::bernoulli", "aten::bernoulli_"})
+
+
+class Draws:
+    """The lines in `low` get the lowest numbers, and the others the highest.
+
+    Attributes:
+        lines: How often each has drawn.
+    """
+
+    def __init__(self, low: frozenset[Line] = frozenset()) -> None:
+        self.lines: Counter[Line] = Counter()
+        self._low = low
+        self._thread = threading.get_ident()
+
+    @contextlib.contextmanager
+    def installed(self, model: torch.nn.Module) -> Iterator[None]:
+        """Take over Python's and numpy's draws. Afterwards all generators are where they were."""
+        libraries = [library for library in (random, sys.modules.get("numpy.random")) if library is not None]
+        names = ("random", "rand", "random_sample", "uniform")
+        uniform = {id(getattr(library, name)) for library in libraries for name in names if hasattr(library, name)}
+        # The model's files may have imported these functions by name.
+        files = {sys.modules.get(type(module).__module__) for module in model.modules()} - {None}
+        with _seeded(), contextlib.ExitStack() as stack:
+            for namespace in (*libraries, *files):
+                for name, value in list(vars(namespace).items()):
+                    if id(value) in uniform:
+                        stack.enter_context(patches.replaced(namespace, name, self._at_an_end(value)))
+            yield
+
+    def overwrite(self, name: str, arguments: dict[str, Any], result: torch.Tensor) -> None:
+        """Change what one of the `OPERATORS` has drawn."""
+        if (share := self._share(result.shape)) is None:
+            return
+        if name in _UNIFORM:
+            result.fill_(_between(arguments.get("from", 0), arguments.get("to", 1), share))
+        else:
+            result.copy_(share < torch.as_tensor(arguments.get("p", arguments["self"])))
+
+    def _at_an_end(self, draw: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            drawn = draw(*args, **kwargs)
+            if (share := self._share(getattr(drawn, "shape", ()))) is None:
+                return drawn
+            low, high = _bounds(*args, **kwargs) if draw.__name__ == "uniform" else (0, 1)
+            return 0 * drawn + _between(low, high, share)  # of the same type and shape
+
+        return call
+
+    def _share(self, shape: tuple[int, ...]) -> float | None:
+        """How far up its range a draw of this shape is; None to leave it as it fell."""
+        if len(shape) > 1 or sum(shape) > _MAX_NUMBERS or threading.get_ident() != self._thread:
+            return None
+        line = _calling_line()
+        self.lines[line] += 1
+        if self.lines[line] > _MAX_DRAWS:
+            return None
+        return _MARGIN if line in self._low else 1 - _MARGIN
+
+
+def _bounds(low: Any = 0, high: Any = 1, size: Any = None, *, a: Any = None, b: Any = None) -> tuple[Any, Any]:
+    """Of numpy's ``uniform(low, high, size)``, or Python's ``uniform(a, b)``."""
+    return low if a is None else a, high if b is None else b
+
+
+def _between(low: Any, high: Any, share: float) -> Any:
+    return low + share * (high - low)
+
+
+def _calling_line() -> Line:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(0)
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(0)
+        if (numpy_random := sys.modules.get("numpy.random")) is not None:
+            stack.callback(numpy_random.set_state, numpy_random.get_state())
+            numpy_random.seed(0)
+        yield
