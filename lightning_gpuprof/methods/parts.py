@@ -92,10 +92,11 @@ def predicts_tokens(model: nn.Module, head: list[nn.Module]) -> bool:
 
 
 def last_blocks(method: Method, model: nn.Module, head: list[nn.Module]) -> list[nn.Module]:
-    """The last before the head, so that those of a teacher that follows it are not taken."""
+    """Counted back from the head, so that a teacher's blocks are not taken for the model's."""
     left_out = {layer for part in (*head, *outermost(model, is_loss_or_metric)) for layer in part.modules()}
     blocks = [block for block in repeated_blocks(model) if left_out.isdisjoint(block.modules())]
     before_head = set(itertools.takewhile(lambda module: module not in head[-1:], model.modules()))
+    # A head that is declared first has no blocks before it. A teacher's are then told by being frozen.
     blocks = [block for block in blocks if block in before_head] or list(filter(_trains, blocks)) or blocks
     up_path = {each for name, part in model.named_modules() if _UP_PATH.search(name) for each in part.modules()}
     blocks.sort(key=lambda block: block in up_path)  # a U-Net often declares its middle last

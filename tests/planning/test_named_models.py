@@ -145,6 +145,7 @@ def test_a_transformer_takes_another_size_of_image(name, shape):
     ("config", "asked", "message"),
     [
         (TEXT | {"model_type": "bert"}, {"tokens": 33}, "positions for 32 tokens. Give --tokens 32 or less"),
+        (TEXT | {"model_type": "gptj", "rotary_dim": 4}, {"tokens": 33}, "positions for 32 tokens"),
         (LLAMA, {"shape": (3, 8, 8)}, "In place of --input, give --tokens N"),
         (LLAMA, {"tokens": 0}, "--tokens must be 1 or more"),
         (IMAGE | {"model_type": "vit"}, {"tokens": 8}, "In place of --tokens, give --input 3x8x8"),
@@ -281,5 +282,5 @@ def test_without_the_hub_the_cache_serves_and_nothing_is_tried_again(hub, monkey
     hub.socket.shutdown(socket.SHUT_RDWR)
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits to try again"))
     assert workload_of("open/llama").sample == "32 tokens"
-    with pytest.raises(InputError, match=r"cannot fetch the config of open/other.*Check the name and the connection"):
+    with pytest.raises(InputError, match=r"cannot fetch the config of open/other.*the connection"):
         workload_of("open/other")

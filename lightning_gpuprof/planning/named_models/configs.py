@@ -10,8 +10,8 @@ from lightning_gpuprof.errors import InputError, imported
 from lightning_gpuprof.planning.named_models.common import first_line
 
 _CONFIG = "config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
-_FILES = (_CONFIG, _ADAPTER_CONFIG, "transformer/config.json", "unet/config.json")  # the last two are a pipeline's
+# A model's config, an adapter's, or that of the denoiser in a diffusion pipeline.
+_FILES = (_CONFIG, "adapter_config.json", "transformer/config.json", "unet/config.json")
 _NAMES = "Give a Hugging Face id, a folder or a config.json; timm:NAME; or torchvision:NAME."
 # These may name a repository of kernels, whose code transformers would fetch and run.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -94,5 +94,5 @@ def _why_not_fetched(errors: Any, name: str, error: Exception) -> str:
         return f"{name} has no {_CONFIG} on the Hugging Face Hub. {_NAMES}"
     return (
         f"cannot fetch the config of {name} from the Hugging Face Hub ({first_line(error)}). "
-        f"Check the name and the connection, {local_copy}"
+        f"Check the name, your access and the connection, {local_copy}"
     )

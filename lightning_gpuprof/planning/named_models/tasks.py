@@ -88,7 +88,8 @@ def _signal_name(model: Any) -> str | None:
     for name in _SIGNALS:
         if name in arguments:
             is_required = arguments[name].default is inspect.Parameter.empty
-            if is_required or "input_ids" not in arguments or "return_loss" in arguments:
+            is_contrastive = "return_loss" in arguments  # as CLIP is
+            if is_required or is_contrastive or "input_ids" not in arguments:
                 return name
     return None
 
@@ -120,13 +121,14 @@ def _length(wanted: Wanted, model: Any) -> int:
     tables = [table for table in _position_tables(model) if table.num_embeddings >= limit]
     if tables and tables[0].padding_idx is not None:  # RoBERTa's positions start after its padding token
         limit = min(limit, tables[0].num_embeddings - tables[0].padding_idx - 1)
-    if tables and (wanted.tokens or 0) > limit:
+    has_fixed_angles = any(name.endswith("embed_positions") for name, _ in model.named_buffers())  # as in GPT-J
+    if (tables or has_fixed_angles) and (wanted.tokens or 0) > limit:
         raise InputError(f"{wanted.name} has positions for {limit:,} tokens. Give --tokens {limit} or less.")
     return wanted.tokens or min(_DEFAULT_TOKENS, int(limit))
 
 
 def _position_tables(model: Any) -> list[torch.nn.Embedding]:
-    """Those of the text's absolute positions. Rotary and relative positions have no end."""
+    """Those of the text's absolute positions. Rotary and relative positions need none."""
     tables = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
     return [table for name, table in tables.items() if re.search("pos|wpe", name) and not re.search("rel_|vis", name)]
 
