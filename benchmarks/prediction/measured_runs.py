@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import peft
 import timm
@@ -22,6 +22,7 @@ from lightning_gpuprof.estimation.fake_step import traced_job
 from lightning_gpuprof.estimation.request import checked_request
 from tests.support.reference import SHARED
 
+T = TypeVar("T")
 DATA = SHARED / "measured"
 TF32 = frozenset({"convolution"})  # torch's default, which all these runs kept
 _TIMM_EVERY = {"nchw": 6, "nhwc": 36}  # the rows are sorted by speed, so a regular sample covers all sizes
@@ -58,22 +59,28 @@ def rows(name: str) -> list[dict[str, str]]:
     return list(csv.DictReader((DATA / name).read_text().splitlines()))
 
 
-def log_of(run: MeasuredRun) -> MemoryLog | None:
-    """The run's fake step. Set GPUPROF_BENCH_CACHE to a folder to keep it, while only the time model changes."""
+def cached(name: str, trace: Callable[[], T]) -> T:
+    """Set GPUPROF_BENCH_CACHE to a folder to keep the fake steps, while only the time model changes."""
     folder = os.environ.get("GPUPROF_BENCH_CACHE")
-    path = Path(folder or "", f"{run.name} on {run.gpu}.pickle")
-    if folder and path.exists():
-        return pickle.loads(path.read_bytes())
-    log = None
+    if not folder:
+        return trace()
+    path = Path(folder, f"{name}.pickle")
+    if not path.exists():
+        path.write_bytes(pickle.dumps(trace()))
+    return pickle.loads(path.read_bytes())
+
+
+def log_of(run: MeasuredRun) -> MemoryLog | None:
+    return cached(f"{run.name} on {run.gpu}", partial(_traced, run))
+
+
+def _traced(run: MeasuredRun) -> MemoryLog | None:
     with quiet():
-        setup = run.build()
-        if setup is not None:
-            options = {"device": run.gpu, "quantize": setup.quantize}
-            request = checked_request(setup.model.train(), setup.optimizer, setup.precision, **options)
-            log = traced_job(request, setup.step).memory_log
-    if folder:
-        path.write_bytes(pickle.dumps(log))
-    return log
+        if (setup := run.build()) is None:
+            return None
+        options = {"device": run.gpu, "quantize": setup.quantize}
+        request = checked_request(setup.model.train(), setup.optimizer, setup.precision, **options)
+        return traced_job(request, setup.step).memory_log
 
 
 def image_generation_runs() -> Iterator[MeasuredRun]:

@@ -33,6 +33,7 @@ class _Timed(NamedTuple):
     name: str
     duration_ns: int
     bound: str
+    tensor_ns: float  # what the tensor cores would take at their peak
 
 
 class Machine:
@@ -56,10 +57,24 @@ class Machine:
             self._known[key] = [timed for kernel in kernels for timed in self._launches(kernel)]
         return self._known[key]
 
+    def throttling(self, events: Sequence[Event]) -> float:
+        """By the load of the passes, which end with the last kernel on tensor cores."""
+        tensor_ns = busy_ns = host_ns = load = 0.0
+        for event in events:
+            if type(event) is not Operation:
+                continue
+            for kernel in self.kernels(event):
+                busy_ns, host_ns = busy_ns + kernel.duration_ns, host_ns + self.host_ns
+                if kernel.tensor_ns:
+                    tensor_ns += kernel.tensor_ns
+                    load = tensor_ns / max(busy_ns, host_ns)
+        return self._model.throttling(load)
+
     def _launches(self, kernel: Kernel) -> list[_Timed]:
-        seconds, bound = self._model.duration(kernel)
+        seconds, bound, tensor_s = self._model.duration(kernel)
         name = f"predicted {kernel.kind.replace('_', ' ')}"
-        return [_Timed(name, round(seconds / kernel.launches * 1e9), bound)] * kernel.launches
+        launches = kernel.launches
+        return [_Timed(name, round(seconds / launches * 1e9), bound, tensor_s / launches * 1e9)] * launches
 
 
 def machine_of(request: Request) -> Machine | None:
@@ -77,11 +92,15 @@ class Clock:
         spans: The host's launches and waits, and the operators that the trace lacks.
     """
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, events: Sequence[Event]) -> None:
+        """`events` are those that it will be given to run."""
         self.host = 0
         self.spans: list[Span] = []
         self.activities: list[Activity] = []
         self._machine = machine
+        self._throttling = machine.throttling(events)
+        self._contention = machine.links.wiring.contention
+        self._contended_ns = 0.0  # of the collectives so far, what compute has neither run beside nor waited for
         self._queued: deque[int] = deque([0], maxlen=_QUEUE_LENGTH)  # when each of the latest kernels ends
         self._reached: dict[int, int] = {}  # by ticket
         self._group_is_free: dict[tuple[int, int], int] = {}
@@ -110,7 +129,11 @@ class Clock:
         elif type(event) is Signal:
             self._reached[event.ticket] = self.done
         elif type(event) is Wait:
-            self._queued[-1] = max(self._queued[-1], self._reached[event.ticket])
+            self._wait_until(self._reached[event.ticket])
+
+    def _wait_until(self, time_ns: int) -> None:
+        self._contended_ns = max(0.0, self._contended_ns - max(0, time_ns - self.done))
+        self._queued[-1] = max(self._queued[-1], time_ns)
 
     def _operate(self, operation: Operation) -> None:
         kernels = self._machine.kernels(operation)
@@ -122,11 +145,18 @@ class Clock:
 
     def _compute(self, kernels: list[_Timed], operators: float) -> None:
         self.host += round(self._machine.host_ns * operators)
-        for name, duration, bound in kernels:
+        for kernel in kernels:
             self.host = max(self.host, self._queued[0]) + 1
-            start = self.done
-            self.activities.append(Activity(name, start, start + duration, self._launch(), bound=bound))
+            start, duration = self.done, self._slowed_ns(kernel)
+            self.activities.append(Activity(kernel.name, start, start + duration, self._launch(), bound=kernel.bound))
             self._queued.append(start + duration)
+
+    def _slowed_ns(self, kernel: _Timed) -> int:
+        """With the power limit, and beside collectives. Each of those slows the kernels that are launched after it."""
+        alone_ns = kernel.duration_ns * (self._throttling if kernel.tensor_ns and kernel.bound == "compute" else 1.0)
+        beside_ns = min(self._contended_ns, alone_ns / (1 - self._contention))
+        self._contended_ns -= beside_ns
+        return round(alone_ns + beside_ns * self._contention)
 
     def _communicate(self, collective: Collective) -> None:
         name, size, ranks = collective.name, collective.size_bytes, collective.ranks
@@ -135,6 +165,7 @@ class Clock:
         start = max(self.host, self._reached[collective.after], self._group_is_free.get(group, 0))
         end = start + round(self._machine.links.seconds(name, size, *group) * 1e9)
         self._reached[collective.ticket] = self._group_is_free[group] = end
+        self._contended_ns += end - start
         message = Message(name, size // ranks if name == "all_gather" else size, ranks)
         self.activities.append(Activity(f"predicted {name}", start, end, self._launch(), message=message))
 
@@ -155,7 +186,7 @@ class Pace(NamedTuple):
 def pace_of(steps: Sequence[JobStep], machine: Machine) -> Pace:
     time_ns = exposed_ns = count = 0
     for events, repeats in steps:
-        clock = Clock(machine)
+        clock = Clock(machine, events)
         for event in events:
             clock.run(event)
         time_ns += repeats * clock.done

@@ -118,7 +118,7 @@ def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
     for step in job.steps:
         changes = [memory.changes.get(first_event + index, 0) for index in range(len(step.events))]
         own = _without_range(fake, FIRST_UPDATE if step is job.steps[-1] else UPDATE)
-        trace = predicted_trace.filled_in(own, step.events, changes, Clock(machine) if machine else None)
+        trace = predicted_trace.filled_in(own, step.events, changes, Clock(machine, step.events) if machine else None)
         trace.allocated_at_start = level
         yield trace
         level, first_event = level + sum(changes), first_event + len(changes)

@@ -51,6 +51,7 @@ class Wiring(Struct, frozen=True):
     network: Guess
     gpus_per_node: int = 8
     fill_us: float = 20.0  # until the pipeline of chunks is full
+    contention: float = 0.2  # the share of compute's speed that a running collective takes, with its SMs
     is_switched: bool = False
     switch_gain: float = 1.0  # of an all-reduce over more than 4 GPUs, where the switch itself adds
 
@@ -63,7 +64,9 @@ def _network(gbit_per_s: float) -> Guess:
 
 def switched(name: str, switch: Switch, gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
     rings = (Guess(*[switch.rate] * 3),) * 7
-    return Wiring(name, rings, _network(gbit_per_s), gpus_per_node, switch.fill_us, True, switch.gain)
+    return Wiring(
+        name, rings, _network(gbit_per_s), gpus_per_node, switch.fill_us, is_switched=True, switch_gain=switch.gain
+    )
 
 
 def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
@@ -80,7 +83,7 @@ def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpu
     if bridge:
         rings[0] = Guess(bridge if is_bridged else rings[0].usual, bridge, rings[0].slowest)
     name = f"PCIe {generation}.0" + (" with NVLink between pairs" if is_bridged else "")
-    return Wiring(name, tuple(rings), Guess(usual=11.0, fastest=45.0, slowest=1.1), gpus_per_node)
+    return Wiring(name, tuple(rings), Guess(usual=11.0, fastest=45.0, slowest=1.1), gpus_per_node, contention=0.03)
 
 
 _NVLINK3 = Switch(rate=211, gain=1.06, fill_us=54.1)

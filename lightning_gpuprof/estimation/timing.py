@@ -4,7 +4,7 @@
 """
 
 import functools
-from math import ceil
+from math import ceil, sqrt
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -20,6 +20,7 @@ _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (32,
 _SHORTEST_SPLIT = 256  # of the inner size, where few tiles share it to fill the GPU
 _RATE_NAMES = {"int8": "float16", "float8": "float8"}
 _FAST_FLOAT64 = ("sm60", "sm70", "sm80", "sm90", "sm100", "gfx")
+_POWER_BOUND_FLOPS_PER_S = 700e12  # tensor cores this fast, as from the H100 on, can draw more than a GPU is allowed
 
 
 class Fitted(Struct):
@@ -38,6 +39,7 @@ def fitted() -> Fitted:
 class Duration(NamedTuple):
     seconds: float
     bound: str  # "compute", "bandwidth" or "launch"
+    tensor_s: float  # what the tensor cores would take at their peak
 
 
 class TimeModel:
@@ -64,19 +66,27 @@ class TimeModel:
             compute_s = kernel.elements * constants.get(f"{kernel.kind}.element_ns", 0.0) / 1e9 / self._gpu.sms
         power = constants["overlap_power"]  # the two overlap, but not fully where they are about as long
         busy_s = (compute_s**power + memory_s**power) ** (1 / power)
-        busy_s = max(busy_s, self._at_peaks_s(kernel))
+        peak, units = self._peak(kernel.dtype)
+        at_peak_s = kernel.flops / launches / peak
+        # No launch beats the data sheet, whatever the constants say, and even on a card that boosts above it.
+        busy_s = max(busy_s, at_peak_s, self._least_memory_s(kernel.moved_bytes / launches))
         least_s = constants["matmul_least_us" if has_tiles else "least_us"] / 1e6
         bound = "compute" if compute_s > memory_s else "bandwidth"
         if busy_s + least_s < self.host_s:
             bound = "launch"
-        return Duration(launches * (busy_s + least_s), bound)
+        return Duration(launches * (busy_s + least_s), bound, launches * at_peak_s if units == "tensor" else 0.0)
 
-    def _at_peaks_s(self, kernel: Kernel) -> float:
-        """No launch beats the data sheet, whatever the constants say, and even on a card that boosts above it."""
-        moved_bytes = kernel.moved_bytes / kernel.launches
-        memory_s = moved_bytes / self._peak_bytes_per_s if moved_bytes > self._gpu.cache_bytes else 0.0
-        compute_s = kernel.flops / kernel.launches / self._peak(kernel.dtype)[0] if kernel.flops else 0.0
-        return max(memory_s, compute_s)
+    def throttling(self, load: float) -> float:
+        """How many times as long the tensor cores' kernels take, in passes that ask for this share of their peak.
+
+        At its power limit a GPU lowers its clock. Power goes with the load, and with about the square of the clock.
+        """
+        if (self._gpu.peaks.for_dtype("bfloat16") or 0) < _POWER_BOUND_FLOPS_PER_S:
+            return 1.0
+        return max(1.0, sqrt(load / self._constants["unthrottled_load"]))
+
+    def _least_memory_s(self, moved_bytes: float) -> float:
+        return moved_bytes / self._peak_bytes_per_s if moved_bytes > self._gpu.cache_bytes else 0.0
 
     def _memory_s(self, moved_bytes: float) -> float:
         """What fits the cache is mostly still there from the kernel before."""

@@ -71,6 +71,8 @@ class ComparedRun(Struct):
     unequal_batch: list[str]  # keys that depend on the batch, where that is not the baseline's
     fits: bool | None = None
     loss: Loss | None = None
+    gpus: int = 1
+    nodes: int | None = None  # only a prediction tells
 
     @property
     def diverged(self) -> bool:
@@ -189,6 +191,8 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
         unequal_batch=[key for key in _of_unequal_batches(summary, baseline) if ours[key]],
         fits=summary.memory.fits,
         loss=summary.loss,
+        gpus=summary.job.world_size,
+        nodes=summary.job.nodes,
     )
 
 

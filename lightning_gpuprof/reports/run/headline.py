@@ -66,7 +66,8 @@ def _sentence(title: str, words: str | None) -> Figure | None:
 
 def _timer(summary: Summary) -> str:
     if measures_of(summary.timer).predicts:
-        return f"predicted, like all times, rates and peaks here: nothing ran. {prediction.errors(summary.device.name)}"
+        errors = prediction.errors(summary.device.name, *prediction.size_of_job(summary))
+        return f"predicted, like all times, rates and peaks here: nothing ran. {errors}"
     return f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
 
 
@@ -97,9 +98,7 @@ def _fits(summary: Summary) -> Figure | None:
 def _step_time(summary: Summary) -> Figure | None:
     title, step_s, profiled = "Step time", summary.step_time_s, summary.profiled_step_time_s
     if not measures_of(summary.timer).ran:
-        return (
-            Figure(title, seconds(step_s), f" ({prediction.step_time_mark(summary.device.name)})") if step_s else None
-        )
+        return Figure(title, seconds(step_s), prediction.step_time_words(summary)) if step_s else None
     if not step_s:
         if not profiled:
             return _sentence(title, "unknown")

@@ -13,7 +13,7 @@ from lightning_gpuprof.schema.prediction import (
 )
 from lightning_gpuprof.schema.summary import LayerRow, Summary
 from lightning_gpuprof.schema.timers import measures_of
-from lightning_gpuprof.units import gibibytes, percent, scaled
+from lightning_gpuprof.units import gibibytes, percent, scaled, seconds
 
 _ROWS = 6
 FITS_MARK = f"predicted, mean error {percent(RESERVED_MEMORY_ERROR)}"
@@ -21,6 +21,21 @@ FITS_MARK = f"predicted, mean error {percent(RESERVED_MEMORY_ERROR)}"
 
 def step_time_mark(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
     return f"predicted, mean error {step_time_error(device, gpus, nodes).text}"
+
+
+def step_time_words(summary: Summary) -> str:
+    """What follows the step time. The mean error is that on known links, so a guess gets its range as well."""
+    mark = step_time_mark(summary.device.name, *size_of_job(summary))
+    if summary.step_time_range_s is None:
+        return f" ({mark})"
+    fastest, slowest = map(seconds, summary.step_time_range_s)
+    spread = f"{fastest} to {slowest} on fast to slow ones" if fastest != slowest else "the same on slow ones"
+    return f" on the usual links, {spread} ({mark})"
+
+
+def size_of_job(summary: Summary) -> tuple[int, int]:
+    """Its GPUs and its nodes."""
+    return summary.job.world_size, summary.job.nodes or 1
 
 
 def errors(device: str | None, gpus: int = 1, nodes: int = 1) -> str:

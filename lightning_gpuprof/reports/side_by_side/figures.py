@@ -203,7 +203,7 @@ def _what_is_predicted(runs: list[ComparedRun]) -> Iterator[str]:
         yield f"Peaks{whose(without_device)} are estimates of the tensors alone."
     if predicted:
         yield f"Times, rates and peaks{whose(predicted)} are predicted."
-        yield from map(prediction.errors, dict.fromkeys(run.device for run in predicted))
+        yield from dict.fromkeys(prediction.errors(run.device, run.gpus, run.nodes or 1) for run in predicted)
 
 
 def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> list[str]:
