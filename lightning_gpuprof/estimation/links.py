@@ -143,7 +143,7 @@ class Links(Struct, frozen=True):
             return None
         return structs.replace(self, luck="fastest"), structs.replace(self, luck="slowest")
 
-    def described(self, world_size: int) -> str:
+    def described(self, world_size: int, as_flags: bool = False) -> str:
         """What was assumed, and how to replace a guess."""
         in_node, nodes = min(world_size, self.gpus_per_node), self.nodes(world_size)
         fastest, slowest = self.bounds(world_size) or (self, self)
@@ -165,6 +165,8 @@ class Links(Struct, frozen=True):
         assumed = f"A large all-reduce is taken to reach {', and '.join(rates)}."
         if not guessed:
             return assumed
+        if as_flags:
+            guessed = [f"--{key.replace('_', '-')}" for key in guessed]
         return (
             f"{assumed} Measure yours as the bus bandwidth in nccl-tests' all_reduce_perf or in a profile's "
             f"collectives, and give it as {' and '.join(guessed)}."

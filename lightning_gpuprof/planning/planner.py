@@ -168,8 +168,8 @@ class _Planner:
         request = checked_request(self._model, self._workload.optimizer, precision, **options)
         machine = machine_of(request)
         assert machine is not None
-        if gpus > 1 and machine.links.bounds(gpus):
-            self.notes[Note("links", f"{gpus} x {gpu.name}: {machine.links.described(gpus)}")] = None
+        if gpus == max(self._counts) and machine.links.bounds(gpus):
+            self.notes[Note("links", f"{gpus} x {gpu.name}: {machine.links.described(gpus, as_flags=True)}")] = None
         labels = {
             "method": str(variant.method),
             "checkpointing": variant.checkpointing,

@@ -95,7 +95,7 @@ def test_with_a_price_it_names_the_cheapest_unless_that_is_the_fastest():
 def test_the_table_marks_each_methods_best_and_keeps_the_numbers_of_the_ranking():
     table = rows(report(SEVERAL))
     assert table[1] == ["lora *", "8", "DDP", "yes", "2", "20.0", "20,000-50,000", "2.00-5.00", "32.0-80.0"]
-    assert table[6] == ["full+checkpointing", "1", "-", "no", "1", "160", "-", "-", "-"]
+    assert table[6] == ["full+ckpt", "1", "-", "no", "1", "160", "-", "-", "-"]
     assert [number for number, row in table.items() if "*" in row[0]] == [1, 3, 4] and 2 not in table
     assert list(rows(report(SEVERAL, top=2))) == [1, 2] and len(rows(report(SEVERAL, top=0))) == 6
 

@@ -1,6 +1,7 @@
 """The code that a plan prints does to a model what its method does."""
 
 import functools
+import sys
 
 import pytest
 import timm
@@ -65,6 +66,7 @@ def state(model):
 @pytest.fixture(autouse=True)
 def _no_gpu_needed(monkeypatch):
     monkeypatch.setattr("lightning.Trainer", dict)
+    monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_post_hook", id)
     monkeypatch.setattr("transformers.TrainingArguments", functools.partial(tf.TrainingArguments, use_cpu=True))
 
 

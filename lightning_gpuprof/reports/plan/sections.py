@@ -45,7 +45,7 @@ def shown_plans(plans: list[Plan], question: Question, view: View) -> list[Plan]
 
 
 def numbered(plan: Plan, plans: list[Plan]) -> str:
-    return f"{plans.index(plan) + 1}. {figures.method_name(plan)}"
+    return f"{plans.index(plan) + 1}. {plan.method}{'+ckpt' if plan.checkpointing else ''}"
 
 
 def ranked_table(answer: Answer, shown: list[Plan], title: str) -> Table:
@@ -96,6 +96,7 @@ def _footer(shown: list[Plan], plans: list[Plan]) -> str:
     ]
     applies = {
         "* marks each method's best way, as the fastest method need not learn best.": bool(_marked(plans)),
+        "ckpt is checkpointing.": any(plan.checkpointing for plan in shown),
         f"Precision: {'; '.join(precisions) if len(precisions) > 1 else shown[0].precision}.": True,
         "Batch and peak are one GPU's.": any(plan.gpus > 1 for plan in shown),
         "A batch of A x B is accumulated B times.": any(plan.accumulate > 1 for plan in shown),

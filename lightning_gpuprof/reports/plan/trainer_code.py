@@ -11,6 +11,7 @@ from lightning_gpuprof.reports.plan.figures import AS_WRITTEN, method_name
 from lightning_gpuprof.schema.plan import Answer, Plan, Recipe
 
 _COLUMNS = 96
+_NOTABLE_SHARE = 0.02  # of the peak
 _DTYPES = {"bf16": "torch.bfloat16", "16": "torch.float16", "32": "torch.float32", "64": "torch.float64"}
 # By a word that the code has only where it needs the import.
 _IMPORTS = {
@@ -25,6 +26,7 @@ _IMPORTS = {
     "fully_shard(": "from torch.distributed.fsdp import fully_shard",
     "register_fsdp_forward_method(": "from torch.distributed.fsdp import register_fsdp_forward_method",
     "ZeroRedundancyOptimizer(": "from torch.distributed.optim import ZeroRedundancyOptimizer",
+    "post_hook(": "from torch.optim.optimizer import register_optimizer_step_post_hook",
     "(checkpoint,": "from torch.utils.checkpoint import checkpoint",
     "BitsAndBytesConfig(": "from transformers import BitsAndBytesConfig",
     "TrainingArguments(": "from transformers import TrainingArguments",
@@ -65,6 +67,9 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         lines.append("model.train()" if _is_quantized(plan) else f"model.to({_stored_dtype(plan)}).train()")
         if recipe.has_cache:
             lines.append("model.config.get_text_config().use_cache = False")
+    if _keeps_needless_gradients(plan):
+        lines.append("# Free the gradients after each update. Lightning would keep them through the next forward.")
+        lines.append("register_optimizer_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())")
     if plan.sharding == "zero1":
         lines += _SPLIT_OPTIMIZER.splitlines()
     if plan.sharding == "fsdp":
@@ -80,6 +85,12 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         f"batch_size = {plan.batch}  # for your DataLoader",
         *_call("trainer = Trainer", _trainer_arguments(plan)),
     ]
+
+
+def _keeps_needless_gradients(plan: Plan) -> bool:
+    """Those that accumulate are needed, and DeepSpeed frees its own."""
+    are_large = 4 * plan.trainable_params > _NOTABLE_SHARE * plan.peak_bytes
+    return are_large and plan.accumulate == 1 and plan.sharding != "zero2"
 
 
 _SPLIT_OPTIMIZER = """

@@ -110,13 +110,12 @@ def _more_work(rival: Plan, best: Plan) -> list[str]:
 
 
 def cheapest(plans: list[Plan]) -> Plan:
-    """Every GPU has the same price. The first plan stays where no other is clearly cheaper."""
-    thriftiest = max(plans, key=lambda plan: rate(plan) / plan.gpus)
-    return thriftiest if _saving(thriftiest, plans[0]) >= _TIE else plans[0]
+    """Every GPU has the same price."""
+    return max(plans, key=_rate_per_gpu)
 
 
-def _saving(plan: Plan, best: Plan) -> float:
-    return 1 - (rate(best) / best.gpus) / (rate(plan) / plan.gpus) if plan.fits else 0.0
+def _rate_per_gpu(plan: Plan) -> float:
+    return rate(plan) / plan.gpus
 
 
 def winners_by_links(plans: list[Plan]) -> dict[str, Plan]:
@@ -144,7 +143,7 @@ def remarks(answer: Answer, question: Question) -> list[str]:
     if question.price and (thriftiest := cheapest(plans)) is not plans[0]:
         line = f"The cheapest is {named(thriftiest)}"
         if thriftiest.cost is None:
-            lines.append(f"{line}, by {percent(_saving(thriftiest, plans[0]))} a sample.")
+            lines.append(f"{line}, by {percent(1 - _rate_per_gpu(plans[0]) / _rate_per_gpu(thriftiest))} a sample.")
         else:
             cost, hours = (total_text(thriftiest, total, " to ") for total in (thriftiest.cost, thriftiest.hours))
             lines.append(f"{line}, at a cost of {cost} for {hours} hours.")
