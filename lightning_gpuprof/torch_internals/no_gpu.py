@@ -12,10 +12,17 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals.features import Feature, find
 
 _BEFORE_TORCHS_OWN = 5  # among the readers of saved storages, where CUDA's is at 20
 _WITHOUT_EFFECT = ("set_device", "synchronize", "reset_peak_memory_stats", "set_per_process_memory_fraction")
 _CAPABILITY_OF_OTHER_MAKES = 90
+_DEVICE = "torch.utils._device"
+
+DEFAULT_DEVICE = Feature(
+    f"{_DEVICE}:DeviceContext.__init__(self, device)",
+    without="A script that makes a GPU its default device cannot be planned",
+)
 
 
 def show_gpus(gpu: Gpu, count: int, is_shown_to: Callable[[FrameType], bool]) -> None:
@@ -37,6 +44,7 @@ def show_gpus(gpu: Gpu, count: int, is_shown_to: Callable[[FrameType], bool]) ->
         "get_device_capability": (major, minor),
         "get_device_properties": properties,
         "mem_get_info": (gpu.memory_bytes, gpu.memory_bytes),
+        "memory_summary": "",
         "is_bf16_supported": major >= 8,
         **dict.fromkeys(_WITHOUT_EFFECT),
     }
@@ -53,7 +61,10 @@ class OnCpu(TorchFunctionMode):
 
     def begin(self) -> None:
         torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda _: None, _loaded_on_cpu)
-        patches.route(torch, "set_default_device", lambda choose, device: choose(_cpu_for(device)))
+        if DEFAULT_DEVICE.available():  # it acts after every other mode
+            patches.route(
+                find(_DEVICE), "DeviceContext.__init__", lambda begin, it, device: begin(it, _cpu_for(device))
+            )
         self._thread = threading.get_ident()
         self.__enter__()
 
@@ -66,8 +77,6 @@ class OnCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
-        if func is torch.device:  # as in `with torch.device("cuda")`, which would act after this mode
-            return torch.device(_cpu_for(func(*args, **kwargs)))
         if func is torch.Tensor.to and len(args) > 1:
             args = (args[0], _cpu_for(args[1]), *args[2:])
         if "device" in kwargs:

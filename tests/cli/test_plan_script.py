@@ -1,7 +1,10 @@
 """``plan -- COMMAND`` from the launcher's side: its processes, its output, and programs that cannot be planned."""
 
 import contextlib
+import json
 import os
+import re
+import runpy
 import signal
 import sys
 import time
@@ -9,13 +12,48 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+from lightning_gpuprof import estimate
+from lightning_gpuprof.cli import main
 from lightning_gpuprof.cli.plan.script import answer_for
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.plan import Question
 from tests.support.reference import python_path
 
 QUESTION = Question(devices=["L40S"])
+MODEL = """
+import lightning, torch
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, batch_first=True) for _ in "ab"))
+
+    def training_step(self, batch, batch_idx):
+        return self.blocks(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+"""
+SCRIPT = """
+import os, torch, lightning
+from model import Task
+
+def note_process(*_):
+    print("process", os.getpid(), flush=True)
+
+note_process()
+rows = torch.ones(640, 128, 256)
+loader = torch.utils.data.DataLoader(rows, 16, num_workers=1, pin_memory=True, worker_init_fn=note_process)
+trainer = lightning.Trainer(
+    accelerator="gpu", devices=2, num_nodes=2, strategy="ddp", precision="16-mixed", accumulate_grad_batches=2
+)
+try:
+    trainer.fit(Task().cuda(), loader)
+finally:
+    torch.save(trainer.model.state_dict(), "last.pt")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +69,26 @@ def is_gone(pid):
             time.sleep(0.01)
         return False
     return True
+
+
+def test_a_script_under_torchrun_is_planned_as_a_direct_estimate_has_it(capfd):
+    Path("model.py").write_text(MODEL)
+    Path("train.py").write_text(SCRIPT)
+    commands = f"{sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node 2 train.py; touch next"
+    assert main(["plan", "--device", "L40S", "--methods", "full", "--format", "json", "--", "sh", "-c", commands]) == 0
+    out, err = capfd.readouterr()
+
+    (row,) = [each for each in json.loads(out)["plans"] if each["sharding"] == "ddp" and not each["checkpointing"]]
+    assert [row[key] for key in ("gpus", "precision", "batch", "accumulate")] == [4, "16-mixed", 16, 2]
+    task, batch = runpy.run_path("model.py")["Task"](), torch.ones(16, 128, 256)
+    options = {"device": "L40S", "replicas": 4, "accumulate": 2}
+    direct = estimate(task, lambda: task.training_step(batch, 0), torch.optim.AdamW, "16-mixed", **options).to_dict()
+    assert row["peak_bytes"] == pytest.approx(direct["memory"]["peak_bytes"], rel=0.02)
+    assert row["step_time_s"] == pytest.approx(direct["step_time_s"], rel=0.02)
+
+    script, worker = re.findall(r"process (\d+)", err)
+    assert is_gone(int(script)) and is_gone(int(worker))
+    assert sorted(os.listdir()) == ["model.py", "train.py"]
 
 
 @pytest.mark.parametrize(

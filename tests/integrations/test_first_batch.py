@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import sys
-import types
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,11 +18,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gpuprof import GPUProfiler, estimate, methods, planning
+from lightning_gpuprof import GPUProfiler, estimate, methods
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import attachment, ending
 from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
+from lightning_gpuprof.planning import planner
+from lightning_gpuprof.planning.planner import plan as real_plan
 from lightning_gpuprof.planning.workload import Script
 from lightning_gpuprof.schema.plan import Answer, Question
 from tests.integrations.test_trl import build_tokenizer
@@ -68,7 +69,7 @@ def planned(tmp_path):
             os.chdir(folder)
             os.environ.update(run_status.plan_variables(status, Question(devices=[DEVICE])), **variables)
             os.environ["LIGHTNING_GPUPROF"] = "0"
-            planning.planner, ending._LAUNCHER_S = types.SimpleNamespace(plan=plan), 0
+            planner.plan, ending._LAUNCHER_S = plan, 0
             attachment.attach()
             try:
                 script()
@@ -125,7 +126,8 @@ def loader(size=BATCH, **options):
 @pytest.mark.parametrize("package", [lightning, pytorch_lightning])
 def test_a_lightning_script_for_four_gpus_is_planned_as_written(planned, package):
     def script():
-        task = make_task(package)().cuda()
+        with torch.device("cuda"):
+            task = make_task(package)().cuda()
         task.register_buffer("scale", torch.ones(1, device="cuda:1").to(0))
         trainer = package.Trainer(
             accelerator="gpu",
@@ -371,15 +373,20 @@ def test_trl_with_peft_and_texts_of_several_lengths(planned, transformers, tmp_p
         trainer_class(model, arguments, train_dataset=texts, processing_class=tokenizer, peft_config=adapters).train()
 
     def look(workload):
-        return workload.script, {note.id: note.message for note in workload.notes}, estimated(workload, 5)
+        answer = real_plan(workload, Question(devices=[DEVICE]), lambda *_: None)
+        return workload.script, answer, estimated(workload)
 
-    written, notes, found = planned(script, look)
+    written, answer, found = planned(script, look)
     assert written == Script(trainer="transformers", precision="bf16-mixed", batch=2, accumulate=1, gpus=1)
+    notes = {note.id: note.message for note in answer.notes}
     assert set(notes) == {"batches-vary", "attention-as-sdpa"}
     assert re.search("samples of 20 tokens.*from 20 tokens to 40 tokens", notes["batches-vary"])
     adapters = 2 * 2 * rank * 64
     assert found["state"] == pytest.approx(2 * 4 * adapters, abs=4 * 4)  # and a count of steps for each
+    (own,) = [each for each in answer.plans if each.checkpointing]  # which is TRL's default
     assert found["recompute"] > 0
+    assert (answer.model, own.trainable_params) == ("LlamaForCausalLM", adapters)
+    assert (own.peak_bytes, own.step_time_s) == pytest.approx((found["peak"], found["time"]), rel=0.02)
 
 
 # Batches at other sizes
@@ -423,7 +430,7 @@ def ids(*shape):
             [["3x4x4", "3x5x5", "3x4x4"], [{"boxes": "1x4"}, {"boxes": "5x4"}, {"boxes": "1x4"}]],
         ),
         ({"ids": ids(1, 20)}, [2], "10 tokens", {"ids": "1x30"}),
-        ({"pairs": ids(4, 9), "label": ids(2)}, [2], "2x9", {"pairs": "6x9", "label": "3"}),
+        ({"pairs": ids(4, 9), "label": ids(2)}, [2], "18 tokens", {"pairs": "6x9", "label": "3"}),
         ({"a": torch.ones(2, 5), "b": torch.ones(4, 5)}, [2, 4], "5", {"a": "1x5", "b": "2x5"}),
         (torch.ones(2, 5), [16], "5", "3x5"),
         (torch.ones(2, 5), [], "5", "3x5"),
@@ -439,3 +446,8 @@ def test_a_batch_at_another_size(batch, sizes, sample, at_three):
     assert (first.sample(), described(first.of_size(3))) == (sample, at_three)
     assert type(first.of_size(3)) is type(batch)
     assert described(first.of_size(first.samples)) == described(batch)
+
+
+@pytest.mark.parametrize(("last", "varies"), [(ids(1, 7), False), (ids(3, 7), False), (ids(4, 9), True)])
+def test_a_short_last_batch_is_no_other_shape(last, varies):
+    assert bool(FirstBatch(ids(4, 7), [4]).notes([ids(4, 7), last])) == varies

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -98,8 +99,8 @@ class FirstBatch:
             rows = shape.pop(axis)
             if self._is_packed:
                 shape = [max(1, round(rows / self.samples)), *shape[axis:]]
-        if self._main.dtype in _ID_TYPES and len(shape) == 1:
-            return f"{shape[0]:,} tokens"
+        if self._main.dtype in _ID_TYPES and shape and (len(shape) == 1 or self._is_packed):
+            return f"{math.prod(shape):,} tokens"
         return "x".join(map(str, shape or [1]))
 
     def _listed_tensors(self, value: Any) -> Iterator[torch.Tensor]:
@@ -112,6 +113,8 @@ class FirstBatch:
     def notes(self, further: Sequence[Any]) -> list[Note]:
         """`further` are the batches that came after it."""
         batches = [self, *(FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch))]
+        if len(batches) > 1 and (batches[-1].samples != self.samples or batches[-1]._is_packed):
+            batches.pop()  # it may be an epoch's last, with fewer samples
         batches.sort(key=FirstBatch._sample_size)
         smallest, largest = batches[0].sample(), batches[-1].sample()
         if smallest == largest:

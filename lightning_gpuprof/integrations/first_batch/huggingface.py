@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NoReturn
 
 import torch
@@ -87,29 +87,13 @@ def _train(train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) 
     callbacks = trainer.callback_handler.callbacks
     callbacks[:] = [each for each in callbacks if not _is_left_out(each)]
     trainer.accelerator.native_amp = False  # it would tie the model to one precision
-    makes_its_optimizer = trainer.optimizer is None
-    feeds = Feeds()
-    sizes: list[int] = []
-    further: list[Any] = []
-
-    def look_ahead(fetch: Callable[..., Any], _trainer: Any, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        first_update = fetch(trainer, batches, *args, **kwargs)
-        sizes[:] = loader_sizes(feeds)
-        further.extend(itertools.islice(itertools.chain(first_update[0][1:], batches), FURTHER_BATCHES))
-        return first_update
-
-    def at_first_batch(
-        step: Callable[..., Any], _trainer: Any, _model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        batch = FirstBatch(inputs, sizes)
-        run_step = lambda inputs: step(trainer, trainer.model, inputs, *args, **kwargs)  # noqa: E731
-        _plan(trainer, batch, run_step, makes_its_optimizer, batch.notes(further))
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(ending.on_the_way())
-        stack.enter_context(feeds.indices_noted())
-        stack.enter_context(trainers.method_wrapped(trainer, "get_batch_samples", look_ahead))
-        stack.enter_context(trainers.method_wrapped(trainer, "training_step", at_first_batch))
+    start = _Start(makes_its_optimizer=trainer.optimizer is None)
+    with (
+        ending.on_the_way(),
+        start.feeds.indices_noted(),
+        trainers.method_wrapped(trainer, "get_batch_samples", start.look_ahead),
+        trainers.method_wrapped(trainer, "training_step", start.plan),
+    ):
         train(trainer, trial=kwargs.get("trial"))  # without a checkpoint to resume from, which changes no shape
 
 
@@ -119,21 +103,39 @@ def _is_left_out(callback: Any) -> bool:
     return any(kind.__module__.startswith(_LEFT_OUT_CALLBACKS) for kind in kinds)
 
 
-def _plan(
-    trainer: Any, batch: FirstBatch, run_step: Callable[[Any], Any], makes_its_optimizer: bool, notes: list[Note]
-) -> NoReturn:
-    model, precision = trainer.model, trainer.accelerator.mixed_precision
-    script = Script(
-        trainer="transformers",
-        precision=precision_of(model, _MIXED_PRECISIONS.get(precision, precision)),
-        batch=batch.samples,
-        accumulate=trainer.args.gradient_accumulation_steps,
-        gpus=launchers.ranks() or 1,
-    )
-    make = functools.partial(_new_optimizer, trainer) if makes_its_optimizer else None
-    optimizer = ScriptOptimizer(model, trainer.optimizer.optimizer, make)  # inside Accelerate's wrapper
-    model.train()
-    plan_and_end(model, batch, functools.partial(_loss_of, trainer, run_step), optimizer, script, [*notes, *_notes])
+class _Start:
+    """One call of ``train``, up to its first step."""
+
+    def __init__(self, makes_its_optimizer: bool) -> None:
+        self.feeds = Feeds()
+        self._makes_its_optimizer = makes_its_optimizer
+        self._sizes: list[int] = []
+        self._further: list[Any] = []
+
+    def look_ahead(self, fetch: Callable[..., Any], trainer: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer fetches the batches of its first update."""
+        batches, items = fetch(trainer, loader, *args, **kwargs)
+        self._sizes = loader_sizes(self.feeds)
+        self._further = list(itertools.islice(itertools.chain(batches[1:], loader), FURTHER_BATCHES))
+        if isinstance(loader, Generator):
+            loader.close()  # which ends its workers
+        return batches, items
+
+    def plan(self, step: Callable[..., Any], trainer: Any, _wrapped: Any, inputs: Any, *args: Any) -> NoReturn:
+        model, precision = trainer.model, trainer.accelerator.mixed_precision
+        model.train()
+        batch = FirstBatch(inputs, self._sizes)
+        script = Script(
+            trainer="transformers",
+            precision=precision_of(model, _MIXED_PRECISIONS.get(precision, precision)),
+            batch=batch.samples,
+            accumulate=trainer.args.gradient_accumulation_steps,
+            gpus=launchers.ranks() or 1,
+        )
+        make = functools.partial(_new_optimizer, trainer) if self._makes_its_optimizer else None
+        optimizer = ScriptOptimizer(model, trainer.optimizer.optimizer, make)  # inside Accelerate's wrapper
+        loss_of = functools.partial(_loss_of, trainer, lambda inputs: step(trainer, model, inputs, *args))
+        plan_and_end(model, batch, loss_of, optimizer, script, [*batch.notes(self._further), *_notes])
 
 
 def _new_optimizer(trainer: Any) -> Any:

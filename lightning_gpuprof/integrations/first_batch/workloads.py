@@ -32,11 +32,12 @@ def plan_and_end(
     notes: Sequence[Note],
 ) -> NoReturn:
     def plan() -> Answer:
-        from lightning_gpuprof.planning import planner  # type: ignore[attr-defined]
+        from lightning_gpuprof.planning import planner  # only now, as the script may still be importing its libraries
 
         on_cpu.redirection.end()
+        inside_peft = getattr(model, "get_base_model", lambda: model)()
         workload = Workload(
-            name=class_name(model.get_base_model() if hasattr(type(model), "get_base_model") else model),
+            name=class_name(inside_peft),
             model=model,
             step=lambda size: loss_of(batch.of_size(size)),
             sample=batch.sample(),
@@ -45,6 +46,6 @@ def plan_and_end(
             notes=tuple(notes),
         )
         with shown_progress() as progress:
-            return planner.plan(workload, run_status.question(), progress)  # type: ignore[no-any-return]
+            return planner.plan(workload, run_status.question(), progress)
 
     ending.answer(plan)
