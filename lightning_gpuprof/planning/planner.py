@@ -155,7 +155,16 @@ class _Planner:
                     plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
         for each in plans:
             self._add_bill(each)
+            each.as_written = variant == self._variants[0] and self._has_scripts_settings(each)
         return plans
+
+    def _has_scripts_settings(self, plan: Plan) -> bool:
+        """On several GPUs, the script's sharding is not known."""
+        script = self._script
+        if script is None or script.gpus > 1 or self._question.methods:
+            return False
+        own = (script.gpus, script.batch, script.accumulate, script.precision)
+        return (plan.gpus, plan.batch, plan.accumulate, plan.precision) == own
 
     def _shardings(self, gpus: int) -> tuple[str, ...]:
         if gpus == 1:

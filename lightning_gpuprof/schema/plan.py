@@ -40,6 +40,7 @@ class Plan(Struct, kw_only=True):
     reserved_bytes: int
     capacity_bytes: int  # what the GPU has for torch's allocator
     trainable_params: int
+    as_written: bool = False  # a script on one GPU, with nothing changed
     step_time_s: float | None = None
     step_time_range_s: tuple[float, float] | None = None  # on fast and on slow links, where their rate is a guess
     exposed_communication_s: float | None = None  # of a step

@@ -56,11 +56,14 @@ def test_one_sentence_gives_the_best_way_with_its_ranges_and_why_the_others_lose
         (plan("lora", gpus=2, batch=8, peak=59), "lora with DDP at batch 8 does not fit, by 12.0 GB"),
         (
             plan("script+checkpointing", gpus=2, peak=47),
-            "the script's own method with checkpointing and DDP does not fit",
+            "your method with checkpointing and DDP does not fit",
         ),
         (plan("lora+checkpointing", 2.0, gpus=2, batch=2), "50% of that rate, as it recomputes activations"),
         (plan("lora", 1.0, batch=2), "lora on 1 x L40S reaches 50% of that rate, as it has fewer GPUs"),
-        (plan("full", 2.0, gpus=2, batch=2), "as it trains 8.00 G weights against 40.0 M"),
+        (
+            plan("full", 2.0, gpus=2, batch=2),
+            "trains 8.00 G weights against 40.0 M and keeps part of its work in float32",
+        ),
         (
             plan("lora", 0.625, gpus=2, sharding="fsdp"),
             "lora with FSDP reaches 80% of that rate, as it has a smaller batch",
@@ -90,6 +93,12 @@ def test_with_a_price_it_names_the_cheapest_unless_that_is_the_fastest():
     cheapest = "The cheapest is plan 5 (lora on 1 x L40S), at a cost of 32.0 for 16.0 hours."
     assert cheapest in paragraphs(SEVERAL, price=PRICE)
     assert "cheapest" not in report(SEVERAL) + report(answer(EIGHT, plan("lora", 0.5, batch=2)), price=PRICE)
+
+
+def test_a_script_is_told_where_it_stands_as_it_is():
+    others = [plan("full", 1.0 + slower, batch=4, accumulate=2) for slower in range(9)]
+    text = report(answer(*others, plan("full", batch=8, peak=59, as_written=True)))
+    assert "Your script as it is, on 1 x L40S, is plan 10: it does not fit, by 12.0 GB." in text and 10 in rows(text)
 
 
 def test_the_table_marks_each_methods_best_and_keeps_the_numbers_of_the_ranking():

@@ -28,7 +28,7 @@ def way(plan: Plan) -> str:
     """For a sentence: ``lora+checkpointing with FSDP``."""
     name, extras = method_name(plan), [SHARDING_NAMES[plan.sharding]] if plan.sharding != "none" else []
     if plan.method == AS_WRITTEN:
-        name, extras = "the script's own method", ["checkpointing", *extras] if plan.checkpointing else extras
+        name, extras = "your method", ["checkpointing", *extras] if plan.checkpointing else extras
     return f"{name} with {' and '.join(extras)}" if extras else name
 
 

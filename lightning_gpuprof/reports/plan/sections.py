@@ -32,6 +32,7 @@ def shown_plans(plans: list[Plan], question: Question, view: View) -> list[Plan]
         return view.first(plans, default=0)
     shown = [*verdict.rivals(plans), *verdict.winners_by_links(plans).values()]
     shown += first_of_each(plans, lambda plan: plan.method) + first_of_each(plans, machine)
+    shown += [plan for plan in plans if plan.as_written]
     if question.price:
         shown.append(verdict.cheapest(plans))
     if not plans[0].fits:
@@ -89,20 +90,32 @@ def _gigabytes(size: int) -> str:
 
 
 def _footer(shown: list[Plan], plans: list[Plan]) -> str:
-    methods = first_of_each(shown, lambda plan: (plan.method, plan.precision))
-    precisions = [
-        f"{precision} for {', '.join(plan.method for plan in methods if plan.precision == precision)}"
-        for precision in dict.fromkeys(plan.precision for plan in methods)
-    ]
     applies = {
         "* marks each method's best way, as the fastest method need not learn best.": bool(_marked(plans)),
         "ckpt is checkpointing.": any(plan.checkpointing for plan in shown),
-        f"Precision: {'; '.join(precisions) if len(precisions) > 1 else shown[0].precision}.": True,
+        _precisions(shown): True,
         "Batch and peak are one GPU's.": any(plan.gpus > 1 for plan in shown),
         "A batch of A x B is accumulated B times.": any(plan.accumulate > 1 for plan in shown),
         "Ranges span slow and fast links, and the order is that on usual ones.": any(
             plan.step_time_range_s for plan in shown
         ),
+        "All GPUs have the same price.": len({plan.device for plan in shown if plan.cost}) > 1,
         "To fit, the allocator needs some room above the peak.": any(not plan.fits for plan in shown),
     }
     return " ".join(line for line, is_true in applies.items() if is_true)
+
+
+def _precisions(shown: list[Plan]) -> str:
+    """Each with the methods that have it, or with the GPUs where those decide."""
+    precisions = list(dict.fromkeys(plan.precision for plan in shown))
+    if len(precisions) == 1:
+        return f"Precision: {precisions[0]}."
+    devices = {plan.device for plan in shown}
+    uses = []
+    for precision in precisions:
+        plans = [plan for plan in shown if plan.precision == precision]
+        use = f"{precision} for {', '.join(dict.fromkeys(plan.method for plan in plans))}"
+        if {plan.device for plan in plans} != devices:
+            use += f" on the {', '.join(dict.fromkeys(map(figures.device_name, plans)))}"
+        uses.append(use)
+    return f"Precision: {'; '.join(uses)}."

@@ -21,7 +21,7 @@ from lightning_gpuprof.units import percent, scaled
 _RIVALS = 2  # a sentence has room for no more
 _TIE = 0.01  # of the winner's rate
 _TELLING = 0.2  # a cause is named if it explains this much of the gap
-_MANY_MORE = 2  # times the winner's trainable weights
+_MANY_MORE = 1.2  # times the winner's trainable weights
 
 
 def sentence(answer: Answer) -> str:
@@ -104,9 +104,15 @@ def _more_work(rival: Plan, best: Plan) -> list[str]:
         f"trains {scaled(rival.trainable_params)} weights against {scaled(best.trainable_params)}": (
             rival.trainable_params > _MANY_MORE * best.trainable_params
         ),
+        "keeps part of its work in float32": _uses_float32(rival) and not _uses_float32(best),
     }
     causes = [cause for cause, is_true in applies.items() if is_true]
     return causes or (["has a smaller batch"] if rival.batch < best.batch else [])
+
+
+def _uses_float32(plan: Plan) -> bool:
+    """Autocast does. FSDP has no need of it, as it gathers the weights in half precision."""
+    return plan.precision == "32-true" or (plan.precision.endswith("-mixed") and plan.sharding != "fsdp")
 
 
 def cheapest(plans: list[Plan]) -> Plan:
@@ -136,7 +142,7 @@ def remarks(answer: Answer, question: Question) -> list[str]:
     def named(plan: Plan) -> str:
         return f"plan {plans.index(plan) + 1} ({way(plan)} on {machine(plan)})"
 
-    lines = []
+    lines = [_as_written(plan, plans) for plan in plans if plan.as_written]
     if winners := winners_by_links(plans):
         wins = ", and ".join(f"on {links} ones {named(plan)} wins" for links, plan in winners.items())
         lines.append(f"The winner depends on the links between the GPUs, whose rate is a guess: {wins}.")
@@ -148,6 +154,14 @@ def remarks(answer: Answer, question: Question) -> list[str]:
             cost, hours = (total_text(thriftiest, total, " to ") for total in (thriftiest.cost, thriftiest.hours))
             lines.append(f"{line}, at a cost of {cost} for {hours} hours.")
     return lines
+
+
+def _as_written(plan: Plan, plans: list[Plan]) -> str:
+    line = f"Your script as it is, on {machine(plan)}, is plan {plans.index(plan) + 1}"
+    if plan is plans[0]:
+        return f"{line}."
+    outcome = f"reaches {percent(rate(plan) / rate(plans[0]))} of the fastest rate" if plan.fits else misfit(plan)
+    return f"{line}: it {outcome}."
 
 
 def _what_would_help(answer: Answer) -> str:
