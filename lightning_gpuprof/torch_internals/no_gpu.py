@@ -69,7 +69,7 @@ class OnCpu(TorchFunctionMode):
         self.__enter__()
 
     def end(self) -> None:
-        """Spares the calls that follow a detour, if this is the thread that has it."""
+        """Estimates see to devices themselves, and are faster without this mode. Only its own thread has it."""
         if threading.get_ident() == self._thread:
             self.__exit__(None, None, None)
 

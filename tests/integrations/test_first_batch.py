@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gpuprof import GPUProfiler, estimate, methods
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
+from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import attachment, ending
 from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
@@ -187,6 +188,10 @@ def test_lightning_cli_with_its_own_optimizer_a_data_module_and_hooks(planned):
             return self.extra(super().forward(x))
 
     class Data(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.previews = iter(loader(50))
+            next(self.previews)
+
         def train_dataloader(self):
             return loader()
 
@@ -197,7 +202,8 @@ def test_lightning_cli_with_its_own_optimizer_a_data_module_and_hooks(planned):
         sys.argv = ["train.py", "fit", "--trainer.logger=false", "--optimizer=SGD", "--optimizer.momentum=0.9"]
         LightningCLI(Late, Data, seed_everything_default=False)
 
-    found = planned(script, estimated)
+    batch, found = planned(script, lambda workload: (workload.script.batch, estimated(workload)))
+    assert batch == BATCH
     assert found["forward"] == 2 * 2 * BATCH * (WEIGHTS + OUT * OUT)
     assert found["state"] == 4 * WEIGHTS  # the CLI makes its optimizer before `configure_model` runs
 
@@ -264,6 +270,7 @@ def writing_skipped_results():
         (data_parallel_loop, "a loop of its own"),
         (lambda: lightning.Fabric(accelerator="cuda", devices=2), "a loop of its own"),
         (manual_optimization, "manual optimization.*estimate and largest_batch"),
+        (lambda: lightning.Trainer(precision="transformer-engine"), "Choose from 32-true"),
         (failing_loader, "failed before its first training batch: ZeroDivisionError"),
         (lambda: lightning.Trainer(max_epochs=0).fit(Task(), loader()), "finished without a training batch"),
         (writing_skipped_results, "went to write to results.json"),
@@ -434,7 +441,7 @@ def ids(*shape):
         ({"a": torch.ones(2, 5), "b": torch.ones(4, 5)}, [2, 4], "5", {"a": "1x5", "b": "2x5"}),
         (torch.ones(2, 5), [16], "5", "3x5"),
         (torch.ones(2, 5), [], "5", "3x5"),
-        (["one text", "another"], [2], "no tensor", ["one text", "another", "one text"]),
+        (["one text", "another"], [2], "no known shape", ["one text", "another", "one text"]),
     ],
     ids=[
         *("images", "named tuple", "dataclass", "nested", "time first", "detection", "packed", "two rows each"),
@@ -451,3 +458,17 @@ def test_a_batch_at_another_size(batch, sizes, sample, at_three):
 @pytest.mark.parametrize(("last", "varies"), [(ids(1, 7), False), (ids(3, 7), False), (ids(4, 9), True)])
 def test_a_short_last_batch_is_no_other_shape(last, varies):
     assert bool(FirstBatch(ids(4, 7), [4]).notes([ids(4, 7), last])) == varies
+
+
+def test_a_batch_that_hides_its_tensors_has_only_its_own_size():
+    first = FirstBatch(graphs := object(), [4])
+    assert first.of_size(4) is graphs
+    with pytest.raises(InputError, match="change the script's own batch size"):
+        first.of_size(2)
+
+
+def test_a_tokenizers_batch_keeps_its_class_and_its_masks(transformers):
+    batch = build_tokenizer()(["w1 w2 w3", "w1"], padding=True, return_tensors="pt")
+    resized = FirstBatch(batch, [2]).of_size(3)
+    assert type(resized) is transformers.BatchEncoding
+    assert (resized.attention_mask.sum(1).tolist(), batch.attention_mask.sum(1).tolist()) == ([3, 1, 3], [3, 1])

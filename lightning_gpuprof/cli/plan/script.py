@@ -30,8 +30,10 @@ _WHAT_IS_PLANNED = (
 
 
 def answer_for(command: list[str], question: Question) -> Answer:
-    """Raises:
-    InputError: If the script cannot be planned.
+    """Run `command` to its first batch, where its own process plans it.
+
+    Raises:
+        InputError: If the script cannot be planned.
     """
     _check_path_is_kept(command)
     question = structs.replace(question, dirpath=os.path.abspath(question.dirpath))  # the script may change folder

@@ -18,14 +18,19 @@ _MOST_REAL_BYTES = 32 * 2**20  # a larger tensor of numbers is given as its shap
 _ID_TYPES = (torch.int64, torch.int32)
 
 
-def loader_sizes(feeds: Feeds) -> list[int]:
-    """The samples in the first batch of each DataLoader that is being read, as far as they tell."""
-    return [feed.asked[0] for feed in feeds.values() if feed.asked and feed.asked[0]]
+def loader_sizes(feeds: Feeds, loaders: Sequence[Any]) -> list[int]:
+    """The samples in the first batch of each of these loaders, as far as they tell. The script may read others too."""
+    datasets = {id(getattr(loader, "dataset", None)) for loader in loaders}
+    sizes = [(feed.source, feed.asked[0]) for feed in feeds.values() if feed.asked and feed.asked[0]]
+    own = [size for source, size in sizes if source in datasets]
+    return (own or [size for _, size in sizes])[-len(loaders) :]  # a loader may wrap the DataLoader that knows
 
 
 class FirstBatch:
-    """Attributes:
-    samples: Its own size.
+    """Its main tensor is the largest, which stands for a sample's shape.
+
+    Attributes:
+        samples: Its own size.
     """
 
     def __init__(self, batch: Any, sizes: Sequence[int]) -> None:
@@ -33,7 +38,7 @@ class FirstBatch:
         self._batch = batch
         tensors = _tensors_in(batch)
         self._main = max(tensors, key=torch.Tensor.numel, default=None)
-        sizes = [size for size in sizes if self._shows(size)]
+        sizes = [size for size in sizes if self._may_hold(size)]
         if not sizes and self._main is None:
             raise InputError("the size of the script's first batch is unknown: it holds no tensor. Use a DataLoader.")
         self._sizes = sizes or [len(tensors[0])]
@@ -44,17 +49,23 @@ class FirstBatch:
             self._lengths.add(next((length for length in self._main.shape if length > 1), 1))
         self._resized: dict[int, Any] = {self.samples: batch}
 
-    def _shows(self, size: int) -> bool:
-        """Not if every tensor has the same few rows, which are then the samples."""
-        rows = {len(tensor) for tensor in _tensors_in(self._batch)}
-        has_axis = any(size in tensor.shape[:2] for tensor in _tensors_in(self._batch))
-        return has_axis or len(rows) != 1 or not 1 < min(rows) < size
+    def _may_hold(self, size: int) -> bool:
+        """Whether it may hold so many samples. Where all tensors agree on fewer rows, those are the samples."""
+        tensors = _tensors_in(self._batch)
+        rows = {len(tensor) for tensor in tensors}
+        is_short = len(rows) == 1 and 1 < min(rows) < size
+        return not is_short or any(size in tensor.shape[:2] for tensor in tensors)
 
     def of_size(self, size: int) -> Any:
         """Its samples in turn, in new containers, since a step may change those."""
         from lightning_gpuprof.torch_internals.fake.operators import unobserved
 
         if size not in self._resized:
+            if self._main is None and not any(self._sample_lists(self._batch)):
+                raise InputError(
+                    f"plan cannot resize the script's batch, a {type(self._batch).__name__} that shows no tensor. "
+                    f"To plan {size} samples in place of {self.samples}, change the script's own batch size."
+                )
             with unobserved():
                 self._resized = {self.samples: self._batch, size: self._scaled(self._batch, size / self.samples)}
         return _copied(self._resized[size])
@@ -92,9 +103,9 @@ class FirstBatch:
     def sample(self) -> str:
         """Such as "2,048 tokens" or "3x224x224"."""
         if self._main is None:
-            return "no tensor"
+            return "no known shape"
         shape, axis = list(self._main.shape), self._axis_of(self._main)
-        is_listed = any(self._main is each for each in self._listed_tensors(self._batch))
+        is_listed = any(self._main is each for each in _tensors_in(list(self._sample_lists(self._batch))))
         if axis is not None and not is_listed:
             rows = shape.pop(axis)
             if self._is_packed:
@@ -103,12 +114,12 @@ class FirstBatch:
             return f"{math.prod(shape):,} tokens"
         return "x".join(map(str, shape or [1]))
 
-    def _listed_tensors(self, value: Any) -> Iterator[torch.Tensor]:
+    def _sample_lists(self, value: Any) -> Iterator[Any]:
         if self._lists_samples(value):
-            yield from _tensors_in(value)
+            yield value
         else:
             for part in _parts_of(value):
-                yield from self._listed_tensors(part)
+                yield from self._sample_lists(part)
 
     def notes(self, further: Sequence[Any]) -> list[Note]:
         """`further` are the batches that came after it."""

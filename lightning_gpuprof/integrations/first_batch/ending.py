@@ -49,11 +49,13 @@ def on_the_way() -> Iterator[None]:
     """For a Trainer's way to its first batch. If it leaves this block, it did not get there."""
     try:
         yield
+    except InputError as error:
+        refuse(str(error))
     except BaseException as error:
         traceback.print_exc()
         refuse(
-            f"the script failed before its first training batch: {type(error).__name__}: {error}\n"
-            f"It must get that far on the CPU. Otherwise: {IN_PYTHON}"
+            f"the script failed before its first training batch: {type(error).__name__}: {error}. "
+            "It must get there on the CPU: mend that, or call lightning_gpuprof.estimate and largest_batch in Python."
         )
     refuse("the script's Trainer finished without a training batch. Give it data for one, and at least one step.")
 

@@ -115,7 +115,7 @@ class _Start:
     def look_ahead(self, fetch: Callable[..., Any], trainer: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         """The Trainer fetches the batches of its first update."""
         batches, items = fetch(trainer, loader, *args, **kwargs)
-        self._sizes = loader_sizes(self.feeds)
+        self._sizes = loader_sizes(self.feeds, [trainer.callback_handler.train_dataloader])
         self._further = list(itertools.islice(itertools.chain(batches[1:], loader), FURTHER_BATCHES))
         if isinstance(loader, Generator):
             loader.close()  # which ends its workers

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.request import checked_precision
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
@@ -22,7 +24,6 @@ _LEFT_OUT = {
     *("SaveConfigCallback", "DeviceStatsMonitor", "GPUProfiler"),
 }
 _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
-_SHORT_PRECISIONS = {"None": "32-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
 
 
 class _Written(NamedTuple):
@@ -30,14 +31,14 @@ class _Written(NamedTuple):
     precision: str
 
 
+_written: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
+
+
 def prepare(package: Any) -> None:
     trainers.route_lightning_set_up(package, functools.partial(_on_one_cpu, package))
     patches.route(package, "Trainer.__init__", functools.partial(_without_output, package))
     patches.route(package, "Trainer.save_checkpoint", lambda *_args, **_kwargs: None)
     trainers.route_lightning_runs(package, _run)
-
-
-_written: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
 
 
 def _on_one_cpu(package: Any, choose: Callable[..., None], connector: Any, **arguments: Any) -> None:
@@ -48,8 +49,11 @@ def _on_one_cpu(package: Any, choose: Callable[..., None], connector: Any, **arg
     plugin = next((each for each in plugins if isinstance(each, package.plugins.Precision)), None)
     if isinstance(plugin, package.plugins.BitsandbytesPrecision):
         ending.refuse("plan cannot follow BitsandbytesPrecision. Remove that plugin, and pass --methods qlora.")
-    precision = str(plugin.precision if plugin else arguments["precision"])
-    written = _Written(_gpus(arguments["devices"], arguments["num_nodes"]), _SHORT_PRECISIONS.get(precision, precision))
+    try:
+        precision = checked_precision(plugin.precision if plugin else arguments["precision"] or "32-true")
+    except InputError as error:
+        ending.refuse(f"for a plan, the Trainer's {error}")
+    written = _Written(_gpus(arguments["devices"], arguments["num_nodes"]), precision)
 
     plain = package.plugins.Precision()
     plain.precision = written.precision  # which `trainer.precision` shows
@@ -131,7 +135,7 @@ def _check_automatic(module: Any) -> None:
 def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], Any]) -> NoReturn:
     module, written = trainer.lightning_module, _written[trainer.strategy]
     _check_automatic(module)  # its `setup` may have switched that off
-    batch = FirstBatch(fetched, loader_sizes(feeds))
+    batch = FirstBatch(fetched, loader_sizes(feeds, trainers.combined_loader(trainer, "fit").flattened))
     notes = batch.notes(trainers.further_batches(trainer, FURTHER_BATCHES))
     takes_index = len(inspect.signature(module.training_step).parameters) > 1
 
