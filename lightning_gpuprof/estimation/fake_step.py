@@ -98,6 +98,7 @@ class FakeStep:
         dtypes = [(name, weight, weight.dtype) for name, weight in self.request.model.named_parameters()]
         self.log.take_events()  # of the trials of torch's features, which the first recorder of a process runs
         with landmarks.logged(self.log, self.blocks, self.parameters):
+            self.log.mark()  # for what a job does before the first layer
             with autocast:
                 loss = step()
             modules = self.request.model.modules()

@@ -16,6 +16,7 @@ from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.events import Boundary, Gradient
 from lightning_gpuprof.estimation.traced import OF_REPEATS, Passes
+from lightning_gpuprof.schema.fake_call import Operation
 
 _TEMPLATE = 2  # its position in the run
 _SHORTEST_RUN = 7
@@ -188,6 +189,8 @@ class _Run:
             origin = self._origin(event.identity)
             distance = self._distance(origin.block, segment)
             return type(event), distance, origin.in_backward, None if distance else origin.order
+        if type(event) is Operation:
+            return event.name, *event.inputs, *event.outputs
         return event
 
     def _moved(self, segment: _Segment, to_block: int) -> list[Event]:

@@ -37,15 +37,16 @@ def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator
     if usual_share < _SHARE or saves_s < _SHARE * (summary.step_time_s or 0):
         return
     waits = "waits for slower ranks included" if holdup is None else f"without the wait for rank {holdup.rank}"
+    step = f"profiled step, {waits}" if run.measures.ran else "predicted step"
     sentences = [
         f"Communication-bound: collectives that no compute hides take {seconds(exposed_s)}, {percent(share)} of a "
-        f"{seconds(step_s)} profiled step, {waits}."
+        f"{seconds(step_s)} {step}."
     ]
     if percent(usual_share) != percent(share):
         sentences.append(f"Over a whole update cycle it is {percent(usual_share)}.")
-    if seconds(saves_s) != seconds(usual_s):
+    if run.measures.ran and seconds(saves_s) != seconds(usual_s):
         sentences.append(f"Of an unprofiled step they take about {seconds(saves_s)}.")
-    if holdup is None:
+    if holdup is None and run.measures.ran:
         sentences.append("Check that the ranks have equal work.")
     yield Finding("communication-bound", " ".join([*sentences, _advice(summary, run)]), saves_s=saves_s)
 

@@ -7,22 +7,20 @@ from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
 from lightning_gpuprof.analysis.totals.history import history_of, loss_of
 from lightning_gpuprof.analysis.totals.idle import stall_rows, timeline_of
-from lightning_gpuprof.analysis.totals.job import job_of
+from lightning_gpuprof.analysis.totals.job import estimated_job, job_of
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, known_flops
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
 from lightning_gpuprof.analysis.totals.straggler import holdup_of
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
-from lightning_gpuprof.schema.records import MOST_RANKS, PHASES, Copies, Step, Work, total
+from lightning_gpuprof.schema.records import PHASES, Copies, Step, Work, total
 from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary, Workers
 
 
 def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
     """The summary of one rank. `ranks` has the totals of every rank that the job figures cover."""
     header, tally, meter = run.header, run.tally, Meter(run)
-    if not run.measures.ran:  # an estimate is of one rank, and the others are like it
-        ranks = [structs.replace(ranks[0], rank=rank) for rank in range(min(header.world_size, MOST_RANKS))]
     summed = tally.sum
     pace = Throughput(run, meter)
     summary = Summary(
@@ -70,7 +68,7 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         timeline=timeline_of(run),
         uncounted=tables.uncounted_rows(run, meter),
         findings=[],
-        job=structs.replace(job_of(ranks, header.world_size, rates=run.gives_rates), nodes=header.nodes),
+        job=job_of(ranks, header.world_size, rates=run.gives_rates) if run.measures.ran else estimated_job(run),
     )
     summary.findings = [*findings_for(summary, run, holdup_of(ranks), pace.work_ratio()), *notes_for(summary, run)]
     return summary

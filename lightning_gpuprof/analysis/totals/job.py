@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from statistics import fmean
 
+from msgspec import structs
+
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.own_time import NOT_COMPUTE
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, StepTimes, known_flops
@@ -10,7 +12,7 @@ from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, summed
 from lightning_gpuprof.analysis.totals.straggler import holdup_of
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, Throughput
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.schema.records import PHASES, Cycle, Record, total
+from lightning_gpuprof.schema.records import MOST_RANKS, PHASES, Cycle, Record, total
 from lightning_gpuprof.schema.summary import Job, Straggler
 
 _STEPS_COMPARED = 8
@@ -98,6 +100,13 @@ def job_of(ranks: list[RankTotal], world_size: int, rates: bool = True) -> Job:
         tokens_per_s=_job_rate([rank.tokens_per_s for rank in ranks], ranks, world_size),
         straggler=holdup and Straggler(holdup.rank, holdup.cause),
     )
+
+
+def estimated_job(run: Run) -> Job:
+    """An estimate is of one rank, and the others are like it."""
+    own, world_size = rank_total(run), min(run.header.world_size, MOST_RANKS)
+    job = job_of([structs.replace(own, rank=rank) for rank in range(world_size)], world_size, rates=run.gives_rates)
+    return structs.replace(job, nodes=run.header.nodes, slowest_rank=None)
 
 
 def _job_rate(rates: list[float | None], ranks: list[RankTotal], world_size: int) -> float | None:
