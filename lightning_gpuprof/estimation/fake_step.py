@@ -60,7 +60,7 @@ class FakeStep:
         self.conditions = conditions or Conditions()
         self._draws = Draws(self.conditions.low_lines)
         self.log = StepLog(marks)
-        self.operators = Operators(self.log, self._draws)
+        self.operators = Operators(self.log, self._draws, request.results)
         self.optimizers: list[Any] = []
         self.blocks = list(dict.fromkeys(repeated_blocks(request.model)))
         self.parameters: list[torch.nn.Parameter] = []

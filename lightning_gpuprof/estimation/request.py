@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class Request:
     parallelism: Parallelism
     links: Links | None  # None without a GPU
     quantize: str | None
+    results: dict[Any, Any] = field(default_factory=dict)  # of operators, which its fake steps hand on to each other
 
     @property
     def capacity_bytes(self) -> int | None:

@@ -51,7 +51,8 @@ class StepLog:
     def take_events(self) -> list[Event]:
         """Frees in a row are sorted. Their order changes nothing, and autocast's cache has none of its own."""
         events: list[Event] = []
-        for are_frees, row in itertools.groupby(self.events, key=lambda event: type(event) is Free):
+        for are_frees, group in itertools.groupby(self.events, key=lambda event: type(event) is Free):
+            row = list(group)
             events += sorted(row, key=attrgetter("identity")) if are_frees else row
         self.events = []
         return events

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,10 +17,9 @@ from lightning_gpuprof.estimation.links import links_of
 from lightning_gpuprof.estimation.quantization import quantized_layers
 from lightning_gpuprof.estimation.request import checked_precision, checked_request
 from lightning_gpuprof.estimation.target import capacity_bytes
-from lightning_gpuprof.estimation.traced import Update
 from lightning_gpuprof.methods import Method
 from lightning_gpuprof.planning.recipes import recipe_of
-from lightning_gpuprof.planning.tracer import Tracer
+from lightning_gpuprof.planning.tracer import Known, Tracer
 from lightning_gpuprof.planning.ways import Way, spread_of
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question, Recipe
@@ -96,6 +95,7 @@ class _Planner:
         self._counts = list(dict.fromkeys(question.gpus)) or [self._script.gpus if self._script else 1]
         for gpus in self._counts:
             _check_count(gpus, question.global_batch)
+        self._known = Known()
         self._variants = self._chosen_variants()
 
     def _chosen_variants(self) -> list[_Variant]:
@@ -124,12 +124,11 @@ class _Planner:
             with self._noting_failure(str(method), is_asked_for), self._applied(method):
                 if method.quantize and not quantized_layers(self._model):
                     raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
-                updates: dict[Hashable, Update] = {}
                 for variant in variants:
                     name = f"{method}+checkpointing" if variant.checkpointing else str(method)
                     is_optional = not variant.is_asked_for and variant is not variants[0]
                     with self._noting_failure(name, not is_optional):
-                        yield from self._plans_of(variant, name, updates)
+                        yield from self._plans_of(variant, name)
 
     @contextlib.contextmanager
     def _noting_failure(self, name: str, is_asked_for: bool) -> Iterator[None]:
@@ -143,11 +142,11 @@ class _Planner:
     def _applied(self, method: Method) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if method == AS_WRITTEN else methods.applied(method, self._model)
 
-    def _plans_of(self, variant: _Variant, name: str, updates: dict[Hashable, Update]) -> list[Plan]:
+    def _plans_of(self, variant: _Variant, name: str) -> list[Plan]:
         plans, jobs = [], list(itertools.product(self._devices, self._counts))
         with methods.checkpointing(self._model, variant.checkpointing):
             self.recipes[name] = recipe_of(variant.method, self._model)
-            tracer = Tracer(self._model, self._workload.step, updates)
+            tracer = Tracer(self._model, self._workload.step, self._known)
             for index, (gpu, gpus) in enumerate(jobs):
                 done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
                 self._progress(done, parts, f"{name} on {gpus} x {gpu.name}")

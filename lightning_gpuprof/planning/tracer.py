@@ -6,7 +6,7 @@ Sharding and accumulation are derived, equal blocks are skipped, and every size 
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import structs
@@ -25,21 +25,28 @@ from lightning_gpuprof.planning import repeats
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 
-_REACH = 4  # times the largest traced batch. Further out, a rounded size or another path would matter
+_REACH = 8  # times the largest traced batch. Further out, a rounded size or another path would matter
+
+
+@dataclass
+class Known:
+    """What the tracers of one plan learn for each other."""
+
+    results: dict[Any, Any] = field(default_factory=dict)  # of operators
+    updates: dict[Hashable, Update] = field(default_factory=dict)
 
 
 class Tracer:
     """For a model that does not change while this lives.
 
-    `updates` may be shared by tracers of the same trainable weights.
-
     Attributes:
         tokens: Those of one sample, once a job was asked for. None for a model without a token embedding.
     """
 
-    def __init__(self, model: nn.Module, step: Callable[[int], Any], updates: dict[Hashable, Update]) -> None:
+    def __init__(self, model: nn.Module, step: Callable[[int], Any], known: Known) -> None:
         self.tokens: float | None = None
-        self._step, self._updates, self._layers = step, updates, ModelMap(model)
+        self._step, self._known, self._layers = step, known, ModelMap(model)
+        self._trainable = tuple((name, each.shape) for name, each in model.named_parameters() if each.requires_grad)
         self._runs = repeats.runs_among(list(dict.fromkeys(repeated_blocks(model))))
         self._traced: dict[Hashable, dict[int, Passes]] = {}  # by what decides the operators, then by the batch size
         self._written_out: dict[Hashable, Passes] = {}
@@ -59,16 +66,16 @@ class Tracer:
 
     def _job(self, request: Request, size: int) -> Job:
         kind = request.precision, request.gathers_in_half, request.gpu and request.gpu.architecture
-        update_kind = *kind, request.parallelism.shards
+        updates, update_kind = self._known.updates, (*kind, request.parallelism.shards, self._trainable)
         traced = self._traced.setdefault(kind, {})
-        if update_kind not in self._updates:
-            traced[size], self._updates[update_kind] = self._trace(request, size, with_update=True)
+        if update_kind not in updates:
+            traced[size], updates[update_kind] = self._trace(request, size, with_update=True)
         if (kind, size) not in self._written_out:
             passes = traced.get(size) or _scaled(traced, size)
             if passes is None:
                 passes = traced[size] = self._trace(request, size, with_update=False)[0]
             self._written_out[kind, size] = repeats.written_out(passes, self._runs)
-        return job_of(self._written_out[kind, size], self._updates[update_kind], request.parallelism, request.gpu)
+        return job_of(self._written_out[kind, size], updates[update_kind], request.parallelism, request.gpu)
 
     def _trace(self, request: Request, size: int, with_update: bool) -> tuple[Passes, Update]:
         step = functools.partial(self._step, size)
@@ -84,7 +91,7 @@ class Tracer:
                     update = fake_step.run_update(repeats.written_out(passes, self._runs))
             return passes, update
 
-        return at_its_worst(request, step, trace)
+        return at_its_worst(replace(request, results=self._known.results), step, trace)
 
 
 def _scaled(traced: dict[int, Passes], size: int) -> Passes | None:

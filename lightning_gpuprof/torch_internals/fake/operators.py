@@ -76,14 +76,14 @@ class Operators(TorchDispatchMode):
     names: Those of the operators that ran.
     """
 
-    def __init__(self, observer: Observer, draws: chance.Draws) -> None:
+    def __init__(self, observer: Observer, draws: chance.Draws, results: dict[Any, Any]) -> None:
         super().__init__()
         self._draws = draws
         self.names: set[str] = set()
         self.values = RealValues()
         self._observer = observer
         self._operations: dict[Any, Operation] = {}
-        self._results: dict[Any, Any] = {}  # on the meta device. Most calls repeat, and torch's own cache is slow
+        self._results = results  # on the meta device. Most calls repeat, and torch's own cache is slow
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
