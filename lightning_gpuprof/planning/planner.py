@@ -69,6 +69,7 @@ def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
         params=_count(model.parameters()),
         sample=workload.sample,
         trainer=workload.script.trainer if workload.script else None,
+        script_precision=workload.script.precision if workload.script else None,
         blocks=list(
             dict.fromkeys(f"{type(each).__module__}.{type(each).__qualname__}" for each in repeated_blocks(model))
         ),

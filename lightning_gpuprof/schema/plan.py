@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from lightning_gpuprof.schema.records import Note
+from lightning_gpuprof.schema.records import Note, encodable
 
 SHARDINGS = ("none", "ddp", "zero1", "zero2", "fsdp")  # the simplest first
 
@@ -69,8 +69,12 @@ class Answer(Struct, kw_only=True):
     params: int
     sample: str  # such as "2,048 tokens" or "3x224x224"
     trainer: str | None = None  # of a script: "lightning" or "transformers"
+    script_precision: str | None = None
     blocks: list[str] = field(default_factory=list)  # the full names of the classes that FSDP wraps
     plans: list[Plan] = field(default_factory=list)  # the fastest first, and those that do not fit last
     recipes: dict[str, Recipe] = field(default_factory=dict)  # by method, with any "+checkpointing"
     notes: list[Note] = field(default_factory=list)
     saved: str | None = None  # the folder of the estimate that was asked for
+
+    def __post_init__(self) -> None:
+        self.model, self.saved = encodable(self.model), self.saved and encodable(self.saved)

@@ -56,7 +56,7 @@ def test_one_sentence_gives_the_best_way_with_its_ranges_and_why_the_others_lose
         (plan("lora", gpus=2, batch=8, peak=59), "lora with DDP at batch 8 does not fit, by 12.0 GB"),
         (
             plan("script+checkpointing", gpus=2, peak=47),
-            "your method with checkpointing and DDP does not fit",
+            "your method with checkpointing and DDP does not fit with a safe margin",
         ),
         (plan("lora+checkpointing", 2.0, gpus=2, batch=2), "50% of that rate, as it recomputes activations"),
         (plan("lora", 1.0, batch=2), "lora on 1 x L40S reaches 50% of that rate, as it has fewer GPUs"),
@@ -134,7 +134,7 @@ def test_no_column_is_empty():
 
 def test_where_nothing_fits_it_says_what_would_help():
     first, second, *rest = paragraphs(answer(plan("full", peak=160), plan("lora+checkpointing", peak=59)))
-    assert first.endswith("the nearest, lora+checkpointing on 1 x L40S, reserves 60.0 GB of 48.0 GB at batch 1.")
+    assert first.endswith("the nearest, lora+checkpointing on 1 x L40S at batch 1, does not fit, by 12.0 GB.")
     assert "--methods qlora" in second and "--gpus 2" in second
     assert "checkpointing" not in second and "--precision" not in second and "Trainer" not in "".join(rest)
 
@@ -155,6 +155,7 @@ def hostile_answer():
 
 def test_names_stay_text_in_the_terminal_in_markdown_and_in_the_code():
     assert "\x1b" not in report(hostile_answer())
+    assert json.loads(report(answer(EIGHT, model="no UTF-8: \udcff"), "json"))["model"].startswith("no UTF-8")
     before, code, after = re.split(r"^```\w*$", report(hostile_answer(), "markdown"), flags=re.MULTILINE)
     assert "<img" not in before + after
     assert [node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)].count(HOSTILE) == 3

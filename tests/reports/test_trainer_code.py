@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -89,6 +90,25 @@ def test_the_code_applies_the_method(make, name):
     exec(code, {"module" if make is Task else "model": model})
     assert state(model) == expected and (make is Task or model.training)
     assert len(code.splitlines()) < 25
+
+
+def test_qlora_hands_each_adapted_weight_to_bitsandbytes(monkeypatch):
+    class Linear4bit(torch.nn.Linear):
+        def __init__(self, inputs, outputs, compute_dtype, device):
+            super().__init__(inputs, outputs, device=device)
+
+    def params_4bit(data, quant_type, module):
+        module.quant_type = quant_type
+        return torch.nn.Parameter(data, requires_grad=False)
+
+    monkeypatch.setitem(sys.modules, "bitsandbytes.nn", SimpleNamespace(Linear4bit=Linear4bit, Params4bit=params_4bit))
+    code, expected = printed(llama, "qlora")
+    model = llama().bfloat16()
+    tokens = torch.arange(8)[None]
+    logits = model(tokens).logits
+    exec(code, {"model": model})
+    assert [layer.quant_type for layer in model.modules() if isinstance(layer, Linear4bit)] == ["nf4"] * 7 * 3
+    assert state(model) == expected and torch.equal(model(tokens).logits, logits)
 
 
 def test_lightnings_arguments_for_several_nodes():

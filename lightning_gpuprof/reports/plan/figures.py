@@ -50,7 +50,9 @@ def excess_bytes(plan: Plan) -> int:
 
 
 def misfit(plan: Plan) -> str:
-    return f"does not fit, by {scaled(excess_bytes(plan), 'B')}" if excess_bytes(plan) > 0 else "does not fit"
+    if excess_bytes(plan) <= 0:
+        return "does not fit with a safe margin"
+    return f"does not fit, by {scaled(excess_bytes(plan), 'B')}"
 
 
 def rate_unit(plans: Iterable[Plan]) -> str:

@@ -18,6 +18,7 @@ _IMPORTS = {
     "fnmatchcase(": "from fnmatch import fnmatchcase",
     "partial(": "from functools import partial",
     "torch.": "import torch",
+    "Linear4bit(": "from bitsandbytes.nn import Linear4bit, Params4bit",
     "= Trainer(": "from lightning import Trainer",
     "MixedPrecision(": "from lightning.pytorch.plugins import MixedPrecision",
     "ModelParallelStrategy(": "from lightning.pytorch.strategies import ModelParallelStrategy",
@@ -28,7 +29,6 @@ _IMPORTS = {
     "ZeroRedundancyOptimizer(": "from torch.distributed.optim import ZeroRedundancyOptimizer",
     "post_hook(": "from torch.optim.optimizer import register_optimizer_step_post_hook",
     "(checkpoint,": "from torch.utils.checkpoint import checkpoint",
-    "BitsAndBytesConfig(": "from transformers import BitsAndBytesConfig",
     "TrainingArguments(": "from transformers import TrainingArguments",
 }
 _NOT_REENTRANT = '{"use_reentrant": False}'
@@ -64,7 +64,7 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     if is_script and not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
     if not is_script:  # from_pretrained gives eval mode, which Lightning keeps, and the checkpoint's own dtype
-        lines.append("model.train()" if _is_quantized(plan) else f"model.to({_stored_dtype(plan)}).train()")
+        lines.append(f"model.to({_stored_dtype(plan)}).train()")
         if recipe.has_cache:
             lines.append("model.config.get_text_config().use_cache = False")
     if _keeps_needless_gradients(plan):
@@ -147,7 +147,7 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     lines += _checkpointing({} if own_switch else recipe.switches, recipe.recomputed, "model")
     if not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
-    if not (_is_mixed(plan) or _is_quantized(plan)):
+    if plan.precision != answer.script_precision:
         lines.append(f"model.to({_stored_dtype(plan)})")
     stage = {"zero1": 1, "zero2": 2}.get(plan.sharding)
     half = _is_mixed(plan) or stage is not None  # DeepSpeed would cast the model back to float32
@@ -182,10 +182,11 @@ def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
         return []
     if kind == "full":
         return [f"{model}.requires_grad_(True)"]
-    lines = _four_bits(plan) if _is_quantized(plan) else []
+    lines = []
     patterns = list(map(_literal, recipe.trained))
     if recipe.adapted:
         lines += _adapters(recipe, model, is_dora=kind == "dora")
+        lines += _four_bits(plan, model) if kind == "qlora" else []
         if not (patterns or recipe.with_experts):  # peft has frozen all else
             return lines
         patterns.append('"*.lora_*"')
@@ -206,17 +207,16 @@ def _adapters(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
     return [*layers, f"inject_adapter_in_model(LoraConfig({settings}), {model})"]
 
 
-def _four_bits(plan: Plan) -> list[str]:
-    settings = {
-        "load_in_4bit": "True",
-        "bnb_4bit_quant_type": '"nf4"',
-        "bnb_4bit_use_double_quant": "True",
-        "bnb_4bit_compute_dtype": _computed_dtype(plan),
-        "bnb_4bit_quant_storage": _stored_dtype(plan) if plan.sharding == "fsdp" else None,
-    }
+def _four_bits(plan: Plan, model: str) -> list[str]:
+    """A loader's own quantization would put the model of every rank on the first GPU, as Lightning chooses later."""
+    storage = f", quant_storage={_stored_dtype(plan)}" if plan.sharding == "fsdp" else ""  # it shards only floats
     return [
-        *_call("four_bits = BitsAndBytesConfig", settings),
-        f"# Load the network here: from_pretrained(..., dtype={_stored_dtype(plan)}, quantization_config=four_bits)",
+        f"for layer in {model}.modules():  # these weights are packed as they go to the GPU",
+        '    if type(plain := getattr(layer, "base_layer", None)) is torch.nn.Linear:',
+        "        sizes = plain.in_features, plain.out_features",
+        f'        layer.base_layer = packed = Linear4bit(*sizes, compute_dtype={_computed_dtype(plan)}, device="meta")',
+        f'        packed.weight = Params4bit(plain.weight.data, quant_type="nf4", module=packed{storage})',
+        "        packed.bias = plain.bias",
     ]
 
 
@@ -229,10 +229,6 @@ def _checkpointing(switches: dict[str, str], blocks: list[str], model: str) -> l
         lines += _listed("for block in [", _submodules(model, blocks), "]:")
         lines.append("    block.forward = partial(checkpoint, block.forward, use_reentrant=False)")
     return lines
-
-
-def _is_quantized(plan: Plan) -> bool:
-    return plan.method.partition(":")[0] == "qlora"
 
 
 def _is_mixed(plan: Plan) -> bool:

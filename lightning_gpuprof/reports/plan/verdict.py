@@ -29,9 +29,8 @@ def sentence(answer: Answer) -> str:
     if not best.fits:
         nearest = min(answer.plans, key=excess_bytes)
         return (
-            f"No way that was tried fits ({FITS_MARK}): the nearest, {way(nearest)} on {machine(nearest)}, "
-            f"reserves {scaled(nearest.reserved_bytes, 'B')} of {scaled(nearest.capacity_bytes, 'B')} "
-            f"at batch {nearest.batch}."
+            f"No way that was tried fits ({FITS_MARK}): even the nearest, {way(nearest)} on {machine(nearest)} "
+            f"at batch {batch_text(nearest)}, {misfit(nearest)}."
         )
     figures = f"{rate_text(best, ' to ')} {rate_unit([best])}"
     if best.hours is not None:
