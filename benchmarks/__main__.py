@@ -18,6 +18,7 @@ NAMES = (
     "accuracy",
     "savings",
     "prediction",
+    "communication",
     "predicted_runs",
 )
 

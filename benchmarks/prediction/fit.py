@@ -24,7 +24,7 @@ CREDIT = (
     "Fitted to measurements published by NVIDIA's aiconfigurator (Apache-2.0), NeuSight (MIT), "
     "Hugging Face's peft (Apache-2.0) and timm (Apache-2.0). host_us, least_us and unthrottled_load are assumed."
 )
-ASSUMED = {"host_us": 10.0, "least_us": 2.0, "unthrottled_load": 0.36}
+ASSUMED = {"host_us": 10.0, "least_us": 2.0, "unthrottled_load": 0.33}
 OF_OPERATORS = {
     "overlap_power": 3.0,
     "matmul_least_us": 3.0,

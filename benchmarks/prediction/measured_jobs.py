@@ -39,12 +39,14 @@ class MeasuredJob(NamedTuple):
     batch: int  # of one GPU
     tokens: int
     step_s: float  # of one batch
-    precision: str = "bf16-mixed"
+    precision: str | None = "bf16-mixed"
+    dtype: torch.dtype = torch.float32  # of the weights; peft makes its adapters float32
     zero: int = 3  # 0 is DDP
     accumulate: int = 1
-    checkpointing: str = "none"  # or "full", "selective layer" or "selective op"
+    checkpointing: str = "none"  # or "full", "reentrant", "selective layer" or "selective op"
     method: str = "full"
     adapters: tuple[int, tuple[str, ...] | str] | None = None  # their rank and their layers
+    node_gb_per_s: float | None = None
     network_gb_per_s: float | None = None
 
     @property
@@ -56,7 +58,12 @@ class MeasuredJob(NamedTuple):
 
     @property
     def links(self) -> dict[str, float]:
-        return {"network_gb_per_s": self.network_gb_per_s} if self.network_gb_per_s else {}
+        rates = {"node_gb_per_s": self.node_gb_per_s, "network_gb_per_s": self.network_gb_per_s}
+        return {key: rate for key, rate in rates.items() if rate}
+
+
+def all_jobs() -> list[MeasuredJob]:
+    return [*llm_foundry(), *fms_acceleration(), *fsdp_qlora(), *torchtitan(), *ultrascale()]
 
 
 def llm_foundry() -> Iterator[MeasuredJob]:
@@ -87,8 +94,9 @@ def fms_acceleration() -> Iterator[MeasuredJob]:
                 A100_80,
                 *(int(row[key]) for key in ("gpus", "batch_per_gpu", "seq_len")),
                 float(row["step_s"]),
-                precision="bf16-true",
-                checkpointing="full",
+                precision="bf16-mixed" if row["bf16_autocast"] == "True" else None,
+                dtype=torch.bfloat16,
+                checkpointing="reentrant",
                 method=row["method"],
                 adapters=(16, tuple(row["target_modules"].split())) if row["lora_r"] else None,
             )
@@ -108,7 +116,7 @@ def fsdp_qlora() -> Iterator[MeasuredJob]:
                 float(row["time_s"]) / ceil(int(row["samples"]) / (gpus * batch)),
                 precision="bf16-true",
                 zero=3 if row["sharding"] == "FULL_SHARD" else 0,
-                checkpointing="full",
+                checkpointing="reentrant",
                 method=row["method"],
                 adapters=(64, "all-linear"),
             )
@@ -170,10 +178,10 @@ def _model(job: MeasuredJob) -> torch.nn.Module:
     config = json.loads((DATA / f"multi_gpu/models/{job.model}.json").read_text()) | {"use_cache": False}
     if config["model_type"] == "gpt2":
         config["n_positions"] = job.tokens
-    if "sliding_window" in config or config["model_type"] == "mistral":  # flash-attn ran it without a dense mask
+    if config["model_type"] == "mistral":  # flash-attn ran it without a dense mask
         config["sliding_window"] = None
     with torch.device("meta"):
-        model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(**config))
+        model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(**config), dtype=job.dtype)
         _checkpoint(model, job.checkpointing)
         if job.adapters:
             rank, layers = job.adapters
@@ -185,7 +193,7 @@ def _checkpoint(model: Any, kind: str) -> None:
     if kind == "none":
         return
     options = {"context_fn": _keeping_attention_and_half_the_matmuls} if kind == "selective op" else {}
-    model.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    model.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant", **options})
     for layer in model.model.layers[::2] if kind == "selective layer" else ():
         layer.gradient_checkpointing = False
 

@@ -77,8 +77,8 @@ def _of_the_gpu(fake_step: FakeStep, job: Job, gpu: Gpu) -> Iterator[Note]:
         lowest, highest = UNMEASURED_GPU_ERRORS
         yield Note(
             "unmeasured-device",
-            f"We have no measurements of the {gpu.name}, so it takes the efficiency of similar GPUs. Step times "
-            f"predicted that way have mean errors of {lowest:.0%} to {highest:.0%}.",
+            f"We have no measurements of the {gpu.name}, so it takes the efficiency of similar GPUs. On one GPU, "
+            f"step times predicted that way have mean errors of {lowest:.0%} to {highest:.0%}.",
         )
     if gpu.unconfirmed:
         figures = ", ".join(gpu.unconfirmed)

@@ -14,7 +14,8 @@ from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.target import is_positive
 
-KEYS = ("gpus_per_node", "node_gb_per_s", "network_gb_per_s")
+_KEYS = ("gpus_per_node", "node_gb_per_s", "network_gb_per_s")
+_LEAST_GB_PER_S = 0.001
 _PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the data around a ring
 
 
@@ -51,7 +52,7 @@ class Wiring(Struct, frozen=True):
     network: Guess
     gpus_per_node: int = 8
     fill_us: float = 20.0  # until the pipeline of chunks is full
-    contention: float = 0.2  # the share of compute's speed that a running collective takes, with its SMs
+    contention: float = 0.2  # the share of the SMs that a running collective takes from compute
     is_switched: bool = False
     switch_gain: float = 1.0  # of an all-reduce over more than 4 GPUs, where the switch itself adds
 
@@ -76,9 +77,12 @@ def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_
 
 
 def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpus_per_node: int = 8) -> Wiring:
-    """The shares of the slot's rate are those of a sound and of a poor host. A bridge joins only two cards."""
-    slot = 2.0 ** (generation + 1)
-    sound, poor = (0.6, 0.5, 0.41, 0.4, 0.39, 0.38, 0.38), (0.15, 0.15, 0.15, 0.1, 0.08, 0.06, 0.045)
+    """The shares of the slot's rate are those of a sound host, and of the poorest that were measured.
+
+    A bridge joins only two cards. Those that are not sold with one may still have it.
+    """
+    slot = 2.0 ** (generation + 1)  # 16 lanes, in one direction
+    sound, poor = (0.6, 0.5, 0.41, 0.4, 0.39, 0.38, 0.38), (0.08, 0.08, 0.08, 0.07, 0.06, 0.05, 0.045)
     rings = [Guess(slot * usual, slot * 0.8, slot * slowest) for usual, slowest in zip(sound, poor, strict=True)]
     if bridge:
         rings[0] = Guess(bridge if is_bridged else rings[0].usual, bridge, rings[0].slowest)
@@ -241,10 +245,12 @@ def _problems(given: object) -> list[str]:
         return [f"must be a mapping, not {given!r}"]
     problems = []
     for key, value in given.items():
-        if key not in KEYS:
+        if key not in _KEYS:
             problems.append(f"has the unknown key {key!r}")
         elif not is_positive(value):
             problems.append(f"needs a positive number for {key!r}, not {value!r}")
         elif key == "gpus_per_node" and value % 1:
             problems.append(f"needs a whole number for {key!r}, not {value!r}")
+        elif value < _LEAST_GB_PER_S:
+            problems.append(f"needs at least {_LEAST_GB_PER_S} GB/s for {key!r}, not {value!r}")
     return problems

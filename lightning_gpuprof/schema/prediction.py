@@ -1,6 +1,7 @@
 """How far predictions are off. ``docs/benchmarks.md`` has these figures, and the benchmarks that measure them.
 
-Each is a mean absolute error against real GPUs, on rows that no constant was fitted to.
+Each is a mean absolute error against real GPUs, on rows that no constant was fitted to. The one exception is the
+H100's power limit, which was chosen with its runs on several GPUs in view.
 """
 
 from typing import NamedTuple
@@ -19,14 +20,33 @@ class QuotedError(NamedTuple):
 
 
 STEP_TIME_ERRORS = {
+    "NVIDIA A100-SXM4-80GB": CheckedSteps(0.062, runs=10),
     "NVIDIA GeForce RTX 3090": CheckedSteps(0.093, runs=78),
     "NVIDIA H100 80GB HBM3": CheckedSteps(0.10, runs=7),
     "NVIDIA L4": CheckedSteps(0.21, runs=2),
-    "NVIDIA L40S": CheckedSteps(0.067, runs=10),
+    "NVIDIA L40S": CheckedSteps(0.063, runs=10),
     "Tesla V100-PCIE-32GB": CheckedSteps(0.016, runs=2),
 }
 # The lowest and the highest mean error of the step time, over the sets of runs, without their GPUs' own efficiencies.
 UNMEASURED_GPU_ERRORS = (0.08, 0.18)
+
+IN_ONE_NODE_ERRORS = {
+    "NVIDIA A100-SXM4-40GB": CheckedSteps(0.097, runs=18),
+    "NVIDIA A100-SXM4-80GB": CheckedSteps(0.11, runs=30),
+    "NVIDIA GeForce RTX 3090": CheckedSteps(0.33, runs=10),
+    "NVIDIA GeForce RTX 4090": CheckedSteps(0.079, runs=4),
+    "NVIDIA H100 80GB HBM3": CheckedSteps(0.13, runs=4),
+    "NVIDIA H100 96GB HBM2e": CheckedSteps(0.14, runs=1),
+    "NVIDIA RTX 6000 Ada Generation": CheckedSteps(0.51, runs=2),
+    "NVIDIA RTX A5000": CheckedSteps(0.31, runs=2),
+}
+ACROSS_NODES_ERRORS = {
+    "NVIDIA A100-SXM4-40GB": CheckedSteps(0.077, runs=24),
+    "NVIDIA A100-SXM4-80GB": CheckedSteps(0.061, runs=28),
+    "NVIDIA H100 80GB HBM3": CheckedSteps(0.07, runs=34),
+    "NVIDIA H100 96GB HBM2e": CheckedSteps(0.17, runs=1),
+}
+_UNCHECKED_JOB_ERRORS = (0.11, 0.29)  # under FSDP on A100s and H100s in one node, and on PCIe cards
 
 KERNEL_TIME_ERRORS = {
     "NVIDIA A100 80GB PCIe": 0.093,
@@ -53,10 +73,16 @@ PEAK_MEMORY_ERROR, RESERVED_MEMORY_ERROR = 0.02, 0.021
 
 def step_time_error(device: str | None, gpus: int = 1, nodes: int = 1) -> QuotedError:
     """The mean error to expect of a job on this GPU, by its full name in the device table."""
-    if gpus == 1 and (checked := STEP_TIME_ERRORS.get(device or "")):
-        return QuotedError(percent(checked.error), f"over {checked.runs} real runs on it")
-    text = "{:.0%} to {:.0%}".format(*UNMEASURED_GPU_ERRORS)
-    return QuotedError(text, "on other GPUs, as no run on this one was checked")
+    if gpus == 1:
+        known, unchecked, where = STEP_TIME_ERRORS, UNMEASURED_GPU_ERRORS, "on it"
+    elif nodes == 1:
+        known, unchecked, where = IN_ONE_NODE_ERRORS, _UNCHECKED_JOB_ERRORS, "on several in one node"
+    else:
+        known, unchecked, where = ACROSS_NODES_ERRORS, _UNCHECKED_JOB_ERRORS, "on several nodes of them"
+    if (checked := known.get(device or "")) is None:
+        return QuotedError("{:.0%} to {:.0%}".format(*unchecked), f"on other GPUs, as no run {where} was checked")
+    runs = "1 real run" if checked.runs == 1 else f"{checked.runs} real runs"
+    return QuotedError(percent(checked.error), f"over {runs} {where}")
 
 
 def kernel_time_error(device: str | None) -> float:

@@ -1,13 +1,23 @@
-"""Collectives and kernels against their formulas and data sheets. Nothing is traced here."""
+"""Collectives, kernels and sustained steps against their formulas and data sheets."""
+
+import re
 
 import pytest
+import torch
+from torch import nn
 
+from lightning_gpuprof import compare, estimate
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu, known_gpus
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation.clock import Machine, pace_of
+from lightning_gpuprof.estimation.events import Collective, Copy, Signal, Wait
+from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import Kernel
 from lightning_gpuprof.estimation.links import links_of
 from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
+from lightning_gpuprof.units import seconds
+from tests.support.training import finding_ids, rows
 
 GIB = 2**30
 CARD = {"memory_mib": 2048, "gb_per_s": 1000, "float32": 0.5, "bfloat16": 2}
@@ -108,6 +118,7 @@ def test_only_a_guess_has_a_range_and_says_how_to_measure(device, given, ranks, 
     [
         ("nvlink", "must be a mapping"),
         ({"node_gbps": 20}, "unknown key 'node_gbps'"),
+        ({"network_gb_per_s": 1e-300}, "at least 0.001 GB/s"),
         ({"gpus_per_node": 2.5}, "whole number for 'gpus_per_node'"),
         *(({"node_gb_per_s": value}, "positive number") for value in (0, -1, "20", True, float("nan"), float("inf"))),
     ],
@@ -136,3 +147,59 @@ def test_no_kernel_beats_the_data_sheet_of_any_gpu():
                 sides = (0, 0, 0, 0) if kind.startswith("depthwise") else (1, side, side, side)
                 computing = Kernel(kind, 0, flops=2 * side**3, dtype=dtype, sides=sides)
                 assert computing.flops / model.duration(computing).seconds < peak, (gpu.name, kind, dtype)
+
+
+def predicted(device, *extra, batch=2**15, width=2**13, **options):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(width, width, bias=False), *extra)
+        data = torch.empty(batch, width)
+    return estimate(model, lambda: model(data).sum(), None, "bf16-true", device=device, **options)
+
+
+@pytest.mark.parametrize("device", ["RTX 3090", "RTX 4090"])
+def test_a_card_that_boosts_is_not_predicted_above_its_peak(device):
+    summary = predicted(device).to_dict()
+    assert 0.95 < rows(summary)["0"]["forward"]["peak_share"] <= 1 and "above-peak" not in finding_ids(summary)
+
+
+def test_only_a_step_that_keeps_fast_tensor_cores_busy_meets_the_power_limit():
+    def share(device, activations):
+        summary = predicted(device, *(nn.GELU() for _ in range(activations))).to_dict()
+        return rows(summary)["0"]["forward"]["peak_share"]
+
+    rested = share("H100 SXM", 30)
+    assert rested == pytest.approx(787 / 989, rel=0.1)  # the median of its large matmuls, timed one by one
+    assert share("H100 SXM", 0) == pytest.approx(0.578, rel=0.1)  # the HFU that MPT-70B sustained
+    assert share("A100 40GB", 0) == pytest.approx(share("A100 40GB", 30))
+
+
+def test_a_collective_slows_the_compute_beside_it_and_none_that_waits_for_it():
+    own = links("A100 40GB")
+    machine = Machine(TimeModel(gpu_of("A100 40GB"), fitted()), frozenset(), own)
+    collective_s, work = own.seconds("all_reduce", GIB, 8), Copy("aten::copy_", 64 * GIB)
+    launch = [Signal(0), Collective("all_reduce", GIB, 8, 1, after=0, ticket=1)]
+    alone, beside, after = (
+        pace_of([JobStep(events, 1)], machine).step_s
+        for events in ([work], [*launch, work, Wait(1)], [*launch, Wait(1), work])
+    )
+    assert [beside - alone, after - alone] == pytest.approx([0.2 * collective_s, collective_s], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("device", "replicas", "has_range", "basis"),
+    [
+        ("A100-SXM4-80GB", 1, False, r"over \d+ real runs on it"),
+        ("A100-SXM4-80GB", 8, False, r"over \d+ real runs on several in one node"),
+        ("A100-SXM4-80GB", 16, True, r"over \d+ real runs on several nodes"),
+        ("L40S", 4, True, "no run on several in one node was checked"),
+    ],
+)
+def test_the_headline_has_the_range_of_a_guess_and_the_error_of_that_kind_of_job(device, replicas, has_range, basis):
+    result = predicted(device, batch=64, replicas=replicas)
+    summary, report = result.to_dict(), " ".join(str(result).split())
+    assert ("on the usual links" in report) is has_range
+    if has_range:
+        fastest, slowest = summary["step_time_range_s"]
+        assert fastest <= summary["step_time_s"] * 1.01 < slowest
+        assert f"{seconds(fastest)} to {seconds(slowest)} on fast to slow ones" in report
+    assert re.search(basis, report) and re.search(basis, " ".join(str(compare([result, result])).split()))

@@ -190,6 +190,7 @@ def test_a_prediction_states_the_error_of_its_own_gpu(device, error):
 
 def test_errors_are_kept_under_the_names_of_the_gpu_table():
     names = [*prediction.STEP_TIME_ERRORS, *prediction.KERNEL_TIME_ERRORS]
+    names += [*prediction.IN_ONE_NODE_ERRORS, *prediction.ACROSS_NODES_ERRORS]
     assert [gpu_named(name).name for name in names] == names
 
 

@@ -24,7 +24,7 @@ def step_time_mark(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
 
 
 def step_time_words(summary: Summary) -> str:
-    """What follows the step time. The mean error is that on known links, so a guess gets its range as well."""
+    """What follows the step time: its range where a link is a guess, and its error."""
     mark = step_time_mark(summary.device.name, *size_of_job(summary))
     if summary.step_time_range_s is None:
         return f" ({mark})"

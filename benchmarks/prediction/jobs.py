@@ -1,0 +1,123 @@
+"""How far the step times of jobs on several GPUs are off, each beside a model with no communication."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from scipy.optimize import brentq
+
+from benchmarks.measure import Result
+from benchmarks.prediction import measured_jobs
+from benchmarks.prediction.errors import mean_error
+from benchmarks.prediction.measured_jobs import MeasuredJob, steps_of
+from benchmarks.prediction.measured_runs import TF32
+from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
+from lightning_gpuprof.estimation.clock import Machine, pace_of
+from lightning_gpuprof.estimation.events import Collective, Wait
+from lightning_gpuprof.estimation.job import JobStep
+from lightning_gpuprof.estimation.links import links_of
+from lightning_gpuprof.estimation.timing import TimeModel, fitted
+from lightning_gpuprof.schema.prediction import step_time_error
+
+_NODE = 8
+_COMMUNICATION_BOUND = 0.85  # a GPU's measured rate is below this share of that in one node
+
+
+class Predicted(NamedTuple):
+    step_s: float
+    silent_s: float  # with no communication
+
+
+@functools.cache
+def predicted(job: MeasuredJob) -> Predicted:
+    steps = steps_of(job)
+    silent = [
+        step._replace(events=[event for event in step.events if not isinstance(event, Collective | Wait)])
+        for step in steps
+    ]
+    return Predicted(_step_s(steps, job), _step_s(silent, job))
+
+
+def _step_s(steps: list[JobStep], job: MeasuredJob) -> float:
+    gpu = find_gpu(job.gpu)
+    return pace_of(steps, Machine(TimeModel(gpu, fitted()), TF32, links_of(gpu, job.links))).step_s
+
+
+def _beside_silence(what: str, errors: dict[str, tuple[float, float]], target: float | None) -> Result:
+    result = mean_error(what, {name: ours for name, (ours, _) in errors.items()}, target)
+    silent = fmean(abs(error) for _, error in errors.values())
+    return result._replace(detail=f"{silent:.1%} with no communication; {result.detail}")
+
+
+def step_times(what: str, jobs: Iterable[MeasuredJob], target: float | None = None) -> Result:
+    errors = {job.name: tuple(time_s / job.step_s - 1 for time_s in predicted(job)) for job in jobs}
+    return _beside_silence(what, errors, target)
+
+
+def in_one_node(jobs: list[MeasuredJob]) -> Iterator[Result]:
+    on_nvlink = [job for job in jobs if 1 < job.gpus <= _NODE and ("A100" in job.gpu or "H100" in job.gpu)]
+    sharded = [job for job in on_nvlink if job.zero == 3]
+    yield step_times("step time under FSDP in one node, A100 and H100", sharded, 0.10)
+    for source in dict.fromkeys(job.source for job in sharded):
+        yield step_times(f"  {source}", (job for job in sharded if job.source == source))
+    yield step_times("  fms-acceleration's Mistral", (job for job in sharded if job.model == "mistral-7b"), 0.05)
+    yield step_times("  LLM Foundry up to 2,048 tokens", (job for job in sharded if _is_short_mpt(job)))
+
+
+def _is_short_mpt(job: MeasuredJob) -> bool:
+    return job.model.startswith("mpt") and job.tokens <= 2048
+
+
+def scaling(jobs: list[MeasuredJob]) -> Iterator[Result]:
+    """Each job that was given the network's rate, against the same training in one node."""
+    errors, bound = {}, []
+    for job in jobs:
+        bases = [other for other in jobs if other.gpus == _NODE and _training(other) == _training(job)]
+        if job.gpus <= _NODE or not job.network_gb_per_s or not bases:
+            continue
+        base = min(bases, key=lambda other: abs(other.batch - job.batch))
+        measured = base.step_s / job.step_s
+        pairs = zip(predicted(base), predicted(job), strict=True)
+        errors[job.name] = tuple(base_s / job_s / measured - 1 for base_s, job_s in pairs)
+        if measured * job.batch / base.batch < _COMMUNICATION_BOUND:
+            bound.append(job.name)
+    yield _beside_silence("each GPU's rate over that in one node, 16 to 256 GPUs", errors, 0.12)
+    yield _beside_silence("  where communication costs 15% or more", {name: errors[name] for name in bound}, 0.12)
+    yield _beside_silence("  the others", {name: errors[name] for name in errors if name not in bound}, None)
+
+
+def _training(job: MeasuredJob) -> tuple:
+    return job.source, job.model, job.gpu, job.tokens, job.zero, job.checkpointing
+
+
+def on_pcie(jobs: list[MeasuredJob]) -> Iterator[Result]:
+    """The rate of the RTX 3090s' link is unknown, so it is taken from the row that communicates most."""
+    slow = [job for job in jobs if "3090" in job.gpu]
+    most = min((job for job in slow if job.method == "lora"), key=lambda job: job.batch * job.tokens)
+    steps = steps_of(most)
+    rate = brentq(lambda rate: _step_s(steps, most._replace(node_gb_per_s=rate)) - most.step_s, 0.5, 20, xtol=0.01)
+    others = (job._replace(node_gb_per_s=rate) for job in slow if job is not most)
+    yield step_times(f"two RTX 3090s, given {rate:.2g} GB/s from one other row", others)
+    guessed = [job for job in jobs if "RTX" in job.gpu]
+    yield step_times("RTX cards on their usual links", guessed)
+
+
+def by_gpu(jobs: list[MeasuredJob]) -> Iterator[Result]:
+    """The figures that reports state."""
+    kinds: dict[tuple[str, str], list[MeasuredJob]] = {}
+    for job in jobs:
+        kind = "one" if job.gpus == 1 else "one node of" if job.gpus <= _NODE else "several nodes of"
+        kinds.setdefault((job.gpu, kind), []).append(job)
+    for (gpu, kind), own in sorted(kinds.items()):
+        stated = step_time_error(gpu, own[0].gpus, max(1, own[0].gpus // _NODE))
+        yield step_times(f"step time on {kind} {gpu} (reports state {stated.text})", own)
+
+
+def run() -> Iterator[Result]:
+    jobs = measured_jobs.all_jobs()
+    yield from in_one_node(jobs)
+    yield from scaling(jobs)
+    yield from on_pcie(jobs)
+    yield step_times("step time on several nodes", (job for job in jobs if job.gpus > _NODE))
+    yield from by_gpu(jobs)
