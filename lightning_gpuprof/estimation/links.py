@@ -1,7 +1,7 @@
 """How long a collective takes: a latency for each hop, and the bytes over the bus bandwidth of the slowest link.
 
 Rates are in GB/s of bus bandwidth, as nccl-tests prints it. ``python -m benchmarks.prediction.collectives`` fits the
-constants that are marked as fitted, to measurements published by NVIDIA's aiconfigurator (Apache-2.0).
+constants of `Protocol` and `Switch`, to measurements published by NVIDIA's aiconfigurator (Apache-2.0).
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,12 +33,14 @@ class Protocol(NamedTuple):
 class Switch(NamedTuple):
     """What is fitted for one generation of NVLink."""
 
-    rate: float
-    gain: float
+    rate: float  # of a ring
+    gain: float  # of an all-reduce, where the switch itself adds
     fill_us: float
 
 
 class Guess(NamedTuple):
+    """A rate. Where it is known, the three are equal."""
+
     usual: float
     fastest: float
     slowest: float
@@ -54,7 +56,7 @@ class Wiring(Struct, frozen=True):
     fill_us: float = 20.0  # until the pipeline of chunks is full
     contention: float = 0.2  # the share of the SMs that a running collective takes from compute
     is_switched: bool = False
-    switch_gain: float = 1.0  # of an all-reduce over more than 4 GPUs, where the switch itself adds
+    switch_gain: float = 1.0  # it holds for more than 4 GPUs
 
 
 def _network(gbit_per_s: float) -> Guess:
@@ -95,8 +97,7 @@ _NVLINK4 = Switch(rate=337, gain=1.32, fill_us=20.0)
 _NVLINK5 = Switch(rate=625, gain=1.08, fill_us=27.3)
 _ALL_TO_ALL = range(1, 8)
 _CUBE_MESH = (1, 2, 4, 2, 2, 4, 6)  # the rings that the first GPUs of a DGX-1 can form
-# By the device table's column "link". A wire of NVLink 2 is taken to reach 0.8 of its nominal rate, as the fitted ones
-# do, and one of AMD's 0.7.
+# By the device table's column "link". A wire of NVLink 2 is taken to reach 0.8 of its nominal rate, and AMD's 0.7.
 WIRINGS = {
     "pcie3": _pcie(3),
     "pcie4": _pcie(4),
@@ -104,7 +105,7 @@ WIRINGS = {
     "pcie4-bridge": _pcie(4, bridge=_NVLINK3.rate),
     "pcie5-bridge": _pcie(5, bridge=_NVLINK3.rate),
     "pcie5-bridged": _pcie(5, bridge=_NVLINK3.rate, is_bridged=True),
-    "alone": _pcie(5, gpus_per_node=1),
+    "alone": _pcie(5, gpus_per_node=1),  # one GPU to a node
     "nvlink2": _mesh("NVLink 2", 20, _CUBE_MESH, 400),
     "nvlink3": switched("NVLink 3", _NVLINK3, 1600),
     "nvlink3-400": switched("NVLink 3", _NVLINK3._replace(rate=_NVLINK3.rate * 400 / 600), 800),
