@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.measure import Result
-from benchmarks.prediction import measured_runs
+from benchmarks.prediction import fine_tuning, measured_runs
 from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_operators import measured_kernels
 from benchmarks.prediction.measured_runs import TF32, MeasuredRun
@@ -136,6 +136,7 @@ def kernels_by_gpu() -> Iterator[Result]:
 def run() -> Iterator[Result | str]:
     yield from against_the_allocator()
     yield from against_real_gpus()
+    yield from fine_tuning.results()
     yield from single_kernels()
     yield from kernels_by_gpu()
     yield f"Reports state these mean errors of the step time, from schema/prediction.py: {STEP_TIME_ERRORS}"
