@@ -27,7 +27,7 @@ from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch
 from lightning_gpuprof.torch_internals.fake.chance import Draws
 from lightning_gpuprof.torch_internals.fake.operators import Operators
-from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns
+from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns, only_stand_ins
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
 
@@ -88,7 +88,8 @@ class FakeStep:
             if request.gpu is not None:
                 stack.enter_context(cuda_dispatch.as_on_gpu(request.gpu.architecture))
             with self.log.paused():
-                self._place_weights(own_dtypes)
+                with only_stand_ins():
+                    self._place_weights(own_dtypes)
                 self._make_optimizers()
             yield
 

@@ -1,6 +1,7 @@
 """Putting fake tensors in the place of a model's own, and of those that a step closes over."""
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,9 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.fake import flex
 from lightning_gpuprof.torch_internals.fake.operators import Operators, unobserved
-from lightning_gpuprof.torch_internals.fake.shaped import CPU
+from lightning_gpuprof.torch_internals.fake.shaped import CPU, Shaped
+
+_CONTAINERS = (list, dict, set)
 
 
 class StandIns:
@@ -112,7 +115,8 @@ class _Arguments(TorchFunctionMode):
         self._swap, self._names = stand_ins.argument, operators.names
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.device:
+        reads_attribute = len(args) == 1 and type(args[0]) is Shaped and getattr(func, "__name__", "") == "__get__"
+        if reads_attribute or func is torch.device:
             return func(*args, **kwargs or {})
         args = self._swap(tuple(args))
         kwargs = {key: CPU if key == "device" else self._swap(value) for key, value in (kwargs or {}).items()}
@@ -126,6 +130,12 @@ class _Arguments(TorchFunctionMode):
             self._names.add(flex.NAME)
             return flex.as_fused_attention(*args)
         return func(*args, **kwargs)
+
+
+def only_stand_ins() -> contextlib.AbstractContextManager[None]:
+    """For code of ours that meets no other tensor, and runs several times faster without the swapping of arguments."""
+    switched_off: contextlib.AbstractContextManager[None] = torch._C.DisableTorchFunction()
+    return switched_off
 
 
 @contextlib.contextmanager
@@ -153,22 +163,26 @@ def _check_plain(tensor: torch.Tensor, name: str) -> None:
 def attributes_kept(module: nn.Module) -> Iterator[None]:
     """Undo what forward stores on a module: a cached fake tensor would break the next real step."""
     attributes = vars(module)
-    containers: list[Any] = [
-        attributes,
-        *(value for value in attributes.values() if isinstance(value, list | dict | set)),
-    ]
-    contents = [dict(container) if isinstance(container, dict) else list(container) for container in containers]
+    containers: list[Any] = [attributes, *(value for value in attributes.values() if isinstance(value, _CONTAINERS))]
+    empty = [container for container in containers if not container]  # most are, as tables of hooks
+    filled = [(container, _contents(container)) for container in containers if container]
     try:
         yield
     finally:
-        for container, content in zip(containers, contents, strict=True):
-            if _identities(container) != _identities(content):
+        for container in filter(None, empty):
+            container.clear()
+        for container, contents in filled:
+            if not _is_unchanged(container, contents):
                 container.clear()
                 refill = container.extend if isinstance(container, list) else container.update
-                refill(content)
+                refill(contents)
 
 
-def _identities(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [(key, id(value)) for key, value in container.items()]
-    return list(map(id, container))
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _is_unchanged(container: Any, contents: Any) -> bool:
+    if len(container) != len(contents) or not all(map(operator.is_, container, contents)):
+        return False
+    return not isinstance(container, dict) or all(map(operator.is_, container.values(), contents.values()))
