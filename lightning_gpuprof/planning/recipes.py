@@ -20,7 +20,8 @@ def recipe_of(method: Method, model: nn.Module) -> Recipe:
     own_modules = {_plain(name) for name in names.values() if ".lora_" not in name}
     trains = {_plain(name): each.requires_grad for name, each in model.named_parameters() if ".lora_" not in name}
     trained = [name for name in trains if trains[name]]
-    blocks = list(repeated_blocks(model))
+    blocks = repeated_blocks(model)
+    packages = {each.__module__.partition(".")[0] for each in type(model).__mro__}
     return Recipe(
         trained=_cover(trained, trains, _patterns),
         adapted=_cover(adapted, own_modules, _endings),
@@ -31,6 +32,7 @@ def recipe_of(method: Method, model: nn.Module) -> Recipe:
         switches={names[part]: recomputation.switch_name(part) for part in recomputation.switched_on(model)},
         has_running_stats=any(getattr(module, "track_running_stats", False) for module in model.modules()),
         has_cache=parts.is_of_transformers(model) and _can_cache(model),
+        lightning="pytorch_lightning" if "pytorch_lightning" in packages else "lightning.pytorch",
     )
 
 

@@ -62,6 +62,7 @@ class Recipe(Struct, kw_only=True):
     switches: dict[str, str] = field(default_factory=dict)  # the method by which a part checkpoints itself, by path
     has_running_stats: bool = False  # as batch norms keep
     has_cache: bool = False  # of keys and values, which transformers fills in training too
+    lightning: str = "lightning.pytorch"  # the package whose Trainer takes the model
 
 
 class Answer(Struct, kw_only=True):

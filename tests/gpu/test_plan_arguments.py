@@ -65,7 +65,7 @@ def real_peak(code):
 @pytest.mark.simulated(devices=RANKS)
 def test_the_printed_arguments_reach_the_planned_peak(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")  # so Lightning starts no other process
-    monkeypatch.setattr(lightning, "Trainer", partial(lightning.Trainer, max_steps=3, **QUIET))
+    monkeypatch.setattr(lightning.pytorch, "Trainer", partial(lightning.Trainer, max_steps=3, **QUIET))
     Path("config.json").write_text(json.dumps(LLAMA))
     methods = ["full", "lora+checkpointing"]
     question = Question(devices=[torch.cuda.get_device_name()], gpus=[1, RANKS], methods=methods, global_batch=8)

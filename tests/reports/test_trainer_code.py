@@ -66,7 +66,7 @@ def state(model):
 
 @pytest.fixture(autouse=True)
 def _no_gpu_needed(monkeypatch):
-    monkeypatch.setattr("lightning.Trainer", dict)
+    monkeypatch.setattr("lightning.pytorch.Trainer", dict)
     monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_post_hook", id)
     monkeypatch.setattr("transformers.TrainingArguments", functools.partial(tf.TrainingArguments, use_cpu=True))
 
@@ -111,15 +111,21 @@ def test_qlora_hands_each_adapted_weight_to_bitsandbytes(monkeypatch):
     assert state(model) == expected and torch.equal(model(tokens).logits, logits)
 
 
+def test_a_module_of_the_older_package_gets_that_packages_trainer():
+    base = type("LightningModule", (torch.nn.Linear,), {"__module__": "pytorch_lightning.core.module"})
+    code, _ = printed(functools.partial(base, 2, 2), "full", "lightning", gpus=2, sharding="fsdp")
+    assert "from pytorch_lightning import Trainer" in code and "from lightning" not in code
+
+
 def test_lightnings_arguments_for_several_nodes():
-    code, _ = printed(llama, "full", gpus=16, nodes=2, sharding="zero2", batch=3, accumulate=4)
+    code, _ = printed(llama, "full", gpus=9, nodes=2, sharding="zero2", batch=3, accumulate=4)
     names = {"model": llama().bfloat16()}
     exec(code, names)
     assert names["batch_size"] == 3 and names["model"].dtype == torch.float32
     assert names["trainer"] == {
         "accelerator": "gpu",
-        "devices": 8,
-        "num_nodes": 2,
+        "devices": 3,
+        "num_nodes": 3,
         "strategy": "deepspeed_stage_2",
         "accumulate_grad_batches": 4,
         "precision": "bf16-mixed",

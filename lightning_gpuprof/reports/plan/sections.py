@@ -90,15 +90,14 @@ def _gigabytes(size: int) -> str:
 
 
 def _footer(shown: list[Plan], plans: list[Plan]) -> str:
+    has_ranges = any(plan.step_time_range_s for plan in shown)
     applies = {
         "* marks each method's best way, as the fastest method need not learn best.": bool(_marked(plans)),
         "ckpt is checkpointing.": any(plan.checkpointing for plan in shown),
         _precisions(shown): True,
         "Batch and peak are one GPU's.": any(plan.gpus > 1 for plan in shown),
         "A batch of A x B is accumulated B times.": any(plan.accumulate > 1 for plan in shown),
-        "Ranges span slow and fast links, and the order is that on usual ones.": any(
-            plan.step_time_range_s for plan in shown
-        ),
+        "Ranges span slow and fast links, and the order is that on usual ones.": has_ranges,
         "All GPUs have the same price.": len({plan.device for plan in shown if plan.cost}) > 1,
         "To fit, the allocator needs some room above the peak.": any(not plan.fits for plan in shown),
     }

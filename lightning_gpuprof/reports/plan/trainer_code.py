@@ -4,13 +4,13 @@ Every name from the user's model goes through `_literal`, so it stays text in th
 """
 
 import keyword
-from math import ceil
 
 from lightning_gpuprof.reports.document import Code
 from lightning_gpuprof.reports.plan.figures import AS_WRITTEN, method_name
 from lightning_gpuprof.schema.plan import Answer, Plan, Recipe
 
 _COLUMNS = 96
+_FLOAT_BYTES = 4
 _NOTABLE_SHARE = 0.02  # of the peak
 _DTYPES = {"bf16": "torch.bfloat16", "16": "torch.float16", "32": "torch.float32", "64": "torch.float64"}
 # By a word that the code has only where it needs the import.
@@ -19,9 +19,9 @@ _IMPORTS = {
     "partial(": "from functools import partial",
     "torch.": "import torch",
     "Linear4bit(": "from bitsandbytes.nn import Linear4bit, Params4bit",
-    "= Trainer(": "from lightning import Trainer",
-    "MixedPrecision(": "from lightning.pytorch.plugins import MixedPrecision",
-    "ModelParallelStrategy(": "from lightning.pytorch.strategies import ModelParallelStrategy",
+    "= Trainer(": "from {lightning} import Trainer",
+    "MixedPrecision(": "from {lightning}.plugins import MixedPrecision",
+    "ModelParallelStrategy(": "from {lightning}.strategies import ModelParallelStrategy",
     "LoraConfig(": "from peft import LoraConfig, inject_adapter_in_model",
     "MixedPrecisionPolicy(": "from torch.distributed.fsdp import MixedPrecisionPolicy",
     "fully_shard(": "from torch.distributed.fsdp import fully_shard",
@@ -34,6 +34,13 @@ _IMPORTS = {
 _NOT_REENTRANT = '{"use_reentrant": False}'
 _OF_TRANSFORMERS = "_checkpointing_enable"  # how the name of its switch ends
 _NO_CHECKPOINTING = "# Turn off any activation checkpointing that the script has."
+_SPLIT_OPTIMIZER = """
+def configure_optimizers(plain=module.configure_optimizers):
+    optimizer = plain()  # if it has a scheduler too, make this change in your own method
+    return ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer))
+
+module.configure_optimizers = configure_optimizers
+"""
 
 
 def trainer_code(answer: Answer, plan: Plan) -> Code:
@@ -43,14 +50,14 @@ def trainer_code(answer: Answer, plan: Plan) -> Code:
         title, lines = f"TrainingArguments for {subject}", _for_transformers(answer, plan, recipe)
     else:
         title, lines = f"Trainer arguments for {subject}", _for_lightning(answer, plan, recipe)
-    return Code(title, [*_imports(lines), "", *lines])
+    return Code(title, [*_imports(lines, recipe.lightning), "", *lines])
 
 
-def _imports(lines: list[str]) -> list[str]:
+def _imports(lines: list[str], lightning: str) -> list[str]:
     names: dict[str, list[str]] = {}
     for word, statement in _IMPORTS.items():
         if any(word in line for line in lines):
-            start, _, name = statement.partition("import ")
+            start, _, name = statement.format(lightning=lightning).partition("import ")
             names.setdefault(start, []).append(name)
     return [f"{start}import {', '.join(imported)}" for start, imported in names.items()]
 
@@ -89,17 +96,8 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
 
 def _keeps_needless_gradients(plan: Plan) -> bool:
     """Those that accumulate are needed, and DeepSpeed frees its own."""
-    are_large = 4 * plan.trainable_params > _NOTABLE_SHARE * plan.peak_bytes
+    are_large = _FLOAT_BYTES * plan.trainable_params > _NOTABLE_SHARE * plan.peak_bytes
     return are_large and plan.accumulate == 1 and plan.sharding != "zero2"
-
-
-_SPLIT_OPTIMIZER = """
-def configure_optimizers(plain=module.configure_optimizers):
-    optimizer = plain()  # if it has a scheduler too, make this change in your own method
-    return ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer))
-
-module.configure_optimizers = configure_optimizers
-"""
 
 
 def _trainer_arguments(plan: Plan) -> dict[str, str | None]:
@@ -110,10 +108,11 @@ def _trainer_arguments(plan: Plan) -> dict[str, str | None]:
         "zero2": '"deepspeed_stage_2"',
         "fsdp": f"ModelParallelStrategy(data_parallel_size={plan.gpus}, tensor_parallel_size=1)",
     }
+    nodes = _equal_nodes(plan)
     arguments = {
         "accelerator": '"gpu"',
-        "devices": str(ceil(plan.gpus / plan.nodes)),
-        "num_nodes": str(plan.nodes) if plan.nodes > 1 else None,
+        "devices": str(plan.gpus // nodes),
+        "num_nodes": str(nodes) if nodes > 1 else None,
         "strategy": strategies[plan.sharding],
         "accumulate_grad_batches": str(plan.accumulate) if plan.accumulate > 1 else None,
     }
@@ -171,8 +170,9 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         arguments["fsdp_config"] = f'{{"version": 2, "transformer_layer_cls_to_wrap": [{classes}]}}'
     lines += _call("arguments = TrainingArguments", arguments)
     if plan.gpus > 1:
-        nodes = f" --nnodes {plan.nodes}" if plan.nodes > 1 else ""
-        lines.append(f"# Start the script with: torchrun{nodes} --nproc-per-node {ceil(plan.gpus / plan.nodes)}")
+        nodes = _equal_nodes(plan)
+        launcher = f"torchrun --nnodes {nodes}" if nodes > 1 else "torchrun"
+        lines.append(f"# Start the script with: {launcher} --nproc-per-node {plan.gpus // nodes}")
     return ["# `model` is your model. Keep your other arguments, such as the learning rate.", *lines]
 
 
@@ -209,7 +209,8 @@ def _adapters(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
 
 def _four_bits(plan: Plan, model: str) -> list[str]:
     """A loader's own quantization would put the model of every rank on the first GPU, as Lightning chooses later."""
-    storage = f", quant_storage={_stored_dtype(plan)}" if plan.sharding == "fsdp" else ""  # it shards only floats
+    # FSDP casts what it gathers, which would destroy packed weights in any other dtype.
+    storage = f", quant_storage={_computed_dtype(plan)}" if plan.sharding == "fsdp" else ""
     return [
         f"for layer in {model}.modules():  # these weights are packed as they go to the GPU",
         '    if type(plain := getattr(layer, "base_layer", None)) is torch.nn.Linear:',
@@ -229,6 +230,11 @@ def _checkpointing(switches: dict[str, str], blocks: list[str], model: str) -> l
         lines += _listed("for block in [", _submodules(model, blocks), "]:")
         lines.append("    block.forward = partial(checkpoint, block.forward, use_reentrant=False)")
     return lines
+
+
+def _equal_nodes(plan: Plan) -> int:
+    """A launcher gives each node as many GPUs."""
+    return next(nodes for nodes in range(plan.nodes, plan.gpus + 1) if plan.gpus % nodes == 0)
 
 
 def _is_mixed(plan: Plan) -> bool:
