@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -16,7 +16,7 @@ _MIB = 2**20
 _ALIGNMENT = 512
 LARGEST_SMALL = _MIB  # allocations up to this size have segments of their own
 _STEPS = 3  # the second has the optimizer's state throughout, and the third starts from the second's free blocks
-_MOST_STEPS = 8  # where each step still takes new segments
+_MOST_STEPS = 6  # blocks that outlive a step can wander, and run out of memory only in a later one
 
 Role = Literal["", "half weight", "input"]  # scripts differ in how they bring these to the GPU
 
@@ -66,14 +66,18 @@ class _CachingAllocator:
     """Where it would run out of memory, it raises or, without `raises`, goes on with no limit."""
 
     def __init__(self, capacity: float, *, raises: bool) -> None:
-        self.most_reserved = self.next_address = 0
-        self._capacity, self._raises, self._reserved = capacity, raises, 0
+        self.most_reserved = self._reserved = self._next_address = 0
+        self._capacity, self._raises = capacity, raises
         self._pools: dict[tuple[str, bool], _Pool] = defaultdict(list)
         self._blocks: dict[int, _Block] = {}
 
     def sizes(self) -> dict[int, int]:
         """Of the blocks in use, which is what torch counts as allocated."""
         return {identity: block.size for identity, block in self._blocks.items()}
+
+    def layout(self) -> tuple[int, dict[int, int]]:
+        """If a step leaves this as it was, all later steps repeat that one."""
+        return self._next_address, {identity: block.address for identity, block in self._blocks.items()}
 
     def run(self, events: Sequence[Event]) -> dict[int, int]:
         """Gives the changes. As in an assignment, an allocation that is made again frees the old one afterwards."""
@@ -116,8 +120,8 @@ class _CachingAllocator:
             self._capacity = inf
         self._reserved += size
         self.most_reserved = max(self.most_reserved, self._reserved)
-        self.next_address += size
-        return _Block(pool, self.next_address - size, size)
+        self._next_address += size
+        return _Block(pool, self._next_address - size, size)
 
     def _release_unused_segments(self) -> None:
         for pool in self._pools.values():
@@ -161,15 +165,18 @@ def fits(residents: Sequence[Allocation], events: Sequence[Event], capacity: int
 
 def exact_sizes(residents: Sequence[Allocation], events: Sequence[Event]) -> Replay:
     """With no device there is no allocator to follow: each tensor takes its own bytes."""
-    alive = {allocation.identity: allocation.size for allocation in residents if allocation.size}
-    for _ in range(2):
-        at_start, changes = dict(alive), {}
-        for index, event in enumerate(events):
-            if type(event) is Free and event.identity in alive:
+    last = {
+        event.identity: event for event in chain(residents, events) if type(event) is Allocation or type(event) is Free
+    }
+    at_start = {identity: event.size for identity, event in last.items() if type(event) is Allocation}
+    alive, changes = dict(at_start), {}
+    for index, event in enumerate(events):
+        if type(event) is Free:
+            if event.identity in alive:
                 changes[index] = -alive.pop(event.identity)
-            elif type(event) is Allocation and event.size and not (event.once and event.identity in alive):
-                changes[index] = event.size - alive.get(event.identity, 0)
-                alive[event.identity] = event.size
+        elif type(event) is Allocation and not (event.once and event.identity in alive):
+            changes[index] = event.size - alive.get(event.identity, 0)
+            alive[event.identity] = event.size
     peak = _peak(at_start, changes)
     return Replay(at_start, changes, peak, peak)
 
@@ -177,13 +184,13 @@ def exact_sizes(residents: Sequence[Allocation], events: Sequence[Event]) -> Rep
 def _until_settled(
     allocator: _CachingAllocator, residents: Sequence[Allocation], events: Sequence[Event], most_steps: int
 ) -> tuple[dict[int, int], dict[int, int]]:
-    """Runs steps until one after the first needs no new segment. Gives its blocks at the start, and its changes."""
+    """Gives the last step's blocks at its start, and its changes."""
     allocator.run(residents)
     allocator.run(events)
     for _ in range(most_steps - 1):
-        address, at_start = allocator.next_address, allocator.sizes()
+        layout, at_start = allocator.layout(), allocator.sizes()
         changes = allocator.run(events)
-        if allocator.next_address == address:
+        if allocator.layout() == layout:
             break
     return at_start, changes
 

@@ -7,58 +7,60 @@ cheaper than a step. A real fake step checks the answer.
 
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import accumulate
 from math import isclose
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.safe_fit import (
     MemoryLog,
     lasting_bytes,
+    live_bytes,
     memory_only,
     runs,
     usable_bytes,
-    with_most_alive,
 )
 
 __all__ = ["MemoryLog", "largest_fitting", "runs"]
 
-_FIRST, _SECOND = 2, 3  # not 1, where BatchNorm raises and reshapes need no copy
+_FIRST = 2  # not 1, where BatchNorm raises and reshapes need no copy
 _LIMIT = 2**31
 _STRIDE = 0.02  # sizes closer than this are not told apart
 _MOST_LOST = 0.25  # fragmentation seldom costs more of the batch than this
 
 
 def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
-    """The largest size that `runs`; 0 if none does. `log_at` is called once for a size, and nearly always for three."""
+    """The largest size that `runs`; 0 if none does. `log_at` is nearly always called for three sizes or fewer."""
     logged = cache(lambda size: memory_only(log_at(size)))
-    if lasting_bytes(logged(_FIRST)) > capacity:
+    first = logged(_FIRST)
+    lasting = lasting_bytes(first)
+    if lasting > capacity:
         return 0
-    usable = usable_bytes(logged(_FIRST), capacity)
-    size = 0
-    if _peak(logged(_FIRST)) <= usable:
-        linear = _search_by_scaling(logged, usable, capacity)
-        size = _search_by_steps(logged, usable, capacity) if linear is None else linear
+    levels, usable, size = live_bytes(first), usable_bytes(first, capacity), 0
+    if max(levels) <= usable:
+        # Some kernels' buffers grow in jumps, so the second size is as far from the first as is sure to fit.
+        second = _checked(max(_FIRST + 1, _FIRST * (usable - lasting) // max(1, max(levels) - lasting)))
+        scaled = _search_by_scaling(logged, levels, second, capacity)
+        size = _search_by_steps(logged, second, capacity) if scaled is None else scaled
     return size or int(runs(logged(1), capacity))
 
 
-def _search_by_scaling(logged: Callable[[int], MemoryLog], usable: int, capacity: int) -> int | None:
-    """None if the logs are not linear in the size; 0 if no size from the first on runs."""
-    first, second = logged(_FIRST), logged(_SECOND)
-    lows, highs = _levels(first), _levels(second)
-    if _outline(first) != _outline(second) or len(lows) != len(highs):
+def _search_by_scaling(logged: Callable[[int], MemoryLog], levels: list[int], second: int, capacity: int) -> int | None:
+    """`levels` are the first log's live bytes. None if the logs are not linear in the size; 0 if no size runs."""
+    one, other = logged(_FIRST), logged(second)
+    if _outline(one) != _outline(other):
         return None
-    limits = (_FIRST + (usable - low) // (high - low) for low, high in zip(lows, highs, strict=True) if high > low)
-    for size in _descending(_checked(min(limits, default=_LIMIT))):
-        expected = _scaled(first, second, size - _FIRST)
+    usable, span = usable_bytes(one, capacity), second - _FIRST
+    pairs = zip(levels, live_bytes(other), strict=True)
+    limit = min((_FIRST + span * (usable - low) // (high - low) for low, high in pairs if high > low), default=_LIMIT)
+    for size in _descending(_checked(limit)):
+        expected = _scaled(one, other, (size - _FIRST) / span)
         if runs(expected, capacity):
             log = logged(size)
             if log == expected:
                 return size
             if not isclose(_peak(log), _peak(expected), rel_tol=_STRIDE):
                 return None
-            if runs(log, capacity):  # only some buffers of kernels were different
+            if runs(log, capacity):  # only some kernels' buffers were different
                 return size
     return 0
 
@@ -71,10 +73,11 @@ def _descending(limit: int) -> Iterator[int]:
         size -= max(1, int(_STRIDE * size), (limit - size) // 8)
 
 
-def _search_by_steps(logged: Callable[[int], MemoryLog], usable: int, capacity: int) -> int:
+def _search_by_steps(logged: Callable[[int], MemoryLog], second: int, capacity: int) -> int:
     """Each size takes a step of its own. The line through the last two peaks suggests the next."""
+    usable = usable_bytes(logged(_FIRST), capacity)
     running, too_large = _FIRST - 1, _LIMIT
-    last, size = _FIRST, _SECOND
+    last, size = _FIRST, second
     while True:
         if runs(logged(size), capacity):
             running = size
@@ -99,14 +102,8 @@ def _checked(size: int) -> int:
     return size
 
 
-def _levels(log: MemoryLog) -> list[int]:
-    """The bytes of the tensors that are alive, after each change."""
-    memory = allocator.exact_sizes(*with_most_alive(log))
-    return list(accumulate(memory.changes.values(), initial=sum(memory.at_start.values())))
-
-
 def _peak(log: MemoryLog) -> int:
-    return max(_levels(log))
+    return max(live_bytes(log))
 
 
 def _outline(log: MemoryLog) -> tuple[int, list[int]]:
@@ -114,12 +111,14 @@ def _outline(log: MemoryLog) -> tuple[int, list[int]]:
     return len(log.residents), frees
 
 
-def _scaled(first: MemoryLog, second: MemoryLog, distance: int) -> MemoryLog:
+def _scaled(first: MemoryLog, second: MemoryLog, distance: float) -> MemoryLog:
     """`distance` is 0 at the first log's batch size, and 1 at the second's."""
 
     def between(one: Allocation, other: Event) -> Allocation:
         assert isinstance(other, Allocation)
-        size = max(0, one.size + (other.size - one.size) * distance)
+        if one.size == other.size:
+            return one
+        size = max(0, one.size + round((other.size - one.size) * distance))
         return Allocation(one.identity, size, one.stream, one.once, one.role)
 
     pairs = zip(first.events, second.events, strict=True)

@@ -1,11 +1,12 @@
 """Whether a step runs in any usual script, and not only in the one that an estimate follows.
 
 Near the limit fragmentation decides, and it depends on details that we are not told: how the weights came to the GPU,
-when the gradients are freed, how long a batch is kept. So the step is replayed as two other scripts would run it, each
+when the gradients are freed, how long a batch is kept. So the step is replayed as such scripts would run it, each time
 with some of the memory held back for the differences that remain.
 """
 
-from typing import NamedTuple
+from itertools import accumulate, product, takewhile
+from typing import NamedTuple, TypeVar
 
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.allocator import LARGEST_SMALL, Allocation, Event, Free
@@ -14,6 +15,8 @@ from lightning_gpuprof.estimation.events import BackwardStart
 # The shares that are held back. A step that needs much of the spare memory for gaps is sensitive to small changes.
 _OF_WORKING_MEMORY = 0.02  # all that the weights and the optimizer's state leave
 _OF_SPARE_MEMORY = 0.2  # what the tensors leave at their peak
+
+_T = TypeVar("_T")
 
 
 class MemoryLog(NamedTuple):
@@ -24,26 +27,22 @@ class MemoryLog(NamedTuple):
 def runs(log: MemoryLog, capacity: int) -> bool:
     """The safe test of one batch size. A step that passes it also fits by `estimate`."""
     log = memory_only(log)
-    most_alive = with_most_alive(log)
-    peak = allocator.exact_sizes(*most_alive).peak_bytes
-    if peak > usable_bytes(log, capacity):
+    peak, usable = max(live_bytes(log)), usable_bytes(log, capacity)
+    if peak > usable:
         return False
-    large_only = _large_only(most_alive)  # small blocks are many, and their segments leave no large gaps
-    small_bytes = peak - allocator.exact_sizes(*large_only).peak_bytes
-    reduced = usable_bytes(log, capacity) - small_bytes - int(_OF_SPARE_MEMORY * (capacity - peak))
-    plain = _large_only(_with_batches_kept(log))
-    cast = _cast_on_the_gpu(plain.residents)
-    can_cast = allocator.fits(cast, [], capacity)
-    return (
-        allocator.fits(*large_only, reduced)
-        and allocator.fits(cast if can_cast else plain.residents, plain.events, reduced)
-        and allocator.fits(*log, capacity)
-    )
+    kept = _with_batches_kept(_large_only(log))  # small blocks are many, and they leave no large gaps
+    late = _with_late_zero_grad(kept)
+    small_bytes = peak - allocator.exact_sizes(*late).peak_bytes
+    reduced = usable - small_bytes - int(_OF_SPARE_MEMORY * (capacity - peak))
+    weights = _distinct(kept.residents, _cast_on_the_gpu(kept.residents, reduced))
+    scripts = product(weights, _distinct(late.events, kept.events))
+    return all(allocator.fits(*script, reduced) for script in scripts) and allocator.fits(*log, capacity)
 
 
-def usable_bytes(log: MemoryLog, capacity: int) -> int:
-    """No step runs whose tensors need more than this."""
-    return capacity - int(_OF_WORKING_MEMORY * max(0, capacity - lasting_bytes(log)))
+def live_bytes(log: MemoryLog) -> list[int]:
+    """The bytes of the tensors after each change, in the script that keeps them longest."""
+    memory = allocator.exact_sizes(*_with_late_zero_grad(_with_batches_kept(log)))
+    return list(accumulate(memory.changes.values(), initial=sum(memory.at_start.values())))
 
 
 def lasting_bytes(log: MemoryLog) -> int:
@@ -52,17 +51,24 @@ def lasting_bytes(log: MemoryLog) -> int:
     return sum(state.values()) + sum(each.size for each in log.residents if each.role != "input")
 
 
+def usable_bytes(log: MemoryLog, capacity: int) -> int:
+    """No step runs whose tensors need more than this."""
+    return capacity - int(_OF_WORKING_MEMORY * max(0, capacity - lasting_bytes(log)))
+
+
 def memory_only(log: MemoryLog) -> MemoryLog:
-    return MemoryLog(log.residents, [event for event in log.events if type(event) in {Allocation, Free, BackwardStart}])
+    kinds = {Allocation, Free, BackwardStart}
+    return MemoryLog(log.residents, [event for event in log.events if type(event) in kinds])
 
 
-def with_most_alive(log: MemoryLog) -> MemoryLog:
-    """As under a Lightning Trainer, which frees the last update's gradients only after the next forward."""
-    residents, events = _with_batches_kept(log)
-    zero_grad: list[Event] = [event for event in events if type(event) is Free and event.is_zero_grad]
-    events = [event for event in events if not (type(event) is Free and event.is_zero_grad)]
-    start = next((index for index, event in enumerate(events) if type(event) is BackwardStart), len(events))
-    return MemoryLog(residents, events[:start] + zero_grad + events[start:])
+def _distinct(one: _T, other: _T) -> list[_T]:
+    return [one] if one == other else [one, other]
+
+
+def _large_only(log: MemoryLog) -> MemoryLog:
+    large = {event.identity for event in log.events if type(event) is Allocation and event.size > LARGEST_SMALL}
+    events = [event for event in log.events if not isinstance(event, (Allocation, Free)) or event.identity in large]
+    return MemoryLog([each for each in log.residents if each.size > LARGEST_SMALL], events)
 
 
 def _with_batches_kept(log: MemoryLog) -> MemoryLog:
@@ -73,15 +79,17 @@ def _with_batches_kept(log: MemoryLog) -> MemoryLog:
     return MemoryLog([each for each in log.residents if each.role != "input"], moved + events)
 
 
-def _cast_on_the_gpu(residents: list[Allocation]) -> list[Allocation]:
-    """The half-precision weights arrive in float32, and leave their segments in the cache as they are cast."""
+def _with_late_zero_grad(log: MemoryLog) -> MemoryLog:
+    """As under a Lightning Trainer, which frees the last update's gradients only after the next forward."""
+    zero_grad = list(takewhile(lambda event: type(event) is Free and event.is_zero_grad, reversed(log.events)))
+    events = log.events[: len(log.events) - len(zero_grad)]
+    start = next((index for index, event in enumerate(events) if type(event) is BackwardStart), len(events))
+    return MemoryLog(log.residents, events[:start] + zero_grad + events[start:])
+
+
+def _cast_on_the_gpu(residents: list[Allocation], capacity: int) -> list[Allocation]:
+    """The half-precision weights arrive in float32, if they fit so, and leave those segments in the cache."""
     halves = [each for each in residents if each.role == "half weight"]
-    wide = [Allocation(each.identity, 2 * each.size) for each in halves]
-    return [*wide, *halves, *(each for each in residents if each.role != "half weight")]
-
-
-def _large_only(log: MemoryLog) -> MemoryLog:
-    sized = [*log.residents, *log.events]
-    large = {each.identity for each in sized if type(each) is Allocation and each.size > LARGEST_SMALL}
-    events = [event for event in log.events if isinstance(event, Allocation | Free) and event.identity in large]
-    return MemoryLog([each for each in log.residents if each.identity in large], list(events))
+    in_float32 = [Allocation(each.identity, 2 * each.size) for each in halves]
+    cast = [*in_float32, *halves, *(each for each in residents if each.role != "half weight")]
+    return cast if allocator.fits(cast, [], capacity) else residents

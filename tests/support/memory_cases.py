@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import peft
@@ -135,7 +136,7 @@ def predicted_batch(case, device):
 class Script(NamedTuple):
     """How a user's script trains a case. By default, as an estimate assumes."""
 
-    weights: str = "moved"  # or "cast" on the GPU from float32, or "built" there in float32 and then cast
+    weights: str = "moved"  # or "cast" on the GPU from float32, or with the "adapters later" than the frozen ones
     zero_grad: str = "last"  # or "first", or "before backward"
     keeps: bool = False  # the last loss and batch
     clips: bool = False
@@ -146,7 +147,7 @@ PLAIN = Script()
 SCRIPTS = {
     "plain": PLAIN,
     "cast on the GPU": Script("cast", "first", keeps=True, steps=6),
-    "built on the GPU": Script("built", clips=True, steps=4),
+    "adapters added later": Script("adapters later", clips=True, steps=4),
     "late zero_grad": Script("moved", "before backward", keeps=True, clips=True, steps=10),
     "cast, late zero_grad": Script("cast", "before backward", steps=6),
 }
@@ -162,18 +163,13 @@ def on_gpu(case, weights="moved"):
     model = on_meta(case)
     if case.precision == "bf16-true":
         model.bfloat16()
-    if weights == "moved":
-        move_without_values(model)
-        return model
-    dtypes = [parameter.dtype for parameter in model.parameters()]
-    if weights == "built":
-        with torch.device("cuda"):
-            model = case.make().train()
-    else:
-        move_without_values(model.float())
-    for parameter, dtype in zip(model.parameters(), dtypes, strict=True):
-        parameter.data = parameter.data.to(dtype)
-    return model.bfloat16() if case.precision == "bf16-true" else model
+    dtypes = [tensor.dtype for tensor in chain(model.parameters(), model.buffers())]
+    if weights == "cast":
+        model.float()
+    move_without_values(model, adapters_later=weights == "adapters later")
+    for tensor, dtype in zip(chain(model.parameters(), model.buffers()), dtypes, strict=True):
+        tensor.data = tensor.data.to(dtype)
+    return model
 
 
 def real_peaks(case, batch, script=PLAIN):
@@ -203,7 +199,7 @@ def real_peaks(case, batch, script=PLAIN):
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
-def move_without_values(model):
+def move_without_values(model, adapters_later=False):
     """As ``to_empty``, which would untie weights."""
     moved = {}
 
@@ -223,6 +219,9 @@ def move_without_values(model):
             if tensor.is_meta:
                 setattr(module, name, move(tensor))
 
+    for parameter in model.parameters():
+        if adapters_later and not parameter.requires_grad:
+            move(parameter)
     visit(model)
 
 
