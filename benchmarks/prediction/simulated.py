@@ -6,7 +6,7 @@ from math import ceil
 import torch
 
 from benchmarks.measure import quiet
-from tests.support.memory_cases import CASES, Case, predicted_batch, predicted_memory, real_peaks, really_fits
+from tests.support.memory_cases import CASES, SCRIPTS, Case, predicted_batch, predicted_memory, real_peaks, really_fits
 
 
 def check(case: Case, device: str) -> dict[str, object]:
@@ -14,7 +14,7 @@ def check(case: Case, device: str) -> dict[str, object]:
     return {
         "error": predicted_memory(case, device)["peak_bytes"] / real_peaks(case, case.batch)[0] - 1,
         "batch": batch,
-        "fits": really_fits(case, batch),
+        "fits": all(really_fits(case, batch, script) for script in SCRIPTS.values()),
         "more_fits": really_fits(case, ceil(batch * 1.12)),
     }
 

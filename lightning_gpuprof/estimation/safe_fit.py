@@ -12,9 +12,7 @@ from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.allocator import LARGEST_SMALL, Allocation, Event, Free
 from lightning_gpuprof.estimation.events import BackwardStart
 
-# The shares that are held back. A step that needs much of the spare memory for gaps is sensitive to small changes.
-_OF_WORKING_MEMORY = 0.02  # all that the weights and the optimizer's state leave
-_OF_SPARE_MEMORY = 0.2  # what the tensors leave at their peak
+_HELD_BACK = 0.05  # of the memory that the weights and the optimizer's state leave
 
 _T = TypeVar("_T")
 
@@ -33,7 +31,7 @@ def runs(log: MemoryLog, capacity: int) -> bool:
     kept = _with_batches_kept(_large_only(log))  # small blocks are many, and they leave no large gaps
     late = _with_late_zero_grad(kept)
     small_bytes = peak - allocator.exact_sizes(*late).peak_bytes
-    reduced = usable - small_bytes - int(_OF_SPARE_MEMORY * (capacity - peak))
+    reduced = usable - small_bytes
     weights = _distinct(kept.residents, _cast_on_the_gpu(kept.residents, reduced))
     scripts = product(weights, _distinct(late.events, kept.events))
     return all(allocator.fits(*script, reduced) for script in scripts) and allocator.fits(*log, capacity)
@@ -53,7 +51,7 @@ def lasting_bytes(log: MemoryLog) -> int:
 
 def usable_bytes(log: MemoryLog, capacity: int) -> int:
     """No step runs whose tensors need more than this."""
-    return capacity - int(_OF_WORKING_MEMORY * max(0, capacity - lasting_bytes(log)))
+    return capacity - int(_HELD_BACK * max(0, capacity - lasting_bytes(log)))
 
 
 def memory_only(log: MemoryLog) -> MemoryLog:

@@ -62,7 +62,7 @@ class Way:
         return batch
 
     def _runs(self, batch: int, accumulate: int) -> bool:
-        return allocator.fits(*self._job(batch, accumulate).memory_log, self.capacity_bytes)
+        return batch_search.runs(self._job(batch, accumulate).memory_log, self.capacity_bytes)
 
     def _largest_batch(self, accumulate: int) -> int:
         def log_at(batch: int) -> batch_search.MemoryLog:

@@ -12,10 +12,11 @@ from lightning_gpuprof import compare, estimate, profile
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
 from tests.support import memory_cases
-from tests.support.memory_cases import CASES, Case, predicted_batch, predicted_memory, real_peaks, really_fits
+from tests.support.memory_cases import CASES, SCRIPTS, Case, predicted_batch, predicted_memory, real_peaks, really_fits
 
 pytestmark = pytest.mark.gpu
 ADA = {"name": "NVIDIA GeForce RTX 4080", "capability": 89, "memory_mib": capacity_bytes(gpu_of("RTX 4080")) // 2**20}
+ADA_24_GB = ADA | {"name": "NVIDIA GeForce RTX 4090", "memory_mib": capacity_bytes(gpu_of("RTX 4090")) // 2**20}
 # The estimate orders some allocations of one operator otherwise than CUDA does. In older releases of torch that puts
 # the encoder off by one segment, of at most this size.
 RESERVED_SLACK_BYTES = 64 * 2**20 if torch.__version__ < "2.14" else 0
@@ -60,6 +61,15 @@ def test_the_largest_batch_fits_and_twelve_percent_more_does_not():
     case = CASES["Transformer encoder"]
     batch = predicted_batch(case, ADA["name"])
     assert really_fits(case, batch) and not really_fits(case, ceil(batch * 1.12))
+
+
+@pytest.mark.simulated(**ADA_24_GB)
+def test_the_largest_batch_runs_however_the_script_casts_and_loops():
+    sizes = {"num_hidden_layers": 8, "hidden_size": 2048, "num_attention_heads": 16, "intermediate_size": 5632}
+    case = Case(partial(memory_cases.llama, 32000, **sizes), memory_cases.text, 1, memory_cases.FUSED, "bf16-true")
+    batch = predicted_batch(case, ADA_24_GB["name"])
+    assert [name for name, script in SCRIPTS.items() if not really_fits(case, batch, script)] == []
+    assert not all(really_fits(case, ceil(batch * 1.12), script) for script in SCRIPTS.values())
 
 
 @pytest.mark.simulated()
