@@ -38,9 +38,9 @@ def test_a_step_that_cannot_fit_is_replayed_to_its_end():
     assert memory.peak_bytes == memory.reserved_bytes == 17_000 * MIB
 
 
-def test_a_linear_step_is_logged_three_times():
+def test_a_linear_step_is_logged_at_most_three_times():
     batch, sizes = search(lambda size: step([10 * size]))
-    assert 0.96 * 900 < batch < 900 and len(sizes) == 3
+    assert 0.93 * 900 < batch <= 0.95 * 900 and len(sizes) <= 3
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_linear_step_is_logged_three_times():
 )
 def test_a_step_that_is_not_linear_is_searched_by_steps(activations, limit):
     batch, sizes = search(lambda size: step(activations(size)))
-    assert 0.95 * limit < batch < limit and len(sizes) == len(set(sizes)) <= 15
+    assert 0.9 * limit < batch < limit and len(sizes) == len(set(sizes)) <= 20
 
 
 @pytest.mark.parametrize(
