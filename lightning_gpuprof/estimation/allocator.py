@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from math import inf
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,15 +18,14 @@ LARGEST_SMALL = _MIB  # allocations up to this size have segments of their own
 _STEPS = 3  # the second has the optimizer's state throughout, and the third starts from the second's free blocks
 _MOST_STEPS = 6  # blocks that outlive a step can wander, and run out of memory only in a later one
 
-Role = Literal["", "half weight", "input"]  # scripts differ in how they bring these to the GPU
-
 
 class Allocation(Struct, gc=False):
     identity: int
     size: int
     stream: str = ""  # each stream has its own cache
     once: bool = False  # it is made only if it is not alive yet
-    role: Role = ""
+    is_input: bool = False
+    first_size: int = 0  # of a weight that a script may bring to the GPU before it casts or shards it
 
 
 class Free(Struct, gc=False):

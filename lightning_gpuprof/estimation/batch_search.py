@@ -119,7 +119,7 @@ def _scaled(first: MemoryLog, second: MemoryLog, distance: float) -> MemoryLog:
         if one.size == other.size:
             return one
         size = max(0, one.size + round((other.size - one.size) * distance))
-        return Allocation(one.identity, size, one.stream, one.once, one.role)
+        return Allocation(one.identity, size, one.stream, one.once, one.is_input)
 
     pairs = zip(first.events, second.events, strict=True)
     return MemoryLog(

@@ -32,7 +32,7 @@ def runs(log: MemoryLog, capacity: int) -> bool:
     late = _with_late_zero_grad(kept)
     small_bytes = peak - allocator.exact_sizes(*late).peak_bytes
     reduced = usable - small_bytes
-    weights = _distinct(kept.residents, _cast_on_the_gpu(kept.residents, reduced))
+    weights = _distinct(kept.residents, _shrunk_on_the_gpu(kept.residents, reduced))
     scripts = product(weights, _distinct(late.events, kept.events))
     return all(allocator.fits(*script, reduced) for script in scripts) and allocator.fits(*log, capacity)
 
@@ -46,7 +46,7 @@ def live_bytes(log: MemoryLog) -> list[int]:
 def lasting_bytes(log: MemoryLog) -> int:
     """What is alive throughout, at any batch size."""
     state = {event.identity: event.size for event in log.events if type(event) is Allocation and event.once}
-    return sum(state.values()) + sum(each.size for each in log.residents if each.role != "input")
+    return sum(state.values()) + sum(each.size for each in log.residents if not each.is_input)
 
 
 def usable_bytes(log: MemoryLog, capacity: int) -> int:
@@ -66,15 +66,15 @@ def _distinct(one: _T, other: _T) -> list[_T]:
 def _large_only(log: MemoryLog) -> MemoryLog:
     large = {event.identity for event in log.events if type(event) is Allocation and event.size > LARGEST_SMALL}
     events = [event for event in log.events if not isinstance(event, (Allocation, Free)) or event.identity in large]
-    return MemoryLog([each for each in log.residents if each.size > LARGEST_SMALL], events)
+    return MemoryLog([each for each in log.residents if max(each.size, each.first_size) > LARGEST_SMALL], events)
 
 
 def _with_batches_kept(log: MemoryLog) -> MemoryLog:
     """Each step brings new inputs, which stay until the next ones have arrived."""
-    moved: list[Event] = [each for each in log.residents if each.role == "input"]
-    made = {event.identity for event in log.events if type(event) is Allocation and event.role == "input"}
+    moved: list[Event] = [each for each in log.residents if each.is_input]
+    made = {event.identity for event in log.events if type(event) is Allocation and event.is_input}
     events = [event for event in log.events if not (type(event) is Free and event.identity in made)]
-    return MemoryLog([each for each in log.residents if each.role != "input"], moved + events)
+    return MemoryLog([each for each in log.residents if not each.is_input], moved + events)
 
 
 def _with_late_zero_grad(log: MemoryLog) -> MemoryLog:
@@ -85,9 +85,9 @@ def _with_late_zero_grad(log: MemoryLog) -> MemoryLog:
     return MemoryLog(log.residents, events[:start] + zero_grad + events[start:])
 
 
-def _cast_on_the_gpu(residents: list[Allocation], capacity: int) -> list[Allocation]:
-    """The half-precision weights arrive in float32, if they fit so, and leave those segments in the cache."""
-    halves = [each for each in residents if each.role == "half weight"]
-    in_float32 = [Allocation(each.identity, 2 * each.size) for each in halves]
-    cast = [*in_float32, *halves, *(each for each in residents if each.role != "half weight")]
-    return cast if allocator.fits(cast, [], capacity) else residents
+def _shrunk_on_the_gpu(residents: list[Allocation], capacity: int) -> list[Allocation]:
+    """The weights arrive in float32 or whole, if they fit so, and leave those segments in the cache."""
+    shrunk = [each for each in residents if each.first_size]
+    arriving = [Allocation(each.identity, each.first_size) for each in shrunk]
+    allocations = [*arriving, *shrunk, *(each for each in residents if not each.first_size)]
+    return allocations if allocator.fits(allocations, [], capacity) else residents

@@ -121,11 +121,11 @@ class FullyShardedRank(GradientShardedRank):
         self._copied_out = self._may_gather = 0  # tickets
 
     def residents(self) -> list[Allocation]:
-        shards = {weight.identity: self._stored_shard(weight) for weight in self._passes.weights}
-        return [
-            Allocation(each.identity, shards[each.identity]) if each.identity in shards else each
-            for each in self._passes.residents
-        ]
+        shards = {
+            weight.identity: Allocation(weight.identity, self._stored_shard(weight), first_size=weight.stored_bytes)
+            for weight in self._passes.weights
+        }
+        return [shards.get(each.identity, each) for each in self._passes.residents]
 
     def _begin_forward(self) -> None:
         self._forward_order = []

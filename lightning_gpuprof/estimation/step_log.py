@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import torch
 
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free, Role
+from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.events import Mark
 from lightning_gpuprof.estimation.traced import OF_PASSES, OF_UPDATE
 from lightning_gpuprof.schema.fake_call import Operation
@@ -80,7 +80,7 @@ class StepLog:
     def add_resident(self, tensor: torch.Tensor, size: int) -> int:
         """Gives the identity of its allocation."""
         is_half = tensor.dtype in (torch.bfloat16, torch.float16) and size == 2 * tensor.numel()
-        storage = self._storages.get(tensor) or self._resident(size, "half weight" if is_half else "")
+        storage = self._storages.get(tensor) or self._resident(size, first_size=2 * size if is_half else 0)
         self._storages.set(tensor, storage)
         return storage.allocation.identity
 
@@ -119,10 +119,11 @@ class StepLog:
             return
         for tensor in inputs:
             self._note_input(tensor)
-        role: Role = "" if inputs or self._has_read_weights else "input"
+        is_input = not inputs and not self._has_read_weights
         for tensor in outputs:
             if tensor.layout is torch.strided and self._storages.get(tensor) is None:
-                self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes(), role=role)))
+                allocation = self._allocate(tensor.untyped_storage().nbytes(), is_input=is_input)
+                self._storages.set(tensor, _Storage(allocation))
         self.events.append(operation)
         if operation.name in _IN_PLACE_IN_BACKWARD and in_backward() and not torch.is_grad_enabled():
             self._note_overwriting(inputs[0], outputs[0])
@@ -133,10 +134,10 @@ class StepLog:
         if storage is None:
             if tensor.layout is not torch.strided or not tensor.dim():
                 return
-            storage = self._resident(0, "" if isinstance(tensor, torch.nn.Parameter) else "input")
+            storage = self._resident(0, is_input=not isinstance(tensor, torch.nn.Parameter))
             storage.parts_read = set()
             self._storages.set(tensor, storage)
-        self._has_read_weights |= storage.is_resident and storage.allocation.role != "input"
+        self._has_read_weights |= storage.is_resident and not storage.allocation.is_input
         if storage.parts_read is not None:
             storage.parts_read.add((int(tensor.storage_offset()), tensor.numel() * tensor.element_size()))
             read_bytes = sum(size for _, size in storage.parts_read)
@@ -157,11 +158,11 @@ class StepLog:
         else:
             self.add(Free(storage.allocation.identity))
 
-    def _resident(self, size: int, role: Role) -> _Storage:
-        self.residents.append(Allocation(next(self._identities), size, role=role))
+    def _resident(self, size: int, is_input: bool = False, first_size: int = 0) -> _Storage:
+        self.residents.append(Allocation(next(self._identities), size, is_input=is_input, first_size=first_size))
         return _Storage(self.residents[-1], is_resident=True)
 
-    def _allocate(self, size: int, once: bool = False, role: Role = "") -> Allocation:
-        allocation = Allocation(next(self._identities), size, once=once, role=role)
+    def _allocate(self, size: int, once: bool = False, is_input: bool = False) -> Allocation:
+        allocation = Allocation(next(self._identities), size, once=once, is_input=is_input)
         self.events.append(allocation)
         return allocation

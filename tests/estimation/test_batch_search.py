@@ -66,19 +66,19 @@ def test_the_last_gradients_may_stay_until_backward():
     assert runs(step([4000], gradients_mib=3000), CAPACITY)
 
 
-@pytest.mark.parametrize(("role", "does_run"), [("", True), ("input", False)])
-def test_the_last_batch_may_stay_until_the_next_has_arrived(role, does_run):
-    log = MemoryLog([], [Allocation(0, 6000 * MIB, role=role), Free(0)])
-    assert runs(log, CAPACITY) is does_run
+@pytest.mark.parametrize("is_input", [False, True])
+def test_the_last_batch_may_stay_until_the_next_has_arrived(is_input):
+    log = MemoryLog([], [Allocation(0, 6000 * MIB, is_input=is_input), Free(0)])
+    assert runs(log, CAPACITY) is not is_input
 
 
-@pytest.mark.parametrize(("role", "does_run"), [("", True), ("half weight", False)])
-def test_half_precision_weights_may_have_been_cast_on_the_gpu(role, does_run):
+@pytest.mark.parametrize(("first_size", "does_run"), [(0, True), (3000 * MIB, False)])
+def test_half_precision_weights_may_have_been_cast_on_the_gpu(first_size, does_run):
     """The second weight takes half of the first one's float32 segment, whose other half no activation fits."""
-    weights = [Allocation(index, 1500 * MIB, role=role) for index in range(2)]
+    weights = [Allocation(index, 1500 * MIB, first_size=first_size) for index in range(2)]
     assert runs(MemoryLog(weights, [Allocation(2, 6000 * MIB), Free(2)]), CAPACITY) is does_run
 
 
 def test_weights_that_do_not_fit_in_float32_were_not_cast_on_the_gpu():
-    weights = [Allocation(0, 6000 * MIB, role="half weight")]
+    weights = [Allocation(0, 6000 * MIB, first_size=12_000 * MIB)]
     assert runs(MemoryLog(weights, [Allocation(1, 3000 * MIB), Free(1)]), CAPACITY)
