@@ -20,6 +20,7 @@ NAMES = (
     "prediction",
     "communication",
     "predicted_runs",
+    "planning",
 )
 
 

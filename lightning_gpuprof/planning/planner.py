@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +19,7 @@ from lightning_gpuprof.estimation.quantization import quantized_layers
 from lightning_gpuprof.estimation.request import checked_precision, checked_request
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.methods import Method
+from lightning_gpuprof.methods.parts import head_of
 from lightning_gpuprof.planning.recipes import recipe_of
 from lightning_gpuprof.planning.tracer import Known, Tracer
 from lightning_gpuprof.planning.ways import Way, spread_of
@@ -35,6 +37,10 @@ class _Variant(NamedTuple):
     method: Method  # without checkpointing
     checkpointing: bool
     is_asked_for: bool  # so a failure is an error, and not a note
+
+    @property
+    def name(self) -> str:
+        return str(replace(self.method, checkpointing=self.checkpointing))
 
 
 def check(question: Question) -> None:
@@ -125,11 +131,11 @@ class _Planner:
             with self._noting_failure(str(method), is_asked_for), self._applied(method):
                 if method.quantize and not quantized_layers(self._model):
                     raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
-                for variant in variants:
-                    name = f"{method}+checkpointing" if variant.checkpointing else str(method)
-                    is_optional = not variant.is_asked_for and variant is not variants[0]
-                    with self._noting_failure(name, not is_optional):
-                        yield from self._plans_of(variant, name)
+                yield from self._plans_of(variants[0])
+                for variant in variants[1:]:
+                    if variant.is_asked_for or not variant.checkpointing or not _trains_only_the_head(self._model):
+                        with self._noting_failure(variant.name, variant.is_asked_for):
+                            yield from self._plans_of(variant)
 
     @contextlib.contextmanager
     def _noting_failure(self, name: str, is_asked_for: bool) -> Iterator[None]:
@@ -143,14 +149,14 @@ class _Planner:
     def _applied(self, method: Method) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if method == AS_WRITTEN else methods.applied(method, self._model)
 
-    def _plans_of(self, variant: _Variant, name: str) -> list[Plan]:
+    def _plans_of(self, variant: _Variant) -> list[Plan]:
         plans, jobs = [], list(itertools.product(self._devices, self._counts))
         with methods.checkpointing(self._model, variant.checkpointing):
-            self.recipes[name] = recipe_of(variant.method, self._model)
+            self.recipes[variant.name] = recipe_of(variant.method, self._model)
             tracer = Tracer(self._model, self._workload.step, self._known)
             for index, (gpu, gpus) in enumerate(jobs):
                 done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
-                self._progress(done, parts, f"{name} on {gpus} x {gpu.name}")
+                self._progress(done, parts, f"{variant.name} on {gpus} x {gpu.name}")
                 for sharding in self._shardings(gpus):
                     plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
         for each in plans:
@@ -193,8 +199,8 @@ class _Planner:
 
     def _options(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
         """Keywords of `estimate`."""
-        quantize = method.quantize or (self._script.quantize if self._script else None)
-        return {"device": device, "quantize": quantize, "links": self._question.links, **spread_of(sharding, gpus)}
+        links = self._question.links
+        return {"device": device, "quantize": method.quantize, "links": links, **spread_of(sharding, gpus)}
 
     def _precision(self, method: Method, gpu: Gpu) -> str:
         """Weights that train keep float32. Under adapters, the frozen ones have no need of it."""
@@ -231,8 +237,9 @@ class _Planner:
 
     def save(self, plan: Plan) -> str:
         """As a full estimate. Gives its folder."""
-        method = next(variant.method for variant in self._variants if str(variant.method) == plan.method)
-        workload, name = self._workload, plan.method + ("+checkpointing" if plan.checkpointing else "")
+        by_labels = {(str(variant.method), variant.checkpointing): variant for variant in self._variants}
+        variant = by_labels[plan.method, plan.checkpointing]
+        workload, method, name = self._workload, variant.method, variant.name
         with self._applied(method), methods.checkpointing(self._model, plan.checkpointing):
             result = estimate(
                 self._model,
@@ -253,3 +260,10 @@ def _count(parameters: Iterator[nn.Parameter]) -> int:
 
 def _trainable_share(model: nn.Module) -> float:
     return _count(each for each in model.parameters() if each.requires_grad) / max(1, _count(model.parameters()))
+
+
+def _trains_only_the_head(model: nn.Module) -> bool:
+    """Backward then reaches no block, so checkpointing has nothing to save."""
+    in_head = {parameter for layer in head_of(model) for parameter in layer.parameters()}
+    looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}  # as a tied head is
+    return {parameter for parameter in model.parameters() if parameter.requires_grad} <= in_head - looked_up

@@ -35,7 +35,7 @@ class Way:
         return self._plan(batch, 1, fits=True) if batch else self._plan(self._accepted(1), 1, fits=False)
 
     def with_batch(self, batch: int, accumulate: int) -> Plan:
-        return self._plan(batch, accumulate, fits=None)
+        return self._plan(batch, accumulate, fits=self._runs(batch, accumulate))
 
     def dividing(self, samples: int) -> Plan:
         """With the largest batch that fits and gives each GPU so many samples in an update."""
@@ -70,14 +70,14 @@ class Way:
 
         return batch_search.largest_fitting(log_at, self.capacity_bytes)
 
-    def _plan(self, batch: int, accumulate: int, fits: bool | None) -> Plan:
+    def _plan(self, batch: int, accumulate: int, fits: bool) -> Plan:
         job, ranks = self._job(batch, accumulate), self.request.parallelism.ranks
         memory = allocator.replay(*job.memory_log, self.capacity_bytes)
         plan = Plan(
             **self.labels,
             batch=batch,
             accumulate=accumulate,
-            fits=memory.reserved_bytes <= self.capacity_bytes if fits is None else fits,
+            fits=fits,
             peak_bytes=memory.peak_bytes,
             reserved_bytes=memory.reserved_bytes,
             capacity_bytes=self.capacity_bytes,

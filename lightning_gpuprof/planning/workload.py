@@ -18,7 +18,6 @@ class Script:
     batch: int  # of one GPU
     accumulate: int
     gpus: int
-    quantize: str | None = None  # as for `estimate`, where the script quantizes a model that we hold plain
 
 
 @dataclass(frozen=True, kw_only=True)
