@@ -92,8 +92,10 @@ def against_the_allocator() -> Iterator[Result]:
     worst = max(cases, key=lambda name: abs(cases[name]["error"]))
     detail = f"{len(cases)} models and methods; the worst: {worst}"
     yield Result("torch's allocator, simulated GPU: peak, largest error", abs(cases[worst]["error"]), 0.02, detail)
-    wrong = [name for name, case in cases.items() if not case["fits"] or case["more_fits"]]
-    yield Result("  largest batches that do not fit, or where 12% more does", len(wrong), 0, "; ".join(wrong))
+    failed = [name for name, case in cases.items() if not case["fits"]]
+    yield Result("  largest batches that do not run in every script", len(failed), 0, "; ".join(failed))
+    timid = [name for name, case in cases.items() if case["more_fits"]]
+    yield Result("  largest batches where 12% more fits the plain loop", len(timid), 0, "; ".join(timid))
 
 
 def against_real_gpus() -> Iterator[Result]:

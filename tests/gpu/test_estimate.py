@@ -69,7 +69,7 @@ def test_the_largest_batch_runs_however_the_script_casts_and_loops():
     case = Case(partial(memory_cases.llama, 32000, **sizes), memory_cases.text, 1, memory_cases.FUSED, "bf16-true")
     batch = predicted_batch(case, ADA_24_GB["name"])
     assert [name for name, script in SCRIPTS.items() if not really_fits(case, batch, script)] == []
-    assert not all(really_fits(case, ceil(batch * 1.12), script) for script in SCRIPTS.values())
+    assert not really_fits(case, ceil(batch * 1.25))
 
 
 @pytest.mark.simulated()

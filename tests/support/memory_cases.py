@@ -223,6 +223,7 @@ def move_without_values(model, adapters_later=False):
         if adapters_later and not parameter.requires_grad:
             move(parameter)
     visit(model)
+    moved.clear()  # `visit` refers to itself, so the weights would stay until garbage is collected
 
 
 def really_fits(case, batch, script=PLAIN):
