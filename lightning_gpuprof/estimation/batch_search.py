@@ -37,7 +37,7 @@ def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
         return 0
     levels, usable, size = live_bytes(first), usable_bytes(first, capacity), 0
     if max(levels) <= usable:
-        # Some kernels' buffers grow in jumps, so the second size is as far from the first as is sure to fit.
+        # Some kernels' buffers grow in jumps, so a line needs two sizes far apart. The tensors of this one still fit.
         second = _checked(max(_FIRST + 1, _FIRST * (usable - lasting) // max(1, max(levels) - lasting)))
         scaled = _search_by_scaling(logged, levels, second, capacity)
         size = _search_by_steps(logged, second, capacity) if scaled is None else scaled
