@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks.measure import Result, interleaved, paired
 from lightning_gpuprof.planning import named_models, planner
 from lightning_gpuprof.schema.plan import Question
-from tests.support.plans import errors_against_estimate
+from tests.support.plan_rows import errors_against_estimate
 
 TOKENS, ROUNDS = 2048, 3
 _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192, "use_cache": False}

@@ -19,7 +19,7 @@ from lightning_gpuprof.planning.tracer import Known, Tracer
 from lightning_gpuprof.planning.workload import Script, Workload
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.plan import Question
-from tests.support.plans import errors_against_estimate
+from tests.support.plan_rows import errors_against_estimate
 
 WIDTH, DEPTH, TOKENS = 4096, 9, 512
 

@@ -1,34 +1,43 @@
-"""A plan's row beside the full estimate of the same way to train."""
+"""Answers of ``plan`` that are built by hand, with round figures."""
 
-from lightning_gpuprof import estimate, methods
+from lightning_gpuprof.schema.plan import Answer, Plan, Recipe
 
-_STAGES = {"zero1": 1, "zero2": 2, "fsdp": 3}
+TOKENS, TOTAL_TOKENS, PRICE = 1000, 3.6e8, 2.0
+GB = 10**9
 
 
-def errors_against_estimate(workload, plan, links=None):
-    """The plan's figures over the estimate's, less 1. The exposed time is compared as a share of the step."""
-    method = methods.parse(plan.method + ("+checkpointing" if plan.checkpointing else ""))
-    spread = (
-        {"shards": plan.gpus, "zero": _STAGES[plan.sharding]} if plan.sharding in _STAGES else {"replicas": plan.gpus}
+def plan(name, step_time_s=None, *, gpus=1, batch=1, peak=20, **others):
+    """One without a step time does not fit. Sizes are in GB, of a card of 48."""
+    method, _, checkpointing = name.partition("+")
+    figures = {
+        "method": method,
+        "checkpointing": bool(checkpointing),
+        "device": "NVIDIA L40S",
+        "gpus": gpus,
+        "sharding": "none" if gpus == 1 else "ddp",
+        "precision": "bf16-true" if "lora" in method else "bf16-mixed",
+        "batch": batch,
+        "accumulate": 1,
+        "fits": step_time_s is not None,
+        "peak_bytes": peak * GB,
+        "reserved_bytes": (peak + 1) * GB,
+        "capacity_bytes": 48 * GB,
+        "trainable_params": 40 * 10**6 if "lora" in method else 8 * 10**9,
+    }
+    if step_time_s is not None:
+        rate = gpus * batch / step_time_s
+        hours = TOTAL_TOKENS / (rate * TOKENS) / 3600
+        figures |= {"step_time_s": step_time_s, "exposed_communication_s": 0.0, "samples_per_s": rate}
+        figures |= {"tokens_per_s": rate * TOKENS, "hours": hours, "cost": hours * gpus * PRICE}
+    return Plan(**figures | others)
+
+
+def answer(*plans, **others):
+    names = {each.method + "+checkpointing" * each.checkpointing: each for each in plans}
+    recipes = {
+        name: Recipe(adapted=["q_proj"] * ("lora" in name), rank=16, blocks=["layers.*"], trained=[]) for name in names
+    }
+    ranked = sorted(plans, key=lambda each: -(each.samples_per_s or 0))
+    return Answer(
+        **{"model": "llama", "params": 8 * 10**9, "sample": "1,000 tokens", "recipes": recipes} | others, plans=ranked
     )
-    with methods.applied(method, workload.model):
-        summary = estimate(
-            workload.model,
-            lambda: workload.step(plan.batch),
-            workload.optimizer,
-            plan.precision,
-            device=plan.device,
-            accumulate=plan.accumulate,
-            quantize=method.quantize,
-            links=links,
-            **spread,
-        ).to_dict()
-    expected = {key: summary["memory"][key] for key in ("peak_bytes", "reserved_bytes")}
-    if not plan.fits:
-        return {key: getattr(plan, key) / value - 1 for key, value in expected.items()}
-    assert summary["memory"]["fits"]
-    expected["step_time_s"] = summary["step_time_s"]
-    expected |= {key: summary["job"][key] for key in ("samples_per_s", "tokens_per_s") if summary["job"][key]}
-    exposed_s = summary["exposed_communication_s"] / len(summary["steps"])
-    errors = {key: getattr(plan, key) / value - 1 for key, value in expected.items()}
-    return errors | {"exposed": (plan.exposed_communication_s - exposed_s) / plan.step_time_s}
