@@ -147,7 +147,7 @@ def predicted_memory(run: Run) -> dict[str, Any]:
 
 
 def results() -> Iterator[Result]:
-    peaks = dict(runs())  # on two GPUs the two ways to set up QLoRA are one run, with equal peaks
+    peaks = dict(runs())  # on two GPUs the two ways to set up QLoRA are one run, measured twice
     for gpus in (1, 2):
         errors = {
             run.name: predicted_memory(run)["peak_bytes"] / peak - 1
