@@ -121,7 +121,7 @@ class Clock:
             self._operate(event)
         elif type(event) is Copy:
             start = self.host + 1
-            self._compute(self._machine.kernels(event), operators=event.tensors)
+            self._compute(self._machine.kernels(event), operators=event.host_operators)
             self.host += 1
             self.spans.append(Span(Kind.OPERATOR, event.operator, start, self.host))
         elif type(event) is Collective:

@@ -34,7 +34,7 @@ class Copy(Struct, gc=False):
 
     operator: Literal["aten::copy_", "aten::add_"]
     moved_bytes: int
-    tensors: int = 1  # that the host handles for it
+    host_operators: int = 1  # it takes the host as long as so many operators
 
 
 class Signal(Struct, gc=False):

@@ -24,7 +24,7 @@ from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.traced import Passes
-from lightning_gpuprof.schema.memory import Held, Holdings
+from lightning_gpuprof.schema.memory import STEP_START, Held, Holdings
 from lightning_gpuprof.schema.records import Cycle, Model, Record, Step
 from lightning_gpuprof.schema.trace import Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
@@ -120,6 +120,9 @@ def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
         own = _without_range(fake, FIRST_UPDATE if step is job.steps[-1] else UPDATE)
         trace = predicted_trace.filled_in(own, step.events, changes, Clock(machine, step.events) if machine else None)
         trace.allocated_at_start = level
+        if step is job.steps[0]:
+            kept = [Held(each.identity, each.size) for each in job.gradients if each.identity in memory.at_start]
+            trace.holdings = [*trace.holdings, Holdings("gradients", kept, STEP_START)]
         yield trace
         level, first_event = level + sum(changes), first_event + len(changes)
 

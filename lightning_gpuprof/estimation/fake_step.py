@@ -117,7 +117,13 @@ class FakeStep:
             lines=tuple(self._draws.lines),
             cost=sum(event.size for event in (*forward, *backward) if type(event) is Allocation),
         )
-        return Passes(weights=self.weights, residents=self.log.residents, forward=forward, backward=backward)
+        return Passes(
+            weights=self.weights,
+            residents=self.log.residents,
+            forward=forward,
+            backward=backward,
+            under_lightning=lightning_module.is_lightning_module(self.request.model),
+        )
 
     def run_update(self, passes: Passes) -> Update:
         """Each weight that gets a gradient in these passes is updated."""

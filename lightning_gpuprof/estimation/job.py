@@ -11,6 +11,7 @@ from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation import temporaries
 from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.batch_search import MemoryLog
+from lightning_gpuprof.estimation.events import BackwardStart
 from lightning_gpuprof.estimation.parallelism import Parallelism, Rank, Replica
 from lightning_gpuprof.estimation.sharding import FullyShardedRank, GradientShardedRank
 from lightning_gpuprof.estimation.traced import OF_KERNELS, Passes, Update
@@ -43,6 +44,10 @@ def job_of(passes: Passes, update: Update, parallelism: Parallelism, gpu: Gpu | 
         for index, count in enumerate(counts)
     ]
     steps[-1].events.extend(rank.update(_with_buffers(update.events, gpu, thread=0)))
+    zero_grad = [Free(gradient.identity, is_zero_grad=True) for gradient in rank.gradients]
+    events = steps[0 if passes.under_lightning else -1].events
+    position = events.index(BackwardStart()) if passes.under_lightning else len(events)
+    events[position:position] = zero_grad
     return Job([*rank.residents(), *update.residents], steps, rank.gradients)
 
 

@@ -79,7 +79,7 @@ class Rank:
         trained_bytes = sum(weight.stored_bytes for weight in self._passes.weights if weight.trainable)
         if shards > 1 and trained_bytes and not self._parallelism.splits_weights:
             self._events.append(Wait(self._launch("all_gather", trained_bytes, shards, after=self._signal())))
-        return [*self._events, *(Free(gradient.identity, is_zero_grad=True) for gradient in self.gradients)]
+        return self._events
 
     def _backward_of_this_step(self, backward: list[Event]) -> list[Event]:
         return backward

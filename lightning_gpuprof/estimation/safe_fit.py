@@ -5,7 +5,7 @@ when the gradients are freed, how long a batch is kept. So the step is replayed 
 with some of the memory held back for the differences that remain.
 """
 
-from itertools import accumulate, product, takewhile
+from itertools import accumulate, product
 from typing import NamedTuple, TypeVar
 
 from lightning_gpuprof.estimation import allocator
@@ -29,17 +29,17 @@ def runs(log: MemoryLog, capacity: int) -> bool:
     if peak > usable:
         return False
     kept = _with_batches_kept(_large_only(log))  # small blocks are many, and they leave no large gaps
-    late = _with_late_zero_grad(kept)
+    early, late = (_with_zero_grad(kept, late=late) for late in (False, True))
     small_bytes = peak - allocator.exact_sizes(*late).peak_bytes
     reduced = usable - small_bytes
     weights = _distinct(kept.residents, _shrunk_on_the_gpu(kept.residents, reduced))
-    scripts = product(weights, _distinct(late.events, kept.events))
+    scripts = product(weights, _distinct(late.events, early.events))
     return all(allocator.fits(*script, reduced) for script in scripts) and allocator.fits(*log, capacity)
 
 
 def live_bytes(log: MemoryLog) -> list[int]:
     """The bytes of the tensors after each change, in the script that keeps them longest."""
-    memory = allocator.exact_sizes(*_with_late_zero_grad(_with_batches_kept(log)))
+    memory = allocator.exact_sizes(*_with_zero_grad(_with_batches_kept(log), late=True))
     return list(accumulate(memory.changes.values(), initial=sum(memory.at_start.values())))
 
 
@@ -77,12 +77,13 @@ def _with_batches_kept(log: MemoryLog) -> MemoryLog:
     return MemoryLog([each for each in log.residents if not each.is_input], moved + events)
 
 
-def _with_late_zero_grad(log: MemoryLog) -> MemoryLog:
-    """As under a Lightning Trainer, which frees the last update's gradients only after the next forward."""
-    zero_grad = list(takewhile(lambda event: type(event) is Free and event.is_zero_grad, reversed(log.events)))
-    events = log.events[: len(log.events) - len(zero_grad)]
-    start = next((index for index, event in enumerate(events) if type(event) is BackwardStart), len(events))
-    return MemoryLog(log.residents, events[:start] + zero_grad + events[start:])
+def _with_zero_grad(log: MemoryLog, *, late: bool) -> MemoryLog:
+    """Right after the update or, as under a Lightning Trainer, only after the next forward."""
+    zero_grad: list[Event] = [event for event in log.events if type(event) is Free and event.is_zero_grad]
+    events = [event for event in log.events if not (type(event) is Free and event.is_zero_grad)]
+    starts = (index for index, event in enumerate(events) if type(event) is BackwardStart)
+    position = next(starts, len(events)) if late else len(events)
+    return MemoryLog(log.residents, events[:position] + zero_grad + events[position:])
 
 
 def _shrunk_on_the_gpu(residents: list[Allocation], capacity: int) -> list[Allocation]:

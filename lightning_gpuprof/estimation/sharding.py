@@ -13,6 +13,10 @@ from lightning_gpuprof.estimation.traced import Passes, Weight
 
 Unit = int | None  # a block's index, or the root
 _ROOT = None
+# The Python of ``fully_shard`` for a unit and for each of its weights, in the host's time for one plain operator.
+# Both were timed side by side on tiny layers, under a fake process group.
+_TO_GATHER, _TO_GATHER_EACH = 70, 2
+_TO_REDUCE, _TO_REDUCE_EACH = 25, 1
 
 
 class _InFlight(NamedTuple):
@@ -84,7 +88,7 @@ class GradientShardedRank(Rank):
         own_bytes = sum(map(self._stored_shard, weights))
         buffer = self._allocate(self._shards * own_bytes)
         read_bytes = sum(weight.gathered_bytes for weight in weights)
-        self._events.append(Copy("aten::copy_", read_bytes + buffer.size, len(weights)))
+        self._events.append(Copy("aten::copy_", read_bytes + buffer.size, _TO_REDUCE + _TO_REDUCE_EACH * len(weights)))
         self._events += [Free(gradient.identity) for gradient in gradients if gradient.identity is not None]
         own = self._allocate(own_bytes, "reduce-scatter")
         ticket = self._launch("reduce_scatter", buffer.size, self._shards, after=self._signal())
@@ -191,7 +195,8 @@ class FullyShardedRank(GradientShardedRank):
     def _copy_out(self, unit: Unit, gathering: _InFlight) -> None:
         sizes = [self._shards * weight.shard(weight.gathered_bytes, self._shards) for weight in self._weights_of[unit]]
         self._gathered[unit] = [self._allocate(size) for size in sizes]
-        self._events += [Wait(gathering.ticket), Copy("aten::copy_", 2 * gathering.buffer.size, len(sizes))]
+        copy = Copy("aten::copy_", 2 * gathering.buffer.size, _TO_GATHER + _TO_GATHER_EACH * len(sizes))
+        self._events += [Wait(gathering.ticket), copy]
         self._copied_out = self._signal()
 
     def _reshard(self, unit: Unit) -> None:

@@ -32,6 +32,7 @@ class Passes:
     residents: list[Allocation]  # the weights, buffers and inputs, which are older than the step
     forward: list[Event]
     backward: list[Event]
+    under_lightning: bool  # whose Trainer frees an update's gradients only after the next forward
 
 
 @dataclass(frozen=True)

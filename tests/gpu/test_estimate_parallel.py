@@ -129,3 +129,31 @@ def test_peaks_are_within_three_percent():
     for case in cases:
         predicted, real = peaks(*case)
         assert predicted == pytest.approx(real, rel=0.03), case
+
+
+@pytest.mark.simulated()
+def test_a_lightning_module_peaks_as_under_its_trainer():
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(16)))
+
+        def training_step(self, batch, index):
+            return self.layers(batch).sum()
+
+        def configure_optimizers(self):
+            return FUSED(self.parameters())
+
+    task, batch = Task(), torch.zeros(2048, 2048)  # as many bytes are saved as the gradients take
+    device = torch.cuda.get_device_name()
+    memory = estimate(task, lambda: task.training_step(batch, 0), task.configure_optimizers, device=device).to_dict()[
+        "memory"
+    ]
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    lightning.Trainer(accelerator="gpu", devices=1, max_epochs=1, **quiet).fit(
+        task, torch.utils.data.DataLoader([batch] * 3, batch_size=None)
+    )
+    assert memory["peak_bytes"] == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.03)
+    assert memory["at_peak"]["bytes"]["gradients"] == 4 * 16 * (2048 + 1) * 2048

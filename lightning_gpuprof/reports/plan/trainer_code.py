@@ -74,7 +74,7 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         lines.append(f"model.to({_stored_dtype(plan)}).train()")
         if recipe.has_cache:
             lines.append("model.config.get_text_config().use_cache = False")
-    if _keeps_needless_gradients(plan):
+    if not is_script and _keeps_needless_gradients(plan):  # a script's plan counts them
         lines.append("# Free the gradients after each update. Lightning would keep them through the next forward.")
         lines.append("register_optimizer_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())")
     if plan.sharding == "zero1":
