@@ -133,16 +133,15 @@ def _hold_recomputed_inputs(model: nn.Module) -> None:
 
 @functools.cache
 def predicted_memory(run: Run) -> dict[str, Any]:
-    def step() -> torch.Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=run.autocast):  # accelerate does so under FSDP too
-            return _loss(model, run)
-
     with quiet():
         model = _build(run)
         if run.gpus > 1 and run.method != "full":
             _hold_recomputed_inputs(model)
         quantize = "nf4" if run.method == "qlora" else None
-        profile = estimate(model, step, torch.optim.AdamW, device=_DEVICE, shards=run.gpus, quantize=quantize)
+        step, precision = functools.partial(_loss, model, run), "bf16-mixed" if run.autocast else None
+        profile = estimate(
+            model, step, torch.optim.AdamW, precision, device=_DEVICE, shards=run.gpus, quantize=quantize
+        )
     return profile.to_dict()["memory"]
 
 

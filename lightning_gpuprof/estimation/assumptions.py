@@ -114,7 +114,7 @@ def _of_the_ranks(request: Request) -> Iterator[Note]:
         groups = f", in each of {replicas} replicas" if replicas > 1 else ""
         message = f"The figures are those of one of {shards} ranks that split {_SPLIT[parallelism.zero]}{groups}."
         if request.gathers_in_half:
-            message += " The shards keep their dtype and are gathered in half precision, with no autocast."
+            message += " The shards are gathered in half precision, with no autocast."
         yield Note("sharded", message)
     if request.links is not None:
         yield Note("links", request.links.described(parallelism.ranks))

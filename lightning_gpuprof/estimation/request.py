@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.errors import InputError
@@ -43,16 +44,12 @@ class Request:
     parallelism: Parallelism
     links: Links | None  # None without a GPU
     quantize: str | None
+    gathers_in_half: bool  # FSDP's mixed precision: the passes get half-precision copies of the shards, and no autocast
     results: dict[Any, Any] = field(default_factory=dict)  # of operators, which its fake steps hand on to each other
 
     @property
     def capacity_bytes(self) -> int | None:
         return None if self.gpu is None else capacity_bytes(self.gpu, self.parallelism.ranks)
-
-    @property
-    def gathers_in_half(self) -> bool:
-        """FSDP's mixed precision: the shards keep their dtype, and the passes get weights of the lower one."""
-        return self.parallelism.splits_weights and (self.precision or "").endswith("-mixed")
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -92,15 +89,24 @@ def checked_request(
     parallelism = Parallelism(**{name: _checked_count(name, value) for name, value in spread.items()})
     if parallelism.ranks > MOST_RANKS:
         raise InputError(f"shards times replicas is {parallelism.ranks:,} ranks, and the limit is {MOST_RANKS:,}.")
+    precision = None if precision is None else checked_precision(precision)
+    is_mixed = (precision or "").endswith("-mixed")
     return Request(
         model=model,
         optimizer=optimizer,
-        precision=None if precision is None else checked_precision(precision),
+        precision=precision,
         gpu=gpu,
         parallelism=parallelism,
         links=None if gpu is None else links_of(gpu, links),
         quantize=quantize,
+        gathers_in_half=is_mixed and parallelism.splits_weights and not _is_mostly_half(model),
     )
+
+
+def _is_mostly_half(model: torch.nn.Module) -> bool:
+    """FSDP then has next to nothing to cast, so mixed precision can only mean autocast."""
+    weights = [each for each in model.parameters() if not is_lazy(each)]
+    return 2 * sum(each.numel() for each in weights if each.itemsize <= 2) > sum(each.numel() for each in weights)
 
 
 def checked_precision(precision: str | int) -> str:

@@ -55,6 +55,14 @@ def test_fsdps_mixed_precision_keeps_float32_shards_and_gathers_half():
     assert set(summary["device"]["dtype_flops"]) == {"bfloat16"}
 
 
+def test_mixed_precision_is_autocast_where_fsdp_has_nothing_to_cast():
+    model = nn.Sequential(*linears(), nn.LayerNorm(WIDTH, device="meta")).bfloat16()
+    summary = predicted(precision="bf16-mixed", model=model, shards=RANKS).to_dict()
+    (norm,) = (row for row in summary["layers"] if row["type"] == "LayerNorm")
+    assert norm["saved_bytes"] >= 4 * 64 * WIDTH  # its input, in float32
+    assert summary["memory"]["param_bytes"] == pytest.approx(WEIGHT_BYTES / 2 / RANKS, rel=1e-3)
+
+
 def test_ddp_moves_only_the_gradients_of_what_trains():
     model = linears()
     model[1:].requires_grad_(False)
