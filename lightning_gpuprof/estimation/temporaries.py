@@ -171,7 +171,7 @@ _TABLE: dict[str, Rule] = {
     "convolution_backward": _convolution_backward,
     "_scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward "
     "_scaled_dot_product_cudnn_attention_backward": _attention_backward,
-    "sum mean": _reduction,
+    "sum mean linalg_vector_norm": _reduction,
     "_softmax_backward_data": _softmax_backward,
     "embedding_dense_backward": _embedding_backward,
     "_cudnn_rnn _cudnn_rnn_backward": _rnn,
