@@ -1,6 +1,7 @@
 """Which ways to train are tried, and how they rank."""
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -65,7 +66,7 @@ def _check_count(gpus: int, global_batch: int | None) -> None:
 def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
     check(question)
     planner = _Planner(workload, question, progress)
-    with on_fake_tensors(question.devices[0]):
+    with on_fake_tensors(question.devices[0]), _libraries_hidden_from_collections():
         plans = sorted(planner.plans(), key=_rank)
     if question.save is not None and question.save > len(plans):
         raise InputError(f"--save {question.save} names no plan: there are {len(plans)}.")
@@ -84,6 +85,16 @@ def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
         notes=[*workload.notes, *planner.notes],
         saved=None if question.save is None else planner.save(plans[question.save - 1]),
     )
+
+
+@contextlib.contextmanager
+def _libraries_hidden_from_collections() -> Iterator[None]:
+    """Otherwise Python's garbage collector spends a seventh of a plan's time on scanning them."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _rank(plan: Plan) -> tuple[float, ...]:
