@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_gpuprof.errors import InputError, imported
 from lightning_gpuprof.methods.names import Method
-from lightning_gpuprof.methods.parts import CONVOLUTIONS, is_loss_or_metric, is_of_transformers, outermost
+from lightning_gpuprof.methods.parts import CONVOLUTIONS, is_loss_or_metric, outermost, with_fused_experts
 
 
 def add(method: Method, model: nn.Module, head: list[nn.Module], on_meta: bool) -> list[nn.Parameter]:
@@ -78,8 +78,8 @@ def _inject(peft: Any, method: Method, model: nn.Module, layers: set[nn.Module])
         peft.inject_adapter_in_model(peft.LoraConfig(r=method.rank, use_dora=method.kind == "dora", **targets), part)
 
     # Only for "all-linear" in a model of transformers does peft find fused experts. It has no DoRA for them.
-    for part in list(outermost(model, is_of_transformers)):
-        if method.kind != "dora" and any(type(module).__name__.endswith("Experts") for module in part.modules()):
+    if method.kind != "dora":
+        for part in with_fused_experts(model):
             others = (name for name, module in part.named_modules() if module not in layers)
             inject(part, target_modules="all-linear", exclude_modules=_any_of(others))
     holder = nn.ModuleList([model])  # which peft's rules for a model type do not look into
@@ -91,8 +91,12 @@ def _inject(peft: Any, method: Method, model: nn.Module, layers: set[nn.Module])
         _show_settings(layer)
 
 
+def is_adapted(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_base_layer")
+
+
 def _adapted_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if hasattr(type(module), "get_base_layer")]
+    return list(filter(is_adapted, model.modules()))
 
 
 def _show_settings(layer: Any) -> None:

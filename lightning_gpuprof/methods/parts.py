@@ -32,6 +32,12 @@ def is_of_transformers(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
+def with_fused_experts(model: nn.Module) -> list[nn.Module]:
+    """The models of transformers inside it that keep all experts of a layer in one weight."""
+    parts = outermost(model, is_of_transformers)
+    return [part for part in parts if any(type(module).__name__.endswith("Experts") for module in part.modules())]
+
+
 def is_loss_or_metric(module: nn.Module) -> bool:
     """These may hold a whole network, as a perceptual loss does."""
     return any(_LOSS_OR_METRIC.search(each.__name__) for each in type(module).__mro__)

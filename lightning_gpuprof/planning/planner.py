@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,15 +21,14 @@ from lightning_gpuprof.estimation.request import checked_precision, checked_requ
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.methods import Method
 from lightning_gpuprof.methods.parts import head_of
+from lightning_gpuprof.planning.progress import Progress
 from lightning_gpuprof.planning.recipes import recipe_of
 from lightning_gpuprof.planning.tracer import Known, Tracer
 from lightning_gpuprof.planning.ways import Way, spread_of
 from lightning_gpuprof.planning.workload import Workload
-from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question, Recipe
+from lightning_gpuprof.schema.plan import AS_WRITTEN, SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
 
-Progress = Callable[[int, int, str], None]  # the parts done, all parts, and what is being tried
-AS_WRITTEN = Method("script")  # a script's own choice of the weights that train
 _USUAL_METHODS = (Method("full"), Method("lora"), Method("qlora"))
 _LITTLE_STATE = 0.05  # of the parameters. Where fewer train, ZeRO 1 and 2 have next to nothing to split
 
@@ -133,7 +132,7 @@ class _Planner:
         share = _trainable_share(self._model)
         if self._script is None or share == 1:
             return _USUAL_METHODS
-        return (AS_WRITTEN, *_USUAL_METHODS[1:]) if share > 0.5 else (AS_WRITTEN,)
+        return (Method(AS_WRITTEN), *_USUAL_METHODS[1:]) if share > 0.5 else (Method(AS_WRITTEN),)
 
     def plans(self) -> Iterator[Plan]:
         for method in dict.fromkeys(variant.method for variant in self._variants):
@@ -158,18 +157,22 @@ class _Planner:
             self.notes[Note("not-planned", f"{name} is left out: {error}")] = None
 
     def _applied(self, method: Method) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if method == AS_WRITTEN else methods.applied(method, self._model)
+        return contextlib.nullcontext() if method.kind == AS_WRITTEN else methods.applied(method, self._model)
 
     def _plans_of(self, variant: _Variant) -> list[Plan]:
         plans, jobs = [], list(itertools.product(self._devices, self._counts))
         with methods.checkpointing(self._model, variant.checkpointing):
-            self.recipes[variant.name] = recipe_of(variant.method, self._model)
             tracer = Tracer(self._model, self._workload.step, self._known)
             for index, (gpu, gpus) in enumerate(jobs):
                 done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
                 self._progress(done, parts, f"{variant.name} on {gpus} x {gpu.name}")
                 for sharding in self._shardings(gpus):
                     plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
+                if self._question.total_tokens and not tracer.tokens:
+                    raise InputError(
+                        f"--total-tokens does not apply, as {self._workload.name} takes no tokens. Use --total-samples."
+                    )
+            self.recipes[variant.name] = recipe_of(variant.method, self._model, tracer.has_unused_weights)
         for each in plans:
             self._add_bill(each)
             each.as_written = variant == self._variants[0] and self._has_scripts_settings(each)
@@ -235,10 +238,6 @@ class _Planner:
 
     def _add_bill(self, plan: Plan) -> None:
         question = self._question
-        if question.total_tokens and plan.fits and not plan.tokens_per_s:
-            raise InputError(
-                f"--total-tokens does not apply, as {self._workload.name} takes no tokens. Use --total-samples."
-            )
         if question.total_tokens and plan.tokens_per_s:
             plan.hours = question.total_tokens / plan.tokens_per_s / 3600
         elif question.total_samples and plan.samples_per_s:

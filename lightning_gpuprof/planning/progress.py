@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 from lightning_gpuprof.reports.text.cells import printable, shorten
 
-Progress = Callable[
-    [int, int, str], None
-]  # takes how many parts are done, of how many (0 if unknown), and what is next
+# It takes how many parts are done, of how many (0 if unknown), and what is next.
+Progress = Callable[[int, int, str], None]
 
 _CLEAR_LINE = "\r\x1b[K"
 _PLAIN_LINES = 4

@@ -1,6 +1,7 @@
 """What a method has made of a model, in few names, so that a report can print code that does the same."""
 
 import glob
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -8,15 +9,14 @@ from typing import Any
 from torch import nn
 
 from lightning_gpuprof.estimation.blocks import repeated_blocks
-from lightning_gpuprof.methods import Method, parts, recomputation
+from lightning_gpuprof.methods import Method, adapters, parts, recomputation
 from lightning_gpuprof.schema.plan import Recipe
 
 
-def recipe_of(method: Method, model: nn.Module) -> Recipe:
+def recipe_of(method: Method, model: nn.Module, has_unused_weights: bool = False) -> Recipe:
     """Call it while the method, and its checkpointing, are applied."""
-    adapted = [_plain(name) for name, module in model.named_modules() if hasattr(type(module), "get_base_layer")]
+    adapted = list(parts.outermost(model, adapters.is_adapted))  # peft adapts an attention's projection by itself
     names = {module: name for name, module in model.named_modules()}
-    with_experts = filter(_has_adapted_experts, parts.outermost(model, parts.is_of_transformers))
     own_modules = {_plain(name) for name in names.values() if ".lora_" not in name}
     trains = {_plain(name): each.requires_grad for name, each in model.named_parameters() if ".lora_" not in name}
     trained = [name for name in trains if trains[name]]
@@ -24,20 +24,33 @@ def recipe_of(method: Method, model: nn.Module) -> Recipe:
     packages = {each.__module__.partition(".")[0] for each in type(model).__mro__}
     return Recipe(
         trained=_cover(trained, trains, _patterns),
-        adapted=_cover(adapted, own_modules, _endings),
-        with_experts=next((names[part] for part in with_experts), None),
+        adapted=_cover([names[layer] for layer in adapted], own_modules, _endings),
+        adapts_convolutions=any(isinstance(layer.get_base_layer(), parts.CONVOLUTIONS) for layer in adapted),
+        with_experts=next((names[part] for part in parts.with_fused_experts(model)), None),
         rank=method.rank,
         blocks=_paths(blocks, model),
         recomputed=_paths(filter(recomputation.is_wrapped, blocks), model),
         switches={names[part]: recomputation.switch_name(part) for part in recomputation.switched_on(model)},
+        blocks_in_backward=_blocks_in_backward(model, blocks),
+        has_unused_weights=has_unused_weights or _drops_layers(model),
         has_running_stats=any(getattr(module, "track_running_stats", False) for module in model.modules()),
         has_cache=parts.is_of_transformers(model) and _can_cache(model),
         lightning="pytorch_lightning" if "pytorch_lightning" in packages else "lightning.pytorch",
     )
 
 
-def _has_adapted_experts(model: nn.Module) -> bool:
-    return any(type(module).__name__ == "ParamWrapper" for module in model.modules())
+def _blocks_in_backward(model: nn.Module, blocks: list[nn.Module]) -> int:
+    def is_frozen(module: nn.Module) -> bool:
+        return not any(weight.requires_grad for weight in module.parameters(recurse=False))
+
+    before = set(itertools.takewhile(is_frozen, model.modules()))
+    return sum(not before.issuperset(block.modules()) for block in blocks)
+
+
+def _drops_layers(model: nn.Module) -> bool:
+    """At random, as wav2vec 2.0 does. A plan is for the step that drops none."""
+    configs = [module.config for module in model.modules() if parts.is_of_transformers(module)]
+    return any(rate for config in configs for name, rate in vars(config).items() if name.endswith("layerdrop"))
 
 
 def _can_cache(model: Any) -> bool:

@@ -17,6 +17,7 @@ from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.allocator import Allocation, Event
 from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.events import Gradient
 from lightning_gpuprof.estimation.fake_step import FakeStep, at_its_worst
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
@@ -41,10 +42,12 @@ class Tracer:
 
     Attributes:
         tokens: Those of one sample, once a job was asked for. None for a model without a token embedding.
+        has_unused_weights: Whether one that trains got no gradient.
     """
 
     def __init__(self, model: nn.Module, step: Callable[[int], Any], known: Known) -> None:
         self.tokens: float | None = None
+        self.has_unused_weights = False
         self._step, self._known, self._layers = step, known, ModelMap(model)
         self._trainable = tuple((name, each.shape) for name, each in model.named_parameters() if each.requires_grad)
         self._runs = repeats.runs_among(list(dict.fromkeys(repeated_blocks(model))))
@@ -74,7 +77,9 @@ class Tracer:
             passes = traced.get(size) or _scaled(traced, size)
             if passes is None:
                 passes = traced[size] = self._trace(request, size, with_update=False)[0]
-            self._written_out[kind, size] = repeats.written_out(passes, self._runs)
+            self._written_out[kind, size] = whole = repeats.written_out(passes, self._runs)
+            used = {event.weight for event in whole.backward if type(event) is Gradient}
+            self.has_unused_weights |= len(used) < sum(weight.trainable for weight in whole.weights)
         return job_of(self._written_out[kind, size], updates[update_kind], request.parallelism, request.gpu)
 
     def _trace(self, request: Request, size: int, with_update: bool) -> tuple[Passes, Update]:

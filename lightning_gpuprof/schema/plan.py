@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from lightning_gpuprof.schema.records import Note, encodable
 
 SHARDINGS = ("none", "ddp", "zero1", "zero2", "fsdp")  # the simplest first
+AS_WRITTEN = "script"  # the method that trains the weights which a script does
 
 
 class Question(Struct, kw_only=True):
@@ -55,11 +56,14 @@ class Recipe(Struct, kw_only=True):
 
     trained: list[str] = field(default_factory=list)  # patterns for the names of the model's own weights that train
     adapted: list[str] = field(default_factory=list)  # how the names of the layers with adapters end
-    with_experts: str | None = None  # the path of a model of transformers whose fused experts have adapters too
+    adapts_convolutions: bool = False
+    with_experts: str | None = None  # the path of a model of transformers that has fused experts
     rank: int = 0  # of the adapters
     blocks: list[str] = field(default_factory=list)  # the paths of the repeated blocks
     recomputed: list[str] = field(default_factory=list)  # of those that are wrapped for checkpointing
     switches: dict[str, str] = field(default_factory=dict)  # the method by which a part checkpoints itself, by path
+    blocks_in_backward: int = 0  # those from the first weight that trains on, in the order of their declaration
+    has_unused_weights: bool = False  # which train, but may get no gradient in a step
     has_running_stats: bool = False  # as batch norms keep
     has_cache: bool = False  # of keys and values, which transformers fills in training too
     lightning: str = "lightning.pytorch"  # the package whose Trainer takes the model

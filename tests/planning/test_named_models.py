@@ -96,6 +96,12 @@ def test_a_language_model_is_tied_plain_and_without_a_cache():
     assert model.training and not model.config.use_cache and model.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_was_saved_on_windows(encoding):
+    Path("config.json").write_text(json.dumps(LLAMA, indent=2), encoding=encoding, newline="\r\n")
+    assert workload_of("config.json").model.config.hidden_size == LLAMA["hidden_size"]
+
+
 def test_a_long_context_is_planned_at_2048_tokens():
     assert workload_of(saved(LLAMA | {"max_position_embeddings": 131072})).sample == "2,048 tokens"
 

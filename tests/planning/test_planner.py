@@ -150,6 +150,13 @@ def test_a_head_alone_is_not_tried_under_checkpointing():
     assert [plan.checkpointing for plan in answer(workload_of(partial(Chain, 2)), methods=["head"]).plans] == [False]
 
 
+def test_a_recipe_tells_of_unused_weights_and_of_how_far_backward_goes():
+    workload = workload_of(partial(Chain, 7))
+    workload.model.spare = nn.Parameter(torch.empty(8, device="meta"))
+    recipes = answer(workload, methods=["last:2+checkpointing", "full+checkpointing"], global_batch=2).recipes
+    assert [(each.has_unused_weights, each.blocks_in_backward) for each in recipes.values()] == [(False, 2), (True, 7)]
+
+
 def test_a_usual_method_that_cannot_apply_is_a_note_and_one_that_was_asked_for_an_error():
     model = nn.Sequential(nn.Linear(4096, 4096, device="meta"), nn.BatchNorm1d(4096, device="meta"))
 
@@ -164,6 +171,8 @@ def test_a_usual_method_that_cannot_apply_is_a_note_and_one_that_was_asked_for_a
         answer(workload, methods=["lora"])
     with pytest.raises(InputError, match="Use --total-samples"):
         answer(workload, global_batch=64, total_tokens=1e9)
+    with pytest.raises(InputError, match="Use --total-samples"):  # also where the first method does not fit
+        answer(replace(workload, step=lambda size: step(size * 2**20)), total_tokens=1e9)
     with pytest.raises(InputError, match="does not divide among 3 GPUs"):
         answer(workload, gpus=[3], global_batch=64)
 

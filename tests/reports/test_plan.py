@@ -56,7 +56,7 @@ def test_one_sentence_gives_the_best_way_with_its_ranges_and_why_the_others_lose
         (plan("lora", gpus=2, batch=8, peak=59), "lora with DDP at batch 8 does not fit, by 12.0 GB"),
         (
             plan("script+checkpointing", gpus=2, peak=47),
-            "your method with checkpointing and DDP does not fit with a safe margin",
+            "your method with checkpointing and DDP leaves no safe margin, as it reserves 48.0 GB of 48.0 GB",
         ),
         (plan("lora+checkpointing", 2.0, gpus=2, batch=2), "50% of that rate, as it recomputes activations"),
         (plan("lora", 1.0, batch=2), "lora on 1 x L40S reaches 50% of that rate, as it has fewer GPUs"),
@@ -82,6 +82,27 @@ def test_one_sentence_gives_the_best_way_with_its_ranges_and_why_the_others_lose
 )
 def test_a_reason_comes_from_the_figures(rival, reason):
     assert paragraphs(answer(plan("lora", 1.0, gpus=2, batch=2), rival))[0].endswith(f"{reason}.")
+
+
+def test_adapters_and_a_longer_backward_are_reasons_and_a_slightly_smaller_batch_is_none():
+    plans = answer(plan("head", 1.0, batch=100), plan("lora", 2.0, batch=99), plan("bias", 3.0, batch=99))
+    plans.recipes["lora"].blocks_in_backward = 4
+    lora, bias = paragraphs(plans)[0].split("; ")[1:]
+    assert lora.endswith("as it runs backward through more blocks and also runs adapters")
+    assert bias == "bias reaches 33% of that rate."
+
+
+def test_it_names_a_simpler_way_that_is_nearly_as_fast():
+    best = plan("qlora", 0.97, gpus=2, sharding="fsdp")
+    remark = "A simpler way, plan 2 (lora with DDP on 2 x L40S), reaches 97% of that rate."
+    assert remark in paragraphs(answer(best, plan("lora", 1.0, gpus=2)))
+    assert "simpler" not in report(answer(best, plan("full", 1.0, gpus=2), plan("lora", 1.1, gpus=2)))
+
+
+def test_it_says_where_the_largest_batch_makes_a_very_large_update():
+    plans = answer(plan("full", 1.0, gpus=8, batch=500))
+    assert paragraphs(plans)[1].startswith("Plan 1 has 4,000 samples in an update")
+    assert "--global-batch" not in report(plans, global_batch=4000) + report(SEVERAL)
 
 
 def test_it_says_where_the_winner_depends_on_the_links():
@@ -137,6 +158,11 @@ def test_where_nothing_fits_it_says_what_would_help():
     assert first.endswith("the nearest, lora+checkpointing on 1 x L40S at batch 1, does not fit, by 12.0 GB.")
     assert "--methods qlora" in second and "--gpus 2" in second
     assert "checkpointing" not in second and "--precision" not in second and "Trainer" not in "".join(rest)
+
+
+def test_the_advice_is_for_this_gpu_and_this_shortfall():
+    advice = paragraphs(answer(plan("full", peak=300, device="Tesla T4", precision="16-mixed")))[1]
+    assert "--gpus 8 or more" in advice and "bf16" not in advice  # 300 GB need 6.25 cards of 48
 
 
 def test_json_and_csv_have_every_plan():

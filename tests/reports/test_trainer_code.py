@@ -28,6 +28,14 @@ def mixtral():
     return tf.MixtralForCausalLM(tf.MixtralConfig(**SIZES))
 
 
+def shared_expert():
+    return tf.Qwen2MoeForCausalLM(tf.Qwen2MoeConfig(**SIZES, num_experts=4, shared_expert_intermediate_size=8))
+
+
+def attention():
+    return torchvision.models.VisionTransformer(32, 16, num_layers=2, num_heads=2, hidden_dim=8, mlp_dim=8)
+
+
 def bert():
     return tf.BertForSequenceClassification(tf.BertConfig(**SIZES))
 
@@ -76,6 +84,8 @@ def _no_gpu_needed(monkeypatch):
     [
         *((llama, name) for name in ("full+checkpointing", "head", "last:2", "norm", "lora:4", "dora")),
         (mixtral, "lora"),
+        (shared_expert, "dora"),
+        (attention, "lora"),
         (bert, "bias"),
         (bert, "lora+checkpointing"),
         (vit, "lora+checkpointing"),
@@ -90,6 +100,27 @@ def test_the_code_applies_the_method(make, name):
     exec(code, {"module" if make is Task else "model": model})
     assert state(model) == expected and (make is Task or model.training)
     assert len(code.splitlines()) < 25
+
+
+def test_a_model_that_reads_its_convolutions_strides_runs_with_adapters():
+    def whisper():
+        sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 4}
+        return tf.WhisperForConditionalGeneration(tf.WhisperConfig(**sizes))
+
+    model = whisper()
+    exec(printed(whisper, "lora", precision="32-true")[0], {"model": model})
+    model(torch.zeros(1, 80, 8), labels=torch.ones(1, 2, dtype=torch.long)).loss.backward()
+    assert model.model.encoder.conv1.lora_B.default.weight.grad is not None
+
+
+def test_ddp_is_told_of_layers_that_are_dropped_at_random():
+    def opt(layerdrop):
+        return tf.OPTForCausalLM(tf.OPTConfig(**SIZES, ffn_dim=8, layerdrop=layerdrop))
+
+    dropping, plain = functools.partial(opt, 0.1), functools.partial(opt, 0.0)
+    assert 'strategy="ddp_find_unused_parameters_true"' in printed(dropping, "full", gpus=2)[0]
+    assert "ddp_find_unused_parameters=True" in printed(dropping, "full", "transformers", gpus=2)[0]
+    assert 'strategy="ddp"' in printed(plain, "full", gpus=2)[0]
 
 
 def test_qlora_hands_each_adapted_weight_to_bitsandbytes(monkeypatch):

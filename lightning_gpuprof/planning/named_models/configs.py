@@ -20,7 +20,7 @@ _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 def read(name: str) -> dict[str, Any]:
     path = _on_disk(name) or _from_hub(name)
     try:
-        config = json.loads(path.read_text(encoding="utf-8"), object_hook=_without_implementations)
+        config = json.loads(path.read_bytes(), object_hook=_without_implementations)
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as a config ({first_line(error)}). {_NAMES}") from None
     if not isinstance(config, dict):

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable, Hashable, Iterable
 
-from lightning_gpuprof.schema.plan import Plan
+from lightning_gpuprof.schema.plan import AS_WRITTEN, Plan
 from lightning_gpuprof.units import UNKNOWN, scaled
 
-AS_WRITTEN = "script"  # the method that trains the weights which a script does
 FAST_LINKS, SLOW_LINKS = 0, 1  # the ends of `step_time_range_s`
 SHARDING_NAMES = {"none": "none", "ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "fsdp": "FSDP"}
 
@@ -14,6 +13,11 @@ SHARDING_NAMES = {"none": "none", "ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeR
 def method_name(plan: Plan) -> str:
     """As ``--methods`` takes it."""
     return f"{plan.method}+checkpointing" if plan.checkpointing else plan.method
+
+
+def kind(plan: Plan) -> str:
+    """The method without its number."""
+    return plan.method.partition(":")[0]
 
 
 def device_name(plan: Plan) -> str:
@@ -51,7 +55,8 @@ def excess_bytes(plan: Plan) -> int:
 
 def misfit(plan: Plan) -> str:
     if excess_bytes(plan) <= 0:
-        return "does not fit with a safe margin"
+        reserved, usable = scaled(plan.reserved_bytes, "B"), scaled(plan.capacity_bytes, "B")
+        return f"leaves no safe margin, as it reserves {reserved} of {usable}"
     return f"does not fit, by {scaled(excess_bytes(plan), 'B')}"
 
 

@@ -30,9 +30,10 @@ def shown_plans(plans: list[Plan], question: Question, view: View) -> list[Plan]
     """Those that the text names, and the best of each method and machine: of each pair of them, if those are few."""
     if view.top is not None:
         return view.first(plans, default=0)
+    plain = verdict.simpler(plans)
     shown = [*verdict.rivals(plans), *verdict.winners_by_links(plans).values()]
     shown += first_of_each(plans, lambda plan: plan.method) + first_of_each(plans, machine)
-    shown += [plan for plan in plans if plan.as_written]
+    shown += [plan for plan in plans if plan.as_written or plan is plain]
     if question.price:
         shown.append(verdict.cheapest(plans))
     if not plans[0].fits:

@@ -6,8 +6,8 @@ Every name from the user's model goes through `_literal`, so it stays text in th
 import keyword
 
 from lightning_gpuprof.reports.document import Code
-from lightning_gpuprof.reports.plan.figures import AS_WRITTEN, method_name
-from lightning_gpuprof.schema.plan import Answer, Plan, Recipe
+from lightning_gpuprof.reports.plan.figures import kind, method_name
+from lightning_gpuprof.schema.plan import AS_WRITTEN, Answer, Plan, Recipe
 
 _COLUMNS = 96
 _FLOAT_BYTES = 4
@@ -90,7 +90,7 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         legend,
         *lines,
         f"batch_size = {plan.batch}  # for your DataLoader",
-        *_call("trainer = Trainer", _trainer_arguments(plan)),
+        *_call("trainer = Trainer", _trainer_arguments(plan, recipe)),
     ]
 
 
@@ -100,11 +100,12 @@ def _keeps_needless_gradients(plan: Plan) -> bool:
     return are_large and plan.accumulate == 1 and plan.sharding != "zero2"
 
 
-def _trainer_arguments(plan: Plan) -> dict[str, str | None]:
+def _trainer_arguments(plan: Plan, recipe: Recipe) -> dict[str, str | None]:
+    ddp = '"ddp_find_unused_parameters_true"' if recipe.has_unused_weights else '"ddp"'
     strategies = {
         "none": None,
-        "ddp": '"ddp"',
-        "zero1": '"ddp"',
+        "ddp": ddp,
+        "zero1": ddp,
         "zero2": '"deepspeed_stage_2"',
         "fsdp": f"ModelParallelStrategy(data_parallel_size={plan.gpus}, tensor_parallel_size=1)",
     }
@@ -155,7 +156,7 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
         "gradient_accumulation_steps": str(plan.accumulate),
         "bf16": str(half and plan.precision.startswith("bf16")),
         "fp16": str(half and plan.precision.startswith("16")),
-        "ddp_find_unused_parameters": "False" if plan.sharding == "ddp" else None,
+        "ddp_find_unused_parameters": str(recipe.has_unused_weights) if plan.sharding == "ddp" else None,
     }
     if own_switch:
         setting = own_switch.removesuffix("_enable")
@@ -177,16 +178,15 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
 
 
 def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
-    kind = plan.method.partition(":")[0]
-    if kind == AS_WRITTEN:
+    if plan.method == AS_WRITTEN:
         return []
-    if kind == "full":
+    if plan.method == "full":
         return [f"{model}.requires_grad_(True)"]
     lines = []
     patterns = list(map(_literal, recipe.trained))
     if recipe.adapted:
-        lines += _adapters(recipe, model, is_dora=kind == "dora")
-        lines += _four_bits(plan, model) if kind == "qlora" else []
+        lines += _adapters(recipe, model, is_dora=kind(plan) == "dora")
+        lines += _four_bits(plan, model) if kind(plan) == "qlora" else []
         if not (patterns or recipe.with_experts):  # peft has frozen all else
             return lines
         patterns.append('"*.lora_*"')
@@ -199,12 +199,21 @@ def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
 
 
 def _adapters(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
-    if recipe.with_experts is None:
-        layers = _listed("layers = [", list(map(_literal, recipe.adapted)), "]")
-    else:  # peft finds them in no other way
-        layers, model = ['layers = "all-linear"'], _submodule(model, recipe.with_experts)
+    lines, target = _listed("layers = [", list(map(_literal, recipe.adapted)), "]"), model
+    if recipe.with_experts is not None and is_dora:
+        lines.append("# The list keeps peft from the fused experts, for which it has no DoRA.")
+        target = f"torch.nn.ModuleList([{model}])"
+    elif recipe.with_experts is not None:  # peft finds them in no other way
+        lines, target = ['layers = "all-linear"'], _submodule(model, recipe.with_experts)
     settings = f"r={recipe.rank}, target_modules=layers" + (", use_dora=True" if is_dora else "")
-    return [*layers, f"inject_adapter_in_model(LoraConfig({settings}), {model})"]
+    lines.append(f"inject_adapter_in_model(LoraConfig({settings}), {target})")
+    if recipe.adapts_convolutions:
+        lines += [
+            f"for layer in {model}.modules():  # peft hides settings such as a stride, which some models read",
+            '    for name in getattr(getattr(layer, "base_layer", None), "__constants__", ()):',
+            "        vars(layer).setdefault(name, getattr(layer.base_layer, name))",
+        ]
+    return lines
 
 
 def _four_bits(plan: Plan, model: str) -> list[str]:

@@ -1,12 +1,15 @@
 """The sentence that opens a plan's report, and the few that follow it."""
 
+from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.reports.plan.figures import (
     FAST_LINKS,
     SLOW_LINKS,
     batch_text,
     excess_bytes,
     first_of_each,
+    kind,
     machine,
+    method_name,
     misfit,
     rate,
     rate_text,
@@ -15,13 +18,15 @@ from lightning_gpuprof.reports.plan.figures import (
     way,
 )
 from lightning_gpuprof.reports.run.prediction import FITS_MARK, step_time_mark
-from lightning_gpuprof.schema.plan import Answer, Plan, Question
+from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.units import percent, scaled
 
 _RIVALS = 2  # a sentence has room for no more
 _TIE = 0.01  # of the winner's rate
 _TELLING = 0.2  # a cause is named if it explains this much of the gap
-_MANY_MORE = 1.2  # times the winner's trainable weights
+_MANY_MORE = 1.2  # times as many weights, or samples in a batch
+_NEARLY = 0.95  # of the winner's rate
+_LARGE_UPDATE = 1024  # samples. Few recipes take more
 
 
 def sentence(answer: Answer) -> str:
@@ -42,7 +47,7 @@ def sentence(answer: Answer) -> str:
         f"{figures} ({step_time_mark(best.device, best.gpus, best.nodes)})"
     )
     losers = rivals(answer.plans)
-    reasons = [_why_it_loses(rival, best) for rival in losers]
+    reasons = [_why_it_loses(rival, best, answer.recipes) for rival in losers]
     if any(plan.fits for plan in losers) and any(plan.step_time_range_s for plan in (best, *losers)):
         reasons[0] = f"on usual links, {reasons[0]}"
     return "; ".join([opening, *reasons]) + "."
@@ -60,7 +65,7 @@ def rivals(plans: list[Plan]) -> list[Plan]:
     return first_of_each([*methods, *machines[:1], *settings, *machines], id)[:_RIVALS]
 
 
-def _why_it_loses(rival: Plan, best: Plan) -> str:
+def _why_it_loses(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> str:
     name = way(rival) if machine(rival) == machine(best) else f"{way(rival)} on {machine(rival)}"
     if name == way(best):
         name += f" at batch {batch_text(rival)}"
@@ -69,11 +74,11 @@ def _why_it_loses(rival: Plan, best: Plan) -> str:
     loss = 1 - rate(rival) / rate(best)
     if loss < _TIE:
         return f"{name} is as fast"
-    causes = " and ".join(_causes(rival, best)[:2])
+    causes = " and ".join(_causes(rival, best, recipes)[:2])
     return f"{name} reaches {percent(1 - loss)} of that rate" + (f", as it {causes}" if causes else "")
 
 
-def _causes(rival: Plan, best: Plan) -> list[str]:
+def _causes(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> list[str]:
     """The gap in a sample's time is that of the count of GPUs, of communication and of computing. Largest first."""
     rival_waits, rival_computes = _gpu_seconds_per_sample(rival)
     best_waits, best_computes = _gpu_seconds_per_sample(best)
@@ -81,7 +86,7 @@ def _causes(rival: Plan, best: Plan) -> list[str]:
     parts = [
         ((best_waits + best_computes) * (best.gpus / rival.gpus - 1), ["has fewer GPUs"]),
         (rival_waits - best_waits, [f"waits on communication for {waiting} of a step"]),
-        (rival_computes - best_computes, _more_work(rival, best)),
+        (rival_computes - best_computes, _more_work(rival, best, recipes)),
     ]
     least = _TELLING * sum(gap for gap, _ in parts)
     return [cause for gap, causes in sorted(parts, reverse=True) if gap > max(least, 0) for cause in causes]
@@ -93,20 +98,23 @@ def _gpu_seconds_per_sample(plan: Plan) -> tuple[float, float]:
     return waits / plan.batch, ((plan.step_time_s or 0.0) - waits) / plan.batch
 
 
-def _more_work(rival: Plan, best: Plan) -> list[str]:
-    kind, best_kind = (plan.method.partition(":")[0] for plan in (rival, best))
+def _more_work(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> list[str]:
+    recipe, best_recipe = (recipes[method_name(plan)] for plan in (rival, best))
+    adds_adapters = bool(recipe.adapted) and not best_recipe.adapted
     applies = {
         "has a slower GPU": rival.device != best.device,
+        "runs backward through more blocks": recipe.blocks_in_backward > _MANY_MORE * best_recipe.blocks_in_backward,
         "recomputes activations": rival.checkpointing and not best.checkpointing,
-        "dequantises its weights": kind == "qlora" != best_kind,
-        "normalises its adapted weights": kind == "dora" != best_kind,
+        "dequantises its weights": kind(rival) == "qlora" != kind(best),
+        "normalises its adapted weights": kind(rival) == "dora" != kind(best),
+        "also runs adapters": adds_adapters,
         f"trains {scaled(rival.trainable_params)} weights against {scaled(best.trainable_params)}": (
-            rival.trainable_params > _MANY_MORE * best.trainable_params
+            rival.trainable_params > _MANY_MORE * best.trainable_params and not adds_adapters
         ),
         "keeps part of its work in float32": _uses_float32(rival) and not _uses_float32(best),
     }
     causes = [cause for cause, is_true in applies.items() if is_true]
-    return causes or (["has a smaller batch"] if rival.batch < best.batch else [])
+    return causes or (["has a smaller batch"] if best.batch > _MANY_MORE * rival.batch else [])
 
 
 def _uses_float32(plan: Plan) -> bool:
@@ -121,6 +129,19 @@ def cheapest(plans: list[Plan]) -> Plan:
 
 def _rate_per_gpu(plan: Plan) -> float:
     return rate(plan) / plan.gpus
+
+
+def simpler(plans: list[Plan]) -> Plan | None:
+    """One that is nearly as fast as the first, on the same GPUs, without its sharding or its 4-bit weights."""
+    best = plans[0]
+
+    def is_plain(plan: Plan) -> bool:
+        return plan.sharding in SHARDINGS[:2] and kind(plan) != "qlora"
+
+    if is_plain(best) or not best.fits:
+        return None
+    alike = (plan for plan in plans if machine(plan) == machine(best) and plan.method == best.method.removeprefix("q"))
+    return next((plan for plan in alike if is_plain(plan) and rate(plan) >= _NEARLY * rate(best)), None)
 
 
 def winners_by_links(plans: list[Plan]) -> dict[str, Plan]:
@@ -142,6 +163,8 @@ def remarks(answer: Answer, question: Question) -> list[str]:
         return f"plan {plans.index(plan) + 1} ({way(plan)} on {machine(plan)})"
 
     lines = [_as_written(plan, plans) for plan in plans if plan.as_written]
+    if plain := simpler(plans):
+        lines.append(f"A simpler way, {named(plain)}, reaches {percent(rate(plain) / rate(plans[0]))} of that rate.")
     if winners := winners_by_links(plans):
         wins = ", and ".join(f"on {links} ones {named(plan)} wins" for links, plan in winners.items())
         lines.append(f"The winner depends on the links between the GPUs, whose rate is a guess: {wins}.")
@@ -152,6 +175,12 @@ def remarks(answer: Answer, question: Question) -> list[str]:
         else:
             cost, hours = (total_text(thriftiest, total, " to ") for total in (thriftiest.cost, thriftiest.hours))
             lines.append(f"{line}, at a cost of {cost} for {hours} hours.")
+    update = plans[0].batch * plans[0].gpus
+    if update > _LARGE_UPDATE and question.global_batch is None and answer.trainer is None:
+        lines.append(
+            f"Plan 1 has {update:,} samples in an update, as each GPU takes the largest batch that fits. "
+            "If your recipe needs fewer, give --global-batch."
+        )
     return lines
 
 
@@ -166,12 +195,16 @@ def _as_written(plan: Plan, plans: list[Plan]) -> str:
 def _what_would_help(answer: Answer) -> str:
     plans = answer.plans
     nearest = min(plans, key=excess_bytes)
-    tried_4_bits = any(plan.method.startswith("qlora") for plan in plans)
+    tried_4_bits = any(kind(plan) == "qlora" for plan in plans)
+    has_bfloat16 = bool(find_gpu(nearest.device).peaks.for_dtype("bfloat16"))
+    gpus = 2 * max(plan.gpus for plan in plans)
+    while gpus * nearest.capacity_bytes < nearest.gpus * nearest.peak_bytes:
+        gpus *= 2
     helps = {
         "4-bit weights (--methods qlora)": not tried_4_bits,
         "checkpointing (a method with +checkpointing)": not any(plan.checkpointing for plan in plans),
-        "half precision (--precision bf16-true)": nearest.precision not in ("bf16-true", "16-true"),
-        f"more GPUs to shard over (--gpus {2 * max(plan.gpus for plan in plans)})": True,
+        "half precision (--precision bf16-true)": has_bfloat16 and nearest.precision not in ("bf16-true", "16-true"),
+        f"more GPUs to shard over (--gpus {gpus} or more)": True,
         "a GPU with more memory (--device)": True,
         f"samples smaller than {answer.sample}": True,
     }
