@@ -32,7 +32,7 @@ def add(method: Method, model: nn.Module, head: list[nn.Module], on_meta: bool) 
             _inject(peft, method, model, layers)
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"peft cannot apply {method} to {type(model).__name__}: {error}\n"
+                f"peft cannot apply {method} to {type(model).__name__}: {error} "
                 "Use another method, or name the layers in Python, with peft.inject_adapter_in_model."
             ) from error
     return [parameter for parameter in model.parameters() if parameter not in own]

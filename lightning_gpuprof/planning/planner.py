@@ -28,8 +28,10 @@ from lightning_gpuprof.planning.ways import Way, spread_of
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.plan import AS_WRITTEN, SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
+from lightning_gpuprof.units import percent
 
 _USUAL_METHODS = (Method("full"), Method("lora"), Method("qlora"))
+_PARTIAL_KINDS = ("head", "last", "norm", "bias")
 _LITTLE_STATE = 0.05  # of the parameters. Where fewer train, ZeRO 1 and 2 have next to nothing to split
 
 
@@ -135,17 +137,33 @@ class _Planner:
         return (Method(AS_WRITTEN), *_USUAL_METHODS[1:]) if share > 0.5 else (Method(AS_WRITTEN),)
 
     def plans(self) -> Iterator[Plan]:
-        for method in dict.fromkeys(variant.method for variant in self._variants):
+        chosen = dict.fromkeys(variant.method for variant in self._variants)
+        for method in chosen:
+            if method.kind in _PARTIAL_KINDS:
+                with self._applied(method):
+                    pass  # one for which the model lacks the parts fails before the slow work
+        for method in chosen:
             variants = [variant for variant in self._variants if variant.method == method]
             is_asked_for = any(variant.is_asked_for for variant in variants)
             with self._noting_failure(str(method), is_asked_for), self._applied(method):
-                if method.quantize and not quantized_layers(self._model):
-                    raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
+                if method.quantize:
+                    self._check_quantized(method)
                 yield from self._plans_of(variants[0])
                 for variant in variants[1:]:
                     if variant.is_asked_for or not variant.checkpointing or not _trains_only_the_head(self._model):
                         with self._noting_failure(variant.name, variant.is_asked_for):
                             yield from self._plans_of(variant)
+
+    def _check_quantized(self, method: Method) -> None:
+        share = _count(layer.weight for layer in quantized_layers(self._model)) / _count(self._model.parameters())
+        if not share:
+            raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
+        if share < 0.5:
+            message = (
+                f"{method} packs only {percent(share)} of the weights in 4 bits, as bitsandbytes leaves embeddings, "
+                "convolutions and fused experts as they are."
+            )
+            self.notes[Note("little-quantized", message)] = None
 
     @contextlib.contextmanager
     def _noting_failure(self, name: str, is_asked_for: bool) -> Iterator[None]:
@@ -199,6 +217,9 @@ class _Planner:
         assert machine is not None
         if gpus == max(self._counts) and machine.links.bounds(gpus):
             self.notes[Note("links", f"{gpus} x {gpu.name}: {machine.links.described(gpus, as_flags=True)}")] = None
+        if precision.startswith("bf16") and not gpu.peaks.for_dtype("bfloat16"):
+            message = f"The {gpu.name} has no bfloat16 units, so {precision} is slow on it. Try --precision 16-mixed."
+            self.notes[Note("no-bfloat16", message)] = None
         labels = {
             "method": str(variant.method),
             "checkpointing": variant.checkpointing,

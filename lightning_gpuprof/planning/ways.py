@@ -1,5 +1,6 @@
 """Predicting one way to train: its batch, its memory and its pace."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from math import isqrt
 from typing import Any
@@ -31,7 +32,11 @@ class Way:
 
     def largest(self) -> Plan:
         """With the largest batch that fits, and no accumulation."""
-        batch = self._largest_batch(accumulate=1)
+
+        def log_at(batch: int) -> batch_search.MemoryLog:
+            return self._job(self._accepted(batch), 1).memory_log
+
+        batch = batch_search.largest_fitting(log_at, self.capacity_bytes)
         return self._plan(batch, 1, fits=True) if batch else self._plan(self._accepted(1), 1, fits=False)
 
     def with_batch(self, batch: int, accumulate: int) -> Plan:
@@ -41,12 +46,13 @@ class Way:
         """With the largest batch that fits and gives each GPU so many samples in an update."""
         if self._runs(samples, 1):
             return self._plan(samples, 1, fits=True)
-        limit = self._largest_batch(accumulate=2)
-        batches = [batch for batch in _divisors(samples) if batch > 1 or samples == 1 or self._accepted(1) == 1]
-        for batch in reversed(batches):
-            if batch <= limit and self._runs(batch, samples // batch):
-                return self._plan(batch, samples // batch, fits=True)
-        return self._plan(batches[0], samples // batches[0], fits=False)
+        batches = _divisors(samples)
+        between = batches[1:-1]
+        if fitting := bisect_left(between, True, key=lambda batch: not self._runs(batch, samples // batch)):
+            batch = between[fitting - 1]
+            return self._plan(batch, samples // batch, fits=True)
+        smallest = next(batch for batch in batches if batch >= self._accepted(1))
+        return self.with_batch(smallest, samples // smallest)
 
     def _job(self, batch: int, accumulate: int) -> Job:
         parallelism = replace(self.request.parallelism, accumulate=accumulate)
@@ -63,12 +69,6 @@ class Way:
 
     def _runs(self, batch: int, accumulate: int) -> bool:
         return batch_search.runs(self._job(batch, accumulate).memory_log, self.capacity_bytes)
-
-    def _largest_batch(self, accumulate: int) -> int:
-        def log_at(batch: int) -> batch_search.MemoryLog:
-            return self._job(self._accepted(batch), accumulate).memory_log
-
-        return batch_search.largest_fitting(log_at, self.capacity_bytes)
 
     def _plan(self, batch: int, accumulate: int, fits: bool) -> Plan:
         job, ranks = self._job(batch, accumulate), self.request.parallelism.ranks

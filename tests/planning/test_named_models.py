@@ -64,7 +64,7 @@ def estimated(workload, batch=2):
         (
             {"model_type": "t5", "d_model": WIDTH, "num_layers": 1, "n_positions": 9},
             "T5ForConditionalGeneration",
-            "9 tokens",
+            "9 tokens in and 9 out",
             [],
         ),
         (IMAGE | {"model_type": "vit"}, "ViTForImageClassification", "3x8x8", []),
@@ -131,6 +131,11 @@ def test_torchvision_gives_the_flops_that_it_publishes():
 def test_vision_models_have_their_own_size_and_no_weights(name, sample):
     workload = workload_of(name)
     assert workload.sample == sample and all(each.is_meta for each in workload.model.parameters())
+
+
+def test_an_input_that_the_model_cannot_take_is_explained_by_the_command():
+    with pytest.raises(InputError, match=r"^torchvision:alexnet fails on a batch of 2 with samples of 3x8x8 \(Runt"):
+        estimated(workload_of("torchvision:alexnet", shape=(3, 8, 8)))
 
 
 def test_auxiliary_heads_train():

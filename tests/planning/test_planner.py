@@ -157,6 +157,18 @@ def test_a_recipe_tells_of_unused_weights_and_of_how_far_backward_goes():
     assert [(each.has_unused_weights, each.blocks_in_backward) for each in recipes.values()] == [(False, 2), (True, 7)]
 
 
+def test_notes_say_where_4_bits_or_bfloat16_do_little():
+    workload = workload_of(partial(Chain, 1))
+    workload.model.embedding = nn.Embedding(24 * WIDTH, WIDTH, device="meta")  # three times the block's 8
+    quantized, precision = answer(workload, "T4", methods=["qlora"], precision="bf16-true", global_batch=2).notes[:2]
+    assert "packs only 25%" in quantized.message and "--precision 16-mixed" in precision.message
+
+
+def test_a_method_that_cannot_apply_fails_before_any_step():
+    with pytest.raises(InputError, match="Use last:2 or less"):
+        answer(replace(workload_of(partial(Chain, 2)), step=pytest.fail), methods=["full", "last:3"])
+
+
 def test_a_usual_method_that_cannot_apply_is_a_note_and_one_that_was_asked_for_an_error():
     model = nn.Sequential(nn.Linear(4096, 4096, device="meta"), nn.BatchNorm1d(4096, device="meta"))
 

@@ -1,12 +1,12 @@
 """A workload from a model's name. Only its config is read, and it is built on the meta device."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.planning.named_models import configs, diffusion, hugging_face, vision
-from lightning_gpuprof.planning.named_models.common import Wanted, quiet
+from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, Wanted, first_line, quiet
 from lightning_gpuprof.planning.workload import Workload
 
 
@@ -27,7 +27,7 @@ def workload_of(
     with quiet():
         workload = _built(Wanted(name, tokens, shape, trust_remote_code))
     workload.model.float().train()
-    return dataclasses.replace(workload, step=_quietly(workload.step))
+    return dataclasses.replace(workload, step=functools.partial(_step, workload))
 
 
 def _built(wanted: Wanted) -> Workload:
@@ -46,9 +46,13 @@ def _built(wanted: Wanted) -> Workload:
     return hugging_face.of_transformers(wanted, config)
 
 
-def _quietly(step: Callable[[int], Any]) -> Callable[[int], Any]:
-    def quiet_step(batch: int) -> Any:
+def _step(workload: Workload, batch: int) -> Any:
+    """The user did not write this step, so its failure is explained in the terms of the command."""
+    try:
         with quiet():
-            return step(batch)
-
-    return quiet_step
+            return workload.step(batch)
+    except Exception as error:
+        raise InputError(
+            f"{workload.name} fails on a batch of {batch} with samples of {workload.sample} ({first_line(error)}). "
+            f"Try another size of sample or batch, or {PLAN_A_SCRIPT}"
+        ) from error

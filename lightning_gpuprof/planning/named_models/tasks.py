@@ -75,6 +75,8 @@ def workload_for(wanted: Wanted, model: Any) -> Workload:
     if signal is None and arguments.keys() & set(_SIGNALS):
         notes.append(_TEXT_ONLY)
     sample = " and ".join(filter(None, [shape_text(shape), f"{tokens:,} tokens" if tokens else ""]))
+    if "input_ids" in arguments and model.config.is_encoder_decoder:
+        sample += f" in and {tokens:,} out"  # rates count both
     return Workload(name=wanted.name, model=model, step=step, sample=sample, notes=tuple(notes))
 
 
