@@ -32,7 +32,7 @@ UNMEASURED_GPU_ERRORS = (0.08, 0.18)
 
 IN_ONE_NODE_ERRORS = {
     "NVIDIA A100-SXM4-40GB": CheckedSteps(0.097, runs=18),
-    "NVIDIA A100-SXM4-80GB": CheckedSteps(0.11, runs=30),
+    "NVIDIA A100-SXM4-80GB": CheckedSteps(0.099, runs=30),
     "NVIDIA GeForce RTX 3090": CheckedSteps(0.33, runs=10),
     "NVIDIA GeForce RTX 4090": CheckedSteps(0.079, runs=4),
     "NVIDIA H100 80GB HBM3": CheckedSteps(0.13, runs=4),
@@ -46,7 +46,7 @@ ACROSS_NODES_ERRORS = {
     "NVIDIA H100 80GB HBM3": CheckedSteps(0.07, runs=34),
     "NVIDIA H100 96GB HBM2e": CheckedSteps(0.17, runs=1),
 }
-_UNCHECKED_JOB_ERRORS = (0.11, 0.29)  # under FSDP on A100s and H100s in one node, and on PCIe cards
+_UNCHECKED_JOB_ERRORS = (0.10, 0.29)  # under FSDP on A100s and H100s in one node, and on PCIe cards
 
 KERNEL_TIME_ERRORS = {
     "NVIDIA A100 80GB PCIe": 0.093,

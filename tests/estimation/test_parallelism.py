@@ -95,7 +95,8 @@ def test_a_guessed_link_gives_a_range_and_a_given_one_does_not():
     guessed = predicted(device="L40S", replicas=RANKS).to_dict()
     fastest, slowest = guessed["step_time_range_s"]
     assert fastest < guessed["step_time_s"] < slowest
-    assert predicted(device="L40S", replicas=RANKS, links={"node_gb_per_s": 5}).to_dict()["step_time_range_s"] is None
+    given = predicted(device="L40S", replicas=RANKS, links={"node_gb_per_s": 5}).to_dict()
+    assert list(given["step_time_range_s"]) == [given["step_time_s"]] * 2
 
 
 def test_the_largest_batch_leaves_room_for_accumulated_gradients_and_buckets():

@@ -55,7 +55,7 @@ class Throughput:
         self._knows_work = not (self.work_differs or self.work_is_open)
 
     def step_time_range_s(self) -> tuple[float, float] | None:
-        if not self._run.measures.ran:
+        if self._run.header.step_time_range_s is not None:
             return self._run.header.step_time_range_s
         times = [cycle.time_ns / cycle.steps / 1e9 for cycle in self._cycles]
         return (min(times), max(times)) if times else None

@@ -26,7 +26,7 @@ def step_time_mark(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
 def step_time_words(summary: Summary) -> str:
     """What follows the step time: its range where a link is a guess, and its error."""
     mark = step_time_mark(summary.device.name, *size_of_job(summary))
-    if summary.step_time_range_s is None:
+    if summary.step_time_range_s is None or len(set(summary.step_time_range_s)) == 1:
         return f" ({mark})"
     fastest, slowest = map(seconds, summary.step_time_range_s)
     spread = f"{fastest} to {slowest} on fast to slow ones" if fastest != slowest else "the same on slow ones"
