@@ -163,6 +163,7 @@ def test_where_nothing_fits_it_says_what_would_help():
 def test_the_advice_is_for_this_gpu_and_this_shortfall():
     advice = paragraphs(answer(plan("full", peak=300, device="Tesla T4", precision="16-mixed")))[1]
     assert "--gpus 8 or more" in advice and "bf16" not in advice  # 300 GB need 6.25 cards of 48
+    assert "expandable_segments" not in advice and "expandable_segments" in report(answer(plan("full", peak=47)))
 
 
 def test_json_and_csv_have_every_plan():

@@ -201,6 +201,9 @@ def _what_would_help(answer: Answer) -> str:
     while gpus * nearest.capacity_bytes < nearest.gpus * nearest.peak_bytes:
         gpus *= 2
     helps = {
+        "less fragmentation (PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True)": (
+            nearest.peak_bytes < nearest.capacity_bytes
+        ),
         "4-bit weights (--methods qlora)": not tried_4_bits,
         "checkpointing (a method with +checkpointing)": not any(plan.checkpointing for plan in plans),
         "half precision (--precision bf16-true)": has_bfloat16 and nearest.precision not in ("bf16-true", "16-true"),
