@@ -134,6 +134,8 @@ class _Planner:
         share = _trainable_share(self._model)
         if self._script is None or share == 1:
             return _USUAL_METHODS
+        if self._script.unfreezes:
+            return (Method(AS_WRITTEN), *_USUAL_METHODS)
         return (Method(AS_WRITTEN), *_USUAL_METHODS[1:]) if share > 0.5 else (Method(AS_WRITTEN),)
 
     def plans(self) -> Iterator[Plan]:

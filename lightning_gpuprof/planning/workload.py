@@ -18,6 +18,7 @@ class Script:
     batch: int  # of one GPU
     accumulate: int
     gpus: int
+    unfreezes: bool = False  # more of its weights train in later epochs
 
 
 @dataclass(frozen=True, kw_only=True)

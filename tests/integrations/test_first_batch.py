@@ -231,6 +231,64 @@ def test_the_optimizer_follows_a_method(planned, part):
     assert planned(script, states) == {"own": 4 * own, "full": 4 * WEIGHTS, "head": 4 * HIDDEN * OUT}
 
 
+def whole_plan(workload):
+    return real_plan(workload, Question(devices=[DEVICE]), lambda *_: None)
+
+
+def test_a_step_that_logs_and_saves_writes_nothing(planned, tmp_path):
+    class Saving(Task):
+        def save_pretrained(self, folder):
+            os.close(os.open(folder, os.O_CREAT))
+
+        def training_step(self, batch, batch_idx):
+            with open("log.txt", "a") as log, open("labels.txt") as labels:
+                log.write(Path("labels.txt").read_text())
+                assert labels.read() == "an earlier run's"
+            Path("new.txt").write_text("step 0")
+            os.remove("last.pt")
+            os.makedirs("new")
+            torch.save(self.state_dict(), "new/last.pt")
+            Path("new/last.pt").replace("last.pt")
+            self.save_pretrained("best")
+            return super().training_step(batch, batch_idx)
+
+    (tmp_path / "folder").mkdir()
+    for name in ("log.txt", "labels.txt", "last.pt"):
+        (tmp_path / "folder" / name).write_text("an earlier run's")
+    assert planned(lambda: lightning.Trainer().fit(Saving(), loader()), estimated)["forward"] == 2 * BATCH * WEIGHTS
+
+
+def test_lazy_layers_get_their_shapes(planned):
+    class Lazy(Task):
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    def script():
+        task = Lazy()
+        task.body = nn.LazyLinear(HIDDEN, bias=False)
+        lightning.Trainer().fit(task, loader())
+
+    assert planned(script, whole_plan).params == WEIGHTS
+
+
+def test_what_a_script_adds_beyond_its_first_eager_step_is_told(planned):
+    from lightning.pytorch.callbacks import BackboneFinetuning, StochasticWeightAveraging
+
+    def script():
+        task = Task()
+        task.backbone = task.body
+        task.head.compile()
+        callbacks = [BackboneFinetuning(), StochasticWeightAveraging(0.1)]
+        lightning.Trainer(callbacks=callbacks, max_epochs=20).fit(task, loader())
+
+    answer = planned(script, whole_plan)
+    trained = {plan.method: plan.trainable_params for plan in answer.plans}
+    assert (trained["script"], trained["full"]) == (HIDDEN * OUT, WEIGHTS)
+    notes = {note.id: note.message for note in answer.notes}
+    assert {"unfreezes-later", "not-compiled"} <= set(notes)
+    assert f"holds {4 * WEIGHTS / 1000:.1f} kB" in notes["callback-weights"]
+
+
 def plain_loop():
     model = nn.Linear(2, 2).to("cuda")
     try:
@@ -342,6 +400,16 @@ def test_a_transformers_script_is_planned_as_written(planned, transformers, opti
     assert tf32 == options.get("tf32", False)
 
 
+@pytest.mark.parametrize(("trains", "notes"), [(True, ["eval-mode"]), (False, [])])
+def test_a_pretrained_model_that_lightning_trains_in_eval_mode_is_told(planned, transformers, trains, notes):
+    def script():
+        task = Task()
+        task.encoder = llama(transformers).eval().requires_grad_(trains)
+        lightning.Trainer().fit(task, loader())
+
+    assert planned(script, lambda workload: [note.id for note in workload.notes]) == notes
+
+
 def test_a_subclass_gets_float32_outputs_and_keeps_the_optimizer_that_it_was_given(planned, transformers):
     dtypes = []
 
@@ -380,8 +448,7 @@ def test_trl_with_peft_and_texts_of_several_lengths(planned, transformers, tmp_p
         trainer_class(model, arguments, train_dataset=texts, processing_class=tokenizer, peft_config=adapters).train()
 
     def look(workload):
-        answer = real_plan(workload, Question(devices=[DEVICE]), lambda *_: None)
-        return workload.script, answer, estimated(workload)
+        return workload.script, whole_plan(workload), estimated(workload)
 
     written, answer, found = planned(script, look)
     assert written == Script(trainer="transformers", precision="bf16-mixed", batch=2, accumulate=1, gpus=1)

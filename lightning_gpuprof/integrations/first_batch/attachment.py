@@ -12,10 +12,10 @@ from lightning_gpuprof.torch_internals import imports, launchers
 
 
 def attach() -> None:
-    patchers: dict[str, Callable[[Any], None]] = {
+    patchers: dict[str, Callable[[Any], object]] = {
         # Our own packages import torch too, and would be only half there when that import ends.
-        "lightning_gpuprof.capture": lambda _: _load("torch"),
-        "lightning_gpuprof.estimation": lambda _: _load("torch"),
+        "lightning_gpuprof.capture": lambda _: importlib.import_module("torch"),
+        "lightning_gpuprof.estimation": lambda _: importlib.import_module("torch"),
         "torch": _ours("on_cpu", "prepare_torch"),
         "torch.distributed": launchers.keep_groups_alone,
         "torch.distributed.launcher.api": launchers.shrink_torchrun,
@@ -35,16 +35,12 @@ def attach() -> None:
         imports.when_imported(module, functools.partial(_patch, module, patch))
 
 
-def _load(module: str) -> None:
-    importlib.import_module(module)
-
-
 def _ours(file: str, function: str) -> Callable[[Any], None]:
     """A function of a file beside this one, which imports torch and so is loaded only when it is needed."""
     return lambda module: getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
 
 
-def _patch(module: str, patch: Callable[[Any], None]) -> None:
+def _patch(module: str, patch: Callable[[Any], object]) -> None:
     """The script must not go on without a patch, as it might train."""
     try:
         patch(sys.modules[module])

@@ -132,7 +132,8 @@ class FirstBatch:
             return []
         message = (
             f"The plan is for the first batch's shape, with samples of {self.sample()}. The script's first "
-            f"{len(batches)} batches range from {smallest} to {largest}, and memory must hold the largest."
+            f"{len(batches)} batches range from {smallest} to {largest}, and memory must hold the largest. "
+            "To plan for it, pad each batch to that shape."
         )
         return [Note("batches-vary", message)]
 

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
@@ -58,29 +58,6 @@ def on_the_way() -> Iterator[None]:
             "It must get there on the CPU: mend that, or call lightning_gpuprof.estimate and largest_batch in Python."
         )
     refuse("the script's Trainer finished without a training batch. Give it data for one, and at least one step.")
-
-
-def keep_files() -> None:
-    """From here on, end the script before it writes over a file. It holds results that we have made up."""
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or _is_answering or not isinstance(arguments[0], str | bytes | os.PathLike):
-            return
-        path, _, flags = arguments
-        if flags & (os.O_TRUNC | os.O_APPEND) and os.path.isfile(path) and os.path.getsize(path):
-            refuse(
-                f"plan skips evaluation, and the script then went to write to {os.fsdecode(path)}, so it was stopped. "
-                "Plan it without the evaluation that comes before training."
-            )
-
-    sys.addaudithook(audit)
-
-
-class NoResults(dict[str, float]):
-    """What a skipped evaluation gives. A script may still print any figure of it."""
-
-    def __missing__(self, _key: str) -> float:
-        return float("nan")
 
 
 def _claim() -> None:

@@ -11,7 +11,7 @@ import torch
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
-from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.integrations.first_batch import ending, evaluation, on_cpu
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
 from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
 from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
@@ -19,6 +19,7 @@ from lightning_gpuprof.planning.workload import Script
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import hugging_face, launchers, patches, trainers
 from lightning_gpuprof.torch_internals.loaders import Feeds
+from lightning_gpuprof.torch_internals.no_writes import do_nothing
 
 # These arguments get their defaults: they need a GPU or other ranks, or they run the model or reach a server.
 _LEFT_OUT = {
@@ -36,7 +37,6 @@ _SAVINGS_LEFT_OUT = {
         "no-offloading", "Offloading is left out, so the script needs less memory than this."
     ),
 }
-_notes: dict[Note, None] = {}  # on what has been changed so far
 
 
 def prepare_models(modeling: Any) -> None:
@@ -51,9 +51,9 @@ def prepare_arguments(training_args: Any) -> None:
 
 def prepare_trainer(trainer: Any) -> None:
     patches.route(trainer, "Trainer.train", _train)
-    patches.route(trainer, "Trainer.evaluate", _skip_evaluation)
-    patches.route(trainer, "Trainer.save_model", lambda *_args, **_kwargs: None)
-    patches.route(trainer, "Trainer.push_to_hub", lambda *_args, **_kwargs: None)
+    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: evaluation.skipped())
+    patches.route(trainer, "Trainer.save_model", do_nothing)
+    patches.route(trainer, "Trainer.push_to_hub", do_nothing)
 
 
 def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -64,23 +64,18 @@ def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _without_flash_attention(build: Callable[..., None], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     if hugging_face.replace_flash_attention(config):
-        _notes[_AS_SDPA] = None
+        on_cpu.notes[_AS_SDPA] = None
     build(model, config, *args, **kwargs)
 
 
 def _on_one_cpu(finish: Callable[[Any], None], arguments: Any) -> None:
     for field in dataclasses.fields(arguments):
         if field.name in _SAVINGS_LEFT_OUT and getattr(arguments, field.name):
-            _notes[_SAVINGS_LEFT_OUT[field.name]] = None
+            on_cpu.notes[_SAVINGS_LEFT_OUT[field.name]] = None
         if field.name in _LEFT_OUT:
             setattr(arguments, field.name, field.default)
     vars(arguments).update(use_cpu=True, report_to="none", output_dir=run_status.scratch())
     finish(arguments)
-
-
-def _skip_evaluation(*_args: Any, **_kwargs: Any) -> ending.NoResults:
-    ending.keep_files()
-    return ending.NoResults()
 
 
 def _train(train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) -> None:
@@ -135,7 +130,7 @@ class _Start:
         make = functools.partial(_new_optimizer, trainer) if self._makes_its_optimizer else None
         optimizer = ScriptOptimizer(model, trainer.optimizer.optimizer, make)  # inside Accelerate's wrapper
         loss_of = functools.partial(_loss_of, trainer, lambda inputs: step(trainer, model, inputs, *args))
-        plan_and_end(model, batch, loss_of, optimizer, script, [*batch.notes(self._further), *_notes])
+        plan_and_end(model, batch, loss_of, optimizer, script, batch.notes(self._further))
 
 
 def _new_optimizer(trainer: Any) -> Any:

@@ -4,25 +4,41 @@ import functools
 import importlib
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from torch import nn
+
+from lightning_gpuprof import units
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.request import checked_precision
 from lightning_gpuprof.formats import run_status
-from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.integrations.first_batch import ending, evaluation
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
 from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
 from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
+from lightning_gpuprof.methods.parts import is_of_transformers
 from lightning_gpuprof.planning.workload import Script
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import launchers, patches, trainers
 from lightning_gpuprof.torch_internals.loaders import Feeds
+from lightning_gpuprof.torch_internals.no_writes import do_nothing
 
 # These would train, run the model, write or draw. Others stay, as they may choose what trains.
 _LEFT_OUT = {
     *("BatchSizeFinder", "LearningRateFinder", "ModelSummary", "ProgressBar"),
     *("SaveConfigCallback", "DeviceStatsMonitor", "GPUProfiler"),
 }
+_UNFREEZING = Note(
+    "unfreezes-later",
+    "A fine-tuning callback unfreezes weights in a later epoch. The script is planned as it starts, and will then "
+    "need up to the memory and the time of the method full.",
+)
+_EVAL_MODE = Note(
+    "eval-mode",
+    "The Hugging Face model trains in eval mode, as from_pretrained leaves it and Lightning keeps it. So its dropout "
+    "is off, and its checkpointing saves nothing. Call its train() in your module's __init__.",
+)
 _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
 
 
@@ -37,7 +53,7 @@ _written: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()
 def prepare(package: Any) -> None:
     trainers.route_lightning_set_up(package, functools.partial(_on_one_cpu, package))
     patches.route(package, "Trainer.__init__", functools.partial(_without_output, package))
-    patches.route(package, "Trainer.save_checkpoint", lambda *_args, **_kwargs: None)
+    patches.route(package, "Trainer.save_checkpoint", do_nothing)
     trainers.route_lightning_runs(package, _run)
 
 
@@ -104,12 +120,11 @@ def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwarg
     if stage == "predict":  # the training data may come from it
         return run(trainer, module, *args, **kwargs)
     if stage != "fit":
-        ending.keep_files()
         trainer.state.status = type(trainer.state.status).FINISHED
-        return [ending.NoResults()]
+        return [evaluation.skipped()]
     _check_automatic(module)
     trainer.num_sanity_val_steps = 0
-    trainer.callbacks = [each for each in trainer.callbacks if not _is_left_out(each)]
+    trainer.callbacks = [each for each in trainer.callbacks if not _is_one_of(each, _LEFT_OUT)]
     feeds = Feeds()
 
     def at_first_batch(transfer: Callable[..., Any], strategy: Any, batch: Any, *_args: Any, **_kwargs: Any) -> Any:
@@ -121,8 +136,9 @@ def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwarg
         run(trainer, module)  # without a checkpoint to resume from, which changes no shape
 
 
-def _is_left_out(callback: Any) -> bool:
-    return any(kind.__name__ in _LEFT_OUT for kind in type(callback).__mro__)
+def _is_one_of(callback: Any, classes: set[str]) -> bool:
+    """By their names, which both packages share."""
+    return any(kind.__name__ in classes for kind in type(callback).__mro__)
 
 
 def _check_automatic(module: Any) -> None:
@@ -136,8 +152,13 @@ def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], An
     module, written = trainer.lightning_module, _written[trainer.strategy]
     _check_automatic(module)  # its `setup` may have switched that off
     batch = FirstBatch(fetched, loader_sizes(feeds, trainers.combined_loader(trainer, "fit").flattened))
-    notes = batch.notes(trainers.further_batches(trainer, FURTHER_BATCHES))
+    notes = [*batch.notes(trainers.further_batches(trainer, FURTHER_BATCHES)), *_copies_left_out(trainer)]
+    if unfreezes := any(_is_one_of(each, {"BaseFinetuning"}) for each in trainer.callbacks):
+        notes.append(_UNFREEZING)
+    if any(map(_trains_in_eval_mode, module.modules())):
+        notes.append(_EVAL_MODE)
     takes_index = len(inspect.signature(module.training_step).parameters) > 1
+    vars(module).update(log=do_nothing, log_dict=do_nothing)  # they work only inside Lightning's own calls
 
     def loss_of(batch: Any) -> Any:
         batch = transfer(batch)
@@ -150,6 +171,21 @@ def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], An
         batch=batch.samples,
         accumulate=trainer.accumulate_grad_batches,
         gpus=written.gpus,
+        unfreezes=unfreezes,
     )
     optimizer = ScriptOptimizer(module, trainer.optimizers[0], module.configure_optimizers)
     plan_and_end(module, batch, loss_of, optimizer, script, notes)
+
+
+def _copies_left_out(trainer: Any) -> Iterator[Note]:
+    """Of the model, as for averaging its weights. With no GPU, nothing shows on which device they would be."""
+    own = set(trainer.lightning_module.parameters())
+    for callback in trainer.callbacks:
+        held = nn.ModuleList(each for each in vars(callback).values() if isinstance(each, nn.Module))
+        if size := sum(each.nbytes for each in held.parameters() if each not in own):
+            message = f"{type(callback).__name__} holds {units.scaled(size, 'B')} of weights of its own."
+            yield Note("callback-weights", f"{message} If it keeps them on the GPU, add that to each peak.")
+
+
+def _trains_in_eval_mode(part: nn.Module) -> bool:
+    return is_of_transformers(part) and not part.training and any(each.requires_grad for each in part.parameters())

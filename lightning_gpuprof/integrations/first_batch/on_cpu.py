@@ -1,24 +1,34 @@
 """A script's own use of torch under ``plan``: it sees the planned GPU, computes on the CPU, and may not train."""
 
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.capture.user_code import library_of
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import launchers, no_gpu, patches
 
+_EAGER = Note(
+    "not-compiled",
+    "The script compiles its model, and the plan is for eager steps. Compiled ones are usually faster and smaller.",
+)
 redirection = no_gpu.OnCpu()
+notes: dict[Note, None] = {}  # on what the script has asked for so far, and a plan leaves out
 
 
 def prepare_torch(torch: Any) -> None:
     gpu = find_gpu(run_status.question().devices[0])
     no_gpu.show_gpus(gpu, launchers.ranks() or 1, _is_the_scripts)
     redirection.begin()
+    warnings.filterwarnings("ignore", "'pin_memory' argument is set")  # of a DataLoader, which sees no GPU
+    patches.route(torch, "compile", _noting_compilation)
     patches.route(torch.autograd, "backward", _only_in_estimates)
     register_optimizer_step_pre_hook(lambda *_: None if ending.is_answering() else _refuse_loop())
     patches.route(torch.nn.parallel, "DistributedDataParallel.__init__", _refuse_loop)  # no Trainer makes one here
@@ -32,6 +42,13 @@ def refuse_fabric(package: Any) -> None:
 def _is_the_scripts(frame: FrameType) -> bool:
     """A library that saw a GPU would go on to use its driver."""
     return library_of(frame.f_code.co_filename) is None
+
+
+def _noting_compilation(compile_it: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Of a module or its method. Libraries compile functions that may never be called."""
+    if any(isinstance(getattr(each, "__self__", each), nn.Module) for each in (*args, *kwargs.values())):
+        notes[_EAGER] = None
+    return compile_it(*args, **kwargs)
 
 
 def _only_in_estimates(backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -13,6 +13,7 @@ from lightning_gpuprof.planning.progress import shown_progress
 from lightning_gpuprof.planning.workload import Script, Workload
 from lightning_gpuprof.schema.plan import Answer
 from lightning_gpuprof.schema.records import Note
+from lightning_gpuprof.torch_internals.no_writes import unwritten
 
 _TRUE_PRECISIONS = {torch.bfloat16: "bf16-true", torch.float16: "16-true", torch.float64: "64-true"}
 
@@ -31,19 +32,26 @@ def plan_and_end(
     script: Script,
     notes: Sequence[Note],
 ) -> NoReturn:
+    def step(size: int) -> Any:
+        with unwritten(model):
+            return loss_of(batch.of_size(size))
+
     def plan() -> Answer:
         from lightning_gpuprof.planning import planner  # only now, as the script may still be importing its libraries
 
+        if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            with torch.no_grad():
+                step(batch.samples)  # only a real forward gives lazy layers their shapes
         on_cpu.redirection.end()
         inside_peft = getattr(model, "get_base_model", lambda: model)()
         workload = Workload(
             name=class_name(inside_peft),
             model=model,
-            step=lambda size: loss_of(batch.of_size(size)),
+            step=step,
             sample=batch.sample(),
             optimizer=optimizer,
             script=script,
-            notes=tuple(notes),
+            notes=(*notes, *on_cpu.notes),
         )
         with shown_progress() as progress:
             return planner.plan(workload, run_status.question(), progress)
