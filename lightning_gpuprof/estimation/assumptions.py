@@ -5,9 +5,10 @@ from pathlib import Path
 
 from lightning_gpuprof import units
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
+from lightning_gpuprof.estimation.allocator import Event
 from lightning_gpuprof.estimation.fake_step import FakeStep
 from lightning_gpuprof.estimation.job import Job
-from lightning_gpuprof.estimation.kernels import kernels_of
+from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import is_measured
@@ -31,9 +32,8 @@ def assumptions(fake_step: FakeStep, job: Job, ran_backward: bool) -> Iterator[N
     if request.gpu is not None:
         yield from _of_the_gpu(fake_step, job, request.gpu)
     yield from _of_the_ranks(request)
-    yield from _of_the_model(fake_step)
     yield from _of_the_method(fake_step)
-    yield from _of_the_operators(fake_step)
+    yield from of_the_passes(fake_step, job.steps[-1].events)
     if not request.model.training:
         yield Note(
             "eval-mode", "The model is in eval mode, as from_pretrained leaves it. Call model.train() for training."
@@ -42,6 +42,14 @@ def assumptions(fake_step: FakeStep, job: Job, ran_backward: bool) -> Iterator[N
         yield Note("no-backward", "The loss depends on no trainable parameter, so there is no backward.")
     if not autograd.can_read_saved():
         yield autograd.SAVED_TENSORS.note()
+
+
+def of_the_passes(fake_step: FakeStep, events: Sequence[Event]) -> Iterator[Note]:
+    """Those that come from the model's own code, and so hold for a plan too."""
+    if fake_step.request.gpu is not None:
+        yield from _of_the_kernels(fake_step, events)
+    yield from _of_the_model(fake_step)
+    yield from _of_the_operators(fake_step)
 
 
 def _overview(fake_step: FakeStep) -> Note:
@@ -83,11 +91,20 @@ def _of_the_gpu(fake_step: FakeStep, job: Job, gpu: Gpu) -> Iterator[Note]:
     if gpu.unconfirmed:
         figures = ", ".join(gpu.unconfirmed)
         yield Note("unconfirmed-device", f"No source confirms these figures of the {gpu.name} in our table: {figures}.")
-    operations = {event for event in job.steps[-1].events if isinstance(event, Operation)}
-    kernels = [(operation.name, kernel) for operation in operations for kernel in kernels_of(operation, frozenset())]
-    if any(kernel.dtype == "bfloat16" for _, kernel in kernels) and not gpu.peaks.for_dtype("bfloat16"):
+    if any(kernel.dtype == "bfloat16" for _, kernel in _kernels(job.steps[-1].events)) and not gpu.peaks.for_dtype(
+        "bfloat16"
+    ):
         yield Note("no-bfloat16", f"The {gpu.name} has no bfloat16 units, so these matmuls run at its float32 rate.")
-    if unknown := sorted({name for name, kernel in kernels if kernel.kind == "unknown"}):
+
+
+def _kernels(events: Sequence[Event]) -> list[tuple[str, Kernel]]:
+    """Each with its operator's name."""
+    operations = {event for event in events if isinstance(event, Operation)}
+    return [(operation.name, kernel) for operation in operations for kernel in kernels_of(operation, frozenset())]
+
+
+def _of_the_kernels(fake_step: FakeStep, events: Sequence[Event]) -> Iterator[Note]:
+    if unknown := sorted({name for name, kernel in _kernels(events) if kernel.kind == "unknown"}):
         yield Note(
             "unpredicted-operators",
             f"We have no model of the time of {_listed(unknown)}. They count only with the bytes that they move, "

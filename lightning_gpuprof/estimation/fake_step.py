@@ -234,7 +234,7 @@ class FakeStep:
         except Exception as error:
             guessed = ", after unknown values were read as 0 or False" if self.operators.values.guesses else ""
             raise InputError(
-                f"estimate: the step failed on fake tensors{guessed}: {type(error).__name__}: {error}\n"
+                f"estimate: the step failed on fake tensors{guessed}: {type(error).__name__}: {error}. "
                 "If it works on real tensors, measure it with profile() instead."
             ) from error
 

@@ -75,6 +75,8 @@ def _switch_on(part: nn.Module) -> bool:
         getattr(part, switch_name(part))(*arguments)
     except (AssertionError, NotImplementedError, ValueError):  # some models have a switch only to refuse it
         return False
+    if is_of_transformers(part) and not part.training:  # as from_pretrained leaves it, where the switch does nothing
+        part.train()
     return is_checkpointed(part)
 
 

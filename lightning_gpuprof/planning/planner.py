@@ -75,7 +75,7 @@ def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
     return Answer(
         model=workload.name,
         params=_count(model.parameters()),
-        sample=workload.sample,
+        sample=_sample(workload, planner.tokens),
         trainer=workload.script.trainer if workload.script else None,
         script_precision=workload.script.precision if workload.script else None,
         blocks=list(
@@ -86,6 +86,14 @@ def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
         notes=[*workload.notes, *planner.notes],
         saved=None if question.save is None else planner.save(plans[question.save - 1]),
     )
+
+
+def _sample(workload: Workload, tokens: float | None) -> str:
+    """A script's sample is described by its main input, but the rates count a decoder's tokens too."""
+    counted = f"{tokens or 0:,.0f} tokens"
+    if workload.script and tokens and workload.sample.endswith(" tokens") and workload.sample != counted:
+        return f"{counted}, over all inputs"
+    return workload.sample
 
 
 @contextlib.contextmanager
@@ -108,6 +116,7 @@ class _Planner:
     def __init__(self, workload: Workload, question: Question, progress: Progress) -> None:
         self.notes: dict[Note, None] = {}
         self.recipes: dict[str, Recipe] = {}
+        self.tokens: float | None = None  # of a sample
         self._workload, self._question, self._progress = workload, question, progress
         self._model, self._script = workload.model, workload.script
         self._devices = list({gpu.name: gpu for gpu in map(find_gpu, question.devices)}.values())
@@ -162,8 +171,8 @@ class _Planner:
             raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
         if share < 0.5:
             message = (
-                f"{method} packs only {percent(share)} of the weights in 4 bits, as bitsandbytes leaves embeddings, "
-                "convolutions and fused experts as they are."
+                f"{method} packs only {percent(share)} of the weights in 4 bits, as bitsandbytes takes only the linear "
+                "layers outside the head, and no fused experts."
             )
             self.notes[Note("little-quantized", message)] = None
 
@@ -186,17 +195,27 @@ class _Planner:
             for index, (gpu, gpus) in enumerate(jobs):
                 done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
                 self._progress(done, parts, f"{variant.name} on {gpus} x {gpu.name}")
-                for sharding in self._shardings(gpus):
-                    plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
-                if self._question.total_tokens and not tracer.tokens:
-                    raise InputError(
-                        f"--total-tokens does not apply, as {self._workload.name} takes no tokens. Use --total-samples."
-                    )
-            self.recipes[variant.name] = recipe_of(variant.method, self._model, tracer.has_unused_weights)
+                with _frozen_in_half(self._model, self._halves_frozen(variant.method, gpu)):
+                    for sharding in self._shardings(gpus):
+                        plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
+                self._check_traced(variant.method, tracer)
+            has_unused_weights = tracer.trained_params < _count(_trainable(self._model))
+            self.recipes[variant.name] = recipe_of(variant.method, self._model, has_unused_weights)
+        known = {note.id for note in self.notes}
+        self.notes |= dict.fromkeys(note for note in tracer.notes if note.id not in known)
+        self.tokens = tracer.tokens
         for each in plans:
             self._add_bill(each)
             each.as_written = variant == self._variants[0] and self._has_scripts_settings(each)
         return plans
+
+    def _check_traced(self, method: Method, tracer: Tracer) -> None:
+        name = self._workload.name
+        if self._question.total_tokens and not tracer.tokens:
+            raise InputError(f"--total-tokens does not apply, as {name} takes no tokens. Use --total-samples.")
+        own = (each for path, each in self._model.named_parameters() if each.requires_grad and ".lora_" not in path)
+        if method.has_adapters and tracer.trained_params <= _count(own):
+            raise InputError(f"the adapters of {method} get no gradient, as backward does not reach them in {name}.")
 
     def _has_scripts_settings(self, plan: Plan) -> bool:
         """On several GPUs, the script's sharding is not known."""
@@ -230,7 +249,7 @@ class _Planner:
             "nodes": machine.links.nodes(gpus),
             "sharding": sharding,
             "precision": precision,
-            "trainable_params": _count(each for each in self._model.parameters() if each.requires_grad),
+            "frozen_in_half": self._halves_frozen(variant.method, gpu),
         }
         return Way(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
 
@@ -246,6 +265,11 @@ class _Planner:
         if not gpu.peaks.for_dtype("bfloat16"):
             return "16-mixed"
         return "bf16-true" if method.has_adapters else "bf16-mixed"
+
+    def _halves_frozen(self, method: Method, gpu: Gpu) -> bool:
+        """Where 16-mixed stands in for bf16-true: adapters do not train in float16."""
+        is_our_choice = self._script is None and self._question.precision is None
+        return is_our_choice and method.has_adapters and self._precision(method, gpu) == "16-mixed"
 
     def _with_batches(self, way: Way) -> list[Plan]:
         """A script's own batch stands even where it does not fit, beside a smaller one for the same update."""
@@ -273,7 +297,11 @@ class _Planner:
         by_labels = {(str(variant.method), variant.checkpointing): variant for variant in self._variants}
         variant = by_labels[plan.method, plan.checkpointing]
         workload, method, name = self._workload, variant.method, variant.name
-        with self._applied(method), methods.checkpointing(self._model, plan.checkpointing):
+        with (
+            self._applied(method),
+            methods.checkpointing(self._model, plan.checkpointing),
+            _frozen_in_half(self._model, plan.frozen_in_half),
+        ):
             result = estimate(
                 self._model,
                 lambda: workload.step(plan.batch),
@@ -287,16 +315,30 @@ class _Planner:
         return str(result.path)
 
 
+@contextlib.contextmanager
+def _frozen_in_half(model: nn.Module, is_wanted: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for weight in model.parameters() if is_wanted else ():
+            if not weight.requires_grad and weight.dim() > 1 and weight.is_floating_point():
+                stack.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.half()
+        yield
+
+
+def _trainable(model: nn.Module) -> Iterator[nn.Parameter]:
+    return (parameter for parameter in model.parameters() if parameter.requires_grad)
+
+
 def _count(parameters: Iterator[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
 def _trainable_share(model: nn.Module) -> float:
-    return _count(each for each in model.parameters() if each.requires_grad) / max(1, _count(model.parameters()))
+    return _count(_trainable(model)) / max(1, _count(model.parameters()))
 
 
 def _trains_only_the_head(model: nn.Module) -> bool:
     """Backward then reaches no block, so checkpointing has nothing to save."""
     in_head = {parameter for layer in head_of(model) for parameter in layer.parameters()}
     looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}  # as a tied head is
-    return {parameter for parameter in model.parameters() if parameter.requires_grad} <= in_head - looked_up
+    return set(_trainable(model)) <= in_head - looked_up

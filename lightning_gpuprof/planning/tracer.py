@@ -15,6 +15,7 @@ from torch import nn
 from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation import assumptions
 from lightning_gpuprof.estimation.allocator import Allocation, Event
 from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.estimation.events import Gradient
@@ -24,6 +25,7 @@ from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.traced import Passes, Update
 from lightning_gpuprof.planning import repeats
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 
 _REACH = 8  # times the largest traced batch. Further out, a rounded size or another path would matter
@@ -42,12 +44,14 @@ class Tracer:
 
     Attributes:
         tokens: Those of one sample, once a job was asked for. None for a model without a token embedding.
-        has_unused_weights: Whether one that trains got no gradient.
+        trained_params: Those that get a gradient, likewise.
+        notes: What the step's figures take for granted, likewise.
     """
 
     def __init__(self, model: nn.Module, step: Callable[[int], Any], known: Known) -> None:
         self.tokens: float | None = None
-        self.has_unused_weights = False
+        self.trained_params = 0
+        self.notes: list[Note] = []
         self._step, self._known, self._layers = step, known, ModelMap(model)
         self._trainable = tuple((name, each.shape) for name, each in model.named_parameters() if each.requires_grad)
         self._runs = repeats.runs_among(list(dict.fromkeys(repeated_blocks(model))))
@@ -77,9 +81,7 @@ class Tracer:
             passes = traced.get(size) or _scaled(traced, size)
             if passes is None:
                 passes = traced[size] = self._trace(request, size, with_update=False)[0]
-            self._written_out[kind, size] = whole = repeats.written_out(passes, self._runs)
-            used = {event.weight for event in whole.backward if type(event) is Gradient}
-            self.has_unused_weights |= len(used) < sum(weight.trainable for weight in whole.weights)
+            self._written_out[kind, size] = repeats.written_out(passes, self._runs)
         return job_of(self._written_out[kind, size], updates[update_kind], request.parallelism, request.gpu)
 
     def _trace(self, request: Request, size: int, with_update: bool) -> tuple[Passes, Update]:
@@ -94,9 +96,16 @@ class Tracer:
                 self.tokens = tokens and tokens / size
                 if with_update:
                     update = fake_step.run_update(repeats.written_out(passes, self._runs))
+            if not any(self._traced.values()):
+                self._learn_from(fake_step, repeats.written_out(passes, self._runs))
             return passes, update
 
         return at_its_worst(replace(request, results=self._known.results), step, trace)
+
+    def _learn_from(self, fake_step: FakeStep, passes: Passes) -> None:
+        gradients = (event for event in passes.backward if type(event) is Gradient)
+        self.trained_params = sum(fake_step.parameters[gradient.weight].numel() for gradient in gradients)
+        self.notes = list(assumptions.of_the_passes(fake_step, [*passes.forward, *passes.backward]))
 
 
 def _scaled(traced: dict[int, Passes], size: int) -> Passes | None:

@@ -75,6 +75,7 @@ class Way:
         memory = allocator.replay(*job.memory_log, self.capacity_bytes)
         plan = Plan(
             **self.labels,
+            trainable_params=self.tracer.trained_params,
             batch=batch,
             accumulate=accumulate,
             fits=fits,

@@ -34,13 +34,14 @@ class Plan(Struct, kw_only=True):
     nodes: int = 1
     sharding: str
     precision: str
+    frozen_in_half: bool = False  # under 16-mixed, the frozen matrices are stored in float16
     batch: int  # of one GPU
     accumulate: int
     fits: bool
     peak_bytes: int
     reserved_bytes: int
     capacity_bytes: int  # what the GPU has for torch's allocator
-    trainable_params: int
+    trainable_params: int  # that get a gradient
     as_written: bool = False  # a script on one GPU, with nothing changed
     step_time_s: float | None = None
     step_time_range_s: tuple[float, float] | None = None  # on fast and on slow links, where their rate is a guess

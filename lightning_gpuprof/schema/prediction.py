@@ -68,7 +68,7 @@ KERNEL_TIME_ERRORS = {
 _UNMEASURED_KERNEL_TIME_ERROR = 0.21  # the mean over those GPUs, without their own efficiencies
 
 # Memory follows torch's allocator, which is the same on every GPU.
-PEAK_MEMORY_ERROR, RESERVED_MEMORY_ERROR = 0.02, 0.021
+PEAK_MEMORY_ERROR, RESERVED_MEMORY_ERROR = 0.02, 0.023
 
 
 def step_time_error(device: str | None, gpus: int = 1, nodes: int = 1) -> QuotedError:

@@ -453,7 +453,7 @@ def test_trl_with_peft_and_texts_of_several_lengths(planned, transformers, tmp_p
     written, answer, found = planned(script, look)
     assert written == Script(trainer="transformers", precision="bf16-mixed", batch=2, accumulate=1, gpus=1)
     notes = {note.id: note.message for note in answer.notes}
-    assert set(notes) == {"batches-vary", "attention-as-sdpa"}
+    assert set(notes) == {"batches-vary", "attention-as-sdpa", "guessed-values"}  # TRL reads its metrics
     assert re.search("samples of 20 tokens.*from 20 tokens to 40 tokens", notes["batches-vary"])
     adapters = 2 * 2 * rank * 64
     assert found["state"] == pytest.approx(2 * 4 * adapters, abs=4 * 4)  # and a count of steps for each

@@ -189,6 +189,27 @@ def test_a_usual_method_that_cannot_apply_is_a_note_and_one_that_was_asked_for_a
         answer(workload, gpus=[3], global_batch=64)
 
 
+def test_without_bfloat16_adapters_train_on_frozen_matrices_in_float16():
+    workload = workload_of(partial(Chain, 2))
+    found = answer(workload, "T4", methods=["lora"], global_batch=1)
+    assert {(plan.precision, plan.frozen_in_half) for plan in found.plans} == {("16-mixed", True)}
+    assert 2 * found.params < found.plans[0].peak_bytes < 3 * found.params
+    assert {weight.dtype for weight in workload.model.parameters()} == {torch.float32}
+
+
+def test_weights_that_backward_does_not_reach_do_not_count_as_trained():
+    class Probed(Chain):
+        def features(self, data):
+            with torch.no_grad():
+                features = super().features(data)
+            return features * 2 if features.sum() > 0 else features
+
+    found = answer(workload_of(partial(Probed, 2)), global_batch=4)
+    assert {(plan.method, plan.trainable_params) for plan in found.plans} == {("full", 10 * (WIDTH + 1))}
+    assert any("adapters of lora get no gradient" in note.message for note in found.notes)
+    assert [note.id for note in found.notes].count("guessed-values") == 1
+
+
 def outline(job):
     memory = allocator.replay(*job.memory_log, 2**50)
     operators = [(each.name, each.outputs) for each in job.memory_log.events if isinstance(each, Operation)]

@@ -173,3 +173,23 @@ def test_a_hugging_face_script_gets_training_arguments(name, sharding):
     assert arguments.bf16 == arguments.gradient_checkpointing == bool(arguments.fsdp) == is_full
     assert names["model"].dtype == (torch.float32 if is_full else torch.bfloat16)
     assert code.endswith("torchrun --nproc-per-node 4") and ('["LlamaDecoderLayer"]' in code) == is_full
+
+
+def test_frozen_matrices_are_halved_and_adapters_are_not():
+    code, _ = printed(llama, "lora", precision="16-mixed", frozen_in_half=True)
+    model = llama()
+    exec(code.partition("batch_size =")[0], {"model": model})
+    dtypes = {(weight.requires_grad, weight.dtype) for weight in model.parameters() if weight.dim() > 1}
+    assert dtypes == {(False, torch.float16), (True, torch.float32)}
+    with torch.autocast("cpu", torch.float16):
+        tokens = torch.zeros(1, 4, dtype=torch.long)
+        assert model(tokens, labels=tokens).loss.isfinite()
+
+
+def test_checkpointing_takes_a_pretrained_model_out_of_eval_mode():
+    task = Task()
+    task.network.eval()
+    with methods.checkpointing(task, True):
+        assert all(module.training for module in task.modules())
+    assert not task.network.training
+    assert "module.network.train()" in printed(Task, "full+checkpointing", trainer="lightning")[0]

@@ -72,9 +72,12 @@ def find_gpu(name: str) -> Gpu:
     if first and all(_differs_only_in_link(gpu, first) for gpu in matches.values()):
         return first
     if matches:
-        raise InputError(f"device={name!r} fits several GPUs. Choose from: {', '.join(matches)}.")
+        raise InputError(f"the device {name!r} fits several GPUs. Choose from: {', '.join(matches)}.")
     known = ", ".join(gpu.name for gpu in known_gpus() if gpu.memory_bytes)
-    raise InputError(f"device={name!r} is no GPU that we know. Give a mapping of its figures, or choose from: {known}.")
+    raise InputError(
+        f"the device {name!r} is no GPU that we know. Give estimate() a mapping of its figures, "
+        f"or choose from: {known}."
+    )
 
 
 def _differs_only_in_link(gpu: Gpu, other: Gpu) -> bool:

@@ -37,7 +37,7 @@ _UNFREEZING = Note(
 _EVAL_MODE = Note(
     "eval-mode",
     "The Hugging Face model trains in eval mode, as from_pretrained leaves it and Lightning keeps it. So its dropout "
-    "is off, and its checkpointing saves nothing. Call its train() in your module's __init__.",
+    "is off, and its own checkpointing saves nothing. Call its train(), as the plans that add checkpointing do.",
 )
 _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
 

@@ -34,6 +34,11 @@ _IMPORTS = {
 _NOT_REENTRANT = '{"use_reentrant": False}'
 _OF_TRANSFORMERS = "_checkpointing_enable"  # how the name of its switch ends
 _NO_CHECKPOINTING = "# Turn off any activation checkpointing that the script has."
+_HALVING = """\
+for weight in model.parameters():  # autocast has no need of frozen matrices in float32
+    if not weight.requires_grad and weight.dim() > 1:
+        weight.data = weight.data.half()
+"""
 _SPLIT_OPTIMIZER = """
 def configure_optimizers(plain=module.configure_optimizers):
     optimizer = plain()  # if it has a scheduler too, make this change in your own method
@@ -70,10 +75,15 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     lines += _checkpointing(recipe.switches, recipe.recomputed, model)
     if is_script and not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
+    for path, switch in recipe.switches.items():
+        if is_script and switch.endswith(_OF_TRANSFORMERS):
+            lines.append(f"{_submodule(model, path)}.train()  # in eval mode it would recompute nothing")
     if not is_script:  # from_pretrained gives eval mode, which Lightning keeps, and the checkpoint's own dtype
         lines.append(f"model.to({_stored_dtype(plan)}).train()")
         if recipe.has_cache:
             lines.append("model.config.get_text_config().use_cache = False")
+    if plan.frozen_in_half:
+        lines += _HALVING.splitlines()
     if not is_script and _keeps_needless_gradients(plan):  # a script's plan counts them
         lines.append("# Free the gradients after each update. Lightning would keep them through the next forward.")
         lines.append("register_optimizer_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())")
