@@ -99,6 +99,11 @@ def test_it_names_a_simpler_way_that_is_nearly_as_fast():
     assert "simpler" not in report(answer(best, plan("full", 1.0, gpus=2), plan("lora", 1.1, gpus=2)))
 
 
+def test_the_arguments_are_for_ddp_where_sharding_gains_under_a_hundredth():
+    text = report(answer(plan("full", 0.995, gpus=2, sharding="fsdp"), plan("full", 1.0, gpus=2)))
+    assert "arguments for plan 2" in text and 'strategy="ddp"' in text and "fully_shard" not in text
+
+
 def test_it_says_where_the_largest_batch_makes_a_very_large_update():
     plans = answer(plan("full", 1.0, gpus=8, batch=500))
     assert paragraphs(plans)[1].startswith("Plan 1 has 4,000 samples in an update")

@@ -37,6 +37,7 @@ def plan_page(answer: Answer, question: Question, view: View) -> str:
     bests = first_of_each(plans, lambda plan: plan.method)
     by_method = [group for best in bests if (group := [plan for plan in shown if plan.method == best.method])]
     charts = [_rates(by_method, plans)] if plans[0].fits else []
+    to_run = first_of_each([verdict.recommended(plans), *plans], lambda plan: plan.method)
     return render(
         "plan.html",
         model=answer.model,
@@ -45,7 +46,7 @@ def plan_page(answer: Answer, question: Question, view: View) -> str:
         remarks=verdict.remarks(answer, question),
         charts=[*charts, _peaks(by_method, plans)],
         shown=ranked_table(answer, shown, "The best ways"),
-        codes=[trainer_code(answer, plan) for plan in bests if plan.fits],
+        codes=[trainer_code(answer, plan) for plan in to_run if plan.fits],
         all_plans=ranked_table(answer, plans, f"All {len(plans)} plans") if len(shown) < len(plans) else None,
         notes=answer.notes,
     )

@@ -12,7 +12,7 @@ _FEW_ROWS, _MANY_ROWS = 5, 12
 
 
 def plan_document(answer: Answer, question: Question, view: View) -> list[Block]:
-    best = answer.plans[0]
+    best = verdict.recommended(answer.plans)
     blocks: list[Block] = [Text([line]) for line in (verdict.sentence(answer), *verdict.remarks(answer, question))]
     blocks.append(ranked_table(answer, shown_plans(answer.plans, question, view), f"{answer.model}: {facts(answer)}"))
     if best.fits:

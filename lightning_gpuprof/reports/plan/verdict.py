@@ -144,6 +144,12 @@ def simpler(plans: list[Plan]) -> Plan | None:
     return next((plan for plan in alike if is_plain(plan) and rate(plan) >= _NEARLY * rate(best)), None)
 
 
+def recommended(plans: list[Plan]) -> Plan:
+    """The fastest, unless sharding or 4-bit weights gain it next to nothing."""
+    plain = simpler(plans)
+    return plain if plain and rate(plain) >= (1 - _TIE) * rate(plans[0]) else plans[0]
+
+
 def winners_by_links(plans: list[Plan]) -> dict[str, Plan]:
     """The plans that beat the first where the links are not as guessed."""
     winners = {}
@@ -164,7 +170,10 @@ def remarks(answer: Answer, question: Question) -> list[str]:
 
     lines = [_as_written(plan, plans) for plan in plans if plan.as_written]
     if plain := simpler(plans):
-        lines.append(f"A simpler way, {named(plain)}, reaches {percent(rate(plain) / rate(plans[0]))} of that rate.")
+        outcome = f"reaches {percent(rate(plain) / rate(plans[0]))} of that rate"
+        if plain is recommended(plans):
+            outcome = "is as fast, so the arguments below are for it"
+        lines.append(f"A simpler way, {named(plain)}, {outcome}.")
     if winners := winners_by_links(plans):
         wins = ", and ".join(f"on {links} ones {named(plan)} wins" for links, plan in winners.items())
         lines.append(f"The winner depends on the links between the GPUs, whose rate is a guess: {wins}.")
