@@ -143,7 +143,7 @@ def _of_the_model(fake_step: FakeStep) -> Iterator[Note]:
         yield Note(
             "random-branches",
             f"Random draws decide what the step runs, as in LayerDrop ({_listed(lines)}). The figures are those of "
-            "the worst case, in which nothing is skipped, so an average step is faster.",
+            "the worst case, so an average step is faster.",
         )
     if conditions.casts:
         yield Note(

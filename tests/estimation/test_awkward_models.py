@@ -54,6 +54,11 @@ RARELY = {
     "numpy, low": lambda: np.random.rand(1).item() < 0.01,
     "Python": lambda: random.uniform(0, 1) < 0.01,
     "imported by name": lambda: imported_by_name() > 0.99,
+    "torch, whole and high": lambda: torch.randint(3, 1000, ()) == 999,
+    "torch, whole and low": lambda: torch.randint(1000, (1,)).item() == 0,
+    "numpy's Bernoulli": lambda: np.random.binomial(1, 0.05),
+    "numpy's choice": lambda: np.random.choice([False, True], p=[0.95, 0.05]),
+    "Python, whole": lambda: random.randint(1, 20) == 1,
 }
 
 
@@ -63,6 +68,12 @@ def test_every_layer_that_can_run_counts_whichever_way_it_is_drawn():
     ran = [name for index, name in enumerate(RARELY) if rows(summary)[str(index)]["forward"]["flops"]]
     assert ran == list(RARELY) and forward_flops(summary) == len(RARELY) * MATMUL
     assert "random-branches" in finding_ids(summary)
+
+
+def test_a_random_size_counts_as_its_largest():
+    model = nn.Linear(WIDTH, WIDTH)
+    summary = estimated(model, lambda: model(torch.ones(random.choice([8, 64, 16, 32]), WIDTH)).sum())
+    assert forward_flops(summary) == 2 * 64 * WIDTH**2
 
 
 def test_draws_that_decide_nothing_get_no_note_and_a_loop_on_them_ends():
