@@ -32,7 +32,7 @@ class BackwardStart(Struct, gc=False):
 class Copy(Struct, gc=False):
     """Memory-bound work that no traced operator stands for, such as filling a collective's buffer."""
 
-    operator: Literal["aten::copy_", "aten::add_"]
+    operator: Literal["aten::copy_", "aten::add_", "aten::split_with_sizes_copy", "aten::_chunk_cat"]
     moved_bytes: int
     host_operators: int = 1  # it takes the host as long as so many operators
 

@@ -25,7 +25,7 @@ from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.traced import Passes
 from lightning_gpuprof.schema.memory import STEP_START, Held, Holdings
-from lightning_gpuprof.schema.records import Cycle, Model, Record, Step
+from lightning_gpuprof.schema.records import Cycle, Model, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
 
@@ -53,6 +53,7 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
             recorder.start_timer()
             recorder.begin()
             passes = fake_step.run_passes(step)
+            fake_step.refuse_sparse_shards()
             update = fake_step.run_update(passes)
         if recorder.error is not None:
             raise recorder.error
@@ -62,10 +63,11 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
             _set_stored_sizes(model, layers, fake_step, passes)
     job = job_of(passes, update, request.parallelism, request.gpu)
     predictor.predict(job)
-    steps = _steps(job, recorder)
+    steps, accumulate = _steps(job, recorder), request.parallelism.accumulate
     time_ns = sum(each.repeats * (each.elapsed_ns or 0) for each in steps)
-    cycles = [Cycle(first_step=0, steps=request.parallelism.accumulate, time_ns=time_ns)] if time_ns else []
-    return Recorded(job, [model, *steps, *cycles, *assumptions(fake_step, job, ran_backward=recorder.backward.ran)])
+    cycles = [Cycle(first_step=0, steps=accumulate, time_ns=time_ns)] if time_ns else []
+    notes = assumptions(fake_step, job, ran_backward=recorder.backward.ran)
+    return Recorded(job, [model, *steps, *cycles, Progress(partial=False, steps_per_update=accumulate), *notes])
 
 
 def _steps(job: Job, recorder: Recorder) -> list[Step]:

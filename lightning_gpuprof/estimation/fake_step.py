@@ -35,6 +35,7 @@ _T = TypeVar("_T")
 GRADIENTS_READY = "gradients ready"
 UPDATE = "the update"  # the range of what only an update's last step does
 FIRST_UPDATE = "first update"  # the range of the one that creates the optimizer's state, which is no part of the step
+_ANY_LEARNING_RATE = 1e-3  # in place of a tensor, with which only a capturable optimizer takes `foreach`
 # Where `foreach` is left to them, these take it on a GPU. Adafactor, for one, does not.
 _FOREACH_BY_DEFAULT = tuple(
     getattr(torch.optim, name)
@@ -62,7 +63,7 @@ class FakeStep:
         self.log = StepLog(marks)
         self.operators = Operators(self.log, self._draws, request.results)
         self.optimizers: list[Any] = []
-        self.blocks = list(dict.fromkeys(repeated_blocks(request.model)))
+        self.blocks = repeated_blocks(request.model)
         self.parameters: list[torch.nn.Parameter] = []
         self.weights: list[Weight] = []
         self.trained: dict[int, torch.Tensor] = {}
@@ -124,6 +125,17 @@ class FakeStep:
             backward=backward,
             under_lightning=lightning_module.is_lightning_module(self.request.model),
         )
+
+    def refuse_sparse_shards(self) -> None:
+        """Call it after `run_passes`."""
+        if self.request.parallelism.shards == 1:
+            return
+        for name, weight in self.request.model.named_parameters():
+            if weight.grad is not None and weight.grad.is_sparse:
+                raise InputError(
+                    f"estimate: {name} gets a sparse gradient, which cannot be sharded. Build its layer with "
+                    "sparse=False, or give replicas= in place of shards=."
+                )
 
     def run_update(self, passes: Passes) -> Update:
         """Each weight that gets a gradient in these passes is updated."""
@@ -200,6 +212,8 @@ class FakeStep:
                 "estimate. Make it from the parameters that it is given, and pass a model that holds them all."
             )
         group["params"] = [self.trained[id(parameter)] for parameter in group["params"]]
+        if group.get("capturable"):  # torch allows it only on a real GPU. Its counters take next to no memory
+            group.update(capturable=False, lr=_ANY_LEARNING_RATE)
         leaves_it_to_torch = group.get("foreach", False) is None and not group.get("fused")
         takes_foreach = isinstance(optimizer, _FOREACH_BY_DEFAULT) and not group.get("differentiable")
         if self.request.gpu is not None and leaves_it_to_torch and takes_foreach:
@@ -262,6 +276,7 @@ def traced_job(request: Request, step: Callable[[], Any]) -> Job:
     def trace(fake_step: FakeStep) -> tuple[Passes, Update]:
         with fake_step.prepared():
             passes = fake_step.run_passes(step)
+            fake_step.refuse_sparse_shards()
             return passes, fake_step.run_update(passes)
 
     passes, update = at_its_worst(request, step, trace)

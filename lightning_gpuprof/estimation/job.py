@@ -45,9 +45,11 @@ def job_of(passes: Passes, update: Update, parallelism: Parallelism, gpu: Gpu | 
     ]
     steps[-1].events.extend(rank.update(_with_buffers(update.events, gpu, thread=0)))
     zero_grad = [Free(gradient.identity, is_zero_grad=True) for gradient in rank.gradients]
-    events = steps[0 if passes.under_lightning else -1].events
-    position = events.index(BackwardStart()) if passes.under_lightning else len(events)
-    events[position:position] = zero_grad
+    if passes.under_lightning:
+        position = steps[0].events.index(BackwardStart())
+        steps[0].events[position:position] = zero_grad
+    else:
+        steps[-1].events.extend(zero_grad)
     return Job([*rank.residents(), *update.residents], steps, rank.gradients)
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,31 +29,44 @@ def logged(log: StepLog, blocks: Sequence[nn.Module], weights: Sequence[nn.Param
 
 
 def _before_forward(log: StepLog, block: int, _module: nn.Module, args: Any, kwargs: Any) -> None:
-    """Under reentrant checkpointing, only this call tells that the block's backward starts."""
+    """A block's backward ends when all its inputs have their gradients.
+
+    Under reentrant checkpointing, only this call tells that the block's backward starts.
+    """
     log.add(Boundary(block, starts=True))
     if not in_backward():
-        _when_reached(log, (args, kwargs), Boundary(block, starts=False), all_of_them=True)
+        inputs = _computed((args, kwargs))
+        ends = _on_call(len(inputs), log, Boundary(block, starts=False))
+        for tensor in inputs:
+            tensor.register_hook(ends)
 
 
 def _after_forward(log: StepLog, block: int, _module: nn.Module, _args: Any, output: Any) -> None:
+    """A block's backward starts with the node of any output.
+
+    A node's hooks run after those of its tensor, so the block that took this output has ended by then. That may be the
+    same block, if it runs twice in a row.
+    """
     if not in_backward():
         log.add(Boundary(block, starts=False))
-        _when_reached(log, output, Boundary(block, starts=True))
+        starts = _on_call(1, log, Boundary(block, starts=True))
+        for tensor in _computed(output):
+            tensor.grad_fn.register_prehook(starts)
 
 
-def _when_reached(log: StepLog, values: Any, boundary: Boundary, all_of_them: bool = False) -> None:
-    """Log a boundary when backward has the gradient of any of the tensors among the values, or of the last."""
-    tensors = [tensor for tensor in tensors_in(values) if tensor.grad_fn is not None]
-    awaited = len(tensors) if all_of_them else 1
+def _computed(values: Any) -> list[Any]:
+    return [tensor for tensor in tensors_in(values) if tensor.grad_fn is not None]
 
-    def reached(_gradient: torch.Tensor) -> None:
-        nonlocal awaited
-        awaited -= 1
-        if awaited == 0:
+
+def _on_call(number: int, log: StepLog, boundary: Boundary) -> Callable[[Any], None]:
+    """A hook that logs the boundary on its call of this number."""
+    calls = itertools.count(1)
+
+    def hook(_gradients: Any) -> None:
+        if next(calls) == number:
             log.add(boundary)
 
-    for tensor in tensors:
-        tensor.register_hook(reached)
+    return hook
 
 
 def _ready(log: StepLog, index: int, weight: torch.Tensor) -> None:

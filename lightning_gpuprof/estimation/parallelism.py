@@ -153,8 +153,10 @@ class Replica(Rank):
         ]
 
     def _on_gradient(self, gradient: Gradient) -> None:
+        if gradient.identity is None:
+            return
         size = self._passes.weights[gradient.weight].stored_bytes
-        if not self._is_first and gradient.identity is not None:
+        if not self._is_first:
             self._events += [Copy("aten::add_", 3 * size), Free(OF_LATER_BATCHES + gradient.identity)]
         if self._is_last and self._buckets:
             self._events.append(Copy("aten::copy_", 2 * size))
@@ -176,12 +178,15 @@ class Replica(Rank):
 
 
 def _buckets(weights: list[Weight], ready: list[Gradient]) -> list[_Bucket]:
-    """After its first step, DDP fills them in the order in which the gradients are complete."""
+    """After its first step, DDP fills them in the order in which the gradients are complete. Sparse ones get none."""
     trainable = [index for index, weight in enumerate(weights) if weight.trainable]
+    sparse = {gradient.weight for gradient in ready if gradient.identity is None}
+    in_order = dict.fromkeys([*(gradient.weight for gradient in ready), *trainable])
+    dense = [index for index in in_order if index not in sparse]
     buckets = [_Bucket()]
-    for index in dict.fromkeys([*(gradient.weight for gradient in ready), *trainable]):
+    for index in dense:
         if buckets[-1].size >= (_FIRST_BUCKET_BYTES if len(buckets) == 1 else _BUCKET_BYTES):
             buckets.append(_Bucket())
         buckets[-1].weights.append(index)
         buckets[-1].size += weights[index].stored_bytes
-    return buckets if trainable else []
+    return buckets if dense else []

@@ -51,13 +51,14 @@ class GradientShardedRank(Rank):
         self._complete[self._passes.weights[gradient.weight].block].append(gradient)
 
     def _in_backward(self, boundary: Boundary) -> None:
+        """A boundary can come twice, as under checkpointing, and an end can be missing."""
         is_current = boundary.block == self._current
-        if is_current == boundary.starts:  # it has started already, or has ended
-            return
-        self._leave_current()
-        if boundary.starts:
+        if boundary.starts and not is_current:
+            self._leave_current()
             self._current = boundary.block
             self._enter(boundary.block)
+        elif is_current and not boundary.starts:
+            self._leave_current()
 
     def _end_backward(self) -> None:
         self._leave_current()
@@ -88,7 +89,8 @@ class GradientShardedRank(Rank):
         own_bytes = sum(map(self._stored_shard, weights))
         buffer = self._allocate(self._shards * own_bytes)
         read_bytes = sum(weight.gathered_bytes for weight in weights)
-        self._events.append(Copy("aten::copy_", read_bytes + buffer.size, _TO_REDUCE + _TO_REDUCE_EACH * len(weights)))
+        host_operators = _TO_REDUCE + _TO_REDUCE_EACH * len(weights)
+        self._events.append(Copy("aten::_chunk_cat", read_bytes + buffer.size, host_operators))
         self._events += [Free(gradient.identity) for gradient in gradients if gradient.identity is not None]
         own = self._allocate(own_bytes, "reduce-scatter")
         ticket = self._launch("reduce_scatter", buffer.size, self._shards, after=self._signal())
@@ -122,7 +124,8 @@ class FullyShardedRank(GradientShardedRank):
         self._prefetched: dict[Unit, _InFlight] = {}
         self._forward_order: list[int] = []
         self._last_buffer: Allocation | None = None  # forward keeps it, so that the next all-gather overlaps its copy
-        self._copied_out = self._may_gather = 0  # tickets
+        self._copied_out = 0  # the ticket of the latest copy out of a buffer
+        self._may_gather = 0  # the ticket that the next all-gather waits for
 
     def residents(self) -> list[Allocation]:
         shards = {
@@ -163,8 +166,9 @@ class FullyShardedRank(GradientShardedRank):
             self._copy_out(block, gathering)
             self._free(gathering.buffer)
             self._may_gather = self._copied_out
-        while block in self._forward_order and self._forward_order.pop() != block:
-            pass
+        if block in self._forward_order:  # backward is now past its last call, and past all that came after that
+            last_call = max(position for position, other in enumerate(self._forward_order) if other == block)
+            del self._forward_order[last_call:]
         self._prefetch()
 
     def _leave(self, unit: Unit) -> None:
@@ -179,9 +183,12 @@ class FullyShardedRank(GradientShardedRank):
             self._free(gathering.buffer)
 
     def _prefetch(self) -> None:
-        for block in self._forward_order[-1:]:
-            if self._weights_of[block] and block not in self._prefetched:
-                self._prefetched[block] = self._all_gather(block)
+        """Gather the block that backward is expected to reach next."""
+        if not self._forward_order:
+            return
+        block = self._forward_order[-1]
+        if self._weights_of[block] and block not in self._prefetched and block not in self._gathered:
+            self._prefetched[block] = self._all_gather(block)
 
     def _all_gather(self, unit: Unit) -> _InFlight:
         weights = self._weights_of[unit]
@@ -195,7 +202,8 @@ class FullyShardedRank(GradientShardedRank):
     def _copy_out(self, unit: Unit, gathering: _InFlight) -> None:
         sizes = [self._shards * weight.shard(weight.gathered_bytes, self._shards) for weight in self._weights_of[unit]]
         self._gathered[unit] = [self._allocate(size) for size in sizes]
-        copy = Copy("aten::copy_", 2 * gathering.buffer.size, _TO_GATHER + _TO_GATHER_EACH * len(sizes))
+        host_operators = _TO_GATHER + _TO_GATHER_EACH * len(sizes)
+        copy = Copy("aten::split_with_sizes_copy", 2 * gathering.buffer.size, host_operators)
         self._events += [Wait(gathering.ticket), copy]
         self._copied_out = self._signal()
 

@@ -1,5 +1,7 @@
 """Accumulation, DDP and ZeRO in estimates, against what each of them must hold and move."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -50,6 +52,7 @@ def test_what_a_rank_holds_and_moves_in_an_update_of_three_batches(spread, split
 
 def test_fsdps_mixed_precision_keeps_float32_shards_and_gathers_half():
     summary = predicted(precision="bf16-mixed", shards=RANKS).to_dict()
+    assert summary["phases"]["forward"]["complete"] and summary["phases"]["backward"]["complete"]
     assert summary["memory"]["param_bytes"] == summary["memory"]["grad_bytes"] == WEIGHT_BYTES / RANKS
     assert moved(summary) == {"all_gather": 2 * WEIGHT_BYTES / 2, "reduce_scatter": WEIGHT_BYTES}
     assert set(summary["device"]["dtype_flops"]) == {"bfloat16"}
@@ -67,6 +70,56 @@ def test_ddp_moves_only_the_gradients_of_what_trains():
     model = linears()
     model[1:].requires_grad_(False)
     assert moved(predicted(model=model, replicas=RANKS).to_dict()) == {"all_reduce": WEIGHT_BYTES / DEPTH}
+
+
+def test_ddp_keeps_no_bucket_for_a_sparse_gradient_and_shards_refuse_it():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(100_000, WIDTH, sparse=True), nn.Linear(WIDTH, WIDTH, bias=False))
+
+    def step(size=4):
+        return model(torch.zeros(size, dtype=torch.long)).sum()
+
+    alone, ddp = (estimate(model, step, torch.optim.SGD, device=H100, replicas=count).to_dict() for count in (1, 2))
+    assert moved(ddp) == {"all_reduce": 4 * WIDTH**2}
+    assert ddp["memory"]["peak_bytes"] - alone["memory"]["peak_bytes"] == 4 * WIDTH**2
+    for function in (estimate, largest_batch):
+        with pytest.raises(InputError, match=r"0\.weight gets a sparse gradient"):
+            function(model, step, torch.optim.SGD, device=H100, shards=2)
+
+
+def test_a_block_that_runs_twice_in_a_row_is_reduced_as_its_backward_ends():
+    def at_peak(calls):
+        def step():
+            x = torch.empty(1, WIDTH, device="meta")
+            for layer in model:
+                for _ in range(calls):
+                    x = layer(x)
+            return x.sum()
+
+        return estimate(model, step, device=H100, shards=RANKS).to_dict()["memory"]["peak_bytes"]
+
+    model = linears()
+    assert at_peak(2) - at_peak(1) < 2.1 * WEIGHT_BYTES / DEPTH  # a second part of one gradient, and their sum
+
+
+def test_without_a_device_an_update_keeps_its_length_and_the_job_gets_no_rate():
+    result = predicted(device=None, replicas=RANKS, accumulate=3)
+    assert result.to_dict()["steps_per_update"] == 3
+    assert "Rate unknown" not in str(result)
+
+
+def test_a_predictions_report_has_nothing_of_a_measurements_noise():
+    report = str(predicted(replicas=RANKS, accumulate=2))
+    assert "Bus bandwidth" in report and "slower ranks" not in report and "Spread" not in report
+
+
+def test_a_capturable_optimizer_counts_as_the_usual_one():
+    def memory(**options):
+        optimizer = functools.partial(torch.optim.AdamW, **options)
+        return estimate(model, lambda: model(torch.ones(WIDTH)).sum(), optimizer, device=H100).to_dict()["memory"]
+
+    model = linears()
+    assert memory(capturable=True, lr=torch.tensor(0.1))["peak_bytes"] == memory()["peak_bytes"]
 
 
 def test_an_update_is_shared_among_its_batches_and_survives_saving(tmp_path):

@@ -4,10 +4,12 @@ from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_c
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Collective, Summary
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import scaled
 
 _BUS = "bus\nbandwidth"
 _MEANING = "Bus bandwidth: as nccl-tests defines it. Waits for slower ranks, and small messages, lower it."
+_PREDICTED_MEANING = "Bus bandwidth: as nccl-tests defines it. Small messages lower it."
 
 
 def collectives(summary: Summary, view: View) -> Table:
@@ -21,4 +23,5 @@ def collectives(summary: Summary, view: View) -> Table:
     }
     columns = known_columns(columns, summary.collectives)
     rows = cells_of(columns, summary.collectives)
-    return Table("Collectives, per step", list(columns), rows, footer=_MEANING if _BUS in columns else "")
+    meaning = _MEANING if measures_of(summary.timer).ran else _PREDICTED_MEANING
+    return Table("Collectives, per step", list(columns), rows, footer=meaning if _BUS in columns else "")

@@ -192,9 +192,9 @@ def _trainable(summary: Summary) -> Figure | None:
 
 
 def _job(summary: Summary) -> str | None:
-    """All ranks together, where there are several."""
+    """All ranks together, where there are several, and times."""
     figures = summary.job
-    if len(figures.ranks) < 2:
+    if len(figures.ranks) < 2 or not measures_of(summary.timer).times:
         return None
     known = [*rates(figures), *([scaled(figures.flops_per_s, "FLOP/s")] if figures.flops_per_s else [])]
     rate = f"{', '.join(known)} over" if known else "Rate unknown,"

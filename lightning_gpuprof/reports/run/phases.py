@@ -9,6 +9,7 @@ from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import CopyRow, PhaseCost, Summary
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, plural, scaled, seconds
 
 _TERMS = {
@@ -32,11 +33,11 @@ class _Phase(NamedTuple):
 def phases(summary: Summary, view: View) -> Table:
     per_step, own = PerStep(summary), own_phases(summary)
     whole = sum(cost.time_per_step_s or 0 for cost in own.values())
-    several_steps = len(summary.steps) > 1
+    has_spread = len(summary.steps) > 1 and measures_of(summary.timer).ran
     columns: Columns[_Phase] = {
         "phase": lambda phase: phase.name,
         "time": lambda phase: seconds(phase.cost.time_per_step_s),
-        "spread": lambda phase: _spread(phase.cost) if several_steps else UNKNOWN,
+        "spread": lambda phase: _spread(phase.cost) if has_spread else UNKNOWN,
         "share": lambda phase: _share(phase.cost.time_per_step_s, whole),
         "FLOPs": lambda phase: per_step.flops(phase.cost),
         "FLOP/s": lambda phase: per_step.rate(phase.cost),
