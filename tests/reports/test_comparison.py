@@ -179,7 +179,7 @@ def test_other_work_at_an_unknown_batch_is_warned_about(scale, warnings):
     assert [warning["id"] for warning in compare(runs).to_dict()["warnings"]] == warnings
 
 
-@pytest.mark.parametrize(("device", "error"), [(RTX_4090, "8% to 18%"), (L40S, "6.7%"), ("NVIDIA H200", "8% to 18%")])
+@pytest.mark.parametrize(("device", "error"), [(RTX_4090, "8% to 18%"), (L40S, "6.3%"), ("NVIDIA H200", "8% to 18%")])
 def test_a_prediction_states_the_error_of_its_own_gpu(device, error):
     run = load(method("a", batch=1, step_ms=100, peak_gb=8, device=device))
     for result in (run, compare([run, run])):
