@@ -47,7 +47,36 @@ def test_what_a_rank_holds_and_moves_in_an_update_of_three_batches(spread, split
     assert moved(summary) == {name: times * WEIGHT_BYTES for name, times in traffic.items()}
     assert summary["job"]["world_size"] == RANKS
     assert summary["job"]["samples_per_s"] == pytest.approx(RANKS * 64 / summary["step_time_s"])
+    passes = (3 * DEPTH - 1) * 2 * 64 * WIDTH**2  # the first layer's input gets no gradient
+    assert summary["job"]["flops_per_s"] == pytest.approx(RANKS * passes / summary["step_time_s"])
     assert not {finding["id"] for finding in summary["findings"]} & {"ranks-missing", "straggler", "missing-no-sync"}
+
+
+@pytest.mark.parametrize(
+    ("spread", "settings"),
+    [
+        ({"replicas": 8}, {"bf16_compress_hook"}),
+        ({"shards": 8, "zero": 1}, set()),
+        ({"shards": 8, "zero": 2}, {"zero=1"}),
+        ({"shards": 8}, {"reshard_after_forward"}),
+        ({"shards": 8, "replicas": 2, "links": {"network_gb_per_s": 0.1}}, set()),
+    ],
+)
+def test_advice_on_communication_names_only_settings_that_the_job_has(spread, settings):
+    findings = {each["id"]: each["message"] for each in predicted(device="L40S", **spread).to_dict()["findings"]}
+    known = ("bf16_compress_hook", "zero=1", "reshard_after_forward")
+    assert {setting for setting in known if setting in findings["communication-bound"]} == settings
+
+
+def test_fsdps_copies_are_not_blamed_on_a_blocks_code():
+    model = nn.Sequential(*(nn.Sequential(layer, nn.ReLU()) for layer in linears()))
+    findings = predicted(rows=8, device="L40S", model=model, shards=RANKS).to_dict()["findings"]
+    assert "slow-layers" not in {finding["id"] for finding in findings}
+
+
+def test_a_comparison_of_jobs_says_what_differs():
+    text = " ".join(str(lightning_gpuprof.compare([predicted(), predicted(shards=RANKS, accumulate=2)])).split())
+    assert "so its time has no ratio" in text and "The batch of" not in text and "communication out" not in text
 
 
 def test_fsdps_mixed_precision_keeps_float32_shards_and_gathers_half():
@@ -105,7 +134,7 @@ def test_a_block_that_runs_twice_in_a_row_is_reduced_as_its_backward_ends():
 def test_without_a_device_an_update_keeps_its_length_and_the_job_gets_no_rate():
     result = predicted(device=None, replicas=RANKS, accumulate=3)
     assert result.to_dict()["steps_per_update"] == 3
-    assert "Rate unknown" not in str(result)
+    assert "Rate unknown" not in str(result) and "rate is unknown" not in str(result)
 
 
 def test_a_predictions_report_has_nothing_of_a_measurements_noise():

@@ -112,9 +112,28 @@ def _reductions_per_update(summary: Summary, run: Run) -> float:
     return 1 + within_steps / len(updating) if updating else 1
 
 
+def _advice_for_shards(longest: str, summary: Summary, run: Run) -> str | None:
+    """Where shards are not plain FSDP's. That gathers each block for both passes, and ZeRO-1 and 2 once an update."""
+    calls = {row.name: row.count for row in summary.collectives}
+    if not run.measures.predicts or "all_gather" not in calls:
+        return None
+    if "reduce_scatter" not in calls:
+        return f"{_MORE_SAMPLES} or more batches for each update; either makes the global batch larger."
+    if longest == "all_reduce":
+        return f"The replicas average their shards for every batch. {_MORE_SAMPLES}, or faster links between them."
+    if calls["all_gather"] < calls["reduce_scatter"]:
+        return (
+            f"Gradients are exchanged for every batch. {_MORE_SAMPLES}, or where memory allows, accumulate with "
+            "whole gradients (zero=1)."
+        )
+    return None
+
+
 def _advice(summary: Summary, run: Run) -> str:
     """By the collective that takes longest."""
     longest = max(summary.collectives, key=lambda row: row.time_s, default=None)
+    if longest is not None and (of_shards := _advice_for_shards(longest.name, summary, run)):
+        return of_shards
     if longest is None or longest.name == "all_reduce":
         if (run.tally.sum.ranks_per_batch or 2) > 1:
             return "These ranks exchange activations: keep each such group inside one node, or make it smaller."

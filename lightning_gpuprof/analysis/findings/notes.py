@@ -60,7 +60,8 @@ def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield "ranks-missing", f"Of {summary.job.world_size} ranks, {cover}{effect}."
     elif summary.job.world_size > 1 and has_rates:
         yield from _on_job_rates(summary, run.tally.sum.ranks_per_batch)
-    if len(summary.job.ranks) > 1 and summary.job.flops is not None and summary.job.flops_per_s is None:
+    lacks_rate = summary.job.flops is not None and summary.job.flops_per_s is None
+    if len(summary.job.ranks) > 1 and lacks_rate and run.measures.times:
         yield "no-job-rate", "The job's rate is unknown: the ranks did not all time the same number of steps."
 
 

@@ -22,6 +22,7 @@ _CONTAINER_SHARE = 0.5  # its own work, such as a loss or residual sums, is some
 _NEARLY_ALL = 0.8
 _NOTABLE_SHARE = 0.1  # of the layers' time: an operator with less is not named
 _OPERATORS_NAMED = 3
+_FSDP_COPIES = ("aten::split_with_sizes_copy", "aten::_chunk_cat")  # they run in a block, but are not its code
 
 
 class _Group(NamedTuple):
@@ -79,6 +80,8 @@ def _is_a_heavy_loss(rows: list[LayerRow], run: Run, time_s: float, flops: int) 
 def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
     """Also with each layer at its fastest step, so that one disturbed step is no finding."""
     if _may_hide_matmuls(group.rows) and not _is_in_torchs_operators(group.rows, run):
+        return False
+    if any(name in _FSDP_COPIES for name, _ in _operator_times(group.rows, run).most_common(1)):
         return False
     share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
     names = {row.name for row in group.rows}

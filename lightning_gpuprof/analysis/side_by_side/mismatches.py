@@ -48,7 +48,6 @@ _CAVEATS = {
     "compiled": "A compiled region is one row, so the rows below it are empty",
     "cuda-graphs": "A CUDA graph is one row, so the rows below it are empty",
     "fused": "Fused kernels are timed in a layer above those that they serve, so compare these layers together",
-    "sharded": "The predicted time leaves communication out",
     CUPTI_IN_STEP_TIME: "The step time and its rates are of steps with CUPTI attached, which slows each launch",
     "host-time-only": "Times are the host's, though the work ran on a GPU",
 }

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from msgspec import structs
-
 from lightning_gpuprof.analysis.totals.meter import Meter
 from lightning_gpuprof.analysis.totals.own_time import NOT_COMPUTE
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, StepTimes, known_flops
@@ -103,10 +101,19 @@ def job_of(ranks: list[RankTotal], world_size: int, rates: bool = True) -> Job:
 
 
 def estimated_job(run: Run) -> Job:
-    """An estimate is of one rank, and the others are like it."""
+    """An estimate is of one rank, and the others are like it. All its rates are over the step time."""
     own, world_size = rank_total(run), min(run.header.world_size, MOST_RANKS)
-    job = job_of([structs.replace(own, rank=rank) for rank in range(world_size)], world_size, rates=run.gives_rates)
-    return structs.replace(job, nodes=run.header.nodes, slowest_rank=None)
+    flops = own.flops and world_size * own.flops
+    return Job(
+        world_size=world_size,
+        ranks=list(range(world_size)),
+        flops=flops,
+        flops_per_s=flops / (own.steps * own.step_time_s) if flops is not None and own.step_time_s else None,
+        slowest_rank=None,
+        samples_per_s=own.samples_per_s and world_size * own.samples_per_s,
+        tokens_per_s=own.tokens_per_s and world_size * own.tokens_per_s,
+        nodes=run.header.nodes,
+    )
 
 
 def _job_rate(rates: list[float | None], ranks: list[RankTotal], world_size: int) -> float | None:

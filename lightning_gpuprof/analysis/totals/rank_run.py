@@ -83,30 +83,39 @@ class Tally:
     least_ns: dict[tuple[str, str], int] = field(default_factory=dict)  # by phase and layer: the shortest of the steps
 
     def add(self, step: Step) -> None:
-        self.sum.add(step)
+        self.sum.add(_repeated(step, step.repeats))
         times = {(phase, row): work.time_ns for phase, rows in step.layers.items() for row, work in rows.items()}
         earlier = self.least_ns if self.steps else times
         self.least_ns = {place: min(time_ns, times.get(place, 0)) for place, time_ns in earlier.items()}
         if step.timeline is not None:
-            self.timelines.append(step.timeline)
+            self.timelines.extend([step.timeline] * step.repeats)
         phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
         passes = total(phases.get(phase, Work()) for phase in ("forward", "backward"))
-        self.steps.append(
-            StepTimes(
-                step=step.step,
-                updated=step.updates > 0,
-                elapsed_ns=step.elapsed_ns or step.wall_ns,
-                time_ns={phase: work.time_ns for phase, work in phases.items()},
-                load=step.load,
-                samples=step.samples,
-                tokens=step.tokens,
-                flops=passes.flops - sum(passes.skipped_flops.values()),
-                attention_flops=passes.attention_flops,
-                own=own_time(step),
-                stalls=step.stalls_by_update or [step.stalls],
-                ddp_passes=step.ddp_passes,
-            )
+        first = StepTimes(
+            step=step.step,
+            updated=step.updates > 0,
+            elapsed_ns=step.elapsed_ns or step.wall_ns,
+            time_ns={phase: work.time_ns for phase, work in phases.items()},
+            load=step.load,
+            samples=step.samples,
+            tokens=step.tokens,
+            flops=passes.flops - sum(passes.skipped_flops.values()),
+            attention_flops=passes.attention_flops,
+            own=own_time(step),
+            stalls=step.stalls_by_update or [step.stalls],
+            ddp_passes=step.ddp_passes,
         )
+        self.steps += [first._replace(step=step.step + later) for later in range(step.repeats)]
+
+
+def _repeated(step: Step, count: int) -> Step:
+    """The sum of so many equal steps, by doubling."""
+    if count == 1:
+        return step
+    half, whole = _repeated(step, count // 2), Step(0)
+    for part in [half, half] + [step] * (count % 2):
+        whole.add(part)
+    return whole
 
 
 @dataclass
@@ -137,8 +146,7 @@ class Run:
         if isinstance(record, Step):
             if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
                 record = _given_to_root(record)
-            for number in range(record.step, record.step + record.repeats):
-                (self.timed if record.timed else self.untimed).add(structs.replace(record, step=number))
+            (self.timed if record.timed else self.untimed).add(record)
         elif isinstance(record, Model):
             layers = self.model.layers
             larger = {name: _larger(layers.get(name), layer) for name, layer in record.layers.items()}

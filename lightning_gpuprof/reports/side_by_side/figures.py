@@ -211,11 +211,15 @@ def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> li
     keys = {figure.key for figure in rows}
     shown = [cell for row in rows.values() for cell in row]
     unequal = ", ".join(run.name for run in runs if keys.intersection(run.unequal_batch))
+    only_updates = all(keys.intersection(run.unequal_batch) <= {"update_time_s"} for run in runs)
     peaks_later = any((run.per_step["run_peak_bytes"] or 0) > (run.per_step["peak_bytes"] or 0) for run in runs)
     of_one_step = [run for run in runs if measures_of(run.timer).ran and len(run.steps) == 1]
     lacks_spread = any(run.per_step[key] for run in of_one_step for key in keys.intersection(_OF_RECORDED_STEPS))
     sentences = {
-        f"The batch of {unequal} is not the baseline's, so a step's work and times have no ratio.": bool(unequal),
+        f"The batch of {unequal} is not the baseline's, so a step's work and times have no ratio.": not only_updates,
+        f"An update of {unequal} has other work than the baseline's, so its time has no ratio.": (
+            bool(unequal) and only_updates
+        ),
         "A measured peak is of the whole run, and reserved memory of the recorded steps.": (
             peaks_later and "highest_bytes" in keys
         ),
