@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from lightning_gpuprof.analysis.flops.known_gpus import Gpu, gpu_named
+from lightning_gpuprof.analysis.flops.known_gpus import Gpu, differs_only_in_link, gpu_named
 from lightning_gpuprof.estimation.kernels import Kernel
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")
@@ -139,14 +139,15 @@ class TimeModel:
 
 
 def is_measured(gpu: Gpu) -> bool:
-    return any(gpu.name in known for known in fitted().efficiency.values())
+    others = (gpu_named(name) for known in fitted().efficiency.values() for name in known)
+    return any(other and differs_only_in_link(gpu, other) for other in others)
 
 
 def _efficiency(gpu: Gpu, known: dict[str, float]) -> float:
     """A GPU that was not measured takes the median of those most like it."""
-    if gpu.name in known:
-        return known[gpu.name]
     measured = [(other, share) for name, share in known.items() if (other := gpu_named(name))]
+    if own := [share for other, share in measured if differs_only_in_link(gpu, other)]:
+        return own[0]
     same_class = [(other, share) for other, share in measured if _has_half_rate(other) == _has_half_rate(gpu)]
     candidates = same_class or measured
     same_chip = [(other, share) for other, share in candidates if other.architecture == gpu.architecture]

@@ -228,6 +228,8 @@ class _Planner:
     def _shardings(self, gpus: int) -> tuple[str, ...]:
         if gpus == 1:
             return SHARDINGS[:1]
+        if any(_has_sparse_gradient(module) for module in self._model.modules()):
+            return ("ddp",)
         return ("ddp", "fsdp") if _trainable_share(self._model) < _LITTLE_STATE else SHARDINGS[1:]
 
     def _way(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Way:
@@ -323,6 +325,11 @@ def _frozen_in_half(model: nn.Module, is_wanted: bool) -> Iterator[None]:
                 stack.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.half()
         yield
+
+
+def _has_sparse_gradient(module: nn.Module) -> bool:
+    """Such a weight cannot be sharded."""
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
 
 
 def _trainable(model: nn.Module) -> Iterator[nn.Parameter]:

@@ -210,6 +210,12 @@ def test_weights_that_backward_does_not_reach_do_not_count_as_trained():
     assert [note.id for note in found.notes].count("guessed-values") == 1
 
 
+def test_a_sparse_embedding_is_never_sharded():
+    workload = workload_of(partial(Chain, 2), optimizer=torch.optim.SGD)
+    workload.model.embedding.sparse = True
+    assert {plan.sharding for plan in answer(workload, gpus=[2], methods=["full"], global_batch=4).plans} == {"ddp"}
+
+
 def outline(job):
     memory = allocator.replay(*job.memory_log, 2**50)
     operators = [(each.name, each.outputs) for each in job.memory_log.events if isinstance(each, Operation)]

@@ -69,7 +69,7 @@ def find_gpu(name: str) -> Gpu:
         return sized[wanted]
     matches = {gpu.name: gpu for words, gpu in sized.items() if wanted and words & _VARIANTS <= wanted <= words}
     first = next(iter(matches.values()), None)
-    if first and all(_differs_only_in_link(gpu, first) for gpu in matches.values()):
+    if first and all(differs_only_in_link(gpu, first) for gpu in matches.values()):
         return first
     if matches:
         raise InputError(f"the device {name!r} fits several GPUs. Choose from: {', '.join(matches)}.")
@@ -80,7 +80,7 @@ def find_gpu(name: str) -> Gpu:
     )
 
 
-def _differs_only_in_link(gpu: Gpu, other: Gpu) -> bool:
+def differs_only_in_link(gpu: Gpu, other: Gpu) -> bool:
     """True of one GPU as a module and as a card, such as the A100 with 40 GB."""
     return gpu is other or (gpu.link != other.link and structs.replace(gpu, name=other.name, link=other.link) == other)
 
