@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_gpuprof.torch_internals.fake.stand_ins import swapped
+from lightning_gpuprof.torch_internals.fake import swapped
 
 FORMATS = ("nf4", "int8")
 _SCALE_BLOCK = 256  # scales, of one byte each, that share a float32 scale in turn

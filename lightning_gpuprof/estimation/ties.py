@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from lightning_gpuprof.torch_internals.fake.stand_ins import swapped
+from lightning_gpuprof.torch_internals.fake import swapped
 
 
 @contextlib.contextmanager

@@ -170,3 +170,9 @@ def test_progress_on_a_terminal_is_one_line_that_is_gone_at_the_end(monkeypatch,
         progress(1, 2, "c" * 200)
     _, first, second, last = capsys.readouterr().err.split("\r\x1b[K")
     assert first == r"Planning, 0 of 2 done: a\nb" and len(second) < 100 and last == ""
+
+
+def test_a_torch_without_fake_tensors_gets_one_message(command, monkeypatch):
+    monkeypatch.delattr("torch._subclasses.fake_tensor.FakeTensor")
+    code, out, err = command("config.json --device L40S")
+    assert (code, out) == (2, "") and "FakeTensor, a private API" in err and "Traceback" not in err

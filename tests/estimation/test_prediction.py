@@ -69,6 +69,8 @@ def test_tf32_follows_torchs_switch():
         fast = predict(linears(), precision=32, device="H100 SXM")
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
+        if hasattr(torch.backends, "fp32_precision"):  # so that matmuls follow that switch again in later tests
+            torch.backends.cuda.matmul.fp32_precision = "none"
     assert [list(summary["device"]["dtype_flops"]) for summary in (plain, fast)] == [["float32"], ["tf32"]]
     assert 4 < plain["step_time_s"] / fast["step_time_s"] < 12  # the peaks are 67 and 495 TFLOP/s
 

@@ -133,6 +133,7 @@ def test_a_folder_of_ranks_is_merged(tmp_path):
         "samples_per_s": None,
         "tokens_per_s": None,
         "straggler": None,
+        "nodes": None,
     }
     assert load(tmp_path, rank=1).to_dict()["phases"]["forward"]["time_s"] == pytest.approx(30e-6)
 

@@ -96,8 +96,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _answer(arguments: argparse.Namespace, question: Question) -> Answer:
     from lightning_gpuprof.cli.plan import script
-    from lightning_gpuprof.planning import named_models, planner
+    from lightning_gpuprof.estimation.api import on_fake_tensors
     from lightning_gpuprof.planning.progress import shown_progress
+
+    with on_fake_tensors(question.devices[0]):
+        from lightning_gpuprof.planning import named_models, planner
 
     planner.check(question)
     if arguments.command:

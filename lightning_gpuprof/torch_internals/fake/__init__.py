@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import nn
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import autograd
@@ -61,3 +62,13 @@ def explained(trial: Callable[[], bool]) -> Iterator[None]:
         raise InputError(message) from error
     if not autograd.ENGINE.available():  # it may fail in use
         raise InputError(message)
+
+
+@contextlib.contextmanager
+def swapped(module: nn.Module, name: str, parameter: nn.Parameter) -> Iterator[None]:
+    """Give a module another parameter for a while, past any hook on its assignment."""
+    original, module._parameters[name] = module._parameters[name], parameter
+    try:
+        yield
+    finally:
+        module._parameters[name] = original

@@ -138,16 +138,6 @@ def only_stand_ins() -> contextlib.AbstractContextManager[None]:
     return switched_off
 
 
-@contextlib.contextmanager
-def swapped(module: nn.Module, name: str, parameter: nn.Parameter) -> Iterator[None]:
-    """Give a module another parameter for a while, past any hook on its assignment."""
-    original, module._parameters[name] = module._parameters[name], parameter
-    try:
-        yield
-    finally:
-        module._parameters[name] = original
-
-
 def _check_plain(tensor: torch.Tensor, name: str) -> None:
     if nn.parameter.is_lazy(tensor):
         raise InputError(f"estimate: {name} has no shape yet. Call the lazy model once; the meta device will do.")
