@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.measure import Result
 from benchmarks.prediction import fine_tuning, measured_runs
@@ -78,8 +78,9 @@ def without(gpu: str) -> Fitted:
     return Fitted(fitted().credit, fitted().constants, others)
 
 
-def against_the_allocator() -> Iterator[Result]:
-    command = [sys.executable, "-m", "tests.simgpu", sys.executable, "-m", "benchmarks.prediction.simulated"]
+def on_the_simulated_gpu(module: str) -> dict[str, Any]:
+    """What a module beside this one prints there."""
+    command = [sys.executable, "-m", "tests.simgpu", sys.executable, "-m", f"{__name__}.{module}"]
     gpu = find_gpu("RTX 4080")
     environment = os.environ | {
         "SIMGPU_NAME": gpu.name,
@@ -88,7 +89,11 @@ def against_the_allocator() -> Iterator[Result]:
         "SIMGPU_MEMORY_MIB": str(capacity_bytes(gpu) // 2**20),
     }
     output = subprocess.run(command, env=environment, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    cases = json.loads(output.splitlines()[-1])
+    return json.loads(output.splitlines()[-1])
+
+
+def against_the_allocator() -> Iterator[Result]:
+    cases = on_the_simulated_gpu("simulated")
     worst = max(cases, key=lambda name: abs(cases[name]["error"]))
     detail = f"{len(cases)} models and methods; the worst: {worst}"
     yield Result("torch's allocator, simulated GPU: peak, largest error", abs(cases[worst]["error"]), 0.02, detail)
@@ -96,6 +101,10 @@ def against_the_allocator() -> Iterator[Result]:
     yield Result("  largest batches that do not run in every script", len(failed), 0, "; ".join(failed))
     timid = [name for name, case in cases.items() if case["more_fits"]]
     yield Result("  largest batches where 12% more fits the plain loop", len(timid), 0, "; ".join(timid))
+    for wrapper, errors in on_the_simulated_gpu("simulated_ranks").items():
+        mean = mean_error(wrapper, errors, None)
+        detail = f"the mean is {mean.value:.1%}, over {mean.detail}"
+        yield Result(f"  peak under {wrapper}, largest error", max(map(abs, errors.values())), 0.03, detail)
 
 
 def against_real_gpus() -> Iterator[Result]:

@@ -18,7 +18,7 @@ from lightning_gpuprof.planning.named_models import workload_of
 from lightning_gpuprof.reports.plan.figures import method_name
 from lightning_gpuprof.reports.plan.trainer_code import trainer_code
 from lightning_gpuprof.schema.plan import Question
-from tests.gpu.test_estimate_parallel import RANKS, fake_group
+from tests.support.parallel_cases import RANKS, fake_group
 
 pytestmark = pytest.mark.gpu
 TOKENS = 256

@@ -26,6 +26,7 @@ class Case(NamedTuple):
 
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 2816}
+MIXED = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 MOMENTUM = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 FUSED = partial(torch.optim.AdamW, fused=True)
 
@@ -179,7 +180,7 @@ def real_peaks(case, batch, script=PLAIN):
     if script.keeps:
         model.register_forward_pre_hook(lambda _, *batch: kept.update(batch=batch), with_kwargs=True)
     optimizer = case.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
-    mixed = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(case.precision)
+    mixed = MIXED.get(case.precision)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(script.steps):
         if script.zero_grad == "first":
