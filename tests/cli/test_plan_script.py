@@ -122,6 +122,15 @@ def test_a_command_that_would_escape_us_is_not_started(line, in_a_file):
     assert os.listdir() == ["train.sh"]
 
 
+@pytest.fixture
+def _as_in_a_terminal():
+    """A shell starts a background job, such as a test run, with SIGINT ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("_as_in_a_terminal")
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_an_interruption_leaves_no_process_and_runs_no_handler(number, raised):
     script = f"""
