@@ -17,7 +17,7 @@ PACKAGE = ROOT / "lightning_gpuprof"
 ORDER = [
     *("errors", "units", "schema", "selection", "config"),
     *("analysis", "formats", "reports", "result", "comparison", "nsight"),
-    *("torch_internals", "capture", "estimation", "methods", "planning"),
+    *("torch_internals", "isolation", "capture", "estimation", "methods", "planning", "tuning"),
     *("integrations", "cli", "__init__", "__main__"),
 ]
 FIRST_USER = {
