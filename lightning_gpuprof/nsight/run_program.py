@@ -7,7 +7,6 @@ import secrets
 import select
 import shlex
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +21,6 @@ from lightning_gpuprof.nsight import signals
 
 _KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
 _DRAIN_S = 1.0
-_POLL_S = 0.05
 _STARTUP = str(Path(__file__).parents[1] / "integrations" / "unedited" / "startup")  # holds our sitecustomize
 
 
@@ -88,7 +86,9 @@ def switched_on(keys: Mapping[str, Any]) -> dict[str, str]:
 
 def stop_attaching() -> None:
     """In the program: leave alone the Pythons that this process starts from here on."""
-    if folders := _users_python_path():
+    if "LIGHTNING_GPUPROF_ISOLATED" in os.environ:  # they need our start-up file, or they would write for real
+        os.environ["LIGHTNING_GPUPROF_RUN_DETACHED"] = "1"
+    elif folders := _users_python_path():
         os.environ["PYTHONPATH"] = os.pathsep.join(folders)
     else:
         os.environ.pop("PYTHONPATH", None)
@@ -120,40 +120,14 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> Finished:
     pipe = subprocess.PIPE
     with _running(command, {**unbuffered, **os.environ, **variables}, stdout=pipe, stderr=pipe) as process:
         output = _relay(process)
-    return Finished(_exit_code(process), output)
+    return Finished(exit_code(process), output)
 
 
 def run_directly(command: Sequence[str], variables: Mapping[str, str]) -> int:
     """Run to the end on our own terminal and open files, passing signals on. Returns the exit code."""
     with _running(command, {**os.environ, **variables}, close_fds=False) as process:
         process.wait()
-    return _exit_code(process)
-
-
-def run_until(is_done: Callable[[], bool], command: Sequence[str], variables: Mapping[str, str]) -> int:
-    """Run with all output on standard error, and kill each of the program's processes at the end. Returns its code.
-
-    It has a session of its own, so Ctrl-C ends only us, and none of its handlers gets to save anything.
-    """
-    with signals.as_exits(), contextlib.ExitStack() as stack:
-        with signals.held() as release:
-            process = _start(command, {**os.environ, **variables}, release, stdout=2, start_new_session=True)
-            stack.callback(_kill_session, process)
-        while process.poll() is None and not is_done():
-            time.sleep(_POLL_S)
-    return _exit_code(process)
-
-
-def _kill_session(leader: "subprocess.Popen[bytes]") -> None:
-    """The leader's group goes first, or a shell would run its next command. Only Linux lists the other groups."""
-    with signals.held():
-        with contextlib.suppress(OSError):
-            os.killpg(leader.pid, signal.SIGKILL)
-        for pid in sorted(int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
-            with contextlib.suppress(OSError):
-                if os.getsid(pid) == leader.pid:
-                    os.killpg(os.getpgid(pid), signal.SIGKILL)
-        leader.wait()
+    return exit_code(process)
 
 
 def _start(
@@ -177,7 +151,7 @@ def _running(
             yield process
 
 
-def _exit_code(process: "subprocess.Popen[bytes]") -> int:
+def exit_code(process: "subprocess.Popen[bytes]") -> int:
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 

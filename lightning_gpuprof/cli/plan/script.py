@@ -1,28 +1,20 @@
 """``lightning-gpuprof plan -- COMMAND``: starting a script, which answers at its first batch."""
 
-import contextlib
 import os
-import re
 import tempfile
+import time
 from pathlib import Path
 
 from msgspec import structs
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.isolation import launch
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.schema.plan import Answer, Question
 
-_LEAVE_NO_TRACE = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "WANDB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
-_DROPS_OUR_PATH = re.compile(
-    r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)\S*|\b(?:unset|env -u) PYTHONPATH|\benv -i\b"
-    r"|\bpython[\d.]*(?: -[bBdOPqsuv]+| -[WX] ?\S+)* -[bBdOPqsuv]*[EIS]\w*"
-)
+_POLL_S = 0.05
+_STANDARD_ERROR = 2
 _WHAT_IS_PLANNED = (
     "plan takes a script that calls fit() of a Lightning Trainer or train() of a Hugging Face Trainer, "
     "with data for one batch. For any other, call lightning_gpuprof.estimate and largest_batch in Python."
@@ -35,32 +27,20 @@ def answer_for(command: list[str], question: Question) -> Answer:
     Raises:
         InputError: If the script cannot be planned.
     """
-    _check_path_is_kept(command)
+    launch.check_command(command, "plan")
     question = structs.replace(question, dirpath=os.path.abspath(question.dirpath))  # the script may change folder
     with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
         status = Path(name)
         no_profiling = run_program.switched_on({"enabled": False})
-        variables = _LEAVE_NO_TRACE | no_profiling | run_status.plan_variables(status, question)
-        code = run_program.run_until(lambda: run_status.was_stopped(status), command, variables)
+        variables = {"CUDA_VISIBLE_DEVICES": ""} | no_profiling | run_status.plan_variables(status, question)
+        writable = [Path(question.dirpath)] if question.save else []
+        with launch.isolated(command, variables, status, output=_STANDARD_ERROR, writable=writable) as program:
+            while program.poll() is None and not run_status.was_stopped(status):
+                time.sleep(_POLL_S)
         outcome, fault = run_status.outcome(status), run_status.fault(status)
     if isinstance(outcome, Answer):
         return outcome
-    raise InputError(outcome or _why_none(fault, code))
-
-
-def _check_path_is_kept(command: list[str]) -> None:
-    """A Python that does not get our start-up file would train in earnest."""
-    lines = [" ".join(command)]
-    for word in command:
-        if word.endswith(".sh"):
-            with contextlib.suppress(OSError):
-                lines += Path(word).read_text(errors="replace").splitlines()
-    for line in lines:
-        if found := _DROPS_OUR_PATH.search(line.partition("#")[0]):
-            raise InputError(
-                f"the script would train in earnest, as {found[0]!r} drops the PYTHONPATH by which plan stops it. "
-                "Remove that, or add to the path, as in PYTHONPATH=src:$PYTHONPATH."
-            )
+    raise InputError(outcome or _why_none(fault, run_program.exit_code(program)))
 
 
 def _why_none(fault: str | None, code: int) -> str:

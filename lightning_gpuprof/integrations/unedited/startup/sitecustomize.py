@@ -1,4 +1,4 @@
-"""What each Python of a command under ``lightning-gpuprof run``, ``plan``, ``nsys`` or ``ncu`` runs as it starts.
+"""What each Python of a command that ``lightning-gpuprof`` has started runs first.
 
 This folder is first on ``PYTHONPATH``. Until a process imports torch by itself, next to nothing happens in it. That
 Python may be of any version and may lack our package, so this file is written for all of them.
@@ -12,7 +12,7 @@ import time
 
 # Our own packages import torch too, and would be only half there when that import ends. So they go first.
 _TRIGGERS = ("torch", "lightning_gpuprof.capture", "lightning_gpuprof.estimation", "lightning_gpuprof.integrations")
-_LAUNCHER_S = 10  # in which the launcher of a plan ends the whole program
+_LAUNCHER_S = 10  # in which the launcher of a plan or a trial ends the whole program
 _has_attached = False
 
 
@@ -61,17 +61,22 @@ def _wait_for_torch() -> None:
             when_imported(name, _attach)
 
 
-def _prepare_a_plan() -> None:
+def _prepare_isolated() -> None:
     try:
-        from lightning_gpuprof.integrations.first_batch import attachment
+        from lightning_gpuprof.isolation import inside
 
-        attachment.attach()
+        inside.enter()
+        if "LIGHTNING_GPUPROF_RUN_QUESTION" in os.environ:
+            importlib.import_module("lightning_gpuprof.integrations.first_batch.attachment").attach()
+        elif "LIGHTNING_GPUPROF_RUN_TRIAL" in os.environ and "LIGHTNING_GPUPROF_RUN_DETACHED" not in os.environ:
+            importlib.import_module("lightning_gpuprof.integrations.trial.attachment").attach()
+            _wait_for_torch()
     except Exception as error:
         sys.meta_path.insert(0, _StopAtTorch(error))
 
 
 class _StopAtTorch:
-    """Under ``plan``, a Python that cannot load us may do anything but train."""
+    """In a plan or a trial, a Python that cannot load us may do anything but train."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -102,7 +107,7 @@ try:
     _run_the_users_own()  # first, as it may be what puts our package on the path
 finally:
     _unpack_variables()
-    if "LIGHTNING_GPUPROF_RUN_QUESTION" in os.environ:
-        _prepare_a_plan()
+    if "LIGHTNING_GPUPROF_ISOLATED" in os.environ:
+        _prepare_isolated()
     else:
         _wait_for_torch()

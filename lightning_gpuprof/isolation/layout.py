@@ -1,0 +1,11 @@
+"""What the launcher keeps in an isolated program's private folder, and how the program finds it."""
+
+VARIABLE = "LIGHTNING_GPUPROF_ISOLATED"  # holds the folder; the start-up file knows this name as well
+UNGUARDED = "LIGHTNING_GPUPROF_ISOLATED_UNGUARDED"  # is set where the kernel does not protect the files
+
+SHADOW = "files"  # what the program has changed, under each file's absolute path
+TEMPORARY = "tmp"
+CHANGES = "files-changed"  # a few bytes that differ after each change of a name in the shadow
+WRITABLE = "files-writable"  # lists the places where writes are real
+SHARED_MEMORY = "shared-memory"  # lists the segments and semaphores that the program's Pythons have made
+CHANGES_BYTES = 8
