@@ -1,4 +1,4 @@
-"""Renderings of a summary, a comparison and plans. Nothing here imports torch, and only HTML imports Jinja."""
+"""Renderings of a summary, a comparison, plans and a tuning. Nothing here imports torch, and only HTML Jinja."""
 
 from html import escape
 
@@ -9,12 +9,14 @@ from lightning_gpuprof.reports.plan.sections import plan_document
 from lightning_gpuprof.reports.run.sections import run_document
 from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
 from lightning_gpuprof.reports.side_by_side.sections import comparison_document
-from lightning_gpuprof.reports.spreadsheet import comparison_csv, plans_csv, run_csv
+from lightning_gpuprof.reports.spreadsheet import comparison_csv, plans_csv, run_csv, tuning_csv
 from lightning_gpuprof.reports.text.markdown import to_markdown
 from lightning_gpuprof.reports.text.terminal import to_terminal
+from lightning_gpuprof.reports.tuning.sections import tuning_document
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.plan import Answer, Question
 from lightning_gpuprof.schema.summary import Summary
+from lightning_gpuprof.schema.tuning import Tuning
 
 FORMATS = ("table", "json", "csv", "markdown", "html")
 
@@ -60,6 +62,19 @@ def render_plans(answer: Answer, question: Question, form: str, view: View) -> s
 
         return plan_page(answer, question, view)
     document = plan_document(answer, question, view)
+    return to_markdown(document) if form == "markdown" else to_terminal(document)
+
+
+def render_tuning(tuning: Tuning, form: str) -> str:
+    if form == "json":
+        return to_json(tuning)
+    if form == "csv":
+        return tuning_csv(tuning.trials)
+    if form == "html":
+        from lightning_gpuprof.reports.html.tuning_page import tuning_page
+
+        return tuning_page(tuning)
+    document = tuning_document(tuning)
     return to_markdown(document) if form == "markdown" else to_terminal(document)
 
 

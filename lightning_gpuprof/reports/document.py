@@ -1,5 +1,6 @@
 """A report as paragraphs and tables of text, before it is laid out for a terminal, as Markdown or on a page."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain, repeat, zip_longest
@@ -20,6 +21,14 @@ class LayerName(str):
         name = super().__new__(cls, text)
         name.layer = layer
         return name
+
+
+class WithCode(str):
+    """Sentences with code in backticks. In any other text, a backtick is only a character."""
+
+    def pieces(self) -> list[tuple[str, bool]]:
+        """Each stretch of text without its backticks, and whether it is code."""
+        return [(text, place % 2 == 1) for place, text in enumerate(re.split("`([^`]+)`", self)) if text]
 
 
 @dataclass

@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
+from lightning_gpuprof.analysis.side_by_side.mismatches import short_run
 from lightning_gpuprof.analysis.side_by_side.ratios import LAYER_KEYS, ComparedRun, SideBySide
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
@@ -15,6 +16,7 @@ from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.plan import Plan
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
+from lightning_gpuprof.schema.tuning import TriedChange
 
 _LAYER_HEADER = (
     *("name", "type", "calls"),
@@ -66,6 +68,12 @@ def plans_csv(plans: list[Plan]) -> str:
     return _to_csv(["number", *keys, "fast_link_step_time_s", "slow_link_step_time_s"], rows)
 
 
+def tuning_csv(changes: list[TriedChange]) -> str:
+    """A row for each change that was tried."""
+    keys = TriedChange.__struct_fields__
+    return _to_csv(keys, [[getattr(change, key) for key in keys] for change in changes])
+
+
 def comparison_csv(comparison: SideBySide, view: View) -> str:
     """A row for each run, or, where the view asks for layers, for each layer in each run."""
     if view.depth is None and not view.by_type:
@@ -76,12 +84,24 @@ def comparison_csv(comparison: SideBySide, view: View) -> str:
         for run, figures in zip(comparison.runs, layer.runs, strict=True):
             numbers = [*figures.per_step.values(), *figures.difference.values()]
             rows.append([label(layer.name), layer.type, run.name, *numbers, " ".join(figures.lower_bounds)])
-    return _to_csv(header, rows)
+    return _with_trials(comparison, header, rows, name_key="run")
 
 
 def _runs_csv(comparison: SideBySide) -> str:
     rows = [_run_cells(run, comparison.baseline) for run in comparison.runs]
-    return _to_csv(list(rows[0]), [list(row.values()) for row in rows])
+    return _with_trials(comparison, list(rows[0]), [list(row.values()) for row in rows], name_key="name")
+
+
+def _with_trials(comparison: SideBySide, header: list[str], rows: Sequence[Sequence[object]], name_key: str) -> str:
+    """Trials of methods add a row for each that failed, and columns for its reason and for the trials' caveat."""
+    if comparison.trials is None:
+        return _to_csv(header, rows)
+    caveat = short_run(comparison.trials).message
+    failed = [
+        [*(failure.name if key == name_key else None for key in header), failure.reason, caveat]
+        for failure in comparison.failed
+    ]
+    return _to_csv([*header, "failure", "warning"], [*([*row, None, caveat] for row in rows), *failed])
 
 
 def _run_cells(run: ComparedRun, baseline: ComparedRun) -> dict[str, object]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
-from lightning_gpuprof.units import percent, scaled
+from lightning_gpuprof.units import percent, plural, scaled
 
 LIKE_PADDING_WITHIN = 0.05  # of the tokens
 _LIKE_WORK_RATIO = 1.25  # adapters add less than this to forward's FLOPs
@@ -17,6 +17,13 @@ _LIKE_WORK_RATIO = 1.25  # adapters add less than this to forward's FLOPs
 class Mismatch(Struct):
     id: str
     message: str
+
+
+class MethodTrials(NamedTuple):
+    """Says that the runs are short trials of one script, each with another way to fine-tune."""
+
+    steps: int  # of each trial
+    failures: dict[str, str]  # a method's name -> a sentence on why its trial failed, hung or ran out of memory
 
 
 class _Setting(NamedTuple):
@@ -51,6 +58,15 @@ _CAVEATS = {
     CUPTI_IN_STEP_TIME: "The step time and its rates are of steps with CUPTI attached, which slows each launch",
     "host-time-only": "Times are the host's, though the work ran on a GPU",
 }
+
+
+def short_run(trials: MethodTrials) -> Mismatch:
+    return Mismatch(
+        "short-run",
+        f"A short run of {plural(trials.steps, 'step')} at the script's one learning rate names no winner, as adapters "
+        "and heads usually want a higher one than full fine-tuning. The speed and memory carry over to a long run; the "
+        "loss curves only show whether each method learns.",
+    )
 
 
 def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:

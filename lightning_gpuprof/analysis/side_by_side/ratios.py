@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.side_by_side.alignment import align
 from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
-from lightning_gpuprof.analysis.side_by_side.mismatches import Mismatch, mismatches
+from lightning_gpuprof.analysis.side_by_side.loss_curves import LossCurve, LossPoint
+from lightning_gpuprof.analysis.side_by_side.mismatches import MethodTrials, Mismatch, mismatches, short_run
 from lightning_gpuprof.analysis.side_by_side.operators import (
     ComparedOperator,
     Figures,
@@ -73,6 +74,7 @@ class ComparedRun(Struct):
     loss: Loss | None = None
     gpus: int = 1
     nodes: int | None = None  # only a prediction tells
+    loss_curve: list[LossPoint] = []
 
     @property
     def diverged(self) -> bool:
@@ -96,12 +98,18 @@ class ComparedLayer(Struct):
     runs: list[LayerInRun]
 
 
+class FailedRun(Struct):
+    name: str
+    reason: str
+
+
 class Compared(Struct):
     """What a comparison's ``to_dict()`` returns."""
 
     format_version: int
     baseline: str
     runs: list[ComparedRun]
+    failed: list[FailedRun]
     warnings: list[Mismatch]
     layers: list[ComparedLayer]
     operators: list[ComparedOperator]
@@ -118,17 +126,27 @@ class SideBySide:
     Attributes:
         others: The places of all runs but the baseline.
         aligned: The summaries, with the same name for a layer in each.
+        failed: The methods whose trials gave no summary.
     """
 
-    def __init__(self, summaries: Mapping[str, Summary], baseline: str | None = None) -> None:
+    def __init__(
+        self, summaries: Mapping[str, Summary], baseline: str | None = None, trials: MethodTrials | None = None
+    ) -> None:
         self.summaries = list(summaries.values())
         self.baseline_index = _baseline_index(summaries, baseline)
         self.others = [index for index in range(len(summaries)) if index != self.baseline_index]
         self.baseline_summary = self.summaries[self.baseline_index]
-        self.runs = [_compare_run(name, summary, self.baseline_summary) for name, summary in summaries.items()]
+        self.loss_curves = list(map(LossCurve, self.summaries))
+        self.runs = [
+            _compare_run(name, summary, self.baseline_summary, curve)
+            for (name, summary), curve in zip(summaries.items(), self.loss_curves, strict=True)
+        ]
         self.baseline = self.runs[self.baseline_index]
         self.baseline.within_spread = []
-        self.warnings = list(mismatches(summaries))
+        self.trials = trials
+        self.failed = [FailedRun(name, reason) for name, reason in trials.failures.items()] if trials else []
+        self.warnings = [short_run(trials)] if trials else []
+        self.warnings += mismatches(summaries)
         self.aligned = align(self.summaries)
         steps = [len(run.steps) for run in self.summaries]
         operators = [own_rows(run, run.operators) for run in self.summaries]
@@ -160,6 +178,7 @@ class SideBySide:
             format_version=FORMAT_VERSION,
             baseline=self.baseline.name,
             runs=self.runs,
+            failed=self.failed,
             warnings=self.warnings,
             layers=layers,
             operators=self.operators,
@@ -175,7 +194,7 @@ def _baseline_index(summaries: Mapping[str, Summary], name: str | None) -> int:
     return list(summaries).index(name)
 
 
-def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
+def _compare_run(name: str, summary: Summary, baseline: Summary, curve: LossCurve) -> ComparedRun:
     ours, theirs = _figures(summary), _figures(baseline)
     ratio = {key: _ratio(value, theirs[key]) for key, value in ours.items()}
     return ComparedRun(
@@ -193,6 +212,7 @@ def _compare_run(name: str, summary: Summary, baseline: Summary) -> ComparedRun:
         loss=summary.loss,
         gpus=summary.job.world_size,
         nodes=summary.job.nodes,
+        loss_curve=curve.points,
     )
 
 

@@ -5,6 +5,7 @@ from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.comparison_charts import deciding_charts, step_charts
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.layer_tree import comparison_tree
+from lightning_gpuprof.reports.html.loss_chart import loss_chart
 from lightning_gpuprof.reports.run.findings import of_level
 from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences, ranking_measures
@@ -26,8 +27,10 @@ def comparison_page(comparison: SideBySide, view: View) -> str:
         others=[runs[index].name for index in comparison.others],
         model=shared_model(comparison),
         facts=shared_facts(comparison),
+        failed=comparison.failed,
         deciding_charts=deciding_charts(comparison),
         deciding=deciding,
+        losses=loss_chart(comparison),
         warnings=comparison.warnings,
         step_charts=step_charts(comparison),
         details=details,

@@ -108,10 +108,10 @@ def figure_tables(comparison: SideBySide) -> tuple[FigureTable, FigureTable]:
         deciding = [figure for figure in deciding if figure.key != "profiled_step_time_s"]  # only a stand-in for it
     taken = {figure.key for figure in deciding}
     details = [figure for figure in _DETAILS if figure.key not in taken and _matters(figure, runs)]
-    to_baseline = f"with ratios to {comparison.baseline.name}"
+    to_baseline = f", with ratios to {comparison.baseline.name}" if comparison.others else ""
     return (
-        _table(f"At a glance, {to_baseline}", deciding, comparison, _what_is_predicted(runs)),
-        _table(f"Per step, {to_baseline}", details, comparison),
+        _table(f"At a glance{to_baseline}", deciding, comparison, _what_is_predicted(runs)),
+        _table(f"Per step{to_baseline}", details, comparison),
     )
 
 

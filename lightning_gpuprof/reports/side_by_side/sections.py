@@ -10,6 +10,7 @@ from lightning_gpuprof.reports.run.operators import shows_operators
 from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
 from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
 from lightning_gpuprof.reports.side_by_side.figures import FigureTable, Heading, figure_tables
+from lightning_gpuprof.reports.side_by_side.losses import loss_table
 from lightning_gpuprof.reports.side_by_side.shortfalls import shortfalls
 from lightning_gpuprof.reports.text.cells import printable, shorten, width
 from lightning_gpuprof.reports.text.terminal import fits
@@ -22,13 +23,19 @@ _HEADING_LINES = 4
 
 def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -> Document:
     facts = shared_facts(comparison)
-    setting = f"All runs: {', '.join(facts)}. " if facts else ""
-    title = f"Comparison of {len(comparison.runs)} runs; the baseline is {comparison.baseline.name}"
+    if comparison.others:
+        title = f"Comparison of {len(comparison.runs)} runs; the baseline is {comparison.baseline.name}"
+        setting = f"All runs: {', '.join(facts)}. " if facts else ""
+    else:
+        title = f"Only {comparison.baseline.name} ran, so there is nothing to compare it with"
+        setting = f"Its run: {', '.join(facts)}. " if facts else ""
     deciding, details = map(_for_the_terminal if terminal else _for_markdown, figure_tables(comparison))
     return without_empty(
         [
             Text([f"{setting}A multiply-add is 2 FLOPs."], title),
+            Text([f"{run.name}: {run.reason}" for run in comparison.failed], "Failed", bullets=True),
             deciding,
+            loss_table(comparison) if comparison.trials else None,
             Text([warning.message for warning in comparison.warnings], "Warnings", bullets=True),
             details,
             *shortfalls(comparison, view),

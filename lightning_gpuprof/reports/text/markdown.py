@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from lightning_gpuprof.reports.document import Block, Code, Table
+from lightning_gpuprof.reports.document import Block, Code, Table, WithCode
 from lightning_gpuprof.reports.text.cells import printable
 
 # What Markdown would act on. An underscore inside a word is plain text already.
@@ -23,8 +23,8 @@ def to_markdown(document: Sequence[Block]) -> str:
         elif isinstance(block, Code):
             paragraphs.append("\n".join(["```python", *map(printable, block.lines), "```"]))
         else:
-            items = (f"{line} {follow_up}" if follow_up else line for line, follow_up in block.items())
-            paragraphs.append("\n".join(f"- {_escape(item)}" for item in items))
+            items = (" ".join(map(_prose, filter(None, item))) for item in block.items())
+            paragraphs.append("\n".join(f"- {item}" for item in items))
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -36,6 +36,12 @@ def _table(table: Table) -> str:
         header, alignment = [*header, ""], [*alignment, ":--"]
         rows = [[*row, _escape(follow_up)] for row, follow_up in zip(rows, table.follow_ups, strict=True)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, alignment, *rows))
+
+
+def _prose(text: str) -> str:
+    if not isinstance(text, WithCode):
+        return _escape(text)
+    return "".join(f"`{printable(piece)}`" if is_code else _escape(piece) for piece, is_code in text.pieces())
 
 
 def _escape(text: str) -> str:

@@ -5,12 +5,13 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_gpuprof.reports.document import Block, Code, Table
+from lightning_gpuprof.reports.document import Block, Code, Table, WithCode
 from lightning_gpuprof.reports.text.cells import printable, shorten, shorten_distinctly, width
 
 _DEFAULT_COLUMNS, _LEAST_COLUMNS, _MOST_PROSE_COLUMNS = 100, 30, 120
 _LEAST_NAME, _LEAST_OTHER = 18, 8  # text columns are shortened no further
-_GAP = "  "
+_GAP = _INDENT = "  "
+_GLUE = "\0"  # stands for a space at which no line may end; printable text has none
 
 
 def to_terminal(document: Sequence[Block]) -> str:
@@ -38,13 +39,22 @@ def prose_columns() -> int:
 
 
 def _wrap(line: str, lead: str = "") -> list[str]:
-    line, limit = printable(line), prose_columns()
+    limit = prose_columns()
+    line = _glued(line, limit - len(_INDENT)) if isinstance(line, WithCode) else printable(line)
     # textwrap counts characters, so narrow it until wide ones fit too.
     for characters in range(limit, 0, -5):
-        lines = textwrap.wrap(line, characters, initial_indent=lead, subsequent_indent="  ", break_on_hyphens=False)
+        lines = textwrap.wrap(line, characters, initial_indent=lead, subsequent_indent=_INDENT, break_on_hyphens=False)
         if all(width(wrapped) <= limit for wrapped in lines):
             break
-    return lines
+    return [wrapped.replace(_GLUE, " ") for wrapped in lines]
+
+
+def _glued(text: WithCode, room: int) -> str:
+    """Each piece of code becomes one word, unless that is too long for a line."""
+    pieces = (
+        f"`{printable(piece).replace(' ', _GLUE)}`" if is_code else printable(piece) for piece, is_code in text.pieces()
+    )
+    return " ".join(word if width(word) <= room else word.replace(_GLUE, " ") for word in "".join(pieces).split(" "))
 
 
 def fits(table: Table) -> bool:

@@ -1,0 +1,33 @@
+"""The page of a tuning: what ``templates/tuning.html`` is filled with."""
+
+from lightning_gpuprof.reports.document import WithCode
+from lightning_gpuprof.reports.html.bars import Bar, stacked
+from lightning_gpuprof.reports.html.environment import render
+from lightning_gpuprof.reports.tuning import verdict
+from lightning_gpuprof.reports.tuning.sections import Row, facts, not_tried, rows_of, trials_table
+from lightning_gpuprof.schema.tuning import Tuning
+
+_TUNED, _OTHER = "step", "other"  # CSS classes
+
+
+def tuning_page(tuning: Tuning) -> str:
+    edits = [
+        (change, WithCode(change.edit), verdict.gain(change), verdict.one_off_cost(change))
+        for change in verdict.kept_changes(tuning)
+    ]
+    return render(
+        "tuning.html",
+        tuning=tuning,
+        facts=facts(tuning),
+        sentence=verdict.sentence(tuning),
+        edits=edits,
+        bars=_step_times(rows_of(tuning)) if tuning.trials else [],
+        trials=trials_table(tuning, "Trials"),
+        not_tried=not_tried(tuning),
+    )
+
+
+def _step_times(rows: list[Row]) -> list[tuple[Row, Bar]]:
+    times = [(row.name, {_TUNED if row.is_tuned else _OTHER: row.step_time_s}) for row in rows]
+    drawn = stacked(times, dict.fromkeys((_TUNED, _OTHER), "step time"), "time_s")
+    return list(zip(rows, drawn.bars, strict=True))

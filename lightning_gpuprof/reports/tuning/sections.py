@@ -1,0 +1,131 @@
+"""The sections of a tuning's report: the answer, the edits, every trial, what was not tried, and the notes."""
+
+from typing import NamedTuple
+
+from lightning_gpuprof.reports.document import (
+    Columns,
+    Document,
+    Table,
+    Text,
+    WithCode,
+    cells_of,
+    known_columns,
+    without_empty,
+)
+from lightning_gpuprof.reports.run.findings import short_source
+from lightning_gpuprof.reports.tuning import verdict
+from lightning_gpuprof.schema.tuning import TriedChange, Tuning
+from lightning_gpuprof.units import UNKNOWN, duration, percent, plural, scaled, seconds, times
+
+_AS_IT_IS, _ALL_KEPT = "script as it is", "all kept changes"
+
+
+class Row(NamedTuple):
+    """The script as it is, with one change, or with all that were kept."""
+
+    name: str
+    speedup: float | None
+    step_time_s: float | None
+    peak_bytes: int | None
+    verdict: str = ""
+    reason: str = ""
+    one_off_s: float | None = None
+    pays_back_at_step: int | None = None
+    is_tuned: bool = False  # it has only changes that were kept
+
+    @property
+    def speedup_text(self) -> str:
+        return UNKNOWN if self.speedup is None else times(self.speedup)
+
+
+def tuning_document(tuning: Tuning) -> Document:
+    return without_empty(
+        [
+            Text([verdict.sentence(tuning)]),
+            _edits(verdict.kept_changes(tuning)),
+            trials_table(tuning, f"Trials of {', '.join([tuning.name, *facts(tuning)])}"),
+            Text(not_tried(tuning), "Not tried", bullets=True),
+            Text(tuning.notes, "Notes", bullets=True),
+        ]
+    )
+
+
+def facts(tuning: Tuning) -> list[str]:
+    device = tuning.device or ("GPU" if tuning.gpu else "CPU")
+    return [device, plural(tuning.ranks, "rank")] if tuning.ranks > 1 else [device]
+
+
+def _edits(kept: list[TriedChange]) -> Text:
+    edits = [WithCode(f"{change.edit} {verdict.one_off_cost(change)}".strip()) for change in kept]
+    return Text(list(map(_gain_and_place, kept)), "Edits to make", bullets=True, follow_ups=edits)
+
+
+def _gain_and_place(change: TriedChange) -> str:
+    place = f"at {short_source(change.source)}" if change.source else ""
+    return ", ".join(filter(None, (change.id, verdict.gain(change), place))) + ":"
+
+
+def rows_of(tuning: Tuning) -> list[Row]:
+    rows = [Row(_AS_IT_IS, 1, tuning.step_time_s, tuning.peak_bytes), *map(_row, tuning.trials)]
+    if verdict.kept_changes(tuning):
+        rows.append(Row(_ALL_KEPT, tuning.speedup, tuning.tuned_step_time_s, tuning.tuned_peak_bytes, is_tuned=True))
+    return rows
+
+
+def _row(change: TriedChange) -> Row:
+    return Row(
+        name=change.id,
+        speedup=change.speedup,
+        step_time_s=change.step_time_s,
+        peak_bytes=change.peak_bytes,
+        verdict=change.verdict,
+        reason=change.reason,
+        one_off_s=change.one_off_s,
+        pays_back_at_step=change.pays_back_at_step,
+        is_tuned=change.verdict == "kept",
+    )
+
+
+def trials_table(tuning: Tuning, title: str) -> Table:
+    rows = rows_of(tuning)
+    names: Columns[Row] = {"change": lambda row: row.name}
+    if tuning.trials:
+        names["verdict"] = lambda row: row.verdict
+    figures: Columns[Row] = {
+        "speed-up": lambda row: row.speedup_text,
+        "step\ntime": lambda row: seconds(row.step_time_s),
+        "peak\nmemory" if tuning.gpu else "peak host\nmemory": lambda row: scaled(row.peak_bytes, "B"),
+    }
+    costs: Columns[Row] = {
+        "one-off\ncost": lambda row: UNKNOWN if row.one_off_s is None else duration(row.one_off_s),
+        "pays back\nat step": lambda row: UNKNOWN if row.pays_back_at_step is None else f"{row.pays_back_at_step:,}",
+    }
+    columns = names | figures | known_columns(costs, rows)
+    return Table(
+        title,
+        list(columns),
+        cells_of(columns, rows),
+        text_columns=len(names),
+        follow_ups=[row.reason for row in rows],
+        footer=_footer(tuning),
+    )
+
+
+def _footer(tuning: Tuning) -> str:
+    applies = {
+        f"Each trial ran {plural(tuning.steps, 'step')}.": True,
+        f"The noise is {percent(tuning.noise)}: a change must gain more to be kept.": tuning.noise is not None,
+        "Each change was measured alone, against the script as it is.": bool(tuning.trials),
+        "The last row is a measurement too, not the product of the others.": len(verdict.kept_changes(tuning)) > 1,
+        "Times are those of runs on the CPU.": not tuning.gpu,
+        "A peak is the training process's host memory, without its loader's workers.": not tuning.gpu,
+    }
+    return " ".join(line for line, is_true in applies.items() if is_true)
+
+
+def not_tried(tuning: Tuning) -> list[str]:
+    """A line for each reason."""
+    ids_by_reason: dict[str, list[str]] = {}
+    for change in tuning.not_tried:
+        ids_by_reason.setdefault(change.reason, []).append(change.id)
+    return [f"{', '.join(ids)}: {reason}" for reason, ids in ids_by_reason.items()]
