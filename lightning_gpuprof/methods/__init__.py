@@ -7,8 +7,8 @@ from torch import nn
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.methods import adapters, parts
-from lightning_gpuprof.methods.names import Method, parse
 from lightning_gpuprof.methods.recomputation import is_checkpointed, set_checkpointing
+from lightning_gpuprof.schema.method import Method, parse
 from lightning_gpuprof.torch_internals.fake.stand_ins import attributes_kept
 
 __all__ = ["Method", "applied", "apply", "checkpointing", "is_checkpointed", "parse", "set_checkpointing"]

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.errors import InputError, imported
-from lightning_gpuprof.methods.names import Method
 from lightning_gpuprof.methods.parts import CONVOLUTIONS, is_loss_or_metric, outermost, with_fused_experts
+from lightning_gpuprof.schema.method import Method
 
 
 def add(method: Method, model: nn.Module, head: list[nn.Module], on_meta: bool) -> list[nn.Parameter]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.blocks import children_with_parameters, repeated_blocks
-from lightning_gpuprof.methods.names import Method
+from lightning_gpuprof.schema.method import Method
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|head_\w+|conv_out|proj_out")
