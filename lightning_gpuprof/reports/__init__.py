@@ -1,4 +1,4 @@
-"""Renderings of a summary, a comparison, plans and a tuning. Nothing here imports torch, and only HTML Jinja."""
+"""Renderings of a summary, a comparison, plans and a tuning. None imports torch, and only HTML imports Jinja."""
 
 from html import escape
 

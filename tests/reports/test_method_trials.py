@@ -68,10 +68,8 @@ def test_json_has_the_failures_and_each_run_s_curve():
 
 def test_a_failed_method_is_a_row_of_csv_with_no_figures():
     *_, last_run, failed, _ = csv.DictReader(io.StringIO(report(methods(), "csv")))
-    assert {key: value for key, value in failed.items() if value} == {
-        "name": "qlora",
-        "failure": "It ran out of memory.",
-    }
+    assert [key for key, value in failed.items() if value] == ["name", "failure", "warning"]
+    assert (failed["name"], failed["failure"]) == ("qlora", "It ran out of memory.")
     assert (last_run["name"], last_run["failure"]) == ("trace", "")
 
 

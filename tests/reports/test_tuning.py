@@ -120,6 +120,7 @@ def test_a_terminal_keeps_code_on_one_line_where_it_fits(monkeypatch, columns):
     text = render_tuning(tuned(), "table")
     assert max(map(len, text.splitlines())) <= columns
     assert AUTOCAST in (text if columns > len(AUTOCAST) else words(text))
+    assert columns < 80 or "changes-training" in text
 
 
 def test_markdown_has_only_an_edit_s_code_as_code():

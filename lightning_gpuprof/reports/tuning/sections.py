@@ -94,11 +94,11 @@ def trials_table(tuning: Tuning, title: str) -> Table:
     figures: Columns[Row] = {
         "speed-up": lambda row: row.speedup_text,
         "step\ntime": lambda row: seconds(row.step_time_s),
-        "peak\nmemory" if tuning.gpu else "peak host\nmemory": lambda row: scaled(row.peak_bytes, "B"),
+        "peak\nmemory" if tuning.gpu else "host\npeak": lambda row: scaled(row.peak_bytes, "B"),
     }
     costs: Columns[Row] = {
         "one-off\ncost": lambda row: UNKNOWN if row.one_off_s is None else duration(row.one_off_s),
-        "pays back\nat step": lambda row: UNKNOWN if row.pays_back_at_step is None else f"{row.pays_back_at_step:,}",
+        "payback\nstep": lambda row: UNKNOWN if row.pays_back_at_step is None else f"{row.pays_back_at_step:,}",
     }
     columns = names | figures | known_columns(costs, rows)
     return Table(
