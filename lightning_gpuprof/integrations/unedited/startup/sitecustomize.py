@@ -21,12 +21,20 @@ def _attach() -> None:
     if _has_attached:
         return
     _has_attached = True
+    is_a_trial = "LIGHTNING_GPUPROF_RUN_TRIAL" in os.environ
     try:
-        from lightning_gpuprof.integrations.unedited import attachment
-
-        attachment.attach()
+        if is_a_trial:
+            importlib.import_module("lightning_gpuprof.integrations.trial.attachment").attach()
+        importlib.import_module("lightning_gpuprof.integrations.unedited.attachment").attach()
     except Exception as error:
-        _note_fault(error)
+        _stop(error) if is_a_trial else _note_fault(error)
+
+
+def _stop(error: Exception) -> None:
+    _note_fault(error)
+    _tell_launcher("stopped", "")
+    time.sleep(_LAUNCHER_S)
+    os._exit(1)
 
 
 def _note_fault(error: Exception) -> None:
@@ -69,7 +77,6 @@ def _prepare_isolated() -> None:
         if "LIGHTNING_GPUPROF_RUN_QUESTION" in os.environ:
             importlib.import_module("lightning_gpuprof.integrations.first_batch.attachment").attach()
         elif "LIGHTNING_GPUPROF_RUN_TRIAL" in os.environ and "LIGHTNING_GPUPROF_RUN_DETACHED" not in os.environ:
-            importlib.import_module("lightning_gpuprof.integrations.trial.attachment").attach()
             _wait_for_torch()
     except Exception as error:
         sys.meta_path.insert(0, _StopAtTorch(error))
@@ -83,10 +90,7 @@ class _StopAtTorch:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
-            _note_fault(self._error)
-            _tell_launcher("stopped", "")
-            time.sleep(_LAUNCHER_S)
-            os._exit(1)
+            _stop(self._error)
 
 
 def _run_the_users_own() -> None:
