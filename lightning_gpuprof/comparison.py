@@ -68,6 +68,11 @@ def named_summaries(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summ
     """Open each (name, source). A run with no name given keeps its own."""
     if len(runs) < 2:
         raise InputError(f"a comparison needs two or more runs, the baseline first, and got {len(runs)}.")
+    return summaries_by_name(runs)
+
+
+def summaries_by_name(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summary]:
+    """The same for any number of runs."""
     profiles = [_open(name, source) for name, source in runs]
     names = _distinct_names([name for name, _ in runs], profiles)
     summaries = list(map(summary_of, profiles))

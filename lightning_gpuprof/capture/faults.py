@@ -15,10 +15,12 @@ class CannotProfile(Exception):
 
 
 def warn_stopped(error: Exception, folder: Path | None = None) -> None:
+    warn(f"profiling is off for the rest of this run, and training goes on: {reason_for(error, folder)}")
+
+
+def reason_for(error: Exception, folder: Path | None = None) -> str:
     if isinstance(error, CannotProfile | InputError):
-        reason = str(error)
-    elif isinstance(error, OSError) and folder is not None:
-        reason = f"cannot write to {folder} ({error.strerror or error}). Free some space, or set dirpath."
-    else:
-        reason = f"it failed with {error!r}.\n" + "".join(traceback.format_exception(error)).rstrip()
-    warn(f"profiling is off for the rest of this run, and training goes on: {reason}")
+        return str(error)
+    if isinstance(error, OSError) and folder is not None:
+        return f"cannot write to {folder} ({error.strerror or error}). Free some space, or set dirpath."
+    return f"it failed with {error!r}.\n" + "".join(traceback.format_exception(error)).rstrip()

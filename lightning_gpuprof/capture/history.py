@@ -247,7 +247,7 @@ class _MemoryWatch:
         self._device = device
         allocated, peak = device.allocated_and_peak_bytes()
         self._earlier_peak = peak if peak > allocated else 0  # it hides the run's own, until that is as high
-        self._peak = 0
+        self.peak_bytes = 0
         self._samples: list[MemorySample] = []
         self._next_check = 0.0
 
@@ -261,7 +261,7 @@ class _MemoryWatch:
         self._earlier_peak = 0
 
     def sample(self, step: int) -> MemorySample:
-        sample = MemorySample(step, _host_bytes(), self._read_device() or None, self._peak or None)
+        sample = MemorySample(step, _host_bytes(), self._read_device() or None, self.peak_bytes or None)
         if len(self._samples) >= _SAMPLES_KEPT:
             del self._samples[1::2]
         self._samples.append(sample)
@@ -276,7 +276,7 @@ class _MemoryWatch:
     def _read_device(self) -> int:
         allocated, peak = self._device.allocated_and_peak_bytes()
         if peak > self._earlier_peak:
-            self._peak = max(self._peak, peak)
+            self.peak_bytes = max(self.peak_bytes, peak)
         return allocated
 
 

@@ -81,6 +81,7 @@ class Session(Listener):
         self.observer = Observer(self, tells_passes=self._finds_steps)
         self._for_the_run = contextlib.ExitStack()
         self._stop: stopping.Stop | None = None
+        self._trial, self._has_stopped = stopping.trial if stage == "fit" else None, False
         self._has_resumed = False  # the steps' own loader has ended an evaluation, if a step follows
         self._explained_error = ""
         self._install()
@@ -109,14 +110,19 @@ class Session(Listener):
             raise CannotProfile(
                 f"ranks={format_ranges(options.ranks)} names no rank of this job, whose last is {ranks.world_size - 1}."
             )
-        self._stop = stopping.Stop(ranks) if run_status.stops_early() else None
+        if (trial := self._trial) is not None:
+            run = trial.begin(run)
+            self._stop = stopping.Stop(ranks, trial.steps and run.plan.first_step + trial.steps - 1)
+        elif run_status.stops_early():
+            self._stop = stopping.Stop(ranks)
         if options.records_rank(ranks.rank):
             ranks.join()
         elif self._stop is None:  # or it must count its steps, to stop with the others
             self._release()
             return
         self._run, self.step = run, run.plan.first_step
-        self._schedule = Schedule(options, run.plan, records=options.records_rank(ranks.rank))
+        records = options.records_rank(ranks.rank) and (trial is None or trial.records)
+        self._schedule = Schedule(options, run.plan, records)
         self._use_device()
         if under_way is None:
             self.observer.lap = Lap()
@@ -206,7 +212,10 @@ class Session(Listener):
                 self.recording.begin_interlude(lap)
             elif self.recording.has_sync_filter:
                 self.recording.remove_sync_filter()
+            if self._trial is not None:
+                self._trial.add(lap)
             if self._stop is not None and error is None and self._stop.is_reached(step, self._steps_to_go(step)):
+                self._has_stopped = True
                 self._run.conclude()
                 stopping.end_program(self.ranks.rank)
         except Exception as fault:
@@ -374,8 +383,11 @@ class Session(Listener):
             self.drop_step("other" if self.in_step else self.activity)
         else:
             self.end_step(error=error)
+        trial = self._trial if self.is_running and error is None else None
         self._wind_up(error)
         self._release()
+        if trial is not None:
+            trial.end(self._history, self.ranks, self.folder if self.has_recorded else None, self._has_stopped)
 
     @guarded
     def _wind_up(self, error: BaseException | None) -> None:
@@ -386,7 +398,7 @@ class Session(Listener):
             self._explain(error, note_on_unrecorded(error, self._run.model, device_for(self._run.device())))
         was_in_window = recording.in_window
         with contextlib.suppress(*(() if error is None else (RuntimeError,))):  # the device may have failed
-            history.finish(may_wait=error is None and recording.log is not None)
+            history.finish(may_wait=error is None and (recording.log is not None or self._trial is not None))
         recording.unsaved += history.slowdown.notes(history.loads.feed.workers)
         self._save(is_running=False)
         recording.close_window()
@@ -418,6 +430,8 @@ class Session(Listener):
 
     def give_up(self, error: Exception) -> None:
         """Warn once, release everything, and let training go on."""
+        if self._trial is not None:
+            self._trial.fail(error)
         has_warned, self.has_warned = self.has_warned, True
         if self.is_running:
             with contextlib.suppress(Exception):  # what the history has so far is sound

@@ -1,4 +1,4 @@
-"""``run --stop``: ending the program once its figures are in."""
+"""``run --stop``, and the trials that build on it: ending the program once its figures are in."""
 
 import contextlib
 import multiprocessing
@@ -6,14 +6,39 @@ import os
 import signal
 import sys
 import threading
-from typing import NoReturn
+from pathlib import Path
+from typing import NoReturn, Protocol
 
 from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS
+from lightning_gpuprof.capture.history import History
+from lightning_gpuprof.capture.laps import Lap
 from lightning_gpuprof.capture.ranks import Ranks
+from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import run_status
 
 _WANTED_STEPS, _LONGEST_WAIT_NS = 100, 30e9
 _GRACE_S = 10.0  # for the program's own clean-up
+
+
+class Trial(Protocol):
+    """What a session of training serves, in place of its report, under ``tune`` and ``compare --methods``."""
+
+    steps: int | None  # by default, as for ``run --stop``
+    records: bool
+
+    def begin(self, run: RunInfo) -> RunInfo:
+        """Gives the run as the trial cuts it short."""
+
+    def add(self, lap: Lap) -> None: ...
+
+    def end(self, history: History, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
+        """It ends the program, unless there was no step."""
+
+    def fail(self, error: Exception) -> NoReturn:
+        """A fault has ended the session, so nothing else would stop the training."""
+
+
+trial: Trial | None = None  # of this process
 
 
 def steps_to_go(step_ns: float | None, prefetched: int, cycle: int) -> int:
@@ -26,9 +51,9 @@ def steps_to_go(step_ns: float | None, prefetched: int, cycle: int) -> int:
 class Stop:
     """The step after which the program ends. It is the same on all ranks, or some would wait for the others."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, last_step: int | None = None) -> None:
         self._ranks = ranks
-        self._last_step: str | None = None
+        self._last_step = None if last_step is None else str(last_step)
 
     def is_reached(self, step: int, steps_to_go: int | None) -> bool:
         """`steps_to_go` is None until this rank knows it."""

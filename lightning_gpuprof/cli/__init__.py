@@ -5,10 +5,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, plan, report, run, streams
+from lightning_gpuprof.cli import compare, demo, doctor, ncu, nsys, plan, report, run, streams, tune
 from lightning_gpuprof.errors import InputError
 
-_COMMANDS = (run, demo, report, compare, plan, nsys, ncu, doctor)
+_COMMANDS = (run, demo, report, compare, tune, plan, nsys, ncu, doctor)
 _ERROR, _INTERRUPTED = 2, 130  # exit codes; 1 is kept for a failed gate
 
 

@@ -1,4 +1,4 @@
-"""The flags that ``report``, ``compare`` and ``plan`` share, and writing a report where they say."""
+"""The flags that ``report``, ``compare``, ``tune`` and ``plan`` share, and writing a report where they say."""
 
 import argparse
 import os

@@ -38,11 +38,11 @@ def _write_all(stream: TextIO, content: bytes) -> None:
         rest = rest[stream.buffer.write(rest) :]
 
 
-def tell(message: str, lead: str = "lightning-gpuprof: ") -> None:
+def tell(message: str, lead: str = "lightning-gpuprof: ", end: str = "\n") -> None:
     """One line on standard error, if that can be written."""
     with _message_errors():
         if sys.stderr is not None:
-            print(lead + printable(message), file=sys.stderr, flush=True)
+            print(lead + printable(message), end=end, file=sys.stderr, flush=True)
 
 
 def flush() -> None:

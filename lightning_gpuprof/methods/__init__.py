@@ -11,7 +11,16 @@ from lightning_gpuprof.methods.recomputation import is_checkpointed, set_checkpo
 from lightning_gpuprof.schema.method import Method, parse
 from lightning_gpuprof.torch_internals.fake.stand_ins import attributes_kept
 
-__all__ = ["Method", "applied", "apply", "checkpointing", "is_checkpointed", "parse", "set_checkpointing"]
+__all__ = [
+    "Method",
+    "applied",
+    "apply",
+    "check_parts",
+    "checkpointing",
+    "is_checkpointed",
+    "parse",
+    "set_checkpointing",
+]
 
 
 def apply(method: Method, model: nn.Module) -> None:
@@ -22,6 +31,18 @@ def apply(method: Method, model: nn.Module) -> None:
             "quantization_config=BitsAndBytesConfig(load_in_4bit=True), or use lora."
         )
     _apply(method, model, on_meta=False)
+
+
+def check_parts(method: Method, model: nn.Module) -> None:
+    """Refuse a model that lacks the head or the blocks which the method names. This changes nothing."""
+    head = parts.head_of(model)
+    if not (method.has_adapters or head or _chosen_parameters(method, model, head)):
+        raise parts.nothing_to_train(method, model)
+    if method.kind == "last":
+        parts.last_blocks(method, model, head)
+    if method.checkpointing:
+        with checkpointing(model, on=True):
+            pass
 
 
 @contextlib.contextmanager

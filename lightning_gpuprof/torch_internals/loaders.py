@@ -60,11 +60,8 @@ class Feeds(dict[int, Feed]):
 
     @contextlib.contextmanager
     def fetches_wrapped(self, wrap: patches.Wrap) -> Iterator[None]:
-        """Those of every DataLoader."""
-        with contextlib.ExitStack() as stack:
-            if FETCHES.available():
-                stack.enter_context(patches.wrapped(_ITERATOR, "__next__", wrap))
-                stack.enter_context(self.indices_noted())
+        """Each feed also learns what it is asked for."""
+        with fetches_wrapped(wrap), self.indices_noted() if FETCHES.available() else contextlib.nullcontext():
             yield
 
     def indices_noted(self) -> contextlib.AbstractContextManager[None]:
@@ -99,6 +96,11 @@ def _describe(iterator: Any) -> Feed:
         if type(iterator).__module__ == _LOADER:  # another library's iterator may keep less
             FEEDS.fail()
         return Feed(source=id(iterator))
+
+
+def fetches_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
+    """Those of every DataLoader."""
+    return patches.wrapped(_ITERATOR, "__next__", wrap) if FETCHES.available() else contextlib.nullcontext()
 
 
 def starts_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -179,6 +180,28 @@ def room_for_hook_frames() -> Iterator[None]:
     finally:
         if sys.getrecursionlimit() == raised:
             sys.setrecursionlimit(limit)
+
+
+@contextlib.contextmanager
+def outermost_calls_seen(calling: Callable[[torch.nn.Module, FrameType], None]) -> Iterator[None]:
+    """Call back before a module that no other calls. Unlike a hook, `calling` may replace its forward or compile it."""
+    here = threading.local()
+
+    def wrap(call_module: Callable[..., Any]) -> Callable[..., Any]:
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or getattr(here, "is_in_a_call", False):
+                return call_module(module, *args, **kwargs)
+            here.is_in_a_call = True
+            try:
+                calling(module, sys._getframe(1))
+                return call_module(module, *args, **kwargs)
+            finally:
+                here.is_in_a_call = False
+
+        return call
+
+    with compiled_code.absent(patches.wrapped(torch.nn.Module, "__call__", wrap)):
+        yield
 
 
 def checkpoints_seen(calling: Callable[[Any, FrameType], None]) -> contextlib.AbstractContextManager[None]:

@@ -10,7 +10,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -107,6 +107,16 @@ def route(module: Any, path: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, classmethod(call) if is_of_the_class else call)
+
+
+def route_once_imported(modules: Iterable[str], path: str, around: Callable[..., Any]) -> None:
+    """`route` in each of these modules, as soon as it is loaded."""
+
+    def install(name: str) -> None:
+        route(sys.modules[name], path, around)
+
+    for name in modules:
+        imports.when_imported(name, functools.partial(install, name))
 
 
 @contextlib.contextmanager

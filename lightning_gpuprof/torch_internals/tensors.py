@@ -1,12 +1,14 @@
 """Where a tensor's bytes are."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals.features import Feature
+from lightning_gpuprof.torch_internals.features import Feature, find
 
 SPARSE_PARTS = Feature("torch:Tensor._indices", "torch:Tensor._values", without="A sparse tensor cannot be sized")
+_tree_map_only = find("torch.utils._pytree:tree_map_only")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
@@ -91,6 +93,11 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
     """
     storage = tensor.untyped_storage()
     return id(storage), storage.nbytes()
+
+
+def mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """With each tensor in its containers replaced."""
+    return _tree_map_only(torch.Tensor, function, value)
 
 
 def base_of(value: Any) -> Any:

@@ -63,6 +63,11 @@ def route_lightning_set_up(package: Any, around: Callable[..., None]) -> None:
     patches.route(package, "trainer.connectors.accelerator_connector._AcceleratorConnector.__init__", around)
 
 
+def checkpointing_arguments(arguments: Any) -> list[str]:
+    """Those of a TrainingArguments that turn checkpointing on, the newer name first."""
+    return [name for name in ("activation_checkpointing", "gradient_checkpointing") if getattr(arguments, name, False)]
+
+
 def route_lightning_runs(package: Any, around: Callable[..., Any]) -> None:
     """For good: have ``around(run, trainer, module, ...)`` run each stage. No ``on_exception`` hook is inside it."""
     patches.route(package, "Trainer._run", around)

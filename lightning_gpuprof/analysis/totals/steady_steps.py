@@ -113,6 +113,11 @@ def steady_cycles(run: Run) -> list[Cycle]:
     return earlier if _are_typical(earlier, later) else later
 
 
+def steady_among(cycles: list[Cycle], updates: bool, workers: int) -> list[Cycle]:
+    """The same for a run that has recorded no step."""
+    return _warm(_whole_among(cycles, updates), workers)
+
+
 def warm_cycles(run: Run) -> list[Cycle]:
     """All after warm-up, in order, with what CUPTI costs taken off. They show how the job's own pace changes."""
     slowdown = run.progress.slowdown
@@ -136,9 +141,13 @@ def summed(cycles: list[Cycle]) -> Cycle | None:
 
 
 def _whole(run: Run) -> list[Cycle]:
-    """A run that updates counts in update cycles. One whose wait for data went unseen counts only if all are so."""
     updates = run.progress.cycle or run.tally.sum.updates or any(cycle.updates for cycle in run.cycles)
-    cycles = [cycle for cycle in run.cycles if cycle.steps and (cycle.updates or not updates)]
+    return _whole_among(run.cycles, bool(updates))
+
+
+def _whole_among(cycles: list[Cycle], updates: bool) -> list[Cycle]:
+    """A run that updates counts in update cycles. One whose wait for data went unseen counts only if all are so."""
+    cycles = [cycle for cycle in cycles if cycle.steps and (cycle.updates or not updates)]
     cycles.sort(key=lambda cycle: cycle.first_step)
     return [cycle for cycle in cycles if cycle.data_wait_ns is not None] or cycles
 

@@ -1,0 +1,34 @@
+"""What is put into each Python of a trial once it has imported torch, before the profiler is."""
+
+import os
+import random
+import sys
+
+import torch
+
+from lightning_gpuprof.capture import stopping
+from lightning_gpuprof.formats import trial_status
+from lightning_gpuprof.integrations.trial.changes import CHANGES
+from lightning_gpuprof.integrations.trial.measuring import MeasuredTrial
+from lightning_gpuprof.integrations.trial.script import Script
+from lightning_gpuprof.torch_internals import imports
+
+
+def attach() -> None:
+    request = trial_status.request()
+    _seed(int(os.environ.get("RANK") or 0))
+    script = Script(notes_checkpoints=request.proposes)
+    for proposal in request.changes:
+        CHANGES[proposal.id].apply(proposal, script)
+    trial = stopping.trial = MeasuredTrial(request, script)
+    if request.method is not None:
+        from lightning_gpuprof.integrations.trial.method import MethodOnTrial
+
+        trial.method = MethodOnTrial(request.method, request.later_methods)
+
+
+def _seed(seed: int) -> None:
+    """So that the trials of a script that sets no seed start alike. Its own seeds come later, and prevail."""
+    random.seed(seed)
+    torch.manual_seed(seed)
+    imports.when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))

@@ -1,0 +1,117 @@
+"""Following a trial's steps, and handing the launcher what they showed."""
+
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from lightning_gpuprof.analysis.totals.steady_steps import steady_among
+from lightning_gpuprof.capture.device import device_for
+from lightning_gpuprof.capture.faults import reason_for
+from lightning_gpuprof.capture.history import History
+from lightning_gpuprof.capture.laps import Lap
+from lightning_gpuprof.capture.ranks import Ranks
+from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.formats import trial_status
+from lightning_gpuprof.integrations.trial import ending
+from lightning_gpuprof.integrations.trial.changes import proposals
+from lightning_gpuprof.integrations.trial.script import Script
+from lightning_gpuprof.result import load, summary_of
+from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
+from lightning_gpuprof.schema.trial import Measurement, Request
+
+if TYPE_CHECKING:
+    from lightning_gpuprof.integrations.trial.method import MethodOnTrial
+
+_PROGRESS_EVERY_S = 0.1
+
+
+class MeasuredTrial:
+    """A `stopping.Trial`."""
+
+    def __init__(self, request: Request, script: Script) -> None:
+        self.steps, self.records = request.steps, request.records
+        self.method: MethodOnTrial | None = None
+        self._proposes, self._script = request.proposes, script
+        self._laps: list[Lap] = []
+        self._total_steps: int | None = None
+        self._progress_due = 0.0
+
+    def begin(self, run: RunInfo) -> RunInfo:
+        self._laps, self._total_steps = [], run.plan.total_steps
+        self._script.training_began(run)
+        if self.steps is None:
+            return run
+        return replace(run, plan=replace(run.plan, total_steps=min(self.steps, self._total_steps or self.steps)))
+
+    def add(self, lap: Lap) -> None:
+        self._laps.append(lap)
+        self._script.step_ended(lap)
+        if (now := time.monotonic()) >= self._progress_due:
+            self._progress_due = now + _PROGRESS_EVERY_S
+            trial_status.note_progress(len(self._laps))
+        if self.method is not None and len(self._laps) == WARM_UP_STEPS:  # a few may only be a Trainer's warm-up
+            self.method.check()
+
+    def end(self, history: History, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
+        if not self._laps:  # as in a search for the learning rate, which hides its steps from callbacks
+            return
+        try:
+            if self.method is not None:
+                self.method.check()
+            measurement = self._measurement(history, ranks, is_cut_short)
+            if self._proposes and saved_in is not None:
+                summary = summary_of(load(saved_in, rank=ranks.rank))
+                measurement.proposals = proposals(self._script, summary, measurement.steps)
+        except Exception as error:
+            self.fail(error)
+        ending.succeed(ranks.rank, measurement)
+
+    def fail(self, error: Exception) -> NoReturn:
+        ending.fail(f"it cannot be measured: {reason_for(error)}")
+
+    def _measurement(self, history: History, ranks: Ranks, is_cut_short: bool) -> Measurement:
+        laps, loaders = self._laps, self._script.training_loaders()
+        cycles = [record for record in history.records if isinstance(record, Cycle)]
+        samples = list(_samples_of_updates(laps))
+        return Measurement(
+            world_size=ranks.world_size,
+            steps=len(laps),
+            total_steps=self._total_steps if is_cut_short else len(laps),
+            cycles=steady_among(cycles, any(lap.updated for lap in laps), history.loads.feed.workers),
+            losses=list(map(_loss_of, laps)),
+            samples_per_update=max(statistics.multimode(samples), default=None),
+            sample_keys=[key for loader in loaders for key in self._script.sample_keys(loader)],
+            reads_a_stream=any(loader.is_stream for loader in loaders),
+            peak_bytes=self._peak_bytes(history),
+        )
+
+    def _peak_bytes(self, history: History) -> int | None:
+        """The history has the peaks from before the script reset torch's, and torch those from before the history."""
+        device = device_for(self._script.device)
+        if device.is_cpu:
+            return _host_peak_bytes()
+        return max(history.memory.peak_bytes, device.allocated_and_peak_bytes()[1]) or None
+
+
+def _loss_of(lap: Lap) -> float | None:
+    is_known = lap.losses and all(loss is not None for loss in lap.losses)
+    return sum(map(float, lap.losses)) if is_known else None
+
+
+def _samples_of_updates(laps: list[Lap]) -> Iterator[int]:
+    samples = 0
+    for lap in laps:
+        samples += (lap.load and lap.load.samples) or 0
+        if lap.updated and samples:
+            yield samples
+            samples = 0
+
+
+def _host_peak_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,1 @@
+"""``tune`` and ``compare --methods``, as the launcher runs them. Nothing here imports torch."""

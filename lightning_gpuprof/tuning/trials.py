@@ -1,0 +1,185 @@
+"""Running trials one after the other, and telling how each one ended."""
+
+import contextlib
+import re
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from subprocess import Popen
+from typing import Protocol
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats import run_status, trial_status
+from lightning_gpuprof.isolation.launch import isolated
+from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.schema.trial import Failure, Measurement, Request
+from lightning_gpuprof.units import duration, plural
+
+_POLL_S = 0.02
+# A trial hangs once it has gone without a step for so many times the longest such wait so far, and a little more.
+_PATIENCE_RATIO, _LEAST_PATIENCE_S = 3, 20.0
+_FIRST_PATIENCE_S = 1800.0  # with nothing to go by; the first start may download a model
+_OTHER_RANKS_S = 8.0  # for their measurements, which come at the same step
+_TAIL_BYTES, _LINES_SHOWN, _LONGEST_REASON = 2**16, 30, 300
+# The last line of a traceback, which torch may have marked with its rank.
+_ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Failed|Unsupported)(?::.*)?)$", re.MULTILINE)
+_OF_A_LAUNCHER = ("ChildFailedError", "CalledProcessError", "SignalException", "Connection closed", "Connection reset")
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
+_NO_TRAINING = (
+    "it ended without training. Training is a Lightning or Hugging Face Trainer, or a loop that calls a "
+    "torch.nn.Module and then backward()."
+)
+# These go before the options of a script's own profiler.
+_OPTIONS = {"steps": None, "every": None, "ranks": None, "stages": "fit", "keep_trace": False, "trace_workers": False}
+
+
+class Progress(Protocol):
+    def announce(self, message: str) -> None: ...
+
+    def running(self, label: str, steps: int) -> None: ...
+
+    def finished(self, label: str, outcome: str) -> None: ...
+
+
+@dataclass
+class Outcome:
+    """How a trial ended: with a measurement from each rank, or else with a failure."""
+
+    ranks: list[Measurement] = field(default_factory=list)
+    failure: Failure | None = None
+    wall_s: float = 0.0
+    flags: set[str] = field(default_factory=set)
+    profile: Path | None = None  # it lasts as long as the `Trials`
+    output: str = ""  # the end of it, after a failure
+
+
+class Trials:
+    """Those of one command. Use it in a ``with`` block."""
+
+    def __init__(self, command: Sequence[str], progress: Progress) -> None:
+        self.progress = progress
+        self._command = command
+        self._longest_wait_s: float | None = None
+        self._profiles = tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True)
+
+    def __enter__(self) -> "Trials":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._profiles.cleanup()
+
+    def run(self, label: str, request: Request, extra_patience_s: float = 0) -> Outcome:
+        """`extra_patience_s` is for a change that has a one-off cost."""
+        patience_s = _FIRST_PATIENCE_S
+        if self._longest_wait_s is not None:
+            patience_s = _LEAST_PATIENCE_S + _PATIENCE_RATIO * self._longest_wait_s + extra_patience_s
+        profiles = Path(tempfile.mkdtemp(dir=self._profiles.name))
+        with self._started(request, profiles) as (process, folder):
+            watch = _Watch(process, folder, lambda steps: self.progress.running(label, steps))
+            outcome = watch.until_the_end(patience_s)
+        outcome.profile = profiles
+        if outcome.failure is None and not extra_patience_s:
+            self._longest_wait_s = max(self._longest_wait_s or 0, watch.longest_wait_s)
+        trained = f"{plural(outcome.ranks[0].steps, 'step')} in {duration(outcome.wall_s)}" if outcome.ranks else ""
+        self.progress.finished(label, trained or "failed")
+        return outcome
+
+    def require(self, outcome: Outcome) -> None:
+        """For a trial without which no other is of use. After a failure, the end of the script's output is shown."""
+        if outcome.failure is None:
+            return
+        for line in [line for line in outcome.output.splitlines() if line.strip()][-_LINES_SHOWN:]:
+            self.progress.announce(f"| {line}")
+        lead = "" if outcome.failure.is_refusal else "cannot try the script, as "
+        raise InputError(lead + outcome.failure.message)
+
+    @contextlib.contextmanager
+    def _started(self, request: Request, profiles: Path) -> Iterator[tuple["Popen[bytes]", Path]]:
+        with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            options = run_program.option_keys(dirpath=str(profiles)) | _OPTIONS
+            variables = run_program.switched_on(options) | trial_status.variables(folder, request)
+            with (
+                (folder / "output").open("ab") as output,
+                isolated(self._command, variables, folder, output=output, writable=[profiles]) as process,
+            ):
+                yield process, folder
+
+
+class _Watch:
+    """Follows one trial.
+
+    Attributes:
+        longest_wait_s: For its first step, or between two.
+    """
+
+    def __init__(self, process: "Popen[bytes]", folder: Path, show: Callable[[int], None]) -> None:
+        self.longest_wait_s = 0.0
+        self._process, self._folder, self._show = process, folder, show
+        self._steps = 0
+        self._began = self._last_step = time.monotonic()
+
+    def until_the_end(self, patience_s: float) -> Outcome:
+        self._show(0)
+        first_answer = None
+        while True:
+            has_ended, now = self._process.poll() is not None or run_status.was_stopped(self._folder), time.monotonic()
+            answers = trial_status.outcomes(self._folder)
+            ranks = [answer for answer in answers if isinstance(answer, Measurement)]
+            if failure := next((answer for answer in answers if isinstance(answer, Failure)), None):
+                return Outcome(failure=failure)
+            self._note_progress(now)
+            if ranks:
+                first_answer = first_answer or now
+                if len(ranks) >= ranks[0].world_size or has_ended or now > first_answer + _OTHER_RANKS_S:
+                    return Outcome(ranks, wall_s=first_answer - self._began, flags=trial_status.flags(self._folder))
+            elif has_ended or now - self._last_step > patience_s:
+                output = self._end_of_output()
+                return Outcome(failure=self._failure(output, has_ended, now), output=output)
+            time.sleep(_POLL_S)
+
+    def _note_progress(self, now: float) -> None:
+        if (steps := trial_status.progress(self._folder)) != self._steps:
+            self.longest_wait_s = max(self.longest_wait_s, now - self._last_step)
+            self._steps, self._last_step = steps, now
+            self._show(steps)
+
+    def _end_of_output(self) -> str:
+        path = self._folder / "output"
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            return file.read().decode(errors="replace").replace("\r", "\n")
+
+    def _failure(self, output: str, has_ended: bool, now: float) -> Failure:
+        if fault := run_status.fault(self._folder):
+            return Failure(f"{fault}. Install this release of lightning-gpuprof for that Python.", is_refusal=True)
+        when = "in training" if self._steps else "before a step had ended"
+        if not has_ended:
+            return Failure(f"it hung {when}, and was stopped after {duration(now - self._last_step)}.")
+        code, error = run_program.exit_code(self._process), _last_error(output)
+        if code == 0 and not error:
+            return Failure(_NO_TRAINING if not self._steps else "it ended by itself before it was measured.")
+        if error and _OUT_OF_MEMORY.search(error):
+            return Failure(f"it ran out of memory: {error}")
+        if error:
+            return Failure(f"it failed with {error}")
+        if code == 128 + signal.SIGKILL:
+            return Failure(f"it was killed {when}, as happens when the host runs out of memory.")
+        return Failure(f"it ended with code {code} {when}.")
+
+
+def sentence(message: str) -> str:
+    """A failure's message, to stand by itself."""
+    return message[:1].upper() + message[1:]
+
+
+def _last_error(output: str) -> str:
+    """The script's own, not that of a launcher or another rank which noticed it."""
+    errors = [line.strip() for line in _ERROR_LINE.findall(output)]
+    own = [line for line in errors if not any(words in line for words in _OF_A_LAUNCHER)] or errors
+    if not own:
+        return ""
+    return own[-1] if len(own[-1]) <= _LONGEST_REASON else own[-1][:_LONGEST_REASON] + "..."

@@ -1,0 +1,182 @@
+"""``tune``: the order of its trials, and what it makes of them."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from msgspec import structs
+
+from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.result import load, summary_of
+from lightning_gpuprof.schema.trial import Proposal, Request
+from lightning_gpuprof.schema.tuning import TriedChange, Tuning, UntriedChange
+from lightning_gpuprof.tuning import verdicts
+from lightning_gpuprof.tuning.trials import Outcome, Trials, sentence
+from lightning_gpuprof.units import percent, plural, times
+
+_BASELINES = 3
+_EXTRA_PATIENCE_S = {"compile": 1800.0, "cudnn-benchmark": 300.0}
+_NOISY = 0.2
+_TIGHT_MEMORY = 0.9  # of the capacity
+
+
+def tune(trials: Trials, steps: int | None, only: Sequence[str]) -> Tuning:
+    """With `only`, those changes are tried whether or not the profile gives a reason."""
+    trials.progress.announce("Profiling the script, to see which trials it needs.")
+    profiled = trials.run("profile", Request(steps=steps, records=True, proposes=True))
+    trials.require(profiled)
+    assert profiled.profile is not None
+    if not profiled.ranks[0].proposals:
+        raise InputError(_too_short(profiled.ranks[0].steps, steps))
+    summary = summary_of(load(profiled.profile))
+    chosen, not_tried = _choose(profiled, only)
+    tuning = Tuning(
+        speedup=1.0,
+        trials=[],
+        not_tried=not_tried,
+        name=summary.name,
+        device=summary.device.name,
+        gpu=summary.device.gpu,
+        ranks=summary.job.world_size,
+        steps=profiled.ranks[0].steps,
+        noise=None,
+        step_time_s=summary.step_time_s,
+        peak_bytes=summary.memory.highest_bytes,
+    )
+    if chosen:
+        _Search(trials, tuning, chosen, steps).run()
+        tuning.notes += _notes(tuning, profiled.ranks[0].total_steps, summary.memory.capacity_bytes)
+    if chosen and summary.loss is None:
+        tuning.notes.append("The loop's loss could not be read, so only the samples of each trial were checked.")
+    elif chosen and summary.loss is not None and not summary.loss.finite:
+        tuning.notes.append("The script's own loss is not finite in some steps, and those could not be checked.")
+    return tuning
+
+
+def _too_short(steps: int, asked: int | None) -> str:
+    remedy = "Raise --train-steps." if steps == asked else "Let the script train for longer."
+    return f"a trial of {plural(steps, 'step')} is too short to time, as it needs a few whole updates. {remedy}"
+
+
+def _choose(profiled: Outcome, only: Sequence[str]) -> tuple[list[Proposal], list[UntriedChange]]:
+    """One rank's reason is enough."""
+    chosen, not_tried = [], []
+    for of_ranks in zip(*(rank.proposals for rank in profiled.ranks if rank.proposals), strict=True):
+        proposal = min(of_ranks, key=lambda each: (bool(each.obstacle), bool(each.doubt)))
+        if only and proposal.id not in only:
+            continue
+        if reason := proposal.obstacle or ("" if only else proposal.doubt):
+            not_tried.append(UntriedChange(proposal.id, reason))
+        else:
+            chosen.append(proposal)
+    return chosen, not_tried
+
+
+class _Search:
+    """Fills in a `Tuning`. The baselines stand before, among and after the changes, so a drift counts as noise."""
+
+    def __init__(self, trials: Trials, tuning: Tuning, proposals: list[Proposal], asked_steps: int | None) -> None:
+        self._trials, self._tuning, self._proposals, self._asked_steps = trials, tuning, proposals, asked_steps
+        self._total, self._started = _BASELINES + len(proposals) + 1, 0
+        self._baselines: list[Outcome] = []
+
+    def run(self) -> None:
+        tuning, proposals = self._tuning, self._proposals
+        self._trials.progress.announce(
+            f"There will be {self._total} trials of {plural(tuning.steps, 'step')}: {_BASELINES} of the script as it "
+            f"is, one for each change ({', '.join(each.id for each in proposals)}), and one with all that gain, if any."
+        )
+        outcomes, half = [], len(proposals) // 2
+        self._measure_baseline()
+        for group in (proposals[:half], proposals[half:]):
+            outcomes += [self._run(proposal.id, [proposal]) for proposal in group]
+            self._measure_baseline()
+        tuning.step_time_s = median(verdicts.step_time_s(baseline) or 0 for baseline in self._baselines)
+        tuning.peak_bytes = max(_peak_bytes(baseline) or 0 for baseline in self._baselines) or None
+        tuning.noise = verdicts.noise_of(self._baselines, tuning.gpu)
+        tuning.trials = [self._judge([each], outcome) for each, outcome in zip(proposals, outcomes, strict=True)]
+        if kept := [change for change in tuning.trials if change.verdict == "kept"]:
+            self._confirm(kept)
+
+    def _run(self, name: str, changes: list[Proposal]) -> Outcome:
+        self._started += 1
+        patience_s = sum(_EXTRA_PATIENCE_S.get(change.id, 0) for change in changes)
+        request = Request(steps=self._tuning.steps, changes=changes)
+        return self._trials.run(f"trial {self._started} of {self._total}, {name}", request, patience_s)
+
+    def _measure_baseline(self) -> None:
+        outcome = self._run("the script as it is", [])
+        self._trials.require(outcome)
+        if verdicts.step_time_s(outcome) is None:
+            raise InputError(_too_short(outcome.ranks[0].steps, self._asked_steps))
+        self._baselines.append(outcome)
+
+    def _judge(self, changes: list[Proposal], outcome: Outcome) -> TriedChange:
+        usual_s, noise, first = self._tuning.step_time_s or 0, self._tuning.noise or 0, changes[0]
+        elsewhere = f" Also at {', '.join(first.sources[1:])}." if first.sources[1:] else ""
+        row = TriedChange(id=first.id, verdict="failed", edit=first.edit + elsewhere, source=[*first.sources, None][0])
+        if outcome.failure is not None:
+            return structs.replace(row, reason=sentence(outcome.failure.message))
+        if missed := [change.id for change in changes if change.id not in outcome.flags]:
+            return structs.replace(row, reason=f"The script never came to where {missed[0]} applies.")
+        row.step_time_s, row.peak_bytes = verdicts.step_time_s(outcome), _peak_bytes(outcome)
+        if row.step_time_s:
+            row.speedup, row.one_off_s = usual_s / row.step_time_s, verdicts.one_off_s(outcome, self._baselines)
+        adds_workers = any(change.workers for change in changes)
+        if difference := verdicts.how_training_differs(outcome, self._baselines, adds_workers):
+            return structs.replace(row, verdict="changes-training", reason=difference)
+        if not row.step_time_s or not row.speedup:
+            return structs.replace(row, reason="No step ran at a steady pace, as when each one compiles anew.")
+        if row.speedup <= 1 + noise:
+            is_slower = row.speedup < 1 / (1 + noise)
+            reason = "It is slower." if is_slower else "It differs by less than the noise."
+            return structs.replace(row, verdict="no-gain", reason=reason)
+        if row.one_off_s:
+            row.pays_back_at_step = math.ceil(row.one_off_s / (usual_s - row.step_time_s))
+        return structs.replace(row, verdict="kept")
+
+    def _confirm(self, kept: list[TriedChange]) -> None:
+        """A single change is measured again too: it was chosen for a time that may have been lucky."""
+        tuning, ids = self._tuning, [change.id for change in kept]
+        changes = [proposal for proposal in self._proposals if proposal.id in ids]
+        result = together = self._judge(changes, self._run(" + ".join(ids), changes))
+        best = max(kept, key=lambda change: change.speedup or 0)
+        if together.verdict == "no-gain" and len(kept) == 1:
+            best.verdict, best.pays_back_at_step = "no-gain", None
+            best.reason = f"Measured again, it gave {times(together.speedup or 0)}, so the gain was noise."
+            return
+        if together.verdict != "kept" and len(kept) == 1:
+            best.verdict, best.reason = together.verdict, f"That was when it was measured again. {together.reason}"
+            return
+        loses = (together.speedup or 0) * (1 + (tuning.noise or 0)) < (best.speedup or 0)
+        if len(kept) > 1 and (together.verdict != "kept" or loses):
+            result = best
+            for change in kept:
+                if change is not best:
+                    change.verdict = "no-gain" if together.verdict == "kept" else together.verdict
+                    change.reason = f"It gains alone, but not with the others, of which only {best.id} is kept. "
+                    change.reason += together.reason or f"Together they gave {times(together.speedup or 0)}."
+        tuning.speedup = result.speedup or 1.0
+        tuning.tuned_step_time_s, tuning.tuned_peak_bytes = result.step_time_s, result.peak_bytes
+
+
+def _peak_bytes(outcome: Outcome) -> int | None:
+    return max(rank.peak_bytes or 0 for rank in outcome.ranks) or None
+
+
+def _notes(tuning: Tuning, total_steps: int | None, capacity_bytes: int | None) -> list[str]:
+    notes = []
+    kept = {change.id: change for change in tuning.trials if change.verdict == "kept"}
+    for change in kept.values():
+        if total_steps and (change.pays_back_at_step or 0) > total_steps:
+            notes.append(f"The script trains for {total_steps:,} steps, too few for {change.id} to pay back.")
+    if "workers" in kept and any(change.verdict == "no-gain" for change in tuning.trials):
+        notes.append("A slow loader hides other gains. Run tune again after these edits.")
+    if capacity_bytes and (tuning.tuned_peak_bytes or 0) > max(_TIGHT_MEMORY * capacity_bytes, tuning.peak_bytes or 0):
+        share = percent((tuning.tuned_peak_bytes or 0) / capacity_bytes)
+        notes.append(f"With these edits the peak takes {share} of the GPU, so a longer batch may not fit.")
+    if (tuning.noise or 0) > _NOISY:
+        notes.append(
+            "The script's own speed varied much, which hides small gains. Free the machine, or raise --train-steps."
+        )
+    return notes

@@ -1,0 +1,122 @@
+"""Whether a trial trains as the baseline does, and whether it is faster. ``docs/tune.md`` has the rules."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
+from typing import TypeVar
+
+from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
+from lightning_gpuprof.schema.records import Cycle
+from lightning_gpuprof.schema.trial import Measurement
+from lightning_gpuprof.tuning.trials import Outcome
+from lightning_gpuprof.units import percent
+
+_T = TypeVar("_T")
+_PARTS = 3  # of a trial, which are compared one by one
+_LEAST_NOISE, _LEAST_NOISE_ON_A_CPU, _NOISE_MARGIN = 0.03, 0.05, 1.5
+_LOSS_SHARE, _WHOLE_LOSS_SHARE, _STANDARD_ERRORS = 0.05, 0.01, 4
+_MORE_REPEATS = 0.1  # as a share of the samples
+_FEWEST_STEPS = 0.8  # of the baseline's; the workers of a stream may each drop a last short batch
+_SHARD_IT = "Split the stream by torch.utils.data.get_worker_info() first."
+
+
+def _parts_of(values: Sequence[_T], count: int) -> list[Sequence[_T]]:
+    return [values[len(values) * index // count : len(values) * (index + 1) // count] for index in range(count)]
+
+
+# Speed
+
+
+def step_time_s(trial: Outcome) -> float | None:
+    """Of the slowest rank. None if it had no steady step."""
+    if not all(rank.cycles for rank in trial.ranks):
+        return None
+    return max(_mean_s(rank.cycles) for rank in trial.ranks)
+
+
+def _mean_s(cycles: Sequence[Cycle]) -> float:
+    return sum(cycle.time_ns for cycle in cycles) / sum(cycle.steps for cycle in cycles) / 1e9
+
+
+def noise_of(baselines: Sequence[Outcome], gpu: bool) -> float:
+    """How far runs of the same script differ. Like is set against like: each part has the same batches in all."""
+    runs = [baseline.ranks[0].cycles for baseline in baselines]
+    count = min(_PARTS, *map(len, runs))
+    times = zip(*(map(_mean_s, _parts_of(cycles, count)) for cycles in runs), strict=True)
+    spread = fmean(max(part) / min(part) - 1 for part in times)
+    return max(_LEAST_NOISE if gpu else _LEAST_NOISE_ON_A_CPU, _NOISE_MARGIN * spread)
+
+
+def one_off_s(trial: Outcome, baselines: Sequence[Outcome]) -> float | None:
+    """What it took beyond its steps at their steady pace, less the same of the baselines. None if that is noise."""
+
+    def beside_steps_s(outcome: Outcome) -> float:
+        return outcome.wall_s - outcome.ranks[0].steps * (step_time_s(outcome) or 0)
+
+    usual = list(map(beside_steps_s, baselines))
+    extra_s = beside_steps_s(trial) - median(usual)
+    return extra_s if extra_s > max(1.0, 0.2 * median(usual), 2 * (max(usual) - min(usual))) else None
+
+
+# Training
+
+
+def how_training_differs(trial: Outcome, baselines: Sequence[Outcome], adds_workers: bool) -> str:
+    """A sentence, or none if the model sees and learns the same."""
+    if adds_workers and trial.ranks[0].reads_a_stream and SHARDS_ITS_STREAM not in trial.flags:
+        return f"The dataset is a stream that is not sharded, so each worker would give all of it. {_SHARD_IT}"
+    for rank, *others in zip(trial.ranks, *(baseline.ranks for baseline in baselines), strict=False):
+        if difference := next(_differences(rank, others), ""):
+            return difference
+    return ""
+
+
+def _differences(trial: Measurement, baselines: list[Measurement]) -> Iterator[str]:
+    baseline = baselines[0]
+    samples = min(len(trial.sample_keys), len(baseline.sample_keys))
+    repeats, usual = (_repeated_share(run.sample_keys[:samples]) for run in (trial, baseline))
+    if repeats > usual + _MORE_REPEATS:
+        remedy = _SHARD_IT if trial.reads_a_stream else "Each worker has a copy of the dataset, and of its state."
+        yield f"{percent(repeats)} of the samples came more than once, against {percent(usual)}. {remedy}"
+    if trial.samples_per_update != baseline.samples_per_update:
+        yield f"An update has {trial.samples_per_update} samples, against {baseline.samples_per_update}."
+    yield from _loss_differences(trial.losses, [run.losses for run in baselines])
+    if trial.steps < _FEWEST_STEPS * baseline.steps:
+        yield f"Training ended after {trial.steps} steps, against {baseline.steps}."
+
+
+def _repeated_share(keys: list[int]) -> float:
+    return 1 - len(set(keys)) / len(keys) if keys else 0
+
+
+def _loss_differences(trial: list[float | None], baselines: list[list[float | None]]) -> Iterator[str]:
+    rows = {}  # by step: the trial's loss, and the baselines'
+    for step, (own, *others) in enumerate(zip(trial, *baselines, strict=False)):
+        usual = [loss for loss in others if loss is not None and math.isfinite(loss)]
+        if own is not None and len(usual) == len(others):
+            if not math.isfinite(own):
+                yield f"The loss is {own} at step {step}, where the script's own is {usual[0]:.4g}."
+                return
+            rows[step] = [own, *usual]
+    whole = fmean(abs(row[1]) for row in rows.values()) if rows else 0
+    for steps in _parts_of(list(rows), min(_PARTS, len(rows))):
+        own_losses, *usual_losses = zip(*(rows[step] for step in steps), strict=True)
+        means = list(map(fmean, usual_losses))
+        tolerance = _LOSS_SHARE * abs(fmean(means)) + _WHOLE_LOSS_SHARE * whole + max(means) - min(means)
+        tolerance += _STANDARD_ERRORS * _standard_error(own_losses, usual_losses[0])
+        if abs(fmean(own_losses) - fmean(means)) > tolerance:
+            yield (
+                f"Over steps {steps[0]} to {steps[-1]} the loss is {fmean(own_losses):.4g}, against "
+                f"{fmean(means):.4g}. Rounding and other batches explain a difference of {tolerance:.2g}."
+            )
+
+
+def _standard_error(own: Sequence[float], usual: Sequence[float]) -> float:
+    """Of the difference between their means. The same batches cancel, and a wild loss must not excuse itself."""
+    differences = [one - other for one, other in zip(own, usual, strict=True)]
+    return min(_scatter(differences), math.sqrt(2) * _scatter(usual)) / math.sqrt(len(own))
+
+
+def _scatter(values: Sequence[float]) -> float:
+    """The standard deviation about a slow trend, from the changes between neighbours."""
+    return math.dist(values[:-1], values[1:]) / math.sqrt(2 * max(1, len(values) - 1))
