@@ -1,19 +1,21 @@
 """The script's side: what each Python of an isolated program does as it starts, and how it ends."""
 
 import os
-import time
-from typing import NoReturn
 
-_LAUNCHER_S = 10.0  # in which the launcher ends the whole program
+from lightning_gpuprof.isolation import children, layout, native_files, remote_files, trackers
+from lightning_gpuprof.isolation.ending import wait_to_be_killed
+from lightning_gpuprof.isolation.python_files import Files
+from lightning_gpuprof.isolation.view import View
+
+__all__ = ["enter", "wait_to_be_killed"]
 
 
 def enter() -> None:
     """From here on, this process changes no file of the user's and reports to no tracker."""
-
-
-def wait_to_be_killed() -> NoReturn:
-    """The launcher kills this process. If it ended by itself, a shell or a parent process would go on."""
-    try:
-        time.sleep(_LAUNCHER_S)
-    finally:
-        os._exit(1)
+    folder = os.environ[layout.VARIABLE]
+    files = Files(View(folder))
+    files.install()
+    native_files.install(files)
+    children.install(files, folder)
+    remote_files.install(folder)
+    trackers.install()

@@ -1,8 +1,8 @@
 """The program that starts an isolated command, and kills all that came of it. It is run with ``python -I -S``.
 
-Its arguments are the file that lists the command's shared memory, and the command. It acts when the command ends, or
-when its own input does, which is also so if the launcher is killed. On Linux, orphans become its children, so no
-daemon gets away. It ends as the command did.
+Its arguments are the file that lists the command's shared memory, and the command. It acts when the command ends, when
+a process of the command sends it SIGUSR1, or when its own input ends, which is also so if the launcher is killed. On
+Linux, orphans become its children, so no daemon gets away. It ends as the command did.
 """
 
 import contextlib
@@ -22,9 +22,13 @@ def main(listed_memory: str, *command: str) -> None:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    stops: list[int] = []
+    signal.signal(signal.SIGUSR1, lambda number, _frame: stops.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+    os.environ["LIGHTNING_GPUPROF_ISOLATED_KEEPER"] = str(os.getpid())
     leader = _start(command)
     statuses: dict[int, int] = {}
-    while leader not in statuses and 0 not in select.select([0, woken], [], [])[0]:
+    while not stops and leader not in statuses and 0 not in select.select([0, woken], [], [])[0]:
         os.read(woken, 2**12)
         _reap(statuses, os.WNOHANG)
 
@@ -37,7 +41,7 @@ def main(listed_memory: str, *command: str) -> None:
     for name in made:
         with contextlib.suppress(OSError):
             os.unlink(f"{_SHARED_MEMORY}/{name}")
-    _end_with(os.waitstatus_to_exitcode(statuses[leader]))
+    _end_with(1 if stops else os.waitstatus_to_exitcode(statuses[leader]))
 
 
 def _start(command: tuple[str, ...]) -> int:

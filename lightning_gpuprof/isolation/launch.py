@@ -63,7 +63,8 @@ def isolated(
             descriptor = output if isinstance(output, int) else output.fileno()
             mps = environment.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
             with linux.read_only_but([*names, *_OF_THE_SYSTEM, mps, f"/proc/self/fd/{descriptor}"]) as rules:
-                rules = None
+                if rules is None and (reason := shells.refusal(command)):
+                    raise InputError(reason)
                 keeper = _Keeper(
                     [sys.executable, "-IS", _KEEPER, str(folder / layout.SHARED_MEMORY), *command],
                     env=environment | {layout.UNGUARDED: "1" if rules is None else ""},
@@ -117,6 +118,6 @@ def _existing(place: Path) -> Iterator[Path]:
 
 
 def _lay_out(folder: Path, writable: Sequence[str]) -> None:
-    (folder / layout.SHADOW).mkdir()
+    (folder / layout.TEMPORARY).mkdir(exist_ok=True)
     (folder / layout.CHANGES).write_bytes(bytes(layout.CHANGES_BYTES))
     (folder / layout.WRITABLE).write_bytes(os.fsencode("\0".join(writable)))

@@ -2,6 +2,7 @@
 
 VARIABLE = "LIGHTNING_GPUPROF_ISOLATED"  # holds the folder; the start-up file knows this name as well
 UNGUARDED = "LIGHTNING_GPUPROF_ISOLATED_UNGUARDED"  # is set where the kernel does not protect the files
+KEEPER = "LIGHTNING_GPUPROF_ISOLATED_KEEPER"  # holds its process id; it knows this name as well
 
 SHADOW = "files"  # what the program has changed, under each file's absolute path
 TEMPORARY = "tmp"

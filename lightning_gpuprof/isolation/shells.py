@@ -1,7 +1,18 @@
-"""Reading shell commands."""
+"""Reading shell commands, for what they would do to files."""
 
 import contextlib
+import os
+import re
 from collections.abc import Sequence
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_CHANGERS = "rm|rmdir|mv|cp|ln|tee|rsync|dd|truncate|shred|touch|mkdir|chmod|chown|unzip|tar"
+_CHANGES_FILES = re.compile(
+    rf"(?:^|[;&|(`'\"]|\b(?:then|do|else|sudo|xargs|exec)\s)\s*(?:\S*/)?(?:{_CHANGERS})\s"
+    r"|\bsed\s.*-i\b|\bfind\s.*-delete\b|\bgit\s+(?:clean|checkout|reset|restore|stash)\b"
+)
+_REDIRECTS = re.compile(r">(?!>|&[\d-]|\s*/dev/(?!shm))")
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def lines_of_scripts(command: Sequence[str]) -> list[str]:
@@ -12,3 +23,19 @@ def lines_of_scripts(command: Sequence[str]) -> list[str]:
             with contextlib.suppress(OSError), open(word, errors="replace") as file:
                 lines += file.read().splitlines()
     return lines
+
+
+def refusal(command: Sequence[str]) -> str | None:
+    """Why the command must not run where the kernel does not protect the files. It sees only the usual ways."""
+    is_shell = os.path.basename(command[0]) in _SHELLS
+    scripts = [line for word in command[1:] for line in word.splitlines()] if is_shell else []
+    scripts += lines_of_scripts([word for line in (*command, *scripts) for word in line.split()])
+    program = " ".join(re.sub(r"[^\w./=+-]", "_", word) for word in command)  # no shell reads these words
+    for line in (*scripts, program):
+        code = re.sub(r"(^|\s)#.*", "", line)
+        if _CHANGES_FILES.search(code) or _REDIRECTS.search(_QUOTED.sub("", code)):
+            return (
+                f"{line.strip()!r} may change files, and without Linux's Landlock nothing can keep it from that. "
+                "Leave it out, or do it with Python's own functions."
+            )
+    return None

@@ -1,0 +1,60 @@
+"""What an isolated Python's children need: other programs see no view, and killed ones free no shared memory."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning_gpuprof.isolation import ending, layout, libraries, stand_ins
+from lightning_gpuprof.isolation.python_files import Files
+from lightning_gpuprof.isolation.view import OURS
+
+
+def install(files: Files, folder: str) -> None:
+    libraries.route("subprocess", "Popen.__init__", functools.partial(_start, files))
+    libraries.route("multiprocessing.resource_tracker", "register", functools.partial(_note_memory, folder))
+    if os.environ.get(layout.UNGUARDED):
+        os.system = stand_ins.Builtin(os.system, functools.partial(_run_in_a_shell, os.system))
+
+
+def _check(command: Sequence[Any]) -> None:
+    from lightning_gpuprof.isolation import shells
+
+    if reason := shells.refusal(list(map(os.fsdecode, command))):
+        ending.stop(reason)
+
+
+def _run_in_a_shell(system: Callable[[Any], int], command: Any) -> int:
+    _check(["sh", "-c", command])
+    return system(command)
+
+
+def _start(files: Files, start: Callable[..., None], process: Any, /, args: Any, *others: Any, **options: Any) -> None:
+    is_one_word = isinstance(args, str | bytes | os.PathLike)
+    words = [args] if is_one_word else list(args)
+    if words and os.environ.get(layout.UNGUARDED):
+        _check(["sh", "-c", *words] if options.get("shell") else words)
+    folder = options.get("cwd") or "."
+    if options.get("cwd"):
+        options["cwd"] = files.view.for_others(files.find(folder))
+    if not is_one_word:
+        args = [_as_written(files, folder, word) for word in words]
+    start(process, args, *others, **options)
+
+
+def _as_written(files: Files, folder: Any, word: Any) -> Any:
+    """A word that names a file which the script has written becomes that file's path in the shadow."""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        name = os.fsdecode(word)
+        path = os.path.join(os.fsdecode(folder), name)
+        if ("." in name or "/" in name) and os.path.isfile(path) and (entry := files.find(path)).owner == OURS:
+            return entry.actual
+    return word
+
+
+def _note_memory(folder: str, register: Callable[[str, str], None], name: str, rtype: str) -> None:
+    """For the keeper, as the process that would have freed it is killed too."""
+    with open(f"{folder}/{layout.SHARED_MEMORY}", "ab") as file:
+        file.write(os.fsencode(("sem." if rtype == "semaphore" else "") + name.lstrip("/") + "\0"))
+    register(name, rtype)

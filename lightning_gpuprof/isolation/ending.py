@@ -1,0 +1,33 @@
+"""Ending an isolated program from inside. It never runs another line, so no handler can save, delete or go on."""
+
+import contextlib
+import os
+import sys
+import time
+from typing import NoReturn
+
+from lightning_gpuprof.isolation import layout
+
+_LAUNCHER_S = 10.0  # in which the launcher ends the whole program
+
+
+def wait_to_be_killed() -> NoReturn:
+    """The launcher kills this process. If it ended by itself, a shell or a parent process would go on."""
+    try:
+        time.sleep(_LAUNCHER_S)
+    finally:
+        os._exit(1)
+
+
+def stop(reason: str) -> NoReturn:
+    """End the program with code 1, and with `reason` as its last line."""
+    import signal
+
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    with contextlib.suppress(OSError):
+        os.write(2, f"\nPermissionError: {reason}\n".encode(errors="replace"))
+    with contextlib.suppress(KeyError, OSError):
+        os.kill(int(os.environ[layout.KEEPER]), signal.SIGUSR1)
+    wait_to_be_killed()

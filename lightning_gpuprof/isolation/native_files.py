@@ -1,0 +1,119 @@
+"""Leading through the view the libraries that open files in native code. Each gets the path that the view gives."""
+
+import functools
+import os
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from lightning_gpuprof.isolation import libraries
+from lightning_gpuprof.isolation.python_files import Files
+from lightning_gpuprof.isolation.view import USERS, mode_of
+
+_READ, _UPDATE, _WRITE = os.O_RDONLY, os.O_RDWR | os.O_CREAT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_BY_MODE = {"r": _READ, "rb": _READ, "w": _WRITE, "wb": _WRITE, False: _READ}  # any other mode updates
+_BY_MODE_OR_SHARED = None  # the argument after the path says what is done
+
+# By module and function: the position of the path, its keyword, and what is done to the file.
+_FUNCTIONS: dict[str, dict[str, tuple[int, str, int | None]]] = {
+    "torch": {
+        "PyTorchFileWriter.__init__": (1, "file_name", _WRITE),  # for torch.save, torch.export and torch.package
+        "PyTorchFileReader.__init__": (1, "file_name", _READ),
+        "ScriptModule.save": (1, "filename", _WRITE),
+        "ScriptFunction.save": (1, "filename", _WRITE),
+        "jit.load": (0, "f", _READ),
+        "from_file": (0, "filename", _BY_MODE_OR_SHARED),
+        "UntypedStorage.from_file": (0, "filename", _BY_MODE_OR_SHARED),  # for torch.load with mmap
+        "autograd.profiler.profile.export_chrome_trace": (1, "path", _WRITE),
+        "distributed.FileStore.__init__": (1, "file_name", _UPDATE),
+    },
+    "torchvision.io.image": {
+        "read_file": (0, "path", _READ),
+        "write_file": (0, "filename", _WRITE),
+    },
+    "safetensors": {
+        "serialize_file": (1, "filename", _WRITE),
+        "safe_open": (0, "filename", _READ),
+    },
+    "tokenizers": {
+        "Tokenizer.save": (1, "path", _WRITE),
+        "Tokenizer.from_file": (0, "path", _READ),
+        "models.Model.save": (1, "folder", _UPDATE),
+    },
+    "huggingface_hub.file_download": {"xet_get": (0, "incomplete_path", _UPDATE)},
+    "pyarrow": {
+        "memory_map": (0, "path", _BY_MODE_OR_SHARED),
+        "OSFile": (0, "path", _BY_MODE_OR_SHARED),
+        "input_stream": (0, "source", _READ),
+        "output_stream": (0, "source", _WRITE),
+        "ipc.open_file": (0, "source", _READ),
+        "ipc.RecordBatchFileWriter.__init__": (1, "sink", _WRITE),
+        "ipc.RecordBatchStreamWriter.__init__": (1, "sink", _WRITE),
+    },
+    "pyarrow.parquet": {
+        "read_table": (0, "source", _READ),
+        "ParquetFile.__init__": (1, "source", _READ),
+        "ParquetWriter.__init__": (1, "where", _WRITE),
+    },
+    "h5py": {"File.__init__": (1, "name", _BY_MODE_OR_SHARED)},
+    "cv2": {"imread": (0, "filename", _READ), "imwrite": (0, "filename", _WRITE)},
+}
+_SQLITE_JOURNALS = ("-wal", "-journal")  # which may hold a database's last changes
+
+
+def install(files: Files) -> None:
+    for module, functions in _FUNCTIONS.items():
+        for path, use in functions.items():
+            libraries.route(module, path, functools.partial(_call, files, *use))
+    for module in ("sqlite3", "sqlite3.dbapi2"):
+        libraries.route(module, "connect", functools.partial(_connect, files))
+
+
+def _call(
+    files: Files,
+    position: int,
+    keyword: str,
+    flags: int | None,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if flags is _BY_MODE_OR_SHARED:
+        mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode", kwargs.get("shared"))
+        flags = _BY_MODE.get(mode or False, _UPDATE)
+    if len(args) > position:
+        args = (*args[:position], _diverted(files, args[position], flags), *args[position + 1 :])
+    elif keyword in kwargs:
+        kwargs[keyword] = _diverted(files, kwargs[keyword], flags)
+    return function(*args, **kwargs)
+
+
+def _diverted(files: Files, path: Any, flags: int) -> Any:
+    """Anything but a local path is given back as it is."""
+    if not isinstance(path, str | bytes | os.PathLike) or hasattr(path, "read") or "://" in os.fsdecode(path):
+        return path
+    entry, view = files.find(path), files.view
+    if flags != _READ:
+        actual = view.to_write(entry, flags)
+    elif entry.owner == USERS and entry.actual != entry.path and stat.S_ISREG(mode_of(entry)):
+        actual = view.own(entry).actual  # the library may look at it with Python too, for which the old name is gone
+    else:
+        actual = view.for_others(entry)
+    return type(path)(actual) if hasattr(path, "with_suffix") else actual
+
+
+def _connect(files: Files, connect: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
+    from urllib.parse import quote, unquote, urlsplit
+
+    name = os.fsdecode(database)
+    uri = urlsplit(name) if name.startswith("file:") else None
+    path, options = (name, "") if uri is None else (unquote(uri.path), uri.query)
+    if path in ("", ":memory:") or "mode=memory" in options:
+        return connect(database, *args, **kwargs)
+    flags = _READ if "mode=ro" in options or "immutable=1" in options else _UPDATE
+    for journal in _SQLITE_JOURNALS:
+        if files.find(path).owner == USERS and os.path.exists(path + journal):
+            _diverted(files, path + journal, flags)
+    actual = _diverted(files, path, flags)
+    return connect(actual if uri is None else f"file:{quote(actual)}?{options}", *args, **kwargs)

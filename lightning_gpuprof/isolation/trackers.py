@@ -1,0 +1,131 @@
+"""Keeping a script from reporting to trackers and from uploading. What it downloads, it still gets.
+
+A logger that only writes local files is left as it is: those go to the view, and its cost stays in the step.
+"""
+
+import functools
+import operator
+import os
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+from lightning_gpuprof.isolation import ending, libraries
+from lightning_gpuprof.isolation.stand_ins import Nothing
+
+_VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
+    "SWANLAB_MODE": "disabled",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_CHANGES = r"(create|delete|update|upload|preupload|rename|move|copy|duplicate|restore|merge|edit|add|remove)_\w+"
+_OF_MLFLOW = (
+    rf"{_CHANGES}|log_\w+|set_(?!tracking_uri|registry_uri)\w+|(start|end|active|last_active|get)_run"
+    r"|register_\w+|transition_\w+|autolog"
+)
+_OF_THE_HUB = rf"{_CHANGES}|super_squash_history|batch_bucket_files|sync_bucket|run_(uv_)?job"
+_OF_NEPTUNE = r"init_\w+|Run|Model|ModelVersion|Project"
+# By module, or module and class: the functions and classes that do nothing, and give a `Nothing`.
+_MUTED = {
+    "wandb": r"login|sweep",
+    "swanlab": r"login",
+    "mlflow": _OF_MLFLOW,
+    "mlflow.tracking.fluent": _OF_MLFLOW,
+    "mlflow.tracking.client:MlflowClient": _OF_MLFLOW,
+    "mlflow.models.model:Model": r"log",
+    "mlflow.pytorch": r"autolog|log_\w+",
+    "comet_ml": r"start|login|init|(Existing)?(Offline)?Experiment|get_(global|running)_experiment",
+    "neptune": _OF_NEPTUNE,
+    "neptune_scale": _OF_NEPTUNE,
+    "clearml": r"OutputModel",
+    "clearml:Task": r"init|create|current_task|clone|enqueue",
+    "clearml:Logger": r"current_logger",
+    "clearml:Dataset": r"create|delete",
+    "clearml:StorageManager": r"upload_\w+",
+    "trackio": r"init|log\w*|save|alert|finish|sync",
+    "aim.sdk.run": r"Run",
+    "litlogger": r"init|log\w*|finalize|Experiment",
+    "accelerate.accelerator:Accelerator": r"init_trackers|get_tracker",
+    "transformers.trainer:Trainer": r"push_to_hub",
+    "transformers.utils.hub:PushToHubMixin": r"push_to_hub",
+    "diffusers.utils.hub_utils:PushToHubMixin": r"push_to_hub",
+    "datasets:Dataset": r"push_to_hub",
+    "datasets:DatasetDict": r"push_to_hub",
+    "huggingface_hub.hf_api": _OF_THE_HUB,
+    "huggingface_hub.hf_api:HfApi": _OF_THE_HUB,
+}
+_HAVE_A_DISABLED_MODE = ("wandb", "swanlab")  # in which a run's `config` still works
+_LIGHTNING = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+# The modules of the loggers that write only files, or that report through a library in its disabled mode.
+_HARMLESS_LOGGERS = r"(lightning\.\w+|pytorch_lightning|lightning_fabric)\.loggers\.(logger|csv_logs|tensorboard|wandb)"
+_OF_A_LOGGER = r"log(_\w+)?|save|finalize|after_save_checkpoint|watch"
+
+
+def install() -> None:
+    os.environ.update(_VARIABLES)
+    for place, names in _MUTED.items():
+        module, _, owner = place.partition(":")
+        libraries.when_imported(module, functools.partial(_mute, owner, names))
+    for module in _HAVE_A_DISABLED_MODE:
+        libraries.route(module, "init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+    libraries.route("wandb", "agent", _refuse_sweep)
+    for package, fabric in _LIGHTNING.items():
+        libraries.when_imported(f"{fabric}.loggers.logger", _mute_loggers)
+        libraries.route(package, "Trainer.__init__", _without_profiler)
+    libraries.route("transformers.training_args", "TrainingArguments.__post_init__", _without_reports)
+    libraries.route("transformers.trainer_callback", "CallbackHandler.add_callback", _unless_it_reports)
+
+
+def _mute(inside: str, names: str, module: Any) -> None:
+    owner = operator.attrgetter(inside)(module) if inside else module
+    for name in filter(re.compile(names).fullmatch, dir(owner)):
+        if callable(original := getattr(owner, name)):
+            setattr(owner, name, Nothing if isinstance(original, type) else _muted(original))
+
+
+def _muted(function: Any) -> Callable[..., Nothing]:
+    return functools.wraps(function)(lambda *_args, **_kwargs: Nothing())
+
+
+def _refuse_sweep(*_args: Any, **_kwargs: Any) -> None:
+    ending.stop("the script was stopped, as wandb.agent would use up runs of your sweep. Start one training directly.")
+
+
+def _mute_loggers(module: Any) -> None:
+    """Classes are changed, so that a logger is the object that the script has made, with its name and its folder."""
+    module.Logger.__init_subclass__ = classmethod(_mute_logger)
+    kinds = module.Logger.__subclasses__()
+    for kind in kinds:
+        _mute_logger(kind)
+        kinds += kind.__subclasses__()
+
+
+def _mute_logger(kind: type, **_options: Any) -> None:
+    for name in dir(kind):
+        definer = next(base for base in kind.__mro__ if name in vars(base))
+        if re.fullmatch(_HARMLESS_LOGGERS, definer.__module__):
+            continue
+        if name == "experiment" and isinstance(vars(definer)[name], property):
+            setattr(kind, name, property(Nothing, Nothing))
+        elif re.fullmatch(_OF_A_LOGGER, name) and isinstance(vars(definer)[name], types.FunctionType):
+            setattr(kind, name, _muted(vars(definer)[name]))
+
+
+def _without_profiler(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    initialize(*args, **kwargs | {"profiler": None})
+
+
+def _without_reports(finish: Callable[[Any], None], arguments: Any) -> None:
+    vars(arguments).update(report_to="none", push_to_hub=False)
+    finish(arguments)
+
+
+def _unless_it_reports(add: Callable[..., None], handler: Any, callback: Any) -> None:
+    """That is so for the Trainer's integrations, and for the script's subclasses of them."""
+    kind = callback if isinstance(callback, type) else type(callback)
+    if not any(base.__module__.startswith("transformers.integrations") for base in kind.__mro__):
+        add(handler, callback)
