@@ -9,8 +9,11 @@ from typing import Any
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
-    """Call `action` once, right after the module's own code has run; at once if it is loaded already."""
-    if name in sys.modules:
+    """Call `action` once, right after the module's own code has run; at once if it is loaded already.
+
+    A module whose code is running counts as loaded, unless an action was waiting for it when it began.
+    """
+    if name in sys.modules and name not in _FINDER.running:
         action()
         return
     if _FINDER not in sys.meta_path:
@@ -28,6 +31,7 @@ def cancel(name: str, action: Callable[[], None]) -> None:
 class _Finder:
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[], None]]] = {}
+        self.running: set[str] = set()
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -56,7 +60,11 @@ class _Loader:
         spec = module.__spec__
         assert spec is not None
         module.__loader__ = spec.loader = self._loader
-        self._loader.exec_module(module)
+        _FINDER.running.add(spec.name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _FINDER.running.discard(spec.name)
         for action in _FINDER.actions.pop(spec.name, ()):
             action()
 

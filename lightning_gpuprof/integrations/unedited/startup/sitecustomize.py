@@ -12,6 +12,11 @@ import time
 
 # Our own packages import torch too, and would be only half there when that import ends. So they go first.
 _TRIGGERS = ("torch", "lightning_gpuprof.capture", "lightning_gpuprof.estimation", "lightning_gpuprof.integrations")
+# We patch these once torch is there, and any of them may be in the middle of importing it.
+_PATCHED = (
+    *("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"),
+    *("transformers.trainer", "transformers.training_args", "accelerate.accelerator"),
+)
 _LAUNCHER_S = 10  # in which the launcher of a plan or a trial ends the whole program
 _has_attached = False
 
@@ -67,6 +72,8 @@ def _wait_for_torch() -> None:
     else:
         for name in _TRIGGERS:
             when_imported(name, _attach)
+        for name in _PATCHED:
+            when_imported(name, lambda: None)
 
 
 def _prepare_isolated() -> None:
