@@ -95,9 +95,7 @@ def _of_methods(arguments: argparse.Namespace) -> tuple[dict[str, Summary], Meth
     if len(names) < 2:
         raise InputError(f"a comparison needs two or more methods, as in --methods full,lora, and got {names[0]}.")
     if arguments.baseline not in (None, *names):
-        raise InputError(
-            f"the baseline {arguments.baseline!r} is no listed method. Choose from: {', '.join(names)}."
-        )
+        raise InputError(f"the baseline {arguments.baseline!r} is no listed method. Choose from: {', '.join(names)}.")
     dirpath = Options().updated({"dirpath": arguments.dirpath}).dirpath
     output.check_file(arguments)
     with trials.trials_of(arguments.paths, f"compare --methods {','.join(names)}") as running:

@@ -44,6 +44,17 @@ def compiled_module(wrapper: Any) -> Any:
     return inner.module if isinstance(inner, DistributedDataParallel) else inner
 
 
+def trace_into_checkpoint(seen: Callable[[], None]) -> None:
+    """For good: Dynamo knows ``checkpoint`` by its place in torch, and would not run what has replaced it."""
+
+    def never(is_checkpoint: Callable[[Any], bool], value: Any) -> bool:
+        if is_checkpoint(value):
+            seen()
+        return False
+
+    patches.route_once_imported(["torch._dynamo.variables.builder"], "is_utils_checkpoint", never)
+
+
 def _skip_with_callees(code: CodeType) -> bool:
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, skip))

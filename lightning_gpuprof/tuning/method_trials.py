@@ -30,9 +30,7 @@ def try_methods(trials: Trials, names: list[str], steps: int | None) -> TriedMet
         steps = outcome.ranks[0].steps
         assert outcome.profile is not None
         if not any(outcome.profile.glob("*/*")):
-            raise InputError(
-                f"the script trained for {plural(steps, 'step')}, too few to profile. Train longer."
-            )
+            raise InputError(f"the script trained for {plural(steps, 'step')}, too few to profile. Train longer.")
         profiles[name] = outcome.profile
     if not profiles:
         trials.require(failed[names[0]])

@@ -179,7 +179,7 @@ def sentence(message: str) -> str:
 def _last_error(output: str) -> str:
     """The script's own, not that of a launcher or another rank which noticed it."""
     errors = [line.strip() for line in _ERROR_LINE.findall(output)]
-    own = [line for line in errors if not any(words in line for words in _OF_A_LAUNCHER)] or errors
+    own: list[str] = [line for line in errors if not any(words in line for words in _OF_A_LAUNCHER)] or errors
     if not own:
         return ""
     return own[-1] if len(own[-1]) <= _LONGEST_REASON else own[-1][:_LONGEST_REASON] + "..."

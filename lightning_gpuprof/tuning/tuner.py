@@ -137,27 +137,47 @@ class _Search:
 
     def _confirm(self, kept: list[TriedChange]) -> None:
         """A single change is measured again too: it was chosen for a time that may have been lucky."""
-        tuning, ids = self._tuning, [change.id for change in kept]
-        changes = [proposal for proposal in self._proposals if proposal.id in ids]
-        result = together = self._judge(changes, self._run(" + ".join(ids), changes))
-        best = max(kept, key=lambda change: change.speedup or 0)
-        if together.verdict == "no-gain" and len(kept) == 1:
-            best.verdict, best.pays_back_at_step = "no-gain", None
-            best.reason = f"Measured again, it gave {times(together.speedup or 0)}, so the gain was noise."
+        kept = sorted(kept, key=lambda change: change.speedup or 0, reverse=True)
+        result = self._measure_together(kept)
+        if len(kept) > 1 and not self._holds_up(result, against=kept[0]):
+            result = self._add_one_by_one(kept)
+        elif result.verdict != "kept":
+            _drop(kept[0], result, "It gained at first, but not when it was tried again")
             return
-        if together.verdict != "kept" and len(kept) == 1:
-            best.verdict, best.reason = together.verdict, f"That was when it was measured again. {together.reason}"
-            return
-        loses = (together.speedup or 0) * (1 + (tuning.noise or 0)) < (best.speedup or 0)
-        if len(kept) > 1 and (together.verdict != "kept" or loses):
-            result = best
-            for change in kept:
-                if change is not best:
-                    change.verdict = "no-gain" if together.verdict == "kept" else together.verdict
-                    change.reason = f"It gains alone, but not with the others, of which only {best.id} is kept. "
-                    change.reason += together.reason or f"Together they gave {times(together.speedup or 0)}."
-        tuning.speedup = result.speedup or 1.0
-        tuning.tuned_step_time_s, tuning.tuned_peak_bytes = result.step_time_s, result.peak_bytes
+        self._tuning.speedup = result.speedup or 1.0
+        self._tuning.tuned_step_time_s, self._tuning.tuned_peak_bytes = result.step_time_s, result.peak_bytes
+
+    def _add_one_by_one(self, kept: list[TriedChange]) -> TriedChange:
+        """From the best on. Gives the measurement of those that go together."""
+        self._total += len(kept) - 1
+        self._trials.progress.announce(
+            f"They do not go together, so they are added one by one, in {plural(len(kept) - 1, 'more trial')}."
+        )
+        result, joined = kept[0], kept[:1]
+        for change in kept[1:]:
+            wider = self._measure_together([*joined, change])
+            if self._holds_up(wider, against=result):
+                result, joined = wider, [*joined, change]
+            else:
+                _drop(change, wider, f"It gains alone, but not beside {' and '.join(each.id for each in joined)}")
+        return result
+
+    def _measure_together(self, kept: list[TriedChange]) -> TriedChange:
+        changes = [proposal for proposal in self._proposals if any(change.id == proposal.id for change in kept)]
+        return self._judge(changes, self._run(" + ".join(change.id for change in changes), changes))
+
+    def _holds_up(self, more: TriedChange, against: TriedChange) -> bool:
+        return more.verdict == "kept" and (more.speedup or 0) * (1 + (self._tuning.noise or 0)) >= (
+            against.speedup or 0
+        )
+
+
+def _drop(change: TriedChange, later: TriedChange, occasion: str) -> None:
+    """A `later` trial has undone the verdict on a change."""
+    is_slow = later.verdict in ("kept", "no-gain")
+    change.verdict, change.pays_back_at_step = "no-gain" if is_slow else later.verdict, None
+    what = f"That trial gave {times(later.speedup or 0)}." if is_slow else later.reason
+    change.reason = f"{occasion}: {what[0].lower()}{what[1:]}"
 
 
 def _peak_bytes(outcome: Outcome) -> int | None:

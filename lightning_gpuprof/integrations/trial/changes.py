@@ -23,7 +23,7 @@ from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, Loa
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.trial import Proposal
-from lightning_gpuprof.torch_internals import patches, tensors, trainers
+from lightning_gpuprof.torch_internals import dynamo, patches, tensors, trainers
 from lightning_gpuprof.units import percent
 
 # The least that gives a reason, as a share of a step or of its FLOPs.
@@ -385,7 +385,7 @@ def _propose_no_checkpointing(evidence: _Evidence) -> Proposal:
 
 
 def _apply_no_checkpointing(proposal: Proposal, script: Script) -> None:
-    """A library's checkpointing goes by its own switch, which the compiler heeds too."""
+    """A library's checkpointing goes by its own switch, and the script's own calls are bypassed."""
     from lightning_gpuprof import methods
 
     options = {"preserve_rng_state", *inspect.signature(torch.utils.checkpoint.checkpoint).parameters} - {
@@ -400,13 +400,15 @@ def _apply_no_checkpointing(proposal: Proposal, script: Script) -> None:
             took_effect()
 
     def bypass(checkpoint: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or checkpoint_caller().library not in ("", "torch"):
-            return checkpoint(function, *args, **kwargs)
-        took_effect()
+        if not torch.compiler.is_compiling():
+            if checkpoint_caller().library not in ("", "torch"):
+                return checkpoint(function, *args, **kwargs)
+            took_effect()
         return function(*args, **{key: value for key, value in kwargs.items() if key not in options})
 
     script.before_first_call.append(switch_off)
     patches.route(torch.utils.checkpoint, "checkpoint", bypass)
+    dynamo.trace_into_checkpoint(took_effect)
 
 
 def _propose_compiling(evidence: _Evidence) -> Proposal:
@@ -422,18 +424,29 @@ def _propose_compiling(evidence: _Evidence) -> Proposal:
         return _setting(script, "`torch_compile=True`", doubt)
     if script.loop == "lightning":
         return _edit(f"Give `fit` the model as `torch.compile({script.models[0].whole_name})`.", [script.start], doubt)
+    if script.loop == "fabric":
+        return _edit(
+            "Give this Fabric's `setup` each model as `torch.compile(model)`.",
+            [script.settings["fabric"].source],
+            doubt,
+        )
     return _statement(script, [f"{model.name}.compile()" for model in script.models], doubt)
 
 
 def _apply_compiling(proposal: Proposal, script: Script) -> None:
-    def fit_compiled(fit: Callable[..., Any], trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def compiling(method: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The model comes first, or by the name that Lightning or Fabric has for it."""
+        model, *others = args or [kwargs.pop("model" if "model" in kwargs else "module")]
         _took_effect(proposal)
-        return fit(trainer, torch.compile(model), *args, **kwargs)
+        return method(owner, torch.compile(model), *others, **kwargs)
 
     if proposal.loop == "transformers":
         _set_in_training_arguments(proposal, torch_compile=True)
     elif proposal.loop == "lightning":
-        patches.route_once_imported(LIGHTNINGS, "Trainer.fit", fit_compiled)
+        patches.route_once_imported(LIGHTNINGS, "Trainer.fit", compiling)
+    elif proposal.loop == "fabric":
+        patches.route_once_imported(FABRICS, "Fabric.setup", compiling)
+        patches.route_once_imported(FABRICS, "Fabric.setup_module", compiling)
     else:
         _change_models(proposal, script, lambda model: model.compile())
 

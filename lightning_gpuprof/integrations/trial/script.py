@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpuprof.capture.laps import Lap, first_tensors
 from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.capture.user_code import OURS, frames_from, library_of, users_line
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.unedited.models import Models
@@ -55,12 +56,11 @@ class Settings(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A module that the loop calls itself."""
+    """A Trainer's model, or a module that another loop calls itself."""
 
     module: nn.Module
     name: str  # as the script would write it
     whole_name: str  # of the model that it is a part of
-    source: str | None
 
 
 def _place() -> Place:
@@ -98,7 +98,7 @@ class Script:
         self.checkpoints: dict[Place, None] = {}
         self.has_batches_on_a_gpu = False
         self.before_epoch: list[Callable[[Any, str | None], None]] = []
-        self.before_first_call: list[Callable[[nn.Module], None]] = []
+        self.before_first_call: list[Callable[[nn.Module], object]] = []
         self.before_training: list[Callable[[], None]] = []
         self._names, self._known_modules = Models(), weakref.WeakSet[nn.Module]()
         self._by_iterator: weakref.WeakKeyDictionary[Any, tuple[int, Loader]] = weakref.WeakKeyDictionary()
@@ -119,7 +119,9 @@ class Script:
         self.loop = run.trainer or next((loop for loop in ("fabric", "accelerate") if loop in self.settings), "plain")
         self.device = run.device()
         if run.trainer is not None:
-            self.start = _place().source
+            self._for_the_first_step.close()  # a Trainer calls its model through wrappers, or only the model's parts
+            self.start, self.models, self._known_modules = _place().source, [], weakref.WeakSet()
+            self._calling(next(run.model.children()) if isinstance(run.model, Models) else run.model, sys._getframe())
         for action in self.before_training:
             action()
 
@@ -152,8 +154,9 @@ class Script:
             return
         self._known_modules.update(module_parts.all_modules(module))
         path = next((name for name, part in whole.named_modules() if part is module), "")
-        self.models.append(Model(module, sighting.name + _as_python(path), sighting.name, _place().source))
-        self.start = self.start or self.models[0].source
+        name = "model" if sighting.name == class_name(whole) else sighting.name  # if no variable holds it
+        self.models.append(Model(module, name + _as_python(path), name))
+        self.start = self.start or _place().source
         for action in self.before_training:
             action()
         for change in self.before_first_call:

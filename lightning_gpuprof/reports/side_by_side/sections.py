@@ -81,6 +81,8 @@ def _for_the_terminal(figures: FigureTable) -> Table:
 def _stacked(heading: Heading, columns: int) -> str:
     name = shorten(printable(heading.name), _HEADING_LINES * columns)
     has_wide_characters = width(name) != len(name)
+    if len(name) > columns:  # a method's name breaks best there
+        name = name.replace("+checkpointing", "+ checkpointing")
     lines = textwrap.wrap(name, columns // 2 if has_wide_characters else columns)
     return "\n".join(lines + textwrap.wrap(f"({heading.mark})" if heading.mark else "", columns + 1))
 
