@@ -4,7 +4,7 @@ import getpass
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 # Each variable with its default, in which the earlier ones may appear.
@@ -23,7 +23,7 @@ _DOWNLOADS = {
     "HF_XET_CACHE": "{HF_HOME}/xet",
     "torch.hub": "{TORCH_HOME}/hub",  # which has no variable of its own
 }
-COMPILED = {
+_COMPILED = {
     "TORCHINDUCTOR_CACHE_DIR": "{temporary}/torchinductor_{user}",
     "TORCH_EXTENSIONS_DIR": "{XDG_CACHE_HOME}/torch_extensions",
     "PYTORCH_KERNEL_CACHE_PATH": "{XDG_CACHE_HOME}/torch/kernels",
@@ -35,9 +35,9 @@ COMPILED = {
 def folders(environment: Mapping[str, str]) -> dict[str, Path]:
     """Each cache's folder, by its variable."""
     known = {"temporary": environment.get("TMPDIR") or tempfile.gettempdir(), "user": _user()}
-    for name, default in (_HOMES | _DOWNLOADS | COMPILED).items():
+    for name, default in (_HOMES | _DOWNLOADS | _COMPILED).items():
         known[name] = os.path.expanduser(environment.get(name) or default.format_map(known))
-    return {name: Path(os.path.realpath(known[name])) for name in _DOWNLOADS | COMPILED}
+    return {name: Path(os.path.realpath(known[name])) for name in _DOWNLOADS | _COMPILED}
 
 
 def _user() -> str:
@@ -53,7 +53,3 @@ def users_folders(command: Sequence[str]) -> list[Path]:
     scripts = [word for word in command if word.endswith((".py", ".sh"))]
     places = [".", os.path.expanduser("~"), "/tmp", tempfile.gettempdir(), *map(os.path.dirname, scripts)]
     return [Path(os.path.realpath(place)) for place in places]
-
-
-def holds_any(cache: Path, places: Iterable[Path]) -> bool:
-    return any(place.is_relative_to(cache) for place in places)

@@ -8,14 +8,40 @@ from typing import Any
 
 from lightning_gpuprof.isolation import ending, layout, libraries, stand_ins
 from lightning_gpuprof.isolation.python_files import Files
-from lightning_gpuprof.isolation.view import OURS
+from lightning_gpuprof.isolation.view import OURS, WRITABLE
+
+_OF_COMPILERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
 
 def install(files: Files, folder: str) -> None:
     libraries.route("subprocess", "Popen.__init__", functools.partial(_start, files))
     libraries.route("multiprocessing.resource_tracker", "register", functools.partial(_note_memory, folder))
+    # Sockets and compilers need real folders, whichever the script names.
+    libraries.when_imported("tempfile", lambda module: setattr(module, "tempdir", files.view.temporary))
+    _keep_compilers_writing(files)
     if os.environ.get(layout.UNGUARDED):
         os.system = stand_ins.Builtin(os.system, functools.partial(_run_in_a_shell, os.system))
+
+
+def _keep_compilers_writing(files: Files) -> None:
+    """A cache that is not writable gives way to a temporary one, also if the script names it later."""
+    kind: Any = type(os.environ)
+    assign = kind.__setitem__
+
+    def set_variable(variables: Any, name: Any, value: Any) -> None:
+        if name in _OF_COMPILERS and not _is_writable(files, value):
+            value = f"{files.view.temporary}/{name}"
+        assign(variables, name, value)
+
+    kind.__setitem__ = set_variable
+    os.environ.update({name: os.environ[name] for name in _OF_COMPILERS if name in os.environ})
+
+
+def _is_writable(files: Files, folder: str) -> bool:
+    folder = os.path.abspath(folder)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return files.find(folder).owner == WRITABLE
 
 
 def _check(command: Sequence[Any]) -> None:

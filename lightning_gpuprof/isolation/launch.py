@@ -56,7 +56,7 @@ def isolated(
     environment = {**os.environ, **variables, layout.VARIABLE: str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
     with signals.as_exits(), contextlib.ExitStack() as stack:
         with signals.held():  # the keeper inherits that, so that a signal to the whole job does not end it too early
-            places = [folder, *(path.resolve() for path in writable), *_caches(command, environment, folder)]
+            places = [folder, *(path.resolve() for path in writable), *_caches(command, environment)]
             environment["TMPDIR"] = str(temporary := _temporary_folder(folder, stack))
             names = [str(stack.enter_context(_existing(place))) for place in (*places, temporary)]
             _lay_out(folder, names)
@@ -88,19 +88,18 @@ class _Keeper(subprocess.Popen[bytes]):
             self.wait()
 
 
-def _caches(command: Sequence[str], environment: dict[str, str], folder: Path) -> list[Path]:
-    """Those that stay writable. A compiler that is refused its own gets another, by a change of `environment`."""
+def _caches(command: Sequence[str], environment: dict[str, str]) -> list[Path]:
+    """Those that stay writable. Inductor's is noted in `environment`, as its default would move with TMPDIR."""
     found, protected = caches.folders(environment), caches.users_folders(command)
-    environment["TORCHINDUCTOR_CACHE_DIR"] = str(found["TORCHINDUCTOR_CACHE_DIR"])  # its default follows TMPDIR
-    refused = {name for name, cache in found.items() if caches.holds_any(cache, protected)}
-    environment.update({name: str(folder / layout.TEMPORARY / name) for name in refused & caches.COMPILED.keys()})
-    return [cache for name, cache in found.items() if name not in refused]
+    environment["TORCHINDUCTOR_CACHE_DIR"] = str(found["TORCHINDUCTOR_CACHE_DIR"])
+    return [cache for cache in found.values() if not any(place.is_relative_to(cache) for place in protected)]
 
 
 def _temporary_folder(folder: Path, stack: contextlib.ExitStack) -> Path:
-    if len(os.fsencode(folder / layout.TEMPORARY)) <= _LONGEST_TMPDIR:
-        return folder / layout.TEMPORARY
-    return Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))).resolve()
+    temporary = folder / layout.TEMPORARY
+    if len(os.fsencode(temporary)) > _LONGEST_TMPDIR:
+        temporary.symlink_to(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
+    return temporary.resolve()
 
 
 @contextlib.contextmanager
@@ -118,6 +117,6 @@ def _existing(place: Path) -> Iterator[Path]:
 
 
 def _lay_out(folder: Path, writable: Sequence[str]) -> None:
-    (folder / layout.TEMPORARY).mkdir(exist_ok=True)
+    (folder / layout.USERS_TEMPORARY).symlink_to(tempfile.gettempdir())
     (folder / layout.CHANGES).write_bytes(bytes(layout.CHANGES_BYTES))
     (folder / layout.WRITABLE).write_bytes(os.fsencode("\0".join(writable)))

@@ -5,7 +5,8 @@ UNGUARDED = "LIGHTNING_GPUPROF_ISOLATED_UNGUARDED"  # is set where the kernel do
 KEEPER = "LIGHTNING_GPUPROF_ISOLATED_KEEPER"  # holds its process id; it knows this name as well
 
 SHADOW = "files"  # what the program has changed, under each file's absolute path
-TEMPORARY = "tmp"
+TEMPORARY = "tmp"  # the program's TMPDIR, or a link to it
+USERS_TEMPORARY = "tmp-of-user"  # a link to the TMPDIR that it would have had
 CHANGES = "files-changed"  # a few bytes that differ after each change of a name in the shadow
 WRITABLE = "files-writable"  # lists the places where writes are real
 SHARED_MEMORY = "shared-memory"  # lists the segments and semaphores that the program's Pythons have made

@@ -10,7 +10,7 @@ from lightning_gpuprof.isolation import stand_ins
 from lightning_gpuprof.torch_internals import imports
 
 
-def when_imported(module: str, patch: Callable[[Any], object]) -> None:
+def when_imported(module: str, patch: Callable[[Any], None]) -> None:
     imports.when_imported(module, lambda: patch(sys.modules[module]))
 
 

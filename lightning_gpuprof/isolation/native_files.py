@@ -100,7 +100,8 @@ def _diverted(files: Files, path: Any, flags: int) -> Any:
         actual = view.own(entry).actual  # the library may look at it with Python too, for which the old name is gone
     else:
         actual = view.for_others(entry)
-    return type(path)(actual) if hasattr(path, "with_suffix") else actual
+    kind: Any = type(path) if hasattr(path, "with_suffix") else str
+    return kind(actual)
 
 
 def _connect(files: Files, connect: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -54,11 +55,10 @@ def _open(
 ) -> Any:
     import hashlib
 
-    import fsspec
-
-    local = f"{written}/remote-{hashlib.sha256(os.fsencode(system.unstrip_protocol(str(path)))).hexdigest()}"
+    name = f"{system.protocol} {str(path).rpartition('://')[2].strip('/')}"
+    local = f"{written}/remote-{hashlib.sha256(os.fsencode(name)).hexdigest()}"
     if _writes(mode) or os.path.exists(local):
-        return fsspec.filesystem("file").open(local, mode, *args, **kwargs)
+        return sys.modules["fsspec"].filesystem("file").open(local, mode, *args, **kwargs)
     return open_remote(path, mode, *args, **kwargs)
 
 

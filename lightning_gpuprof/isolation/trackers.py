@@ -4,7 +4,6 @@ A logger that only writes local files is left as it is: those go to the view, an
 """
 
 import functools
-import operator
 import os
 import re
 import types
@@ -32,13 +31,14 @@ _OF_NEPTUNE = r"init_\w+|Run|Model|ModelVersion|Project"
 # By module, or module and class: the functions and classes that do nothing, and give a `Nothing`.
 _MUTED = {
     "wandb": r"login|sweep",
-    "swanlab": r"login",
+    "swanlab": r"login|sync\w*",
     "mlflow": _OF_MLFLOW,
     "mlflow.tracking.fluent": _OF_MLFLOW,
     "mlflow.tracking.client:MlflowClient": _OF_MLFLOW,
     "mlflow.models.model:Model": r"log",
     "mlflow.pytorch": r"autolog|log_\w+",
     "comet_ml": r"start|login|init|(Existing)?(Offline)?Experiment|get_(global|running)_experiment",
+    "comet_ml.integration.pytorch": r"log_model|watch",
     "neptune": _OF_NEPTUNE,
     "neptune_scale": _OF_NEPTUNE,
     "clearml": r"OutputModel",
@@ -46,8 +46,8 @@ _MUTED = {
     "clearml:Logger": r"current_logger",
     "clearml:Dataset": r"create|delete",
     "clearml:StorageManager": r"upload_\w+",
-    "trackio": r"init|log\w*|save|alert|finish|sync",
-    "aim.sdk.run": r"Run",
+    "trackio": r"init|log\w*|save|alert|finish|sync|delete_project",
+    "aim": r"Run",
     "litlogger": r"init|log\w*|finalize|Experiment",
     "accelerate.accelerator:Accelerator": r"init_trackers|get_tracker",
     "transformers.trainer:Trainer": r"push_to_hub",
@@ -81,7 +81,7 @@ def install() -> None:
 
 
 def _mute(inside: str, names: str, module: Any) -> None:
-    owner = operator.attrgetter(inside)(module) if inside else module
+    owner = getattr(module, inside, None) if inside else module
     for name in filter(re.compile(names).fullmatch, dir(owner)):
         if callable(original := getattr(owner, name)):
             setattr(owner, name, Nothing if isinstance(original, type) else _muted(original))
@@ -97,20 +97,21 @@ def _refuse_sweep(*_args: Any, **_kwargs: Any) -> None:
 
 def _mute_loggers(module: Any) -> None:
     """Classes are changed, so that a logger is the object that the script has made, with its name and its folder."""
-    module.Logger.__init_subclass__ = classmethod(_mute_logger)
+    module.Logger.__init_subclass__ = classmethod(lambda kind, **_: mute_logger(kind, _HARMLESS_LOGGERS))
     kinds = module.Logger.__subclasses__()
     for kind in kinds:
-        _mute_logger(kind)
+        mute_logger(kind, _HARMLESS_LOGGERS)
         kinds += kind.__subclasses__()
 
 
-def _mute_logger(kind: type, **_options: Any) -> None:
+def mute_logger(kind: type, but: str = "") -> None:
+    """Have a class of Lightning loggers log nothing. What it has from the modules that match `but` stays."""
     for name in dir(kind):
         definer = next(base for base in kind.__mro__ if name in vars(base))
-        if re.fullmatch(_HARMLESS_LOGGERS, definer.__module__):
+        if re.fullmatch(but, definer.__module__):
             continue
         if name == "experiment" and isinstance(vars(definer)[name], property):
-            setattr(kind, name, property(Nothing, Nothing))
+            setattr(kind, name, property(Nothing, lambda _logger, _experiment: None))
         elif re.fullmatch(_OF_A_LOGGER, name) and isinstance(vars(definer)[name], types.FunctionType):
             setattr(kind, name, _muted(vars(definer)[name]))
 

@@ -76,6 +76,8 @@ def _exists(path: str) -> bool:
 class View:
     def __init__(self, folder: str) -> None:
         self._private, self._shadow = folder, f"{folder}/{layout.SHADOW}"
+        self.temporary = os.path.realpath(f"{folder}/{layout.TEMPORARY}")
+        self._users_temporary = os.path.realpath(f"{folder}/{layout.USERS_TEMPORARY}")
         with open(f"{folder}/{layout.WRITABLE}", "rb") as file:
             self._owners = dict.fromkeys(os.fsdecode(file.read()).split("\0"), WRITABLE)
         self._owners |= dict.fromkeys(_OF_THE_SYSTEM, SYSTEM)
@@ -127,6 +129,8 @@ class View:
             return Entry(path, path, self._owners[path])
         if path == _SHARED_MEMORY:
             return Entry(path, self._shadow + path, OURS) if _exists(self._shadow + path) else Entry(path, path, USERS)
+        if above == self.temporary and _exists(f"{self._users_temporary}/{name}"):  # a cluster's job keeps data there
+            return self._entry_in(self._folder(self._users_temporary), name)
         if owner != OURS:
             return Entry(path, path, owner)
         ours = self._shadow + path

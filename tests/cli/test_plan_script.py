@@ -1,20 +1,17 @@
 """``plan -- COMMAND`` from the launcher's side: its processes, its output, and programs that cannot be planned."""
 
-import contextlib
 import json
 import os
 import re
 import runpy
-import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from lightning_gpuprof import estimate
+from lightning_gpuprof import estimate, load
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.cli.plan.script import answer_for
 from lightning_gpuprof.errors import InputError
@@ -44,6 +41,7 @@ def note_process(*_):
     print("process", os.getpid(), flush=True)
 
 note_process()
+torch.save({}, "first.pt")
 rows = torch.ones(640, 128, 256)
 loader = torch.utils.data.DataLoader(rows, 16, num_workers=1, pin_memory=True, worker_init_fn=note_process)
 trainer = lightning.Trainer(
@@ -61,21 +59,12 @@ def _finds_our_package(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", python_path())
 
 
-def is_gone(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for _ in range(1000):  # a killed process takes a moment to end
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return True
-            time.sleep(0.01)
-        return False
-    return True
-
-
 def test_a_script_under_torchrun_is_planned_as_a_direct_estimate_has_it(capfd):
     Path("model.py").write_text(MODEL)
     Path("train.py").write_text(SCRIPT)
-    commands = f"{sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node 2 train.py; touch next"
-    assert main(["plan", "--device", "L40S", "--methods", "full", "--format", "json", "--", "sh", "-c", commands]) == 0
+    commands = f"{sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node 2 train.py; echo next command"
+    options = ["--device", "L40S", "--methods", "full", "--format", "json", "--save", "1", "--dirpath", "."]
+    assert main(["plan", *options, "--", "sh", "-c", commands]) == 0
     out, err = capfd.readouterr()
 
     (row,) = [each for each in json.loads(out)["plans"] if each["sharding"] == "ddp" and not each["checkpointing"]]
@@ -87,8 +76,10 @@ def test_a_script_under_torchrun_is_planned_as_a_direct_estimate_has_it(capfd):
     assert row["step_time_s"] == pytest.approx(direct["step_time_s"], rel=0.02)
 
     script, worker = re.findall(r"process (\d+)", err)
-    assert is_gone(int(script)) and is_gone(int(worker))
-    assert sorted(os.listdir()) == ["model.py", "train.py"]
+    assert not psutil.pid_exists(int(script)) and not psutil.pid_exists(int(worker))
+    (saved,) = set(os.listdir()) - {"model.py", "train.py"}
+    assert os.path.abspath(saved) in err and load(saved).to_dict()["step_time_s"] > 0
+    assert "next command" not in err
 
 
 @pytest.mark.parametrize(
@@ -101,49 +92,15 @@ def test_a_program_that_does_not_train(capfd, code, message):
     assert capfd.readouterr() == ("", "its output\n")
 
 
-def test_a_python_without_our_package_is_stopped_before_it_can_train():
+def test_a_python_without_our_package_is_stopped_before_it_can_train(capfd):
     Path("lightning_gpuprof.py").write_text("raise ImportError('not installed')")
     python = f"PYTHONPATH=$PWD:$PYTHONPATH {sys.executable}"
-    commands = f'{python} -c \'open("prepared", "w")\'; {python} -c \'import torch; open("trained", "w")\'; touch next'
+    commands = f"{python} -c 'print(\"prepared\")'; {python} -c 'import torch; print(\"trained\")'; echo next"
     with pytest.raises(InputError, match=r"cannot load lightning-gpuprof.*not installed.*Install"):
         answer_for(["sh", "-c", commands], QUESTION)
-    assert sorted(os.listdir()) == ["lightning_gpuprof.py", "prepared"]
+    assert capfd.readouterr().err == "prepared\n"
 
 
-@pytest.mark.parametrize(
-    "line",
-    ["python -I train.py", "python3 -u -sE train.py", "env PYTHONPATH=src python train.py", "env -i python train.py"],
-)
-@pytest.mark.parametrize("in_a_file", [False, True])
-def test_a_command_that_would_escape_us_is_not_started(line, in_a_file):
-    Path("train.sh").write_text(f"touch started\n{line}\n")
-    with pytest.raises(InputError, match="would train in earnest"):
-        answer_for(["sh", "train.sh"] if in_a_file else line.split(), QUESTION)
-    assert os.listdir() == ["train.sh"]
-
-
-@pytest.fixture
-def _as_in_a_terminal():
-    """A shell starts a background job, such as a test run, with SIGINT ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, handler)
-
-
-@pytest.mark.usefixtures("_as_in_a_terminal")
-@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_an_interruption_leaves_no_process_and_runs_no_handler(number, raised):
-    script = f"""
-import os, pathlib, subprocess, time
-worker = subprocess.Popen(["sleep", "300"], preexec_fn=os.setpgrp)
-pathlib.Path("processes").write_text(f"{{os.getpid()}} {{worker.pid}}")
-try:
-    os.kill(os.getppid(), {int(number)})
-    time.sleep(300)
-finally:
-    pathlib.Path("saved").touch()
-"""
-    with pytest.raises(raised):
-        answer_for([sys.executable, "-c", script], QUESTION)
-    assert all(is_gone(int(pid)) for pid in Path("processes").read_text().split())
-    assert os.listdir() == ["processes"]
+def test_a_command_that_would_escape_us_is_not_started():
+    with pytest.raises(InputError, match=r"would train in earnest.*by which plan stops it"):
+        answer_for([sys.executable, "-I", "train.py"], QUESTION)

@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,8 +23,9 @@ from lightning_gpuprof import GPUProfiler, estimate, methods
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
-from lightning_gpuprof.integrations.first_batch import attachment, ending
+from lightning_gpuprof.integrations.first_batch import attachment
 from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
+from lightning_gpuprof.isolation import ending, inside, launch, layout
 from lightning_gpuprof.planning import planner
 from lightning_gpuprof.planning.planner import plan as real_plan
 from lightning_gpuprof.planning.workload import Script
@@ -57,9 +59,13 @@ def estimated(workload, size=None):
 @pytest.fixture
 def planned(tmp_path):
     """Runs a script in an empty folder, which must stay so. Gives what `look` makes of its workload, or the message."""
+    private = tempfile.TemporaryDirectory()  # with a path that is short enough for a loader's sockets
+    status = Path(private.name).resolve()
+    (status / layout.TEMPORARY).mkdir()
+    launch._lay_out(status, [str(status)])
 
     def run(script, look=lambda workload: workload.script, **variables):
-        status, folder = tmp_path / "status", tmp_path / "folder"
+        folder = tmp_path / "folder"
 
         def plan(workload, _question, _progress):
             (status / "seen").write_bytes(pickle.dumps(look(workload)))
@@ -71,13 +77,14 @@ def planned(tmp_path):
             os.environ.update(run_status.plan_variables(status, Question(devices=[DEVICE])), **variables)
             os.environ["LIGHTNING_GPUPROF"] = "0"
             planner.plan, ending._LAUNCHER_S = plan, 0
+            os.environ[layout.VARIABLE] = str(status)
+            inside.enter()
             attachment.attach()
             try:
                 script()
             finally:
                 Path("the script went on").touch()
 
-        status.mkdir()
         folder.mkdir(exist_ok=True)
         before = {path: path.read_bytes() for path in folder.iterdir()}
         exit_codes(job)
@@ -85,10 +92,12 @@ def planned(tmp_path):
         assert outcome is not None, stderr_of(0)
         assert sorted(folder.iterdir()) == sorted(before)
         assert all(path.read_bytes() == content for path, content in before.items())
+        assert not [*status.rglob("the script went on"), *status.rglob("a real forward ran")]
         print(stderr_of(0))
         return pickle.loads((status / "seen").read_bytes()) if isinstance(outcome, Answer) else outcome
 
-    return run
+    with private:
+        yield run
 
 
 def make_task(package=lightning):
@@ -317,8 +326,19 @@ def failing_loader():
     lightning.Trainer(callbacks=[Saving()]).fit(Task(), loader(collate_fn=lambda _: 1 / 0))
 
 
-def writing_skipped_results():
-    Path("results.json").write_text(str(lightning.Trainer().validate(Task(), loader())))
+def test_skipped_results_are_not_written_and_a_logger_takes_fake_tensors(planned, tmp_path):
+    class Logging(Task):
+        def training_step(self, batch, batch_idx):
+            self.logger.experiment.add_histogram("inputs", self(batch[0]))
+            return super().training_step(batch, batch_idx)
+
+    def script():
+        Path("results.json").write_text(str(lightning.Trainer().validate(Task(), loader())))
+        lightning.Trainer().fit(Logging(), loader())
+
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder" / "results.json").write_text("an earlier run's")
+    assert planned(script, estimated)["forward"] == 4 * BATCH * WEIGHTS
 
 
 @pytest.mark.parametrize(
@@ -331,12 +351,9 @@ def writing_skipped_results():
         (lambda: lightning.Trainer(precision="transformer-engine"), "Choose from 32-true"),
         (failing_loader, "failed before its first training batch: ZeroDivisionError"),
         (lambda: lightning.Trainer(max_epochs=0).fit(Task(), loader()), "finished without a training batch"),
-        (writing_skipped_results, "went to write to results.json"),
     ],
 )
-def test_what_cannot_be_planned_gets_one_message(planned, tmp_path, script, message):
-    (tmp_path / "folder").mkdir()
-    (tmp_path / "folder" / "results.json").write_text("an earlier run's")
+def test_what_cannot_be_planned_gets_one_message(planned, script, message):
     assert re.search(message, planned(script))
 
 

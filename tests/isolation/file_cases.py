@@ -1,4 +1,4 @@
-"""Each way in which Python's own functions change files. As a script, it does each in its folder and tells what it saw."""
+"""Each way in which Python changes files. As a script, it does each in its folder and tells what it saw."""
 
 import concurrent.futures
 import fileinput

@@ -1,6 +1,7 @@
 """Running a command in isolation, and seeing whether a folder has changed."""
 
 import contextlib
+import json
 import os
 import stat
 import tempfile
@@ -50,3 +51,18 @@ def started(command, *, landlock=True, writable=(), **variables):
 def run(command, **options):
     with started(command, **options) as (process, output):
         return Ended(process.wait(LIMIT_S), output.read_text())
+
+
+def furnished(root, cases, furnish, patch):
+    """Makes a folder for each case, and goes to their `root`. Gives their snapshots."""
+    for name in cases:
+        (root / name).mkdir()
+        patch.chdir(root / name)
+        furnish()
+    patch.chdir(root)
+    return {name: snapshot(name) for name in cases}
+
+
+def results_in(output):
+    assert "\nresults: " in output, output
+    return json.loads(output.partition("\nresults: ")[2].partition("\n")[0])

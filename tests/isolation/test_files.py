@@ -1,44 +1,31 @@
 """A script that changes files sees what it would see without us, and the files stay as they were."""
 
-import json
 import os
 import subprocess
 import sys
+import tempfile
+import types
 from pathlib import Path
 
 import pytest
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.isolation import shells
+from lightning_gpuprof.isolation import launch, shells
 from tests.isolation import file_cases
-from tests.isolation.support import needs_landlock, run, snapshot
-
-
-def results_in(output):
-    assert "\nresults: " in output, output
-    return json.loads(output.partition("\nresults: ")[2].partition("\n")[0])
-
-
-def furnished(root, patch):
-    for name in file_cases.CASES:
-        (root / name).mkdir()
-        patch.chdir(root / name)
-        file_cases.furnish()
-    patch.chdir(root)
-    return {name: snapshot(name) for name in file_cases.CASES}
+from tests.isolation.support import furnished, needs_landlock, results_in, run, snapshot
 
 
 @pytest.fixture(scope="module")
 def for_real(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        furnished(tmp_path_factory.mktemp("real"), patch)
+        furnished(tmp_path_factory.mktemp("real"), file_cases.CASES, file_cases.furnish, patch)
         return results_in(subprocess.check_output([sys.executable, "-B", file_cases.__file__], text=True))
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["landlock", "no-landlock"])
 def in_isolation(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        before = furnished(root := tmp_path_factory.mktemp("isolated"), patch)
+        before = furnished(root := tmp_path_factory.mktemp("isolated"), file_cases.CASES, file_cases.furnish, patch)
         return root, before, run([sys.executable, file_cases.__file__], landlock=request.param).output
 
 
@@ -140,8 +127,29 @@ def test_only_caches_and_writable_folders_are_really_written(tmp_path, monkeypat
 @pytest.mark.usefixtures("_unchanged")
 @pytest.mark.parametrize("place", [".", ".."])
 def test_a_cache_that_holds_the_project_does_not_unprotect_it(place):
-    compile_it = f'{sys.executable} -c "$WRITE" last.ckpt "$TRITON_CACHE_DIR"'
-    assert run(["sh", "-c", compile_it], WRITE=WRITE, HF_HUB_CACHE=place, TRITON_CACHE_DIR=place) == (0, "")
+    assert run([sys.executable, "-c", WRITE, "last.ckpt"], HF_HUB_CACHE=place, TRITON_CACHE_DIR=place) == (0, "")
+
+
+@pytest.mark.usefixtures("_unchanged")
+def test_compilers_and_sockets_get_real_folders_whichever_the_script_names():
+    script = """
+import multiprocessing.connection, os
+os.environ["TRITON_CACHE_DIR"], os.environ["TMPDIR"] = "triton", "out"
+multiprocessing.connection.Listener()
+os.execlp("sh", "sh", "-c", 'mkdir "$TRITON_CACHE_DIR" "$TORCH_EXTENSIONS_DIR"')
+"""
+    assert run([sys.executable, "-c", script], TORCH_EXTENSIONS_DIR=".") == (0, "")
+
+
+@pytest.mark.usefixtures("_unchanged")
+def test_data_in_the_users_temporary_folder_is_found_and_protected(tmp_path, monkeypatch):
+    script = """
+import os, shutil
+print(open(os.environ["TMPDIR"] + "/out/epoch1.ckpt").read())
+shutil.rmtree(os.environ["TMPDIR"] + "/out")
+"""
+    monkeypatch.setattr(launch, "tempfile", types.SimpleNamespace(**vars(tempfile) | {"gettempdir": lambda: tmp_path}))
+    assert run([sys.executable, "-c", script]) == (0, "the earlier out/epoch1.ckpt\n")
 
 
 def test_a_socket_fits_in_the_temporary_folder_under_a_long_path(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """``lightning-gpuprof plan -- COMMAND``: starting a script, which answers at its first batch."""
 
-import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -28,19 +28,21 @@ def answer_for(command: list[str], question: Question) -> Answer:
         InputError: If the script cannot be planned.
     """
     launch.check_command(command, "plan")
-    question = structs.replace(question, dirpath=os.path.abspath(question.dirpath))  # the script may change folder
     with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
         status = Path(name)
-        no_profiling = run_program.switched_on({"enabled": False})
-        variables = {"CUDA_VISIBLE_DEVICES": ""} | no_profiling | run_status.plan_variables(status, question)
-        writable = [Path(question.dirpath)] if question.save else []
-        with launch.isolated(command, variables, status, output=_STANDARD_ERROR, writable=writable) as program:
+        # The folder for saving may hold the user's files too, so the script does not get to write there.
+        asked = run_status.plan_variables(status, structs.replace(question, dirpath=str(status / "saved")))
+        variables = {"CUDA_VISIBLE_DEVICES": ""} | run_program.switched_on({"enabled": False}) | asked
+        with launch.isolated(command, variables, status, output=_STANDARD_ERROR) as program:
             while program.poll() is None and not run_status.was_stopped(status):
                 time.sleep(_POLL_S)
-        outcome, fault = run_status.outcome(status), run_status.fault(status)
-    if isinstance(outcome, Answer):
-        return outcome
-    raise InputError(outcome or _why_none(fault, run_program.exit_code(program)))
+        outcome = run_status.outcome(status)
+        if not isinstance(outcome, Answer):
+            raise InputError(outcome or _why_none(run_status.fault(status), run_program.exit_code(program)))
+        if outcome.saved is None:
+            return outcome
+        kept = Path(question.dirpath, Path(outcome.saved).name).absolute()
+        return structs.replace(outcome, saved=str(shutil.copytree(outcome.saved, kept)))
 
 
 def _why_none(fault: str | None, code: int) -> str:

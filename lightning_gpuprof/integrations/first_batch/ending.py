@@ -1,8 +1,6 @@
 """Ending a planned script. It never runs another line, so no handler of its own can save, delete or go on."""
 
 import contextlib
-import multiprocessing
-import os
 import sys
 import time
 import traceback
@@ -11,11 +9,11 @@ from typing import NoReturn
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.isolation.ending import wait_to_be_killed
 from lightning_gpuprof.schema.plan import Answer
 from lightning_gpuprof.schema.records import encodable
 
 IN_PYTHON = "Call lightning_gpuprof.estimate and largest_batch in Python, with a step that returns the loss."
-_LAUNCHER_S = 10.0  # in which the launcher ends the whole program
 _POLL_S = 0.1
 _is_answering = False
 
@@ -64,7 +62,7 @@ def _claim() -> None:
     if not run_status.claim_outcome():
         while run_status.is_awaited():
             time.sleep(_POLL_S)
-        _exit()
+        wait_to_be_killed()
 
 
 def _end(outcome: Answer | str) -> NoReturn:
@@ -72,14 +70,4 @@ def _end(outcome: Answer | str) -> NoReturn:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
     run_status.note_outcome(outcome)
-    _exit()
-
-
-def _exit() -> NoReturn:
-    """The launcher kills this process. If it ended by itself, a shell or a parent process would go on."""
-    try:
-        time.sleep(_LAUNCHER_S)
-        for worker in multiprocessing.active_children():
-            worker.kill()
-    finally:
-        os._exit(1)
+    wait_to_be_killed()

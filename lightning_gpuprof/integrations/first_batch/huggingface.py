@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import torch
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending, evaluation, on_cpu
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
 from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
@@ -19,14 +18,13 @@ from lightning_gpuprof.planning.workload import Script
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import hugging_face, launchers, patches, trainers
 from lightning_gpuprof.torch_internals.loaders import Feeds
-from lightning_gpuprof.torch_internals.no_writes import do_nothing
 
-# These arguments get their defaults: they need a GPU or other ranks, or they run the model or reach a server.
+# These arguments get their defaults: they need a GPU or other ranks, or they run the model.
 _LEFT_OUT = {
     *("fsdp", "fsdp_config", "deepspeed", "ddp_backend", "parallelism_config", "use_liger_kernel"),
-    *("eval_on_start", "push_to_hub", "enable_jit_checkpoint", "activation_offloading"),
+    *("eval_on_start", "enable_jit_checkpoint", "activation_offloading"),
 }
-_LEFT_OUT_CALLBACKS = ("transformers.integrations", "transformers.trainer_callback", "lightning_gpuprof")
+_LEFT_OUT_CALLBACKS = ("transformers.trainer_callback", "lightning_gpuprof")
 _MIXED_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "no": "32-true"}
 _AS_SDPA = Note(
     "attention-as-sdpa", "FlashAttention is planned as torch's fused attention, which needs no GPU to follow."
@@ -51,9 +49,7 @@ def prepare_arguments(training_args: Any) -> None:
 
 def prepare_trainer(trainer: Any) -> None:
     patches.route(trainer, "Trainer.train", _train)
-    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: evaluation.skipped())
-    patches.route(trainer, "Trainer.save_model", do_nothing)
-    patches.route(trainer, "Trainer.push_to_hub", do_nothing)
+    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: evaluation.NoResults())
 
 
 def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +70,7 @@ def _on_one_cpu(finish: Callable[[Any], None], arguments: Any) -> None:
             on_cpu.notes[_SAVINGS_LEFT_OUT[field.name]] = None
         if field.name in _LEFT_OUT:
             setattr(arguments, field.name, field.default)
-    vars(arguments).update(use_cpu=True, report_to="none", output_dir=run_status.scratch())
+    arguments.use_cpu = True
     finish(arguments)
 
 
@@ -93,7 +89,7 @@ def _train(train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) 
 
 
 def _is_left_out(callback: Any) -> bool:
-    """Trackers, progress bars and our profiler, with the script's subclasses of them."""
+    """Progress bars and our profiler, with the script's subclasses of them."""
     kinds = [kind for kind in type(callback).__mro__ if kind.__name__ != "TrainerCallback"]
     return any(kind.__module__.startswith(_LEFT_OUT_CALLBACKS) for kind in kinds)
 

@@ -12,11 +12,11 @@ from torch import nn
 from lightning_gpuprof import units
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.request import checked_precision
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending, evaluation
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
 from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
 from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
+from lightning_gpuprof.isolation.trackers import mute_logger
 from lightning_gpuprof.methods.parts import is_of_transformers
 from lightning_gpuprof.planning.workload import Script
 from lightning_gpuprof.schema.records import Note
@@ -52,8 +52,7 @@ _written: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()
 
 def prepare(package: Any) -> None:
     trainers.route_lightning_set_up(package, functools.partial(_on_one_cpu, package))
-    patches.route(package, "Trainer.__init__", functools.partial(_without_output, package))
-    patches.route(package, "Trainer.save_checkpoint", do_nothing)
+    patches.route(package, "Trainer.save_checkpoint", do_nothing)  # a fake step has no weights to save
     trainers.route_lightning_runs(package, _run)
 
 
@@ -89,42 +88,18 @@ def _gpus(devices: Any, nodes: int) -> int:
     return launchers.ranks() or nodes
 
 
-def _without_output(package: Any, initialize: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-    initialize(trainer, *args, **kwargs | {"profiler": None})
-    trainer.loggers = [_quiet_logger(package) for _ in trainer.loggers]
-
-
-class _Nothing:
-    """Stands for a tracker's run, and takes any call."""
-
-    def __getattr__(self, name: str) -> "_Nothing":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *_args: Any, **_kwargs: Any) -> "_Nothing":
-        return self
-
-    __getitem__ = __setitem__ = __call__
-    __iter__ = None  # or Python would ask for items for ever
-
-
-def _quiet_logger(package: Any) -> Any:
-    folder = run_status.scratch()
-    attributes = {"experiment": _Nothing(), "save_dir": folder, "log_dir": folder, "root_dir": folder}
-    return type("QuietLogger", (package.loggers.logger.DummyLogger,), attributes)()
-
-
 def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     stage = trainer.state.fn.value
     if stage == "predict":  # the training data may come from it
         return run(trainer, module, *args, **kwargs)
     if stage != "fit":
         trainer.state.status = type(trainer.state.status).FINISHED
-        return [evaluation.skipped()]
+        return [evaluation.NoResults()]
     _check_automatic(module)
     trainer.num_sanity_val_steps = 0
     trainer.callbacks = [each for each in trainer.callbacks if not _is_one_of(each, _LEFT_OUT)]
+    for logger in trainer.loggers:
+        mute_logger(type(logger))  # the local ones too, which would fail on a fake step's tensors
     feeds = Feeds()
 
     def at_first_batch(transfer: Callable[..., Any], strategy: Any, batch: Any, *_args: Any, **_kwargs: Any) -> Any:
