@@ -21,6 +21,7 @@ NAMES = (
     "communication",
     "predicted_runs",
     "planning",
+    "tuning",
 )
 
 

@@ -1,6 +1,6 @@
 """An ordinary training script for MobileNetV2, on generated images. One command compares ways to fine-tune it:
 
-lightning-gpuprof compare --methods full,head,last:3,norm,lora:4,full+checkpointing -- python examples/train_mobilenet.py
+lightning-gpuprof compare --methods full,head,last:3,lora:4,full+checkpointing -- python examples/train_mobilenet.py
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Every example runs as a user would run it, at a small size."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lightning_gpuprof import load
+from lightning_gpuprof.cli import main
 from tests.support.compiled import flops_by_layer
 from tests.support.reference import ROOT, require
 from tests.support.training import finding_ids, flops
@@ -84,15 +86,53 @@ def test_pretrained_resnet():
     assert per_step(".")[0] == pytest.approx(2 * 1.814e9, rel=0.002)  # torchvision lists 1.814 G multiply-adds
 
 
-def test_seven_methods_on_mobilenet(tmp_path):
+def mobilenet_convolutions(size):
+    """Each one's inputs, outputs, kernel, groups and output size, by table 2 of the MobileNetV2 paper."""
+    stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
+    width, size = 32, size // 2
+    yield 3, width, 3, 1, size
+    for expansion, outputs, blocks, stride in stages:
+        for block in range(blocks):
+            inner = width * expansion
+            if expansion > 1:
+                yield width, inner, 1, 1, size
+            size //= 1 if block else stride
+            yield inner, inner, 3, inner, size
+            yield inner, outputs, 1, 1, size
+            width = outputs
+    yield width, 1280, 1, 1, size
+
+
+def test_methods_on_mobilenet_have_the_flops_of_the_closed_formula(capfd, monkeypatch):
     pytest.importorskip("torchvision")
-    output = run("compare_mobilenet.py", "--image-size", 64, "--steps", 4)
-    assert "Comparison of 7 runs" in output
-    backward = {path.name: per_step(path)[1] for path in (tmp_path / "gpuprof/mobilenet").iterdir() if path.is_dir()}
-    assert backward["head-only"] == 2 * 2 * 1280 * 10
-    assert backward["head-only"] < backward["last-blocks"] < backward["bias-only"] == backward["batchnorm-only"]
-    assert backward["bias-only"] < backward["lora"] < backward["full"] == backward["checkpointing"]
-    assert "frozen-batchnorm" in finding_ids(load("gpuprof/mobilenet/head-only").to_dict())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    batch, size, rank = 2, 64, 4
+    flags = f"--methods full,head,lora:{rank}+checkpointing --train-steps 4 --format json --dirpath runs"
+    script = [sys.executable, str(EXAMPLES / "train_mobilenet.py"), f"--batch-size={batch}", f"--image-size={size}"]
+    assert main(["compare", *flags.split(), "--", *script]) == 0
+    comparison = json.loads(capfd.readouterr().out)
+
+    layers = list(mobilenet_convolutions(size))
+    base = [
+        2 * batch * side**2 * outputs * kernel**2 * inputs // groups for inputs, outputs, kernel, groups, side in layers
+    ]
+    dense = [layer for layer in layers if layer[3] == 1]  # a rank of 4 cannot be shared among the others' groups
+    down = [2 * batch * side**2 * rank * kernel**2 * inputs for inputs, _, kernel, _, side in dense]
+    adapters = sum(down) + sum(2 * batch * side**2 * rank * outputs for _, outputs, _, _, side in dense)
+    head = 2 * batch * 1280 * 10
+    forward = sum(base) + head
+    # The images need no gradient.
+    lora_backward = sum(base[1:]) + 2 * adapters - down[0] + 2 * head
+    expected = {
+        "full": [forward, 2 * forward - base[0], 0],
+        "head": [forward, head, 0],
+        "lora:4+checkpointing": [forward + adapters, lora_backward, sum(base) + adapters],
+    }
+    keys = ("forward_flops", "backward_flops", "recompute_flops")
+    assert {run["name"]: [run["per_step"][key] for key in keys] for run in comparison["runs"]} == expected
+    assert [len(run["loss_curve"]) for run in comparison["runs"]] == [4, 4, 4]
+    assert "names no winner" in comparison["warnings"][0]["message"]
+    assert os.listdir() == ["runs"] and "frozen-batchnorm" in finding_ids(load("runs/head").to_dict())
 
 
 def test_three_methods_on_distilgpt2():

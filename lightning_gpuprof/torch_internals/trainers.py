@@ -64,8 +64,8 @@ def route_lightning_set_up(package: Any, around: Callable[..., None]) -> None:
 
 
 def checkpointing_arguments(arguments: Any) -> list[str]:
-    """Those of a TrainingArguments that turn checkpointing on, the newer name first."""
-    return [name for name in ("activation_checkpointing", "gradient_checkpointing") if getattr(arguments, name, False)]
+    """Those of a TrainingArguments that turn checkpointing on. Once it is made, it has both names."""
+    return [name for name in ("activation_checkpointing", "gradient_checkpointing") if vars(arguments).get(name)]
 
 
 def route_lightning_runs(package: Any, around: Callable[..., Any]) -> None:

@@ -15,6 +15,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status, trial_status
 from lightning_gpuprof.isolation.launch import isolated
 from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.reports.text.cells import shorten
 from lightning_gpuprof.schema.trial import Failure, Measurement, Request
 from lightning_gpuprof.units import duration, plural
 
@@ -24,8 +25,9 @@ _PATIENCE_RATIO, _LEAST_PATIENCE_S = 3, 20.0
 _FIRST_PATIENCE_S = 1800.0  # with nothing to go by; the first start may download a model
 _OTHER_RANKS_S = 8.0  # for their measurements, which come at the same step
 _TAIL_BYTES, _LINES_SHOWN, _LONGEST_REASON = 2**16, 30, 300
-# The last line of a traceback, which torch may have marked with its rank.
-_ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Failed|Unsupported)(?::.*)?)$", re.MULTILINE)
+_RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # torch puts it before each line of a traceback
+# The line that ends a traceback, or one that reads like it.
+_ERROR_LINE = re.compile(r"^(?:Traceback .*\n(?: .*\n)+|(?=[\w.]*Error: ))(.+)", re.MULTILINE)
 _OF_A_LAUNCHER = ("ChildFailedError", "CalledProcessError", "SignalException", "Connection closed", "Connection reset")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
 _NO_TRAINING = (
@@ -168,7 +170,9 @@ class _Watch:
             return Failure(f"it failed with {error}")
         if code == 128 + signal.SIGKILL:
             return Failure(f"it was killed {when}, as happens when the host runs out of memory.")
-        return Failure(f"it ended with code {code} {when}.")
+        last_line = output.strip().rpartition("\n")[2]
+        printed = f", and last printed: {_short(last_line)}" if last_line else "."
+        return Failure(f"it ended with code {code} {when}{printed}")
 
 
 def sentence(message: str) -> str:
@@ -178,8 +182,10 @@ def sentence(message: str) -> str:
 
 def _last_error(output: str) -> str:
     """The script's own, not that of a launcher or another rank which noticed it."""
-    errors = [line.strip() for line in _ERROR_LINE.findall(output)]
-    own: list[str] = [line for line in errors if not any(words in line for words in _OF_A_LAUNCHER)] or errors
-    if not own:
-        return ""
-    return own[-1] if len(own[-1]) <= _LONGEST_REASON else own[-1][:_LONGEST_REASON] + "..."
+    errors = [line.strip() for line in _ERROR_LINE.findall(_RANK.sub("", output))]
+    own = [line for line in errors if not any(words in line for words in _OF_A_LAUNCHER)] or errors
+    return _short(own[-1]) if own else ""
+
+
+def _short(line: str) -> str:
+    return shorten(line, _LONGEST_REASON, keep_start=True)

@@ -23,7 +23,7 @@ from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, Loa
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.trial import Proposal
-from lightning_gpuprof.torch_internals import dynamo, patches, tensors, trainers
+from lightning_gpuprof.torch_internals import dynamo, patches, tensors
 from lightning_gpuprof.units import percent
 
 # The least that gives a reason, as a share of a step or of its FLOPs.
@@ -98,10 +98,6 @@ def _setting(script: Script, setting: str, doubt: str) -> Proposal:
     if (settings := script.settings.get(script.loop)) is None:  # in a spawned rank
         return _edit(f"Set {setting} in `Trainer`.", [], doubt)
     return _edit(f"Set {setting} in `{type(settings.owner).__name__}`.", [settings.source], doubt)
-
-
-def _owner(script: Script, loop: str) -> Any:
-    return script.settings[loop].owner if script.loop == loop and loop in script.settings else None
 
 
 def _statement(script: Script, statements: Iterable[str], doubt: str) -> Proposal:
@@ -292,7 +288,8 @@ def _propose_fusing(evidence: _Evidence) -> Proposal:
     unfused = {each: place for each, place in known.items() if not each.defaults.get("fused")}
     if not unfused:
         raise _CannotApply("The optimizer is fused already." if known else "torch has no fused form of this optimizer.")
-    if (trainer := _owner(script, "lightning")) and trainer.gradient_clip_val and "mixed" in trainer.precision:
+    trainer: Any = script.models[0].module.trainer if script.loop == "lightning" else None
+    if trainer is not None and trainer.gradient_clip_val and "mixed" in trainer.precision:
         raise _CannotApply("Under mixed precision, Lightning does not clip the gradients of a fused optimizer.")
     least = _OPTIMIZER_SHARE if evidence.summary.device.gpu else _OPTIMIZER_SHARE_ON_A_CPU
     is_found = any(finding.id == "unfused-optimizer" for finding in evidence.summary.findings)
@@ -375,9 +372,9 @@ def _propose_no_checkpointing(evidence: _Evidence) -> Proposal:
     if not callers:
         raise _CannotApply("The script has no checkpointing that can be turned off.")
     edits = {each: _edit(_CHECKPOINTING_EDITS[each.library], [each.source or script.start], "") for each in callers}
-    if names := trainers.checkpointing_arguments(_owner(script, "transformers")):
-        by_setting = _setting(script, f"`{names[0]}=False`", "")
-        by_setting.edit += "".join(f" It stands in for `{name}`." for name in names[1:])
+    if script.loop == "transformers" and (names := script.settings[script.loop].checkpointing):
+        by_setting = _setting(script, " and ".join(f"`{name}=False`" for name in names), "")
+        by_setting.edit += " Leave out any call that turns it on as well."
         edits |= {each: by_setting for each in callers if each.library == "transformers"}
     text = " ".join(dict.fromkeys(edit.edit for edit in edits.values()))
     doubt = _unless(evidence.share_of_step("recompute"), _RECOMPUTE_SHARE, "Recomputation takes {} of a step.")

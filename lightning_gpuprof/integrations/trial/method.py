@@ -51,7 +51,7 @@ class MethodOnTrial:
                 methods.apply(self._method, model)
             methods.set_checkpointing(model, self._method.checkpointing)
         except InputError as error:
-            fail(str(error))
+            fail(f"it cannot apply: {error}")
         self._trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
 
     def _prepare_lightning(self, package: str) -> None:

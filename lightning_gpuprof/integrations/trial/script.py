@@ -19,7 +19,7 @@ from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.capture.user_code import OURS, frames_from, library_of, users_line
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.unedited.models import Models
-from lightning_gpuprof.torch_internals import dynamo, loaders, module_calls, module_parts, patches
+from lightning_gpuprof.torch_internals import dynamo, loaders, module_calls, module_parts, patches, trainers
 
 LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 FABRICS = ("lightning.fabric", "lightning_fabric")
@@ -53,6 +53,7 @@ class Settings(NamedTuple):
 
     owner: Any
     source: str | None
+    checkpointing: list[str]  # the arguments that turn it on, by the names that the script uses
 
 
 class Model(NamedTuple):
@@ -133,7 +134,7 @@ class Script:
                 self._steps_fed[loader] += 1
 
     def _making_settings(self, loop: str, make: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
-        self.settings[loop] = Settings(made, _place().source)
+        self.settings[loop] = Settings(made, _place().source, trainers.checkpointing_arguments(made))
         make(made, *args, **kwargs)
 
     def _making_optimizer(self, make: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
