@@ -24,7 +24,8 @@ _DOWNLOADS = {
     "torch.hub": "{TORCH_HOME}/hub",  # which has no variable of its own
 }
 _COMPILED = {
-    "TORCHINDUCTOR_CACHE_DIR": "{temporary}/torchinductor_{user}",
+    "inductor_default": "{temporary}/torchinductor_{user}",  # its headers go there in any case
+    "TORCHINDUCTOR_CACHE_DIR": "{inductor_default}",
     "TORCH_EXTENSIONS_DIR": "{XDG_CACHE_HOME}/torch_extensions",
     "PYTORCH_KERNEL_CACHE_PATH": "{XDG_CACHE_HOME}/torch/kernels",
     "TRITON_CACHE_DIR": "{TRITON_HOME}/.triton/cache",

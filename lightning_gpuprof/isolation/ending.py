@@ -31,3 +31,7 @@ def stop(reason: str) -> NoReturn:
     with contextlib.suppress(KeyError, OSError):
         os.kill(int(os.environ[layout.KEEPER]), signal.SIGUSR1)
     wait_to_be_killed()
+
+
+def stop_before_writing(url: object) -> NoReturn:
+    stop(f"the script was stopped before it could write to {url}. Give it a local folder for its output.")

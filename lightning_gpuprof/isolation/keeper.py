@@ -13,6 +13,7 @@ import signal
 import sys
 
 _SHARED_MEMORY = "/dev/shm"
+_LOOK_AGAIN_S = 0.2
 _CANNOT_RUN = 127  # as from a shell
 
 
@@ -30,14 +31,16 @@ def main(listed_memory: str, *command: str) -> None:
     statuses: dict[int, int] = {}
     while not stops and leader not in statuses and 0 not in select.select([0, woken], [], [])[0]:
         os.read(woken, 2**12)
-        _reap(statuses, os.WNOHANG)
+        _reap(statuses)
 
     family = _freeze(leader)
     made = _made_by([*family, *statuses], _segments() - segments_before, listed_memory)
-    # Children go first: the kernel wakes a stopped group whose parent has died.
-    for pid in [*reversed(family), -leader]:
-        _send(pid, signal.SIGKILL)
-    _reap(statuses, 0)
+    _kill([-leader, *family])
+    while _reap(statuses):
+        if select.select([woken], [], [], _LOOK_AGAIN_S)[0]:
+            os.read(woken, 2**12)
+        else:
+            _kill(_descendants())  # one may have been born while its parent was being stopped
     for name in made:
         with contextlib.suppress(OSError):
             os.unlink(f"{_SHARED_MEMORY}/{name}")
@@ -63,10 +66,20 @@ def _start(command: tuple[str, ...]) -> int:
         sys.exit(_CANNOT_RUN)
 
 
-def _reap(statuses: dict[int, int], options: int) -> None:
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, options))[0]:
+def _reap(statuses: dict[int, int]) -> bool:
+    """Note the children that have ended. Gives whether any is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             statuses[ended[0]] = ended[1]
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _kill(family: list[int]) -> None:
+    """Children go first, as the kernel wakes a stopped group whose parent has died."""
+    for pid in reversed(family):
+        _send(pid, signal.SIGKILL)
 
 
 def _freeze(leader: int) -> list[int]:

@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gpuprof.isolation import libraries
-from lightning_gpuprof.isolation.python_files import Files
-from lightning_gpuprof.isolation.view import USERS, mode_of
+from lightning_gpuprof.isolation import ending, libraries
+from lightning_gpuprof.isolation.python_files import Files, with_names
+from lightning_gpuprof.isolation.view import USERS, mode_of, real
 
 _READ, _UPDATE, _WRITE = os.O_RDONLY, os.O_RDWR | os.O_CREAT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _BY_MODE = {"r": _READ, "rb": _READ, "w": _WRITE, "wb": _WRITE, False: _READ}  # any other mode updates
@@ -90,10 +90,16 @@ def _call(
 
 
 def _diverted(files: Files, path: Any, flags: int) -> Any:
-    """Anything but a local path is given back as it is."""
-    if not isinstance(path, str | bytes | os.PathLike) or hasattr(path, "read") or "://" in os.fsdecode(path):
+    if not isinstance(path, str | bytes | os.PathLike) or hasattr(path, "read"):
         return path
-    entry, view = files.find(path), files.view
+    if flags == _READ and not os.path.exists(path) and not real.access(path, os.F_OK):
+        return path  # it is a URL, or a key in a bucket, or the library has its own way to say that it is missing
+    if "://" in os.fsdecode(path):
+        ending.stop_before_writing(path)
+    try:
+        entry, view = files.find(path), files.view
+    except OSError as error:
+        raise with_names(error, path) from None
     if flags != _READ:
         actual = view.to_write(entry, flags)
     elif entry.owner == USERS and entry.actual != entry.path and stat.S_ISREG(mode_of(entry)):

@@ -13,6 +13,7 @@ from lightning_gpuprof.isolation import stand_ins
 from lightning_gpuprof.isolation.view import USERS, Entry, View, fail, mode_of, real
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_LINK_READERS = ("lstat", "readlink")
 _READERS = ("stat", "access", "statvfs", "pathconf", "getxattr", "listxattr")
 _CHANGERS = ("chmod", "chown", "utime", "chflags", "setxattr", "removexattr", "fchmod", "fchown")
 _LINK_CHANGERS = ("lchmod", "lchown", "lchflags")
@@ -31,7 +32,7 @@ def _path_of(descriptor: int) -> str:
     return str(real.readlink(f"/proc/self/fd/{descriptor}"))
 
 
-def _name(error: OSError, *paths: Any) -> OSError:
+def with_names(error: OSError, *paths: Any) -> OSError:
     """The error, with the script's own paths in place of ours."""
     for attribute, path in zip(("filename", "filename2"), paths, strict=False):
         setattr(error, attribute, path if isinstance(path, int) else os.fspath(path))
@@ -47,7 +48,7 @@ class Files:
     def install(self) -> None:
         of_os: dict[str, Callable[..., Any]] = {
             **{name: self._on_a_path(name, self._to_read) for name in _READERS},
-            **{name: self._on_a_path(name, self._to_read, follows=False) for name in ("lstat", "readlink")},
+            **{name: self._on_a_path(name, self._to_read, follows=False) for name in _LINK_READERS},
             **{name: self._on_a_path(name, self._to_change) for name in _CHANGERS},
             **{name: self._on_a_path(name, self._to_change, follows=False) for name in _LINK_CHANGERS},
             **{name: self._on_a_path(name, self.view.to_create, follows=False) for name in _CREATORS},
@@ -79,10 +80,12 @@ class Files:
 
     def _on_a_path(self, name: str, locate: Callable[[Entry], str], follows: bool = True) -> Callable[..., Any]:
         """For a function whose first argument is a path."""
-        function = getattr(real, name, None)
+        function: Any = getattr(real, name, None)
+        only_reads, is_plain = name in (*_READERS, *_LINK_READERS), self.view.is_plain
 
         def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-            assert function is not None
+            if only_reads and dir_fd is None and is_plain(path):
+                return function(path, *args, **kwargs)
             if isinstance(path, int) and not (name in _CHANGERS and self._is_the_users(path)):
                 return function(path, *args, **kwargs)
             try:
@@ -93,7 +96,7 @@ class Files:
             except OSError as error:
                 if name == "access":
                     return False
-                raise _name(error, path) from None
+                raise with_names(error, path) from None
 
         return call
 
@@ -113,6 +116,8 @@ class Files:
         return self.view.own(entry).actual
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        if not flags & _WRITES and self.view.is_plain(path):
+            return int(real.open(path, flags, dir_fd=dir_fd))
         follows = not flags & os.O_NOFOLLOW and not (flags & os.O_CREAT and flags & os.O_EXCL)
         try:
             entry = self.find(path, dir_fd, follows)
@@ -120,7 +125,7 @@ class Files:
                 self.view.to_write(entry, flags) if flags & _WRITES else entry.actual, flags, mode
             )
         except OSError as error:
-            raise _name(error, path) from None
+            raise with_names(error, path) from None
         return descriptor
 
     def _opener(self, path: Any, flags: int) -> int:
@@ -135,7 +140,7 @@ class Files:
         try:
             self.view.remove(self.find(path, dir_fd, follow=False), is_folder)
         except OSError as error:
-            raise _name(error, path) from None
+            raise with_names(error, path) from None
 
     def rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
         try:
@@ -143,7 +148,7 @@ class Files:
             self.view.rename(source, new)
         except OSError as error:
             if error.errno != errno.EXDEV:
-                raise _name(error, src, dst) from None
+                raise with_names(error, src, dst) from None
             _move_by_copying(source.path, new.path)
 
     def link(
@@ -158,13 +163,13 @@ class Files:
         try:
             self.view.link(self.find(src, src_dir_fd, follow_symlinks), self.find(dst, dst_dir_fd, follow=False))
         except OSError as error:
-            raise _name(error, src, dst) from None
+            raise with_names(error, src, dst) from None
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
         try:
             real.symlink(src, self.view.to_create(self.find(dst, dir_fd, follow=False)))
         except OSError as error:
-            raise _name(error, src, dst) from None
+            raise with_names(error, src, dst) from None
 
     def getcwd(self) -> str:
         return self.view.outside_shadow(real.getcwd())
@@ -174,7 +179,7 @@ class Files:
         try:
             names = self.view.names_in(self.find(path))
         except OSError as error:
-            raise _name(error, path) from None
+            raise with_names(error, path) from None
         is_bytes = not isinstance(path, int) and isinstance(os.fspath(path), bytes)
         return list(map(os.fsencode, names)) if is_bytes else names
 
@@ -183,7 +188,7 @@ class Files:
         try:
             entry = self.find(path)
         except OSError as error:
-            raise _name(error, path) from None
+            raise with_names(error, path) from None
         if self.view.is_as_it_looks(entry) and _is_same(path, entry.actual):
             return real.scandir(path)
         return _Scan([_DirEntry(path, name, entry.path) for name in self.listdir(path)])

@@ -64,5 +64,5 @@ def _open(
 
 def _open_async(open_remote: Callable[..., Any], /, path: Any, mode: str = "rb", **kwargs: Any) -> Any:
     if _writes(mode):
-        ending.stop(f"the script was stopped before it could write to {path}. Give it a local folder for its output.")
+        ending.stop_before_writing(path)
     return open_remote(path, mode, **kwargs)

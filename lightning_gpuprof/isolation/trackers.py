@@ -23,7 +23,7 @@ _VARIABLES = {
 }
 _CHANGES = r"(create|delete|update|upload|preupload|rename|move|copy|duplicate|restore|merge|edit|add|remove)_\w+"
 _OF_MLFLOW = (
-    rf"{_CHANGES}|log_\w+|set_(?!tracking_uri|registry_uri)\w+|(start|end|active|last_active|get)_run"
+    rf"{_CHANGES}|log_\w+|set_(?!tracking_uri|registry_uri)\w+|(start|end|active|last_active)_run"
     r"|register_\w+|transition_\w+|autolog"
 )
 _OF_THE_HUB = rf"{_CHANGES}|super_squash_history|batch_bucket_files|sync_bucket|run_(uv_)?job"
@@ -97,7 +97,12 @@ def _refuse_sweep(*_args: Any, **_kwargs: Any) -> None:
 
 def _mute_loggers(module: Any) -> None:
     """Classes are changed, so that a logger is the object that the script has made, with its name and its folder."""
-    module.Logger.__init_subclass__ = classmethod(lambda kind, **_: mute_logger(kind, _HARMLESS_LOGGERS))
+
+    def on_subclass(kind: Any, /, **options: Any) -> None:
+        super(module.Logger, kind).__init_subclass__(**options)
+        mute_logger(kind, _HARMLESS_LOGGERS)
+
+    module.Logger.__init_subclass__ = classmethod(on_subclass)
     kinds = module.Logger.__subclasses__()
     for kind in kinds:
         mute_logger(kind, _HARMLESS_LOGGERS)

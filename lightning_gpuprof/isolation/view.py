@@ -87,6 +87,10 @@ class View:
 
     # Finding
 
+    def is_plain(self, path: object) -> bool:
+        """Whether the kernel can be asked directly. A script's imports, which ask very often, come before it writes."""
+        return not self._changes[0] and type(path) is str and not path.startswith(self.temporary)
+
     def outside_shadow(self, path: str) -> str:
         """A path in the shadow, such as that of a working folder which the program has made, as the view has it."""
         return path[len(self._shadow) :] if path.startswith(self._shadow + "/") else path
@@ -129,7 +133,10 @@ class View:
             return Entry(path, path, self._owners[path])
         if path == _SHARED_MEMORY:
             return Entry(path, self._shadow + path, OURS) if _exists(self._shadow + path) else Entry(path, path, USERS)
-        if above == self.temporary and _exists(f"{self._users_temporary}/{name}"):  # a cluster's job keeps data there
+        if above == self.temporary and _exists(users := f"{self._users_temporary}/{name}"):
+            # A cluster's job keeps its data there. The link is for the programs that are then given this path.
+            with contextlib.suppress(FileExistsError):
+                real.symlink(users, path)
             return self._entry_in(self._folder(self._users_temporary), name)
         if owner != OURS:
             return Entry(path, path, owner)
@@ -170,7 +177,7 @@ class View:
     # Changing
 
     def _note_change(self) -> None:
-        self._changes[:] = os.urandom(layout.CHANGES_BYTES)
+        self._changes[1:] = os.urandom(layout.CHANGES_BYTES - 1)
 
     def _draft(self) -> str:
         return f"{self._private}/draft-{os.urandom(8).hex()}"
@@ -195,6 +202,7 @@ class View:
         if entry.owner != USERS:
             return entry
         found, draft = real.lstat(entry.actual), self._draft()
+        self._changes[0] = True
         if stat.S_ISDIR(found.st_mode):
             for folder in (draft, f"{draft}/{_NOTES}", draft + _GONE):
                 real.mkdir(folder)

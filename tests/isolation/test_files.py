@@ -145,6 +145,7 @@ os.execlp("sh", "sh", "-c", 'mkdir "$TRITON_CACHE_DIR" "$TORCH_EXTENSIONS_DIR"')
 def test_data_in_the_users_temporary_folder_is_found_and_protected(tmp_path, monkeypatch):
     script = """
 import os, shutil
+assert os.path.isdir(os.environ["TMPDIR"] + "/out") and os.system('test -d "$TMPDIR/out"') == 0
 print(open(os.environ["TMPDIR"] + "/out/epoch1.ckpt").read())
 shutil.rmtree(os.environ["TMPDIR"] + "/out")
 """

@@ -87,6 +87,14 @@ def test_a_tracker_that_is_used_directly_gets_nothing(name):
     assert snapshot(".") == before
 
 
+def test_a_native_library_reads_a_url_and_is_stopped_before_it_writes_to_one():
+    Path("pyarrow.py").write_text("def input_stream(source): print(source)\n" + functions("output_stream"))
+    script = "import pyarrow; pyarrow.input_stream('remote://data'); pyarrow.output_stream('remote://results')"
+    code, output = run([sys.executable, "-c", script])
+    assert code == 1
+    assert output.startswith("remote://data\n\nPermissionError: ") and "write to remote://results." in output
+
+
 def test_the_agent_of_a_sweep_is_stopped():
     Path("wandb.py").write_text(functions("agent"))
     code, output = run([sys.executable, "-c", "import wandb; wandb.agent('sweep')"])
