@@ -85,13 +85,6 @@ def question() -> Question:
     return msgspec.json.decode(os.environ[_QUESTION], type=Question)
 
 
-def scratch() -> str:
-    """A folder for a planned script's output, which the launcher deletes."""
-    folder = Path(os.environ[VARIABLE], "scratch")
-    folder.mkdir(exist_ok=True)
-    return str(folder)
-
-
 def claim_outcome() -> bool:
     """Whether this is the first of the program's processes to ask. That one calls `note_outcome`."""
     try:

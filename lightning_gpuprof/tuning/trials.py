@@ -30,6 +30,7 @@ _RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # torch puts it before eac
 _ERROR_LINE = re.compile(r"^(?:Traceback .*\n(?: .*\n)+|(?=[\w.]*Error: ))(.+)", re.MULTILINE)
 _OF_A_LAUNCHER = ("ChildFailedError", "CalledProcessError", "SignalException", "Connection closed", "Connection reset")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
+_ALLOCATORS_DETAILS = " Of the allocated memory"
 _NO_TRAINING = (
     "it ended without training. Training is a Lightning or Hugging Face Trainer, or a loop that calls a "
     "torch.nn.Module and then backward()."
@@ -165,7 +166,7 @@ class _Watch:
         if code == 0 and not error:
             return Failure(_NO_TRAINING if not self._steps else "it ended by itself before it was measured.")
         if error and _OUT_OF_MEMORY.search(error):
-            return Failure(f"it ran out of memory: {error}")
+            return Failure(f"it ran out of memory: {error.partition(_ALLOCATORS_DETAILS)[0]}")
         if error:
             return Failure(f"it failed with {error}")
         if code == 128 + signal.SIGKILL:

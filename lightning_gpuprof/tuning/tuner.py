@@ -7,6 +7,7 @@ from statistics import median
 from msgspec import structs
 
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.trial import Proposal, Request
 from lightning_gpuprof.schema.tuning import TriedChange, Tuning, UntriedChange
@@ -34,7 +35,7 @@ def tune(trials: Trials, steps: int | None, only: Sequence[str]) -> Tuning:
         speedup=1.0,
         trials=[],
         not_tried=not_tried,
-        name=summary.name,
+        name=model_name(summary) or summary.name.partition("/")[0],  # without its logger's version
         device=summary.device.name,
         gpu=summary.device.gpu,
         ranks=summary.job.world_size,

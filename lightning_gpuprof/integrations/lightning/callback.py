@@ -98,6 +98,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         if self._from_environment and read_environment() is None:
             return
         check_timer(options.timer, trainer.strategy.root_device)
+        handover.take_over()  # a spawned rank has not made the Trainer itself
         self._folder = self._result = None
         with self._protected():
             if any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__):
