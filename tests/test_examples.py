@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 
 from lightning_gpuprof import load
 from lightning_gpuprof.cli import main
+from lightning_gpuprof.schema.trial import Request
 from tests.support.compiled import flops_by_layer
+from tests.support.forked_trials import ForkedTrials
 from tests.support.reference import ROOT, require
 from tests.support.training import finding_ids, flops
 
@@ -133,6 +136,13 @@ def test_methods_on_mobilenet_have_the_flops_of_the_closed_formula(capfd, monkey
     assert [len(run["loss_curve"]) for run in comparison["runs"]] == [4, 4, 4]
     assert "names no winner" in comparison["warnings"][0]["message"]
     assert os.listdir() == ["runs"] and "frozen-batchnorm" in finding_ids(load("runs/head").to_dict())
+
+
+def test_the_script_to_tune_has_room_for_two_changes():
+    with ForkedTrials(lambda: runpy.run_path(EXAMPLES / "slow_loader.py", run_name="__main__")) as trials:
+        [profiled] = trials.run("", Request(steps=8, records=True, proposes=True)).ranks
+    edits = {proposal.id: proposal.edit for proposal in profiled.proposals}
+    assert "`num_workers=" in edits["workers"] and "without `checkpoint`" in edits["no-checkpointing"]
 
 
 def test_three_methods_on_distilgpt2():

@@ -27,7 +27,8 @@ def try_methods(trials: Trials, names: list[str], steps: int | None) -> TriedMet
         if outcome.failure is not None:
             failed[name] = outcome
             continue
-        steps = outcome.ranks[0].steps
+        if not profiles:
+            steps = outcome.ranks[0].steps
         assert outcome.profile is not None
         if not any(outcome.profile.glob("*/*")):
             raise InputError(f"the script trained for {plural(steps, 'step')}, too few to profile. Train longer.")

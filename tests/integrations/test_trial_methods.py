@@ -7,8 +7,9 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_gpuprof import load
+from lightning_gpuprof import GPUProfiler, load
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.schema.trial import Request
 from lightning_gpuprof.tuning.method_trials import try_methods
 from tests.support import scripts
 from tests.support.forked_trials import ForkedTrials
@@ -122,3 +123,10 @@ def test_a_model_without_blocks_is_refused_in_the_first_trial(method):
 def test_a_plain_loop_is_shown_the_way_in_python(steps):
     with pytest.raises(InputError, match=r"needs a Lightning or Hugging Face Trainer.*lightning_gpuprof\.profile"):
         summaries(scripts.plain, "full", "lora", steps=steps)
+
+
+def test_a_rank_that_has_not_made_its_trainer_counts_each_step_once():
+    """As under ddp_spawn, where the Trainer arrives pickled."""
+    trainer = lightning.Trainer(accelerator="cpu", enable_progress_bar=False, logger=False, callbacks=[GPUProfiler()])
+    with ForkedTrials(lambda: trainer.fit(Task(), DataLoader(torch.randn(400, 8), 4))) as trials:
+        assert trials.run("", Request(steps=6)).ranks[0].steps == 6
