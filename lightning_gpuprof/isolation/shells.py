@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CHANGERS = "rm|rmdir|mv|cp|ln|tee|rsync|dd|truncate|shred|touch|mkdir|chmod|chown|unzip|tar"
@@ -12,17 +13,25 @@ _CHANGES_FILES = re.compile(
     r"|\bsed\s.*-i\b|\bfind\s.*-delete\b|\bgit\s+(?:clean|checkout|reset|restore|stash)\b"
 )
 _REDIRECTS = re.compile(r">(?!>|&[\d-]|\s*/dev/(?!shm))")
+_SOURCED = re.compile(r"^\s*(?:source|\.)\s+([\w./-]+)", re.MULTILINE)
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def lines_of_scripts(command: Sequence[str]) -> list[str]:
-    """Those of the shell scripts that a command names."""
-    lines = []
-    for word in command:
-        if word.endswith(".sh"):
-            with contextlib.suppress(OSError), open(word, errors="replace") as file:
-                lines += file.read().splitlines()
+    """Those of the shell scripts that a command names, and of the files that these source."""
+    after_a_shell = [word for before, word in pairwise(command) if os.path.basename(before) in _SHELLS]
+    paths, lines = list(dict.fromkeys([*after_a_shell, *(word for word in command if word.endswith(".sh"))])), []
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+            text = file.read()
+            lines += text.splitlines()
+            paths += [name for name in _SOURCED.findall(text) if name not in paths and not _is_of_an_environment(name)]
     return lines
+
+
+def _is_of_an_environment(path: str) -> bool:
+    """Such a file has lines for many cases, of which few run."""
+    return "activate" in path or "/etc/" in path
 
 
 def refusal(command: Sequence[str]) -> str | None:

@@ -62,12 +62,13 @@ def checkpointing(model: nn.Module, on: bool) -> Iterator[None]:
 
 def _apply(method: Method, model: nn.Module, on_meta: bool) -> None:
     adapters.remove(model)
-    head = parts.head_of(model)
-    trained = _chosen_parameters(method, model, head)
+    head, companions = parts.head_of(model), parts.companions(model)
+    frozen = {parameter for companion in companions for parameter in companion.parameters()}
+    trained = [parameter for parameter in _chosen_parameters(method, model, head) if parameter not in frozen]
     if not (method.has_adapters and parts.predicts_tokens(model, head)):
         trained += [parameter for layer in head for parameter in layer.parameters()]
     if method.has_adapters:
-        trained += adapters.add(method, model, head, on_meta)
+        trained += adapters.add(method, model, [*head, *companions], on_meta)
     if not trained:
         raise parts.nothing_to_train(method, model)
     model.requires_grad_(False)

@@ -15,10 +15,10 @@ from lightning_gpuprof.methods.parts import CONVOLUTIONS, is_loss_or_metric, out
 from lightning_gpuprof.schema.method import Method
 
 
-def add(method: Method, model: nn.Module, head: list[nn.Module], on_meta: bool) -> list[nn.Parameter]:
-    """Adapt each layer outside the head that peft can adapt. Gives the adapters' parameters."""
+def add(method: Method, model: nn.Module, passed_over: list[nn.Module], on_meta: bool) -> list[nn.Parameter]:
+    """Adapt each layer that peft can, outside the parts `passed_over`. Gives the adapters' parameters."""
     peft = imported("peft", needed_for=str(method))
-    left_out = {*head, *outermost(model, is_loss_or_metric)} - {model}
+    left_out = {*passed_over, *outermost(model, is_loss_or_metric)} - {model}
     layers = set(_adaptable(method, model, left_out))
     if not layers:
         raise InputError(

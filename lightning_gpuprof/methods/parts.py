@@ -14,6 +14,7 @@ from lightning_gpuprof.schema.method import Method
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _HEAD_NAME = re.compile(r"(\w+_)?(heads?|classifier)|head_\w+|conv_out|proj_out")
 _AUXILIARY_HEAD_NAME = re.compile(r"AuxLogits|aux\d")
+_COMPANION_NAME = re.compile(r"(^|_)(teacher|ema|ref|reference|target|momentum|vae|text_encoder)(_|$)", re.IGNORECASE)
 _UP_PATH = re.compile(r"(^|\.)(up_blocks|ups|up\d+)$")
 _LOSS_OR_METRIC = re.compile(r"Loss$|^Metric(Collection)?$")
 _IN_PYTHON = "Choose what trains in Python: model.requires_grad_(False), then part.requires_grad_(True) for each part."
@@ -41,6 +42,26 @@ def with_fused_experts(model: nn.Module) -> list[nn.Module]:
 def is_loss_or_metric(module: nn.Module) -> bool:
     """These may hold a whole network, as a perceptual loss does."""
     return any(_LOSS_OR_METRIC.search(each.__name__) for each in type(module).__mro__)
+
+
+def companions(model: nn.Module) -> list[nn.Module]:
+    """Frozen networks beside the one that trains: a teacher, an average of the weights, or a diffusion's encoders.
+
+    A frozen backbone is none. So they are known by their names, or by having the very weights of a part that trains.
+    """
+    found, children = [], children_with_parameters(model)
+    trained = [_layout(child) for child in children.values() if _trains(child)]
+    for name, child in children.items():
+        if _trains(child):
+            found += companions(child)
+        elif trained and children_with_parameters(child):
+            is_a_twin = _layout(child) in trained and not any(map(str.isdigit, name))  # and no block of a row
+            found += [child] if is_a_twin or _COMPANION_NAME.search(name) else []
+    return found
+
+
+def _layout(module: nn.Module) -> list[tuple[str, tuple[int, ...]]]:
+    return [(name, tuple(parameter.shape)) for name, parameter in module.named_parameters()]
 
 
 def head_of(model: nn.Module) -> list[nn.Module]:

@@ -32,6 +32,14 @@ class Request(Struct, kw_only=True):
     later_methods: list[str] = []  # refused now if the model lacks their parts
 
 
+class Restart(Struct):
+    """What it takes to start and end a loader's workers in each epoch."""
+
+    epoch_steps: int
+    time_s: float
+    in_cycles_s: float  # what the steady cycles happen to hold of such starts
+
+
 class Measurement(Struct, kw_only=True, tag=True):
     """What one rank saw."""
 
@@ -39,6 +47,7 @@ class Measurement(Struct, kw_only=True, tag=True):
     steps: int
     total_steps: int | None  # that the script would train, where that is known
     cycles: list[Cycle]  # the steady ones, of a trial that records nothing
+    restart: Restart | None = None
     losses: list[float | None]  # by step
     samples_per_update: int | None  # the usual number
     sample_keys: list[int]  # equal for equal samples, in the order of their arrival

@@ -183,7 +183,7 @@ def room_for_hook_frames() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def outermost_calls_seen(calling: Callable[[torch.nn.Module, FrameType], None]) -> Iterator[None]:
+def outermost_calls_seen(calling: Callable[[torch.nn.Module], None]) -> Iterator[None]:
     """Call back before a module that no other calls. Unlike a hook, `calling` may replace its forward or compile it."""
     here = threading.local()
 
@@ -193,7 +193,7 @@ def outermost_calls_seen(calling: Callable[[torch.nn.Module, FrameType], None]) 
                 return call_module(module, *args, **kwargs)
             here.is_in_a_call = True
             try:
-                calling(module, sys._getframe(1))
+                calling(module)
                 return call_module(module, *args, **kwargs)
             finally:
                 here.is_in_a_call = False

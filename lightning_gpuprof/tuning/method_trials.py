@@ -18,7 +18,8 @@ class TriedMethods(NamedTuple):
 def try_methods(trials: Trials, names: list[str], steps: int | None) -> TriedMethods:
     """By default, the first method that trains decides how long all do."""
     trials.progress.announce(f"There will be {len(names)} trials, one for each method: {', '.join(names)}.")
-    profiles, failed = {}, {}
+    profiles: dict[str, Path] = {}
+    failed = {}
     for number, name in enumerate(names, start=1):
         request = Request(steps=steps, records=True, method=name, later_methods=names[number:])
         outcome = trials.run(f"trial {number} of {len(names)}, {name}", request)
@@ -31,7 +32,9 @@ def try_methods(trials: Trials, names: list[str], steps: int | None) -> TriedMet
             steps = outcome.ranks[0].steps
         assert outcome.profile is not None
         if not any(outcome.profile.glob("*/*")):
-            raise InputError(f"the script trained for {plural(steps, 'step')}, too few to profile. Train longer.")
+            raise InputError(
+                f"the script trained for {plural(outcome.ranks[0].steps, 'step')}, too few to profile. Train longer."
+            )
         profiles[name] = outcome.profile
     if not profiles:
         trials.require(failed[names[0]])

@@ -31,6 +31,10 @@ _ERROR_LINE = re.compile(r"^(?:Traceback .*\n(?: .*\n)+|(?=[\w.]*Error: ))(.+)",
 _OF_A_LAUNCHER = ("ChildFailedError", "CalledProcessError", "SignalException", "Connection closed", "Connection reset")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
 _ALLOCATORS_DETAILS = " Of the allocated memory"
+_DENIED = (
+    ". In a trial, only a Python that keeps the PYTHONPATH which it is given may write files. Leave out the shell's "
+    "own writes, and add to that path, as in PYTHONPATH=src:$PYTHONPATH."
+)
 _NO_TRAINING = (
     "it ended without training. Training is a Lightning or Hugging Face Trainer, or a loop that calls a "
     "torch.nn.Module and then backward()."
@@ -87,7 +91,9 @@ class Trials:
         if outcome.failure is None and not extra_patience_s:
             self._longest_wait_s = max(self._longest_wait_s or 0, watch.longest_wait_s)
         trained = f"{plural(outcome.ranks[0].steps, 'step')} in {duration(outcome.wall_s)}" if outcome.ranks else ""
-        self.progress.finished(label, trained or "failed")
+        self.progress.finished(
+            label, trained or ("stopped" if outcome.failure and outcome.failure.is_refusal else "failed")
+        )
         return outcome
 
     def require(self, outcome: Outcome) -> None:
@@ -164,16 +170,21 @@ class _Watch:
             return Failure(f"it hung {when}, and was stopped after {duration(now - self._last_step)}.")
         code, error = run_program.exit_code(self._process), _last_error(output)
         if code == 0 and not error:
-            return Failure(_NO_TRAINING if not self._steps else "it ended by itself before it was measured.")
+            return Failure(
+                _NO_TRAINING
+                if not self._steps
+                else "its training ended before it could be measured, as with fast_dev_run."
+            )
         if error and _OUT_OF_MEMORY.search(error):
             return Failure(f"it ran out of memory: {error.partition(_ALLOCATORS_DETAILS)[0]}")
+        denied = _DENIED if "Permission denied" in (error or output[-_LONGEST_REASON:]) else ""
         if error:
-            return Failure(f"it failed with {error}")
+            return Failure(f"it failed with {error}{denied}")
         if code == 128 + signal.SIGKILL:
             return Failure(f"it was killed {when}, as happens when the host runs out of memory.")
         last_line = output.strip().rpartition("\n")[2]
         printed = f", and last printed: {_short(last_line)}" if last_line else "."
-        return Failure(f"it ended with code {code} {when}{printed}")
+        return Failure(f"it ended with code {code} {when}{printed}{denied}")
 
 
 def sentence(message: str) -> str:

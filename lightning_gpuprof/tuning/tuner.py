@@ -7,13 +7,12 @@ from statistics import median
 from msgspec import structs
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.trial import Proposal, Request
 from lightning_gpuprof.schema.tuning import TriedChange, Tuning, UntriedChange
 from lightning_gpuprof.tuning import verdicts
 from lightning_gpuprof.tuning.trials import Outcome, Trials, sentence
-from lightning_gpuprof.units import percent, plural, times
+from lightning_gpuprof.units import percent, plural, seconds, times
 
 _BASELINES = 3
 _EXTRA_PATIENCE_S = {"compile": 1800.0, "cudnn-benchmark": 300.0}
@@ -27,15 +26,15 @@ def tune(trials: Trials, steps: int | None, only: Sequence[str]) -> Tuning:
     profiled = trials.run("profile", Request(steps=steps, records=True, proposes=True))
     trials.require(profiled)
     assert profiled.profile is not None
-    if not profiled.ranks[0].proposals:
+    summary = summary_of(load(profiled.profile)) if profiled.ranks[0].proposals else None
+    if summary is None or summary.step_time_s is None:
         raise InputError(_too_short(profiled.ranks[0].steps, steps))
-    summary = summary_of(load(profiled.profile))
     chosen, not_tried = _choose(profiled, only)
     tuning = Tuning(
         speedup=1.0,
         trials=[],
         not_tried=not_tried,
-        name=model_name(summary) or summary.name.partition("/")[0],  # without its logger's version
+        name=summary.name.partition("/")[0],  # without its logger's version
         device=summary.device.name,
         gpu=summary.device.gpu,
         ranks=summary.job.world_size,
@@ -131,7 +130,8 @@ class _Search:
         if row.speedup <= 1 + noise:
             is_slower = row.speedup < 1 / (1 + noise)
             reason = "It is slower." if is_slower else "It differs by less than the noise."
-            return structs.replace(row, verdict="no-gain", reason=reason)
+            restarts = _costly_restarts(outcome, noise * usual_s) if adds_workers else ""
+            return structs.replace(row, verdict="no-gain", reason=reason + restarts)
         if row.one_off_s:
             row.pays_back_at_step = math.ceil(row.one_off_s / (usual_s - row.step_time_s))
         return structs.replace(row, verdict="kept")
@@ -179,6 +179,17 @@ def _drop(change: TriedChange, later: TriedChange, occasion: str) -> None:
     change.verdict, change.pays_back_at_step = "no-gain" if is_slow else later.verdict, None
     what = f"That trial gave {times(later.speedup or 0)}." if is_slow else later.reason
     change.reason = f"{occasion}: {what[0].lower()}{what[1:]}"
+
+
+def _costly_restarts(outcome: Outcome, least_s: float) -> str:
+    """Two sentences, if they cost a step so much."""
+    restart = outcome.ranks[0].restart
+    if restart is None or restart.time_s / restart.epoch_steps < least_s:
+        return ""
+    return (
+        f" The workers take {seconds(restart.time_s)} to start in each epoch of {restart.epoch_steps:,} steps. "
+        "persistent_workers=True saves that, if the dataset stays the same."
+    )
 
 
 def _peak_bytes(outcome: Outcome) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import TypeVar
 
+from lightning_gpuprof.analysis.totals.steady_steps import steps_in
 from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.trial import Measurement
@@ -31,11 +32,18 @@ def step_time_s(trial: Outcome) -> float | None:
     """Of the slowest rank. None if it had no steady step."""
     if not all(rank.cycles for rank in trial.ranks):
         return None
-    return max(_mean_s(rank.cycles) for rank in trial.ranks)
+    return max(_mean_s(rank.cycles) + _restarts_s(rank) for rank in trial.ranks)
+
+
+def _restarts_s(rank: Measurement) -> float:
+    """A step's share of what an epoch's workers cost, in place of the share that so few steps happen to have."""
+    if (restart := rank.restart) is None:
+        return 0
+    return restart.time_s / restart.epoch_steps - restart.in_cycles_s / steps_in(rank.cycles)
 
 
 def _mean_s(cycles: Sequence[Cycle]) -> float:
-    return sum(cycle.time_ns for cycle in cycles) / sum(cycle.steps for cycle in cycles) / 1e9
+    return sum(cycle.time_ns for cycle in cycles) / steps_in(list(cycles)) / 1e9
 
 
 def noise_of(baselines: Sequence[Outcome], gpu: bool) -> float:
@@ -51,7 +59,10 @@ def one_off_s(trial: Outcome, baselines: Sequence[Outcome]) -> float | None:
     """What it took beyond its steps at their steady pace, less the same of the baselines. None if that is noise."""
 
     def beside_steps_s(outcome: Outcome) -> float:
-        return outcome.wall_s - outcome.ranks[0].steps * (step_time_s(outcome) or 0)
+        steps, restart = outcome.ranks[0].steps, outcome.ranks[0].restart
+        # The epoch in which it was stopped has had its whole start, and only a part of its steps to share that.
+        unshared_s = restart.time_s * (-steps % restart.epoch_steps) / restart.epoch_steps if restart else 0
+        return outcome.wall_s - steps * (step_time_s(outcome) or 0) - unshared_s
 
     usual = list(map(beside_steps_s, baselines))
     extra_s = beside_steps_s(trial) - median(usual)
@@ -64,7 +75,7 @@ def one_off_s(trial: Outcome, baselines: Sequence[Outcome]) -> float | None:
 def how_training_differs(trial: Outcome, baselines: Sequence[Outcome], adds_workers: bool) -> str:
     """A sentence, or none if the model sees and learns the same."""
     if adds_workers and trial.ranks[0].reads_a_stream and SHARDS_ITS_STREAM not in trial.flags:
-        return f"The dataset is a stream that is not sharded, so each worker would give all of it. {_SHARD_IT}"
+        return f"The dataset is a stream that is not sharded, so each worker would run all of it. {_SHARD_IT}"
     for rank, *others in zip(trial.ranks, *(baseline.ranks for baseline in baselines), strict=False):
         if difference := next(_differences(rank, others), ""):
             return difference

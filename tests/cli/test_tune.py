@@ -69,6 +69,7 @@ def test_workers_are_found_under_torchrun_and_nothing_is_left(capfd, monkeypatch
         ("tune", "give the command"),
         ("tune -- train.py", "Write: -- python train.py"),
         ("tune -- env -i true", "drops the PYTHONPATH"),
+        ("tune -- bash launch", "'PYTHONPATH=.' drops"),
         ("tune -o taken.json -- true", "taken.json exists"),
         ("compare --methods full,lara -- true", "'lara' is no method"),
         ("compare --methods lora,LoRA -- true", "two or more methods"),
@@ -80,6 +81,8 @@ def test_workers_are_found_under_torchrun_and_nothing_is_left(capfd, monkeypatch
 )
 def test_bad_settings_start_no_trial(capsys, arguments, message):
     Path("taken.json").touch()
+    Path("launch").write_text("source ./settings\npython train.py")
+    Path("settings").write_text("export PYTHONPATH=.")
     assert main(arguments.split()) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line

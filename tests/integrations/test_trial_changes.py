@@ -1,6 +1,7 @@
 """What ``tune`` proposes for a script on the CPU, and what a trial then shows. ``tests/gpu`` has more."""
 
 import linecache
+import time
 
 import lightning
 import pytest
@@ -54,8 +55,18 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         worker = torch.utils.data.get_worker_info() if self.asks else None
-        first, stride = (worker.id, worker.num_workers) if worker and self.shards else (0, 1)
+        first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        first, stride = (first, stride) if self.shards else (0, 1)
         return (row(index) + self.noise * torch.randn(8) for index in range(first, 4000, stride))
+
+
+class Reseeded(IterableDataset):
+    """Each worker gives all of it, in an order of its own."""
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        order = torch.randperm(40_000, generator=torch.Generator().manual_seed(worker.id if worker else 0))
+        return map(row, order.tolist())
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -80,6 +91,7 @@ class Cursor(Augmented):
         (Augmented(), ""),
         (Stream(asks=True, shards=True, noise=0.3), ""),
         (Stream(noise=0.3), "not sharded"),
+        (Reseeded(), "not sharded"),
         (Stream(asks=True), "came more than once"),
         (Cursor(), "copy of the dataset"),
     ],
@@ -133,6 +145,38 @@ class Cancelling(nn.Linear):
 def test_a_precision_in_which_the_loss_diverges(model, differs):
     _, _, difference = tried(lambda: fit(DataLoader(Augmented(), 64), model(8, 8)), "bf16")
     assert ("the loss is" in difference) == differs
+
+
+def test_an_edit_has_the_line_that_trains_and_that_lines_names():
+    class Job:
+        def __init__(self):
+            self.net = nn.Linear(8, 8)
+
+        def train(self):
+            optimizer = torch.optim.SGD(self.net.parameters())
+            evaluate(self.net)
+            for batch in DataLoader(Augmented(), 4):
+                self.net(batch).sum().backward()
+                optimizer.step()
+
+    @torch.no_grad()
+    def evaluate(model):
+        return model(row(0))
+
+    proposal, _, _ = tried(lambda: Job().train(), "bf16", steps=6)
+    assert proposal.edit.startswith("Call `self.net` under") and len(proposal.sources) == 1
+    assert line_of(proposal) == "self.net(batch).sum().backward()"
+
+
+@pytest.mark.parametrize(("batch", "starts_in_the_trial"), [(16, False), (800, True)])
+def test_the_start_of_an_epochs_workers_is_noted_with_the_epochs_length(batch, starts_in_the_trial):
+    def train():
+        loader = DataLoader(Augmented(), batch, worker_init_fn=lambda _: time.sleep(0.05))
+        fit(batch for _ in range(9) for batch in loader)
+
+    restart = tried(train, "workers", steps=12)[1].ranks[0].restart
+    assert restart.epoch_steps == 4000 // batch and restart.time_s >= 0.04
+    assert (restart.in_cycles_s > 0) == starts_in_the_trial
 
 
 def test_each_part_that_the_loop_calls_is_named():

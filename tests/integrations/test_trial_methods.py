@@ -102,6 +102,31 @@ def test_each_method_gets_the_same_start_and_an_optimizer_for_all_that_it_trains
     assert runs["full"]["loss"]["first"] == runs["lora:2"]["loss"]["first"]
 
 
+@pytest.mark.parametrize(("name", "width"), [("teacher", 16), ("slow_copy", 8)])
+def test_a_frozen_network_beside_the_model_stays_frozen(name, width):
+    class Distilling(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.student = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+            self.student[0].requires_grad_(False)
+            self.add_module(name, nn.Sequential(nn.Linear(8, width), nn.Linear(width, 2)).requires_grad_(False))
+
+        def training_step(self, batch):
+            return (self.student(batch) - self.get_submodule(name)(batch)).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.student.parameters())
+
+    def train():
+        lightning.Trainer(accelerator="cpu", fast_dev_run=True).fit(Distilling(), DataLoader(torch.randn(4, 8), 4))
+        fit(Distilling())
+
+    runs, _ = summaries(train, "full", "lora:2")
+    head = 8 * 2 + 2
+    assert [run["trainable_params"] for run in runs.values()] == [8 * 8 + 8 + head, 2 * (8 + 8) + head]
+    assert runs["full"]["history"]["steps"] == 4  # and the single one of the fast_dev_run is passed over
+
+
 def test_a_script_that_undoes_the_method_is_not_compared():
     class Thawing(Task):
         def on_train_start(self):

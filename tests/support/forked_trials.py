@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import torch
+import torch.utils.checkpoint
 
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial import attachment, ending
@@ -62,7 +63,12 @@ class ForkedTrials(Trials):
         os.environ.update(run_program.switched_on(options) | trial_status.variables(folder, request))
         torch.set_num_threads(1)
         ending.wait_to_be_killed = _end
+        original = torch.utils.checkpoint.checkpoint
         attachment.attach()
+        # A script imports these after the trial has begun.
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("transformers.modeling", "tests.")) and vars(module).get("checkpoint") is original:
+                module.checkpoint = torch.utils.checkpoint.checkpoint
         profiler.attach()
         self._train()
 

@@ -17,6 +17,7 @@ with mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=la
     import transformers.trainer  # noqa: F401
 
     from lightning_gpuprof.schema.trial import Request
+    from tests.support import tunable
     from tests.support.forked_trials import ForkedTrials
 
 
@@ -25,14 +26,8 @@ def last_seen(outcome):
     return json.loads(outcome.output.rpartition("\nseen ")[2].partition("\n")[0])
 
 
-def train(loop):
-    from tests.support import tunable  # as a script is, after the trial has begun
-
-    tunable.main(loop)
-
-
 def tried(loop):
-    with ForkedTrials(functools.partial(train, loop)) as trials:
+    with ForkedTrials(functools.partial(tunable.main, loop)) as trials:
         profiled = trials.run("", Request(steps=5, records=True, proposes=True))
         found = {"as it is": {"seen": last_seen(profiled)}}
         for proposal in profiled.ranks[0].proposals:

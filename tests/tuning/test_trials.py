@@ -43,6 +43,10 @@ def test_a_failure_has_its_reason(code, message):
     assert failure_of(sys.executable, "-c", code).startswith(message)
 
 
+def test_a_write_that_the_trial_denies_is_explained():
+    assert "In a trial, only a Python" in failure_of("sh", "-c", "echo 'x: Permission denied'; exit 1")
+
+
 def test_a_trial_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(trials_module, "_FIRST_PATIENCE_S", 0.5)
     assert failure_of("sleep", "1000").startswith("it hung before a step had ended")

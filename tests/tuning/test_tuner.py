@@ -9,7 +9,7 @@ from lightning_gpuprof import profile
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
 from lightning_gpuprof.schema.records import Cycle
-from lightning_gpuprof.schema.trial import Failure, Measurement, Proposal
+from lightning_gpuprof.schema.trial import Failure, Measurement, Proposal, Restart
 from lightning_gpuprof.tuning import verdicts
 from lightning_gpuprof.tuning.trials import Outcome, Trials
 from lightning_gpuprof.tuning.tuner import tune
@@ -39,7 +39,7 @@ def trial(step_s=0.1, one_off_s=0.0, flags=(), **fields):
 def saved_profile(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("profile"), Regression()
     with profile(model, steps=1, dirpath=folder) as profiler:
-        for batch in samples().split(16):
+        for batch in samples().split(4):
             with profiler.step():
                 model(batch).sum().backward()
     return folder
@@ -117,6 +117,13 @@ def test_changes_that_fail_together_are_added_one_by_one(tuned):
     assert verdicts_of(tuning) == {"workers": "kept", "bf16": "kept", "fused": "failed"}
     assert "beside bf16: it failed with RuntimeError: no clipping" in tuning.trials[2].reason
     assert tuning.speedup == pytest.approx(2.5)
+
+
+def test_workers_that_start_in_each_epoch_are_no_one_off_cost(tuned):
+    restarting = trial(0.02, one_off_s=15, restart=Restart(epoch_steps=150, time_s=15, in_cycles_s=0))
+    [workers] = tuned({"workers": [restarting]}, [Proposal(id="workers", workers=4)]).trials
+    assert workers.step_time_s == pytest.approx(0.02 + 15 / 150) and workers.one_off_s is None
+    assert workers.verdict == "no-gain" and "15.0 s to start in each epoch of 150 steps" in workers.reason
 
 
 def test_a_one_off_cost_pays_back(tuned):

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from torch import nn
 from lightning_gpuprof.analysis.findings.evidence import busy_s
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
 from lightning_gpuprof.formats import trial_status
-from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, Loader, Script, checkpoint_caller
+from lightning_gpuprof.integrations.trial.loaders import Loader
+from lightning_gpuprof.integrations.trial.places import Place, checkpoint_caller
+from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, Script
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.trial import Proposal
@@ -84,8 +86,10 @@ class _Evidence:
         return doubt if self.summary.device.gpu else "It is meant for a GPU."
 
 
-def _edit(text: str, sources: Iterable[str | None], doubt: str) -> Proposal:
-    return Proposal(edit=text, sources=list(dict.fromkeys(filter(None, sources))), doubt=doubt)
+def _edit(text: str, places: Sequence[Place], doubt: str) -> Proposal:
+    if any(place.is_configured for place in places):
+        text += " This line builds it from a config or from flags, so set it there."
+    return Proposal(edit=text, sources=list(dict.fromkeys(each.source for each in places if each.source)), doubt=doubt)
 
 
 def _unless(share: float, least: float, sentence: str) -> str:
@@ -97,13 +101,13 @@ def _setting(script: Script, setting: str, doubt: str) -> Proposal:
     """An argument of the Trainer, of its TrainingArguments, of Fabric or of the Accelerator."""
     if (settings := script.settings.get(script.loop)) is None:  # in a spawned rank
         return _edit(f"Set {setting} in `Trainer`.", [], doubt)
-    return _edit(f"Set {setting} in `{type(settings.owner).__name__}`.", [settings.source], doubt)
+    return _edit(f"Set {setting} in `{settings.owner}`.", [settings.place], doubt)
 
 
 def _statement(script: Script, statements: Iterable[str], doubt: str) -> Proposal:
-    before = "this line" if script.loop in ("lightning", "transformers") else "the loop that holds this line"
+    before = "this line" if script.loop in ("lightning", "transformers") else "the loop that runs this line"
     code = " and ".join(f"`{statement}`" for statement in dict.fromkeys(statements))
-    return _edit(f"Add {code} before {before if script.start else 'training'}.", [script.start], doubt)
+    return _edit(f"Add {code} before {before if script.start.source else 'training'}.", [script.start], doubt)
 
 
 def _took_effect(proposal: Proposal) -> None:
@@ -141,20 +145,20 @@ def _called_models(script: Script) -> list[nn.Module]:
 
 
 def _loaders_of(script: Script) -> list[Loader]:
-    if not (loaders := script.training_loaders()):
+    if not (loaders := script.loaders.of_training()):
         raise _CannotApply("The steps take their batches from no DataLoader of torch's.")
-    if script.has_batches_on_a_gpu:
+    if script.loaders.has_batches_on_a_gpu:
         raise _CannotApply("The loader's batches are on the GPU already.")
     return loaders
 
 
 def _loader_edit(script: Script, loaders: list[Loader], setting: str, doubt: str) -> Proposal:
-    sources = [loader.place.source for loader in loaders]
+    places = [loader.place for loader in loaders]
     if script.loop == "transformers" and all(loader.place.library in _HUGGING_FACE for loader in loaders):
         proposal = _setting(script, f"`dataloader_{setting}`", doubt)
     else:
-        proposal = _edit(f"Set `{setting}` in the training DataLoader.", sources, doubt)
-    return structs.replace(proposal, loaders=sources)
+        proposal = _edit(f"Set `{setting}` in the training DataLoader.", places, doubt)
+    return structs.replace(proposal, loaders=[place.source for place in places])
 
 
 def _change_loaders(proposal: Proposal, script: Script, change: Callable[[Any], None]) -> None:
@@ -163,7 +167,7 @@ def _change_loaders(proposal: Proposal, script: Script, change: Callable[[Any], 
             change(loader)
             _took_effect(proposal)
 
-    script.before_epoch.append(before_epoch)
+    script.loaders.before_epoch.append(before_epoch)
 
 
 def _propose_workers(evidence: _Evidence) -> Proposal:
@@ -246,7 +250,9 @@ def _propose_bf16(evidence: _Evidence) -> Proposal:
         return _setting(script, '`precision="bf16-mixed"`', doubt)
     _called_models(script)
     autocast = f'with torch.autocast("{script.device.type}", dtype=torch.bfloat16):'
-    return _edit(f"Put the forward pass and the loss under `{autocast}`", [script.start], doubt)
+    names = " and ".join(f"`{model.name}`" for model in script.models)
+    text = f"Call {names} under `{autocast}` and apply `.float()` to the output before the loss."
+    return _edit(text, [script.start, *(Place(model.place.source) for model in script.models)], doubt)
 
 
 def _apply_bf16(proposal: Proposal, script: Script) -> None:
@@ -268,7 +274,7 @@ def _put_under_autocast(model: nn.Module) -> None:
 
 
 def _under_autocast(device: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The results go back to float32, as autocast would turn them for the loss."""
+    """The loss stays outside, as some refuse autocast."""
     is_nested = torch.is_autocast_enabled(device)
     with torch.autocast(device, torch.bfloat16):
         output = forward(*args, **kwargs)
@@ -288,8 +294,7 @@ def _propose_fusing(evidence: _Evidence) -> Proposal:
     unfused = {each: place for each, place in known.items() if not each.defaults.get("fused")}
     if not unfused:
         raise _CannotApply("The optimizer is fused already." if known else "torch has no fused form of this optimizer.")
-    trainer: Any = script.models[0].module.trainer if script.loop == "lightning" else None
-    if trainer is not None and trainer.gradient_clip_val and "mixed" in trainer.precision:
+    if script.trainer is not None and script.trainer.gradient_clip_val and "mixed" in script.trainer.precision:
         raise _CannotApply("Under mixed precision, Lightning does not clip the gradients of a fused optimizer.")
     least = _OPTIMIZER_SHARE if evidence.summary.device.gpu else _OPTIMIZER_SHARE_ON_A_CPU
     is_found = any(finding.id == "unfused-optimizer" for finding in evidence.summary.findings)
@@ -300,7 +305,7 @@ def _propose_fusing(evidence: _Evidence) -> Proposal:
         return _setting(script, '`optim="adamw_torch_fused"`', doubt)
     kinds = " and ".join(dict.fromkeys(f"`{type(each).__name__}`" for each in unfused))
     instead = ", in place of `foreach`" if any(each.defaults.get("foreach") is not None for each in unfused) else ""
-    return _edit(f"Set `fused=True` in {kinds}{instead}.", [place.source for place in unfused.values()], doubt)
+    return _edit(f"Set `fused=True` in {kinds}{instead}.", list(unfused.values()), doubt)
 
 
 def _apply_fusing(proposal: Proposal, _script: Script) -> None:
@@ -337,7 +342,7 @@ def _propose_channels_last(evidence: _Evidence) -> Proposal:
         raise _CannotApply("The model has 3-D convolutions too.")
     if any(not weight.is_contiguous() for weight in weights):
         raise _CannotApply("The model has its channels last already.")
-    statements = [f"{model.whole_name}.to(memory_format=torch.channels_last)" for model in script.models]
+    statements = [f"{model.name}.to(memory_format=torch.channels_last)" for model in script.models]
     return _statement(script, statements, _doubt_of_convolutions(evidence))
 
 
@@ -371,14 +376,18 @@ def _propose_no_checkpointing(evidence: _Evidence) -> Proposal:
     callers = [place for place in script.checkpoints if place.library in _CHECKPOINTING_EDITS]
     if not callers:
         raise _CannotApply("The script has no checkpointing that can be turned off.")
-    edits = {each: _edit(_CHECKPOINTING_EDITS[each.library], [each.source or script.start], "") for each in callers}
-    if script.loop == "transformers" and (names := script.settings[script.loop].checkpointing):
-        by_setting = _setting(script, " and ".join(f"`{name}=False`" for name in names), "")
-        by_setting.edit += " Leave out any call that turns it on as well."
-        edits |= {each: by_setting for each in callers if each.library == "transformers"}
-    text = " ".join(dict.fromkeys(edit.edit for edit in edits.values()))
     doubt = _unless(evidence.share_of_step("recompute"), _RECOMPUTE_SHARE, "Recomputation takes {} of a step.")
-    return _edit(text, [source for edit in edits.values() for source in edit.sources], doubt)
+    edits = [_edit_of_checkpointing(script, caller) for caller in callers]
+    text = " ".join(dict.fromkeys(edit.edit for edit in edits))
+    return _edit(text, [Place(source) for edit in edits for source in edit.sources], doubt)
+
+
+def _edit_of_checkpointing(script: Script, caller: Place) -> Proposal:
+    arguments = script.settings[script.loop].checkpointing if caller.library == script.loop == "transformers" else []
+    if not arguments:
+        return _edit(_CHECKPOINTING_EDITS[caller.library], [caller if caller.source else script.start], "")
+    proposal = _setting(script, " and ".join(f"`{name}=False`" for name in arguments), "")
+    return structs.replace(proposal, edit=f"{proposal.edit} Leave out any call that turns it on as well.")
 
 
 def _apply_no_checkpointing(proposal: Proposal, script: Script) -> None:
@@ -420,11 +429,11 @@ def _propose_compiling(evidence: _Evidence) -> Proposal:
     if script.loop == "transformers":
         return _setting(script, "`torch_compile=True`", doubt)
     if script.loop == "lightning":
-        return _edit(f"Give `fit` the model as `torch.compile({script.models[0].whole_name})`.", [script.start], doubt)
+        return _edit(f"Give `fit` the model as `torch.compile({script.models[0].name})`.", [script.start], doubt)
     if script.loop == "fabric":
         return _edit(
             "Give this Fabric's `setup` each model as `torch.compile(model)`.",
-            [script.settings["fabric"].source],
+            [script.settings["fabric"].place],
             doubt,
         )
     return _statement(script, [f"{model.name}.compile()" for model in script.models], doubt)

@@ -19,10 +19,11 @@ from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial import ending
 from lightning_gpuprof.integrations.trial.changes import proposals
+from lightning_gpuprof.integrations.trial.loaders import Use
 from lightning_gpuprof.integrations.trial.script import Script
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
-from lightning_gpuprof.schema.trial import Measurement, Request
+from lightning_gpuprof.schema.trial import Measurement, Request, Restart
 
 if TYPE_CHECKING:
     from lightning_gpuprof.integrations.trial.method import MethodOnTrial
@@ -58,7 +59,8 @@ class MeasuredTrial:
             self.method.check()
 
     def end(self, history: History, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
-        if not self._laps:  # as in a search for the learning rate, which hides its steps from callbacks
+        # A search for the learning rate hides its steps from callbacks. The training may follow either.
+        if not self._laps or (self._script.trainer is not None and self._script.trainer.fast_dev_run):
             return
         try:
             if self.method is not None:
@@ -75,18 +77,26 @@ class MeasuredTrial:
         ending.fail(f"it cannot be measured: {reason_for(error)}")
 
     def _measurement(self, history: History, ranks: Ranks, is_cut_short: bool) -> Measurement:
-        laps, loaders = self._laps, self._script.training_loaders()
+        laps, watch = self._laps, self._script.loaders
+        uses = {loader: watch.uses[loader] for loader in watch.of_training()}
         cycles = [record for record in history.records if isinstance(record, Cycle)]
+        cycles = steady_among(cycles, any(lap.updated for lap in laps), history.loads.feed.workers)
+        restarts = [
+            _restart(loader.restarts_after, use, cycles, self._script.loop)
+            for loader, use in uses.items()
+            if loader.restarts_after
+        ]
         samples = list(_samples_of_updates(laps))
         return Measurement(
             world_size=ranks.world_size,
             steps=len(laps),
             total_steps=self._total_steps if is_cut_short else len(laps),
-            cycles=steady_among(cycles, any(lap.updated for lap in laps), history.loads.feed.workers),
+            cycles=cycles,
+            restart=max(restarts, key=lambda restart: restart.time_s / restart.epoch_steps, default=None),
             losses=list(map(_loss_of, laps)),
             samples_per_update=max(statistics.multimode(samples), default=None),
-            sample_keys=[key for loader in loaders for key in self._script.sample_keys(loader)],
-            reads_a_stream=any(loader.is_stream for loader in loaders),
+            sample_keys=[key for use in uses.values() for key in use.sample_keys],
+            reads_a_stream=any(loader.is_stream for loader in uses),
             peak_bytes=self._peak_bytes(history),
         )
 
@@ -96,6 +106,15 @@ class MeasuredTrial:
         if device.is_cpu:
             return _host_peak_bytes()
         return max(history.memory.peak_bytes, device.allocated_and_peak_bytes()[1]) or None
+
+
+def _restart(epoch_steps: int, use: Use, cycles: list[Cycle], loop: str) -> Restart:
+    """Accelerate fetches a batch ahead, so there the end of an epoch lies in a step, and is timed with it."""
+    starts_s, ends_s = use.starts_s, [] if loop in ("accelerate", "transformers") else use.ends_s
+    steady = [step for step in starts_s if any(0 <= step - cycle.first_step < cycle.steps for cycle in cycles)]
+    later_s = list(starts_s.values())[1:] or starts_s.values()  # the first may overlap a Trainer's set-up
+    time_s = statistics.fmean(later_s) + statistics.fmean(ends_s or [0])
+    return Restart(epoch_steps, time_s, in_cycles_s=sum(starts_s[step] for step in steady))
 
 
 def _loss_of(lap: Lap) -> float | None:
