@@ -54,10 +54,12 @@ def family():
 
 @pytest.fixture
 def _as_in_a_terminal():
-    """A shell starts a background job, such as a test run, with SIGINT ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    """A shell starts a background job, such as a test run, with SIGINT ignored, and nohup with SIGHUP."""
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    on_hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
-    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGINT, on_interrupt)
+    signal.signal(signal.SIGHUP, on_hangup)
 
 
 @pytest.mark.usefixtures("_as_in_a_terminal")
