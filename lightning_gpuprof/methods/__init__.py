@@ -9,7 +9,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.methods import adapters, parts
 from lightning_gpuprof.methods.recomputation import is_checkpointed, set_checkpointing
 from lightning_gpuprof.schema.method import Method, parse
-from lightning_gpuprof.torch_internals.fake.stand_ins import attributes_kept
+from lightning_gpuprof.torch_internals.module_parts import attributes_kept
 
 __all__ = [
     "Method",

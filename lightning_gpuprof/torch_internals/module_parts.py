@@ -1,5 +1,7 @@
 """What a module holds. We call the methods of ``nn.Module`` itself, as models override and shadow them."""
 
+import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ WRAPPERS = Feature(
     reads=["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_original_module"],
     without="A wrapper has a row of its own",
 )
+_CONTAINERS = (list, dict, set)
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _TABLES: frozenset[str] = _OF_EVERY_MODULE - {"training"}
@@ -77,3 +80,32 @@ def has_packed_weights(module: nn.Module) -> bool:
     """Those of ``torch.ao``'s quantized layers are in an object that does not show its size."""
     is_quantized = type(module).__module__.startswith("torch.ao.")
     return is_quantized and any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
+
+
+@contextlib.contextmanager
+def attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Undo what forward stores on a module: a cached fake tensor would break the next real step."""
+    attributes = vars(module)
+    containers: list[Any] = [attributes, *(value for value in attributes.values() if isinstance(value, _CONTAINERS))]
+    empty = [container for container in containers if not container]  # most are, as tables of hooks
+    filled = [(container, _contents(container)) for container in containers if container]
+    try:
+        yield
+    finally:
+        for container in filter(None, empty):
+            container.clear()
+        for container, contents in filled:
+            if not _is_unchanged(container, contents):
+                container.clear()
+                refill = container.extend if isinstance(container, list) else container.update
+                refill(contents)
+
+
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _is_unchanged(container: Any, contents: Any) -> bool:
+    if len(container) != len(contents) or not all(map(operator.is_, container, contents)):
+        return False
+    return not isinstance(container, dict) or all(map(operator.is_, container.values(), contents.values()))

@@ -1,5 +1,6 @@
 """What ``tune`` proposes for a script on the CPU, and what a trial then shows. ``tests/gpu`` has more."""
 
+import gc
 import linecache
 import time
 
@@ -177,6 +178,29 @@ def test_the_start_of_an_epochs_workers_is_noted_with_the_epochs_length(batch, s
     restart = tried(train, "workers", steps=12)[1].ranks[0].restart
     assert restart.epoch_steps == 4000 // batch and restart.time_s >= 0.04
     assert (restart.in_cycles_s > 0) == starts_in_the_trial
+
+
+@pytest.mark.parametrize("own", [(), (900,), (900, 20, 30)])
+def test_the_steps_run_with_the_scripts_own_garbage_collector(own):
+    expected = own + gc.get_threshold()[len(own) :]
+
+    def batches():
+        for step in range(100):
+            assert step < 5 or gc.get_threshold() == expected
+            yield row(step)
+
+    def train():
+        if own:
+            gc.set_threshold(*own)
+        model = nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in batches():
+            model(batch).sum().backward()
+            optimizer.step()
+
+    with ForkedTrials(train) as trials:
+        outcome = trials.run("", Request(steps=10))
+    assert outcome.failure is None and outcome.ranks[0].steps == 10
 
 
 def test_each_part_that_the_loop_calls_is_named():

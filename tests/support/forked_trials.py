@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 import torch.utils.checkpoint
+from torch._dynamo.utils import compilation_time_metrics
 
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial import attachment, ending
 from lightning_gpuprof.integrations.unedited import attachment as profiler
+from lightning_gpuprof.isolation import collector
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.schema.trial import Failure
 from lightning_gpuprof.tuning.trials import Outcome, Trials
@@ -62,8 +64,10 @@ class ForkedTrials(Trials):
         options = {"dirpath": str(folder / "profiles")}
         os.environ.update(run_program.switched_on(options) | trial_status.variables(folder, request))
         torch.set_num_threads(1)
+        compilation_time_metrics.clear()  # what other tests have compiled is not this script's
         ending.wait_to_be_killed = _end
         original = torch.utils.checkpoint.checkpoint
+        collector.put_off_full_collections()
         attachment.attach()
         # A script imports these after the trial has begun.
         for name, module in list(sys.modules.items()):

@@ -36,9 +36,15 @@ class Loader(NamedTuple):
 class Use:
     """Of one `Loader`, in all its epochs."""
 
-    sample_keys: list[int] = field(default_factory=list)
+    samples: int = 0  # in `excerpts`
+    excerpts: list[list[torch.Tensor]] = field(default_factory=list)  # of each batch
     starts_s: dict[int, float] = field(default_factory=dict)  # up to an epoch's first batch, by the step that got it
     ends_s: list[float] = field(default_factory=list)  # of the fetch that finds an epoch over
+
+    def sample_keys(self) -> list[int]:
+        """Equal for equal samples. They are worked out after the steps, whose time they would add to."""
+        batches = (zip(*(part.tolist() for part in excerpt), strict=True) for excerpt in self.excerpts)
+        return [hash(tuple(map(tuple, sample))) for samples in batches for sample in samples]
 
 
 @dataclass
@@ -105,10 +111,12 @@ class LoaderWatch:
             if epoch.start_s is not None:
                 use.starts_s[self._step], epoch.start_s = epoch.start_s + time.perf_counter() - began, None
             self._latest[epoch.dataset] = epoch.loader
-            if len(use.sample_keys) < _MOST_SAMPLES:
+            if use.samples < _MOST_SAMPLES:
                 tensors = first_tensors([batch])
                 self.has_batches_on_a_gpu |= any(not tensor.is_cpu for tensor in tensors)
-                use.sample_keys += _keys_of_samples(tensors)
+                if excerpt := _excerpt_of(tensors):
+                    use.excerpts.append(excerpt)
+                    use.samples += len(excerpt[0])
             return batch
 
         dynamo.never_compile([call])
@@ -158,12 +166,12 @@ def _note_sharding() -> None:
     trial_status.raise_flag(trial_status.SHARDS_ITS_STREAM)
 
 
-def _keys_of_samples(tensors: list[torch.Tensor]) -> list[int]:
-    """From a few values of each sample, spread over all its tensors. Reading a GPU's would make the loop wait."""
+def _excerpt_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A copy of a few values of each sample, spread over all its tensors. Reading a GPU's would make the loop wait."""
     plain = [each for each in tensors if each.is_cpu and each.dim() and each.numel() and each.layout is torch.strided]
     parts = []
     for tensor in plain:
         if len(tensor) == len(plain[0]):
             rows = tensor.detach().reshape(len(tensor), -1)
-            parts.append(rows[:, :: -(-rows.shape[1] // _VALUES_OF_A_SAMPLE)].tolist())
-    return [hash(tuple(map(tuple, sample))) for sample in zip(*parts, strict=True)]
+            parts.append(rows[:, :: -(-rows.shape[1] // _VALUES_OF_A_SAMPLE)].clone())
+    return parts

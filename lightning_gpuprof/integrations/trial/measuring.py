@@ -21,6 +21,7 @@ from lightning_gpuprof.integrations.trial import ending
 from lightning_gpuprof.integrations.trial.changes import proposals
 from lightning_gpuprof.integrations.trial.loaders import Use
 from lightning_gpuprof.integrations.trial.script import Script
+from lightning_gpuprof.isolation import collector
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
 from lightning_gpuprof.schema.trial import Measurement, Request, Restart
@@ -43,6 +44,7 @@ class MeasuredTrial:
         self._progress_due = 0.0
 
     def begin(self, run: RunInfo) -> RunInfo:
+        collector.catch_up()
         self._laps, self._total_steps = [], run.plan.total_steps
         self._script.training_began(run)
         if self.steps is None:
@@ -95,7 +97,7 @@ class MeasuredTrial:
             restart=max(restarts, key=lambda restart: restart.time_s / restart.epoch_steps, default=None),
             losses=list(map(_loss_of, laps)),
             samples_per_update=max(statistics.multimode(samples), default=None),
-            sample_keys=[key for use in uses.values() for key in use.sample_keys],
+            sample_keys=[key for use in uses.values() for key in use.sample_keys()],
             reads_a_stream=any(loader.is_stream for loader in uses),
             peak_bytes=self._peak_bytes(history),
         )

@@ -1,7 +1,6 @@
 """Putting fake tensors in the place of a model's own, and of those that a step closes over."""
 
 import contextlib
-import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,12 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals import module_parts, patches
 from lightning_gpuprof.torch_internals.fake import flex
 from lightning_gpuprof.torch_internals.fake.operators import Operators, unobserved
 from lightning_gpuprof.torch_internals.fake.shaped import CPU, Shaped
-
-_CONTAINERS = (list, dict, set)
 
 
 class StandIns:
@@ -64,7 +61,7 @@ class StandIns:
         if id(module) in self._modules:
             return
         self._modules[id(module)] = module
-        self._undo.enter_context(attributes_kept(module))
+        self._undo.enter_context(module_parts.attributes_kept(module))
         tables: tuple[Any, ...] = (module._parameters, module._buffers)
         for tensors in tables:
             for name, tensor in list(tensors.items()):
@@ -147,32 +144,3 @@ def _check_plain(tensor: torch.Tensor, name: str) -> None:
             "Of quantized layers, only bitsandbytes' linear ones are known. Give the model before it is sharded or "
             "quantized, and set shards= or quantize=."
         )
-
-
-@contextlib.contextmanager
-def attributes_kept(module: nn.Module) -> Iterator[None]:
-    """Undo what forward stores on a module: a cached fake tensor would break the next real step."""
-    attributes = vars(module)
-    containers: list[Any] = [attributes, *(value for value in attributes.values() if isinstance(value, _CONTAINERS))]
-    empty = [container for container in containers if not container]  # most are, as tables of hooks
-    filled = [(container, _contents(container)) for container in containers if container]
-    try:
-        yield
-    finally:
-        for container in filter(None, empty):
-            container.clear()
-        for container, contents in filled:
-            if not _is_unchanged(container, contents):
-                container.clear()
-                refill = container.extend if isinstance(container, list) else container.update
-                refill(contents)
-
-
-def _contents(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
-
-
-def _is_unchanged(container: Any, contents: Any) -> bool:
-    if len(container) != len(contents) or not all(map(operator.is_, container, contents)):
-        return False
-    return not isinstance(container, dict) or all(map(operator.is_, container.values(), contents.values()))
