@@ -18,7 +18,7 @@ from lightning_gpuprof.tuning.trials import Trials
 from lightning_gpuprof.tuning.tuner import tune
 from tests.support.forked_trials import Quiet
 
-STEPS, ROUNDS, WELL_TUNED_RUNS = 100, 5, 10
+STEPS, ROUNDS, STOPWATCH_ROUNDS, WELL_TUNED_RUNS = 100, 5, 3, 10
 # With a number as its argument, a script ends at once after so many steps, and prints how long they took.
 _MODEL = """
 import os, sys, time, torch
@@ -134,7 +134,8 @@ def tuned(script: Path, *only: str):
         return tune(trials, None, only)
 
 
-def against_a_stopwatch(script: Path, loop: str) -> Result:
+def speedups(script: Path) -> tuple[float, float]:
+    """The one that ``tune`` gives, and a stopwatch's on the script edited as it says."""
     tuning = tuned(script)
     [change] = [change for change in tuning.trials if change.verdict == "kept"]
     name, value = re.search(r"`(\w+)=(\d+)`", change.edit).groups()
@@ -144,10 +145,14 @@ def against_a_stopwatch(script: Path, loop: str) -> Result:
     edited = script.with_name("edited.py")
     edited.write_text("\n".join(lines))
     before_s, after_s = (by_itself(each, 3 * STEPS)[1] for each in (script, edited))
-    detail = f"{name}={value}: {tuning.speedup:.2f} times, against {before_s / after_s:.2f}"
-    return Result(
-        f"error of the speed-up, by a stopwatch: {loop}", abs(tuning.speedup * after_s / before_s - 1), 0.15, detail
-    )
+    return tuning.speedup, before_s / after_s
+
+
+def against_a_stopwatch(script: Path, loop: str) -> Result:
+    rounds = [speedups(script) for _ in range(STOPWATCH_ROUNDS)]
+    error = median(abs(ours / true - 1) for ours, true in rounds)
+    detail = "; ".join(f"{ours:.2f} times against {true:.2f}" for ours, true in rounds)
+    return Result(f"error of the speed-up, by a stopwatch: {loop}", error, 0.15, detail)
 
 
 def kept_of_a_well_tuned(script: Path) -> Result:
