@@ -62,7 +62,7 @@ class Files:
         }
         functions = {getattr(real, name): call for name, call in of_os.items() if hasattr(real, name)}
         functions[_open] = functools.partial(self._open_file, _open)
-        functions[io.open_code] = self._open_code
+        functions[io.open_code] = lambda path: self._open_file(_open, path, "rb")
         replacements: dict[Any, Any] = {each: stand_ins.Builtin(each, call) for each, call in functions.items()}
         replacements[_FileIO] = stand_ins.class_made_by(_FileIO, self._open_file)
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
@@ -135,9 +135,6 @@ class Files:
         """With an opener, the file keeps its name. One of the script's own comes to us through ``os.open``."""
         has_opener = kwargs.get("opener") is not None or len(args) > (3 if open_file is _FileIO else 7)
         return open_file(*args, **kwargs if has_opener else kwargs | {"opener": self._opener})
-
-    def _open_code(self, path: str) -> Any:
-        return _open(path, "rb", opener=None if self.view.is_plain(path) else self._opener)
 
     def remove(self, is_folder: bool, path: Any, *, dir_fd: int | None = None) -> None:
         try:

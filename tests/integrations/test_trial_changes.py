@@ -192,11 +192,7 @@ def test_the_steps_run_with_the_scripts_own_garbage_collector(own):
     def train():
         if own:
             gc.set_threshold(*own)
-        model = nn.Linear(8, 8)
-        optimizer = torch.optim.SGD(model.parameters())
-        for batch in batches():
-            model(batch).sum().backward()
-            optimizer.step()
+        fit(batches())
 
     with ForkedTrials(train) as trials:
         outcome = trials.run("", Request(steps=10))

@@ -43,8 +43,11 @@ class Use:
 
     def sample_keys(self) -> list[int]:
         """Equal for equal samples. They are worked out after the steps, whose time they would add to."""
-        batches = (zip(*(part.tolist() for part in excerpt), strict=True) for excerpt in self.excerpts)
-        return [hash(tuple(map(tuple, sample))) for samples in batches for sample in samples]
+        keys = []
+        for excerpt in self.excerpts:
+            rows_by_tensor = [map(tuple, part.tolist()) for part in excerpt]
+            keys += [hash(sample) for sample in zip(*rows_by_tensor, strict=True)]
+        return keys
 
 
 @dataclass
