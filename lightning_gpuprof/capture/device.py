@@ -107,6 +107,10 @@ class Device:
         """The sum of all that the allocator has taken, whether or not it has given it back."""
         return 0
 
+    def ever_requested_bytes(self) -> int:
+        """The sum of the sizes of all tensors that were ever allocated, with no rounding."""
+        return 0
+
     def why_allocations_are_unseen(self) -> str | None:
         """None if the allocator reports to torch's profiler. Only then can its sizes be relied on."""
         return "this device's allocator is not read"
@@ -220,6 +224,9 @@ class CudaDevice(Device):
 
     def ever_reserved_bytes(self) -> int:
         return self._statistics("reserved_bytes")["allocated"]
+
+    def ever_requested_bytes(self) -> int:
+        return self._statistics("requested_bytes")["allocated"]
 
     def allocated_and_peak_bytes(self) -> tuple[int, int]:
         levels = [gpu._statistics("allocated_bytes") for gpu in self.gpus.values() if isinstance(gpu, CudaDevice)]

@@ -59,6 +59,9 @@ class Lap(Mark, gc=False):
     memory: MemorySample | None = None
     load: Load | None = None
 
+    def first_inputs(self) -> Inputs:
+        return self.passes[0][0] if self.passes else ()
+
 
 class Loads:
     """Works out what each step was given. A loop may fetch its batches ahead, so they wait here for their steps.

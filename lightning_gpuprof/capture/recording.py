@@ -7,7 +7,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,14 +35,14 @@ from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
-from lightning_gpuprof.capture.timers.base import Timer
+from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.capture.timers.choice import build_timer
 from lightning_gpuprof.capture.user_code import caller_in, frames_from
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.nsight.attached import attached_tool
-from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Note, Record, Step
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Model, Note, Record, Step
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import Plan
@@ -110,6 +110,7 @@ class Recording:
         self._for_the_step = contextlib.ExitStack()
         self._window: contextlib.ExitStack | None = None
         self._model: ModelMap | None = None
+        self._described_optimizers: set[int] = set()  # those that stepped before the model was last described
         self._optimizers, self._graphs = KnownOptimizers(), KnownGraphs({})
         self._compile_events, self._first_calls, self._unoptimized = CompileEvents(), FirstCalls(), Unoptimized()
 
@@ -161,8 +162,11 @@ class Recording:
         )
         self.log = RunLog(self._folder, header)
 
-    def start_step(self, step: int, give_way: Callable[[], None]) -> Recorder:
-        """The model is looked at again for each step, as it may have changed. `give_way` is to another profiler."""
+    def start_step(self, step: int, give_way: Callable[[], None], before: Lap | None, updates: bool) -> Recorder:
+        """The model is looked at again for each step, as it may have changed.
+
+        `give_way` is to another profiler, `before` is the last step, and `updates` says that this one is due to.
+        """
         self._model = ModelMap(self._run.model, self._model, keeps_names=self._run.steps_adjoin)
         if self._graphs.layers != self._model.marks:
             self._graphs = KnownGraphs(self._model.marks)
@@ -182,9 +186,25 @@ class Recording:
             self.has_sync_filter = True
             self._for_the_step.enter_context(sync_calls.reported_to(_after_sync))
         self._for_the_step.callback(recorder.stop)
-        recorder.start_timer()
+        recorder.start_timer(self._kind_of_step(recorder, before, updates))
         self._for_the_step.enter_context(other_profilers.before_any_starts(give_way))
         return recorder
+
+    def _kind_of_step(self, recorder: Recorder, before: Lap | None, updates: bool) -> KindOfStep | None:
+        """Steps of one kind should do the same work. The first with new shapes may also fill caches, so it has none.
+
+        The kernels timer compares ranks by their hosts' times, so there all of them must record alike.
+        """
+        if before is None or (self._ranks.world_size > 1 and self._timer.name == "kernels"):
+            return None
+        model, batch, observer = recorder.model, recorder.inputs, self._observer
+        setting = before.updated, updates, self._device.tf32_allowed(), model.modes()
+
+        def kind() -> Hashable | None:
+            inputs = observer.lap.first_inputs()
+            return (setting, inputs, tuple(map(tuple, batch.shapes))) if inputs == before.first_inputs() else None
+
+        return kind
 
     def add_new_layers(self) -> None:
         """A model has joined the run in the middle of a recorded step."""
@@ -201,7 +221,7 @@ class Recording:
         self.recorder = None
         self._for_the_step.close()
 
-    def reduce_step(self, recorder: Recorder, lap: Lap, was_skipped: bool) -> Step:
+    def reduce_step(self, recorder: Recorder, lap: Lap, was_skipped: bool) -> Step | None:
         """Make the `unsaved` records of a stopped step. `was_skipped` says that a scaler left its update out."""
         if recorder.error is not None:
             raise recorder.error
@@ -222,13 +242,22 @@ class Recording:
         recorder.note_state(optimizers)
         with garbage_collection_paused():
             step = recorder.reduce(facts)
+        if step is None:
+            self.unsaved = [_left_out(recorder.step)]
+            return None
+        step.compile_events = self._compile_events.so_far(recorder.model)
+        self.unsaved = [step, *self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
+        if not recorder.backward.is_repeat or not recorder.optimizers.keys() <= self._described_optimizers:
+            self.unsaved.insert(0, self._describe_model(recorder, optimizers))
+        return step
+
+    def _describe_model(self, recorder: Recorder, optimizers: list[Any]) -> Model:
         model = recorder.describe_model(optimizers)
         self._first_calls.add_to(model)
         if not recorder.has_lost_state:
             self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
-        step.compile_events = self._compile_events.so_far(recorder.model)
-        self.unsaved = [model, step, *self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
-        return step
+        self._described_optimizers = set(recorder.optimizers)
+        return model
 
     def begin_interlude(self, lap: Lap) -> None:
         """After a window's last step, only if no other showed what follows a step of its kind."""
@@ -265,10 +294,19 @@ class Recording:
         self._graphs = KnownGraphs({})
         if window is not None:
             window.close()
+            self._timer.end_window()
 
     def settle_cupti(self, *, is_last: bool) -> None:
         with contextlib.suppress(CannotProfile), as_the_only_profiler():  # another profiler may still need it
             attached_cupti.after_window(self._device, is_last=is_last)
+
+
+def _left_out(step: int) -> Note:
+    return Note(
+        "count-missed",
+        f"Step {step} is left out. It was recorded without operators, as it should have repeated an earlier step, but "
+        "its layers, kernels or allocations were different. Later steps were recorded in full.",
+    )
 
 
 def _after_sync() -> None:
@@ -279,9 +317,10 @@ def _after_sync() -> None:
 def _mark_source() -> None:
     """An empty range with the user's line right after the call, in Kineto's trace and in Nsight's."""
     mark, domain = ranges.mark_of(Kind.SOURCE, source_name(caller_in(frames_from(sys._getframe())))), ranges.domain()
-    with kineto.record_function(mark.trace_name):
-        domain.push_range(mark.attributes)
-        domain.pop_range()
+    token = kineto.begin_range(mark.trace_name)
+    domain.push_range(mark.attributes)
+    domain.pop_range()
+    token.__exit__(None, None, None)
 
 
 @contextlib.contextmanager

@@ -120,7 +120,7 @@ class Session(Listener):
         elif self._stop is None:  # or it must count its steps, to stop with the others
             self._release()
             return
-        self._run, self.step = run, run.plan.first_step
+        self._run, self.step, self._last_update = run, run.plan.first_step, run.plan.first_step - 1
         records = options.records_rank(ranks.rank) and (trial is None or trial.records)
         self._schedule = Schedule(options, run.plan, records)
         self._use_device()
@@ -200,6 +200,8 @@ class Session(Listener):
             observer, lap, step = self.observer, self.observer.lap, self.step
             observer.lap, self.step, self.in_step = Lap(), step + 1, False
             lap.step, lap.updated = step, updated or lap.weights > 0
+            if lap.updated:
+                self._last_update = step
             if lap.batches and not self._finds_steps:
                 observer.usual_feed = lap.batches[0][0]
             if error is not None or lap.has_failed:
@@ -304,7 +306,9 @@ class Session(Listener):
             self._history.catch_up()
             self.recording.prepare_step(self.observer.device, self._history.loads.nodes)
             self._save()
-            recorder = self.recording.start_step(self.step, functools.partial(self.give_up, CannotProfile.beside()))
+            give_way = functools.partial(self.give_up, CannotProfile.beside())
+            is_due_to_update = self.step - self._last_update >= self._schedule.cycle
+            recorder = self.recording.start_step(self.step, give_way, self._history.last_lap, is_due_to_update)
         self.ranks.meet(f"step/{self.step}", patient=attached_tool() == "nsys")
         recorder.begin()
 
@@ -323,8 +327,8 @@ class Session(Listener):
             recording.stop_step()
             if lap.counts_as == "steps":
                 history.work_out_load(lap)
-                step = recording.reduce_step(recorder, lap, was_skipped)
-                history.memory.note_peak(max(step.peak_bytes.values(), default=0))
+                if step := recording.reduce_step(recorder, lap, was_skipped):
+                    history.memory.note_peak(max(step.peak_bytes.values(), default=0))
                 lap.losses = [self.observer.device.read_later(loss) for loss in lap.losses]
             else:
                 recording.has_lost_a_step, lap.losses = True, []

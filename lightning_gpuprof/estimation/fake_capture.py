@@ -74,6 +74,7 @@ def _steps(job: Job, recorder: Recorder) -> list[Step]:
     steps, number = [], 0
     for planned in job.steps:
         step = recorder.reduce(StepFacts())
+        assert step is not None  # only a live step is ever light
         step.step, step.repeats = number, planned.repeats
         if planned is not job.steps[-1]:
             step.updates = 0

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -45,7 +46,41 @@ LEAVING = Feature(
     "torch._C:_autograd._ProfilerDisableOptions",
     without="A loader worker that starts in a recorded step goes on recording, and grows",
 )
+OPERATOR_SWITCH = Feature(
+    "torch.autograd:_enable_record_function",
+    works=lambda: find("torch.autograd:_enable_record_function")(True) is None,
+    without="Steps that repeat an earlier one are recorded in full, which takes longer",
+)
+_switch_operators = find(OPERATOR_SWITCH.needs[0])
 _is_recording = False
+_hiding_thread: int | None = None
+
+
+def hide_operators() -> None:
+    """Until `show_operators`, the session gets no operators of this thread, nor of a backward that it runs."""
+    global _hiding_thread
+    _hiding_thread = get_ident()
+    _switch_operators(False)
+
+
+def show_operators() -> None:
+    """Safe to repeat."""
+    global _hiding_thread
+    if _hiding_thread == get_ident():
+        _hiding_thread = None
+        _switch_operators(True)
+
+
+def begin_range(name: str) -> Any:
+    """Begin a `record_function`, which is recorded even while operators are hidden."""
+    token = record_function(name)
+    if _hiding_thread != get_ident():
+        token.__enter__()
+        return token
+    _switch_operators(True)
+    token.__enter__()
+    _switch_operators(False)
+    return token
 
 
 class KinetoSession:
@@ -108,6 +143,7 @@ class KinetoSession:
     def _stop(self, profile: Any) -> None:
         global _is_recording
         _is_recording = False
+        show_operators()
         with cupti.teardown_held():
             profile.__exit__(None, None, None)
         self.result = profile.kineto_results
@@ -202,6 +238,7 @@ def _stop_recording_in_child() -> None:
     a forked child must not call.
     """
     global _is_recording
+    show_operators()
     if _is_recording and other_profilers.holds_this_thread() and LEAVING.available():
         disable, options = map(find, LEAVING.needs)
         drop_the_session, collect_its_events = True, False

@@ -10,9 +10,8 @@ from torch.utils.data import DataLoader
 from lightning_gpuprof import GPUProfiler, profile
 from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
-from lightning_gpuprof.torch_internals import kineto
 from tests.support.cases import CASE_BY_NAME, build, case_of
-from tests.support.spies import installed
+from tests.support.spies import installed, light_steps
 from tests.support.training import (
     BATCH,
     IN,
@@ -30,12 +29,10 @@ PASSES = ("forward", "backward", "recompute")
 
 
 @pytest.fixture
-def sessions(monkeypatch):
-    """As under nsys. Lists each start of the counter."""
+def light(monkeypatch):
+    """As under nsys."""
     monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
-    started, start = [], kineto.KinetoSession.start
-    monkeypatch.setattr(kineto.KinetoSession, "start", lambda self: (started.append(True), start(self)))
-    return started
+    return light_steps(monkeypatch)
 
 
 def fit(task, data, steps, **options):
@@ -53,24 +50,24 @@ def loop(model, inputs, step, **options):
 
 
 @pytest.mark.parametrize("name", CASE_BY_NAME)
-def test_case_is_exact_when_counted_and_when_reused(name, sessions):
+def test_case_is_exact_when_counted_and_when_reused(name, light):
     case = case_of(name)
     net, data = build(case)
-    summary = fit(Task(net), [data, data], "0-1")
+    summary = fit(Task(net), [data] * 3, "1-2")
     layers = {name.replace(".m.", "."): row for name, row in rows(summary).items()}
-    assert (summary["timer"], summary["uncounted"], len(sessions)) == ("nsight", [], 1)
+    assert (summary["timer"], summary["uncounted"], light) == ("nsight", [], [False, True])
     assert flops(summary) == tuple(2 * case["flops"][phase] for phase in PASSES)
     for layer, expected in case["layers"].items():
         assert {phase: layers[f"net.{layer}"][phase]["flops"] / 2 for phase in PASSES} == expected, layer
 
 
-def test_only_a_new_window_or_new_shapes_are_counted(sessions):
-    sizes = [4, 4, 6, 6, 4, 9, 4, 4]
+def test_only_a_new_window_or_new_shapes_are_counted(light):
+    sizes = [4, 4, 4, 6, 6, 6, 9, 4, 4, 4]
     before = installed()
-    summary = fit(Task(), [torch.ones(size, IN) for size in sizes], "0-4,6-7")
+    summary = fit(Task(), [torch.ones(size, IN) for size in sizes], "0-5,7-9")
     samples = sum(sizes) - 9
     assert flops(summary) == (MLP_FORWARD // BATCH * samples, MLP_BACKWARD // BATCH * samples, 0)
-    assert len(sessions) == 4
+    assert light == [False, False, True, False, False, True, False, False, True]
     assert installed() == before
 
 
@@ -89,16 +86,16 @@ class Pair(nn.Module):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_shapes_that_change_in_mid_step_are_counted_from_there(reentrant, sessions):
-    model, lengths = Pair(reentrant), [2, 6, 6, 3]
+def test_shapes_that_change_in_mid_step_are_counted_from_there(reentrant, light):
+    model, lengths = Pair(reentrant), [2, 2, 6, 3]
     summary = loop(model, lengths, lambda length: model(torch.ones(4, 3), length).sum().backward())
     encoder, decoder = 4 * 2 * 4 * 3 * 5, 2 * sum(lengths) * 5 * 7
     assert [rows(summary)["encoder"][phase]["flops"] for phase in PASSES] == [encoder, encoder, 0]
     assert [rows(summary)["decoder.0"][phase]["flops"] for phase in PASSES] == [decoder, 2 * decoder, decoder]
-    assert len(sessions) == 3
+    assert light == [False, False, True, False]
 
 
-def test_an_update_with_products_counts_only_where_it_ran(sessions):
+def test_an_update_with_products_counts_only_where_it_ran(light):
     class Orthogonal(torch.optim.SGD):
         def step(self, closure):
             loss = closure()
@@ -112,25 +109,25 @@ def test_an_update_with_products_counts_only_where_it_ran(sessions):
     assert summary["phases"]["optimizer"]["flops"] == 3 * 2 * 2 * 3 * 4
 
 
-def test_products_before_the_first_layer_are_never_reused(sessions):
+def test_products_before_the_first_layer_are_never_reused(light):
     model = mlp()
     summary = loop(model, [2, 5], lambda inner: model(torch.ones(BATCH, inner) @ torch.ones(inner, IN)))
     assert flops(summary)[0] == 2 * MLP_FORWARD + 2 * BATCH * (2 + 5) * IN
 
 
-def test_a_difference_that_shows_only_in_backward_gives_unknown(sessions):
-    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 1))
+def test_a_step_that_differs_only_in_backward_is_left_out(light):
+    model = nn.Sequential(nn.Conv1d(1, 1, 1, bias=False), nn.Conv1d(1, 1, 1, bias=False))
 
-    def step(frozen):
-        model[1].requires_grad_(not frozen)
-        model(torch.ones(1, 1, 4)).sum().backward()
+    def step(weights):
+        model(torch.ones(1, 1, 4)).sum().backward(inputs=weights)
 
-    summary = loop(model, [False, True], step)
-    assert flops(summary)[1] is None
+    both, last = list(model.parameters()), [model[1].weight]
+    summary = loop(model, [both, both, last, last], step)
+    assert (summary["steps"], flops(summary)[1]) == ([0, 1, 3], (3 + 3 + 1) * 2 * 4)
     assert "count-missed" in finding_ids(summary)
 
 
-def test_nested_and_sparse_tensors_do_no_harm(sessions):
+def test_nested_and_sparse_tensors_do_no_harm(light):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
 
     @torch.no_grad()
@@ -142,7 +139,7 @@ def test_nested_and_sparse_tensors_do_no_harm(sessions):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_weights_and_graphs_are_as_without_us(compiled, sessions):
+def test_weights_and_graphs_are_as_without_us(compiled, light):
     sizes = [4, 4, 4, 6, 6, 5]
 
     def train(*callbacks):
@@ -161,7 +158,7 @@ def test_weights_and_graphs_are_as_without_us(compiled, sessions):
     assert flops(summary)[:2] == (MLP_FORWARD // BATCH * 25, MLP_BACKWARD // BATCH * 25)
 
 
-def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, monkeypatch):
+def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(light, monkeypatch):
     monkeypatch.setenv("LIGHTNING_GPUPROF_OPERATOR_RANGES", "1")
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     model = mlp()
@@ -169,7 +166,7 @@ def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(sessions, mo
         assert flops(loop(model, [torch.ones(BATCH, IN)], model))[0] == MLP_FORWARD
 
 
-def test_the_kernels_timer_is_refused_under_nsys(sessions):
+def test_the_kernels_timer_is_refused_under_nsys(light):
     with pytest.raises(InputError, match="runs under nsys"):
         choice.check_timer("kernels", torch.device("cuda"))
 

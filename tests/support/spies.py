@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lightning_gpuprof.capture.step import ranges
-from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals import kineto, patches
 
 
 class Domain:
@@ -108,3 +108,11 @@ def installed():
     found = {f"{owner.__name__}.{name}" for owner, name, _ in ours_in_libraries()}
     found |= {f"{getattr(patch.owner, '__name__', 'an object')}.{patch.name}" for patch in patches._installed}
     return found, sys.getrecursionlimit(), torch.autograd._profiler_enabled()
+
+
+def light_steps(monkeypatch):
+    """A list that tells, for each recorded step, whether any of it was without operators."""
+    steps, start, hide = [], kineto.KinetoSession.start, kineto.hide_operators
+    monkeypatch.setattr(kineto.KinetoSession, "start", lambda self: (steps.append(False), start(self)))
+    monkeypatch.setattr(kineto, "hide_operators", lambda: (steps.__setitem__(-1, True), hide()))
+    return steps

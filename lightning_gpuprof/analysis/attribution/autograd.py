@@ -1,6 +1,6 @@
 """Links from backward to forward: who created an autograd node, and what in it is forward work done again."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -39,6 +39,14 @@ class Creators(Generic[_T]):
             self._first_owners.append(owner)
         elif number == numbers[-1]:
             self._owners[-1] = owner
+
+    def shifted(self, by: int, below: int) -> "Creators[_T]":
+        """Those of the nodes below a number, as they are in a later step that makes the same nodes."""
+        later: Creators[_T] = Creators()
+        count = bisect_left(self._numbers, below)
+        later._numbers = [number + by for number in self._numbers[:count]]
+        later._owners, later._first_owners = self._owners[:count], self._first_owners[:count]
+        return later
 
     def find(self, number: int) -> _T | None:
         index = bisect_right(self._numbers, number)

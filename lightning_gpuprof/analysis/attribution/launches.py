@@ -17,9 +17,14 @@ _GRAPH = "(CUDA graph)"
 
 
 class Launches:
-    """Matches launches with device activities by their correlation ids, and books the kernels."""
+    """Matches launches with device activities by their correlation ids, and books the kernels.
+
+    Attributes:
+        origins: In a trace of our own, where each launch and each synchronisation was made, by the id of its span.
+    """
 
     def __init__(self, activities: list[Activity], layout: Layout, places: Places) -> None:
+        self.origins: dict[int, tuple[Frame, Place]] = {}
         self._layout, self._places = layout, places
         self._waiting: dict[int, list[Activity]] = {}  # for their launch
         for activity in activities:
@@ -37,9 +42,12 @@ class Launches:
 
     def book(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
         """`frame` is the innermost span around the launch."""
-        if launch.number in self._waiting or "Launch" in launch.name:
+        queues_work, waits = launch.number in self._waiting or "Launch" in launch.name, is_sync(launch.name)
+        if self._layout.marked and (queues_work or waits):
+            self.origins[id(launch)] = frame, place
+        if queues_work:
             self._book_launch(launch, frame, place, step)
-        if is_sync(launch.name) and place.mark not in ("overhead", "background"):
+        if waits and place.mark not in ("overhead", "background"):
             self._book_sync(launch, frame, place, step)
 
     def _book_sync(self, call: Span, frame: Frame, place: Place, step: StepTally) -> None:

@@ -17,13 +17,13 @@ class Nodes:
         self.creators: dict[Hashable, Creators[Place]] = {thread: Creators() for thread in layout.threads}
         self.callers: dict[str, str | None] = {}  # the layer that last called each layer in forward
         self._layout, self._places = layout, places
-        self._forward_threads = forward_threads(layout.threads, layout.outlines)
+        self.forward_threads = forward_threads(layout.threads, layout.outlines)
         self._weight_gradients = trace.weight_gradients
 
     def open(self, frame: Frame, thread: Hashable, index: int) -> None:
         """`index` is the position of the node's span among those of its thread."""
         span = frame.span
-        forward_thread = self._forward_threads.get(span.forward_thread)
+        forward_thread = self.forward_threads.get(span.forward_thread)
         creator = None if forward_thread is None else _creator(self.creators[forward_thread], span)
         layer, ranges = (creator.layer, creator.ranges) if creator else (None, ())
         if span.name.endswith("AccumulateGrad"):

@@ -51,8 +51,8 @@ class Operators:
         self.roles = Roles()
         self._hidden = HiddenWork(host_time=host_time)
         self._stand_ins_until = -1
-        self._matmuls: list[Matmul] = []
-        self._opaques: list[Opaque] = []
+        self.matmuls: list[Matmul] = []
+        self.opaques: list[Opaque] = []
 
     def open(self, frame: Frame) -> None:
         span, place, node = frame.span, frame.place, frame.node
@@ -80,7 +80,7 @@ class Operators:
             self._open_matmul(frame)
         elif role is Role.OPAQUE and frame.opaque is None and place.is_pass:
             frame.opaque = Opaque(name, place, frame.step)
-            self._opaques.append(frame.opaque)
+            self.opaques.append(frame.opaque)
             self._hidden.watch(frame)
         elif role is Role.WRAPPER:
             self._open_wrapper(frame)
@@ -102,15 +102,15 @@ class Operators:
         if role is Role.COUNTED:
             span = Span(Kind.OPERATOR, call.name, frame.span.start, frame.end, call=call)
             frame.matmul = Matmul(span, frame.place, frame.step)
-            self._matmuls.append(frame.matmul)
+            self.matmuls.append(frame.matmul)
         elif role is Role.OPAQUE and frame.place.is_pass:
             frame.opaque = Opaque(call.name, frame.place, frame.step)
-            self._opaques.append(frame.opaque)
+            self.opaques.append(frame.opaque)
 
     def _open_matmul(self, frame: Frame) -> None:
         stands_in = frame.end <= self._stand_ins_until
         frame.matmul = matmul = Matmul(frame.span, frame.place, frame.step, stands_in=stands_in)
-        self._matmuls.append(matmul)
+        self.matmuls.append(matmul)
         if frame.opaque is not None:
             frame.opaque.has_matmuls = True
         if frame.node is None or frame.compiled is not None:  # a compiled graph runs to its end
@@ -132,7 +132,7 @@ class Operators:
             frame.step.add_uncounted(frame.place, INDUCTOR, own_ns)
 
     def settle(self, tf32: frozenset[str] | None) -> None:
-        for matmul in self._matmuls:
+        for matmul in self.matmuls:
             name, place, work = matmul.span.name, matmul.place, matmul.work
             matmul.settle(tf32)
             if work.uncounted:
@@ -140,7 +140,7 @@ class Operators:
             elif work.unknown and matmul.span.call is not None:
                 matmul.step.lacks_scalars = True
             matmul.step.cell(place, name).add(work)
-        for opaque in self._opaques:
+        for opaque in self.opaques:
             if not opaque.has_matmuls:
                 opaque.step.add_uncounted(opaque.place, opaque.name, opaque.time_ns)
             elif opaque.own_ns:

@@ -7,11 +7,10 @@ from functools import cached_property
 from operator import attrgetter, itemgetter
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.frames import NO_OPERATOR
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
+from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, Queued, StepTally
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller, StallSite
 from lightning_gpuprof.schema.trace import Kind, Span
 

@@ -6,8 +6,7 @@ from lightning_gpuprof.analysis.attribution import busy_time, collectives
 from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
 from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import Place, Places
-from lightning_gpuprof.analysis.attribution.structure import lay_out
-from lightning_gpuprof.analysis.attribution.sweep import attribute
+from lightning_gpuprof.analysis.attribution.sweep import Sweep, attribute
 from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.analysis.memory.peaks import step_memories
 from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work
@@ -31,11 +30,14 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
 
     The trace is left as it is.
     """
-    layout = lay_out(trace)
-    if not layout.steps:
-        return [], layout.notes
-    places = Places()
-    tallies = attribute(trace, layout, places, host_time=host_time)
+    sweep = attribute(trace, host_time=host_time)
+    notes = [_NO_SCALARS] if any(tally.lacks_scalars for tally in sweep.steps) else []
+    return steps_of(sweep) if sweep.steps else [], [*sweep.layout.notes, *notes]
+
+
+def steps_of(sweep: Sweep) -> list[Step]:
+    """The records of a settled sweep's steps."""
+    trace, layout, places, tallies, host_time = sweep.trace, sweep.layout, sweep.places, sweep.steps, sweep.host_time
     if host_time:
         _book_host_communication(tallies, places)
         step_timelines = [busy_time.host_timeline(tally) for tally in tallies]
@@ -92,9 +94,7 @@ def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Not
         tally.queued.clear()  # it holds a cycle, which would keep the step's events until the next collection
     if not trace.marked:  # torch.profiler opens one more step as it stops
         steps = [step for step, tally in zip(steps, tallies, strict=True) if step.layers or tally.launched] or steps
-    if any(tally.lacks_scalars for tally in tallies):
-        return steps, [*layout.notes, _NO_SCALARS]
-    return steps, layout.notes
+    return steps
 
 
 def stage_of(steps: list[Step]) -> str:

@@ -6,13 +6,13 @@ from math import inf
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution import compiled, intervals
-from lightning_gpuprof.analysis.attribution.frames import NO_OPERATOR, Compiled, Frame
+from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.nodes import Nodes
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, Operators, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
-from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
+from lightning_gpuprof.analysis.attribution.structure import lay_out
+from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, Allocation, StepTally
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trace import MAX_NESTING, NO_UPDATE, TOO_DEEP, Kind, Span, Trace
 
@@ -21,17 +21,13 @@ _MARKS = (Kind.PHASE, Kind.OVERHEAD, Kind.COMMUNICATION, Kind.SOURCE)
 _LAYERS = (Kind.LAYER, Kind.LAYER_BACKWARD)
 
 
-def attribute(trace: Trace, layout: Layout, places: Places, *, host_time: bool) -> list[StepTally]:
-    """Each step's work, timed by its kernels or, with `host_time`, by its operators on the host."""
-    steps = [StepTally(span) for span in layout.steps]
-    operators, launches = Operators(host_time=host_time), Launches(trace.activities, layout, places)
-    sweep = _Sweep(layout, steps, places, operators, Nodes(trace, layout, places), launches, host_time=host_time)
-    # Others follow the main thread's phases, and nodes look up the forward threads, so those are swept first.
-    for thread in sorted(layout.threads, key=lambda key: (key != layout.main, bool(layout.outlines[key].nodes))):
-        sweep.walk(thread)
-    operators.settle(trace.tf32)
-    launches.book_unlaunched(steps)
-    return steps
+def attribute(trace: Trace, *, host_time: bool) -> "Sweep":
+    """Book each step's work, timed by its kernels or, with `host_time`, by its operators on the host."""
+    sweep = Sweep(trace, Places(), host_time=host_time)
+    if sweep.steps:
+        sweep.walk_threads()
+        sweep.settle()
+    return sweep
 
 
 def _outlives_phase(span: Span, outer: Span) -> bool:
@@ -40,44 +36,41 @@ def _outlives_phase(span: Span, outer: Span) -> bool:
     return outer.kind is Kind.PHASE and (is_compiled_frame or span.kind is Kind.NOTE)
 
 
-def _book_allocation(span: Span, frame: Frame, place: Place, step: StepTally) -> None:
-    step.cell(place, frame.operator).net_bytes += span.number
-    operator = None if frame.operator == NO_OPERATOR else frame.operator
-    in_matmul = frame.matmul is not None
-    step.allocations.append(Allocation(span.start, span.number, place, operator, in_matmul, span.block))
-
-
-class _Sweep:
+class Sweep:
     """Keeps track of the step and the place, and hands each operator, node and launch to its own bookkeeper."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        steps: list[StepTally],
-        places: Places,
-        operators: Operators,
-        nodes: Nodes,
-        launches: Launches,
-        *,
-        host_time: bool,
-    ) -> None:
-        self._layout, self._steps, self._places, self._host_time = layout, steps, places, host_time
-        self._operators, self._nodes, self._launches = operators, nodes, launches
-        self._graphs = compiled.CompiledGraphs(places, operators, launches)
+    def __init__(self, trace: Trace, places: Places, *, host_time: bool) -> None:
+        self.trace, self.places, self.host_time = trace, places, host_time
+        self.layout = layout = lay_out(trace)
+        self.steps = [StepTally(span) for span in layout.steps]
+        self.operators = Operators(host_time=host_time)
+        self.launches = Launches(trace.activities, layout, places)
+        self.nodes = Nodes(trace, layout, places)
+        self._graphs = compiled.CompiledGraphs(places, self.operators, self.launches)
         self._unphased = places["", None, ()]
         self._main_history = PlaceHistory(self._unphased)
 
-    def walk(self, thread: Hashable) -> None:
+    def walk_threads(self) -> None:
+        """Others follow the main thread's phases, and nodes look up the forward threads, so those come first."""
+        layout = self.layout
+        for thread in sorted(layout.threads, key=lambda key: (key != layout.main, bool(layout.outlines[key].nodes))):
+            self._walk(thread)
+
+    def settle(self) -> None:
+        self.operators.settle(self.trace.tf32)
+        self.launches.book_unlaunched(self.steps)
+
+    def _walk(self, thread: Hashable) -> None:
         """This loop meets every span, so the commonest cases are settled in it, without a call."""
-        layout, roles = self._layout, self._operators.roles
-        note_creator = self._nodes.creators[thread].note
+        layout, roles = self.layout, self.operators.roles
+        note_creator = self.nodes.creators[thread].note
         is_main = thread == layout.main
         follows_main = not is_main and self._follows_main(thread)
-        background = self._places["background", None, ()]
+        background = self.places["background", None, ()]
         base = self._unphased if is_main or follows_main else background
         # Autograd's thread also serves other threads that train. Of their backward, we record only the launches.
         is_shared = layout.marked and bool(layout.outlines[thread].nodes)
-        step, next_step_start = self._steps[0], -inf
+        step, next_step_start = self.steps[0], -inf
         root = top = Frame(_ALL_OF_TIME, base, step, None)
         stack: list[Frame] = []
         operator, launch, plain = Kind.OPERATOR, Kind.LAUNCH, Role.PLAIN
@@ -101,13 +94,13 @@ class _Sweep:
                 step, next_step_start = self._step_at(span.start)
             if top is root and layout.marked and not step.span.start <= span.start <= step.span.end:
                 if kind is launch:
-                    self._launches.discard(span)
+                    self.launches.discard(span)
                 continue
             if top is root and follows_main:
                 root.place = background if is_shared and kind is launch else self._main_history.at(span.start)
             place, node = top.place, top.node
             if not place.mark and intervals.holds(layout.inferred_forward, span):
-                place = self._places["forward", place.layer, place.ranges]
+                place = self.places["forward", place.layer, place.ranges]
             if node is not None and node.recompute_since <= span.start < node.recompute_until:
                 in_node_itself = place is node.place  # no range inside it has set another place
                 if in_node_itself and span.name != node.name:  # the node's own event spans its backward too
@@ -115,9 +108,10 @@ class _Sweep:
             if kind is launch:
                 was_replay = top.compiled is not None and self._graphs.book_replay(span, top)
                 if not was_replay:
-                    self._launches.book(span, top, place, step)
+                    self.launches.book(span, top, place, step)
             elif kind is Kind.ALLOCATION:
-                _book_allocation(span, top, place, step)
+                name, in_matmul = None if top.operator == NO_OPERATOR else top.operator, top.matmul is not None
+                step.add_allocation(Allocation(span.start, span.number, place, name, in_matmul, span.block))
             else:
                 if len(stack) >= MAX_NESTING:
                     raise InputError(TOO_DEEP)
@@ -130,17 +124,17 @@ class _Sweep:
 
     def _step_at(self, time: int) -> tuple[StepTally, float]:
         """The step at that time, and when the next one starts."""
-        index, starts = self._layout.step_at(time), self._layout.starts
-        return self._steps[index], starts[index + 1] if index + 1 < len(starts) else inf
+        index, starts = self.layout.step_at(time), self.layout.starts
+        return self.steps[index], starts[index + 1] if index + 1 < len(starts) else inf
 
     def _follows_main(self, thread: Hashable) -> bool:
         """Whether a thread works for the main one, as autograd's threads do, and so shares its phase."""
-        layout, spans = self._layout, self._layout.threads[thread]
+        layout, spans = self.layout, self.layout.threads[thread]
         if layout.outlines[thread].nodes:
             return True
         if layout.marked:
             return any(span.kind in (Kind.LAYER, Kind.LAYER_BACKWARD, Kind.PHASE) for span in spans)
-        return not layout.has_operators or any(self._operators.roles[span.name] is Role.COUNTED for span in spans)
+        return not layout.has_operators or any(self.operators.roles[span.name] is Role.COUNTED for span in spans)
 
     def _open(self, frame: Frame, thread: Hashable, index: int) -> None:
         span = frame.span
@@ -150,15 +144,15 @@ class _Sweep:
             return
         if span.kind is Kind.OPERATOR:
             if span.number >= 0:
-                self._nodes.creators[thread].note(span.number, frame.place)
-            self._operators.open(frame)
+                self.nodes.creators[thread].note(span.number, frame.place)
+            self.operators.open(frame)
         elif span.kind is Kind.NODE:
-            self._nodes.open(frame, thread, index)
+            self.nodes.open(frame, thread, index)
         elif span.kind in compiled.KINDS:
             self._graphs.open(frame)
         elif frame.compiled is None or span.kind not in _LAYERS:  # there, layers' ranges are only for viewers
             frame.place = self._enter_range(frame)
-            if thread == self._layout.main:
+            if thread == self.layout.main:
                 self._move_main(span, span.start, frame.place)
 
     def _enter_range(self, frame: Frame) -> Place:
@@ -176,7 +170,7 @@ class _Sweep:
                 mark = "recompute"
             else:
                 step.layer_calls[name] = step.layer_calls.get(name, 0) + 1
-                self._nodes.callers[name] = layer
+                self.nodes.callers[name] = layer
             layer = name
         elif kind is Kind.LAYER_BACKWARD:
             mark, layer = "backward", name
@@ -192,25 +186,25 @@ class _Sweep:
             mark, layer, ranges = "overhead", None, ()
             frame.matmul = frame.opaque = frame.node = None
             frame.compiled = frame.compiled and Compiled(frame.compiled.around)
-        elif kind is Kind.COMMUNICATION and self._host_time:
+        elif kind is Kind.COMMUNICATION and self.host_time:
             step.collectives.append(span)
             mark, layer = "communication", None
-        return self._places[mark, layer, ranges]
+        return self.places[mark, layer, ranges]
 
     def _move_main(self, span: Span, time: int, place: Place) -> None:
         """Other threads take the main one's phase and ranges, but not its layer."""
         if span.kind is Kind.PHASE or span.kind is Kind.RANGE:
-            self._main_history.move(time, self._places[place.mark, None, place.ranges])
+            self._main_history.move(time, self.places[place.mark, None, place.ranges])
 
     def _close(self, frame: Frame, outer: Frame, is_main: bool) -> None:
         span = frame.span
         outer.inner_ns += span.end - span.start
         if frame.timed:
-            if self._host_time and frame.place.mark != "communication":
-                self._operators.charge_host_time(frame)
+            if self.host_time and frame.place.mark != "communication":
+                self.operators.charge_host_time(frame)
         elif span.kind is Kind.NODE:
             if frame.node is not None and frame.node is not outer.node:
-                self._nodes.close(frame.node)
+                self.nodes.close(frame.node)
         elif span.kind is Kind.GRAPH_REPLAY:
             self._graphs.close(frame)
         elif span.kind is Kind.COMMUNICATION:

@@ -14,6 +14,8 @@ from lightning_gpuprof.schema.trace import Activity, Span
 if TYPE_CHECKING:
     from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 
+NO_OPERATOR = "(kernels outside operators)"
+
 
 class Queued(Struct):
     """Work on the device, with where the host was when it launched it.
@@ -79,6 +81,10 @@ class StepTally:
         if work is None:
             work = operators[operator] = Work()
         return work
+
+    def add_allocation(self, allocation: Allocation) -> None:
+        self.cell(allocation.place, allocation.operator or NO_OPERATOR).net_bytes += allocation.size
+        self.allocations.append(allocation)
 
     def add_uncounted(self, place: Place, operator: str, time_ns: int, listed_as: str = "") -> None:
         """Mark the place's FLOPs as a lower bound, and list the work that has no formula."""

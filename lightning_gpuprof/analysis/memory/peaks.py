@@ -7,6 +7,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec import structs
+
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
@@ -50,6 +52,15 @@ def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> I
             if _only_allocations_show_saved(trace, step):
                 saved = saved_by_lifetime(history, CompiledLayers(marks))
         yield StepMemory(_phase_peaks(history), peak, trace.reserved_bytes, saved)
+
+
+def raised(peak: Peak, extra_bytes: int) -> Peak:
+    """The peak of a step that does the same work with a little more memory in use, such as the losses so far."""
+
+    def higher(moment: Moment) -> Moment:
+        return structs.replace(moment, bytes=moment.bytes | {"other": (moment.bytes["other"] or 0) + extra_bytes})
+
+    return structs.replace(peak, moment=higher(peak.moment), timeline=list(map(higher, peak.timeline)))
 
 
 def _only_allocations_show_saved(trace: Trace, step: StepTally) -> bool:

@@ -10,9 +10,16 @@ from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.holdings import StepHoldings
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
-from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, OpenRanges, backward_range_mark, backward_thread_mark
+from lightning_gpuprof.capture.step.ranges import (
+    Mark,
+    MarkStack,
+    OpenRanges,
+    backward_range_mark,
+    backward_thread_mark,
+    tool_is_listening,
+)
 from lightning_gpuprof.capture.step.saved_bytes import SavedInGraphs, SavedTensors, storages_of
-from lightning_gpuprof.capture.timers.base import WeightGradients
+from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.schema.memory import Held
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
@@ -25,18 +32,20 @@ class BackwardWatch:
     Attributes:
         depth: How many backward calls are running now; a reentrant checkpoint nests them.
         grad_bytes: By the id of each parameter.
+        is_repeat: The graph is that of an earlier step, so it is not read, and saved bytes are not known.
     """
 
     def __init__(
-        self, model: ModelMap, ranges: OpenRanges, guard: Callable[..., Any], holdings: StepHoldings, live_ranges: bool
+        self, model: ModelMap, ranges: OpenRanges, guard: Callable[..., Any], holdings: StepHoldings, timer: Timer
     ) -> None:
+        live_ranges = timer.needs_backward_ranges or tool_is_listening()
         self.depth = 0
-        self.ran = self.failed = False
+        self.ran = self.failed = self.is_repeat = False
         self.grad_bytes: dict[int, int] = {}
         self.weight_gradients: WeightGradients = {}
         self.live_ranges = BackwardRanges(ranges.stack, guard) if live_ranges else None
         self._model, self._ranges, self._guard = model, ranges, guard
-        self._holdings = holdings
+        self._holdings, self._timer = holdings, timer
         self._saved = SavedTensors(holdings.locate) if autograd.can_read_saved() else None
         self._walker = autograd_graph.GraphWalker()
         self._own_storages: set[int] | None = None
@@ -75,6 +84,9 @@ class BackwardWatch:
 
     def _read_graph(self, roots: Any, accumulates: bool, keeps_graph: bool, node_hooks: contextlib.ExitStack) -> None:
         self.ran = True
+        self.is_repeat = self.live_ranges is None and self._timer.repeats_backward()
+        if self.is_repeat:
+            return
         if self.depth:
             self._read_nodes(autograd_graph.nodes_behind(roots), node_hooks)
             return

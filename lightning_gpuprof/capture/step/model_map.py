@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum
 from numbers import Number
 from typing import Any
@@ -76,6 +76,11 @@ class ModelMap:
         """Without the views and computed tensors that may stand in for them during a pass."""
         found = (parameter for module in self.modules for parameter in _parameters_of(module).values())
         return list({id(parameter): parameter for parameter in found if parameter.is_leaf}.values())
+
+    def modes(self) -> Hashable:
+        """Which modules are in training mode, which parameters are trained, and which of those have no gradient."""
+        trained = (parameter.grad is None if parameter.requires_grad else None for parameter in self.parameters)
+        return *(module.training for module in self.modules), *trained
 
     def current_tensors(self) -> list[torch.Tensor]:
         """The parameters and buffers that are in place right now: FSDP swaps in unsharded ones for a while."""

@@ -21,8 +21,8 @@ from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.holdings import StepHoldings
 from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
-from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, close_abandoned, tool_is_listening
-from lightning_gpuprof.capture.timers.base import Timer
+from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, close_abandoned
+from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.schema.memory import STEP_START
 from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work
 from lightning_gpuprof.schema.trace import Kind
@@ -80,9 +80,8 @@ class Recorder:
         self.first_calls = first_calls or FirstCalls()
         self._timer, self._memory_limit = timer, memory_limit
         self._ranges = OpenRanges(timer, infer_forward)
-        live_ranges = timer.needs_backward_ranges or tool_is_listening()
         self._holdings = StepHoldings(model, timer)
-        self.backward = BackwardWatch(model, self._ranges, self.guard, self._holdings, live_ranges)
+        self.backward = BackwardWatch(model, self._ranges, self.guard, self._holdings, timer)
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
         self._has_compiled = self._has_looked_again = self._timer_runs = self._is_running = False
@@ -111,10 +110,10 @@ class Recorder:
                     self.error = error
         return None
 
-    def start_timer(self) -> None:
+    def start_timer(self, kind_of_step: KindOfStep | None = None) -> None:
         self._holdings.before_step()
         self._timer_runs = True  # first, so that `stop` ends a timer that fails halfway
-        self._timer.start(self.step)
+        self._timer.start(self.step, kind_of_step)
 
     def begin(self) -> None:
         autograd_threads.sign()
@@ -251,10 +250,14 @@ class Recorder:
                 layer.optimizer_bytes = None  # a first update makes the state
         return self._at_start
 
-    def reduce(self, facts: StepFacts) -> Step:
-        """The stopped step's record: what the timer measured, with what the hooks and the integration know."""
+    def reduce(self, facts: StepFacts) -> Step | None:
+        """The stopped step's record: what the timer measured, if it could, with what the hooks and the loop know."""
         measured = self._timer.reduce(self.backward.weight_gradients)
+        if measured is None:
+            return None
         workers, saved_bytes = facts.worker_time, self.backward.saved_bytes(self.graphs.saved_for)
+        if saved_bytes is None and not self.backward.is_repeat:  # a sum has those of its largest step alone
+            saved_bytes = measured.saved_bytes
         step = structs.replace(
             measured,
             updates=max(measured.updates, len(self.optimizers), 1 if facts.updated else 0),
@@ -268,7 +271,7 @@ class Recorder:
             update_source=self.first_calls.update_source,
             phase_wall_ns=dict.fromkeys(facts.marked_phases, 0) | measured.phase_wall_ns,
             layer_calls=dict(Counter(measured.layer_calls) + self.graphs.layer_calls),
-            saved_bytes=measured.saved_bytes if saved_bytes is None else saved_bytes,
+            saved_bytes=saved_bytes,
             worker_ns=workers.time_ns if workers else None,
             worker_batches=workers.batches if workers else None,
             workers=workers.workers if workers else 0,

@@ -1,7 +1,7 @@
 """What a timer does: it watches one step at a time, and reduces it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.schema.memory import Holdings
 from lightning_gpuprof.schema.records import Note, Step
 
+KindOfStep = Callable[[], Hashable | None]  # asked as the model is first called; None if it may repeat no other step
 WeightGradients = dict[tuple[Hashable, int], tuple[int, int]]  # see `Trace.weight_gradients`
 
 
@@ -30,7 +31,8 @@ class Timer(ABC):
     notes: tuple[Note, ...] = ()
 
     @abstractmethod
-    def start(self, step: int) -> None: ...
+    def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
+        """A step of the same kind as an earlier one of its window may be recorded lightly: see ``light_steps.py``."""
 
     @abstractmethod
     def enter(self, mark: Mark) -> Any:
@@ -44,8 +46,15 @@ class Timer(ABC):
         """End the step, also after an error. Everything that `start` took is released."""
 
     @abstractmethod
-    def reduce(self, weight_gradients: WeightGradients) -> Step:
-        """The stopped step. Its raw events are dropped."""
+    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
+        """The stopped step; None for a light one that did not repeat the earlier one. Its raw events are dropped."""
+
+    def end_window(self) -> None:  # noqa: B027
+        """No later step repeats one of this window."""
+
+    def repeats_backward(self) -> bool:
+        """Asked before each backward: whether the step's graphs are an earlier step's, and so need not be read."""
+        return False
 
     def save_trace(self, path: Path) -> None:
         """Write the stopped step in Chrome's format, or raise `CannotProfile` with the reason."""

@@ -34,6 +34,10 @@ class DeviceMemory:
         self._reserved = {index: gpu.reserved_bytes() for index, gpu in gpus.items()}
         self._segments = self._pool_segments()
 
+    @property
+    def level_at_start(self) -> int:
+        return sum(self._allocated.values())
+
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         gpu = self._device.gpus.get(tensor.device.index)
         return None if gpu is None else gpu.locate(tensor)

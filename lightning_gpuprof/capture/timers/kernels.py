@@ -1,4 +1,4 @@
-"""The ``kernels`` and ``cpu`` timers: one Kineto session for each step."""
+"""The ``kernels`` and ``cpu`` timers, and the other timers' FLOP counter: one Kineto session for each step."""
 
 import contextlib
 import os
@@ -7,22 +7,25 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.analysis.memory.peaks import raised
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import Device, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
 from lightning_gpuprof.capture.step.ranges import Mark
-from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
+from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
 from lightning_gpuprof.capture.timers.device_memory import DeviceMemory
+from lightning_gpuprof.capture.timers.light_steps import LightSteps
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.capture.timers.lost_records import adapt_padding, launch_padding, lost_its_end
+from lightning_gpuprof.schema.memory import Peak
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
-from lightning_gpuprof.torch_internals import kineto
+from lightning_gpuprof.torch_internals import host_collectives, kineto
 
 _PROBES = 4
 _BACKWARD_SCOPE = 1
+_LIKE_PEAKS = 0.01  # a light step's peak that is within this of an explained one shares its explanation
 
 
 class KinetoTimer(Timer):
@@ -35,7 +38,10 @@ class KinetoTimer(Timer):
         self._session = kineto.KinetoSession()
         self._memory: DeviceMemory | None = None
         self._sampler: Sampler | None = None
-        self._explained_bytes = 0
+        self._explained: Peak | None = None  # the highest so far
+        self._steps = LightSteps(device.ever_requested_bytes if kernels else lambda: 0)
+        self._lacks_graph = False  # the step's autograd graph is not read, so its saved tensors cannot be located
+        self._full_step_level = 0  # what was allocated as the last step that was not light began
         if kernels and (reason := device.why_allocations_are_unseen()):
             self.notes = (Note("no-peak-memory", f"Peak memory is unknown: {reason}."),)
         elif kernels:
@@ -46,8 +52,15 @@ class KinetoTimer(Timer):
         """What Kineto printed during the last step."""
         return self._session.log
 
-    def start(self, step: int) -> None:
+    def _may_be_light(self) -> bool:
+        """Under the cpu timer, a step's times are those of its operators."""
+        return self._memory is not None and not self._keep_trace
+
+    def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
         self._reader.check_no_range_was_left_open()
+        self._lacks_graph = False
+        may_be_light = kind_of_step is not None and self._may_be_light() and not host_collectives.may_run()
+        self._steps.start(kind_of_step if may_be_light and kineto.OPERATOR_SWITCH.available() else None)
         device = self._device
         self._session = kineto.KinetoSession(
             device.profiler_type if self._kernels else None, for_saving=self._keep_trace
@@ -59,22 +72,40 @@ class KinetoTimer(Timer):
         attached_cupti.before_session(device)
         if self._memory is not None:
             self._memory.before_step()
+            if self._memory.level_at_start > self._full_step_level + _LIKE_PEAKS * self._explained_bytes:
+                self._steps.forget()  # as after a first update, there is a new peak to explain
         with device.selected():
             self._session.start()
         launch_padding(device)
         self._sampler = Sampler(caller_unless_ours)
         device.synchronize()
 
+    @property
+    def _explained_bytes(self) -> int:
+        return 0 if self._explained is None else self._explained.moment.total_bytes
+
+    def end_window(self) -> None:
+        self._steps.forget()
+
+    def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:
+        self._steps.layer_inputs(args)
+
+    def repeats_backward(self) -> bool:
+        self._lacks_graph = self._lacks_graph or self._steps.repeats_backward()
+        return self._lacks_graph
+
     def enter(self, mark: Mark) -> Any:
         if mark.kind is Kind.LAYER_BACKWARD:  # the trace has the nodes themselves
+            self._steps.backward_reached(mark.name)
             return None
-        token = kineto.record_function(mark.trace_name)
-        token.__enter__()
+        token = kineto.begin_range(mark.trace_name)
+        self._steps.opened(mark)
         return token
 
     def exit(self, token: Any) -> None:
         if token is not None:
             token.__exit__(None, None, None)
+            self._steps.closed()
 
     def stop(self) -> None:
         with self._device.selected() if self._kernels else contextlib.nullcontext():
@@ -92,7 +123,7 @@ class KinetoTimer(Timer):
         trace = self._reader.read(result.events())
         trace.holdings, self.holdings = list(self.holdings), ()
         trace.callers, self._sampler = [] if self._sampler is None else self._sampler.stop(), None
-        trace.explained_bytes = self._explained_bytes
+        trace.explained_bytes = round(self._explained_bytes * (1 + _LIKE_PEAKS if self._lacks_graph else 1))
         if self._memory is not None:
             self._memory.add_to(trace, result)
         return trace
@@ -100,19 +131,27 @@ class KinetoTimer(Timer):
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return None if self._memory is None else self._memory.locate(tensor)
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step:
+    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
         trace = self.take_trace()
         trace.weight_gradients = weight_gradients
         trace.tf32 = self._device.tf32_allowed()
-        if self._kernels:
-            adapt_padding(trace)
-        (step,), _ = reduce_trace(trace, host_time=not self._kernels)
-        if self._kernels and lost_its_end(trace, self.log):
+        if not self._kernels:
+            return self._steps.reduce(trace, host_time=True, is_whole=True)
+        adapt_padding(trace)
+        is_cut_off = lost_its_end(trace, self.log)
+        step = self._steps.reduce(trace, host_time=False, is_whole=not is_cut_off)
+        if step is None:
+            return None
+        if is_cut_off:
             step.losses.append("end")
-        if self._kernels:
-            attached_cupti.note_step(trace, step.busy_ns or 0)
+        attached_cupti.note_step(trace, step.busy_ns or 0)
+        if not self._steps.is_light:
+            self._full_step_level = trace.allocated_at_start or 0
+        excess = max(step.peak_bytes.values(), default=0) - self._explained_bytes
         if step.timed and step.peak is not None:
-            self._explained_bytes = step.peak.moment.total_bytes
+            self._explained = step.peak
+        elif self._lacks_graph and self._explained is not None and excess > 0:
+            step.peak = raised(self._explained, excess)
         return step
 
     def save_trace(self, path: Path) -> None:
@@ -128,6 +167,25 @@ class KinetoTimer(Timer):
         nodes = [event for event in result.events() if event.scope() == _BACKWARD_SCOPE] if result else []
         last = max(nodes, key=lambda event: event.start_ns(), default=None)
         return last.sequence_nr() if last is not None and last.sequence_nr() >= 0 else None
+
+
+class FlopCounter(KinetoTimer):
+    """Counts for the timers that see no operators. It needs no CUPTI, and its times mean nothing."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device, kernels=False)
+        self._for_the_step = contextlib.ExitStack()
+
+    def _may_be_light(self) -> bool:
+        return True
+
+    def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
+        self._for_the_step.callback(super().stop)
+        super().start(step, kind_of_step)
+        self._for_the_step.enter_context(self._device.graph_replays_shown())
+
+    def stop(self) -> None:
+        self._for_the_step.close()
 
 
 def _is_whole(path: Path) -> bool:

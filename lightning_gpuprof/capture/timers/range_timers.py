@@ -16,8 +16,8 @@ from lightning_gpuprof.analysis.attribution.steps import reduce_trace
 from lightning_gpuprof.capture.device import Device, has_nvtx
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.ranges import Mark
-from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
-from lightning_gpuprof.capture.timers.flop_counter import FlopCounter
+from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
+from lightning_gpuprof.capture.timers.kernels import FlopCounter
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.schema.records import Note, Step, WorkTable
@@ -40,23 +40,26 @@ class RangeTimer(Timer):
     needs_backward_ranges = True
 
     def __init__(self, device: Device, notes: tuple[Note, ...] = ()) -> None:
-        self.notes = self._own_notes = notes
+        self.notes = notes
         self._counter = FlopCounter(device)
         self._counting = False
         self._trace = Trace(marked=True)
         self._last_ns = 0
 
-    def start(self, step: int) -> None:
-        self._begin(step, counting=True)
+    def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
+        self._begin(step, kind_of_step, counting=True)
 
-    def _begin(self, step: int, counting: bool) -> None:
+    def _begin(self, step: int, kind_of_step: KindOfStep | None, counting: bool) -> None:
         self._trace, self._counting = Trace(marked=True), counting
         if counting:
-            self._counter.start(step)
+            self._counter.start(step, kind_of_step)
+
+    def end_window(self) -> None:
+        self._counter.end_window()
 
     def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:
         if self._counting:
-            self._counter.layer_inputs(args)
+            self._counter.layer_inputs(mark, args)
 
     def enter(self, mark: Mark) -> Any:
         counted = self._counter.enter(mark) if self._counting else None
@@ -87,7 +90,7 @@ class RangeTimer(Timer):
     def stop(self) -> None:
         self._counter.stop()
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step:
+    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
         trace, self._trace = self._trace, Trace(marked=True)
         for spans in trace.threads.values():
             for span in spans:
@@ -97,8 +100,7 @@ class RangeTimer(Timer):
         if not self._counting:
             return with_unknown_flops(step)
         counts = self._counter.reduce(weight_gradients)
-        self.notes = self._own_notes + self._counter.notes
-        return joined(step, counts=counts, times=step)
+        return counts and joined(step, counts=counts, times=step)
 
 
 class _Edge(NamedTuple):
@@ -120,10 +122,10 @@ class EventTimer(RangeTimer):
         self._elapsed_ns = 0
         self._lock = threading.Lock()  # so that the list has the stream's order
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
         self._edges = []
         self._stream = self._device.current_stream()  # only events of one stream are in order
-        super().start(step)
+        super().start(step, kind_of_step)
 
     def _edge(self) -> int:
         with self._lock:
@@ -133,7 +135,7 @@ class EventTimer(RangeTimer):
                 self._edges.append(_Edge(now, threading.get_ident(), timestamp))
         return now
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step:
+    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
         """The time from each edge to the next becomes a piece of work, launched right after the first of the two."""
         edges, self._edges = self._edges, []
         self._device.wait_for(edges[-1].timestamp)
@@ -179,14 +181,14 @@ class NsightTimer(RangeTimer):
     def saves_to(self, folder: Path, rank: int) -> None:
         self._profile = nvtx_names.profile_mark(folder, rank)
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
         if self._profile is not None:
             domain = ranges.domain()
             domain.mark(domain.get_event_attributes(message=self._profile, category=nvtx_names.PROFILE))
         if self._operators and not other_profilers.holds_this_thread():
             self._ranges.enter_context(kineto.operator_ranges())
         # torch runs one profiler at a time. With a range for each operator, the report itself has the shapes.
-        self._begin(step, counting=not other_profilers.holds_this_thread())
+        self._begin(step, kind_of_step, counting=not other_profilers.holds_this_thread())
 
     def stop(self) -> None:
         with self._ranges:
