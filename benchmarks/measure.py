@@ -6,14 +6,16 @@ import json
 import logging
 import subprocess
 import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import median, quantiles
 from typing import NamedTuple, TypeVar
 
 from tests.simgpu import library
 
 _T = TypeVar("_T")
+COMMAND = (sys.executable, "-m", "lightning_gpuprof")
 NEEDS_A_REAL_GPU = "Skipped: it needs a real GPU."
 
 
@@ -80,6 +82,24 @@ def has_real_gpu() -> bool:
     import torch  # the reading benchmarks' processes do without it
 
     return torch.cuda.is_available() and not library.is_loaded()
+
+
+def process_time_s(*command: object, cwd: str | None = None) -> float:
+    """The wall time of a whole process."""
+    start = time.perf_counter()
+    subprocess.run(list(map(str, command)), cwd=cwd, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def show(results: Iterable[Result]) -> None:
+    for result in results:
+        print(result, flush=True)
+
+
+def on_a_gpu(module: str) -> None:
+    """Run a module in a process of its own: on the real GPU, or else on the simulated one, or else on the CPU."""
+    is_simulated = not has_real_gpu() and not library.missing()
+    subprocess.run([sys.executable, "-m", module], env=library.environment() if is_simulated else None, check=True)
 
 
 def on_simulated_gpu(benchmark: str) -> None:

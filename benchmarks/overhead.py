@@ -5,6 +5,7 @@ import operator
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -15,14 +16,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.measure import Result, interleaved, on_simulated_gpu, paired, quiet
-from benchmarks.workloads import large_lora_llama, lora_llama, mobilenet, resnet50
+from benchmarks.workloads import Workload, large_lora_llama, lora_llama, mobilenet, resnet50
 from lightning_gpuprof import GPUProfiler
 from tests.support.training import Task, trainer
 
 GPU = torch.cuda.is_available()
-PROFILED = range(2, 5)  # where PyTorchProfiler's default schedule records
-STEPS = 6
-ROUNDS = 7 if GPU else 15
+FIRST = 2  # where PyTorchProfiler's default schedule begins to record
 
 
 def now() -> float:
@@ -45,11 +44,11 @@ class Stopwatch(lightning.Callback):
 class BareKineto(lightning.Callback):
     """Records what we record (operators with shapes, and a range for each layer), and does nothing with it."""
 
-    def __init__(self) -> None:
-        self.session, self.handles = None, []
+    def __init__(self, steps: range) -> None:
+        self.steps, self.session, self.handles = steps, None, []
 
     def on_train_batch_start(self, run: Any, task: Task, batch: Any, index: int) -> None:
-        if index not in PROFILED:
+        if index not in self.steps:
             return
         names, stack = {module: name for name, module in task.named_modules()}, []
 
@@ -72,47 +71,59 @@ class BareKineto(lightning.Callback):
             self.session = None
 
 
-def fit(task: Task, data: torch.Tensor, build: Callable[[str], dict[str, Any]]) -> tuple[float, float]:
-    """The time of a whole fit, and the median of the profiled steps themselves."""
-    watch = Stopwatch(task)
+def fit(task: Task, batches: list[torch.Tensor], build: Callable[[str, range], dict[str, Any]]) -> tuple[float, float]:
+    """The time of a whole fit, and the median of the profiled steps themselves. Those are all but three."""
+    watch, steps = Stopwatch(task), range(FIRST, len(batches) - 1)
     with tempfile.TemporaryDirectory() as folder, quiet():
-        options = build(folder)
+        options = build(folder, steps)
         run = trainer(watch, *options.pop("callbacks", []), accelerator="auto", limit_val_batches=0, **options)
         gc.collect()
         start = now()
-        run.fit(task, DataLoader([data] * STEPS, batch_size=None))
+        run.fit(task, DataLoader(batches, batch_size=None))
         task.trainer = None  # or it keeps the profiler alive, and the next fit pays for freeing its events
         del run, options
         gc.collect()
-        return now() - start, median(watch.times[step] for step in PROFILED)
+        return now() - start, median(watch.times[step] for step in steps)
 
 
-PROFILERS: dict[str, Callable[[str], dict[str, Any]]] = {
-    "none": lambda folder: {"callbacks": [lightning.Callback()]},
-    "ours": lambda folder: {"callbacks": [GPUProfiler(steps=PROFILED, dirpath=folder)]},
-    "bare": lambda folder: {"callbacks": [BareKineto()]},
-    "lightning": lambda folder: {"profiler": PyTorchProfiler(folder, record_shapes=True, with_flops=True)},
+def lightnings_profiler(folder: str, steps: range) -> PyTorchProfiler:
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=len(steps), repeat=1)
+    return PyTorchProfiler(folder, schedule=schedule, record_shapes=True, with_flops=True)
+
+
+PROFILERS: dict[str, Callable[[str, range], dict[str, Any]]] = {
+    "none": lambda folder, steps: {"callbacks": [lightning.Callback()]},
+    "ours": lambda folder, steps: {"callbacks": [GPUProfiler(steps=steps, dirpath=folder)]},
+    "bare": lambda folder, steps: {"callbacks": [BareKineto(steps)]},
+    "lightning": lambda folder, steps: {"profiler": lightnings_profiler(folder, steps)},
 }
 
 
-def profiled_steps(name: str, net: nn.Module, data: torch.Tensor, target: float) -> Iterator[Result]:
+def profiled_steps(
+    name: str, workload: Workload, target: float, rounds: int, steps: int = 3, lengths_vary: bool = False
+) -> Iterator[Result]:
+    net, data = workload
     task = Task(net)
-    runs = interleaved({key: lambda build=build: fit(task, data, build) for key, build in PROFILERS.items()}, ROUNDS)
-    steps = {key: [step for _, step in fits] for key, fits in runs.items()}
+    batches = [data[:, 8 * index :].clone() if lengths_vary else data for index in range(FIRST + steps + 1)]
+    runs = interleaved({key: partial(fit, task, batches, build) for key, build in PROFILERS.items()}, rounds)
+    times = {key: [step for _, step in fits] for key, fits in runs.items()}
     wholes = {key: [whole for whole, _ in fits] for key, fits in runs.items()}
     added = {key: list(map(operator.sub, wholes[key], wholes["none"])) for key in runs}
-    yield paired(f"{name}: all time added by 3 steps / PyTorchProfiler's", added["ours"], added["lightning"], target)
-    yield paired(f"{name}: the same for bare Kineto, with no analysis", added["bare"], added["lightning"], None)
-    yield paired(f"{name}: profiled step / bare Kineto with layer ranges", steps["ours"], steps["bare"], None)
-    yield paired(f"{name}: profiled step / plain step", steps["ours"], steps["none"], None)
+    name = f"{name}, {steps} steps{' of varying length' if lengths_vary else ''}"
+    yield paired(f"{name}: all added time / PyTorchProfiler's", added["ours"], added["lightning"], target)
+    yield paired("  the same for bare Kineto, with no analysis", added["bare"], added["lightning"], None)
+    yield paired("  a profiled step / a plain one", times["ours"], times["none"], None)
 
 
 def run() -> Iterator[Result]:
     torch.set_num_threads(1)  # idle threads spin, and that would count
     if GPU:
-        yield from profiled_steps("ResNet-50", *resnet50(), target=0.15)
-        yield from profiled_steps("16-layer LoRA Llama", *large_lora_llama(), target=0.15)
+        for name, build in {"ResNet-50": resnet50, "16-layer LoRA Llama": large_lora_llama}.items():
+            yield from profiled_steps(name, build(), target=0.15, rounds=7)
+            yield from profiled_steps(name, build(), target=0.07, rounds=3, steps=20)
+        yield from profiled_steps("16-layer LoRA Llama", large_lora_llama(), target=0.20, rounds=5, lengths_vary=True)
     else:
-        yield from profiled_steps("MobileNetV2", *mobilenet(), target=0.20)
-        yield from profiled_steps("4-layer LoRA Llama", *lora_llama(), target=0.20)
+        yield from profiled_steps("MobileNetV2", mobilenet(), target=0.20, rounds=9)
+        yield from profiled_steps("4-layer LoRA Llama", lora_llama(), target=0.20, rounds=9)
+        yield from profiled_steps("4-layer LoRA Llama", lora_llama(), target=0.20, rounds=9, lengths_vary=True)
         on_simulated_gpu("overhead")

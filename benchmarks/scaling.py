@@ -1,7 +1,6 @@
 """Growth with the number of modules and of ranks, and the start-up time of a report."""
 
 import gc
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.measure import Result, in_fresh_process, interleaved, megabytes, quiet, ratio
+from benchmarks.measure import Result, in_fresh_process, interleaved, megabytes, process_time_s, quiet, ratio
 from benchmarks.workloads import mobilenet
 from lightning_gpuprof import profile
 
@@ -31,12 +30,6 @@ def analysis_time(model: nn.Module, data: torch.Tensor, folder: str, steps: int 
 
 def blocks(modules: int) -> nn.Module:
     return nn.Sequential(*(nn.Sequential(*(nn.Linear(4, 4) for _ in range(9))) for _ in range(modules // 10)))
-
-
-def whole_process(*arguments: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-    return time.perf_counter() - start
 
 
 def as_ranks(file: Path, count: int) -> Path:
@@ -68,7 +61,9 @@ def run() -> Iterator[Result]:
             "report": ("-m", "lightning_gpuprof", "report", str(file.parent)),
             "import": ("-c", "import lightning"),
         }
-        times = interleaved({name: lambda it=it: whole_process(*it) for name, it in commands.items()}, 5)
+        times = interleaved(
+            {name: lambda it=it: process_time_s(sys.executable, *it) for name, it in commands.items()}, 5
+        )
         yield ratio("report, whole process / import lightning", times["report"], times["import"], 0.1)
 
         loads = {str(count): f"str(load({str(as_ranks(file, count))!r}))" for count in (8, 1024)}

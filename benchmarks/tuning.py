@@ -1,6 +1,5 @@
 """What a trial costs beyond its script, and whether the verdicts of ``tune`` hold against a stopwatch."""
 
-import compileall
 import re
 import subprocess
 import sys
@@ -11,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-import lightning_gpuprof
 from benchmarks.measure import Result, interleaved, spread
 from lightning_gpuprof.schema.trial import Request
 from lightning_gpuprof.tuning.trials import Trials
@@ -165,7 +163,6 @@ def kept_of_a_well_tuned(script: Path) -> Result:
 
 
 def run() -> Iterator[Result]:
-    compileall.compile_dir(Path(lightning_gpuprof.__file__).parent, quiet=1)  # as pip does; a trial writes no bytecode
     with tempfile.TemporaryDirectory() as folder:
         for loop in LOOPS:
             yield from overhead(written(folder, loop), loop)

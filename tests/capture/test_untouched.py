@@ -167,7 +167,7 @@ def failing_from(call, original, error):
         ("capture.step.recorder.Recorder.exit_module", 6, RuntimeError("ours")),
         ("capture.step.autograd_graph.weight_gradients", 1, RuntimeError("ours")),
         ("capture.timers.kernels.KinetoTimer.start", 1, RuntimeError("ours")),
-        ("capture.timers.kernels.reduce_trace", 1, RuntimeError("ours")),
+        ("capture.timers.light_steps.attribute", 1, RuntimeError("ours")),
         ("capture.history.History.add_step", 0, RuntimeError("ours")),
         ("integrations.lightning.trainer_stage.TrainerStage._plan", 0, RuntimeError("ours")),
         ("integrations.final_report.summarize", 0, RuntimeError("ours")),
