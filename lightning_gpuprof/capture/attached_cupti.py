@@ -15,7 +15,7 @@ from lightning_gpuprof.torch_internals import cupti
 from lightning_gpuprof.units import percent, seconds
 
 _T = TypeVar("_T")
-_FEWEST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 16, 4_000_000
+_FEWEST_ROUNDS, _MOST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 48, 16, 4_000_000
 _REFERENCE_SUMS = 500
 _NOISE_NS = 300
 _STEPS_KEPT = 32
@@ -98,7 +98,9 @@ def _probe(device: Device) -> _Probe:
     """The least disturbed round's times."""
     launches_ns: list[int] = []
     references_ns = []
-    while len(launches_ns) < _FEWEST_ROUNDS or sum(launches_ns[1:]) < _PROBE_NS:  # the first round loads the kernel
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and sum(launches_ns[1:]) >= _PROBE_NS:  # the first round loads the kernel
+            break
         launches_ns.append(_time_ns(device.launch_empty_kernels, _LAUNCHES))
         references_ns.append(_time_ns(sum, range(_REFERENCE_SUMS)))
         device.synchronize()

@@ -125,7 +125,7 @@ class Device:
             return None
         try:
             storage = tensor.untyped_storage()
-            return (storage.data_ptr(), storage.nbytes()) if storage.nbytes() else None
+            return (storage.data_ptr(), size) if (size := storage.nbytes()) else None
         except RuntimeError:  # torch.func's wrappers have no storage
             return None
 

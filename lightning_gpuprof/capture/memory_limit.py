@@ -6,6 +6,7 @@ torch's profiler keeps several kilobytes for each operator, and needs most of th
 import contextlib
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from lightning_gpuprof.units import scaled
 _BYTES_FOR_EACH_NODE = 64_000  # with all the operators, kernels and allocations that come with one in both passes
 _SHARE_OF_FREE_MEMORY = 0.25
 _MOST_RANKS_ON_A_HOST = 8
+_LOOK_INTERVAL_S = 1  # reading the free memory takes a millisecond
 # For cgroups version 2 and 1: the root, the file with the limit, and the line of memory.stat with what is in use.
 _CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
 
@@ -26,11 +28,13 @@ class MemoryLimit:
     def __init__(self, world_size: int) -> None:
         self._ranks_here = min(world_size, _MOST_RANKS_ON_A_HOST)
         self._first_node = self._calls = 0
-        self._most_nodes = math.inf
+        self._most_nodes, self._next_look_s = math.inf, -math.inf
 
     def begin(self, last_nodes: int) -> None:
         """A step is about to be recorded. The one before it tells its size."""
-        self._most_nodes = _SHARE_OF_FREE_MEMORY * free_bytes() / self._ranks_here / _BYTES_FOR_EACH_NODE
+        if time.monotonic() >= self._next_look_s:
+            self._most_nodes = _SHARE_OF_FREE_MEMORY * free_bytes() / self._ranks_here / _BYTES_FOR_EACH_NODE
+            self._next_look_s = time.monotonic() + _LOOK_INTERVAL_S
         self._first_node, self._calls = autograd.next_sequence_number(), 0
         self._check(last_nodes)
 

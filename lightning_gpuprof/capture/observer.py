@@ -116,6 +116,7 @@ class Observer:
         calls_left: How many more calls it waits for, with its hook in.
         reads_loss: Whether the loss is taken from backward.
         marks_work: Whether laps get their `work_end`.
+        optimizers: Those that have stepped, by their ids.
     """
 
     def __init__(self, listener: Listener, *, tells_passes: bool = False) -> None:
@@ -132,6 +133,7 @@ class Observer:
         self.calls_left = self._usual_calls = 0  # the first pass and the recorded ones show how many a pass has
         self._calls: list[Inputs] | None = None  # of the running pass
         self._batches_have_masks = self._has_read_loss = False
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._weights: dict[int, int] = {}  # by the id of each optimizer
         self._recorder: Recorder | None = None
         self._updates: dict[int, list[_Update]] = {}  # the running ones of a recorded step, by thread
@@ -507,6 +509,7 @@ class Observer:
         with contextlib.suppress(Exception):  # it may be any kind of optimizer
             count = sum(weight.numel() for group in optimizer.param_groups for weight in group["params"]) or 1
         weakref.finalize(optimizer, self._weights.pop, id(optimizer), None).atexit = False
+        self.optimizers[id(optimizer)] = optimizer
         return self._weights.setdefault(id(optimizer), count)
 
     # Checkpoints

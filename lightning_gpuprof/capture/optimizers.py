@@ -21,14 +21,17 @@ class KnownOptimizers:
     def add(self, optimizers: Iterable[Any]) -> None:
         self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
 
+    def add_if_of(self, model: ModelMap, candidates: Iterable[Any]) -> None:
+        """If none is known, take those that have state for the model's parameters."""
+        if not self._by_id:
+            parameters = set(map(id, model.parameters))
+            self.add(each for each in candidates if parameters.intersection(map(id, list(vars(each).get("state", ())))))
+
     def search_once(self, model: ModelMap) -> None:
-        """If none is known, take those in the process that have state for the model's parameters."""
-        if self._by_id or self._has_searched:
-            return
-        self._has_searched = True
-        parameters = set(map(id, model.parameters))
-        candidates = loop_owners.instances_of(torch.optim.Optimizer)
-        self.add(found for found in candidates if parameters.intersection(map(id, list(vars(found).get("state", ())))))
+        """If none is known, look at all in the process, which takes long."""
+        if not (self._by_id or self._has_searched):
+            self._has_searched = True
+            self.add_if_of(model, loop_owners.instances_of(torch.optim.Optimizer))
 
     def alive(self) -> list[Any]:
         return list(self._by_id.values())

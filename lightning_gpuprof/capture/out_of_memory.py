@@ -162,7 +162,7 @@ def _census(device: Device, model: ModelMap, creators: Creators[str | None] | No
     kinds = {
         "parameters": blocks.parameters(),
         "optimizer": blocks.optimizer_state(optimizers),
-        "gradients": blocks.gradients(),
+        "gradients": blocks.gradients(model.owned_parameters()),
         "saved": _saved_behind(plain, device, model, creators or Creators()),
         "other": [Held(*block) for block in map(device.locate, plain) if block is not None],
     }

@@ -180,6 +180,7 @@ class Recording:
             first_calls=self._first_calls,
             memory_limit=self._memory_limit,
         )
+        self._optimizers.add_if_of(self._model, self._observer.optimizers.values())
         self._note_start(recorder)
         self._for_the_step.enter_context(self._observer.recording(recorder))
         if self._device.profiler_type is not None and measures_of(self._timer.name).kernels:
@@ -195,7 +196,11 @@ class Recording:
 
         The kernels timer compares ranks by their hosts' times, so there all of them must record alike.
         """
-        if before is None or (self._ranks.world_size > 1 and self._timer.name == "kernels"):
+        if (
+            before is None
+            or self._timer.name == "cpu"
+            or (self._ranks.world_size > 1 and self._timer.name == "kernels")
+        ):
             return None
         model, batch, observer = recorder.model, recorder.inputs, self._observer
         setting = before.updated, updates, self._device.tf32_allowed(), model.modes()
@@ -239,7 +244,7 @@ class Recording:
         if self._timer.sees_allocations and recorder.backward.ran:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
-        recorder.note_state(optimizers)
+        self._timer.read_holdings = functools.partial(recorder.holdings, optimizers)
         with garbage_collection_paused():
             step = recorder.reduce(facts)
         if step is None:

@@ -57,12 +57,12 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
             update = fake_step.run_update(passes)
         if recorder.error is not None:
             raise recorder.error
-        recorder.note_state(fake_step.optimizers)
+        holdings = recorder.holdings(fake_step.optimizers)
         model = layers.describe(fake_step.optimizers, recorder.backward.grad_bytes)
         if fake_step.packed or request.parallelism.shards > 1:
             _set_stored_sizes(model, layers, fake_step, passes)
     job = job_of(passes, update, request.parallelism, request.gpu)
-    predictor.predict(job)
+    predictor.predict(job, holdings)
     steps, accumulate = _steps(job, recorder), request.parallelism.accumulate
     time_ns = sum(each.repeats * (each.elapsed_ns or 0) for each in steps)
     cycles = [Cycle(first_step=0, steps=accumulate, time_ns=time_ns)] if time_ns else []
@@ -97,8 +97,8 @@ class _Predictor(KinetoTimer):
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return self._log.locate(tensor)
 
-    def predict(self, job: Job) -> None:
-        self._traces = _traces(self.take_trace(), job, self._request)
+    def predict(self, job: Job, holdings: list[Holdings]) -> None:
+        self._traces = _traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
         trace = next(self._traces)

@@ -1,4 +1,7 @@
-"""Finding out what is at a path, and reading it as one stream of records for each rank."""
+"""Finding out what is at a path, and reading it as one stream of records for each rank.
+
+The readers of traces take longer to import than a small profile takes to report, so they load on use.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -9,9 +12,6 @@ from typing import NamedTuple
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import saved_profile
 from lightning_gpuprof.formats.files import read_start
-from lightning_gpuprof.formats.kineto.reader import read_kineto
-from lightning_gpuprof.formats.nsys import reader as nsys
-from lightning_gpuprof.formats.nsys.database import is_capture
 from lightning_gpuprof.schema.records import Note, Record
 
 _ACCEPTED = "Give a profile's folder, a torch.profiler trace or an Nsight Systems report."
@@ -36,12 +36,14 @@ def read_ranks(path: Path) -> Iterator[Iterable[Record]]:
 
 
 def _read_folder(folder: Path) -> Iterator[Iterable[Record]]:
-    if run := _newest_run(folder):
-        if run.timer == "nsight":
-            ranks = nsys.read_with_captures(run.files, folder)
-        else:
-            ranks = map(saved_profile.read_records, run.files)
-        yield from (chain(records, run.notes) for records in ranks)
+    run = _newest_run(folder)
+    if run is not None and run.timer != "nsight":
+        yield from (chain(saved_profile.read_records(file), run.notes) for file in run.files)
+        return
+    from lightning_gpuprof.formats.nsys import reader as nsys
+
+    if run is not None:
+        yield from (chain(records, run.notes) for records in nsys.read_with_captures(run.files, folder))
     elif captures := nsys.captures_in(folder):
         yield from nsys.read_captures(captures)
     elif traces := [file for file in sorted(folder.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
@@ -57,8 +59,12 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
         raise InputError(f"{path} is empty. {_ACCEPTED}")
     if saved_profile.is_saved(start):
         yield saved_profile.read_records(path)
-    elif is_capture(start):
-        yield from nsys.read_captures([path])
+        return
+    from lightning_gpuprof.formats.kineto.reader import read_kineto
+    from lightning_gpuprof.formats.nsys import database, reader
+
+    if database.is_capture(start):
+        yield from reader.read_captures([path])
     elif start.startswith((b"{", b"[")):
         yield read_kineto(path)
     elif start.startswith((b"\xff\xfe", b"\xfe\xff")):

@@ -122,8 +122,9 @@ class LoopLoggers(Loggers):
         self._of_fabric: list[Any] = []
         self._tracker_lists: list[list[Any]] = []
         try:
-            self._of_fabric = [logger for fabric in loop_owners.fabrics_of(model) for logger in fabric.loggers]
-            for accelerator in loop_owners.accelerators_of(model):
+            fabrics, accelerators = loop_owners.owners_of(model)
+            self._of_fabric = [logger for fabric in fabrics for logger in fabric.loggers]
+            for accelerator in accelerators:
                 if accelerator.log_with or accelerator.trackers:
                     # Only the list is kept, as an Accelerator holds its models. ``init_trackers`` may fill it later.
                     self._tracker_lists.append(accelerator.trackers)

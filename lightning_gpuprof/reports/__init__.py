@@ -1,22 +1,24 @@
-"""Renderings of a summary, a comparison, plans and a tuning. None imports torch, and only HTML imports Jinja."""
+"""Renderings of a summary, a comparison, plans and a tuning. None imports torch, and only HTML imports Jinja.
+
+Importing them all takes longer than a small report does, so each loads on use.
+"""
+
+from __future__ import annotations
 
 from html import escape
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
-from lightning_gpuprof.reports.plan.sections import plan_document
-from lightning_gpuprof.reports.run.sections import run_document
-from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
-from lightning_gpuprof.reports.side_by_side.sections import comparison_document
-from lightning_gpuprof.reports.spreadsheet import comparison_csv, plans_csv, run_csv, tuning_csv
-from lightning_gpuprof.reports.text.markdown import to_markdown
-from lightning_gpuprof.reports.text.terminal import to_terminal
-from lightning_gpuprof.reports.tuning.sections import tuning_document
-from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.schema.plan import Answer, Question
-from lightning_gpuprof.schema.summary import Summary
-from lightning_gpuprof.schema.tuning import Tuning
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
+
+if TYPE_CHECKING:
+    from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+    from lightning_gpuprof.reports.document import Document
+    from lightning_gpuprof.reports.view import View
+    from lightning_gpuprof.schema.plan import Answer, Question
+    from lightning_gpuprof.schema.summary import Summary
+    from lightning_gpuprof.schema.tuning import Tuning
 
 FORMATS = ("table", "json", "csv", "markdown", "html")
 
@@ -25,56 +27,77 @@ def to_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
 
 
+@garbage_collection_paused()
 def render_run(summary: Summary, form: str, view: View) -> str:
+    from lightning_gpuprof.reports.run.sections import run_document
+
     if form == "json":
         return to_json(summary)
     if form == "csv":
+        from lightning_gpuprof.reports.spreadsheet import run_csv
+
         return run_csv(summary, view)
     if form == "html":
         from lightning_gpuprof.reports.html.run_page import run_page
 
         return run_page(summary, view)
-    document = run_document(summary, view)
-    return to_markdown(document) if form == "markdown" else to_terminal(document)
+    return _as_text(run_document(summary, view), form)
 
 
+@garbage_collection_paused()
 def render_comparison(comparison: SideBySide, form: str, view: View) -> str:
+    from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
+    from lightning_gpuprof.reports.side_by_side.sections import comparison_document
+
     if form == "json":
         return to_json(comparison.result(compared_layers(comparison, view)))
     if form == "csv":
+        from lightning_gpuprof.reports.spreadsheet import comparison_csv
+
         return comparison_csv(comparison, view)
     if form == "html":
         from lightning_gpuprof.reports.html.comparison_page import comparison_page
 
         return comparison_page(comparison, view)
-    if form == "markdown":
-        return to_markdown(comparison_document(comparison, view, terminal=False))
-    return to_terminal(comparison_document(comparison, view, terminal=True))
+    return _as_text(comparison_document(comparison, view, terminal=form != "markdown"), form)
 
 
 def render_plans(answer: Answer, question: Question, form: str, view: View) -> str:
+    from lightning_gpuprof.reports.plan.sections import plan_document
+
     if form == "json":
         return to_json(answer)
     if form == "csv":
+        from lightning_gpuprof.reports.spreadsheet import plans_csv
+
         return plans_csv(answer.plans)
     if form == "html":
         from lightning_gpuprof.reports.html.plan_page import plan_page
 
         return plan_page(answer, question, view)
-    document = plan_document(answer, question, view)
-    return to_markdown(document) if form == "markdown" else to_terminal(document)
+    return _as_text(plan_document(answer, question, view), form)
 
 
 def render_tuning(tuning: Tuning, form: str) -> str:
+    from lightning_gpuprof.reports.tuning.sections import tuning_document
+
     if form == "json":
         return to_json(tuning)
     if form == "csv":
+        from lightning_gpuprof.reports.spreadsheet import tuning_csv
+
         return tuning_csv(tuning.trials)
     if form == "html":
         from lightning_gpuprof.reports.html.tuning_page import tuning_page
 
         return tuning_page(tuning)
-    document = tuning_document(tuning)
+    return _as_text(tuning_document(tuning), form)
+
+
+def _as_text(document: Document, form: str) -> str:
+    from lightning_gpuprof.reports.text.markdown import to_markdown
+    from lightning_gpuprof.reports.text.terminal import to_terminal
+
     return to_markdown(document) if form == "markdown" else to_terminal(document)
 
 

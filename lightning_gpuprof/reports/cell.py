@@ -1,5 +1,6 @@
 """A figure with its text and its mark, so that every format shows the same."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class Cell(NamedTuple):
         return self.value if isinstance(self.value, int | float) else 0
 
 
+@functools.lru_cache(maxsize=4096, typed=True)  # most layers share most of their figures with others
 def cell(value: float | None, unit: str = COUNT, *, is_lower_bound: bool = False) -> Cell:
     """``+`` marks a lower bound."""
     if value is None:

@@ -93,11 +93,11 @@ def has_modules(layers: list[LayerRow]) -> bool:
 
 
 def pass_time(row: LayerRow) -> float:
-    return sum(cost.time_s or 0 for cost in (row.forward, row.backward, row.recompute))
+    return (row.forward.time_s or 0) + (row.backward.time_s or 0) + (row.recompute.time_s or 0)
 
 
 def pass_flops(row: LayerRow) -> int:
-    return sum(cost.flops or 0 for cost in (row.forward, row.backward, row.recompute))
+    return (row.forward.flops or 0) + (row.backward.flops or 0) + (row.recompute.flops or 0)
 
 
 def has_cost(row: LayerRow) -> bool:

@@ -43,6 +43,10 @@ class StallSite(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.source, self.function if self.library else ""
 
 
+PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
+NOT_THE_PROGRAMS = ("data", "communication", "compile")  # causes of idle time
+
+
 class Idle(Struct, omit_defaults=True, gc=False):
     """The idle time that one site caused."""
 

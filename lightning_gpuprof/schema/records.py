@@ -77,7 +77,8 @@ class Work(Struct, omit_defaults=True, gc=False):
             self.weight_grad_flops += other.weight_grad_flops
             self.upper_bounds += other.upper_bounds
             self.attention_flops += other.attention_flops
-            _merge(self.dtype_flops, other.dtype_flops, int.__add__)
+            for dtype, flops in other.dtype_flops.items():
+                self.dtype_flops[dtype] = self.dtype_flops.get(dtype, 0) + flops
             if other.skipped_flops:
                 _merge(self.skipped_flops, other.skipped_flops, int.__add__)
 
@@ -101,8 +102,9 @@ def add_work(table: WorkTable, phase: str, row: str, work: Work) -> None:
 
 def add_table(table: WorkTable, other: WorkTable) -> None:
     for phase, rows in other.items():
+        sums = table.setdefault(phase, {}) if rows else {}
         for row, work in rows.items():
-            add_work(table, phase, row, work)
+            (sums.get(row) or sums.setdefault(row, Work())).add(work)
 
 
 class Copies(Struct, omit_defaults=True):

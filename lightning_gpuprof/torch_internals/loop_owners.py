@@ -11,37 +11,40 @@ from torch import nn
 
 from lightning_gpuprof.torch_internals import patches
 
-
-def fabrics_of(model: nn.Module) -> list[Any]:
-    found = []
-    for package in ("lightning.fabric", "lightning_fabric"):
-        if fabrics := [fabric for fabric in _instances(f"{package}.fabric", "Fabric") if fabric.loggers]:
-            wrappers = _sharing_parameters(_instances(f"{package}.wrappers", "_FabricModule"), model)
-            strategies = [getattr(wrapper, "_strategy", None) for wrapper in wrappers]
-            found += [fabric for fabric in fabrics if fabric.strategy in strategies]
-    return found
+_FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
 
 
-def accelerators_of(model: nn.Module) -> list[Any]:
-    accelerators = _instances("accelerate.accelerator", "Accelerator")
-    return [owner for owner in accelerators if _sharing_parameters(getattr(owner, "_models", ()), model)]
+def owners_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Its Fabrics that have loggers, and its Accelerators. A search takes long, so there is at most one for both."""
+    fabric_types = _loaded("Fabric", *(f"{package}.fabric" for package in _FABRIC_PACKAGES))
+    wrapper_types = _loaded("_FabricModule", *(f"{package}.wrappers" for package in _FABRIC_PACKAGES))
+    has_accelerator = "accelerate.state" in sys.modules and sys.modules["accelerate.state"].is_initialized()
+    accelerator_types = _loaded("Accelerator", "accelerate.accelerator") if has_accelerator else ()
+    found = instances_of(*fabric_types, *wrapper_types, *accelerator_types)
+    fabrics = [owner for owner in found if isinstance(owner, fabric_types) and owner.loggers]
+    wrappers = [owner for owner in found if isinstance(owner, wrapper_types)] if fabrics else []
+    strategies = [getattr(wrapper, "_strategy", None) for wrapper in _sharing_parameters(wrappers, model)]
+    accelerators = [owner for owner in found if isinstance(owner, accelerator_types)]
+    return (
+        [fabric for fabric in fabrics if fabric.strategy in strategies],
+        [owner for owner in accelerators if _sharing_parameters(getattr(owner, "_models", ()), model)],
+    )
 
 
-def _instances(module: str, name: str) -> list[Any]:
-    """None if nobody has imported the class."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return [] if kind is None else instances_of(kind)
+def _loaded(name: str, *modules: str) -> tuple[type[Any], ...]:
+    """The class of this name in each module that somebody has imported."""
+    return tuple(kind for module in modules if (kind := getattr(sys.modules.get(module), name, None)))
 
 
-def instances_of(kind: type) -> list[Any]:
-    """The live objects of a class and its subclasses. Each refers to its class.
+def instances_of(*classes: type) -> list[Any]:
+    """The live objects of some classes and their subclasses. Each refers to its class.
 
     ``gc.get_objects`` would also give us the tuples that other threads are building, and Python fails to resize those.
     """
-    kinds = [kind]
+    kinds = list(classes)
     for known in kinds:
         kinds += known.__subclasses__()
-    return [referrer for referrer in gc.get_referrers(*kinds) if type(referrer) in kinds]
+    return [referrer for referrer in gc.get_referrers(*kinds) if type(referrer) in kinds] if kinds else []
 
 
 def _sharing_parameters(modules: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
+from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run

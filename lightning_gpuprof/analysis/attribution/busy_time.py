@@ -5,13 +5,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS, GapFinder, stalls_by_update, stalls_of
+from lightning_gpuprof.analysis.attribution.gaps import GapFinder, stalls_by_update, stalls_of
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.pauses import PROFILER, Pauses
+from lightning_gpuprof.analysis.attribution.pauses import Pauses
 from lightning_gpuprof.analysis.attribution.step_timeline import timeline_of
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import StepTally
-from lightning_gpuprof.schema.diagnosis import Caller, Idle, StepTimeline
+from lightning_gpuprof.schema.diagnosis import NOT_THE_PROGRAMS, PROFILER, Caller, Idle, StepTimeline
 from lightning_gpuprof.schema.records import Copies
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
 

@@ -4,13 +4,11 @@ from dataclasses import dataclass, field
 from math import inf
 
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
-from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.attribution.places import INDUCTOR, Place
 from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, StepTally
 from lightning_gpuprof.schema.compiled import Launch
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Span
-
-INDUCTOR = "(Inductor kernels)"
 
 
 @dataclass(slots=True, eq=False)

@@ -7,17 +7,16 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.pauses import PROFILER, Pauses
+from lightning_gpuprof.analysis.attribution.pauses import Pauses
 from lightning_gpuprof.analysis.attribution.syncs import Sync, name_sources
 from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
-from lightning_gpuprof.schema.diagnosis import Idle, StallSite, summed_stalls
+from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, summed_stalls
 from lightning_gpuprof.schema.trace import Kind, Span
 
 _LATENCY_NS = 50_000  # queued work that starts later than this has waited for something
 _LONGEST_LAUNCH_NS = 1_000_000  # a host that launches nothing for longer is doing something else
 _RESTART_NS = 100_000  # what a synchronisation costs even if the queue was empty: the way back, and the next launch
 _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
-NOT_THE_PROGRAMS = ("data", "communication", "compile")  # causes of idle time
 
 
 class Gap(Struct, gc=False):

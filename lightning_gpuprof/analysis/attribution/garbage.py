@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of a reduction."""
+"""Keeping Python's garbage collector out of work that makes many objects and no cycles, such as a reduction."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def garbage_collection_paused() -> Iterator[None]:
-    """A reduction's many short-lived objects would set off full collections, each of which scans the whole job."""
+    """Those objects would set off full collections, each of which scans the whole job."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

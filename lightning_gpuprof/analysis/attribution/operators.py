@@ -2,10 +2,10 @@
 
 from enum import Enum, auto
 
-from lightning_gpuprof.analysis.attribution.frames import INDUCTOR as INDUCTOR
 from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame, Opaque
 from lightning_gpuprof.analysis.attribution.hidden_work import HiddenWork, is_users_function
 from lightning_gpuprof.analysis.attribution.matmuls import STAND_IN, Matmul
+from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.schema.trace import Call, Kind, Span

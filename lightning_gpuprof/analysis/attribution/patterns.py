@@ -35,18 +35,19 @@ def patterns_of(step: StepTally) -> list[Pattern]:
 
 def _slow_operators(step: StepTally) -> Iterator[Pattern]:
     """Only the slowest are kept, as a table of every layer's operators would outgrow the rest of a profile."""
-    by_row: dict[str, Counter[str]] = {}
-    passes_ns = 0
-    for place, operators in step.cells.items():
-        if place.is_pass:
-            times = by_row.setdefault(place.row, Counter())
-            for operator, work in operators.items():
-                passes_ns += work.time_ns
-                times[operator] += work.time_ns - work.counted_ns
-    for row, times in by_row.items():
-        if times.total() >= _SLOW_SHARE * passes_ns:
-            for operator, time_ns in (+times).most_common(_OPERATORS_KEPT):
-                yield Pattern("operator", row, time_ns, operator=operator)
+    in_passes = [(place.row, operators) for place, operators in step.cells.items() if place.is_pass]
+    passes_ns, other_ns = 0, dict.fromkeys((row for row, _ in in_passes), 0)
+    for row, operators in in_passes:
+        for work in operators.values():
+            passes_ns += work.time_ns
+            other_ns[row] += work.time_ns - work.counted_ns
+    slow = {row: Counter[str]() for row, time_ns in other_ns.items() if time_ns >= _SLOW_SHARE * passes_ns}
+    for row, operators in in_passes:
+        if row in slow:
+            slow[row].update({operator: work.time_ns - work.counted_ns for operator, work in operators.items()})
+    for row, times in slow.items():
+        for operator, time_ns in (+times).most_common(_OPERATORS_KEPT):
+            yield Pattern("operator", row, time_ns, operator=operator)
 
 
 def _time_ns(queued: Queued) -> int:

@@ -11,10 +11,9 @@ from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, Queued, StepTally
-from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller, StallSite
+from lightning_gpuprof.schema.diagnosis import OUR_WORK, PROFILER, Caller, StallSite
 from lightning_gpuprof.schema.trace import Kind, Span
 
-PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
 _UNKNOWN = Caller(library=None)
 _OWN_PART = 0.2  # of a gap, for a line to be told from the others in it
 _MANY_CALLS, _OPERATORS_SHARE = 20, 0.25  # of a gap in which the host dispatches operators that launch nothing

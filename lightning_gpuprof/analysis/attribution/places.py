@@ -7,6 +7,7 @@ from lightning_gpuprof.schema.records import PASSES
 
 OUTSIDE = "(outside modules)"
 ACCUMULATION = "(gradient accumulation)"
+INDUCTOR = "(Inductor kernels)"  # a row among the operators
 # Marks whose work is in the phase "other", and the row that each gets there.
 _OTHER_ROWS = {
     "clip": "(gradient clipping)",

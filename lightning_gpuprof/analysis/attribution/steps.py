@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.sweep import Sweep, attribute
 from lightning_gpuprof.analysis.attribution.tally import StepTally
 from lightning_gpuprof.analysis.memory.peaks import step_memories
-from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work
+from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work, total
 from lightning_gpuprof.schema.trace import Trace
 
 _NO_SCALARS = Note(
@@ -114,9 +114,13 @@ def _tables(tally: StepTally, order: dict[Place, int]) -> _Tables:
     """The same work three times over, with the rows in the order in which the trace first came to them."""
     tables = _Tables({}, {}, {})
     for place in sorted(tally.cells, key=order.__getitem__):
-        for operator, work in tally.cells[place].items():
-            add_work(tables.layers, place.phase, place.row, work)
-            add_work(tables.operators, place.phase, operator, work)
-            for name in place.ranges:
-                add_work(tables.ranges, place.phase, name, work)
+        phase, operators = place.phase, tally.cells[place]
+        for operator, work in operators.items():
+            add_work(tables.operators, phase, operator, work)
+        whole = total(operators.values())
+        for name in place.ranges:
+            add_work(tables.ranges, phase, name, whole)
+        rows = tables.layers.setdefault(phase, {})
+        if rows.setdefault(place.row, whole) is not whole:
+            rows[place.row].add(whole)
     return tables

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.autograd import Creators
-from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME
+from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.schema.trace import NO_UPDATE, Kind, Span
 

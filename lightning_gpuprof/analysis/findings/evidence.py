@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from lightning_gpuprof.analysis.attribution.frames import INDUCTOR
+from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of

@@ -6,13 +6,12 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.attribution.pauses import PROFILER
 from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.findings.periodic import SlowSteps, slow_steps
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.phase_costs import over_a_cycle
 from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.schema.diagnosis import Idle, StallSite, describe_between, summed_stalls
+from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 

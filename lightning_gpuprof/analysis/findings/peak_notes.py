@@ -53,7 +53,8 @@ def _rated(summary: Summary, run: Run) -> Iterator[_Rated]:
         yield of_row(recorded.operators, operator.name, operator.phase, operator.cost, operator.name)
     for phase in LAYER_COSTS:
         for layer in summary.layers:
-            yield of_row(recorded.layers, layer.name, phase, getattr(layer, phase), layer.type or operators)
+            if (cost := getattr(layer, phase)).peak_share:
+                yield of_row(recorded.layers, layer.name, phase, cost, layer.type or operators)
         for marked in summary.ranges:
             yield of_row(recorded.ranges, marked.name, phase, getattr(marked, phase), operators)
     yield _Rated(summary.hfu or summary.mfu or 0, "The whole step", total(map(run.phase, PHASES)), operators)

@@ -79,15 +79,17 @@ def _is_a_heavy_loss(rows: list[LayerRow], run: Run, time_s: float, flops: int) 
 
 def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
     """Also with each layer at its fastest step, so that one disturbed step is no finding."""
+    share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
+    if _steady_time(group.rows) < share * time_s:
+        return False
     if _may_hide_matmuls(group.rows) and not _is_in_torchs_operators(group.rows, run):
         return False
     if any(name in _FSDP_COPIES for name, _ in _operator_times(group.rows, run).most_common(1)):
         return False
-    share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
     names = {row.name for row in group.rows}
     fastest = [(name, time_ns) for (phase, name), time_ns in run.tally.least_ns.items() if phase in PASSES]
     own_ns, all_ns = sum(time_ns for name, time_ns in fastest if name in names), sum(time_ns for _, time_ns in fastest)
-    return _steady_time(group.rows) >= share * time_s and own_ns >= share * all_ns
+    return own_ns >= share * all_ns
 
 
 def _uncompiled(rows: list[LayerRow], summary: Summary, run: Run) -> list[LayerRow]:

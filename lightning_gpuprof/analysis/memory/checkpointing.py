@@ -9,8 +9,11 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 
+from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.memory.history import History, Lifetime, Stretch
 from lightning_gpuprof.analysis.memory.kinds import Kinds
 
@@ -39,13 +42,16 @@ class _Call:
 
 def checkpoint_plans(history: History, kinds: Kinds) -> Iterator[tuple[list[str], list[Stretch]]]:
     """For each depth of numbered blocks: the patterns of their names, and the memory that would be free."""
+    runs = [(place, len(list(events))) for place, events in groupby(map(attrgetter("place"), history.events))]
+    made_in_forward = [tensor for tensor in history.blocks if tensor.is_from("forward")]
+    casts = _weight_casts(kinds)
     for depth in _DEPTHS:
-        calls = _calls(history, depth)
+        calls = _calls(runs, made_in_forward, depth)
         if not any(call.block for call in calls):
             return
         by_family: dict[str, list[Stretch]] = {}
         members: dict[str, set[str]] = {}
-        for block, stretches in _freed_by_calls(calls, kinds):
+        for block, stretches in _freed_by_calls(calls, kinds, casts):
             family = _NUMBER.sub("*", block)
             by_family.setdefault(family, []).extend(stretches)
             members.setdefault(family, set()).add(block)
@@ -55,34 +61,35 @@ def checkpoint_plans(history: History, kinds: Kinds) -> Iterator[tuple[list[str]
             yield chosen, [stretch for family in chosen for stretch in by_family[family]]
 
 
-def _block_of(depth: int, layer: str) -> str | None:
-    numbers = list(_NUMBER.finditer(layer))
-    return layer[: numbers[depth].end()] if depth < len(numbers) else None
+@lru_cache(maxsize=4096)
+def _blocks_around(layer: str) -> list[str]:
+    """The outermost first."""
+    return [layer[: number.end()] for number in _NUMBER.finditer(layer)]
 
 
-def _calls(history: History, depth: int) -> list[_Call]:
-    """Work between two blocks is a call of no block in forward. In backward it goes with the block before."""
-    block_of = cache(partial(_block_of, depth))
+def _calls(runs: list[tuple[Place, int]], made_in_forward: list[Lifetime], depth: int) -> list[_Call]:
+    """Work between two blocks is a call of no block in forward. In backward it goes with the block before.
+
+    `runs` are the places of the step's events, each with how many it has in a row.
+    """
     calls = [_Call(None, forward=False, start=0, end=0)]
-    for moment, event in enumerate(history.events, 1):
-        place, call = event.place, calls[-1]
-        block = None if place.layer is None else block_of(place.layer)
-        forward = place.phase == "forward"
+    for place, events in runs:
+        call, forward = calls[-1], place.phase == "forward"
+        blocks = _blocks_around(place.layer or "")
+        block = blocks[depth] if depth < len(blocks) else None
         if forward != call.forward or (block != call.block and (forward or block is not None)):
-            call = _Call(block, forward, start=moment, end=moment)
+            call = _Call(block, forward, start=call.end + 1, end=call.end)
             calls.append(call)
-        call.end = moment
+        call.end += events
     starts = [call.start for call in calls]
-    for tensor in history.blocks:
-        if tensor.is_from("forward"):
-            calls[bisect_right(starts, tensor.born) - 1].made.append(tensor)
+    for tensor in made_in_forward:
+        calls[bisect_right(starts, tensor.born) - 1].made.append(tensor)
     return calls
 
 
-def _freed_by_calls(calls: list[_Call], kinds: Kinds) -> Iterator[tuple[str, list[Stretch]]]:
+def _freed_by_calls(calls: list[_Call], kinds: Kinds, casts: set[Lifetime]) -> Iterator[tuple[str, list[Stretch]]]:
     starts = [call.start for call in calls]
     forward_ends = [call.start for call in calls if not call.forward]
-    casts = _weight_casts(kinds)
     given: Lifetime | None = None  # the latest output, which is the next block's input
     for call in calls:
         if not call.forward:

@@ -99,9 +99,10 @@ def _events(step: StepTally, marks: list[Span]) -> list[Allocation]:
 
 def _phase_peaks(history: History) -> dict[str, int]:
     peaks: dict[str, int] = {}
-    for event, before, after in zip(history.events, history.levels, history.levels[1:], strict=False):
-        phase = event.place.phase
-        peaks[phase] = max(peaks.get(phase, 0), before, after)
+    start = 0
+    for phase, events in groupby(map(attrgetter("place.phase"), history.events)):
+        end = start + len(list(events))
+        peaks[phase], start = max(peaks.get(phase, 0), *history.levels[start : end + 1]), end
     return peaks
 
 
@@ -159,8 +160,8 @@ def _parts(history: History) -> Iterator[range]:
 def _sections(history: History) -> Iterator[range]:
     """Forward, backward and the update, each with whatever follows it."""
     names, name = [], None
-    for moment in range(history.never):
-        name = _SECTION_OF.get(history.place_at(moment).phase, name)
+    for event in history.events[:1] + history.events:  # one for each moment
+        name = _SECTION_OF.get(event.place.phase, name)
         names.append(name)
     start = 0
     for _, run in groupby(names):

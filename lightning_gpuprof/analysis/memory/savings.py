@@ -82,7 +82,7 @@ def _logits(history: History) -> Iterator[Stretch]:
 
 def _best_checkpointing(history: History, kinds: Kinds) -> tuple[list[str], list[Stretch]]:
     """Judged by the highest memory during the passes, as the update's may hide what a plan gains."""
-    moments = [moment for moment in range(history.never) if history.place_at(moment).is_pass]
+    moments = [moment for moment, event in enumerate(history.events[:1] + history.events) if event.place.is_pass]
 
     def highest(plan: tuple[list[str], list[Stretch]]) -> int:
         levels: list[int] = list(map(sub, history.levels, history.summed(plan[1])))

@@ -71,10 +71,16 @@ def _regrouped(summary: Summary, groups: dict[str, list[LayerRow]], types: dict[
     new_names = {row.name: name for name, rows in groups.items() for row in rows}
     return replace(
         summary,
-        layers=[add_rows(name, types[name], max(row.calls for row in rows), rows) for name, rows in groups.items()],
+        layers=[_as_one(name, types[name], rows) for name, rows in groups.items()],
         fused=[replace(entry, layers=[new_names.get(name, name) for name in entry.layers]) for entry in summary.fused],
         findings=[replace(it, layer=None if it.layer is None else new_names.get(it.layer)) for it in summary.findings],
     )
+
+
+def _as_one(name: str, module_type: str | None, rows: list[LayerRow]) -> LayerRow:
+    if len(rows) == 1:
+        return replace(rows[0], name=name, type=module_type)
+    return add_rows(name, module_type, max(row.calls for row in rows), rows)
 
 
 def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _Node:

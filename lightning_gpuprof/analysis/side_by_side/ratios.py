@@ -1,9 +1,11 @@
 """Runs side by side: their figures per step, and ratios to the baseline."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.side_by_side.alignment import align
 from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
 from lightning_gpuprof.analysis.side_by_side.loss_curves import LossCurve, LossPoint
@@ -57,6 +59,8 @@ KEYS = (
     *("batch_size", "tokens_per_step", "highest_bytes", "capacity_share"),
 )
 LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
+_layer_totals = attrgetter(*(f"{phase}.{field}" for field in ("flops", "time_s") for phase in PASSES))
+_layer_sizes = attrgetter(*_COMPARED_SIZES)
 
 
 class ComparedRun(Struct):
@@ -129,6 +133,7 @@ class SideBySide:
         failed: The methods whose trials gave no summary.
     """
 
+    @garbage_collection_paused()
     def __init__(
         self, summaries: Mapping[str, Summary], baseline: str | None = None, trials: MethodTrials | None = None
     ) -> None:
@@ -148,6 +153,7 @@ class SideBySide:
         self.warnings = [short_run(trials)] if trials else []
         self.warnings += mismatches(summaries)
         self.aligned = align(self.summaries)
+        self._absent = [_absent(run.layers) for run in self.aligned]
         steps = [len(run.steps) for run in self.summaries]
         operators = [own_rows(run, run.operators) for run in self.summaries]
         kernels = [own_rows(run, run.kernels) for run in self.summaries]
@@ -157,14 +163,13 @@ class SideBySide:
     def layers(self, roll_up: RollUp = list, fused_rows: FusedRowsOf = _own_fused_rows) -> list[ComparedLayer]:
         """`fused_rows` finds those among the rolled-up rows whose time is a lower bound."""
         tables = [{row.name: row for row in roll_up(run.layers)} for run in self.aligned]
-        absent = [_absent(run.layers) for run in self.aligned]
         fused = list(map(fused_rows, self.aligned))
         layers = []
         for name in dict.fromkeys(name for table in tables for name in table):
             rows = [table.get(name) for table in tables]
             figures = [
                 _layer_figures(row, len(summary.steps)) if row else nothing
-                for row, summary, nothing in zip(rows, self.summaries, absent, strict=True)
+                for row, summary, nothing in zip(rows, self.summaries, self._absent, strict=True)
             ]
             runs = [
                 LayerInRun(run.per_step, run.difference, _layer_lower_bounds(row, its_fused) if row else [])
@@ -307,18 +312,18 @@ def _spreads(summary: Summary) -> Spreads:
 
 
 def _layer_figures(row: LayerRow, steps: int) -> Figures:
-    totals = [getattr(getattr(row, phase), field) for field in ("flops", "time_s") for phase in PASSES]
-    values = [*(per_step(value, steps) for value in totals), *(getattr(row, size) for size in _COMPARED_SIZES)]
-    return dict(zip(LAYER_KEYS, values, strict=True))
+    values = [per_step(value, steps) for value in _layer_totals(row)]
+    return dict(zip(LAYER_KEYS, (*values, *_layer_sizes(row)), strict=True))
 
 
 def _layer_lower_bounds(row: LayerRow, fused: set[tuple[str, str]]) -> list[str]:
-    costs = {phase: getattr(row, phase) for phase in PASSES}
-    flops = [f"{phase}_flops" for phase, cost in costs.items() if cost.flops and not cost.complete]
-    return flops + [f"{phase}_time_s" for phase in PASSES if (row.name, phase) in fused]
+    flops = [f"{phase}_flops" for phase in PASSES if not (cost := getattr(row, phase)).complete and cost.flops]
+    return flops + [f"{phase}_time_s" for phase in PASSES if (row.name, phase) in fused] if fused else flops
 
 
 def _absent(rows: Sequence[LayerRow]) -> Figures:
     """A layer that a run lacks costs it nothing, in whatever that run measured."""
-    measured = [_layer_figures(row, 1) for row in rows]
-    return {key: 0 if any(figures[key] is not None for figures in measured) else None for key in LAYER_KEYS}
+    measured: Figures = dict.fromkeys(LAYER_KEYS)
+    for key, *values in zip(LAYER_KEYS, *(_layer_totals(row) + _layer_sizes(row) for row in rows), strict=True):
+        measured[key] = 0 if any(value is not None for value in values) else None
+    return measured

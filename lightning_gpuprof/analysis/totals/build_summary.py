@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
@@ -18,6 +19,7 @@ from lightning_gpuprof.schema.records import PHASES, Copies, Step, Work, total
 from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary, Workers
 
 
+@garbage_collection_paused()
 def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
     """The summary of one rank. `ranks` has the totals of every rank that the job figures cover."""
     header, tally, meter = run.header, run.tally, Meter(run)

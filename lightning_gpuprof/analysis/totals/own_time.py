@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from lightning_gpuprof.analysis.attribution.gaps import NOT_THE_PROGRAMS
-from lightning_gpuprof.analysis.attribution.pauses import PROFILER
-from lightning_gpuprof.schema.records import Step, total
+from lightning_gpuprof.schema.diagnosis import NOT_THE_PROGRAMS, PROFILER
+from lightning_gpuprof.schema.records import Step, Work
 
 NOT_COMPUTE = ("data", "communication")  # phases
 
@@ -21,11 +20,10 @@ class OwnTime(Struct, array_like=True, gc=False):
     flops: int
 
 
-def own_time(step: Step) -> OwnTime | None:
-    """None where the timer cannot tell waits from work."""
+def own_time(step: Step, phases: dict[str, Work]) -> OwnTime | None:
+    """`phases` has the step's total for each. None where the timer cannot tell waits from work."""
     if step.exposed_communication_ns is None or not step.wall_ns or step.losses:
         return None
-    phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
     flops = sum(work.flops for work in phases.values())
     data_ns = step.phase_wall_ns.get("data", 0)
     running_ns = step.wall_ns - data_ns - step.phase_wall_ns.get("overhead", 0)

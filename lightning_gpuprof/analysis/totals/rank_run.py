@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, structs
 
+from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.totals.own_time import OwnTime, own_time
 from lightning_gpuprof.schema.collectives import DdpPass
@@ -84,9 +85,14 @@ class Tally:
 
     def add(self, step: Step) -> None:
         self.sum.add(_repeated(step, step.repeats))
-        times = {(phase, row): work.time_ns for phase, rows in step.layers.items() for row, work in rows.items()}
-        earlier = self.least_ns if self.steps else times
-        self.least_ns = {place: min(time_ns, times.get(place, 0)) for place, time_ns in earlier.items()}
+        if not self.steps:
+            self.least_ns = {
+                (phase, row): work.time_ns for phase, rows in step.layers.items() for row, work in rows.items()
+            }
+        for (phase, row), least_ns in self.least_ns.items():
+            work = step.layers[phase].get(row) if phase in step.layers else None
+            if work is None or work.time_ns < least_ns:
+                self.least_ns[phase, row] = 0 if work is None else work.time_ns
         if step.timeline is not None:
             self.timelines.extend([step.timeline] * step.repeats)
         phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
@@ -101,7 +107,7 @@ class Tally:
             tokens=step.tokens,
             flops=passes.flops - sum(passes.skipped_flops.values()),
             attention_flops=passes.attention_flops,
-            own=own_time(step),
+            own=own_time(step, phases),
             stalls=step.stalls_by_update or [step.stalls],
             ddp_passes=step.ddp_passes,
         )
@@ -133,6 +139,7 @@ class Run:
     progress: Progress = field(default_factory=lambda: Progress(partial=False))
 
     @classmethod
+    @garbage_collection_paused()
     def from_records(cls, records: Iterable[Record]) -> "Run":
         stream = iter(records)
         header = next(stream)

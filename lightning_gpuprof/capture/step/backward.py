@@ -113,8 +113,9 @@ class BackwardWatch:
         return [] if self._saved is None else sorted(self._saved.notes, key=lambda note: note.id)
 
     def _read_gradients(self) -> None:
-        self._holdings.after_backward()
-        parameters = self._model.parameters
+        owned = self._model.owned_parameters()
+        self._holdings.after_backward(owned)
+        parameters = [parameter for _, parameter in owned]
         for parameter in parameters:
             if (grad := parameter.grad) is not None:
                 self.grad_bytes[id(parameter)] = size_of(grad)

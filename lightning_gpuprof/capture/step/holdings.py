@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.capture.step.model_map import ByteCounter, ModelMap, tensors_in
+from lightning_gpuprof.capture.step.model_map import ByteCounter, ModelMap, Owned, tensors_in
 from lightning_gpuprof.capture.step.ranges import mark_of
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.compiled import common_ancestor
@@ -21,23 +21,17 @@ class ModelBlocks:
 
     def __init__(self, model: ModelMap, locate: Locate) -> None:
         self._model, self._locate = model, locate
-        self._layers: dict[int, str] = {}  # by the id of each parameter
-        self.find_layers()
-
-    def find_layers(self) -> None:
-        for layer, weight in self._model.weights():
-            self._layers.setdefault(id(weight), layer)
 
     def parameters(self) -> list[Held]:
         return self._held(self._model.weights())
 
-    def gradients(self) -> list[Held]:
-        parameters = (parameter for parameter in self._model.parameters if parameter.grad is not None)
-        return self._held((self._layers.get(id(parameter)), parameter.grad) for parameter in parameters)
+    def gradients(self, parameters: Owned) -> list[Held]:
+        return self._held((layer, grad) for layer, parameter in parameters if (grad := parameter.grad) is not None)
 
     def optimizer_state(self, optimizers: Iterable[Any]) -> list[Held]:
+        layers = {id(parameter): layer for layer, parameter in self._model.owned_parameters()}
         return self._held(
-            (self._layers.get(id(parameter)), tensor)
+            (layers.get(id(parameter)), tensor)
             for optimizer in optimizers
             for parameter, state in getattr(optimizer, "state", {}).items()
             for tensor in tensors_in(state)
@@ -72,18 +66,18 @@ class StepHoldings:
         self._graph_dates: list[str] = []
         self._state: list[Holdings] = []
 
-    def before_step(self) -> None:
+    def before_step(self, model: ModelMap) -> None:
         if self._blocks is not None:
-            self._gradients.append(Holdings("gradients", self._blocks.gradients(), STEP_START))
+            self._gradients.append(Holdings("gradients", self._blocks.gradients(model.owned_parameters()), STEP_START))
 
     def before_backward(self) -> None:
         if self._blocks is not None:
             self._graph_dates.append(self._date(f"saved {len(self._graph_dates)}"))
 
-    def after_backward(self) -> None:
+    def after_backward(self, parameters: Owned) -> None:
         if self._blocks is not None:
             date = self._date(f"gradients {len(self._gradients)}")
-            self._gradients.append(Holdings("gradients", self._blocks.gradients(), date))
+            self._gradients.append(Holdings("gradients", self._blocks.gradients(parameters), date))
 
     def _date(self, name: str) -> str:
         self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
@@ -92,8 +86,6 @@ class StepHoldings:
     def note_state(self, optimizers: Iterable[Any], when: str = STEP_END) -> None:
         """The parameters and the optimizers' state, in place of any that were noted before."""
         if self._blocks is not None:
-            if when == STEP_START:  # it is noted again when a model joins
-                self._blocks.find_layers()
             self._state = [
                 Holdings("parameters", self._blocks.parameters(), when),
                 Holdings("optimizer", self._blocks.optimizer_state(optimizers), when),

@@ -18,6 +18,8 @@ from lightning_gpuprof.torch_internals import deepspeed, hugging_face, module_pa
 from lightning_gpuprof.torch_internals.tensors import local_tensors, storage_of
 
 _Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each module
+Owned = list[tuple[str, nn.Parameter]]  # parameters, each with the name of its layer
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _FACTS = (type(None), Number, str, Enum, torch.dtype, torch.device, torch.layout)  # values that hold no tensor
 
 
@@ -73,9 +75,16 @@ class ModelMap:
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        """Without the views and computed tensors that may stand in for them during a pass."""
-        found = (parameter for module in self.modules for parameter in _parameters_of(module).values())
-        return list({id(parameter): parameter for parameter in found if parameter.is_leaf}.values())
+        return [parameter for _, parameter in self.owned_parameters()]
+
+    def owned_parameters(self) -> Owned:
+        """Each once, with its first layer. Without the views and computed tensors that stand in during a pass."""
+        found: dict[int, tuple[str, nn.Parameter]] = {}
+        for name, module in self._alive():
+            for parameter in module_parts.own_parameters(module).values():
+                if parameter.is_leaf and not isinstance(parameter, _LAZY):
+                    found.setdefault(id(parameter), (name, parameter))
+        return list(found.values())
 
     def modes(self) -> Hashable:
         """Which modules are in training mode, which parameters are trained, and which of those have no gradient."""
@@ -155,7 +164,7 @@ def _plus(first: int | None, second: int | None) -> int | None:
 
 def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
     own = module_parts.own_parameters(module).items()
-    return {name: parameter for name, parameter in own if parameter is not None and not nn.parameter.is_lazy(parameter)}
+    return {name: parameter for name, parameter in own if not isinstance(parameter, _LAZY)}
 
 
 def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
@@ -164,7 +173,7 @@ def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
     # `isinstance` is slow with torch.Tensor, and a model has many attributes.
     attributes = [value for value in module_parts.plain_attributes(module) if torch.Tensor in type(value).__mro__]
     lasting = [tensor for tensor in attributes if not tensor.requires_grad]
-    return [buffer for buffer in registered + lasting if not nn.parameter.is_lazy(buffer)]
+    return [buffer for buffer in registered + lasting if not isinstance(buffer, _LAZY)]
 
 
 def size_of(tensor: torch.Tensor) -> int:

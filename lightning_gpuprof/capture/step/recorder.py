@@ -23,7 +23,7 @@ from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, close_abandoned
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
-from lightning_gpuprof.schema.memory import STEP_START
+from lightning_gpuprof.schema.memory import STEP_START, Holdings
 from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls, module_parts
@@ -111,7 +111,7 @@ class Recorder:
         return None
 
     def start_timer(self, kind_of_step: KindOfStep | None = None) -> None:
-        self._holdings.before_step()
+        self._holdings.before_step(self.model)
         self._timer_runs = True  # first, so that `stop` ends a timer that fails halfway
         self._timer.start(self.step, kind_of_step)
 
@@ -234,11 +234,11 @@ class Recorder:
         """Whether the script has let go of a module or an optimizer since the step began."""
         return not self.model.is_whole or len(self.stepped_optimizers) < len(self.optimizers)
 
-    def note_state(self, optimizers: Iterable[Any]) -> None:
-        """After the step, tell the timer which of the device's blocks are the model's."""
+    def holdings(self, optimizers: Iterable[Any]) -> list[Holdings]:
+        """After the step: which of the device's blocks are the model's."""
         if self._at_start is None or not self.has_lost_state:
             self._holdings.note_state(optimizers)
-        self._timer.holdings = self._holdings.finish(self.backward.saved_blocks)
+        return self._holdings.finish(self.backward.saved_blocks)
 
     def describe_model(self, optimizers: Iterable[Any]) -> Model:
         """After the step."""

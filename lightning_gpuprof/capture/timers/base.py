@@ -1,7 +1,7 @@
 """What a timer does: it watches one step at a time, and reduces it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,13 @@ class Timer(ABC):
 
     Attributes:
         notes: For the report, such as why this timer was chosen.
-        holdings: For a timer that `sees_allocations`, what the stopped step's blocks hold.
+        read_holdings: For a timer that `sees_allocations`: tells what the stopped step's blocks hold.
     """
 
     name: str
     needs_backward_ranges = False
     sees_allocations = False
-    holdings: Sequence[Holdings] = ()
+    read_holdings: Callable[[], list[Holdings]] = list
     notes: tuple[Note, ...] = ()
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -42,8 +42,8 @@ class DeviceMemory:
         gpu = self._device.gpus.get(tensor.device.index)
         return None if gpu is None else gpu.locate(tensor)
 
-    def add_to(self, trace: Trace, result: Any) -> None:
-        """`result` is the stopped session's. The trace has its holdings and its `explained_bytes` already."""
+    def add_to(self, trace: Trace, result: Any, read_holdings: Callable[[], list[Holdings]]) -> None:
+        """`result` is the stopped session's. The trace has its `explained_bytes` already."""
         allocation = Kind.ALLOCATION
         spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
         spans.sort(key=attrgetter("start"))
@@ -51,14 +51,14 @@ class DeviceMemory:
         gpus, segments = self._device.gpus, of_live_graphs(self._pool_segments())
         at_start = dict(self._allocated)
         reserved = {index: max(self._reserved.get(index, 0), gpu.reserved_bytes()) for index, gpu in gpus.items()}
-        highest = max(accumulate((span.number for span in spans), initial=sum(at_start.values())))
+        highest = max(accumulate(map(attrgetter("number"), spans), initial=sum(at_start.values())))
         # Reading addresses takes a second walk through all events, so only a step that may go higher gets them.
         may_go_higher = highest > trace.explained_bytes or bool(segments) or len(gpus) > 1
         if may_go_higher:
-            blocks = blocks_of(result)
+            trace.holdings, blocks = read_holdings(), blocks_of(result, {span.start for span in spans})
             for span in spans:
                 gpu = _gpu_of(span)
-                span.block = block = blocks.get((span.start, span.number, gpu), Block(gpu=gpu))
+                span.block = block = blocks.get((span.start, span.number, gpu)) or Block(gpu=gpu)
                 reserved[gpu] = max(reserved[gpu], block.reserved_bytes or 0)
         if segments:
             pools = StepPools(self._segments, segments)
@@ -73,7 +73,7 @@ class DeviceMemory:
 
     def _add_new_gpus(self, allocations: list[Span]) -> None:
         """Those that hold none of the model, such as the one of a loss or of a frozen teacher."""
-        for index in set(map(_gpu_of, allocations)) - self._allocated.keys():
+        for index in set(map(attrgetter("block.gpu"), allocations)) - self._allocated.keys():
             net_bytes = sum(span.number for span in allocations if _gpu_of(span) == index)
             self._device.add_gpu(index)
             self._allocated[index] = (self._device.gpus[index].allocated_bytes() or 0) - net_bytes

@@ -121,11 +121,11 @@ class KinetoTimer(Timer):
         """The stopped step's events."""
         result, self._session.result = self._session.result, None
         trace = self._reader.read(result.events())
-        trace.holdings, self.holdings = list(self.holdings), ()
+        read_holdings, self.read_holdings = self.read_holdings, list
         trace.callers, self._sampler = [] if self._sampler is None else self._sampler.stop(), None
         trace.explained_bytes = round(self._explained_bytes * (1 + _LIKE_PEAKS if self._lacks_graph else 1))
         if self._memory is not None:
-            self._memory.add_to(trace, result)
+            self._memory.add_to(trace, result, read_holdings)
         return trace
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:

@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
@@ -13,13 +14,14 @@ from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.formats.kineto import event_names, messages
 from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.memory import Block
-from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
+from lightning_gpuprof.schema.trace import Call, Kind, Span, Trace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]\w*$")
 _SYNCHRONISATION = re.compile(r"(Context|Stream|Event) Sync$|Stream Wait Event$")
 _ALLOCATION, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
 _PARAMETERS = ("Collective name", "In msg nelems", "Out msg nelems", "dtype", "Group size")
-_NUMBERED = (Kind.OPERATOR, Kind.NODE)
+_OPERATOR, _NODE = Kind.OPERATOR, Kind.NODE  # a member of an Enum is slow to look up
+_MOST_NAMES = 100_000  # each step has some of its own
 # Where torch calls these itself, they launch nothing, allocate nothing and get no autograd node.
 _VIEW_DETAILS = frozenset({"aten::as_strided", "aten::_reshape_alias"})
 
@@ -31,10 +33,11 @@ class _Origin(Enum):
     RUNTIME = auto()  # a call of the device's runtime
     DEVICE = auto()  # a kernel, a copy or a memset
     ALLOCATOR = auto()
+    NOWHERE = auto()  # they tell nothing
     ANYWHERE = auto()  # such as a user's range, which Kineto draws on the device's timeline too
 
 
-class _Meaning(NamedTuple):
+class _Meaning(Struct):
     """What all events of one name are. Each question to an event takes a microsecond, and a step has many."""
 
     origin: _Origin
@@ -53,6 +56,7 @@ class TraceReader:
     def __init__(self, on_device: bool) -> None:
         self._on_device = on_device
         self._left_open: str | None = None
+        self._meanings: dict[str, _Meaning] = {}
 
     def check_no_range_was_left_open(self) -> None:
         """A range that we could not end would write into its session's freed events if it ended during another."""
@@ -63,45 +67,39 @@ class TraceReader:
             )
 
     def read(self, events: Iterable[Any]) -> Trace:
+        """This loop meets every event, so the commonest kinds are settled in it, without a call."""
         trace = Trace(marked=True, records_operators=True)
         threads: dict[Hashable, list[Span]] = defaultdict(list)
         others: list[tuple[Any, Hashable, Span]] = []
-        meanings: dict[str, _Meaning] = {}
-        from_torch, anywhere, queries = _Origin.TORCH, _Origin.ANYWHERE, event_names.RUNTIME_QUERIES
-        has_device = self._on_device
+        allocations = []
+        if len(self._meanings) > _MOST_NAMES:
+            self._meanings.clear()
+        meanings, has_device = self._meanings, self._on_device
+        from_torch, allocator, runtime, launch = _Origin.TORCH, _Origin.ALLOCATOR, _Origin.RUNTIME, Kind.LAUNCH
         for event in events:
             name = event.name()
-            if has_device and (name in queries or (name in _VIEW_DETAILS and event.sequence_nr() < 0)):
-                continue
             meaning = meanings.get(name) or meanings.setdefault(name, _meaning(name, event))
-            if meaning.origin is from_torch:
-                span = _host_span(event, name, meaning)
-                if span.end >= span.start:
-                    threads[event.device_resource_id()].append(span)
-            elif meaning.origin is anywhere and event.device_type() == DeviceType.CPU:
+            origin = meaning.origin
+            if origin is allocator:
+                allocations.append(event)
+            elif origin is from_torch:
+                if not (has_device and name in _VIEW_DETAILS and event.sequence_nr() < 0):
+                    span = _host_span(event, name, meaning)
+                    if span.end >= span.start:
+                        threads[event.device_resource_id()].append(span)
+            elif origin is _Origin.ANYWHERE and event.device_type() == DeviceType.CPU:
                 others.append((event, event.device_resource_id(), _host_span(event, name, meaning)))
-            elif has_device:
-                self._add_device_event(event, name, meaning.origin, threads, trace.activities)
+            elif has_device and origin is not _Origin.NOWHERE and (duration := event.duration_ns()) >= 0:
+                start, correlation = event.start_ns(), event.correlation_id()
+                if origin is runtime:
+                    threads[event.device_resource_id()].append(Span(launch, name, start, start + duration, correlation))
+                elif origin is _Origin.DEVICE or not _is_no_work(name, event):
+                    trace.activities.append(event_names.device_activity(name, start, start + duration, correlation))
+        if has_device:
+            _add_allocations(allocations, threads)
         trace.threads.update(threads)
         self._add_others(trace, others)
         return trace
-
-    def _add_device_event(
-        self, event: Any, name: str, origin: _Origin, threads: dict[Hashable, list[Span]], activities: list[Activity]
-    ) -> None:
-        start = event.start_ns()
-        if origin is _Origin.ALLOCATOR:
-            if name == _ALLOCATION and (gpu := event.device_index()) >= 0:  # the host's index is -1
-                allocation = Span(Kind.ALLOCATION, "", start, start, event.nbytes(), block=Block(gpu=gpu))
-                threads[event.device_resource_id()].append(allocation)
-            return
-        end = start + event.duration_ns()
-        if end < start:
-            return
-        if origin is _Origin.RUNTIME:
-            threads[event.device_resource_id()].append(Span(Kind.LAUNCH, name, start, end, event.correlation_id()))
-        elif origin is _Origin.DEVICE or not _is_no_work(name, event):
-            activities.append(event_names.device_activity(name, start, end, event.correlation_id()))
 
     def _add_others(self, trace: Trace, others: list[tuple[Any, Hashable, Span]]) -> None:
         """Any of them may have outlasted the step."""
@@ -115,6 +113,19 @@ class TraceReader:
                 continue  # it nests with nothing
             if span.end >= span.start:
                 trace.threads.setdefault(thread, []).append(span)
+
+
+def _add_allocations(events: list[Any], threads: dict[Hashable, list[Span]]) -> None:
+    """Those of one GPU share a block, until their addresses are read."""
+    allocation, blocks = Kind.ALLOCATION, {}
+    for event in events:
+        if (gpu := event.device_index()) >= 0:  # the host's index is -1
+            if gpu not in blocks:
+                blocks[gpu] = Block(gpu=gpu)
+            time = event.start_ns()
+            threads[event.device_resource_id()].append(
+                Span(allocation, "", time, time, event.nbytes(), block=blocks[gpu])
+            )
 
 
 def _end_of_step(trace: Trace) -> tuple[Hashable, int | None]:
@@ -133,8 +144,10 @@ def _is_no_work(name: str, event: Any) -> bool:
 def _meaning(name: str, event: Any) -> _Meaning:
     """From the first event of this name. A Triton kernel shares its name with the range around its launch."""
     annotation = event.is_user_annotation()
-    if name in (_ALLOCATION, _OUT_OF_MEMORY):
+    if name == _ALLOCATION:
         return _Meaning(_Origin.ALLOCATOR)
+    if name == _OUT_OF_MEMORY or name in event_names.RUNTIME_QUERIES:
+        return _Meaning(_Origin.NOWHERE)
     if not annotation and _RUNTIME_CALL.match(name) and event.device_type() == DeviceType.CPU:
         return _Meaning(_Origin.RUNTIME)
     if name.startswith(("void ", "Memcpy ", "Memset ")) and event.device_type() != DeviceType.CPU:
@@ -145,13 +158,12 @@ def _meaning(name: str, event: Any) -> _Meaning:
 
 
 def _host_span(event: Any, name: str, meaning: _Meaning) -> Span:
-    _, kind, label, counted = meaning
-    start = event.start_ns()
+    kind, label, start = meaning.kind, meaning.label, event.start_ns()
     span = Span(kind, label, start, start + event.duration_ns())
-    if kind in _NUMBERED:
+    if kind is _OPERATOR or kind is _NODE:
         if (number := event.sequence_nr()) >= 0:
             span.number, span.forward_thread = number, event.fwd_thread_id()
-        if counted:
+        if meaning.has_formula:
             span.call = _call(name, event)
     elif kind is Kind.STEP:
         span.number = int(label)

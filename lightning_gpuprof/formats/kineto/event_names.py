@@ -5,7 +5,7 @@ import re
 import string
 from urllib.parse import quote, unquote
 
-from lightning_gpuprof.analysis.attribution.operators import INDUCTOR
+from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.schema.trace import Activity, Kind
 
 _OURS = "[gpuprof] "

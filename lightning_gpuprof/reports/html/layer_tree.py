@@ -4,6 +4,7 @@ A row is ``[parent's index or -1, last part of its name, type, dtype and input s
 name, it is its parent's own cost. Cells repeat, so a row has only their indices in one list of ``[text, value]``.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -146,11 +147,12 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
 def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int, marks: list[str]) -> dict[str, Any]:
     index_of: dict[tuple[str, float | str | None], int] = {}
 
-    def indices(cells: Iterable[Cell]) -> list[int]:
-        return [index_of.setdefault((cell.text, _rounded(cell, digits)), len(index_of)) for cell in cells]
+    @functools.cache
+    def index(cell: Cell) -> int:
+        return index_of.setdefault((cell.text, _rounded(cell, digits)), len(index_of))
 
     def packed(row: _Row, parent: int, last_part: str | None) -> list[object]:
-        return [parent, last_part, row.type, row.inputs, indices(row.cells), indices(row.differences)]
+        return [parent, last_part, row.type, row.inputs, list(map(index, row.cells)), list(map(index, row.differences))]
 
     return {
         "columns": [heading._asdict() for heading in headings],

@@ -76,7 +76,7 @@ def _share(summary: Summary, fused: FusedRows) -> Column:
     whole = sum(map(weigh, summary.layers))
 
     def read(row: LayerRow) -> Cell:
-        is_fused = any((row.name, phase) in fused for phase in PASSES)
+        is_fused = bool(fused) and any((row.name, phase) in fused for phase in PASSES)
         return cell(weigh(row) / whole if whole else None, SHARE, is_lower_bound=is_timed and is_fused)
 
     return Column("share", "share", "of time" if is_timed else "of FLOPs", SHARE, read)

@@ -1,10 +1,9 @@
 """Each layer's figures in each run. The largest differences and the page's table of layers both show these cells."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.operators import Figures
 from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, LayerInRun, SideBySide
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, Cell
 from lightning_gpuprof.reports.run.layer_cells import fused_rows
@@ -30,21 +29,24 @@ class Measure(NamedTuple):
         return self.name[0].upper() + self.name[1:]
 
     def value(self, run: LayerInRun) -> Cell:
-        return self._sum(run.per_step, amount, mark="+" if self._is_lower_bound(run) else "")
+        mark = "+" if run.lower_bounds and self._is_lower_bound(run) else ""
+        return _summed(amount, self.keys[0], mark, *map(run.per_step.__getitem__, self.keys))
 
     def difference(self, run: LayerInRun, baseline: LayerInRun) -> Cell:
-        is_unsure = self._is_lower_bound(run) or self._is_lower_bound(baseline)
-        return self._sum(run.difference, change, mark="?" if is_unsure else "")
+        has_bounds = run.lower_bounds or baseline.lower_bounds
+        mark = "?" if has_bounds and (self._is_lower_bound(run) or self._is_lower_bound(baseline)) else ""
+        return _summed(change, self.keys[0], mark, *map(run.difference.__getitem__, self.keys))
 
     def _is_lower_bound(self, run: LayerInRun) -> bool:
         return any(key in run.lower_bounds for key in self.keys)
 
-    def _sum(self, figures: Figures, write: Callable[[str, float | None], str], mark: str) -> Cell:
-        parts = [figures[key] for key in self.keys]
-        if None in parts:
-            return Cell(None, write(self.keys[0], None))
-        total = sum(filter(None, parts))
-        return Cell(total, write(self.keys[0], total) + mark, is_lower_bound=mark == "+")
+
+@lru_cache(maxsize=4096, typed=True)  # most layers share most of their figures with others
+def _summed(write: Callable[[str, float | None], str], key: str, mark: str, *parts: float | None) -> Cell:
+    if None in parts:
+        return Cell(None, write(key, None))
+    total = sum(filter(None, parts))
+    return Cell(total, write(key, total) + mark, is_lower_bound=mark == "+")
 
 
 ALL_FLOPS = Measure("all FLOPs", tuple(f"{phase}_flops" for phase in PASSES), COUNT, "share")
