@@ -27,7 +27,7 @@ class MemoryLimit:
 
     def __init__(self, world_size: int) -> None:
         self._ranks_here = min(world_size, _MOST_RANKS_ON_A_HOST)
-        self._first_node = self._calls = 0
+        self._first_node = 0
         self._most_nodes, self._next_look_s = math.inf, -math.inf
 
     def begin(self, last_nodes: int) -> None:
@@ -35,13 +35,12 @@ class MemoryLimit:
         if time.monotonic() >= self._next_look_s:
             self._most_nodes = _SHARE_OF_FREE_MEMORY * free_bytes() / self._ranks_here / _BYTES_FOR_EACH_NODE
             self._next_look_s = time.monotonic() + _LOOK_INTERVAL_S
-        self._first_node, self._calls = autograd.next_sequence_number(), 0
+        self._first_node = autograd.next_sequence_number()
         self._check(last_nodes)
 
-    def check_so_far(self) -> None:
-        """At each module call of a recorded step, and before backward."""
-        self._calls += 1
-        self._check(max(self._calls, autograd.next_sequence_number() - self._first_node))
+    def check_so_far(self, module_calls: int) -> None:
+        """Every few module calls of a recorded step, and before backward."""
+        self._check(max(module_calls, autograd.next_sequence_number() - self._first_node))
 
     def _check(self, nodes: int) -> None:
         if nodes > self._most_nodes:

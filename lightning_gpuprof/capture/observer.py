@@ -306,8 +306,8 @@ class Observer:
                     self._note_inputs(sys._getframe(1))
             except Exception as error:
                 self._listener.give_up(error)
-        if self._recorder is not None:
-            _enter_layer(module, args)
+        if (recorder := self._recorder) is not None:
+            recorder.before_module(module, args)
         elif not (self.calls_left or self.tells_calls):
             here.depth = 0
             self._hooks.take_out()
@@ -351,8 +351,8 @@ class Observer:
             here.depth -= 1
             if self.lap.work_end is not None and get_ident() == self.thread:
                 self._tell(self._mark_work)
-        if self._recorder is not None:
-            _exit_layer(module, args, output)
+        if (recorder := self._recorder) is not None:
+            recorder.after_module(module)
 
     def _is_in_a_call(self, own_calls: int) -> bool:
         """torch runs no hook after Ctrl-C, so the outermost call may have ended unseen."""
@@ -604,12 +604,12 @@ def _as_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _enter_layer(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
     if recorder := _active_on_any_thread():
-        recorder.guard_on_any_thread(recorder.enter_module, module, args)
+        recorder.before_module(module, args)
 
 
 def _exit_layer(module: torch.nn.Module, _args: Any, _output: Any) -> None:
     if recorder := _active_on_any_thread():
-        recorder.guard_on_any_thread(recorder.exit_module, module)
+        recorder.after_module(module)
 
 
 def _before_compile(*_: Any) -> None:

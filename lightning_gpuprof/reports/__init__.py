@@ -5,6 +5,7 @@ Importing them all takes longer than a small report does, so each loads on use.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_pa
 
 if TYPE_CHECKING:
     from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
-    from lightning_gpuprof.reports.document import Document
+    from lightning_gpuprof.reports.document import Block
     from lightning_gpuprof.reports.view import View
     from lightning_gpuprof.schema.plan import Answer, Question
     from lightning_gpuprof.schema.summary import Summary
@@ -94,7 +95,7 @@ def render_tuning(tuning: Tuning, form: str) -> str:
     return _as_text(tuning_document(tuning), form)
 
 
-def _as_text(document: Document, form: str) -> str:
+def _as_text(document: Sequence[Block], form: str) -> str:
     from lightning_gpuprof.reports.text.markdown import to_markdown
     from lightning_gpuprof.reports.text.terminal import to_terminal
 

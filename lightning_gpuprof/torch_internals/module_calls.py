@@ -152,9 +152,10 @@ def _unwrap(module_reference: Callable[[], Any], name: str, call_reference: Call
 
 def _compiled_calls_of(module: torch.nn.Module) -> list[str]:
     """The attribute that ``module.compile()`` has set, if any. It is the one that torch leaves out of a pickle."""
-    attributes = vars(module)
-    unpickled = attributes.keys() - torch.nn.Module.__getstate__(module).keys()
-    return [name for name in unpickled if callable(attributes[name])]
+    attributes, pickled = vars(module), torch.nn.Module.__getstate__(module)
+    if len(pickled) == len(attributes):
+        return []
+    return [name for name in attributes.keys() - pickled.keys() if callable(attributes[name])]
 
 
 def _between_hooks(module: torch.nn.Module, before: Hook, after: Hook, compiled: Any) -> Callable[..., Any]:

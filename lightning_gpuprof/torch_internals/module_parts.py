@@ -57,8 +57,7 @@ def all_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
 
 def plain_attributes(module: nn.Module) -> list[Any]:
     """Without the hook tables and other bookkeeping, which are most of them."""
-    attributes = vars(module)
-    return [attributes[name] for name in sorted(attributes.keys() - _OF_EVERY_MODULE)]
+    return [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
 
 
 def has_parameters(module: nn.Module) -> bool:

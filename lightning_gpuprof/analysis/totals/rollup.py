@@ -23,6 +23,10 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
     """The sum of some costs, with its rates worked out again."""
     if len(costs) < 2:
         return costs[0] if costs else Cost()
+    if (
+        costs[0].complete and not any(_additive_figures(costs[0])) and costs.count(costs[0]) == len(costs)
+    ):  # a pass with no work
+        return costs[0]
     columns = zip(*map(_additive_figures, costs), strict=True)
     sums = dict(zip(_ADDITIVE, map(_sum, columns), strict=True))
     summed = Cost(**sums, complete=all(cost.complete for cost in costs), bound=_main_bound(costs))

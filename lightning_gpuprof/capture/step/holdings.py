@@ -41,17 +41,22 @@ class ModelBlocks:
         """A block that several layers share, such as a flat buffer, is their common ancestor's."""
         counter = ByteCounter()
         found: dict[int, Held] = {}
+        whole: set[int] = set()
         for layer, tensor in by_layer:
             for part in tensors.local_tensors(tensor):
-                if (block := self._locate(part)) is None or not (size := counter.new_bytes(part)):
+                if (block := self._locate(part)) is None:
                     continue
                 address, capacity = block
-                held = found.get(address)
-                if held is None:
-                    held = found[address] = Held(address, 0, layer, part.itemsize if part.is_floating_point() else 0)
-                elif held.layer is not None and layer is not None:
-                    held.layer = common_ancestor((held.layer, layer))
-                held.bytes = min(held.bytes + size, capacity)
+                held, item_bytes = found.get(address), part.itemsize if part.is_floating_point() else 0
+                if held is None and part.nbytes == capacity:  # as most do, it has its block to itself
+                    found[address] = Held(address, capacity, layer, item_bytes)
+                    whole.add(address)
+                elif address not in whole and (size := counter.new_bytes(part)):
+                    if held is None:
+                        held = found[address] = Held(address, 0, layer, item_bytes)
+                    elif held.layer is not None and layer is not None:
+                        held.layer = common_ancestor((held.layer, layer))
+                    held.bytes = min(held.bytes + size, capacity)
         return list(found.values())
 
 

@@ -169,7 +169,7 @@ def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
     """Those that are registered, and lasting tensors that are plain attributes, such as a cached mask."""
-    registered = [buffer for _, buffer in module_parts.own_buffers(module).items() if buffer is not None]
+    registered = list(module_parts.own_buffers(module).values())
     # `isinstance` is slow with torch.Tensor, and a model has many attributes.
     attributes = [value for value in module_parts.plain_attributes(module) if torch.Tensor in type(value).__mro__]
     lasting = [tensor for tensor in attributes if not tensor.requires_grad]

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import nvtx
 import torch
+from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
@@ -82,13 +83,13 @@ class Listener(Protocol):
     def exit(self, token: Any) -> None: ...
 
 
-class Entry:
+class Entry(Struct, eq=False):
     """One opening of a mark."""
 
-    __slots__ = ("layer", "mark", "owner", "token")
-
-    def __init__(self, mark: Mark, owner: object, layer: str | None, token: Any) -> None:
-        self.mark, self.owner, self.layer, self.token = mark, owner, layer, token
+    mark: Mark
+    owner: object
+    layer: str | None
+    token: Any
 
 
 class MarkStack:

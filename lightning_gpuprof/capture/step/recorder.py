@@ -29,6 +29,7 @@ from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls, module_parts
 
 _T = TypeVar("_T")
+_CALLS_BETWEEN_CHECKS = 16  # of the memory that recording takes
 _COMPILING = Note("compiling", "A selected step compiled. That work is in (compilation and profiling).")
 _UNSEEN = "(layers on other threads)"
 _DATA_PARALLEL = Note(
@@ -88,6 +89,7 @@ class Recorder:
         self._thread = threading.get_ident()
         self._at_start: Model | None = None
         self._ddp: str | None = None
+        self._module_calls = 0
 
     def is_at_work_here(self) -> bool:
         """Whether the calling thread is the step's own, or autograd's while it runs a backward of that one."""
@@ -95,20 +97,33 @@ class Recorder:
 
     @dynamo.unseen_by_dynamo
     def guard(self, action: Callable[..., _T], *args: Any) -> _T | None:
-        return self._attempt(action, *args) if self.is_at_work_here() else None
-
-    @dynamo.unseen_by_dynamo
-    def guard_on_any_thread(self, action: Callable[..., _T], *args: Any) -> _T | None:
-        return self._attempt(action, *args)
-
-    def _attempt(self, action: Callable[..., _T], *args: Any) -> _T | None:
-        if self.error is None and self._is_running:
+        if self.error is None and self._is_running and self.is_at_work_here():
             try:
                 return action(*args)
             except Exception as error:
-                if self._is_running:  # or another thread has ended the step meanwhile
-                    self.error = error
+                self._fail(error)
         return None
+
+    @dynamo.unseen_by_dynamo
+    def before_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        """Like `after_module`, it has a guard of its own: every layer comes through here, on any thread."""
+        if self.error is None and self._is_running and self.compiling is None:
+            try:
+                self.enter_module(module, args)
+            except Exception as error:
+                self._fail(error)
+
+    @dynamo.unseen_by_dynamo
+    def after_module(self, module: torch.nn.Module) -> None:
+        if self.error is None and self._is_running and self.compiling is None:
+            try:
+                self.exit_module(module)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._is_running:  # or another thread has ended the step meanwhile
+            self.error = error
 
     def start_timer(self, kind_of_step: KindOfStep | None = None) -> None:
         self._holdings.before_step(self.model)
@@ -144,7 +159,7 @@ class Recorder:
         if self._memory_limit is None or self.backward.depth or threading.get_ident() != self._thread:
             return False
         try:
-            self._memory_limit.check_so_far()
+            self._memory_limit.check_so_far(self._module_calls)
         except CannotProfile as error:
             self.error = error
             self.stop()
@@ -160,7 +175,8 @@ class Recorder:
         self._ranges.close(entry)
 
     def enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        if self.stop_if_too_large():
+        self._module_calls += 1
+        if self._module_calls % _CALLS_BETWEEN_CHECKS == 0 and self.stop_if_too_large():
             return
         is_elsewhere = threading.get_ident() != self._thread
         if isinstance(module, torch.nn.DataParallel) and not is_elsewhere:

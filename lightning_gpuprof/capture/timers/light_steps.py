@@ -9,9 +9,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import islice
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution import compiled
 from lightning_gpuprof.analysis.attribution.intervals import Intervals
@@ -19,7 +20,7 @@ from lightning_gpuprof.analysis.attribution.repeats import Cut, Template, templa
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import attribute
 from lightning_gpuprof.capture.step.model_map import tensors_in
-from lightning_gpuprof.capture.step.ranges import Mark, mark_of
+from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers.base import KindOfStep
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Trace
@@ -31,7 +32,7 @@ _INPUTS_COMPARED = 64
 _MOST_KINDS = 4
 
 
-class _Edge(NamedTuple):
+class _Edge(Struct, frozen=True, gc=False):
     """All that is known as a range opens or closes."""
 
     opens: tuple[Kind, str] | None
@@ -103,7 +104,11 @@ class LightSteps:
         return self._followed is not None
 
     def layer_inputs(self, args: tuple[Any, ...]) -> None:
-        if get_ident() == self._thread:
+        if get_ident() != self._thread:
+            return
+        if len(args) == 1 and isinstance(args[0], torch.Tensor):  # as for most layers
+            self._inputs = _described(args[0])
+        else:
             self._inputs = tuple(map(_described, islice(tensors_in(args), _INPUTS_COMPARED)))
 
     def backward_reached(self, layer: str) -> None:
@@ -113,22 +118,24 @@ class LightSteps:
         """Whether a backward that begins now is light."""
         if self._followed is None or not self._is_alike:
             return False
+        nodes, facts = autograd.next_sequence_number() - self._course.first_node, self._surroundings()
         expected = self._followed[0].edges[self._alike_edges : self._alike_edges + 1]
-        return expected == [self._opening(mark_of(*_BACKWARD))]
+        return expected == [_Edge(_BACKWARD, nodes, () if self._call_depth else facts)]
 
     def opened(self, mark: Mark) -> None:
         """The range is in the trace."""
         if get_ident() != self._thread:
             return
-        course = self._course
+        course, begins_call = self._course, False
         if mark.kind not in _COMPARED:
             course.has_compiled_code |= mark.kind in compiled.KINDS or mark.meaning == _COMPILING
             self._open.append(mark)
             return
-        in_forward = not self._call_depth and self._phase() == "forward"
-        begins_call = (in_forward and mark.kind is Kind.LAYER) or (not self._call_depth and mark.meaning == _BACKWARD)
-        if self._call_depth or begins_call or (in_forward and mark.kind is Kind.RANGE):
-            self._add(self._opening(mark))
+        if self._call_depth:
+            self._add(mark.meaning, self._inputs)
+        elif mark.meaning == _BACKWARD or (mark.kind is not Kind.PHASE and self._phase() == "forward"):
+            begins_call = mark.kind is not Kind.RANGE
+            self._add(mark.meaning, self._surroundings())
         self._open.append(mark)
         course.all_edges, self._inputs = course.all_edges + 1, ()
         if begins_call:
@@ -144,7 +151,7 @@ class LightSteps:
             return
         if self._call_depth or (mark.kind is Kind.RANGE and self._phase() == "forward"):
             call_bytes = self._requested_bytes() - self._bytes_before_call if ends_call else ()
-            self._add(_Edge(None, autograd.next_sequence_number() - course.first_node, call_bytes))
+            self._add(None, call_bytes)
         course.all_edges += 1
         if ends_call:
             course.calls.append((self._call_start, len(course.edges) - 1))
@@ -154,14 +161,12 @@ class LightSteps:
     def _phase(self) -> str | None:
         return next((mark.name for mark in reversed(self._open) if mark.kind is Kind.PHASE), None)
 
-    def _opening(self, mark: Mark) -> _Edge:
-        facts = self._inputs
-        if not self._call_depth:
-            facts = facts, tuple(outer.meaning for outer in self._open if outer.kind in _COMPARED)
-        return _Edge(mark.meaning, autograd.next_sequence_number() - self._course.first_node, facts)
+    def _surroundings(self) -> Hashable:
+        return self._inputs, tuple(outer.meaning for outer in self._open if outer.kind in _COMPARED)
 
-    def _add(self, edge: _Edge) -> None:
+    def _add(self, opens: tuple[Kind, str] | None, facts: Hashable) -> None:
         course = self._course
+        edge = _Edge(opens, autograd.next_sequence_number() - course.first_node, facts)
         course.edges.append(edge)
         course.positions.append(course.all_edges)
         if self._is_alike and self._followed is not None:

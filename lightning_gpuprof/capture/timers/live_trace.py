@@ -83,7 +83,7 @@ class TraceReader:
             if origin is allocator:
                 allocations.append(event)
             elif origin is from_torch:
-                if not (has_device and name in _VIEW_DETAILS and event.sequence_nr() < 0):
+                if name not in _VIEW_DETAILS or event.sequence_nr() >= 0:
                     span = _host_span(event, name, meaning)
                     if span.end >= span.start:
                         threads[event.device_resource_id()].append(span)
