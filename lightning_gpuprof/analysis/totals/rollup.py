@@ -23,9 +23,8 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
     """The sum of some costs, with its rates worked out again."""
     if len(costs) < 2:
         return costs[0] if costs else Cost()
-    if (
-        costs[0].complete and not any(_additive_figures(costs[0])) and costs.count(costs[0]) == len(costs)
-    ):  # a pass with no work
+    is_empty = costs[0].complete and not any(_additive_figures(costs[0]))
+    if is_empty and costs.count(costs[0]) == len(costs):  # as for a pass that never ran
         return costs[0]
     columns = zip(*map(_additive_figures, costs), strict=True)
     sums = dict(zip(_ADDITIVE, map(_sum, columns), strict=True))
