@@ -162,10 +162,11 @@ class Recording:
         )
         self.log = RunLog(self._folder, header)
 
-    def start_step(self, step: int, give_way: Callable[[], None], before: Lap | None, updates: bool) -> Recorder:
+    def start_step(self, step: int, give_way: Callable[[], None], before: Lap | None, updates: bool | None) -> Recorder:
         """The model is looked at again for each step, as it may have changed.
 
-        `give_way` is to another profiler, `before` is the last step, and `updates` says that this one is due to.
+        `give_way` is to another profiler, and `before` is the last step. `updates` says whether this one is due to;
+        it is None until the run's first update.
         """
         self._model = ModelMap(self._run.model, self._model, keeps_names=self._run.steps_adjoin)
         if self._graphs.layers != self._model.marks:
@@ -191,16 +192,14 @@ class Recording:
         self._for_the_step.enter_context(other_profilers.before_any_starts(give_way))
         return recorder
 
-    def _kind_of_step(self, recorder: Recorder, before: Lap | None, updates: bool) -> KindOfStep | None:
+    def _kind_of_step(self, recorder: Recorder, before: Lap | None, updates: bool | None) -> KindOfStep | None:
         """Steps of one kind should do the same work. The first with new shapes may also fill caches, so it has none.
 
         The kernels timer compares ranks by their hosts' times, so there all of them must record alike.
         """
-        if (
-            before is None
-            or self._timer.name == "cpu"
-            or (self._ranks.world_size > 1 and self._timer.name == "kernels")
-        ):
+        if before is None or (updates is None and before.has_backward):  # it may make the optimizer's state
+            return None
+        if self._timer.name == "cpu" or (self._timer.name == "kernels" and self._ranks.world_size > 1):
             return None
         model, batch, observer = recorder.model, recorder.inputs, self._observer
         setting = before.updated, updates, self._device.tf32_allowed(), model.modes()

@@ -307,7 +307,8 @@ class Session(Listener):
             self.recording.prepare_step(self.observer.device, self._history.loads.nodes)
             self._save()
             give_way = functools.partial(self.give_up, CannotProfile.beside())
-            is_due_to_update = self.step - self._last_update >= self._schedule.cycle
+            cycle = self._schedule.cycle
+            is_due_to_update = self.step - self._last_update >= cycle if cycle else None
             recorder = self.recording.start_step(self.step, give_way, self._history.last_lap, is_due_to_update)
         self.ranks.meet(f"step/{self.step}", patient=attached_tool() == "nsys")
         recorder.begin()

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
+from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from tests.support.cases import CASE_BY_NAME, build, case_of
@@ -30,7 +31,8 @@ PASSES = ("forward", "backward", "recompute")
 
 @pytest.fixture
 def light(monkeypatch):
-    """As under nsys."""
+    """As under nsys, on a device whose allocator is always asked for the same."""
+    monkeypatch.setattr(Device, "ever_requested_bytes", lambda _: 1)
     monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
     return light_steps(monkeypatch)
 
@@ -42,10 +44,12 @@ def fit(task, data, steps, **options):
 
 
 def loop(model, inputs, step, **options):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])  # no step is light before a run's first update
     with profile(model, steps=range(len(inputs)), **options) as profiler:
         for item in inputs:
             with profiler.step():
                 step(item)
+                optimizer.step()
     return profiler.result.to_dict()
 
 

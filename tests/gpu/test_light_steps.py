@@ -19,7 +19,7 @@ from tests.support import memory_cases
 from tests.support.gpu import gpu_trainer, matmul_s, of_passes
 from tests.support.memory_cases import MIXED, Case, emptied_gpu, on_gpu
 from tests.support.spies import light_steps
-from tests.support.training import BATCH, IN, MLP_BACKWARD, MLP_FORWARD, Task, finding_ids, flops, rows
+from tests.support.training import BATCH, IN, MLP_BACKWARD, MLP_FORWARD, Task, finding_ids, flops, rows, where_known
 
 pytestmark = pytest.mark.gpu
 WIDTH = 64
@@ -35,10 +35,13 @@ def light(monkeypatch):
 
 
 def loop(model, step, items, first=2, **options):
+    """No step is light before a run's first update, so each ends with one that changes nothing."""
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     with profile(model, steps=range(first, len(items)), **options) as profiler:
         for item in items:
             with profiler.step():
                 step(item)
+                optimizer.step()
     return profiler.result.to_dict()
 
 
@@ -205,9 +208,10 @@ class HiddenRank(nn.Module):
         return x @ self.down[:, :rank] @ self.up[:rank]
 
 
-def test_a_step_whose_shapes_differ_out_of_sight_is_left_out(light):
+@pytest.mark.parametrize("timer", ["kernels", "events"])
+def test_a_step_whose_shapes_differ_out_of_sight_is_left_out(timer, light):
     model = HiddenRank().cuda()
-    summary = loop(model, lambda rank: model(ones(2, 8), rank).sum().backward(), [2, 2, 2, 2, 3, 4, 4])
+    summary = loop(model, lambda rank: model(ones(2, 8), rank).sum().backward(), [2, 2, 2, 2, 3, 4, 4], timer=timer)
     assert (summary["steps"], light[-5:]) == ([2, 3, 5, 6], [False, True, True, False, False])
     assert flops(summary)[0] == 2 * linear_flops(2, 8, 2 + 2 + 4 + 4)
     (note,) = (finding for finding in summary["findings"] if finding["id"] == "count-missed")
@@ -239,13 +243,12 @@ def test_each_place_in_an_update_cycle_is_a_kind_of_its_own(timer, light):
     def fit(**options):
         profiler = GPUProfiler(steps="4-11", dirpath="out", **options)
         batches = DataLoader([torch.ones(BATCH, IN)] * 12, batch_size=None)
-        gpu_trainer(profiler, accumulate_grad_batches=4).fit(Task(nn.Linear(IN, 4096)), batches)
+        gpu_trainer(profiler, accumulate_grad_batches=4).fit(Task(nn.Linear(IN, 2**18)), batches)
         return profiler.result.to_dict()
 
     summary = fit(timer=timer)
-    assert (summary["steps"], flops(summary)[0]) == (list(range(4, 12)), 8 * linear_flops(BATCH, IN, 4096))
-    assert light[-8:-5] == [False, False, True]
-    assert sum(light) >= 3
+    assert (summary["steps"], flops(summary)[0]) == (list(range(4, 12)), 8 * linear_flops(BATCH, IN, 2**18))
+    assert light[-8:] == [False, False, True, False, True, True, True, True]
 
 
 def test_what_a_loop_does_now_and_then_outside_the_model_is_its_own(light):
@@ -253,9 +256,9 @@ def test_what_a_loop_does_now_and_then_outside_the_model_is_its_own(light):
 
     def step(index):
         output = model(ones(8, WIDTH))
+        output.sum().backward()
         if index == 3:
             output.argmax().item()
-        output.sum().backward()
         if index == 4:
             ones(2, 3) @ ones(3, 5)
 
@@ -276,6 +279,58 @@ def test_a_second_call_with_other_shapes_is_recorded_with_all_of_backward(light)
     assert (summary["steps"], light[-2:]) == ([2, 3], [False, True])
     assert of_passes(rows(summary)["encoder"], "flops")[:2] == [2 * linear_flops(8)] * 2
     assert of_passes(rows(summary)["decoder"], "flops") == [linear_flops(8, outputs=2) * n for n in (1, 2, 0)]
+
+
+@pytest.mark.parametrize("timer", ["kernels", "events"])
+@pytest.mark.parametrize("passes", [[1, 1, 1, 1, 2, 1], [2, 2, 2, 2, 1, 2]])
+def test_a_step_with_more_or_fewer_passes_is_kept(passes, timer, light):
+    model = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2)).cuda()
+
+    def step(count):
+        for index in range(count):
+            model[index](ones(8 * (index + 1), WIDTH)).sum().backward()
+        model.zero_grad()
+
+    summary, second = loop(model, step, passes, timer=timer), linear_flops(16) * passes[2:].count(2)
+    assert (summary["steps"], light[-4:]) == ([2, 3, 4, 5], [False, True, True, False])
+    assert of_passes(rows(summary)["0"], "flops") == [4 * linear_flops(8), 4 * linear_flops(8), 0]
+    assert of_passes(rows(summary)["1"], "flops") == [second, second, 0]
+    assert summary["memory"]["saved_bytes"] == where_known(16 * WIDTH * 4)
+
+
+@pytest.mark.parametrize("timer", ["kernels", "events"])
+def test_a_loss_of_varying_size_loses_no_step(timer):
+    model = nn.Linear(WIDTH, WIDTH).cuda()
+    summary = loop(model, lambda count: model(ones(8, WIDTH))[:count].exp().sum().backward(), range(1, 7), timer=timer)
+    assert (summary["steps"], flops(summary)) == ([2, 3, 4, 5], (4 * linear_flops(8), 4 * linear_flops(8), 0))
+
+
+def test_a_light_step_that_goes_higher_has_its_own_peak_and_no_guess_of_what_that_holds(light):
+    model, extra = nn.Linear(WIDTH, WIDTH).cuda(), 2**28
+
+    def step(index):
+        model(ones(8, WIDTH)).sum().backward()
+        if index == 3:
+            levels.append(torch.cuda.memory_allocated() + extra)
+            torch.empty(extra, dtype=torch.uint8, device="cuda")
+
+    levels = []
+    summary = loop(model, step, range(5))
+    assert (summary["steps"], light[-3:]) == ([2, 3, 4], [False, True, False])
+    assert (summary["memory"]["peak_bytes"], summary["memory"]["at_peak"]) == (levels[0], None)
+    assert "peak-unexplained" in finding_ids(summary)
+
+
+def test_a_teacher_outside_the_model_is_recorded_beside_light_calls(light):
+    teacher, student = nn.Linear(WIDTH, WIDTH).cuda(), nn.Linear(WIDTH, WIDTH).cuda()
+
+    def step(_):
+        with torch.no_grad():
+            target = teacher(ones(8, WIDTH))
+        (student(ones(8, WIDTH)) - target).sum().backward()
+
+    summary = loop(student, step, range(5))
+    assert (light[-3:], flops(summary)) == ([False, True, True], (6 * linear_flops(8), 3 * linear_flops(8), 0))
 
 
 def test_a_layer_that_is_unfrozen_inside_the_window_is_counted():

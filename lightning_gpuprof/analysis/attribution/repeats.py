@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.intervals import Intervals
+from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import Sweep
 from lightning_gpuprof.analysis.attribution.syncs import is_sync
@@ -84,13 +85,12 @@ class Template:
         matmuls = self._matmuls
         if cut is not None:
             matmuls = [matmul for matmul in matmuls if matmul.span.start < cut.time]
-            for matmul in matmuls:
-                matmul.span = structs.replace(matmul.span, number=matmul.span.number + cut.node_shift)
-            sweep.nodes.creators[self._main] = self._creators.shifted(cut.node_shift, below=cut.node)
-            sweep.nodes.forward_threads |= self._forward_threads
+            if self._ddp_passes and any(matmul.place.phase == "backward" for matmul in matmuls):
+                return None  # its collectives are not known pass by pass
+            self._renumber(sweep, cut)
         sweep.walk_threads()
         _, light_until = light[-1]
-        if any(matmul.place.is_pass and matmul.span.start < light_until for matmul in sweep.operators.matmuls):
+        if any(_may_have_backward(matmul) and matmul.span.start < light_until for matmul in sweep.operators.matmuls):
             return None  # it is not the template's, and so neither is its backward
         (tally,) = sweep.steps
         for matmul in matmuls:
@@ -110,6 +110,15 @@ class Template:
             step.ddp_passes = [*earlier, structs.replace(last, updated=step.updates > 0)]
         return step
 
+    def _renumber(self, sweep: Sweep, cut: Cut) -> None:
+        """The rest of the step has autograd nodes of its own, which must find the operators that made them."""
+        for matmul in self._matmuls:
+            matmul.span = structs.replace(matmul.span, number=matmul.span.number + cut.node_shift)
+        for node in {frame.node for frame, _ in self._origins if frame.node is not None}:
+            node.number += cut.node_shift
+        sweep.nodes.creators[self._main] = self._creators.shifted(cut.node_shift, below=cut.node)
+        sweep.nodes.forward_threads |= self._forward_threads
+
 
 def template_of(sweep: Sweep, step: Step, calls: Intervals) -> Template | None:
     """None for a step of which a later one could not borrow all figures, or that it is unlikely to repeat."""
@@ -123,14 +132,19 @@ def template_of(sweep: Sweep, step: Step, calls: Intervals) -> Template | None:
 
 
 def _is_all_counted(sweep: Sweep, step: Step, edges: list[int]) -> bool:
-    """Whether the FLOPs of the passes are all known, and all of operators inside the calls."""
+    """Whether the FLOPs of the passes are all known, and those with a backward all lie inside the calls."""
     (tally,) = sweep.steps
     if step.uncounted_ns or sweep.operators.opaques or step.compiled or tally.mapped_graphs:
         return False
     return not any(
-        matmul.work.unknown or (matmul.place.is_pass and not bisect_right(edges, matmul.span.start) % 2)
+        matmul.work.unknown or (_may_have_backward(matmul) and not bisect_right(edges, matmul.span.start) % 2)
         for matmul in sweep.operators.matmuls
     )
+
+
+def _may_have_backward(matmul: Matmul) -> bool:
+    """Not one that ran with gradients off, as a teacher's do."""
+    return matmul.span.number >= 0
 
 
 def _kernels_tell_all(sweep: Sweep, step: Step, tally: StepTally) -> bool:

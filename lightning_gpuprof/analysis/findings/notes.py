@@ -33,6 +33,7 @@ def notes_for(summary: Summary, run: Run) -> list[Finding]:
         _on_gpus,
         _on_times,
         _on_flops,
+        _on_an_unexplained_peak,
         on_compiled_code,
         on_peak,
         _on_what_a_trace_lacks,
@@ -135,6 +136,15 @@ def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         )
     if summary.memory.saved_bytes is not None and summary.device.gpu and summary.memory.peak_bytes is None:
         yield "no-peak-memory", "Peak memory is unknown: only the kernels timer records the device's allocations."
+
+
+def _on_an_unexplained_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+    if run.model.measured and run.tally.sum.peak is not None and summary.memory.at_peak is None:
+        yield (
+            "peak-unexplained",
+            "What the peak holds is unknown: a step that was recorded lightly went higher than the one that it "
+            "repeats. With keep_trace, every step is recorded in full.",
+        )
 
 
 def _on_what_a_trace_lacks(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:

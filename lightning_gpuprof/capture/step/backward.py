@@ -32,7 +32,7 @@ class BackwardWatch:
     Attributes:
         depth: How many backward calls are running now; a reentrant checkpoint nests them.
         grad_bytes: By the id of each parameter.
-        is_repeat: The graph is that of an earlier step, so it is not read, and saved bytes are not known.
+        is_repeat: All its graphs are those of an earlier step, so none is read, and saved bytes are not known.
     """
 
     def __init__(
@@ -83,9 +83,9 @@ class BackwardWatch:
         self._guard(self._ranges.close, entry)
 
     def _read_graph(self, roots: Any, accumulates: bool, keeps_graph: bool, node_hooks: contextlib.ExitStack) -> None:
-        self.ran = True
-        self.is_repeat = self.live_ranges is None and self._timer.repeats_backward()
-        if self.is_repeat:
+        repeats = self.live_ranges is None and self._timer.repeats_backward()
+        self.ran, self.is_repeat = True, repeats and (self.is_repeat or not self.ran)
+        if repeats:
             return
         if self.depth:
             self._read_nodes(autograd_graph.nodes_behind(roots), node_hooks)
@@ -114,7 +114,8 @@ class BackwardWatch:
 
     def _read_gradients(self) -> None:
         owned = self._model.owned_parameters()
-        self._holdings.after_backward(owned)
+        if not self.is_repeat:
+            self._holdings.after_backward(owned)
         parameters = [parameter for _, parameter in owned]
         for parameter in parameters:
             if (grad := parameter.grad) is not None:

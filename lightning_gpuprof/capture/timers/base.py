@@ -53,7 +53,7 @@ class Timer(ABC):
         """No later step repeats one of this window."""
 
     def repeats_backward(self) -> bool:
-        """Asked before each backward: whether the step's graphs are an earlier step's, and so need not be read."""
+        """Whether the backward that begins now is an earlier step's, whose graph has been read."""
         return False
 
     def save_trace(self, path: Path) -> None:

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from lightning_gpuprof.analysis.memory.peaks import raised
 from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
 from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.schema.memory import Block, Held, Holdings
+from lightning_gpuprof.schema.memory import Block, Held, Holdings, Peak
+from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 from lightning_gpuprof.torch_internals.allocations import blocks_of
 from lightning_gpuprof.torch_internals.graph_pools import PrivatePools, Segment, of_live_graphs
+
+_LIKE_PEAKS = 0.01
 
 
 class DeviceMemory:
@@ -33,10 +37,6 @@ class DeviceMemory:
         self._allocated = {index: gpu.allocated_bytes() or 0 for index, gpu in gpus.items()}
         self._reserved = {index: gpu.reserved_bytes() for index, gpu in gpus.items()}
         self._segments = self._pool_segments()
-
-    @property
-    def level_at_start(self) -> int:
-        return sum(self._allocated.values())
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         gpu = self._device.gpus.get(tensor.device.index)
@@ -82,6 +82,30 @@ class DeviceMemory:
         gpus = self._device.gpus
         segments = self._pools.segments(sum(gpu.ever_reserved_bytes() for gpu in gpus.values()))
         return [segment for segment in segments if segment.gpu in gpus]
+
+
+class ExplainedPeak:
+    """The highest peak so far of which we know what it holds.
+
+    A light backward's allocations lie in no operator, so Kineto gives no addresses for them, and no explanation.
+    """
+
+    def __init__(self) -> None:
+        self._peak: Peak | None = None
+
+    @property
+    def total_bytes(self) -> int:
+        return 0 if self._peak is None else self._peak.moment.total_bytes
+
+    def follow(self, step: Step, has_addresses: bool) -> bool:
+        """A step that goes only a little higher shares the explanation. False for one that is left without any."""
+        excess = max(step.peak_bytes.values(), default=0) - self.total_bytes
+        if has_addresses or excess <= 0:
+            self._peak = step.peak if step.timed and step.peak is not None else self._peak
+            return True
+        if self._peak is not None and excess <= _LIKE_PEAKS * self.total_bytes:
+            step.peak = raised(self._peak, excess)
+        return step.peak is not None
 
 
 def _gpu_of(allocation: Span) -> int:

@@ -2,30 +2,28 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightning_gpuprof.analysis.memory.peaks import raised
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import Device, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
-from lightning_gpuprof.capture.timers.device_memory import DeviceMemory
+from lightning_gpuprof.capture.timers.device_memory import DeviceMemory, ExplainedPeak
 from lightning_gpuprof.capture.timers.light_steps import LightSteps
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.capture.timers.lost_records import adapt_padding, launch_padding, lost_its_end
-from lightning_gpuprof.schema.memory import Peak
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import host_collectives, kineto
 
 _PROBES = 4
 _BACKWARD_SCOPE = 1
-_LIKE_PEAKS = 0.01  # a light step's peak that is within this of an explained one shares its explanation
 
 
 class KinetoTimer(Timer):
@@ -38,10 +36,7 @@ class KinetoTimer(Timer):
         self._session = kineto.KinetoSession()
         self._memory: DeviceMemory | None = None
         self._sampler: Sampler | None = None
-        self._explained: Peak | None = None  # the highest so far
-        self._steps = LightSteps(device.ever_requested_bytes if kernels else lambda: 0)
-        self._lacks_graph = False  # the step's autograd graph is not read, so its saved tensors cannot be located
-        self._full_step_level = 0  # what was allocated as the last step that was not light began
+        self._steps, self._peak = LightSteps(device), ExplainedPeak()
         if kernels and (reason := device.why_allocations_are_unseen()):
             self.notes = (Note("no-peak-memory", f"Peak memory is unknown: {reason}."),)
         elif kernels:
@@ -58,10 +53,9 @@ class KinetoTimer(Timer):
 
     def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
         self._reader.check_no_range_was_left_open()
-        self._lacks_graph = False
+        device = self._device
         may_be_light = kind_of_step is not None and self._may_be_light() and not host_collectives.may_run()
         self._steps.start(kind_of_step if may_be_light and kineto.OPERATOR_SWITCH.available() else None)
-        device = self._device
         self._session = kineto.KinetoSession(
             device.profiler_type if self._kernels else None, for_saving=self._keep_trace
         )
@@ -72,17 +66,11 @@ class KinetoTimer(Timer):
         attached_cupti.before_session(device)
         if self._memory is not None:
             self._memory.before_step()
-            if self._memory.level_at_start > self._full_step_level + _LIKE_PEAKS * self._explained_bytes:
-                self._steps.forget()  # as after a first update, there is a new peak to explain
         with device.selected():
             self._session.start()
         launch_padding(device)
         self._sampler = Sampler(caller_unless_ours)
         device.synchronize()
-
-    @property
-    def _explained_bytes(self) -> int:
-        return 0 if self._explained is None else self._explained.moment.total_bytes
 
     def end_window(self) -> None:
         self._steps.forget()
@@ -91,8 +79,7 @@ class KinetoTimer(Timer):
         self._steps.layer_inputs(args)
 
     def repeats_backward(self) -> bool:
-        self._lacks_graph = self._lacks_graph or self._steps.repeats_backward()
-        return self._lacks_graph
+        return self._steps.repeats_backward()
 
     def enter(self, mark: Mark) -> Any:
         if mark.kind is Kind.LAYER_BACKWARD:  # the trace has the nodes themselves
@@ -123,7 +110,7 @@ class KinetoTimer(Timer):
         trace = self._reader.read(result.events())
         read_holdings, self.read_holdings = self.read_holdings, list
         trace.callers, self._sampler = [] if self._sampler is None else self._sampler.stop(), None
-        trace.explained_bytes = round(self._explained_bytes * (1 + _LIKE_PEAKS if self._lacks_graph else 1))
+        trace.explained_bytes = sys.maxsize if self._steps.has_light_backward else self._peak.total_bytes
         if self._memory is not None:
             self._memory.add_to(trace, result, read_holdings)
         return trace
@@ -145,13 +132,8 @@ class KinetoTimer(Timer):
         if is_cut_off:
             step.losses.append("end")
         attached_cupti.note_step(trace, step.busy_ns or 0)
-        if not self._steps.is_light:
-            self._full_step_level = trace.allocated_at_start or 0
-        excess = max(step.peak_bytes.values(), default=0) - self._explained_bytes
-        if step.timed and step.peak is not None:
-            self._explained = step.peak
-        elif self._lacks_graph and self._explained is not None and excess > 0:
-            step.peak = raised(self._explained, excess)
+        if not self._peak.follow(step, has_addresses=not self._steps.has_light_backward):
+            self._steps.forget()
         return step
 
     def save_trace(self, path: Path) -> None:

@@ -5,11 +5,12 @@ those is compared with the earlier step's. At the first that differs, operators 
 ``analysis/attribution/repeats.py`` checks the kernels and allocations of the light part, and fills in its operators.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import islice
+from math import inf
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -19,6 +20,7 @@ from lightning_gpuprof.analysis.attribution.intervals import Intervals
 from lightning_gpuprof.analysis.attribution.repeats import Cut, Template, template_of
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import attribute
+from lightning_gpuprof.capture.device import Device
 from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.capture.step.ranges import Mark
 from lightning_gpuprof.capture.timers.base import KindOfStep
@@ -30,6 +32,7 @@ _COMPARED = (Kind.LAYER, Kind.RANGE, Kind.PHASE)
 _BACKWARD, _COMPILING = (Kind.PHASE, "backward"), (Kind.OVERHEAD, "compile")
 _INPUTS_COMPARED = 64
 _MOST_KINDS = 4
+_LIKE_LEVELS = 0.005  # of a step's peak: one that begins with more memory than that in addition has a peak to explain
 
 
 class _Edge(Struct, frozen=True, gc=False):
@@ -37,7 +40,7 @@ class _Edge(Struct, frozen=True, gc=False):
 
     opens: tuple[Kind, str] | None
     nodes: int  # that autograd has made in the step so far
-    facts: Hashable  # a layer's inputs, the ranges around a call, or the bytes that a call has asked for
+    facts: Hashable  # a layer's inputs. At either end of a call, more: see `_before_call` and `_after_call`
 
 
 @dataclass
@@ -45,10 +48,10 @@ class _Course:
     """How one step went."""
 
     first_node: int
+    level: int  # the device's allocated bytes as it began
     edges: list[_Edge] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)  # of each, among all the edges of compared ranges
     calls: list[tuple[int, int]] = field(default_factory=list)  # the indices of each one's first and last edge
-    backward_layers: list[str] = field(default_factory=list)  # for a timer that has their ranges
     all_edges: int = 0
     has_compiled_code: bool = False
     times: list[int] = field(default_factory=list)  # of each edge, once the trace is read
@@ -64,21 +67,30 @@ class _Course:
         """The times of the calls, as far as they lie before the edge of this index."""
         return [(self.times[first], self.times[min(last, edge)]) for first, last in self.calls if first < edge]
 
-    def backward_starts(self) -> list[int]:
-        return [index for index, edge in enumerate(self.edges) if edge.opens == _BACKWARD]
+    def is_in_a_call(self, edge: int) -> bool:
+        """Whether the time just before the edge of this index lies in a call."""
+        return any(first < edge <= last for first, last in self.calls)
+
+
+class _FullStep(NamedTuple):
+    course: _Course
+    template: Template
+    highest_level: float  # with which a step that repeats it may begin
 
 
 class LightSteps:
     """Follows the ranges of a timer's steps, and turns operators off and on.
 
-    Args:
-        requested_bytes: Gives the sum of all the sizes that the device's allocator has been asked for. It tells of
-            shapes that no layer's inputs show.
+    The sum of the sizes that the device's allocator is asked for tells of shapes that no layer's inputs show. So a
+    device whose allocator keeps no such sum has no light steps.
+
+    Attributes:
+        has_light_backward: Of the running step, or else of the last one.
     """
 
-    def __init__(self, requested_bytes: Callable[[], int]) -> None:
-        self._requested_bytes = requested_bytes
-        self._earlier: dict[Hashable, tuple[_Course, Template]] = {}  # by the kind of step
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._earlier: dict[Hashable, _FullStep] = {}  # by the kind of step
         self._has_differed = False
         self.start(None)
 
@@ -87,21 +99,22 @@ class LightSteps:
         self._earlier.clear()
 
     def start(self, kind_of_step: KindOfStep | None) -> None:
-        self._kind_of_step = None if self._has_differed else kind_of_step
+        may_be_light = kind_of_step is not None and not self._has_differed
+        self._requested_bytes = self._device.ever_requested_bytes() if may_be_light else 0
+        self._kind_of_step = kind_of_step if self._requested_bytes else None
         self._thread = None if self._kind_of_step is None else get_ident()  # while there is reason to follow the step
-        self._course = _Course(autograd.next_sequence_number())
+        self._course = _Course(autograd.next_sequence_number(), (may_be_light and self._device.allocated_bytes()) or 0)
         self._kind: Hashable | None = None
-        self._followed: tuple[_Course, Template] | None = None
+        self._followed: _FullStep | None = None
         self._is_alike = False  # all edges so far are those of the followed step
         self._alike_edges = 0
+        self.has_light_backward = self._differs_in_backward = False
         self._open: list[Mark] = []
         self._inputs: Hashable = ()
-        self._call_depth = self._call_start = self._bytes_before_call = 0  # the depth is 0 outside calls
+        self._backward_layers: list[str] = []  # of the running call, for a timer that has their ranges
+        self._call_depth = self._call_start = 0  # the depth is 0 outside calls
 
-    @property
-    def is_light(self) -> bool:
-        """Whether the running step, or else the last one, follows an earlier one."""
-        return self._followed is not None
+    # While the step runs
 
     def layer_inputs(self, args: tuple[Any, ...]) -> None:
         if get_ident() != self._thread:
@@ -112,15 +125,18 @@ class LightSteps:
             self._inputs = tuple(map(_described, islice(tensors_in(args), _INPUTS_COMPARED)))
 
     def backward_reached(self, layer: str) -> None:
-        self._course.backward_layers.append(layer)
+        self._backward_layers.append(layer)
 
     def repeats_backward(self) -> bool:
-        """Whether a backward that begins now is light."""
+        """Whether a backward that begins now, or lies inside a running one, is light."""
         if self._followed is None or not self._is_alike:
             return False
-        nodes, facts = autograd.next_sequence_number() - self._course.first_node, self._surroundings()
-        expected = self._followed[0].edges[self._alike_edges : self._alike_edges + 1]
-        return expected == [_Edge(_BACKWARD, nodes, () if self._call_depth else facts)]
+        if self._is_in_backward():
+            return True
+        nodes = autograd.next_sequence_number() - self._course.first_node
+        facts = () if self._call_depth else self._before_call(self._device.ever_requested_bytes())
+        expected = self._followed.course.edges[self._alike_edges : self._alike_edges + 1]
+        return expected == [_Edge(_BACKWARD, nodes, facts)]
 
     def opened(self, mark: Mark) -> None:
         """The range is in the trace."""
@@ -131,38 +147,52 @@ class LightSteps:
             course.has_compiled_code |= mark.kind in compiled.KINDS or mark.meaning == _COMPILING
             self._open.append(mark)
             return
+        is_backward = mark.meaning == _BACKWARD
         if self._call_depth:
             self._add(mark.meaning, self._inputs)
-        elif mark.meaning == _BACKWARD or (mark.kind is not Kind.PHASE and self._phase() == "forward"):
-            begins_call = mark.kind is not Kind.RANGE
-            self._add(mark.meaning, self._surroundings())
+        elif is_backward or (mark.kind is Kind.LAYER and self._phase() == "forward"):
+            begins_call, requested_bytes = True, self._device.ever_requested_bytes()
+            self._add(mark.meaning, self._before_call(requested_bytes))
+            self._requested_bytes = requested_bytes
+        elif mark.kind is Kind.RANGE and self._phase() == "forward":
+            self._add(mark.meaning, ())
         self._open.append(mark)
         course.all_edges, self._inputs = course.all_edges + 1, ()
         if begins_call:
             self._begin_call()
+        self.has_light_backward |= is_backward and self._is_alike
 
     def closed(self) -> None:
         """The innermost range has ended in the trace."""
         if get_ident() != self._thread:
             return
-        ends_call = len(self._open) == self._call_depth
-        mark, course = self._open.pop(), self._course
-        if mark.kind not in _COMPARED:
-            return
-        if self._call_depth or (mark.kind is Kind.RANGE and self._phase() == "forward"):
-            call_bytes = self._requested_bytes() - self._bytes_before_call if ends_call else ()
-            self._add(None, call_bytes)
-        course.all_edges += 1
-        if ends_call:
+        course, kind = self._course, self._open[-1].kind
+        if len(self._open) == self._call_depth:
+            self._add(None, self._after_call())
             course.calls.append((self._call_start, len(course.edges) - 1))
             self._call_depth = 0
             kineto.show_operators()
+        elif (self._call_depth and kind in _COMPARED) or (kind is Kind.RANGE and self._phase() == "forward"):
+            self._add(None, ())
+        course.all_edges += kind in _COMPARED
+        self._open.pop()
 
     def _phase(self) -> str | None:
         return next((mark.name for mark in reversed(self._open) if mark.kind is Kind.PHASE), None)
 
-    def _surroundings(self) -> Hashable:
-        return self._inputs, tuple(outer.meaning for outer in self._open if outer.kind in _COMPARED)
+    def _is_in_backward(self) -> bool:
+        return any(mark.meaning == _BACKWARD for mark in self._open)
+
+    def _before_call(self, requested_bytes: int) -> Hashable:
+        """With what was allocated since the last call, such as a batch or a loss."""
+        around = tuple(outer.meaning for outer in self._open if outer.kind in _COMPARED)
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.torch_device.type)
+        return self._inputs, around, modes, requested_bytes - self._requested_bytes
+
+    def _after_call(self) -> Hashable:
+        bytes_before, self._requested_bytes = self._requested_bytes, self._device.ever_requested_bytes()
+        layers, self._backward_layers = tuple(self._backward_layers), []
+        return layers, self._requested_bytes - bytes_before
 
     def _add(self, opens: tuple[Kind, str] | None, facts: Hashable) -> None:
         course = self._course
@@ -170,11 +200,11 @@ class LightSteps:
         course.edges.append(edge)
         course.positions.append(course.all_edges)
         if self._is_alike and self._followed is not None:
-            expected, index = self._followed[0].edges, self._alike_edges
+            expected, index = self._followed.course.edges, self._alike_edges
             if index < len(expected) and expected[index] == edge:
                 self._alike_edges += 1
             else:
-                self._is_alike = False
+                self._is_alike, self._differs_in_backward = False, self._is_in_backward()
                 kineto.show_operators()
 
     def _begin_call(self) -> None:
@@ -184,54 +214,57 @@ class LightSteps:
                 self._thread = None
                 return
             self._kind = kind, tuple(course.edges)
-            self._followed = self._earlier.get(self._kind)
-            self._is_alike, self._alike_edges = self._followed is not None, len(course.edges)
+            earlier = self._earlier.get(self._kind)
+            if earlier is not None and course.level <= earlier.highest_level:
+                self._followed, self._is_alike, self._alike_edges = earlier, True, len(course.edges)
         self._call_depth, self._call_start = len(self._open), len(course.edges) - 1
-        self._bytes_before_call = self._requested_bytes()
         if self._is_alike:
             kineto.hide_operators()
+
+    # Afterwards
 
     def reduce(self, trace: Trace, *, host_time: bool, is_whole: bool) -> Step | None:
         """The stopped step. None if it is light, and has turned out not to repeat the earlier one."""
         course, self._thread = self._course, None
-        if self._followed is not None:
-            step = self._reduce_light(trace, *self._followed)
-            self._has_differed |= step is None
+        followed, self._followed = self._followed, None
+        if followed is not None:
+            step = self._reduce_light(trace, followed)
+            self._has_differed |= step is None or course.is_in_a_call(self._alike_edges)
             return step
         sweep = attribute(trace, host_time=host_time)
         (step,) = steps_of(sweep)
-        if self._kind is not None and is_whole and not course.has_compiled_code and course.read_times(trace):
+        self._earlier.pop(self._kind, None)
+        has_room = self._kind is not None and len(self._earlier) < _MOST_KINDS
+        if has_room and is_whole and not course.has_compiled_code and course.read_times(trace):
             template = template_of(sweep, step, course.calls_until(len(course.edges)))
-            if template is not None and len(self._earlier) < _MOST_KINDS:
-                self._earlier[self._kind] = course, template
+            highest_level = course.level + _LIKE_LEVELS * max(step.peak_bytes.values(), default=inf)
+            if template is not None:
+                self._earlier[self._kind] = _FullStep(course, template, highest_level)
         return step
 
-    def _reduce_light(self, trace: Trace, earlier: _Course, template: Template) -> Step | None:
-        course, alike = self._course, self._alike_edges
-        if course.has_compiled_code or not course.read_times(trace):
+    def _reduce_light(self, trace: Trace, followed: _FullStep) -> Step | None:
+        course, alike, (earlier, template, _) = self._course, self._alike_edges, followed
+        if course.has_compiled_code or self._differs_in_backward or not course.read_times(trace):
             return None
-        light, backward_starts = course.calls_until(alike), course.backward_starts()
-        differs_in_a_call = any(first < alike <= last for first, last in course.calls)
-        self._has_differed |= differs_in_a_call
-        if backward_starts and backward_starts[0] < alike:  # its graph was not read, so all of it must be the same
-            has_same_calls = alike > earlier.calls[-1][1] and backward_starts == earlier.backward_starts()
-            is_same = has_same_calls and course.backward_layers == earlier.backward_layers
-            return template.reduce(trace, light, cut=None) if is_same else None
         if course.edges == earlier.edges:
-            return template.reduce(trace, light, cut=None)
-        if differs_in_a_call and not _differs_only_from(alike, course, earlier, template):
+            return template.reduce(trace, course.calls_until(alike), cut=None)
+        if course.is_in_a_call(alike) and not _differs_only_from(alike, course, followed):
             return None
-        del self._earlier[self._kind]
-        last = alike if differs_in_a_call else alike - 1
-        next_node, node_shift = earlier.first_node + earlier.edges[last].nodes, course.first_node - earlier.first_node
-        return template.reduce(trace, light, Cut(earlier.times[last], next_node, node_shift))
+        last_borrowed = alike if course.is_in_a_call(alike) else alike - 1
+        cut = Cut(
+            time=earlier.times[last_borrowed],
+            node=earlier.first_node + earlier.edges[last_borrowed].nodes,
+            node_shift=course.first_node - earlier.first_node,
+        )
+        del self._earlier[self._kind]  # a cut uses its template up
+        return template.reduce(trace, course.calls_until(alike), cut)
 
 
-def _differs_only_from(index: int, course: _Course, earlier: _Course, template: Template) -> bool:
+def _differs_only_from(index: int, course: _Course, followed: _FullStep) -> bool:
     """Whether the work since the last edge was still the same. Matmuls there may have made a layer's new inputs."""
-    edge, expected = course.edges[index], earlier.edges[index]
+    edge, expected, times = course.edges[index], followed.course.edges[index], followed.course.times
     both_close = edge.opens is None and expected.opens is None
-    has_matmuls = template.has_matmuls(earlier.times[index - 1], earlier.times[index])
+    has_matmuls = followed.template.has_matmuls(times[index - 1], times[index])
     return edge.nodes == expected.nodes and not both_close and not has_matmuls
 
 
