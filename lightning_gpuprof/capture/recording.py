@@ -110,7 +110,7 @@ class Recording:
         self._for_the_step = contextlib.ExitStack()
         self._window: contextlib.ExitStack | None = None
         self._model: ModelMap | None = None
-        self._described_optimizers: set[int] = set()  # those that stepped before the model was last described
+        self._stepped_optimizers: set[int] = set()  # in recorded steps
         self._optimizers, self._graphs = KnownOptimizers(), KnownGraphs({})
         self._compile_events, self._first_calls, self._unoptimized = CompileEvents(), FirstCalls(), Unoptimized()
 
@@ -251,7 +251,11 @@ class Recording:
             return None
         step.compile_events = self._compile_events.so_far(recorder.model)
         self.unsaved = [step, *self._timer.notes, *recorder.notes(), *([_UPDATE_SKIPPED] if was_skipped else [])]
-        if not recorder.backward.is_repeat or not recorder.optimizers.keys() <= self._described_optimizers:
+        may_have_new_state = not recorder.optimizers.keys() <= self._stepped_optimizers
+        self._stepped_optimizers |= recorder.optimizers.keys()
+        if may_have_new_state and recorder.backward.is_repeat:
+            self._timer.forget_steps()
+        if may_have_new_state or not recorder.backward.is_repeat:
             self.unsaved.insert(0, self._describe_model(recorder, optimizers))
         return step
 
@@ -260,7 +264,6 @@ class Recording:
         self._first_calls.add_to(model)
         if not recorder.has_lost_state:
             self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
-        self._described_optimizers = set(recorder.optimizers)
         return model
 
     def begin_interlude(self, lap: Lap) -> None:
@@ -298,7 +301,7 @@ class Recording:
         self._graphs = KnownGraphs({})
         if window is not None:
             window.close()
-            self._timer.end_window()
+            self._timer.forget_steps()
 
     def settle_cupti(self, *, is_last: bool) -> None:
         with contextlib.suppress(CannotProfile), as_the_only_profiler():  # another profiler may still need it

@@ -49,8 +49,8 @@ class Timer(ABC):
     def reduce(self, weight_gradients: WeightGradients) -> Step | None:
         """The stopped step; None for a light one that did not repeat the earlier one. Its raw events are dropped."""
 
-    def end_window(self) -> None:  # noqa: B027
-        """No later step repeats one of this window."""
+    def forget_steps(self) -> None:  # noqa: B027
+        """No later step is to repeat one of those so far."""
 
     def repeats_backward(self) -> bool:
         """Whether the backward that begins now is an earlier step's, whose graph has been read."""

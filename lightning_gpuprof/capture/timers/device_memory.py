@@ -98,13 +98,14 @@ class ExplainedPeak:
         return 0 if self._peak is None else self._peak.moment.total_bytes
 
     def follow(self, step: Step, has_addresses: bool) -> bool:
-        """A step that goes only a little higher shares the explanation. False for one that is left without any."""
+        """A step that goes a little higher in the same phase shares the explanation. False for one that has none."""
         excess = max(step.peak_bytes.values(), default=0) - self.total_bytes
         if has_addresses or excess <= 0:
             self._peak = step.peak if step.timed and step.peak is not None else self._peak
             return True
-        if self._peak is not None and excess <= _LIKE_PEAKS * self.total_bytes:
-            step.peak = raised(self._peak, excess)
+        if (peak := self._peak) is not None and excess <= _LIKE_PEAKS * self.total_bytes:
+            is_in_same_phase = step.peak_bytes.get(peak.moment.phase) == self.total_bytes + excess
+            step.peak = raised(peak, excess) if is_in_same_phase else None
         return step.peak is not None
 
 

@@ -72,7 +72,7 @@ class KinetoTimer(Timer):
         self._sampler = Sampler(caller_unless_ours)
         device.synchronize()
 
-    def end_window(self) -> None:
+    def forget_steps(self) -> None:
         self._steps.forget()
 
     def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:

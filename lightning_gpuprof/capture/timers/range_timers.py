@@ -54,8 +54,8 @@ class RangeTimer(Timer):
         if counting:
             self._counter.start(step, kind_of_step)
 
-    def end_window(self) -> None:
-        self._counter.end_window()
+    def forget_steps(self) -> None:
+        self._counter.forget_steps()
 
     def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:
         if self._counting:
