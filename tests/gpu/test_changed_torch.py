@@ -15,7 +15,7 @@ FEATURE_OF = {
     "_cuda_get_sync_debug_mode": sync_calls.SYNC_REPORTS,
     "_cuda_set_sync_debug_mode": sync_calls.SYNC_REPORTS,
     "_cuda_synchronize": sync_calls.SYNC_REPORTS,
-    "_EventType": allocations.EVENT_TREE,
+    "_ExtraFields_Allocation": allocations.EVENT_TREE,
     "experimental_event_tree": allocations.EVENT_TREE,
 }
 

@@ -21,7 +21,6 @@ _SYNCHRONISATION = re.compile(r"(Context|Stream|Event) Sync$|Stream Wait Event$"
 _ALLOCATION, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
 _PARAMETERS = ("Collective name", "In msg nelems", "Out msg nelems", "dtype", "Group size")
 _OPERATOR, _NODE = Kind.OPERATOR, Kind.NODE  # a member of an Enum is slow to look up
-_MOST_NAMES = 100_000  # each step has some of its own
 # Where torch calls these itself, they launch nothing, allocate nothing and get no autograd node.
 _VIEW_DETAILS = frozenset({"aten::as_strided", "aten::_reshape_alias"})
 
@@ -56,7 +55,7 @@ class TraceReader:
     def __init__(self, on_device: bool) -> None:
         self._on_device = on_device
         self._left_open: str | None = None
-        self._meanings: dict[str, _Meaning] = {}
+        self._meanings: dict[str, _Meaning] = {}  # of the last step's names
 
     def check_no_range_was_left_open(self) -> None:
         """A range that we could not end would write into its session's freed events if it ended during another."""
@@ -72,13 +71,12 @@ class TraceReader:
         threads: dict[Hashable, list[Span]] = defaultdict(list)
         others: list[tuple[Any, Hashable, Span]] = []
         allocations = []
-        if len(self._meanings) > _MOST_NAMES:
-            self._meanings.clear()
+        known, self._meanings = self._meanings, {}
         meanings, has_device = self._meanings, self._on_device
         from_torch, allocator, runtime, launch = _Origin.TORCH, _Origin.ALLOCATOR, _Origin.RUNTIME, Kind.LAUNCH
         for event in events:
             name = event.name()
-            meaning = meanings.get(name) or meanings.setdefault(name, _meaning(name, event))
+            meaning = meanings.get(name) or meanings.setdefault(name, known.get(name) or _meaning(name, event))
             origin = meaning.origin
             if origin is allocator:
                 allocations.append(event)
