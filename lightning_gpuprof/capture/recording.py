@@ -243,7 +243,8 @@ class Recording:
         if self._timer.sees_allocations and recorder.backward.ran:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
-        self._timer.read_holdings = functools.partial(recorder.holdings, optimizers)
+        if self._timer.sees_allocations:
+            self._timer.read_holdings = functools.partial(recorder.holdings, optimizers)
         with garbage_collection_paused():
             step = recorder.reduce(facts)
         if step is None:

@@ -1,7 +1,9 @@
 """Steps that repeat an earlier one are recorded without operators, and have the figures of steps that are not."""
 
 import contextlib
+import gc
 import random
+import weakref
 from functools import partial
 
 import pytest
@@ -392,6 +394,20 @@ def test_operators_on_the_host_that_hold_the_gpu_up_keep_steps_in_full(light, mo
     model = Sorting(WIDTH, WIDTH).cuda()
     assert loop(model, lambda _: model(ones(8, WIDTH)), range(5))["steps"] == [2, 3, 4]
     assert not any(light)
+
+
+@pytest.mark.parametrize("timer", ["kernels", "events"])
+def test_no_optimizer_is_kept_alive_between_steps(timer):
+    model = nn.Linear(WIDTH, WIDTH).cuda()
+    with profile(model, steps="1-4", timer=timer) as profiler:
+        for _ in range(5):
+            optimizer = torch.optim.Adam(model.parameters())
+            with profiler.step():
+                model(ones(8, WIDTH)).sum().backward()
+                optimizer.step()
+            reference, optimizer = weakref.ref(optimizer), None
+            gc.collect()
+            assert reference() is None
 
 
 def test_operators_are_recorded_again_after_an_error_in_a_light_step():

@@ -21,7 +21,8 @@ class Timer(ABC):
 
     Attributes:
         notes: For the report, such as why this timer was chosen.
-        read_holdings: For a timer that `sees_allocations`: tells what the stopped step's blocks hold.
+        read_holdings: For a timer that `sees_allocations`: tells what the stopped step's blocks hold. It keeps the
+            optimizers alive, so `reduce` lets go of it.
     """
 
     name: str
