@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from benchmarks.measure import Result, interleaved, paired
-from benchmarks.overhead import GPU, PROFILED, PROFILERS, ROUNDS, BareKineto, fit
+from benchmarks.overhead import GPU, PROFILERS, BareKineto, fit
 from benchmarks.workloads import lora_llama
 from tests.support.training import Task
+
+STEPS, ROUNDS = 6, 15
 
 
 class OperatorsOnly(BareKineto):
     """With no module hooks, which Dynamo would compile into the model."""
 
     def on_train_batch_start(self, run: Any, task: Task, batch: Any, index: int) -> None:
-        if index in PROFILED:
+        if index in self.steps:
             options = {"use_device": "cuda", "profile_memory": True} if GPU else {}
             self.session = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True, **options).__enter__()
 
@@ -25,7 +27,12 @@ def run() -> Iterator[Result]:
     net, data = lora_llama()
     torch.compiler.reset()
     task = Task(torch.compile(net))
-    builds = {"ours": PROFILERS["ours"], "bare": lambda _: {"callbacks": [OperatorsOnly()]}, "none": PROFILERS["none"]}
-    steps = interleaved({key: lambda build=build: fit(task, data, build)[1] for key, build in builds.items()}, ROUNDS)
+    builds = {
+        "ours": PROFILERS["ours"],
+        "bare": lambda _, steps: {"callbacks": [OperatorsOnly(steps)]},
+        "none": PROFILERS["none"],
+    }
+    batches = [data] * STEPS
+    steps = interleaved({key: lambda it=it: fit(task, batches, it)[1] for key, it in builds.items()}, ROUNDS)
     yield paired("LoRA Llama: profiled compiled step / bare Kineto", steps["ours"], steps["bare"], 1.15)
     yield paired("LoRA Llama: profiled compiled step / plain compiled step", steps["ours"], steps["none"], None)
