@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import embedded, render_comparison
 from lightning_gpuprof.reports.view import View

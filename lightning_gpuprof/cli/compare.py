@@ -5,9 +5,9 @@ import os
 import shutil
 from typing import Any
 
-from lightning_gpuprof.analysis.side_by_side.gates import Verdict, judge, parse_gate
-from lightning_gpuprof.analysis.side_by_side.mismatches import MethodTrials
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.gates import Verdict, judge, parse_gate
+from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.cli import output, streams, trials
 from lightning_gpuprof.comparison import named_summaries, summaries_by_name
 from lightning_gpuprof.config import Options

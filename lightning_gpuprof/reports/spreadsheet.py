@@ -4,12 +4,12 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from lightning_gpuprof.analysis.side_by_side.mismatches import short_run
-from lightning_gpuprof.analysis.side_by_side.ratios import LAYER_KEYS, ComparedRun, SideBySide
+from lightning_gpuprof.analysis.comparison.mismatches import short_run
+from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun, SideBySide
+from lightning_gpuprof.reports.comparison.figures import DECIDING_KEYS
+from lightning_gpuprof.reports.comparison.layer_cells import compared_layers
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
-from lightning_gpuprof.reports.side_by_side.figures import DECIDING_KEYS
-from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from lightning_gpuprof import Profile, compare, load
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.analysis.flops.known_gpus import gpu_named
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.reports import render_comparison
-from lightning_gpuprof.reports.side_by_side.figures import figure_tables
+from lightning_gpuprof.reports.comparison.figures import figure_tables
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema import prediction

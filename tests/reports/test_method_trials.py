@@ -7,8 +7,8 @@ import math
 
 import pytest
 
-from lightning_gpuprof.analysis.side_by_side.mismatches import MethodTrials
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.reports import FORMATS, render_comparison
 from lightning_gpuprof.reports.view import View
 from tests.support.pages import DESKTOP, PHONE, box, tip

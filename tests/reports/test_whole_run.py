@@ -7,7 +7,7 @@ import math
 import pytest
 
 from lightning_gpuprof import compare
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.reports import render_comparison
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.memory import Moment, Peak

@@ -12,8 +12,8 @@ import torch.utils.checkpoint
 from torch._dynamo.utils import compilation_time_metrics
 
 from lightning_gpuprof.formats import trial_status
+from lightning_gpuprof.integrations.script import attachment as profiler
 from lightning_gpuprof.integrations.trial import attachment, ending
-from lightning_gpuprof.integrations.unedited import attachment as profiler
 from lightning_gpuprof.isolation import collector
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.schema.trial import Failure

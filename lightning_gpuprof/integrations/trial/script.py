@@ -11,9 +11,9 @@ from torch import nn
 
 from lightning_gpuprof.capture.laps import Lap
 from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.integrations.script.models import Models
 from lightning_gpuprof.integrations.trial.loaders import LoaderWatch
 from lightning_gpuprof.integrations.trial.places import Place, checkpoint_caller, name_of, place
-from lightning_gpuprof.integrations.unedited.models import Models
 from lightning_gpuprof.torch_internals import module_calls, module_parts, patches, trainers
 
 LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")

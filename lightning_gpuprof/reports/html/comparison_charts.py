@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import combinations, starmap
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
-from lightning_gpuprof.analysis.side_by_side.ratios import OF_ONE_BATCH, ComparedRun, SideBySide
+from lightning_gpuprof.analysis.comparison.batches import batches_differ
+from lightning_gpuprof.analysis.comparison.ratios import OF_ONE_BATCH, ComparedRun, SideBySide
+from lightning_gpuprof.reports.comparison.figures import LABELS, FigureCell, amount, cells
 from lightning_gpuprof.reports.html.bars import Bars, Segment, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.memory_chart import KIND_CLASSES
 from lightning_gpuprof.reports.run.step_parts import parts_of_step
-from lightning_gpuprof.reports.side_by_side.figures import LABELS, FigureCell, amount, cells
 from lightning_gpuprof.schema.memory import KIND_LABELS
 from lightning_gpuprof.schema.summary import Memory
 from lightning_gpuprof.schema.timers import measures_of

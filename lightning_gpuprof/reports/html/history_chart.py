@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.loss_curves import edges_of
+from lightning_gpuprof.analysis.comparison.loss_curves import edges_of
 from lightning_gpuprof.reports.html.bars import Bar, of_parts
 from lightning_gpuprof.reports.html.lines import Curve, Plot, columns_of, plot_of, reach_of, step_ticks
 from lightning_gpuprof.reports.html.memory_chart import Band

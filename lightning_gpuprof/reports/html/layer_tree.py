@@ -8,18 +8,18 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, SideBySide
 from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.reports.cell import BYTES, SECONDS, Cell
-from lightning_gpuprof.reports.run.layer_cells import Column, FusedRows, fused_rows, fused_subtrees, layer_columns
-from lightning_gpuprof.reports.run.layers import FUSED_MEANING, OWN_MEANING
-from lightning_gpuprof.reports.side_by_side.layer_cells import (
+from lightning_gpuprof.reports.comparison.layer_cells import (
     MEASURES,
     RANKED_DIGITS,
     UNSURE_MEANING,
     compared_layers,
     in_blocks,
 )
+from lightning_gpuprof.reports.run.layer_cells import Column, FusedRows, fused_rows, fused_subtrees, layer_columns
+from lightning_gpuprof.reports.run.layers import FUSED_MEANING, OWN_MEANING
 from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes, label, pass_time
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES

@@ -3,12 +3,12 @@
 from math import isfinite
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.loss_curves import stretches
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.loss_curves import stretches
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.reports.comparison.losses import mean_text
 from lightning_gpuprof.reports.html.lines import REACH, Curve, Plot, columns_of, plot_of, reach_of, step_ticks
 from lightning_gpuprof.reports.html.memory_chart import Band
 from lightning_gpuprof.reports.run.whole_run import loss_value
-from lightning_gpuprof.reports.side_by_side.losses import mean_text
 
 _MOST_COLUMNS = 200
 _LINE_STYLES = 10  # in comparison.css

@@ -3,10 +3,10 @@
 from itertools import product
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.batches import is_like_for_like
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.reports.comparison.layer_cells import compared_layers, in_blocks, labels
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
-from lightning_gpuprof.reports.side_by_side.layer_cells import compared_layers, in_blocks, labels
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.prediction import kernel_time_error
 from lightning_gpuprof.schema.records import PASSES

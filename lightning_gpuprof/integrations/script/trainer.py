@@ -11,7 +11,7 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import handover
 from lightning_gpuprof.integrations.huggingface import TransformersProfiler
-from lightning_gpuprof.integrations.unedited.models import Models
+from lightning_gpuprof.integrations.script.models import Models
 
 
 def callback_for(trainer: Any) -> TransformersProfiler | None:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.batches import is_like_for_like
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.analysis.totals.fused import shared_times
+from lightning_gpuprof.reports.comparison.figures import amount, change
+from lightning_gpuprof.reports.comparison.layer_cells import in_blocks
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
-from lightning_gpuprof.reports.side_by_side.figures import amount, change
-from lightning_gpuprof.reports.side_by_side.layer_cells import in_blocks
 from lightning_gpuprof.reports.view import View, pass_time
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary

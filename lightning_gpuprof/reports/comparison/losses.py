@@ -2,8 +2,8 @@
 
 from math import isfinite
 
-from lightning_gpuprof.analysis.side_by_side.loss_curves import stretches
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.loss_curves import stretches
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
 from lightning_gpuprof.reports.document import Table
 from lightning_gpuprof.reports.run.whole_run import NOT_FINITE, loss_value
 from lightning_gpuprof.units import UNKNOWN

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from lightning_gpuprof.integrations.unedited.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
+from lightning_gpuprof.integrations.script.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
 
 _RECURS_WITHIN = 2  # steps; an evaluation comes less often
 _MOST_REMEMBERED = 4096  # a loop may build a new module in each step

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import KEYS, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import KEYS, SideBySide
 from lightning_gpuprof.errors import InputError
 
 

@@ -3,15 +3,15 @@
 import textwrap
 from typing import Literal
 
-from lightning_gpuprof.analysis.side_by_side.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.reports.comparison.compilation import compilation_gains
+from lightning_gpuprof.reports.comparison.differences import layer_differences, operator_differences
+from lightning_gpuprof.reports.comparison.figures import FigureTable, Heading, figure_tables
+from lightning_gpuprof.reports.comparison.losses import loss_table
+from lightning_gpuprof.reports.comparison.shortfalls import shortfalls
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
 from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.reports.run.operators import shows_operators
-from lightning_gpuprof.reports.side_by_side.compilation import compilation_gains
-from lightning_gpuprof.reports.side_by_side.differences import layer_differences, operator_differences
-from lightning_gpuprof.reports.side_by_side.figures import FigureTable, Heading, figure_tables
-from lightning_gpuprof.reports.side_by_side.losses import loss_table
-from lightning_gpuprof.reports.side_by_side.shortfalls import shortfalls
 from lightning_gpuprof.reports.text.cells import printable, shorten, width
 from lightning_gpuprof.reports.text.terminal import fits
 from lightning_gpuprof.reports.view import View

@@ -6,11 +6,11 @@ from operator import attrgetter
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
-from lightning_gpuprof.analysis.side_by_side.alignment import align
-from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
-from lightning_gpuprof.analysis.side_by_side.loss_curves import LossCurve, LossPoint
-from lightning_gpuprof.analysis.side_by_side.mismatches import MethodTrials, Mismatch, mismatches, short_run
-from lightning_gpuprof.analysis.side_by_side.operators import (
+from lightning_gpuprof.analysis.comparison.alignment import align
+from lightning_gpuprof.analysis.comparison.batches import batches_differ
+from lightning_gpuprof.analysis.comparison.loss_curves import LossCurve, LossPoint
+from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials, Mismatch, mismatches, short_run
+from lightning_gpuprof.analysis.comparison.operators import (
     ComparedOperator,
     Figures,
     InRun,

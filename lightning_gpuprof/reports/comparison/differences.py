@@ -3,15 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.batches import batches_differ
-from lightning_gpuprof.analysis.side_by_side.operators import ComparedOperator, InRun
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, SideBySide
+from lightning_gpuprof.analysis.comparison.batches import batches_differ
+from lightning_gpuprof.analysis.comparison.operators import ComparedOperator, InRun
+from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, SideBySide
 from lightning_gpuprof.reports.cell import Cell
-from lightning_gpuprof.reports.document import Columns, Table, cells_of
-from lightning_gpuprof.reports.run.layers import OWN_MEANING
-from lightning_gpuprof.reports.run.operators import plain_name
-from lightning_gpuprof.reports.side_by_side.figures import amount, change
-from lightning_gpuprof.reports.side_by_side.layer_cells import (
+from lightning_gpuprof.reports.comparison.figures import amount, change
+from lightning_gpuprof.reports.comparison.layer_cells import (
     BLOCKS,
     FLOPS,
     RANKED_DIGITS,
@@ -23,6 +20,9 @@ from lightning_gpuprof.reports.side_by_side.layer_cells import (
     in_blocks,
     labels,
 )
+from lightning_gpuprof.reports.document import Columns, Table, cells_of
+from lightning_gpuprof.reports.run.layers import OWN_MEANING
+from lightning_gpuprof.reports.run.operators import plain_name
 from lightning_gpuprof.reports.view import OWN, View
 from lightning_gpuprof.schema.timers import measures_of
 

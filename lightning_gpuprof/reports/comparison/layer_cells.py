@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.side_by_side.ratios import ComparedLayer, LayerInRun, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, LayerInRun, SideBySide
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, Cell
+from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.run.layer_cells import fused_rows
-from lightning_gpuprof.reports.side_by_side.figures import amount, change
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
 
