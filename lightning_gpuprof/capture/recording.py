@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.attribution.syncs import source_name
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.capture import attached_cupti
@@ -41,6 +40,7 @@ from lightning_gpuprof.capture.user_code import caller_in, frames_from
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Model, Note, Record, Step
 from lightning_gpuprof.schema.timers import measures_of

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.capture.user_code import OURS, PYTHON, caller_in, frames_from, library_of
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller
 
 _INTERVAL_S = 2e-3

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 
 if TYPE_CHECKING:
     from lightning_gpuprof.analysis.comparison.ratios import SideBySide

@@ -11,10 +11,10 @@ import torch
 import torch.utils.checkpoint
 from torch._dynamo.utils import compilation_time_metrics
 
+from lightning_gpuprof import garbage_collector
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.script import attachment as profiler
 from lightning_gpuprof.integrations.trial import attachment, ending
-from lightning_gpuprof.isolation import collector
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.schema.trial import Failure
 from lightning_gpuprof.tuning.trials import Outcome, Trials
@@ -67,7 +67,7 @@ class ForkedTrials(Trials):
         compilation_time_metrics.clear()  # what other tests have compiled is not this script's
         ending.wait_to_be_killed = _end
         original = torch.utils.checkpoint.checkpoint
-        collector.put_off_full_collections()
+        garbage_collector.put_off_full_collections()
         attachment.attach()
         # A script imports these after the trial has begun.
         for name, module in list(sys.modules.items()):

@@ -5,7 +5,6 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.comparison.alignment import align
 from lightning_gpuprof.analysis.comparison.batches import batches_differ
 from lightning_gpuprof.analysis.comparison.loss_curves import LossCurve, LossPoint
@@ -21,6 +20,7 @@ from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.analysis.totals.own_phases import own_rows
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary

@@ -2,7 +2,6 @@
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
@@ -15,6 +14,7 @@ from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, known_flo
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
 from lightning_gpuprof.analysis.totals.straggler import holdup_of
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.records import PHASES, Copies, Step, Work, total
 from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary, Workers
 

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, structs
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.totals.own_time import OwnTime, own_time
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.collectives import DdpPass
 from lightning_gpuprof.schema.diagnosis import Idle, StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES

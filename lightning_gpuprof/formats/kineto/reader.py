@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.attribution.garbage import garbage_collection_paused
 from lightning_gpuprof.analysis.attribution.join import with_unknown_flops
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
 from lightning_gpuprof.analysis.flops.registry import has_formula
@@ -17,6 +16,7 @@ from lightning_gpuprof.formats.kineto.allocations import Allocations
 from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
 from lightning_gpuprof.formats.kineto.hip_calls import HipCalls
 from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Activity, Call, Kind, Span, Trace, in_order

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from lightning_gpuprof import garbage_collector
 from lightning_gpuprof.analysis.totals.steady_steps import steady_among
 from lightning_gpuprof.capture.device import device_for
 from lightning_gpuprof.capture.faults import reason_for
@@ -21,7 +22,6 @@ from lightning_gpuprof.integrations.trial import ending
 from lightning_gpuprof.integrations.trial.changes import proposals
 from lightning_gpuprof.integrations.trial.loaders import Use
 from lightning_gpuprof.integrations.trial.script import Script
-from lightning_gpuprof.isolation import collector
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
 from lightning_gpuprof.schema.trial import Measurement, Request, Restart
@@ -44,7 +44,7 @@ class MeasuredTrial:
         self._progress_due = 0.0
 
     def begin(self, run: RunInfo) -> RunInfo:
-        collector.catch_up()
+        garbage_collector.catch_up()
         self._laps, self._total_steps = [], run.plan.total_steps
         self._script.training_began(run)
         if self.steps is None:

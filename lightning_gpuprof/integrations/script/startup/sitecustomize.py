@@ -78,13 +78,14 @@ def _wait_for_torch() -> None:
 
 def _prepare_isolated() -> None:
     try:
-        from lightning_gpuprof.isolation import collector, inside
+        from lightning_gpuprof import garbage_collector
+        from lightning_gpuprof.isolation import inside
 
         inside.enter()
         if "LIGHTNING_GPUPROF_RUN_QUESTION" in os.environ:
             importlib.import_module("lightning_gpuprof.integrations.first_batch.attachment").attach()
         elif "LIGHTNING_GPUPROF_RUN_TRIAL" in os.environ and "LIGHTNING_GPUPROF_RUN_DETACHED" not in os.environ:
-            collector.put_off_full_collections()
+            garbage_collector.put_off_full_collections()
             _wait_for_torch()
     except Exception as error:
         sys.meta_path.insert(0, _StopAtTorch(error))
