@@ -15,7 +15,7 @@ from tests.support.training import Task, batches, trainer
 PACKAGE = ROOT / "lightning_gpuprof"
 # A part may import itself and those before it.
 ORDER = [
-    *("errors", "units", "schema", "selection", "config"),
+    *("errors", "units", "garbage_collector", "schema", "selection", "config"),
     *("analysis", "formats", "reports", "result", "comparison", "nsight"),
     *("torch_internals", "isolation", "capture", "estimation", "methods", "planning", "tuning"),
     *("integrations", "cli", "__init__", "__main__"),
