@@ -96,7 +96,7 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class StepPlan:
     """What is known beforehand of a run's steps."""
 
     first_step: int = 0
@@ -126,7 +126,7 @@ class Plan:
         return self.accumulation
 
 
-def default_selection(plan: Plan, every: int | None) -> Selection:
+def default_selection(plan: StepPlan, every: int | None) -> Selection:
     """A few steps after warm-up that end with an update, though not the first, or the latest that a short run has."""
     updates = (offset for offset in count() if plan.updates_at(offset))
     next(updates)  # it makes the optimizer's state, which the passes before it therefore lack
@@ -144,7 +144,7 @@ def default_selection(plan: Plan, every: int | None) -> Selection:
     return Selection(((plan.first_step + first, plan.first_step + last),), every)
 
 
-def _leaves_a_cycle(plan: Plan, first: int, last: int) -> bool:
+def _leaves_a_cycle(plan: StepPlan, first: int, last: int) -> bool:
     """Whether a whole update cycle lies beside this window, to give the step time. The run's first does not count."""
     if not plan.total_steps:
         return True

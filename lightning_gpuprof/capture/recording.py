@@ -45,7 +45,7 @@ from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Model, Note, Record, Step
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.selection import StepPlan
 from lightning_gpuprof.torch_internals import kineto, other_profilers, sync_calls
 
 _UPDATE_SKIPPED = Note(
@@ -66,7 +66,7 @@ class RunInfo:
     conclude: Callable[[], None]  # finishes the session and reports it
     trainer: str | None = None  # as in `Header`
     precision: str | None = None
-    plan: Plan = field(default_factory=Plan)
+    plan: StepPlan = field(default_factory=StepPlan)
     accumulation: Callable[[], int | None] = lambda: None  # where it may differ from the plan's
     optimizers: Callable[[], list[Any]] = list
     marked_phases: tuple[str, ...] = ()  # those of data, transfer and forward that the integration marks itself

@@ -3,7 +3,7 @@
 import math
 
 from lightning_gpuprof.config import Options
-from lightning_gpuprof.selection import Plan, Selection, default_selection
+from lightning_gpuprof.selection import Selection, StepPlan, default_selection
 
 _TRIES_FOR_AN_UPDATE = 3
 _LONGEST_CYCLE = 1024  # a loop that has not updated by then has no optimizer that we see
@@ -22,7 +22,7 @@ class Schedule:
         seeks_update: Whether such a step may still be added.
     """
 
-    def __init__(self, options: Options, plan: Plan, records: bool) -> None:
+    def __init__(self, options: Options, plan: StepPlan, records: bool) -> None:
         steps = options.steps
         self.selection = Selection(steps, options.every) if steps else default_selection(plan, options.every)
         self.next_recorded: float = math.inf

@@ -21,7 +21,7 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import SUMMARY_KEY, Loggers, TrainerCallbacks
 from lightning_gpuprof.result import Profile
-from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.selection import StepPlan
 from lightning_gpuprof.torch_internals import trainers
 
 _FETCH = "get_batch_samples"  # it fetches the batches of a whole update cycle, and copies them to the device
@@ -58,7 +58,7 @@ class TransformersProfiler(transformers.TrainerCallback):
         except Exception as error:
             warn_stopped(error) if self._session is None else self._session.give_up(error)
 
-    def _start(self, options: Options, args: Any, plan: Plan, model: torch.nn.Module) -> None:
+    def _start(self, options: Options, args: Any, plan: StepPlan, model: torch.nn.Module) -> None:
         trainer = trainers.calling_object(transformers.Trainer)  # callbacks do not get it
         session, root = self._new_session(options, model)
         self._session, self._loggers = session, Loggers()
@@ -166,17 +166,17 @@ def _precision(args: Any) -> str | None:
     return "16-mixed" if args.fp16 else None
 
 
-def _plan(args: Any, state: Any, loader: Any) -> Plan:
+def _plan(args: Any, state: Any, loader: Any) -> StepPlan:
     accumulation = args.gradient_accumulation_steps
     try:
         epoch_steps = len(loader) if isinstance(loader, Sized) else None
     except TypeError:  # a loader of an iterable dataset
         epoch_steps = None
-    plan = Plan(accumulation=accumulation, epoch_steps=epoch_steps)
+    plan = StepPlan(accumulation=accumulation, epoch_steps=epoch_steps)
     first = plan.steps_for(state.global_step)
     total = plan.steps_for(state.max_steps) - first
     position = first % epoch_steps if epoch_steps else 0
-    return Plan(
+    return StepPlan(
         first_step=first,
         total_steps=total,
         accumulation=accumulation,

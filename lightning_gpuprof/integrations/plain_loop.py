@@ -19,7 +19,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.integrations import final_report, handover
 from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
 from lightning_gpuprof.result import Profile
-from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.selection import StepPlan
 
 _CALLS_BETWEEN_STEPS = 32  # that are looked at; a teacher may run there in every step
 
@@ -63,7 +63,7 @@ class LoopProfiler:
             device=lambda: device_of(model),
             name=options.name or class_name(model),
             root=options.dirpath or Path("gpuprof").absolute(),
-            plan=Plan(first_step=self._first_step),
+            plan=StepPlan(first_step=self._first_step),
             on_trend=functools.partial(final_report.log_trend, self._loggers),
             conclude=self._conclude,
         )

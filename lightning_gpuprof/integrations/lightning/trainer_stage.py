@@ -19,7 +19,7 @@ from lightning_gpuprof.formats.kineto.event_names import lightning_phase
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import PREFIX, LightningLoggers
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.selection import Plan
+from lightning_gpuprof.selection import StepPlan
 from lightning_gpuprof.torch_internals import trainers
 
 _BATCHES = {"validate": "num_val_batches", "test": "num_test_batches", "predict": "num_predict_batches"}
@@ -91,12 +91,12 @@ class TrainerStage:
         self.switch_to("other", before_batches=True)
         return self.session.folder
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> StepPlan:
         trainer = self._trainer
         if self.stage != "fit":
             batches = getattr(trainer, _BATCHES[self.stage])
             count = sum(batches) if isinstance(batches, list) else batches
-            return Plan(total_steps=int(count) if math.isfinite(count) else None)
+            return StepPlan(total_steps=int(count) if math.isfinite(count) else None)
         automatic = trainer.lightning_module.automatic_optimization
         accumulation = trainer.accumulate_grad_batches
         epoch = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
@@ -108,9 +108,9 @@ class TrainerStage:
         if trainer.max_steps >= 0:
             # max_steps counts optimizer steps: several in a batch with several optimizers, else one in each cycle.
             updates = -((trainer.global_step - trainer.max_steps) // max(1, len(trainer.optimizers)))
-            cycles = Plan(accumulation=accumulation, epoch_steps=epoch)
+            cycles = StepPlan(accumulation=accumulation, epoch_steps=epoch)
             limits.append(cycles.steps_for(position // accumulation + updates) - position)
-        return Plan(
+        return StepPlan(
             first_step=trainer.fit_loop.epoch_loop.total_batch_idx + 1,
             total_steps=min(limits, default=None),
             accumulation=accumulation if automatic else None,
