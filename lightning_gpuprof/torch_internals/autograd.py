@@ -45,7 +45,7 @@ SAVED_TENSORS = Feature(
     "torch._C:_autograd.SavedTensor.data",
     "torch:Tensor._base",
     reads=[
-        *(_SAVED_PREFIX, "_raw_saved_tensors", "_raw_saved_other"),
+        *(_SAVED_PREFIX, "_raw_saved_tensors", "_raw_saved_other", "_wrapped_node"),
         *("saved_args", "input_saver", "recompute_fn", "recompute_context"),
     ],
     works=_shows_saved,
@@ -92,6 +92,11 @@ def saved_attributes(node_type: type) -> tuple[str, ...]:
     if names is None:
         names = _saved_attributes[node_type] = tuple(name for name in dir(node_type) if name.startswith(_SAVED_PREFIX))
     return names
+
+
+def unwrapped(node: Any) -> Any:
+    """An in-place operation on a view hides its node inside a ``CopySlices``. torch shows that node since 2.14."""
+    return getattr(node, "_wrapped_node", None) or node
 
 
 def constant_divisor(loss: torch.Tensor) -> float:

@@ -42,6 +42,21 @@ def test_outputs_that_selective_checkpointing_keeps():
     assert estimate(model, loss).to_dict()["memory"]["saved_bytes"] == 4 * expected
 
 
+def test_an_in_place_activation_after_a_linear_layer_on_sequences():
+    """Given three axes, a linear layer returns a view. It saves its input, and the activation its output."""
+    model = nn.Sequential(nn.Linear(IN, HIDDEN), nn.ReLU(inplace=True))
+    with profile(model, steps=0) as prof, prof.step():
+        model(torch.ones(2, BATCH, IN)).sum().backward()
+    summary = prof.result.to_dict()
+    if torch.__version__ < "2.14":
+        assert "saved-bytes-partly" in finding_ids(summary)
+    else:
+        assert {row["name"]: row["saved_bytes"] for row in summary["layers"] if row["saved_bytes"]} == {
+            "0": 4 * 2 * BATCH * IN,
+            "1": 4 * 2 * BATCH * HIDDEN,
+        }
+
+
 def test_graphs_add_up_only_if_they_were_alive_together():
     model = nn.ModuleList([branch(), branch(IN, OUT)])
 

@@ -37,6 +37,10 @@ _UNSIZED = Note(
 _EXTENSION = Note(
     "saved-bytes-partly", "Saved bytes are a lower bound: they miss what the operators of C++ extensions keep."
 )
+_IN_PLACE_ON_A_VIEW = Note(
+    "saved-bytes-partly",
+    "Saved bytes are a lower bound: before 2.14, torch does not show what an in-place operation on a view keeps.",
+)
 
 
 @dataclass
@@ -91,7 +95,7 @@ class SavedTensors:
     def _saved_in(self, nodes: list[Any]) -> Iterator[tuple[Any, int]]:
         """Each saved value, with its node's number."""
         checkpoints: dict[Any, int] = {}
-        for node in nodes:
+        for node in map(autograd.unwrapped, nodes):
             attributes = autograd.saved_attributes(node.__class__)
             if not attributes:
                 self._note_if_closed(node)
@@ -111,7 +115,10 @@ class SavedTensors:
             yield from ((value, number) for value in autograd.checkpoint_inputs(frame) if value is not None)
 
     def _note_if_closed(self, node: Any) -> None:
-        if type(node).__name__ == "CppFunction":
+        kind = type(node).__name__
+        if kind == "CopySlices":
+            self.notes.add(_IN_PLACE_ON_A_VIEW)
+        elif kind == "CppFunction":
             if node.name().endswith(_TORCHSCRIPT_NODE):
                 self.notes.add(_TORCHSCRIPT)
             elif node.name().startswith(_EXTENSION_NODE):
