@@ -109,11 +109,13 @@ def test_blocking_collectives_have_the_bandwidth_of_their_own_group():
         assert row["bus_gb_per_s"] == (factor and pytest.approx(factor * row["bytes"] / row["time_s"] / 1e9))
 
 
-@pytest.mark.parametrize("exchange", ["all_reduce in a layer", "send"])
+@pytest.mark.parametrize("exchange", ["all_reduce in a layer", "all_to_all in a layer", "send"])
 def test_ranks_that_exchange_activations_in_their_own_way_have_no_job_rate(exchange):
     def hand_over(_module, _inputs, output):
         if exchange == "send":
             (dist.recv if dist.get_rank() else dist.send)(output.detach(), 1 - dist.get_rank())
+        elif exchange == "all_to_all in a layer":
+            dist.all_to_all_single(torch.empty_like(output), output.detach())
         else:
             dist.all_reduce(output.detach())
 

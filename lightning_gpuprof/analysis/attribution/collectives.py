@@ -54,7 +54,8 @@ def ranks_per_batch(step: StepTally) -> int | None:
     """How many ranks work on the same batch. None if they exchange activations in a way that does not tell.
 
     Data parallelism reduces only gradients. Tensor parallelism reduces activations in forward, over the ranks that
-    share the batch, and a pipeline sends them on.
+    share the batch, and a pipeline sends them on. An all-to-all inside a layer may serve the ranks' own batches, as
+    for experts, or the parts of one sequence.
     """
     groups: set[int | None] = set()
     for launch in _launches(span for span in step.marks if span.kind is Kind.COMMUNICATION):
@@ -63,11 +64,12 @@ def ranks_per_batch(step: StepTally) -> int | None:
             continue
         if message.name == "send_recv":
             return None
-        if span is None or message.name not in _REDUCTIONS or span.start not in step.forward_collectives:
+        if span is None or span.start not in step.forward_collectives:
             continue
-        if span.name.startswith(_FUNCTIONAL):
+        is_reduction, is_in_a_layer = message.name in _REDUCTIONS, step.forward_collectives[span.start]
+        if is_reduction and span.name.startswith(_FUNCTIONAL):
             groups.add(message.ranks)
-        elif step.forward_collectives[span.start]:
+        elif is_in_a_layer and (is_reduction or message.name == "all_to_all"):
             return None
     return (groups or {1}).pop() if len(groups) < 2 else None
 
