@@ -151,7 +151,8 @@ class CudaDevice(Device):
 
     @property
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.torch_device)
+        """Unlike GPUs in one process get a name that has no known peak, as no single one's would be right."""
+        return " and ".join(dict.fromkeys(map(torch.cuda.get_device_name, self.gpus)))
 
     def selected(self) -> Context:
         return torch.cuda.device(self.torch_device)

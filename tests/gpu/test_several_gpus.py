@@ -40,6 +40,14 @@ def trained(model, steps=3, **options):
     return profiler.result
 
 
+def test_unlike_gpus_are_not_rated_against_the_peak_of_one(monkeypatch):
+    names = {FIRST: "NVIDIA H100 80GB HBM3", SECOND: "NVIDIA L4"}
+    monkeypatch.setattr(torch.cuda, "get_device_name", names.get)
+    summary = trained(Split(), steps=20).to_dict()
+    assert summary["device"]["name"] == "NVIDIA H100 80GB HBM3 and NVIDIA L4"
+    assert summary["step_time_s"] and summary["mfu"] is None and "no-peak" in finding_ids(summary)
+
+
 def test_each_gpu_is_synchronised_and_counted_and_no_other_is_touched(cuda_log):
     result = trained(Split(), steps=40, keep_trace=True)
     summary = result.to_dict()
