@@ -1,4 +1,4 @@
-"""A training script with everyday mistakes, for a GPU of 24 GB or more. docs/slow-to-fast.md mends them.
+"""A training script with everyday mistakes, for a GPU of 24 GB or more. docs/faster.md mends them.
 
 lightning-gpuprof run -- python examples/slow_script.py
 """

@@ -13,7 +13,7 @@ from tests.support.reference import ROOT
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("simulation")]
 
 SCRIPT = (ROOT / "examples/slow_script.py").read_text()
-GUIDE = (ROOT / "docs/slow-to-fast.md").read_text()
+GUIDE = (ROOT / "docs/faster.md").read_text()
 LOOP = "for _ in range(30):\n"
 
 
