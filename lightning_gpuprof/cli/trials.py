@@ -39,10 +39,10 @@ def trials_of(command: list[str], tool: str) -> "Trials":
     run_program.check_program(command, tool)
     check_command(command, tool.split()[0])
     run_program.option_keys()
-    return Trials(command, _Progress())
+    return Trials(command, _ProgressLines())
 
 
-class _Progress:
+class _ProgressLines:
     """A line for each trial, on standard error. A terminal also counts the steps of the running one."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ class LoopProfiler:
         self._model, self._options, self._first_step = weakref.ref(model), options, first_step
         self._kept_until_entered: torch.nn.Module | None = model
         self._loggers = Loggers()
-        self._step = _Step()
+        self._step = _StepContext()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An object that holds us may be pickled, as for a loader's workers. Its copy records nothing."""
@@ -79,7 +79,7 @@ class LoopProfiler:
         if session is not None:
             self.result = final_report.conclude(session, self._loggers, error) or final_report.open_run(session)
 
-    def step(self) -> "_Step":
+    def step(self) -> "_StepContext":
         """Wrap one batch: its forward, its backward and any optimizer step."""
         return self._step
 
@@ -100,7 +100,7 @@ class _LoopSession(Session):
             self.activity, self.observer.usual_feed, self.observer.calls_left = "evaluation", None, 0
 
 
-class _Step(contextlib.ContextDecorator):
+class _StepContext(contextlib.ContextDecorator):
     session: _LoopSession | None = None
     may_begin = False
 

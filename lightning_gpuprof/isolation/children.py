@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_gpuprof.isolation import ending, layout, libraries, stand_ins
-from lightning_gpuprof.isolation.python_files import Files
+from lightning_gpuprof.isolation.python_files import FileFunctions
 from lightning_gpuprof.isolation.view import OURS, WRITABLE
 
 _OF_COMPILERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
 
-def install(files: Files, folder: str) -> None:
+def _prepare_children(files: FileFunctions, folder: str) -> None:
     libraries.route("subprocess", "Popen.__init__", functools.partial(_start, files))
     libraries.route("multiprocessing.resource_tracker", "register", functools.partial(_note_memory, folder))
     # Sockets and compilers need real folders, whichever the script names.
@@ -23,7 +23,7 @@ def install(files: Files, folder: str) -> None:
         os.system = stand_ins.Builtin(os.system, functools.partial(_run_in_a_shell, os.system))
 
 
-def _keep_compilers_writing(files: Files) -> None:
+def _keep_compilers_writing(files: FileFunctions) -> None:
     """A cache that is not writable gives way to a temporary one, also if the script names it later."""
     kind: Any = type(os.environ)
     assign = kind.__setitem__
@@ -37,7 +37,7 @@ def _keep_compilers_writing(files: Files) -> None:
     os.environ.update({name: os.environ[name] for name in _OF_COMPILERS if name in os.environ})
 
 
-def _is_writable(files: Files, folder: str) -> bool:
+def _is_writable(files: FileFunctions, folder: str) -> bool:
     folder = os.path.abspath(folder)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
@@ -56,7 +56,9 @@ def _run_in_a_shell(system: Callable[[Any], int], command: Any) -> int:
     return system(command)
 
 
-def _start(files: Files, start: Callable[..., None], process: Any, /, args: Any, *others: Any, **options: Any) -> None:
+def _start(
+    files: FileFunctions, start: Callable[..., None], process: Any, /, args: Any, *others: Any, **options: Any
+) -> None:
     is_one_word = isinstance(args, str | bytes | os.PathLike)
     words = [args] if is_one_word else list(args)
     if words and os.environ.get(layout.UNGUARDED):
@@ -69,7 +71,7 @@ def _start(files: Files, start: Callable[..., None], process: Any, /, args: Any,
     start(process, args, *others, **options)
 
 
-def _as_written(files: Files, folder: Any, word: Any) -> Any:
+def _as_written(files: FileFunctions, folder: Any, word: Any) -> Any:
     """A word that names a file which the script has written becomes that file's path in the shadow."""
     with contextlib.suppress(OSError, TypeError, ValueError):
         name = os.fsdecode(word)

@@ -4,8 +4,8 @@ import os
 
 from lightning_gpuprof.isolation import children, layout, native_files, remote_files, trackers
 from lightning_gpuprof.isolation.ending import wait_to_be_killed
-from lightning_gpuprof.isolation.python_files import Files
-from lightning_gpuprof.isolation.view import View
+from lightning_gpuprof.isolation.python_files import FileFunctions
+from lightning_gpuprof.isolation.view import FileView
 
 __all__ = ["enter", "wait_to_be_killed"]
 
@@ -13,9 +13,9 @@ __all__ = ["enter", "wait_to_be_killed"]
 def enter() -> None:
     """From here on, this process changes no file of the user's and reports to no tracker."""
     folder = os.environ[layout.VARIABLE]
-    files = Files(View(folder))
+    files = FileFunctions(FileView(folder))
     files.install()
     native_files.install(files)
-    children.install(files, folder)
-    remote_files.install(folder)
+    children._prepare_children(files, folder)
+    remote_files._guard_remote_files(folder)
     trackers.install()

@@ -19,7 +19,7 @@ _FIRST_WITH_TRUNCATE = 3
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(function: str, *arguments: int | bytes | None) -> int:
+def _call_libc(function: str, *arguments: int | bytes | None) -> int:
     result: int = getattr(_libc, function)(
         *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     )
@@ -31,7 +31,7 @@ def _call(function: str, *arguments: int | bytes | None) -> int:
 def landlock_version() -> int:
     """0 where the kernel lacks it, or a container forbids it."""
     try:
-        return _call("syscall", _CREATE_RULESET, None, 0, _ASK_FOR_VERSION) if sys.platform == "linux" else 0
+        return _call_libc("syscall", _CREATE_RULESET, None, 0, _ASK_FOR_VERSION) if sys.platform == "linux" else 0
     except OSError:
         return 0
 
@@ -45,13 +45,13 @@ def read_only_but(writable: Iterable[str]) -> Iterator[int | None]:
         return
     on_files = _WRITE | (_TRUNCATE if version >= _FIRST_WITH_TRUNCATE else 0)
     handled = struct.pack("=Q", on_files | _CHANGE_NAMES)
-    rules = _call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    rules = _call_libc("syscall", _CREATE_RULESET, handled, len(handled), 0)
     try:
         for path in writable:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # it is not there, or it is a pipe
                 stack.callback(os.close, place := os.open(path, os.O_PATH))
                 rights = on_files | (_CHANGE_NAMES if stat.S_ISDIR(os.fstat(place).st_mode) else 0)
-                _call("syscall", _ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, place), 0)
+                _call_libc("syscall", _ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, place), 0)
         yield rules
     finally:
         os.close(rules)
@@ -60,7 +60,7 @@ def read_only_but(writable: Iterable[str]) -> Iterator[int | None]:
 def confine(rules: int | None) -> None:
     """In a child, before it runs its program. The rules then hold for all of its descendants."""
     if sys.platform == "linux":
-        _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _call_libc("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if rules is not None:
-        _call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-        _call("syscall", _RESTRICT_SELF, rules, 0)
+        _call_libc("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+        _call_libc("syscall", _RESTRICT_SELF, rules, 0)

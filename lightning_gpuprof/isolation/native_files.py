@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_gpuprof.isolation import ending, libraries
-from lightning_gpuprof.isolation.python_files import Files, with_names
+from lightning_gpuprof.isolation.python_files import FileFunctions, with_names
 from lightning_gpuprof.isolation.view import USERS, mode_of, real
 
 _READ, _UPDATE, _WRITE = os.O_RDONLY, os.O_RDWR | os.O_CREAT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -61,7 +61,7 @@ _FUNCTIONS: dict[str, dict[str, tuple[int, str, int | None]]] = {
 _SQLITE_JOURNALS = ("-wal", "-journal")  # which may hold a database's last changes
 
 
-def install(files: Files) -> None:
+def install(files: FileFunctions) -> None:
     for module, functions in _FUNCTIONS.items():
         for path, use in functions.items():
             libraries.route(module, path, functools.partial(_call, files, *use))
@@ -70,7 +70,7 @@ def install(files: Files) -> None:
 
 
 def _call(
-    files: Files,
+    files: FileFunctions,
     position: int,
     keyword: str,
     flags: int | None,
@@ -89,7 +89,7 @@ def _call(
     return function(*args, **kwargs)
 
 
-def _diverted(files: Files, path: Any, flags: int) -> Any:
+def _diverted(files: FileFunctions, path: Any, flags: int) -> Any:
     if not isinstance(path, str | bytes | os.PathLike) or hasattr(path, "read"):
         return path
     if flags == _READ and not os.path.exists(path) and not real.access(path, os.F_OK):
@@ -110,7 +110,7 @@ def _diverted(files: Files, path: Any, flags: int) -> Any:
     return kind(actual)
 
 
-def _connect(files: Files, connect: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
+def _connect(files: FileFunctions, connect: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
     from urllib.parse import quote, unquote, urlsplit
 
     name = os.fsdecode(database)

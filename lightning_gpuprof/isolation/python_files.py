@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_gpuprof.isolation import stand_ins
-from lightning_gpuprof.isolation.view import USERS, Entry, View, fail, mode_of, real
+from lightning_gpuprof.isolation.view import USERS, FileView, ViewEntry, fail, mode_of, real
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LINK_READERS = ("lstat", "readlink")
@@ -39,10 +39,10 @@ def with_names(error: OSError, *paths: Any) -> OSError:
     return error
 
 
-class Files:
+class FileFunctions:
     """Its public methods stand for those of `os`."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: FileView) -> None:
         self.view = view
 
     def install(self) -> None:
@@ -69,7 +69,7 @@ class Files:
             able.update([replacements[each] for each in able if each in replacements])
         _replace_everywhere({id(original): replacement for original, replacement in replacements.items()})
 
-    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Entry:
+    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> ViewEntry:
         if type(path) is not str:
             path = _path_of(path) if isinstance(path, int) else os.fsdecode(path)
         if not path:
@@ -78,7 +78,7 @@ class Files:
             path = f"{real.getcwd() if dir_fd is None else _path_of(dir_fd)}/{path}"
         return self.view.find(path, follow)
 
-    def _on_a_path(self, name: str, locate: Callable[[Entry], str], follows: bool = True) -> Callable[..., Any]:
+    def _on_a_path(self, name: str, locate: Callable[[ViewEntry], str], follows: bool = True) -> Callable[..., Any]:
         """For a function whose first argument is a path."""
         function: Any = getattr(real, name, None)
         only_reads, is_plain = name in (*_READERS, *_LINK_READERS), self.view.is_plain
@@ -106,10 +106,10 @@ class Files:
         return path.startswith("/") and self.view.outside_shadow(path) == path and os.fstat(descriptor).st_nlink > 0
 
     @staticmethod
-    def _to_read(entry: Entry) -> str:
+    def _to_read(entry: ViewEntry) -> str:
         return entry.actual
 
-    def _to_change(self, entry: Entry) -> str:
+    def _to_change(self, entry: ViewEntry) -> str:
         mode = mode_of(entry)
         if entry.owner == USERS and mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)):
             return entry.actual  # a copy of a device or a FIFO would be another one

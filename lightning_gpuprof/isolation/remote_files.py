@@ -16,7 +16,7 @@ _CHANGERS = (
 )
 
 
-def install(folder: str) -> None:
+def _guard_remote_files(folder: str) -> None:
     written = f"{folder}/{layout.TEMPORARY}"
     libraries.route("fsspec.spec", "AbstractFileSystem.__init__", functools.partial(_made_read_only, written))
 

@@ -40,18 +40,18 @@ def class_made_by(original: Any, around: Callable[..., Any]) -> Any:
     return stand_in
 
 
-class Nothing:
+class NullTracker:
     """Stands for a tracker's run, or for anything that it gives, and takes any call."""
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         pass
 
-    def __getattr__(self, name: str) -> "Nothing":
+    def __getattr__(self, name: str) -> "NullTracker":
         if name.startswith("__"):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *_args: Any, **_kwargs: Any) -> "Nothing":
+    def __call__(self, *_args: Any, **_kwargs: Any) -> "NullTracker":
         return self
 
     __getitem__ = __setitem__ = __delitem__ = __enter__ = __call__

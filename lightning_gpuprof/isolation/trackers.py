@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_gpuprof.isolation import ending, libraries
-from lightning_gpuprof.isolation.stand_ins import Nothing
+from lightning_gpuprof.isolation.stand_ins import NullTracker
 
 _VARIABLES = {
     "WANDB_MODE": "disabled",
@@ -28,7 +28,7 @@ _OF_MLFLOW = (
 )
 _OF_THE_HUB = rf"{_CHANGES}|super_squash_history|batch_bucket_files|sync_bucket|run_(uv_)?job"
 _OF_NEPTUNE = r"init_\w+|Run|Model|ModelVersion|Project"
-# By module, or module and class: the functions and classes that do nothing, and give a `Nothing`.
+# By module, or module and class: the functions and classes that do nothing, and give a `NullTracker`.
 _MUTED = {
     "wandb": r"login|sweep",
     "swanlab": r"login|sync\w*",
@@ -84,11 +84,11 @@ def _mute(inside: str, names: str, module: Any) -> None:
     owner = getattr(module, inside, None) if inside else module
     for name in filter(re.compile(names).fullmatch, dir(owner)):
         if callable(original := getattr(owner, name)):
-            setattr(owner, name, Nothing if isinstance(original, type) else _muted(original))
+            setattr(owner, name, NullTracker if isinstance(original, type) else _muted(original))
 
 
-def _muted(function: Any) -> Callable[..., Nothing]:
-    return functools.wraps(function)(lambda *_args, **_kwargs: Nothing())
+def _muted(function: Any) -> Callable[..., NullTracker]:
+    return functools.wraps(function)(lambda *_args, **_kwargs: NullTracker())
 
 
 def _refuse_sweep(*_args: Any, **_kwargs: Any) -> None:
@@ -116,7 +116,7 @@ def mute_logger(kind: type, but: str = "") -> None:
         if re.fullmatch(but, definer.__module__):
             continue
         if name == "experiment" and isinstance(vars(definer)[name], property):
-            setattr(kind, name, property(Nothing, lambda _logger, _experiment: None))
+            setattr(kind, name, property(NullTracker, lambda _logger, _experiment: None))
         elif re.fullmatch(_OF_A_LOGGER, name) and isinstance(vars(definer)[name], types.FunctionType):
             setattr(kind, name, _muted(vars(definer)[name]))
 

@@ -31,7 +31,7 @@ _MOST_COPIED_BYTES = 2**30
 _BLOCK_BYTES = 2**20
 
 
-class Entry(NamedTuple):
+class ViewEntry(NamedTuple):
     """A name in the view. There may be no file of that name."""
 
     path: str  # absolute and without links; the root's is empty
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 class _Folder(NamedTuple):
-    entry: Entry
+    entry: ViewEntry
     base: str | None  # the user's folder whose files show in it
 
 
@@ -48,7 +48,7 @@ def fail(number: int) -> NoReturn:
     raise OSError(number, os.strerror(number))
 
 
-def mode_of(entry: Entry) -> int:
+def mode_of(entry: ViewEntry) -> int:
     """0 if there is no such file."""
     try:
         mode: int = real.lstat(entry.actual).st_mode
@@ -73,7 +73,7 @@ def _exists(path: str) -> bool:
     return True
 
 
-class View:
+class FileView:
     def __init__(self, folder: str) -> None:
         self._private, self._shadow = folder, f"{folder}/{layout.SHADOW}"
         self.temporary = os.path.realpath(f"{folder}/{layout.TEMPORARY}")
@@ -95,7 +95,7 @@ class View:
         """A path in the shadow, such as that of a working folder which the program has made, as the view has it."""
         return path[len(self._shadow) :] if path.startswith(self._shadow + "/") else path
 
-    def find(self, path: str, follow: bool = True, links: int = 0) -> Entry:
+    def find(self, path: str, follow: bool = True, links: int = 0) -> ViewEntry:
         """`path` is absolute. Fails as the kernel would if a folder on the way is missing."""
         above, _, name = self.outside_shadow(path).rstrip("/").rpartition("/")
         folder = self._folder(above, links)
@@ -119,42 +119,48 @@ class View:
         if path:
             entry = self.find(path + "/", True, links)
         else:
-            entry = Entry("", self._shadow, OURS) if _exists(self._shadow) else Entry("", "/", USERS)
+            entry = ViewEntry("", self._shadow, OURS) if _exists(self._shadow) else ViewEntry("", "/", USERS)
         if not stat.S_ISDIR(real.stat(entry.actual).st_mode):
             fail(errno.ENOTDIR)
         base = _target_of(entry.actual + _BASE) if entry.owner == OURS else entry.actual
         known[path] = folder = _Folder(entry, base and base.rstrip("/"))
         return folder
 
-    def _entry_in(self, folder: _Folder, name: str) -> Entry:
+    def _entry_in(self, folder: _Folder, name: str) -> ViewEntry:
         above, owner = folder.entry.path, folder.entry.owner
         path = f"{above}/{name}"
         if path in self._owners:
-            return Entry(path, path, self._owners[path])
+            return ViewEntry(path, path, self._owners[path])
         if path == _SHARED_MEMORY:
-            return Entry(path, self._shadow + path, OURS) if _exists(self._shadow + path) else Entry(path, path, USERS)
+            return (
+                ViewEntry(path, self._shadow + path, OURS)
+                if _exists(self._shadow + path)
+                else ViewEntry(path, path, USERS)
+            )
         if above == self.temporary and _exists(users := f"{self._users_temporary}/{name}"):
             # A cluster's job keeps its data there. The link is for the programs that are then given this path.
             with contextlib.suppress(FileExistsError):
                 real.symlink(users, path)
             return self._entry_in(self._folder(self._users_temporary), name)
         if owner != OURS:
-            return Entry(path, path, owner)
+            return ViewEntry(path, path, owner)
         ours = self._shadow + path
         try:
             target = real.readlink(ours)
         except FileNotFoundError:
             if folder.base is None or real.access(f"{folder.entry.actual}{_GONE}/{name}", os.F_OK):
-                return Entry(path, ours, OURS)
-            entry = Entry(path, f"{folder.base}/{name}", USERS)
+                return ViewEntry(path, ours, OURS)
+            entry = ViewEntry(path, f"{folder.base}/{name}", USERS)
             # The kernel must name a folder as the view does, since it may become a descriptor or the working folder.
             is_moved_folder = folder.base != above and stat.S_ISDIR(mode_of(entry))
             return self.own(entry) if is_moved_folder else entry
         except OSError:  # it is there, and is no link
-            return Entry(path, ours, OURS)
-        return Entry(path, target[len(_MOVED) :], USERS) if target.startswith(_MOVED) else Entry(path, ours, OURS)
+            return ViewEntry(path, ours, OURS)
+        return (
+            ViewEntry(path, target[len(_MOVED) :], USERS) if target.startswith(_MOVED) else ViewEntry(path, ours, OURS)
+        )
 
-    def names_in(self, entry: Entry) -> list[str]:
+    def names_in(self, entry: ViewEntry) -> list[str]:
         names: list[str] = real.listdir(entry.actual)
         if entry.path == self._private:  # a walk that went into the shadow would never end
             return [name for name in names if name != layout.SHADOW]
@@ -164,11 +170,11 @@ class View:
         names.remove(_NOTES)
         return [name for name in real.listdir(real.readlink(entry.actual + _BASE)) if name not in hidden] + names
 
-    def is_as_it_looks(self, entry: Entry) -> bool:
+    def is_as_it_looks(self, entry: ViewEntry) -> bool:
         """Whether the kernel would list this folder as the view does."""
         return entry.owner != OURS and entry.path != self._private
 
-    def for_others(self, entry: Entry) -> str:
+    def for_others(self, entry: ViewEntry) -> str:
         """The best path for code that does not see the view. In a folder of the user's, it misses the changes."""
         if entry.owner == OURS and _target_of(entry.actual + _BASE) == (entry.path or "/"):
             return entry.path or "/"
@@ -182,22 +188,22 @@ class View:
     def _draft(self) -> str:
         return f"{self._private}/draft-{os.urandom(8).hex()}"
 
-    def _parent(self, entry: Entry) -> _Folder:
+    def _parent(self, entry: ViewEntry) -> _Folder:
         return self._folder(entry.path.rpartition("/")[0])
 
-    def _room_for(self, entry: Entry) -> str:
+    def _room_for(self, entry: ViewEntry) -> str:
         """Its path in the shadow, where its folder then exists."""
         if entry.path:
-            self.own(self._parent(entry).entry if entry.path != _SHARED_MEMORY else Entry("/dev", "/dev", USERS))
+            self.own(self._parent(entry).entry if entry.path != _SHARED_MEMORY else ViewEntry("/dev", "/dev", USERS))
         return self._shadow + entry.path
 
-    def _check_folder_is_writable(self, entry: Entry) -> None:
+    def _check_folder_is_writable(self, entry: ViewEntry) -> None:
         """A script may try one folder, and fall back on another."""
         base = self._parent(entry).base
         if base is not None and not real.access(base or "/", os.W_OK):
             fail(errno.EACCES)
 
-    def own(self, entry: Entry, keep_content: bool = True) -> Entry:
+    def own(self, entry: ViewEntry, keep_content: bool = True) -> ViewEntry:
         """Give one of the user's files, folders or links a copy in the shadow, which takes its place."""
         if entry.owner != USERS:
             return entry
@@ -225,9 +231,9 @@ class View:
         with contextlib.suppress(OSError):
             real.unlink(draft)
         self._note_change()
-        return Entry(entry.path, ours, OURS)
+        return ViewEntry(entry.path, ours, OURS)
 
-    def to_write(self, entry: Entry, flags: int) -> str:
+    def to_write(self, entry: ViewEntry, flags: int) -> str:
         """The path to open with these flags."""
         if entry.owner != USERS:
             return entry.actual
@@ -242,7 +248,7 @@ class View:
             fail(errno.EACCES)
         return self.own(entry, keep_content=not flags & os.O_TRUNC).actual
 
-    def to_create(self, entry: Entry) -> str:
+    def to_create(self, entry: ViewEntry) -> str:
         """The path at which to make a new file of any kind."""
         if entry.owner != USERS:
             return entry.actual
@@ -251,7 +257,7 @@ class View:
         self._check_folder_is_writable(entry)
         return self._room_for(entry)
 
-    def link(self, source: Entry, new: Entry) -> None:
+    def link(self, source: ViewEntry, new: ViewEntry) -> None:
         """A hard link to a user's file would let a write through, so it is marked as a move is."""
         if source.owner != USERS:
             real.link(source.actual, self.to_create(new), follow_symlinks=False)
@@ -262,7 +268,7 @@ class View:
         else:
             real.link(self.own(source).actual, new.actual, follow_symlinks=False)
 
-    def remove(self, entry: Entry, is_folder: bool) -> None:
+    def remove(self, entry: ViewEntry, is_folder: bool) -> None:
         if entry.owner in (USERS, OURS):
             self._check_kind(entry, is_folder)
             self._hide(entry)
@@ -273,14 +279,14 @@ class View:
             (real.rmdir if is_folder else real.unlink)(entry.actual)
         self._note_change()
 
-    def _check_kind(self, entry: Entry, is_folder: bool) -> None:
+    def _check_kind(self, entry: ViewEntry, is_folder: bool) -> None:
         """For one that is to be removed or replaced."""
         if stat.S_ISDIR(real.lstat(entry.actual).st_mode) != is_folder:
             fail(errno.ENOTDIR if is_folder else errno.EISDIR)
         if is_folder and any(f"{entry.path}/{name}" not in self._owners for name in self.names_in(entry)):
             fail(errno.ENOTEMPTY)
 
-    def _hide(self, entry: Entry) -> None:
+    def _hide(self, entry: ViewEntry) -> None:
         """Keep the user's file of this name, if there is one, from showing through."""
         base, name = self._parent(entry).base, entry.path.rpartition("/")[2]
         if base is not None and _exists(f"{base}/{name}"):
@@ -288,14 +294,14 @@ class View:
             folder = self._room_for(entry).rpartition("/")[0]
             real.close(real.open(f"{folder}{_GONE}/{name}", os.O_CREAT | os.O_WRONLY, 0o600))
 
-    def _drop_ours(self, entry: Entry) -> None:
-        ours = Entry(entry.path, self._shadow + entry.path, OURS)
+    def _drop_ours(self, entry: ViewEntry) -> None:
+        ours = ViewEntry(entry.path, self._shadow + entry.path, OURS)
         if stat.S_ISDIR(mode := mode_of(ours)):
             real.rename(ours.actual, self._draft())  # with its notes
         elif mode:
             real.unlink(ours.actual)
 
-    def rename(self, source: Entry, new: Entry) -> None:
+    def rename(self, source: ViewEntry, new: ViewEntry) -> None:
         """Fails with EXDEV where only a copy would do."""
         is_folder = stat.S_ISDIR(real.lstat(source.actual).st_mode)
         from_view, to_view = source.owner in (USERS, OURS), new.owner in (USERS, OURS)
@@ -324,7 +330,7 @@ class View:
         self._note_change()
 
 
-def _copy(entry: Entry, found: os.stat_result, copy: str, keep_content: bool) -> None:
+def _copy(entry: ViewEntry, found: os.stat_result, copy: str, keep_content: bool) -> None:
     if keep_content and found.st_size > _MOST_COPIED_BYTES:
         ending.stop(
             f"the script was stopped before it could change {entry.path}, which is too large to copy for a short run. "

@@ -43,7 +43,7 @@ _NO_TRAINING = (
 _OPTIONS = {"steps": None, "every": None, "ranks": None, "stages": "fit", "keep_trace": False, "trace_workers": False}
 
 
-class Progress(Protocol):
+class TrialProgress(Protocol):
     def announce(self, message: str) -> None: ...
 
     def running(self, label: str, steps: int) -> None: ...
@@ -52,7 +52,7 @@ class Progress(Protocol):
 
 
 @dataclass
-class Outcome:
+class TrialOutcome:
     """How a trial ended: with a measurement from each rank, or else with a failure."""
 
     ranks: list[Measurement] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Outcome:
 class Trials:
     """Those of one command. Use it in a ``with`` block."""
 
-    def __init__(self, command: Sequence[str], progress: Progress) -> None:
+    def __init__(self, command: Sequence[str], progress: TrialProgress) -> None:
         self.progress = progress
         self._command = command
         self._longest_wait_s: float | None = None
@@ -78,14 +78,14 @@ class Trials:
     def __exit__(self, *_: object) -> None:
         self._profiles.cleanup()
 
-    def run(self, label: str, request: Request, extra_patience_s: float = 0) -> Outcome:
+    def run(self, label: str, request: Request, extra_patience_s: float = 0) -> TrialOutcome:
         """`extra_patience_s` is for a change that has a one-off cost."""
         patience_s = _FIRST_PATIENCE_S
         if self._longest_wait_s is not None:
             patience_s = _LEAST_PATIENCE_S + _PATIENCE_RATIO * self._longest_wait_s + extra_patience_s
         profiles = Path(tempfile.mkdtemp(dir=self._profiles.name))
         with self._started(request, profiles) as (process, folder):
-            watch = _Watch(process, folder, lambda steps: self.progress.running(label, steps))
+            watch = _TrialMonitor(process, folder, lambda steps: self.progress.running(label, steps))
             outcome = watch.until_the_end(patience_s)
         outcome.profile = profiles
         if outcome.failure is None and not extra_patience_s:
@@ -96,7 +96,7 @@ class Trials:
         )
         return outcome
 
-    def require(self, outcome: Outcome) -> None:
+    def require(self, outcome: TrialOutcome) -> None:
         """For a trial without which no other is of use. After a failure, the end of the script's output is shown."""
         if outcome.failure is None:
             return
@@ -118,7 +118,7 @@ class Trials:
                 yield process, folder
 
 
-class _Watch:
+class _TrialMonitor:
     """Follows one trial.
 
     Attributes:
@@ -131,7 +131,7 @@ class _Watch:
         self._steps = 0
         self._began = self._last_step = time.monotonic()
 
-    def until_the_end(self, patience_s: float) -> Outcome:
+    def until_the_end(self, patience_s: float) -> TrialOutcome:
         self._show(0)
         first_answer = None
         while True:
@@ -139,15 +139,17 @@ class _Watch:
             answers = trial_status.outcomes(self._folder)
             ranks = [answer for answer in answers if isinstance(answer, Measurement)]
             if failure := next((answer for answer in answers if isinstance(answer, Failure)), None):
-                return Outcome(failure=failure)
+                return TrialOutcome(failure=failure)
             self._note_progress(now)
             if ranks:
                 first_answer = first_answer or now
                 if len(ranks) >= ranks[0].world_size or has_ended or now > first_answer + _OTHER_RANKS_S:
-                    return Outcome(ranks, wall_s=first_answer - self._began, flags=trial_status.flags(self._folder))
+                    return TrialOutcome(
+                        ranks, wall_s=first_answer - self._began, flags=trial_status.flags(self._folder)
+                    )
             elif has_ended or now - self._last_step > patience_s:
                 output = self._end_of_output()
-                return Outcome(failure=self._failure(output, has_ended, now), output=output)
+                return TrialOutcome(failure=self._failure(output, has_ended, now), output=output)
             time.sleep(_POLL_S)
 
     def _note_progress(self, now: float) -> None:

@@ -11,7 +11,7 @@ from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.trial import Proposal, Request
 from lightning_gpuprof.schema.tuning import TriedChange, Tuning, UntriedChange
 from lightning_gpuprof.tuning import verdicts
-from lightning_gpuprof.tuning.trials import Outcome, Trials, sentence
+from lightning_gpuprof.tuning.trials import TrialOutcome, Trials, sentence
 from lightning_gpuprof.units import percent, plural, seconds, times
 
 _BASELINES = 3
@@ -58,7 +58,7 @@ def _too_short(steps: int, asked: int | None) -> str:
     return f"a trial of {plural(steps, 'step')} is too short to time, as it needs a few whole updates. {remedy}"
 
 
-def _choose(profiled: Outcome, only: Sequence[str]) -> tuple[list[Proposal], list[UntriedChange]]:
+def _choose(profiled: TrialOutcome, only: Sequence[str]) -> tuple[list[Proposal], list[UntriedChange]]:
     """One rank's reason is enough."""
     chosen, not_tried = [], []
     for of_ranks in zip(*(rank.proposals for rank in profiled.ranks if rank.proposals), strict=True):
@@ -78,7 +78,7 @@ class _Search:
     def __init__(self, trials: Trials, tuning: Tuning, proposals: list[Proposal], asked_steps: int | None) -> None:
         self._trials, self._tuning, self._proposals, self._asked_steps = trials, tuning, proposals, asked_steps
         self._total, self._started = _BASELINES + len(proposals) + 1, 0
-        self._baselines: list[Outcome] = []
+        self._baselines: list[TrialOutcome] = []
 
     def run(self) -> None:
         tuning, proposals = self._tuning, self._proposals
@@ -98,7 +98,7 @@ class _Search:
         if kept := [change for change in tuning.trials if change.verdict == "kept"]:
             self._confirm(kept)
 
-    def _run(self, name: str, changes: list[Proposal]) -> Outcome:
+    def _run(self, name: str, changes: list[Proposal]) -> TrialOutcome:
         self._started += 1
         patience_s = sum(_EXTRA_PATIENCE_S.get(change.id, 0) for change in changes)
         request = Request(steps=self._tuning.steps, changes=changes)
@@ -111,7 +111,7 @@ class _Search:
             raise InputError(_too_short(outcome.ranks[0].steps, self._asked_steps))
         self._baselines.append(outcome)
 
-    def _judge(self, changes: list[Proposal], outcome: Outcome) -> TriedChange:
+    def _judge(self, changes: list[Proposal], outcome: TrialOutcome) -> TriedChange:
         usual_s, noise, first = self._tuning.step_time_s or 0, self._tuning.noise or 0, changes[0]
         elsewhere = f" Also at {', '.join(first.sources[1:])}." if first.sources[1:] else ""
         row = TriedChange(id=first.id, verdict="failed", edit=first.edit + elsewhere, source=[*first.sources, None][0])
@@ -181,7 +181,7 @@ def _drop(change: TriedChange, later: TriedChange, occasion: str) -> None:
     change.reason = f"{occasion}: {what[0].lower()}{what[1:]}"
 
 
-def _costly_restarts(outcome: Outcome, least_s: float) -> str:
+def _costly_restarts(outcome: TrialOutcome, least_s: float) -> str:
     """Two sentences, if they cost a step so much."""
     restart = outcome.ranks[0].restart
     if restart is None or restart.time_s / restart.epoch_steps < least_s:
@@ -192,7 +192,7 @@ def _costly_restarts(outcome: Outcome, least_s: float) -> str:
     )
 
 
-def _peak_bytes(outcome: Outcome) -> int | None:
+def _peak_bytes(outcome: TrialOutcome) -> int | None:
     return max(rank.peak_bytes or 0 for rank in outcome.ranks) or None
 
 

@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.totals.steady_steps import steps_in
 from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.trial import Measurement
-from lightning_gpuprof.tuning.trials import Outcome
+from lightning_gpuprof.tuning.trials import TrialOutcome
 from lightning_gpuprof.units import percent
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ def _parts_of(values: Sequence[_T], count: int) -> list[Sequence[_T]]:
 # Speed
 
 
-def step_time_s(trial: Outcome) -> float | None:
+def step_time_s(trial: TrialOutcome) -> float | None:
     """Of the slowest rank. None if it had no steady step."""
     if not all(rank.cycles for rank in trial.ranks):
         return None
@@ -46,7 +46,7 @@ def _mean_s(cycles: Sequence[Cycle]) -> float:
     return sum(cycle.time_ns for cycle in cycles) / steps_in(list(cycles)) / 1e9
 
 
-def noise_of(baselines: Sequence[Outcome], gpu: bool) -> float:
+def noise_of(baselines: Sequence[TrialOutcome], gpu: bool) -> float:
     """How far runs of the same script differ. Like is set against like: each part has the same batches in all."""
     runs = [baseline.ranks[0].cycles for baseline in baselines]
     count = min(_PARTS, *map(len, runs))
@@ -55,10 +55,10 @@ def noise_of(baselines: Sequence[Outcome], gpu: bool) -> float:
     return max(_LEAST_NOISE if gpu else _LEAST_NOISE_ON_A_CPU, _NOISE_MARGIN * spread)
 
 
-def one_off_s(trial: Outcome, baselines: Sequence[Outcome]) -> float | None:
+def one_off_s(trial: TrialOutcome, baselines: Sequence[TrialOutcome]) -> float | None:
     """What it took beyond its steps at their steady pace, less the same of the baselines. None if that is noise."""
 
-    def beside_steps_s(outcome: Outcome) -> float:
+    def beside_steps_s(outcome: TrialOutcome) -> float:
         steps, restart = outcome.ranks[0].steps, outcome.ranks[0].restart
         # The epoch in which it was stopped has had its whole start, and only a part of its steps to share that.
         unshared_s = restart.time_s * (-steps % restart.epoch_steps) / restart.epoch_steps if restart else 0
@@ -72,7 +72,7 @@ def one_off_s(trial: Outcome, baselines: Sequence[Outcome]) -> float | None:
 # Training
 
 
-def how_training_differs(trial: Outcome, baselines: Sequence[Outcome], adds_workers: bool) -> str:
+def how_training_differs(trial: TrialOutcome, baselines: Sequence[TrialOutcome], adds_workers: bool) -> str:
     """A sentence, or none if the model sees and learns the same."""
     if adds_workers and trial.ranks[0].reads_a_stream and SHARDS_ITS_STREAM not in trial.flags:
         return f"The dataset is a stream that is not sharded, so each worker would run all of it. {_SHARD_IT}"

@@ -17,7 +17,7 @@ from lightning_gpuprof.integrations.script import attachment as profiler
 from lightning_gpuprof.integrations.trial import attachment, ending
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.schema.trial import Failure
-from lightning_gpuprof.tuning.trials import Outcome, Trials
+from lightning_gpuprof.tuning.trials import TrialOutcome, Trials
 from tests.support.forks import LIMIT_S
 
 
@@ -54,8 +54,8 @@ class ForkedTrials(Trials):
         output = (folder / "output").read_text()
         [answer] = trial_status.outcomes(folder) or [Failure(output)]
         if isinstance(answer, Failure):
-            return Outcome(failure=answer, output=output)
-        return Outcome([answer], flags=trial_status.flags(folder), profile=folder / "profiles", output=output)
+            return TrialOutcome(failure=answer, output=output)
+        return TrialOutcome([answer], flags=trial_status.flags(folder), profile=folder / "profiles", output=output)
 
     def _inside(self, folder, request):
         sys.stdout = sys.stderr = (folder / "output").open("w", buffering=1)

@@ -11,7 +11,7 @@ from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.trial import Failure, Measurement, Proposal, Restart
 from lightning_gpuprof.tuning import verdicts
-from lightning_gpuprof.tuning.trials import Outcome, Trials
+from lightning_gpuprof.tuning.trials import TrialOutcome, Trials
 from lightning_gpuprof.tuning.tuner import tune
 from tests.support.forked_trials import Quiet
 from tests.support.scripts import Regression, samples
@@ -32,7 +32,7 @@ def trial(step_s=0.1, one_off_s=0.0, flags=(), **fields):
         "reads_a_stream": False,
         "peak_bytes": 1000,
     } | fields
-    return Outcome([Measurement(**fields)], wall_s=START_S + one_off_s + sum(times), flags=set(flags))
+    return TrialOutcome([Measurement(**fields)], wall_s=START_S + one_off_s + sum(times), flags=set(flags))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,9 @@ def tuned(saved_profile):
             def run(self, label, request, extra_patience_s=0):
                 self.progress.finished(label, "")
                 if request.proposes:
-                    return Outcome(trial(proposals=proposals, total_steps=total_steps).ranks, profile=saved_profile)
+                    return TrialOutcome(
+                        trial(proposals=proposals, total_steps=total_steps).ranks, profile=saved_profile
+                    )
                 coming = ({"": [trial()]} | outcomes)[" ".join(change.id for change in request.changes)]
                 outcome = coming.pop(0) if len(coming) > 1 else coming[0]
                 outcome.flags |= {change.id for change in request.changes if change.id != "unreached"}
@@ -81,7 +83,7 @@ def test_the_speed_up_is_that_of_the_kept_changes_together(tuned):
             "workers": [trial(0.05)],
             "bf16": [trial(0.08)],
             "tf32": [trial(0.098)],
-            "compile": [Outcome(failure=Failure("it ran out of memory: no room"))],
+            "compile": [TrialOutcome(failure=Failure("it ran out of memory: no room"))],
             "unreached": [trial(0.01)],
             "workers bf16": [trial(0.025, peak_bytes=700)],
         }
@@ -111,7 +113,7 @@ def test_a_lucky_time_is_not_kept(tuned):
 
 
 def test_changes_that_fail_together_are_added_one_by_one(tuned):
-    clash = [Outcome(failure=Failure("it failed with RuntimeError: no clipping"))]
+    clash = [TrialOutcome(failure=Failure("it failed with RuntimeError: no clipping"))]
     alone = {"workers": [trial(0.09)], "bf16": [trial(0.05)], "fused": [trial(0.08)]}
     tuning = tuned(alone | {"workers bf16 fused": clash, "bf16 fused": clash, "workers bf16": [trial(0.04)]})
     assert verdicts_of(tuning) == {"workers": "kept", "bf16": "kept", "fused": "failed"}

@@ -40,4 +40,4 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> int:
     from lightning_gpuprof.cli.ncu import measure
 
-    return measure.run(arguments)
+    return measure._carry_out(arguments)

@@ -23,7 +23,7 @@ from lightning_gpuprof.reports.text.cells import printable
 _HELP_TIMEOUT_S = 60
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _carry_out(arguments: argparse.Namespace) -> int:
     program = arguments.command
     if program[:1] == ["--"]:
         program = program[1:]

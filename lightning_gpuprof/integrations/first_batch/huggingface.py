@@ -78,7 +78,7 @@ def _train(train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) 
     callbacks = trainer.callback_handler.callbacks
     callbacks[:] = [each for each in callbacks if not _is_left_out(each)]
     trainer.accelerator.native_amp = False  # it would tie the model to one precision
-    start = _Start(makes_its_optimizer=trainer.optimizer is None)
+    start = _TrainCall(makes_its_optimizer=trainer.optimizer is None)
     with (
         ending.on_the_way(),
         start.feeds.indices_noted(),
@@ -94,7 +94,7 @@ def _is_left_out(callback: Any) -> bool:
     return any(kind.__module__.startswith(_LEFT_OUT_CALLBACKS) for kind in kinds)
 
 
-class _Start:
+class _TrainCall:
     """One call of ``train``, up to its first step."""
 
     def __init__(self, makes_its_optimizer: bool) -> None:

@@ -42,12 +42,12 @@ _EVAL_MODE = Note(
 _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
 
 
-class _Written(NamedTuple):
+class _TrainerSettings(NamedTuple):
     gpus: int
     precision: str
 
 
-_written: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
+_written: weakref.WeakKeyDictionary[Any, _TrainerSettings] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
 
 
 def prepare(package: Any) -> None:
@@ -68,7 +68,7 @@ def _on_one_cpu(package: Any, choose: Callable[..., None], connector: Any, **arg
         precision = checked_precision(plugin.precision if plugin else arguments["precision"] or "32-true")
     except InputError as error:
         ending.refuse(f"for a plan, the Trainer's {error}")
-    written = _Written(_gpus(arguments["devices"], arguments["num_nodes"]), precision)
+    written = _TrainerSettings(_gpus(arguments["devices"], arguments["num_nodes"]), precision)
 
     plain = package.plugins.Precision()
     plain.precision = written.precision  # which `trainer.precision` shows

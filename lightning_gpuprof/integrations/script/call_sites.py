@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 # A code object's id and a line in it, for each frame from the outermost. Hashing the code objects would be slow.
-Site = tuple[tuple[int, int], ...]
+CallSite = tuple[tuple[int, int], ...]
 
 _LIBRARIES = ("torch.", "lightning_gpuprof.")
 _OUT_OF_A_HANDLER = "JUMP_BACKWARD_NO_INTERRUPT"  # exception handlers lie at a function's end, and jump back
@@ -15,7 +15,7 @@ _codes: dict[int, CodeType] = {}  # of all frames so far; kept, so that no other
 _of_libraries: set[int] = set()
 
 
-class _Fork(NamedTuple):
+class _Divergence(NamedTuple):
     """The function in which the ways to two sites part, and the line of each there."""
 
     code_id: int
@@ -34,7 +34,7 @@ def is_of_the_user(frame: FrameType) -> bool:
     return not frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
 
 
-def site_of(frame: FrameType | None) -> Site:
+def site_of(frame: FrameType | None) -> CallSite:
     """Where a call comes from. Frames of torch and of ours are left out, as hooks and patches change them."""
     places = []
     while frame is not None:
@@ -57,19 +57,19 @@ def line_of(frame: FrameType | None) -> tuple[int, int] | None:
     return frame and (id(frame.f_code), frame.f_lasti)
 
 
-def is_in_a_loop(site: Site) -> bool:
+def is_in_a_loop(site: CallSite) -> bool:
     return any(line in loop for code_id, line in site for loop in _loops_of(code_id).values())
 
 
 @functools.lru_cache(maxsize=256)
-def share_a_loop(first: Site, second: Site) -> bool:
+def share_a_loop(first: CallSite, second: CallSite) -> bool:
     """Whether one loop holds both, in the function where their ways part."""
     fork = _fork_of(first, second)
     return fork is not None and bool(_shared_loops(fork))
 
 
 @functools.lru_cache(maxsize=256)
-def are_alternatives(first: Site, second: Site) -> bool:
+def are_alternatives(first: CallSite, second: CallSite) -> bool:
     """Whether no round of their loop can pass both, as with the two arms of an ``if``."""
     fork = _fork_of(first, second)
     if fork is None:
@@ -77,21 +77,21 @@ def are_alternatives(first: Site, second: Site) -> bool:
     return fork.second not in _lines_after(fork.first, fork) and fork.first not in _lines_after(fork.second, fork)
 
 
-def _fork_of(first: Site, second: Site) -> _Fork | None:
+def _fork_of(first: CallSite, second: CallSite) -> _Divergence | None:
     for (code_id, line), (other_code_id, other_line) in zip(first, second, strict=False):
         if code_id != other_code_id:
             return None
         if line != other_line:
-            return _Fork(code_id, line, other_line)
+            return _Divergence(code_id, line, other_line)
     return None
 
 
-def _shared_loops(fork: _Fork) -> set[int]:
+def _shared_loops(fork: _Divergence) -> set[int]:
     loops = _loops_of(fork.code_id)
     return {jump for jump, lines in loops.items() if fork.first in lines and fork.second in lines}
 
 
-def _lines_after(line: int, fork: _Fork) -> set[int | None]:
+def _lines_after(line: int, fork: _Divergence) -> set[int | None]:
     """Those that can run after `line`, until a loop around the whole fork comes round."""
     instructions, next_rounds = _instructions_of(fork.code_id), _shared_loops(fork)
     pending = [offset for offset, instruction in instructions.items() if instruction.line == line]

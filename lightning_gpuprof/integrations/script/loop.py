@@ -29,8 +29,8 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
 from lightning_gpuprof.integrations.script.call_sites import line_of, site_of
-from lightning_gpuprof.integrations.script.models import Models, Sighting
-from lightning_gpuprof.integrations.script.step_finder import Call, Routine, StepFinder
+from lightning_gpuprof.integrations.script.models import ScriptModels, SeenModel
+from lightning_gpuprof.integrations.script.step_finder import ModelCall, StepCache, StepFinder
 from lightning_gpuprof.nsight.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import Note
@@ -53,13 +53,13 @@ class _ThreadLoop(threading.local):
     def __init__(self, session: "ScriptSession") -> None:
         self.finder = StepFinder(session)
         self.began_ns = 0  # of the running step
-        self.sightings: dict[Sighting, None] = {}  # of the models that it calls, until backward shows that it trains
+        self.sightings: dict[SeenModel, None] = {}  # of the models that it calls, until backward shows that it trains
         self.trained_functions: set[int] = set()
         self.called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # with gradients
         self.lifetime: object = None
 
 
-class _Lifetime:
+class _ThreadSentinel:
     """Kept in a thread's local storage, it dies with that thread."""
 
 
@@ -76,9 +76,9 @@ class ScriptSession(Session):
 
     def __init__(self, options: Options) -> None:
         self.result: Profile | None = None
-        self._models, self._loggers = Models(), Loggers()
+        self._models, self._loggers = ScriptModels(), Loggers()
         self._here = _ThreadLoop(self)
-        self._routine = Routine(lambda: self._finder.is_past_backward and not self._finder.has_doubts)
+        self._routine = StepCache(lambda: self._finder.is_past_backward and not self._finder.has_doubts)
         self._vacancy = threading.Lock()  # the thread that we follow takes it, for good
         self._pid: int | None = None  # of the process that trains, until it has reported
         self._foreign_left_out = 0
@@ -159,7 +159,7 @@ class ScriptSession(Session):
                 return False
         else:
             here.trained_functions.add(id(callee))
-        call, self._caller = Call(site_of(frame), id(callee), has_grad), frame
+        call, self._caller = ModelCall(site_of(frame), id(callee), has_grad), frame
         self._routine.tell(key, here.finder.calling, call, callee.training if is_module else True)
         self._caller = None
         if here.finder.is_repeat:
@@ -185,7 +185,7 @@ class ScriptSession(Session):
 
     def running_closure(self, optimizer: Any, frame: FrameType) -> None:
         if self._is_for_the_finder():
-            self._routine.tell(None, self._here.finder.running_closure, Call(site_of(frame), id(optimizer), True))
+            self._routine.tell(None, self._here.finder.running_closure, ModelCall(site_of(frame), id(optimizer), True))
 
     def backward_starting(self, roots: Any) -> None:
         if self._routine.expected is _BACKWARD and get_ident() == self.observer.thread:
@@ -324,7 +324,7 @@ class ScriptSession(Session):
         # A process that multiprocessing has forked ends without running `atexit`.
         multiprocessing.util.Finalize(None, self._conclude_at_exit, exitpriority=_BEFORE_OTHER_FINALIZERS)
         if threading.current_thread() is not threading.main_thread():  # it alone can stop its recording, as it ends
-            here.lifetime = _Lifetime()
+            here.lifetime = _ThreadSentinel()
             weakref.finalize(here.lifetime, self.finish).atexit = False
         stop_attaching()
         self._include_models()

@@ -24,7 +24,7 @@ _REFERENCES_TO_AN_UNSHARED_SNAPSHOT = 3  # the frame's, ours, and getrefcount's
 
 
 @dataclass(eq=False)
-class Sighting:
+class SeenModel:
     """A model that has been seen. The script may still delete it."""
 
     name: str
@@ -33,7 +33,7 @@ class Sighting:
     place: str | None = None  # its key in the layer tree, once layers have been recorded under that
 
 
-class Models(nn.Module):
+class ScriptModels(nn.Module):
     """The root of the layer tree. One model's layers keep their names; with several, each gets its model's in front.
 
     Recorded layers are never renamed, so only a model that joins later gets a prefix then. It holds them weakly: a
@@ -47,12 +47,12 @@ class Models(nn.Module):
         super().__init__()
         self.foreign: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._modules = weakref.WeakValueDictionary()  # type: ignore[assignment]
-        self._included: list[Sighting] = []
-        self._by_part: dict[int, tuple[Sighting | None, Any]] = {}  # with the reference that removes the entry
+        self._included: list[SeenModel] = []
+        self._by_part: dict[int, tuple[SeenModel | None, Any]] = {}  # with the reference that removes the entry
         self._has_prefixes: bool | None = None  # None until layers have been recorded
         self._may_hold_garbage = False
         if first is not None:
-            self.include([Sighting("model", weakref.ref(first))])
+            self.include([SeenModel("model", weakref.ref(first))])
 
     @property
     def label(self) -> str:
@@ -62,7 +62,7 @@ class Models(nn.Module):
     def trains(self) -> bool:
         return any(parameter.requires_grad for parameter in module_parts.all_parameters(self))
 
-    def _alive(self) -> list[tuple[Sighting, nn.Module]]:
+    def _alive(self) -> list[tuple[SeenModel, nn.Module]]:
         return [(sighting, model) for sighting in self._included if (model := sighting.model()) is not None]
 
     def lost_any(self) -> bool:
@@ -76,7 +76,7 @@ class Models(nn.Module):
     def is_known_to_lack_weights(self, module: nn.Module) -> bool:
         return self._by_part.get(id(module), (True,))[0] is None
 
-    def sighting_of(self, module: nn.Module, frame: FrameType) -> Sighting | None:
+    def sighting_of(self, module: nn.Module, frame: FrameType) -> SeenModel | None:
         """The whole model of a module that `frame` calls, as a script may call its parts; None if it has no weights."""
         if (known := self._by_part.get(id(module))) is not None and (known[0] is None or known[0].model() is not None):
             return known[0]
@@ -88,11 +88,11 @@ class Models(nn.Module):
             if other is not whole and _holds(other, whole) and not self._is_foreign(other):
                 whole = other
         name = next((name for name, other in variables if other is whole), class_name(whole))
-        sighting = Sighting(name, weakref.ref(whole))
+        sighting = SeenModel(name, weakref.ref(whole))
         self._remember(module_parts.all_modules(whole), sighting)
         return sighting
 
-    def _remember(self, modules: Any, sighting: Sighting | None) -> None:
+    def _remember(self, modules: Any, sighting: SeenModel | None) -> None:
         for module in modules:
             forget = functools.partial(self._by_part.pop, id(module))
             self._by_part[id(module)] = sighting, weakref.ref(module, forget)
@@ -109,12 +109,12 @@ class Models(nn.Module):
     def include_all_in_sight(self) -> None:
         """Every model that a variable of the running functions holds, for where calls cannot be waited for."""
         self.include(
-            Sighting(name, weakref.ref(module))
+            SeenModel(name, weakref.ref(module))
             for name, module in _variables(sys._getframe())
             if module_parts.has_parameters(module) and not self._is_foreign(module)
         )
 
-    def include(self, sightings: Iterable[Sighting]) -> bool:
+    def include(self, sightings: Iterable[SeenModel]) -> bool:
         """Returns whether any brings new weights. A wrapper takes the place of what it wraps, unless that is fixed."""
         new = [(each, model) for each in sightings if not each.is_included and (model := each.model()) is not None]
         if not new:
@@ -155,7 +155,7 @@ class Models(nn.Module):
         if self._has_prefixes is None and self._modules:
             self._has_prefixes = _ONLY_MODEL not in self._modules
 
-    def _place(self) -> dict[Sighting, str]:
+    def _place(self) -> dict[SeenModel, str]:
         alive = self._alive()
         has_prefixes = len(alive) > 1 if self._has_prefixes is None else self._has_prefixes
         places = {sighting: sighting.place for sighting, _ in alive if sighting.place is not None}

@@ -9,16 +9,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from lightning_gpuprof.integrations.script.call_sites import Site, are_alternatives, is_in_a_loop, share_a_loop
+from lightning_gpuprof.integrations.script.call_sites import CallSite, are_alternatives, is_in_a_loop, share_a_loop
 
 _RECURS_WITHIN = 2  # steps; an evaluation comes less often
 _MOST_REMEMBERED = 4096  # a loop may build a new module in each step
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """An outermost call of a model. Its mode is no part of it: some loops forget to switch back after evaluation."""
 
-    site: Site
+    site: CallSite
     callee: int
     has_grad: bool
 
@@ -27,35 +27,35 @@ class _CallSet:
     """Calls, indexed so that no question takes longer with their number: a loop may call thousands of layers."""
 
     def __init__(self) -> None:
-        self.sites: set[Site] = set()
-        self._sites_by_callee: dict[tuple[int, bool], set[Site]] = {}
+        self.sites: set[CallSite] = set()
+        self._sites_by_callee: dict[tuple[int, bool], set[CallSite]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.sites)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ModelCall) -> None:
         self.sites.add(call.site)
         self._sites_by_callee.setdefault((call.callee, call.has_grad), set()).add(call.site)
 
-    def has_one_like(self, call: Call) -> bool:
+    def has_one_like(self, call: ModelCall) -> bool:
         """Whether it has the call, or one that stands for it in another branch, as with and without ``no_sync``."""
         sites = self._sites_by_callee.get((call.callee, call.has_grad), ())
         return call.site in sites or any(are_alternatives(site, call.site) for site in sites)
 
 
 @dataclass(slots=True)
-class _Pending:
+class _PendingCalls:
     """The step's calls that no backward has followed yet."""
 
-    calls: dict[Call, bool] = field(default_factory=dict)  # each with its model's ``training`` flag
-    first_with_grad: Call | None = None
+    calls: dict[ModelCall, bool] = field(default_factory=dict)  # each with its model's ``training`` flag
+    first_with_grad: ModelCall | None = None
     in_eval_mode: set[int] = field(default_factory=set)  # the callees that were
     any_in_a_loop: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.calls)
 
-    def add(self, call: Call, in_train_mode: bool) -> None:
+    def add(self, call: ModelCall, in_train_mode: bool) -> None:
         self.calls[call] = in_train_mode
         if call.has_grad and self.first_with_grad is None:
             self.first_with_grad = call
@@ -64,10 +64,10 @@ class _Pending:
         self.any_in_a_loop = self.any_in_a_loop or is_in_a_loop(call.site)
 
 
-Fetch = tuple[Site, int]  # with the id of its dataset
+Fetch = tuple[CallSite, int]  # with the id of its dataset
 
 
-class Steps(Protocol):
+class StepListener(Protocol):
     """What is told of the steps."""
 
     def step_began(self) -> None: ...
@@ -91,17 +91,17 @@ class Steps(Protocol):
 
 
 @dataclass(slots=True)
-class _Batch:
+class _BatchState:
     """What has happened since the last batch was done with. Calls come with their model's ``training`` flag."""
 
     fetches: set[Fetch] = field(default_factory=set)
     feed: Fetch | None = None  # the fetch that came last before the first call
     opening: _CallSet = field(default_factory=_CallSet)  # all calls before the first backward, dropped ones too
-    pending: _Pending = field(default_factory=_Pending)
-    doubted: dict[Call, bool] | None = None  # the calls since the step was paused; None until it is
+    pending: _PendingCalls = field(default_factory=_PendingCalls)
+    doubted: dict[ModelCall, bool] | None = None  # the calls since the step was paused; None until it is
     doubts_loop: bool = False  # one of them came twice
     trained: _CallSet = field(default_factory=_CallSet)  # those that a backward has followed
-    closure: Site | None = None  # of the optimizer's step that runs the passes
+    closure: CallSite | None = None  # of the optimizer's step that runs the passes
     has_backward: bool = False
     is_spent: bool = False  # its loader was empty, or it was evaluation
     is_unproven: bool = False  # a call was taken on trust, and nothing has followed it
@@ -122,19 +122,21 @@ class StepFinder:
         is_repeat: Whether the latest call has begun the first pass again.
     """
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StepListener) -> None:
         self.is_open = self.has_trained = self.adds_losses = self.is_repeat = False
         self._steps = steps
-        self._batch = _Batch()
+        self._batch = _BatchState()
         self._batches = 0  # that are done with
         self._is_fed = False  # a batch that trained has been fetched
         self._is_between_fetched_steps = False  # the next step will begin with a fetch
         self._batches_ahead = 0  # fetched in one go, and not yet used
         self._usual_opening = _CallSet()
-        self._lead_to_backward: set[Call] = set()
-        self._of_the_step: set[Call] = set()  # the other calls that are known to belong to it
-        self._openers: set[Call] = set()  # with no loader: those that come before the first pass, perhaps not always
-        self._last_doubted: dict[Call, int] = {}  # after which batch
+        self._lead_to_backward: set[ModelCall] = set()
+        self._of_the_step: set[ModelCall] = set()  # the other calls that are known to belong to it
+        self._openers: set[ModelCall] = (
+            set()
+        )  # with no loader: those that come before the first pass, perhaps not always
+        self._last_doubted: dict[ModelCall, int] = {}  # after which batch
         self._trained_in_train_mode: set[int] = set()
         self._training_fetches: set[Fetch] = set()
         self._evaluation_fetches: set[Fetch] = set()
@@ -163,7 +165,7 @@ class StepFinder:
         """Whether the running step has begun its first pass again: it is unrolled, or the pass before has failed."""
         return self._batch.has_repeats and not self._batch.has_backward
 
-    def can_rest_after(self, call: Call) -> bool:
+    def can_rest_after(self, call: ModelCall) -> bool:
         """Whether the calls that follow the latest one, until the next fetch or backward, can change nothing."""
         if self.is_open:
             return call in self._lead_to_backward and call not in self._openers
@@ -183,7 +185,7 @@ class StepFinder:
             if is_repeated and batch.opening and fetch not in self._training_fetches:
                 self._evaluation_fetches.add(fetch)
             self._drop_calls("evaluation" if batch.opening else "other")
-            self._batch, self._batches_ahead = _Batch(), 0
+            self._batch, self._batches_ahead = _BatchState(), 0
         elif is_repeated:
             self._batches_ahead += 1
         elif batch.fetches:
@@ -204,7 +206,7 @@ class StepFinder:
         """The fetch got no batch. A step may still follow: some loaders are a batch ahead."""
         self._batch.is_spent = not self._batch.pending
 
-    def calling(self, call: Call, in_train_mode: bool) -> None:
+    def calling(self, call: ModelCall, in_train_mode: bool) -> None:
         self.is_repeat = False
         if self._batch.has_backward and self._repeats(call):
             doubted = self._batch.pending.calls if self._batch.is_unproven else self._batch.doubted
@@ -217,12 +219,12 @@ class StepFinder:
         else:
             self._calling_before_backward(call, in_train_mode)
 
-    def running_closure(self, call: Call) -> None:
+    def running_closure(self, call: ModelCall) -> None:
         """An optimizer's step begins a step as a model's call does, and all the passes in it are that step's."""
         self.calling(call, True)
         self._batch.closure = self._batch.closure or call.site
 
-    def _repeats(self, call: Call) -> bool:
+    def _repeats(self, call: ModelCall) -> bool:
         """Whether a call is of the next batch. Where the loop fetches each one, it is another pass over this one."""
         batch = self._batch
         if call in self._openers:
@@ -231,12 +233,12 @@ class StepFinder:
             return False
         return batch.feed is None or self._batches_ahead > 0 or not share_a_loop(batch.feed[0], call.site)
 
-    def _is_of_a_new_model(self, call: Call) -> bool:
+    def _is_of_a_new_model(self, call: ModelCall) -> bool:
         """One that has taken the place of the last. Those that a line calls in turn are known from the first batch."""
         is_new = self._batches > 0 and call.has_grad and call not in self._lead_to_backward
         return is_new and call.site in self._batch.trained.sites
 
-    def _learn_openers(self, doubted: dict[Call, bool]) -> None:
+    def _learn_openers(self, doubted: dict[ModelCall, bool]) -> None:
         """With no fetch to go by, a call before forward looks like one after the last step, until forward comes."""
         is_same_batch = self._steps.is_given_the_batch(if_new=True)
         for call, in_train_mode in () if self._batch.doubts_loop else doubted.items():
@@ -246,15 +248,15 @@ class StepFinder:
                 self._learn(self._openers, {call: in_train_mode})
         self._last_doubted = dict.fromkeys(doubted, self._batches)
 
-    def _is_in_closure(self, call: Call) -> bool:
+    def _is_in_closure(self, call: ModelCall) -> bool:
         closure = self._batch.closure
         return closure is not None and len(call.site) > len(closure) and call.site[: len(closure)] == closure
 
-    def _calling_before_backward(self, call: Call, in_train_mode: bool) -> None:
+    def _calling_before_backward(self, call: ModelCall, in_train_mode: bool) -> None:
         batch = self._batch
         if batch.is_spent and not self._is_fed and call in self._lead_to_backward:  # only evaluation has a loader
             self._drop_calls("evaluation")
-            batch = self._batch = _Batch()
+            batch = self._batch = _BatchState()
         batch.opening.add(call)
         if not self.has_trained and self._ends_the_preparations(call, in_train_mode):
             self._drop_calls("other")
@@ -267,14 +269,14 @@ class StepFinder:
         batch.pending.add(call, in_train_mode)
         self._begin()
 
-    def _ends_the_preparations(self, call: Call, in_train_mode: bool) -> bool:
+    def _ends_the_preparations(self, call: ModelCall, in_train_mode: bool) -> bool:
         """Whether the calls so far were a first evaluation of this model, or a trial before any loop."""
         pending = self._batch.pending
         if in_train_mode and call.callee in pending.in_eval_mode:
             return True
         return bool(pending) and is_in_a_loop(call.site) and not pending.any_in_a_loop
 
-    def _is_evaluation(self, call: Call, in_train_mode: bool) -> bool:
+    def _is_evaluation(self, call: ModelCall, in_train_mode: bool) -> bool:
         """Of a call that no other with gradients has come before."""
         feed, is_switched = self._batch.feed, self._is_switched(call, in_train_mode)
         if call.has_grad and not is_switched:
@@ -285,11 +287,11 @@ class StepFinder:
             return False
         return feed not in self._training_fetches or (is_switched and not self._steps.is_given_the_batch(False))
 
-    def _is_switched(self, call: Call, in_train_mode: bool) -> bool:
+    def _is_switched(self, call: ModelCall, in_train_mode: bool) -> bool:
         """Whether a model that trains is in eval mode. A teacher always is."""
         return not in_train_mode and call.callee in self._trained_in_train_mode
 
-    def _calling_after_backward(self, call: Call, in_train_mode: bool) -> None:
+    def _calling_after_backward(self, call: ModelCall, in_train_mode: bool) -> None:
         """Another pass, as of a GAN; a look at the batch, as for its accuracy; or evaluation."""
         batch, is_switched = self._batch, self._is_switched(call, in_train_mode)
         is_known = batch.builds_a_graph or call in self._lead_to_backward or call in self._of_the_step
@@ -329,7 +331,7 @@ class StepFinder:
             batch.trained.add(call)
             if call.has_grad and in_train_mode:
                 self._trained_in_train_mode.add(call.callee)
-        batch.pending = _Pending()
+        batch.pending = _PendingCalls()
         batch.is_spent = batch.is_unproven = False
         batch.has_backward = self.has_trained = True
 
@@ -343,7 +345,7 @@ class StepFinder:
             if batch.doubted is not None:
                 self._steps.step_went_on()
 
-    def _learn(self, known: set[Call], calls: dict[Call, bool]) -> None:
+    def _learn(self, known: set[ModelCall], calls: dict[ModelCall, bool]) -> None:
         if len(known) > _MOST_REMEMBERED:
             known.clear()
             self._trained_in_train_mode.clear()
@@ -372,26 +374,26 @@ class StepFinder:
             self._steps.step_began()
 
     def _next_batch(self, is_broken: bool = False) -> None:
-        batch, self._batch, self._batches = self._batch, _Batch(), self._batches + 1
+        batch, self._batch, self._batches = self._batch, _BatchState(), self._batches + 1
         if self.is_open:
             self.is_open = False
             self._steps.step_ended(is_broken or batch.is_unproven)
 
     def _drop_calls(self, activity: str) -> None:
-        self._batch.pending = _Pending()
+        self._batch.pending = _PendingCalls()
         self.is_open = self._batch.has_repeats = False
         self._steps.no_step(activity)
 
 
 @dataclass(slots=True)
-class _Event:
+class _LoopEvent:
     key: Hashable  # None for one that is never routine
     tell: Callable[..., None]
     args: tuple[Any, ...]
     tells_calls: bool = True  # afterwards
 
 
-class Routine:
+class StepCache:
     """Spares the finder the steps that are like the last two, as judging each event costs a small step some percent.
 
     The finder stays as such a step leaves it. At the first event that differs, it is told of that step's so far.
@@ -406,15 +408,15 @@ class Routine:
         self._is_whole = is_whole
         self.expected: Hashable = None
         self.position, self.is_replaying = 0, False
-        self._events: list[_Event] = []  # of the running step
-        self._usual: list[_Event] = []  # of the one before
+        self._events: list[_LoopEvent] = []  # of the running step
+        self._usual: list[_LoopEvent] = []  # of the one before
         self._may_begin = False
 
     def tell(self, key: Hashable, tell: Callable[..., None], *args: Any) -> None:
         """Give the finder an event. If that ends a step like the one before it, the routine begins."""
         tell(*args)
         if len(self._events) < _MOST_REMEMBERED:
-            self._events.append(_Event(key, tell, args))
+            self._events.append(_LoopEvent(key, tell, args))
         if self._may_begin and len(self._events) == len(self._usual):
             keys = [event.key for event in self._events]
             if None not in keys and keys == [event.key for event in self._usual] and self._is_whole():

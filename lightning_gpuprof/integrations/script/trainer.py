@@ -11,7 +11,7 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import handover
 from lightning_gpuprof.integrations.huggingface import TransformersProfiler
-from lightning_gpuprof.integrations.script.models import Models
+from lightning_gpuprof.integrations.script.models import ScriptModels
 
 
 def callback_for(trainer: Any) -> TransformersProfiler | None:
@@ -24,14 +24,14 @@ def callback_for(trainer: Any) -> TransformersProfiler | None:
 
 class _AddedProfiler(TransformersProfiler):
     def _new_session(self, options: Options, model: nn.Module) -> tuple[Session, nn.Module]:
-        models = Models(model)
+        models = ScriptModels(model)
         return _SearchingSession(options, models), models
 
 
 class _SearchingSession(Session):
     """Adds each model that the first step or a recorded one calls, such as a teacher or a reference model."""
 
-    def __init__(self, options: Options, models: Models) -> None:
+    def __init__(self, options: Options, models: ScriptModels) -> None:
         self._models, self._is_first_step = models, True
         super().__init__(options, options.stages[0])
 

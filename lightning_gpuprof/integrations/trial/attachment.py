@@ -10,21 +10,21 @@ from lightning_gpuprof.capture import stopping
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial.changes import CHANGES
 from lightning_gpuprof.integrations.trial.measuring import MeasuredTrial
-from lightning_gpuprof.integrations.trial.script import Script
+from lightning_gpuprof.integrations.trial.script import ScriptWatch
 from lightning_gpuprof.torch_internals import imports
 
 
 def attach() -> None:
     request = trial_status.request()
     _seed(int(os.environ.get("RANK") or 0))
-    script = Script(notes_checkpoints=request.proposes)
+    script = ScriptWatch(notes_checkpoints=request.proposes)
     for proposal in request.changes:
         CHANGES[proposal.id].apply(proposal, script)
     trial = stopping.trial = MeasuredTrial(request, script)
     if request.method is not None:
-        from lightning_gpuprof.integrations.trial.method import MethodOnTrial
+        from lightning_gpuprof.integrations.trial.method import TrialMethod
 
-        trial.method = MethodOnTrial(request.method, request.later_methods)
+        trial.method = TrialMethod(request.method, request.later_methods)
 
 
 def _seed(seed: int) -> None:

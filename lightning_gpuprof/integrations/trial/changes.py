@@ -19,9 +19,9 @@ from torch import nn
 from lightning_gpuprof.analysis.findings.evidence import busy_s
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
 from lightning_gpuprof.formats import trial_status
-from lightning_gpuprof.integrations.trial.loaders import Loader
-from lightning_gpuprof.integrations.trial.places import Place, checkpoint_caller
-from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, Script
+from lightning_gpuprof.integrations.trial.loaders import LoaderConfig
+from lightning_gpuprof.integrations.trial.places import SourceLine, checkpoint_caller
+from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, ScriptWatch
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.trial import Proposal
@@ -54,8 +54,8 @@ class _CannotApply(Exception):
 
 
 @dataclass
-class _Evidence:
-    script: Script
+class _ProfiledScript:
+    script: ScriptWatch
     summary: Summary
     steps: int  # of a trial
 
@@ -86,7 +86,7 @@ class _Evidence:
         return doubt if self.summary.device.gpu else "It is meant for a GPU."
 
 
-def _edit(text: str, places: Sequence[Place], doubt: str) -> Proposal:
+def _edit(text: str, places: Sequence[SourceLine], doubt: str) -> Proposal:
     if any(place.is_configured for place in places):
         text += " This line builds it from a config or from flags, so set it there."
     return Proposal(edit=text, sources=list(dict.fromkeys(each.source for each in places if each.source)), doubt=doubt)
@@ -97,14 +97,14 @@ def _unless(share: float, least: float, sentence: str) -> str:
     return "" if share >= least else sentence.format(percent(share))
 
 
-def _setting(script: Script, setting: str, doubt: str) -> Proposal:
+def _setting(script: ScriptWatch, setting: str, doubt: str) -> Proposal:
     """An argument of the Trainer, of its TrainingArguments, of Fabric or of the Accelerator."""
     if (settings := script.settings.get(script.loop)) is None:  # in a spawned rank
         return _edit(f"Set {setting} in `Trainer`.", [], doubt)
     return _edit(f"Set {setting} in `{settings.owner}`.", [settings.place], doubt)
 
 
-def _statement(script: Script, statements: Iterable[str], doubt: str) -> Proposal:
+def _statement(script: ScriptWatch, statements: Iterable[str], doubt: str) -> Proposal:
     before = "this line" if script.loop in ("lightning", "transformers") else "the loop that runs this line"
     code = " and ".join(f"`{statement}`" for statement in dict.fromkeys(statements))
     return _edit(f"Add {code} before {before if script.start.source else 'training'}.", [script.start], doubt)
@@ -131,11 +131,11 @@ def _with_keywords(proposal: Proposal, **keywords: Any) -> Callable[..., Any]:
     return call
 
 
-def _change_models(proposal: Proposal, script: Script, change: Callable[[nn.Module], object]) -> None:
+def _change_models(proposal: Proposal, script: ScriptWatch, change: Callable[[nn.Module], object]) -> None:
     script.before_first_call += [change, lambda _: _took_effect(proposal)]
 
 
-def _called_models(script: Script) -> list[nn.Module]:
+def _called_models(script: ScriptWatch) -> list[nn.Module]:
     if not script.models:
         raise _CannotApply("The loop calls no model outside compiled code.")
     return [model.module for model in script.models]
@@ -144,7 +144,7 @@ def _called_models(script: Script) -> list[nn.Module]:
 # Loaders
 
 
-def _loaders_of(script: Script) -> list[Loader]:
+def _loaders_of(script: ScriptWatch) -> list[LoaderConfig]:
     if not (loaders := script.loaders.of_training()):
         raise _CannotApply("The steps take their batches from no DataLoader of torch's.")
     if script.loaders.has_batches_on_a_gpu:
@@ -152,7 +152,7 @@ def _loaders_of(script: Script) -> list[Loader]:
     return loaders
 
 
-def _loader_edit(script: Script, loaders: list[Loader], setting: str, doubt: str) -> Proposal:
+def _loader_edit(script: ScriptWatch, loaders: list[LoaderConfig], setting: str, doubt: str) -> Proposal:
     places = [loader.place for loader in loaders]
     if script.loop == "transformers" and all(loader.place.library in _HUGGING_FACE for loader in loaders):
         proposal = _setting(script, f"`dataloader_{setting}`", doubt)
@@ -161,7 +161,7 @@ def _loader_edit(script: Script, loaders: list[Loader], setting: str, doubt: str
     return structs.replace(proposal, loaders=[place.source for place in places])
 
 
-def _change_loaders(proposal: Proposal, script: Script, change: Callable[[Any], None]) -> None:
+def _change_loaders(proposal: Proposal, script: ScriptWatch, change: Callable[[Any], None]) -> None:
     def before_epoch(loader: Any, source: str | None) -> None:
         if source in proposal.loaders:
             change(loader)
@@ -170,7 +170,7 @@ def _change_loaders(proposal: Proposal, script: Script, change: Callable[[Any], 
     script.loaders.before_epoch.append(before_epoch)
 
 
-def _propose_workers(evidence: _Evidence) -> Proposal:
+def _propose_workers(evidence: _ProfiledScript) -> Proposal:
     loaders, summary = _loaders_of(evidence.script), evidence.summary
     present, wait_s, step_s = min(loader.workers for loader in loaders), summary.data_wait_s or 0, evidence.step_s
     batch_s = present * step_s if present else wait_s
@@ -192,7 +192,7 @@ def _cores_of_a_rank(summary: Summary) -> int:
     return cores // summary.job.world_size
 
 
-def _apply_workers(proposal: Proposal, script: Script) -> None:
+def _apply_workers(proposal: Proposal, script: ScriptWatch) -> None:
     def change(loader: Any) -> None:
         loader.num_workers = proposal.workers
         loader.prefetch_factor = loader.prefetch_factor or 2  # as a DataLoader that is made with workers has it
@@ -200,7 +200,7 @@ def _apply_workers(proposal: Proposal, script: Script) -> None:
     _change_loaders(proposal, script, change)
 
 
-def _propose_pinning(evidence: _Evidence) -> Proposal:
+def _propose_pinning(evidence: _ProfiledScript) -> Proposal:
     evidence.need_a_gpu()
     summary = evidence.summary
     if not (loaders := [loader for loader in _loaders_of(evidence.script) if not loader.pins_memory]):
@@ -211,14 +211,14 @@ def _propose_pinning(evidence: _Evidence) -> Proposal:
     return _loader_edit(evidence.script, loaders, "pin_memory=True", doubt)
 
 
-def _apply_pinning(proposal: Proposal, script: Script) -> None:
+def _apply_pinning(proposal: Proposal, script: ScriptWatch) -> None:
     _change_loaders(proposal, script, lambda loader: setattr(loader, "pin_memory", True))
 
 
 # Precision
 
 
-def _propose_tf32(evidence: _Evidence) -> Proposal:
+def _propose_tf32(evidence: _ProfiledScript) -> Proposal:
     evidence.need_a_gpu(_AMPERE)
     evidence.need_the_loss()
     if "matmul" in cuda_tf32_allowed(rocm=False):
@@ -229,11 +229,11 @@ def _propose_tf32(evidence: _Evidence) -> Proposal:
     return _statement(evidence.script, ['torch.set_float32_matmul_precision("high")'], doubt)
 
 
-def _apply_tf32(proposal: Proposal, script: Script) -> None:
+def _apply_tf32(proposal: Proposal, script: ScriptWatch) -> None:
     script.before_training += [lambda: torch.set_float32_matmul_precision("high"), lambda: _took_effect(proposal)]
 
 
-def _propose_bf16(evidence: _Evidence) -> Proposal:
+def _propose_bf16(evidence: _ProfiledScript) -> Proposal:
     script = evidence.script
     if script.device.type != "cpu":
         evidence.need_a_gpu(_AMPERE)
@@ -252,10 +252,10 @@ def _propose_bf16(evidence: _Evidence) -> Proposal:
     autocast = f'with torch.autocast("{script.device.type}", dtype=torch.bfloat16):'
     names = " and ".join(f"`{model.name}`" for model in script.models)
     text = f"Call {names} under `{autocast}` and apply `.float()` to the output before the loss."
-    return _edit(text, [script.start, *(Place(model.place.source) for model in script.models)], doubt)
+    return _edit(text, [script.start, *(SourceLine(model.place.source) for model in script.models)], doubt)
 
 
-def _apply_bf16(proposal: Proposal, script: Script) -> None:
+def _apply_bf16(proposal: Proposal, script: ScriptWatch) -> None:
     if proposal.loop == "transformers":
         _set_in_training_arguments(proposal, bf16=True)
     elif proposal.loop == "lightning":
@@ -288,7 +288,7 @@ def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
 # The optimizer
 
 
-def _propose_fusing(evidence: _Evidence) -> Proposal:
+def _propose_fusing(evidence: _ProfiledScript) -> Proposal:
     script = evidence.script
     known = {each: place for each, place in script.optimizers.items() if type(each) in _FUSABLE.values()}
     unfused = {each: place for each, place in known.items() if not each.defaults.get("fused")}
@@ -308,7 +308,7 @@ def _propose_fusing(evidence: _Evidence) -> Proposal:
     return _edit(f"Set `fused=True` in {kinds}{instead}.", list(unfused.values()), doubt)
 
 
-def _apply_fusing(proposal: Proposal, _script: Script) -> None:
+def _apply_fusing(proposal: Proposal, _script: ScriptWatch) -> None:
     fused = _with_keywords(proposal, fused=True, foreach=None)
 
     def make(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -322,18 +322,18 @@ def _apply_fusing(proposal: Proposal, _script: Script) -> None:
 # Convolutions
 
 
-def _doubt_of_convolutions(evidence: _Evidence) -> str:
+def _doubt_of_convolutions(evidence: _ProfiledScript) -> str:
     rows = evidence.summary.layers
     flops = [(row.type or "", sum(getattr(row, phase).flops or 0 for phase in PASSES)) for row in rows]
     share = sum(count for kind, count in flops if "Conv" in kind) / (sum(count for _, count in flops) or 1)
     return evidence.on_a_gpu(_unless(share, _FLOPS_SHARE, "Convolutions do {} of the FLOPs."))
 
 
-def _layers_of(script: Script, *kinds: type[nn.Module]) -> list[Any]:
+def _layers_of(script: ScriptWatch, *kinds: type[nn.Module]) -> list[Any]:
     return [layer for model in _called_models(script) for layer in model.modules() if isinstance(layer, kinds)]
 
 
-def _propose_channels_last(evidence: _Evidence) -> Proposal:
+def _propose_channels_last(evidence: _ProfiledScript) -> Proposal:
     script = evidence.script
     weights = [layer.weight for layer in _layers_of(script, nn.Conv2d, nn.ConvTranspose2d)]
     if not weights:
@@ -346,11 +346,11 @@ def _propose_channels_last(evidence: _Evidence) -> Proposal:
     return _statement(script, statements, _doubt_of_convolutions(evidence))
 
 
-def _apply_channels_last(proposal: Proposal, script: Script) -> None:
+def _apply_channels_last(proposal: Proposal, script: ScriptWatch) -> None:
     _change_models(proposal, script, lambda model: model.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
 
 
-def _propose_benchmark(evidence: _Evidence) -> Proposal:
+def _propose_benchmark(evidence: _ProfiledScript) -> Proposal:
     evidence.need_a_gpu()
     script, cudnn = evidence.script, torch.backends.cudnn
     if not _layers_of(script, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d):
@@ -364,14 +364,14 @@ def _propose_benchmark(evidence: _Evidence) -> Proposal:
     return _statement(script, ["torch.backends.cudnn.benchmark = True"], _doubt_of_convolutions(evidence))
 
 
-def _apply_benchmark(proposal: Proposal, script: Script) -> None:
+def _apply_benchmark(proposal: Proposal, script: ScriptWatch) -> None:
     script.before_training += [lambda: setattr(torch.backends.cudnn, "benchmark", True), lambda: _took_effect(proposal)]
 
 
 # Checkpointing and compilation
 
 
-def _propose_no_checkpointing(evidence: _Evidence) -> Proposal:
+def _propose_no_checkpointing(evidence: _ProfiledScript) -> Proposal:
     script = evidence.script
     callers = [place for place in script.checkpoints if place.library in _CHECKPOINTING_EDITS]
     if not callers:
@@ -379,10 +379,10 @@ def _propose_no_checkpointing(evidence: _Evidence) -> Proposal:
     doubt = _unless(evidence.share_of_step("recompute"), _RECOMPUTE_SHARE, "Recomputation takes {} of a step.")
     edits = [_edit_of_checkpointing(script, caller) for caller in callers]
     text = " ".join(dict.fromkeys(edit.edit for edit in edits))
-    return _edit(text, [Place(source) for edit in edits for source in edit.sources], doubt)
+    return _edit(text, [SourceLine(source) for edit in edits for source in edit.sources], doubt)
 
 
-def _edit_of_checkpointing(script: Script, caller: Place) -> Proposal:
+def _edit_of_checkpointing(script: ScriptWatch, caller: SourceLine) -> Proposal:
     arguments = script.settings[script.loop].checkpointing if caller.library == script.loop == "transformers" else []
     if not arguments:
         return _edit(_CHECKPOINTING_EDITS[caller.library], [caller if caller.source else script.start], "")
@@ -390,7 +390,7 @@ def _edit_of_checkpointing(script: Script, caller: Place) -> Proposal:
     return structs.replace(proposal, edit=f"{proposal.edit} Leave out any call that turns it on as well.")
 
 
-def _apply_no_checkpointing(proposal: Proposal, script: Script) -> None:
+def _apply_no_checkpointing(proposal: Proposal, script: ScriptWatch) -> None:
     """A library's checkpointing goes by its own switch, and the script's own calls are bypassed."""
     from lightning_gpuprof import methods
 
@@ -417,7 +417,7 @@ def _apply_no_checkpointing(proposal: Proposal, script: Script) -> None:
     dynamo.trace_into_checkpoint(took_effect)
 
 
-def _propose_compiling(evidence: _Evidence) -> Proposal:
+def _propose_compiling(evidence: _ProfiledScript) -> Proposal:
     script, summary = evidence.script, evidence.summary
     if summary.history is not None and summary.history.spent_s["compilation"]:
         raise _CannotApply("The script compiles already.")
@@ -439,7 +439,7 @@ def _propose_compiling(evidence: _Evidence) -> Proposal:
     return _statement(script, [f"{model.name}.compile()" for model in script.models], doubt)
 
 
-def _apply_compiling(proposal: Proposal, script: Script) -> None:
+def _apply_compiling(proposal: Proposal, script: ScriptWatch) -> None:
     def compiling(method: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The model comes first, or by the name that Lightning or Fabric has for it."""
         model, *others = args or [kwargs.pop("model" if "model" in kwargs else "module")]
@@ -457,27 +457,27 @@ def _apply_compiling(proposal: Proposal, script: Script) -> None:
         _change_models(proposal, script, lambda model: model.compile())
 
 
-class Change(NamedTuple):
-    propose: Callable[[_Evidence], Proposal]
-    apply: Callable[[Proposal, Script], None]
+class Speedup(NamedTuple):
+    propose: Callable[[_ProfiledScript], Proposal]
+    apply: Callable[[Proposal, ScriptWatch], None]
 
 
 CHANGES = {
-    "workers": Change(_propose_workers, _apply_workers),
-    "pin-memory": Change(_propose_pinning, _apply_pinning),
-    "tf32": Change(_propose_tf32, _apply_tf32),
-    "bf16": Change(_propose_bf16, _apply_bf16),
-    "fused-optimizer": Change(_propose_fusing, _apply_fusing),
-    "channels-last": Change(_propose_channels_last, _apply_channels_last),
-    "cudnn-benchmark": Change(_propose_benchmark, _apply_benchmark),
-    "no-checkpointing": Change(_propose_no_checkpointing, _apply_no_checkpointing),
-    "compile": Change(_propose_compiling, _apply_compiling),
+    "workers": Speedup(_propose_workers, _apply_workers),
+    "pin-memory": Speedup(_propose_pinning, _apply_pinning),
+    "tf32": Speedup(_propose_tf32, _apply_tf32),
+    "bf16": Speedup(_propose_bf16, _apply_bf16),
+    "fused-optimizer": Speedup(_propose_fusing, _apply_fusing),
+    "channels-last": Speedup(_propose_channels_last, _apply_channels_last),
+    "cudnn-benchmark": Speedup(_propose_benchmark, _apply_benchmark),
+    "no-checkpointing": Speedup(_propose_no_checkpointing, _apply_no_checkpointing),
+    "compile": Speedup(_propose_compiling, _apply_compiling),
 }
 
 
-def proposals(script: Script, summary: Summary, steps: int) -> list[Proposal]:
+def proposals(script: ScriptWatch, summary: Summary, steps: int) -> list[Proposal]:
     """One for each change."""
-    evidence, found = _Evidence(script, summary, steps), []
+    evidence, found = _ProfiledScript(script, summary, steps), []
     for name, change in CHANGES.items():
         try:
             proposal = change.propose(evidence)

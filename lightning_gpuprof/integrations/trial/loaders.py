@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_gpuprof.capture.laps import Lap, first_tensors
 from lightning_gpuprof.capture.user_code import frames_from, library_of
 from lightning_gpuprof.formats import trial_status
-from lightning_gpuprof.integrations.trial.places import Place, place
+from lightning_gpuprof.integrations.trial.places import SourceLine, current_line
 from lightning_gpuprof.torch_internals import dynamo, loaders, patches
 
 _REBUILD_LOADERS = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
@@ -24,8 +24,8 @@ _PLACE = "_lightning_gpuprof_place"  # an attribute, so that it goes with a load
 _VALUES_OF_A_SAMPLE, _MOST_SAMPLES = 64, 4096  # that tell samples apart, and whose keys are kept
 
 
-class Loader(NamedTuple):
-    place: Place
+class LoaderConfig(NamedTuple):
+    current_line: SourceLine
     workers: int
     pins_memory: bool
     is_stream: bool
@@ -33,8 +33,8 @@ class Loader(NamedTuple):
 
 
 @dataclass
-class Use:
-    """Of one `Loader`, in all its epochs."""
+class LoaderUsage:
+    """Of one `LoaderConfig`, in all its epochs."""
 
     samples: int = 0  # in `excerpts`
     excerpts: list[list[torch.Tensor]] = field(default_factory=list)  # of each batch
@@ -51,8 +51,8 @@ class Use:
 
 
 @dataclass
-class _Epoch:
-    loader: Loader
+class _LoaderEpoch:
+    loader: LoaderConfig
     dataset: int  # its id
     start_s: float | None  # None once it has given a batch
 
@@ -68,10 +68,10 @@ class LoaderWatch:
     def __init__(self) -> None:
         self.before_epoch: list[Callable[[Any, str | None], None]] = []
         self.has_batches_on_a_gpu = False
-        self.uses: dict[Loader, Use] = defaultdict(Use)
-        self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()  # by their iterators
-        self._latest: dict[int, Loader] = {}  # by the id of its dataset
-        self._steps_fed: Counter[Loader] = Counter()
+        self.uses: dict[LoaderConfig, LoaderUsage] = defaultdict(LoaderUsage)
+        self._epochs: weakref.WeakKeyDictionary[Any, _LoaderEpoch] = weakref.WeakKeyDictionary()  # by their iterators
+        self._latest: dict[int, LoaderConfig] = {}  # by the id of its dataset
+        self._steps_fed: Counter[LoaderConfig] = Counter()
         self._step = 0
         self._for_good = contextlib.ExitStack()
         patches.route(torch.utils.data, "DataLoader.__init__", _making_loader)
@@ -85,20 +85,20 @@ class LoaderWatch:
             if (loader := self._latest.get((feed.inner or feed).source)) is not None:
                 self._steps_fed[loader] += 1
 
-    def of_training(self) -> list[Loader]:
+    def of_training(self) -> list[LoaderConfig]:
         """One that feeds few of the steps is an evaluation's."""
         most = max(self._steps_fed.values(), default=0)
         return [loader for loader, steps in self._steps_fed.items() if 2 * steps >= most]
 
     def _starting_epoch(self, start: Callable[[Any], Any], loader: Any) -> Any:
-        made_at = vars(loader).get(_PLACE) or Place()
+        made_at = vars(loader).get(_PLACE) or SourceLine()
         for change in self.before_epoch:
             change(loader, made_at.source)
         began = time.perf_counter()
         iterator = start(loader)
         start_s, is_stream = time.perf_counter() - began, isinstance(loader.dataset, IterableDataset)
-        described = Loader(made_at, loader.num_workers, loader.pin_memory, is_stream, _restarts_after(loader))
-        self._epochs[iterator] = _Epoch(described, id(loader.dataset), start_s)
+        described = LoaderConfig(made_at, loader.num_workers, loader.pin_memory, is_stream, _restarts_after(loader))
+        self._epochs[iterator] = _LoaderEpoch(described, id(loader.dataset), start_s)
         return iterator
 
     def _noting_batches(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -136,10 +136,10 @@ def _restarts_after(loader: Any) -> int | None:
 
 def _making_loader(make: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
     make(loader, *args, **kwargs)
-    vars(loader)[_PLACE] = _place_of_the_original() or place()
+    vars(loader)[_PLACE] = _place_of_the_original() or current_line()
 
 
-def _place_of_the_original() -> Place | None:
+def _place_of_the_original() -> SourceLine | None:
     """Lightning and Accelerate make a loader anew from the script's, to give each rank its share."""
     for frame in frames_from(sys._getframe()):
         library = library_of(frame.f_code.co_filename)
@@ -152,10 +152,10 @@ def _place_of_the_original() -> Place | None:
 
 def _asking_for_worker(get_worker_info: Callable[[], Any]) -> Any:
     worker = get_worker_info()
-    return None if worker is None else _Worker(worker)
+    return None if worker is None else _WatchedWorkerInfo(worker)
 
 
-class _Worker(patches.StandIn):
+class _WatchedWorkerInfo(patches.StandIn):
     """A stream that never asks how many workers there are cannot give each its share. The id alone may be a seed."""
 
     @property

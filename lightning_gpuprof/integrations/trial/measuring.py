@@ -20,14 +20,14 @@ from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial import ending
 from lightning_gpuprof.integrations.trial.changes import proposals
-from lightning_gpuprof.integrations.trial.loaders import Use
-from lightning_gpuprof.integrations.trial.script import Script
+from lightning_gpuprof.integrations.trial.loaders import LoaderUsage
+from lightning_gpuprof.integrations.trial.script import ScriptWatch
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
 from lightning_gpuprof.schema.trial import Measurement, Request, Restart
 
 if TYPE_CHECKING:
-    from lightning_gpuprof.integrations.trial.method import MethodOnTrial
+    from lightning_gpuprof.integrations.trial.method import TrialMethod
 
 _PROGRESS_EVERY_S = 0.1
 
@@ -35,9 +35,9 @@ _PROGRESS_EVERY_S = 0.1
 class MeasuredTrial:
     """A `stopping.Trial`."""
 
-    def __init__(self, request: Request, script: Script) -> None:
+    def __init__(self, request: Request, script: ScriptWatch) -> None:
         self.steps, self.records = request.steps, request.records
-        self.method: MethodOnTrial | None = None
+        self.method: TrialMethod | None = None
         self._proposes, self._script = request.proposes, script
         self._laps: list[Lap] = []
         self._total_steps: int | None = None
@@ -110,7 +110,7 @@ class MeasuredTrial:
         return max(history.memory.peak_bytes, device.allocated_and_peak_bytes()[1]) or None
 
 
-def _restart(epoch_steps: int, use: Use, cycles: list[Cycle], loop: str) -> Restart:
+def _restart(epoch_steps: int, use: LoaderUsage, cycles: list[Cycle], loop: str) -> Restart:
     """Accelerate fetches a batch ahead, so there the end of an epoch lies in a step, and is timed with it."""
     starts_s, ends_s = use.starts_s, [] if loop in ("accelerate", "transformers") else use.ends_s
     steady = [step for step in starts_s if any(0 <= step - cycle.first_step < cycle.steps for cycle in cycles)]

@@ -21,7 +21,7 @@ _NO_TRAINER = (
 )
 
 
-class MethodOnTrial:
+class TrialMethod:
     """The script does not resume from a checkpoint, as that is of another method's weights and optimizer."""
 
     def __init__(self, name: str, later_names: list[str]) -> None:

@@ -14,7 +14,7 @@ _BUILD_FROM_CONFIGS = ("jsonargparse", "hydra._internal.instantiate", "lightning
 _BUILDS_FROM_FLAGS = "transformers.hf_argparser"
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     source: str | None = None  # the user's line
     library: str = ""  # the one that acts for that line, if any
     is_configured: bool = False  # the arguments come from a config file or from flags, and are not on that line
@@ -30,20 +30,20 @@ def _stack() -> Iterator[FrameType]:
                 return
 
 
-def place() -> Place:
+def current_line() -> SourceLine:
     frames = list(_stack())
     modules = (str(frame.f_globals.get("__name__")) for frame in frames)
     is_configured = any(module.startswith((*_BUILD_FROM_CONFIGS, _BUILDS_FROM_FLAGS)) for module in modules)
-    return Place(*users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames), is_configured)
+    return SourceLine(*users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames), is_configured)
 
 
-def checkpoint_caller() -> Place:
+def checkpoint_caller() -> SourceLine:
     """For a route around ``checkpoint``. torch's own wrapper of modules counts as a library."""
     for frame in _stack():
         library = library_of(frame.f_code.co_filename)
         if library not in (None, OURS) and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-            return Place(library=library or "")
-    return Place(place().source)
+            return SourceLine(library=library or "")
+    return SourceLine(current_line().source)
 
 
 def name_of(module: nn.Module) -> str:

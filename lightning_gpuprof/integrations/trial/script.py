@@ -11,9 +11,9 @@ from torch import nn
 
 from lightning_gpuprof.capture.laps import Lap
 from lightning_gpuprof.capture.recording import RunInfo
-from lightning_gpuprof.integrations.script.models import Models
+from lightning_gpuprof.integrations.script.models import ScriptModels
 from lightning_gpuprof.integrations.trial.loaders import LoaderWatch
-from lightning_gpuprof.integrations.trial.places import Place, checkpoint_caller, name_of, place
+from lightning_gpuprof.integrations.trial.places import SourceLine, checkpoint_caller, current_line, name_of
 from lightning_gpuprof.torch_internals import module_calls, module_parts, patches, trainers
 
 LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
@@ -27,24 +27,24 @@ _SETTINGS = {
 }
 
 
-class Settings(NamedTuple):
+class LoopSettings(NamedTuple):
     """Those of a Lightning Trainer, a TrainingArguments, a Fabric or an Accelerator."""
 
     owner: str  # the name of its class
-    place: Place
+    current_line: SourceLine
     checkpointing: list[str]  # the arguments that turn it on, by the names that the script uses
 
 
-class Model(NamedTuple):
+class CalledModel(NamedTuple):
     """A Trainer's model, or a module that another loop calls itself."""
 
     module: nn.Module
     name: str  # on the line that calls it, or that starts the Trainer
-    place: Place
+    current_line: SourceLine
     has_gradients: bool
 
 
-class Script:
+class ScriptWatch:
     """It watches from when it is made until the process ends. A change acts through its lists of callbacks.
 
     Attributes:
@@ -59,14 +59,14 @@ class Script:
     def __init__(self, notes_checkpoints: bool) -> None:
         self.loop = "plain"
         self.device = torch.device("cpu")
-        self.settings: dict[str, Settings] = {}
+        self.settings: dict[str, LoopSettings] = {}
         self.trainer: Any = None
         self.loaders = LoaderWatch()
-        self.optimizers: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
-        self.checkpoints: dict[Place, None] = {}
+        self.optimizers: weakref.WeakKeyDictionary[Any, SourceLine] = weakref.WeakKeyDictionary()
+        self.checkpoints: dict[SourceLine, None] = {}
         self.before_first_call: list[Callable[[nn.Module], object]] = []
         self.before_training: list[Callable[[], None]] = []
-        self._models: dict[int, Model] = {}  # by the module's id
+        self._models: dict[int, CalledModel] = {}  # by the module's id
         self._known_parts = weakref.WeakSet[nn.Module]()
         self._for_the_first_step = contextlib.ExitStack()
 
@@ -78,15 +78,15 @@ class Script:
             patches.route_once_imported(["torch.utils.checkpoint"], "checkpoint", self._checkpointing)
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[CalledModel]:
         """Those up to the end of the first step."""
         return list(self._models.values())
 
     @property
-    def start(self) -> Place:
+    def start(self) -> SourceLine:
         """The line that starts a Trainer, or else the first that calls a model in order to train it."""
         first = max(self.models, key=lambda model: model.has_gradients, default=None)
-        return Place() if first is None else Place(first.place.source)
+        return SourceLine() if first is None else SourceLine(first.place.source)
 
     def training_began(self, run: RunInfo) -> None:
         self.loop = run.trainer or next((loop for loop in ("fabric", "accelerate") if loop in self.settings), "plain")
@@ -95,7 +95,7 @@ class Script:
             self._for_the_first_step.close()  # a Trainer calls its model through wrappers, or only the model's parts
             self._models.clear()
             self._known_parts.clear()
-            self._calling(next(run.model.children()) if isinstance(run.model, Models) else run.model)
+            self._calling(next(run.model.children()) if isinstance(run.model, ScriptModels) else run.model)
         for action in self.before_training:
             action()
 
@@ -105,12 +105,12 @@ class Script:
         self.loaders.step_ended(lap)
 
     def _making_settings(self, loop: str, make: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
-        self.settings[loop] = Settings(type(made).__name__, place(), trainers.checkpointing_arguments(made))
+        self.settings[loop] = LoopSettings(type(made).__name__, current_line(), trainers.checkpointing_arguments(made))
         make(made, *args, **kwargs)
 
     def _making_optimizer(self, make: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         make(optimizer, *args, **kwargs)
-        self.optimizers[optimizer] = place()
+        self.optimizers[optimizer] = current_line()
 
     def _checkpointing(self, checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -122,7 +122,7 @@ class Script:
         is_new = module not in self._known_parts and module_parts.has_parameters(module)
         was_only_evaluated = known is not None and not known.has_gradients
         if is_new or (was_only_evaluated and has_gradients):
-            self._models[id(module)] = Model(module, name_of(module), place(), has_gradients)
+            self._models[id(module)] = CalledModel(module, name_of(module), current_line(), has_gradients)
         if is_new:
             self._known_parts.update(module_parts.all_modules(module))
             for action in self.before_training:
