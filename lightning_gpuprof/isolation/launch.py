@@ -1,18 +1,137 @@
 """The launcher's side: starting a command so that it can harm no file, and so that none of its processes stays."""
 
 import contextlib
+import ctypes
+import getpass
 import os
 import re
+import stat
+import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.isolation import caches, layout, linux, shells
+from lightning_gpuprof.isolation import layout, shells
 from lightning_gpuprof.nsight import signals
+
+# MERGED
+# The libraries' download and compile caches. They stay writable, or each trial would fill them anew.
+
+
+# Each variable with its default, in which the earlier ones may appear.
+_HOMES = {
+    "XDG_CACHE_HOME": "~/.cache",
+    "HF_HOME": "{XDG_CACHE_HOME}/huggingface",
+    "HUGGINGFACE_HUB_CACHE": "{HF_HOME}/hub",
+    "TORCH_HOME": "{XDG_CACHE_HOME}/torch",
+    "TRITON_HOME": "~",
+}
+_DOWNLOADS = {
+    "HF_HUB_CACHE": "{HUGGINGFACE_HUB_CACHE}",
+    "HF_DATASETS_CACHE": "{HF_HOME}/datasets",
+    "HF_MODULES_CACHE": "{HF_HOME}/modules",
+    "HF_ASSETS_CACHE": "{HF_HOME}/assets",
+    "HF_XET_CACHE": "{HF_HOME}/xet",
+    "torch.hub": "{TORCH_HOME}/hub",  # which has no variable of its own
+}
+_COMPILED = {
+    "inductor_default": "{temporary}/torchinductor_{user}",  # its headers go there in any case
+    "TORCHINDUCTOR_CACHE_DIR": "{inductor_default}",
+    "TORCH_EXTENSIONS_DIR": "{XDG_CACHE_HOME}/torch_extensions",
+    "PYTORCH_KERNEL_CACHE_PATH": "{XDG_CACHE_HOME}/torch/kernels",
+    "TRITON_CACHE_DIR": "{TRITON_HOME}/.triton/cache",
+    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+}
+
+
+def folders(environment: Mapping[str, str]) -> dict[str, Path]:
+    """Each cache's folder, by its variable."""
+    known = {"temporary": environment.get("TMPDIR") or tempfile.gettempdir(), "user": _user()}
+    for name, default in (_HOMES | _DOWNLOADS | _COMPILED).items():
+        known[name] = os.path.expanduser(environment.get(name) or default.format_map(known))
+    return {name: Path(os.path.realpath(known[name])) for name in _DOWNLOADS | _COMPILED}
+
+
+def _user() -> str:
+    """As Inductor writes it."""
+    try:
+        return re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        return f"uid_{os.getuid()}"
+
+
+def users_folders(command: Sequence[str]) -> list[Path]:
+    """Those that no cache may hold: the working folder, the home, the temporary folder, and the script's."""
+    scripts = [word for word in command if word.endswith((".py", ".sh"))]
+    places = [".", os.path.expanduser("~"), "/tmp", tempfile.gettempdir(), *map(os.path.dirname, scripts)]
+    return [Path(os.path.realpath(place)) for place in places]
+
+
+# MERGED
+# What only Linux does for an isolated program: Landlock makes files read-only, and orphans stay in the family.
+
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # system calls, alike on every architecture
+_ASK_FOR_VERSION = _PATH_BENEATH = 1
+_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVILEGES = 36, 38
+_WRITE, _TRUNCATE = 1 << 1, 1 << 14
+_CHANGE_NAMES = sum(1 << bit for bit in range(4, 14))  # to remove, make, link or rename a file of any kind
+_FIRST_USABLE = 2  # the first version forbids every rename from one folder to another
+_FIRST_WITH_TRUNCATE = 3
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call_libc(function: str, *arguments: int | bytes | None) -> int:
+    result: int = getattr(_libc, function)(
+        *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    )
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def landlock_version() -> int:
+    """0 where the kernel lacks it, or a container forbids it."""
+    try:
+        return _call_libc("syscall", _CREATE_RULESET, None, 0, _ASK_FOR_VERSION) if sys.platform == "linux" else 0
+    except OSError:
+        return 0
+
+
+@contextlib.contextmanager
+def read_only_but(writable: Iterable[str]) -> Iterator[int | None]:
+    """The rules for `confine`, or None without Landlock."""
+    version = landlock_version()
+    if version < _FIRST_USABLE:
+        yield None
+        return
+    on_files = _WRITE | (_TRUNCATE if version >= _FIRST_WITH_TRUNCATE else 0)
+    handled = struct.pack("=Q", on_files | _CHANGE_NAMES)
+    rules = _call_libc("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    try:
+        for path in writable:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # it is not there, or it is a pipe
+                stack.callback(os.close, place := os.open(path, os.O_PATH))
+                rights = on_files | (_CHANGE_NAMES if stat.S_ISDIR(os.fstat(place).st_mode) else 0)
+                _call_libc("syscall", _ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, place), 0)
+        yield rules
+    finally:
+        os.close(rules)
+
+
+def confine(rules: int | None) -> None:
+    """In a child, before it runs its program. The rules then hold for all of its descendants."""
+    if sys.platform == "linux":
+        _call_libc("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if rules is not None:
+        _call_libc("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+        _call_libc("syscall", _RESTRICT_SELF, rules, 0)
+
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _OF_THE_SYSTEM = ("/dev", "/proc", "/sys")  # CUDA names its threads through /proc
@@ -62,7 +181,7 @@ def isolated(
             _lay_out(folder, names)
             descriptor = output if isinstance(output, int) else output.fileno()
             mps = environment.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
-            with linux.read_only_but([*names, *_OF_THE_SYSTEM, mps, f"/proc/self/fd/{descriptor}"]) as rules:
+            with read_only_but([*names, *_OF_THE_SYSTEM, mps, f"/proc/self/fd/{descriptor}"]) as rules:
                 if rules is None and (reason := shells.refusal(command)):
                     raise InputError(reason)
                 keeper = _Keeper(
@@ -72,7 +191,7 @@ def isolated(
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
-                    preexec_fn=lambda: linux.confine(rules),
+                    preexec_fn=lambda: confine(rules),
                 )
             stack.callback(keeper.kill)
         yield keeper
@@ -90,7 +209,7 @@ class _Keeper(subprocess.Popen[bytes]):
 
 def _caches(command: Sequence[str], environment: dict[str, str]) -> list[Path]:
     """Those that stay writable. Inductor's is noted in `environment`, as its default would move with TMPDIR."""
-    found, protected = caches.folders(environment), caches.users_folders(command)
+    found, protected = folders(environment), users_folders(command)
     environment["TORCHINDUCTOR_CACHE_DIR"] = str(found["TORCHINDUCTOR_CACHE_DIR"])
     return [cache for cache in found.values() if not any(place.is_relative_to(cache) for place in protected)]
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import pytest
 
-from lightning_gpuprof.isolation import launch, linux
+from lightning_gpuprof.isolation import launch
 from lightning_gpuprof.nsight import run_program
 from tests.support.reference import python_path
 
 LIMIT_S = 300  # only there to turn a hang into a failure
-needs_landlock = pytest.mark.skipif(linux.landlock_version() < 3, reason="needs Landlock, as in Linux 6.2")
+needs_landlock = pytest.mark.skipif(launch.landlock_version() < 3, reason="needs Landlock, as in Linux 6.2")
 
 
 class Ended(NamedTuple):
@@ -40,7 +40,7 @@ def started(command, *, landlock=True, writable=(), **variables):
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("PYTHONPATH", python_path())
         if not landlock:
-            patch.setattr(linux, "landlock_version", lambda: 0)
+            patch.setattr(launch, "landlock_version", lambda: 0)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         output = stack.enter_context(open(folder / "output", "ab"))
         variables |= run_program.switched_on({"enabled": False})
