@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_gpuprof.isolation import ending, layout, libraries, stand_ins
+from lightning_gpuprof.isolation import ending, layout, patching
 from lightning_gpuprof.isolation.python_files import FileFunctions
 from lightning_gpuprof.isolation.view import OURS, WRITABLE
 
@@ -14,13 +14,13 @@ _OF_COMPILERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSION
 
 
 def _prepare_children(files: FileFunctions, folder: str) -> None:
-    libraries.route("subprocess", "Popen.__init__", functools.partial(_start, files))
-    libraries.route("multiprocessing.resource_tracker", "register", functools.partial(_note_memory, folder))
+    patching.route("subprocess", "Popen.__init__", functools.partial(_start, files))
+    patching.route("multiprocessing.resource_tracker", "register", functools.partial(_note_memory, folder))
     # Sockets and compilers need real folders, whichever the script names.
-    libraries.when_imported("tempfile", lambda module: setattr(module, "tempdir", files.view.temporary))
+    patching.when_imported("tempfile", lambda module: setattr(module, "tempdir", files.view.temporary))
     _keep_compilers_writing(files)
     if os.environ.get(layout.UNGUARDED):
-        os.system = stand_ins.Builtin(os.system, functools.partial(_run_in_a_shell, os.system))
+        os.system = patching.Builtin(os.system, functools.partial(_run_in_a_shell, os.system))
 
 
 def _keep_compilers_writing(files: FileFunctions) -> None:

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gpuprof.isolation import ending, libraries
+from lightning_gpuprof.isolation import ending, patching
 from lightning_gpuprof.isolation.python_files import FileFunctions, with_names
 from lightning_gpuprof.isolation.view import USERS, mode_of, real
 
@@ -64,9 +64,9 @@ _SQLITE_JOURNALS = ("-wal", "-journal")  # which may hold a database's last chan
 def install(files: FileFunctions) -> None:
     for module, functions in _FUNCTIONS.items():
         for path, use in functions.items():
-            libraries.route(module, path, functools.partial(_call, files, *use))
+            patching.route(module, path, functools.partial(_call, files, *use))
     for module in ("sqlite3", "sqlite3.dbapi2"):
-        libraries.route(module, "connect", functools.partial(_connect, files))
+        patching.route(module, "connect", functools.partial(_connect, files))
 
 
 def _call(

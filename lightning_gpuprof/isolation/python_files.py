@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_gpuprof.isolation import stand_ins
+from lightning_gpuprof.isolation import patching
 from lightning_gpuprof.isolation.view import USERS, FileView, ViewEntry, fail, mode_of, real
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -63,8 +63,8 @@ class FileFunctions:
         functions = {getattr(real, name): call for name, call in of_os.items() if hasattr(real, name)}
         functions[_open] = functools.partial(self._open_file, _open)
         functions[io.open_code] = lambda path: self._open_file(_open, path, "rb")
-        replacements: dict[Any, Any] = {each: stand_ins.Builtin(each, call) for each, call in functions.items()}
-        replacements[_FileIO] = stand_ins.class_made_by(_FileIO, self._open_file)
+        replacements: dict[Any, Any] = {each: patching.Builtin(each, call) for each, call in functions.items()}
+        replacements[_FileIO] = patching.class_made_by(_FileIO, self._open_file)
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             able.update([replacements[each] for each in able if each in replacements])
         _replace_everywhere({id(original): replacement for original, replacement in replacements.items()})

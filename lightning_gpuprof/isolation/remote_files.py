@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gpuprof.isolation import ending, layout, libraries
+from lightning_gpuprof.isolation import ending, layout, patching
 
 # These keep their files on this machine, or in another file system of fsspec's.
 _LOCAL = {"file", "local", "memory", "dir", "zip", "tar", "simplecache", "filecache", "asyncwrapper", "async_wrapper"}
@@ -18,7 +18,7 @@ _CHANGERS = (
 
 def _guard_remote_files(folder: str) -> None:
     written = f"{folder}/{layout.TEMPORARY}"
-    libraries.route("fsspec.spec", "AbstractFileSystem.__init__", functools.partial(_made_read_only, written))
+    patching.route("fsspec.spec", "AbstractFileSystem.__init__", functools.partial(_made_read_only, written))
 
 
 def _made_read_only(written: str, initialize: Callable[..., None], system: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gpuprof.isolation import ending, libraries
-from lightning_gpuprof.isolation.stand_ins import NullTracker
+from lightning_gpuprof.isolation import ending, patching
+from lightning_gpuprof.isolation.patching import NullTracker
 
 _VARIABLES = {
     "WANDB_MODE": "disabled",
@@ -69,15 +69,15 @@ def install() -> None:
     os.environ.update(_VARIABLES)
     for place, names in _MUTED.items():
         module, _, owner = place.partition(":")
-        libraries.when_imported(module, functools.partial(_mute, owner, names))
+        patching.when_imported(module, functools.partial(_mute, owner, names))
     for module in _HAVE_A_DISABLED_MODE:
-        libraries.route(module, "init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
-    libraries.route("wandb", "agent", _refuse_sweep)
+        patching.route(module, "init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+    patching.route("wandb", "agent", _refuse_sweep)
     for package, fabric in _LIGHTNING.items():
-        libraries.when_imported(f"{fabric}.loggers.logger", _mute_loggers)
-        libraries.route(package, "Trainer.__init__", _without_profiler)
-    libraries.route("transformers.training_args", "TrainingArguments.__post_init__", _without_reports)
-    libraries.route("transformers.trainer_callback", "CallbackHandler.add_callback", _unless_it_reports)
+        patching.when_imported(f"{fabric}.loggers.logger", _mute_loggers)
+        patching.route(package, "Trainer.__init__", _without_profiler)
+    patching.route("transformers.training_args", "TrainingArguments.__post_init__", _without_reports)
+    patching.route("transformers.trainer_callback", "CallbackHandler.add_callback", _unless_it_reports)
 
 
 def _mute(inside: str, names: str, module: Any) -> None:
