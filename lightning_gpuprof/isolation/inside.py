@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_gpuprof.isolation import ending, layout, native_files, patching, remote_files, trackers
+from lightning_gpuprof.isolation import ending, layout, library_files, patching, trackers
 from lightning_gpuprof.isolation.ending import wait_to_be_killed
 from lightning_gpuprof.isolation.python_files import FileFunctions
 from lightning_gpuprof.isolation.view import OURS, WRITABLE, FileView
@@ -101,7 +101,7 @@ def enter() -> None:
     folder = os.environ[layout.VARIABLE]
     files = FileFunctions(FileView(folder))
     files.install()
-    native_files.install(files)
+    library_files.install(files)
     _prepare_children(files, folder)
-    remote_files._guard_remote_files(folder)
+    library_files._guard_remote_files(folder)
     trackers.install()
