@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _of_methods(arguments: argparse.Namespace) -> tuple[dict[str, Summary], MethodTrials]:
-    from lightning_gpuprof.tuning.method_trials import try_methods
+    from lightning_gpuprof.tuning.trials import try_methods
 
     names = list(dict.fromkeys(str(parse(text)) for text in arguments.methods))
     if len(names) < 2:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_gpuprof import GPUProfiler, load
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trial import Request
-from lightning_gpuprof.tuning.method_trials import try_methods
+from lightning_gpuprof.tuning.trials import try_methods
 from tests.support import scripts
 from tests.support.forked_trials import ForkedTrials
 
