@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.integrations.first_batch import ending, evaluation, on_cpu
+from lightning_gpuprof.integrations.first_batch import ending, on_cpu, workload
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
-from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
-from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
+from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
 from lightning_gpuprof.planning.workload import Script
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import hugging_face, launchers, patches, trainers
@@ -49,7 +48,7 @@ def prepare_arguments(training_args: Any) -> None:
 
 def prepare_trainer(trainer: Any) -> None:
     patches.route(trainer, "Trainer.train", _train)
-    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: evaluation.NoResults())
+    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: workload.NoResults())
 
 
 def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

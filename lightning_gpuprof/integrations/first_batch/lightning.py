@@ -12,10 +12,9 @@ from torch import nn
 from lightning_gpuprof import units
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.request import checked_precision
-from lightning_gpuprof.integrations.first_batch import ending, evaluation
+from lightning_gpuprof.integrations.first_batch import ending, workload
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
-from lightning_gpuprof.integrations.first_batch.optimizers import ScriptOptimizer
-from lightning_gpuprof.integrations.first_batch.workloads import plan_and_end, precision_of
+from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
 from lightning_gpuprof.isolation.trackers import mute_logger
 from lightning_gpuprof.methods.parts import is_of_transformers
 from lightning_gpuprof.planning.workload import Script
@@ -94,7 +93,7 @@ def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwarg
         return run(trainer, module, *args, **kwargs)
     if stage != "fit":
         trainer.state.status = type(trainer.state.status).FINISHED
-        return [evaluation.NoResults()]
+        return [workload.NoResults()]
     _check_automatic(module)
     trainer.num_sanity_val_steps = 0
     trainer.callbacks = [each for each in trainer.callbacks if not _is_one_of(each, _LEFT_OUT)]
