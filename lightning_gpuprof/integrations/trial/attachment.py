@@ -10,7 +10,7 @@ from lightning_gpuprof.capture import stopping
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial.changes import CHANGES
 from lightning_gpuprof.integrations.trial.measuring import MeasuredTrial
-from lightning_gpuprof.integrations.trial.script import ScriptWatch
+from lightning_gpuprof.integrations.trial.script_watch import ScriptWatch
 from lightning_gpuprof.torch_internals import imports
 
 

@@ -19,9 +19,14 @@ from torch import nn
 from lightning_gpuprof.analysis.findings.evidence import busy_s
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
 from lightning_gpuprof.formats import trial_status
-from lightning_gpuprof.integrations.trial.loaders import LoaderConfig
-from lightning_gpuprof.integrations.trial.places import SourceLine, checkpoint_caller
-from lightning_gpuprof.integrations.trial.script import FABRICS, LIGHTNINGS, ScriptWatch
+from lightning_gpuprof.integrations.trial.script_watch import (
+    FABRICS,
+    LIGHTNINGS,
+    LoaderConfig,
+    ScriptWatch,
+    SourceLine,
+    checkpoint_caller,
+)
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.trial import Proposal

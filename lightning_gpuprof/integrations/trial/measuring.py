@@ -20,8 +20,7 @@ from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial import ending
 from lightning_gpuprof.integrations.trial.changes import proposals
-from lightning_gpuprof.integrations.trial.loaders import LoaderUsage
-from lightning_gpuprof.integrations.trial.script import ScriptWatch
+from lightning_gpuprof.integrations.trial.script_watch import LoaderUsage, ScriptWatch
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
 from lightning_gpuprof.schema.trial import Measurement, Request, Restart
