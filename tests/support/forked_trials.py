@@ -14,7 +14,7 @@ from torch._dynamo.utils import compilation_time_metrics
 from lightning_gpuprof import garbage_collector
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.script import attachment as profiler
-from lightning_gpuprof.integrations.trial import attachment, ending
+from lightning_gpuprof.integrations.trial import attachment, measuring
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.schema.trial import Failure
 from lightning_gpuprof.tuning.trials import TrialOutcome, Trials
@@ -65,7 +65,7 @@ class ForkedTrials(Trials):
         os.environ.update(run_program.switched_on(options) | trial_status.variables(folder, request))
         torch.set_num_threads(1)
         compilation_time_metrics.clear()  # what other tests have compiled is not this script's
-        ending.wait_to_be_killed = _end
+        measuring.wait_to_be_killed = _end
         original = torch.utils.checkpoint.checkpoint
         garbage_collector.put_off_full_collections()
         attachment.attach()

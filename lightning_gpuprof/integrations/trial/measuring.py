@@ -18,12 +18,26 @@ from lightning_gpuprof.capture.laps import Lap
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import trial_status
-from lightning_gpuprof.integrations.trial import ending
 from lightning_gpuprof.integrations.trial.changes import proposals
 from lightning_gpuprof.integrations.trial.script_watch import LoaderUsage, ScriptWatch
+from lightning_gpuprof.isolation.inside import wait_to_be_killed
 from lightning_gpuprof.result import load, summary_of
-from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle
-from lightning_gpuprof.schema.trial import Measurement, Request, Restart
+from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, encodable
+from lightning_gpuprof.schema.trial import Failure, Measurement, Request, Restart
+
+# MERGED
+# Ending a trial. The script never runs another line, so no handler of its own can save, delete or go on.
+
+
+def succeed(rank: int, measurement: Measurement) -> NoReturn:
+    trial_status.note_outcome(f"{rank:06}", measurement)
+    wait_to_be_killed()
+
+
+def fail(message: str, *, is_refusal: bool = False) -> NoReturn:
+    trial_status.note_outcome("failure", Failure(encodable(message), is_refusal))
+    wait_to_be_killed()
+
 
 if TYPE_CHECKING:
     from lightning_gpuprof.integrations.trial.method import TrialMethod
@@ -72,10 +86,10 @@ class MeasuredTrial:
                 measurement.proposals = proposals(self._script, summary, measurement.steps)
         except Exception as error:
             self.fail(error)
-        ending.succeed(ranks.rank, measurement)
+        succeed(ranks.rank, measurement)
 
     def fail(self, error: Exception) -> NoReturn:
-        ending.fail(f"it cannot be measured: {reason_for(error)}")
+        fail(f"it cannot be measured: {reason_for(error)}")
 
     def _measurement(self, history: History, ranks: Ranks, is_cut_short: bool) -> Measurement:
         laps, watch = self._laps, self._script.loaders

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_gpuprof import methods
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.integrations.trial.ending import fail
+from lightning_gpuprof.integrations.trial.measuring import fail
 from lightning_gpuprof.integrations.trial.script_watch import LIGHTNINGS
 from lightning_gpuprof.torch_internals import imports, patches, trainers
 
