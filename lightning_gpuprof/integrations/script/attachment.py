@@ -21,6 +21,6 @@ def attach() -> None:
 
 
 def _callback_for(trainer: Any) -> Any:
-    from lightning_gpuprof.integrations.script.trainer import callback_for
+    from lightning_gpuprof.integrations.script.huggingface import callback_for
 
     return callback_for(trainer)
