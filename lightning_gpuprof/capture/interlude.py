@@ -10,7 +10,7 @@ from lightning_gpuprof.capture import observer
 from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
 from lightning_gpuprof.capture.user_code import caller_in, frames_from
 from lightning_gpuprof.schema.diagnosis import BETWEEN_STEPS, OUR_WORK, Caller, Idle, StallSite
-from lightning_gpuprof.schema.records import Interlude
+from lightning_gpuprof.schema.records import BetweenSteps
 from lightning_gpuprof.torch_internals import sync_calls
 
 
@@ -30,7 +30,7 @@ class InterludeWatch:
         if threading.get_ident() == self._thread and not _is_observed(frame):
             self._syncs[caller_in(frames_from(frame))] += 1
 
-    def stop(self) -> Interlude:
+    def stop(self) -> BetweenSteps:
         times: Counter[Caller] = Counter()
         with self._listening:
             for since, until, caller in self._sampler.stop():
@@ -38,7 +38,7 @@ class InterludeWatch:
         times.pop(OUR_WORK, None)
         work = [Idle(_site("other", caller), host_ns=time_ns) for caller, time_ns in times.items()]
         syncs = [Idle(_site("sync", caller), count=count) for caller, count in self._syncs.items()]
-        return Interlude(self._step, [*work, *syncs])
+        return BetweenSteps(self._step, [*work, *syncs])
 
 
 def _is_observed(frame: FrameType) -> bool:

@@ -17,7 +17,7 @@ from lightning_gpuprof.capture.step.holdings import ModelBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import Recorder
 from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
-from lightning_gpuprof.schema.memory import KIND_LABELS, Held, LiveTensor, describe_kinds
+from lightning_gpuprof.schema.memory import KIND_LABELS, KnownTensor, LiveTensor, describe_kinds
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, module_calls, tensors
 from lightning_gpuprof.torch_internals.loop_owners import instances_of
@@ -164,7 +164,7 @@ def _census(device: Device, model: ModelMap, creators: Creators[str | None] | No
         "optimizer": blocks.optimizer_state(optimizers),
         "gradients": blocks.gradients(model.owned_parameters()),
         "saved": _saved_behind(plain, device, model, creators or Creators()),
-        "other": [Held(*block) for block in map(device.locate, plain) if block is not None],
+        "other": [KnownTensor(*block) for block in map(device.locate, plain) if block is not None],
     }
     seen = set()
     for kind, holdings in kinds.items():
@@ -176,7 +176,7 @@ def _census(device: Device, model: ModelMap, creators: Creators[str | None] | No
 
 def _saved_behind(
     roots: list[torch.Tensor], device: Device, model: ModelMap, creators: Creators[str | None]
-) -> list[Held]:
+) -> list[KnownTensor]:
     if not autograd.can_read_saved():
         return []
     saved = SavedTensors(device.locate)

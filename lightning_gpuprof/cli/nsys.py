@@ -76,7 +76,7 @@ def _nsys_command(arguments: argparse.Namespace, folder: Path) -> list[str]:
     if nsys is None:
         raise InputError("nsys is not on PATH, nor in the usual install folders. Install NVIDIA Nsight Systems.")
     workers = Options(trace_workers=True).with_environment().trace_workers
-    request = nsys_command.Request(
+    request = nsys_command.NsysRequest(
         workers=workers and not arguments.no_workers,
         memory=arguments.memory,
         backtraces=arguments.backtraces,

@@ -24,7 +24,7 @@ from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.estimation.traced import Passes
-from lightning_gpuprof.schema.memory import STEP_START, Held, Holdings
+from lightning_gpuprof.schema.memory import STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.records import Cycle, Model, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
@@ -97,7 +97,7 @@ class _Predictor(KinetoTimer):
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return self._log.locate(tensor)
 
-    def predict(self, job: Job, holdings: list[Holdings]) -> None:
+    def predict(self, job: Job, holdings: list[KnownTensors]) -> None:
         self._traces = _traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
@@ -124,19 +124,19 @@ def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
         trace = predicted_trace.filled_in(own, step.events, changes, Clock(machine, step.events) if machine else None)
         trace.allocated_at_start = level
         if step is job.steps[0]:
-            kept = [Held(each.identity, each.size) for each in job.gradients if each.identity in memory.at_start]
-            trace.holdings = [*trace.holdings, Holdings("gradients", kept, STEP_START)]
+            kept = [KnownTensor(each.identity, each.size) for each in job.gradients if each.identity in memory.at_start]
+            trace.holdings = [*trace.holdings, KnownTensors("gradients", kept, STEP_START)]
         yield trace
         level, first_event = level + sum(changes), first_event + len(changes)
 
 
-def _of_shards(holdings: Sequence[Holdings], job: Job) -> list[Holdings]:
+def _of_shards(holdings: Sequence[KnownTensors], job: Job) -> list[KnownTensors]:
     """The model shows its full-size stand-ins, but this rank holds parts of them."""
     sizes = {resident.identity: resident.size for resident in job.residents}
     parameters = [held for found in holdings if found.kind == "parameters" for held in found.tensors]
     return [
-        Holdings("parameters", [structs.replace(held, bytes=sizes[held.address]) for held in parameters]),
-        Holdings("gradients", [Held(each.identity, each.size) for each in job.gradients], GRADIENTS_READY),
+        KnownTensors("parameters", [structs.replace(held, bytes=sizes[held.address]) for held in parameters]),
+        KnownTensors("gradients", [KnownTensor(each.identity, each.size) for each in job.gradients], GRADIENTS_READY),
         *(found for found in holdings if found.kind not in ("parameters", "gradients")),
     ]
 

@@ -15,7 +15,7 @@ _RANGE = re.compile(r"(?:\d+:)?([^:]*):(.*?):\w+:[^:]*:(?:none:none|\w+:0x[0-9a-
 _SCALED_UNIT = re.compile(r"[KMGT](byte|inst)")
 
 
-class Kernel(NamedTuple):
+class MeasuredKernel(NamedTuple):
     name: str
     process: str
     stack: tuple[tuple[str, str], ...]  # the (domain, name) of each push/pop range, outermost first in each domain
@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
     counters: dict[str, float]  # only those that were measured
 
 
-def read_kernels(path: Path) -> Iterator[Kernel]:
+def read_kernels(path: Path) -> Iterator[MeasuredKernel]:
     """ncu leaves quotes in range names unescaped, so this is not quite CSV, and the csv module would shift columns."""
     rows = _ROW.split(b"".join(read_blocks(path)).decode(errors="replace"))[1:]
     if not rows:
@@ -45,7 +45,7 @@ def read_kernels(path: Path) -> Iterator[Kernel]:
         cells[loose:end] = ['","'.join(cells[loose:end])]
         named = dict(zip(header, cells, strict=True))
         metrics = {name: _number(cell) for name, cell in named.items() if "__" in name}
-        yield Kernel(
+        yield MeasuredKernel(
             name=named["Kernel Name"],
             process=named["Process ID"],
             stack=_ranges(named.get(stack, "")),

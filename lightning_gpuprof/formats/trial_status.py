@@ -14,11 +14,11 @@ _PROGRESS, _OUTCOME, _FLAG = "progress", "outcome-", "flag-"
 SHARDS_ITS_STREAM = "shards-its-stream"  # a flag, beside one for each change that has taken effect
 
 
-def variables(folder: Path, request: Request) -> dict[str, str]:
-    return {run_status.VARIABLE: str(folder), _REQUEST: msgspec.json.encode(request).decode()}
+def trial_variables(folder: Path, request: Request) -> dict[str, str]:
+    return {run_status.VARIABLE: str(folder), _REQUEST: msgspec.json.encode(trial_request).decode()}
 
 
-def request() -> Request:
+def trial_request() -> Request:
     return msgspec.json.decode(os.environ[_REQUEST], type=Request)
 
 
@@ -47,7 +47,7 @@ def flags(folder: Path) -> set[str]:
     return {path.name.removeprefix(_FLAG) for path in folder.glob(f"{_FLAG}*")}
 
 
-def note_outcome(name: str, outcome: Measurement | Failure) -> None:
+def note_trial_outcome(name: str, outcome: Measurement | Failure) -> None:
     """As MessagePack, since JSON has no NaN for a loss."""
     with contextlib.suppress(OSError):
         unfinished = _path(f"writing-{os.getpid()}")
@@ -55,7 +55,7 @@ def note_outcome(name: str, outcome: Measurement | Failure) -> None:
         unfinished.replace(_path(f"{_OUTCOME}{name}"))
 
 
-def outcomes(folder: Path) -> list[Measurement | Failure]:
+def trial_outcomes(folder: Path) -> list[Measurement | Failure]:
     """Those that have come so far, in the order of their names."""
     paths = sorted(folder.glob(f"{_OUTCOME}*"))
     return [msgspec.msgpack.decode(path.read_bytes(), type=Measurement | Failure) for path in paths]

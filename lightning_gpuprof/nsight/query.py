@@ -11,12 +11,12 @@ from typing import NamedTuple
 _MAX_BYTES = 2**20
 
 
-class Answer(NamedTuple):
+class QueryResult(NamedTuple):
     failure: str | None  # such as "exited with code 1"
     output: str  # both streams
 
 
-def ask(command: Sequence[object], timeout_s: float) -> Answer:
+def ask(command: Sequence[object], timeout_s: float) -> QueryResult:
     """Never raises, and returns in time. The output goes to a file, as a child left behind would hold a pipe open."""
     try:
         with tempfile.TemporaryFile() as sink:
@@ -31,9 +31,9 @@ def ask(command: Sequence[object], timeout_s: float) -> Answer:
                 if process.poll() is None:
                     _end(process)
             sink.seek(0)
-            return Answer(failure, sink.read(_MAX_BYTES).decode(errors="replace"))
+            return QueryResult(failure, sink.read(_MAX_BYTES).decode(errors="replace"))
     except OSError as error:
-        return Answer(f"could not start ({error.strerror})", "")
+        return QueryResult(f"could not start ({error.strerror})", "")
 
 
 def _failure(code: int) -> str | None:

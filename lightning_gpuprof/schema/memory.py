@@ -49,7 +49,7 @@ class GpuMemory(Struct):
     capacity_bytes: int | None = None
 
 
-class Held(Struct, gc=False):
+class KnownTensor(Struct, gc=False):
     """The part of one block that tensors of one kind take."""
 
     address: int
@@ -58,11 +58,11 @@ class Held(Struct, gc=False):
     item_bytes: int = 0  # of one element, if they are floats
 
 
-class Holdings(Struct):
+class KnownTensors(Struct):
     """All the tensors of one kind at one moment."""
 
     kind: str
-    tensors: list[Held]
+    tensors: list[KnownTensor]
     when: str = STEP_END  # or `STEP_START`, or the name of a NOTE span
 
 

@@ -349,7 +349,7 @@ class Period(Struct, tag="period", tag_field="record", omit_defaults=True, gc=Fa
     memory: MemorySample | None = None  # the latest
 
 
-class Interlude(Struct, tag="interlude", tag_field="record", omit_defaults=True):
+class BetweenSteps(Struct, tag="interlude", tag_field="record", omit_defaults=True):
     """The host's work and synchronisations between a recorded step and the next, apart from fetches and saves."""
 
     step: int
@@ -391,7 +391,7 @@ class Progress(Struct, tag="progress", tag_field="record"):
     slowdown: Slowdown | None = None  # only one that CUPTI explains
 
 
-Record = Header | Model | Step | Interlude | Cycle | Period | Note | Progress
+Record = Header | Model | Step | BetweenSteps | Cycle | Period | Note | Progress
 
 
 def encodable(text: str) -> str:

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.diagnosis import Caller
-from lightning_gpuprof.schema.memory import Block, GpuMemory, Holdings
+from lightning_gpuprof.schema.memory import Block, GpuMemory, KnownTensors
 
 NO_UPDATE = 0  # the `number` of a range of the optimizer's phase that is no update, such as a gradient scaler's
 MAX_NESTING = 1000
@@ -106,7 +106,7 @@ class Trace(Struct):
     reserved_bytes: int | None = None  # the most that the caching allocator held
     capacity_bytes: int | None = None  # the most that it could have held
     gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; the three figures above are their sums
-    holdings: list[Holdings] = field(default_factory=list)
+    holdings: list[KnownTensors] = field(default_factory=list)
     explained_bytes: int = 0  # an earlier trace's peak: a step that stays within it needs no explanation
     tf32: frozenset[str] | None = None  # of "matmul" and "convolution", those allowed TF32; None if unknown
     # (thread, sequence number) of a matmul's node -> (its gradients of weights, all its gradients)

@@ -110,7 +110,7 @@ class Trials:
         with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             options = run_program.option_keys(dirpath=str(profiles)) | _OPTIONS
-            variables = run_program.switched_on(options) | trial_status.variables(folder, request)
+            variables = run_program.switched_on(options) | trial_status.trial_variables(folder, request)
             with (
                 (folder / "output").open("ab") as output,
                 isolated(self._command, variables, folder, output=output, writable=[profiles]) as process,
@@ -136,7 +136,7 @@ class _TrialMonitor:
         first_answer = None
         while True:
             has_ended, now = self._process.poll() is not None or run_status.was_stopped(self._folder), time.monotonic()
-            answers = trial_status.outcomes(self._folder)
+            answers = trial_status.trial_outcomes(self._folder)
             ranks = [answer for answer in answers if isinstance(answer, Measurement)]
             if failure := next((answer for answer in answers if isinstance(answer, Failure)), None):
                 return TrialOutcome(failure=failure)

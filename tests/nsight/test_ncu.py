@@ -17,7 +17,7 @@ from lightning_gpuprof.formats.ncu_csv import read_kernels
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
 from lightning_gpuprof.nsight.ncu import run_folder
-from lightning_gpuprof.nsight.ncu.command import Request, build, filters
+from lightning_gpuprof.nsight.ncu.command import NcuRequest, build, filters
 from lightning_gpuprof.nsight.ncu.counters import join
 from tests.support.ncu_files import Launch, write_report
 from tests.support.reference import python_path, require
@@ -83,7 +83,7 @@ def test_no_device_setting_changes_unless_asked(ncu, capsys):
 
 
 def test_flags_that_an_older_ncu_lacks_are_left_out():
-    command = build(Path("ncu"), "--nvtx --metrics arg", Request(ranges=("a",)), Path("out"), ["true"])
+    command = build(Path("ncu"), "--nvtx --metrics arg", NcuRequest(ranges=("a",)), Path("out"), ["true"])
     assert not {"--pipeline-boost-state", "--nvtx-push-pop-scope", "--config-file"} & set(command)
 
 
@@ -125,15 +125,15 @@ TREE = [
 @pytest.mark.parametrize(
     ("request_", "expected"),
     [
-        (Request(), "f_net f_child f_net2 f_odd b_child b_netx0 r_child adam"),
-        (Request(phases=("backward", "optimizer")), "b_child b_netx0 r_child adam"),
-        (Request(layers=("net",)), "f_net f_child b_child r_child"),
-        (Request(layers=("net.0",), phases=("forward",)), "f_child"),
-        (Request(layers=("net",), phases=("backward",)), "b_child r_child"),
-        (Request(layers=("",), phases=("forward",)), "f_net f_child f_net2 f_odd"),
-        (Request(layers=(ODD, "net2")), "f_net2 f_odd"),
-        (Request(ranges=("mine", ODD)), "f_net2 f_odd b_netx0"),
-        (Request(ranges=("min",)), ""),
+        (NcuRequest(), "f_net f_child f_net2 f_odd b_child b_netx0 r_child adam"),
+        (NcuRequest(phases=("backward", "optimizer")), "b_child b_netx0 r_child adam"),
+        (NcuRequest(layers=("net",)), "f_net f_child b_child r_child"),
+        (NcuRequest(layers=("net.0",), phases=("forward",)), "f_child"),
+        (NcuRequest(layers=("net",), phases=("backward",)), "b_child r_child"),
+        (NcuRequest(layers=("",), phases=("forward",)), "f_net f_child f_net2 f_odd"),
+        (NcuRequest(layers=(ODD, "net2")), "f_net2 f_odd"),
+        (NcuRequest(ranges=("mine", ODD)), "f_net2 f_odd b_netx0"),
+        (NcuRequest(ranges=("min",)), ""),
     ],
 )
 def test_real_ncu_selects_what_was_asked_and_no_collective(ncu, request_, expected):
@@ -149,7 +149,7 @@ def test_a_users_range_around_backward_reaches_the_autograd_thread(ncu, capsys, 
     others = ((main_thread, ["step", ("mine", None, "<default domain>"), "backward"]),)
     launch = Launch("k", ["backward", "bwd net.0"], counters(), thread=2, other_threads=others)
     write_report("scope.ncu-rep", [launch._replace(process_scope=True)])
-    request = Request(ranges=("mine",))
+    request = NcuRequest(ranges=("mine",))
     assert "--nvtx-push-pop-scope process" in " ".join(dry_run(capsys, "--range", "mine")[1])
     run_folder.export(ncu, Path("scope.ncu-rep"), Path("table.csv"))
     result = join(Path("table.csv"), request, [], "")

@@ -52,7 +52,7 @@ class ForkedTrials(Trials):
         process.kill()
         self.progress.finished(label, "")
         output = (folder / "output").read_text()
-        [answer] = trial_status.outcomes(folder) or [Failure(output)]
+        [answer] = trial_status.trial_outcomes(folder) or [Failure(output)]
         if isinstance(answer, Failure):
             return TrialOutcome(failure=answer, output=output)
         return TrialOutcome([answer], flags=trial_status.flags(folder), profile=folder / "profiles", output=output)
@@ -62,7 +62,7 @@ class ForkedTrials(Trials):
         warnings.simplefilter("ignore")
         os.chdir(folder)
         options = {"dirpath": str(folder / "profiles")}
-        os.environ.update(run_program.switched_on(options) | trial_status.variables(folder, request))
+        os.environ.update(run_program.switched_on(options) | trial_status.trial_variables(folder, request))
         torch.set_num_threads(1)
         compilation_time_metrics.clear()  # what other tests have compiled is not this script's
         measuring.wait_to_be_killed = _end

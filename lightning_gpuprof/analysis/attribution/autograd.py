@@ -58,20 +58,20 @@ class Creators(Generic[_T]):
         return self._first_owners[index] if index < len(self._numbers) else None
 
 
-class Outline(NamedTuple):
+class AutogradPositions(NamedTuple):
     """Positions in one thread's sorted spans."""
 
     nodes: list[int]
     differentiable: list[int]  # operators that ran with gradients on
 
 
-def outline(spans: list[Span]) -> Outline:
+def find_autograd_spans(spans: list[Span]) -> AutogradPositions:
     """Find the nodes and the forward operators in a sorted list of the caller's own.
 
     A node's numbers are reliable only on the event inside it. In the list, both spans are replaced, so that the node
     has the numbers and only forward operators keep theirs.
     """
-    found = Outline([], [])
+    found = AutogradPositions([], [])
     node_kind, operator_kind = Kind.NODE, Kind.OPERATOR
     node = None
     for index, span in enumerate(spans):
@@ -90,7 +90,7 @@ def outline(spans: list[Span]) -> Outline:
 
 
 def forward_threads(
-    threads: Mapping[Hashable, list[Span]], outlines: Mapping[Hashable, Outline]
+    threads: Mapping[Hashable, list[Span]], outlines: Mapping[Hashable, AutogradPositions]
 ) -> dict[int, Hashable]:
     """Match the profiler's own thread ids, which nodes carry, with the threads of the trace.
 

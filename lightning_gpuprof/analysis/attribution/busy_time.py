@@ -7,10 +7,10 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.gaps import GapFinder, stalls_by_update, stalls_of
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.pauses import Pauses
+from lightning_gpuprof.analysis.attribution.pauses import LongGaps
 from lightning_gpuprof.analysis.attribution.step_timeline import timeline_of
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.schema.diagnosis import NOT_THE_PROGRAMS, PROFILER, Caller, Idle, StepTimeline
 from lightning_gpuprof.schema.records import Copies
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
@@ -21,7 +21,7 @@ _MANY_UPDATES = 4  # one step of a GAN, or of a model with several optimizers, h
 _STEPS_AHEAD = 2  # as far as a timeline follows the host
 
 
-class Timeline(NamedTuple):
+class StepTiming(NamedTuple):
     """One step's figures, as `records.Step` has them."""
 
     exposed_communication_ns: int
@@ -34,9 +34,11 @@ class Timeline(NamedTuple):
     paused_ns: int = 0
 
 
-def device_timelines(steps: Sequence[StepTally], layout: Layout, callers: list[Labelled[Caller]]) -> Iterator[Timeline]:
+def device_timelines(
+    steps: Sequence[StepAccumulator], layout: Layout, callers: list[Labelled[Caller]]
+) -> Iterator[StepTiming]:
     """The host runs ahead of the device, so a step lasts from the end of the last one's work to the end of its own."""
-    finder, done = GapFinder(steps, Pauses(layout, steps, callers)), -_FOREVER
+    finder, done = GapFinder(steps, LongGaps(layout, steps, callers)), -_FOREVER
     if layout.marks_steps:  # else the one step is all of the trace
         done = max((work.end for work in steps[0].earlier), default=done)
     for index, step in enumerate(steps):
@@ -49,7 +51,7 @@ def device_timelines(steps: Sequence[StepTally], layout: Layout, callers: list[L
         kernels = [activity for activity in activities if activity.copy is None]
         compute = intervals.union(kernel for kernel in kernels if kernel.name not in step.collective_kernels)
         collectives = intervals.union(kernel for kernel in kernels if kernel.name in step.collective_kernels)
-        yield Timeline(
+        yield StepTiming(
             exposed_communication_ns=intervals.length(collectives) - intervals.overlap(collectives, compute),
             copies=_copies(step, compute),
             busy_ns=done - start - sum(gap.end - gap.start for gap in gaps),
@@ -63,7 +65,7 @@ def device_timelines(steps: Sequence[StepTally], layout: Layout, callers: list[L
         )
 
 
-def _copies(step: StepTally, compute: intervals.Intervals) -> dict[str, Copies]:
+def _copies(step: StepAccumulator, compute: intervals.Intervals) -> dict[str, Copies]:
     by_direction: dict[str, list[Activity]] = {}
     for activity in step.activities:
         if activity.copy is not None:
@@ -83,14 +85,14 @@ def _copies(step: StepTally, compute: intervals.Intervals) -> dict[str, Copies]:
     }
 
 
-def host_communication_ns(step: StepTally) -> int:
+def host_communication_ns(step: StepAccumulator) -> int:
     """A collective shows as a call, a worker thread's range and a wait, so its time is their union."""
     return intervals.length(intervals.union(step.collectives))
 
 
-def host_timeline(step: StepTally) -> Timeline:
+def host_timeline(step: StepAccumulator) -> StepTiming:
     if not step.collectives:
-        return Timeline(exposed_communication_ns=0, copies={})
+        return StepTiming(exposed_communication_ns=0, copies={})
     collectives = intervals.union(step.collectives)
     waits = intervals.union(span for span in step.collectives if "wait" in span.name)
     compute = intervals.union(step.computing)
@@ -98,7 +100,7 @@ def host_timeline(step: StepTally) -> Timeline:
     not_its_own = [span for span in step.marks if span.kind is Kind.OVERHEAD or span.name == "data"]
     start, end = step.span.start, step.span.end
     occupied = [(start, start), *intervals.union([*step.computing, *step.collectives, *not_its_own]), (end, end)]
-    return Timeline(
+    return StepTiming(
         exposed_communication_ns=intervals.length(collectives) - hidden,
         copies={},
         paused_ns=_paused_ns(after[0] - before[1] for before, after in pairwise(occupied)),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.schema.collectives import UNNAMED, DdpPass, Message, Traffic, collective_name
 from lightning_gpuprof.schema.trace import Kind, Span, in_order
 
@@ -23,14 +23,14 @@ _UNKNOWN = Message("")
 
 
 @dataclass(slots=True, eq=False)
-class _Collective:
+class _CollectiveCall:
     span: Span | None  # the outermost of its ranges
     message: Message
     time_ns: int = 0
     has_kernels: bool = False
 
 
-def traffic_of(step: StepTally, *, host_time: bool) -> dict[str, Traffic]:
+def traffic_of(step: StepAccumulator, *, host_time: bool) -> dict[str, Traffic]:
     """By name. Where kernels are timed, only the collectives that have any."""
     found: dict[str, Traffic] = {}
     for collective in _on_the_host(step) if host_time else _on_the_device(step):
@@ -50,7 +50,7 @@ def traffic_of(step: StepTally, *, host_time: bool) -> dict[str, Traffic]:
     return found
 
 
-def ranks_per_batch(step: StepTally) -> int | None:
+def ranks_per_batch(step: StepAccumulator) -> int | None:
     """How many ranks work on the same batch. None if they exchange activations in a way that does not tell.
 
     Data parallelism reduces only gradients. Tensor parallelism reduces activations in forward, over the ranks that
@@ -74,13 +74,13 @@ def ranks_per_batch(step: StepTally) -> int | None:
     return (groups or {1}).pop() if len(groups) < 2 else None
 
 
-def shows_ddp(step: StepTally, layout: Layout) -> bool:
+def shows_ddp(step: StepAccumulator, layout: Layout) -> bool:
     """A live session beside gloo does not record DDP's own range, but has ours around its wait."""
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
     return bool(collectives) and (any(map(_is_ddps_wait, collectives)) or bool(layout.ddp_forwards))
 
 
-def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
+def ddp_passes(step: StepAccumulator, layout: Layout) -> list[DdpPass]:
     """A pass begins with our mark of its backward, or in another profiler's trace with DDP's forward."""
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
     if not collectives:
@@ -103,19 +103,19 @@ def ddp_passes(step: StepTally, layout: Layout) -> list[DdpPass]:
     return passes
 
 
-def _on_the_device(step: StepTally) -> list[_Collective]:
+def _on_the_device(step: StepAccumulator) -> list[_CollectiveCall]:
     if not step.collective_kernels:
         return []
     launches = _sized_launches([span for span in step.marks if span.kind is Kind.COMMUNICATION])
     launched_at = {id(queued.activity): queued.launch.start for queued in step.queued}
-    found: dict[_Collective, None] = {}
+    found: dict[_CollectiveCall, None] = {}
     for kernel in step.activities:
         if kernel.copy is not None or kernel.name not in step.collective_kernels:
             continue
         time = launched_at.get(id(kernel))
         collective = None if time is None else _latest(launches, time)
         if collective is None or time is None or collective.span is None or collective.span.end < time:
-            collective = _Collective(None, _UNKNOWN)
+            collective = _CollectiveCall(None, _UNKNOWN)
         told = (kernel.message, collective.message, Message(collective_name(kernel.name) or ""))
         collective.message = _together(told)
         collective.time_ns += kernel.end - kernel.start
@@ -124,9 +124,9 @@ def _on_the_device(step: StepTally) -> list[_Collective]:
     return list(found)
 
 
-def _on_the_host(step: StepTally) -> list[_Collective]:
+def _on_the_host(step: StepAccumulator) -> list[_CollectiveCall]:
     transfers = [
-        _Collective(span, structs.replace(_told_by(span), blocks=True), span.end - span.start)
+        _CollectiveCall(span, structs.replace(_told_by(span), blocks=True), span.end - span.start)
         for span in step.collectives
         if span.name.startswith(_OF_A_WORKER_THREAD)
     ]
@@ -142,9 +142,9 @@ def _on_the_host(step: StepTally) -> list[_Collective]:
     return transfers + [launch for launch in launches if launch.message.name not in transferred]
 
 
-def _launches(spans: Iterable[Span]) -> list[_Collective]:
+def _launches(spans: Iterable[Span]) -> list[_CollectiveCall]:
     """The outermost ranges that are no waits, in order, each with what all the ranges inside it tell."""
-    launches: list[_Collective] = []
+    launches: list[_CollectiveCall] = []
     end = None
     for span in in_order(spans):
         if "wait" in span.name or span.name.startswith(_OF_A_WORKER_THREAD):
@@ -152,12 +152,12 @@ def _launches(spans: Iterable[Span]) -> list[_Collective]:
         if end is not None and span.end <= end:
             launches[-1].message = _together((launches[-1].message, _told_by(span)))
         else:
-            launches.append(_Collective(span, _told_by(span)))
+            launches.append(_CollectiveCall(span, _told_by(span)))
             end = span.end
     return [launch for launch in launches if launch.message.name]
 
 
-def _sized_launches(spans: list[Span]) -> list[_Collective]:
+def _sized_launches(spans: list[Span]) -> list[_CollectiveCall]:
     """DDP launches its buckets from C++, where their size may be hidden. Our range around its wait tells their sum."""
     launches = _launches(spans)
     for wait in in_order(filter(_is_ddps_wait, spans)):
@@ -178,7 +178,7 @@ def _is_ddps_wait(span: Span) -> bool:
     return "wait" in span.name and span.message is not None
 
 
-def _latest(launches: list[_Collective], time: int) -> _Collective | None:
+def _latest(launches: list[_CollectiveCall], time: int) -> _CollectiveCall | None:
     """The last that began by then."""
     index = bisect_right(launches, time, key=lambda launch: launch.span.start if launch.span else 0)
     return launches[index - 1] if index else None

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame
+from lightning_gpuprof.analysis.attribution.frames import Frame, OpenGraph
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.launches import Launches
-from lightning_gpuprof.analysis.attribution.operators import Operators, Role
+from lightning_gpuprof.analysis.attribution.operators import OperatorCalls, Role
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR, Place, Places
 from lightning_gpuprof.schema.compiled import HiddenCall, Launch, common_ancestor, join_layers, read_launch, read_replay
 from lightning_gpuprof.schema.records import Work
@@ -18,19 +18,19 @@ KINDS = (Kind.GRAPH, Kind.GRAPH_LAUNCH, Kind.GRAPH_REPLAY)
 class CompiledGraphs:
     """Places the spans of `KINDS`, and shares out the kernels of a CUDA graph among the launches that it captured."""
 
-    def __init__(self, places: Places, operators: Operators, launches: Launches) -> None:
+    def __init__(self, places: Places, operators: OperatorCalls, launches: Launches) -> None:
         self._places, self._operators, self._launches = places, operators, launches
 
     def open(self, frame: Frame) -> None:
         span = frame.span
         if span.kind is Kind.GRAPH:
             frame.step.mapped_graphs += 1
-            frame.compiled = Compiled(around=frame.place)
+            frame.compiled = OpenGraph(around=frame.place)
         elif frame.compiled is None:  # recording began inside the graph
-            frame.compiled = Compiled(around=frame.place)
+            frame.compiled = OpenGraph(around=frame.place)
         if span.kind is Kind.GRAPH_REPLAY:
             frame.place, frame.operator = frame.compiled.around, INDUCTOR
-            frame.compiled = Compiled(frame.compiled.around, replay=read_replay(span.name))
+            frame.compiled = OpenGraph(frame.compiled.around, replay=read_replay(span.name))
         elif span.kind is Kind.GRAPH_LAUNCH and (launch := read_launch(span.name)):
             self._enter_launch(frame, frame.compiled.around, launch)
 
@@ -66,7 +66,7 @@ class CompiledGraphs:
     def _enter_launch(self, frame: Frame, around: Place, launch: Launch) -> None:
         frame.place = place = self._place(around, launch.phase, common_ancestor(launch.layers))
         frame.operator, frame.in_aten, frame.timed = INDUCTOR, False, True
-        frame.compiled = compiled = Compiled(around, in_launch=True)
+        frame.compiled = compiled = OpenGraph(around, in_launch=True)
         if len(launch.layers) > 1:
             fused = frame.step.fused.setdefault(place.phase, {})
             compiled.fused = fused.setdefault(join_layers(launch.layers), Work())

@@ -5,26 +5,26 @@ from math import inf
 
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR, Place
-from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, StepTally
+from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, StepAccumulator
 from lightning_gpuprof.schema.compiled import Launch
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Span
 
 
 @dataclass(slots=True, eq=False)
-class Opaque:
+class OpaqueCall:
     """One call of an operator that may hide matmuls, such as a custom operator with no formula."""
 
     name: str
     place: Place
-    step: StepTally
+    step: StepAccumulator
     has_matmuls: bool = False  # that the trace shows
     time_ns: int = 0
     own_ns: int = 0  # in kernels that it launched itself, not through torch's operators
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class OpenNode:
     """An autograd node that is being evaluated."""
 
     name: str
@@ -39,7 +39,7 @@ class Node:
 
 
 @dataclass(slots=True, eq=False)
-class Compiled:
+class OpenGraph:
     """Where we are in a compiled graph whose launches are marked."""
 
     around: Place  # of the graph's call
@@ -67,16 +67,16 @@ class Frame:
         "timed",
     )
 
-    def __init__(self, span: Span, place: Place, step: StepTally, outer: "Frame | None") -> None:
+    def __init__(self, span: Span, place: Place, step: StepAccumulator, outer: "Frame | None") -> None:
         self.span, self.end, self.place, self.step = span, span.end, place, step
         self.inner_ns = 0  # in the spans directly inside it
         self.timed = False  # whether its own time is an operator's
         self.in_aten: bool = outer.in_aten if outer else False  # inside an operator whose work we know
         self.operator: str = outer.operator if outer else NO_OPERATOR  # the row of the operator table
         self.matmul: Matmul | None = outer.matmul if outer else None
-        self.opaque: Opaque | None = outer.opaque if outer else None
-        self.node: Node | None = outer.node if outer else None
-        self.compiled: Compiled | None = outer.compiled if outer else None
+        self.opaque: OpaqueCall | None = outer.opaque if outer else None
+        self.node: OpenNode | None = outer.node if outer else None
+        self.compiled: OpenGraph | None = outer.compiled if outer else None
 
     def is_known_work(self) -> bool:
         """Whether the work that is done right here is known to hold no matmul that we have not counted."""
@@ -87,7 +87,9 @@ class Frame:
             return False
         return bool(compiled.replay) or (compiled.in_launch and self.operator == INDUCTOR)
 
-    def charge(self, place: Place, step: StepTally, time_ns: int, kernels: int = 0, bound: str | None = None) -> None:
+    def charge(
+        self, place: Place, step: StepAccumulator, time_ns: int, kernels: int = 0, bound: str | None = None
+    ) -> None:
         """Book time to the operator that is open."""
         if self.matmul is not None:
             work = self.matmul.work

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.pauses import Pauses
+from lightning_gpuprof.analysis.attribution.pauses import LongGaps
 from lightning_gpuprof.analysis.attribution.syncs import Sync, name_sources
-from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
+from lightning_gpuprof.analysis.attribution.tally import LaunchedWork, StepAccumulator
 from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, summed_stalls
 from lightning_gpuprof.schema.trace import Kind, Span
 
@@ -19,13 +19,13 @@ _RESTART_NS = 100_000  # what a synchronisation costs even if the queue was empt
 _PHASE_CAUSES = {"data": "data", "transfer": "copy"}
 
 
-class Gap(Struct, gc=False):
+class IdleGap(Struct, gc=False):
     """Idle time of one cause."""
 
     start: int
     end: int
     site: StallSite
-    before: Queued | None  # the work that ended it, if its launch is known
+    before: LaunchedWork | None  # the work that ended it, if its launch is known
     host_ns: int = 0  # as in `Idle`
 
 
@@ -40,7 +40,7 @@ class _Sites(dict[tuple[str, str], StallSite]):
 class GapFinder:
     """Goes through a trace's device work once, a step's window at a time."""
 
-    def __init__(self, steps: Sequence[StepTally], pauses: Pauses) -> None:
+    def __init__(self, steps: Sequence[StepAccumulator], pauses: LongGaps) -> None:
         self._sites, self._pauses = _Sites(), pauses
         self._work = sorted(
             (work for step in steps for work in step.earlier + step.activities), key=lambda work: work.start
@@ -55,7 +55,7 @@ class GapFinder:
         self._last_sync: StallSite | None = None
         self._lost_lead_ns = 0  # how far ahead the host would still be without the last synchronisations
 
-    def _holding_host(self, step: StepTally) -> Iterator[Labelled[StallSite]]:
+    def _holding_host(self, step: StepAccumulator) -> Iterator[Labelled[StallSite]]:
         """The times in which the host is known to be kept from launching."""
         for span in step.marks:
             if (site := self._site_of_mark(span)) is not None:
@@ -73,9 +73,9 @@ class GapFinder:
             return self._sites[_PHASE_CAUSES[span.name], span.name]
         return None
 
-    def between(self, start: int, end: int) -> list[Gap]:
+    def between(self, start: int, end: int) -> list[IdleGap]:
         """The gaps of the next window, in order of time."""
-        gaps: list[Gap] = []
+        gaps: list[IdleGap] = []
         works, index = self._work, self._next_work
         busy_until = max(start, self._busy_until) if index else start
         while index < len(works) and works[index].start < end:
@@ -90,7 +90,7 @@ class GapFinder:
         self._next_work, self._busy_until = index, busy_until
         return gaps
 
-    def _explain(self, start: int, end: int, before: Queued | None) -> list[Gap]:
+    def _explain(self, start: int, end: int, before: LaunchedWork | None) -> list[IdleGap]:
         """A gap lasts until the host launches the next work, and then until the device starts it."""
         launched = start if before is None else before.launch.end
         if launched > start and end - launched <= _LATENCY_NS:
@@ -105,24 +105,24 @@ class GapFinder:
             site = self._sites["other", _phase_of(before)]
         else:
             site = self._pauses.of_the_device(start, before)
-        gaps.append(Gap(start, end, site, before))
+        gaps.append(IdleGap(start, end, site, before))
         return gaps
 
-    def _host_was_late(self, start: int, end: int, before: Queued | None) -> list[Gap]:
-        gaps: list[Gap] = []
+    def _host_was_late(self, start: int, end: int, before: LaunchedWork | None) -> list[IdleGap]:
+        gaps: list[IdleGap] = []
         index = bisect_right(self._held_ends, start)
         while index < len(self._held) and self._held[index][0] < end:
             held_from, held_until, site = self._held[index]
             if held_from > start:
                 gaps += self._host_was_running(start, held_from, before)
                 start = held_from
-            gaps.append(Gap(start, min(held_until, end), site, before))
+            gaps.append(IdleGap(start, min(held_until, end), site, before))
             start, index = gaps[-1].end, index + 1
         if start < end:
             gaps += self._host_was_running(start, end, before)
         return gaps
 
-    def _host_was_running(self, start: int, end: int, before: Queued | None) -> list[Gap]:
+    def _host_was_running(self, start: int, end: int, before: LaunchedWork | None) -> list[IdleGap]:
         """A synchronisation is to blame for as much idle time as the lead that the host gave up in it."""
         while self._next_sync < len(self._syncs) and self._syncs[self._next_sync].end <= end:
             sync = self._syncs[self._next_sync]
@@ -132,22 +132,22 @@ class GapFinder:
         if self._last_sync is not None and self._lost_lead_ns:
             unblamed = min(start + self._lost_lead_ns, end)
             self._lost_lead_ns -= unblamed - start
-            gaps.append(Gap(start, unblamed, self._last_sync, before))
+            gaps.append(IdleGap(start, unblamed, self._last_sync, before))
         if end - start > _LONGEST_LAUNCH_NS:
             for since, until, site in self._pauses.of_the_host(start, end):
                 host_ns = until - since if site.is_host_work else 0
-                gaps.append(Gap(max(since, unblamed), max(until, unblamed), site, before, host_ns))
+                gaps.append(IdleGap(max(since, unblamed), max(until, unblamed), site, before, host_ns))
         elif unblamed < end:
             cause = "other" if before is None else "launch"
-            gaps.append(Gap(unblamed, end, self._sites[cause, _phase_of(before)], before))
+            gaps.append(IdleGap(unblamed, end, self._sites[cause, _phase_of(before)], before))
         return gaps
 
 
-def _phase_of(queued: Queued | None) -> str:
+def _phase_of(queued: LaunchedWork | None) -> str:
     return "" if queued is None else queued.place.phase
 
 
-def stalls_of(gaps: Iterable[Gap], syncs: Iterable[Sync]) -> list[Idle]:
+def stalls_of(gaps: Iterable[IdleGap], syncs: Iterable[Sync]) -> list[Idle]:
     """The idle time by site. A synchronisation is listed even if no gap followed it."""
     by_site: dict[int, Idle] = {}
     for gap in gaps:
@@ -161,10 +161,10 @@ def stalls_of(gaps: Iterable[Gap], syncs: Iterable[Sync]) -> list[Idle]:
     return summed_stalls([*by_site.values(), *calls])
 
 
-def stalls_by_update(step: StepTally, gaps: list[Gap]) -> list[list[Idle]]:
+def stalls_by_update(step: StepAccumulator, gaps: list[IdleGap]) -> list[list[Idle]]:
     """For a step that is really many. What follows the last update counts with it."""
     ends = sorted(span.end for span in step.marks if span.kind is Kind.PHASE and span.name == "optimizer")[:-1]
-    parts: list[tuple[list[Gap], list[Sync]]] = [([], []) for _ in range(len(ends) + 1)]
+    parts: list[tuple[list[IdleGap], list[Sync]]] = [([], []) for _ in range(len(ends) + 1)]
     for gap in gaps:
         parts[bisect_right(ends, gap.start)][0].append(gap)
     for sync in step.syncs:

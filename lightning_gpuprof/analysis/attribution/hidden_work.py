@@ -35,7 +35,7 @@ _ARGUMENTS_WITH_OUT = {"aten::mm": 3, "aten::bmm": 3, "aten::addmm": 6, "aten::b
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _WatchedCall:
     """One call of a function or a custom operator, and what the operators directly inside it did."""
 
     frame: Frame
@@ -75,8 +75,8 @@ class HiddenWork:
 
     def __init__(self, *, host_time: bool) -> None:
         self._host_time = host_time
-        self._calls: list[_Call] = []
-        self._open: list[_Call] = []
+        self._calls: list[_WatchedCall] = []
+        self._open: list[_WatchedCall] = []
         self._recent: deque[str] = deque(maxlen=len(_TO_NUMPY))
         self._in_numpy: Place | None = None  # the layer that last handed a tensor to NumPy
 
@@ -92,7 +92,7 @@ class HiddenWork:
 
     def watch(self, frame: Frame) -> None:
         """Follow what the function or the custom operator that opens here does."""
-        self._open.append(_Call(frame))
+        self._open.append(_WatchedCall(frame))
         self._calls.append(self._open[-1])
 
     def _saw_in_layer(self, frame: Frame) -> None:

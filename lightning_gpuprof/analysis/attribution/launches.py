@@ -8,7 +8,7 @@ from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, i
 from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.syncs import Sync, is_sync
-from lightning_gpuprof.analysis.attribution.tally import Queued, StepTally
+from lightning_gpuprof.analysis.attribution.tally import LaunchedWork, StepAccumulator
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
 
@@ -31,7 +31,7 @@ class Launches:
             self._waiting.setdefault(activity.correlation, []).append(activity)
         self._with_kernels = {activity.correlation for activity in activities if activity.copy is None}
         self._collectives: set[str] = set()  # the names of kernels that a collective itself launched
-        self._last_copy: tuple[Frame, Queued] | None = None
+        self._last_copy: tuple[Frame, LaunchedWork] | None = None
 
     def waiting_for(self, launch: Span) -> Sequence[Activity]:
         return self._waiting.get(launch.number, ())
@@ -40,7 +40,7 @@ class Launches:
         """Forget the work of a launch that is outside every step, or is booked in parts."""
         self._waiting.pop(launch.number, None)
 
-    def book(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
+    def book(self, launch: Span, frame: Frame, place: Place, step: StepAccumulator) -> None:
         """`frame` is the innermost span around the launch."""
         queues_work, waits = launch.number in self._waiting or "Launch" in launch.name, is_sync(launch.name)
         if self._layout.marked and (queues_work or waits):
@@ -50,7 +50,7 @@ class Launches:
         if waits and place.mark not in ("overhead", "background"):
             self._book_sync(launch, frame, place, step)
 
-    def _book_sync(self, call: Span, frame: Frame, place: Place, step: StepTally) -> None:
+    def _book_sync(self, call: Span, frame: Frame, place: Place, step: StepAccumulator) -> None:
         """A copy from or to pageable memory does the waiting itself, so it is a part of the synchronisation."""
         sync = Sync(call.start, call.end, place, frame.operator if frame.in_aten else "")
         if self._last_copy is not None:
@@ -61,7 +61,7 @@ class Launches:
         self._last_copy = None
         step.syncs.append(sync)
 
-    def _book_launch(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
+    def _book_launch(self, launch: Span, frame: Frame, place: Place, step: StepAccumulator) -> None:
         step.launched = True
         if launch.number not in self._with_kernels and place.mark != "overhead":
             self._note_loss(launch, frame, place, step)
@@ -69,7 +69,7 @@ class Launches:
             frame.matmul.launched = True
         self.book_activities(self._waiting.pop(launch.number, ()), launch, frame, place, step)
 
-    def _note_loss(self, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
+    def _note_loss(self, launch: Span, frame: Frame, place: Place, step: StepAccumulator) -> None:
         """For a call that has no kernel. One that a CUDA graph captures does not run, and so has none to lose."""
         is_replay = "GraphLaunch" in launch.name
         if not (is_replay or "LaunchKernel" in launch.name):
@@ -99,11 +99,11 @@ class Launches:
         return captures
 
     def book_activities(
-        self, activities: Sequence[Activity], launch: Span, frame: Frame, place: Place, step: StepTally
+        self, activities: Sequence[Activity], launch: Span, frame: Frame, place: Place, step: StepAccumulator
     ) -> None:
         node = None if frame.node is None else frame.node.number
         for activity in activities:
-            queued = Queued(activity, launch, place, frame.operator, frame.matmul, node)
+            queued = LaunchedWork(activity, launch, place, frame.operator, frame.matmul, node)
             step.activities.append(activity)
             step.queued.append(queued)
             if activity.copy is not None:
@@ -118,7 +118,7 @@ class Launches:
                 _list_kernel(activity, place.phase, step)
                 self._charge(activity, launch, frame, place, step)
 
-    def _charge(self, kernel: Activity, launch: Span, frame: Frame, place: Place, step: StepTally) -> None:
+    def _charge(self, kernel: Activity, launch: Span, frame: Frame, place: Place, step: StepAccumulator) -> None:
         duration = kernel.end - kernel.start
         frame.charge(place, step, duration, kernels=1, bound=kernel.bound)
         if frame.matmul is not None:
@@ -136,14 +136,14 @@ class Launches:
     def _is_collective(self, kernel: Activity) -> bool:
         return kernel.name in self._collectives or is_collective(kernel.name)
 
-    def _book_collective(self, kernel: Activity, place: Place, step: StepTally) -> None:
+    def _book_collective(self, kernel: Activity, place: Place, step: StepAccumulator) -> None:
         step.collective_kernels.add(kernel.name)
         _list_kernel(kernel, "communication", step)
         work = step.cell(self._places["communication", None, place.ranges], COLLECTIVES)
         work.time_ns += kernel.end - kernel.start
         work.kernels += 1
 
-    def book_unlaunched(self, steps: list[StepTally]) -> None:
+    def book_unlaunched(self, steps: list[StepAccumulator]) -> None:
         """Work whose launch the trace lacks goes to no layer, and to the step in which it ran unless it is older."""
         nowhere = self._places["unattributed", None, ()]
         unlaunched = [activity for activities in self._waiting.values() for activity in activities]
@@ -163,7 +163,9 @@ class Launches:
                 _book_unattributed(activity, nowhere, step)
 
 
-def _split_off_earlier(unlaunched: list[Activity], steps: list[StepTally]) -> tuple[list[Activity], list[Activity]]:
+def _split_off_earlier(
+    unlaunched: list[Activity], steps: list[StepAccumulator]
+) -> tuple[list[Activity], list[Activity]]:
     """What was queued before the first step, and the rest, whose launch records were lost.
 
     Earlier work starts before any of the first step's. On another stream it may start among it, with a lower
@@ -182,12 +184,12 @@ def _split_off_earlier(unlaunched: list[Activity], steps: list[StepTally]) -> tu
     return earlier, later
 
 
-def _book_unattributed(kernel: Activity, nowhere: Place, step: StepTally) -> None:
+def _book_unattributed(kernel: Activity, nowhere: Place, step: StepAccumulator) -> None:
     _list_kernel(kernel, nowhere.phase, step)
     step.cell(nowhere, "(no launch record)").add(Work(time_ns=kernel.end - kernel.start, kernels=1, unknown=1))
 
 
-def _list_kernel(kernel: Activity, phase: str, step: StepTally) -> None:
+def _list_kernel(kernel: Activity, phase: str, step: StepAccumulator) -> None:
     kernels = step.kernels.setdefault(phase, {})
     work = kernels.get(kernel.name)
     if work is None:

@@ -7,7 +7,7 @@ and a call on meta tensors, or one that checkpointing cuts short, does none.
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.analysis.flops.formulas import Count
 from lightning_gpuprof.schema.records import Work
@@ -34,7 +34,7 @@ _SPARSE = frozenset(
 )
 
 
-class _Part(NamedTuple):
+class _ExecutedCall(NamedTuple):
     """A call that did the work that its shapes show."""
 
     call: Call
@@ -75,7 +75,7 @@ class Matmul:
         "work",
     )
 
-    def __init__(self, span: Span, place: Place, step: StepTally, *, stands_in: bool = False) -> None:
+    def __init__(self, span: Span, place: Place, step: StepAccumulator, *, stands_in: bool = False) -> None:
         self.span, self.place, self.step, self.work = span, place, step, Work()
         self.launched = self.tf32 = self.cut_short = False
         self.gradients: tuple[int, int] | None = None
@@ -117,7 +117,7 @@ class Matmul:
             work.weight_grad_flops = work.flops * weight_gradients // all_gradients
             work.input_grad_flops = work.flops - work.weight_grad_flops
 
-    def _countable_parts(self, calls: list["Matmul"]) -> list[_Part]:
+    def _countable_parts(self, calls: list["Matmul"]) -> list[_ExecutedCall]:
         if any(not _SPARSE.isdisjoint(call._inside) for call in calls):  # its shapes are those of a dense matrix
             raise _UncountedError
         return self._executed(cut_short=self.cut_short)
@@ -128,7 +128,7 @@ class Matmul:
             calls += call._inner
         return calls
 
-    def _add(self, part: _Part, dtype: str) -> None:
+    def _add(self, part: _ExecutedCall, dtype: str) -> None:
         work, count = self.work, part.counted
         work.flops += count.flops
         work.dtype_flops[dtype] = work.dtype_flops.get(dtype, 0) + count.flops
@@ -143,7 +143,7 @@ class Matmul:
             work.input_grad_flops += count.input_grad_flops
             work.weight_grad_flops += count.weight_grad_flops
 
-    def _executed(self, *, cut_short: bool = False) -> list[_Part]:
+    def _executed(self, *, cut_short: bool = False) -> list[_ExecutedCall]:
         """The calls that did this one's work: itself, some inside it, or none."""
         if not self._inner:
             return [] if self._did_nothing(cut_short) else [self._own()]
@@ -164,13 +164,13 @@ class Matmul:
             return [own]
         return parts if _tell_more(parts, own) else [own]
 
-    def _own(self) -> _Part:
+    def _own(self) -> _ExecutedCall:
         if self.span.call is None:
             raise registry.MissingInputsError
         count = registry.count(self.span.call)
         if count is None:
             raise _UncountedError
-        return _Part(self.span.call, count)
+        return _ExecutedCall(self.span.call, count)
 
     def _hands_over(self) -> bool:
         """Whether it only dispatches, as under autocast or for a tensor subclass, so that its shapes mean nothing."""
@@ -203,7 +203,7 @@ class Matmul:
         return self.span.name.startswith("aten::") and not self._stands_in
 
 
-def _tell_more(parts: list[_Part], own: _Part) -> bool:
+def _tell_more(parts: list[_ExecutedCall], own: _ExecutedCall) -> bool:
     """Whether the calls inside an operator say more about its work than its own shapes do.
 
     Under vmap, the outer call shows one sample. A grouped matmul that loops over its groups shows the rows in use.
@@ -215,7 +215,7 @@ def _tell_more(parts: list[_Part], own: _Part) -> bool:
     return flops == own.counted.flops and any(part.dtype != own.dtype for part in parts) and not is_emulated
 
 
-def _arithmetic(part: _Part, tf32: frozenset[str] | None, named_tf32: bool) -> str:
+def _arithmetic(part: _ExecutedCall, tf32: frozenset[str] | None, named_tf32: bool) -> str:
     """The dtype whose peak applies: by a kernel's name, or else by the switches, or else by their default on CUDA."""
     if part.dtype != "float32":
         return part.dtype

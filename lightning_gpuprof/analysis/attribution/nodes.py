@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Hashable
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators, Recomputation, forward_threads, recomputation
-from lightning_gpuprof.analysis.attribution.frames import Frame, Node
+from lightning_gpuprof.analysis.attribution.frames import Frame, OpenNode
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, Place, Places
 from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.schema.trace import Span, Trace
 
 
-class Nodes:
+class AutogradNodes:
     """Learns from forward where each node was created, and places the node there when backward evaluates it."""
 
     def __init__(self, trace: Trace, layout: Layout, places: Places) -> None:
@@ -32,7 +32,7 @@ class Nodes:
             ranges = tuple(dict.fromkeys(ranges + frame.place.ranges))
         frame.place = place = self._places["backward", layer, ranges]
         frame.operator, frame.in_aten, frame.matmul = span.name, False, None
-        frame.node = node = Node(span.name, place, recompute_place=place, number=span.number)
+        frame.node = node = OpenNode(span.name, place, recompute_place=place, number=span.number)
         node.gradients = self._weight_gradients.get((forward_thread, span.number))
         if recomputed := self._recomputation(thread, index):
             # The node is the checkpointed function's last; the function itself ran where its layers were called.
@@ -46,7 +46,7 @@ class Nodes:
         has_gradients_on = following < len(differentiable) and spans[differentiable[following]].end <= spans[index].end
         return recomputation(spans, index) if has_gradients_on else None
 
-    def close(self, node: Node) -> None:
+    def close(self, node: OpenNode) -> None:
         # Checkpointing stops early by raising while the last operator saves its inputs: that one never runs.
         if node.last_recomputed is not None:
             node.last_recomputed.cut_short = True

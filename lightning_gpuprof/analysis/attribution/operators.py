@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame, Opaque
+from lightning_gpuprof.analysis.attribution.frames import Frame, OpaqueCall, OpenGraph
 from lightning_gpuprof.analysis.attribution.hidden_work import HiddenWork, is_users_function
 from lightning_gpuprof.analysis.attribution.matmuls import STAND_IN, Matmul
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
@@ -44,7 +44,7 @@ class Roles(dict[str, Role]):
         return role
 
 
-class Operators:
+class OperatorCalls:
     """Follows the operator calls of all threads, and books their FLOPs once each call has been seen whole."""
 
     def __init__(self, *, host_time: bool) -> None:
@@ -52,7 +52,7 @@ class Operators:
         self._hidden = HiddenWork(host_time=host_time)
         self._stand_ins_until = -1
         self.matmuls: list[Matmul] = []
-        self.opaques: list[Opaque] = []
+        self.opaques: list[OpaqueCall] = []
 
     def open(self, frame: Frame) -> None:
         span, place, node = frame.span, frame.place, frame.node
@@ -79,7 +79,7 @@ class Operators:
         if counted:
             self._open_matmul(frame)
         elif role is Role.OPAQUE and frame.opaque is None and place.is_pass:
-            frame.opaque = Opaque(name, place, frame.step)
+            frame.opaque = OpaqueCall(name, place, frame.step)
             self.opaques.append(frame.opaque)
             self._hidden.watch(frame)
         elif role is Role.WRAPPER:
@@ -104,7 +104,7 @@ class Operators:
             frame.matmul = Matmul(span, frame.place, frame.step)
             self.matmuls.append(frame.matmul)
         elif role is Role.OPAQUE and frame.place.is_pass:
-            frame.opaque = Opaque(call.name, frame.place, frame.step)
+            frame.opaque = OpaqueCall(call.name, frame.place, frame.step)
             self.opaques.append(frame.opaque)
 
     def _open_matmul(self, frame: Frame) -> None:
@@ -148,7 +148,7 @@ class Operators:
         self._hidden.settle()
 
 
-def _role_in_graph(name: str, role: Role, compiled: Compiled) -> Role:
+def _role_in_graph(name: str, role: Role, compiled: OpenGraph) -> Role:
     if name == REPLAY:  # its mark tells its work
         return Role.WRAPPER
     if compiled.in_launch and (name.startswith("triton_") or (compiled.is_counted and role is Role.COUNTED)):

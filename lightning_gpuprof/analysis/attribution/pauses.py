@@ -10,7 +10,7 @@ from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, Queued, StepTally
+from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, LaunchedWork, StepAccumulator
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, PROFILER, Caller, StallSite
 from lightning_gpuprof.schema.trace import Kind, Span
 
@@ -20,13 +20,13 @@ _MANY_CALLS, _OPERATORS_SHARE = 20, 0.25  # of a gap in which the host dispatche
 _start = attrgetter("start")
 
 
-class Pauses:
+class LongGaps:
     """Long gaps are few, so nothing is prepared until the first one is asked about."""
 
-    def __init__(self, layout: Layout, steps: Sequence[StepTally], callers: Sequence[Labelled[Caller]]) -> None:
+    def __init__(self, layout: Layout, steps: Sequence[StepAccumulator], callers: Sequence[Labelled[Caller]]) -> None:
         self._layout, self._steps, self._callers = layout, steps, callers
 
-    def of_the_device(self, start: int, following: Queued | None) -> StallSite:
+    def of_the_device(self, start: int, following: LaunchedWork | None) -> StallSite:
         """The work was queued, and yet it started late."""
         started = bisect_right(self._by_start, start, key=lambda queued: queued.activity.start)
         return _site_between(self._by_start[started - 1] if started else None, following)
@@ -93,12 +93,12 @@ class Pauses:
         ]
 
     @cached_property
-    def _by_launch(self) -> list[Queued]:
+    def _by_launch(self) -> list[LaunchedWork]:
         of_the_loop = (queued for step in self._steps for queued in step.queued if queued.place.mark != "background")
         return sorted(of_the_loop, key=lambda queued: queued.launch.end)
 
     @cached_property
-    def _by_start(self) -> list[Queued]:
+    def _by_start(self) -> list[LaunchedWork]:
         return sorted(self._by_launch, key=lambda queued: queued.activity.start)
 
     @cached_property
@@ -120,7 +120,7 @@ def _holding_most(calls: list[Span], start: int, end: int) -> Span | None:
     return longest if longest is not None and 2 * time_in([longest]) > end - start else None
 
 
-def _site_between(previous: Queued | None, following: Queued | None) -> StallSite:
+def _site_between(previous: LaunchedWork | None, following: LaunchedWork | None) -> StallSite:
     layers = (_layer(queued) for queued in (following, previous) if queued is not None)
     return StallSite(
         "other",
@@ -130,11 +130,11 @@ def _site_between(previous: Queued | None, following: Queued | None) -> StallSit
     )
 
 
-def _layer(queued: Queued) -> str | None:
+def _layer(queued: LaunchedWork) -> str | None:
     return None if queued.place.layer in (ACCUMULATION, OUTSIDE) else queued.place.layer
 
 
-def _name(queued: Queued) -> str:
+def _name(queued: LaunchedWork) -> str:
     """The most telling name that the trace has for some work."""
     place = queued.place
     if _layer(queued):

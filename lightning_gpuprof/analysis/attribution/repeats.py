@@ -17,7 +17,7 @@ from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import Sweep
 from lightning_gpuprof.analysis.attribution.syncs import is_sync
-from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
+from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation, StepAccumulator
 from lightning_gpuprof.schema.records import PASSES, Step
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
 
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     node_shift: int  # from the template's sequence numbers to the step's
 
 
-class _Events(NamedTuple):
+class _EventsInCalls(NamedTuple):
     """What a trace has inside some calls, apart from ranges, in order of time."""
 
     launches: list[Span]  # with the synchronisations
@@ -44,7 +44,7 @@ class _Events(NamedTuple):
     rest: dict[Hashable, list[Span]]  # all other spans of the trace
 
 
-class Template:
+class StepTemplate:
     """What a step that was recorded in full did inside its `calls`."""
 
     def __init__(self, sweep: Sweep, step: Step, calls: Intervals) -> None:
@@ -120,14 +120,14 @@ class Template:
         sweep.nodes.forward_threads |= self._forward_threads
 
 
-def template_of(sweep: Sweep, step: Step, calls: Intervals) -> Template | None:
+def template_of(sweep: Sweep, step: Step, calls: Intervals) -> StepTemplate | None:
     """None for a step of which a later one could not borrow all figures, or that it is unlikely to repeat."""
     (tally,) = sweep.steps
     if not _is_all_counted(sweep, step, _edges_of(calls)) or step.ranks_per_batch != 1:
         return None
     if not sweep.host_time and not _kernels_tell_all(sweep, step, tally):
         return None
-    template = Template(sweep, step, calls)
+    template = StepTemplate(sweep, step, calls)
     return None if template.reads_values() else template
 
 
@@ -147,7 +147,7 @@ def _may_have_backward(matmul: Matmul) -> bool:
     return matmul.span.number >= 0
 
 
-def _kernels_tell_all(sweep: Sweep, step: Step, tally: StepTally) -> bool:
+def _kernels_tell_all(sweep: Sweep, step: Step, tally: StepAccumulator) -> bool:
     """Not if records are lost, others use the GPU, or it takes operators to explain a collective or the idle time."""
     if not step.timed or step.lost_kernels or step.losses or step.gpus or "unattributed" in step.layers:
         return False
@@ -167,11 +167,11 @@ def _edges_of(calls: Intervals) -> list[int]:
     return [edge for call in calls for edge in call]
 
 
-def _events_in(trace: Trace, threads: set[Hashable], edges: list[int]) -> _Events:
+def _events_in(trace: Trace, threads: set[Hashable], edges: list[int]) -> _EventsInCalls:
     work: dict[int, list[Activity]] = {}
     for activity in trace.activities:
         work.setdefault(activity.correlation, []).append(activity)
-    events = _Events([], [], [], dict(trace.threads))
+    events = _EventsInCalls([], [], [], dict(trace.threads))
     launch, allocation = Kind.LAUNCH, Kind.ALLOCATION
     for thread in threads & trace.threads.keys():
         rest = events.rest[thread] = []
@@ -191,12 +191,12 @@ def _events_in(trace: Trace, threads: set[Hashable], edges: list[int]) -> _Event
     return events
 
 
-def _placed(events: Sequence[Span], expected: Sequence[Allocation]) -> list[Allocation] | None:
+def _placed(events: Sequence[Span], expected: Sequence[PlacedAllocation]) -> list[PlacedAllocation] | None:
     """The events, each with the place of the expected one. None unless all that they allocate was expected.
 
     Frees need not match: Python's garbage collector makes some at any time.
     """
-    placed: list[Allocation] = []
+    placed: list[PlacedAllocation] = []
     index, count = 0, len(expected)
     for event in events:
         size = event.number
@@ -208,7 +208,7 @@ def _placed(events: Sequence[Span], expected: Sequence[Allocation]) -> list[Allo
             return None
         else:
             origin = expected[min(index, count - 1)]
-        placed.append(Allocation(event.start, size, origin.place, origin.operator, origin.in_matmul, event.block))
+        placed.append(PlacedAllocation(event.start, size, origin.place, origin.operator, origin.in_matmul, event.block))
     return None if any(left.size > 0 for left in expected[index:]) else placed
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.gaps import Gap
+from lightning_gpuprof.analysis.attribution.gaps import IdleGap
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.schema.diagnosis import StepTimeline, Stretch
 from lightning_gpuprof.schema.records import PHASES
 from lightning_gpuprof.schema.trace import Kind
@@ -19,7 +19,9 @@ _RESOLUTION = 100  # what is shorter than this part of the step is drawn as a pa
 _GAP_RESOLUTION = 1000
 
 
-def timeline_of(step: StepTally, nearby: Sequence[StepTally], start: int, end: int, gaps: list[Gap]) -> StepTimeline:
+def timeline_of(
+    step: StepAccumulator, nearby: Sequence[StepAccumulator], start: int, end: int, gaps: list[IdleGap]
+) -> StepTimeline:
     """`nearby` are the steps that the host may be in between `start` and `end`, as it runs ahead of the device."""
     visible = (gap for gap in gaps if (gap.end - gap.start) * _GAP_RESOLUTION >= end - start)
     listed = heapq.nlargest(_LISTED_GAPS, visible, key=lambda gap: gap.end - gap.start)
@@ -34,14 +36,14 @@ def timeline_of(step: StepTally, nearby: Sequence[StepTally], start: int, end: i
     )
 
 
-def _listed_gap(gap: Gap, origin: int) -> Stretch:
+def _listed_gap(gap: IdleGap, origin: int) -> Stretch:
     site = gap.site
     layer = gap.before.place.layer if site.cause == "launch" and gap.before else site.layer
     start_ns, duration_ns = gap.start - origin, gap.end - gap.start
     return Stretch(site.cause, start_ns, duration_ns, layer=layer, source=site.source, between=site.between)
 
 
-def _host_lane(steps: Sequence[StepTally], start: int, end: int) -> list[Stretch]:
+def _host_lane(steps: Sequence[StepAccumulator], start: int, end: int) -> list[Stretch]:
     lane: list[Stretch] = []
     shortest_ns = (end - start) // _RESOLUTION
     for since, until, name in intervals.innermost(span for step in steps for span in _host_phases(step)):
@@ -57,7 +59,7 @@ def _host_lane(steps: Sequence[StepTally], start: int, end: int) -> list[Stretch
     return lane
 
 
-def _host_phases(step: StepTally) -> Iterator[Labelled[str]]:
+def _host_phases(step: StepAccumulator) -> Iterator[Labelled[str]]:
     """A pass that the trace does not mark lasts from its first launch to its last."""
     marked = set()
     for span in step.marks:
@@ -73,7 +75,9 @@ def _host_phases(step: StepTally) -> Iterator[Labelled[str]]:
             yield run[0].launch.start, run[-1].launch.end, phase
 
 
-def _device_lane(works: list[Labelled[str]], start: int, end: int, gaps: list[Gap], listed: list[Gap]) -> list[Stretch]:
+def _device_lane(
+    works: list[Labelled[str]], start: int, end: int, gaps: list[IdleGap], listed: list[IdleGap]
+) -> list[Stretch]:
     """All that the listed gaps leave of the step. Each part is named after the phase that has most of its time."""
     shortest_ns = max(1, (end - start) // _RESOLUTION)
     parts = [
@@ -113,7 +117,7 @@ def _extend(lane: list[Stretch], part: Stretch) -> None:
         lane.append(part)
 
 
-def _labelled_work(step: StepTally) -> list[Labelled[str]]:
+def _labelled_work(step: StepAccumulator) -> list[Labelled[str]]:
     phases = {id(queued.activity): queued.place.phase for queued in step.queued}
     works = [(work.start, work.end, "unattributed") for work in step.earlier]
     for work in step.activities:

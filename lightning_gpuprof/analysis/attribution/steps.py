@@ -7,7 +7,7 @@ from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
 from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.sweep import Sweep, attribute
-from lightning_gpuprof.analysis.attribution.tally import StepTally
+from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.analysis.memory.peaks import step_memories
 from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work, total
 from lightning_gpuprof.schema.trace import Trace
@@ -104,13 +104,13 @@ def stage_of(steps: list[Step]) -> str:
     return "fit" if trains else "inference"
 
 
-def _book_host_communication(tallies: list[StepTally], places: Places) -> None:
+def _book_host_communication(tallies: list[StepAccumulator], places: Places) -> None:
     for tally in tallies:
         if tally.collectives:
             tally.cell(places["communication", None, ()], COLLECTIVES).time_ns += busy_time.host_communication_ns(tally)
 
 
-def _tables(tally: StepTally, order: dict[Place, int]) -> _Tables:
+def _tables(tally: StepAccumulator, order: dict[Place, int]) -> _Tables:
     """The same work three times over, with the rows in the order in which the trace first came to them."""
     tables = _Tables({}, {}, {})
     for place in sorted(tally.cells, key=order.__getitem__):

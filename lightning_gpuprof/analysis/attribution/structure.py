@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from lightning_gpuprof.analysis.attribution.autograd import Outline, outline
+from lightning_gpuprof.analysis.attribution.autograd import AutogradPositions, find_autograd_spans
 from lightning_gpuprof.analysis.attribution.foreign_nodes import with_nodes
 from lightning_gpuprof.analysis.attribution.foreign_phases import with_inferred_phases
 from lightning_gpuprof.analysis.attribution.intervals import Intervals
@@ -33,7 +33,7 @@ class Layout:
     threads: dict[Hashable, list[Span]]  # in order of time, the outermost first
     ranges: dict[Hashable, list[Span]]  # those of them that only mark a stretch of time
     main: Hashable
-    outlines: dict[Hashable, Outline]
+    outlines: dict[Hashable, AutogradPositions]
     steps: list[Span]  # in order of time
     marked: bool  # as in the trace
     marks_steps: bool
@@ -57,7 +57,7 @@ class Layout:
 def lay_out(trace: Trace) -> Layout:
     unsorted = trace.threads if trace.marked else with_inferred_phases(with_nodes(trace.threads))
     threads = {thread: in_order(spans) for thread, spans in unsorted.items()}
-    outlines = {thread: outline(spans) for thread, spans in threads.items()}
+    outlines = {thread: find_autograd_spans(spans) for thread, spans in threads.items()}
     ranges = {thread: _ranges(spans) for thread, spans in threads.items()}
 
     def claim_to_be_main(thread: Hashable) -> tuple[bool, int, int, int]:
@@ -73,7 +73,7 @@ def lay_out(trace: Trace) -> Layout:
 
     def replace(changed: dict[Hashable, list[Span]]) -> None:
         for thread, spans in changed.items():
-            threads[thread], outlines[thread], ranges[thread] = spans, outline(spans), _ranges(spans)
+            threads[thread], outlines[thread], ranges[thread] = spans, find_autograd_spans(spans), _ranges(spans)
 
     if not marks_steps:
         steps = [_whole_trace(trace)]

@@ -6,13 +6,13 @@ from math import inf
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution import compiled, intervals
-from lightning_gpuprof.analysis.attribution.frames import Compiled, Frame
+from lightning_gpuprof.analysis.attribution.frames import Frame, OpenGraph
 from lightning_gpuprof.analysis.attribution.launches import Launches
-from lightning_gpuprof.analysis.attribution.nodes import Nodes
-from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, Operators, Role
+from lightning_gpuprof.analysis.attribution.nodes import AutogradNodes
+from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, OperatorCalls, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
 from lightning_gpuprof.analysis.attribution.structure import lay_out
-from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, Allocation, StepTally
+from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, PlacedAllocation, StepAccumulator
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trace import MAX_NESTING, NO_UPDATE, TOO_DEEP, Kind, Span, Trace
 
@@ -42,10 +42,10 @@ class Sweep:
     def __init__(self, trace: Trace, places: Places, *, host_time: bool) -> None:
         self.trace, self.places, self.host_time = trace, places, host_time
         self.layout = layout = lay_out(trace)
-        self.steps = [StepTally(span) for span in layout.steps]
-        self.operators = Operators(host_time=host_time)
+        self.steps = [StepAccumulator(span) for span in layout.steps]
+        self.operators = OperatorCalls(host_time=host_time)
         self.launches = Launches(trace.activities, layout, places)
-        self.nodes = Nodes(trace, layout, places)
+        self.nodes = AutogradNodes(trace, layout, places)
         self._graphs = compiled.CompiledGraphs(places, self.operators, self.launches)
         self._unphased = places["", None, ()]
         self._main_history = PlaceHistory(self._unphased)
@@ -111,7 +111,7 @@ class Sweep:
                     self.launches.book(span, top, place, step)
             elif kind is Kind.ALLOCATION:
                 name, in_matmul = None if top.operator == NO_OPERATOR else top.operator, top.matmul is not None
-                step.add_allocation(Allocation(span.start, span.number, place, name, in_matmul, span.block))
+                step.add_allocation(PlacedAllocation(span.start, span.number, place, name, in_matmul, span.block))
             else:
                 if len(stack) >= MAX_NESTING:
                     raise InputError(TOO_DEEP)
@@ -122,7 +122,7 @@ class Sweep:
             closed, top = top, stack.pop()
             self._close(closed, top, is_main)
 
-    def _step_at(self, time: int) -> tuple[StepTally, float]:
+    def _step_at(self, time: int) -> tuple[StepAccumulator, float]:
         """The step at that time, and when the next one starts."""
         index, starts = self.layout.step_at(time), self.layout.starts
         return self.steps[index], starts[index + 1] if index + 1 < len(starts) else inf
@@ -185,7 +185,7 @@ class Sweep:
         elif kind is Kind.OVERHEAD:
             mark, layer, ranges = "overhead", None, ()
             frame.matmul = frame.opaque = frame.node = None
-            frame.compiled = frame.compiled and Compiled(frame.compiled.around)
+            frame.compiled = frame.compiled and OpenGraph(frame.compiled.around)
         elif kind is Kind.COMMUNICATION and self.host_time:
             step.collectives.append(span)
             mark, layer = "communication", None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 NO_OPERATOR = "(kernels outside operators)"
 
 
-class Queued(Struct):
+class LaunchedWork(Struct):
     """Work on the device, with where the host was when it launched it.
 
     Its matmul refers back to the step, so the garbage collector has to track it.
@@ -31,7 +31,7 @@ class Queued(Struct):
     node: int | None  # the sequence number of the autograd node
 
 
-class Allocation(Struct, gc=False):
+class PlacedAllocation(Struct, gc=False):
     time: int
     size: int  # negative when freed
     place: Place
@@ -41,7 +41,7 @@ class Allocation(Struct, gc=False):
 
 
 @dataclass(slots=True, eq=False)
-class StepTally:
+class StepAccumulator:
     """One step's work by place and operator, and the events that its timelines are made of."""
 
     span: Span
@@ -58,10 +58,10 @@ class StepTally:
     kernels: WorkTable = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
     earlier: list[Activity] = field(default_factory=list)  # of the first step: what was queued before it
-    queued: list[Queued] = field(default_factory=list)  # those with a launch, in its order on each thread
+    queued: list[LaunchedWork] = field(default_factory=list)  # those with a launch, in its order on each thread
     syncs: list[Sync] = field(default_factory=list)
     marks: list[Span] = field(default_factory=list)  # phases, overhead, collectives and sources
-    allocations: list[Allocation] = field(default_factory=list)
+    allocations: list[PlacedAllocation] = field(default_factory=list)
     launched: bool = False  # the host queued device work
     has_kernels: bool = False  # and the trace has a kernel of that work
     lost_kernels: int = 0
@@ -82,7 +82,7 @@ class StepTally:
             work = operators[operator] = Work()
         return work
 
-    def add_allocation(self, allocation: Allocation) -> None:
+    def add_allocation(self, allocation: PlacedAllocation) -> None:
         self.cell(allocation.place, allocation.operator or NO_OPERATOR).net_bytes += allocation.size
         self.allocations.append(allocation)
 

@@ -39,7 +39,7 @@ class _Piece:
         return self.span.kind in (Kind.NODE, Kind.PHASE, Kind.STEP)
 
 
-class _Stretch(NamedTuple):
+class _BetweenPhases(NamedTuple):
     """The pieces between one node, phase or start of a step and the next."""
 
     opener: Span | None
@@ -134,17 +134,17 @@ def _computes(span: Span) -> bool:
     return "Launch" in span.name if span.kind is Kind.LAUNCH else span.name not in _NO_COMPUTE
 
 
-def _stretches(pieces: list[_Piece]) -> list[_Stretch]:
-    stretches = [_Stretch(None, [])]
+def _stretches(pieces: list[_Piece]) -> list[_BetweenPhases]:
+    stretches = [_BetweenPhases(None, [])]
     for piece in pieces:
         if piece.ends_forward:
-            stretches.append(_Stretch(piece.span, []))
+            stretches.append(_BetweenPhases(piece.span, []))
         else:
             stretches[-1].pieces.append(piece)
     return stretches
 
 
-def _forward_in(stretch: _Stretch, shows_grad_mode: bool) -> list[Span]:
+def _forward_in(stretch: _BetweenPhases, shows_grad_mode: bool) -> list[Span]:
     """The pieces that show forward.
 
     After backward, a matmul without gradients may be a metric's or an update's. It counts only where it could be a
@@ -167,7 +167,7 @@ def _with_work_between(forward: list[Span]) -> list[Span]:
     return [Span(Kind.PHASE, "forward", up_to_loss[0].start, max(span.end for span in up_to_loss)), *scalings]
 
 
-def _operators_around(forward: list[Span], stretch: _Stretch) -> tuple[list[Span], list[Span]]:
+def _operators_around(forward: list[Span], stretch: _BetweenPhases) -> tuple[list[Span], list[Span]]:
     """Those before forward, and those after it."""
     operators = [piece.span for piece in stretch.pieces if piece.span.kind is Kind.OPERATOR]
     if not forward:

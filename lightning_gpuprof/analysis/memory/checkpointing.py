@@ -14,8 +14,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.memory.history import History, Lifetime, Stretch
-from lightning_gpuprof.analysis.memory.kinds import Kinds
+from lightning_gpuprof.analysis.memory.history import AllocationHistory, BlockLifetime, LiveBytes
+from lightning_gpuprof.analysis.memory.kinds import BlockKinds
 
 _NUMBER = re.compile(r"\d+(?=\.|$)")  # that ends a part of a name, as in "layers.3.mlp" and "layer2.0"
 _DEPTHS = range(3)
@@ -24,23 +24,23 @@ _NOTABLE_SHARE = 0.02  # of what all blocks free: a family of blocks with less i
 
 
 @dataclass
-class _Call:
+class _ModuleCall:
     """A run of moments in one pass of one block."""
 
     block: str | None
     forward: bool
     start: int
     end: int
-    made: list[Lifetime] = field(default_factory=list)
+    made: list[BlockLifetime] = field(default_factory=list)
 
-    def output(self) -> Lifetime | None:
+    def output(self) -> BlockLifetime | None:
         """Taken to be the youngest tensor that outlives the call, but for a normalisation's statistics."""
         survivors = [tensor for tensor in self.made if tensor.died > self.end]
         least = _STATISTICS_SHARE * max((tensor.size for tensor in survivors), default=0)
         return next((tensor for tensor in reversed(survivors) if tensor.size >= least), None)
 
 
-def checkpoint_plans(history: History, kinds: Kinds) -> Iterator[tuple[list[str], list[Stretch]]]:
+def checkpoint_plans(history: AllocationHistory, kinds: BlockKinds) -> Iterator[tuple[list[str], list[LiveBytes]]]:
     """For each depth of numbered blocks: the patterns of their names, and the memory that would be free."""
     runs = [(place, len(list(events))) for place, events in groupby(map(attrgetter("place"), history.events))]
     made_in_forward = [tensor for tensor in history.blocks if tensor.is_from("forward")]
@@ -49,7 +49,7 @@ def checkpoint_plans(history: History, kinds: Kinds) -> Iterator[tuple[list[str]
         calls = _calls(runs, made_in_forward, depth)
         if not any(call.block for call in calls):
             return
-        by_family: dict[str, list[Stretch]] = {}
+        by_family: dict[str, list[LiveBytes]] = {}
         members: dict[str, set[str]] = {}
         for block, stretches in _freed_by_calls(calls, kinds, casts):
             family = _NUMBER.sub("*", block)
@@ -67,18 +67,18 @@ def _blocks_around(layer: str) -> list[str]:
     return [layer[: number.end()] for number in _NUMBER.finditer(layer)]
 
 
-def _calls(runs: list[tuple[Place, int]], made_in_forward: list[Lifetime], depth: int) -> list[_Call]:
+def _calls(runs: list[tuple[Place, int]], made_in_forward: list[BlockLifetime], depth: int) -> list[_ModuleCall]:
     """Work between two blocks is a call of no block in forward. In backward it goes with the block before.
 
     `runs` are the places of the step's events, each with how many it has in a row.
     """
-    calls = [_Call(None, forward=False, start=0, end=0)]
+    calls = [_ModuleCall(None, forward=False, start=0, end=0)]
     for place, events in runs:
         call, forward = calls[-1], place.phase == "forward"
         blocks = _blocks_around(place.layer or "")
         block = blocks[depth] if depth < len(blocks) else None
         if forward != call.forward or (block != call.block and (forward or block is not None)):
-            call = _Call(block, forward, start=call.end + 1, end=call.end)
+            call = _ModuleCall(block, forward, start=call.end + 1, end=call.end)
             calls.append(call)
         call.end += events
     starts = [call.start for call in calls]
@@ -87,10 +87,12 @@ def _calls(runs: list[tuple[Place, int]], made_in_forward: list[Lifetime], depth
     return calls
 
 
-def _freed_by_calls(calls: list[_Call], kinds: Kinds, casts: set[Lifetime]) -> Iterator[tuple[str, list[Stretch]]]:
+def _freed_by_calls(
+    calls: list[_ModuleCall], kinds: BlockKinds, casts: set[BlockLifetime]
+) -> Iterator[tuple[str, list[LiveBytes]]]:
     starts = [call.start for call in calls]
     forward_ends = [call.start for call in calls if not call.forward]
-    given: Lifetime | None = None  # the latest output, which is the next block's input
+    given: BlockLifetime | None = None  # the latest output, which is the next block's input
     for call in calls:
         if not call.forward:
             continue
@@ -101,15 +103,15 @@ def _freed_by_calls(calls: list[_Call], kinds: Kinds, casts: set[Lifetime]) -> I
             is_its_own = user.block == call.block and not user.forward and tensor.died <= user.end
             if tensor.kind == "saved" and tensor is not output and is_its_own:
                 start = forward_ends[bisect_right(forward_ends, call.end)] if tensor in casts else call.end + 1
-                freed.append(Stretch(start, user.start, kinds.claims[tensor].stretch.size))
+                freed.append(LiveBytes(start, user.start, kinds.claims[tensor].stretch.size))
                 last_use = max(last_use, user.end)
         if call.block and freed:
-            kept = [Stretch(given.died, last_use, -given.size)] if given and given.died < last_use else []
+            kept = [LiveBytes(given.died, last_use, -given.size)] if given and given.died < last_use else []
             yield call.block, freed + kept
         given = output or given
 
 
-def _weight_casts(kinds: Kinds) -> set[Lifetime]:
+def _weight_casts(kinds: BlockKinds) -> set[BlockLifetime]:
     """Autocast keeps its copy of a trained weight until forward ends. It has half the bytes of the gradient."""
     gradients = {
         (claim.held.layer, claim.held.bytes)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from lightning_gpuprof.analysis.attribution.tally import Allocation
+from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation
 from lightning_gpuprof.schema.compiled import common_ancestor, read_launch
 from lightning_gpuprof.schema.trace import Kind, Span
 
@@ -14,7 +14,7 @@ class CompiledLayers:
         self._launches = sorted((span for span in marks if span.kind is Kind.GRAPH_LAUNCH), key=lambda span: span.end)
         self._ends = [span.end for span in self._launches]
 
-    def of(self, event: Allocation) -> str | None:
+    def of(self, event: PlacedAllocation) -> str | None:
         """That of the launch that it is in, or that comes next in its graph; else the layer that is running."""
         following = bisect_left(self._ends, event.time)
         if following < len(self._launches):

@@ -11,25 +11,25 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.attribution.tally import Allocation
+from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation
 
 
 @dataclass(slots=True, eq=False)
-class Lifetime:
+class BlockLifetime:
     """A block, alive from moment `born` until just before `died`."""
 
     size: int
     born: int
     died: int
     address: int | None
-    origin: Allocation | None = None  # None if it is older than the step
+    origin: PlacedAllocation | None = None  # None if it is older than the step
     kind: str = "other"
 
     def is_from(self, *phases: str) -> bool:
         return self.origin is not None and self.origin.place.phase in phases
 
 
-class Stretch(NamedTuple):
+class LiveBytes(NamedTuple):
     """Bytes that count from moment `start` until just before `end`."""
 
     start: int
@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
     size: int
 
 
-class History:
+class AllocationHistory:
     """One step's events in order of time.
 
     Attributes:
@@ -45,7 +45,7 @@ class History:
         never: The moment at which a block dies that outlives the step.
     """
 
-    def __init__(self, events: list[Allocation], allocated_at_start: int) -> None:
+    def __init__(self, events: list[PlacedAllocation], allocated_at_start: int) -> None:
         self.events = events
         self.never = len(events) + 1
         level = allocated_at_start
@@ -55,13 +55,13 @@ class History:
             level = level + event.size if total is None else total
             self.levels.append(level)
 
-    def event_at(self, moment: int) -> Allocation:
+    def event_at(self, moment: int) -> PlacedAllocation:
         return self.events[max(0, moment - 1)]
 
     def place_at(self, moment: int) -> Place:
         return self.event_at(moment).place
 
-    def summed(self, stretches: Iterable[Stretch]) -> list[int]:
+    def summed(self, stretches: Iterable[LiveBytes]) -> list[int]:
         """Their bytes at each moment."""
         changes = [0] * (self.never + 1)
         for start, end, size in stretches:
@@ -71,14 +71,14 @@ class History:
         return list(accumulate(changes[:-1]))
 
     @cached_property
-    def blocks(self) -> list[Lifetime]:
+    def blocks(self) -> list[BlockLifetime]:
         """All that the step allocates or frees. A free with no address ends the youngest block of its size."""
         blocks = []
-        alive: dict[int, dict[int, Lifetime]] = defaultdict(dict)  # by size, then by address
+        alive: dict[int, dict[int, BlockLifetime]] = defaultdict(dict)  # by size, then by address
         for moment, event in enumerate(self.events, 1):
             address = event.block.address if event.block else None
             if event.size > 0:
-                block = Lifetime(event.size, born=moment, died=self.never, address=address, origin=event)
+                block = BlockLifetime(event.size, born=moment, died=self.never, address=address, origin=event)
                 alive[event.size][-moment if address is None else address] = block
                 blocks.append(block)
             elif event.size < 0:
@@ -88,8 +88,8 @@ class History:
                 elif address in same_size:
                     same_size.pop(address).died = moment
                 else:
-                    blocks.append(Lifetime(-event.size, born=0, died=moment, address=address))
+                    blocks.append(BlockLifetime(-event.size, born=0, died=moment, address=address))
         return blocks
 
-    def dies_in(self, block: Lifetime, *phases: str) -> bool:
+    def dies_in(self, block: BlockLifetime, *phases: str) -> bool:
         return block.died < self.never and self.place_at(block.died).phase in phases

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.memory.history import History, Lifetime, Stretch
-from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
+from lightning_gpuprof.analysis.memory.history import AllocationHistory, BlockLifetime, LiveBytes
+from lightning_gpuprof.schema.memory import STEP_END, STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.trace import Kind, Span
 
 _PRECEDENCE = ("parameters", "optimizer", "gradients", "saved", "graphs")  # of the kinds that one block is held as
@@ -15,11 +15,11 @@ _PRECEDENCE = ("parameters", "optimizer", "gradients", "saved", "graphs")  # of 
 class Claim(NamedTuple):
     """The part of a block that is of its kind. The allocator's rounding is left to "other"."""
 
-    stretch: Stretch
-    held: Held | None = None
+    stretch: LiveBytes
+    held: KnownTensor | None = None
 
 
-class Kinds:
+class BlockKinds:
     """Sets the kind of a history's blocks.
 
     Attributes:
@@ -27,13 +27,13 @@ class Kinds:
         known: The kinds that the trace can tell.
     """
 
-    def __init__(self, history: History, holdings: Sequence[Holdings], marks: Sequence[Span]) -> None:
+    def __init__(self, history: AllocationHistory, holdings: Sequence[KnownTensors], marks: Sequence[Span]) -> None:
         self.blocks = list(history.blocks)
-        self.claims: dict[Lifetime, Claim] = {}
+        self.claims: dict[BlockLifetime, Claim] = {}
         self._history = history
         self._times = [event.time for event in history.events]
         self._backward_ends = sorted(span.end for span in marks if span.kind is Kind.PHASE and span.name == "backward")
-        self._by_address: dict[int | None, list[Lifetime]] = defaultdict(list)
+        self._by_address: dict[int | None, list[BlockLifetime]] = defaultdict(list)
         for block in self.blocks:
             self._by_address[block.address].append(block)
         if self._by_address.keys() == {None}:  # what the step allocates cannot be recognised
@@ -51,7 +51,7 @@ class Kinds:
         """The bytes of a kind at each moment."""
         return self._history.summed(claim.stretch for block, claim in self.claims.items() if block.kind == kind)
 
-    def _claim_all(self, holdings: Holdings, time: int | None) -> None:
+    def _claim_all(self, holdings: KnownTensors, time: int | None) -> None:
         never = self._history.never
         if time is not None:
             moment = bisect_right(self._times, time)
@@ -62,7 +62,7 @@ class Kinds:
             block = self._block_at(held, moment)
             if block.kind in ("other", holdings.kind):
                 block.kind = holdings.kind
-                stretch = Stretch(block.born, min(block.died, until), min(held.bytes, block.size))
+                stretch = LiveBytes(block.born, min(block.died, until), min(held.bytes, block.size))
                 self.claims[block] = Claim(stretch, held)
 
     def _end_of_backward(self, time: int) -> int:
@@ -72,14 +72,14 @@ class Kinds:
             return self._history.never
         return bisect_right(self._times, self._backward_ends[following]) + 1
 
-    def _block_at(self, held: Held, moment: int) -> Lifetime:
+    def _block_at(self, held: KnownTensor, moment: int) -> BlockLifetime:
         same_address = self._by_address[held.address]
         for block in same_address:
             if block.born <= moment < block.died:
                 return block
         born = max((block.died for block in same_address if block.died <= moment), default=0)
         died = min((block.born for block in same_address if block.born > moment), default=self._history.never)
-        block = Lifetime(held.bytes, born=born, died=died, address=held.address)
+        block = BlockLifetime(held.bytes, born=born, died=died, address=held.address)
         same_address.append(block)
         self.blocks.append(block)
         return block
@@ -90,10 +90,10 @@ class Kinds:
             if block.kind == "other" and (kind := self._by_lifetime(block)) is not None:
                 block.kind = kind
                 inferred.add(kind)
-                self.claims[block] = Claim(Stretch(block.born, block.died, block.size))
+                self.claims[block] = Claim(LiveBytes(block.born, block.died, block.size))
         self.known |= inferred
 
-    def _by_lifetime(self, block: Lifetime) -> str | None:
+    def _by_lifetime(self, block: BlockLifetime) -> str | None:
         """Saved is what forward allocates and backward frees. A gradient is what backward leaves behind."""
         if self._history.dies_in(block, "backward"):
             savers = ("recompute",) if "saved" in self.known else ("recompute", "forward")

@@ -11,10 +11,10 @@ from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.structure import Layout
-from lightning_gpuprof.analysis.attribution.tally import Allocation, StepTally
+from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation, StepAccumulator
 from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
-from lightning_gpuprof.analysis.memory.history import History, Lifetime
-from lightning_gpuprof.analysis.memory.kinds import Kinds
+from lightning_gpuprof.analysis.memory.history import AllocationHistory, BlockLifetime
+from lightning_gpuprof.analysis.memory.kinds import BlockKinds
 from lightning_gpuprof.analysis.memory.saved import saved_by_lifetime
 from lightning_gpuprof.analysis.memory.savings import savings
 from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak
@@ -37,14 +37,14 @@ class StepMemory(NamedTuple):
     saved_bytes: dict[str, int] | None = None
 
 
-def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> Iterator[StepMemory]:
+def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator]) -> Iterator[StepMemory]:
     """Only a step that goes higher than all before it is explained, as no report shows another."""
     if trace.allocated_at_start is None:
         yield from (StepMemory({}) for _ in steps)
         return
     level, highest = trace.allocated_at_start, trace.explained_bytes
     for step, marks in zip(steps, _marks_by_step(trace, layout, steps), strict=True):
-        history = History(_events(step, marks), level)
+        history = AllocationHistory(_events(step, marks), level)
         level, peak, saved = history.levels[-1], None, None
         if history.events and max(history.levels) > highest:
             highest = max(history.levels)
@@ -63,7 +63,7 @@ def raised(peak: Peak, extra_bytes: int) -> Peak:
     return structs.replace(peak, moment=higher(peak.moment), timeline=list(map(higher, peak.timeline)))
 
 
-def _only_allocations_show_saved(trace: Trace, step: StepTally) -> bool:
+def _only_allocations_show_saved(trace: Trace, step: StepAccumulator) -> bool:
     """The model was in sight, but not its autograd graph. A CUDA graph's replay allocates nothing to go by."""
     kinds = {holdings.kind for holdings in trace.holdings}
     if "parameters" not in kinds or "saved" in kinds:
@@ -71,7 +71,7 @@ def _only_allocations_show_saved(trace: Trace, step: StepTally) -> bool:
     return not step.lost_a_replay and not any("GraphLaunch" in queued.launch.name for queued in step.queued)
 
 
-def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> list[list[Span]]:
+def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator]) -> list[list[Span]]:
     """The phases, compiled graphs, the dates of holdings and the launches of collectives."""
     dates = {holdings.when for holdings in trace.holdings}
     marks: list[list[Span]] = [[] for _ in steps]
@@ -86,18 +86,18 @@ def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepTally]) -> 
     return marks
 
 
-def _events(step: StepTally, marks: list[Span]) -> list[Allocation]:
+def _events(step: StepAccumulator, marks: list[Span]) -> list[PlacedAllocation]:
     """The allocations, with an empty one at each end of a phase: one that allocates nothing has a level too."""
     starts, ends = [], []
     for span in marks:
         if span.kind in (Kind.PHASE, Kind.LAUNCH):
             place = Place(span.name if span.kind is Kind.PHASE else "communication", None, ())
-            starts.append(Allocation(span.start, 0, place))
-            ends.append(Allocation(span.end, 0, place))
+            starts.append(PlacedAllocation(span.start, 0, place))
+            ends.append(PlacedAllocation(span.end, 0, place))
     return sorted([*starts, *step.allocations, *ends], key=attrgetter("time"))
 
 
-def _phase_peaks(history: History) -> dict[str, int]:
+def _phase_peaks(history: AllocationHistory) -> dict[str, int]:
     peaks: dict[str, int] = {}
     start = 0
     for phase, events in groupby(map(attrgetter("place.phase"), history.events)):
@@ -106,8 +106,8 @@ def _phase_peaks(history: History) -> dict[str, int]:
     return peaks
 
 
-def _explained(history: History, trace: Trace, marks: list[Span]) -> Peak:
-    levels, kinds, layers = history.levels, Kinds(history, trace.holdings, marks), CompiledLayers(marks)
+def _explained(history: AllocationHistory, trace: Trace, marks: list[Span]) -> Peak:
+    levels, kinds, layers = history.levels, BlockKinds(history, trace.holdings, marks), CompiledLayers(marks)
     has_pools = any(holdings.kind == "graphs" for holdings in trace.holdings)
     listed = [kind for kind in KINDS if kind != "graphs" or has_pools]
     sizes = {kind: kinds.sizes(kind) for kind in listed if kind in kinds.known}
@@ -134,7 +134,7 @@ def _explained(history: History, trace: Trace, marks: list[Span]) -> Peak:
     )
 
 
-def _live_tensor(block: Lifetime, kinds: Kinds, layers: CompiledLayers, moment: int) -> LiveTensor:
+def _live_tensor(block: BlockLifetime, kinds: BlockKinds, layers: CompiledLayers, moment: int) -> LiveTensor:
     claim, origin = kinds.claims.get(block), block.origin
     kind = block.kind if claim is not None and moment < claim.stretch.end else "other"
     layer = claim.held.layer if claim is not None and claim.held is not None else None
@@ -145,7 +145,7 @@ def _live_tensor(block: Lifetime, kinds: Kinds, layers: CompiledLayers, moment: 
     return LiveTensor(block.size, kind, layer, origin.operator)
 
 
-def _parts(history: History) -> Iterator[range]:
+def _parts(history: AllocationHistory) -> Iterator[range]:
     """The moments that each point of the timeline stands for. A short phase gets more than its share."""
     sections = list(_sections(history))
     if len(sections) * _FEWEST_POINTS > _POINTS:
@@ -157,7 +157,7 @@ def _parts(history: History) -> Iterator[range]:
             yield section[start : max(end, start + 1)]
 
 
-def _sections(history: History) -> Iterator[range]:
+def _sections(history: AllocationHistory) -> Iterator[range]:
     """Forward, backward and the update, each with whatever follows it."""
     names, name = [], None
     for event in history.events[:1] + history.events:  # one for each moment

@@ -15,9 +15,9 @@ from lightning_gpuprof.schema.collectives import DdpPass
 from lightning_gpuprof.schema.diagnosis import Idle, StepTimeline
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import (
+    BetweenSteps,
     Cycle,
     Header,
-    Interlude,
     Layer,
     Load,
     Model,
@@ -158,7 +158,7 @@ class Run:
             layers = self.model.layers
             larger = {name: _larger(layers.get(name), layer) for name, layer in record.layers.items()}
             self.model = Model(layers | larger, record.measured)
-        elif isinstance(record, Interlude):
+        elif isinstance(record, BetweenSteps):
             self.interludes[record.step] = record.work
         elif isinstance(record, Cycle):
             self.cycles.append(record)

@@ -20,7 +20,7 @@ from lightning_gpuprof.capture.step.ranges import (
 )
 from lightning_gpuprof.capture.step.saved_bytes import SavedInGraphs, SavedTensors, storages_of
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
-from lightning_gpuprof.schema.memory import Held
+from lightning_gpuprof.schema.memory import KnownTensor
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, deepspeed
@@ -122,7 +122,7 @@ class BackwardWatch:
                 self.grad_bytes[id(parameter)] = size_of(grad)
         self.grad_bytes |= deepspeed.partitioned_gradient_bytes(parameters)
 
-    def saved_blocks(self) -> list[list[Held]]:
+    def saved_blocks(self) -> list[list[KnownTensor]]:
         return [] if self._saved is None else self._saved.blocks(self._ranges.main.creators)
 
     def saved_bytes(self, in_graphs: SavedInGraphs) -> dict[str, int] | None:

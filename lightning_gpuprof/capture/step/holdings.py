@@ -9,7 +9,7 @@ from lightning_gpuprof.capture.step.model_map import ByteCounter, ModelMap, Owne
 from lightning_gpuprof.capture.step.ranges import mark_of
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.compiled import common_ancestor
-from lightning_gpuprof.schema.memory import STEP_END, STEP_START, Held, Holdings
+from lightning_gpuprof.schema.memory import STEP_END, STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import tensors
 
@@ -22,13 +22,13 @@ class ModelBlocks:
     def __init__(self, model: ModelMap, locate: Locate) -> None:
         self._model, self._locate = model, locate
 
-    def parameters(self) -> list[Held]:
+    def parameters(self) -> list[KnownTensor]:
         return self._held(self._model.weights())
 
-    def gradients(self, parameters: Owned) -> list[Held]:
+    def gradients(self, parameters: Owned) -> list[KnownTensor]:
         return self._held((layer, grad) for layer, parameter in parameters if (grad := parameter.grad) is not None)
 
-    def optimizer_state(self, optimizers: Iterable[Any]) -> list[Held]:
+    def optimizer_state(self, optimizers: Iterable[Any]) -> list[KnownTensor]:
         layers = {id(parameter): layer for layer, parameter in self._model.owned_parameters()}
         return self._held(
             (layers.get(id(parameter)), tensor)
@@ -37,10 +37,10 @@ class ModelBlocks:
             for tensor in tensors_in(state)
         )
 
-    def _held(self, by_layer: Iterable[tuple[str | None, Any]]) -> list[Held]:
+    def _held(self, by_layer: Iterable[tuple[str | None, Any]]) -> list[KnownTensor]:
         """A block that several layers share, such as a flat buffer, is their common ancestor's."""
         counter = ByteCounter()
-        found: dict[int, Held] = {}
+        found: dict[int, KnownTensor] = {}
         whole: set[int] = set()
         for layer, tensor in by_layer:
             for part in tensors.local_tensors(tensor):
@@ -49,11 +49,11 @@ class ModelBlocks:
                 address, capacity = block
                 held, item_bytes = found.get(address), part.itemsize if part.is_floating_point() else 0
                 if held is None and part.nbytes == capacity:  # as most do, it has its block to itself
-                    found[address] = Held(address, capacity, layer, item_bytes)
+                    found[address] = KnownTensor(address, capacity, layer, item_bytes)
                     whole.add(address)
                 elif address not in whole and (size := counter.new_bytes(part)):
                     if held is None:
-                        held = found[address] = Held(address, 0, layer, item_bytes)
+                        held = found[address] = KnownTensor(address, 0, layer, item_bytes)
                     elif held.layer is not None and layer is not None:
                         held.layer = common_ancestor((held.layer, layer))
                     held.bytes = min(held.bytes + size, capacity)
@@ -67,13 +67,15 @@ class StepHoldings:
         self.locate = timer.locate if timer.sees_allocations else None
         self._blocks = None if self.locate is None else ModelBlocks(model, self.locate)
         self._timer = timer
-        self._gradients: list[Holdings] = []
+        self._gradients: list[KnownTensors] = []
         self._graph_dates: list[str] = []
-        self._state: list[Holdings] = []
+        self._state: list[KnownTensors] = []
 
     def before_step(self, model: ModelMap) -> None:
         if self._blocks is not None:
-            self._gradients.append(Holdings("gradients", self._blocks.gradients(model.owned_parameters()), STEP_START))
+            self._gradients.append(
+                KnownTensors("gradients", self._blocks.gradients(model.owned_parameters()), STEP_START)
+            )
 
     def before_backward(self) -> None:
         if self._blocks is not None:
@@ -82,7 +84,7 @@ class StepHoldings:
     def after_backward(self, parameters: Owned) -> None:
         if self._blocks is not None:
             date = self._date(f"gradients {len(self._gradients)}")
-            self._gradients.append(Holdings("gradients", self._blocks.gradients(parameters), date))
+            self._gradients.append(KnownTensors("gradients", self._blocks.gradients(parameters), date))
 
     def _date(self, name: str) -> str:
         self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
@@ -92,16 +94,16 @@ class StepHoldings:
         """The parameters and the optimizers' state, in place of any that were noted before."""
         if self._blocks is not None:
             self._state = [
-                Holdings("parameters", self._blocks.parameters(), when),
-                Holdings("optimizer", self._blocks.optimizer_state(optimizers), when),
+                KnownTensors("parameters", self._blocks.parameters(), when),
+                KnownTensors("optimizer", self._blocks.optimizer_state(optimizers), when),
             ]
 
-    def finish(self, saved_blocks: Callable[[], list[list[Held]]]) -> list[Holdings]:
+    def finish(self, saved_blocks: Callable[[], list[list[KnownTensor]]]) -> list[KnownTensors]:
         """`saved_blocks` gives what was saved at each backward call, or nothing if that is out of sight."""
         if self._blocks is None:
             return []
         return [
             *self._state,
             *self._gradients,
-            *(Holdings("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
+            *(KnownTensors("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
         ]

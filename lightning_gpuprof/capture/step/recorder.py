@@ -23,7 +23,7 @@ from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, close_abandoned
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
-from lightning_gpuprof.schema.memory import STEP_START, Holdings
+from lightning_gpuprof.schema.memory import STEP_START, KnownTensors
 from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls, module_parts
@@ -250,7 +250,7 @@ class Recorder:
         """Whether the script has let go of a module or an optimizer since the step began."""
         return not self.model.is_whole or len(self.stepped_optimizers) < len(self.optimizers)
 
-    def holdings(self, optimizers: Iterable[Any]) -> list[Holdings]:
+    def holdings(self, optimizers: Iterable[Any]) -> list[KnownTensors]:
         """After the step: which of the device's blocks are the model's."""
         if self._at_start is None or not self.has_lost_state:
             self._holdings.note_state(optimizers)

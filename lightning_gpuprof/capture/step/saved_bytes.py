@@ -17,7 +17,7 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.step.autograd_graph import Walk
 from lightning_gpuprof.capture.step.holdings import Locate
 from lightning_gpuprof.capture.step.model_map import tensors_held_by, tensors_in
-from lightning_gpuprof.schema.memory import Held
+from lightning_gpuprof.schema.memory import KnownTensor
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors
 
@@ -181,11 +181,11 @@ class SavedTensors:
                 sizes[layer] = sizes.get(layer, 0) + size
         return sizes
 
-    def blocks(self, creators: Creators[str | None]) -> list[list[Held]]:
+    def blocks(self, creators: Creators[str | None]) -> list[list[KnownTensor]]:
         """For each backward call, what was saved on the device; nothing if some of it is out of sight."""
         return [
             [
-                Held(storage.address, storage.size(), creators.find(storage.node))
+                KnownTensor(storage.address, storage.size(), creators.find(storage.node))
                 for storage in held.values()
                 if storage.address is not None
             ]

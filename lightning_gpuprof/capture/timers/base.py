@@ -9,7 +9,7 @@ import torch
 
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import Mark
-from lightning_gpuprof.schema.memory import Holdings
+from lightning_gpuprof.schema.memory import KnownTensors
 from lightning_gpuprof.schema.records import Note, Step
 
 KindOfStep = Callable[[], Hashable | None]  # asked as the model is first called; None if it may repeat no other step
@@ -28,7 +28,7 @@ class Timer(ABC):
     name: str
     needs_backward_ranges = False
     sees_allocations = False
-    read_holdings: Callable[[], list[Holdings]] = list
+    read_holdings: Callable[[], list[KnownTensors]] = list
     notes: tuple[Note, ...] = ()
 
     @abstractmethod

@@ -13,7 +13,7 @@ from msgspec import structs
 from lightning_gpuprof.analysis.memory.peaks import raised
 from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
 from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.schema.memory import Block, Held, Holdings, Peak
+from lightning_gpuprof.schema.memory import Block, KnownTensor, KnownTensors, Peak
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 from lightning_gpuprof.torch_internals.allocations import blocks_of
@@ -42,7 +42,7 @@ class DeviceMemory:
         gpu = self._device.gpus.get(tensor.device.index)
         return None if gpu is None else gpu.locate(tensor)
 
-    def add_to(self, trace: Trace, result: Any, read_holdings: Callable[[], list[Holdings]]) -> None:
+    def add_to(self, trace: Trace, result: Any, read_holdings: Callable[[], list[KnownTensors]]) -> None:
         """`result` is the stopped session's. The trace has its `explained_bytes` already."""
         allocation = Kind.ALLOCATION
         spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
@@ -159,13 +159,16 @@ class StepPools:
                 reserved[block.gpu] = block.reserved_bytes
         return creations
 
-    def as_one_kind(self, holdings: Sequence[Holdings]) -> list[Holdings]:
+    def as_one_kind(self, holdings: Sequence[KnownTensors]) -> list[KnownTensors]:
         """The tensors in a pool take turns at its addresses, at moments that no event shows."""
         outside = [
             structs.replace(found, tensors=[held for held in found.tensors if not self._segment_at(held.address)])
             for found in holdings
         ]
-        return [*outside, Holdings("graphs", [Held(segment.address, segment.size) for segment in self._segments])]
+        return [
+            *outside,
+            KnownTensors("graphs", [KnownTensor(segment.address, segment.size) for segment in self._segments]),
+        ]
 
     def _segment_at(self, address: int | None) -> Segment | None:
         if address is None or not (following := bisect_right(self._addresses, address)):

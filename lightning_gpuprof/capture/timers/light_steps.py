@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution import compiled
 from lightning_gpuprof.analysis.attribution.intervals import Intervals
-from lightning_gpuprof.analysis.attribution.repeats import Cut, Template, template_of
+from lightning_gpuprof.analysis.attribution.repeats import Cut, StepTemplate, template_of
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import attribute
 from lightning_gpuprof.capture.device import Device
@@ -74,7 +74,7 @@ class _Course:
 
 class _FullStep(NamedTuple):
     course: _Course
-    template: Template
+    template: StepTemplate
     highest_level: float  # with which a step that repeats it may begin
 
 

@@ -17,7 +17,7 @@ from lightning_gpuprof.config import VARIABLE, read_environment
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight import messages
-from lightning_gpuprof.nsight.query import Answer, ask
+from lightning_gpuprof.nsight.query import QueryResult, ask
 
 OK, PROBLEM, SKIPPED = "ok", "problem", "skipped"
 TOOL_TIMEOUT_S = 20
@@ -57,7 +57,7 @@ def checks() -> Iterator[Check]:
     yield _counters(ncu if ncu_check.status == OK else None, has_gpu=bool(facts.get("gpus") and facts.get("cuda")))
 
 
-def _failed(name: str, what: str, answer: Answer, fix: str) -> Check:
+def _failed(name: str, what: str, answer: QueryResult, fix: str) -> Check:
     lines = [line.strip() for line in answer.output.splitlines() if line.strip() and not line.startswith("FACTS ")]
     errors = [line for line in lines if line.startswith("==ERROR==")]
     found = f"{what} {answer.failure or 'did not work'}"
@@ -109,7 +109,7 @@ def _driver() -> Check:
     return Check("Driver", OK, f"NVIDIA {version[0]}" + (" under WSL" if "microsoft" in platform.release() else ""))
 
 
-def _gpu(facts: dict[str, Any], probe: Answer, has_driver: bool) -> Check:
+def _gpu(facts: dict[str, Any], probe: QueryResult, has_driver: bool) -> Check:
     if "gpus" not in facts:
         what = "running a kernel" if facts else "importing torch"
         return _failed("GPU", what, probe, "Install a build of torch that suits this GPU and its driver.")
@@ -138,7 +138,7 @@ def _peak(gpus: list[str]) -> Check:
     return Check("Peak rate", OK, "in our table")
 
 
-def _cupti(facts: dict[str, Any], probe: Answer) -> Check:
+def _cupti(facts: dict[str, Any], probe: QueryResult) -> Check:
     if not facts.get("gpus"):
         return Check("CUPTI", SKIPPED, "needs a GPU")
     if "cupti" not in facts:

@@ -14,7 +14,7 @@ from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.nsight.ncu import command as ncu_command
 from lightning_gpuprof.nsight.ncu import report as ncu_report
 from lightning_gpuprof.nsight.ncu import run_folder
-from lightning_gpuprof.nsight.ncu.command import Request
+from lightning_gpuprof.nsight.ncu.command import NcuRequest
 from lightning_gpuprof.nsight.ncu.counters import Counters, join, unknown_layers
 from lightning_gpuprof.nsight.ncu.run_folder import REPORT, REQUEST, TABLE
 from lightning_gpuprof.nsight.query import ask
@@ -63,7 +63,7 @@ def _measure(program: list[str], arguments: argparse.Namespace) -> int:
     return _program_exit_code(finished)
 
 
-def _ncu_command(request: Request, folder: Path, program: list[str]) -> list[str]:
+def _ncu_command(request: NcuRequest, folder: Path, program: list[str]) -> list[str]:
     ncu = _find_ncu()
     help_text = ask([ncu, "--help"], _HELP_TIMEOUT_S)
     if help_text.failure:
@@ -79,12 +79,12 @@ def _program_exit_code(finished: run_program.Finished) -> int:
     return finished.code
 
 
-def _request(arguments: argparse.Namespace) -> Request:
+def _request(arguments: argparse.Namespace) -> NcuRequest:
     try:
         extra = shlex.split(arguments.ncu_args)
     except ValueError as error:
         raise InputError(f"--ncu-args={arguments.ncu_args!r} is not valid: {error}.") from None
-    return Request(
+    return NcuRequest(
         phases=tuple(dict.fromkeys(arguments.phase)),
         layers=tuple(dict.fromkeys(arguments.layer)),
         ranges=tuple(dict.fromkeys(arguments.range)),
@@ -146,7 +146,7 @@ def _counters_of_report(report: Path) -> Counters:
     with tempfile.TemporaryDirectory() as scratch:
         table = Path(scratch, TABLE)
         run_folder.export(_find_ncu(), report, table)
-        counters = join(table, Request(), [], report.name)
+        counters = join(table, NcuRequest(), [], report.name)
     if not counters.phases:
         raise InputError(f"ncu measured no kernel in {report}. Was it made with range replay?")
     return counters

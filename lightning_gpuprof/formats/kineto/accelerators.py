@@ -7,7 +7,7 @@ from lightning_gpuprof.schema.records import Note
 GPU = "GPU"  # of NVIDIA or AMD
 _UNNAMED = "accelerator"
 # Kineto's categories for other devices than those, and the one of torch_npu's arrows.
-CATEGORIES = {
+_ACCELERATOR_CATEGORIES = {
     "xpu_runtime": "XPU",
     "xpu_driver": "XPU",
     "mtia_runtime": "MTIA",
@@ -30,20 +30,20 @@ _OPERATORS = {
 _DEVICE_TYPES = {1: GPU, 6: GPU, 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}  # c10::DeviceType
 
 
-def of_device_type(number: int) -> str:
+def _accelerator_of_type(number: int) -> str:
     return _DEVICE_TYPES.get(number, _UNNAMED)
 
 
-def of_operator(name: str) -> str | None:
+def _accelerator_of_operator(name: str) -> str | None:
     """The kind of accelerator that an operator or a range needs; None if a CPU can run it."""
     return next((kind for kind, pattern in _OPERATORS.items() if re.match(pattern, name)), None)
 
 
-def most_specific(kinds: set[str]) -> str | None:
+def _most_specific_accelerator(kinds: set[str]) -> str | None:
     return min(kinds, key=lambda kind: (kind == _UNNAMED, kind == GPU, kind), default=None)
 
 
-def note_on(kind: str, *, has_kernel_times: bool) -> Note:
+def _note_on_accelerator(kind: str, *, has_kernel_times: bool) -> Note:
     """For a device that is not known to be one of NVIDIA's or AMD's."""
     if has_kernel_times:
         return Note(

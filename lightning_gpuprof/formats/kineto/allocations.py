@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
-from lightning_gpuprof.formats.kineto.chrome_json import Arguments
+from lightning_gpuprof.formats.kineto.chrome_json import EventArguments
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
@@ -16,7 +16,7 @@ class Allocations:
     def __init__(self) -> None:
         self._events: list[tuple[Hashable, Span]] = []
 
-    def add(self, thread: Hashable, time: int, args: Arguments) -> None:
+    def add(self, thread: Hashable, time: int, args: EventArguments) -> None:
         block = Block(args.address, args.total_allocated, args.total_reserved, args.device_id or 0)
         self._events.append((thread, Span(Kind.ALLOCATION, "", time, time, args.allocated, block=block)))
 

@@ -23,7 +23,7 @@ _CUTS_TRIED = 4
 _NOTHING = Raw(b"null")
 
 
-class Arguments(Struct, gc=False):
+class EventArguments(Struct, gc=False):
     correlation: int = -1
     external_id: int | str | None = field(default=None, name="External id")
     sequence: int = field(default=-1, name="Sequence number")
@@ -49,7 +49,7 @@ class Arguments(Struct, gc=False):
     group_size: Any = field(default=None, name="Group size")
 
 
-class Event(Struct, gc=False):
+class ChromeEvent(Struct, gc=False):
     ph: str = ""
     cat: str | None = ""
     name: str | None = ""
@@ -57,16 +57,16 @@ class Event(Struct, gc=False):
     tid: int | str | None = None
     ts: int | float | None = None
     dur: int | float | None = None
-    args: Arguments | None = None
+    args: EventArguments | None = None
 
 
 class _Tail(Struct):
-    events: list[Event]
+    events: list[ChromeEvent]
     deviceProperties: Any = None
     distributedInfo: Any = None
 
 
-def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[Event]]:
+def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[ChromeEvent]]:
     """Yield the events in batches, and fill `header` with the keys around them."""
     blocks = read_blocks(path)
     buffer, bare = _skip_to_events(path, blocks, header)
@@ -77,7 +77,7 @@ def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[Event]]:
             continue
         # A cut inside a string or a nested object leaves invalid JSON, so a cut that decodes lies between events.
         for end, resume in islice(_cuts(buffer), _CUTS_TRIED):
-            if (events := _decode(path, b"[" + buffer[:end] + b"]", list[Event])) is not None:
+            if (events := _decode(path, b"[" + buffer[:end] + b"]", list[ChromeEvent])) is not None:
                 yield events
                 del buffer[:resume]
                 try_from = 0

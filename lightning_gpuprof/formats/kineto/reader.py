@@ -13,7 +13,7 @@ from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.kineto import accelerators, event_names, messages
 from lightning_gpuprof.formats.kineto.allocations import Allocations
-from lightning_gpuprof.formats.kineto.chrome_json import Arguments, Event, read_events
+from lightning_gpuprof.formats.kineto.chrome_json import ChromeEvent, EventArguments, read_events
 from lightning_gpuprof.formats.kineto.hip_calls import HipCalls
 from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
@@ -30,7 +30,7 @@ _MODULE = "nn.Module: "
 _WRAPPERS = re.compile(r"(DistributedDataParallel|FullyShardedDataParallel|OptimizedModule|CheckpointWrapper)_\d+$")
 _MAY_SYNCHRONISE = frozenset({"aten::_local_scalar_dense", "aten::copy_", "aten::nonzero"})
 _WORK = (Kind.OPERATOR, Kind.NODE)
-_NO_ARGUMENTS = Arguments()
+_NO_ARGUMENTS = EventArguments()
 _MAX_NS = 2**62
 
 
@@ -50,7 +50,7 @@ def read_kineto(path: Path) -> list[Record]:
     if not trace.activities and not has_operators:
         raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
     timed = any(activity.copy is None for activity in trace.activities)
-    accelerator = accelerators.most_specific(reader.accelerators)
+    accelerator = accelerators._most_specific_accelerator(reader.accelerators)
     steps, notes = reduce_trace(trace, host_time=not timed)
     if not steps:
         raise InputError(f"{path} holds no whole step. Record it again.")
@@ -58,7 +58,7 @@ def read_kineto(path: Path) -> list[Record]:
         steps = [with_unknown_flops(step) for step in steps]
     device = _device_name(keys.get("deviceProperties"), reader.devices) if accelerator else "CPU"
     if accelerator not in (None, accelerators.GPU):
-        notes.append(accelerators.note_on(accelerator, has_kernel_times=timed))
+        notes.append(accelerators._note_on_accelerator(accelerator, has_kernel_times=timed))
         device = (device if reader.devices else None) or accelerator  # an idle GPU beside it may be listed
     if steps[0].updates > 1 and len(steps) == 1:
         message = (
@@ -106,11 +106,11 @@ class _Reader:
         self._other_calls: list[tuple[Any, Span]] = []  # to the runtime of another accelerator, with their thread
         self.allocations = Allocations()
 
-    def add(self, events: list[Event]) -> None:
+    def add(self, events: list[ChromeEvent]) -> None:
         trace, names, launch = self._trace, self._names, Kind.LAUNCH
         for event in events:
-            if event.cat in accelerators.CATEGORIES:
-                self.accelerators.add(accelerators.CATEGORIES[event.cat])
+            if event.cat in accelerators._ACCELERATOR_CATEGORIES:
+                self.accelerators.add(accelerators._ACCELERATOR_CATEGORIES[event.cat])
             if (event.ph != "X" and event.name != "[memory]") or event.name in event_names.RUNTIME_QUERIES:
                 continue
             category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
@@ -146,7 +146,7 @@ class _Reader:
             elif category == "mtia_ccp_events":
                 self._add_mtia_activity(args, names.setdefault(name, name), start, end)
                 continue
-            elif category in accelerators.CATEGORIES:
+            elif category in accelerators._ACCELERATOR_CATEGORIES:
                 self._other_calls.append((thread, Span(launch, name, start, end, args.correlation)))
                 continue
             elif category == "python_function":
@@ -154,7 +154,7 @@ class _Reader:
                 continue
             elif name == "[memory]" and args.device_type != 0:
                 self.allocations.add(thread, start, args)
-                self.accelerators.add(accelerators.of_device_type(args.device_type))
+                self.accelerators.add(accelerators._accelerator_of_type(args.device_type))
                 continue
             else:
                 continue
@@ -169,7 +169,7 @@ class _Reader:
         elif source := users_source(name):
             self._frames.add(thread, start, end, source)
 
-    def _add_activity(self, event: Event, name: str, start: int, end: int) -> None:
+    def _add_activity(self, event: ChromeEvent, name: str, start: int, end: int) -> None:
         args, copy = event.args or _NO_ARGUMENTS, _DEVICE[event.cat or ""]
         activity = event_names.device_activity(name, start, end, args.correlation, args.copied or 0)
         if copy is None or activity.copy is None:  # the category knows a kernel, and the name a copy's direction
@@ -179,7 +179,7 @@ class _Reader:
         self._trace.activities.append(activity)
         self.devices[event.pid if args.device is None else args.device] += 1
 
-    def _add_mtia_activity(self, args: Arguments, name: str, start: int, end: int) -> None:
+    def _add_mtia_activity(self, args: EventArguments, name: str, start: int, end: int) -> None:
         if name == "dma_request":
             direction = _MTIA_DIRECTIONS.get(str(args.direction), "on_device")
             size = args.size if isinstance(args.size, int) else 0
@@ -187,7 +187,7 @@ class _Reader:
         elif not name.startswith("event_"):  # those are one stream's waits for another
             self._trace.activities.append(Activity(name, start, end, args.correlation))
 
-    def _host_span(self, name: str, annotation: bool, start: int, end: int, args: Arguments) -> tuple[Span, bool]:
+    def _host_span(self, name: str, annotation: bool, start: int, end: int, args: EventArguments) -> tuple[Span, bool]:
         known = self._classes.get((name, annotation))
         if known is None:
             kind, label = event_names.classify(name, annotation)
@@ -196,7 +196,7 @@ class _Reader:
                 self._trace.optimizers.add(optimizer)
             if kind is Kind.LAYER:
                 self._trace.layer_types[label] = event_names.layer_type(name)
-            if accelerator := accelerators.of_operator(name):
+            if accelerator := accelerators._accelerator_of_operator(name):
                 self.accelerators.add(accelerator)
         kind, label, counted, apart = known
         span = Span(kind, label, start, end, args.sequence, args.forward_thread)
@@ -213,7 +213,7 @@ class _Reader:
                 self._foreign.append(span)
         return span, apart
 
-    def _call(self, name: str, args: Arguments) -> Call | None:
+    def _call(self, name: str, args: EventArguments) -> Call | None:
         key = (name, bytes(args.shapes), bytes(args.dtypes), bytes(args.scalars))
         if key not in self._calls:
             self._calls[key] = _decoded_call(*key)
@@ -274,7 +274,7 @@ class _Reader:
                 self._trace.threads.setdefault(thread, []).append(span)
 
 
-def _described(args: Arguments) -> Message | None:
+def _described(args: EventArguments) -> Message | None:
     return messages.of_parameters(args.collective, args.sent, args.received, args.dtype, args.group_size)
 
 

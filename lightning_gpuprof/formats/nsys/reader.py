@@ -30,7 +30,7 @@ _RANKS_BY_DEVICE = Note(
 
 
 @dataclass
-class _Rank:
+class _CapturedRank:
     """What some reports hold of one process, and of one run if it is ours."""
 
     source: Path
@@ -81,7 +81,7 @@ def read_captures(paths: list[Path]) -> Iterator[Iterable[Record]]:
 def read_with_captures(files: list[Path], root: Path) -> Iterator[Iterable[Record]]:
     """The ranks of a profile of the ``nsight`` timer, with the kernels of the reports in, above or at its `root`."""
     header = saved_profile.read_header(files[0])
-    found: list[_Rank] = []
+    found: list[_CapturedRank] = []
     problems = []
     homes = [file.resolve().parent for file in files]
     for folder in dict.fromkeys([*homes, *(home.parent for home in homes), root.resolve()]):
@@ -98,7 +98,7 @@ def read_with_captures(files: list[Path], root: Path) -> Iterator[Iterable[Recor
         yield [*(records if rank is None else _joined(records, rank, keep_others=True)), *problems]
 
 
-def _number(ranks: list[_Rank]) -> None:
+def _number(ranks: list[_CapturedRank]) -> None:
     """Without a recorded rank for each, they go by device. Reports of several processes each are one for each node."""
     if all(rank.number is not None for rank in ranks):
         return
@@ -111,9 +111,9 @@ def _number(ranks: list[_Rank]) -> None:
             rank.notes.append(_RANKS_BY_DEVICE)
 
 
-def _merged(ranks: list[_Rank], run: str) -> dict[int | None, _Rank]:
+def _merged(ranks: list[_CapturedRank], run: str) -> dict[int | None, _CapturedRank]:
     """Each window of a run is in a report of its own."""
-    merged: dict[int | None, _Rank] = {}
+    merged: dict[int | None, _CapturedRank] = {}
     for rank in ranks:
         if rank.folder is not None and rank.folder.name == run:
             first = merged.setdefault(rank.number, rank)
@@ -125,7 +125,7 @@ def _merged(ranks: list[_Rank], run: str) -> dict[int | None, _Rank]:
     return merged
 
 
-def _read(path: Path, run: str | None = None) -> list[_Rank]:
+def _read(path: Path, run: str | None = None) -> list[_CapturedRank]:
     with open_capture(path) as database:
         if run is not None and not any(run in str(text) for (text,) in database.rows("StringIds", "value")):
             return []
@@ -154,7 +154,7 @@ def _complaints(database: Database) -> list[Note]:
     return [Note("nsys-diagnostic", f"nsys says: {text}") for text in list(about_cuda)[:3]]
 
 
-def _reduce(process: Process, path: Path) -> list[_Rank]:
+def _reduce(process: Process, path: Path) -> list[_CapturedRank]:
     trace = process.trace
     steps, notes = reduce_trace(trace, host_time=False)
     notes += _limits(process)
@@ -162,13 +162,13 @@ def _reduce(process: Process, path: Path) -> list[_Rank]:
         steps = [with_unknown_flops(step) for step in steps]
     starts = sorted(span.start for spans in trace.threads.values() for span in spans if span.kind is Kind.STEP)
     times = [time for time, _, _ in process.profiles]
-    ranks: dict[tuple[Path | None, int | None], _Rank] = {}
+    ranks: dict[tuple[Path | None, int | None], _CapturedRank] = {}
     for index, step in enumerate(steps):
         before = bisect_right(times, starts[index]) if trace.marked else 0
         folder, own = process.profiles[before - 1][1:] if before else (None, process.rank)
         if trace.marked and not (step.layer_calls or step.timed or "forward" in step.phase_wall_ns):
             continue  # a fetch that found the epoch at its end
-        new = _Rank(path, own, folder, process.device_name, process.device_order, notes=list(notes))
+        new = _CapturedRank(path, own, folder, process.device_name, process.device_order, notes=list(notes))
         rank = ranks.setdefault((folder, own), new)
         rank.gpu, rank.cut = bool(trace.activities or process.launches_kernels), process.cut_ranges
         rank.steps.append(step)
@@ -190,7 +190,7 @@ def _limits(process: Process) -> Iterator[Note]:
         )
 
 
-def _find_profile(rank: _Rank) -> Path | None:
+def _find_profile(rank: _CapturedRank) -> Path | None:
     """Where the run saved it, or else beside or below the report, to where both were copied."""
     if rank.folder is None:
         return None
@@ -207,7 +207,7 @@ def _find_profile(rank: _Rank) -> Path | None:
     return None
 
 
-def _joined(records: Iterable[Record], rank: _Rank, keep_others: bool) -> Iterator[Record]:
+def _joined(records: Iterable[Record], rank: _CapturedRank, keep_others: bool) -> Iterator[Record]:
     """`keep_others` keeps the profile's steps that the reports lack, which then show as having no kernels."""
     captured = {step.step: step for step in rank.steps}
     for record in records:
@@ -223,7 +223,7 @@ def _joined(records: Iterable[Record], rank: _Rank, keep_others: bool) -> Iterat
     yield from rank.notes
 
 
-def _alone(rank: _Rank, world_size: int) -> Iterator[Record]:
+def _alone(rank: _CapturedRank, world_size: int) -> Iterator[Record]:
     name = _SUFFIX.sub("", rank.source.name) or rank.source.name
     yield Header(
         FORMAT_VERSION,

@@ -15,7 +15,7 @@ from lightning_gpuprof.torch_internals import imports
 
 
 def attach() -> None:
-    request = trial_status.request()
+    request = trial_status.trial_request()
     _seed(int(os.environ.get("RANK") or 0))
     script = ScriptWatch(notes_checkpoints=request.proposes)
     for proposal in request.changes:

@@ -30,12 +30,12 @@ from lightning_gpuprof.schema.trial import Failure, Measurement, Request, Restar
 
 
 def succeed(rank: int, measurement: Measurement) -> NoReturn:
-    trial_status.note_outcome(f"{rank:06}", measurement)
+    trial_status.note_trial_outcome(f"{rank:06}", measurement)
     wait_to_be_killed()
 
 
 def fail(message: str, *, is_refusal: bool = False) -> NoReturn:
-    trial_status.note_outcome("failure", Failure(encodable(message), is_refusal))
+    trial_status.note_trial_outcome("failure", Failure(encodable(message), is_refusal))
     wait_to_be_killed()
 
 

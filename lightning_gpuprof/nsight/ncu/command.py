@@ -16,7 +16,7 @@ _NO_COLLECTIVES = r"regex:(?i)^(?!.*(nccl|msccl|nvshmem|(multimem|one_shot|two_s
 _NARROWING = re.compile(r"-[cks]|--(launch-|kernel-(id|name)(=|$)|nvtx-..clude|range-filter|(native|python)-..clude)")
 
 
-class Request(Struct, frozen=True):
+class NcuRequest(Struct, frozen=True):
     """What was asked of ncu. It is saved beside the report, which cannot be set against our count without it."""
 
     phases: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ def _is_within(layer: str, ancestor: str) -> bool:
     return ancestor in ("", ROOT) or f"{layer}.".startswith(f"{ancestor}.")
 
 
-def filters(request: Request) -> list[str]:
+def filters(request: NcuRequest) -> list[str]:
     """NVTX expressions, any of which lets a kernel through. A closing slash means a push/pop range."""
     if request.ranges:  # in any domain, and of either kind
         return [f"regex:.*@^{_literal(name)}${end}" for name in request.ranges for end in ("/", "")]
@@ -75,7 +75,7 @@ def _literal(name: str) -> str:
     return re.sub(r"[^\w \x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", name)
 
 
-def build(ncu: Path, help_text: str, request: Request, report: Path, program: Sequence[str]) -> list[str]:
+def build(ncu: Path, help_text: str, request: NcuRequest, report: Path, program: Sequence[str]) -> list[str]:
     """An unknown flag is fatal to ncu, so the newer ones are looked up in its help."""
     flags = {
         "--export": str(report).replace("%", "%%"),

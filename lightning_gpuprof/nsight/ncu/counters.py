@@ -10,11 +10,11 @@ from msgspec import Struct
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
-from lightning_gpuprof.formats.ncu_csv import Kernel, read_kernels
+from lightning_gpuprof.formats.ncu_csv import MeasuredKernel, read_kernels
 from lightning_gpuprof.formats.nvtx_names import DOMAIN, PREFIXES, ROOT
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
 from lightning_gpuprof.nsight.ncu.command import PHASES as MARKS
-from lightning_gpuprof.nsight.ncu.command import Request
+from lightning_gpuprof.nsight.ncu.command import NcuRequest
 from lightning_gpuprof.schema.records import PASSES, PHASES, Step, Work, encodable, total
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.units import plural
@@ -23,7 +23,7 @@ _OVERHEAD = ("compile", "profiler")
 _FORWARD, _BACKWARD = PREFIXES[Kind.LAYER], PREFIXES[Kind.LAYER_BACKWARD]
 
 
-class Row(Struct):
+class CounterRow(Struct):
     """Totals over the recorded steps. None is unknown."""
 
     name: str
@@ -43,27 +43,27 @@ class Counters(Struct):
     device: str | None
     rank: int | None
     steps: list[int]
-    phases: list[Row]
-    layers: list[Row]
-    ranges: list[Row]
+    phases: list[CounterRow]
+    layers: list[CounterRow]
+    ranges: list[CounterRow]
     notes: list[str]
 
 
-class _Cell(NamedTuple):
+class _PhaseAndLayer(NamedTuple):
     """One layer in one phase."""
 
     phase: str
     layer: str
 
 
-def join(table: Path, request: Request, runs: list[Run], name: str) -> Counters:
+def join(table: Path, request: NcuRequest, runs: list[Run], name: str) -> Counters:
     """Set the kernels in ncu's table beside our count. `name` labels the result where there is no run."""
     kernels = list(read_kernels(table))
     notes = unknown_layers(request, runs)
     mismatch = _why_not_comparable(kernels, request, runs)
     if mismatch:
         notes.append(f"Our count is left out: {mismatch}.")
-    rows = _Rows(kernels, request, _sum_of_steps(runs), comparable=mismatch is None)
+    rows = _CounterTable(kernels, request, _sum_of_steps(runs), comparable=mismatch is None)
     layers = rows.layers()
     header = runs[0].header if runs else None
     return Counters(
@@ -78,30 +78,30 @@ def join(table: Path, request: Request, runs: list[Run], name: str) -> Counters:
     )
 
 
-class _Rows:
+class _CounterTable:
     """The measured kernels and our counted work, matched by phase and layer."""
 
-    def __init__(self, kernels: list[Kernel], request: Request, counted: Step, *, comparable: bool) -> None:
+    def __init__(self, kernels: list[MeasuredKernel], request: NcuRequest, counted: Step, *, comparable: bool) -> None:
         self._request = request
         self._counted = counted
         self._comparable = comparable
-        self._kernels: dict[_Cell, list[Kernel]] = {}
+        self._kernels: dict[_PhaseAndLayer, list[MeasuredKernel]] = {}
         for kernel in kernels:
             place = _place(kernel, counted)
             if request.selects(place.mark, place.layer):
-                self._kernels.setdefault(_Cell(place.phase, place.row), []).append(kernel)
+                self._kernels.setdefault(_PhaseAndLayer(place.phase, place.row), []).append(kernel)
         if self._kernels and not request.ranges:
             for cell in self._selected_cells_with_flops():
                 self._kernels.setdefault(cell, [])
 
-    def phases(self) -> list[Row]:
+    def phases(self) -> list[CounterRow]:
         return [self._row_of(phase, phase, cells) for phase in PHASES if (cells := self._cells_in(phase))]
 
-    def layers(self) -> list[Row]:
+    def layers(self) -> list[CounterRow]:
         cells = [cell for cell in self._kernels if cell.phase in (*PASSES, "other")]
         return [self._row_of(cell.layer, cell.phase, [cell]) for cell in cells]
 
-    def ranges(self) -> list[Row]:
+    def ranges(self) -> list[CounterRow]:
         """The ranges that were asked for, or, where all kernels were measured, every range of the user's."""
         if self._request.phases or self._request.layers:
             return []
@@ -113,21 +113,21 @@ class _Rows:
                     rows.append(_row(label, phase, self._work_in_range(label, phase), inside))
         return rows
 
-    def _selected_cells_with_flops(self) -> list[_Cell]:
+    def _selected_cells_with_flops(self) -> list[_PhaseAndLayer]:
         return [
-            _Cell(phase, layer)
+            _PhaseAndLayer(phase, layer)
             for phase in PASSES
             for layer, work in self._counted.layers.get(phase, {}).items()
             if work.flops and self._request.selects(phase, layer)
         ]
 
-    def _cells_in(self, phase: str) -> list[_Cell]:
+    def _cells_in(self, phase: str) -> list[_PhaseAndLayer]:
         return [cell for cell in self._kernels if cell.phase == phase]
 
-    def _kernels_of(self, cells: list[_Cell]) -> list[Kernel]:
+    def _kernels_of(self, cells: list[_PhaseAndLayer]) -> list[MeasuredKernel]:
         return [kernel for cell in cells for kernel in self._kernels[cell]]
 
-    def _row_of(self, name: str, phase: str, cells: list[_Cell]) -> Row:
+    def _row_of(self, name: str, phase: str, cells: list[_PhaseAndLayer]) -> CounterRow:
         work = None
         if self._comparable and not self._request.ranges:  # a layer may run outside a selected range too
             work = total(self._counted.layers.get(phase, {}).get(cell.layer, Work()) for cell in cells)
@@ -147,7 +147,7 @@ def _sum_of_steps(runs: list[Run]) -> Step:
     return summed
 
 
-def unknown_layers(request: Request, runs: list[Run]) -> list[str]:
+def unknown_layers(request: NcuRequest, runs: list[Run]) -> list[str]:
     """A sentence for each selected layer that the model lacks."""
     known = [name for run in runs for name in run.model.layers]
     sentences = []
@@ -160,7 +160,7 @@ def unknown_layers(request: Request, runs: list[Run]) -> list[str]:
     return sentences
 
 
-def _why_not_comparable(kernels: list[Kernel], request: Request, runs: list[Run]) -> str | None:
+def _why_not_comparable(kernels: list[MeasuredKernel], request: NcuRequest, runs: list[Run]) -> str | None:
     if not runs:
         return "no profile of the callback lies beside this report, so the figures are totals, not per step"
     if request.narrowed:
@@ -172,7 +172,7 @@ def _why_not_comparable(kernels: list[Kernel], request: Request, runs: list[Run]
     return None
 
 
-def _place(kernel: Kernel, counted: Step) -> Place:
+def _place(kernel: MeasuredKernel, counted: Step) -> Place:
     """The phase and layer that the NVTX ranges around a kernel's launch name."""
     if is_collective(kernel.name):
         return Place("communication", None, ())
@@ -194,12 +194,12 @@ def _place(kernel: Kernel, counted: Step) -> Place:
     return Place(mark, "" if layer == ROOT else layer, ())
 
 
-def _is_inside(kernel: Kernel, label: str) -> bool:
+def _is_inside(kernel: MeasuredKernel, label: str) -> bool:
     return any(name == label for _, name in kernel.stack + kernel.spans)
 
 
-def _row(name: str, phase: str, work: Work | None, kernels: list[Kernel]) -> Row:
-    return Row(
+def _row(name: str, phase: str, work: Work | None, kernels: list[MeasuredKernel]) -> CounterRow:
+    return CounterRow(
         name=name,
         phase=phase,
         flops=None if work is None else known_flops(work),
@@ -211,7 +211,7 @@ def _row(name: str, phase: str, work: Work | None, kernels: list[Kernel]) -> Row
     )
 
 
-def _sum(measure: Callable[[Mapping[str, float]], int | None], kernels: Iterable[Kernel]) -> int | None:
+def _sum(measure: Callable[[Mapping[str, float]], int | None], kernels: Iterable[MeasuredKernel]) -> int | None:
     """Unknown if there is no kernel, or if any lacks its counters."""
     values = [measure(kernel.counters) for kernel in kernels]
     if not values or None in values:
@@ -219,7 +219,7 @@ def _sum(measure: Callable[[Mapping[str, float]], int | None], kernels: Iterable
     return sum(filter(None, values))
 
 
-def _layers_without_kernels(layers: list[Row]) -> list[str]:
+def _layers_without_kernels(layers: list[CounterRow]) -> list[str]:
     silent = [row for row in layers if not row.kernels]
     if not silent:
         return []
@@ -231,7 +231,7 @@ def _layers_without_kernels(layers: list[Row]) -> list[str]:
     ]
 
 
-def _missing_counters(kernels: list[Kernel]) -> list[str]:
+def _missing_counters(kernels: list[MeasuredKernel]) -> list[str]:
     reasons = {
         ncu_metrics.tensor_flops: "tensor-core counters: the GPU has no tensor cores, or this ncu cannot count them",
         ncu_metrics.scalar_flops: "instruction counters: they were not collected, or ncu could not read them",

@@ -1,7 +1,7 @@
 """Rendering hardware counters. There is no time and no rate here: ncu distorts both."""
 
 from lightning_gpuprof.formats.nvtx_names import ROOT
-from lightning_gpuprof.nsight.ncu.counters import Counters, Row
+from lightning_gpuprof.nsight.ncu.counters import CounterRow, Counters
 from lightning_gpuprof.reports import to_json
 from lightning_gpuprof.reports.document import Document, Table, Text
 from lightning_gpuprof.reports.text.markdown import to_markdown
@@ -45,24 +45,24 @@ def _document(counters: Counters, top: int) -> Document:
     return [*document, Text(notes + _READING, "Notes", bullets=True)]
 
 
-def _table(what: str, rows: list[Row], steps: int, hidden: int = 0) -> Table:
+def _table(what: str, rows: list[CounterRow], steps: int, hidden: int = 0) -> Table:
     cells = [[row.name or ROOT, row.phase, *_cells(row, steps)] for row in rows]
     return Table(f"{what}s", [what, "Phase", *_HEADER], cells, text_columns=2, hidden=hidden)
 
 
-def _size(row: Row) -> tuple[int, int]:
+def _size(row: CounterRow) -> tuple[int, int]:
     return _hardware(row) or row.flops or 0, row.dram_bytes or 0
 
 
-def _is_lower_bound(row: Row) -> bool:
+def _is_lower_bound(row: CounterRow) -> bool:
     return bool(row.flops) and not row.complete
 
 
-def _hardware(row: Row) -> int | None:
+def _hardware(row: CounterRow) -> int | None:
     return None if row.tensor_flops is None or row.scalar_flops is None else row.tensor_flops + row.scalar_flops
 
 
-def _cells(row: Row, steps: int) -> list[str]:
+def _cells(row: CounterRow, steps: int) -> list[str]:
     def each(value: int | None, unit: str = "") -> str:
         return scaled(None if value is None else value / steps, unit)
 

@@ -9,7 +9,7 @@ import msgspec
 from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import saved_profile
-from lightning_gpuprof.nsight.ncu.command import Request
+from lightning_gpuprof.nsight.ncu.command import NcuRequest
 
 REPORT, TABLE, REQUEST = "counters.ncu-rep", "counters.csv", "request.json"
 
@@ -36,18 +36,18 @@ def export(ncu: Path, report: Path, table: Path) -> None:
         raise InputError(f"cannot export {report}: {error}.") from None
 
 
-def write_request(folder: Path, request: Request) -> None:
+def write_request(folder: Path, request: NcuRequest) -> None:
     (folder / REQUEST).write_bytes(msgspec.json.encode(request))
 
 
-def read_request(folder: Path) -> Request:
+def read_request(folder: Path) -> NcuRequest:
     try:
-        return msgspec.json.decode((folder / REQUEST).read_bytes(), type=Request)
+        return msgspec.json.decode((folder / REQUEST).read_bytes(), type=NcuRequest)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {folder / REQUEST}: {error}.") from None
 
 
-def read_runs(folder: Path, request: Request) -> list[Run]:
+def read_runs(folder: Path, request: NcuRequest) -> list[Run]:
     """What the callback saved: a run for each stage and Trainer, and again for each pass of application replay."""
     files = [file for child in sorted(folder.iterdir()) if child.is_dir() for file in saved_profile.rank_files(child)]
     readable, _ = saved_profile.read_headers(files)

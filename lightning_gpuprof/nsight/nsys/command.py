@@ -30,7 +30,7 @@ _BACKTRACE_FLAGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class NsysRequest:
     """What the user asks nsys to record."""
 
     workers: bool = True
@@ -44,7 +44,7 @@ class Command(NamedTuple):
     warnings: list[str]  # what this nsys or this machine cannot do
 
 
-def build(nsys: Path, folder: Path, request: Request) -> Command:
+def build(nsys: Path, folder: Path, request: NsysRequest) -> Command:
     """An unknown flag is fatal to nsys, so each one is looked up in its help."""
     help_text = _help_of(nsys)
     theirs = _checked_flags(request.flags, help_text)
@@ -121,7 +121,7 @@ def _capture_flags(trigger: str, help_text: str) -> dict[str, str]:
     return flags
 
 
-def _extras(request: Request) -> dict[str, dict[str, str]]:
+def _extras(request: NsysRequest) -> dict[str, dict[str, str]]:
     """What is to be recorded beyond kernels and ranges, with the flags that each needs."""
     extras = {}
     if request.workers:
@@ -133,7 +133,7 @@ def _extras(request: Request) -> dict[str, dict[str, str]]:
     return extras
 
 
-def _machine_warnings(nsys: Path, request: Request, gpu: bool) -> Iterator[str]:
+def _machine_warnings(nsys: Path, request: NsysRequest, gpu: bool) -> Iterator[str]:
     if not gpu:
         yield "No NVIDIA GPU answers here, so the capture will have ranges and no kernels."
         if request.memory:
