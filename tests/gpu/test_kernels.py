@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
-from lightning_gpuprof.cli.demo.training import train
+from lightning_gpuprof.cli.demo_training import train
 from tests.support.training import Task, first_output, flops, rows, trainer
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler
-from lightning_gpuprof.cli.demo import training as demo
+from lightning_gpuprof.cli import demo_training as demo
 from tests.support.gpu import gpu_trainer, of_passes
 from tests.support.reference import require
 from tests.support.training import finding_ids, rows

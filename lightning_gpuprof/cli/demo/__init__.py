@@ -16,7 +16,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     Options().updated({"dirpath": arguments.dirpath})  # refuse a bad folder before the slow import
-    from lightning_gpuprof.cli.demo.training import train
+    from lightning_gpuprof.cli.demo_training import train
 
     train(arguments.dirpath)
     return 0
