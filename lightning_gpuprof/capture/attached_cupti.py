@@ -8,7 +8,7 @@ from math import sqrt
 from statistics import median, mode
 from typing import NamedTuple, TypeVar
 
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, CUPTI_REMEDY, Note, Slowdown
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import cupti
@@ -28,7 +28,7 @@ _LOADER_BOUND_SHARE, _DEVICE_BOUND_SHARE = 0.1, 0.9
 _MOST_COST_AROUND_A_LAUNCH_NS = 20_000
 
 
-class Cost(NamedTuple):
+class CuptiCost(NamedTuple):
     """What the last window showed."""
 
     launch_ns: float  # how much longer the host takes to launch an empty kernel
@@ -45,7 +45,7 @@ class _Probe(NamedTuple):
 class _Attachment:
     before: _Probe
     steps: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))  # launches, busy time
-    cost: Cost | None = None
+    cost: CuptiCost | None = None
     saw_a_graph: bool = False
 
 
@@ -56,7 +56,7 @@ def is_attached() -> bool:
     return _attachment is not None
 
 
-def before_session(device: Device) -> None:
+def before_session(device: DeviceInterface) -> None:
     """The device must be idle."""
     global _attachment
     if _attachment is None:
@@ -72,29 +72,29 @@ def note_step(trace: Trace, busy_ns: int) -> None:
         _attachment.saw_a_graph |= any("GraphLaunch" in name for name in calls)
 
 
-def after_window(device: Device, *, is_last: bool) -> None:
+def after_window(device: DeviceInterface, *, is_last: bool) -> None:
     """Detach CUPTI if no window follows and that is safe, or else measure what it costs."""
     global _attachment
     if _attachment is None or device.profiler_type is None:
         return
     device.synchronize()
-    if is_last and not _attachment.saw_a_graph and cupti.may_tear_down(device.torch_device):
+    if is_last and not _attachment.saw_a_graph and cupti.may_detach_cupti(device.torch_device):
         _attachment = None
-        cupti.tear_down(device.torch_device)
+        cupti.detach_cupti(device.torch_device)
     elif _attachment.steps:
         launches, busy_ns = zip(*_attachment.steps, strict=True)
         _attachment.steps.clear()
         before, now = _attachment.before, _probe(device)
         launch_ns = now.launch_ns - before.launch_ns * now.reference_ns / before.reference_ns
-        _attachment.cost = Cost(launch_ns, max(launches), min(busy_ns)) if launch_ns > _NOISE_NS else None
+        _attachment.cost = CuptiCost(launch_ns, max(launches), min(busy_ns)) if launch_ns > _NOISE_NS else None
 
 
-def cost() -> Cost | None:
+def cost() -> CuptiCost | None:
     """None unless CUPTI is attached, and measurably slows a launch."""
     return _attachment.cost if _attachment else None
 
 
-def _probe(device: Device) -> _Probe:
+def _probe(device: DeviceInterface) -> _Probe:
     """The least disturbed round's times."""
     launches_ns: list[int] = []
     references_ns = []
@@ -120,7 +120,7 @@ class SlowdownWatch:
         self._before: deque[tuple[int, bool]] = deque(maxlen=STEPS_COMPARED)  # the time without the wait, an update
         self._after: list[tuple[int, bool]] = []
         self._long_waits = 0
-        self._cost: Cost | None = None
+        self._cost: CuptiCost | None = None
 
     def add(self, time_ns: int, wait_ns: int, updated: bool, with_cupti: bool) -> None:
         if not with_cupti:

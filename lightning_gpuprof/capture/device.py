@@ -17,7 +17,7 @@ Reading = float | torch.Tensor
 _SLOTS_IN_A_BLOCK = 256
 
 
-class Device:
+class DeviceInterface:
     """The CPU, or an accelerator of which we see only the host's side.
 
     Attributes:
@@ -30,7 +30,7 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
         self.is_cpu = device.type == "cpu"
-        self.gpus: dict[int, Device] = {}
+        self.gpus: dict[int, DeviceInterface] = {}
 
     def add_gpu(self, index: int) -> None:
         """The steps use this one too. Only a GPU that the job has used may be added, or it would get a context."""
@@ -134,7 +134,7 @@ class Device:
         return frozenset()
 
 
-class CudaDevice(Device):
+class CudaInterface(DeviceInterface):
     """A GPU under CUDA or ROCm."""
 
     profiler_type = "cuda"
@@ -147,7 +147,7 @@ class CudaDevice(Device):
 
     def add_gpu(self, index: int) -> None:
         if index not in self.gpus:
-            self.gpus[index] = CudaDevice(torch.device("cuda", index))
+            self.gpus[index] = CudaInterface(torch.device("cuda", index))
 
     @property
     def name(self) -> str:
@@ -230,7 +230,7 @@ class CudaDevice(Device):
         return self._statistics("requested_bytes")["allocated"]
 
     def allocated_and_peak_bytes(self) -> tuple[int, int]:
-        levels = [gpu._statistics("allocated_bytes") for gpu in self.gpus.values() if isinstance(gpu, CudaDevice)]
+        levels = [gpu._statistics("allocated_bytes") for gpu in self.gpus.values() if isinstance(gpu, CudaInterface)]
         return sum(level["current"] for level in levels), sum(level["peak"] for level in levels)
 
     def before_peak_resets(self, action: Callable[[], None]) -> Context:
@@ -277,11 +277,11 @@ def cuda_tf32_allowed(*, rocm: bool) -> frozenset[str]:
     return frozenset(name for name, is_allowed in allowed.items() if is_allowed)
 
 
-_DEVICES = {"cuda": CudaDevice}
+_DEVICES = {"cuda": CudaInterface}
 
 
-def device_for(device: torch.device) -> Device:
-    return _DEVICES.get(device.type, Device)(device)
+def device_for(device: torch.device) -> DeviceInterface:
+    return _DEVICES.get(device.type, DeviceInterface)(device)
 
 
 def has_kernel_timing(device: torch.device) -> bool:

@@ -15,8 +15,8 @@ import torch
 from lightning_gpuprof.analysis.findings.whole_run import memory_growth
 from lightning_gpuprof.analysis.totals.steady_steps import CycleBuilder, record_length
 from lightning_gpuprof.capture import attached_cupti
-from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.capture.laps import Lap, Loads, Mark
+from lightning_gpuprof.capture.device import DeviceInterface
+from lightning_gpuprof.capture.laps import LoadCounter, StepStats, TimeMark
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.schema.records import Cycle, MemorySample, Period
 from lightning_gpuprof.torch_internals import autograd, dynamo
@@ -29,7 +29,7 @@ _SAMPLES_KEPT, _STEPS_BETWEEN_CHECKS = 256, 1.125  # the latter as a ratio
 _SAME_PEAK_WITHIN = 0.01
 
 
-class History:
+class RunHistory:
     """Divides the run's time among its steps and other activities.
 
     Attributes:
@@ -38,22 +38,22 @@ class History:
         loader_start_ns: What the steps' loaders have taken to start their workers, since the last mark.
     """
 
-    def __init__(self, device: Device, first_step: int, under_way: tuple[int, int] | None = None) -> None:
+    def __init__(self, device: DeviceInterface, first_step: int, under_way: tuple[int, int] | None = None) -> None:
         """For a first step that is `under_way`: when it began, and when our own set-up interrupted it."""
         self.records: list[Period | Cycle] = []
-        self.last_lap: Lap | None = None
+        self.last_lap: StepStats | None = None
         self.loader_start_ns = 0
         self.slowdown, self.memory = attached_cupti.SlowdownWatch(), _MemoryWatch(device)
         self._device, self._first_step = device, first_step
         self._count_compilations = dynamo.compile_counter()
-        self._new: list[Lap] = []  # not yet given to `loads`
-        self._unread: deque[Mark] = deque()  # the device may not have reached them
-        self._last_read = self._stamped(Mark("other"))
+        self._new: list[StepStats] = []  # not yet given to `loads`
+        self._unread: deque[TimeMark] = deque()  # the device may not have reached them
+        self._last_read = self._stamped(TimeMark("other"))
         if under_way is not None:
-            set_up = self._stamped(Mark("profiler"))
-            self._last_read = Mark("other", under_way[0], next_node=set_up.next_node)  # with nothing compiled yet
-            self._unread += Mark("steps", under_way[1], compilations=set_up.compilations), set_up
-        self.loads = Loads(self._last_read)
+            set_up = self._stamped(TimeMark("profiler"))
+            self._last_read = TimeMark("other", under_way[0], next_node=set_up.next_node)  # with nothing compiled yet
+            self._unread += TimeMark("steps", under_way[1], compilations=set_up.compilations), set_up
+        self.loads = LoadCounter(self._last_read)
         self._began_ns = self._read_ns = self._due_ns = self._last_read.host_ns
         self._due_step, self._step_ns, self._step_has_compiled = first_step, 0, False
         self._start_ns = 0  # the part of `_step_ns` in which a loader started its workers
@@ -61,7 +61,7 @@ class History:
         self._cycles = CycleBuilder(self.records)
         self._has_told_of_loss = False
 
-    def move_to(self, device: Device) -> None:
+    def move_to(self, device: DeviceInterface) -> None:
         """The model has moved. The steps so far say nothing of its pace, and their timestamps fit no later one."""
         self.catch_up()
         self._last_read.timestamp = None
@@ -71,17 +71,17 @@ class History:
 
     def mark(self, activity: str) -> None:
         """The time since the last mark went into this activity."""
-        mark, marks = self._stamped(Mark(activity)), self._unread
+        mark, marks = self._stamped(TimeMark(activity)), self._unread
         self._work_out_loads()
         self.loads.add(mark)
-        goes_on = len(marks) > 1 and type(marks[-1]) is Mark and marks[-1].activity == activity
+        goes_on = len(marks) > 1 and type(marks[-1]) is TimeMark and marks[-1].activity == activity
         if goes_on and marks[-2].compilations == mark.compilations:  # an evaluation has a mark for each batch
             mark.loader_start_ns += marks.pop().loader_start_ns
         marks.append(mark)
         if len(marks) > _MOST_STEPS:
             self._read(may_wait=False)
 
-    def add_step(self, lap: Lap) -> bool:
+    def add_step(self, lap: StepStats) -> bool:
         """The step ends now. Returns whether there may be new `records`."""
         if lap.masks:
             masks = [] if self._device.is_capturing_graph() else lap.masks
@@ -92,13 +92,13 @@ class History:
         self.last_lap = lap
         return is_due
 
-    def _stamped(self, mark: Mark) -> Mark:
+    def _stamped(self, mark: TimeMark) -> TimeMark:
         mark.timestamp, mark.host_ns = self._device.timestamp_if_possible(), time.perf_counter_ns()
         mark.compilations, mark.next_node = self._count_compilations(), autograd.next_sequence_number()
         mark.loader_start_ns, self.loader_start_ns = self.loader_start_ns, 0
         return mark
 
-    def _look(self, lap: Lap) -> bool:
+    def _look(self, lap: StepStats) -> bool:
         """Memory is alike only at the same point of each update cycle, so this may wait for the next update."""
         if self._cycles.has_updated and not lap.updated and lap.step < self._due_step + _MOST_STEPS:
             return False
@@ -115,7 +115,7 @@ class History:
         self._work_out_loads()
         return self.loads.sources
 
-    def work_out_load(self, lap: Lap) -> None:
+    def work_out_load(self, lap: StepStats) -> None:
         """Of a recorded step, before it is added."""
         self._work_out_loads()
         lap.next_node = autograd.next_sequence_number()
@@ -176,7 +176,7 @@ class History:
                 self._spend("compilation" if has_compiled else mark.activity, elapsed_ns)
                 if has_compiled or mark.activity in _PAUSES:
                     self._cycles.pause()
-            if isinstance(mark, Lap):
+            if isinstance(mark, StepStats):
                 self._read_lap(mark)
 
     def _spend(self, activity: str, time_ns: int) -> None:
@@ -184,7 +184,7 @@ class History:
             spent = self._period.spent_ns
             spent[activity] = spent.get(activity, 0) + time_ns
 
-    def _read_lap(self, lap: Lap) -> None:
+    def _read_lap(self, lap: StepStats) -> None:
         time_ns, wait_ns, period, load = self._step_ns, lap.wait_ns, self._period, lap.load
         activity = "compilation" if self._step_has_compiled and lap.counts_as != "profiler" else lap.counts_as
         self._step_ns, self._step_has_compiled, steps_before = 0, False, lap.step - self._first_step
@@ -218,7 +218,7 @@ class History:
             self.records.append(period)
             self._period = Period(lap.step + 1)
 
-    def _add_loss(self, lap: Lap) -> None:
+    def _add_loss(self, lap: StepStats) -> None:
         period, passes, divisor = self._period, len(lap.losses), round(lap.loss_divisor, 6)
         losses = self._cycles.losses
         is_share = lap.loss_factor == losses.SHARE
@@ -243,7 +243,7 @@ class History:
 class _MemoryWatch:
     """Samples memory, and says once that it grows."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceInterface) -> None:
         self._device = device
         allocated, peak = device.allocated_and_peak_bytes()
         self._earlier_peak = peak if peak > allocated else 0  # it hides the run's own, until that is as high

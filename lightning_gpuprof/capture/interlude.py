@@ -14,7 +14,7 @@ from lightning_gpuprof.schema.records import BetweenSteps
 from lightning_gpuprof.torch_internals import sync_calls
 
 
-class InterludeWatch:
+class BetweenStepsWatch:
     """Follows the calling thread from the end of a step until `stop`."""
 
     def __init__(self, step: int) -> None:

@@ -25,7 +25,7 @@ _ID_TYPES = (torch.int64, torch.int32)
 Inputs = tuple[tuple[torch.Size, torch.dtype], ...]
 
 
-class Mark(Struct, gc=False):
+class TimeMark(Struct, gc=False):
     """The end of a stretch of time, with the counters as they stood then."""
 
     activity: str = "steps"  # one of `records.ACTIVITIES`
@@ -36,7 +36,7 @@ class Mark(Struct, gc=False):
     loader_start_ns: int = 0  # of the stretch; whatever its activity, this is the next lap's wait for data
 
 
-class Lap(Mark, gc=False):
+class StepStats(TimeMark, gc=False):
     """The end of a step, which is all the time in "steps" since the last one."""
 
     step: int = 0
@@ -63,7 +63,7 @@ class Lap(Mark, gc=False):
         return self.passes[0][0] if self.passes else ()
 
 
-class Loads:
+class LoadCounter:
     """Works out what each step was given. A loop may fetch its batches ahead, so they wait here for their steps.
 
     Attributes:
@@ -74,7 +74,7 @@ class Loads:
         nodes: Those of the last step's autograd graph.
     """
 
-    def __init__(self, first: Mark) -> None:
+    def __init__(self, first: TimeMark) -> None:
         self.has_loader, self.feed, self.nodes = False, Feed(), 0
         self.counts_rows = True
         self.sources: list[int] = []
@@ -85,10 +85,10 @@ class Loads:
         self._rows_were_samples = False
         self._twins: dict[int, tuple[int, ...]] = {}  # by the number of inputs, as for `_measure`
 
-    def add(self, mark: Mark) -> None:
+    def add(self, mark: TimeMark) -> None:
         """Call it with each mark in turn. It fills in a lap's load, and its wait where there is no loader."""
         last, self._last = self._last, mark
-        if not isinstance(mark, Lap):
+        if not isinstance(mark, StepStats):
             if mark.activity not in ("steps", "checkpoints"):
                 self._queues.clear()
             return

@@ -54,7 +54,7 @@ class WorkerWatch:
         return arrived
 
 
-class _Worker:
+class _TimedWorker:
     """Times a worker's fetches, and stands in for its result queue."""
 
     def __init__(self, queue: Any) -> None:
@@ -104,6 +104,6 @@ class _Worker:
 def _worker_main(*args: Any, **kwargs: Any) -> Any:
     if len(args) <= _RESULT_QUEUE:
         return loaders.worker_loop(*args, **kwargs)
-    worker = _Worker(args[_RESULT_QUEUE])
+    worker = _TimedWorker(args[_RESULT_QUEUE])
     with loaders.fetchers_wrapped(worker.timed):
         return loaders.worker_loop(*args[:_RESULT_QUEUE], worker, *args[_RESULT_QUEUE + 1 :], **kwargs)

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.capture.laps import Inputs, Lap, are_ids, first_tensors, shared_rows
-from lightning_gpuprof.capture.step.ranges import Entry
-from lightning_gpuprof.capture.step.recorder import Recorder
+from lightning_gpuprof.capture.device import DeviceInterface
+from lightning_gpuprof.capture.laps import Inputs, StepStats, are_ids, first_tensors, shared_rows
+from lightning_gpuprof.capture.step.ranges import OpenRange
+from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,
@@ -47,10 +47,10 @@ _MOST_CALLS = 4  # of a pass, whose inputs are noted
 _MASKS = ("attention_mask", "decoder_attention_mask")
 _PICKLES_TENSORS = "torch.storage"  # with torch.save, as for all_gather_object
 
-_recorder: Recorder | None = None  # a process records one step at a time
+_recorder: StepRecorder | None = None  # a process records one step at a time
 
 
-class Listener:
+class LoopListener:
     """Hears of a loop's events, on whichever thread has them. `give_up` gets whatever the other methods raise."""
 
     def give_up(self, error: Exception) -> None:
@@ -94,7 +94,7 @@ class Listener:
     def updated(self) -> None: ...
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     """What a thread is in the middle of."""
 
     is_in_backward = is_saving = False
@@ -102,10 +102,10 @@ class _Thread(threading.local):
     outermost = 0  # the id of the module whose call is running
     depth = 0  # of the calls of that module
     is_in_compiled_function = may_update = False
-    compiled_update: Entry | None = None
+    compiled_update: OpenRange | None = None
 
 
-class Observer:
+class LoopObserver:
     """Its patches stay for the run. Its module hooks slow each layer, so they are in only until a pass has begun.
 
     Attributes:
@@ -119,14 +119,14 @@ class Observer:
         optimizers: Those that have stepped, by their ids.
     """
 
-    def __init__(self, listener: Listener, *, tells_passes: bool = False) -> None:
-        self.lap = Lap()
+    def __init__(self, listener: LoopListener, *, tells_passes: bool = False) -> None:
+        self.lap = StepStats()
         self.thread: int | None = None
-        self.device = Device(torch.device("cpu"))
+        self.device = DeviceInterface(torch.device("cpu"))
         self.usual_feed: Feed | None = None
         self.reads_loss, self.marks_work, self.tells_calls = tells_passes, False, False
         self._listener, self._tells_passes = listener, tells_passes
-        self._here = _Thread()
+        self._here = _ThreadState()
         self._feeds = loaders.Feeds()
         self._hooks = module_calls.GlobalHooks(self._before_module, self._after_module)
         self._compiled_updates = optimizer_calls.CompiledUpdates()
@@ -135,8 +135,8 @@ class Observer:
         self._batches_have_masks = self._has_read_loss = False
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._weights: dict[int, int] = {}  # by the id of each optimizer
-        self._recorder: Recorder | None = None
-        self._updates: dict[int, list[_Update]] = {}  # the running ones of a recorded step, by thread
+        self._recorder: StepRecorder | None = None
+        self._updates: dict[int, list[_OptimizerRange]] = {}  # the running ones of a recorded step, by thread
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -157,7 +157,7 @@ class Observer:
             yield
 
     @contextlib.contextmanager
-    def recording(self, recorder: Recorder) -> Iterator[None]:
+    def recording(self, recorder: StepRecorder) -> Iterator[None]:
         """For the length of a step, with what only a recorder needs."""
         with contextlib.ExitStack() as stack:
             self._set_recorder(recorder)
@@ -170,19 +170,19 @@ class Observer:
             stack.enter_context(optimizer_calls.zero_grad_wrapped(functools.partial(_as_phase, "zero_grad")))
             stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
             stack.enter_context(deepspeed.update_wrapped(functools.partial(_as_phase, "optimizer")))
-            stack.enter_context(custom_ops.dispatched())
+            stack.enter_context(custom_ops.custom_operators_recorded())
             stack.enter_context(graph_pools.replays_noted())
             stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
-            stack.enter_context(graph_capture.around(_during_capture))
+            stack.enter_context(graph_capture.graph_captures_inside(_during_capture))
             stack.enter_context(dynamo.compile_callbacks(_before_compile, _after_compile))
             yield
 
-    def _set_recorder(self, recorder: Recorder | None) -> None:
+    def _set_recorder(self, recorder: StepRecorder | None) -> None:
         global _recorder
         _recorder = self._recorder = recorder
         self._updates.clear()
 
-    def _active(self) -> Recorder | None:
+    def _active(self) -> StepRecorder | None:
         return None if self._recorder is None else active()
 
     def watching_iterator(self, kind: type) -> contextlib.AbstractContextManager[None]:
@@ -217,7 +217,7 @@ class Observer:
         """For good. A patch that someone has covered with their own stays, as do all in a forked child."""
         if self._recorder is not None:
             self._set_recorder(None)
-        self._listener, self.thread, self.lap = Listener(), _NO_THREAD, Lap()
+        self._listener, self.thread, self.lap = LoopListener(), _NO_THREAD, StepStats()
         self.tells_calls, self.calls_left = False, 0
         self._hooks.take_out()
 
@@ -425,7 +425,7 @@ class Observer:
                 if self._has_read_loss and is_ours:  # what was scaled is no loss, but is for a gradient penalty
                     self._has_read_loss, self.lap.losses = False, self.lap.losses[:-1]
                 return _run_backward(self._active(), run_backward, args, kwargs)
-            if not is_ours and autograd_threads.client() not in (None, get_ident()):  # a checkpoint's, on a GPU
+            if not is_ours and autograd_threads.served_thread() not in (None, get_ident()):  # a checkpoint's, on a GPU
                 return _run_backward(self._active(), run_backward, args, kwargs)
             self._tell(self._before_backward, args[0])
             here.is_in_backward = has_failed = True
@@ -478,7 +478,7 @@ class Observer:
             self._tell(self._listener.running_closure, optimizer, sys._getframe(1))
         if (recorder := self._active()) is None:
             return None
-        update = _Update(closure, recorder)
+        update = _OptimizerRange(closure, recorder)
         self._updates.setdefault(get_ident(), []).append(update)
         if not has_closure:
             update.open()
@@ -495,7 +495,7 @@ class Observer:
             recorder.guard(recorder.first_calls.note_update)
         if self._tells_passes:
             self._tell(self._listener.updated)
-        if get_ident() == self.thread or (self.thread is not None and autograd_threads.client() == self.thread):
+        if get_ident() == self.thread or (self.thread is not None and autograd_threads.served_thread() == self.thread):
             self.lap.weights += self._weights.get(id(optimizer)) or self._count_weights(optimizer)
             if self.marks_work:
                 self._tell(self._mark_work)
@@ -533,13 +533,13 @@ class Observer:
         return call
 
 
-class _Update(patches.StandIn):
+class _OptimizerRange(patches.StandIn):
     """The range of a running optimizer step. It stands in for the user's closure, which runs outside that range."""
 
-    def __init__(self, closure: Any, recorder: Recorder) -> None:
+    def __init__(self, closure: Any, recorder: StepRecorder) -> None:
         super().__init__(closure)
         self._recorder = recorder
-        self._entry: Entry | None = None
+        self._entry: OpenRange | None = None
 
     def open(self) -> None:
         self._entry = self._recorder.guard(self._recorder.open, Kind.PHASE, "optimizer")
@@ -554,7 +554,7 @@ class _Update(patches.StandIn):
         return result
 
 
-def _run_backward(recorder: Recorder | None, run_backward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _run_backward(recorder: StepRecorder | None, run_backward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if recorder is None:
         return run_backward(*args, **kwargs)
     recorder.guard(recorder.stop_if_too_large)
@@ -567,13 +567,13 @@ def is_recording() -> bool:
     return _recorder is not None
 
 
-def active() -> Recorder | None:
+def active() -> StepRecorder | None:
     """The recorder of the step that the calling thread works for."""
     recorder = _active_on_any_thread()
     return recorder if recorder is not None and recorder.is_at_work_here() else None
 
 
-def _active_on_any_thread() -> Recorder | None:
+def _active_on_any_thread() -> StepRecorder | None:
     """There is none while a compiler traces the user's code."""
     if is_compiling():
         return None
@@ -634,6 +634,8 @@ def _during_capture() -> Iterator[None]:
             recorder.guard(recorder.close, entry)
 
 
-dynamo.never_compile([active, _active_on_any_thread, Recorder.is_at_work_here, autograd_threads.client])
+dynamo.never_compile([active, _active_on_any_thread, StepRecorder.is_at_work_here, autograd_threads.served_thread])
 dynamo.never_compile([call_in_phase, _enter_layer, _exit_layer])
-dynamo.never_compile([Observer._before_module, Observer._after_module, Observer._before_update, Observer._after_update])
+dynamo.never_compile(
+    [LoopObserver._before_module, LoopObserver._after_module, LoopObserver._before_update, LoopObserver._after_update]
+)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
-from lightning_gpuprof.capture.device import Device, device_for
+from lightning_gpuprof.capture.device import DeviceInterface, device_for
 from lightning_gpuprof.capture.step.autograd_graph import Walk, nodes_behind
 from lightning_gpuprof.capture.step.holdings import ModelBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap
-from lightning_gpuprof.capture.step.recorder import Recorder
+from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
 from lightning_gpuprof.schema.memory import KIND_LABELS, KnownTensor, LiveTensor, describe_kinds
 from lightning_gpuprof.schema.records import Note
@@ -42,7 +42,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return "out of memory" in str(error).lower()
 
 
-def note_on_recorded(error: BaseException, recorder: Recorder, device: Device) -> Note:
+def note_on_recorded(error: BaseException, recorder: StepRecorder, device: DeviceInterface) -> Note:
     """For the error that ended a stopped step."""
     layer, phase = _called_layer(error, recorder.model), "forward"
     if recorder.backward.failed:
@@ -52,7 +52,7 @@ def note_on_recorded(error: BaseException, recorder: Recorder, device: Device) -
     return Note("out-of-memory", f"Step {recorder.step} ran out of memory {where}. {filled}".strip())
 
 
-def note_on_unrecorded(error: BaseException, model: torch.nn.Module, device: Device) -> Note:
+def note_on_unrecorded(error: BaseException, model: torch.nn.Module, device: DeviceInterface) -> Note:
     """With no hooks in place, nothing tells which layer saved a tensor, or whose backward was running."""
     layers = ModelMap(model)
     layer, phase = _called_layer(error, layers), "forward"
@@ -84,14 +84,14 @@ def _place(error: BaseException, layer: str | None, phase: str) -> str:
 
 
 def _filled(
-    error: BaseException, device: Device, model: ModelMap, creators: Creators[str | None] | None, where: str
+    error: BaseException, device: DeviceInterface, model: ModelMap, creators: Creators[str | None] | None, where: str
 ) -> str:
     with contextlib.suppress(RuntimeError):  # the device may have failed for good
         return what_filled(error, device, model, creators, in_update=where == _IN_UPDATE)
     return ""
 
 
-class _Failure(NamedTuple):
+class _ErrorFigures(NamedTuple):
     """The figures in torch's message. They are of the very moment, before any temporary was freed."""
 
     requested: int | None
@@ -102,7 +102,7 @@ class _Failure(NamedTuple):
     allowed: int | None  # by set_per_process_memory_fraction
 
     @classmethod
-    def of(cls, error: BaseException) -> "_Failure":
+    def of(cls, error: BaseException) -> "_ErrorFigures":
         def size(pattern: str) -> int | None:
             match = re.search(pattern.format(_SIZE), str(error))
             return round(float(match[1]) * _UNITS[match[2]]) if match else None
@@ -118,7 +118,11 @@ class _Failure(NamedTuple):
 
 
 def what_filled(
-    error: BaseException, device: Device, model: ModelMap, creators: Creators[str | None] | None, in_update: bool
+    error: BaseException,
+    device: DeviceInterface,
+    model: ModelMap,
+    creators: Creators[str | None] | None,
+    in_update: bool,
 ) -> str:
     """Some sentences; none for a device whose memory we do not see. `creators` tell which layer saved a tensor."""
     if device.gpus and (full := re.search(r"GPU (\d+) has a total", str(error))):  # it may be another of the model's
@@ -126,7 +130,7 @@ def what_filled(
     allocated_now = device.allocated_bytes()
     if allocated_now is None:
         return ""
-    failure, alive = _Failure.of(error), list(_census(device, model, creators))
+    failure, alive = _ErrorFigures.of(error), list(_census(device, model, creators))
     sizes = dict.fromkeys(KIND_LABELS, 0)
     for tensor in alive:
         if tensor.kind != "other":
@@ -153,7 +157,7 @@ def _next_step(sizes: dict[str, int], requested: int, in_update: bool) -> str:
     return _WAYS_DOWN[max(sizes, key=sizes.__getitem__)]
 
 
-def _census(device: Device, model: ModelMap, creators: Creators[str | None] | None) -> Iterator[LiveTensor]:
+def _census(device: DeviceInterface, model: ModelMap, creators: Creators[str | None] | None) -> Iterator[LiveTensor]:
     """Each block that Python or an autograd graph holds, once."""
     objects: list[Any] = [*instances_of(torch.Tensor), *instances_of(torch.optim.Optimizer)]
     optimizers = [value for value in objects if isinstance(value, torch.optim.Optimizer)]
@@ -175,7 +179,7 @@ def _census(device: Device, model: ModelMap, creators: Creators[str | None] | No
 
 
 def _saved_behind(
-    roots: list[torch.Tensor], device: Device, model: ModelMap, creators: Creators[str | None]
+    roots: list[torch.Tensor], device: DeviceInterface, model: ModelMap, creators: Creators[str | None]
 ) -> list[KnownTensor]:
     if not autograd.can_read_saved():
         return []
@@ -189,7 +193,7 @@ def _described(tensor: LiveTensor) -> str:
     return f"{scaled(tensor.bytes, 'B')} ({KIND_LABELS[tensor.kind]}{layer})"
 
 
-def _beside_tensors(failure: _Failure, allocated: int) -> Iterator[str]:
+def _beside_tensors(failure: _ErrorFigures, allocated: int) -> Iterator[str]:
     if failure.total is None or failure.cached is None or failure.free is None:
         return
     if failure.cached >= _NOTABLE_SHARE * failure.total:

@@ -20,20 +20,20 @@ from lightning_gpuprof.analysis.totals.rank_run import Run
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
-from lightning_gpuprof.capture.device import Device, gpu_indices_of
+from lightning_gpuprof.capture.device import DeviceInterface, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
-from lightning_gpuprof.capture.interlude import InterludeWatch
-from lightning_gpuprof.capture.laps import Lap
+from lightning_gpuprof.capture.interlude import BetweenStepsWatch
+from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
-from lightning_gpuprof.capture.observer import Observer, active, is_recording
+from lightning_gpuprof.capture.observer import LoopObserver, active, is_recording
 from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
-from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
+from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.capture.timers.choice import build_timer
 from lightning_gpuprof.capture.user_code import caller_in, frames_from
@@ -83,7 +83,7 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), "torch": str(torch.__version__)}
 
 
-class Recording:
+class RunRecording:
     """The selected steps of a run. The timer is chosen, and the rank's file begins, when the first window opens.
 
     Attributes:
@@ -94,16 +94,16 @@ class Recording:
         has_lost_a_step: Whether a selected step broke.
     """
 
-    _device: Device
+    _device: DeviceInterface
     _timer: Timer
 
-    def __init__(self, options: Options, stage: str, observer: Observer) -> None:
-        self.recorder: Recorder | None = None
+    def __init__(self, options: Options, stage: str, observer: LoopObserver) -> None:
+        self.recorder: StepRecorder | None = None
         self.log: RunLog | None = None
         self.unsaved: list[Record] = []
         self.has_lost_a_step = self.has_sync_filter = False
         self.workers = WorkerWatch()
-        self.interlude: InterludeWatch | None = None
+        self.interlude: BetweenStepsWatch | None = None
         self._options, self._stage, self._observer = options, stage, observer
         self._interludes_after: set[bool] = set()  # whether the steps before them had an update
         self._keeps_traces = options.keep_trace
@@ -122,7 +122,7 @@ class Recording:
     def in_window(self) -> bool:
         return self._window is not None
 
-    def prepare_step(self, device: Device, last_nodes: int) -> None:
+    def prepare_step(self, device: DeviceInterface, last_nodes: int) -> None:
         """Open a window unless one is open. Outside tools record from here on, and get no work of other steps."""
         self._for_the_step.enter_context(as_the_only_profiler())
         self._memory_limit.begin(last_nodes)
@@ -136,7 +136,7 @@ class Recording:
             window.callback(domain.end_range, domain.start_range(domain.get_event_attributes(nvtx_names.WINDOW)))
             window.callback(device.synchronize)
 
-    def _begin_file(self, device: Device) -> None:
+    def _begin_file(self, device: DeviceInterface) -> None:
         options, run, ranks = self._options, self._run, self._ranks
         for index in gpu_indices_of(run.model):
             device.add_gpu(index)
@@ -162,7 +162,9 @@ class Recording:
         )
         self.log = RunLog(self._folder, header)
 
-    def start_step(self, step: int, give_way: Callable[[], None], before: Lap | None, updates: bool | None) -> Recorder:
+    def start_step(
+        self, step: int, give_way: Callable[[], None], before: StepStats | None, updates: bool | None
+    ) -> StepRecorder:
         """The model is looked at again for each step, as it may have changed.
 
         `give_way` is to another profiler, and `before` is the last step. `updates` says whether this one is due to;
@@ -172,7 +174,7 @@ class Recording:
         if self._graphs.layers != self._model.marks:
             self._graphs = KnownGraphs(self._model.marks)
         self._graphs.layers = self._model.marks  # it may yet gain some
-        recorder = self.recorder = Recorder(
+        recorder = self.recorder = StepRecorder(
             step,
             self._model,
             self._timer,
@@ -192,7 +194,9 @@ class Recording:
         self._for_the_step.enter_context(other_profilers.before_any_starts(give_way))
         return recorder
 
-    def _kind_of_step(self, recorder: Recorder, before: Lap | None, updates: bool | None) -> KindOfStep | None:
+    def _kind_of_step(
+        self, recorder: StepRecorder, before: StepStats | None, updates: bool | None
+    ) -> KindOfStep | None:
         """Steps of one kind should do the same work. The first with new shapes may also fill caches, so it has none.
 
         The kernels timer compares ranks by their hosts' times, so there all of them must record alike.
@@ -215,7 +219,7 @@ class Recording:
         if (recorder := self.recorder) is not None:
             recorder.guard(recorder.find_new_layers, functools.partial(self._note_start, recorder))
 
-    def _note_start(self, recorder: Recorder) -> None:
+    def _note_start(self, recorder: StepRecorder) -> None:
         if self._run.steps_adjoin:
             self._optimizers.search_once(recorder.model)
             recorder.note_start(self._optimizers.alive())
@@ -225,7 +229,7 @@ class Recording:
         self.recorder = None
         self._for_the_step.close()
 
-    def reduce_step(self, recorder: Recorder, lap: Lap, was_skipped: bool) -> Step | None:
+    def reduce_step(self, recorder: StepRecorder, lap: StepStats, was_skipped: bool) -> Step | None:
         """Make the `unsaved` records of a stopped step. `was_skipped` says that a scaler left its update out."""
         if recorder.error is not None:
             raise recorder.error
@@ -260,19 +264,19 @@ class Recording:
             self.unsaved.insert(0, self._describe_model(recorder, optimizers))
         return step
 
-    def _describe_model(self, recorder: Recorder, optimizers: list[Any]) -> Model:
+    def _describe_model(self, recorder: StepRecorder, optimizers: list[Any]) -> Model:
         model = recorder.describe_model(optimizers)
         self._first_calls.add_to(model)
         if not recorder.has_lost_state:
             self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
         return model
 
-    def begin_interlude(self, lap: Lap) -> None:
+    def begin_interlude(self, lap: StepStats) -> None:
         """After a window's last step, only if no other showed what follows a step of its kind."""
         is_wanted = self.in_window or lap.updated not in self._interludes_after
         if is_wanted and self._timer.name == "kernels" and not self._run.steps_adjoin:
             self._interludes_after.add(lap.updated)
-            self.interlude = InterludeWatch(lap.step)
+            self.interlude = BetweenStepsWatch(lap.step)
 
     def end_interlude(self) -> list[Record]:
         """Safe to repeat."""

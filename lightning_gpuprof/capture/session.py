@@ -15,14 +15,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from lightning_gpuprof.capture import stopping
 from lightning_gpuprof.capture.device import device_for, gpu_indices_of, is_capturing_graph
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
-from lightning_gpuprof.capture.history import History
-from lightning_gpuprof.capture.laps import Lap
-from lightning_gpuprof.capture.observer import Listener, Observer
+from lightning_gpuprof.capture.history import RunHistory
+from lightning_gpuprof.capture.laps import StepStats
+from lightning_gpuprof.capture.observer import LoopListener, LoopObserver
 from lightning_gpuprof.capture.out_of_memory import is_out_of_memory, note_on_recorded, note_on_unrecorded
 from lightning_gpuprof.capture.ranks import Ranks
-from lightning_gpuprof.capture.recording import Recording, RunInfo, new_run_name
+from lightning_gpuprof.capture.recording import RunInfo, RunRecording, new_run_name
 from lightning_gpuprof.capture.schedule import Schedule
-from lightning_gpuprof.capture.step.recorder import Recorder
+from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import run_status
@@ -53,7 +53,7 @@ def guarded(method: Callable[Concatenate[_S, _P], None]) -> Callable[Concatenate
     return call
 
 
-class Session(Listener):
+class Session(LoopListener):
     """Adds every step to the run's history, and records the selected ones in depth.
 
     Build it before loaders start their workers or anything is compiled, and `start` it before the first step. Then
@@ -70,7 +70,7 @@ class Session(Listener):
     ranks: Ranks
     _run: RunInfo
     _schedule: Schedule
-    _history: History
+    _history: RunHistory
     _finds_steps = False
 
     def __init__(self, options: Options, stage: str) -> None:
@@ -78,7 +78,7 @@ class Session(Listener):
         self.step, self.activity = 0, "steps"
         self.is_running = self.in_step = self.is_over = self.has_recorded = self.has_warned = False
         self.folder: Path | None = None
-        self.observer = Observer(self, tells_passes=self._finds_steps)
+        self.observer = LoopObserver(self, tells_passes=self._finds_steps)
         self._for_the_run = contextlib.ExitStack()
         self._stop: stopping.Stop | None = None
         self._trial, self._has_stopped = stopping.trial if stage == "fit" else None, False
@@ -89,7 +89,7 @@ class Session(Listener):
     @guarded
     def _install(self) -> None:
         features.take_notes()  # those of an earlier run
-        self.recording = Recording(self.options, self.stage, self.observer)
+        self.recording = RunRecording(self.options, self.stage, self.observer)
         self.keep(self.observer.installed())
         self.keep(compilation.graphs_mapped())
         if self.options.trace_workers:
@@ -102,7 +102,7 @@ class Session(Listener):
 
     @guarded
     def start(self, run: RunInfo, ranks: Ranks | None = None, under_way: tuple[int, int] | None = None) -> None:
-        """`under_way` is as for `History`."""
+        """`under_way` is as for `RunHistory`."""
         options, ranks = self.options, ranks or Ranks.of_this_process(self.stage)
         self.ranks, self.folder = ranks, run.root / ranks.agree("run", new_run_name(self.stage))
         run_status.note_run(self.folder)
@@ -125,11 +125,11 @@ class Session(Listener):
         self._schedule = Schedule(options, run.plan, records)
         self._use_device()
         if under_way is None:
-            self.observer.lap = Lap()
-        self._history = History(self.observer.device, self.step, under_way)
+            self.observer.lap = StepStats()
+        self._history = RunHistory(self.observer.device, self.step, under_way)
         self.recording.start(run, ranks, self.folder)
         self.is_running, self.observer.thread, self.observer.reads_loss = True, get_ident(), not run.tells_loss
-        autograd_threads.sign()  # an optimizer may step inside backward
+        autograd_threads.tag_thread()  # an optimizer may step inside backward
         _started.add(self)
 
     def _use_device(self) -> None:
@@ -157,7 +157,7 @@ class Session(Listener):
         return self.is_running and self.step >= self._schedule.next_recorded
 
     @property
-    def recorder(self) -> Recorder | None:
+    def recorder(self) -> StepRecorder | None:
         return self.recording.recorder if self.is_running else None
 
     @guarded
@@ -198,7 +198,7 @@ class Session(Listener):
             return
         try:
             observer, lap, step = self.observer, self.observer.lap, self.step
-            observer.lap, self.step, self.in_step = Lap(), step + 1, False
+            observer.lap, self.step, self.in_step = StepStats(), step + 1, False
             lap.step, lap.updated = step, updated or lap.weights > 0
             if lap.updated:
                 self._last_update = step
@@ -252,7 +252,7 @@ class Session(Listener):
             self.recording.end_interlude()
             self._history.mark(self.activity)
             if self.activity != "steps":
-                self.observer.lap = Lap()
+                self.observer.lap = StepStats()
                 self.recording.workers.take()
             self.activity, self._has_resumed, self.observer.usual_feed = activity, False, None
 
@@ -313,7 +313,7 @@ class Session(Listener):
         self.ranks.meet(f"step/{self.step}", patient=attached_tool() == "nsys")
         recorder.begin()
 
-    def _end_step_of_interest(self, lap: Lap, error: BaseException | None) -> None:
+    def _end_step_of_interest(self, lap: StepStats, error: BaseException | None) -> None:
         recording, schedule, history = self.recording, self._schedule, self._history
         was_skipped = lap.updated and not lap.weights and self._run.precision == "16-mixed"
         if (recorder := recording.recorder) is not None:
@@ -418,7 +418,7 @@ class Session(Listener):
     def _release(self) -> None:
         """Undo all that is installed, as far as that can be done, and let go of the model."""
         self.is_over, self.is_running, self.in_step = True, False, False
-        recording: Recording | None = vars(self).pop("recording", None)
+        recording: RunRecording | None = vars(self).pop("recording", None)
         vars(self).pop("_run", None)
         total = None
         with contextlib.suppress(Exception), self._for_the_run, contextlib.ExitStack() as stack:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS
-from lightning_gpuprof.capture.history import History
-from lightning_gpuprof.capture.laps import Lap
+from lightning_gpuprof.capture.history import RunHistory
+from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import run_status
@@ -29,9 +29,9 @@ class Trial(Protocol):
     def begin(self, run: RunInfo) -> RunInfo:
         """Gives the run as the trial cuts it short."""
 
-    def add(self, lap: Lap) -> None: ...
+    def add(self, lap: StepStats) -> None: ...
 
-    def end(self, history: History, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
+    def end(self, history: RunHistory, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
         """It ends the program, unless there was no step."""
 
     def fail(self, error: Exception) -> NoReturn:

@@ -9,10 +9,10 @@ import torch
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
-from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.capture.observer import Listener, Observer, is_recording
+from lightning_gpuprof.capture.device import DeviceInterface
+from lightning_gpuprof.capture.observer import LoopListener, LoopObserver, is_recording
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of, tensors_in
-from lightning_gpuprof.capture.step.recorder import Recorder, StepFacts
+from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
 from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.errors import InputError
@@ -46,8 +46,8 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
     with fake_step.prepared():
         layers = ModelMap(request.model)
         predictor = _Predictor(fake_step)
-        recorder = Recorder(0, layers, predictor, infer_forward=True)
-        observer = Observer(Listener())
+        recorder = StepRecorder(0, layers, predictor, infer_forward=True)
+        observer = LoopObserver(LoopListener())
         with observer.installed(), observer.recording(recorder), contextlib.ExitStack() as closing:
             closing.callback(recorder.stop)
             recorder.start_timer()
@@ -70,7 +70,7 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
     return Recorded(job, [model, *steps, *cycles, Progress(partial=False, steps_per_update=accumulate), *notes])
 
 
-def _steps(job: Job, recorder: Recorder) -> list[Step]:
+def _steps(job: Job, recorder: StepRecorder) -> list[Step]:
     steps, number = [], 0
     for planned in job.steps:
         step = recorder.reduce(StepFacts())
@@ -89,7 +89,7 @@ class _Predictor(KinetoTimer):
     """After `predict`, each call of `reduce` gives the job's next step."""
 
     def __init__(self, fake_step: FakeStep) -> None:
-        super().__init__(Device(torch.device("cpu")), kernels=False)
+        super().__init__(DeviceInterface(torch.device("cpu")), kernels=False)
         self.sees_allocations = True
         self._log, self._request = fake_step.log, fake_step.request
         self._traces: Iterator[Trace] = iter(())

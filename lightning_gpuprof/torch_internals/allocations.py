@@ -13,7 +13,7 @@ EVENT_TREE = Feature(
 )
 
 
-def blocks_of(result: Any, times: Collection[int]) -> dict[tuple[int, int, int], Block]:
+def allocated_blocks(result: Any, times: Collection[int]) -> dict[tuple[int, int, int], Block]:
     """A stopped session's, by the event's time, bytes and GPU. The tree lacks the few that lie in no range.
 
     `times` are those of the allocations. Asking each event for its kind would take several times as long.

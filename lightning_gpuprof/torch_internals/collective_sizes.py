@@ -16,7 +16,7 @@ DDP_GRADIENTS = Feature(
 _USED_FLAG_BYTES = 4  # to find unused parameters, DDP also reduces one flag for each
 
 
-def with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
+def _with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
     """For a call of a process group or a functional collective. Outputs come before inputs in their arguments."""
     groups = [tensors for argument in arguments if (tensors := list(_tensors_in(argument)))]
     if not groups or ranks is None:
@@ -29,7 +29,7 @@ def with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
     return marked(name, own_bytes, ranks, blocks) if isinstance(own_bytes, int) else name  # symbolic in a compiler
 
 
-def with_gradient_size(name: str, modules: Sequence[Any]) -> str:
+def _with_gradient_size(name: str, modules: Sequence[Any]) -> str:
     """For the wait at the end of a backward pass, whose gradients these DDP modules average."""
     if not modules or not DDP_GRADIENTS.available():
         return name

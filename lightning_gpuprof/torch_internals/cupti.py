@@ -14,18 +14,18 @@ from torch.autograd.profiler import profile
 
 from lightning_gpuprof.torch_internals import graph_pools, native_log
 
-_VARIABLE = "TEARDOWN_CUPTI"
+_TEARDOWN_VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the GPU on which `python -m benchmarks teardown` has passed. Add none without that.
 _TRIED_ON_HARDWARE = {("2.11", "13.0", "NVIDIA H200")}
 _CALLS_FOR_THE_THREAD, _PAUSE_S = 50, 0.002
 
 
-def teardown_held() -> contextlib.AbstractContextManager[None]:
+def _teardown_held() -> contextlib.AbstractContextManager[None]:
     """Around the start or the stop of a session that another may follow."""
-    return _variable_set("0") if os.environ.get(_VARIABLE) == "1" else contextlib.nullcontext()
+    return _variable_set("0") if os.environ.get(_TEARDOWN_VARIABLE) == "1" else contextlib.nullcontext()
 
 
-def tear_down(device: torch.device) -> None:
+def detach_cupti(device: torch.device) -> None:
     """Run an empty session whose stop asks for it. Nothing tells when Kineto's thread is done, so it is given time."""
     last_session = profile(use_kineto=True, use_device="cuda")
     with torch.cuda.device(device), native_log.caught(native_log.KINETO, []):
@@ -40,22 +40,22 @@ def tear_down(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def _variable_set(value: str) -> Iterator[None]:
-    before = os.environ.get(_VARIABLE)
-    os.environ[_VARIABLE] = value
+    before = os.environ.get(_TEARDOWN_VARIABLE)
+    os.environ[_TEARDOWN_VARIABLE] = value
     try:
         yield
     finally:
         if before is None:
-            del os.environ[_VARIABLE]
+            del os.environ[_TEARDOWN_VARIABLE]
         else:
-            os.environ[_VARIABLE] = before
+            os.environ[_TEARDOWN_VARIABLE] = before
 
 
-def may_tear_down(device: torch.device) -> bool:
+def may_detach_cupti(device: torch.device) -> bool:
     """The user's variable decides, or else whether this case has been tried. A CUDA graph's next replay could fault."""
     if torch.version.hip:
         return False
-    wanted = os.environ[_VARIABLE] == "1" if _VARIABLE in os.environ else _has_been_tried(device)
+    wanted = os.environ[_TEARDOWN_VARIABLE] == "1" if _TEARDOWN_VARIABLE in os.environ else _has_been_tried(device)
     return wanted and not graph_pools.any_graph_exists()
 
 

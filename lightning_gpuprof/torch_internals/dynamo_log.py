@@ -19,7 +19,7 @@ _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(\w+?)(?:_at_\d+)+")
 _DEFAULT_LIMIT = 8
 
 
-class Entry(NamedTuple):
+class DynamoEvent(NamedTuple):
     """A graph break or a recompilation."""
 
     token: object  # Dynamo's own object, which tells this entry from an equal one
@@ -30,9 +30,9 @@ class Entry(NamedTuple):
     at_limit: bool = False
 
 
-def entries() -> list[Entry]:
+def logged_events() -> list[DynamoEvent]:
     """All since the process began, or since ``torch.compiler.reset()``."""
-    found: list[Entry] = []
+    found: list[DynamoEvent] = []
     if dynamo.is_loaded() and REASONS.available():
         breaks, failures = map(find, REASONS.needs)
         with REASONS.attempted():
@@ -42,7 +42,7 @@ def entries() -> list[Entry]:
     return found
 
 
-def _graph_break(reason: Any) -> Entry:
+def _graph_break(reason: Any) -> DynamoEvent:
     text = reason.reason.strip().partition("\n")[0]
     if text.startswith("generic_jump"):
         text = "Data-dependent branching"  # as Dynamo's log calls it
@@ -50,10 +50,10 @@ def _graph_break(reason: Any) -> Entry:
         text += f" {context[1]}"
     stack = tuple((frame.filename, frame.lineno) for frame in reversed(reason.user_stack))
     function = str(reason.user_stack[-1].name)  # in older releases, DDP puts a class there
-    return Entry(reason, is_break=True, reason=text, function=_as_written(function), stack=stack)
+    return DynamoEvent(reason, is_break=True, reason=text, function=_as_written(function), stack=stack)
 
 
-def _recompilations(code: Any, failures: list[str]) -> Iterator[Entry]:
+def _recompilations(code: Any, failures: list[str]) -> Iterator[DynamoEvent]:
     """Each time, Dynamo lists a failed guard of every earlier compilation. That of the newest is the cause."""
     causes: dict[str, str] = {}
     for failure in failures:
@@ -66,7 +66,9 @@ def _recompilations(code: Any, failures: list[str]) -> Iterator[Entry]:
         stack = [(filename, int(line)) for filename, line in reversed(_STACK_LINE.findall(failure))]
         stack.append((code.co_filename, code.co_firstlineno))
         function = _as_written(code.co_name)
-        yield Entry(failure, is_break=False, reason=guard, function=function, stack=tuple(stack), at_limit=at_limit)
+        yield DynamoEvent(
+            failure, is_break=False, reason=guard, function=function, stack=tuple(stack), at_limit=at_limit
+        )
 
 
 def _as_written(function: str) -> str:

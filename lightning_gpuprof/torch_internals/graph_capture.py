@@ -10,7 +10,7 @@ from lightning_gpuprof.torch_internals import patches
 
 
 @contextlib.contextmanager
-def around(context: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+def graph_captures_inside(context: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
     """Run each capture, the user's or Inductor's, inside ``context()``."""
     captures: dict[int, contextlib.ExitStack] = {}  # by the id of the graph
 

@@ -20,7 +20,7 @@ _FIELDS = itemgetter("device", "address", "total_size", "allocated_size", "segme
 _known_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Segment(NamedTuple):
+class PoolSegment(NamedTuple):
     """Memory that the allocator has taken from the driver."""
 
     gpu: int
@@ -51,7 +51,7 @@ def any_graph_exists() -> bool:
     return bool(gc.get_freeze_count() and PrivatePools().segments(ever_reserved=0))
 
 
-def of_live_graphs(segments: list[Segment]) -> list[Segment]:
+def of_live_graphs(segments: list[PoolSegment]) -> list[PoolSegment]:
     """Without those of a ``torch.cuda.MemPool``, and those that a deleted graph has left in the cache."""
     pools = set()
     for graph in _known_graphs:
@@ -65,14 +65,14 @@ class PrivatePools:
 
     def __init__(self) -> None:
         self._ever_reserved = -1
-        self._segments: list[Segment] = []
+        self._segments: list[PoolSegment] = []
 
-    def segments(self, ever_reserved: int) -> list[Segment]:
+    def segments(self, ever_reserved: int) -> list[PoolSegment]:
         """`ever_reserved` is all that the allocator has taken so far. While it stands still, no pool is new."""
         has_grown, self._ever_reserved = ever_reserved != self._ever_reserved, ever_reserved
         if (has_grown or self._segments) and SNAPSHOT.available():
             with SNAPSHOT.attempted():
-                every = (Segment(*_FIELDS(segment)) for segment in _snapshot())
+                every = (PoolSegment(*_FIELDS(segment)) for segment in _snapshot())
                 self._segments = [segment for segment in every if segment.pool != _DEFAULT_POOL]
         if has_grown and self._segments:
             _known_graphs.update(instances_of(torch.cuda.CUDAGraph))

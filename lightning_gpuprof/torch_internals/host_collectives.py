@@ -45,7 +45,7 @@ BUFFERS = Feature(
 )
 
 
-def may_run() -> bool:
+def has_host_collectives() -> bool:
     """Whether any process group has a back end that works on threads of the host."""
     distributed = torch.distributed
     if not distributed.is_available() or not distributed.is_initialized():
@@ -61,7 +61,7 @@ def _back_ends() -> dict[Any, list[str]]:
 
 
 @contextlib.contextmanager
-def kept_out(recorded: Range) -> Iterator[None]:
+def host_collectives_kept_out(recorded: Range) -> Iterator[None]:
     """For the length of a session."""
     with contextlib.ExitStack() as stack:
         if LAUNCHES.available():
@@ -83,7 +83,7 @@ def _launches_unseen(recorded: Range) -> Iterator[None]:
     def launch(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         group = next((value for value in given if isinstance(value, str | group_type) and value in sizes), None)
-        with recorded(collective_sizes.with_size(name, args, sizes.get(group))):
+        with recorded(collective_sizes._with_size(name, args, sizes.get(group))):
             if group in on_nccl and _holds_gpu_tensor(given):  # its kernels are placed by the operators around them
                 return original(*args, **kwargs)
             set_recording(False)
@@ -183,7 +183,7 @@ def _ddp_wait_recorded(recorded: Range) -> Iterator[None]:
         return call
 
     def begin_wait() -> None:
-        name = collective_sizes.with_gradient_size(_WAIT, list(modules.values()))
+        name = collective_sizes._with_gradient_size(_WAIT, list(modules.values()))
         modules.clear()
         waiting.enter_context(recorded(name))
         autograd.after_backward(waiting.close)

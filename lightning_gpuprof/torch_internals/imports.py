@@ -43,11 +43,11 @@ class _Finder:
         finally:
             self._searching.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Loader:
+class _NotifyingLoader:
     """Stands in for a module's loader until the module runs."""
 
     def __init__(self, loader: Any) -> None:

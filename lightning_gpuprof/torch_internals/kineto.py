@@ -110,13 +110,13 @@ class KinetoSession:
         # torch warns once in a thousand times that it frees host memory older than the session. Use up that once.
         older = torch.empty(1, device="cpu") if on_device else None
         with native_log.caught(native_log.KINETO, self.log), contextlib.ExitStack() as stack:
-            with other_profilers.as_ours(), cupti.teardown_held(), contextlib.ExitStack() as while_starting:
+            with other_profilers.as_ours(), cupti._teardown_held(), contextlib.ExitStack() as while_starting:
                 if hasattr(profile, "activity_filters"):
                     self._select_events(profile)
                 elif not on_device and not self._for_saving and CHOICE_OF_EVENTS.available():
                     while_starting.enter_context(_kineto_asked_for_nothing())
-                if host_collectives.may_run():
-                    stack.enter_context(host_collectives.kept_out(record_function))
+                if host_collectives.has_host_collectives():
+                    stack.enter_context(host_collectives.host_collectives_kept_out(record_function))
                     while_starting.enter_context(_without_user_ranges())
                 profile.__enter__()
             stack.callback(self._stop, profile)
@@ -144,7 +144,7 @@ class KinetoSession:
         global _is_recording
         _is_recording = False
         show_operators()
-        with cupti.teardown_held():
+        with cupti._teardown_held():
             profile.__exit__(None, None, None)
         self.result = profile.kineto_results
 

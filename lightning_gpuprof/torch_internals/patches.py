@@ -144,11 +144,11 @@ def method_wrapped(kind: type, name: str, wrap: Wrap) -> Iterator[Any]:
     It patches the class that defines the method. On one that only inherits it, the patch would hide a mixin's method.
     """
     owner = next(base for base in kind.__mro__ if name in vars(base))
-    with replaced(owner, name, _Method(vars(owner)[name], _replacement(owner, name, wrap))) as patch:
+    with replaced(owner, name, _PicklableMethod(vars(owner)[name], _replacement(owner, name, wrap))) as patch:
         yield patch
 
 
-class _Method:
+class _PicklableMethod:
     """dill and cloudpickle save a script's class with all that it holds, so this unpickles as the original."""
 
     def __init__(self, original: Any, replacement: Any) -> None:

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from tests.support.cases import CASE_BY_NAME, build, case_of
@@ -32,7 +32,7 @@ PASSES = ("forward", "backward", "recompute")
 @pytest.fixture
 def light(monkeypatch):
     """As under nsys, on a device whose allocator is always asked for the same."""
-    monkeypatch.setattr(Device, "ever_requested_bytes", lambda _: 1)
+    monkeypatch.setattr(DeviceInterface, "ever_requested_bytes", lambda _: 1)
     monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
     return light_steps(monkeypatch)
 

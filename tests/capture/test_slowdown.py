@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from lightning_gpuprof.capture import attached_cupti
-from lightning_gpuprof.capture.device import Device
-from lightning_gpuprof.capture.history import History
-from lightning_gpuprof.capture.laps import Lap
+from lightning_gpuprof.capture.device import DeviceInterface
+from lightning_gpuprof.capture.history import RunHistory
+from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.schema.records import Progress, Step
 from lightning_gpuprof.torch_internals.loaders import Feed
 from tests.analysis.test_throughput import profile_of
 
 MS = 1_000_000
 WINDOW = range(10, 13)
-COST = attached_cupti.Cost(launch_ns=1500, launches=2000, busy_ns=20 * MS)
+COST = attached_cupti.CuptiCost(launch_ns=1500, launches=2000, busy_ns=20 * MS)
 INLINE = Feed()
 
 
@@ -25,17 +25,17 @@ def _as_on_an_h100(monkeypatch):
 def outcome(time_ms, *, wait_ms=lambda step: 0, accumulation=1, prefetching=INLINE, window=WINDOW):
     """The step time in milliseconds, and the notes."""
     now_ns, has_cupti = 0, False
-    gpu = Device(torch.device("cpu"))
+    gpu = DeviceInterface(torch.device("cpu"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("time.perf_counter_ns", lambda: now_ns)
         patch.setattr(attached_cupti, "is_attached", lambda: has_cupti)
         patch.setattr(gpu, "timestamp_if_possible", lambda: now_ns)
-        gpu.is_cpu, history = False, History(gpu, first_step=0)
+        gpu.is_cpu, history = False, RunHistory(gpu, first_step=0)
         for step in range(96):
             if step == window.start:
                 history.catch_up()
             has_cupti, now_ns = step >= window.start, now_ns + round(time_ms(step) * MS)
-            lap = Lap(step=step, wait_ns=wait_ms(step) * MS, batches=[(prefetching, 1)])
+            lap = StepStats(step=step, wait_ns=wait_ms(step) * MS, batches=[(prefetching, 1)])
             lap.counts_as, lap.updated = "profiler" if step in window else "steps", (step + 1) % accumulation == 0
             history.add_step(lap)
         history.finish(may_wait=True)

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_gpuprof import estimate, load
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
-from lightning_gpuprof.capture.device import CudaDevice
+from lightning_gpuprof.capture.device import CudaInterface
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
 from lightning_gpuprof.torch_internals.inductor import cuda_graphs
 from tests.support.reference import shared, shared_json
@@ -66,7 +66,7 @@ def test_a_traces_float32_convolutions_are_rated_against_float32(tmp_path):
 @pytest.mark.parametrize(("hip", "allowed"), [(None, {"convolution"}), ("7.0", set())])
 def test_a_live_convolution_may_use_tf32_only_under_cuda(hip, allowed, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert CudaDevice(torch.device("cuda", 0)).tf32_allowed() == allowed
+    assert CudaInterface(torch.device("cuda", 0)).tf32_allowed() == allowed
 
 
 @pytest.mark.parametrize(("device", "dtype"), [("H100 SXM", "tf32"), ("MI300X", "float32")])

@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs, LaunchMark, LaunchMarks
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import StepInputs
-from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, mark_of
+from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, mark_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, tensors
 from lightning_gpuprof.torch_internals.inductor import cuda_graphs, module_paths, running
@@ -21,8 +21,8 @@ _SCOPE = "_lightning_gpuprof_scope"  # on an autograd node: the scope of the for
 _Guard = Callable[..., Any]
 
 
-class _Thread(threading.local):
-    call: "_Call | None" = None
+class _GraphOfThread(threading.local):
+    call: "_RunningGraph | None" = None
 
 
 class GraphCalls:
@@ -33,11 +33,11 @@ class GraphCalls:
         saved_for: The layer of each storage that a graph saved, by the autograd node's number and the storage.
     """
 
-    def __init__(self, known: KnownGraphs, open_ranges: OpenRanges, inputs: StepInputs, guard: _Guard) -> None:
+    def __init__(self, known: KnownGraphs, open_ranges: StepRanges, inputs: StepInputs, guard: _Guard) -> None:
         self.layer_calls: Counter[str] = Counter()
         self.saved_for: dict[tuple[int, int], str] = {}
         self._known, self._ranges, self._inputs, self._guard = known, open_ranges, inputs, guard
-        self._thread = _Thread()
+        self._thread = _GraphOfThread()
 
     def run(self, graph: Any, inputs: Sequence[Any], original: Callable[..., Any]) -> Any:
         outer = self._thread.call
@@ -62,7 +62,7 @@ class GraphCalls:
         finally:
             self._guard(self._ranges.close, entry)
 
-    def _begin(self, compiled: Any, inputs: Sequence[Any]) -> "_Call | None":
+    def _begin(self, compiled: Any, inputs: Sequence[Any]) -> "_RunningGraph | None":
         stack = self._ranges.stack()
         graph = self._known.mapped(compiled, stack)
         if graph is None:
@@ -79,10 +79,10 @@ class GraphCalls:
         if marks is None:
             stack.close(entry)
             return None
-        return _Call(graph, marks, symbols, stack, self._guard)
+        return _RunningGraph(graph, marks, symbols, stack, self._guard)
 
     def _begin_forward(
-        self, graph: MappedGraph, symbols: dict[str, int], stack: MarkStack, *, again: bool
+        self, graph: MappedGraph, symbols: dict[str, int], stack: RangeStack, *, again: bool
     ) -> LaunchMarks | None:
         caller = module_paths.find_caller()
         if caller is None:
@@ -100,7 +100,7 @@ class GraphCalls:
         return marks
 
     def _begin_backward(
-        self, graph: MappedGraph, node: Any, inputs: Sequence[Any], stack: MarkStack
+        self, graph: MappedGraph, node: Any, inputs: Sequence[Any], stack: RangeStack
     ) -> LaunchMarks | None:
         scope = getattr(node, _SCOPE, None)
         if scope is None:  # its forward ran in a step that was not recorded
@@ -113,25 +113,25 @@ class GraphCalls:
         return marks
 
 
-class _Call:
+class _RunningGraph:
     """A running graph, whose own range is the innermost. A launch's range lasts until the next one's begins."""
 
     def __init__(
-        self, graph: MappedGraph, marks: LaunchMarks, symbols: dict[str, int], stack: MarkStack, guard: _Guard
+        self, graph: MappedGraph, marks: LaunchMarks, symbols: dict[str, int], stack: RangeStack, guard: _Guard
     ) -> None:
         self.graph, self._marks = graph, marks
         self._symbols, self._by_line = symbols, marks.by_line(symbols)
         self._stack, self._entry, self._guard = stack, stack.entries[-1], guard
-        self._open: Mark | None = None
+        self._open: RangeMark | None = None
         self._shows_layers = ranges.tool_is_listening()
-        self._shown: list[Mark] = []
+        self._shown: list[RangeMark] = []
 
     def announce(self, line: int) -> None:
         launch = self._by_line[line]
         if launch.mark is not self._open:
             self._guard(self._switch_to, launch)
 
-    def begin_replay(self, capture: cuda_graphs.Capture | None) -> Entry:
+    def begin_replay(self, capture: cuda_graphs.Capture | None) -> OpenRange:
         return self._stack.push(self._marks.replay(capture, self._symbols))
 
     def _switch_to(self, launch: LaunchMark) -> None:
@@ -151,7 +151,7 @@ class _Call:
         while stack.entries[-1] is not self._entry:
             stack.pop()
 
-    def _show(self, layers: Sequence[Mark]) -> None:
+    def _show(self, layers: Sequence[RangeMark]) -> None:
         """These ranges go to NVTX alone. Those that the last launch shares with this one stay open."""
         shown, domain = self._shown, ranges.domain()
         while shown and tuple(shown) != tuple(layers[: len(shown)]):

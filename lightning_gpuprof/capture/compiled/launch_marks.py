@@ -10,14 +10,14 @@ from msgspec import structs
 from torch import nn
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.capture.step.ranges import Mark, MarkStack, mark_of
+from lightning_gpuprof.capture.step.ranges import RangeMark, RangeStack, mark_of
 from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.schema.compiled import REPLAY, HiddenCall, Launch, common_ancestor, launch_name, replay_name
 from lightning_gpuprof.schema.trace import Call, Kind
 from lightning_gpuprof.torch_internals.inductor import module_paths, running
 from lightning_gpuprof.torch_internals.inductor.cuda_graphs import Capture
-from lightning_gpuprof.torch_internals.inductor.graph_map import GraphMap, Origin
-from lightning_gpuprof.torch_internals.inductor.module_paths import Caller, Path
+from lightning_gpuprof.torch_internals.inductor.graph_map import GraphMap, ModuleOrigin
+from lightning_gpuprof.torch_internals.inductor.module_paths import CompiledFrame, ModulePath
 from lightning_gpuprof.torch_internals.inductor.running import MappedGraph
 
 NameOf = Callable[[Any], str | None]  # a module's layer; None for anything that is not part of the model
@@ -28,22 +28,22 @@ class Scope(NamedTuple):
     """All that tells two calls of one graph apart, such as those for two blocks."""
 
     owner: str  # the row of the code that is in no module's call
-    roots: tuple[tuple[Path, "weakref.ref[nn.Module]"], ...]  # the first module on each path
+    roots: tuple[tuple[ModulePath, "weakref.ref[nn.Module]"], ...]  # the first module on each path
 
     def key(self) -> tuple[Any, ...]:
         return self.owner, *(id(module()) for _, module in self.roots)
 
 
-def root_paths(graph_map: GraphMap, variables: Mapping[str, Any]) -> tuple[Path, ...]:
+def root_paths(graph_map: GraphMap, variables: Mapping[str, Any]) -> tuple[ModulePath, ...]:
     """Dynamo's guards keep the way to each module as it is, so this holds for every call of the graph."""
     origins = (origin for statement in graph_map.statements.values() for origin in statement.origins)
     paths = {*graph_map.module_calls, *(path for origin in origins for path in origin.modules)}
-    found = (module_paths.first_module(variables, module_paths.parse(path)) for path in paths)
+    found = (module_paths.first_module(variables, module_paths.parse_path(path)) for path in paths)
     return tuple(sorted({root for root, _ in filter(None, found)}))
 
 
-def scope_of(owner: str, roots: tuple[Path, ...], variables: Mapping[str, Any]) -> Scope:
-    modules = ((root, module_paths.follow(variables[root[0]], root[1:])) for root in roots)
+def scope_of(owner: str, roots: tuple[ModulePath, ...], variables: Mapping[str, Any]) -> Scope:
+    modules = ((root, module_paths.follow_path(variables[root[0]], root[1:])) for root in roots)
     return Scope(owner, tuple((root, weakref.ref(module)) for root, module in modules if module is not None))
 
 
@@ -55,7 +55,7 @@ class LayerNames:
         self._roots = dict(scope.roots)
         self._names: dict[str, str | None] = {}
 
-    def layer(self, origin: Origin) -> str:
+    def layer(self, origin: ModuleOrigin) -> str:
         """The innermost module that is a layer of the model. A module that is made on the fly is none."""
         names = (self._name(path) for path in reversed(origin.modules))
         return next((name for name in names if name is not None), self.scope.owner)
@@ -96,7 +96,7 @@ class LayerNames:
         layers = tuple(sorted({self.layer(origin) for origin in statement.origins}))
         return Launch(self._phase(statement.origins), layers, tuple(hidden), statement.kernel)
 
-    def _phase(self, origins: tuple[Origin, ...]) -> str:
+    def _phase(self, origins: tuple[ModuleOrigin, ...]) -> str:
         """A kernel that mixes recomputation and backward counts as backward."""
         if not self.map.backward:
             return "forward"
@@ -113,14 +113,16 @@ class LayerNames:
         return self._names[path]
 
     def _module(self, path: str) -> Any:
-        steps = module_paths.parse(path)
+        steps = module_paths.parse_path(path)
         length = next((length for length in range(len(steps) + 1) if steps[:length] in self._roots), None)
-        return None if length is None else module_paths.follow(self._roots[steps[:length]](), steps[length:])
+        return None if length is None else module_paths.follow_path(self._roots[steps[:length]](), steps[length:])
 
 
 class LaunchMark(NamedTuple):
-    mark: Mark
-    layers: tuple[Mark, ...]  # the ranges of the layers around it, outermost first, for Nsight's viewers and filters
+    mark: RangeMark
+    layers: tuple[
+        RangeMark, ...
+    ]  # the ranges of the layers around it, outermost first, for Nsight's viewers and filters
 
 
 class LaunchMarks:
@@ -143,7 +145,7 @@ class LaunchMarks:
         marks: dict[int, LaunchMark] = self._by_symbols[key]
         return marks
 
-    def replay(self, capture: Capture | None, symbols: Mapping[str, int]) -> Mark:
+    def replay(self, capture: Capture | None, symbols: Mapping[str, int]) -> RangeMark:
         """The mark around a CUDA graph's replay. Without its capture, the work is uncounted."""
         if capture is None:
             whole = self.names.whole()
@@ -155,10 +157,10 @@ class LaunchMarks:
                 structs.replace(self.names.launch(line, symbols, replayed=True), activities=nodes)
                 for line, nodes in capture
             ]
-            mark = Mark(Kind.GRAPH_REPLAY, "CUDA graph")
+            mark = RangeMark(Kind.GRAPH_REPLAY, "CUDA graph")
             mark.trace_name = event_names.mark_name(Kind.GRAPH_REPLAY, replay_name(launches))
             self._remember(key, mark)
-        replay: Mark = self._by_symbols[key]
+        replay: RangeMark = self._by_symbols[key]
         return replay
 
     def _remember(self, key: tuple[Any, ...], value: Any) -> None:
@@ -170,14 +172,14 @@ class LaunchMarks:
         """Launches that follow each other with one mark share a range, unless each has FLOPs to tell."""
         name = launch_name(launch, details=False)
         if launch.hidden:
-            mark = Mark(Kind.GRAPH_LAUNCH, name)
+            mark = RangeMark(Kind.GRAPH_LAUNCH, name)
             mark.trace_name = event_names.mark_name(Kind.GRAPH_LAUNCH, launch_name(launch, details=True))
             return LaunchMark(mark, self._layers_around(launch))
         if name not in self._made:
-            self._made[name] = LaunchMark(Mark(Kind.GRAPH_LAUNCH, name), self._layers_around(launch))
+            self._made[name] = LaunchMark(RangeMark(Kind.GRAPH_LAUNCH, name), self._layers_around(launch))
         return self._made[name]
 
-    def _layers_around(self, launch: Launch) -> tuple[Mark, ...]:
+    def _layers_around(self, launch: Launch) -> tuple[RangeMark, ...]:
         row, owner = common_ancestor(launch.layers), self.names.scope.owner
         if row == OUTSIDE or (row == owner and launch.phase != "recompute"):
             return ()
@@ -191,29 +193,29 @@ class LaunchMarks:
 class KnownGraphs:
     """It holds for as long as the model has the same layers. What takes a while runs as our own overhead."""
 
-    def __init__(self, layers: dict[int, Mark]) -> None:
+    def __init__(self, layers: dict[int, RangeMark]) -> None:
         self.layers = layers  # by the id of each module
-        self._roots: dict[MappedGraph, tuple[Path, ...]] = {}
+        self._roots: dict[MappedGraph, tuple[ModulePath, ...]] = {}
         self._marks: dict[tuple[Any, ...], LaunchMarks] = {}
         self._first_graphs: dict[CodeType, MappedGraph] = {}
 
-    def mapped(self, compiled: Any, stack: MarkStack) -> MappedGraph | None:
+    def mapped(self, compiled: Any, stack: RangeStack) -> MappedGraph | None:
         if running.is_prepared(compiled):
             return running.mapped(compiled)
         with _as_overhead(stack):
             return running.mapped(compiled)
 
-    def scope(self, graph: MappedGraph, caller: Caller, owner: str) -> Scope:
+    def scope(self, graph: MappedGraph, caller: CompiledFrame, owner: str) -> Scope:
         with module_paths.variables_of(caller.function) as variables:
             if graph not in self._roots:
                 self._roots[graph] = root_paths(graph.map, variables)
             return scope_of(owner, self._roots[graph], variables)
 
-    def is_first_of_function(self, graph: MappedGraph, caller: Caller) -> bool:
+    def is_first_of_function(self, graph: MappedGraph, caller: CompiledFrame) -> bool:
         """DDP cuts a function's graph into several, and each has the module calls of the whole function."""
         return self._first_graphs.setdefault(caller.function.f_code, graph) is graph
 
-    def marks(self, graph: MappedGraph, scope: Scope, stack: MarkStack) -> LaunchMarks:
+    def marks(self, graph: MappedGraph, scope: Scope, stack: RangeStack) -> LaunchMarks:
         key = (graph, *scope.key())
         if key not in self._marks:
             with _as_overhead(stack):
@@ -226,7 +228,7 @@ class KnownGraphs:
 
 
 @contextlib.contextmanager
-def _as_overhead(stack: MarkStack) -> Iterator[None]:
+def _as_overhead(stack: RangeStack) -> Iterator[None]:
     entry = stack.push(mark_of(Kind.OVERHEAD, "profiler"))
     try:
         yield

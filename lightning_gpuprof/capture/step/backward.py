@@ -8,12 +8,12 @@ from typing import Any
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture.step import autograd_graph
-from lightning_gpuprof.capture.step.holdings import StepHoldings
+from lightning_gpuprof.capture.step.holdings import StepBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
 from lightning_gpuprof.capture.step.ranges import (
-    Mark,
-    MarkStack,
-    OpenRanges,
+    RangeMark,
+    RangeStack,
+    StepRanges,
     backward_range_mark,
     backward_thread_mark,
     tool_is_listening,
@@ -36,7 +36,7 @@ class BackwardWatch:
     """
 
     def __init__(
-        self, model: ModelMap, ranges: OpenRanges, guard: Callable[..., Any], holdings: StepHoldings, timer: Timer
+        self, model: ModelMap, ranges: StepRanges, guard: Callable[..., Any], holdings: StepBlocks, timer: Timer
     ) -> None:
         live_ranges = timer.needs_backward_ranges or tool_is_listening()
         self.depth = 0
@@ -136,10 +136,10 @@ class BackwardWatch:
 class BackwardRanges:
     """A layer's range lasts until another layer's node starts, so it holds the engine's sums of gradients too."""
 
-    def __init__(self, stack: Callable[[], MarkStack], guard: Callable[..., Any]) -> None:
+    def __init__(self, stack: Callable[[], RangeStack], guard: Callable[..., Any]) -> None:
         self.layer: str | None = None  # of the last node that started
         self._stack, self._guard = stack, guard
-        self._marks: dict[tuple[str, tuple[str, ...]], list[Mark]] = {}
+        self._marks: dict[tuple[str, tuple[str, ...]], list[RangeMark]] = {}
         self._closing_queued = False
 
     @contextlib.contextmanager
@@ -157,13 +157,13 @@ class BackwardRanges:
             del nodes  # or the graph outlives its backward
             yield
 
-    def _marks_for(self, layer: str, ranges: tuple[str, ...]) -> list[Mark]:
+    def _marks_for(self, layer: str, ranges: tuple[str, ...]) -> list[RangeMark]:
         if (layer, ranges) not in self._marks:
             inner = [backward_range_mark(layer, name) for name in ranges]
-            self._marks[layer, ranges] = [Mark(Kind.LAYER_BACKWARD, layer), *inner]
+            self._marks[layer, ranges] = [RangeMark(Kind.LAYER_BACKWARD, layer), *inner]
         return self._marks[layer, ranges]
 
-    def _switch(self, marks: list[Mark], _gradients: Any) -> None:
+    def _switch(self, marks: list[RangeMark], _gradients: Any) -> None:
         stack = self._stack()
         self.layer = marks[0].name
         if not self._closing_queued:

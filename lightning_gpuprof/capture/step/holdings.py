@@ -60,7 +60,7 @@ class ModelBlocks:
         return list(found.values())
 
 
-class StepHoldings:
+class StepBlocks:
     """Collects one step's holdings, if its timer sees allocations. An empty range in the trace dates each."""
 
     def __init__(self, model: ModelMap, timer: Timer) -> None:

@@ -92,7 +92,7 @@ def _table_of(embedding: nn.Embedding) -> int:
     return id(own_parameters(embedding).get("weight", embedding))
 
 
-class _Call(NamedTuple):
+class _FirstCall(NamedTuple):
     shapes: list[list[int]]
     dtype: str | None
     source: str | None
@@ -109,7 +109,7 @@ class FirstCalls:
 
     def __init__(self) -> None:
         self.update_source: str | None = None
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _FirstCall] = {}
 
     def note_layer(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         if name in self._calls:
@@ -117,7 +117,7 @@ class FirstCalls:
         tensors = [tensor for tensor in islice(tensors_in(args, depth=2), _TENSORS_KEPT) if not tensor.is_nested]
         shapes = [[size for size in tensor.shape if isinstance(size, int)] for tensor in tensors]
         dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else None
-        self._calls[name] = _Call(shapes, dtype, _direct_source(), *_definition(module))
+        self._calls[name] = _FirstCall(shapes, dtype, _direct_source(), *_definition(module))
 
     def note_update(self) -> None:
         self.update_source = self.update_source or _direct_source()

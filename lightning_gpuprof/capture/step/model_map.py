@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.capture.laps import stored_values
-from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.schema.records import Layer, Model, encodable
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import deepspeed, hugging_face, module_parts, tensors
@@ -34,12 +34,12 @@ class ModelMap:
     """
 
     def __init__(self, model: nn.Module, earlier: "ModelMap | None" = None, keeps_names: bool = False) -> None:
-        self.marks: dict[int, Mark] = {}
+        self.marks: dict[int, RangeMark] = {}
         self._root = weakref.ref(model)
         self._types: dict[str, str] = {}
         self._references: list[tuple[str, weakref.ref[nn.Module]]] = []
         self._layers_of_parameters: dict[int, str] = {}
-        self._marks_by_layer: dict[tuple[str, str], Mark] = {} if earlier is None else earlier._marks_by_layer
+        self._marks_by_layer: dict[tuple[str, str], RangeMark] = {} if earlier is None else earlier._marks_by_layer
         self._given_names: _Names = earlier._given_names if earlier is not None and keeps_names else {}
         self.add_new_modules()
 
@@ -51,7 +51,7 @@ class ModelMap:
         for name, module in named:
             layer = name, self._types[name]
             if layer not in self._marks_by_layer:
-                self._marks_by_layer[layer] = Mark(Kind.LAYER, *layer)
+                self._marks_by_layer[layer] = RangeMark(Kind.LAYER, *layer)
             self.marks[id(module)] = self._marks_by_layer[layer]
             # A dead module's mark is removed, as another may get its id.
             self._references.append((name, weakref.ref(module, functools.partial(self.marks.pop, id(module)))))

@@ -37,7 +37,7 @@ def tool_is_listening() -> bool:
     return type(domain()).__name__ != "DummyDomain"
 
 
-class Mark:
+class RangeMark:
     """A range with its names worked out beforehand, since a model opens thousands in each step."""
 
     __slots__ = ("attributes", "kind", "meaning", "name", "trace_name")
@@ -55,21 +55,21 @@ class Mark:
 
 
 @functools.lru_cache(maxsize=1024)
-def mark_of(kind: Kind, name: str) -> Mark:
-    return Mark(kind, name)
+def mark_of(kind: Kind, name: str) -> RangeMark:
+    return RangeMark(kind, name)
 
 
 @functools.cache
-def backward_thread_mark() -> Mark:
+def backward_thread_mark() -> RangeMark:
     """The ``backward`` range once more, for autograd's threads: NVIDIA's tools match ranges by thread."""
-    mark = Mark(Kind.LAYER_BACKWARD, OUTSIDE)
+    mark = RangeMark(Kind.LAYER_BACKWARD, OUTSIDE)
     mark.meaning, mark.attributes = (Kind.PHASE, "backward"), mark_of(Kind.PHASE, "backward").attributes
     return mark
 
 
-def backward_range_mark(layer: str, name: str) -> Mark:
+def backward_range_mark(layer: str, name: str) -> RangeMark:
     """A user's range once more, inside a layer's backward, around the backward of what ran in that range."""
-    mark = Mark(Kind.LAYER_BACKWARD, layer)
+    mark = RangeMark(Kind.LAYER_BACKWARD, layer)
     mark.meaning = (Kind.RANGE, name)
     mark.attributes = domain().get_event_attributes(
         message=name, color=_KIND_COLOURS[Kind.RANGE], category=nvtx_names.BACKWARD_RANGE
@@ -77,39 +77,39 @@ def backward_range_mark(layer: str, name: str) -> Mark:
     return mark
 
 
-class Listener(Protocol):
-    def enter(self, mark: Mark) -> Any: ...
+class RangeListener(Protocol):
+    def enter(self, mark: RangeMark) -> Any: ...
 
     def exit(self, token: Any) -> None: ...
 
 
-class Entry(Struct, eq=False):
+class OpenRange(Struct, eq=False):
     """One opening of a mark."""
 
-    mark: Mark
+    mark: RangeMark
     owner: object
     layer: str | None
     token: Any
 
 
-class MarkStack:
+class RangeStack:
     """One thread's open ranges. NVTX and the timer see each one open and close, always balanced."""
 
-    def __init__(self, listener: Listener) -> None:
-        self.entries: list[Entry] = []
+    def __init__(self, listener: RangeListener) -> None:
+        self.entries: list[OpenRange] = []
         self.creators: Creators[str | None] = Creators()  # which layer made each autograd node
         self.range_creators: Creators[tuple[str, ...]] = Creators()  # and in which of the user's ranges
         self.thread = threading.get_native_id()
         self._listener = listener
         self._domain = domain()
 
-    def push(self, mark: Mark, owner: object = None) -> Entry:
+    def push(self, mark: RangeMark, owner: object = None) -> OpenRange:
         entries = self.entries
         layer = entries[-1].layer if entries else None
         if mark.kind is Kind.LAYER or mark.kind is Kind.LAYER_BACKWARD:
             layer = mark.name
             self.creators.note(autograd.next_sequence_number(), layer)
-        entry = Entry(mark, owner, layer, self._listener.enter(mark))
+        entry = OpenRange(mark, owner, layer, self._listener.enter(mark))
         self._domain.push_range(mark.attributes)
         entries.append(entry)
         if mark.kind is Kind.RANGE:
@@ -129,7 +129,7 @@ class MarkStack:
         names = (entry.mark.name for entry in self.entries if entry.mark.kind is Kind.RANGE)
         self.range_creators.note(autograd.next_sequence_number(), tuple(dict.fromkeys(names)))
 
-    def close(self, entry: Entry) -> None:
+    def close(self, entry: OpenRange) -> None:
         """Close an entry, with anything left open inside it, unless it is closed already."""
         while entry in self.entries:
             self.pop()
@@ -164,7 +164,7 @@ def _close_abandoned_here() -> None:
         domain().pop_range()
 
 
-class OpenRanges:
+class StepRanges:
     """A stack of ranges for each thread.
 
     Args:
@@ -172,27 +172,27 @@ class OpenRanges:
             call, until backward or the update begins.
     """
 
-    def __init__(self, listener: Listener, infer_forward: bool) -> None:
+    def __init__(self, listener: RangeListener, infer_forward: bool) -> None:
         self._listener = listener
-        self._stacks: dict[int, MarkStack] = {}
+        self._stacks: dict[int, RangeStack] = {}
         self.main = self.stack()
         self._infer_forward = self._in_forward = infer_forward
-        self._forward: Entry | None = None
+        self._forward: OpenRange | None = None
 
-    def stack(self) -> MarkStack:
+    def stack(self) -> RangeStack:
         """The calling thread's."""
         thread = threading.get_ident()
         stack = self._stacks.get(thread)
         if stack is None:
-            stack = self._stacks[thread] = MarkStack(self._listener)
+            stack = self._stacks[thread] = RangeStack(self._listener)
             _close_abandoned_here()
         return stack
 
     def open_step(self, step: int) -> None:
-        self.main.push(Mark(Kind.STEP, str(step), payload=step))
+        self.main.push(RangeMark(Kind.STEP, str(step), payload=step))
         self._settle_forward()
 
-    def open(self, kind: Kind, name: str) -> Entry | None:
+    def open(self, kind: Kind, name: str) -> OpenRange | None:
         """None for a phase that is open already."""
         stack = self.stack()
         if kind is Kind.PHASE:
@@ -204,7 +204,7 @@ class OpenRanges:
                 stack.pop()
         return stack.push(mark_of(kind, name))
 
-    def close(self, entry: Entry | None) -> None:
+    def close(self, entry: OpenRange | None) -> None:
         if entry is not None:
             self.stack().close(entry)
             self._settle_forward()

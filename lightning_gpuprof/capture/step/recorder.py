@@ -18,10 +18,10 @@ from lightning_gpuprof.capture.laps import shared_rows
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
-from lightning_gpuprof.capture.step.holdings import StepHoldings
+from lightning_gpuprof.capture.step.holdings import StepBlocks
 from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
-from lightning_gpuprof.capture.step.ranges import Entry, Mark, MarkStack, OpenRanges, close_abandoned
+from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, close_abandoned
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.schema.memory import STEP_START, KnownTensors
 from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work
@@ -51,7 +51,7 @@ class StepFacts:
     worker_time: WorkerTime | None = None
 
 
-class Recorder:
+class StepRecorder:
     """Receives a step's events from the hooks, and puts its record together.
 
     Hooks call in through `guard`: a fault of ours ends the recording, and never reaches the user's code. It also
@@ -75,13 +75,13 @@ class Recorder:
     ) -> None:
         self.step, self.model = step, model
         self.error: Exception | None = None
-        self.compiling: Entry | None = None
+        self.compiling: OpenRange | None = None
         self.optimizers: dict[int, weakref.ref[Any]] = {}
         self.inputs = StepInputs(model)
         self.first_calls = first_calls or FirstCalls()
         self._timer, self._memory_limit = timer, memory_limit
-        self._ranges = OpenRanges(timer, infer_forward)
-        self._holdings = StepHoldings(model, timer)
+        self._ranges = StepRanges(timer, infer_forward)
+        self._holdings = StepBlocks(model, timer)
         self.backward = BackwardWatch(model, self._ranges, self.guard, self._holdings, timer)
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
@@ -131,7 +131,7 @@ class Recorder:
         self._timer.start(self.step, kind_of_step)
 
     def begin(self) -> None:
-        autograd_threads.sign()
+        autograd_threads.tag_thread()
         self._is_running = True
         self._ranges.open_step(self.step)
 
@@ -165,13 +165,13 @@ class Recorder:
             self.stop()
         return self.error is not None
 
-    def stack(self) -> MarkStack:
+    def stack(self) -> RangeStack:
         return self._ranges.stack()
 
-    def open(self, kind: Kind, name: str) -> Entry | None:
+    def open(self, kind: Kind, name: str) -> OpenRange | None:
         return self._ranges.open(kind, name)
 
-    def close(self, entry: Entry | None) -> None:
+    def close(self, entry: OpenRange | None) -> None:
         self._ranges.close(entry)
 
     def enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
@@ -218,7 +218,7 @@ class Recorder:
         elif self._mark_of(module) is not None:
             self.close(next((entry for entry in reversed(entries) if entry.owner is module), None))
 
-    def _mark_of(self, module: torch.nn.Module) -> Mark | None:
+    def _mark_of(self, module: torch.nn.Module) -> RangeMark | None:
         """If we were given a model that is then called as ``torch.compile(model)``, only that wrapper runs hooks."""
         marks = self.model.marks
         return marks.get(id(module)) or marks.get(id(dynamo.compiled_module(module)))

@@ -44,7 +44,7 @@ _IN_PLACE_ON_A_VIEW = Note(
 
 
 @dataclass
-class _Storage:
+class _SavedStorage:
     """One storage that a graph holds, from the backward call `first` through the call `last`."""
 
     identity: int
@@ -63,7 +63,7 @@ class _Storage:
             return min(self.capacity, sum(self.views.values()))
         return self.capacity
 
-    def absorb(self, other: "_Storage") -> None:
+    def absorb(self, other: "_SavedStorage") -> None:
         self.node, self.last = min(self.node, other.node), max(self.last, other.last)
         self.views |= other.views
         if other.reference is None:
@@ -78,7 +78,7 @@ class SavedTensors:
         self.notes: set[Note] = set()
         self._first_node = autograd.next_sequence_number()
         self._next_nodes: list[int] = []  # for each backward call, the number of the first node that came after it
-        self._seen: list[dict[int, _Storage]] = []  # for each call
+        self._seen: list[dict[int, _SavedStorage]] = []  # for each call
         self._continued_by: dict[int, int] = {}  # a call whose graph was kept -> the last one that went through it
 
     def read(self, walk: Walk, own_tensors: set[int]) -> None:
@@ -86,7 +86,7 @@ class SavedTensors:
         call = len(self._seen)
         self._next_nodes.append(autograd.next_sequence_number())
         self._continued_by.update(dict.fromkeys(walk.continues, call))
-        held: dict[int, _Storage] = {}
+        held: dict[int, _SavedStorage] = {}
         for value, node in self._saved_in(walk.nodes):
             if not self._hold_all(held, value, node) and autograd.can_read_saved():
                 self.notes.add(_UNSIZED)
@@ -124,7 +124,7 @@ class SavedTensors:
             elif node.name().startswith(_EXTENSION_NODE):
                 self.notes.add(_EXTENSION)
 
-    def _hold_all(self, held: dict[int, _Storage], value: Any, node: int) -> bool:
+    def _hold_all(self, held: dict[int, _SavedStorage], value: Any, node: int) -> bool:
         """`value` is a tensor, or what a pack hook has made of one. Returns whether all of it could be sized."""
         inside = tensors_held_by(value)
         if not inside:
@@ -141,9 +141,9 @@ class SavedTensors:
             return False
         return True
 
-    def _hold(self, held: dict[int, _Storage], tensor: torch.Tensor, node: int) -> None:
+    def _hold(self, held: dict[int, _SavedStorage], tensor: torch.Tensor, node: int) -> None:
         identity, capacity = tensors.storage_of(tensor)
-        storage = _Storage(identity, node, capacity)
+        storage = _SavedStorage(identity, node, capacity)
         size = tensor.numel() * tensor.element_size()
         if size < capacity and not self._is_from_this_step(tensor):
             storage.reference = weakref.ref(tensor.untyped_storage())
@@ -192,12 +192,12 @@ class SavedTensors:
             for held in ([] if self._is_out_of_sight else self._seen)
         ]
 
-    def _lifetimes(self) -> list[_Storage]:
+    def _lifetimes(self) -> list[_SavedStorage]:
         """A storage was held at every call since its node was made, and for as long as its graph was kept."""
         kept_until = list(range(len(self._seen)))
         for call in sorted(self._continued_by, reverse=True):
             kept_until[call] = kept_until[self._continued_by[call]]
-        lifetimes: dict[int, list[_Storage]] = {}
+        lifetimes: dict[int, list[_SavedStorage]] = {}
         for call, held in enumerate(self._seen):
             for identity, storage in held.items():
                 storage.first, storage.last = min(call, bisect_right(self._next_nodes, storage.node)), kept_until[call]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.capture.faults import CannotProfile
-from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.schema.memory import KnownTensors
 from lightning_gpuprof.schema.records import Note, Step
 
@@ -36,7 +36,7 @@ class Timer(ABC):
         """A step of the same kind as an earlier one of its window may be recorded lightly: see ``light_steps.py``."""
 
     @abstractmethod
-    def enter(self, mark: Mark) -> Any:
+    def enter(self, mark: RangeMark) -> Any:
         """A range opens on the calling thread. `exit` gets the result back."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Timer(ABC):
         """Write the stopped step in Chrome's format, or raise `CannotProfile` with the reason."""
         raise CannotProfile(f"the {self.name} timer records none. keep_trace needs the kernels or the cpu timer.")
 
-    def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:  # noqa: B027
+    def layer_inputs(self, mark: RangeMark, args: tuple[Any, ...]) -> None:  # noqa: B027
         """A layer is about to run on these positional arguments."""
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_gpuprof.capture.device import Device, has_kernel_timing
+from lightning_gpuprof.capture.device import DeviceInterface, has_kernel_timing
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer, why_no_kernels
 from lightning_gpuprof.capture.timers.range_timers import EventTimer, NsightTimer
@@ -25,7 +25,7 @@ def check_timer(wanted: str, device: torch.device) -> None:
         )
 
 
-def build_timer(wanted: str, device: Device, *, keep_trace: bool) -> Timer:
+def build_timer(wanted: str, device: DeviceInterface, *, keep_trace: bool) -> Timer:
     tool = attached_tool()
     if wanted == "nsight" or (wanted == "auto" and tool):
         if tool is None:

@@ -12,12 +12,12 @@ from msgspec import structs
 
 from lightning_gpuprof.analysis.memory.peaks import raised
 from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.schema.memory import Block, KnownTensor, KnownTensors, Peak
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
-from lightning_gpuprof.torch_internals.allocations import blocks_of
-from lightning_gpuprof.torch_internals.graph_pools import PrivatePools, Segment, of_live_graphs
+from lightning_gpuprof.torch_internals.allocations import allocated_blocks
+from lightning_gpuprof.torch_internals.graph_pools import PoolSegment, PrivatePools, of_live_graphs
 
 _LIKE_PEAKS = 0.01
 
@@ -25,12 +25,12 @@ _LIKE_PEAKS = 0.01
 class DeviceMemory:
     """For an allocator whose allocations Kineto sees."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceInterface) -> None:
         self._device = device
         self._pools = PrivatePools()
         self._allocated: dict[int, int] = {}
         self._reserved: dict[int, int] = {}
-        self._segments: list[Segment] = []
+        self._segments: list[PoolSegment] = []
 
     def before_step(self) -> None:
         gpus = self._device.gpus
@@ -55,7 +55,7 @@ class DeviceMemory:
         # Reading addresses takes a second walk through all events, so only a step that may go higher gets them.
         may_go_higher = highest > trace.explained_bytes or bool(segments) or len(gpus) > 1
         if may_go_higher:
-            trace.holdings, blocks = read_holdings(), blocks_of(result, {span.start for span in spans})
+            trace.holdings, blocks = read_holdings(), allocated_blocks(result, {span.start for span in spans})
             for span in spans:
                 gpu = _gpu_of(span)
                 span.block = block = blocks.get((span.start, span.number, gpu)) or Block(gpu=gpu)
@@ -78,7 +78,7 @@ class DeviceMemory:
             self._device.add_gpu(index)
             self._allocated[index] = (self._device.gpus[index].allocated_bytes() or 0) - net_bytes
 
-    def _pool_segments(self) -> list[Segment]:
+    def _pool_segments(self) -> list[PoolSegment]:
         gpus = self._device.gpus
         segments = self._pools.segments(sum(gpu.ever_reserved_bytes() for gpu in gpus.values()))
         return [segment for segment in segments if segment.gpu in gpus]
@@ -121,7 +121,7 @@ class StepPools:
         unseen_at_start: For each GPU, the part of its pools that did not count as allocated as the step began.
     """
 
-    def __init__(self, before: Sequence[Segment], after: Sequence[Segment]) -> None:
+    def __init__(self, before: Sequence[PoolSegment], after: Sequence[PoolSegment]) -> None:
         self._segments = sorted(after, key=lambda segment: segment.address)
         self._addresses = [segment.address for segment in self._segments]
         allocated = {segment.address: segment.allocated for segment in before}
@@ -146,9 +146,9 @@ class StepPools:
             if block.allocated_bytes is not None:
                 block.allocated_bytes += unseen[block.gpu]
 
-    def _creations(self, allocations: Sequence[Span]) -> dict[Segment, Span]:
+    def _creations(self, allocations: Sequence[Span]) -> dict[PoolSegment, Span]:
         """A capture first empties the cache, so a new segment's addresses may have been ordinary ones before."""
-        creations: dict[Segment, Span] = {}
+        creations: dict[PoolSegment, Span] = {}
         reserved: dict[int, int | None] = {}
         for span in allocations:
             if (block := span.block) is not None and block.address is not None:
@@ -170,7 +170,7 @@ class StepPools:
             KnownTensors("graphs", [KnownTensor(segment.address, segment.size) for segment in self._segments]),
         ]
 
-    def _segment_at(self, address: int | None) -> Segment | None:
+    def _segment_at(self, address: int | None) -> PoolSegment | None:
         if address is None or not (following := bisect_right(self._addresses, address)):
             return None
         segment = self._segments[following - 1]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.capture import attached_cupti
-from lightning_gpuprof.capture.device import Device, profiler_records_kernels
+from lightning_gpuprof.capture.device import DeviceInterface, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
-from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
 from lightning_gpuprof.capture.timers.device_memory import DeviceMemory, ExplainedPeak
 from lightning_gpuprof.capture.timers.light_steps import LightSteps
@@ -29,7 +29,7 @@ _BACKWARD_SCOPE = 1
 class KinetoTimer(Timer):
     """Times each operator with torch's profiler: by its kernels, or else on the host."""
 
-    def __init__(self, device: Device, kernels: bool, keep_trace: bool = False) -> None:
+    def __init__(self, device: DeviceInterface, kernels: bool, keep_trace: bool = False) -> None:
         self.name = "kernels" if kernels else "cpu"
         self._device, self._kernels, self._keep_trace = device, kernels, keep_trace
         self._reader = TraceReader(on_device=kernels)
@@ -54,7 +54,7 @@ class KinetoTimer(Timer):
     def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
         self._reader.check_no_range_was_left_open()
         device = self._device
-        may_be_light = kind_of_step is not None and self._may_be_light() and not host_collectives.may_run()
+        may_be_light = kind_of_step is not None and self._may_be_light() and not host_collectives.has_host_collectives()
         self._steps.start(kind_of_step if may_be_light and kineto.OPERATOR_SWITCH.available() else None)
         self._session = kineto.KinetoSession(
             device.profiler_type if self._kernels else None, for_saving=self._keep_trace
@@ -75,13 +75,13 @@ class KinetoTimer(Timer):
     def forget_steps(self) -> None:
         self._steps.forget()
 
-    def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:
+    def layer_inputs(self, mark: RangeMark, args: tuple[Any, ...]) -> None:
         self._steps.layer_inputs(args)
 
     def repeats_backward(self) -> bool:
         return self._steps.repeats_backward()
 
-    def enter(self, mark: Mark) -> Any:
+    def enter(self, mark: RangeMark) -> Any:
         if mark.kind is Kind.LAYER_BACKWARD:  # the trace has the nodes themselves
             self._steps.backward_reached(mark.name)
             return None
@@ -154,7 +154,7 @@ class KinetoTimer(Timer):
 class FlopCounter(KinetoTimer):
     """Counts for the timers that see no operators. It needs no CUPTI, and its times mean nothing."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceInterface) -> None:
         super().__init__(device, kernels=False)
         self._for_the_step = contextlib.ExitStack()
 
@@ -181,7 +181,7 @@ def _is_whole(path: Path) -> bool:
     return b'"traceName"' in end and end.rstrip().endswith(b"}")
 
 
-def why_no_kernels(device: Device) -> str | None:
+def why_no_kernels(device: DeviceInterface) -> str | None:
     """None if Kineto gives a probe kernel back. Without CUPTI it fails silently."""
     if not profiler_records_kernels():
         return "this build of torch has no CUPTI support"

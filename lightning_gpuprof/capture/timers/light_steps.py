@@ -20,9 +20,9 @@ from lightning_gpuprof.analysis.attribution.intervals import Intervals
 from lightning_gpuprof.analysis.attribution.repeats import Cut, StepTemplate, template_of
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import attribute
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.step.model_map import tensors_in
-from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.capture.timers.base import KindOfStep
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Trace
@@ -35,7 +35,7 @@ _MOST_KINDS = 4
 _LIKE_LEVELS = 0.005  # of a step's peak: one that begins with more memory than that in addition has a peak to explain
 
 
-class _Edge(Struct, frozen=True, gc=False):
+class _RangeEdge(Struct, frozen=True, gc=False):
     """All that is known as a range opens or closes."""
 
     opens: tuple[Kind, str] | None
@@ -44,12 +44,12 @@ class _Edge(Struct, frozen=True, gc=False):
 
 
 @dataclass
-class _Course:
+class _RangeSequence:
     """How one step went."""
 
     first_node: int
     level: int  # the device's allocated bytes as it began
-    edges: list[_Edge] = field(default_factory=list)
+    edges: list[_RangeEdge] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)  # of each, among all the edges of compared ranges
     calls: list[tuple[int, int]] = field(default_factory=list)  # the indices of each one's first and last edge
     all_edges: int = 0
@@ -73,7 +73,7 @@ class _Course:
 
 
 class _FullStep(NamedTuple):
-    course: _Course
+    course: _RangeSequence
     template: StepTemplate
     highest_level: float  # with which a step that repeats it may begin
 
@@ -88,7 +88,7 @@ class LightSteps:
         has_light_backward: Of the running step, or else of the last one.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceInterface) -> None:
         self._device = device
         self._earlier: dict[Hashable, _FullStep] = {}  # by the kind of step
         self._has_differed = False
@@ -103,13 +103,15 @@ class LightSteps:
         self._requested_bytes = self._device.ever_requested_bytes() if may_be_light else 0
         self._kind_of_step = kind_of_step if self._requested_bytes else None
         self._thread = None if self._kind_of_step is None else get_ident()  # while there is reason to follow the step
-        self._course = _Course(autograd.next_sequence_number(), (may_be_light and self._device.allocated_bytes()) or 0)
+        self._course = _RangeSequence(
+            autograd.next_sequence_number(), (may_be_light and self._device.allocated_bytes()) or 0
+        )
         self._kind: Hashable | None = None
         self._followed: _FullStep | None = None
         self._is_alike = False  # all edges so far are those of the followed step
         self._alike_edges = 0
         self.has_light_backward = self._differs_in_backward = False
-        self._open: list[Mark] = []
+        self._open: list[RangeMark] = []
         self._inputs: Hashable = ()
         self._backward_layers: list[str] = []  # of the running call, for a timer that has their ranges
         self._call_depth = self._call_start = 0  # the depth is 0 outside calls
@@ -136,9 +138,9 @@ class LightSteps:
         nodes = autograd.next_sequence_number() - self._course.first_node
         facts = () if self._call_depth else self._before_call(self._device.ever_requested_bytes())
         expected = self._followed.course.edges[self._alike_edges : self._alike_edges + 1]
-        return expected == [_Edge(_BACKWARD, nodes, facts)]
+        return expected == [_RangeEdge(_BACKWARD, nodes, facts)]
 
-    def opened(self, mark: Mark) -> None:
+    def opened(self, mark: RangeMark) -> None:
         """The range is in the trace."""
         if get_ident() != self._thread:
             return
@@ -196,7 +198,7 @@ class LightSteps:
 
     def _add(self, opens: tuple[Kind, str] | None, facts: Hashable) -> None:
         course = self._course
-        edge = _Edge(opens, autograd.next_sequence_number() - course.first_node, facts)
+        edge = _RangeEdge(opens, autograd.next_sequence_number() - course.first_node, facts)
         course.edges.append(edge)
         course.positions.append(course.all_edges)
         if self._is_alike and self._followed is not None:
@@ -260,7 +262,7 @@ class LightSteps:
         return template.reduce(trace, course.calls_until(alike), cut)
 
 
-def _differs_only_from(index: int, course: _Course, followed: _FullStep) -> bool:
+def _differs_only_from(index: int, course: _RangeSequence, followed: _FullStep) -> bool:
     """Whether the work since the last edge was still the same. Matmuls there may have made a layer's new inputs."""
     edge, expected, times = course.edges[index], followed.course.edges[index], followed.course.times
     both_close = edge.opens is None and expected.opens is None

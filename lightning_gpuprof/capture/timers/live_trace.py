@@ -25,7 +25,7 @@ _OPERATOR, _NODE = Kind.OPERATOR, Kind.NODE  # a member of an Enum is slow to lo
 _VIEW_DETAILS = frozenset({"aten::as_strided", "aten::_reshape_alias"})
 
 
-class _Origin(Enum):
+class _EventSource(Enum):
     """Where the events of one name come from."""
 
     TORCH = auto()  # an operator, an autograd node or a range of ours: on the host, and nested with the others
@@ -39,7 +39,7 @@ class _Origin(Enum):
 class _Meaning(Struct):
     """What all events of one name are. Each question to an event takes a microsecond, and a step has many."""
 
-    origin: _Origin
+    origin: _EventSource
     kind: Kind = Kind.NOTE
     label: str = ""
     has_formula: bool = False
@@ -73,7 +73,12 @@ class TraceReader:
         allocations = []
         known, self._meanings = self._meanings, {}
         meanings, has_device = self._meanings, self._on_device
-        from_torch, allocator, runtime, launch = _Origin.TORCH, _Origin.ALLOCATOR, _Origin.RUNTIME, Kind.LAUNCH
+        from_torch, allocator, runtime, launch = (
+            _EventSource.TORCH,
+            _EventSource.ALLOCATOR,
+            _EventSource.RUNTIME,
+            Kind.LAUNCH,
+        )
         for event in events:
             name = event.name()
             meaning = meanings.get(name) or meanings.setdefault(name, known.get(name) or _meaning(name, event))
@@ -85,13 +90,13 @@ class TraceReader:
                     span = _host_span(event, name, meaning)
                     if span.end >= span.start:
                         threads[event.device_resource_id()].append(span)
-            elif origin is _Origin.ANYWHERE and event.device_type() == DeviceType.CPU:
+            elif origin is _EventSource.ANYWHERE and event.device_type() == DeviceType.CPU:
                 others.append((event, event.device_resource_id(), _host_span(event, name, meaning)))
-            elif has_device and origin is not _Origin.NOWHERE and (duration := event.duration_ns()) >= 0:
+            elif has_device and origin is not _EventSource.NOWHERE and (duration := event.duration_ns()) >= 0:
                 start, correlation = event.start_ns(), event.correlation_id()
                 if origin is runtime:
                     threads[event.device_resource_id()].append(Span(launch, name, start, start + duration, correlation))
-                elif origin is _Origin.DEVICE or not _is_no_work(name, event):
+                elif origin is _EventSource.DEVICE or not _is_no_work(name, event):
                     trace.activities.append(event_names.device_activity(name, start, start + duration, correlation))
         if has_device:
             _add_allocations(allocations, threads)
@@ -143,16 +148,16 @@ def _meaning(name: str, event: Any) -> _Meaning:
     """From the first event of this name. A Triton kernel shares its name with the range around its launch."""
     annotation = event.is_user_annotation()
     if name == _ALLOCATION:
-        return _Meaning(_Origin.ALLOCATOR)
+        return _Meaning(_EventSource.ALLOCATOR)
     if name == _OUT_OF_MEMORY or name in event_names.RUNTIME_QUERIES:
-        return _Meaning(_Origin.NOWHERE)
+        return _Meaning(_EventSource.NOWHERE)
     if not annotation and _RUNTIME_CALL.match(name) and event.device_type() == DeviceType.CPU:
-        return _Meaning(_Origin.RUNTIME)
+        return _Meaning(_EventSource.RUNTIME)
     if name.startswith(("void ", "Memcpy ", "Memset ")) and event.device_type() != DeviceType.CPU:
-        return _Meaning(_Origin.DEVICE)
+        return _Meaning(_EventSource.DEVICE)
     kind, label = event_names.classify_beside_ours(name, annotation)
     is_nested = name.startswith("aten::") or kind is Kind.NODE or (event_names.is_ours(name) and not annotation)
-    return _Meaning(_Origin.TORCH if is_nested else _Origin.ANYWHERE, kind, label, has_formula(name))
+    return _Meaning(_EventSource.TORCH if is_nested else _EventSource.ANYWHERE, kind, label, has_formula(name))
 
 
 def _host_span(event: Any, name: str, meaning: _Meaning) -> Span:

@@ -7,7 +7,7 @@ one more with each session of a process: https://github.com/pytorch/pytorch/issu
 from collections.abc import Iterable
 from math import inf
 
-from lightning_gpuprof.capture.device import Device
+from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.schema.trace import Kind, Trace
 
 _SPARE, _MOST = 32, 8192
@@ -15,7 +15,7 @@ _count = _SPARE
 _KINETOS_WARNING = "Exceeded max GPU buffer count"
 
 
-def launch_padding(device: Device) -> None:
+def launch_padding(device: DeviceInterface) -> None:
     """Empty kernels at the start of a session, for CUPTI to lose in place of the step's."""
     device.launch_empty_kernels(_count)
 

@@ -13,9 +13,9 @@ from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.join import joined, with_unknown_flops
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
-from lightning_gpuprof.capture.device import Device, has_nvtx
+from lightning_gpuprof.capture.device import DeviceInterface, has_nvtx
 from lightning_gpuprof.capture.step import ranges
-from lightning_gpuprof.capture.step.ranges import Mark
+from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
 from lightning_gpuprof.capture.timers.kernels import FlopCounter
 from lightning_gpuprof.errors import warn
@@ -39,7 +39,7 @@ class RangeTimer(Timer):
 
     needs_backward_ranges = True
 
-    def __init__(self, device: Device, notes: tuple[Note, ...] = ()) -> None:
+    def __init__(self, device: DeviceInterface, notes: tuple[Note, ...] = ()) -> None:
         self.notes = notes
         self._counter = FlopCounter(device)
         self._counting = False
@@ -57,11 +57,11 @@ class RangeTimer(Timer):
     def forget_steps(self) -> None:
         self._counter.forget_steps()
 
-    def layer_inputs(self, mark: Mark, args: tuple[Any, ...]) -> None:
+    def layer_inputs(self, mark: RangeMark, args: tuple[Any, ...]) -> None:
         if self._counting:
             self._counter.layer_inputs(mark, args)
 
-    def enter(self, mark: Mark) -> Any:
+    def enter(self, mark: RangeMark) -> Any:
         counted = self._counter.enter(mark) if self._counting else None
         kind, name = mark.meaning
         span = Span(kind, name, self._edge(), _OPEN, int(name) if kind is Kind.STEP else -1)
@@ -103,7 +103,7 @@ class RangeTimer(Timer):
         return counts and joined(step, counts=counts, times=step)
 
 
-class _Edge(NamedTuple):
+class _RecordedEvent(NamedTuple):
     host_ns: int
     thread: Hashable
     timestamp: Any
@@ -114,10 +114,10 @@ class EventTimer(RangeTimer):
 
     name = "events"
 
-    def __init__(self, device: Device, notes: tuple[Note, ...] = ()) -> None:
+    def __init__(self, device: DeviceInterface, notes: tuple[Note, ...] = ()) -> None:
         super().__init__(device, (*notes, _MEANING))
         self._device = device
-        self._edges: list[_Edge] = []
+        self._edges: list[_RecordedEvent] = []
         self._spare: list[Any] = []
         self._elapsed_ns = 0
         self._lock = threading.Lock()  # so that the list has the stream's order
@@ -132,7 +132,7 @@ class EventTimer(RangeTimer):
             now = super()._edge()
             if not self._device.is_capturing_graph():
                 timestamp = self._device.timestamp(self._stream, reuse=self._spare.pop() if self._spare else None)
-                self._edges.append(_Edge(now, threading.get_ident(), timestamp))
+                self._edges.append(_RecordedEvent(now, threading.get_ident(), timestamp))
         return now
 
     def reduce(self, weight_gradients: WeightGradients) -> Step | None:
@@ -169,7 +169,7 @@ class NsightTimer(RangeTimer):
 
     name = "nsight"
 
-    def __init__(self, device: Device, tool: str | None) -> None:
+    def __init__(self, device: DeviceInterface, tool: str | None) -> None:
         super().__init__(device, (Note(nvtx_names.AWAITS_REPORT, _REPORT),) if tool == "nsys" else ())
         self._profile: str | None = None
         self._operators = os.environ.get(nvtx_names.OPERATORS_VARIABLE) == "1"

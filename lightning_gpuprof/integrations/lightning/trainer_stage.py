@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session
-from lightning_gpuprof.capture.step.ranges import Entry
+from lightning_gpuprof.capture.step.ranges import OpenRange
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.formats.kineto.event_names import lightning_phase
 from lightning_gpuprof.integrations import final_report
@@ -47,7 +47,7 @@ class TrainerStage:
         self._tells_loss = self._in_batch = False
         self._is_ending = False  # a recorded step's batch is done, while the hooks after ours still run
         self._following_actions: contextlib.ExitStack | None = None
-        self._open_phases: dict[str, Entry | None] = {}
+        self._open_phases: dict[str, OpenRange | None] = {}
 
     def _label_and_folder(self) -> tuple[str, Path]:
         """Loggers know their folder on rank 0 alone, and ``trainer.log_dir`` is a collective."""

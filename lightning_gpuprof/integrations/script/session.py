@@ -20,7 +20,7 @@ from torch import nn
 
 from lightning_gpuprof.capture import observer
 from lightning_gpuprof.capture.device import device_of, is_capturing_graph
-from lightning_gpuprof.capture.laps import Lap, first_tensors
+from lightning_gpuprof.capture.laps import StepStats, first_tensors
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session, guarded
 from lightning_gpuprof.capture.step.autograd_graph import reaches_before
@@ -273,7 +273,7 @@ class ScriptSession(Session):
         if not self._here.finder.has_backward:  # else the step may still go on
             self._here.sightings.clear()
         if not self.is_running:
-            self.observer.lap = Lap()
+            self.observer.lap = StepStats()
         self.drop_step(activity)
 
     def is_given_the_batch(self, if_new: bool) -> bool:

@@ -13,8 +13,8 @@ from lightning_gpuprof import garbage_collector
 from lightning_gpuprof.analysis.totals.steady_steps import steady_among
 from lightning_gpuprof.capture.device import device_for
 from lightning_gpuprof.capture.faults import reason_for
-from lightning_gpuprof.capture.history import History
-from lightning_gpuprof.capture.laps import Lap
+from lightning_gpuprof.capture.history import RunHistory
+from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.formats import trial_status
@@ -52,7 +52,7 @@ class MeasuredTrial:
         self.steps, self.records = request.steps, request.records
         self.method: TrialMethod | None = None
         self._proposes, self._script = request.proposes, script
-        self._laps: list[Lap] = []
+        self._laps: list[StepStats] = []
         self._total_steps: int | None = None
         self._progress_due = 0.0
 
@@ -64,7 +64,7 @@ class MeasuredTrial:
             return run
         return replace(run, plan=replace(run.plan, total_steps=min(self.steps, self._total_steps or self.steps)))
 
-    def add(self, lap: Lap) -> None:
+    def add(self, lap: StepStats) -> None:
         self._laps.append(lap)
         self._script.step_ended(lap)
         if (now := time.monotonic()) >= self._progress_due:
@@ -73,7 +73,7 @@ class MeasuredTrial:
         if self.method is not None and len(self._laps) == WARM_UP_STEPS:  # a few may only be a Trainer's warm-up
             self.method.check()
 
-    def end(self, history: History, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
+    def end(self, history: RunHistory, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
         # A search for the learning rate hides its steps from callbacks. The training may follow either.
         if not self._laps or (self._script.trainer is not None and self._script.trainer.fast_dev_run):
             return
@@ -91,7 +91,7 @@ class MeasuredTrial:
     def fail(self, error: Exception) -> NoReturn:
         fail(f"it cannot be measured: {reason_for(error)}")
 
-    def _measurement(self, history: History, ranks: Ranks, is_cut_short: bool) -> Measurement:
+    def _measurement(self, history: RunHistory, ranks: Ranks, is_cut_short: bool) -> Measurement:
         laps, watch = self._laps, self._script.loaders
         uses = {loader: watch.uses[loader] for loader in watch.of_training()}
         cycles = [record for record in history.records if isinstance(record, Cycle)]
@@ -115,7 +115,7 @@ class MeasuredTrial:
             peak_bytes=self._peak_bytes(history),
         )
 
-    def _peak_bytes(self, history: History) -> int | None:
+    def _peak_bytes(self, history: RunHistory) -> int | None:
         """The history has the peaks from before the script reset torch's, and torch those from before the history."""
         device = device_for(self._script.device)
         if device.is_cpu:
@@ -132,12 +132,12 @@ def _restart(epoch_steps: int, use: LoaderUsage, cycles: list[Cycle], loop: str)
     return Restart(epoch_steps, time_s, in_cycles_s=sum(starts_s[step] for step in steady))
 
 
-def _loss_of(lap: Lap) -> float | None:
+def _loss_of(lap: StepStats) -> float | None:
     is_known = lap.losses and all(loss is not None for loss in lap.losses)
     return sum(map(float, lap.losses)) if is_known else None
 
 
-def _samples_of_updates(laps: list[Lap]) -> Iterator[int]:
+def _samples_of_updates(laps: list[StepStats]) -> Iterator[int]:
     samples = 0
     for lap in laps:
         samples += (lap.load and lap.load.samples) or 0

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gpuprof.capture.laps import Lap, first_tensors
+from lightning_gpuprof.capture.laps import StepStats, first_tensors
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.user_code import OURS, frames_from, library_of, users_line
 from lightning_gpuprof.formats import trial_status
@@ -144,7 +144,7 @@ class LoaderWatch:
         patches.route(torch.utils.data, "get_worker_info", _asking_for_worker)
         self._for_good.enter_context(loaders.fetches_wrapped(self._noting_batches))
 
-    def step_ended(self, lap: Lap) -> None:
+    def step_ended(self, lap: StepStats) -> None:
         self._step = lap.step + 1
         for feed, _ in lap.batches:
             if (loader := self._latest.get((feed.inner or feed).source)) is not None:
@@ -328,7 +328,7 @@ class ScriptWatch:
         for action in self.before_training:
             action()
 
-    def step_ended(self, lap: Lap) -> None:
+    def step_ended(self, lap: StepStats) -> None:
         if lap.has_backward:
             self._for_the_first_step.close()
         self.loaders.step_ended(lap)

@@ -11,7 +11,7 @@ import torch
 
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.torch_internals.features import find
-from lightning_gpuprof.torch_internals.inductor.graph_map import Operation, Origin, Size
+from lightning_gpuprof.torch_internals.inductor.graph_map import GraphOperation, ModuleOrigin, Size
 
 SIZE_PRINTER = "torch._inductor.codegen.wrapper:pexpr"
 _ORIGINS = "lightning_gpuprof_origins"  # in the meta of a node that a rewrite made
@@ -31,11 +31,11 @@ _FREE = (
 )
 
 
-def origins_of(node: Any) -> tuple[Origin, ...]:
+def origins_of(node: Any) -> tuple[ModuleOrigin, ...]:
     """Empty for a node that belongs to no module's code, such as a sum of gradients or a folded constant."""
     meta = node.meta
     if _ORIGINS in meta:
-        origins: tuple[Origin, ...] = meta[_ORIGINS]
+        origins: tuple[ModuleOrigin, ...] = meta[_ORIGINS]
         return origins
     stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
     if not stack and _wraps_random_operator(node):  # torch leaves the operator's metadata on its results alone
@@ -46,10 +46,10 @@ def origins_of(node: Any) -> tuple[Origin, ...]:
         sums_gradients = backward and "fwd_nn_module_stack" not in meta and operator_name(node) == "aten::add"
         if sums_gradients or "original_aten" not in meta:
             return ()
-    return (Origin(tuple(path for path, _ in (stack or {}).values()), backward),)
+    return (ModuleOrigin(tuple(path for path, _ in (stack or {}).values()), backward),)
 
 
-def origins_of_all(nodes: Iterable[Any]) -> tuple[Origin, ...]:
+def origins_of_all(nodes: Iterable[Any]) -> tuple[ModuleOrigin, ...]:
     return tuple(dict.fromkeys(origin for node in nodes for origin in origins_of(node)))
 
 
@@ -75,9 +75,9 @@ def is_matmul(node: Any) -> bool:
     return _OPERATIONS in node.meta or registry.has_formula(operator_name(node))
 
 
-def operations_of(node: Any) -> tuple[Operation, ...]:
+def operations_of(node: Any) -> tuple[GraphOperation, ...]:
     if _OPERATIONS in node.meta:
-        operations: tuple[Operation, ...] = node.meta[_OPERATIONS]
+        operations: tuple[GraphOperation, ...] = node.meta[_OPERATIONS]
         return operations
     name = operator_name(node)
     if not name:
@@ -89,10 +89,10 @@ def operations_of(node: Any) -> tuple[Operation, ...]:
         shapes.append(tuple(map(_size, value.shape)) if is_tensor else ())
         dtypes.append(_dtype_name(value) if is_tensor else None)
         scalars.append(value if _is_scalar(value) else None)
-    return (Operation(_first_origin(node), name, tuple(shapes), tuple(dtypes), tuple(scalars)),)
+    return (GraphOperation(_first_origin(node), name, tuple(shapes), tuple(dtypes), tuple(scalars)),)
 
 
-def decomposed_matmul(node: Any) -> Operation | None:
+def decomposed_matmul(node: Any) -> GraphOperation | None:
     """Inductor turns a thin matmul into a multiplication and a sum: one multiply-add for each element of the former."""
     original = getattr(node.meta.get("original_aten"), "_schema", None)
     if operator_name(node) != "aten::mul" or original is None or not _MATMULS.match(original.name):
@@ -101,7 +101,7 @@ def decomposed_matmul(node: Any) -> Operation | None:
         return None
     result = node.meta["val"]
     vector, dtype = (_size(result.numel()),), _dtype_name(result)
-    return Operation(_first_origin(node), "aten::dot", (vector, vector), (dtype, dtype), (None, None))
+    return GraphOperation(_first_origin(node), "aten::dot", (vector, vector), (dtype, dtype), (None, None))
 
 
 @contextlib.contextmanager
@@ -145,7 +145,7 @@ def fingerprint(module: Any) -> str:
     return digest.hexdigest()
 
 
-def _of_one_pass(origins: tuple[Origin, ...], node: Any) -> tuple[Origin, ...]:
+def _of_one_pass(origins: tuple[ModuleOrigin, ...], node: Any) -> tuple[ModuleOrigin, ...]:
     """A rewrite of attention matches forward and backward at once, and adds one operator for each."""
     if not is_matmul(node) or len({origin.backward for origin in origins}) < 2:
         return origins
@@ -171,8 +171,8 @@ def _arguments(node: Any) -> list[Any]:
     return [*args, *(node.kwargs.get(later.name, later.default_value) for later in declared[len(args) :])]
 
 
-def _first_origin(node: Any) -> Origin:
-    return next(iter(origins_of(node)), Origin((), backward=True))
+def _first_origin(node: Any) -> ModuleOrigin:
+    return next(iter(origins_of(node)), ModuleOrigin((), backward=True))
 
 
 def _size(size: Any) -> Size:

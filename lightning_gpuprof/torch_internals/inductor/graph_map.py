@@ -20,17 +20,17 @@ _ATTRIBUTE = "_lightning_gpuprof_map"
 Size = int | str  # a number, or a Python expression of the graph's symbols
 
 
-class Origin(Struct, frozen=True, array_like=True):
+class ModuleOrigin(Struct, frozen=True, array_like=True):
     """Where in the model an operation comes from."""
 
     modules: tuple[str, ...]  # the calls that were open, outermost first
     backward: bool
 
 
-class Operation(Struct, frozen=True, array_like=True):
+class GraphOperation(Struct, frozen=True, array_like=True):
     """An operator call that may have FLOPs. The fields are those of a `Call`."""
 
-    origin: Origin
+    origin: ModuleOrigin
     name: str
     shapes: tuple[tuple[Size, ...], ...] = ()
     dtypes: tuple[str | None, ...] = ()
@@ -48,8 +48,8 @@ class Operation(Struct, frozen=True, array_like=True):
 class Statement(Struct, array_like=True):
     """A statement of the graph's Python wrapper that does work."""
 
-    origins: tuple[Origin, ...] = ()  # none: it works for the graph as a whole
-    operations: tuple[Operation, ...] = ()
+    origins: tuple[ModuleOrigin, ...] = ()  # none: it works for the graph as a whole
+    operations: tuple[GraphOperation, ...] = ()
     traced: bool = False  # it calls an operator, which a trace shows
     kernel: str = ""  # the name of a generated kernel
 
@@ -58,9 +58,9 @@ class GraphMap(Struct):
     backward: bool
     statements: dict[int, Statement]  # by line
     module_calls: dict[str, int] = field(default_factory=dict)  # of the whole compiled function
-    lookups: tuple[Operation, ...] = ()  # of embeddings, which tell the number of tokens
+    lookups: tuple[GraphOperation, ...] = ()  # of embeddings, which tell the number of tokens
     symbols: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # the input that has each, and its axis
-    saved_for: dict[int, Origin] = field(default_factory=dict)  # the first to need each input of a backward graph
+    saved_for: dict[int, ModuleOrigin] = field(default_factory=dict)  # the first to need each input of a backward graph
 
     def symbol_values(self, inputs: Sequence[Any]) -> dict[str, int]:
         return {

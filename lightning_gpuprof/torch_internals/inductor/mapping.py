@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_gpuprof.torch_internals.inductor import fx_nodes
-from lightning_gpuprof.torch_internals.inductor.graph_map import GraphMap, Operation, Origin, Statement
+from lightning_gpuprof.torch_internals.inductor.graph_map import GraphMap, GraphOperation, ModuleOrigin, Statement
 from lightning_gpuprof.torch_internals.inductor.wrapper_code import WorkStatement, work_statements
 
 _BUFFER = re.compile(r"\bbuf\d+\b")
-_FOR_THE_GRAPH = Origin((), backward=True)
+_FOR_THE_GRAPH = ModuleOrigin((), backward=True)
 
 
 class KernelCall(NamedTuple):
@@ -70,7 +70,7 @@ class _Mapper:
             for callee in _callees_of(node.node) if node.is_extern() else ():
                 self._library_calls.setdefault(callee, []).append(node.node)
         self._decomposed: set[Any] = set()  # a kernel may compute again what another has counted
-        self._last_origins: tuple[Origin, ...] = ()
+        self._last_origins: tuple[ModuleOrigin, ...] = ()
 
     def has_unmatched_kernels(self) -> bool:
         return any(self._kernels.values())
@@ -85,7 +85,7 @@ class _Mapper:
             chosen = next((index for index, node in enumerate(candidates) if node.get_name() in found.names), 0)
             return _library_call(candidates.pop(chosen))
         if found.runs_subgraph:
-            return Statement(operations=(Operation(_FOR_THE_GRAPH, "higher_order::subgraph"),))
+            return Statement(operations=(GraphOperation(_FOR_THE_GRAPH, "higher_order::subgraph"),))
         return Statement()
 
     def _kernel(self, call: KernelCall) -> Statement:
@@ -95,7 +95,7 @@ class _Mapper:
         template = next((node for node in call.nodes if node.is_template()), None)
         if template is not None:
             statement = _library_call(template.node)
-            unknown = Operation(next(iter(statement.origins), _FOR_THE_GRAPH), "higher_order::template")
+            unknown = GraphOperation(next(iter(statement.origins), _FOR_THE_GRAPH), "higher_order::template")
             return Statement(statement.origins, statement.operations or (unknown,), kernel=call.name)
         computed = [origin for node in call.nodes for origin in self._computed_in(node)]
         working = [node for node in computed if fx_nodes.does_work(node)]
@@ -117,7 +117,7 @@ class _Mapper:
                     computed.append(source)
         return computed
 
-    def _decomposed_matmuls(self, nodes: list[Any]) -> Iterator[Operation]:
+    def _decomposed_matmuls(self, nodes: list[Any]) -> Iterator[GraphOperation]:
         for node in nodes:
             if node not in self._decomposed and (operation := fx_nodes.decomposed_matmul(node)):
                 self._decomposed.add(node)
@@ -147,14 +147,14 @@ def _library_call(buffer: Any) -> Statement:
     return Statement(served, fx_nodes.operations_of(node), traced)
 
 
-def _borrowed_origins(nodes: list[Any]) -> tuple[Origin, ...]:
+def _borrowed_origins(nodes: list[Any]) -> tuple[ModuleOrigin, ...]:
     """Work of no module goes to what it comes after, as a sum of gradients does in eager mode, or else before."""
     sources = sorted((source for node in nodes for source in node.all_input_nodes), reverse=True)
     neighbours = [*sources, *(user for node in nodes for user in node.users)]
     return next(filter(None, map(fx_nodes.origins_of, neighbours)), ())
 
 
-def _lookups(nodes: Iterable[Any]) -> Iterator[Operation]:
+def _lookups(nodes: Iterable[Any]) -> Iterator[GraphOperation]:
     for node in nodes:
         if fx_nodes.operator_name(node) == "aten::embedding":
             yield from fx_nodes.operations_of(node)
@@ -170,7 +170,7 @@ def _symbols(inputs: list[Any]) -> Iterator[tuple[str, tuple[int, int | None]]]:
                 yield str(size.node.expr), (index, axis)
 
 
-def _saved_for(inputs: list[Any]) -> dict[int, Origin]:
+def _saved_for(inputs: list[Any]) -> dict[int, ModuleOrigin]:
     """As in eager mode, a tensor counts under the first layer in forward that needs it again."""
     owners = {}
     for index, node in enumerate(inputs):

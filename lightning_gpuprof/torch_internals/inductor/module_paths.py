@@ -15,24 +15,24 @@ REWRITTEN_CODE = "torch._dynamo.utils:orig_code_map"
 _GETATTR = re.compile(r"getattr\(((?:(?!getattr\().)*?), '([^']*)'\)")
 _STEP = re.compile(r"\.(?P<name>[^.\[]+)|\[slice\((?P<bounds>[^)]*)\)\]|\[(?P<key>'[^']*'|\"[^\"]*\"|[^\]]*)\]")
 
-Path = tuple[str, ...]  # "L" or "G", and then each step as Dynamo writes it
+ModulePath = tuple[str, ...]  # "L" or "G", and then each step as Dynamo writes it
 
 
-class Caller(NamedTuple):
+class CompiledFrame(NamedTuple):
     """The Python frames around a forward graph's call."""
 
     function: FrameType  # of the compiled function, as Dynamo rewrote it
     node: Any  # the autograd node that will run the backward graph, if any
 
 
-def find_caller() -> Caller | None:
+def find_caller() -> CompiledFrame | None:
     rewritten = sys.modules["torch._dynamo.utils"].orig_code_map
     frame: FrameType | None = sys._getframe(1)
     node = None
     while frame is not None:
         code: CodeType = frame.f_code
         if code in rewritten:
-            return Caller(frame, node)
+            return CompiledFrame(frame, node)
         if node is None and code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
             with variables_of(frame) as variables:
                 node = variables["L"].get("ctx")
@@ -52,7 +52,7 @@ def variables_of(frame: FrameType) -> Iterator[dict[str, Any]]:
 
 
 @functools.lru_cache(maxsize=65536)
-def parse(path: str) -> Path:
+def parse_path(path: str) -> ModulePath:
     """Paths are no Python: ``.0`` and ``.my-layer`` are children's names. Empty for one that we cannot follow."""
     replaced = 1
     while replaced:
@@ -61,17 +61,17 @@ def parse(path: str) -> Path:
     return steps if steps[0] in ("L", "G") and "".join(steps) == path else ()
 
 
-def first_module(variables: Mapping[str, Any], path: Path) -> tuple[Path, nn.Module] | None:
+def first_module(variables: Mapping[str, Any], path: ModulePath) -> tuple[ModulePath, nn.Module] | None:
     """The shortest start of a path that leads to a module, and that module."""
     value = variables.get(path[0]) if path else None
     for length, step in enumerate(path[1:], start=2):
-        value = follow(value, (step,))
+        value = follow_path(value, (step,))
         if isinstance(value, nn.Module):
             return path[:length], value
     return None
 
 
-def follow(value: Any, steps: Path) -> Any:
+def follow_path(value: Any, steps: ModulePath) -> Any:
     """None where the steps lead nowhere."""
     try:
         for step in steps:

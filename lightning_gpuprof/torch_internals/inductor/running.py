@@ -10,24 +10,24 @@ import torch
 
 from lightning_gpuprof.torch_internals.features import Feature
 from lightning_gpuprof.torch_internals.inductor import graph_map
-from lightning_gpuprof.torch_internals.inductor.wrapper_code import Twin
+from lightning_gpuprof.torch_internals.inductor.wrapper_code import InstrumentedWrapper
 
 CURRENT_NODE = "torch._C:_current_autograd_node"
-TWINS = Feature(without="A compiled region is not split by layer")
+INSTRUMENTING = Feature(without="A compiled region is not split by layer")
 
 
-class _Thread(threading.local):
+class _ListenerOfThread(threading.local):
     listener: Callable[[int], None] | None = None  # a twin is in place for all threads, but only its caller listens
 
 
-_thread = _Thread()
+_thread = _ListenerOfThread()
 _graphs: dict[int, "MappedGraph | None"] = {}  # by the id of each living graph, which cannot be hashed
 
 
 class MappedGraph:
     def __init__(self, graph: Any) -> None:
         self.map = graph_map.read(graph)
-        self.twin = Twin(graph, self.map.statements, _announce)
+        self.twin = InstrumentedWrapper(graph, self.map.statements, _announce)
 
     @contextlib.contextmanager
     def announcing(self, listener: Callable[[int], None]) -> Iterator[None]:
@@ -52,7 +52,7 @@ def mapped(graph: Any) -> MappedGraph | None:
     if id(graph) not in _graphs:
         _graphs[id(graph)] = None
         weakref.finalize(graph, _graphs.pop, id(graph), None)
-        with TWINS.attempted():
+        with INSTRUMENTING.attempted():
             _graphs[id(graph)] = MappedGraph(graph)
     return _graphs[id(graph)]
 

@@ -40,7 +40,7 @@ def work_statements(source: str) -> list[WorkStatement]:
     return sorted(found, key=lambda statement: statement.line)
 
 
-class Twin:
+class InstrumentedWrapper:
     """The wrapper's own code, with a call of ``announce(line)`` before each of these lines and its allocations.
 
     Others hold the wrapper's functions, inside closures of their own, so it is the functions' code that is swapped.
