@@ -16,11 +16,11 @@ from benchmarks.prediction.measured_operators import measured_kernels
 from benchmarks.prediction.measured_runs import TF32, MeasuredRun
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.estimation import allocator
-from lightning_gpuprof.estimation.batch_search import MemoryLog
 from lightning_gpuprof.estimation.clock import Machine, pace_of
+from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import kernels_of
-from lightning_gpuprof.estimation.links import links_of
+from lightning_gpuprof.estimation.request import links_of
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation

@@ -15,7 +15,8 @@ from benchmarks.measure import Result
 from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_runs import rows
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
-from lightning_gpuprof.estimation.links import Links, Protocol, Switch, links_of, switched
+from lightning_gpuprof.estimation.links import Links, Protocol, Switch, switched
+from lightning_gpuprof.estimation.request import links_of
 
 MIB = 2**20
 _LARGE = 16 * MIB

@@ -16,7 +16,7 @@ from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.estimation.clock import Machine, pace_of
 from lightning_gpuprof.estimation.events import Collective, Wait
 from lightning_gpuprof.estimation.job import JobStep
-from lightning_gpuprof.estimation.links import links_of
+from lightning_gpuprof.estimation.request import links_of
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
 from lightning_gpuprof.schema.prediction import step_time_error
 

@@ -17,7 +17,7 @@ import transformers as tf
 from torch import nn
 
 from benchmarks.measure import quiet
-from lightning_gpuprof.estimation.batch_search import MemoryLog
+from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.fake_step import traced_job
 from lightning_gpuprof.estimation.request import checked_request
 from tests.support.reference import SHARED

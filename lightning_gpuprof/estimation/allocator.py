@@ -9,31 +9,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from lightning_gpuprof.estimation.events import Derived, Landmark
-from lightning_gpuprof.schema.fake_call import Operation
+from lightning_gpuprof.estimation.events import Allocation, Event, Free
 
 _MIB = 2**20
 _ALIGNMENT = 512
 LARGEST_SMALL = _MIB  # allocations up to this size have segments of their own
 _STEPS = 3  # the second has the optimizer's state throughout, and the third starts from the second's free blocks
 _MOST_STEPS = 6  # blocks that outlive a step can wander, and run out of memory only in a later one
-
-
-class Allocation(Struct, gc=False):
-    identity: int
-    size: int
-    stream: str = ""  # each stream has its own cache
-    once: bool = False  # it is made only if it is not alive yet
-    is_input: bool = False
-    first_size: int = 0  # of a weight that a script may bring to the GPU before it casts or shards it
-
-
-class Free(Struct, gc=False):
-    identity: int
-    is_zero_grad: bool = False
-
-
-Event = Allocation | Free | Operation | Landmark | Derived
 
 
 class Replay(NamedTuple):

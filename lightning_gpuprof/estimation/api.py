@@ -17,8 +17,9 @@ from lightning_gpuprof.capture.recording import new_run_name, versions
 from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.batch_search import MemoryLog, largest_fitting
+from lightning_gpuprof.estimation.batch_search import largest_fitting
 from lightning_gpuprof.estimation.clock import machine_of, step_time_range_s
+from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.job import Job
 from lightning_gpuprof.estimation.request import Request, checked_request, takes
 from lightning_gpuprof.formats.saved_profile import Writer

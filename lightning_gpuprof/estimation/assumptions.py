@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning_gpuprof import units
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
-from lightning_gpuprof.estimation.allocator import Event
+from lightning_gpuprof.estimation.events import Event
 from lightning_gpuprof.estimation.fake_step import FakeStep
 from lightning_gpuprof.estimation.job import Job
 from lightning_gpuprof.estimation.kernels import Kernel, kernels_of

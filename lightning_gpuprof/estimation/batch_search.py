@@ -10,17 +10,8 @@ from functools import cache
 from math import isclose
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.estimation.safe_fit import (
-    MemoryLog,
-    lasting_bytes,
-    live_bytes,
-    memory_only,
-    runs,
-    usable_bytes,
-)
-
-__all__ = ["MemoryLog", "largest_fitting", "runs"]
+from lightning_gpuprof.estimation.events import Allocation, Event, Free, MemoryLog
+from lightning_gpuprof.estimation.safe_fit import lasting_bytes, live_bytes, memory_only, runs, usable_bytes
 
 _FIRST = 2  # not 1, where BatchNorm raises and reshapes need no copy
 _LIMIT = 2**31

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
-from lightning_gpuprof.estimation.allocator import Event
-from lightning_gpuprof.estimation.events import Collective, Copy, Signal, Wait
+from lightning_gpuprof.estimation.events import Collective, Copy, Event, Signal, Wait
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
 from lightning_gpuprof.estimation.links import Links

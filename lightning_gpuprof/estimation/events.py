@@ -1,8 +1,10 @@
 """What a step's log holds beside operators and allocations."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
+
+from lightning_gpuprof.schema.fake_call import Operation
 
 
 class Mark(Struct, gc=False):
@@ -62,3 +64,25 @@ class Wait(Struct, gc=False):
 
 Landmark = Mark | Boundary | Gradient  # a traced step has these
 Derived = BackwardStart | Copy | Signal | Collective | Wait  # accumulation and other ranks add these
+
+
+class Allocation(Struct, gc=False):
+    identity: int
+    size: int
+    stream: str = ""  # each stream has its own cache
+    once: bool = False  # it is made only if it is not alive yet
+    is_input: bool = False
+    first_size: int = 0  # of a weight that a script may bring to the GPU before it casts or shards it
+
+
+class Free(Struct, gc=False):
+    identity: int
+    is_zero_grad: bool = False
+
+
+Event = Allocation | Free | Operation | Landmark | Derived
+
+
+class MemoryLog(NamedTuple):
+    residents: list[Allocation]
+    events: list[Event]

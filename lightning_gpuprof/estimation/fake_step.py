@@ -14,10 +14,9 @@ from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.model_map import size_of, tensors_in
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import landmarks, lightning_module, quantization, ties
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.estimation.conditions import Conditions, Outcome, worst_conditions
-from lightning_gpuprof.estimation.events import Gradient
+from lightning_gpuprof.estimation.events import Allocation, Event, Free, Gradient
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request, takes
 from lightning_gpuprof.estimation.step_log import StepLog

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation import temporaries
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.estimation.batch_search import MemoryLog
-from lightning_gpuprof.estimation.events import BackwardStart
+from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Event, Free, MemoryLog
 from lightning_gpuprof.estimation.parallelism import Parallelism, Rank, Replica
 from lightning_gpuprof.estimation.sharding import FullyShardedRank, GradientShardedRank
 from lightning_gpuprof.estimation.traced import OF_KERNELS, Passes, Update

@@ -4,18 +4,12 @@ Rates are in GB/s of bus bandwidth, as nccl-tests prints it. ``python -m benchma
 constants of `Protocol` and `Switch`, to measurements published by NVIDIA's aiconfigurator (Apache-2.0).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import ceil, log2
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from lightning_gpuprof.analysis.flops.known_gpus import Gpu
-from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.target import is_positive
-
-_KEYS = ("gpus_per_node", "node_gb_per_s", "network_gb_per_s")
-_LEAST_GB_PER_S = 0.001
 _PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the data around a ring
 
 
@@ -226,32 +220,3 @@ class Links(Struct, frozen=True):
         else:
             hops, network_hops = ranks - nodes, nodes - 1
         return protocol.start_us + hops * protocol.hop_us + network_hops * protocol.network_hop_us
-
-
-def links_of(gpu: Gpu, given: Mapping[str, Any] | None) -> Links:
-    """The device's usual links, but for what is given."""
-    given = {} if given is None else given
-    if problems := _problems(given):
-        raise InputError(
-            f"links {', and '.join(problems)}. Give any of the keys in dict(gpus_per_node=8, node_gb_per_s=20, "
-            "network_gb_per_s=10). A rate is the bus bandwidth of a large all-reduce, as nccl-tests prints it."
-        )
-    wiring = WIRINGS[gpu.link]
-    rates = [float(given[key]) if key in given else None for key in ("node_gb_per_s", "network_gb_per_s")]
-    return Links(wiring, int(given.get("gpus_per_node", wiring.gpus_per_node)), rates[0], rates[1])
-
-
-def _problems(given: object) -> list[str]:
-    if not isinstance(given, Mapping):
-        return [f"must be a mapping, not {given!r}"]
-    problems = []
-    for key, value in given.items():
-        if key not in _KEYS:
-            problems.append(f"has the unknown key {key!r}")
-        elif not is_positive(value):
-            problems.append(f"needs a positive number for {key!r}, not {value!r}")
-        elif key == "gpus_per_node" and value % 1:
-            problems.append(f"needs a whole number for {key!r}, not {value!r}")
-        elif value < _LEAST_GB_PER_S:
-            problems.append(f"needs at least {_LEAST_GB_PER_S} GB/s for {key!r}, not {value!r}")
-    return problems

@@ -5,8 +5,18 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.estimation.events import BackwardStart, Boundary, Collective, Copy, Gradient, Signal, Wait
+from lightning_gpuprof.estimation.events import (
+    Allocation,
+    BackwardStart,
+    Boundary,
+    Collective,
+    Copy,
+    Event,
+    Free,
+    Gradient,
+    Signal,
+    Wait,
+)
 from lightning_gpuprof.estimation.traced import OF_JOB, OF_LATER_BATCHES, Passes, Weight
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults

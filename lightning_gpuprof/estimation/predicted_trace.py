@@ -9,9 +9,8 @@ from copy import copy
 
 from msgspec import structs
 
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
 from lightning_gpuprof.estimation.clock import Clock
-from lightning_gpuprof.estimation.events import Mark
+from lightning_gpuprof.estimation.events import Allocation, Event, Free, Mark
 from lightning_gpuprof.estimation.step_log import MARK
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.trace import Kind, Span, Trace

@@ -6,20 +6,15 @@ with some of the memory held back for the differences that remain.
 """
 
 from itertools import accumulate, product
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from lightning_gpuprof.estimation import allocator
-from lightning_gpuprof.estimation.allocator import LARGEST_SMALL, Allocation, Event, Free
-from lightning_gpuprof.estimation.events import BackwardStart
+from lightning_gpuprof.estimation.allocator import LARGEST_SMALL
+from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Event, Free, MemoryLog
 
 _HELD_BACK = 0.05  # of the memory that the weights and the optimizer's state leave
 
 _T = TypeVar("_T")
-
-
-class MemoryLog(NamedTuple):
-    residents: list[Allocation]
-    events: list[Event]
 
 
 def runs(log: MemoryLog, capacity: int) -> bool:

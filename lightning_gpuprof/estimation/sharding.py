@@ -6,8 +6,7 @@ Each repeated block is a unit, and all other weights are the root's.
 from collections import defaultdict
 from typing import NamedTuple
 
-from lightning_gpuprof.estimation.allocator import Allocation, Free
-from lightning_gpuprof.estimation.events import Boundary, Copy, Gradient, Wait
+from lightning_gpuprof.estimation.events import Allocation, Boundary, Copy, Free, Gradient, Wait
 from lightning_gpuprof.estimation.parallelism import Parallelism, Rank
 from lightning_gpuprof.estimation.traced import Passes, Weight
 

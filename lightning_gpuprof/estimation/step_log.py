@@ -8,8 +8,7 @@ from operator import attrgetter
 
 import torch
 
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.estimation.events import Mark
+from lightning_gpuprof.estimation.events import Allocation, Event, Free, Mark
 from lightning_gpuprof.estimation.traced import OF_PASSES, OF_UPDATE
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.fake.operators import in_backward

@@ -5,7 +5,7 @@ from math import ceil
 
 from msgspec import Struct
 
-from lightning_gpuprof.estimation.allocator import Allocation, Event
+from lightning_gpuprof.estimation.events import Allocation, Event
 
 # Each source of allocations numbers them in a range of its own, so that their logs can be joined.
 OF_PASSES, OF_REPEATS, OF_UPDATE, OF_KERNELS, OF_JOB, OF_LATER_BATCHES = (index << 40 for index in range(6))

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import tensors_in
-from lightning_gpuprof.estimation.allocator import Allocation, Event, Free
-from lightning_gpuprof.estimation.events import Boundary, Gradient
+from lightning_gpuprof.estimation.events import Allocation, Boundary, Event, Free, Gradient
 from lightning_gpuprof.estimation.traced import OF_REPEATS, Passes
 from lightning_gpuprof.schema.fake_call import Operation
 

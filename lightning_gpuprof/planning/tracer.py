@@ -16,9 +16,8 @@ from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import assumptions
-from lightning_gpuprof.estimation.allocator import Allocation, Event
 from lightning_gpuprof.estimation.blocks import repeated_blocks
-from lightning_gpuprof.estimation.events import Gradient
+from lightning_gpuprof.estimation.events import Allocation, Event, Gradient
 from lightning_gpuprof.estimation.fake_step import FakeStep, at_its_worst
 from lightning_gpuprof.estimation.job import Job, job_of
 from lightning_gpuprof.estimation.request import Request

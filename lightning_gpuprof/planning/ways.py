@@ -8,6 +8,7 @@ from typing import Any
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator, batch_search
 from lightning_gpuprof.estimation.clock import Machine, pace_of, step_time_range_s
+from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.job import Job
 from lightning_gpuprof.estimation.request import Request
 from lightning_gpuprof.planning.tracer import Tracer
@@ -33,7 +34,7 @@ class Way:
     def largest(self) -> Plan:
         """With the largest batch that fits, and no accumulation."""
 
-        def log_at(batch: int) -> batch_search.MemoryLog:
+        def log_at(batch: int) -> MemoryLog:
             return self._job(self._accepted(batch), 1).memory_log
 
         batch = batch_search.largest_fitting(log_at, self.capacity_bytes)

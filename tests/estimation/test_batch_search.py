@@ -5,9 +5,8 @@ from math import isqrt
 import pytest
 
 from lightning_gpuprof.estimation import allocator
-from lightning_gpuprof.estimation.allocator import Allocation, Free
-from lightning_gpuprof.estimation.batch_search import MemoryLog, largest_fitting, runs
-from lightning_gpuprof.estimation.events import BackwardStart
+from lightning_gpuprof.estimation.batch_search import largest_fitting, runs
+from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Free, MemoryLog
 
 MIB = 2**20
 CAPACITY = 10_000 * MIB

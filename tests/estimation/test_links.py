@@ -13,7 +13,7 @@ from lightning_gpuprof.estimation.clock import Machine, pace_of
 from lightning_gpuprof.estimation.events import Collective, Copy, Signal, Wait
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import Kernel
-from lightning_gpuprof.estimation.links import links_of
+from lightning_gpuprof.estimation.request import links_of
 from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
 from lightning_gpuprof.units import seconds

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_gpuprof import compare, estimate, profile
 from lightning_gpuprof.estimation import allocator
+from lightning_gpuprof.estimation.events import Allocation, Free
 from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
 from tests.support import memory_cases
 from tests.support.memory_cases import CASES, SCRIPTS, Case, predicted_batch, predicted_memory, real_peaks, really_fits
@@ -27,17 +28,17 @@ CHECKED = ["Llama, bf16-mixed", "Llama, LoRA, checkpointing", "ResNet-18, 16-mix
 def test_the_replay_follows_the_allocator_to_the_byte():
     generator, events, alive = random.Random(0), [], []
     for identity in range(400):
-        events.append(allocator.Allocation(identity, int(2 ** generator.uniform(6, 26))))
+        events.append(Allocation(identity, int(2 ** generator.uniform(6, 26))))
         alive.append(identity)
         while alive and generator.random() < 0.48:
-            events.append(allocator.Free(alive.pop(generator.randrange(len(alive)))))
-    events += map(allocator.Free, alive)
+            events.append(Free(alive.pop(generator.randrange(len(alive)))))
+    events += map(Free, alive)
 
     tensors = {}
     for event in events * 3:
         if event is events[0]:
             torch.cuda.reset_peak_memory_stats()
-        if isinstance(event, allocator.Free):
+        if isinstance(event, Free):
             del tensors[event.identity]
         else:
             tensors[event.identity] = torch.empty(event.size, dtype=torch.uint8, device="cuda")
