@@ -41,7 +41,7 @@ def checks() -> Iterator[Check]:
     yield _switch()
     driver = _driver()
     yield driver
-    probe = ask([sys.executable, "-m", "lightning_gpuprof.cli.doctor.probe"], TORCH_TIMEOUT_S)
+    probe = ask([sys.executable, "-m", "lightning_gpuprof.cli.doctor_probe"], TORCH_TIMEOUT_S)
     facts: dict[str, Any] = {}
     for line in re.findall(r"^FACTS (\{.*\})\s*$", probe.output, re.MULTILINE):
         facts |= json.loads(line)
