@@ -11,8 +11,8 @@ import time
 import psutil
 import pytest
 
+from lightning_gpuprof.cli import doctor as checks
 from lightning_gpuprof.cli import main
-from lightning_gpuprof.cli.doctor import checks
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight.messages import explain
 from lightning_gpuprof.nsight.query import ask

@@ -1,11 +1,13 @@
-"""The checks behind ``doctor``. Anything that touches a driver runs in another process, with a time limit."""
+"""``lightning-gpuprof doctor``."""
 
+import argparse
 import json
 import os
 import platform
 import re
 import shutil
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from importlib import metadata
@@ -13,11 +15,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
+from lightning_gpuprof.cli import streams
 from lightning_gpuprof.config import VARIABLE, read_environment
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight import messages
 from lightning_gpuprof.nsight.query import QueryResult, ask
+from lightning_gpuprof.reports.text.cells import printable
+from lightning_gpuprof.reports.text.terminal import prose_columns
+
+# MERGED
+# The checks behind ``doctor``. Anything that touches a driver runs in another process, with a time limit.
+
 
 OK, PROBLEM, SKIPPED = "ok", "problem", "skipped"
 TOOL_TIMEOUT_S = 20
@@ -192,3 +201,34 @@ def _counters(ncu: Path | None, has_gpu: bool) -> Check:
     if restricted and os.geteuid() != 0:
         return Check(name, PROBLEM, "the driver reserves them for administrators", (messages.COUNTER_PERMISSION,))
     return Check(name, SKIPPED, "needs ncu" if has_gpu else "needs an NVIDIA GPU")
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "doctor",
+        help="check the GPU, CUPTI, nsys and ncu on this machine, and say how to fix what fails",
+        epilog="It changes no setting, and exits with 0 whatever it finds.",
+    )
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+
+    problems = []
+    for check in checks():
+        _say(f"{check.name:<14}{check.status:<9}", check.found)
+        for fix in check.fixes:
+            _say(f"{'':<14}{'fix':<9}", fix)
+        if check.status == PROBLEM:
+            problems.append(check.name)
+    streams.write(f"\nProblems with: {', '.join(problems)}.\n" if problems else "\nNo problem found.\n")
+    return 0
+
+
+def _say(lead: str, text: str) -> None:
+    """At once, so that a slow check shows where it is."""
+    indent = " " * len(lead)
+    lines = textwrap.fill(
+        printable(text), prose_columns(), initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False
+    )
+    streams.write(f"{lines}\n")
