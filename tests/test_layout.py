@@ -16,7 +16,7 @@ PACKAGE = ROOT / "lightning_gpuprof"
 # A part may import itself and those before it.
 ORDER = [
     *("errors", "units", "garbage_collector", "schema", "selection", "config"),
-    *("analysis", "formats", "reports", "result", "comparison", "nsight"),
+    *("analysis", "formats", "reports", "result", "comparison", "launcher", "nsight"),
     *("torch_internals", "isolation", "capture", "estimation", "methods", "planning", "tuning"),
     *("integrations", "cli", "__init__", "__main__"),
 ]

@@ -10,7 +10,7 @@ from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.schema.trial import Failure, Measurement, Request
 
 _REQUEST = "LIGHTNING_GPUPROF_RUN_TRIAL"  # the start-up file knows this name as well
-_PROGRESS, _OUTCOME, _FLAG = "progress", "outcome-", "flag-"
+_PROGRESS, _TRIAL_OUTCOME, _FLAG = "progress", "outcome-", "flag-"
 SHARDS_ITS_STREAM = "shards-its-stream"  # a flag, beside one for each change that has taken effect
 
 
@@ -52,10 +52,10 @@ def note_trial_outcome(name: str, outcome: Measurement | Failure) -> None:
     with contextlib.suppress(OSError):
         unfinished = _path(f"writing-{os.getpid()}")
         unfinished.write_bytes(msgspec.msgpack.encode(outcome))
-        unfinished.replace(_path(f"{_OUTCOME}{name}"))
+        unfinished.replace(_path(f"{_TRIAL_OUTCOME}{name}"))
 
 
 def trial_outcomes(folder: Path) -> list[Measurement | Failure]:
     """Those that have come so far, in the order of their names."""
-    paths = sorted(folder.glob(f"{_OUTCOME}*"))
+    paths = sorted(folder.glob(f"{_TRIAL_OUTCOME}*"))
     return [msgspec.msgpack.decode(path.read_bytes(), type=Measurement | Failure) for path in paths]

@@ -7,7 +7,6 @@ and a call on meta tensors, or one that checkpointing cuts short, does none.
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.analysis.flops.formulas import Count
 from lightning_gpuprof.schema.records import Work
@@ -70,13 +69,12 @@ class Matmul:
         "launched",
         "place",
         "span",
-        "step",
         "tf32",
         "work",
     )
 
-    def __init__(self, span: Span, place: Place, step: StepAccumulator, *, stands_in: bool = False) -> None:
-        self.span, self.place, self.step, self.work = span, place, step, Work()
+    def __init__(self, span: Span, place: Place, *, stands_in: bool = False) -> None:
+        self.span, self.place, self.work = span, place, Work()
         self.launched = self.tf32 = self.cut_short = False
         self.gradients: tuple[int, int] | None = None
         self._stands_in = stands_in
@@ -85,7 +83,7 @@ class Matmul:
         self._inside: list[str] = []  # the other operators inside it, but outside those
 
     def open_inner(self, span: Span) -> "Matmul":
-        inner = Matmul(span, self.place, self.step, stands_in=self._stands_in)
+        inner = Matmul(span, self.place, stands_in=self._stands_in)
         inner.work = self.work
         if not self._inner:
             self._adds_tangents = "aten::_fw_primal" in self._inside

@@ -1,23 +1,34 @@
 """The autograd nodes of a trace: each works for the layer whose forward created it."""
 
 from bisect import bisect_right
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
-from lightning_gpuprof.analysis.attribution.autograd import Creators, Recomputation, forward_threads, recomputation
+from lightning_gpuprof.analysis.attribution.autograd import (
+    AutogradPositions,
+    Creators,
+    Recomputation,
+    forward_threads,
+    recomputation,
+)
 from lightning_gpuprof.analysis.attribution.frames import Frame, OpenNode
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, Place, Places
-from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.schema.trace import Span, Trace
 
 
 class AutogradNodes:
     """Learns from forward where each node was created, and places the node there when backward evaluates it."""
 
-    def __init__(self, trace: Trace, layout: Layout, places: Places) -> None:
-        self.creators: dict[Hashable, Creators[Place]] = {thread: Creators() for thread in layout.threads}
+    def __init__(
+        self,
+        trace: Trace,
+        threads: Mapping[Hashable, list[Span]],
+        positions: Mapping[Hashable, AutogradPositions],
+        places: Places,
+    ) -> None:
+        self.creators: dict[Hashable, Creators[Place]] = {thread: Creators() for thread in threads}
         self.callers: dict[str, str | None] = {}  # the layer that last called each layer in forward
-        self._layout, self._places = layout, places
-        self.forward_threads = forward_threads(layout.threads, layout.outlines)
+        self._threads, self._positions, self._places = threads, positions, places
+        self.forward_threads = forward_threads(threads, positions)
         self._weight_gradients = trace.weight_gradients
 
     def open(self, frame: Frame, thread: Hashable, index: int) -> None:
@@ -41,7 +52,7 @@ class AutogradNodes:
             node.recompute_place = self._places["recompute", owner, ranges]
 
     def _recomputation(self, thread: Hashable, index: int) -> Recomputation | None:
-        spans, differentiable = self._layout.threads[thread], self._layout.outlines[thread].differentiable
+        spans, differentiable = self._threads[thread], self._positions[thread].differentiable
         following = bisect_right(differentiable, index)
         has_gradients_on = following < len(differentiable) and spans[differentiable[following]].end <= spans[index].end
         return recomputation(spans, index) if has_gradients_on else None

@@ -6,6 +6,7 @@ from lightning_gpuprof.analysis.attribution.frames import Frame, OpaqueCall, Ope
 from lightning_gpuprof.analysis.attribution.hidden_work import HiddenWork, is_users_function
 from lightning_gpuprof.analysis.attribution.matmuls import STAND_IN, Matmul
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
+from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.schema.trace import Call, Kind, Span
@@ -51,7 +52,7 @@ class OperatorCalls:
         self.roles = Roles()
         self._hidden = HiddenWork(host_time=host_time)
         self._stand_ins_until = -1
-        self.matmuls: list[Matmul] = []
+        self.matmuls: dict[Matmul, StepAccumulator] = {}  # the outermost calls, each with its step
         self.opaques: list[OpaqueCall] = []
 
     def open(self, frame: Frame) -> None:
@@ -101,16 +102,16 @@ class OperatorCalls:
         role = self.roles[call.name]
         if role is Role.COUNTED:
             span = Span(Kind.OPERATOR, call.name, frame.span.start, frame.end, call=call)
-            frame.matmul = Matmul(span, frame.place, frame.step)
-            self.matmuls.append(frame.matmul)
+            frame.matmul = Matmul(span, frame.place)
+            self.matmuls[frame.matmul] = frame.step
         elif role is Role.OPAQUE and frame.place.is_pass:
             frame.opaque = OpaqueCall(call.name, frame.place, frame.step)
             self.opaques.append(frame.opaque)
 
     def _open_matmul(self, frame: Frame) -> None:
         stands_in = frame.end <= self._stand_ins_until
-        frame.matmul = matmul = Matmul(frame.span, frame.place, frame.step, stands_in=stands_in)
-        self.matmuls.append(matmul)
+        frame.matmul = matmul = Matmul(frame.span, frame.place, stands_in=stands_in)
+        self.matmuls[matmul] = frame.step
         if frame.opaque is not None:
             frame.opaque.has_matmuls = True
         if frame.node is None or frame.compiled is not None:  # a compiled graph runs to its end
@@ -132,14 +133,14 @@ class OperatorCalls:
             frame.step.add_uncounted(frame.place, INDUCTOR, own_ns)
 
     def settle(self, tf32: frozenset[str] | None) -> None:
-        for matmul in self.matmuls:
+        for matmul, step in self.matmuls.items():
             name, place, work = matmul.span.name, matmul.place, matmul.work
             matmul.settle(tf32)
             if work.uncounted:
-                matmul.step.add_uncounted(place, name, work.time_ns)
+                step.add_uncounted(place, name, work.time_ns)
             elif work.unknown and matmul.span.call is not None:
-                matmul.step.lacks_scalars = True
-            matmul.step.cell(place, name).add(work)
+                step.lacks_scalars = True
+            step.cell(place, name).add(work)
         for opaque in self.opaques:
             if not opaque.has_matmuls:
                 opaque.step.add_uncounted(opaque.place, opaque.name, opaque.time_ns)

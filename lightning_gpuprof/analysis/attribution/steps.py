@@ -91,7 +91,6 @@ def steps_of(sweep: Sweep) -> list[Step]:
                 ranks_per_batch=collectives.ranks_per_batch(tally),
             )
         )
-        tally.queued.clear()  # it holds a cycle, which would keep the step's events until the next collection
     if not trace.marked:  # torch.profiler opens one more step as it stops
         steps = [step for step, tally in zip(steps, tallies, strict=True) if step.layers or tally.launched] or steps
     return steps

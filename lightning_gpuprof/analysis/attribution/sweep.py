@@ -45,7 +45,7 @@ class Sweep:
         self.steps = [StepAccumulator(span) for span in layout.steps]
         self.operators = OperatorCalls(host_time=host_time)
         self.launches = Launches(trace.activities, layout, places)
-        self.nodes = AutogradNodes(trace, layout, places)
+        self.nodes = AutogradNodes(trace, layout.threads, layout.outlines, places)
         self._graphs = compiled.CompiledGraphs(places, self.operators, self.launches)
         self._unphased = places["", None, ()]
         self._main_history = PlaceHistory(self._unphased)

@@ -1,33 +1,27 @@
 """What the sweep collects about one step, before it becomes a record."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.syncs import Sync
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.records import Work, WorkTable
 from lightning_gpuprof.schema.trace import Activity, Span
 
-if TYPE_CHECKING:
-    from lightning_gpuprof.analysis.attribution.matmuls import Matmul
-
 NO_OPERATOR = "(kernels outside operators)"
 
 
-class LaunchedWork(Struct):
-    """Work on the device, with where the host was when it launched it.
-
-    Its matmul refers back to the step, so the garbage collector has to track it.
-    """
+class LaunchedWork(Struct, gc=False):
+    """Work on the device, with where the host was when it launched it."""
 
     activity: Activity
     launch: Span
     place: Place
     operator: str
-    matmul: "Matmul | None"
+    matmul: Matmul | None
     node: int | None  # the sequence number of the autograd node
 
 
