@@ -278,9 +278,7 @@ def test_an_unchanged_trainer_end_to_end(stand_in, capfd, monkeypatch):
     report = capfd.readouterr().out.partition("Task: hardware counters")[2].partition("See it again")[0]
     assert re.search(r"net\.2 +backward +512 +1\.02 k +0 +2\.00 +300 B +1\n", report)
     assert "FLOP/s" not in report and max(map(len, report.splitlines())) <= 100
-    monkeypatch.setattr(
-        "lightning_gpuprof.cli.ncu.measure.find_tool", lambda name: None
-    )  # showing it again needs no ncu
+    monkeypatch.setattr("lightning_gpuprof.cli.ncu.find_tool", lambda name: None)  # showing it again needs no ncu
     result, rows = shown(capfd)
     assert result["steps"] == [1, 2]
     assert rows["forward", "forward"] == (2 * (first + second), 2 * first, 2 * (16 + second), 3400, 6)
