@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from lightning_gpuprof.analysis.attribution.frames import Frame, OpenGraph
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.operators import OperatorCalls, Role
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR, Place, Places
+from lightning_gpuprof.analysis.attribution.sweep_state import Frame, OpenGraph
 from lightning_gpuprof.schema.compiled import HiddenCall, Launch, common_ancestor, join_layers, read_launch, read_replay
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Activity, Kind, Span

@@ -8,8 +8,8 @@ from msgspec import Struct
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.pauses import LongGaps
+from lightning_gpuprof.analysis.attribution.sweep_state import LaunchedWork, StepAccumulator
 from lightning_gpuprof.analysis.attribution.syncs import Sync, name_sources
-from lightning_gpuprof.analysis.attribution.tally import LaunchedWork, StepAccumulator
 from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, summed_stalls
 from lightning_gpuprof.schema.trace import Kind, Span
 

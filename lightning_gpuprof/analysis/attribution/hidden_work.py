@@ -8,8 +8,8 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from lightning_gpuprof.analysis.attribution.frames import Frame
 from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.attribution.sweep_state import Frame
 from lightning_gpuprof.schema.trace import Span
 
 NUMPY = "(NumPy)"

@@ -10,8 +10,8 @@ from lightning_gpuprof.analysis.attribution.autograd import (
     forward_threads,
     recomputation,
 )
-from lightning_gpuprof.analysis.attribution.frames import Frame, OpenNode
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, Place, Places
+from lightning_gpuprof.analysis.attribution.sweep_state import Frame, OpenNode
 from lightning_gpuprof.schema.trace import Span, Trace
 
 

@@ -2,11 +2,10 @@
 
 from enum import Enum, auto
 
-from lightning_gpuprof.analysis.attribution.frames import Frame, OpaqueCall, OpenGraph
 from lightning_gpuprof.analysis.attribution.hidden_work import HiddenWork, is_users_function
 from lightning_gpuprof.analysis.attribution.matmuls import STAND_IN, Matmul
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
-from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import Frame, OpaqueCall, OpenGraph, StepAccumulator
 from lightning_gpuprof.analysis.flops import registry
 from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.schema.trace import Call, Kind, Span

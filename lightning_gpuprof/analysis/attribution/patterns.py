@@ -13,7 +13,7 @@ from lightning_gpuprof.analysis.attribution.kernel_names import (
     is_unaligned,
 )
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
-from lightning_gpuprof.analysis.attribution.tally import LaunchedWork, StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import LaunchedWork, StepAccumulator
 from lightning_gpuprof.schema.diagnosis import Pattern, summed_patterns
 
 _FIRST_OPERAND = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1, "aten::_addmm_activation": 1}

@@ -16,8 +16,8 @@ from lightning_gpuprof.analysis.attribution.intervals import Intervals
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import Sweep
+from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation, StepAccumulator
 from lightning_gpuprof.analysis.attribution.syncs import is_sync
-from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation, StepAccumulator
 from lightning_gpuprof.schema.records import PASSES, Step
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.gaps import IdleGap
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
-from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import StepAccumulator
 from lightning_gpuprof.schema.diagnosis import StepTimeline, Stretch
 from lightning_gpuprof.schema.records import PHASES
 from lightning_gpuprof.schema.trace import Kind

@@ -7,7 +7,7 @@ from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
 from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import Place, Places
 from lightning_gpuprof.analysis.attribution.sweep import Sweep, attribute
-from lightning_gpuprof.analysis.attribution.tally import StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import StepAccumulator
 from lightning_gpuprof.analysis.memory.peaks import step_memories
 from lightning_gpuprof.schema.records import PASSES, Note, Step, WorkTable, add_work, total
 from lightning_gpuprof.schema.trace import Trace

@@ -6,13 +6,18 @@ from math import inf
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution import compiled, intervals
-from lightning_gpuprof.analysis.attribution.frames import Frame, OpenGraph
 from lightning_gpuprof.analysis.attribution.launches import Launches
 from lightning_gpuprof.analysis.attribution.nodes import AutogradNodes
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, OperatorCalls, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
 from lightning_gpuprof.analysis.attribution.structure import lay_out
-from lightning_gpuprof.analysis.attribution.tally import NO_OPERATOR, PlacedAllocation, StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import (
+    NO_OPERATOR,
+    Frame,
+    OpenGraph,
+    PlacedAllocation,
+    StepAccumulator,
+)
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.trace import MAX_NESTING, NO_UPDATE, TOO_DEEP, Kind, Span, Trace
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation
+from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation
 from lightning_gpuprof.schema.compiled import common_ancestor, read_launch
 from lightning_gpuprof.schema.trace import Kind, Span
 

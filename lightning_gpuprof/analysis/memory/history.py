@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.attribution.tally import PlacedAllocation
+from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation
 
 
 @dataclass(slots=True, eq=False)
