@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from typing import Any
 
 _RARELY = 200  # the oldest generation's threshold: once in about 1.5 million new objects, which bounds the garbage
 _usual = gc.get_threshold()[2]
@@ -32,3 +33,14 @@ def catch_up() -> None:
     if old == _RARELY:  # else the script has set its own
         gc.set_threshold(young, middle, _usual)
         gc.collect()
+
+
+def instances_of(*classes: type) -> list[Any]:
+    """The live objects of some classes and their subclasses. Each refers to its class.
+
+    ``gc.get_objects`` would also give us the tuples that other threads are building, and Python fails to resize those.
+    """
+    kinds = list(classes)
+    for known in kinds:
+        kinds += known.__subclasses__()
+    return [referrer for referrer in gc.get_referrers(*kinds) if type(referrer) in kinds] if kinds else []

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals import cuda
+from lightning_gpuprof.torch_internals import cuda, kineto
 from lightning_gpuprof.torch_internals.module_parts import all_buffers, all_parameters
 
 Context = contextlib.AbstractContextManager[Any]
@@ -211,7 +211,7 @@ class CudaInterface(DeviceInterface):
         return slots.pop().copy_(value.data.view(()) if value.dim() else value.data, non_blocking=True)
 
     def graph_replays_shown(self) -> Context:
-        return cuda.graph_replays_shown()
+        return kineto.graph_replays_shown()
 
     def launch_empty_kernels(self, count: int) -> None:
         with self.selected():

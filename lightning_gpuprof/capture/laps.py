@@ -7,8 +7,8 @@ notes what it sees. That is worked out later, for many steps at once.
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Iterable, Mapping
-from itertools import chain, combinations_with_replacement, islice
+from collections.abc import Iterable
+from itertools import chain, combinations_with_replacement
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from msgspec import Struct
 from lightning_gpuprof.schema.records import Load, MemorySample
 from lightning_gpuprof.torch_internals.loaders import MOST_AHEAD, Feed
 
-_ITEMS_SEEN, _VALUES_SEEN = 8, 32  # of each container, and in all
 _MOST_SOURCES = 64
 _MOST_PARTS = 3
 _ID_TYPES = (torch.int64, torch.int32)
@@ -195,25 +194,3 @@ def shared_rows(shapes: Iterable[Any]) -> int | None:
     """The first axis, where all agree on it."""
     rows = {shape[0] for shape in shapes if shape}
     return rows.pop() if len(rows) == 1 else None
-
-
-def first_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The first few in nested lists, tuples and mappings. A batch may hold thousands of objects."""
-    tensors, pending = [], list(values)
-    for value in islice(pending, _VALUES_SEEN):
-        if isinstance(value, torch.Tensor):
-            if not value.is_nested:
-                tensors.append(value)
-        elif isinstance(value, list | tuple):
-            pending += value[:_ITEMS_SEEN]
-        elif isinstance(value, Mapping):
-            pending += islice(stored_values(value), _ITEMS_SEEN)
-    return tensors
-
-
-def stored_values(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    """Found without its own methods, as a lazy mapping computes a value when it is asked for one."""
-    if isinstance(mapping, dict):
-        return dict.values(mapping)
-    stores = (store for store in getattr(mapping, "__dict__", {}).values() if isinstance(store, dict))
-    return chain.from_iterable(map(dict.values, stores))

@@ -20,7 +20,7 @@ import torch
 from torch.compiler import is_compiling
 
 from lightning_gpuprof.capture.device import DeviceInterface
-from lightning_gpuprof.capture.laps import Inputs, StepStats, are_ids, first_tensors, shared_rows
+from lightning_gpuprof.capture.laps import Inputs, StepStats, are_ids, shared_rows
 from lightning_gpuprof.capture.step.ranges import OpenRange
 from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.schema.trace import Kind
@@ -40,6 +40,7 @@ from lightning_gpuprof.torch_internals import (
 )
 from lightning_gpuprof.torch_internals.inductor import compilation
 from lightning_gpuprof.torch_internals.loaders import Feed
+from lightning_gpuprof.torch_internals.tensors import first_tensors
 
 _NO_THREAD = -1
 _MOST_BATCHES, _MOST_MASKS_ON_A_GPU = 1024, 16  # that a step holds on to

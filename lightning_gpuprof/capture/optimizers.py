@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.schema.records import Model
-from lightning_gpuprof.torch_internals import loop_owners, module_parts
+from lightning_gpuprof.torch_internals import module_parts
 
 
 class KnownOptimizers:
@@ -31,7 +32,7 @@ class KnownOptimizers:
         """If none is known, look at all in the process, which takes long."""
         if not (self._by_id or self._has_searched):
             self._has_searched = True
-            self.add_if_of(model, loop_owners.instances_of(torch.optim.Optimizer))
+            self.add_if_of(model, instances_of(torch.optim.Optimizer))
 
     def alive(self) -> list[Any]:
         return list(self._by_id.values())
@@ -47,7 +48,7 @@ class Unoptimized:
         """`graded` has the ids of the parameters that got a gradient."""
         unused = _left_out(model.parameters, _parameters_of(optimizers), graded)
         if unused and self._elsewhere is None:
-            self._elsewhere = set(_parameters_of(loop_owners.instances_of(torch.optim.Optimizer)))
+            self._elsewhere = set(_parameters_of(instances_of(torch.optim.Optimizer)))
         unused -= self._elsewhere or set()
         for module in model.modules if unused else ():
             layer = described.layers[model.marks[id(module)].name]

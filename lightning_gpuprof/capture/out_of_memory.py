@@ -17,10 +17,10 @@ from lightning_gpuprof.capture.step.holdings import ModelBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
+from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.schema.memory import KIND_LABELS, KnownTensor, LiveTensor, describe_kinds
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, module_calls, tensors
-from lightning_gpuprof.torch_internals.loop_owners import instances_of
 from lightning_gpuprof.units import scaled
 
 _IN_UPDATE = "in the optimizer's update"

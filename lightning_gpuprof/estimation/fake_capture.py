@@ -11,7 +11,7 @@ from msgspec import structs
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
 from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.observer import LoopListener, LoopObserver, is_recording
-from lightning_gpuprof.capture.step.model_map import ModelMap, size_of, tensors_in
+from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
 from lightning_gpuprof.capture.timers.base import WeightGradients
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer
@@ -28,6 +28,7 @@ from lightning_gpuprof.schema.memory import STEP_START, KnownTensor, KnownTensor
 from lightning_gpuprof.schema.records import Cycle, Model, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
+from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
 
 
 class Recorded(NamedTuple):

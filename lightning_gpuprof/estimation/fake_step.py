@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_gpuprof.capture.step import autograd_graph
-from lightning_gpuprof.capture.step.model_map import size_of, tensors_in
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import landmarks, lightning_module, quantization, ties
 from lightning_gpuprof.estimation.blocks import repeated_blocks
@@ -29,6 +28,7 @@ from lightning_gpuprof.torch_internals.fake.operators import Operators
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns, only_stand_ins
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
+from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
 
 _T = TypeVar("_T")
 GRADIENTS_READY = "gradients ready"

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.estimation.events import Boundary, Gradient
 from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 
 @contextlib.contextmanager

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.estimation.events import Allocation, Boundary, Event, Free, Gradient
 from lightning_gpuprof.estimation.traced import OF_REPEATS, Passes
 from lightning_gpuprof.schema.fake_call import Operation
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 _TEMPLATE = 2  # its position in the run
 _SHORTEST_RUN = 7

@@ -1,6 +1,6 @@
 """The sizes of collectives whose events do not tell them, put into the names of our ranges around them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from lightning_gpuprof.formats.kineto.messages import marked
 from lightning_gpuprof.schema.collectives import collective_name
 from lightning_gpuprof.torch_internals.features import Feature
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 DDP_GRADIENTS = Feature(
     "torch.nn.parallel:DistributedDataParallel._get_ddp_logging_data",
@@ -18,7 +19,7 @@ _USED_FLAG_BYTES = 4  # to find unused parameters, DDP also reduces one flag for
 
 def _with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
     """For a call of a process group or a functional collective. Outputs come before inputs in their arguments."""
-    groups = [tensors for argument in arguments if (tensors := list(_tensors_in(argument)))]
+    groups = [tensors for argument in arguments if (tensors := list(tensors_in(argument)))]
     if not groups or ranks is None:
         return name
     own = groups[0] if collective_name(name) == "scatter" else groups[-1]
@@ -46,11 +47,3 @@ def _with_gradient_size(name: str, modules: Sequence[Any]) -> str:
 def _reduced_bytes(facts: dict[str, Any]) -> int:
     has_flags = facts["find_unused_parameters"] and not facts.get("static_graph")
     return int(facts["total_parameter_size_bytes"] + has_flags * _USED_FLAG_BYTES * facts["num_parameter_tensors"])
-
-
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)

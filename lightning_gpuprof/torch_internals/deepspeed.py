@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gpuprof.torch_internals import loop_owners, patches
+from lightning_gpuprof.garbage_collector import instances_of
+from lightning_gpuprof.torch_internals import patches
 
 _UPDATE = "_take_model_step"  # of every kind of engine; ``step`` is also called for a batch that only accumulates
 _optimizers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -48,7 +49,7 @@ def _optimizer_of(parameter: Any) -> Any:
     """Below ZeRO-3, a parameter does not refer to it. The search is slow, so what it finds is remembered."""
     if not any(_has(optimizer, parameter) for optimizer in _optimizers):
         kind = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", None)
-        _optimizers.update(loop_owners.instances_of(kind) if kind else ())
+        _optimizers.update(instances_of(kind) if kind else ())
     return next((optimizer for optimizer in _optimizers if _has(optimizer, parameter)), None)
 
 

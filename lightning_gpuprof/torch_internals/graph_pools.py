@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature
-from lightning_gpuprof.torch_internals.loop_owners import instances_of
 
 SNAPSHOT = Feature("torch.cuda:memory_snapshot", without="Peak memory leaves out the pools of CUDA graphs")
 _DEFAULT_POOL = (0, 0)

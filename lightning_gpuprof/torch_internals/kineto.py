@@ -16,6 +16,7 @@ from torch.autograd import profiler as autograd_profiler
 from torch.profiler import ProfilerActivity
 
 from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.torch_internals import cupti, dynamo, host_collectives, native_log, other_profilers, patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
@@ -249,3 +250,16 @@ def _stop_recording_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_recording_in_child)
+
+
+def graph_replays_shown() -> contextlib.AbstractContextManager[None]:
+    """A CUDA graph runs no operators. As an operator with no formula, its work is uncounted instead of zero."""
+
+    def wrap(replay: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with record_function(REPLAY):
+                return replay(*args, **kwargs)
+
+        return call
+
+    return patches.wrapped(torch.cuda.CUDAGraph, "replay", wrap)

@@ -1,7 +1,6 @@
 """Finding the Fabric or the Accelerator behind a model, which holds no reference to either."""
 
 import contextlib
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -9,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.torch_internals import patches
 
 _FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
@@ -34,17 +34,6 @@ def owners_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
 def _loaded(name: str, *modules: str) -> tuple[type[Any], ...]:
     """The class of this name in each module that somebody has imported."""
     return tuple(kind for module in modules if (kind := getattr(sys.modules.get(module), name, None)))
-
-
-def instances_of(*classes: type) -> list[Any]:
-    """The live objects of some classes and their subclasses. Each refers to its class.
-
-    ``gc.get_objects`` would also give us the tuples that other threads are building, and Python fails to resize those.
-    """
-    kinds = list(classes)
-    for known in kinds:
-        kinds += known.__subclasses__()
-    return [referrer for referrer in gc.get_referrers(*kinds) if type(referrer) in kinds] if kinds else []
 
 
 def _sharing_parameters(modules: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:

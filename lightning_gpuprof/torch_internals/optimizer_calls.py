@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_gpuprof.torch_internals import compiled_code, loop_owners, patches
+from lightning_gpuprof.garbage_collector import instances_of
+from lightning_gpuprof.torch_internals import compiled_code, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
 _Place = tuple[int, int]  # of a weight: the index of its group in an optimizer, and its own in that group
@@ -108,7 +109,7 @@ class CompiledUpdates:
         self._function = key = id(getattr(function, "__code__", type(function)))
         if key not in self._updates_by_function:
             self._updates_by_function[key] = False
-            optimizers = loop_owners.instances_of(torch.optim.Optimizer)
+            optimizers = instances_of(torch.optim.Optimizer)
             self._watched = [(weakref.ref(optimizer), _some_places(optimizer)) for optimizer in optimizers]
         self._versions = self._read_versions()
         return self._updates_by_function[key]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.autograd import profiler as autograd_profiler
 
+from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
-from lightning_gpuprof.torch_internals.loop_owners import instances_of
 
 STARTS = Feature(
     "torch.autograd.profiler:_prepare_profiler",

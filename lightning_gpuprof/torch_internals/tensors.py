@@ -1,6 +1,9 @@
 """Where a tensor's bytes are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
+from itertools import chain, islice
+from numbers import Number
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from lightning_gpuprof.torch_internals.features import Feature, find
 
 SPARSE_PARTS = Feature("torch:Tensor._indices", "torch:Tensor._values", without="A sparse tensor cannot be sized")
 _tree_map_only = find("torch.utils._pytree:tree_map_only")
+_ITEMS_SEEN, _VALUES_SEEN = 8, 32  # of each container, and in all
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
@@ -103,3 +107,106 @@ def mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
 def base_of(value: Any) -> Any:
     """The tensor that a view is of; None for anything else."""
     return getattr(value, "_base", None)
+
+
+_FACTS = (type(None), Number, str, Enum, torch.dtype, torch.device, torch.layout)  # values that hold no tensor
+
+
+def size_of(tensor: torch.Tensor) -> int:
+    """The bytes of this rank's part."""
+    if is_plain(tensor):
+        return tensor.nbytes
+    return sum(part.numel() * part.element_size() for part in local_tensors(tensor))
+
+
+def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    """The tensors in nested lists, tuples and mappings."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | Mapping):
+        for item in stored_values(value) if isinstance(value, Mapping) else value:
+            yield from tensors_in(item, depth - 1)
+
+
+def tensors_held_by(value: Any, depth: int = 5) -> list[torch.Tensor] | None:
+    """The tensors in nested containers and plain objects; None if any part may hold memory that cannot be seen."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, _FACTS):
+        return []
+    parts = _parts_of(value) if depth else None
+    if parts is None:
+        return None
+    held: list[torch.Tensor] = []
+    for part in parts:
+        if (inner := tensors_held_by(part, depth - 1)) is None:
+            return None
+        held += inner
+    return held
+
+
+def _parts_of(value: Any) -> Iterable[Any] | None:
+    """None for a function, a module, or an object that does not keep its contents in attributes, as an array."""
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return stored_values(value)
+    if callable(value):
+        return None
+    slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+    attributes = [*getattr(value, "__dict__", {}).values()]
+    return attributes + [getattr(value, slot, None) for slot in slots if not slot.startswith("__")] or None
+
+
+class ByteCounter:
+    """Counts each byte once, for the first tensor that has it."""
+
+    def __init__(self) -> None:
+        self._views: set[tuple[int, int, int]] = set()  # storage, offset and size
+        self._left: dict[int, int] = {}  # by storage: the bytes that are not counted yet
+        self._kept: list[torch.Tensor] = []  # or a later storage might get the identity of a freed one
+
+    def add(self, tensors: Iterable[torch.Tensor]) -> int | None:
+        """The bytes of this rank's parts that are new; None if those of any tensor are out of reach."""
+        total, all_sized = 0, True
+        for tensor in tensors:
+            parts = local_tensors(tensor)
+            all_sized &= bool(parts)
+            total += sum(map(self.new_bytes, parts))
+        return total if all_sized else None
+
+    def new_bytes(self, tensor: torch.Tensor) -> int:
+        """As `add`, for one plain tensor."""
+        storage, capacity = storage_of(tensor)
+        item_bytes = tensor.element_size()
+        size = tensor.numel() * item_bytes
+        view = (storage, int(tensor.storage_offset()) * item_bytes, size)
+        if view in self._views:
+            return 0
+        self._views.add(view)
+        self._kept.append(tensor)
+        left = self._left.get(storage, capacity)
+        self._left[storage] = max(0, left - size)
+        return min(size, left)
+
+
+def first_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The first few in nested lists, tuples and mappings. A batch may hold thousands of objects."""
+    tensors, pending = [], list(values)
+    for value in islice(pending, _VALUES_SEEN):
+        if isinstance(value, torch.Tensor):
+            if not value.is_nested:
+                tensors.append(value)
+        elif isinstance(value, list | tuple):
+            pending += value[:_ITEMS_SEEN]
+        elif isinstance(value, Mapping):
+            pending += islice(stored_values(value), _ITEMS_SEEN)
+    return tensors
+
+
+def stored_values(mapping: Mapping[Any, Any]) -> Iterable[Any]:
+    """Found without its own methods, as a lazy mapping computes a value when it is asked for one."""
+    if isinstance(mapping, dict):
+        return dict.values(mapping)
+    stores = (store for store in getattr(mapping, "__dict__", {}).values() if isinstance(store, dict))
+    return chain.from_iterable(map(dict.values, stores))

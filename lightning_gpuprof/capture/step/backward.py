@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.holdings import StepBlocks
-from lightning_gpuprof.capture.step.model_map import ModelMap, size_of
+from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.ranges import (
     RangeMark,
     RangeStack,
@@ -24,6 +24,7 @@ from lightning_gpuprof.schema.memory import KnownTensor
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, deepspeed
+from lightning_gpuprof.torch_internals.tensors import size_of
 
 
 class BackwardWatch:

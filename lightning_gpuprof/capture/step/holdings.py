@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.capture.step.model_map import ByteCounter, ModelMap, Owned, tensors_in
+from lightning_gpuprof.capture.step.model_map import ModelMap, Owned
 from lightning_gpuprof.capture.step.ranges import mark_of
 from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.memory import STEP_END, STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import tensors
+from lightning_gpuprof.torch_internals.tensors import ByteCounter, tensors_in
 
 Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_gpuprof.capture.step.model_map import ModelMap, tensors_in
+from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.user_code import calling_lines, library_of, users_line
 from lightning_gpuprof.schema.records import Model
 from lightning_gpuprof.torch_internals.module_parts import own_parameters
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 _SHAPES_KEPT = 8
 _TENSORS_KEPT = 4

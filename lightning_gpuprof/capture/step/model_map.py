@@ -2,25 +2,24 @@
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from enum import Enum
-from numbers import Number
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_gpuprof.capture.laps import stored_values
 from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.schema.records import Layer, Model, encodable
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import deepspeed, hugging_face, module_parts, tensors
-from lightning_gpuprof.torch_internals.tensors import local_tensors, storage_of
+from lightning_gpuprof.torch_internals.tensors import (
+    ByteCounter,
+    tensors_held_by,
+)
 
 _Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each module
 Owned = list[tuple[str, nn.Parameter]]  # parameters, each with the name of its layer
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
-_FACTS = (type(None), Number, str, Enum, torch.dtype, torch.device, torch.layout)  # values that hold no tensor
 
 
 class ModelMap:
@@ -176,52 +175,6 @@ def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
     return [buffer for buffer in registered + lasting if not isinstance(buffer, _LAZY)]
 
 
-def size_of(tensor: torch.Tensor) -> int:
-    """The bytes of this rank's part."""
-    if tensors.is_plain(tensor):
-        return tensor.nbytes
-    return sum(part.numel() * part.element_size() for part in tensors.local_tensors(tensor))
-
-
-def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
-    """The tensors in nested lists, tuples and mappings."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and isinstance(value, list | tuple | Mapping):
-        for item in stored_values(value) if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, depth - 1)
-
-
-def tensors_held_by(value: Any, depth: int = 5) -> list[torch.Tensor] | None:
-    """The tensors in nested containers and plain objects; None if any part may hold memory that cannot be seen."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, _FACTS):
-        return []
-    parts = _parts_of(value) if depth else None
-    if parts is None:
-        return None
-    held: list[torch.Tensor] = []
-    for part in parts:
-        if (inner := tensors_held_by(part, depth - 1)) is None:
-            return None
-        held += inner
-    return held
-
-
-def _parts_of(value: Any) -> Iterable[Any] | None:
-    """None for a function, a module, or an object that does not keep its contents in attributes, as an array."""
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, Mapping):
-        return stored_values(value)
-    if callable(value):
-        return None
-    slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
-    attributes = [*getattr(value, "__dict__", {}).values()]
-    return attributes + [getattr(value, slot, None) for slot in slots if not slot.startswith("__")] or None
-
-
 def class_name(model: nn.Module) -> str:
     """The class of the model inside any wrappers."""
     return _type_name([module for name, module in _named_modules(model, {}) if not name][-1])
@@ -250,35 +203,3 @@ def _type_name(module: nn.Module) -> str:
     if kind.__bases__[0].__name__ == "FSDPModule":  # fully_shard swaps in a subclass
         kind = kind.__bases__[-1]
     return encodable(kind.__name__)
-
-
-class ByteCounter:
-    """Counts each byte once, for the first tensor that has it."""
-
-    def __init__(self) -> None:
-        self._views: set[tuple[int, int, int]] = set()  # storage, offset and size
-        self._left: dict[int, int] = {}  # by storage: the bytes that are not counted yet
-        self._kept: list[torch.Tensor] = []  # or a later storage might get the identity of a freed one
-
-    def add(self, tensors: Iterable[torch.Tensor]) -> int | None:
-        """The bytes of this rank's parts that are new; None if those of any tensor are out of reach."""
-        total, all_sized = 0, True
-        for tensor in tensors:
-            parts = local_tensors(tensor)
-            all_sized &= bool(parts)
-            total += sum(map(self.new_bytes, parts))
-        return total if all_sized else None
-
-    def new_bytes(self, tensor: torch.Tensor) -> int:
-        """As `add`, for one plain tensor."""
-        storage, capacity = storage_of(tensor)
-        item_bytes = tensor.element_size()
-        size = tensor.numel() * item_bytes
-        view = (storage, int(tensor.storage_offset()) * item_bytes, size)
-        if view in self._views:
-            return 0
-        self._views.add(view)
-        self._kept.append(tensor)
-        left = self._left.get(storage, capacity)
-        self._left[storage] = max(0, left - size)
-        return min(size, left)

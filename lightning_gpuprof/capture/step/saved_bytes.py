@@ -16,10 +16,10 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.capture.step.autograd_graph import Walk
 from lightning_gpuprof.capture.step.holdings import Locate
-from lightning_gpuprof.capture.step.model_map import tensors_held_by, tensors_in
 from lightning_gpuprof.schema.memory import KnownTensor
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors
+from lightning_gpuprof.torch_internals.tensors import tensors_held_by, tensors_in
 
 SavedInGraphs = dict[tuple[int, int], str]  # (a compiled graph's node, a storage) -> the layer that needs it
 

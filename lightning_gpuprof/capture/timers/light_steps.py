@@ -21,12 +21,12 @@ from lightning_gpuprof.analysis.attribution.repeats import Cut, StepTemplate, te
 from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import attribute
 from lightning_gpuprof.capture.device import DeviceInterface
-from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.capture.timers.base import KindOfStep
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import autograd, kineto
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 _COMPARED = (Kind.LAYER, Kind.RANGE, Kind.PHASE)
 _BACKWARD, _COMPILING = (Kind.PHASE, "backward"), (Kind.OVERHEAD, "compile")

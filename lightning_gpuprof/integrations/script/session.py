@@ -20,7 +20,7 @@ from torch import nn
 
 from lightning_gpuprof.capture import observer
 from lightning_gpuprof.capture.device import device_of, is_capturing_graph
-from lightning_gpuprof.capture.laps import StepStats, first_tensors
+from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session, guarded
 from lightning_gpuprof.capture.step.autograd_graph import reaches_before
@@ -36,6 +36,7 @@ from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, module_calls, module_parts, tensors
 from lightning_gpuprof.torch_internals.loaders import Feed
+from lightning_gpuprof.torch_internals.tensors import first_tensors
 
 _BEFORE_OTHER_FINALIZERS = 100
 _BACKWARD = "backward"

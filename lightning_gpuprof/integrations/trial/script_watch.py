@@ -15,12 +15,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gpuprof.capture.laps import StepStats, first_tensors
+from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.user_code import OURS, frames_from, library_of, users_line
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.script.models import ScriptModels
 from lightning_gpuprof.torch_internals import dynamo, loaders, module_calls, module_parts, patches, trainers
+from lightning_gpuprof.torch_internals.tensors import first_tensors
 
 # MERGED
 # The user's line behind a call, and that line's name for a model.

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, Wanted, shape_text
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.records import Note
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 _DEFAULT_TOKENS = 2048
 _IMAGE_SIZE = 224

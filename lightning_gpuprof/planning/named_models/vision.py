@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gpuprof.capture.step.model_map import tensors_in
 from lightning_gpuprof.errors import InputError, imported
 from lightning_gpuprof.planning.named_models.common import Wanted, shape_text, without_weights
 from lightning_gpuprof.planning.workload import Workload
+from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 _CLIP_FRAMES = 16
