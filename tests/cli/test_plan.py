@@ -47,7 +47,7 @@ def asked(monkeypatch):
         return answer(plan("lora", 0.5), plan("full", peak=160))
 
     monkeypatch.setattr("lightning_gpuprof.planning.planner.plan", answering)
-    monkeypatch.setattr("lightning_gpuprof.cli.plan.script.answer_for", answering)
+    monkeypatch.setattr("lightning_gpuprof.cli.plan.answer_for", answering)
     monkeypatch.setattr(named_models, "workload_of", lambda name, **settings: (name, settings))
     return calls
 

@@ -13,7 +13,7 @@ import torch
 
 from lightning_gpuprof import estimate, load
 from lightning_gpuprof.cli import main
-from lightning_gpuprof.cli.plan.script import answer_for
+from lightning_gpuprof.cli.plan import answer_for
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.plan import Question
 from tests.support.reference import python_path
