@@ -6,8 +6,8 @@ from math import inf
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution import compiled, intervals
+from lightning_gpuprof.analysis.attribution.autograd import AutogradNodes
 from lightning_gpuprof.analysis.attribution.launches import Launches
-from lightning_gpuprof.analysis.attribution.nodes import AutogradNodes
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, OperatorCalls, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
 from lightning_gpuprof.analysis.attribution.structure import lay_out
