@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lightning_gpuprof.cli import output, streams, under_tool
+from lightning_gpuprof.cli import nsight_errors, output, streams
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
@@ -59,8 +59,8 @@ def _measure(program: list[str], arguments: argparse.Namespace) -> int:
     run_program.create(folder)
     run_folder.write_request(folder, request)
     finished = run_program.run(command, variables)
-    under_tool.explain_errors(finished.output)
-    with under_tool.keeping_failure(finished.code):
+    nsight_errors.explain_errors(finished.output)
+    with nsight_errors.keeping_failure(finished.code):
         streams.write("\n")
         _show(folder, arguments)
         streams.write(f"\nSee it again with: lightning-gpuprof ncu --show {printable(shlex.quote(str(folder)))}\n")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_gpuprof.cli import streams, under_tool
+from lightning_gpuprof.cli import nsight_errors, streams
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     run_program.create(folder)
     finished = run_program.run(command, variables)
-    under_tool.explain_errors(finished.output)
-    with under_tool.keeping_failure(finished.code):
+    nsight_errors.explain_errors(finished.output)
+    with nsight_errors.keeping_failure(finished.code):
         _report(folder)
     return finished.code
 
@@ -101,7 +101,7 @@ def _report(folder: Path) -> None:
         profile = load(path)
         streams.write(f"\n{profile}\n")
         complaints = [finding.message for finding in summary_of(profile).findings if finding.id == "nsys-diagnostic"]
-        under_tool.explain_errors("\n".join(complaints))
+        nsight_errors.explain_errors("\n".join(complaints))
     streams.write(f"\nSee it again with: lightning-gpuprof report {printable(shlex.quote(str(folder)))}\n")
     if captures:
         streams.tell(
