@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from lightning_gpuprof.analysis.attribution.autograd import AutogradPositions, find_autograd_spans
-from lightning_gpuprof.analysis.attribution.foreign_nodes import with_nodes
-from lightning_gpuprof.analysis.attribution.foreign_phases import with_inferred_phases
+from lightning_gpuprof.analysis.attribution.foreign_traces import infer_phases, with_inferred_phases, with_nodes
 from lightning_gpuprof.analysis.attribution.intervals import Intervals
-from lightning_gpuprof.analysis.attribution.unmarked_work import infer_phases
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace, in_order
 

@@ -4,17 +4,20 @@ Such work is in the phase "other" unless there is a reason to put it elsewhere. 
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import NamedTuple
+
+from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.analysis.flops.registry import has_formula
-from lightning_gpuprof.schema.trace import NO_UPDATE, Kind, Span
+from lightning_gpuprof.schema.trace import NO_UPDATE, Kind, Span, in_order
 
 _MOVES = frozenset({"aten::to", "aten::copy_", "aten::pin_memory"})
 _NO_COMPUTE = _MOVES | {"aten::item", "aten::is_nonzero", "aten::detach", "aten::detach_", "aten::lift_fresh"}
@@ -188,3 +191,79 @@ def _update(operators: list[Span], follows_backward: bool) -> list[Span]:
 
 def _is_phase(span: Span, name: str) -> bool:
     return span.kind is Kind.PHASE and span.name == name
+
+
+# MERGED
+# The phases of a trace that has no marks of ours.
+
+
+# "forward", "Forward pass", "## backward ##", "optimizer.step()", "fwd_3"; not "forward:embedding" or "Block.forward"
+_AUTHORS_PHASE = re.compile(
+    r"[\W_]*(?:(?:model|train|loss)[\W_]+)?(?:(?P<forward>forward|fwd)|(?P<backward>backward|bwd)"
+    r"|(?P<optimizer>optimi[sz]er|optim|opt(?=[\W_]*step)))(?:[\W_]*(?:pass|step|phase|update))?[\W_\d]*",
+    re.IGNORECASE,
+)
+
+
+def with_inferred_phases(threads: Mapping[Hashable, list[Span]]) -> dict[Hashable, list[Span]]:
+    """Take the author's ranges as phases where torch's own marks, which are exact, are missing."""
+    node, phase, authors = Kind.NODE, Kind.PHASE, Kind.RANGE
+    node_ends = sorted(span.end for spans in threads.values() for span in spans if span.kind is node)
+    exact = {span.name for spans in threads.values() for span in spans if span.kind is phase}
+    if node_ends:
+        exact.add("backward")
+
+    def inferred(span: Span) -> Span:
+        if span.kind is authors and (match := _AUTHORS_PHASE.fullmatch(span.name)) and match.lastgroup not in exact:
+            span = structs.replace(span, kind=phase, name=str(match.lastgroup))
+        if span.kind is phase and span.name == "optimizer" and "forward" not in exact:
+            return _after_closure(span, node_ends)
+        return span
+
+    return {
+        thread: [inferred(span) if span.kind is authors or span.kind is phase else span for span in spans]
+        for thread, spans in threads.items()
+    }
+
+
+def _after_closure(optimizer: Span, node_ends: list[int]) -> Span:
+    """An optimizer that is given a closure runs forward and backward inside its own range. Its own work follows."""
+    ended = bisect_right(node_ends, optimizer.end)
+    if ended and node_ends[ended - 1] > optimizer.start:
+        return structs.replace(optimizer, start=node_ends[ended - 1])
+    return optimizer
+
+
+# MERGED
+# Autograd nodes for traces from before torch 1.10, which have no event around the engine's work on a node.
+
+
+_NODE_NAME = re.compile(r"\w+Backward\d*|torch::autograd::(AccumulateGrad|CopySlices|CopyBackwards|CppNode<.*>)")
+_ENGINES_OWN = frozenset({"aten::add", "aten::add_", "aten::sum", "aten::to"})  # it fits and adds up a node's results
+
+
+def with_nodes(threads: dict[Hashable, list[Span]]) -> dict[Hashable, list[Span]]:
+    """The same threads, with a node around each backward function if the trace has none."""
+    node = Kind.NODE
+    if any(span.kind is node for spans in threads.values() for span in spans):
+        return threads
+    return {thread: [*_nodes_of(spans), *spans] for thread, spans in threads.items()}
+
+
+def _nodes_of(spans: list[Span]) -> list[Span]:
+    functions = {name for name in {span.name for span in spans} if _NODE_NAME.fullmatch(name)}
+    if not functions:
+        return []
+    nodes: list[Span] = []
+    is_open = False  # no other work has followed the last node
+    for span in in_order(spans):
+        if span.kind is not Kind.OPERATOR:
+            continue
+        if span.name in functions:
+            nodes.append(structs.replace(span, kind=Kind.NODE, call=None))
+            is_open = True
+        elif is_open and span.end > nodes[-1].end:
+            is_open = span.name in _ENGINES_OWN and span.number < 0
+            if is_open:
+                nodes[-1].end = span.end
+    return nodes
