@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution.structure import Layout
+from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.sweep_state import StepAccumulator
 from lightning_gpuprof.schema.collectives import UNNAMED, DdpPass, Message, Traffic, collective_name
 from lightning_gpuprof.schema.trace import Kind, Span, in_order

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, is_tf32
+from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.places import Place, Places
-from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.sweep_state import Frame, LaunchedWork, StepAccumulator
 from lightning_gpuprof.analysis.attribution.syncs import Sync, is_sync
 from lightning_gpuprof.schema.records import Work

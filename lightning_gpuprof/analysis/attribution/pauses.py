@@ -8,8 +8,8 @@ from operator import attrgetter, itemgetter
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
+from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
-from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.sweep_state import NO_OPERATOR, LaunchedWork, StepAccumulator
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, PROFILER, Caller, StallSite
 from lightning_gpuprof.schema.trace import Kind, Span

@@ -8,9 +8,9 @@ from msgspec import structs
 from lightning_gpuprof.analysis.attribution import compiled, intervals
 from lightning_gpuprof.analysis.attribution.autograd import AutogradNodes
 from lightning_gpuprof.analysis.attribution.launches import Launches
+from lightning_gpuprof.analysis.attribution.layout import lay_out
 from lightning_gpuprof.analysis.attribution.operators import COMPILED_FRAME, OperatorCalls, Role
 from lightning_gpuprof.analysis.attribution.places import Place, PlaceHistory, Places
-from lightning_gpuprof.analysis.attribution.structure import lay_out
 from lightning_gpuprof.analysis.attribution.sweep_state import (
     NO_OPERATOR,
     Frame,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.attribution.structure import Layout
 from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation, StepAccumulator
 from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
 from lightning_gpuprof.analysis.memory.history import AllocationHistory, BlockLifetime
