@@ -5,10 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.gaps import GapFinder, stalls_by_update, stalls_of
+from lightning_gpuprof.analysis.attribution.idle import GapFinder, LongGaps, stalls_by_update, stalls_of
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.layout import Layout
-from lightning_gpuprof.analysis.attribution.pauses import LongGaps
 from lightning_gpuprof.analysis.attribution.step_timeline import timeline_of
 from lightning_gpuprof.analysis.attribution.sweep_state import StepAccumulator
 from lightning_gpuprof.schema.diagnosis import NOT_THE_PROGRAMS, PROFILER, Caller, Idle, StepTimeline

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from lightning_gpuprof.analysis.attribution import intervals
-from lightning_gpuprof.analysis.attribution.gaps import IdleGap
+from lightning_gpuprof.analysis.attribution.idle import IdleGap
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.sweep_state import StepAccumulator
 from lightning_gpuprof.schema.diagnosis import StepTimeline, Stretch
