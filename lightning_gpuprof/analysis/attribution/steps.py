@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.attribution import busy_time, collectives
+from lightning_gpuprof.analysis.attribution import collectives, timelines
 from lightning_gpuprof.analysis.attribution.launches import COLLECTIVES
 from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import Place, Places
@@ -40,10 +40,10 @@ def steps_of(sweep: Sweep) -> list[Step]:
     trace, layout, places, tallies, host_time = sweep.trace, sweep.layout, sweep.places, sweep.steps, sweep.host_time
     if host_time:
         _book_host_communication(tallies, places)
-        step_timelines = [busy_time.host_timeline(tally) for tally in tallies]
+        step_timelines = [timelines.host_timeline(tally) for tally in tallies]
     else:
-        step_timelines = list(busy_time.device_timelines(tallies, layout, trace.callers))
-    walls, memories = busy_time.phase_walls(layout), step_memories(trace, layout, tallies)
+        step_timelines = list(timelines.device_timelines(tallies, layout, trace.callers))
+    walls, memories = timelines.phase_walls(layout), step_memories(trace, layout, tallies)
     has_launches = any(tally.launched for tally in tallies)
     order = {place: position for position, place in enumerate(places.values())}
     steps = []
@@ -106,7 +106,7 @@ def stage_of(steps: list[Step]) -> str:
 def _book_host_communication(tallies: list[StepAccumulator], places: Places) -> None:
     for tally in tallies:
         if tally.collectives:
-            tally.cell(places["communication", None, ()], COLLECTIVES).time_ns += busy_time.host_communication_ns(tally)
+            tally.cell(places["communication", None, ()], COLLECTIVES).time_ns += timelines.host_communication_ns(tally)
 
 
 def _tables(tally: StepAccumulator, order: dict[Place, int]) -> _Tables:
