@@ -16,13 +16,13 @@ from benchmarks.prediction.measured_operators import measured_kernels
 from benchmarks.prediction.measured_runs import TF32, MeasuredRun
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.estimation import allocator
-from lightning_gpuprof.estimation.clock import Machine, pace_of
+from lightning_gpuprof.estimation.clock import Machine, mean_step_time
 from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import kernels_of
 from lightning_gpuprof.estimation.request import links_of
 from lightning_gpuprof.estimation.target import capacity_bytes
-from lightning_gpuprof.estimation.timing import Fitted, TimeModel, fitted
+from lightning_gpuprof.estimation.timing import FittedConstants, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import STEP_TIME_ERRORS, UNMEASURED_GPU_ERRORS, kernel_time_error
 from tests.support.reference import ROOT
@@ -36,12 +36,12 @@ class Rebuilt(NamedTuple):
     def operations(self) -> list[Operation]:
         return [event for event in self.log.events if isinstance(event, Operation)]
 
-    def time_error(self, constants: Fitted) -> float:
+    def time_error(self, constants: FittedConstants) -> float:
         gpu = find_gpu(self.run.gpu)
         machine = Machine(TimeModel(gpu, constants), TF32, links_of(gpu, None))
-        return pace_of([JobStep(self.log.events, repeats=1)], machine).step_s / self.run.step_s - 1
+        return mean_step_time([JobStep(self.log.events, repeats=1)], machine).step_s / self.run.step_s - 1
 
-    def memory(self) -> allocator.Replay:
+    def memory(self) -> allocator.ReplayedMemory:
         return allocator.replay(*self.log, capacity_bytes(find_gpu(self.run.gpu)))
 
     def main_operator(self) -> str:
@@ -69,13 +69,13 @@ def step_times(what: str, rows: dict[str, Rebuilt], target: float) -> Iterator[R
     yield mean_error("  the same without that GPU's own efficiencies", errors, None)
 
 
-def without(gpu: str) -> Fitted:
+def without(gpu: str) -> FittedConstants:
     """The constants as a GPU gets them that nobody has measured."""
     efficiency = fitted().efficiency
     others = {
         units: {name: share for name, share in known.items() if name != gpu} for units, known in efficiency.items()
     }
-    return Fitted(fitted().credit, fitted().constants, others)
+    return FittedConstants(fitted().credit, fitted().constants, others)
 
 
 def on_the_simulated_gpu(module: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from benchmarks.measure import Result
 from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_runs import rows
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
-from lightning_gpuprof.estimation.links import Links, Protocol, Switch, switched
+from lightning_gpuprof.estimation.links import Links, NcclCosts, NvSwitchFit, switched
 from lightning_gpuprof.estimation.request import links_of
 
 MIB = 2**20
@@ -108,14 +108,14 @@ def fit() -> None:
         links = [structs.replace(usual, wiring=switched("", switch, 0), protocol=protocol) for switch in switches]
         return weights * np.log1p([row.error(links[index]) for row, index in zip(table, generations, strict=True)])
 
-    start = np.log([*Switch(400, 1, 50) * len(_FITTED_LINKS), *Protocol()[:-1]])
+    start = np.log([*NvSwitchFit(400, 1, 50) * len(_FITTED_LINKS), *NcclCosts()[:-1]])
     switches, protocol = _unpacked(least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x)
     print(dict(zip(_FITTED_LINKS, switches, strict=True)), protocol, sep="\n")
 
 
-def _unpacked(logs: np.ndarray) -> tuple[list[Switch], Protocol]:
+def _unpacked(logs: np.ndarray) -> tuple[list[NvSwitchFit], NcclCosts]:
     values = iter(np.exp(logs).tolist())
-    return [Switch(*islice(values, len(Switch._fields))) for _ in _FITTED_LINKS], Protocol(*values)
+    return [NvSwitchFit(*islice(values, len(NvSwitchFit._fields))) for _ in _FITTED_LINKS], NcclCosts(*values)
 
 
 if __name__ == "__main__":

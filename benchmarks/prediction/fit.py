@@ -16,8 +16,8 @@ from scipy.optimize import least_squares
 from benchmarks.prediction import measured_runs
 from benchmarks.prediction.measured_operators import measured_kernels
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu, find_gpu
-from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
-from lightning_gpuprof.estimation.timing import FITTED_PATH, Fitted, TimeModel
+from lightning_gpuprof.estimation.kernels import PredictedKernel, kernels_of
+from lightning_gpuprof.estimation.timing import FITTED_PATH, FittedConstants, TimeModel
 from lightning_gpuprof.schema.fake_call import Operation
 
 CREDIT = (
@@ -74,12 +74,12 @@ Key = str | tuple[str, str]  # a constant, or the units and the GPU of an effici
 
 class Sample(NamedTuple):
     gpu: Gpu
-    kernels: dict[Kernel, int]  # how often each runs
+    kernels: dict[PredictedKernel, int]  # how often each runs
     seconds: float
 
 
-def as_fitted(values: dict[Key, float]) -> Fitted:
-    result = Fitted(CREDIT, dict(ASSUMED), {})
+def as_fitted(values: dict[Key, float]) -> FittedConstants:
+    result = FittedConstants(CREDIT, dict(ASSUMED), {})
     for key, value in values.items():
         if isinstance(key, str):
             result.constants[key] = value
@@ -128,7 +128,7 @@ def step_samples() -> list[Sample]:
     samples = []
     for run in (*measured_runs.image_generation_runs(), *measured_runs.timm_runs()):
         if run.is_fitted and (log := measured_runs.log_of(run)):
-            kernels: Counter[Kernel] = Counter()
+            kernels: Counter[PredictedKernel] = Counter()
             for operation, count in Counter(event for event in log.events if isinstance(event, Operation)).items():
                 for kernel in kernels_of(operation, measured_runs.TF32):
                     kernels[kernel] += count

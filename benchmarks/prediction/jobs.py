@@ -13,8 +13,8 @@ from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_jobs import MeasuredJob, steps_of
 from benchmarks.prediction.measured_runs import TF32
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
-from lightning_gpuprof.estimation.clock import Machine, pace_of
-from lightning_gpuprof.estimation.events import Collective, Wait
+from lightning_gpuprof.estimation.clock import Machine, mean_step_time
+from lightning_gpuprof.estimation.events import CollectiveLaunch, StreamWait
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.request import links_of
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
@@ -33,7 +33,7 @@ class Predicted(NamedTuple):
 def predicted(job: MeasuredJob) -> Predicted:
     steps = steps_of(job)
     silent = [
-        step._replace(events=[event for event in step.events if not isinstance(event, Collective | Wait)])
+        step._replace(events=[event for event in step.events if not isinstance(event, CollectiveLaunch | StreamWait)])
         for step in steps
     ]
     return Predicted(_step_s(steps, job), _step_s(silent, job))
@@ -41,7 +41,7 @@ def predicted(job: MeasuredJob) -> Predicted:
 
 def _step_s(steps: list[JobStep], job: MeasuredJob) -> float:
     gpu = find_gpu(job.gpu)
-    return pace_of(steps, Machine(TimeModel(gpu, fitted()), TF32, links_of(gpu, job.links))).step_s
+    return mean_step_time(steps, Machine(TimeModel(gpu, fitted()), TF32, links_of(gpu, job.links))).step_s
 
 
 def _beside_silence(what: str, errors: dict[str, tuple[float, float]], target: float | None) -> Result:

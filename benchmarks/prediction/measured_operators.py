@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.prediction.measured_runs import rows
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu, gpu_named
-from lightning_gpuprof.estimation.kernels import Kernel, attention_kernel
+from lightning_gpuprof.estimation.kernels import PredictedKernel, attention_kernel
 
 _SHORTEST_S = 50e-6  # NeuSight timed single launches, so its shorter rows show the host
 _FEWEST_TOKENS = 512  # the rest of that table is of decoding, not of training
@@ -19,7 +19,7 @@ _VECTOR_KINDS = {
 
 class MeasuredKernel(NamedTuple):
     gpu: Gpu
-    kernel: Kernel
+    kernel: PredictedKernel
     seconds: float
 
 
@@ -39,10 +39,10 @@ def _timed(name: str, shortest_s: float = 0) -> Iterator[tuple[Gpu, dict[str, st
             yield gpu, row, seconds
 
 
-def _matmul(sides: tuple[int, int, int, int], dtype: str, item_bytes: int) -> Kernel:
+def _matmul(sides: tuple[int, int, int, int], dtype: str, item_bytes: int) -> PredictedKernel:
     batch, rows, columns, inner = sides
     moved_bytes = batch * (rows * inner + inner * columns + rows * columns) * item_bytes
-    return Kernel("matmul", moved_bytes, flops=2 * batch * rows * columns * inner, dtype=dtype, sides=sides)
+    return PredictedKernel("matmul", moved_bytes, flops=2 * batch * rows * columns * inner, dtype=dtype, sides=sides)
 
 
 def _bfloat16_matmuls() -> Iterator[MeasuredKernel]:
@@ -76,4 +76,4 @@ def _vector_operators() -> Iterator[MeasuredKernel]:
     for gpu, row, seconds in _timed("neusight/op_vec.csv", _SHORTEST_S):
         if row["op"] in _VECTOR_KINDS:
             (kind, tensors), elements = _VECTOR_KINDS[row["op"]], int(row["B"]) * int(row["H"])
-            yield MeasuredKernel(gpu, Kernel(kind, 4 * tensors * elements, elements), seconds)
+            yield MeasuredKernel(gpu, PredictedKernel(kind, 4 * tensors * elements, elements), seconds)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from lightning_gpuprof.estimation.events import Allocation, Event, Free
+from lightning_gpuprof.estimation.events import Allocation, Free, LogEvent
 
 _MIB = 2**20
 _ALIGNMENT = 512
@@ -18,7 +18,7 @@ _STEPS = 3  # the second has the optimizer's state throughout, and the third sta
 _MOST_STEPS = 6  # blocks that outlive a step can wander, and run out of memory only in a later one
 
 
-class Replay(NamedTuple):
+class ReplayedMemory(NamedTuple):
     """Memory in a step in steady state."""
 
     at_start: dict[int, int]  # the bytes of each allocation that is alive then, by identity
@@ -27,16 +27,16 @@ class Replay(NamedTuple):
     reserved_bytes: int  # the most in any step
 
 
-class _Block(Struct, eq=False):
+class _CachedBlock(Struct, eq=False):
     pool: "_Pool"  # the free blocks that it may join
     address: int
     size: int
     is_free: bool = False
-    before: "_Block | None" = None  # its neighbours in the segment
-    after: "_Block | None" = None
+    before: "_CachedBlock | None" = None  # its neighbours in the segment
+    after: "_CachedBlock | None" = None
 
 
-_Pool = list[tuple[int, int, _Block]]  # as (size, address, block), in order
+_Pool = list[tuple[int, int, _CachedBlock]]  # as (size, address, block), in order
 
 
 class _OutOfMemory(Exception):
@@ -50,7 +50,7 @@ class _CachingAllocator:
         self.most_reserved = self._reserved = self._next_address = 0
         self._capacity, self._raises = capacity, raises
         self._pools: dict[tuple[str, bool], _Pool] = defaultdict(list)
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: dict[int, _CachedBlock] = {}
 
     def sizes(self) -> dict[int, int]:
         """Of the blocks in use, which is what torch counts as allocated."""
@@ -60,7 +60,7 @@ class _CachingAllocator:
         """If a step leaves this as it was, all later steps repeat that one."""
         return self._next_address, {identity: block.address for identity, block in self._blocks.items()}
 
-    def run(self, events: Sequence[Event]) -> dict[int, int]:
+    def run(self, events: Sequence[LogEvent]) -> dict[int, int]:
         """Gives the changes. As in an assignment, an allocation that is made again frees the old one afterwards."""
         blocks, changes = self._blocks, {}
         for index, event in enumerate(events):
@@ -74,7 +74,7 @@ class _CachingAllocator:
                     changes[index] = block.size if old is None else block.size - _free(old)
         return changes
 
-    def _allocate(self, allocation: Allocation) -> _Block:
+    def _allocate(self, allocation: Allocation) -> _CachedBlock:
         size = allocation.size + -allocation.size % _ALIGNMENT
         is_small = size <= LARGEST_SMALL
         pool = self._pools[allocation.stream, is_small]
@@ -83,14 +83,14 @@ class _CachingAllocator:
         block.is_free = False
         rest = block.size - size
         if rest > (0 if is_small else LARGEST_SMALL):
-            remainder = _Block(pool, block.address + size, rest, True, block, block.after)
+            remainder = _CachedBlock(pool, block.address + size, rest, True, block, block.after)
             if block.after is not None:
                 block.after.before = remainder
             block.size, block.after = size, remainder
             insort(pool, (rest, remainder.address, remainder))
         return block
 
-    def _new_segment(self, pool: _Pool, size: int) -> _Block:
+    def _new_segment(self, pool: _Pool, size: int) -> _CachedBlock:
         is_shared = LARGEST_SMALL < size < 10 * _MIB  # several blocks of a middling size share a segment
         size = 20 * _MIB if is_shared else size + -size % (2 * _MIB)
         if self._reserved + size > self._capacity:
@@ -102,7 +102,7 @@ class _CachingAllocator:
         self._reserved += size
         self.most_reserved = max(self.most_reserved, self._reserved)
         self._next_address += size
-        return _Block(pool, self._next_address - size, size)
+        return _CachedBlock(pool, self._next_address - size, size)
 
     def _release_unused_segments(self) -> None:
         for pool in self._pools.values():
@@ -111,7 +111,7 @@ class _CachingAllocator:
             pool[:] = [entry for entry in pool if entry[2] not in unused]
 
 
-def _free(block: _Block) -> int:
+def _free(block: _CachedBlock) -> int:
     """Gives its size. It takes in its free neighbours."""
     pool, size, before, after = block.pool, block.size, block.before, block.after
     if before is not None and before.is_free:
@@ -129,14 +129,14 @@ def _free(block: _Block) -> int:
     return size
 
 
-def replay(residents: Sequence[Allocation], events: Sequence[Event], capacity: int) -> Replay:
+def replay(residents: Sequence[Allocation], events: Sequence[LogEvent], capacity: int) -> ReplayedMemory:
     """A step that cannot keep within `capacity` goes on without a limit, so its reserved bytes exceed that."""
     allocator = _CachingAllocator(capacity, raises=False)
     at_start, changes = _until_settled(allocator, residents, events, _STEPS)
-    return Replay(at_start, changes, _peak(at_start, changes), allocator.most_reserved)
+    return ReplayedMemory(at_start, changes, _peak(at_start, changes), allocator.most_reserved)
 
 
-def fits(residents: Sequence[Allocation], events: Sequence[Event], capacity: int) -> bool:
+def fits(residents: Sequence[Allocation], events: Sequence[LogEvent], capacity: int) -> bool:
     try:
         _until_settled(_CachingAllocator(capacity, raises=True), residents, events, _MOST_STEPS)
     except _OutOfMemory:
@@ -144,7 +144,7 @@ def fits(residents: Sequence[Allocation], events: Sequence[Event], capacity: int
     return True
 
 
-def exact_sizes(residents: Sequence[Allocation], events: Sequence[Event]) -> Replay:
+def exact_sizes(residents: Sequence[Allocation], events: Sequence[LogEvent]) -> ReplayedMemory:
     """With no device there is no allocator to follow: each tensor takes its own bytes."""
     last = {
         event.identity: event for event in chain(residents, events) if type(event) is Allocation or type(event) is Free
@@ -159,11 +159,11 @@ def exact_sizes(residents: Sequence[Allocation], events: Sequence[Event]) -> Rep
             changes[index] = event.size - alive.get(event.identity, 0)
             alive[event.identity] = event.size
     peak = _peak(at_start, changes)
-    return Replay(at_start, changes, peak, peak)
+    return ReplayedMemory(at_start, changes, peak, peak)
 
 
 def _until_settled(
-    allocator: _CachingAllocator, residents: Sequence[Allocation], events: Sequence[Event], most_steps: int
+    allocator: _CachingAllocator, residents: Sequence[Allocation], events: Sequence[LogEvent], most_steps: int
 ) -> tuple[dict[int, int], dict[int, int]]:
     """Gives the last step's blocks at its start, and its changes."""
     allocator.run(residents)

@@ -20,8 +20,8 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.batch_search import largest_fitting
 from lightning_gpuprof.estimation.clock import machine_of, step_time_range_s
 from lightning_gpuprof.estimation.events import MemoryLog
-from lightning_gpuprof.estimation.job import Job
-from lightning_gpuprof.estimation.request import Request, checked_request, takes
+from lightning_gpuprof.estimation.job import PredictedJob
+from lightning_gpuprof.estimation.request import EstimateRequest, checked_request, takes
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header
@@ -165,7 +165,7 @@ def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
     return bool(record(request, lambda: model(torch.ones(2, 2)).sum()))
 
 
-def _header(request: Request, job: Job, name: str) -> Header:
+def _header(request: EstimateRequest, job: PredictedJob, name: str) -> Header:
     header = Header(
         FORMAT_VERSION,
         name=name,

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lightning_gpuprof import units
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
-from lightning_gpuprof.estimation.events import Event
+from lightning_gpuprof.estimation.events import LogEvent
 from lightning_gpuprof.estimation.fake_step import FakeStep
-from lightning_gpuprof.estimation.job import Job
-from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
-from lightning_gpuprof.estimation.request import Request
+from lightning_gpuprof.estimation.job import PredictedJob
+from lightning_gpuprof.estimation.kernels import PredictedKernel, kernels_of
+from lightning_gpuprof.estimation.request import EstimateRequest
 from lightning_gpuprof.estimation.target import capacity_bytes
 from lightning_gpuprof.estimation.timing import is_measured
 from lightning_gpuprof.schema.fake_call import Operation
@@ -26,7 +26,7 @@ _SPLIT = {
 }
 
 
-def assumptions(fake_step: FakeStep, job: Job, ran_backward: bool) -> Iterator[Note]:
+def assumptions(fake_step: FakeStep, job: PredictedJob, ran_backward: bool) -> Iterator[Note]:
     request = fake_step.request
     yield _overview(fake_step)
     if request.gpu is not None:
@@ -44,7 +44,7 @@ def assumptions(fake_step: FakeStep, job: Job, ran_backward: bool) -> Iterator[N
         yield autograd.SAVED_TENSORS.note()
 
 
-def of_the_passes(fake_step: FakeStep, events: Sequence[Event]) -> Iterator[Note]:
+def of_the_passes(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
     """Those that come from the model's own code, and so hold for a plan too."""
     if fake_step.request.gpu is not None:
         yield from _of_the_kernels(fake_step, events)
@@ -70,7 +70,7 @@ def _overview(fake_step: FakeStep) -> Note:
     )
 
 
-def _of_the_gpu(fake_step: FakeStep, job: Job, gpu: Gpu) -> Iterator[Note]:
+def _of_the_gpu(fake_step: FakeStep, job: PredictedJob, gpu: Gpu) -> Iterator[Note]:
     identities = {weight.identity for weight in fake_step.weights}
     weights = sum(resident.size for resident in job.residents if resident.identity in identities)
     capacity = capacity_bytes(gpu, fake_step.request.parallelism.ranks)
@@ -97,13 +97,13 @@ def _of_the_gpu(fake_step: FakeStep, job: Job, gpu: Gpu) -> Iterator[Note]:
         yield Note("no-bfloat16", f"The {gpu.name} has no bfloat16 units, so these matmuls run at its float32 rate.")
 
 
-def _kernels(events: Sequence[Event]) -> list[tuple[str, Kernel]]:
+def _kernels(events: Sequence[LogEvent]) -> list[tuple[str, PredictedKernel]]:
     """Each with its operator's name."""
     operations = {event for event in events if isinstance(event, Operation)}
     return [(operation.name, kernel) for operation in operations for kernel in kernels_of(operation, frozenset())]
 
 
-def _of_the_kernels(fake_step: FakeStep, events: Sequence[Event]) -> Iterator[Note]:
+def _of_the_kernels(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
     if unknown := sorted({name for name, kernel in _kernels(events) if kernel.kind == "unknown"}):
         yield Note(
             "unpredicted-operators",
@@ -118,7 +118,7 @@ def _of_the_kernels(fake_step: FakeStep, events: Sequence[Event]) -> Iterator[No
         )
 
 
-def _of_the_ranks(request: Request) -> Iterator[Note]:
+def _of_the_ranks(request: EstimateRequest) -> Iterator[Note]:
     parallelism = request.parallelism
     shards, replicas = parallelism.shards, parallelism.replicas
     if parallelism.ranks == 1:
@@ -195,7 +195,7 @@ def _of_the_operators(fake_step: FakeStep) -> Iterator[Note]:
             "Attention ran unfused, as it does on a CPU with attention dropout. A GPU fuses it and saves less: "
             "device= follows a GPU's choice.",
         )
-    if flex.NAME in names:
+    if flex.FLEX_ATTENTION in names:
         yield Note(
             "flex-attention",
             "flex_attention counts as its compiled kernel. Its time is that of causal attention if its block mask is "

@@ -10,7 +10,7 @@ from functools import cache
 from math import isclose
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.events import Allocation, Event, Free, MemoryLog
+from lightning_gpuprof.estimation.events import Allocation, Free, LogEvent, MemoryLog
 from lightning_gpuprof.estimation.safe_fit import lasting_bytes, live_bytes, memory_only, runs, usable_bytes
 
 _FIRST = 2  # not 1, where BatchNorm raises and reshapes need no copy
@@ -105,7 +105,7 @@ def _outline(log: MemoryLog) -> tuple[int, list[int]]:
 def _scaled(first: MemoryLog, second: MemoryLog, distance: float) -> MemoryLog:
     """`distance` is 0 at the first log's batch size, and 1 at the second's."""
 
-    def between(one: Allocation, other: Event) -> Allocation:
+    def between(one: Allocation, other: LogEvent) -> Allocation:
         assert isinstance(other, Allocation)
         if one.size == other.size:
             return one

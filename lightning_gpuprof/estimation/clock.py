@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
-from lightning_gpuprof.estimation.events import Collective, Copy, Event, Signal, Wait
+from lightning_gpuprof.estimation.events import BufferCopy, CollectiveLaunch, LogEvent, StreamRecord, StreamWait
 from lightning_gpuprof.estimation.job import JobStep
-from lightning_gpuprof.estimation.kernels import Kernel, kernels_of
+from lightning_gpuprof.estimation.kernels import PredictedKernel, kernels_of
 from lightning_gpuprof.estimation.links import Links
-from lightning_gpuprof.estimation.request import Request
+from lightning_gpuprof.estimation.request import EstimateRequest
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
 from lightning_gpuprof.schema.collectives import Message
 from lightning_gpuprof.schema.fake_call import Operation
@@ -28,7 +28,7 @@ _READ_BY_THE_HOST = frozenset(
 _SCALAR_SHARE = 0.2  # an operator that launches nothing takes this much of the host's time for one that does
 
 
-class _Timed(NamedTuple):
+class _TimedKernel(NamedTuple):
     name: str
     duration_ns: int
     bound: str
@@ -42,21 +42,23 @@ class Machine:
         self.links, self.tf32 = links, tf32
         self.host_ns = round(model.host_s * 1e9)
         self._model = model
-        self._known: dict[Operation | int, list[_Timed]] = {}
+        self._known: dict[Operation | int, list[_TimedKernel]] = {}
 
     def with_links(self, links: Links) -> "Machine":
         other = copy(self)  # they share the kernels' times
         other.links = links
         return other
 
-    def kernels(self, work: Operation | Copy) -> list[_Timed]:
+    def kernels(self, work: Operation | BufferCopy) -> list[_TimedKernel]:
         key = work if isinstance(work, Operation) else work.moved_bytes
         if key not in self._known:
-            kernels = kernels_of(key, self.tf32) if isinstance(key, Operation) else [Kernel("elementwise", key)]
+            kernels = (
+                kernels_of(key, self.tf32) if isinstance(key, Operation) else [PredictedKernel("elementwise", key)]
+            )
             self._known[key] = [timed for kernel in kernels for timed in self._launches(kernel)]
         return self._known[key]
 
-    def throttling(self, events: Sequence[Event]) -> float:
+    def throttling(self, events: Sequence[LogEvent]) -> float:
         """By the load of the passes, which end with the last kernel on tensor cores."""
         tensor_ns = busy_ns = host_ns = load = 0.0
         for event in events:
@@ -69,14 +71,14 @@ class Machine:
                     load = tensor_ns / max(busy_ns, host_ns)
         return self._model.throttling(load)
 
-    def _launches(self, kernel: Kernel) -> list[_Timed]:
+    def _launches(self, kernel: PredictedKernel) -> list[_TimedKernel]:
         seconds, bound, tensor_s = self._model.duration(kernel)
         name = f"predicted {kernel.kind.replace('_', ' ')}"
         launches = kernel.launches
-        return [_Timed(name, round(seconds / launches * 1e9), bound, tensor_s / launches * 1e9)] * launches
+        return [_TimedKernel(name, round(seconds / launches * 1e9), bound, tensor_s / launches * 1e9)] * launches
 
 
-def machine_of(request: Request) -> Machine | None:
+def machine_of(request: EstimateRequest) -> Machine | None:
     """None without a GPU. TF32 follows torch's switches as they are now."""
     if request.gpu is None or request.links is None:
         return None
@@ -84,14 +86,14 @@ def machine_of(request: Request) -> Machine | None:
     return Machine(TimeModel(request.gpu, fitted()), tf32, request.links)
 
 
-class Clock:
+class StepClock:
     """One step's time, in nanoseconds.
 
     Attributes:
         spans: The host's launches and waits, and the operators that the trace lacks.
     """
 
-    def __init__(self, machine: Machine, events: Sequence[Event]) -> None:
+    def __init__(self, machine: Machine, events: Sequence[LogEvent]) -> None:
         """`events` are those that it will be given to run."""
         self.host = 0
         self.spans: list[Span] = []
@@ -115,19 +117,19 @@ class Clock:
         compute = intervals.union(activity for activity in self.activities if not activity.message)
         return intervals.length(collectives) - intervals.overlap(collectives, compute)
 
-    def run(self, event: Event) -> None:
+    def run(self, event: LogEvent) -> None:
         if type(event) is Operation:
             self._operate(event)
-        elif type(event) is Copy:
+        elif type(event) is BufferCopy:
             start = self.host + 1
             self._compute(self._machine.kernels(event), operators=event.host_operators)
             self.host += 1
             self.spans.append(Span(Kind.OPERATOR, event.operator, start, self.host))
-        elif type(event) is Collective:
+        elif type(event) is CollectiveLaunch:
             self._communicate(event)
-        elif type(event) is Signal:
+        elif type(event) is StreamRecord:
             self._reached[event.ticket] = self.done
-        elif type(event) is Wait:
+        elif type(event) is StreamWait:
             self._wait_until(self._reached[event.ticket])
 
     def _wait_until(self, time_ns: int) -> None:
@@ -142,7 +144,7 @@ class Clock:
             self.spans.append(waited)
             self.host = waited.end
 
-    def _compute(self, kernels: list[_Timed], operators: float) -> None:
+    def _compute(self, kernels: list[_TimedKernel], operators: float) -> None:
         self.host += round(self._machine.host_ns * operators)
         for kernel in kernels:
             self.host = max(self.host, self._queued[0]) + 1
@@ -150,14 +152,14 @@ class Clock:
             self.activities.append(Activity(kernel.name, start, start + duration, self._launch(), bound=kernel.bound))
             self._queued.append(start + duration)
 
-    def _slowed_ns(self, kernel: _Timed) -> int:
+    def _slowed_ns(self, kernel: _TimedKernel) -> int:
         """With the power limit, and beside collectives. Each of those slows the kernels that are launched after it."""
         alone_ns = kernel.duration_ns * (self._throttling if kernel.tensor_ns and kernel.bound == "compute" else 1.0)
         beside_ns = min(self._contended_ns, alone_ns / (1 - self._contention))
         self._contended_ns -= beside_ns
         return round(alone_ns + beside_ns * self._contention)
 
-    def _communicate(self, collective: Collective) -> None:
+    def _communicate(self, collective: CollectiveLaunch) -> None:
         name, size, ranks = collective.name, collective.size_bytes, collective.ranks
         self.host += self._machine.host_ns
         group = ranks, collective.stride
@@ -175,28 +177,28 @@ class Clock:
         return correlation
 
 
-class Pace(NamedTuple):
+class MeanStepTime(NamedTuple):
     """Of the mean step of an update."""
 
     step_s: float
     exposed_s: float
 
 
-def pace_of(steps: Sequence[JobStep], machine: Machine) -> Pace:
+def mean_step_time(steps: Sequence[JobStep], machine: Machine) -> MeanStepTime:
     time_ns = exposed_ns = count = 0
     for events, repeats in steps:
-        clock = Clock(machine, events)
+        clock = StepClock(machine, events)
         for event in events:
             clock.run(event)
         time_ns += repeats * clock.done
         exposed_ns += repeats * clock.exposed_ns
         count += repeats
-    return Pace(time_ns / count / 1e9, exposed_ns / count / 1e9)
+    return MeanStepTime(time_ns / count / 1e9, exposed_ns / count / 1e9)
 
 
 def step_time_range_s(steps: Sequence[JobStep], machine: Machine, ranks: int) -> tuple[float, float] | None:
     """On the fastest and on the slowest plausible links; None unless a rate is a guess."""
     if (bounds := machine.links.bounds(ranks)) is None:
         return None
-    fastest, slowest = (pace_of(steps, machine.with_links(links)).step_s for links in bounds)
+    fastest, slowest = (mean_step_time(steps, machine.with_links(links)).step_s for links in bounds)
     return fastest, slowest

@@ -12,13 +12,13 @@ from lightning_gpuprof.torch_internals.fake.chance import Line
 
 
 @dataclass(frozen=True)
-class Conditions:
+class StartConditions:
     casts: dict[str, torch.dtype] = field(default_factory=dict)  # that earlier steps have left, by a weight's name
     deciding_lines: tuple[Line, ...] = ()  # whose random draws change what the step runs
     low_lines: frozenset[Line] = frozenset()  # those of them that are to draw low, and not high
 
 
-class Outcome(NamedTuple):
+class PassesOutcome(NamedTuple):
     """Of one forward and backward."""
 
     casts: dict[str, torch.dtype]  # the weights that they left in another dtype
@@ -26,10 +26,10 @@ class Outcome(NamedTuple):
     cost: int  # the bytes that they allocated in all, which grow with both their work and their peak
 
 
-def worst_conditions(outcome_of: Callable[[Conditions], Outcome]) -> Conditions:
+def worst_conditions(outcome_of: Callable[[StartConditions], PassesOutcome]) -> StartConditions:
     """Let a first step make its casts. Then try the other end of each line's draws in turn, and keep the costlier."""
-    outcome = outcome_of(Conditions())
-    conditions, tried = Conditions(outcome.casts), set()
+    outcome = outcome_of(StartConditions())
+    conditions, tried = StartConditions(outcome.casts), set()
     if outcome.casts and outcome.lines:
         outcome = outcome_of(conditions)
     while line := next((line for line in outcome.lines if line not in tried), None):

@@ -7,20 +7,20 @@ from msgspec import Struct
 from lightning_gpuprof.schema.fake_call import Operation
 
 
-class Mark(Struct, gc=False):
+class TraceMarker(Struct, gc=False):
     """The events from here to the next mark belong where the trace has the range of this number."""
 
     number: int
 
 
-class Boundary(Struct, gc=False):
+class BlockBoundary(Struct, gc=False):
     """A repeated block starts or ends its part of a pass."""
 
     block: int
     starts: bool
 
 
-class Gradient(Struct, gc=False):
+class GradientReady(Struct, gc=False):
     """A weight's gradient is complete."""
 
     weight: int
@@ -31,7 +31,7 @@ class BackwardStart(Struct, gc=False):
     """The last point at which a loop can free the gradients of the update before."""
 
 
-class Copy(Struct, gc=False):
+class BufferCopy(Struct, gc=False):
     """Memory-bound work that no traced operator stands for, such as filling a collective's buffer."""
 
     operator: Literal["aten::copy_", "aten::add_", "aten::split_with_sizes_copy", "aten::_chunk_cat"]
@@ -39,13 +39,13 @@ class Copy(Struct, gc=False):
     host_operators: int = 1  # it takes the host as long as so many operators
 
 
-class Signal(Struct, gc=False):
+class StreamRecord(Struct, gc=False):
     """Like a CUDA event: it is reached when the compute that was launched before it has run."""
 
     ticket: int
 
 
-class Collective(Struct, gc=False):
+class CollectiveLaunch(Struct, gc=False):
     """It runs on its group's stream, beside compute, and reaches its own `ticket` as it ends."""
 
     name: str
@@ -56,14 +56,16 @@ class Collective(Struct, gc=False):
     ticket: int
 
 
-class Wait(Struct, gc=False):
+class StreamWait(Struct, gc=False):
     """Compute goes on only once this ticket is reached."""
 
     ticket: int
 
 
-Landmark = Mark | Boundary | Gradient  # a traced step has these
-Derived = BackwardStart | Copy | Signal | Collective | Wait  # accumulation and other ranks add these
+Landmark = TraceMarker | BlockBoundary | GradientReady  # a traced step has these
+Derived = (
+    BackwardStart | BufferCopy | StreamRecord | CollectiveLaunch | StreamWait
+)  # accumulation and other ranks add these
 
 
 class Allocation(Struct, gc=False):
@@ -80,9 +82,9 @@ class Free(Struct, gc=False):
     is_zero_grad: bool = False
 
 
-Event = Allocation | Free | Operation | Landmark | Derived
+LogEvent = Allocation | Free | Operation | Landmark | Derived
 
 
 class MemoryLog(NamedTuple):
     residents: list[Allocation]
-    events: list[Event]
+    events: list[LogEvent]

@@ -18,12 +18,12 @@ from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator, predicted_trace
 from lightning_gpuprof.estimation.assumptions import assumptions
-from lightning_gpuprof.estimation.clock import Clock, machine_of
-from lightning_gpuprof.estimation.events import Gradient
-from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, UPDATE, FakeStep, at_its_worst
-from lightning_gpuprof.estimation.job import Job, job_of
-from lightning_gpuprof.estimation.request import Request
-from lightning_gpuprof.estimation.traced import Passes
+from lightning_gpuprof.estimation.clock import StepClock, machine_of
+from lightning_gpuprof.estimation.events import GradientReady
+from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, UPDATE, FakeStep, trace_worst_case
+from lightning_gpuprof.estimation.job import PredictedJob, job_of
+from lightning_gpuprof.estimation.request import EstimateRequest
+from lightning_gpuprof.estimation.traced import TracedPasses
 from lightning_gpuprof.schema.memory import STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.records import Cycle, Model, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Trace
@@ -31,22 +31,22 @@ from lightning_gpuprof.torch_internals import autograd, other_profilers
 from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
 
 
-class Recorded(NamedTuple):
-    job: Job
+class RecordedEstimate(NamedTuple):
+    job: PredictedJob
     records: list[Record]  # all of an estimate's but its header
 
 
-def record(request: Request, step: Callable[[], Any]) -> Recorded:
+def record(request: EstimateRequest, step: Callable[[], Any]) -> RecordedEstimate:
     if is_recording() or other_profilers.any_is_active():
         raise InputError("estimate uses torch's profiler, and another one is active. Call it outside profiled steps.")
-    return at_its_worst(request, step, lambda fake_step: _recorded(fake_step, step), marks=True)
+    return trace_worst_case(request, step, lambda fake_step: _recorded(fake_step, step), marks=True)
 
 
-def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
+def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> RecordedEstimate:
     request = fake_step.request
     with fake_step.prepared():
         layers = ModelMap(request.model)
-        predictor = _Predictor(fake_step)
+        predictor = _PredictingTimer(fake_step)
         recorder = StepRecorder(0, layers, predictor, infer_forward=True)
         observer = LoopObserver(LoopListener())
         with observer.installed(), observer.recording(recorder), contextlib.ExitStack() as closing:
@@ -64,14 +64,14 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> Recorded:
             _set_stored_sizes(model, layers, fake_step, passes)
     job = job_of(passes, update, request.parallelism, request.gpu)
     predictor.predict(job, holdings)
-    steps, accumulate = _steps(job, recorder), request.parallelism.accumulate
+    steps, accumulate = _step_records(job, recorder), request.parallelism.accumulate
     time_ns = sum(each.repeats * (each.elapsed_ns or 0) for each in steps)
     cycles = [Cycle(first_step=0, steps=accumulate, time_ns=time_ns)] if time_ns else []
     notes = assumptions(fake_step, job, ran_backward=recorder.backward.ran)
-    return Recorded(job, [model, *steps, *cycles, Progress(partial=False, steps_per_update=accumulate), *notes])
+    return RecordedEstimate(job, [model, *steps, *cycles, Progress(partial=False, steps_per_update=accumulate), *notes])
 
 
-def _steps(job: Job, recorder: StepRecorder) -> list[Step]:
+def _step_records(job: PredictedJob, recorder: StepRecorder) -> list[Step]:
     steps, number = [], 0
     for planned in job.steps:
         step = recorder.reduce(StepFacts())
@@ -86,7 +86,7 @@ def _steps(job: Job, recorder: StepRecorder) -> list[Step]:
     return steps
 
 
-class _Predictor(KinetoTimer):
+class _PredictingTimer(KinetoTimer):
     """After `predict`, each call of `reduce` gives the job's next step."""
 
     def __init__(self, fake_step: FakeStep) -> None:
@@ -98,7 +98,7 @@ class _Predictor(KinetoTimer):
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return self._log.locate(tensor)
 
-    def predict(self, job: Job, holdings: list[KnownTensors]) -> None:
+    def predict(self, job: PredictedJob, holdings: list[KnownTensors]) -> None:
         self._traces = _traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
 
     def reduce(self, weight_gradients: WeightGradients) -> Step:
@@ -108,7 +108,7 @@ class _Predictor(KinetoTimer):
         return _without_times(step) if self._request.gpu is None else step
 
 
-def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
+def _traces(fake: Trace, job: PredictedJob, request: EstimateRequest) -> Iterator[Trace]:
     machine = machine_of(request)
     if request.capacity_bytes is None:
         memory = allocator.exact_sizes(*job.memory_log)
@@ -122,7 +122,9 @@ def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
     for step in job.steps:
         changes = [memory.changes.get(first_event + index, 0) for index in range(len(step.events))]
         own = _without_range(fake, FIRST_UPDATE if step is job.steps[-1] else UPDATE)
-        trace = predicted_trace.filled_in(own, step.events, changes, Clock(machine, step.events) if machine else None)
+        trace = predicted_trace.filled_in(
+            own, step.events, changes, StepClock(machine, step.events) if machine else None
+        )
         trace.allocated_at_start = level
         if step is job.steps[0]:
             kept = [KnownTensor(each.identity, each.size) for each in job.gradients if each.identity in memory.at_start]
@@ -131,7 +133,7 @@ def _traces(fake: Trace, job: Job, request: Request) -> Iterator[Trace]:
         level, first_event = level + sum(changes), first_event + len(changes)
 
 
-def _of_shards(holdings: Sequence[KnownTensors], job: Job) -> list[KnownTensors]:
+def _of_shards(holdings: Sequence[KnownTensors], job: PredictedJob) -> list[KnownTensors]:
     """The model shows its full-size stand-ins, but this rank holds parts of them."""
     sizes = {resident.identity: resident.size for resident in job.residents}
     parameters = [held for found in holdings if found.kind == "parameters" for held in found.tensors]
@@ -162,11 +164,11 @@ def _without_times(step: Step) -> Step:
     return step
 
 
-def _set_stored_sizes(model: Model, layers: ModelMap, fake_step: FakeStep, passes: Passes) -> None:
+def _set_stored_sizes(model: Model, layers: ModelMap, fake_step: FakeStep, passes: TracedPasses) -> None:
     """The stand-ins have their full sizes, but this rank holds them packed, or holds only a shard."""
     parallelism = fake_step.request.parallelism
     index_of = {id(parameter): index for index, parameter in enumerate(fake_step.parameters)}
-    with_gradient = {event.weight for event in passes.backward if type(event) is Gradient}
+    with_gradient = {event.weight for event in passes.backward if type(event) is GradientReady}
     for layer in model.layers.values():
         layer.param_bytes = layer.grad_bytes = layer.optimizer_bytes = 0
     for name, parameter in layers.weights():

@@ -14,17 +14,17 @@ from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import landmarks, lightning_module, quantization, ties
 from lightning_gpuprof.estimation.blocks import repeated_blocks
-from lightning_gpuprof.estimation.conditions import Conditions, Outcome, worst_conditions
-from lightning_gpuprof.estimation.events import Allocation, Event, Free, Gradient
-from lightning_gpuprof.estimation.job import Job, job_of
-from lightning_gpuprof.estimation.request import Request, takes
+from lightning_gpuprof.estimation.conditions import PassesOutcome, StartConditions, worst_conditions
+from lightning_gpuprof.estimation.events import Allocation, Free, GradientReady, LogEvent
+from lightning_gpuprof.estimation.job import PredictedJob, job_of
+from lightning_gpuprof.estimation.request import EstimateRequest, takes
 from lightning_gpuprof.estimation.step_log import StepLog
-from lightning_gpuprof.estimation.traced import Passes, Update, Weight
+from lightning_gpuprof.estimation.traced import TracedPasses, TracedUpdate, TracedWeight
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch
-from lightning_gpuprof.torch_internals.fake.chance import Draws
-from lightning_gpuprof.torch_internals.fake.operators import Operators
+from lightning_gpuprof.torch_internals.fake.chance import RandomDraws
+from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns, only_stand_ins
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
@@ -55,28 +55,30 @@ class FakeStep:
         outcome: Of `run_passes`.
     """
 
-    def __init__(self, request: Request, marks: bool = False, conditions: Conditions | None = None) -> None:
+    def __init__(
+        self, request: EstimateRequest, marks: bool = False, conditions: StartConditions | None = None
+    ) -> None:
         self.request = request
-        self.conditions = conditions or Conditions()
-        self._draws = Draws(self.conditions.low_lines)
+        self.conditions = conditions or StartConditions()
+        self._draws = RandomDraws(self.conditions.low_lines)
         self.log = StepLog(marks)
-        self.operators = Operators(self.log, self._draws, request.results)
+        self.operators = FakeDispatchMode(self.log, self._draws, request.results)
         self.optimizers: list[Any] = []
         self.blocks = repeated_blocks(request.model)
         self.parameters: list[torch.nn.Parameter] = []
-        self.weights: list[Weight] = []
+        self.weights: list[TracedWeight] = []
         self.trained: dict[int, torch.Tensor] = {}
         self.packed: dict[int, int] = {}
-        self.formats: dict[torch.nn.Module, quantization.Format] = {}
+        self.formats: dict[torch.nn.Module, quantization.QuantFormat] = {}
         self.retied: list[str] = []
-        self.outcome = Outcome({}, (), 0)
+        self.outcome = PassesOutcome({}, (), 0)
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         """Inside, the model has fake weights and its optimizers exist. Errors come out as messages for the user."""
         request = self.request
         with contextlib.ExitStack() as stack:
-            self.retied = stack.enter_context(ties.restored(request.model))
+            self.retied = stack.enter_context(ties.ties_restored(request.model))
             self.formats = stack.enter_context(quantization.unpacked(request.model, request.quantize))
             own_dtypes = [parameter.dtype for parameter in request.model.parameters()]
             stack.enter_context(self._draws.installed(request.model))
@@ -93,12 +95,12 @@ class FakeStep:
                 self._make_optimizers()
             yield
 
-    def run_passes(self, step: Callable[[], Any]) -> Passes:
+    def run_passes(self, step: Callable[[], Any]) -> TracedPasses:
         autocast_dtype = self.request.autocast_dtype
         autocast = torch.autocast("cpu", autocast_dtype) if autocast_dtype else contextlib.nullcontext()
         dtypes = [(name, weight, weight.dtype) for name, weight in self.request.model.named_parameters()]
         self.log.take_events()  # of the trials of torch's features, which the first recorder of a process runs
-        with landmarks.logged(self.log, self.blocks, self.parameters):
+        with landmarks.block_hooks(self.log, self.blocks, self.parameters):
             self.log.mark()  # for what a job does before the first layer
             with autocast:
                 loss = step()
@@ -112,12 +114,12 @@ class FakeStep:
         backward = _with_last_gradients(self.log.take_events())
         del loss
         backward += [event for event in self.log.take_events() if type(event) is Free]
-        self.outcome = Outcome(
+        self.outcome = PassesOutcome(
             casts={name: weight.dtype for name, weight, before in dtypes if weight.dtype != before},
             lines=tuple(self._draws.lines),
             cost=sum(event.size for event in (*forward, *backward) if type(event) is Allocation),
         )
-        return Passes(
+        return TracedPasses(
             weights=self.weights,
             residents=self.log.residents,
             forward=forward,
@@ -136,13 +138,13 @@ class FakeStep:
                     "sparse=False, or give replicas= in place of shards=."
                 )
 
-    def run_update(self, passes: Passes) -> Update:
+    def run_update(self, passes: TracedPasses) -> TracedUpdate:
         """Each weight that gets a gradient in these passes is updated."""
         with record_function(mark_name(Kind.NOTE, UPDATE)):
             self.log.begin_update()
             with record_function(FIRST_UPDATE), self.log.paused():
                 for event in passes.backward:
-                    if type(event) is Gradient:
+                    if type(event) is GradientReady:
                         self._hand_over_gradient(self.parameters[event.weight])
                 for optimizer in self.optimizers:
                     optimizer.step()
@@ -150,7 +152,7 @@ class FakeStep:
                 self.log.add_state(tensors_in(list(optimizer.state.values())))
                 optimizer.step()
             self.log.mark()
-        return Update(self.log.residents, self.log.take_events())
+        return TracedUpdate(self.log.residents, self.log.take_events())
 
     def _hand_over_gradient(self, parameter: torch.Tensor) -> None:
         trained = self.trained[id(parameter)]
@@ -174,7 +176,7 @@ class FakeStep:
             key, dtype = id(parameter), own_dtype if request.gathers_in_half else parameter.dtype
             rows, *rest = parameter.shape or (1,)
             self.weights.append(
-                Weight(
+                TracedWeight(
                     identity=identities[key],
                     block=block_of.get(key),
                     trainable=parameter.requires_grad,
@@ -252,10 +254,12 @@ class FakeStep:
             ) from error
 
 
-def at_its_worst(request: Request, step: Callable[[], Any], trace: Callable[[FakeStep], _T], marks: bool = False) -> _T:
+def trace_worst_case(
+    request: EstimateRequest, step: Callable[[], Any], trace: Callable[[FakeStep], _T], marks: bool = False
+) -> _T:
     """What `trace` makes of a fake step. It is called again if the step casts weights, or branches at random."""
 
-    def outcome_of(conditions: Conditions) -> Outcome:
+    def outcome_of(conditions: StartConditions) -> PassesOutcome:
         trial = FakeStep(request, conditions=conditions)
         with trial.prepared():
             trial.run_passes(step)
@@ -269,23 +273,23 @@ def at_its_worst(request: Request, step: Callable[[], Any], trace: Callable[[Fak
     return result if conditions == first.conditions else trace(FakeStep(request, marks, conditions))
 
 
-def traced_job(request: Request, step: Callable[[], Any]) -> Job:
+def traced_job(request: EstimateRequest, step: Callable[[], Any]) -> PredictedJob:
     """An update's operators, memory and collectives, without its layers."""
 
-    def trace(fake_step: FakeStep) -> tuple[Passes, Update]:
+    def trace(fake_step: FakeStep) -> tuple[TracedPasses, TracedUpdate]:
         with fake_step.prepared():
             passes = fake_step.run_passes(step)
             fake_step.refuse_sparse_shards()
             return passes, fake_step.run_update(passes)
 
-    passes, update = at_its_worst(request, step, trace)
+    passes, update = trace_worst_case(request, step, trace)
     return job_of(passes, update, request.parallelism, request.gpu)
 
 
-def _with_last_gradients(backward: list[Event]) -> list[Event]:
+def _with_last_gradients(backward: list[LogEvent]) -> list[LogEvent]:
     """Under reentrant checkpointing, a weight that is used twice gets its gradient in two parts."""
-    last = {event.weight: event for event in backward if type(event) is Gradient}
-    return [event for event in backward if type(event) is not Gradient or event is last[event.weight]]
+    last = {event.weight: event for event in backward if type(event) is GradientReady}
+    return [event for event in backward if type(event) is not GradientReady or event is last[event.weight]]
 
 
 def _blocks_by_weight(model: torch.nn.Module, blocks: list[torch.nn.Module]) -> dict[int, int]:

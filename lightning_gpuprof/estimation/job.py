@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation import temporaries
-from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Event, Free, MemoryLog
-from lightning_gpuprof.estimation.parallelism import Parallelism, Rank, Replica
-from lightning_gpuprof.estimation.sharding import FullyShardedRank, GradientShardedRank
-from lightning_gpuprof.estimation.traced import OF_KERNELS, Passes, Update
+from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Free, LogEvent, MemoryLog
+from lightning_gpuprof.estimation.parallelism import DdpSchedule, Parallelism, RankSchedule
+from lightning_gpuprof.estimation.sharding import FsdpSchedule, Zero2Schedule
+from lightning_gpuprof.estimation.traced import OF_KERNELS, TracedPasses, TracedUpdate
 from lightning_gpuprof.schema.fake_call import Operation
 
 
 class JobStep(NamedTuple):
-    events: list[Event]
+    events: list[LogEvent]
     repeats: int  # the steps between an update's first and its last are alike
 
 
-class Job(NamedTuple):
+class PredictedJob(NamedTuple):
     residents: list[Allocation]
     steps: list[JobStep]  # at most three; the last has the update
     gradients: list[Allocation]  # those that the optimizer reads
@@ -31,7 +31,7 @@ class Job(NamedTuple):
         return MemoryLog(self.residents, [event for step in self.steps for event in step.events])
 
 
-def job_of(passes: Passes, update: Update, parallelism: Parallelism, gpu: Gpu | None) -> Job:
+def job_of(passes: TracedPasses, update: TracedUpdate, parallelism: Parallelism, gpu: Gpu | None) -> PredictedJob:
     rank = _rank_of(passes, parallelism)
     forward = _with_buffers(passes.forward, gpu, thread=0)
     backward = _with_buffers(passes.backward, gpu, thread=1)
@@ -48,22 +48,22 @@ def job_of(passes: Passes, update: Update, parallelism: Parallelism, gpu: Gpu | 
         steps[0].events[position:position] = zero_grad
     else:
         steps[-1].events.extend(zero_grad)
-    return Job([*rank.residents(), *update.residents], steps, rank.gradients)
+    return PredictedJob([*rank.residents(), *update.residents], steps, rank.gradients)
 
 
-def _rank_of(passes: Passes, parallelism: Parallelism) -> Rank:
+def _rank_of(passes: TracedPasses, parallelism: Parallelism) -> RankSchedule:
     if parallelism.splits_weights:
-        return FullyShardedRank(passes, parallelism)
-    return GradientShardedRank(passes, parallelism) if parallelism.splits_gradients else Replica(passes, parallelism)
+        return FsdpSchedule(passes, parallelism)
+    return Zero2Schedule(passes, parallelism) if parallelism.splits_gradients else DdpSchedule(passes, parallelism)
 
 
-def _with_buffers(events: list[Event], gpu: Gpu | None, thread: int) -> list[Event]:
+def _with_buffers(events: list[LogEvent], gpu: Gpu | None, thread: int) -> list[LogEvent]:
     """With the buffers of each operator's kernels. Backward runs on a thread with its own workspace for cuBLAS."""
     if gpu is None:
         return events
-    around: dict[Operation, list[Event]] = {}
+    around: dict[Operation, list[LogEvent]] = {}
     needs_workspace = temporaries.keeps_cublas_workspaces()
-    expanded: list[Event] = []
+    expanded: list[LogEvent] = []
     for event in events:
         if type(event) is not Operation or event.on_host:
             expanded.append(event)
@@ -77,7 +77,7 @@ def _with_buffers(events: list[Event], gpu: Gpu | None, thread: int) -> list[Eve
     return expanded
 
 
-def _around(operation: Operation, sizes: Iterable[int]) -> list[Event]:
+def _around(operation: Operation, sizes: Iterable[int]) -> list[LogEvent]:
     after_workspaces = OF_KERNELS + 2
     buffers = [Allocation(identity, size) for identity, size in enumerate(sizes, after_workspaces)]
     return [*buffers, operation, *(Free(buffer.identity) for buffer in buffers)]

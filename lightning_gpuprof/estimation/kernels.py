@@ -13,7 +13,7 @@ from lightning_gpuprof.schema.trace import Call
 Sides = tuple[int, int, int, int]  # of a batch of matmuls: their number, rows, columns and inner size
 
 
-class Kernel(Struct, frozen=True):
+class PredictedKernel(Struct, frozen=True):
     kind: str  # each has constants of its own
     moved_bytes: int
     elements: int = 0  # that it computes one by one
@@ -54,12 +54,14 @@ _KINDS = {
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 
 
-def kernels_of(operation: Operation, tf32: frozenset[str]) -> tuple[Kernel, ...]:
+def kernels_of(operation: Operation, tf32: frozenset[str]) -> tuple[PredictedKernel, ...]:
     """`tf32` names what may use it: "matmul", "convolution" or both."""
     name = operation.name.removeprefix("aten::")
     if operation.on_host or name in _NO_KERNEL or not any(tensor.elements for tensor in _tensors(operation)):
         return ()
-    copies = [Kernel("transposing", 2 * tensor.dense_bytes, tensor.elements) for tensor in copied_inputs(operation)]
+    copies = [
+        PredictedKernel("transposing", 2 * tensor.dense_bytes, tensor.elements) for tensor in copied_inputs(operation)
+    ]
     if name in ("convolution", "convolution_backward"):
         return (*copies, *_convolution(operation, "convolution" in tf32))
     if "scaled_dot_product" in name:
@@ -83,24 +85,24 @@ def _arithmetic(dtype: str, allows_tf32: bool) -> str:
     return "tf32" if dtype == "float32" and allows_tf32 else dtype
 
 
-def _memory_bound(operation: Operation, name: str) -> Kernel:
+def _memory_bound(operation: Operation, name: str) -> PredictedKernel:
     inputs, outputs = operation.inputs, operation.outputs
     elements = max(tensor.elements for tensor in _tensors(operation))
     if name in _ONLY_WRITE:
-        return Kernel("elementwise", _bytes(outputs))
+        return PredictedKernel("elementwise", _bytes(outputs))
     if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):
         launches = ceil(len(outputs) / _BATCHES_OF_TENSORS)
-        return Kernel("elementwise", _bytes(_tensors(operation)), launches=max(1, launches))
+        return PredictedKernel("elementwise", _bytes(_tensors(operation)), launches=max(1, launches))
     if name in _GATHERING:
-        return Kernel("strided", 2 * _bytes(outputs) + _bytes(inputs[1:]), outputs[0].elements)
+        return PredictedKernel("strided", 2 * _bytes(outputs) + _bytes(inputs[1:]), outputs[0].elements)
     if name in _SCATTERING:
-        return Kernel("strided", 3 * _bytes(inputs[1:]), max(tensor.elements for tensor in inputs[1:]))
+        return PredictedKernel("strided", 3 * _bytes(inputs[1:]), max(tensor.elements for tensor in inputs[1:]))
     if name == "copy_":
         inputs = inputs[1:]
     moved_bytes = _bytes(inputs) + _bytes(outputs)
     if registry.hides_work(operation.name) and name not in _KIND_OF:
-        return Kernel("unknown", moved_bytes, elements)
-    return Kernel(_KIND_OF.get(name) or _access_pattern(inputs, outputs), moved_bytes, elements)
+        return PredictedKernel("unknown", moved_bytes, elements)
+    return PredictedKernel(_KIND_OF.get(name) or _access_pattern(inputs, outputs), moved_bytes, elements)
 
 
 def _access_pattern(inputs: list[TensorInfo], outputs: tuple[TensorInfo, ...]) -> str:
@@ -129,7 +131,7 @@ def _call_of(operation: Operation) -> Call:
     )
 
 
-def _matmul(operation: Operation, allows_tf32: bool) -> Kernel | None:
+def _matmul(operation: Operation, allows_tf32: bool) -> PredictedKernel | None:
     call = _call_of(operation)
     count = registry.count(call)
     if count is None or not count.flops or not operation.outputs:
@@ -145,14 +147,14 @@ def _matmul(operation: Operation, allows_tf32: bool) -> Kernel | None:
     )
     kind = "matmul" if is_aligned or dtype in ("float32", "float64") else "unaligned_matmul"
     sides = (batch, rows, columns, inner)
-    return Kernel(kind, _bytes(_tensors(operation)), flops=count.flops, dtype=dtype, sides=sides)
+    return PredictedKernel(kind, _bytes(_tensors(operation)), flops=count.flops, dtype=dtype, sides=sides)
 
 
 def _factors(operation: Operation) -> list[TensorInfo]:
     return [tensor for tensor in _tensors(operation) if len(tensor.shape) > 1 and min(tensor.shape[-2:]) > 1]
 
 
-def _attention(operation: Operation) -> Kernel:
+def _attention(operation: Operation) -> PredictedKernel:
     query, key, value = (operation.arguments[name] for name in ("query", "key", "value"))
     batch, heads, rows, width = query.shape
     kernel = attention_kernel(
@@ -167,15 +169,15 @@ def _attention(operation: Operation) -> Kernel:
     return kernel
 
 
-def attention_kernel(kind: str, sides: Sides, dtype: str, moved_bytes: int, *, is_causal: bool) -> Kernel:
+def attention_kernel(kind: str, sides: Sides, dtype: str, moved_bytes: int, *, is_causal: bool) -> PredictedKernel:
     heads, rows, columns, width = sides
     pairs = rows * columns
     if is_causal:  # the blocks on the diagonal are computed whole
         pairs = min(pairs, pairs // 2 + 64 * rows)
-    return Kernel(kind, moved_bytes, flops=4 * heads * pairs * width, dtype=dtype, sides=sides)
+    return PredictedKernel(kind, moved_bytes, flops=4 * heads * pairs * width, dtype=dtype, sides=sides)
 
 
-def _rnn(operation: Operation, allows_tf32: bool) -> Kernel:
+def _rnn(operation: Operation, allows_tf32: bool) -> PredictedKernel:
     """For each time step and layer, one matmul for the gates."""
     arguments = operation.arguments
     data, hidden = arguments["input"], arguments["hx"]
@@ -187,10 +189,10 @@ def _rnn(operation: Operation, allows_tf32: bool) -> Kernel:
     sides = (1, batch, gates, max(1, flops // (2 * launches * batch * gates)))
     moved_bytes = launches * gates * (width + 2 * batch) * data.item_bytes
     dtype = _arithmetic(data.dtype, allows_tf32)
-    return Kernel("matmul", moved_bytes, flops=flops, dtype=dtype, sides=sides, launches=launches)
+    return PredictedKernel("matmul", moved_bytes, flops=flops, dtype=dtype, sides=sides, launches=launches)
 
 
-def _convolution(operation: Operation, allows_tf32: bool) -> Iterator[Kernel]:
+def _convolution(operation: Operation, allows_tf32: bool) -> Iterator[PredictedKernel]:
     """cuDNN computes the result and each of the two gradients as a matmul for each group."""
     arguments = operation.arguments
     data, weight, groups = arguments["input"], arguments["weight"], arguments["groups"]
@@ -215,17 +217,17 @@ def _convolution(operation: Operation, allows_tf32: bool) -> Iterator[Kernel]:
     for sides in all_sides:
         if channels_in == 1 and groups > 1:
             kind = "depthwise_channels_last" if is_channels_last else "depthwise"
-            yield Kernel(kind, moved_bytes, elements=flops // 2, flops=flops, dtype=dtype)
+            yield PredictedKernel(kind, moved_bytes, elements=flops // 2, flops=flops, dtype=dtype)
             continue
         if not is_channels_last and dtype != "float32":  # tensor cores want the channels last
             if window > 1:
-                yield Kernel("layout_conversion", 2 * moved_bytes, launches=3)
+                yield PredictedKernel("layout_conversion", 2 * moved_bytes, launches=3)
             else:  # only some of these are converted
-                yield Kernel("pointwise_layout_conversion", moved_bytes, launches=3)
+                yield PredictedKernel("pointwise_layout_conversion", moved_bytes, launches=3)
         kind = "convolution" if groups == 1 else "grouped_convolution"
-        yield Kernel(kind, moved_bytes, flops=flops, dtype=dtype, sides=sides)
+        yield PredictedKernel(kind, moved_bytes, flops=flops, dtype=dtype, sides=sides)
     biased = operation.outputs[0] if arguments.get("bias") else None
     if biased is not None:
-        yield Kernel("strided", 2 * biased.dense_bytes, biased.elements)
+        yield PredictedKernel("strided", 2 * biased.dense_bytes, biased.elements)
     if wants_bias:
-        yield Kernel("reduction", arguments["grad_output"].dense_bytes, arguments["grad_output"].elements)
+        yield PredictedKernel("reduction", arguments["grad_output"].dense_bytes, arguments["grad_output"].elements)

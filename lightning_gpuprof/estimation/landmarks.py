@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gpuprof.estimation.events import Boundary, Gradient
+from lightning_gpuprof.estimation.events import BlockBoundary, GradientReady
 from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 
 @contextlib.contextmanager
-def logged(log: StepLog, blocks: Sequence[nn.Module], weights: Sequence[nn.Parameter]) -> Iterator[None]:
+def block_hooks(log: StepLog, blocks: Sequence[nn.Module], weights: Sequence[nn.Parameter]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for index, block in enumerate(blocks):
             before = functools.partial(_before_forward, log, index)
@@ -33,10 +33,10 @@ def _before_forward(log: StepLog, block: int, _module: nn.Module, args: Any, kwa
 
     Under reentrant checkpointing, only this call tells that the block's backward starts.
     """
-    log.add(Boundary(block, starts=True))
+    log.add(BlockBoundary(block, starts=True))
     if not in_backward():
         inputs = _computed((args, kwargs))
-        ends = _on_call(len(inputs), log, Boundary(block, starts=False))
+        ends = _on_call(len(inputs), log, BlockBoundary(block, starts=False))
         for tensor in inputs:
             tensor.register_hook(ends)
 
@@ -48,8 +48,8 @@ def _after_forward(log: StepLog, block: int, _module: nn.Module, _args: Any, out
     same block, if it runs twice in a row.
     """
     if not in_backward():
-        log.add(Boundary(block, starts=False))
-        starts = _on_call(1, log, Boundary(block, starts=True))
+        log.add(BlockBoundary(block, starts=False))
+        starts = _on_call(1, log, BlockBoundary(block, starts=True))
         for tensor in _computed(output):
             tensor.grad_fn.register_prehook(starts)
 
@@ -58,7 +58,7 @@ def _computed(values: Any) -> list[Any]:
     return [tensor for tensor in tensors_in(values) if tensor.grad_fn is not None]
 
 
-def _on_call(number: int, log: StepLog, boundary: Boundary) -> Callable[[Any], None]:
+def _on_call(number: int, log: StepLog, boundary: BlockBoundary) -> Callable[[Any], None]:
     """A hook that logs the boundary on its call of this number."""
     calls = itertools.count(1)
 
@@ -71,4 +71,4 @@ def _on_call(number: int, log: StepLog, boundary: Boundary) -> Callable[[Any], N
 
 def _ready(log: StepLog, index: int, weight: torch.Tensor) -> None:
     allocation = None if weight.grad is None else log.locate(weight.grad)
-    log.add(Gradient(index, allocation[0] if allocation else None))
+    log.add(GradientReady(index, allocation[0] if allocation else None))

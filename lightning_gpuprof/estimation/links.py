@@ -1,7 +1,7 @@
 """How long a collective takes: a latency for each hop, and the bytes over the bus bandwidth of the slowest link.
 
 Rates are in GB/s of bus bandwidth, as nccl-tests prints it. ``python -m benchmarks.prediction.collectives`` fits the
-constants of `Protocol` and `Switch`, to measurements published by NVIDIA's aiconfigurator (Apache-2.0).
+constants of `NcclCosts` and `NvSwitchFit`, to measurements published by NVIDIA's aiconfigurator (Apache-2.0).
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 _PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the data around a ring
 
 
-class Protocol(NamedTuple):
+class NcclCosts(NamedTuple):
     """What NCCL costs on any link. All but the last are fitted."""
 
     start_us: float = 6.93
@@ -24,7 +24,7 @@ class Protocol(NamedTuple):
     network_hop_us: float = 14.0  # as NCCL's own tuning assumes
 
 
-class Switch(NamedTuple):
+class NvSwitchFit(NamedTuple):
     """What is fitted for one generation of NVLink."""
 
     rate: float  # of a ring
@@ -32,7 +32,7 @@ class Switch(NamedTuple):
     fill_us: float
 
 
-class Guess(NamedTuple):
+class RateRange(NamedTuple):
     """A rate. Where it is known, the three are equal."""
 
     usual: float
@@ -40,12 +40,12 @@ class Guess(NamedTuple):
     slowest: float
 
 
-class Wiring(Struct, frozen=True):
+class Topology(Struct, frozen=True):
     """How the GPUs of a usual machine are joined."""
 
     name: str
-    rings: tuple[Guess, ...]  # the rate of a ring of 2, 3 and so on to 8 GPUs
-    network: Guess
+    rings: tuple[RateRange, ...]  # the rate of a ring of 2, 3 and so on to 8 GPUs
+    network: RateRange
     gpus_per_node: int = 8
     fill_us: float = 20.0  # until the pipeline of chunks is full
     contention: float = 0.2  # the share of the SMs that a running collective takes from compute
@@ -53,46 +53,48 @@ class Wiring(Struct, frozen=True):
     switch_gain: float = 1.0  # it holds for more than 4 GPUs
 
 
-def _network(gbit_per_s: float) -> Guess:
+def _network(gbit_per_s: float) -> RateRange:
     """From the sum of a node's adapters in the maker's design. A rented node may have one of 100 Gb/s."""
     rate = 0.9 * gbit_per_s / 8
-    return Guess(rate, rate, 10.0)
+    return RateRange(rate, rate, 10.0)
 
 
-def switched(name: str, switch: Switch, gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
-    rings = (Guess(*[switch.rate] * 3),) * 7
-    return Wiring(
+def switched(name: str, switch: NvSwitchFit, gbit_per_s: float, gpus_per_node: int = 8) -> Topology:
+    rings = (RateRange(*[switch.rate] * 3),) * 7
+    return Topology(
         name, rings, _network(gbit_per_s), gpus_per_node, switch.fill_us, is_switched=True, switch_gain=switch.gain
     )
 
 
-def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_per_node: int = 8) -> Wiring:
+def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_per_node: int = 8) -> Topology:
     """Without a switch, a group has only the wires between its own GPUs."""
-    rings = tuple(Guess(*[wire * count] * 3) for count in wires)
-    return Wiring(name, rings, _network(gbit_per_s), gpus_per_node)
+    rings = tuple(RateRange(*[wire * count] * 3) for count in wires)
+    return Topology(name, rings, _network(gbit_per_s), gpus_per_node)
 
 
-def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpus_per_node: int = 8) -> Wiring:
+def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpus_per_node: int = 8) -> Topology:
     """The shares of the slot's rate are those of a sound host, and of the poorest that were measured.
 
     A bridge joins only two cards. Those that are not sold with one may still have it.
     """
     slot = 2.0 ** (generation + 1)  # 16 lanes, in one direction
     sound, poor = (0.6, 0.5, 0.41, 0.4, 0.39, 0.38, 0.38), (0.08, 0.08, 0.08, 0.07, 0.06, 0.05, 0.045)
-    rings = [Guess(slot * usual, slot * 0.8, slot * slowest) for usual, slowest in zip(sound, poor, strict=True)]
+    rings = [RateRange(slot * usual, slot * 0.8, slot * slowest) for usual, slowest in zip(sound, poor, strict=True)]
     if bridge:
-        rings[0] = Guess(bridge if is_bridged else rings[0].usual, bridge, rings[0].slowest)
+        rings[0] = RateRange(bridge if is_bridged else rings[0].usual, bridge, rings[0].slowest)
     name = f"PCIe {generation}.0" + (" with NVLink between pairs" if is_bridged else "")
-    return Wiring(name, tuple(rings), Guess(usual=11.0, fastest=45.0, slowest=1.1), gpus_per_node, contention=0.03)
+    return Topology(
+        name, tuple(rings), RateRange(usual=11.0, fastest=45.0, slowest=1.1), gpus_per_node, contention=0.03
+    )
 
 
-_NVLINK3 = Switch(rate=211, gain=1.06, fill_us=54.1)
-_NVLINK4 = Switch(rate=337, gain=1.32, fill_us=20.0)
-_NVLINK5 = Switch(rate=625, gain=1.08, fill_us=27.3)
+_NVLINK3 = NvSwitchFit(rate=211, gain=1.06, fill_us=54.1)
+_NVLINK4 = NvSwitchFit(rate=337, gain=1.32, fill_us=20.0)
+_NVLINK5 = NvSwitchFit(rate=625, gain=1.08, fill_us=27.3)
 _ALL_TO_ALL = range(1, 8)
 _CUBE_MESH = (1, 2, 4, 2, 2, 4, 6)  # the rings that the first GPUs of a DGX-1 can form
 # By the device table's column "link". A wire of NVLink 2 is taken to reach 0.8 of its nominal rate, and AMD's 0.7.
-WIRINGS = {
+TOPOLOGIES = {
     "pcie3": _pcie(3),
     "pcie4": _pcie(4),
     "pcie5": _pcie(5),
@@ -117,12 +119,12 @@ WIRINGS = {
 class Links(Struct, frozen=True):
     """The links of one job. A rate is None where the user gave none."""
 
-    wiring: Wiring
+    wiring: Topology
     gpus_per_node: int
     node_gb_per_s: float | None = None
     network_gb_per_s: float | None = None
     luck: str = "usual"  # which figure of a guess holds
-    protocol: Protocol = Protocol()
+    protocol: NcclCosts = NcclCosts()
 
     def seconds(self, collective: str, size_bytes: int, ranks: int, stride: int = 1) -> float:
         """For a group of `ranks` ranks that lie `stride` apart. `size_bytes` is the whole buffer's."""
@@ -178,7 +180,7 @@ class Links(Struct, frozen=True):
     def _guesses_network(self, world_size: int) -> bool:
         return world_size > self.gpus_per_node and not self.network_gb_per_s
 
-    def _ring(self, gpus: int) -> Guess:
+    def _ring(self, gpus: int) -> RateRange:
         rings = self.wiring.rings
         return rings[min(gpus - 2, len(rings) - 1)]
 

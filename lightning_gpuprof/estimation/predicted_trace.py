@@ -9,14 +9,14 @@ from copy import copy
 
 from msgspec import structs
 
-from lightning_gpuprof.estimation.clock import Clock
-from lightning_gpuprof.estimation.events import Allocation, Event, Free, Mark
+from lightning_gpuprof.estimation.clock import StepClock
+from lightning_gpuprof.estimation.events import Allocation, Free, LogEvent, TraceMarker
 from lightning_gpuprof.estimation.step_log import MARK
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
 
-def filled_in(fake: Trace, events: Sequence[Event], changes: Sequence[int], clock: Clock | None) -> Trace:
+def filled_in(fake: Trace, events: Sequence[LogEvent], changes: Sequence[int], clock: StepClock | None) -> Trace:
     """A copy of the trace with the events in the place of their marks. `changes` has each one's bytes."""
     threads = {thread: list(map(copy, spans)) for thread, spans in fake.threads.items()}
     spans = [span for thread in threads.values() for span in thread]
@@ -45,9 +45,9 @@ def filled_in(fake: Trace, events: Sequence[Event], changes: Sequence[int], cloc
     return structs.replace(fake, threads=threads, activities=clock.activities if clock else [])
 
 
-def _places(events: Sequence[Event], recorded: set[str]) -> dict[str, range]:
+def _places(events: Sequence[LogEvent], recorded: set[str]) -> dict[str, range]:
     """The indices of the events by the name of the last recorded mark before them, or else of the first."""
-    logged = [(index, f"{MARK}{event.number}") for index, event in enumerate(events) if type(event) is Mark]
+    logged = [(index, f"{MARK}{event.number}") for index, event in enumerate(events) if type(event) is TraceMarker]
     marks = [(index, name) for index, name in logged if name in recorded]
     starts = [0, *(index for index, _ in marks[1:]), len(events)]
     return {name: range(starts[position], starts[position + 1]) for position, (_, name) in enumerate(marks)}

@@ -16,7 +16,7 @@ _SCALE_BLOCK = 256  # scales, of one byte each, that share a float32 scale in tu
 _FLOAT_BYTES = 4
 
 
-class Format(NamedTuple):
+class QuantFormat(NamedTuple):
     name: str  # "int8", or one of the 4-bit formats, which differ only in their 16 values
     block: int = 64  # 4-bit weights that share a scale
     has_quantized_scales: bool = True
@@ -33,12 +33,12 @@ class Format(NamedTuple):
 
 
 @contextlib.contextmanager
-def unpacked(model: nn.Module, name: str | None) -> Iterator[dict[nn.Module, Format]]:
+def unpacked(model: nn.Module, name: str | None) -> Iterator[dict[nn.Module, QuantFormat]]:
     """The format of each layer that bitsandbytes has loaded, and of those that are to be stored as `name`.
 
     Inside, the first have plain weights on the meta device, in the shapes that they had before they were packed.
     """
-    loaded: dict[Any, Format] = {layer: found for layer in model.modules() if (found := _loaded_format(layer))}
+    loaded: dict[Any, QuantFormat] = {layer: found for layer in model.modules() if (found := _loaded_format(layer))}
     plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point())
     dtype = next((weight.dtype for weight in plain), None)
     with contextlib.ExitStack() as stack:
@@ -46,10 +46,10 @@ def unpacked(model: nn.Module, name: str | None) -> Iterator[dict[nn.Module, For
             weight = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
             stack.enter_context(swapped(layer, "weight", nn.Parameter(weight, requires_grad=False)))
         # A model that was loaded so has already chosen which layers stay as they are.
-        yield loaded or (dict.fromkeys(quantized_layers(model), Format(name)) if name else {})
+        yield loaded or (dict.fromkeys(quantized_layers(model), QuantFormat(name)) if name else {})
 
 
-def quantize_layers(formats: dict[Any, Format]) -> dict[int, int]:
+def quantize_layers(formats: dict[Any, QuantFormat]) -> dict[int, int]:
     """Swap the layers' ``forward``. Gives the bytes of each packed weight with its scales, by the weight's id."""
     packed = {}
     for layer, storage in formats.items():
@@ -59,18 +59,18 @@ def quantize_layers(formats: dict[Any, Format]) -> dict[int, int]:
     return packed
 
 
-def _loaded_format(layer: nn.Module) -> Format | None:
+def _loaded_format(layer: nn.Module) -> QuantFormat | None:
     """A weight counts as packed even before it is moved to a device, which is when bitsandbytes packs it."""
     weight: Any = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is None or weight.requires_grad or not hasattr(layer, "in_features"):
         return None
     classes = {each.__name__ for each in type(weight).__mro__}
     if "Int8Params" in classes:
-        return None if getattr(weight, "has_fp16_weights", False) else Format("int8")
+        return None if getattr(weight, "has_fp16_weights", False) else QuantFormat("int8")
     if "Params4bit" not in classes:
         return None
     state = getattr(weight, "quant_state", None)
-    return Format(
+    return QuantFormat(
         name=getattr(state, "quant_type", getattr(weight, "quant_type", "nf4")),
         block=getattr(state, "blocksize", getattr(weight, "blocksize", 64)),
         has_quantized_scales=getattr(state, "nested", getattr(weight, "compress_statistics", True)),
@@ -106,7 +106,7 @@ def _heads(model: nn.Module, linears: dict[str, Any]) -> list[nn.Module]:
     return [linears[last], *(linears[name] for name in adapted if last.startswith(name.removesuffix("base_layer")))]
 
 
-def _forward(storage: Format, weight: torch.Tensor, bias: torch.Tensor | None, data: torch.Tensor) -> Any:
+def _forward(storage: QuantFormat, weight: torch.Tensor, bias: torch.Tensor | None, data: torch.Tensor) -> Any:
     return _QuantizedLinear.apply(data, bias, (storage, weight))  # in a tuple, or autograd would see the weight
 
 
@@ -114,7 +114,9 @@ class _QuantizedLinear(torch.autograd.Function):
     """Backward dequantises the weight again."""
 
     @staticmethod
-    def forward(ctx: Any, data: torch.Tensor, bias: torch.Tensor | None, stored: tuple[Format, torch.Tensor]) -> Any:
+    def forward(
+        ctx: Any, data: torch.Tensor, bias: torch.Tensor | None, stored: tuple[QuantFormat, torch.Tensor]
+    ) -> Any:
         storage, weight = ctx.stored = stored
         own_dtype = storage.compute_dtype or data.dtype
         dtype = ctx.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else own_dtype

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.links import WIRINGS, Links
+from lightning_gpuprof.estimation.links import TOPOLOGIES, Links
 from lightning_gpuprof.estimation.parallelism import Parallelism
 from lightning_gpuprof.estimation.quantization import FORMATS
 from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of, is_positive
@@ -36,7 +36,7 @@ _COUNTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class EstimateRequest:
     model: torch.nn.Module
     optimizer: Callable[..., Any] | None
     precision: str | None
@@ -71,7 +71,7 @@ def checked_request(
     quantize: str | None = None,
     links: Mapping[str, Any] | None = None,
     **spread: Any,
-) -> Request:
+) -> EstimateRequest:
     """`spread` has the fields of `Parallelism`."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"estimate takes the model first, a torch.nn.Module, not {type(model).__name__}.")
@@ -91,7 +91,7 @@ def checked_request(
         raise InputError(f"shards times replicas is {parallelism.ranks:,} ranks, and the limit is {MOST_RANKS:,}.")
     precision = None if precision is None else checked_precision(precision)
     is_mixed = (precision or "").endswith("-mixed")
-    return Request(
+    return EstimateRequest(
         model=model,
         optimizer=optimizer,
         precision=precision,
@@ -147,7 +147,7 @@ def links_of(gpu: Gpu, given: Mapping[str, Any] | None) -> Links:
             f"links {', and '.join(problems)}. Give any of the keys in dict(gpus_per_node=8, node_gb_per_s=20, "
             "network_gb_per_s=10). A rate is the bus bandwidth of a large all-reduce, as nccl-tests prints it."
         )
-    wiring = WIRINGS[gpu.link]
+    wiring = TOPOLOGIES[gpu.link]
     rates = [float(given[key]) if key in given else None for key in ("node_gb_per_s", "network_gb_per_s")]
     return Links(wiring, int(given.get("gpus_per_node", wiring.gpus_per_node)), rates[0], rates[1])
 

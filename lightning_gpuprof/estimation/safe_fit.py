@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.allocator import LARGEST_SMALL
-from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Event, Free, MemoryLog
+from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Free, LogEvent, MemoryLog
 
 _HELD_BACK = 0.05  # of the memory that the weights and the optimizer's state leave
 
@@ -66,7 +66,7 @@ def _large_only(log: MemoryLog) -> MemoryLog:
 
 def _with_batches_kept(log: MemoryLog) -> MemoryLog:
     """Each step brings new inputs, which stay until the next ones have arrived."""
-    moved: list[Event] = [each for each in log.residents if each.is_input]
+    moved: list[LogEvent] = [each for each in log.residents if each.is_input]
     made = {event.identity for event in log.events if type(event) is Allocation and event.is_input}
     events = [event for event in log.events if not (type(event) is Free and event.identity in made)]
     return MemoryLog([each for each in log.residents if not each.is_input], moved + events)
@@ -74,7 +74,7 @@ def _with_batches_kept(log: MemoryLog) -> MemoryLog:
 
 def _with_zero_grad(log: MemoryLog, *, late: bool) -> MemoryLog:
     """Right after the update or, as under a Lightning Trainer, only after the next forward."""
-    zero_grad: list[Event] = [event for event in log.events if type(event) is Free and event.is_zero_grad]
+    zero_grad: list[LogEvent] = [event for event in log.events if type(event) is Free and event.is_zero_grad]
     events = [event for event in log.events if not (type(event) is Free and event.is_zero_grad)]
     starts = (index for index, event in enumerate(events) if type(event) is BackwardStart)
     position = next(starts, len(events)) if late else len(events)

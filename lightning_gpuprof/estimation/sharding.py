@@ -6,9 +6,9 @@ Each repeated block is a unit, and all other weights are the root's.
 from collections import defaultdict
 from typing import NamedTuple
 
-from lightning_gpuprof.estimation.events import Allocation, Boundary, Copy, Free, Gradient, Wait
-from lightning_gpuprof.estimation.parallelism import Parallelism, Rank
-from lightning_gpuprof.estimation.traced import Passes, Weight
+from lightning_gpuprof.estimation.events import Allocation, BlockBoundary, BufferCopy, Free, GradientReady, StreamWait
+from lightning_gpuprof.estimation.parallelism import Parallelism, RankSchedule
+from lightning_gpuprof.estimation.traced import TracedPasses, TracedWeight
 
 Unit = int | None  # a block's index, or the root
 _ROOT = None
@@ -25,13 +25,13 @@ class _InFlight(NamedTuple):
     ticket: int
 
 
-class GradientShardedRank(Rank):
+class Zero2Schedule(RankSchedule):
     """ZeRO-2. As a unit's backward ends, its gradients are copied into one buffer and scattered over the ranks."""
 
-    def __init__(self, passes: Passes, parallelism: Parallelism) -> None:
+    def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
         super().__init__(passes, parallelism)
         self._shards = parallelism.shards
-        self._complete: dict[Unit, list[Gradient]] = defaultdict(list)
+        self._complete: dict[Unit, list[GradientReady]] = defaultdict(list)
         self._has_shards: set[int] = set()  # the weights whose gradient this rank holds a part of
         self._current: Unit = _ROOT  # in backward
         self._reduction: _InFlight | None = None  # only the latest keeps its buffer
@@ -43,13 +43,13 @@ class GradientShardedRank(Rank):
         trained = [weight for weight in self._passes.weights if weight.trainable]
         return [*super().residents(), Allocation(next(self._numbers), sum(map(self._stored_shard, trained)))]
 
-    def _stored_shard(self, weight: Weight) -> int:
+    def _stored_shard(self, weight: TracedWeight) -> int:
         return weight.shard(weight.stored_bytes, self._shards)
 
-    def _on_gradient(self, gradient: Gradient) -> None:
+    def _on_gradient(self, gradient: GradientReady) -> None:
         self._complete[self._passes.weights[gradient.weight].block].append(gradient)
 
-    def _in_backward(self, boundary: Boundary) -> None:
+    def _in_backward(self, boundary: BlockBoundary) -> None:
         """A boundary can come twice, as under checkpointing, and an end can be missing."""
         is_current = boundary.block == self._current
         if boundary.starts and not is_current:
@@ -65,7 +65,7 @@ class GradientShardedRank(Rank):
         for unit in list(self._complete):  # whose weights were also used outside them
             self._reduce(unit)
         self._end_reduction()
-        self._events += map(Wait, self._averaging)
+        self._events += map(StreamWait, self._averaging)
         self._events += [Free(result.identity) for result in self._added]
         self._averaging, self._added = [], []
 
@@ -89,7 +89,7 @@ class GradientShardedRank(Rank):
         buffer = self._allocate(self._shards * own_bytes)
         read_bytes = sum(weight.gathered_bytes for weight in weights)
         host_operators = _TO_REDUCE + _TO_REDUCE_EACH * len(weights)
-        self._events.append(Copy("aten::_chunk_cat", read_bytes + buffer.size, host_operators))
+        self._events.append(BufferCopy("aten::_chunk_cat", read_bytes + buffer.size, host_operators))
         self._events += [Free(gradient.identity) for gradient in gradients if gradient.identity is not None]
         own = self._allocate(own_bytes, "reduce-scatter")
         ticket = self._launch("reduce_scatter", buffer.size, self._shards, after=self._signal())
@@ -106,17 +106,17 @@ class GradientShardedRank(Rank):
 
     def _end_reduction(self) -> None:
         if self._reduction is not None:
-            self._events.append(Wait(self._reduction.ticket))
+            self._events.append(StreamWait(self._reduction.ticket))
             self._free(self._reduction.buffer)
         self._reduction = None
 
 
-class FullyShardedRank(GradientShardedRank):
+class FsdpSchedule(Zero2Schedule):
     """ZeRO-3. A block is gathered for each pass, while the one before it runs. The root stays gathered for both."""
 
-    def __init__(self, passes: Passes, parallelism: Parallelism) -> None:
+    def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
         super().__init__(passes, parallelism)
-        self._weights_of: dict[Unit, list[Weight]] = defaultdict(list)
+        self._weights_of: dict[Unit, list[TracedWeight]] = defaultdict(list)
         for weight in passes.weights:
             self._weights_of[weight.block].append(weight)
         self._gathered: dict[Unit, list[Allocation]] = {}
@@ -138,7 +138,7 @@ class FullyShardedRank(GradientShardedRank):
         self._copied_out = self._may_gather = self._signal()
         self._gather_in_forward(_ROOT)
 
-    def _in_forward(self, boundary: Boundary) -> None:
+    def _in_forward(self, boundary: BlockBoundary) -> None:
         if boundary.starts:
             self._gather_in_forward(boundary.block)
         else:
@@ -178,7 +178,7 @@ class FullyShardedRank(GradientShardedRank):
         super()._end_backward()
         while self._prefetched:  # in vain, as backward did not reach it
             _, gathering = self._prefetched.popitem()
-            self._events.append(Wait(gathering.ticket))
+            self._events.append(StreamWait(gathering.ticket))
             self._free(gathering.buffer)
 
     def _prefetch(self) -> None:
@@ -202,8 +202,8 @@ class FullyShardedRank(GradientShardedRank):
         sizes = [self._shards * weight.shard(weight.gathered_bytes, self._shards) for weight in self._weights_of[unit]]
         self._gathered[unit] = [self._allocate(size) for size in sizes]
         host_operators = _TO_GATHER + _TO_GATHER_EACH * len(sizes)
-        copy = Copy("aten::split_with_sizes_copy", 2 * gathering.buffer.size, host_operators)
-        self._events += [Wait(gathering.ticket), copy]
+        copy = BufferCopy("aten::split_with_sizes_copy", 2 * gathering.buffer.size, host_operators)
+        self._events += [StreamWait(gathering.ticket), copy]
         self._copied_out = self._signal()
 
     def _reshard(self, unit: Unit) -> None:

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import torch
 
-from lightning_gpuprof.estimation.events import Allocation, Event, Free, Mark
+from lightning_gpuprof.estimation.events import Allocation, Free, LogEvent, TraceMarker
 from lightning_gpuprof.estimation.traced import OF_PASSES, OF_UPDATE
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
@@ -16,7 +16,7 @@ from lightning_gpuprof.torch_internals.fake.storages import StorageMap
 from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import base_of
 
-MARK = "fake events from "  # and the number of a `Mark`: the range that places it in the trace
+MARK = "fake events from "  # and the number of a `TraceMarker`: the range that places it in the trace
 # In backward torch does these in place, but not under a dispatch mode such as ours.
 _IN_PLACE_IN_BACKWARD = frozenset(
     f"aten::{name}" for name in ("add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter")
@@ -24,7 +24,7 @@ _IN_PLACE_IN_BACKWARD = frozenset(
 
 
 @dataclass
-class _Storage:
+class _LoggedStorage:
     allocation: Allocation
     is_resident: bool = False
     parts_read: set[tuple[int, int]] | None = None  # of an input: the offset and the bytes of each view that was read
@@ -39,17 +39,19 @@ class StepLog:
 
     def __init__(self, marks: bool) -> None:
         self.residents: list[Allocation] = []
-        self.events: list[Event] = []
-        self._storages: StorageMap[_Storage] = StorageMap(self._freed)
+        self.events: list[LogEvent] = []
+        self._storages: StorageMap[_LoggedStorage] = StorageMap(self._freed)
         self._identities = itertools.count(OF_PASSES)
         self._marks = itertools.count() if marks else None
-        self._overwritten: tuple[_Storage, _Storage] | None = None  # the last operator's first input, and its result
+        self._overwritten: tuple[_LoggedStorage, _LoggedStorage] | None = (
+            None  # the last operator's first input, and its result
+        )
         self._paused = False
         self._has_read_weights = False  # what the step makes from nothing before that is its batch
 
-    def take_events(self) -> list[Event]:
+    def take_events(self) -> list[LogEvent]:
         """Frees in a row are sorted. Their order changes nothing, and autocast's cache has none of its own."""
-        events: list[Event] = []
+        events: list[LogEvent] = []
         for are_frees, group in itertools.groupby(self.events, key=lambda event: type(event) is Free):
             row = list(group)
             events += sorted(row, key=attrgetter("identity")) if are_frees else row
@@ -60,19 +62,19 @@ class StepLog:
         self.residents, self.events = [], []
         self._identities = itertools.count(OF_UPDATE)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: LogEvent) -> None:
         self.mark()
         self.events.append(event)
 
     def mark(self) -> None:
         if self._marks is not None:
-            self.events.append(mark := Mark(next(self._marks)))
+            self.events.append(mark := TraceMarker(next(self._marks)))
             with record_function(f"{MARK}{mark.number}"):
                 pass
 
     def keep(self, tensor: torch.Tensor) -> None:
         """From now on, the tensor's memory is neither allocated nor freed in this log."""
-        storage = self._storages.get(tensor) or _Storage(Allocation(next(self._identities), 0))
+        storage = self._storages.get(tensor) or _LoggedStorage(Allocation(next(self._identities), 0))
         storage.is_resident = True
         self._storages.set(tensor, storage)
 
@@ -88,7 +90,7 @@ class StepLog:
         self.mark()
         for tensor in tensors:
             if tensor.layout is torch.strided and tensor.dim() and self._storages.get(tensor) is None:
-                self._storages.set(tensor, _Storage(self._allocate(tensor.untyped_storage().nbytes(), once=True)))
+                self._storages.set(tensor, _LoggedStorage(self._allocate(tensor.untyped_storage().nbytes(), once=True)))
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         """The identity and the size of a tensor's allocation; None if it takes no memory."""
@@ -122,7 +124,7 @@ class StepLog:
         for tensor in outputs:
             if tensor.layout is torch.strided and self._storages.get(tensor) is None:
                 allocation = self._allocate(tensor.untyped_storage().nbytes(), is_input=is_input)
-                self._storages.set(tensor, _Storage(allocation))
+                self._storages.set(tensor, _LoggedStorage(allocation))
         self.events.append(operation)
         if operation.name in _IN_PLACE_IN_BACKWARD and in_backward() and not torch.is_grad_enabled():
             self._note_overwriting(inputs[0], outputs[0])
@@ -147,7 +149,7 @@ class StepLog:
         if old and new and base_of(source) is None and old.allocation.size == new.allocation.size:
             self._overwritten = (old, new)
 
-    def _freed(self, storage: _Storage) -> None:
+    def _freed(self, storage: _LoggedStorage) -> None:
         if storage.is_resident:
             return
         if self._overwritten is not None and storage is self._overwritten[0]:
@@ -157,9 +159,9 @@ class StepLog:
         else:
             self.add(Free(storage.allocation.identity))
 
-    def _resident(self, size: int, is_input: bool = False, first_size: int = 0) -> _Storage:
+    def _resident(self, size: int, is_input: bool = False, first_size: int = 0) -> _LoggedStorage:
         self.residents.append(Allocation(next(self._identities), size, is_input=is_input, first_size=first_size))
-        return _Storage(self.residents[-1], is_resident=True)
+        return _LoggedStorage(self.residents[-1], is_resident=True)
 
     def _allocate(self, size: int, once: bool = False, is_input: bool = False) -> Allocation:
         allocation = Allocation(next(self._identities), size, once=once, is_input=is_input)

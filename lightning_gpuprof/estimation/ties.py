@@ -12,7 +12,7 @@ from lightning_gpuprof.torch_internals.fake import swapped
 
 
 @contextlib.contextmanager
-def restored(model: nn.Module) -> Iterator[list[str]]:
+def ties_restored(model: nn.Module) -> Iterator[list[str]]:
     """Inside, those weights are tied. Gives the names of the copies that are gone."""
     weights = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if weight.is_meta}
     sources = dict([*_by_storage(weights), *_declared(model)])

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu, differs_only_in_link, gpu_named
-from lightning_gpuprof.estimation.kernels import Kernel
+from lightning_gpuprof.estimation.kernels import PredictedKernel
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16), (16, 16))
@@ -23,7 +23,7 @@ _FAST_FLOAT64 = ("sm60", "sm70", "sm80", "sm90", "sm100", "gfx")
 _POWER_BOUND_FLOPS_PER_S = 700e12  # tensor cores this fast, as from the H100 on, can draw more than a GPU is allowed
 
 
-class Fitted(Struct):
+class FittedConstants(Struct):
     credit: str
     constants: dict[str, float]
     # "tensor", "float32" or "bandwidth" -> GPU -> the share of that peak which large kernels reach.
@@ -32,18 +32,18 @@ class Fitted(Struct):
 
 
 @functools.cache
-def fitted() -> Fitted:
-    return msgspec.json.decode(FITTED_PATH.read_bytes(), type=Fitted)
+def fitted() -> FittedConstants:
+    return msgspec.json.decode(FITTED_PATH.read_bytes(), type=FittedConstants)
 
 
-class Duration(NamedTuple):
+class KernelDuration(NamedTuple):
     seconds: float
     bound: str  # "compute", "bandwidth" or "launch"
     tensor_s: float  # what the tensor cores would take at their peak
 
 
 class TimeModel:
-    def __init__(self, gpu: Gpu, constants: Fitted) -> None:
+    def __init__(self, gpu: Gpu, constants: FittedConstants) -> None:
         self._gpu, self._constants = gpu, constants.constants
         self._efficiency = {units: _efficiency(gpu, known) for units, known in constants.efficiency.items()}
         self._peak_bytes_per_s = gpu.peaks.bytes_per_s or 0.0
@@ -54,7 +54,7 @@ class TimeModel:
         """What Python and torch's dispatcher take for one operator."""
         return self._constants["host_us"] / 1e6
 
-    def duration(self, kernel: Kernel) -> Duration:
+    def duration(self, kernel: PredictedKernel) -> KernelDuration:
         constants, launches = self._constants, kernel.launches
         memory_s = self._memory_s(kernel.moved_bytes / launches) * constants.get(f"{kernel.kind}.traffic", 1.0)
         has_tiles = any(kernel.sides)
@@ -74,7 +74,7 @@ class TimeModel:
         bound = "compute" if compute_s > memory_s else "bandwidth"
         if busy_s + least_s < self.host_s:
             bound = "launch"
-        return Duration(launches * (busy_s + least_s), bound, launches * at_peak_s if units == "tensor" else 0.0)
+        return KernelDuration(launches * (busy_s + least_s), bound, launches * at_peak_s if units == "tensor" else 0.0)
 
     def throttling(self, load: float) -> float:
         """How many times as long the tensor cores' kernels take, in passes that ask for this share of their peak.
@@ -108,7 +108,7 @@ class TimeModel:
         is_slow = dtype in ("float64", "complex128") and not self._gpu.architecture.startswith(_FAST_FLOAT64)
         return plain / 64 if is_slow else plain, "float32"
 
-    def _matmul_s(self, kernel: Kernel) -> float:
+    def _matmul_s(self, kernel: PredictedKernel) -> float:
         """The result is cut into tiles, which the SMs take in waves. The library picks the best size of tile."""
         batch, rows, columns, inner = kernel.sides
         rate, units = self._flops_per_s(kernel.dtype)
@@ -127,7 +127,7 @@ class TimeModel:
         largest_area = 1 + edge_cost * (1 / 256 + 1 / 128)
         return 2 * min(work) / largest_area * sms / rate
 
-    def _attention_s(self, kernel: Kernel) -> float:
+    def _attention_s(self, kernel: PredictedKernel) -> float:
         heads, rows, columns, _ = kernel.sides
         rate, units = self._flops_per_s(kernel.dtype)
         blocks = heads * ceil(rows / 128)

@@ -5,13 +5,13 @@ from math import ceil
 
 from msgspec import Struct
 
-from lightning_gpuprof.estimation.events import Allocation, Event
+from lightning_gpuprof.estimation.events import Allocation, LogEvent
 
 # Each source of allocations numbers them in a range of its own, so that their logs can be joined.
 OF_PASSES, OF_REPEATS, OF_UPDATE, OF_KERNELS, OF_JOB, OF_LATER_BATCHES = (index << 40 for index in range(6))
 
 
-class Weight(Struct, frozen=True, kw_only=True):
+class TracedWeight(Struct, frozen=True, kw_only=True):
     identity: int  # of its allocation
     block: int | None  # the repeated block that has it to itself
     trainable: bool
@@ -25,19 +25,19 @@ class Weight(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Passes:
+class TracedPasses:
     """Forward and backward. No event frees the gradients."""
 
-    weights: list[Weight]
+    weights: list[TracedWeight]
     residents: list[Allocation]  # the weights, buffers and inputs, which are older than the step
-    forward: list[Event]
-    backward: list[Event]
+    forward: list[LogEvent]
+    backward: list[LogEvent]
     under_lightning: bool  # whose Trainer frees an update's gradients only after the next forward
 
 
 @dataclass(frozen=True)
-class Update:
+class TracedUpdate:
     """The optimizers' step, on the whole weights or on one rank's shards of them."""
 
     residents: list[Allocation]
-    events: list[Event]
+    events: list[LogEvent]

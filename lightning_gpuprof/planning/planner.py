@@ -22,8 +22,8 @@ from lightning_gpuprof.methods import Method
 from lightning_gpuprof.methods.parts import head_of
 from lightning_gpuprof.planning.progress import Progress
 from lightning_gpuprof.planning.recipes import recipe_of
-from lightning_gpuprof.planning.tracer import Known, Tracer
-from lightning_gpuprof.planning.ways import Way, spread_of
+from lightning_gpuprof.planning.tracer import TraceCache, Tracer
+from lightning_gpuprof.planning.ways import Candidate, spread_of
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.plan import AS_WRITTEN, SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
@@ -122,7 +122,7 @@ class _Planner:
         self._counts = list(dict.fromkeys(question.gpus)) or [self._script.gpus if self._script else 1]
         for gpus in self._counts:
             _check_count(gpus, question.global_batch)
-        self._known = Known()
+        self._known = TraceCache()
         self._variants = self._chosen_variants()
 
     def _chosen_variants(self) -> list[_Variant]:
@@ -231,7 +231,7 @@ class _Planner:
             return ("ddp",)
         return ("ddp", "fsdp") if _trainable_share(self._model) < _LITTLE_STATE else SHARDINGS[1:]
 
-    def _way(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Way:
+    def _way(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Candidate:
         precision = self._precision(variant.method, gpu)
         options = self._options(variant.method, gpu.name, gpus, sharding)
         request = checked_request(self._model, self._workload.optimizer, precision, **options)
@@ -252,7 +252,7 @@ class _Planner:
             "precision": precision,
             "frozen_in_half": self._halves_frozen(variant.method, gpu),
         }
-        return Way(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
+        return Candidate(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
 
     def _options(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
         """Keywords of `estimate`."""
@@ -272,7 +272,7 @@ class _Planner:
         is_our_choice = self._script is None and self._question.precision is None
         return is_our_choice and method.has_adapters and self._precision(method, gpu) == "16-mixed"
 
-    def _with_batches(self, way: Way) -> list[Plan]:
+    def _with_batches(self, way: Candidate) -> list[Plan]:
         """A script's own batch stands even where it does not fit, beside a smaller one for the same update."""
         if self._question.global_batch is not None:
             return [way.dividing(self._question.global_batch // way.request.parallelism.ranks)]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_gpuprof.estimation.events import Allocation, Boundary, Event, Free, Gradient
-from lightning_gpuprof.estimation.traced import OF_REPEATS, Passes
+from lightning_gpuprof.estimation.events import Allocation, BlockBoundary, Free, GradientReady, LogEvent
+from lightning_gpuprof.estimation.traced import OF_REPEATS, TracedPasses
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
@@ -22,7 +22,7 @@ _SHORTEST_RUN = 7
 _NUMBERS_A_BLOCK = ("idx", "index", "_id", "layer_num", "depth")
 
 
-class NotAlike(Exception):
+class BlocksDifferError(Exception):
     """The blocks look equal, but the step does not treat them so."""
 
 
@@ -83,7 +83,7 @@ class _Bypass:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = set(map(id, tensors_in(self._output)))
         if outputs.isdisjoint(map(id, tensors_in((args, kwargs)))) or _outline(args, kwargs) != self._arguments:
-            raise NotAlike
+            raise BlocksDifferError
         return self._output
 
 
@@ -91,22 +91,22 @@ def _outline(args: Any, kwargs: Any) -> list[Any]:
     return [len(args), *kwargs, *((tensor.shape, tensor.dtype) for tensor in tensors_in((args, kwargs)))]
 
 
-def written_out(passes: Passes, runs: list[range]) -> Passes:
+def written_out(passes: TracedPasses, runs: list[range]) -> TracedPasses:
     """The passes as if no block had been skipped."""
     identities = itertools.count(OF_REPEATS)
     for run in runs:
-        passes = _Run(passes, run, identities).written_out()
+        passes = _RunExpander(passes, run, identities).written_out()
     return passes
 
 
-class _Segment(NamedTuple):
+class _BlockEvents(NamedTuple):
     """The events of a pass from the start of one block to that of the next."""
 
     block: int | None
-    events: list[Event]
+    events: list[LogEvent]
 
 
-class _Origin(NamedTuple):
+class _AllocationSite(NamedTuple):
     """Where an allocation is made: by which block, in which pass, and as which of its allocations there."""
 
     block: int
@@ -114,39 +114,41 @@ class _Origin(NamedTuple):
     order: int
 
 
-class _Run:
-    def __init__(self, passes: Passes, run: range, identities: Iterator[int]) -> None:
+class _RunExpander:
+    def __init__(self, passes: TracedPasses, run: range, identities: Iterator[int]) -> None:
         self._passes, self._run, self._new_identities = passes, run, identities
         self._template, self._skipped = run[_TEMPLATE], _skipped(run)
         traced = [block for block in run if block not in self._skipped]
         self._position = {block: position for position, block in enumerate(traced)}
         self._segments = {False: self._split(passes.forward), True: self._split(passes.backward)}
-        self._identities: dict[_Origin, int] = {}
+        self._identities: dict[_AllocationSite, int] = {}
         for in_backward, segments in self._segments.items():
             for block, events in segments:
                 if block is not None and block in run:
                     made = (event for event in events if type(event) is Allocation)
-                    self._identities |= {_Origin(block, in_backward, n): each.identity for n, each in enumerate(made)}
+                    self._identities |= {
+                        _AllocationSite(block, in_backward, n): each.identity for n, each in enumerate(made)
+                    }
         self._origins = {identity: origin for origin, identity in self._identities.items()}
         self._weights: dict[int | None, list[int]] = {}
         for index, weight in enumerate(passes.weights):
             self._weights.setdefault(weight.block, []).append(index)
 
-    def _split(self, events: list[Event]) -> list[_Segment]:
-        segments = [_Segment(None, [])]
+    def _split(self, events: list[LogEvent]) -> list[_BlockEvents]:
+        segments = [_BlockEvents(None, [])]
         for event in events:
-            if type(event) is Boundary:
+            if type(event) is BlockBoundary:
                 if event.block in self._skipped:
                     continue
                 if event.starts and event.block != segments[-1].block:
-                    segments.append(_Segment(event.block, []))
+                    segments.append(_BlockEvents(event.block, []))
             segments[-1].events.append(event)
         return segments
 
-    def written_out(self) -> Passes:
+    def written_out(self) -> TracedPasses:
         return replace(self._passes, forward=self._pass(in_backward=False), backward=self._pass(in_backward=True))
 
-    def _pass(self, in_backward: bool) -> list[Event]:
+    def _pass(self, in_backward: bool) -> list[LogEvent]:
         segments, direction = self._segments[in_backward], -1 if in_backward else 1
         before, after = self._run[1], self._run[-2]
         middle = [segment for segment in segments if segment.block in (before, self._template, after)]
@@ -154,8 +156,8 @@ class _Run:
             patterns = [[self._pattern(event, segment) for event in segment.events] for segment in middle]
             in_order = [segment.block for segment in middle][::direction] == [before, self._template, after]
             if not (in_order and patterns[0] == patterns[1] == patterns[2]):
-                raise NotAlike
-        events: list[Event] = []
+                raise BlocksDifferError
+        events: list[LogEvent] = []
         for segment in segments:
             if segment.block == self._template:
                 for block in [self._template, *self._skipped][::direction]:
@@ -166,25 +168,25 @@ class _Run:
                 events += self._with_frees_for_all(segment.events)
         return events
 
-    def _distance(self, block: int, segment: _Segment) -> int:
+    def _distance(self, block: int, segment: _BlockEvents) -> int:
         """From the segment's block, which may deal only with itself and its neighbours."""
         assert segment.block is not None
         if block not in self._position or abs(distance := self._position[block] - self._position[segment.block]) > 1:
-            raise NotAlike
+            raise BlocksDifferError
         return distance
 
-    def _origin(self, identity: int | None) -> _Origin:
+    def _origin(self, identity: int | None) -> _AllocationSite:
         if identity is None or identity not in self._origins:
-            raise NotAlike
+            raise BlocksDifferError
         return self._origins[identity]
 
-    def _pattern(self, event: Event, segment: _Segment) -> Hashable:
+    def _pattern(self, event: LogEvent, segment: _BlockEvents) -> Hashable:
         """What equal blocks have in common of an event."""
         if type(event) is Allocation:
             return event.size
-        if type(event) is Boundary:
+        if type(event) is BlockBoundary:
             return self._distance(event.block, segment), event.starts
-        if type(event) is Free or type(event) is Gradient:
+        if type(event) is Free or type(event) is GradientReady:
             origin = self._origin(event.identity)
             distance = self._distance(origin.block, segment)
             return type(event), distance, origin.in_backward, None if distance else origin.order
@@ -192,7 +194,7 @@ class _Run:
             return event.name, *event.inputs, *event.outputs
         return event
 
-    def _moved(self, segment: _Segment, to_block: int) -> list[Event]:
+    def _moved(self, segment: _BlockEvents, to_block: int) -> list[LogEvent]:
         """The segment's events as those of another block, or of the same one with its true neighbours."""
 
         def block_for(block: int) -> int:
@@ -200,30 +202,30 @@ class _Run:
 
         def identity_for(identity: int | None) -> int:
             block, in_backward, order = self._origin(identity)
-            return self._identity(_Origin(block_for(block), in_backward, order))
+            return self._identity(_AllocationSite(block_for(block), in_backward, order))
 
-        moved: list[Event] = []
+        moved: list[LogEvent] = []
         for event in segment.events:
             if type(event) is Allocation:
                 event = Allocation(identity_for(event.identity), event.size)
             elif type(event) is Free:
                 event = Free(identity_for(event.identity))
-            elif type(event) is Boundary:
-                event = Boundary(block_for(event.block), event.starts)
-            elif type(event) is Gradient:
+            elif type(event) is BlockBoundary:
+                event = BlockBoundary(block_for(event.block), event.starts)
+            elif type(event) is GradientReady:
                 if (owner := self._passes.weights[event.weight].block) is None:
-                    raise NotAlike
+                    raise BlocksDifferError
                 weight = self._weights[block_for(owner)][self._weights[owner].index(event.weight)]
-                event = Gradient(weight, identity_for(event.identity))
+                event = GradientReady(weight, identity_for(event.identity))
             moved.append(event)
         return moved
 
-    def _identity(self, origin: _Origin) -> int:
+    def _identity(self, origin: _AllocationSite) -> int:
         if origin not in self._identities:
             self._identities[origin] = next(self._new_identities)
         return self._identities[origin]
 
-    def _with_frees_for_all(self, events: list[Event]) -> Iterator[Event]:
+    def _with_frees_for_all(self, events: list[LogEvent]) -> Iterator[LogEvent]:
         """What frees an allocation of the template from afar, as autocast's cache does, frees each block's."""
         for event in events:
             yield event

@@ -17,11 +17,11 @@ from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import assumptions
 from lightning_gpuprof.estimation.blocks import repeated_blocks
-from lightning_gpuprof.estimation.events import Allocation, Event, Gradient
-from lightning_gpuprof.estimation.fake_step import FakeStep, at_its_worst
-from lightning_gpuprof.estimation.job import Job, job_of
-from lightning_gpuprof.estimation.request import Request
-from lightning_gpuprof.estimation.traced import Passes, Update
+from lightning_gpuprof.estimation.events import Allocation, GradientReady, LogEvent
+from lightning_gpuprof.estimation.fake_step import FakeStep, trace_worst_case
+from lightning_gpuprof.estimation.job import PredictedJob, job_of
+from lightning_gpuprof.estimation.request import EstimateRequest
+from lightning_gpuprof.estimation.traced import TracedPasses, TracedUpdate
 from lightning_gpuprof.planning import repeats
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.schema.records import Note
@@ -31,11 +31,11 @@ _REACH = 8  # times the largest traced batch. Further out, a rounded size or ano
 
 
 @dataclass
-class Known:
+class TraceCache:
     """What the tracers of one plan learn for each other."""
 
     results: dict[Any, Any] = field(default_factory=dict)  # of operators
-    updates: dict[Hashable, Update] = field(default_factory=dict)
+    updates: dict[Hashable, TracedUpdate] = field(default_factory=dict)
 
 
 class Tracer:
@@ -47,19 +47,21 @@ class Tracer:
         notes: What the step's figures take for granted, likewise.
     """
 
-    def __init__(self, model: nn.Module, step: Callable[[int], Any], known: Known) -> None:
+    def __init__(self, model: nn.Module, step: Callable[[int], Any], known: TraceCache) -> None:
         self.tokens: float | None = None
         self.trained_params = 0
         self.notes: list[Note] = []
         self._step, self._known, self._layers = step, known, ModelMap(model)
         self._trainable = tuple((name, each.shape) for name, each in model.named_parameters() if each.requires_grad)
         self._runs = repeats.runs_among(list(dict.fromkeys(repeated_blocks(model))))
-        self._traced: dict[Hashable, dict[int, Passes]] = {}  # by what decides the operators, then by the batch size
-        self._written_out: dict[Hashable, Passes] = {}
+        self._traced: dict[
+            Hashable, dict[int, TracedPasses]
+        ] = {}  # by what decides the operators, then by the batch size
+        self._written_out: dict[Hashable, TracedPasses] = {}
 
-    def job(self, request: Request, size: int) -> Job:
+    def job(self, request: EstimateRequest, size: int) -> PredictedJob:
         if self._runs:
-            with contextlib.suppress(InputError, repeats.NotAlike):
+            with contextlib.suppress(InputError, repeats.BlocksDifferError):
                 return self._job(request, size)
             skipping, self._runs = self._runs, []
             traced, self._traced = self._traced, {}
@@ -70,7 +72,7 @@ class Tracer:
                 raise
         return self._job(request, size)
 
-    def _job(self, request: Request, size: int) -> Job:
+    def _job(self, request: EstimateRequest, size: int) -> PredictedJob:
         kind = request.precision, request.gathers_in_half, request.gpu and request.gpu.architecture
         updates, update_kind = self._known.updates, (*kind, request.parallelism.shards, self._trainable)
         traced = self._traced.setdefault(kind, {})
@@ -83,11 +85,11 @@ class Tracer:
             self._written_out[kind, size] = repeats.written_out(passes, self._runs)
         return job_of(self._written_out[kind, size], updates[update_kind], request.parallelism, request.gpu)
 
-    def _trace(self, request: Request, size: int, with_update: bool) -> tuple[Passes, Update]:
+    def _trace(self, request: EstimateRequest, size: int, with_update: bool) -> tuple[TracedPasses, TracedUpdate]:
         step = functools.partial(self._step, size)
 
-        def trace(fake_step: FakeStep) -> tuple[Passes, Update]:
-            update = Update([], [])
+        def trace(fake_step: FakeStep) -> tuple[TracedPasses, TracedUpdate]:
+            update = TracedUpdate([], [])
             with fake_step.prepared():
                 with repeats.skipping(fake_step.blocks, self._runs), _watching_embeddings(self._layers) as inputs:
                     passes = fake_step.run_passes(step)
@@ -99,21 +101,21 @@ class Tracer:
                 self._learn_from(fake_step, repeats.written_out(passes, self._runs))
             return passes, update
 
-        return at_its_worst(replace(request, results=self._known.results), step, trace)
+        return trace_worst_case(replace(request, results=self._known.results), step, trace)
 
-    def _learn_from(self, fake_step: FakeStep, passes: Passes) -> None:
-        gradients = (event for event in passes.backward if type(event) is Gradient)
+    def _learn_from(self, fake_step: FakeStep, passes: TracedPasses) -> None:
+        gradients = (event for event in passes.backward if type(event) is GradientReady)
         self.trained_params = sum(fake_step.parameters[gradient.weight].numel() for gradient in gradients)
         self.notes = list(assumptions.of_the_passes(fake_step, [*passes.forward, *passes.backward]))
 
 
-def _scaled(traced: dict[int, Passes], size: int) -> Passes | None:
+def _scaled(traced: dict[int, TracedPasses], size: int) -> TracedPasses | None:
     """From the two nearest sizes, if they ran the same operators. A batch of one takes short cuts of its own."""
     known = sorted((other for other in traced if other > 1), key=lambda other: abs(other - size))[:2]
     if size == 1 or len(known) < 2 or size > _REACH * max(known):
         return None
     first, second = (traced[other] for other in known)
-    line = _Line((size - known[0]) / (known[1] - known[0]))
+    line = _Interpolation((size - known[0]) / (known[1] - known[0]))
     try:
         return replace(
             first,
@@ -125,7 +127,7 @@ def _scaled(traced: dict[int, Passes], size: int) -> Passes | None:
         return None
 
 
-class _Line:
+class _Interpolation:
     """A point on the line through two logs: 0 is the first, and 1 the second. Raises ValueError if they differ."""
 
     def __init__(self, distance: float) -> None:
@@ -135,7 +137,7 @@ class _Line:
     def events(self, first: list[Any], second: list[Any]) -> list[Any]:
         return [self._event(one, other) for one, other in zip(first, second, strict=True)]
 
-    def _event(self, one: Event, other: Event) -> Event:
+    def _event(self, one: LogEvent, other: LogEvent) -> LogEvent:
         if type(one) is Operation and type(other) is Operation and one.name == other.name:
             return self._operation(one, other)
         if type(one) is Allocation and type(other) is Allocation:

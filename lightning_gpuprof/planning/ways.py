@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator, batch_search
-from lightning_gpuprof.estimation.clock import Machine, pace_of, step_time_range_s
+from lightning_gpuprof.estimation.clock import Machine, mean_step_time, step_time_range_s
 from lightning_gpuprof.estimation.events import MemoryLog
-from lightning_gpuprof.estimation.job import Job
-from lightning_gpuprof.estimation.request import Request
+from lightning_gpuprof.estimation.job import PredictedJob
+from lightning_gpuprof.estimation.request import EstimateRequest
 from lightning_gpuprof.planning.tracer import Tracer
 from lightning_gpuprof.schema.plan import Plan
 
@@ -22,11 +22,11 @@ def spread_of(sharding: str, gpus: int) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Way:
+class Candidate:
     """All of a plan but its batch. `labels` has the fields of `Plan` that say which way it is."""
 
     tracer: Tracer
-    request: Request
+    request: EstimateRequest
     machine: Machine
     capacity_bytes: int
     labels: dict[str, Any]
@@ -55,7 +55,7 @@ class Way:
         smallest = next(batch for batch in batches if batch >= self._accepted(1))
         return self.with_batch(smallest, samples // smallest)
 
-    def _job(self, batch: int, accumulate: int) -> Job:
+    def _job(self, batch: int, accumulate: int) -> PredictedJob:
         parallelism = replace(self.request.parallelism, accumulate=accumulate)
         return self.tracer.job(replace(self.request, parallelism=parallelism), batch)
 
@@ -85,7 +85,7 @@ class Way:
             capacity_bytes=self.capacity_bytes,
         )
         if plan.fits:
-            plan.step_time_s, plan.exposed_communication_s = pace = pace_of(job.steps, self.machine)
+            plan.step_time_s, plan.exposed_communication_s = pace = mean_step_time(job.steps, self.machine)
             plan.step_time_range_s = step_time_range_s(job.steps, self.machine, ranks)
             plan.samples_per_s = batch * ranks / pace.step_s
             plan.tokens_per_s = self.tracer.tokens and self.tracer.tokens * plan.samples_per_s

@@ -10,7 +10,7 @@ from lightning_gpuprof.schema.records import Note
 
 
 @dataclass(frozen=True, kw_only=True)
-class Script:
+class ScriptSettings:
     """How a script trains."""
 
     trainer: str  # "lightning" or "transformers"
@@ -28,5 +28,5 @@ class Workload:
     step: Callable[[int], Any]  # takes the batch size, runs forward and returns the loss
     sample: str  # such as "2,048 tokens" or "3x224x224"
     optimizer: Callable[..., Any] = torch.optim.AdamW  # as for `estimate`
-    script: Script | None = None
+    script: ScriptSettings | None = None
     notes: tuple[Note, ...] = ()

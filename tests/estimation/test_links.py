@@ -9,10 +9,10 @@ from torch import nn
 from lightning_gpuprof import compare, estimate
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu, known_gpus
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.clock import Machine, pace_of
-from lightning_gpuprof.estimation.events import Collective, Copy, Signal, Wait
+from lightning_gpuprof.estimation.clock import Machine, mean_step_time
+from lightning_gpuprof.estimation.events import BufferCopy, CollectiveLaunch, StreamRecord, StreamWait
 from lightning_gpuprof.estimation.job import JobStep
-from lightning_gpuprof.estimation.kernels import Kernel
+from lightning_gpuprof.estimation.kernels import PredictedKernel
 from lightning_gpuprof.estimation.request import links_of
 from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
@@ -141,11 +141,11 @@ def test_no_kernel_beats_the_data_sheet_of_any_gpu():
         model = TimeModel(gpu, fitted())
         for kind in kinds | {"matmul", "elementwise"}:
             for size in (gpu.cache_bytes + 1, 2 * gpu.cache_bytes, 64 * GIB):
-                moving = Kernel(kind, size, flops=1, dtype="float32", sides=(1, 1, 1, 1))
+                moving = PredictedKernel(kind, size, flops=1, dtype="float32", sides=(1, 1, 1, 1))
                 assert size / model.duration(moving).seconds < gpu.peaks.bytes_per_s, (gpu.name, kind)
             for dtype, peak in gpu.peaks.flops_per_s.items():
                 sides = (0, 0, 0, 0) if kind.startswith("depthwise") else (1, side, side, side)
-                computing = Kernel(kind, 0, flops=2 * side**3, dtype=dtype, sides=sides)
+                computing = PredictedKernel(kind, 0, flops=2 * side**3, dtype=dtype, sides=sides)
                 assert computing.flops / model.duration(computing).seconds < peak, (gpu.name, kind, dtype)
 
 
@@ -176,11 +176,11 @@ def test_only_a_step_that_keeps_fast_tensor_cores_busy_meets_the_power_limit():
 def test_a_collective_slows_the_compute_beside_it_and_none_that_waits_for_it():
     own = links("A100 40GB")
     machine = Machine(TimeModel(gpu_of("A100 40GB"), fitted()), frozenset(), own)
-    collective_s, work = own.seconds("all_reduce", GIB, 8), Copy("aten::copy_", 64 * GIB)
-    launch = [Signal(0), Collective("all_reduce", GIB, 8, 1, after=0, ticket=1)]
+    collective_s, work = own.seconds("all_reduce", GIB, 8), BufferCopy("aten::copy_", 64 * GIB)
+    launch = [StreamRecord(0), CollectiveLaunch("all_reduce", GIB, 8, 1, after=0, ticket=1)]
     alone, beside, after = (
-        pace_of([JobStep(events, 1)], machine).step_s
-        for events in ([work], [*launch, work, Wait(1)], [*launch, Wait(1), work])
+        mean_step_time([JobStep(events, 1)], machine).step_s
+        for events in ([work], [*launch, work, StreamWait(1)], [*launch, StreamWait(1), work])
     )
     assert [beside - alone, after - alone] == pytest.approx([0.2 * collective_s, collective_s], rel=0.01)
 

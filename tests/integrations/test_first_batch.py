@@ -28,7 +28,7 @@ from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
 from lightning_gpuprof.isolation import ending, inside, launch, layout
 from lightning_gpuprof.planning import planner
 from lightning_gpuprof.planning.planner import plan as real_plan
-from lightning_gpuprof.planning.workload import Script
+from lightning_gpuprof.planning.workload import ScriptSettings
 from lightning_gpuprof.schema.plan import Answer, Question
 from tests.integrations.test_trl import build_tokenizer
 from tests.support.forks import exit_codes, stderr_of
@@ -157,7 +157,7 @@ def test_a_lightning_script_for_four_gpus_is_planned_as_written(planned, package
     written, own, doubled, rest = planned(
         script, lambda load: (load.script, estimated(load), estimated(load, 2 * BATCH), (load.sample, load.notes))
     )
-    assert written == Script(trainer="lightning", precision="16-mixed", batch=BATCH, accumulate=3, gpus=4)
+    assert written == ScriptSettings(trainer="lightning", precision="16-mixed", batch=BATCH, accumulate=3, gpus=4)
     assert own == pytest.approx(direct, rel=0.02)
     assert (own["forward"], doubled["forward"]) == (2 * BATCH * WEIGHTS, 4 * BATCH * WEIGHTS)
     assert rest == (str(IN), ())
@@ -411,7 +411,7 @@ def test_a_transformers_script_is_planned_as_written(planned, transformers, opti
         )
 
     written, sample, own, direct, tf32 = planned(script, look, WORLD_SIZE="4", RANK="0", LOCAL_RANK="0")
-    assert written == Script(trainer="transformers", precision=precision, batch=BATCH, accumulate=2, gpus=4)
+    assert written == ScriptSettings(trainer="transformers", precision=precision, batch=BATCH, accumulate=2, gpus=4)
     assert sample == f"{TOKENS} tokens"
     assert own | {"time": 0} == pytest.approx(direct | {"time": 0}, rel=0.02)
     assert tf32 == options.get("tf32", False)
@@ -468,7 +468,7 @@ def test_trl_with_peft_and_texts_of_several_lengths(planned, transformers, tmp_p
         return workload.script, whole_plan(workload), estimated(workload)
 
     written, answer, found = planned(script, look)
-    assert written == Script(trainer="transformers", precision="bf16-mixed", batch=2, accumulate=1, gpus=1)
+    assert written == ScriptSettings(trainer="transformers", precision="bf16-mixed", batch=2, accumulate=1, gpus=1)
     notes = {note.id: note.message for note in answer.notes}
     assert set(notes) == {"batches-vary", "attention-as-sdpa", "guessed-values"}  # TRL reads its metrics
     assert re.search("samples of 20 tokens.*from 20 tokens to 40 tokens", notes["batches-vary"])

@@ -15,8 +15,8 @@ from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.fake_step import traced_job
 from lightning_gpuprof.estimation.request import checked_request
 from lightning_gpuprof.planning import planner
-from lightning_gpuprof.planning.tracer import Known, Tracer
-from lightning_gpuprof.planning.workload import Script, Workload
+from lightning_gpuprof.planning.tracer import TraceCache, Tracer
+from lightning_gpuprof.planning.workload import ScriptSettings, Workload
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.plan import Question
 from tests.support.plan_rows import errors_against_estimate
@@ -137,7 +137,7 @@ def test_a_global_batch_is_kept_by_accumulation_and_a_plan_can_be_saved(tmp_path
 
 
 def test_a_scripts_batch_that_does_not_fit_stands_beside_one_that_does():
-    script = Script(trainer="lightning", precision="32-true", batch=1024, accumulate=3, gpus=1)
+    script = ScriptSettings(trainer="lightning", precision="32-true", batch=1024, accumulate=3, gpus=1)
     plans = answer(workload_of(partial(Chain, 2), script=script), "L4", methods=["full+checkpointing"]).plans
     assert [(plan.fits, plan.batch * plan.accumulate, plan.precision) for plan in plans] == [
         (True, 3072, "32-true"),
@@ -224,7 +224,7 @@ def outline(job):
 
 def check_short_cuts(workload, size, **spread):
     request = checked_request(workload.model, workload.optimizer, "bf16-mixed", device="L40S", **spread)
-    tracer = Tracer(workload.model, workload.step, Known())
+    tracer = Tracer(workload.model, workload.step, TraceCache())
     Block.calls = 0
     *_, job = (tracer.job(request, each) for each in (2, 3, size))
     calls = Block.calls

@@ -13,7 +13,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.integrations.first_batch import ending, on_cpu, workload
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
 from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
-from lightning_gpuprof.planning.workload import Script
+from lightning_gpuprof.planning.workload import ScriptSettings
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import hugging_face, launchers, patches, trainers
 from lightning_gpuprof.torch_internals.loaders import Feeds
@@ -115,7 +115,7 @@ class _TrainCall:
         model, precision = trainer.model, trainer.accelerator.mixed_precision
         model.train()
         batch = FirstBatch(inputs, self._sizes)
-        script = Script(
+        script = ScriptSettings(
             trainer="transformers",
             precision=precision_of(model, _MIXED_PRECISIONS.get(precision, precision)),
             batch=batch.samples,

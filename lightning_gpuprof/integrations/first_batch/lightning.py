@@ -17,7 +17,7 @@ from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, 
 from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
 from lightning_gpuprof.isolation.trackers import mute_logger
 from lightning_gpuprof.methods.parts import is_of_transformers
-from lightning_gpuprof.planning.workload import Script
+from lightning_gpuprof.planning.workload import ScriptSettings
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import launchers, patches, trainers
 from lightning_gpuprof.torch_internals.loaders import Feeds
@@ -139,7 +139,7 @@ def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], An
         module.on_train_batch_start(batch, 0)
         return module.training_step(batch, 0) if takes_index else module.training_step(batch)
 
-    script = Script(
+    script = ScriptSettings(
         trainer="lightning",
         precision=precision_of(module, written.precision),
         batch=batch.samples,

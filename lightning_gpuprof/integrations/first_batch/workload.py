@@ -14,7 +14,7 @@ from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending, on_cpu
 from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
 from lightning_gpuprof.planning.progress import shown_progress
-from lightning_gpuprof.planning.workload import Script, Workload
+from lightning_gpuprof.planning.workload import ScriptSettings, Workload
 from lightning_gpuprof.schema.plan import Answer
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.no_writes import unwritten
@@ -33,7 +33,7 @@ def plan_and_end(
     batch: FirstBatch,
     loss_of: Callable[[Any], Any],
     optimizer: Callable[..., Any],
-    script: Script,
+    script: ScriptSettings,
     notes: Sequence[Note],
 ) -> NoReturn:
     def step(size: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.planning.named_models import configs, diffusion, hugging_face, vision
-from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, Wanted, first_line, quiet
+from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, first_line, quiet
 from lightning_gpuprof.planning.workload import Workload
 
 
@@ -25,12 +25,12 @@ def workload_of(
     if shape is not None and min(shape, default=0) < 1:
         raise InputError("--input must be sizes of 1 or more, such as 3x224x224.")
     with quiet():
-        workload = _built(Wanted(name, tokens, shape, trust_remote_code))
+        workload = _built(ModelRequest(name, tokens, shape, trust_remote_code))
     workload.model.float().train()
     return dataclasses.replace(workload, step=functools.partial(_step, workload))
 
 
-def _built(wanted: Wanted) -> Workload:
+def _built(wanted: ModelRequest) -> Workload:
     library, _, model_name = wanted.name.partition(":")
     if library == "torchvision":
         return vision.of_torchvision(wanted, model_name)

@@ -18,7 +18,7 @@ PLAN_A_SCRIPT = "plan a script that trains it: lightning-gpuprof plan --device G
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ModelRequest:
     """What the user asked for."""
 
     name: str

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.errors import InputError, imported
-from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, Wanted, shape_text, without_weights
+from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, shape_text, without_weights
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.records import Note
 
@@ -28,7 +28,7 @@ _DENOISER_ONLY = Note(
 )
 
 
-def of_diffusers(wanted: Wanted, settings: dict[str, Any]) -> Workload:
+def of_diffusers(wanted: ModelRequest, settings: dict[str, Any]) -> Workload:
     kind = str(settings["_class_name"])
     if kind not in _PROMPT_TOKENS:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.errors import InputError, imported
-from lightning_gpuprof.planning.named_models.common import Wanted, without_weights
+from lightning_gpuprof.planning.named_models.common import ModelRequest, without_weights
 from lightning_gpuprof.planning.named_models.tasks import workload_for
 from lightning_gpuprof.planning.workload import Workload
 
@@ -27,7 +27,7 @@ _AUTO_CLASSES = (
 )
 
 
-def of_transformers(wanted: Wanted, settings: dict[str, Any]) -> Workload:
+def of_transformers(wanted: ModelRequest, settings: dict[str, Any]) -> Workload:
     transformers = imported("transformers", needed_for=wanted.name)
     is_known = str(settings.get("model_type")) in transformers.CONFIG_MAPPING
     own_code = settings.get("auto_map") if wanted.trust_remote_code else None

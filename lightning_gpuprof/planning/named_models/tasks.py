@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, Wanted, shape_text
+from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, shape_text
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.tensors import tensors_in
@@ -37,7 +37,7 @@ _STAND_IN_LOSS = Note(
 )
 
 
-def workload_for(wanted: Wanted, model: Any) -> Workload:
+def workload_for(wanted: ModelRequest, model: Any) -> Workload:
     arguments = _arguments(model)
     signal = _signal_name(model)
     if signal is None and "input_ids" not in arguments:
@@ -115,7 +115,7 @@ def _own_shape(model: Any, signal: str) -> tuple[tuple[int, ...], tuple[int, ...
     return ((frames, *image), (1,)) if frames else (image, (0,))
 
 
-def _length(wanted: Wanted, model: Any) -> int:
+def _length(wanted: ModelRequest, model: Any) -> int:
     config = model.config.get_text_config()
     limit = next((value for name in _POSITION_LIMITS if (value := getattr(config, name, None)) and value > 0), None)
     if limit is None:

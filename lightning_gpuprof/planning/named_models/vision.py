@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.errors import InputError, imported
-from lightning_gpuprof.planning.named_models.common import Wanted, shape_text, without_weights
+from lightning_gpuprof.planning.named_models.common import ModelRequest, shape_text, without_weights
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
@@ -17,7 +17,7 @@ _CLIP_FRAMES = 16
 _CLIP_FRAMES_OF_SWIN = 32
 
 
-def of_timm(wanted: Wanted, name: str, config: dict[str, Any]) -> Workload:
+def of_timm(wanted: ModelRequest, name: str, config: dict[str, Any]) -> Workload:
     """`config` is that of a repository or a folder, if the name came from one."""
     timm = imported("timm", needed_for=wanted.name)
     if not timm.is_model(name):
@@ -36,7 +36,7 @@ def of_timm(wanted: Wanted, name: str, config: dict[str, Any]) -> Workload:
     return _classifying(wanted, model, shape)
 
 
-def of_torchvision(wanted: Wanted, name: str) -> Workload:
+def of_torchvision(wanted: ModelRequest, name: str) -> Workload:
     models = imported("torchvision", needed_for=wanted.name).models
     name = name.lower()
     if name not in models.list_models():
@@ -61,7 +61,7 @@ def of_torchvision(wanted: Wanted, name: str) -> Workload:
     return _classifying(wanted, model, shape)
 
 
-def _classifying(wanted: Wanted, model: nn.Module, shape: tuple[int, ...]) -> Workload:
+def _classifying(wanted: ModelRequest, model: nn.Module, shape: tuple[int, ...]) -> Workload:
     def step(batch: int) -> Any:
         first, *auxiliary = map(_cross_entropy, tensors_in(model(torch.zeros(batch, *shape))))
         return sum(auxiliary, first)

@@ -33,7 +33,7 @@ _DISCRETE_FUNCTIONS = ("randint", "randrange", "choice", "binomial")
 _SAMPLES = 500  # the ends of a discrete draw are the lowest and the highest of so many
 
 
-class Draws:
+class RandomDraws:
     """The lines in `low` get the lowest numbers, and the others the highest.
 
     Attributes:

@@ -93,12 +93,12 @@ def _register() -> tuple[torch.library.Library, ...]:
         casts_alike = on_cuda == on_cpu and stem != "grid_sampler"
         if replacement is not None or not casts_alike:
             operator = getattr(getattr(torch.ops.aten, stem), overload or "default")
-            kernel = _Kernel(operator, stem, on_cuda, replacement)
+            kernel = _CudaOverride(operator, stem, on_cuda, replacement)
             aten.impl(name, kernel.run, _KEY_NAME, with_keyset=True)
     return others, aten
 
 
-class _Kernel:
+class _CudaOverride:
     """One operator: CUDA's autocast rule, if it has one, and then CUDA's choice of what to call."""
 
     def __init__(self, operator: Any, stem: str, is_autocast: bool, replacement: Callable[..., Any] | None) -> None:

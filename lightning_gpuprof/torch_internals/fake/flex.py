@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.fake.operators import unobserved
 
-NAME = "flex_attention"
+FLEX_ATTENTION = "flex_attention"
 _OPERATOR = getattr(flex_attention, "flex_attention_hop", None)
 _RETURNS_MAXIMA = hasattr(flex_attention, "AuxOutput")
 

@@ -28,12 +28,12 @@ _REDUCE_IN_PLACE = frozenset(
 )
 
 
-class Observer(Protocol):
+class OperatorListener(Protocol):
     def ran(self, operation: Operation, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         """An operator that is no view has run."""
 
 
-class _Facts(NamedTuple):
+class _OperatorFacts(NamedTuple):
     """What is true of every call of one operator."""
 
     name: str
@@ -44,11 +44,11 @@ class _Facts(NamedTuple):
     written: tuple[str, ...]  # the arguments that it writes to
 
 
-class _Call(NamedTuple):
+class _DispatchedCall(NamedTuple):
     """One call of an operator."""
 
     func: Any
-    facts: _Facts
+    facts: _OperatorFacts
     args: Any
     kwargs: dict[str, Any]
     key: Any  # equal for calls that differ only in their tensors' values
@@ -57,9 +57,9 @@ class _Call(NamedTuple):
 
 
 @functools.cache
-def _facts_of(func: Any) -> _Facts:
+def _facts_of(func: Any) -> _OperatorFacts:
     schema, tags = func._schema, func.tags
-    return _Facts(
+    return _OperatorFacts(
         name=schema.name,
         is_plumbing=schema.name.startswith(("prim::", "profiler::")),
         is_view=shaped.is_view(func),
@@ -71,12 +71,12 @@ def _facts_of(func: Any) -> _Facts:
     )
 
 
-class Operators(TorchDispatchMode):
+class FakeDispatchMode(TorchDispatchMode):
     """Attributes:
     names: Those of the operators that ran.
     """
 
-    def __init__(self, observer: Observer, draws: chance.Draws, results: dict[Any, Any]) -> None:
+    def __init__(self, observer: OperatorListener, draws: chance.RandomDraws, results: dict[Any, Any]) -> None:
         super().__init__()
         self._draws = draws
         self.names: set[str] = set()
@@ -118,7 +118,7 @@ class Operators(TorchDispatchMode):
                     result_shapes.show_inner_matmuls(func, args, kwargs)
             if facts.is_view:
                 with _Unrecorded():
-                    view = shaped.view(func, args, kwargs)
+                    view = shaped.run_view(func, args, kwargs)
                 return self.values.keep(view) if facts.name == "aten::lift_fresh" else view
             inputs = list(tensors_among((args, tuple(kwargs.values()))))
             with _Unrecorded():
@@ -127,11 +127,11 @@ class Operators(TorchDispatchMode):
             return result
 
     def _call(
-        self, func: Any, facts: _Facts, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
+        self, func: Any, facts: _OperatorFacts, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
     ) -> tuple[Operation, list[torch.Tensor], Any]:
         key = (func, _described(args), _described(tuple(kwargs.items())), tuple(map(type, args)))
         written = [tensor for name in facts.written for tensor in tensors_among(_argument(facts, args, kwargs, name))]
-        result = self._result(_Call(func, facts, args, kwargs, key, inputs, written))
+        result = self._result(_DispatchedCall(func, facts, args, kwargs, key, inputs, written))
         outputs = written or list(tensors_among(result))
         operation = self._operations.get(key)
         if operation is None or facts.reads_values:
@@ -142,7 +142,7 @@ class Operators(TorchDispatchMode):
                 self._operations[key] = operation
         return operation, outputs, result
 
-    def _result(self, call: _Call) -> Any:
+    def _result(self, call: _DispatchedCall) -> Any:
         """Real values where they are needed or cheap; otherwise only shapes."""
         values, facts = self.values, call.facts
         has_values = all(map(values.is_known, call.inputs)) and all(map(values.is_ours, call.written))
@@ -160,8 +160,10 @@ class Operators(TorchDispatchMode):
         if can_run and (call.written or facts.reads_values):  # shapes alone would not do
             return run_for_real()
         if facts.name.startswith("aten::_foreach_") and _are_fake(call.args[0]):
-            return _shaped(result_shapes.foreach(facts.name, call.args))
-        our_shapes = None if can_run else result_shapes.KERNELS.get(facts.name)  # where torch's are wrong or missing
+            return _shaped(result_shapes.foreach_result(facts.name, call.args))
+        our_shapes = (
+            None if can_run else result_shapes.SHAPE_RULES.get(facts.name)
+        )  # where torch's are wrong or missing
         if our_shapes is not None and (shapes := our_shapes(call.args, call.kwargs, values.is_known)) is not None:
             return _shaped(shapes)
         try:
@@ -181,7 +183,7 @@ class Operators(TorchDispatchMode):
                 values.miss_write(tensor)
         return self._corrected(call, result)
 
-    def _corrected(self, call: _Call, result: Any) -> Any:
+    def _corrected(self, call: _DispatchedCall, result: Any) -> Any:
         """torch's fake result, with the storages that the real kernel takes, and with experts chosen evenly."""
         name, args = call.facts.name, call.args
         if name == "aten::mkldnn_rnn_layer":
@@ -195,7 +197,7 @@ class Operators(TorchDispatchMode):
             return result[0], self.values.even_choices(args[0], result[1])
         return result
 
-    def _remembered(self, call: _Call) -> Any:
+    def _remembered(self, call: _DispatchedCall) -> Any:
         """The fake result, from an equal call if there was one."""
         func, args, kwargs, inputs = call.func, call.args, call.kwargs, call.inputs
         key = (call.key, torch.get_default_dtype())
@@ -217,7 +219,7 @@ _FIRST_ARGUMENT = object()
 
 
 def _are_fake(tensors: Any) -> bool:
-    return isinstance(tensors, list | tuple) and all(type(tensor) is shaped.Shaped for tensor in tensors)
+    return isinstance(tensors, list | tuple) and all(type(tensor) is shaped.ShapeTensor for tensor in tensors)
 
 
 def _shaped(shapes: Any) -> Any:
@@ -226,18 +228,18 @@ def _shaped(shapes: Any) -> Any:
     return type(shapes)(map(_shaped, shapes)) if type(shapes) in (list, tuple) else shapes
 
 
-def _argument(facts: _Facts, args: Any, kwargs: dict[str, Any], name: str) -> Any:
+def _argument(facts: _OperatorFacts, args: Any, kwargs: dict[str, Any], name: str) -> Any:
     for position, (candidate, default) in enumerate(facts.arguments):
         if candidate == name:
             return args[position] if position < len(args) else kwargs.get(name, default)
     return None
 
 
-def _arguments(facts: _Facts, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _arguments(facts: _OperatorFacts, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: _argument(facts, args, kwargs, name) for name, _ in facts.arguments}
 
 
-def _chooses_columns(facts: _Facts, args: Any, kwargs: dict[str, Any]) -> bool:
+def _chooses_columns(facts: _OperatorFacts, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call picks the best columns of each row of scores, as a router picks experts for each token."""
     scores = args[0]
     along_rows = _argument(facts, args, kwargs, "dim") in (-1, scores.dim() - 1)

@@ -13,7 +13,7 @@ from lightning_gpuprof.torch_internals.fake.shaped import on_meta
 IsKnown = Callable[[torch.Tensor], bool]  # whether a tensor has its values
 
 
-def foreach(name: str, args: Any) -> Any:
+def foreach_result(name: str, args: Any) -> Any:
     """torch's kernels take a millisecond for each tensor."""
     if name.endswith("_"):
         return None
@@ -96,7 +96,7 @@ def _dense_like(data: torch.Tensor) -> torch.Tensor:
     return torch.empty(data.shape, dtype=data.dtype, device="meta", memory_format=layout)
 
 
-KERNELS: dict[str, Callable[[Any, dict[str, Any], IsKnown], Any]] = {
+SHAPE_RULES: dict[str, Callable[[Any, dict[str, Any], IsKnown], Any]] = {
     "aten::_grouped_mm": _grouped_mm,
     "aten::index": _index,
     "aten::masked_select": _masked_select,

@@ -21,7 +21,7 @@ _LOG = logging.getLogger(fake_tensor.__name__)
 _ALIASING = frozenset({"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"})
 
 
-class Shaped(FakeTensor):
+class ShapeTensor(FakeTensor):
     """A FakeTensor to the libraries that ask. torch's own calls Python each time that C++ asks for its device, twenty
     times for each operator, which takes most of a fake step's time.
     """
@@ -35,7 +35,7 @@ class Shaped(FakeTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        run = view if is_view(func) else run_on_shapes
+        run = run_view if is_view(func) else run_on_shapes
         return run(func, args, kwargs or {})
 
 
@@ -44,7 +44,7 @@ def shaped_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch
     if tensor.layout is not torch.strided:
         return tensor if isinstance(tensor, FakeTensor) else _MODE.from_tensor(tensor)
     make: Any = torch.Tensor._make_wrapper_subclass
-    made: torch.Tensor = make(Shaped, tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=CPU)
+    made: torch.Tensor = make(ShapeTensor, tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=CPU)
     return made
 
 
@@ -57,10 +57,10 @@ def is_view(func: Any) -> bool:
     return bool(func.is_view or torch.Tag.inplace_view in func.tags or func._schema.name in _ALIASING)
 
 
-def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """These kernels never touch the data, and the result shares its storage with the input."""
     source = args[0]
-    if type(source) is not Shaped:
+    if type(source) is not ShapeTensor:
         return run_on_shapes(func, args, kwargs) if isinstance(source, FakeTensor) else func(*args, **kwargs)
     with torch._C._DisableTorchDispatch():
         if func._schema.is_mutable:
@@ -68,8 +68,8 @@ def view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
-            return torch.Tensor._make_subclass(Shaped, result)
-        return [torch.Tensor._make_subclass(Shaped, part) for part in result]
+            return torch.Tensor._make_subclass(ShapeTensor, result)
+        return [torch.Tensor._make_subclass(ShapeTensor, part) for part in result]
 
 
 def run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import module_parts, patches
 from lightning_gpuprof.torch_internals.fake import flex
-from lightning_gpuprof.torch_internals.fake.operators import Operators, unobserved
-from lightning_gpuprof.torch_internals.fake.shaped import CPU, Shaped
+from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode, unobserved
+from lightning_gpuprof.torch_internals.fake.shaped import CPU, ShapeTensor
 
 
 class StandIns:
@@ -23,7 +23,7 @@ class StandIns:
     `dtype`, if given, replaces that of floating-point weights and inputs. `casts` has exceptions, by a weight's name.
     """
 
-    def __init__(self, operators: Operators, dtype: torch.dtype | None, casts: dict[str, torch.dtype]) -> None:
+    def __init__(self, operators: FakeDispatchMode, dtype: torch.dtype | None, casts: dict[str, torch.dtype]) -> None:
         self._operators, self._dtype, self._casts = operators, dtype, casts
         self._modules: dict[int, nn.Module] = {}  # that hold stand-ins
         self._undo = contextlib.ExitStack()
@@ -41,7 +41,7 @@ class StandIns:
             stack.enter_context(patches.wrapped(nn.Module, "_apply", self._converting_stand_ins))
             stack.enter_context(flex.allowed_on_cpu())
             stack.enter_context(self._operators)
-            stack.enter_context(_Arguments(self, self._operators))
+            stack.enter_context(_ArgumentSwapMode(self, self._operators))
             yield
 
     def argument(self, value: Any) -> Any:
@@ -104,15 +104,15 @@ class StandIns:
         return self._made[id(tensor)][1]
 
 
-class _Arguments(TorchFunctionMode):
+class _ArgumentSwapMode(TorchFunctionMode):
     """Swaps the tensors that a step closes over, before autocast and autograd see them."""
 
-    def __init__(self, stand_ins: StandIns, operators: Operators) -> None:
+    def __init__(self, stand_ins: StandIns, operators: FakeDispatchMode) -> None:
         super().__init__()
         self._swap, self._names = stand_ins.argument, operators.names
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        reads_attribute = len(args) == 1 and type(args[0]) is Shaped and getattr(func, "__name__", "") == "__get__"
+        reads_attribute = len(args) == 1 and type(args[0]) is ShapeTensor and getattr(func, "__name__", "") == "__get__"
         if reads_attribute or func is torch.device:
             return func(*args, **kwargs or {})
         args = self._swap(tuple(args))
@@ -124,7 +124,7 @@ class _Arguments(TorchFunctionMode):
         if func is torch.Tensor.__format__ and isinstance(args[0], FakeTensor) and not args[0].dim():
             args, func = (args[0].item(), *args[1:]), format
         if flex.is_flex_attention(func):
-            self._names.add(flex.NAME)
+            self._names.add(flex.FLEX_ATTENTION)
             return flex.as_fused_attention(*args)
         return func(*args, **kwargs)
 

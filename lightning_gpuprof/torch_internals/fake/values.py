@@ -23,7 +23,7 @@ class NeedsValues(Exception):
 
 
 @dataclass
-class _Storage:
+class _RealStorage:
     own_bytes: int | None = None  # None if it is the user's, which we must not write to
     is_stale: bool = False  # it missed a write
     is_routing: bool = False  # its values come from assumed routing
@@ -38,7 +38,7 @@ class RealValues:
     def __init__(self) -> None:
         self.guesses = 0
         self.used_routing = False
-        self._storages: StorageMap[_Storage] = StorageMap(self._release)
+        self._storages: StorageMap[_RealStorage] = StorageMap(self._release)
         self._bytes = 0
 
     def is_known(self, tensor: torch.Tensor) -> bool:
@@ -69,12 +69,12 @@ class RealValues:
                 storage.is_routing |= routing
             elif tensor.layout is torch.strided:
                 size = tensor.untyped_storage().nbytes()
-                self._storages.set(tensor, _Storage(own_bytes=size, is_routing=routing))
+                self._storages.set(tensor, _RealStorage(own_bytes=size, is_routing=routing))
                 self._bytes += size
         return result
 
     def miss_write(self, tensor: torch.Tensor) -> None:
-        storage = self._storages.get(tensor) or _Storage()
+        storage = self._storages.get(tensor) or _RealStorage()
         storage.is_stale = True
         self._storages.set(tensor, storage)
 
@@ -100,5 +100,5 @@ class RealValues:
         result: torch.Tensor = self.keep(indices.view(chosen.shape).clone(), routing=True)
         return result
 
-    def _release(self, storage: _Storage) -> None:
+    def _release(self, storage: _RealStorage) -> None:
         self._bytes -= storage.own_bytes or 0
