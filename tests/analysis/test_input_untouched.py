@@ -4,9 +4,8 @@ import copy
 import gc
 import sys
 
-from lightning_gpuprof.analysis.attribution.join import with_unknown_flops
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.analysis.attribution.steps import reduce_trace, with_unknown_flops
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import Run

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution.join import joined, with_unknown_flops
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace
+from lightning_gpuprof.analysis.attribution.steps import joined, reduce_trace, with_unknown_flops
 from lightning_gpuprof.capture.device import DeviceInterface, has_nvtx
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.ranges import RangeMark

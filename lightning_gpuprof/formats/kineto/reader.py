@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.attribution.join import with_unknown_flops
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
+from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of, with_unknown_flops
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.kineto import accelerators, event_names, messages

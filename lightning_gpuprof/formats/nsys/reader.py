@@ -10,8 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.attribution.join import joined, with_unknown_flops
-from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of
+from lightning_gpuprof.analysis.attribution.steps import joined, reduce_trace, stage_of, with_unknown_flops
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names, saved_profile
 from lightning_gpuprof.formats.nsys.database import Database, open_capture
