@@ -26,7 +26,6 @@ from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,
-    autograd_threads,
     compiled_code,
     custom_ops,
     deepspeed,
@@ -426,7 +425,7 @@ class LoopObserver:
                 if self._has_read_loss and is_ours:  # what was scaled is no loss, but is for a gradient penalty
                     self._has_read_loss, self.lap.losses = False, self.lap.losses[:-1]
                 return _run_backward(self._active(), run_backward, args, kwargs)
-            if not is_ours and autograd_threads.served_thread() not in (None, get_ident()):  # a checkpoint's, on a GPU
+            if not is_ours and autograd.served_thread() not in (None, get_ident()):  # a checkpoint's, on a GPU
                 return _run_backward(self._active(), run_backward, args, kwargs)
             self._tell(self._before_backward, args[0])
             here.is_in_backward = has_failed = True
@@ -496,7 +495,7 @@ class LoopObserver:
             recorder.guard(recorder.first_calls.note_update)
         if self._tells_passes:
             self._tell(self._listener.updated)
-        if get_ident() == self.thread or (self.thread is not None and autograd_threads.served_thread() == self.thread):
+        if get_ident() == self.thread or (self.thread is not None and autograd.served_thread() == self.thread):
             self.lap.weights += self._weights.get(id(optimizer)) or self._count_weights(optimizer)
             if self.marks_work:
                 self._tell(self._mark_work)
@@ -635,7 +634,7 @@ def _during_capture() -> Iterator[None]:
             recorder.guard(recorder.close, entry)
 
 
-dynamo.never_compile([active, _active_on_any_thread, StepRecorder.is_at_work_here, autograd_threads.served_thread])
+dynamo.never_compile([active, _active_on_any_thread, StepRecorder.is_at_work_here, autograd.served_thread])
 dynamo.never_compile([call_in_phase, _enter_layer, _exit_layer])
 dynamo.never_compile(
     [LoopObserver._before_module, LoopObserver._after_module, LoopObserver._before_update, LoopObserver._after_update]

@@ -29,7 +29,7 @@ from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.schema.records import Note, Progress
 from lightning_gpuprof.selection import format_ranges
-from lightning_gpuprof.torch_internals import autograd_threads, features
+from lightning_gpuprof.torch_internals import autograd, features
 from lightning_gpuprof.torch_internals.inductor import compilation
 from lightning_gpuprof.torch_internals.loaders import Feed
 
@@ -129,7 +129,7 @@ class Session(LoopListener):
         self._history = RunHistory(self.observer.device, self.step, under_way)
         self.recording.start(run, ranks, self.folder)
         self.is_running, self.observer.thread, self.observer.reads_loss = True, get_ident(), not run.tells_loss
-        autograd_threads.tag_thread()  # an optimizer may step inside backward
+        autograd.tag_thread()  # an optimizer may step inside backward
         _started.add(self)
 
     def _use_device(self) -> None:

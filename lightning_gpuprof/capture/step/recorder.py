@@ -26,7 +26,7 @@ from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.schema.memory import STEP_START, KnownTensors
 from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import autograd_threads, dynamo, module_calls, module_parts
+from lightning_gpuprof.torch_internals import autograd, dynamo, module_calls, module_parts
 
 _T = TypeVar("_T")
 _CALLS_BETWEEN_CHECKS = 16  # of the memory that recording takes
@@ -93,7 +93,7 @@ class StepRecorder:
 
     def is_at_work_here(self) -> bool:
         """Whether the calling thread is the step's own, or autograd's while it runs a backward of that one."""
-        return autograd_threads.works_for(self._thread)
+        return autograd.works_for(self._thread)
 
     @dynamo.unseen_by_dynamo
     def guard(self, action: Callable[..., _T], *args: Any) -> _T | None:
@@ -131,7 +131,7 @@ class StepRecorder:
         self._timer.start(self.step, kind_of_step)
 
     def begin(self) -> None:
-        autograd_threads.tag_thread()
+        autograd.tag_thread()
         self._is_running = True
         self._ranges.open_step(self.step)
 
