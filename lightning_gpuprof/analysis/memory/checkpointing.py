@@ -14,8 +14,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.memory.history import AllocationHistory, BlockLifetime, LiveBytes
-from lightning_gpuprof.analysis.memory.kinds import BlockKinds
+from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, BlockLifetime, LiveBytes
 
 _NUMBER = re.compile(r"\d+(?=\.|$)")  # that ends a part of a name, as in "layers.3.mlp" and "layer2.0"
 _DEPTHS = range(3)

@@ -13,8 +13,7 @@ from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation, StepAccumulator
 from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
-from lightning_gpuprof.analysis.memory.history import AllocationHistory, BlockLifetime
-from lightning_gpuprof.analysis.memory.kinds import BlockKinds
+from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, BlockLifetime
 from lightning_gpuprof.analysis.memory.saved import saved_by_lifetime
 from lightning_gpuprof.analysis.memory.savings import savings
 from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak

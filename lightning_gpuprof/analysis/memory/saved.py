@@ -4,7 +4,7 @@ from collections import Counter
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
-from lightning_gpuprof.analysis.memory.history import AllocationHistory, LiveBytes
+from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, LiveBytes
 
 
 def saved_by_lifetime(history: AllocationHistory, layers: CompiledLayers) -> dict[str, int] | None:

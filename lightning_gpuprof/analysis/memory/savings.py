@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from operator import add, sub
 
 from lightning_gpuprof.analysis.memory.checkpointing import checkpoint_plans
-from lightning_gpuprof.analysis.memory.history import AllocationHistory, LiveBytes
-from lightning_gpuprof.analysis.memory.kinds import BlockKinds
+from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, LiveBytes
 from lightning_gpuprof.schema.memory import LOSS_CHUNKS, Saving
 
 _WORTHWHILE_SHARE = 0.02  # of the peak: what each of several changes must add
