@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch.autograd.profiler import profile
 
-from lightning_gpuprof.torch_internals import graph_pools, native_log
+from lightning_gpuprof.torch_internals import cuda, native_log
 
 _TEARDOWN_VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the GPU on which `python -m benchmarks teardown` has passed. Add none without that.
@@ -56,7 +56,7 @@ def may_detach_cupti(device: torch.device) -> bool:
     if torch.version.hip:
         return False
     wanted = os.environ[_TEARDOWN_VARIABLE] == "1" if _TEARDOWN_VARIABLE in os.environ else _has_been_tried(device)
-    return wanted and not graph_pools.any_graph_exists()
+    return wanted and not cuda.any_graph_exists()
 
 
 def _has_been_tried(device: torch.device) -> bool:

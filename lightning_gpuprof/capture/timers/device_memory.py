@@ -17,7 +17,7 @@ from lightning_gpuprof.schema.memory import Block, KnownTensor, KnownTensors, Pe
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 from lightning_gpuprof.torch_internals.allocations import allocated_blocks
-from lightning_gpuprof.torch_internals.graph_pools import PoolSegment, PrivatePools, of_live_graphs
+from lightning_gpuprof.torch_internals.cuda import PoolSegment, PrivatePools, of_live_graphs
 
 _LIKE_PEAKS = 0.01
 
