@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity
 
 from lightning_gpuprof.nsight.attached import attached_tool
 from lightning_gpuprof.schema.compiled import REPLAY
-from lightning_gpuprof.torch_internals import cupti, dynamo, host_collectives, native_log, other_profilers, patches
+from lightning_gpuprof.torch_internals import cupti, distributed, dynamo, native_log, other_profilers, patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
 _FAST_RANGE = find("torch._C:_profiler._RecordFunctionFast")
@@ -116,8 +116,8 @@ class KinetoSession:
                     self._select_events(profile)
                 elif not on_device and not self._for_saving and CHOICE_OF_EVENTS.available():
                     while_starting.enter_context(_kineto_asked_for_nothing())
-                if host_collectives.has_host_collectives():
-                    stack.enter_context(host_collectives.host_collectives_kept_out(record_function))
+                if distributed.has_host_collectives():
+                    stack.enter_context(distributed.host_collectives_kept_out(record_function))
                     while_starting.enter_context(_without_user_ranges())
                 profile.__enter__()
             stack.callback(self._stop, profile)

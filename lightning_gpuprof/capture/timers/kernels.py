@@ -20,7 +20,7 @@ from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.capture.timers.lost_records import adapt_padding, launch_padding, lost_its_end
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
-from lightning_gpuprof.torch_internals import host_collectives, kineto
+from lightning_gpuprof.torch_internals import distributed, kineto
 
 _PROBES = 4
 _BACKWARD_SCOPE = 1
@@ -54,7 +54,7 @@ class KinetoTimer(Timer):
     def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
         self._reader.check_no_range_was_left_open()
         device = self._device
-        may_be_light = kind_of_step is not None and self._may_be_light() and not host_collectives.has_host_collectives()
+        may_be_light = kind_of_step is not None and self._may_be_light() and not distributed.has_host_collectives()
         self._steps.start(kind_of_step if may_be_light and kineto.OPERATOR_SWITCH.available() else None)
         self._session = kineto.KinetoSession(
             device.profiler_type if self._kernels else None, for_saving=self._keep_trace
