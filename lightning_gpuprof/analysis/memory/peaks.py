@@ -2,6 +2,8 @@
 
 import heapq
 import re
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -10,14 +12,60 @@ from typing import NamedTuple
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.layout import Layout
-from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.attribution.places import OUTSIDE, Place
 from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation, StepAccumulator
-from lightning_gpuprof.analysis.memory.compiled import CompiledLayers
-from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, BlockLifetime
-from lightning_gpuprof.analysis.memory.saved import saved_by_lifetime
+from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, BlockLifetime, LiveBytes
 from lightning_gpuprof.analysis.memory.savings import savings
+from lightning_gpuprof.schema.compiled import common_ancestor, read_launch
 from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
+
+# MERGED
+# The layer of an allocation in a compiled graph, which allocates a kernel's outputs just before it launches it.
+
+
+class CompiledLayers:
+    def __init__(self, marks: Sequence[Span]) -> None:
+        self._graphs = [span for span in marks if span.kind is Kind.GRAPH]
+        self._launches = sorted((span for span in marks if span.kind is Kind.GRAPH_LAUNCH), key=lambda span: span.end)
+        self._ends = [span.end for span in self._launches]
+
+    def of(self, event: PlacedAllocation) -> str | None:
+        """That of the launch that it is in, or that comes next in its graph; else the layer that is running."""
+        following = bisect_left(self._ends, event.time)
+        if following < len(self._launches):
+            span = self._launches[following]
+            in_one_graph = any(graph.start <= event.time and span.end <= graph.end for graph in self._graphs)
+            if in_one_graph and (launch := read_launch(span.name)) and launch.layers:
+                return common_ancestor(launch.layers)
+        return event.place.layer
+
+
+# MERGED
+# Saved bytes by the lifetimes of blocks, for a step whose autograd graph could not be read.
+
+
+def saved_by_lifetime(history: AllocationHistory, layers: CompiledLayers) -> dict[str, int] | None:
+    """What forward's operators allocate and backward frees, when it is most, by the layer that allocated it.
+
+    FSDP's gathered weights can live as long, but no operator allocates them. None if there is no such block, as the
+    graph may still hold older ones.
+    """
+    saved = [
+        (LiveBytes(block.born, block.died, block.size), block.origin)
+        for block in history.blocks
+        if block.origin is not None and block.origin.operator is not None
+        if block.is_from("forward") and history.dies_in(block, "backward", "recompute")
+    ]
+    totals = history.summed(stretch for stretch, _ in saved)
+    fullest = totals.index(max(totals))
+    sizes: Counter[str] = Counter()
+    for stretch, origin in saved:
+        if stretch.start <= fullest < stretch.end:
+            layer = layers.of(origin)
+            sizes[OUTSIDE if layer is None else layer] += stretch.size
+    return dict(sizes) or None
+
 
 _LOSS_OPERATOR = re.compile("_loss|log_softmax|cross_entropy")
 _LARGEST_TENSORS = 10
