@@ -170,6 +170,6 @@ MATMULS = {
 }
 
 
-@pytest.mark.parametrize("name", libraries.FORMULAS)
+@pytest.mark.parametrize("name", libraries.LIBRARY_FORMULAS)
 def test_quantised_matmuls(name):
     assert count(name, *MATMULS.get(name, ((M, K), (K, N)))).flops == 2 * M * K * N

@@ -34,7 +34,7 @@ def _blocked_linear(call: Call, weight: int, per_element: int = 1) -> Count:
     return with_features(call, shape[0] * shape[3] * per_element if len(shape) == 4 else shape[0])
 
 
-FORMULAS = by_name(
+LIBRARY_FORMULAS = by_name(
     {
         "bitsandbytes::gemm_4bit bitsandbytes::gemv_4bit": _four_bit_linear,
         "bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm": partial(linear, weight=1),

@@ -10,7 +10,7 @@ from lightning_gpuprof.analysis.flops.formulas import Count, Formula
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.schema.trace import Call
 
-_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | attention.FORMULAS | libraries.FORMULAS
+_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | attention.FORMULAS | libraries.LIBRARY_FORMULAS
 _formulas: dict[str, Formula] = dict(_BUILT_IN)
 
 # Operators of torch that do the arithmetic of matmuls in a way that shapes do not reveal.
