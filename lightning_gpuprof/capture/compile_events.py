@@ -11,7 +11,7 @@ from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.user_code import OURS, Line, library_of, users_line
 from lightning_gpuprof.schema.diagnosis import CompileEvent
 from lightning_gpuprof.schema.records import encodable
-from lightning_gpuprof.torch_internals import dynamo_log
+from lightning_gpuprof.torch_internals import dynamo
 
 _KEPT = 20
 _REASON_CHARACTERS = 160
@@ -25,11 +25,11 @@ class CompileEvents:
     """Dynamo's log is the whole process's. Of what is older than the run, only that in the model's own code counts."""
 
     def __init__(self) -> None:
-        self._older = {id(entry.token): entry.token for entry in dynamo_log.logged_events()}
+        self._older = {id(entry.token): entry.token for entry in dynamo.logged_events()}
         self._of_earlier_runs = {key for key in self._older if key in _reported}
 
     def so_far(self, model: ModelMap) -> list[CompileEvent]:
-        entries = dynamo_log.logged_events()
+        entries = dynamo.logged_events()
         _reported.clear()
         _reported.update({id(entry.token): entry.token for entry in entries})
         entries = [entry for entry in entries if id(entry.token) not in self._of_earlier_runs and _can_be_mended(entry)]
@@ -45,14 +45,14 @@ class CompileEvents:
         return sorted(events.values(), key=lambda event: -event.count)[:_KEPT]
 
 
-def _can_be_mended(entry: dynamo_log.DynamoEvent) -> bool:
+def _can_be_mended(entry: dynamo.DynamoEvent) -> bool:
     """Not what we cause, nor the breaks that ``torch.compiler.disable`` makes on purpose, as around FSDP's hooks."""
     library = library_of(entry.stack[0][0])
     is_by_design = entry.is_break and "disable" in entry.reason
     return library != OURS and not is_by_design and not _OUR_GUARDS.search(entry.reason)
 
 
-def _event(entry: dynamo_log.DynamoEvent, layer: str | None, layers: dict[Line, str]) -> CompileEvent:
+def _event(entry: dynamo.DynamoEvent, layer: str | None, layers: dict[Line, str]) -> CompileEvent:
     return CompileEvent(
         kind="break" if entry.is_break else "recompile",
         reason=encodable(entry.reason[:_REASON_CHARACTERS]),
@@ -64,7 +64,7 @@ def _event(entry: dynamo_log.DynamoEvent, layer: str | None, layers: dict[Line, 
     )
 
 
-def _is_in_library(entry: dynamo_log.DynamoEvent, layers: dict[Line, str]) -> bool:
+def _is_in_library(entry: dynamo.DynamoEvent, layers: dict[Line, str]) -> bool:
     """A call to a library's function can be moved. What a library's layer does inside cannot."""
     for line in entry.stack:
         if library_of(line[0]) is None:
