@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_gpuprof.analysis.flops import attention, libraries, registry
+from lightning_gpuprof.analysis.flops import attention, formulas, registry
 from lightning_gpuprof.schema.trace import Call
 
 _FLASH_3 = (
@@ -170,6 +170,6 @@ MATMULS = {
 }
 
 
-@pytest.mark.parametrize("name", libraries.LIBRARY_FORMULAS)
+@pytest.mark.parametrize("name", formulas.LIBRARY_FORMULAS)
 def test_quantised_matmuls(name):
     assert count(name, *MATMULS.get(name, ((M, K), (K, N)))).flops == 2 * M * K * N

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from math import prod
 
-from lightning_gpuprof.analysis.flops import attention, formulas, libraries
+from lightning_gpuprof.analysis.flops import attention, formulas
 from lightning_gpuprof.analysis.flops.formulas import Count, Formula
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.schema.trace import Call
 
-_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | attention.FORMULAS | libraries.LIBRARY_FORMULAS
+_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | attention.FORMULAS | formulas.LIBRARY_FORMULAS
 _formulas: dict[str, Formula] = dict(_BUILT_IN)
 
 # Operators of torch that do the arithmetic of matmuls in a way that shapes do not reveal.
@@ -90,7 +90,7 @@ def is_users_formula(name: str) -> bool:
 
 def holds_no_matmul(name: str) -> bool:
     """Whether an operator that launches kernels of its own is known to do no matmul in them."""
-    return libraries.NO_MATMUL.match(name) is not None
+    return formulas.NO_MATMUL.match(name) is not None
 
 
 def hides_work(name: str) -> bool:
