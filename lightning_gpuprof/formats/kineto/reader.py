@@ -1,24 +1,203 @@
 """Reading a torch.profiler trace."""
 
+import functools
 import re
+import sys
 from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from lightning_gpuprof.analysis.attribution import intervals
+from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, stage_of, with_unknown_flops
+from lightning_gpuprof.analysis.attribution.syncs import is_sync, source_name
 from lightning_gpuprof.analysis.flops.registry import has_formula
+from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats.kineto import accelerators, event_names, messages
-from lightning_gpuprof.formats.kineto.allocations import Allocations
+from lightning_gpuprof.formats.kineto import event_names, messages
 from lightning_gpuprof.formats.kineto.chrome_json import ChromeEvent, EventArguments, read_events
-from lightning_gpuprof.formats.kineto.hip_calls import HipCalls
-from lightning_gpuprof.formats.kineto.stacks import UserFrames, users_source
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.collectives import Message
+from lightning_gpuprof.schema.diagnosis import Caller
+from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Activity, Call, Kind, Span, Trace, in_order
+
+# MERGED
+# What tells that a trace's work ran on an accelerator, and on which kind.
+
+
+GPU = "GPU"  # of NVIDIA or AMD
+_UNNAMED = "accelerator"
+# Kineto's categories for other devices than those, and the one of torch_npu's arrows.
+_ACCELERATOR_CATEGORIES = {
+    "xpu_runtime": "XPU",
+    "xpu_driver": "XPU",
+    "mtia_runtime": "MTIA",
+    "mtia_ccp_events": "MTIA",
+    "hpu_op": "HPU",
+    "async_npu": "NPU",
+    "privateuse1_runtime": _UNNAMED,
+    "privateuse1_driver": _UNNAMED,
+    "glow_runtime": _UNNAMED,
+}
+_OPERATORS = {
+    GPU: r"nccl:|aten::_?(cudnn|miopen)_(?!is_)",
+    "XPU": r"xccl:",
+    "MPS": r"aten::\w*(?<![a-z])mps(?![a-z])",
+    "HPU": r"hpu::",
+    "NPU": r"npu::|aclnn",
+    "XLA": r"xla::",
+    _UNNAMED: r"hccl:|aten::(record_stream|\w+_overrideable|_scaled_dot_product_(flash|efficient|cudnn)_attention)$",
+}
+_DEVICE_TYPES = {1: GPU, 6: GPU, 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}  # c10::DeviceType
+
+
+def _accelerator_of_type(number: int) -> str:
+    return _DEVICE_TYPES.get(number, _UNNAMED)
+
+
+def _accelerator_of_operator(name: str) -> str | None:
+    """The kind of accelerator that an operator or a range needs; None if a CPU can run it."""
+    return next((kind for kind, pattern in _OPERATORS.items() if re.match(pattern, name)), None)
+
+
+def _most_specific_accelerator(kinds: set[str]) -> str | None:
+    return min(kinds, key=lambda kind: (kind == _UNNAMED, kind == GPU, kind), default=None)
+
+
+def _note_on_accelerator(kind: str, *, has_kernel_times: bool) -> Note:
+    """For a device that is not known to be one of NVIDIA's or AMD's."""
+    if has_kernel_times:
+        return Note(
+            "other-accelerator",
+            f"The work ran on an {kind}, which this report calls the GPU. Its host synchronisations are not "
+            "recognised, so the idle time that they cause is listed under other causes.",
+        )
+    return Note(
+        "host-time-only",
+        f"The work ran on an {kind}, but the trace ties no kernels to the operators: times are the host's, and rates "
+        "are unknown. If torch.profiler has an activity for the device, record with it.",
+    )
+
+
+# MERGED
+# The device allocations of a torch.profiler trace.
+
+
+class Allocations:
+    """Collects those of every GPU."""
+
+    def __init__(self) -> None:
+        self._events: list[tuple[Hashable, Span]] = []
+
+    def add(self, thread: Hashable, time: int, args: EventArguments) -> None:
+        block = Block(args.address, args.total_allocated, args.total_reserved, args.device_id or 0)
+        self._events.append((thread, Span(Kind.ALLOCATION, "", time, time, args.allocated, block=block)))
+
+    def put_into(self, trace: Trace, properties: Any) -> None:
+        """`properties` is whatever the file has under ``deviceProperties``."""
+        for thread, span in self._events:
+            trace.threads.setdefault(thread, []).append(span)
+        spans = sorted((span for _, span in self._events), key=attrgetter("start"))
+        at_start: dict[int, int] = {}
+        reserved: dict[int, int] = {}
+        for span in spans:
+            block = span.block
+            assert block is not None
+            if block.gpu not in at_start:
+                if block.allocated_bytes is None:  # an old trace, whose levels are unknown
+                    return
+                at_start[block.gpu] = block.allocated_bytes - span.number
+            reserved[block.gpu] = max(reserved.get(block.gpu, 0), block.reserved_bytes or 0)
+        gpus = {gpu: GpuFacts(at_start[gpu], reserved[gpu] or None, _capacity(properties, gpu)) for gpu in at_start}
+        if gpus:
+            add_up(trace, spans, gpus)
+
+
+def _capacity(properties: Any, gpu: int) -> int | None:
+    for entry in properties if isinstance(properties, list) else ():
+        if isinstance(entry, dict) and entry.get("id") == gpu and isinstance(entry.get("totalGlobalMem"), int):
+            return entry["totalGlobalMem"] or None
+    return None
+
+
+# MERGED
+# Putting ROCm's runtime calls back inside the operators that made them.
+#
+# Roctracer times the calls by another clock than torch's operators, and the two can be some microseconds apart.
+
+
+@dataclass
+class HipCalls:
+    """A call shares its ``External id`` with the innermost operator or range around it."""
+
+    callers: dict[Hashable, Span] = field(default_factory=dict)
+    calls: list[tuple[Hashable, Span]] = field(default_factory=list)
+
+    def move_into_callers(self) -> None:
+        """Each call moves no further than it has to."""
+        for external_id, call in self.calls:
+            if external_id and (caller := self.callers.get(external_id)) is not None:
+                duration = min(call.end - call.start, caller.end - caller.start)
+                call.start = min(max(call.start, caller.start), caller.end - duration)
+                call.end = call.start + duration
+
+
+# MERGED
+# The user's lines in a trace that was recorded with ``with_stack=True``.
+
+
+_FRAME = re.compile(r"([^<].*?|<ipython-input.*?>)\((\d+)\): ")
+_INSTALLED = re.compile(r"(site|dist)-packages/|lib/python\d|torchinductor_")
+# Kineto cuts the folders of sys.path off, so only its name tells an installed package from one of the user's.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "torchmetrics", "torchao", "triton", "numpy", "einops", "tqdm"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_gpuprof"),
+    *("transformers", "accelerate", "peft", "trl", "diffusers", "timm", "deepspeed", "apex", "bitsandbytes"),
+    "typing_extensions",
+}
+
+
+@functools.lru_cache(maxsize=16384)
+def users_source(frame: str) -> str | None:
+    """``train.py:12`` for ``train.py(12): main``; None for a library's frame, or a built-in function."""
+    match = _FRAME.match(frame)
+    if match is None or _INSTALLED.search(match[1]) or match[1].partition("/")[0].removesuffix(".py") in _LIBRARIES:
+        return None
+    return f"{match[1]}:{match[2]}"
+
+
+class UserFrames:
+    """Collects the times in which the user's functions ran, to name the source of synchronisations and long gaps."""
+
+    def __init__(self) -> None:
+        self._threads: dict[Hashable, list[Labelled[str]]] = {}
+
+    def add(self, thread: Hashable, start: int, end: int, source: str) -> None:
+        self._threads.setdefault(thread, []).append((start, end, source))
+
+    def add_stack(self, thread: Hashable, start: int, end: int, stack: str) -> None:
+        """An older trace gives each operator its stack, the innermost frame first."""
+        if source := next(filter(None, map(users_source, re.split(r";|\r?\n", stack))), None):
+            self.add(thread, start, end, source)
+
+    def add_to(self, trace: Trace) -> None:
+        for thread, frames in self._threads.items():
+            spans, running = trace.threads.get(thread, []), intervals.innermost(frames)
+            syncs = [span for span in spans if span.kind is Kind.LAUNCH and is_sync(span.name)]
+            for sync in syncs:
+                if (source := intervals.label_at(running, sync.start)) is not None:
+                    spans.append(Span(Kind.SOURCE, source_name(Caller(source)), sync.end, sync.end))
+        of_the_loop = max(self._threads, key=lambda thread: len(trace.threads.get(thread, ())), default=None)
+        running = intervals.innermost(self._threads.get(of_the_loop, ()))
+        trace.callers = [(start, end, Caller(source, library=None)) for start, end, source in running]
+
 
 _HOST = {"cpu_op": False, "Operator": False, "operator": False, "user_annotation": True}
 _LAUNCHES = frozenset({"cuda_runtime", "cuda_driver", "Runtime", "runtime"})
@@ -49,15 +228,15 @@ def read_kineto(path: Path) -> list[Record]:
     if not trace.activities and not has_operators:
         raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
     timed = any(activity.copy is None for activity in trace.activities)
-    accelerator = accelerators._most_specific_accelerator(reader.accelerators)
+    accelerator = _most_specific_accelerator(reader.accelerators)
     steps, notes = reduce_trace(trace, host_time=not timed)
     if not steps:
         raise InputError(f"{path} holds no whole step. Record it again.")
     if not has_operators:
         steps = [with_unknown_flops(step) for step in steps]
     device = _device_name(keys.get("deviceProperties"), reader.devices) if accelerator else "CPU"
-    if accelerator not in (None, accelerators.GPU):
-        notes.append(accelerators._note_on_accelerator(accelerator, has_kernel_times=timed))
+    if accelerator not in (None, GPU):
+        notes.append(_note_on_accelerator(accelerator, has_kernel_times=timed))
         device = (device if reader.devices else None) or accelerator  # an idle GPU beside it may be listed
     if steps[0].updates > 1 and len(steps) == 1:
         message = (
@@ -108,8 +287,8 @@ class _Reader:
     def add(self, events: list[ChromeEvent]) -> None:
         trace, names, launch = self._trace, self._names, Kind.LAUNCH
         for event in events:
-            if event.cat in accelerators._ACCELERATOR_CATEGORIES:
-                self.accelerators.add(accelerators._ACCELERATOR_CATEGORIES[event.cat])
+            if event.cat in _ACCELERATOR_CATEGORIES:
+                self.accelerators.add(_ACCELERATOR_CATEGORIES[event.cat])
             if (event.ph != "X" and event.name != "[memory]") or event.name in event_names.RUNTIME_QUERIES:
                 continue
             category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
@@ -136,7 +315,7 @@ class _Reader:
             elif category in _LAUNCHES:
                 span = Span(launch, names.setdefault(name, name), start, end, args.correlation)
                 if "Launch" in name:
-                    self.accelerators.add(accelerators.GPU)
+                    self.accelerators.add(GPU)
                 if name.startswith("hip"):
                     self._hip_calls.calls.append((args.external_id, span))
             elif category in _DEVICE:
@@ -145,7 +324,7 @@ class _Reader:
             elif category == "mtia_ccp_events":
                 self._add_mtia_activity(args, names.setdefault(name, name), start, end)
                 continue
-            elif category in accelerators._ACCELERATOR_CATEGORIES:
+            elif category in _ACCELERATOR_CATEGORIES:
                 self._other_calls.append((thread, Span(launch, name, start, end, args.correlation)))
                 continue
             elif category == "python_function":
@@ -153,7 +332,7 @@ class _Reader:
                 continue
             elif name == "[memory]" and args.device_type != 0:
                 self.allocations.add(thread, start, args)
-                self.accelerators.add(accelerators._accelerator_of_type(args.device_type))
+                self.accelerators.add(_accelerator_of_type(args.device_type))
                 continue
             else:
                 continue
@@ -195,7 +374,7 @@ class _Reader:
                 self._trace.optimizers.add(optimizer)
             if kind is Kind.LAYER:
                 self._trace.layer_types[label] = event_names.layer_type(name)
-            if accelerator := accelerators._accelerator_of_operator(name):
+            if accelerator := _accelerator_of_operator(name):
                 self.accelerators.add(accelerator)
         kind, label, counted, apart = known
         span = Span(kind, label, start, end, args.sequence, args.forward_thread)
@@ -229,7 +408,7 @@ class _Reader:
         if self._other_calls:
             self._add_other_launches()
         elif trace.activities:
-            self.accelerators.add(accelerators.GPU)
+            self.accelerators.add(GPU)
         if self._hip_calls.calls:
             self._hip_calls.move_into_callers()
             trace.tf32 = frozenset()  # torch does not let MIOpen use TF32, and a matmul's kernel shows it by its name
