@@ -19,11 +19,10 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator, predicted_trace
 from lightning_gpuprof.estimation.assumptions import assumptions
 from lightning_gpuprof.estimation.clock import StepClock, machine_of
-from lightning_gpuprof.estimation.events import GradientReady
+from lightning_gpuprof.estimation.events import GradientReady, TracedPasses
 from lightning_gpuprof.estimation.fake_step import FIRST_UPDATE, GRADIENTS_READY, UPDATE, FakeStep, trace_worst_case
 from lightning_gpuprof.estimation.job import PredictedJob, job_of
 from lightning_gpuprof.estimation.request import EstimateRequest
-from lightning_gpuprof.estimation.traced import TracedPasses
 from lightning_gpuprof.schema.memory import STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.records import Cycle, Model, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Trace

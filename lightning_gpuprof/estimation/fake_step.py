@@ -15,11 +15,18 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import landmarks, lightning_module, quantization, ties
 from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.estimation.conditions import PassesOutcome, StartConditions, worst_conditions
-from lightning_gpuprof.estimation.events import Allocation, Free, GradientReady, LogEvent
+from lightning_gpuprof.estimation.events import (
+    Allocation,
+    Free,
+    GradientReady,
+    LogEvent,
+    TracedPasses,
+    TracedUpdate,
+    TracedWeight,
+)
 from lightning_gpuprof.estimation.job import PredictedJob, job_of
 from lightning_gpuprof.estimation.request import EstimateRequest, takes
 from lightning_gpuprof.estimation.step_log import StepLog
-from lightning_gpuprof.estimation.traced import TracedPasses, TracedUpdate, TracedWeight
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch

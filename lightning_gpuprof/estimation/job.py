@@ -9,10 +9,18 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation import temporaries
-from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Free, LogEvent, MemoryLog
+from lightning_gpuprof.estimation.events import (
+    OF_KERNELS,
+    Allocation,
+    BackwardStart,
+    Free,
+    LogEvent,
+    MemoryLog,
+    TracedPasses,
+    TracedUpdate,
+)
 from lightning_gpuprof.estimation.parallelism import DdpSchedule, Parallelism, RankSchedule
 from lightning_gpuprof.estimation.sharding import FsdpSchedule, Zero2Schedule
-from lightning_gpuprof.estimation.traced import OF_KERNELS, TracedPasses, TracedUpdate
 from lightning_gpuprof.schema.fake_call import Operation
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from lightning_gpuprof.estimation.events import (
+    OF_JOB,
+    OF_LATER_BATCHES,
     Allocation,
     BackwardStart,
     BlockBoundary,
@@ -16,8 +18,9 @@ from lightning_gpuprof.estimation.events import (
     LogEvent,
     StreamRecord,
     StreamWait,
+    TracedPasses,
+    TracedWeight,
 )
-from lightning_gpuprof.estimation.traced import OF_JOB, OF_LATER_BATCHES, TracedPasses, TracedWeight
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults
 

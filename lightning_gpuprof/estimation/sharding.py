@@ -6,9 +6,17 @@ Each repeated block is a unit, and all other weights are the root's.
 from collections import defaultdict
 from typing import NamedTuple
 
-from lightning_gpuprof.estimation.events import Allocation, BlockBoundary, BufferCopy, Free, GradientReady, StreamWait
+from lightning_gpuprof.estimation.events import (
+    Allocation,
+    BlockBoundary,
+    BufferCopy,
+    Free,
+    GradientReady,
+    StreamWait,
+    TracedPasses,
+    TracedWeight,
+)
 from lightning_gpuprof.estimation.parallelism import Parallelism, RankSchedule
-from lightning_gpuprof.estimation.traced import TracedPasses, TracedWeight
 
 Unit = int | None  # a block's index, or the root
 _ROOT = None

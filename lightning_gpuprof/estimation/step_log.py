@@ -8,8 +8,7 @@ from operator import attrgetter
 
 import torch
 
-from lightning_gpuprof.estimation.events import Allocation, Free, LogEvent, TraceMarker
-from lightning_gpuprof.estimation.traced import OF_PASSES, OF_UPDATE
+from lightning_gpuprof.estimation.events import OF_PASSES, OF_UPDATE, Allocation, Free, LogEvent, TraceMarker
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 from lightning_gpuprof.torch_internals.fake.storages import StorageMap

@@ -12,8 +12,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_gpuprof.estimation.events import Allocation, BlockBoundary, Free, GradientReady, LogEvent
-from lightning_gpuprof.estimation.traced import OF_REPEATS, TracedPasses
+from lightning_gpuprof.estimation.events import (
+    OF_REPEATS,
+    Allocation,
+    BlockBoundary,
+    Free,
+    GradientReady,
+    LogEvent,
+    TracedPasses,
+)
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
