@@ -12,7 +12,7 @@ import torch
 
 from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.errors import warn
-from lightning_gpuprof.torch_internals import loop_owners
+from lightning_gpuprof.torch_internals import trainers
 
 PREFIX = "gpuprof"
 SUMMARY_KEY = "train_runtime"  # in the log that ends the run of a Hugging Face Trainer
@@ -122,13 +122,13 @@ class LoopLoggers(Loggers):
         self._of_fabric: list[Any] = []
         self._tracker_lists: list[list[Any]] = []
         try:
-            fabrics, accelerators = loop_owners.owners_of(model)
+            fabrics, accelerators = trainers.owners_of(model)
             self._of_fabric = [logger for fabric in fabrics for logger in fabric.loggers]
             for accelerator in accelerators:
                 if accelerator.log_with or accelerator.trackers:
                     # Only the list is kept, as an Accelerator holds its models. ``init_trackers`` may fill it later.
                     self._tracker_lists.append(accelerator.trackers)
-                    session.keep(loop_owners.before_end_of_training(accelerator, conclude))
+                    session.keep(trainers.before_end_of_training(accelerator, conclude))
         except Exception as error:
             warn(f"nothing is sent to the loop's loggers: looking for them failed with {error!r}.")
 

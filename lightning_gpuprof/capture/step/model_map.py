@@ -11,7 +11,7 @@ from torch import nn
 from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.schema.records import Layer, Model, encodable
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals import deepspeed, hugging_face, module_parts, tensors
+from lightning_gpuprof.torch_internals import deepspeed, module_parts, tensors, trainers
 from lightning_gpuprof.torch_internals.tensors import (
     ByteCounter,
     tensors_held_by,
@@ -122,7 +122,7 @@ class ModelMap:
         for name, module in modules:
             layer = layers[name]
             layer.updates_statistics = module.training and bool(vars(module).get("track_running_stats"))
-            layer.supports_sdpa = hugging_face.supports_sdpa(module)
+            layer.supports_sdpa = trainers.supports_sdpa(module)
             for attribute, parameter in _parameters_of(module).items():
                 key = id(parameter)
                 if key not in homes:

@@ -15,7 +15,7 @@ from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, 
 from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
 from lightning_gpuprof.planning.workload import ScriptSettings
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.torch_internals import hugging_face, launchers, patches, trainers
+from lightning_gpuprof.torch_internals import launchers, patches, trainers
 from lightning_gpuprof.torch_internals.loaders import Feeds
 
 # These arguments get their defaults: they need a GPU or other ranks, or they run the model.
@@ -58,7 +58,7 @@ def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _without_flash_attention(build: Callable[..., None], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-    if hugging_face.replace_flash_attention(config):
+    if trainers.replace_flash_attention(config):
         on_cpu.notes[_AS_SDPA] = None
     build(model, config, *args, **kwargs)
 
