@@ -60,10 +60,11 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
     if saved_profile.is_saved(start):
         yield saved_profile.read_records(path)
         return
+    from lightning_gpuprof.formats import nsys_export
     from lightning_gpuprof.formats.kineto.reader import read_kineto
-    from lightning_gpuprof.formats.nsys import database, reader
+    from lightning_gpuprof.formats.nsys import reader
 
-    if database.is_capture(start):
+    if nsys_export.is_capture(start):
         yield from reader.read_captures([path])
     elif start.startswith((b"{", b"[")):
         yield read_kineto(path)

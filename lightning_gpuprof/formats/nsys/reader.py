@@ -13,9 +13,14 @@ from msgspec import structs
 from lightning_gpuprof.analysis.attribution.steps import joined, reduce_trace, stage_of, with_unknown_flops
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names, saved_profile
-from lightning_gpuprof.formats.nsys.database import Database, open_capture
-from lightning_gpuprof.formats.nsys.ranks import rank_of_nsys
-from lightning_gpuprof.formats.nsys.tables import WHOLE_GRAPH, Process, read_processes
+from lightning_gpuprof.formats.nsys_export import (
+    WHOLE_GRAPH,
+    Database,
+    Process,
+    open_capture,
+    rank_of_nsys,
+    read_processes,
+)
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Kind
 
