@@ -12,7 +12,7 @@ import torch
 
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import landmarks, lightning_module, quantization, ties
+from lightning_gpuprof.estimation import lightning_module, quantization, step_log, ties
 from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.estimation.conditions import PassesOutcome, StartConditions, worst_conditions
 from lightning_gpuprof.estimation.events import (
@@ -107,7 +107,7 @@ class FakeStep:
         autocast = torch.autocast("cpu", autocast_dtype) if autocast_dtype else contextlib.nullcontext()
         dtypes = [(name, weight, weight.dtype) for name, weight in self.request.model.named_parameters()]
         self.log.take_events()  # of the trials of torch's features, which the first recorder of a process runs
-        with landmarks.block_hooks(self.log, self.blocks, self.parameters):
+        with step_log.block_hooks(self.log, self.blocks, self.parameters):
             self.log.mark()  # for what a job does before the first layer
             with autocast:
                 loss = step()

@@ -1,19 +1,31 @@
 """What a fake step does, in order: its operators, and the memory that it allocates and frees."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import torch
+from torch import nn
 
-from lightning_gpuprof.estimation.events import OF_PASSES, OF_UPDATE, Allocation, Free, LogEvent, TraceMarker
+from lightning_gpuprof.estimation.events import (
+    OF_PASSES,
+    OF_UPDATE,
+    Allocation,
+    BlockBoundary,
+    Free,
+    GradientReady,
+    LogEvent,
+    TraceMarker,
+)
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.fake.operators import in_backward
 from lightning_gpuprof.torch_internals.fake.storages import StorageMap
 from lightning_gpuprof.torch_internals.kineto import record_function
-from lightning_gpuprof.torch_internals.tensors import base_of
+from lightning_gpuprof.torch_internals.tensors import base_of, tensors_in
 
 MARK = "fake events from "  # and the number of a `TraceMarker`: the range that places it in the trace
 # In backward torch does these in place, but not under a dispatch mode such as ours.
@@ -166,3 +178,66 @@ class StepLog:
         allocation = Allocation(next(self._identities), size, once=once, is_input=is_input)
         self.events.append(allocation)
         return allocation
+
+
+# MERGED
+# Hooks that put into a fake step's log where each block starts and ends, and where each gradient is complete.
+
+
+@contextlib.contextmanager
+def block_hooks(log: StepLog, blocks: Sequence[nn.Module], weights: Sequence[nn.Parameter]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for index, block in enumerate(blocks):
+            before = functools.partial(_before_forward, log, index)
+            stack.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
+            stack.enter_context(block.register_forward_hook(functools.partial(_after_forward, log, index)))
+        for index, weight in enumerate(weights):
+            if weight.requires_grad:
+                stack.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(_ready, log, index)))
+        yield
+
+
+def _before_forward(log: StepLog, block: int, _module: nn.Module, args: Any, kwargs: Any) -> None:
+    """A block's backward ends when all its inputs have their gradients.
+
+    Under reentrant checkpointing, only this call tells that the block's backward starts.
+    """
+    log.add(BlockBoundary(block, starts=True))
+    if not in_backward():
+        inputs = _computed((args, kwargs))
+        ends = _on_call(len(inputs), log, BlockBoundary(block, starts=False))
+        for tensor in inputs:
+            tensor.register_hook(ends)
+
+
+def _after_forward(log: StepLog, block: int, _module: nn.Module, _args: Any, output: Any) -> None:
+    """A block's backward starts with the node of any output.
+
+    A node's hooks run after those of its tensor, so the block that took this output has ended by then. That may be the
+    same block, if it runs twice in a row.
+    """
+    if not in_backward():
+        log.add(BlockBoundary(block, starts=False))
+        starts = _on_call(1, log, BlockBoundary(block, starts=True))
+        for tensor in _computed(output):
+            tensor.grad_fn.register_prehook(starts)
+
+
+def _computed(values: Any) -> list[Any]:
+    return [tensor for tensor in tensors_in(values) if tensor.grad_fn is not None]
+
+
+def _on_call(number: int, log: StepLog, boundary: BlockBoundary) -> Callable[[Any], None]:
+    """A hook that logs the boundary on its call of this number."""
+    calls = itertools.count(1)
+
+    def hook(_gradients: Any) -> None:
+        if next(calls) == number:
+            log.add(boundary)
+
+    return hook
+
+
+def _ready(log: StepLog, index: int, weight: torch.Tensor) -> None:
+    allocation = None if weight.grad is None else log.locate(weight.grad)
+    log.add(GradientReady(index, allocation[0] if allocation else None))
