@@ -20,8 +20,8 @@ from lightning_gpuprof.methods.parts import is_of_transformers
 from lightning_gpuprof.planning.workload import ScriptSettings
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import launchers, patches, trainers
+from lightning_gpuprof.torch_internals.dry_run import do_nothing
 from lightning_gpuprof.torch_internals.loaders import Feeds
-from lightning_gpuprof.torch_internals.no_writes import do_nothing
 
 # These would train, run the model, write or draw. Others stay, as they may choose what trains.
 _LEFT_OUT = {

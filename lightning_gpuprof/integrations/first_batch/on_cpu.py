@@ -13,19 +13,19 @@ from lightning_gpuprof.capture.user_code import library_of
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.torch_internals import launchers, no_gpu, patches
+from lightning_gpuprof.torch_internals import dry_run, launchers, patches
 
 _EAGER = Note(
     "not-compiled",
     "The script compiles its model, and the plan is for eager steps. Compiled ones are usually faster and smaller.",
 )
-redirection = no_gpu.OnCpu()
+redirection = dry_run.OnCpu()
 notes: dict[Note, None] = {}  # on what the script has asked for so far, and a plan leaves out
 
 
 def prepare_torch(torch: Any) -> None:
     gpu = find_gpu(run_status.question().devices[0])
-    no_gpu.show_gpus(gpu, launchers.ranks() or 1, _is_the_scripts)
+    dry_run.show_gpus(gpu, launchers.ranks() or 1, _is_the_scripts)
     redirection.begin()
     warnings.filterwarnings("ignore", "'pin_memory' argument is set")  # of a DataLoader, which sees no GPU
     patches.route(torch, "compile", _noting_compilation)

@@ -17,7 +17,7 @@ from lightning_gpuprof.planning.progress import shown_progress
 from lightning_gpuprof.planning.workload import ScriptSettings, Workload
 from lightning_gpuprof.schema.plan import Answer
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.torch_internals.no_writes import unwritten
+from lightning_gpuprof.torch_internals.dry_run import unwritten
 
 _TRUE_PRECISIONS = {torch.bfloat16: "bf16-true", torch.float16: "16-true", torch.float64: "64-true"}
 

@@ -1,9 +1,13 @@
 """Letting a script that was written for a GPU set itself up on the CPU."""
 
+import builtins
+import contextlib
 import functools
+import io
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -92,3 +96,36 @@ def _cpu_for(device: Any) -> Any:
 
 def _loaded_on_cpu(storage: Any, location: str) -> Any:
     return storage if location.startswith("cuda") else None
+
+
+# MERGED
+# Keeping a fake step from changing files. A real one may log or save at its first batch.
+
+
+_CHANGE_FOLDERS = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace")  # of `os`
+
+
+@contextlib.contextmanager
+def unwritten(model: torch.nn.Module) -> Iterator[None]:
+    """Inside, nothing is written, moved or deleted."""
+    pretrained = {type(module) for module in model.modules() if hasattr(type(module), "save_pretrained")}
+    savers = [(torch, "save"), *((kind, "save_pretrained") for kind in pretrained)]  # which do without Python's `open`
+    with contextlib.ExitStack() as stack:
+        for module in (builtins, io):
+            stack.enter_context(patches.wrapped(module, "open", _writing_nowhere))
+        for owner, name in [*savers, *((os, name) for name in _CHANGE_FOLDERS)]:
+            stack.enter_context(patches.replaced(owner, name, do_nothing))
+        yield
+
+
+def _writing_nowhere(open_file: Callable[..., Any]) -> Callable[..., Any]:
+    def call(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(file, int) and not set(mode).isdisjoint("wax+"):
+            file, mode = os.devnull, mode.replace("x", "w")
+        return open_file(file, mode, *args, **kwargs)
+
+    return call
+
+
+def do_nothing(*_args: Any, **_kwargs: Any) -> None:
+    pass
