@@ -10,7 +10,7 @@ from lightning_gpuprof.cli import nsight_errors, streams
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.formats.nsys.reader import captures_in
+from lightning_gpuprof.formats.nsys import captures_in
 from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
 from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.nsight.nsys import command as nsys_command

@@ -40,7 +40,7 @@ def _read_folder(folder: Path) -> Iterator[Iterable[Record]]:
     if run is not None and run.timer != "nsight":
         yield from (chain(saved_profile.read_records(file), run.notes) for file in run.files)
         return
-    from lightning_gpuprof.formats.nsys import reader as nsys
+    from lightning_gpuprof.formats import nsys as nsys
 
     if run is not None:
         yield from (chain(records, run.notes) for records in nsys.read_with_captures(run.files, folder))
@@ -60,9 +60,9 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
     if saved_profile.is_saved(start):
         yield saved_profile.read_records(path)
         return
+    from lightning_gpuprof.formats import nsys as reader
     from lightning_gpuprof.formats import nsys_export
     from lightning_gpuprof.formats.kineto.reader import read_kineto
-    from lightning_gpuprof.formats.nsys import reader
 
     if nsys_export.is_capture(start):
         yield from reader.read_captures([path])

@@ -1,4 +1,4 @@
-"""Reading Nsight Systems reports as ranks, joined with the saved profile where our callback made the ranges."""
+"""Nsight Systems reports."""
 
 import os
 import re
@@ -23,6 +23,10 @@ from lightning_gpuprof.formats.nsys_export import (
 )
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Kind
+
+# MERGED
+# Reading Nsight Systems reports as ranks, joined with the saved profile where our callback made the ranges.
+
 
 _SUFFIX = re.compile(r"\.(sqlite|nsys-rep|qdrep)(\.gz|\.xz|\.bz2)?$")
 _CLOCK_SKEW_S = 600
