@@ -5,8 +5,9 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from math import ceil
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -14,7 +15,6 @@ from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import lightning_module, quantization, step_log, ties
 from lightning_gpuprof.estimation.blocks import repeated_blocks
-from lightning_gpuprof.estimation.conditions import PassesOutcome, StartConditions, worst_conditions
 from lightning_gpuprof.estimation.events import (
     Allocation,
     Free,
@@ -30,12 +30,49 @@ from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda_dispatch
-from lightning_gpuprof.torch_internals.fake.chance import RandomDraws
+from lightning_gpuprof.torch_internals.fake.chance import Line, RandomDraws
 from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns, only_stand_ins
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
+
+# MERGED
+# What a fake step must start from, to be the worst case in steady state. Most steps need nothing.
+
+
+@dataclass(frozen=True)
+class StartConditions:
+    casts: dict[str, torch.dtype] = field(default_factory=dict)  # that earlier steps have left, by a weight's name
+    deciding_lines: tuple[Line, ...] = ()  # whose random draws change what the step runs
+    low_lines: frozenset[Line] = frozenset()  # those of them that are to draw low, and not high
+
+
+class PassesOutcome(NamedTuple):
+    """Of one forward and backward."""
+
+    casts: dict[str, torch.dtype]  # the weights that they left in another dtype
+    lines: tuple[Line, ...]  # that drew random numbers
+    cost: int  # the bytes that they allocated in all, which grow with both their work and their peak
+
+
+def worst_conditions(outcome_of: Callable[[StartConditions], PassesOutcome]) -> StartConditions:
+    """Let a first step make its casts. Then try the other end of each line's draws in turn, and keep the costlier."""
+    outcome = outcome_of(StartConditions())
+    conditions, tried = StartConditions(outcome.casts), set()
+    if outcome.casts and outcome.lines:
+        outcome = outcome_of(conditions)
+    while line := next((line for line in outcome.lines if line not in tried), None):
+        tried.add(line)
+        low_lines = conditions.low_lines | {line}
+        with contextlib.suppress(InputError):  # a step may not survive the loss of all its layers
+            other = outcome_of(replace(conditions, low_lines=low_lines))
+            if other.cost != outcome.cost:
+                conditions = replace(conditions, deciding_lines=(*conditions.deciding_lines, line))
+            if other.cost > outcome.cost:
+                conditions, outcome = replace(conditions, low_lines=low_lines), other
+    return conditions
+
 
 _T = TypeVar("_T")
 GRADIENTS_READY = "gradients ready"
