@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, mark_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, tensors
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs, module_paths, running
+from lightning_gpuprof.torch_internals.inductor import cuda_graphs, graph_map, running
 from lightning_gpuprof.torch_internals.inductor.running import MappedGraph
 
 _SCOPE = "_lightning_gpuprof_scope"  # on an autograd node: the scope of the forward call that made it
@@ -84,7 +84,7 @@ class GraphCalls:
     def _begin_forward(
         self, graph: MappedGraph, symbols: dict[str, int], stack: RangeStack, *, again: bool
     ) -> LaunchMarks | None:
-        caller = module_paths.find_caller()
+        caller = graph_map.find_caller()
         if caller is None:
             return None
         owner = stack.entries[-1].layer

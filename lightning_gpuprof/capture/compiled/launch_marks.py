@@ -14,10 +14,10 @@ from lightning_gpuprof.capture.step.ranges import RangeMark, RangeStack, mark_of
 from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.schema.compiled import REPLAY, HiddenCall, Launch, common_ancestor, launch_name, replay_name
 from lightning_gpuprof.schema.trace import Call, Kind
-from lightning_gpuprof.torch_internals.inductor import module_paths, running
+from lightning_gpuprof.torch_internals.inductor import graph_map as module_paths
+from lightning_gpuprof.torch_internals.inductor import running
 from lightning_gpuprof.torch_internals.inductor.cuda_graphs import Capture
-from lightning_gpuprof.torch_internals.inductor.graph_map import GraphMap, ModuleOrigin
-from lightning_gpuprof.torch_internals.inductor.module_paths import CompiledFrame, ModulePath
+from lightning_gpuprof.torch_internals.inductor.graph_map import CompiledFrame, GraphMap, ModuleOrigin, ModulePath
 from lightning_gpuprof.torch_internals.inductor.running import MappedGraph
 
 NameOf = Callable[[Any], str | None]  # a module's layer; None for anything that is not part of the model

@@ -16,14 +16,7 @@ import torch
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.inductor import (
-    cuda_graphs,
-    fx_nodes,
-    graph_map,
-    module_paths,
-    running,
-    wrapper_code,
-)
+from lightning_gpuprof.torch_internals.inductor import cuda_graphs, fx_nodes, graph_map, running, wrapper_code
 from lightning_gpuprof.torch_internals.inductor.mapping import KernelLog, build_map
 
 GRAPH = "torch._inductor.output_code:CompiledFxGraph"
@@ -49,7 +42,7 @@ GRAPH_MAPS = Feature(
     f"{_WRAPPER}.generate_kernel_call(self, kernel_name, call_args)",
     *(f"{_NODE}.mark_run", _CURRENT, _TRACER, _META_KEYS),
     *(f"{rewrite}.apply(self, match, graph)" for rewrite in _REWRITES),
-    *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, module_paths.REWRITTEN_CODE, running.CURRENT_NODE),
+    *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, graph_map.REWRITTEN_CODE, running.CURRENT_NODE),
     reads=[
         *("_TorchCompileInductorWrapper", "num_calls", "_schema", "_inductor_lowering_function"),
         "nn_module_stack",  # in an FX node's `meta`
