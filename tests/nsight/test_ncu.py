@@ -13,12 +13,12 @@ import pytest
 
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats.ncu_csv import read_kernels
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
 from lightning_gpuprof.nsight.ncu import run_folder
 from lightning_gpuprof.nsight.ncu.command import NcuRequest, build, filters
 from lightning_gpuprof.nsight.ncu.counters import join
+from lightning_gpuprof.nsight.ncu.run_folder import read_kernels
 from tests.support.ncu_files import Launch, write_report
 from tests.support.reference import python_path, require
 

@@ -10,11 +10,11 @@ from msgspec import Struct
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
-from lightning_gpuprof.formats.ncu_csv import MeasuredKernel, read_kernels
 from lightning_gpuprof.formats.nvtx_names import DOMAIN, PREFIXES, ROOT
 from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
 from lightning_gpuprof.nsight.ncu.command import PHASES as MARKS
 from lightning_gpuprof.nsight.ncu.command import NcuRequest
+from lightning_gpuprof.nsight.ncu.run_folder import MeasuredKernel, read_kernels
 from lightning_gpuprof.schema.records import PASSES, PHASES, Step, Work, encodable, total
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.units import plural
