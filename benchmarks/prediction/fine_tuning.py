@@ -19,7 +19,7 @@ from benchmarks.measure import Result, quiet
 from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_runs import DATA, rows
 from lightning_gpuprof import estimate
-from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 
 _DEVICE = "A100-SXM4-80GB"
 _ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "c_attn"]

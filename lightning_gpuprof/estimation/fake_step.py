@@ -13,8 +13,7 @@ import torch
 
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import lightning_module, quantization, step_log, ties
-from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation import lightning_module, model_structure, quantization, step_log
 from lightning_gpuprof.estimation.events import (
     Allocation,
     Free,
@@ -25,6 +24,7 @@ from lightning_gpuprof.estimation.events import (
     TracedWeight,
 )
 from lightning_gpuprof.estimation.job import PredictedJob, job_of
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.estimation.request import EstimateRequest, takes
 from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.formats.kineto.event_names import mark_name
@@ -122,7 +122,7 @@ class FakeStep:
         """Inside, the model has fake weights and its optimizers exist. Errors come out as messages for the user."""
         request = self.request
         with contextlib.ExitStack() as stack:
-            self.retied = stack.enter_context(ties.ties_restored(request.model))
+            self.retied = stack.enter_context(model_structure.ties_restored(request.model))
             self.formats = stack.enter_context(quantization.unpacked(request.model, request.quantize))
             own_dtypes = [parameter.dtype for parameter in request.model.parameters()]
             stack.enter_context(self._draws.installed(request.model))

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.blocks import children_with_parameters, repeated_blocks
+from lightning_gpuprof.estimation.model_structure import children_with_parameters, repeated_blocks
 from lightning_gpuprof.schema.method import Method
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

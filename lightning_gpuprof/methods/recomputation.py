@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.methods.parts import is_of_transformers, outermost
 
 _FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers and diffusers, and of timm

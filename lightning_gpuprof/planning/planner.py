@@ -13,8 +13,8 @@ from lightning_gpuprof import methods
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu, find_gpu
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.api import estimate, on_fake_tensors
-from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.estimation.clock import machine_of
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.estimation.quantization import quantized_layers
 from lightning_gpuprof.estimation.request import checked_precision, checked_request, links_of
 from lightning_gpuprof.estimation.target import capacity_bytes

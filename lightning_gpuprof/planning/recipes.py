@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.methods import Method, adapters, parts, recomputation
 from lightning_gpuprof.schema.plan import Recipe
 

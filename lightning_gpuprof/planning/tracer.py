@@ -16,10 +16,10 @@ from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import assumptions
-from lightning_gpuprof.estimation.blocks import repeated_blocks
 from lightning_gpuprof.estimation.events import Allocation, GradientReady, LogEvent, TracedPasses, TracedUpdate
 from lightning_gpuprof.estimation.fake_step import FakeStep, trace_worst_case
 from lightning_gpuprof.estimation.job import PredictedJob, job_of
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.estimation.request import EstimateRequest
 from lightning_gpuprof.planning import repeats
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_gpuprof import estimate, methods
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from tests.support.training import flops
 
 WIDTH, INNER, LAYERS, VOCABULARY, TOKENS = 16, 24, 3, 50, 8

@@ -10,7 +10,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gpuprof import estimate
-from lightning_gpuprof.estimation.blocks import repeated_blocks
+from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from tests.support.memory_cases import MIXED, emptied_gpu, on_gpu, on_meta
 
 RANKS = 4
