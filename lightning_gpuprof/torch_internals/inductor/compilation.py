@@ -16,7 +16,7 @@ import torch
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs, fx_nodes, graph_map, running, wrapper_code
+from lightning_gpuprof.torch_internals.inductor import cuda_graphs, graph_map, mapping, running, wrapper_code
 from lightning_gpuprof.torch_internals.inductor.mapping import KernelLog, build_map
 
 GRAPH = "torch._inductor.output_code:CompiledFxGraph"
@@ -42,7 +42,7 @@ GRAPH_MAPS = Feature(
     f"{_WRAPPER}.generate_kernel_call(self, kernel_name, call_args)",
     *(f"{_NODE}.mark_run", _CURRENT, _TRACER, _META_KEYS),
     *(f"{rewrite}.apply(self, match, graph)" for rewrite in _REWRITES),
-    *(fx_nodes.SIZE_PRINTER, wrapper_code.LOADED_MODULES, graph_map.REWRITTEN_CODE, running.CURRENT_NODE),
+    *(mapping.SIZE_PRINTER, wrapper_code.LOADED_MODULES, graph_map.REWRITTEN_CODE, running.CURRENT_NODE),
     reads=[
         *("_TorchCompileInductorWrapper", "num_calls", "_schema", "_inductor_lowering_function"),
         "nn_module_stack",  # in an FX node's `meta`
@@ -161,7 +161,7 @@ def _salt_key(details: Any, gm: Any, *_: Any, **__: Any) -> None:
     """Inductor's cache and AOTAutograd's both hash this object's attributes."""
     if gm is not None:
         details.lightning_gpuprof = secrets.token_hex()  # should the next line fail, no other model finds the entry
-        details.lightning_gpuprof = (graph_map.VERSION, fx_nodes.fingerprint(gm), repr(_module_calls()))
+        details.lightning_gpuprof = (graph_map.VERSION, mapping.fingerprint(gm), repr(_module_calls()))
 
 
 def _attach_map(compiled: Any, current_callable: Any, graph: Any, gm: Any, *_: Any, **__: Any) -> None:
@@ -183,7 +183,7 @@ def _keeping_origins(original: Callable[..., Any]) -> Callable[..., Any]:
         keeping = contextlib.ExitStack()
         with GRAPH_MAPS.attempted():
             _, match, graph, *_ = args
-            keeping.enter_context(fx_nodes.origins_kept(graph, list(match.nodes)))
+            keeping.enter_context(mapping.origins_kept(graph, list(match.nodes)))
         try:
             return original(*args, **kwargs)
         finally:
