@@ -14,7 +14,7 @@ import pytest
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
+from lightning_gpuprof.nsight.ncu import command as ncu_metrics
 from lightning_gpuprof.nsight.ncu import run_folder
 from lightning_gpuprof.nsight.ncu.command import NcuRequest, build, filters
 from lightning_gpuprof.nsight.ncu.counters import join

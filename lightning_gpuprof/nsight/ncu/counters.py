@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
 from lightning_gpuprof.formats.nvtx_names import DOMAIN, PREFIXES, ROOT
-from lightning_gpuprof.nsight.ncu import metrics as ncu_metrics
+from lightning_gpuprof.nsight.ncu import command as ncu_metrics
 from lightning_gpuprof.nsight.ncu.command import PHASES as MARKS
 from lightning_gpuprof.nsight.ncu.command import NcuRequest
 from lightning_gpuprof.nsight.ncu.run_folder import MeasuredKernel, read_kernels
