@@ -19,8 +19,7 @@ from lightning_gpuprof.estimation.events import (
     TracedPasses,
     TracedUpdate,
 )
-from lightning_gpuprof.estimation.parallelism import DdpSchedule, Parallelism, RankSchedule
-from lightning_gpuprof.estimation.sharding import FsdpSchedule, Zero2Schedule
+from lightning_gpuprof.estimation.parallelism import DdpSchedule, FsdpSchedule, Parallelism, RankSchedule, Zero2Schedule
 from lightning_gpuprof.schema.fake_call import Operation
 
 

@@ -1,7 +1,9 @@
 """How a job spreads over ranks and batches, and a rank that holds whole weights and gradients."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -208,3 +210,210 @@ def _buckets(weights: list[TracedWeight], ready: list[GradientReady]) -> list[_B
         buckets[-1].weights.append(index)
         buckets[-1].size += weights[index].stored_bytes
     return buckets if dense else []
+
+
+# MERGED
+# A rank that holds only its part of the gradients, or of the weights too, as ``fully_shard`` runs it.
+#
+# Each repeated block is a unit, and all other weights are the root's.
+
+
+Unit = int | None  # a block's index, or the root
+_ROOT = None
+# The Python of ``fully_shard`` for a unit and for each of its weights, in the host's time for one plain operator.
+# Both were timed side by side on tiny layers, under a fake process group.
+_TO_GATHER, _TO_GATHER_EACH = 70, 2
+_TO_REDUCE, _TO_REDUCE_EACH = 25, 1
+
+
+class _InFlight(NamedTuple):
+    """A collective that was launched, with its full-size buffer."""
+
+    buffer: Allocation
+    ticket: int
+
+
+class Zero2Schedule(RankSchedule):
+    """ZeRO-2. As a unit's backward ends, its gradients are copied into one buffer and scattered over the ranks."""
+
+    def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
+        super().__init__(passes, parallelism)
+        self._shards = parallelism.shards
+        self._complete: dict[Unit, list[GradientReady]] = defaultdict(list)
+        self._has_shards: set[int] = set()  # the weights whose gradient this rank holds a part of
+        self._current: Unit = _ROOT  # in backward
+        self._reduction: _InFlight | None = None  # only the latest keeps its buffer
+        self._averaging: list[int] = []  # the tickets of the replicas' all-reduces
+        self._added: list[Allocation] = []  # their results in a later batch, which stay until backward ends
+
+    def residents(self) -> list[Allocation]:
+        """The optimizer updates a copy of this rank's part of the weights."""
+        trained = [weight for weight in self._passes.weights if weight.trainable]
+        return [*super().residents(), Allocation(next(self._numbers), sum(map(self._stored_shard, trained)))]
+
+    def _stored_shard(self, weight: TracedWeight) -> int:
+        return weight.shard(weight.stored_bytes, self._shards)
+
+    def _on_gradient(self, gradient: GradientReady) -> None:
+        self._complete[self._passes.weights[gradient.weight].block].append(gradient)
+
+    def _in_backward(self, boundary: BlockBoundary) -> None:
+        """A boundary can come twice, as under checkpointing, and an end can be missing."""
+        is_current = boundary.block == self._current
+        if boundary.starts and not is_current:
+            self._leave_current()
+            self._current = boundary.block
+            self._enter(boundary.block)
+        elif is_current and not boundary.starts:
+            self._leave_current()
+
+    def _end_backward(self) -> None:
+        self._leave_current()
+        self._leave(_ROOT)
+        for unit in list(self._complete):  # whose weights were also used outside them
+            self._reduce(unit)
+        self._end_reduction()
+        self._events += map(StreamWait, self._averaging)
+        self._events += [Free(result.identity) for result in self._added]
+        self._averaging, self._added = [], []
+
+    def _enter(self, block: int) -> None: ...
+
+    def _leave(self, unit: Unit) -> None:
+        self._reduce(unit)
+
+    def _leave_current(self) -> None:
+        if self._current is not _ROOT:
+            self._leave(self._current)
+        self._current = _ROOT
+
+    def _reduce(self, unit: Unit) -> None:
+        gradients = self._complete.pop(unit, None)
+        if not gradients:
+            return
+        self._end_reduction()
+        weights = [self._passes.weights[gradient.weight] for gradient in gradients]
+        own_bytes = sum(map(self._stored_shard, weights))
+        buffer = self._allocate(self._shards * own_bytes)
+        read_bytes = sum(weight.gathered_bytes for weight in weights)
+        host_operators = _TO_REDUCE + _TO_REDUCE_EACH * len(weights)
+        self._events.append(BufferCopy("aten::_chunk_cat", read_bytes + buffer.size, host_operators))
+        self._events += [Free(gradient.identity) for gradient in gradients if gradient.identity is not None]
+        own = self._allocate(own_bytes, "reduce-scatter")
+        ticket = self._launch("reduce_scatter", buffer.size, self._shards, after=self._signal())
+        self._reduction = _InFlight(buffer, ticket)
+        if (replicas := self._parallelism.replicas) > 1:
+            self._averaging.append(self._launch("all_reduce", own_bytes, replicas, after=ticket, stride=self._shards))
+        if any(gradient.weight not in self._has_shards for gradient in gradients):
+            self._has_shards.update(gradient.weight for gradient in gradients)
+            self.gradients.append(own)
+        elif replicas > 1:
+            self._added.append(own)
+        else:
+            self._free(own)
+
+    def _end_reduction(self) -> None:
+        if self._reduction is not None:
+            self._events.append(StreamWait(self._reduction.ticket))
+            self._free(self._reduction.buffer)
+        self._reduction = None
+
+
+class FsdpSchedule(Zero2Schedule):
+    """ZeRO-3. A block is gathered for each pass, while the one before it runs. The root stays gathered for both."""
+
+    def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
+        super().__init__(passes, parallelism)
+        self._weights_of: dict[Unit, list[TracedWeight]] = defaultdict(list)
+        for weight in passes.weights:
+            self._weights_of[weight.block].append(weight)
+        self._gathered: dict[Unit, list[Allocation]] = {}
+        self._prefetched: dict[Unit, _InFlight] = {}
+        self._forward_order: list[int] = []
+        self._last_buffer: Allocation | None = None  # forward keeps it, so that the next all-gather overlaps its copy
+        self._copied_out = 0  # the ticket of the latest copy out of a buffer
+        self._may_gather = 0  # the ticket that the next all-gather waits for
+
+    def residents(self) -> list[Allocation]:
+        shards = {
+            weight.identity: Allocation(weight.identity, self._stored_shard(weight), first_size=weight.stored_bytes)
+            for weight in self._passes.weights
+        }
+        return [shards.get(each.identity, each) for each in self._passes.residents]
+
+    def _begin_forward(self) -> None:
+        self._forward_order = []
+        self._copied_out = self._may_gather = self._signal()
+        self._gather_in_forward(_ROOT)
+
+    def _in_forward(self, boundary: BlockBoundary) -> None:
+        if boundary.starts:
+            self._gather_in_forward(boundary.block)
+        else:
+            self._reshard(boundary.block)
+            self._forward_order.append(boundary.block)
+
+    def _gather_in_forward(self, unit: Unit) -> None:
+        """Nothing prefetches here: the host runs ahead, and the all-gather waits only for a buffer to be free."""
+        if not self._weights_of[unit] or unit in self._gathered:
+            return
+        gathering = self._all_gather(unit)
+        self._free(self._last_buffer)
+        self._last_buffer, self._may_gather = gathering.buffer, self._copied_out
+        self._copy_out(unit, gathering)
+
+    def _begin_backward(self) -> None:
+        self._free(self._last_buffer)
+        self._last_buffer, self._may_gather = None, self._copied_out
+        self._prefetch()
+
+    def _enter(self, block: int) -> None:
+        if self._weights_of[block]:
+            gathering = self._prefetched.pop(block, None) or self._all_gather(block)
+            self._copy_out(block, gathering)
+            self._free(gathering.buffer)
+            self._may_gather = self._copied_out
+        if block in self._forward_order:  # backward is now past its last call, and past all that came after that
+            last_call = max(position for position, other in enumerate(self._forward_order) if other == block)
+            del self._forward_order[last_call:]
+        self._prefetch()
+
+    def _leave(self, unit: Unit) -> None:
+        self._reshard(unit)
+        super()._leave(unit)
+
+    def _end_backward(self) -> None:
+        super()._end_backward()
+        while self._prefetched:  # in vain, as backward did not reach it
+            _, gathering = self._prefetched.popitem()
+            self._events.append(StreamWait(gathering.ticket))
+            self._free(gathering.buffer)
+
+    def _prefetch(self) -> None:
+        """Gather the block that backward is expected to reach next."""
+        if not self._forward_order:
+            return
+        block = self._forward_order[-1]
+        if self._weights_of[block] and block not in self._prefetched and block not in self._gathered:
+            self._prefetched[block] = self._all_gather(block)
+
+    def _all_gather(self, unit: Unit) -> _InFlight:
+        weights = self._weights_of[unit]
+        own_bytes = sum(weight.shard(weight.gathered_bytes, self._shards) for weight in weights)
+        is_cast = any(weight.gathered_bytes != weight.stored_bytes for weight in weights)
+        cast = self._allocate(own_bytes, "all-gather") if is_cast else None
+        buffer = self._allocate(self._shards * own_bytes, "all-gather")
+        self._free(cast)
+        return _InFlight(buffer, self._launch("all_gather", buffer.size, self._shards, after=self._may_gather))
+
+    def _copy_out(self, unit: Unit, gathering: _InFlight) -> None:
+        sizes = [self._shards * weight.shard(weight.gathered_bytes, self._shards) for weight in self._weights_of[unit]]
+        self._gathered[unit] = [self._allocate(size) for size in sizes]
+        host_operators = _TO_GATHER + _TO_GATHER_EACH * len(sizes)
+        copy = BufferCopy("aten::split_with_sizes_copy", 2 * gathering.buffer.size, host_operators)
+        self._events += [StreamWait(gathering.ticket), copy]
+        self._copied_out = self._signal()
+
+    def _reshard(self, unit: Unit) -> None:
+        for allocation in self._gathered.pop(unit, ()):
+            self._free(allocation)
