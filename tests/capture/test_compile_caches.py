@@ -16,7 +16,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import run_and_get_code
 
 from lightning_gpuprof import load, profile
-from lightning_gpuprof.torch_internals.inductor import compilation, running
+from lightning_gpuprof.torch_internals.inductor import compilation, wrapper_code
 from tests.support.compiled import MATMUL, ROWS, WIDTH, flops_by_layer, linear, profiled, summed
 from tests.support.reference import ROOT
 from tests.support.spies import installed
@@ -142,7 +142,7 @@ def test_without_a_map_a_region_is_one_row_and_a_note_says_how_to_get_more(cause
     elif cause == "no map":
         monkeypatch.setattr(compilation, "build_map", fail)
     elif cause == "no twin":
-        monkeypatch.setattr(running, "Twin", fail)
+        monkeypatch.setattr(wrapper_code, "Twin", fail)
     with graph_caches_off() if cause == "no map" else contextlib.nullcontext():
         summary = profiled(model, LOSS, compiled)
     assert flops_by_layer(summary) == ONE_ROW

@@ -13,7 +13,7 @@ from lightning_gpuprof import estimate, load
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace
 from lightning_gpuprof.capture.device import CudaInterface
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs
+from lightning_gpuprof.torch_internals.inductor import wrapper_code
 from tests.support.reference import shared, shared_json
 
 RESNET = "mi300x_resnet18_ddp_checkpointed_train.json.gz"
@@ -89,5 +89,5 @@ def test_the_nodes_of_a_graph_are_counted_with_hips_functions(monkeypatch):
     looked_up = defaultdict(object)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: looked_up)
-    cuda_graphs._runtime_functions.__wrapped__()
+    wrapper_code._runtime_functions.__wrapped__()
     assert list(looked_up) == ["hipStreamGetCaptureInfo_v2", "hipGraphGetNodes"]

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.checkpoint import checkpoint
 
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs
+from lightning_gpuprof.torch_internals.inductor import wrapper_code
 from tests.support.compiled import (
     MATMUL,
     MODELS,
@@ -95,9 +95,9 @@ def test_a_cuda_graph_is_split_like_the_launches_that_it_captured(warm_up):
 @pytest.mark.parametrize("doubt", ["no node counts", "other node counts", "events"])
 def test_a_cuda_graph_in_doubt_is_one_row_with_its_true_flops(doubt, monkeypatch):
     if doubt != "events":
-        counted = cuda_graphs._captured_nodes
+        counted = wrapper_code._captured_nodes
         monkeypatch.setattr(
-            cuda_graphs, "_captured_nodes", lambda: None if doubt == "no node counts" else 2 * counted()
+            wrapper_code, "_captured_nodes", lambda: None if doubt == "no node counts" else 2 * counted()
         )
     model = blocks()
     compiled = torch.compile(model, mode="reduce-overhead")

@@ -14,8 +14,8 @@ from lightning_gpuprof.capture.step.inputs import StepInputs
 from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, mark_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import autograd, tensors
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs, graph_map, running
-from lightning_gpuprof.torch_internals.inductor.running import MappedGraph
+from lightning_gpuprof.torch_internals.inductor import graph_map, wrapper_code
+from lightning_gpuprof.torch_internals.inductor.wrapper_code import MappedGraph
 
 _SCOPE = "_lightning_gpuprof_scope"  # on an autograd node: the scope of the forward call that made it
 _Guard = Callable[..., Any]
@@ -56,7 +56,7 @@ class GraphCalls:
         call = self._thread.call
         if call is None:
             return original(cuda_graph)
-        entry = self._guard(call.begin_replay, cuda_graphs.capture_of(cuda_graph))
+        entry = self._guard(call.begin_replay, wrapper_code.capture_of(cuda_graph))
         try:
             return original(cuda_graph)
         finally:
@@ -67,7 +67,7 @@ class GraphCalls:
         graph = self._known.mapped(compiled, stack)
         if graph is None:
             return None
-        node = running.current_node()
+        node = wrapper_code.current_node()
         if node is None and graph.map.module_calls:
             self._ranges.resume_forward()
         entry = stack.push(mark_of(Kind.GRAPH, "compiled graph"))
@@ -131,7 +131,7 @@ class _RunningGraph:
         if launch.mark is not self._open:
             self._guard(self._switch_to, launch)
 
-    def begin_replay(self, capture: cuda_graphs.Capture | None) -> OpenRange:
+    def begin_replay(self, capture: wrapper_code.Capture | None) -> OpenRange:
         return self._stack.push(self._marks.replay(capture, self._symbols))
 
     def _switch_to(self, launch: LaunchMark) -> None:

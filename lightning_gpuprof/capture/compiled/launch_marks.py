@@ -15,10 +15,9 @@ from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.schema.compiled import REPLAY, HiddenCall, Launch, common_ancestor, launch_name, replay_name
 from lightning_gpuprof.schema.trace import Call, Kind
 from lightning_gpuprof.torch_internals.inductor import graph_map as module_paths
-from lightning_gpuprof.torch_internals.inductor import running
-from lightning_gpuprof.torch_internals.inductor.cuda_graphs import Capture
+from lightning_gpuprof.torch_internals.inductor import wrapper_code
 from lightning_gpuprof.torch_internals.inductor.graph_map import CompiledFrame, GraphMap, ModuleOrigin, ModulePath
-from lightning_gpuprof.torch_internals.inductor.running import MappedGraph
+from lightning_gpuprof.torch_internals.inductor.wrapper_code import Capture, MappedGraph
 
 NameOf = Callable[[Any], str | None]  # a module's layer; None for anything that is not part of the model
 _SHAPES_KEPT = 64
@@ -200,10 +199,10 @@ class KnownGraphs:
         self._first_graphs: dict[CodeType, MappedGraph] = {}
 
     def mapped(self, compiled: Any, stack: RangeStack) -> MappedGraph | None:
-        if running.is_prepared(compiled):
-            return running.mapped(compiled)
+        if wrapper_code.is_prepared(compiled):
+            return wrapper_code.mapped(compiled)
         with _as_overhead(stack):
-            return running.mapped(compiled)
+            return wrapper_code.mapped(compiled)
 
     def scope(self, graph: MappedGraph, caller: CompiledFrame, owner: str) -> Scope:
         with module_paths.variables_of(caller.function) as variables:

@@ -16,7 +16,7 @@ import torch
 
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
-from lightning_gpuprof.torch_internals.inductor import cuda_graphs, graph_map, mapping, running, wrapper_code
+from lightning_gpuprof.torch_internals.inductor import graph_map, mapping, wrapper_code
 from lightning_gpuprof.torch_internals.inductor.mapping import KernelLog, build_map
 
 GRAPH = "torch._inductor.output_code:CompiledFxGraph"
@@ -30,7 +30,7 @@ _REWRITES = [f"torch._inductor.pattern_matcher:{kind}PatternEntry" for kind in (
 
 
 def _is_as_known() -> bool:
-    node = running.current_node()
+    node = wrapper_code.current_node()
     return (node is None or hasattr(node, "next_functions")) and "nn_module_stack" in find(_META_KEYS)
 
 
@@ -42,7 +42,7 @@ GRAPH_MAPS = Feature(
     f"{_WRAPPER}.generate_kernel_call(self, kernel_name, call_args)",
     *(f"{_NODE}.mark_run", _CURRENT, _TRACER, _META_KEYS),
     *(f"{rewrite}.apply(self, match, graph)" for rewrite in _REWRITES),
-    *(mapping.SIZE_PRINTER, wrapper_code.LOADED_MODULES, graph_map.REWRITTEN_CODE, running.CURRENT_NODE),
+    *(mapping.SIZE_PRINTER, wrapper_code.LOADED_MODULES, graph_map.REWRITTEN_CODE, wrapper_code.CURRENT_NODE),
     reads=[
         *("_TorchCompileInductorWrapper", "num_calls", "_schema", "_inductor_lowering_function"),
         "nn_module_stack",  # in an FX node's `meta`
@@ -128,7 +128,7 @@ class _Watcher:
             *((rewrite, "apply", _keeping_origins) for rewrite in _REWRITES),
         ):
             stack.enter_context(patches.wrapped(find(owner), name, wrap))
-        stack.enter_context(cuda_graphs.captures_noted())
+        stack.enter_context(wrapper_code.captures_noted())
         while _on_first_install:
             _on_first_install.pop()()
 

@@ -2,11 +2,23 @@
 
 import ast
 import contextlib
+import ctypes
+import functools
 import re
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator
+from itertools import pairwise
+from types import FrameType
 from typing import Any, NamedTuple
+
+import torch
+
+from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals.features import Feature, find
+from lightning_gpuprof.torch_internals.inductor import graph_map
 
 LOADED_MODULES = "torch._inductor.codecache:PyCodeCache.modules"
 _ENTRY_POINTS = re.compile(r"call|partition_\d+")
@@ -122,3 +134,149 @@ def _compile(function: ast.FunctionDef, filename: str, announce: Callable[[int],
     module = compile(ast.Module([function], []), filename, "exec", dont_inherit=True)
     code = next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
     return code.replace(co_consts=tuple(announce if value == _PLACEHOLDER else value for value in code.co_consts))
+
+
+# MERGED
+# Running a graph that has a map, with a call to us before each of its statements.
+
+
+CURRENT_NODE = "torch._C:_current_autograd_node"
+INSTRUMENTING = Feature(without="A compiled region is not split by layer")
+
+
+class _ListenerOfThread(threading.local):
+    listener: Callable[[int], None] | None = None  # a twin is in place for all threads, but only its caller listens
+
+
+_thread = _ListenerOfThread()
+_graphs: dict[int, "MappedGraph | None"] = {}  # by the id of each living graph, which cannot be hashed
+
+
+class MappedGraph:
+    def __init__(self, graph: Any) -> None:
+        self.map = graph_map.read(graph)
+        self.twin = InstrumentedWrapper(graph, self.map.statements, _announce)
+
+    @contextlib.contextmanager
+    def announcing(self, listener: Callable[[int], None]) -> Iterator[None]:
+        """Meanwhile the graph's wrapper calls ``listener(line)`` before each statement of the map."""
+        outer, _thread.listener = _thread.listener, listener
+        try:
+            with self.twin.swapped_in():
+                yield
+        finally:
+            _thread.listener = outer
+
+
+def is_prepared(graph: Any) -> bool:
+    """The first call of `mapped` for a graph compiles its twin, which takes a while."""
+    return id(graph) in _graphs or not graph_map.is_attached(graph)
+
+
+def mapped(graph: Any) -> MappedGraph | None:
+    """None for a graph that was compiled without us."""
+    if not graph_map.is_attached(graph):
+        return None
+    if id(graph) not in _graphs:
+        _graphs[id(graph)] = None
+        weakref.finalize(graph, _graphs.pop, id(graph), None)
+        with INSTRUMENTING.attempted():
+            _graphs[id(graph)] = MappedGraph(graph)
+    return _graphs[id(graph)]
+
+
+def current_node() -> Any:
+    """The autograd node that this thread is evaluating, if any."""
+    return torch._C._current_autograd_node()
+
+
+def _announce(line: int) -> None:
+    if (listener := _thread.listener) is not None:
+        listener(line)
+
+
+# MERGED
+# Which statement of a wrapper added which nodes to a CUDA graph. A replay runs no Python, so only capture shows it.
+
+
+Capture = tuple[tuple[int, int | None], ...]  # each statement's line, and the number of its nodes if CUDA tells it
+
+_NODE = "torch._inductor.cudagraph_trees:CUDAGraphNode"
+CAPTURES = Feature(f"{_NODE}._record(self, model)", without="The work of CUDA graphs is not counted")
+
+_captures: "weakref.WeakKeyDictionary[Any, Capture]" = weakref.WeakKeyDictionary()
+
+
+def capture_of(cuda_graph: Any) -> Capture | None:
+    """None if it was captured without us."""
+    return _captures.get(cuda_graph)
+
+
+def captures_noted() -> contextlib.AbstractContextManager[None]:
+    if torch.backends.cuda.is_built() and CAPTURES.available():
+        return patches.wrapped(find(_NODE), "_record", _noting)
+    return contextlib.nullcontext()
+
+
+def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def record(node: Any, *args: Any, **kwargs: Any) -> Any:
+        mapped = None
+        with contextlib.suppress(Exception):  # the replays will be listed as uncounted
+            mapped = mapped(_graph_being_called())
+        cuda_graph = getattr(node, "graph", None)
+        if mapped is None or cuda_graph is None or not args:
+            return original(node, *args, **kwargs)
+        return original(node, functools.partial(_capture, mapped, cuda_graph, args[0]), *args[1:], **kwargs)
+
+    return record
+
+
+def _capture(mapped: MappedGraph, cuda_graph: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    lines: list[int] = []
+    counts: list[int | None] = []
+
+    def note(line: int) -> None:
+        lines.append(line)
+        counts.append(_captured_nodes())
+
+    with mapped.announcing(note):
+        outputs = model(*args, **kwargs)
+    counts.append(_captured_nodes())
+    added = [None if before is None or after is None else after - before for before, after in pairwise(counts)]
+    _captures[cuda_graph] = tuple(zip(lines, added, strict=True))
+    return outputs
+
+
+def _graph_being_called() -> Any:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__call__" and graph_map.is_attached(frame.f_locals.get("self")):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def _captured_nodes() -> int | None:
+    """The size of the graph that the current stream is capturing. CUDA allows both calls during a capture."""
+    functions = _runtime_functions()
+    if functions is None:
+        return None
+    capture_info, graph_nodes = functions
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+    if capture_info(stream, ctypes.byref(status), None, ctypes.byref(graph), None, None, None) or not graph:
+        return None
+    return None if graph_nodes(graph, None, ctypes.byref(count)) else count.value
+
+
+@functools.cache
+def _runtime_functions() -> tuple[Any, Any] | None:
+    """Of the runtime that torch has loaded. In CUDA 12 and HIP the function that gives the graph has a suffix."""
+    try:
+        process = ctypes.CDLL(None)
+        if torch.version.hip:
+            return process["hipStreamGetCaptureInfo_v2"], process["hipGraphGetNodes"]
+        suffix = "_v2" if str(torch.version.cuda).startswith(("11.", "12.")) else ""
+        return process[f"cudaStreamGetCaptureInfo{suffix}"], process["cudaGraphGetNodes"]
+    except (AttributeError, OSError, TypeError):
+        return None
