@@ -1,17 +1,25 @@
-"""Building the ``nsys profile`` command from what the installed nsys offers and what the machine can do."""
+"""Running Nsight Systems."""
 
 import ctypes
+import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.formats import nvtx_names, saved_profile
+from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.nsight import messages
 from lightning_gpuprof.nsight.query import ask
+from lightning_gpuprof.schema.records import Header, Step
+
+# MERGED
+# Building the ``nsys profile`` command from what the installed nsys offers and what the machine can do.
+
 
 _LONG_FLAGS = {
     "-t": "--trace",
@@ -154,3 +162,27 @@ def has_gpu() -> bool:
         return False
     count = ctypes.c_int()
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+# MERGED
+# After nsys has run: joining its kernels into the saved profiles.
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The profiles that the program saved, one for each fit, test and so on, oldest first."""
+    started = {}
+    for run in filter(Path.is_dir, folder.iterdir()):
+        if files := saved_profile.rank_files(run):
+            started[run] = min(file.stat().st_mtime for file in files)
+    return sorted(started, key=started.__getitem__)
+
+
+def keep_kernels(run: Path) -> None:
+    """Save the joined steps in the profile, so that it can be shared without the report and its environment."""
+    with tempfile.TemporaryDirectory(dir=run) as scratch:
+        for stream in read_ranks(run):
+            header, *records = stream
+            if isinstance(header, Header) and any(isinstance(record, Step) and record.timed for record in records):
+                saved_profile.Writer(Path(scratch), header).write(*records)
+        for file in Path(scratch).iterdir():
+            os.replace(file, run / file.name)

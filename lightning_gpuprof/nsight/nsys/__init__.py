@@ -1,1 +1,0 @@
-"""Running Nsight Systems."""
