@@ -16,7 +16,7 @@ from lightning_gpuprof.analysis.findings.whole_run import memory_growth
 from lightning_gpuprof.analysis.totals.steady_steps import CycleBuilder, record_length
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import DeviceInterface
-from lightning_gpuprof.capture.laps import LoadCounter, StepStats, TimeMark
+from lightning_gpuprof.capture.step_stats import LoadCounter, StepStats, TimeMark
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.schema.records import Cycle, MemorySample, Period
 from lightning_gpuprof.torch_internals import autograd, dynamo

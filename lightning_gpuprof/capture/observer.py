@@ -20,9 +20,9 @@ import torch
 from torch.compiler import is_compiling
 
 from lightning_gpuprof.capture.device import DeviceInterface
-from lightning_gpuprof.capture.laps import Inputs, StepStats, are_ids, shared_rows
 from lightning_gpuprof.capture.step.ranges import OpenRange
 from lightning_gpuprof.capture.step.recorder import StepRecorder
+from lightning_gpuprof.capture.step_stats import Inputs, StepStats, are_ids, shared_rows
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,

@@ -23,7 +23,6 @@ from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.device import DeviceInterface, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.interlude import BetweenStepsWatch
-from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.observer import LoopObserver, active, is_recording
@@ -34,6 +33,7 @@ from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
+from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.capture.timers.choice import build_timer
 from lightning_gpuprof.capture.user_code import caller_in, frames_from

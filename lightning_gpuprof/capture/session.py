@@ -16,13 +16,13 @@ from lightning_gpuprof.capture import stopping
 from lightning_gpuprof.capture.device import device_for, gpu_indices_of, is_capturing_graph
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.history import RunHistory
-from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.observer import LoopListener, LoopObserver
 from lightning_gpuprof.capture.out_of_memory import is_out_of_memory, note_on_recorded, note_on_unrecorded
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo, RunRecording, new_run_name
 from lightning_gpuprof.capture.schedule import Schedule
 from lightning_gpuprof.capture.step.recorder import StepRecorder
+from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import run_status

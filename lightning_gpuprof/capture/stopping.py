@@ -11,9 +11,9 @@ from typing import NoReturn, Protocol
 
 from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS
 from lightning_gpuprof.capture.history import RunHistory
-from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.formats import run_status
 
 _WANTED_STEPS, _LONGEST_WAIT_NS = 100, 30e9

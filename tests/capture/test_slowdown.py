@@ -6,7 +6,7 @@ import torch
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.history import RunHistory
-from lightning_gpuprof.capture.laps import StepStats
+from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.schema.records import Progress, Step
 from lightning_gpuprof.torch_internals.loaders import Feed
 from tests.analysis.test_throughput import profile_of

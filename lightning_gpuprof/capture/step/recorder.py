@@ -14,7 +14,6 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
 from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.faults import CannotProfile
-from lightning_gpuprof.capture.laps import shared_rows
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
@@ -22,6 +21,7 @@ from lightning_gpuprof.capture.step.holdings import StepBlocks
 from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, close_abandoned
+from lightning_gpuprof.capture.step_stats import shared_rows
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.schema.memory import STEP_START, KnownTensors
 from lightning_gpuprof.schema.records import Load, Model, Note, Step, Work, WorkTable, add_table, add_work

@@ -14,9 +14,9 @@ from lightning_gpuprof.analysis.totals.steady_steps import steady_among
 from lightning_gpuprof.capture.device import device_for
 from lightning_gpuprof.capture.faults import reason_for
 from lightning_gpuprof.capture.history import RunHistory
-from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial.changes import proposals
 from lightning_gpuprof.integrations.trial.script_watch import LoaderUsage, ScriptWatch

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gpuprof.capture.laps import StepStats
 from lightning_gpuprof.capture.recording import RunInfo
+from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.capture.user_code import OURS, frames_from, library_of, users_line
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.script.models import ScriptModels
