@@ -41,7 +41,7 @@ from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
-from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Model, Note, Record, Step
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.schema.trace import Kind

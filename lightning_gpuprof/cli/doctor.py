@@ -19,7 +19,7 @@ from lightning_gpuprof.cli import streams
 from lightning_gpuprof.config import VARIABLE, read_environment
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.nsight import messages
+from lightning_gpuprof.nsight import tools
 from lightning_gpuprof.nsight.query import QueryResult, ask
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.text.terminal import prose_columns
@@ -73,7 +73,7 @@ def _failed(name: str, what: str, answer: QueryResult, fix: str) -> Check:
     if lines:
         telling_line = errors[0] if errors else lines[-1]
         found += f": {telling_line[:200]}"
-    return Check(name, PROBLEM, found, tuple(messages.explain(answer.output)) or (fix,))
+    return Check(name, PROBLEM, found, tuple(tools.explain(answer.output)) or (fix,))
 
 
 def _version(package: str) -> str | None:
@@ -132,7 +132,7 @@ def _gpu(facts: dict[str, Any], probe: QueryResult, has_driver: bool) -> Check:
     elif visible is not None:
         fixes = [f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name a GPU that exists."]
     elif has_driver:
-        fixes = messages.explain(probe.output) or [f"Install a driver that supports {build}, or an older torch build."]
+        fixes = tools.explain(probe.output) or [f"Install a driver that supports {build}, or an older torch build."]
     else:
         fixes = ["If the machine has a GPU, install its driver; start a container with --gpus all."]
     return Check("GPU", PROBLEM, "torch sees none; FLOPs and memory are still counted, with CPU times", tuple(fixes))
@@ -154,7 +154,7 @@ def _cupti(facts: dict[str, Any], probe: QueryResult) -> Check:
         return _failed("CUPTI", "torch's profiler", probe, "Set timer='events', which needs no CUPTI.")
     if facts["cupti"]:
         return Check("CUPTI", OK, "torch's profiler sees kernels")
-    fixes = messages.explain(facts["log"] + "\n" + probe.output) or ["Update the driver, and use torch's own wheel."]
+    fixes = tools.explain(facts["log"] + "\n" + probe.output) or ["Update the driver, and use torch's own wheel."]
     found = "torch's profiler sees no kernels" + (f": {facts['log'][:200]}" if facts["log"] else "")
     return Check("CUPTI", PROBLEM, found, (*fixes, _EVENTS))
 
@@ -180,7 +180,7 @@ def _sampling(nsys: Path | None) -> Check:
         return _failed(name, "nsys status", answer, "Run 'nsys status --environment' to see why.")
     if verdict[1] == "OK":
         return Check(name, OK, "nsys can record backtraces")
-    return Check(name, PROBLEM, "nsys cannot sample this user's processes", (messages.CPU_SAMPLING,))
+    return Check(name, PROBLEM, "nsys cannot sample this user's processes", (tools.CPU_SAMPLING,))
 
 
 def _counters(ncu: Path | None, has_gpu: bool) -> Check:
@@ -199,7 +199,7 @@ def _counters(ncu: Path | None, has_gpu: bool) -> Check:
     except OSError:
         restricted = None
     if restricted and os.geteuid() != 0:
-        return Check(name, PROBLEM, "the driver reserves them for administrators", (messages.COUNTER_PERMISSION,))
+        return Check(name, PROBLEM, "the driver reserves them for administrators", (tools.COUNTER_PERMISSION,))
     return Check(name, SKIPPED, "needs ncu" if has_gpu else "needs an NVIDIA GPU")
 
 

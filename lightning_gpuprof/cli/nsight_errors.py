@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.cli import streams
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.nsight.messages import explain
+from lightning_gpuprof.nsight.tools import explain
 
 
 def explain_errors(output: str) -> None:

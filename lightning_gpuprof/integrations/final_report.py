@@ -13,7 +13,7 @@ from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.integrations.loggers import Loggers
-from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.run import findings
 from lightning_gpuprof.reports.text.cells import printable

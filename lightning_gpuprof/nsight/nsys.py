@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names, saved_profile
 from lightning_gpuprof.formats.sources import read_ranks
-from lightning_gpuprof.nsight import messages
+from lightning_gpuprof.nsight import tools
 from lightning_gpuprof.nsight.query import ask
 from lightning_gpuprof.schema.records import Header, Step
 
@@ -151,7 +151,7 @@ def _machine_warnings(nsys: Path, request: NsysRequest, gpu: bool) -> Iterator[s
     if request.backtraces:
         status = ask([nsys, "status", "--environment"], _TIMEOUT_S).output
         if re.search(r"Environment[^\n:]*(?<!\(system-wide\)): Fail", status):
-            yield messages.CPU_SAMPLING
+            yield tools.CPU_SAMPLING
 
 
 def has_gpu() -> bool:

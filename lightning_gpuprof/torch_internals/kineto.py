@@ -15,7 +15,7 @@ import torch
 from torch.autograd import profiler as autograd_profiler
 from torch.profiler import ProfilerActivity
 
-from lightning_gpuprof.nsight.attached import attached_tool
+from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.torch_internals import cupti, distributed, dynamo, native_log, other_profilers, patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds

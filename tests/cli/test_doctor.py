@@ -14,8 +14,8 @@ import pytest
 from lightning_gpuprof.cli import doctor as checks
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.nsight.messages import explain
 from lightning_gpuprof.nsight.query import ask
+from lightning_gpuprof.nsight.tools import explain
 from tests.support.reference import require
 
 H100 = {"cuda": "13.0", "rocm": None, "gpus": ["NVIDIA H100 80GB HBM3"] * 2, "cupti": True, "log": ""}

@@ -7,8 +7,7 @@ from lightning_gpuprof.capture.timers.base import Timer
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer, why_no_kernels
 from lightning_gpuprof.capture.timers.range_timers import EventTimer, NsightTimer
 from lightning_gpuprof.errors import InputError, warn
-from lightning_gpuprof.nsight.attached import attached_tool
-from lightning_gpuprof.nsight.messages import explain
+from lightning_gpuprof.nsight.tools import attached_tool, explain
 from lightning_gpuprof.schema.records import Note
 
 

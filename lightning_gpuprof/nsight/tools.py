@@ -1,5 +1,6 @@
 """What the cryptic errors of nsys, ncu and CUPTI mean, and how to get past each."""
 
+import os
 import re
 
 COUNTER_PERMISSION = (
@@ -118,3 +119,18 @@ def explain(output: str) -> list[str]:
     """The meaning and the fix of each known error in a tool's output, once each."""
     output = _HINT.sub("", output)
     return [meaning for pattern, meaning in _KNOWN.items() if re.search(pattern, output, re.IGNORECASE)]
+
+
+# MERGED
+# Knowing when we run under one of NVIDIA's tools.
+
+
+_SIGNS = {
+    "nsys": ("NSYS_PROFILING_SESSION_ID",),
+    "ncu": ("NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE", "NV_TPS_LAUNCH_TOKEN"),
+}
+
+
+def attached_tool() -> str | None:
+    """The tool that this process runs under, by the variables that it sets."""
+    return next((tool for tool, signs in _SIGNS.items() if any(sign in os.environ for sign in signs)), None)
