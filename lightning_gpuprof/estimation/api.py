@@ -81,7 +81,7 @@ def estimate(
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
     with on_fake_tensors(device):
-        from lightning_gpuprof.estimation.fake_capture import record
+        from lightning_gpuprof.estimation.predicted_profile import record
 
         job, records = record(request, step)
     header = _header(request, job, options.name or class_name(model))
@@ -156,7 +156,7 @@ def on_fake_tensors(device: str | Mapping[str, Any] | None) -> AbstractContextMa
 
 
 def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
-    from lightning_gpuprof.estimation.fake_capture import record
+    from lightning_gpuprof.estimation.predicted_profile import record
 
     if is_recording() or other_profilers.any_is_active():  # no trial can run, so the error stands
         return True
