@@ -16,7 +16,8 @@ import torch
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.syncs import source_name
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.job import rank_total
+from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
@@ -28,7 +29,6 @@ from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.observer import LoopObserver, active, is_recording
 from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
-from lightning_gpuprof.capture.run_log import RunLog
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
@@ -40,13 +40,90 @@ from lightning_gpuprof.capture.user_code import caller_in, frames_from
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
+from lightning_gpuprof.formats.saved_profile import Writer, read_records
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.nsight.tools import attached_tool
-from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Model, Note, Record, Step
+from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Model, Note, Progress, Record, Step, total
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.selection import StepPlan
 from lightning_gpuprof.torch_internals import kineto, other_profilers, sync_calls
+
+# MERGED
+# Where a rank's records go: to its file at once, and into small running sums.
+
+
+class RunLog:
+    """One rank's file, with the sums that loggers need during the run.
+
+    Attributes:
+        steps: How many steps it has written.
+        overall: The phase totals of all timed steps.
+    """
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        self.steps = 0
+        self.overall = Step(0)
+        self._writer = Writer(folder, header)
+        self._recent = Run(header)
+        self._model: Model | None = None
+        self._notes: set[Note] = set()
+
+    def write(self, *records: Record) -> None:
+        """A note, a description of the model or a progress that says nothing new is left out."""
+        path = self._writer.path
+        if not path.is_file() or not path.stat().st_size:  # writing on would make a file with no header
+            raise CannotProfile(
+                f"{path} was deleted, and the recorded steps with it. Set dirpath to a folder that stays."
+            )
+        if fresh := [record for record in records if self._take_note_of(record)]:
+            self._writer.write(*fresh)
+
+    def _take_note_of(self, record: Record) -> bool:
+        """Returns whether it is new."""
+        is_new = True
+        if isinstance(record, Cycle):
+            self._recent.add(record)
+        elif isinstance(record, Progress):
+            is_new, self._recent.progress = record != self._recent.progress, record
+        elif isinstance(record, Model):
+            is_new, self._model = record != self._model, record
+        elif isinstance(record, Note):
+            is_new = record not in self._notes
+            self._notes.add(record)
+        elif isinstance(record, Step):
+            brief = _phase_totals(record)
+            self._recent.add(brief)
+            self.steps += 1
+            if record.timed:
+                self.overall.add(brief)
+        return is_new
+
+    @property
+    def recent_steps(self) -> int:
+        return len(self._recent.timed.steps) + len(self._recent.untimed.steps)
+
+    def take_recent(self) -> Run:
+        """The phase totals and the cycles since the last call."""
+        recent, self._recent = self._recent, Run(self._recent.header, progress=self._recent.progress)
+        return recent
+
+    def total(self) -> RankTotal | None:
+        return rank_total(Run.from_records(read_records(self._writer.path))) if self.steps else None
+
+
+def _phase_totals(step: Step) -> Step:
+    """The step with one row for each phase."""
+    return structs.replace(
+        step,
+        layers={phase: {"": total(rows.values())} for phase, rows in step.layers.items()},
+        saved_bytes=None if step.saved_bytes is None else {"": sum(step.saved_bytes.values())},
+        **{name: {} for name in ("layer_calls", "ranges", "range_calls", "operators", "kernels", "fused")},
+        **{name: [] for name in ("stalls", "stalls_by_update", "patterns", "compile_events", "compiled")},
+        timeline=None,
+        peak=None,
+    )
+
 
 _UPDATE_SKIPPED = Note(
     "update-skipped", "The gradient scaler skipped an update, so the optimizer's cost reads low. Select later steps."
