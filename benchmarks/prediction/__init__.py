@@ -20,8 +20,7 @@ from lightning_gpuprof.estimation.clock import Machine, mean_step_time
 from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import kernels_of
-from lightning_gpuprof.estimation.request import links_of
-from lightning_gpuprof.estimation.target import capacity_bytes
+from lightning_gpuprof.estimation.request import capacity_bytes, links_of
 from lightning_gpuprof.estimation.timing import FittedConstants, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import STEP_TIME_ERRORS, UNMEASURED_GPU_ERRORS, kernel_time_error

@@ -9,8 +9,7 @@ from lightning_gpuprof.estimation.events import LogEvent
 from lightning_gpuprof.estimation.fake_step import FakeStep
 from lightning_gpuprof.estimation.job import PredictedJob
 from lightning_gpuprof.estimation.kernels import PredictedKernel, kernels_of
-from lightning_gpuprof.estimation.request import EstimateRequest
-from lightning_gpuprof.estimation.target import capacity_bytes
+from lightning_gpuprof.estimation.request import EstimateRequest, capacity_bytes
 from lightning_gpuprof.estimation.timing import is_measured
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import UNMEASURED_GPU_ERRORS

@@ -16,8 +16,7 @@ from lightning_gpuprof.estimation.api import estimate, on_fake_tensors
 from lightning_gpuprof.estimation.clock import machine_of
 from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.estimation.quantization import quantized_layers
-from lightning_gpuprof.estimation.request import checked_precision, checked_request, links_of
-from lightning_gpuprof.estimation.target import capacity_bytes
+from lightning_gpuprof.estimation.request import capacity_bytes, checked_precision, checked_request, links_of
 from lightning_gpuprof.methods import Method
 from lightning_gpuprof.methods.parts import head_of
 from lightning_gpuprof.planning.progress import Progress

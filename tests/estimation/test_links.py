@@ -13,8 +13,7 @@ from lightning_gpuprof.estimation.clock import Machine, mean_step_time
 from lightning_gpuprof.estimation.events import BufferCopy, CollectiveLaunch, StreamRecord, StreamWait
 from lightning_gpuprof.estimation.job import JobStep
 from lightning_gpuprof.estimation.kernels import PredictedKernel
-from lightning_gpuprof.estimation.request import links_of
-from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
+from lightning_gpuprof.estimation.request import capacity_bytes, gpu_of, links_of
 from lightning_gpuprof.estimation.timing import TimeModel, fitted
 from lightning_gpuprof.units import seconds
 from tests.support.training import finding_ids, rows

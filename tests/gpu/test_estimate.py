@@ -11,7 +11,7 @@ from torch import nn
 from lightning_gpuprof import compare, estimate, profile
 from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.events import Allocation, Free
-from lightning_gpuprof.estimation.target import capacity_bytes, gpu_of
+from lightning_gpuprof.estimation.request import capacity_bytes, gpu_of
 from tests.support import memory_cases
 from tests.support.memory_cases import CASES, SCRIPTS, Case, predicted_batch, predicted_memory, real_peaks, really_fits
 
