@@ -7,8 +7,7 @@ from collections import Counter
 from types import FrameType
 
 from lightning_gpuprof.capture import observer
-from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
-from lightning_gpuprof.capture.user_code import caller_in, frames_from
+from lightning_gpuprof.capture.user_code import Sampler, caller_in, caller_unless_ours, frames_from
 from lightning_gpuprof.schema.diagnosis import BETWEEN_STEPS, OUR_WORK, Caller, Idle, StallSite
 from lightning_gpuprof.schema.records import BetweenSteps
 from lightning_gpuprof.torch_internals import sync_calls

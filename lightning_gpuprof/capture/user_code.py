@@ -1,14 +1,18 @@
 """Telling the user's code from that of libraries, and finding the user's line in a stack."""
 
+import contextlib
 import functools
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from types import FrameType
 
-from lightning_gpuprof.schema.diagnosis import Caller
+from lightning_gpuprof.garbage_collector import garbage_collection_paused
+from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller
 from lightning_gpuprof.schema.records import encodable
 
 OURS = __name__.partition(".")[0]
@@ -76,3 +80,76 @@ def users_line(lines: Iterable[Line]) -> tuple[str | None, str]:
         if not called and library not in _PLUMBING:
             called = library
     return None, called
+
+
+# MERGED
+# Looking at the loop's Python stack from another thread, to learn which line keeps the GPU waiting.
+#
+# A call that holds the interpreter's lock, as ``gc.collect()`` does, delays the next look until it returns. The stack
+# then still shows its line, so each look stands for all the time since the one before.
+
+
+_INTERVAL_S = 2e-3
+_SWITCH_INTERVAL_S = 1e-3
+_LONGEST_NS = 60 * 10**9  # after the last recorded step, no other may ever begin
+
+
+class Sampler:
+    """Follows the calling thread from now until `stop`. Times are on Kineto's clock."""
+
+    def __init__(self, read: Callable[[FrameType], Caller]) -> None:
+        self._read, self._followed = read, threading.get_ident()
+        self._stretches: list[tuple[int, int, Caller]] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"{OURS} sampler", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> list[tuple[int, int, Caller]]:
+        """Who ran from when to when. Safe to repeat."""
+        self._stopping.set()
+        self._thread.join()
+        return self._stretches
+
+    def _run(self) -> None:
+        stretches = self._stretches
+        start = since = time.time_ns()
+        with contextlib.suppress(Exception), _switching_often():  # after a fault, gaps go without their lines
+            while not self._stopping.wait(_INTERVAL_S) and since - start < _LONGEST_NS:
+                # A collection would free the loop's tensors on this thread, and can deadlock Python before 3.11.9.
+                with garbage_collection_paused():
+                    now, caller = time.time_ns(), self._look()
+                stretches.append((since, now, caller))
+                since = now
+
+    def _look(self) -> Caller:
+        """While the loop waits in backward, the user's hooks and functions run on autograd's thread."""
+        stacks = sys._current_frames()
+        del stacks[threading.get_ident()]  # this frame would be in a cycle with the others
+        loop = stacks.pop(self._followed)
+        if loop.f_globals.get("__name__", "").startswith("torch.autograd"):
+            stacks.pop(threading.main_thread().ident or 0, None)
+            for frame in stacks.values():
+                *_, outermost = frames_from(frame)
+                is_autograds = outermost.f_globals.get("__name__") != "threading"
+                if is_autograds and (caller := self._read(frame)).source is not None:
+                    return caller
+        return self._read(loop)
+
+
+@contextlib.contextmanager
+def _switching_often() -> Iterator[None]:
+    """Python's usual 5 ms between threads would put the look at a short loop on the line after it."""
+    usual_s = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual_s, _SWITCH_INTERVAL_S))
+    try:
+        yield
+    finally:
+        if sys.getswitchinterval() == _SWITCH_INTERVAL_S:  # or the user has set their own meanwhile
+            sys.setswitchinterval(usual_s)
+
+
+def caller_unless_ours(frame: FrameType) -> Caller:
+    """Our wrappers are all over a recorded step's stack. Only the innermost frames say whose the time is."""
+    owners = (library_of(outer.f_code.co_filename) for outer in frames_from(frame))
+    is_ours = next((owner for owner in owners if owner != PYTHON), None) == OURS
+    return OUR_WORK if is_ours else caller_in(frames_from(frame))

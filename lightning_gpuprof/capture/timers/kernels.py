@@ -11,13 +11,13 @@ import torch
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import DeviceInterface, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
-from lightning_gpuprof.capture.sampler import Sampler, caller_unless_ours
 from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
 from lightning_gpuprof.capture.timers.device_memory import DeviceMemory, ExplainedPeak
 from lightning_gpuprof.capture.timers.light_steps import LightSteps
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
 from lightning_gpuprof.capture.timers.lost_records import adapt_padding, launch_padding, lost_its_end
+from lightning_gpuprof.capture.user_code import Sampler, caller_unless_ours
 from lightning_gpuprof.schema.records import Note, Step
 from lightning_gpuprof.schema.trace import Kind, Trace
 from lightning_gpuprof.torch_internals import distributed, kineto
