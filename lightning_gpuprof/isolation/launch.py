@@ -16,7 +16,7 @@ from typing import IO
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.isolation import layout, shells
-from lightning_gpuprof.nsight import signals
+from lightning_gpuprof.launcher import signals
 
 # MERGED
 # The libraries' download and compile caches. They stay writable, or each trial would fill them anew.

@@ -17,7 +17,7 @@ import yaml
 
 from lightning_gpuprof.config import VARIABLE, Options, read_environment
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.nsight import signals
+from lightning_gpuprof.launcher import signals
 
 _KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
 _DRAIN_S = 1.0
