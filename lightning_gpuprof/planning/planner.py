@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import isqrt
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,21 +14,115 @@ from torch import nn
 from lightning_gpuprof import methods
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu, find_gpu
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.estimation import allocator, batch_search
 from lightning_gpuprof.estimation.api import estimate, on_fake_tensors
-from lightning_gpuprof.estimation.clock import machine_of
+from lightning_gpuprof.estimation.clock import Machine, machine_of, mean_step_time, step_time_range_s
+from lightning_gpuprof.estimation.events import MemoryLog
+from lightning_gpuprof.estimation.job import PredictedJob
 from lightning_gpuprof.estimation.model_structure import repeated_blocks
 from lightning_gpuprof.estimation.quantization import quantized_layers
-from lightning_gpuprof.estimation.request import capacity_bytes, checked_precision, checked_request, links_of
+from lightning_gpuprof.estimation.request import (
+    EstimateRequest,
+    capacity_bytes,
+    checked_precision,
+    checked_request,
+    links_of,
+)
 from lightning_gpuprof.methods import Method
 from lightning_gpuprof.methods.parts import head_of
 from lightning_gpuprof.planning.progress import Progress
 from lightning_gpuprof.planning.recipes import recipe_of
 from lightning_gpuprof.planning.tracer import TraceCache, Tracer
-from lightning_gpuprof.planning.ways import Candidate, spread_of
 from lightning_gpuprof.planning.workload import Workload
 from lightning_gpuprof.schema.plan import AS_WRITTEN, SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
 from lightning_gpuprof.units import percent
+
+# MERGED
+# Predicting one way to train: its batch, its memory and its pace.
+
+
+def spread_of(sharding: str, gpus: int) -> dict[str, int]:
+    """The keywords of `estimate` for one of `schema.plan.SHARDINGS`."""
+    stages = {"zero1": 1, "zero2": 2, "fsdp": 3}
+    return {"shards": gpus, "zero": stages[sharding]} if sharding in stages else {"replicas": gpus}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """All of a plan but its batch. `labels` has the fields of `Plan` that say which way it is."""
+
+    tracer: Tracer
+    request: EstimateRequest
+    machine: Machine
+    capacity_bytes: int
+    labels: dict[str, Any]
+
+    def largest(self) -> Plan:
+        """With the largest batch that fits, and no accumulation."""
+
+        def log_at(batch: int) -> MemoryLog:
+            return self._job(self._accepted(batch), 1).memory_log
+
+        batch = batch_search.largest_fitting(log_at, self.capacity_bytes)
+        return self._plan(batch, 1, fits=True) if batch else self._plan(self._accepted(1), 1, fits=False)
+
+    def with_batch(self, batch: int, accumulate: int) -> Plan:
+        return self._plan(batch, accumulate, fits=self._runs(batch, accumulate))
+
+    def dividing(self, samples: int) -> Plan:
+        """With the largest batch that fits and gives each GPU so many samples in an update."""
+        if self._runs(samples, 1):
+            return self._plan(samples, 1, fits=True)
+        batches = _divisors(samples)
+        between = batches[1:-1]
+        if fitting := bisect_left(between, True, key=lambda batch: not self._runs(batch, samples // batch)):
+            batch = between[fitting - 1]
+            return self._plan(batch, samples // batch, fits=True)
+        smallest = next(batch for batch in batches if batch >= self._accepted(1))
+        return self.with_batch(smallest, samples // smallest)
+
+    def _job(self, batch: int, accumulate: int) -> PredictedJob:
+        parallelism = replace(self.request.parallelism, accumulate=accumulate)
+        return self.tracer.job(replace(self.request, parallelism=parallelism), batch)
+
+    def _accepted(self, batch: int) -> int:
+        """Two samples in place of one that the step refuses, as BatchNorm does."""
+        if batch == 1:
+            try:
+                self._job(1, 1)
+            except InputError:
+                return 2
+        return batch
+
+    def _runs(self, batch: int, accumulate: int) -> bool:
+        return batch_search.runs(self._job(batch, accumulate).memory_log, self.capacity_bytes)
+
+    def _plan(self, batch: int, accumulate: int, fits: bool) -> Plan:
+        job, ranks = self._job(batch, accumulate), self.request.parallelism.ranks
+        memory = allocator.replay(*job.memory_log, self.capacity_bytes)
+        plan = Plan(
+            **self.labels,
+            trainable_params=self.tracer.trained_params,
+            batch=batch,
+            accumulate=accumulate,
+            fits=fits,
+            peak_bytes=memory.peak_bytes,
+            reserved_bytes=memory.reserved_bytes,
+            capacity_bytes=self.capacity_bytes,
+        )
+        if plan.fits:
+            plan.step_time_s, plan.exposed_communication_s = pace = mean_step_time(job.steps, self.machine)
+            plan.step_time_range_s = step_time_range_s(job.steps, self.machine, ranks)
+            plan.samples_per_s = batch * ranks / pace.step_s
+            plan.tokens_per_s = self.tracer.tokens and self.tracer.tokens * plan.samples_per_s
+        return plan
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
 
 _USUAL_METHODS = (Method("full"), Method("lora"), Method("qlora"))
 _PARTIAL_KINDS = ("head", "last", "norm", "bias")
