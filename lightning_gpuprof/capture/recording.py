@@ -19,11 +19,11 @@ from lightning_gpuprof.analysis.attribution.syncs import source_name
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
 from lightning_gpuprof.capture import attached_cupti
+from lightning_gpuprof.capture.between_steps import BetweenStepsWatch
 from lightning_gpuprof.capture.compile_events import CompileEvents
 from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.device import DeviceInterface, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
-from lightning_gpuprof.capture.interlude import BetweenStepsWatch
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.observer import LoopObserver, active, is_recording
