@@ -11,7 +11,7 @@ from lightning_gpuprof.cli import nsight_errors, output, streams
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.launcher import run_program
 from lightning_gpuprof.nsight.ncu import command as ncu_command
 from lightning_gpuprof.nsight.ncu import report as ncu_report
 from lightning_gpuprof.nsight.ncu import run_folder

@@ -12,9 +12,9 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.formats.nsys import captures_in
 from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
+from lightning_gpuprof.launcher import run_program
 from lightning_gpuprof.nsight import nsys as nsys_command
 from lightning_gpuprof.nsight import nsys as nsys_result
-from lightning_gpuprof.nsight import run_program
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.result import load, summary_of
 

@@ -19,7 +19,7 @@ from lightning_gpuprof.cli import output, streams
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.isolation import launch
-from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.launcher import run_program
 from lightning_gpuprof.reports import render_plans
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.plan import Answer, Question

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from lightning_gpuprof.cli import streams
-from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.launcher import run_program
 from lightning_gpuprof.reports.text.cells import printable, shorten
 
 if TYPE_CHECKING:

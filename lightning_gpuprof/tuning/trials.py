@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import run_status, trial_status
 from lightning_gpuprof.isolation.launch import isolated
-from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.launcher import run_program
 from lightning_gpuprof.reports.text.cells import shorten
 from lightning_gpuprof.schema.trial import Failure, Measurement, Request
 from lightning_gpuprof.units import duration, plural

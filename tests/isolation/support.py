@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from lightning_gpuprof.isolation import launch
-from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.launcher import run_program
 from tests.support.reference import python_path
 
 LIMIT_S = 300  # only there to turn a hang into a failure

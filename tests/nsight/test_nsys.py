@@ -16,9 +16,9 @@ import torch
 from lightning_gpuprof import load
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.config import read_environment
+from lightning_gpuprof.launcher import run_program as launching
 from lightning_gpuprof.nsight import nsys as nsys_command
 from lightning_gpuprof.nsight import nsys as nsys_result
-from lightning_gpuprof.nsight import run_program as launching
 from tests.support.nsys_files import add_kernels, export_every_table, launch, nsys, query, ranges, run_script
 from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, finding_ids, flops, rows
 

@@ -15,7 +15,7 @@ from lightning_gpuprof import garbage_collector
 from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.script import attachment as profiler
 from lightning_gpuprof.integrations.trial import attachment, measuring
-from lightning_gpuprof.nsight import run_program
+from lightning_gpuprof.launcher import run_program
 from lightning_gpuprof.schema.trial import Failure
 from lightning_gpuprof.tuning.trials import TrialOutcome, Trials
 from tests.support.forks import LIMIT_S

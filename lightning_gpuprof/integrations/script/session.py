@@ -31,7 +31,7 @@ from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
 from lightning_gpuprof.integrations.script.call_sites import line_of, site_of
 from lightning_gpuprof.integrations.script.models import ScriptModels, SeenModel
 from lightning_gpuprof.integrations.script.step_finder import ModelCall, StepCache, StepFinder
-from lightning_gpuprof.nsight.run_program import stop_attaching
+from lightning_gpuprof.launcher.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, module_calls, module_parts, tensors
