@@ -22,11 +22,11 @@ _MAX_MATCHES = 50_000  # only unrelated models need more; beyond it, modules mee
 
 
 @dataclass(eq=False)
-class _Node:
+class _ModuleNode:
     name: str
     type: str | None = None
     ran: bool = False
-    children: dict[str, "_Node"] = field(default_factory=dict)
+    children: dict[str, "_ModuleNode"] = field(default_factory=dict)
     size: int = 1
     shape: int = 0  # equal for subtrees that are alike, so that a model's repeated blocks are matched once
 
@@ -35,7 +35,7 @@ class _Node:
         return self.name.rpartition(".")[2]
 
 
-class _Match(NamedTuple):
+class _TreeMatch(NamedTuple):
     score: float
     pairs: Sequence[tuple[str, str]] = ()  # the children that meet
     inside: tuple[str | None, str | None] = (None, None)  # or, on one side, the child that the module only wraps
@@ -51,7 +51,7 @@ def align(summaries: Sequence[Summary]) -> list[Summary]:
     shapes: dict[object, int] = {}
     trees = [_tree(rows, shapes) for rows in runs]
     first = next((index for index, rows in enumerate(runs) if rows), 0)
-    matcher = _Matcher()
+    matcher = _TreeMatcher()
     renames = [matcher.rename(trees[first], tree) if rows else {} for rows, tree in zip(runs, trees, strict=True)]
     groups: list[dict[str, list[LayerRow]]] = []
     for rows, names in zip(runs, renames, strict=True):
@@ -83,14 +83,14 @@ def _as_one(name: str, module_type: str | None, rows: list[LayerRow]) -> LayerRo
     return add_rows(name, module_type, max(row.calls for row in rows), rows)
 
 
-def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _Node:
-    root = _Node("")
+def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _ModuleNode:
+    root = _ModuleNode("")
     for row in rows:
         if row.type is not None:
             node = root
             for segment in row.name.split(".", _MAX_DEPTH) if row.name else ():
                 if segment not in node.children:
-                    node.children[segment] = _Node(_join(node.name, segment))
+                    node.children[segment] = _ModuleNode(_join(node.name, segment))
                 node = node.children[segment]
             node.type, node.ran = row.type, row.calls > 0
     for node in reversed(list(_walk(root))):
@@ -101,7 +101,7 @@ def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _Node:
     return root
 
 
-def _renumbered(children: dict[str, _Node]) -> Iterator[tuple[str, _Node]]:
+def _renumbered(children: dict[str, _ModuleNode]) -> Iterator[tuple[str, _ModuleNode]]:
     """A trace numbers a class's modules across the model (``Linear_7``), so one added shifts all that follow."""
     seen: Counter[str] = Counter()
     for segment, child in children.items():
@@ -110,7 +110,7 @@ def _renumbered(children: dict[str, _Node]) -> Iterator[tuple[str, _Node]]:
         yield f"{kind}.{seen[kind]}" if kind == child.type and number.isdecimal() else segment, child
 
 
-def _walk(node: _Node) -> Iterator[_Node]:
+def _walk(node: _ModuleNode) -> Iterator[_ModuleNode]:
     yield node
     for child in node.children.values():
         yield from _walk(child)
@@ -120,21 +120,21 @@ def _join(parent: str, segment: str) -> str:
     return f"{parent}.{segment}" if parent else segment
 
 
-class _Matcher:
+class _TreeMatcher:
     def __init__(self) -> None:
-        self._matches: dict[tuple[int, int], _Match] = {}
+        self._matches: dict[tuple[int, int], _TreeMatch] = {}
         self._whole: set[str] = set()  # the reference's modules that are a single module in some run
 
-    def rename(self, reference: _Node, tree: _Node) -> dict[str, str]:
+    def rename(self, reference: _ModuleNode, tree: _ModuleNode) -> dict[str, str]:
         """The name in `reference` of each module of `tree`."""
         names: dict[str, str] = {}
 
-        def add(node: _Node, name: str) -> None:
+        def add(node: _ModuleNode, name: str) -> None:
             names[node.name] = name
             for child in node.children.values():
                 add(child, _join(name, child.segment))
 
-        def meet(ours: _Node, theirs: _Node) -> None:
+        def meet(ours: _ModuleNode, theirs: _ModuleNode) -> None:
             match = self._match(ours, theirs)
             if match.inside[0] is not None:
                 return meet(ours.children[match.inside[0]], theirs)
@@ -161,16 +161,16 @@ class _Matcher:
         prefixes = (".".join(segments[:count]) for count in range(len(segments)))
         return next((prefix for prefix in prefixes if prefix in self._whole), name)
 
-    def _match(self, ours: _Node, theirs: _Node) -> _Match:
+    def _match(self, ours: _ModuleNode, theirs: _ModuleNode) -> _TreeMatch:
         key = (ours.shape, theirs.shape)
         if key not in self._matches:
             level = self._level(ours, theirs)
             self._matches[key] = level if ours.shape == theirs.shape else self._unwrapped(ours, theirs, level)
         return self._matches[key]
 
-    def _unwrapped(self, ours: _Node, theirs: _Node, best: _Match) -> _Match:
+    def _unwrapped(self, ours: _ModuleNode, theirs: _ModuleNode, best: _TreeMatch) -> _TreeMatch:
         """`best`, or a better match in which one of the two is only a wrapper around a child."""
-        options: list[tuple[_Node, _Node, tuple[str | None, str | None]]] = [
+        options: list[tuple[_ModuleNode, _ModuleNode, tuple[str | None, str | None]]] = [
             *((child, theirs, (segment, None)) for segment, child in ours.children.items()),
             *((ours, child, (None, segment)) for segment, child in theirs.children.items()),
         ]
@@ -179,13 +179,13 @@ class _Matcher:
             if left.children and right.children and can_win and self._searching():
                 score = self._match(left, right).score - _WRAPPER_COST
                 if score > best.score:
-                    best = _Match(score, inside=inside)
+                    best = _TreeMatch(score, inside=inside)
         return best
 
     def _searching(self) -> bool:
         return len(self._matches) < _MAX_MATCHES
 
-    def _level(self, ours: _Node, theirs: _Node) -> _Match:
+    def _level(self, ours: _ModuleNode, theirs: _ModuleNode) -> _TreeMatch:
         """The two as the same module. Each module that meets another scores at most 1."""
         score = _SAME_TYPE if ours.type == theirs.type else 0.0
         if ours.ran == theirs.ran:
@@ -195,9 +195,9 @@ class _Matcher:
             score += self._match(ours.children[left], theirs.children[right]).score + (
                 _SAME_NAME if left == right else 0
             )
-        return _Match(score, pairs)
+        return _TreeMatch(score, pairs)
 
-    def _pair(self, ours: dict[str, _Node], theirs: dict[str, _Node]) -> list[tuple[str, str]]:
+    def _pair(self, ours: dict[str, _ModuleNode], theirs: dict[str, _ModuleNode]) -> list[tuple[str, str]]:
         """Children meet by name; those left over, by what they contain."""
         lefts, rights, pairs = dict(ours), dict(theirs), []
 

@@ -26,7 +26,7 @@ class MethodTrials(NamedTuple):
     failures: dict[str, str]  # a method's name -> a sentence on why its trial failed, hung or ran out of memory
 
 
-class _Setting(NamedTuple):
+class _RunSetting(NamedTuple):
     name: str
     read: Callable[[Summary], object]  # None or empty where it is unknown, which is no difference
     consequence: str
@@ -41,12 +41,12 @@ def _input_shapes(summary: Summary) -> str:
 
 
 _SETTINGS = (
-    _Setting("device", _timed_device, "Times and rates compare the hardware too."),
-    _Setting("timer", lambda run: run.timer, "Their times do not measure the same thing; compare FLOPs and memory."),
-    _Setting("precision", lambda run: run.precision, "That alone can change times and memory."),
-    _Setting("input shape", _input_shapes, "Their steps may do different amounts of work."),
-    _Setting("stage", lambda run: run.stage, "Their steps do different kinds of work."),
-    _Setting("number of ranks", lambda run: run.job.world_size, "A figure is one rank's, unless it says all ranks."),
+    _RunSetting("device", _timed_device, "Times and rates compare the hardware too."),
+    _RunSetting("timer", lambda run: run.timer, "Their times do not measure the same thing; compare FLOPs and memory."),
+    _RunSetting("precision", lambda run: run.precision, "That alone can change times and memory."),
+    _RunSetting("input shape", _input_shapes, "Their steps may do different amounts of work."),
+    _RunSetting("stage", lambda run: run.stage, "Their steps do different kinds of work."),
+    _RunSetting("number of ranks", lambda run: run.job.world_size, "A figure is one rank's, unless it says all ranks."),
 )
 # By the id of a run's note.
 _CAVEATS = {
@@ -125,7 +125,7 @@ def _padding(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
         )
 
 
-def _difference(setting: _Setting, names_by_value: dict[object, list[str]]) -> Mismatch:
+def _difference(setting: _RunSetting, names_by_value: dict[object, list[str]]) -> Mismatch:
     values = "; ".join(f"{value} ({', '.join(names)})" for value, names in names_by_value.items())
     consequence = setting.consequence
     if setting.name == "timer" and len([timer for timer in names_by_value if measures_of(str(timer)).times]) == 1:

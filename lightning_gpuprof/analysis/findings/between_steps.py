@@ -12,7 +12,7 @@ _LONG_S = 60  # worth advice even if it happens only once
 _RECURRING_SHARE = 1 / 3  # of its time, which lies between the first step and the last
 
 
-class _Rule(NamedTuple):
+class _SlowActivity(NamedTuple):
     id: str
     activity: str
     share: float  # of the wall time, less our own cost and compilation, which fade in a longer run
@@ -20,8 +20,8 @@ class _Rule(NamedTuple):
     advice: str
 
 
-_RULES = (
-    _Rule(
+_SLOW_ACTIVITIES = (
+    _SlowActivity(
         "slow-evaluation",
         "evaluation",
         0.2,
@@ -29,7 +29,7 @@ _RULES = (
         "Evaluate less often (Lightning's val_check_interval, the Hugging Face Trainer's eval_steps), on fewer "
         "samples, or in larger batches.",
     ),
-    _Rule(
+    _SlowActivity(
         "slow-checkpoints",
         "checkpoints",
         0.1,
@@ -46,7 +46,7 @@ def slow_between_steps(summary: Summary, run: Run) -> Iterator[Finding]:
         return
     wall_s, spent_s = summary.history.wall_s, summary.history.spent_s
     lasting_s = wall_s - spent_s["profiler"] - spent_s["compilation"]
-    for rule in _RULES:
+    for rule in _SLOW_ACTIVITIES:
         time_s = spent_s[rule.activity]
         between_s = sum(period.spent_ns.get(rule.activity, 0) for period in run.periods[1:] if period.steps) / 1e9
         recurs = between_s >= _RECURRING_SHARE * time_s

@@ -76,7 +76,7 @@ def _queued_at_the_end_s(summary: Summary, run: Run) -> float:
     return max(0.0, (summary.profiled_step_time_s or 0) - host_step_s)
 
 
-class _Line(NamedTuple):
+class _SyncLine(NamedTuple):
     """The synchronisations that one line makes in a step."""
 
     site: StallSite  # the costliest
@@ -86,7 +86,7 @@ class _Line(NamedTuple):
     advice: str | None
 
 
-def _by_line(summary: Summary, run: Run, idle: IdleTime) -> list[_Line]:
+def _by_line(summary: Summary, run: Run, idle: IdleTime) -> list[_SyncLine]:
     """Those that recur, the costliest first."""
     groups: dict[tuple[object, ...], list[Idle]] = {}
     for sync in (*idle.stalls, *idle.between):
@@ -99,7 +99,7 @@ def _by_line(summary: Summary, run: Run, idle: IdleTime) -> list[_Line]:
         count = idle.recurring(is_of_the_line, _count) + after_the_step
         weight_s = idle.recurring(is_of_the_line, _weight) + min(1, after_the_step) * _queued_at_the_end_s(summary, run)
         if count and weight_s:
-            lines.append(_Line(site, count, weight_s, *remedy_for(site, run)))
+            lines.append(_SyncLine(site, count, weight_s, *remedy_for(site, run)))
     return sorted(lines, key=lambda line: -line.weight_s)
 
 
@@ -118,12 +118,12 @@ def _is_inside_the_model(site: StallSite, run: Run) -> bool:
     return run.model.measured and is_in_a_pass and bool(site.source) and not site.library and not moves_the_batch
 
 
-def _how_often(lines: list[_Line]) -> str:
+def _how_often(lines: list[_SyncLine]) -> str:
     count = round(sum(line.times for line in lines), 1)
     return _IN_WORDS.get(count, f"{count:,g} times")
 
 
-def _in_a_library(lines: list[_Line], lost_s: float) -> Finding:
+def _in_a_library(lines: list[_SyncLine], lost_s: float) -> Finding:
     message = (
         f"A library makes the host wait for the GPU {_how_often(lines)} a step, which costs about {seconds(lost_s)}. "
         f"The worst is {lines[0].call}. We know of no setting that avoids it."

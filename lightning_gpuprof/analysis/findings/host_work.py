@@ -11,7 +11,7 @@ from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.units import percent, seconds
 
-_SHARE, _LEAST_S = 0.1, 3e-3  # of a step
+_HOST_WORK_SHARE, _LEAST_HOST_WORK_S = 0.1, 3e-3  # of a step
 _LEAST_IN_A_LIBRARY_S = 10e-3  # a trainer needs some milliseconds for each step
 _LINES_WEIGHED = 20
 _IN_EVERY_STEP = 0.8  # of a line's longest time, for its mean
@@ -29,18 +29,22 @@ def host_work(summary: Summary, idle: IdleTime) -> Iterator[Finding]:
     if periodic is not None and of_slow_steps is not None:
         times_s = {site: time_s for site, time_s in times_s.items() if _line(site) != _line(of_slow_steps)}
         times_s[of_slow_steps] = periodic.each_step_s
-    elif periodic is not None and periodic.each_step_s >= _SHARE * idle.step_s and not periodic.is_among(summary.steps):
+    elif (
+        periodic is not None
+        and periodic.each_step_s >= _HOST_WORK_SHARE * idle.step_s
+        and not periodic.is_among(summary.steps)
+    ):
         yield _unexplained(periodic)
     longest_first = sorted(times_s, key=times_s.__getitem__, reverse=True)
-    mendable = [site for site in longest_first if _advice(site)]
-    work_s, least_s = sum(times_s[site] for site in mendable), max(_LEAST_S, _SHARE * idle.step_s)
+    mendable = [site for site in longest_first if _host_work_advice(site)]
+    work_s, least_s = sum(times_s[site] for site in mendable), max(_LEAST_HOST_WORK_S, _HOST_WORK_SHARE * idle.step_s)
     if (saves_s := min(work_s, idle_s)) >= least_s:
         worst, *others = mendable
         how_often = f" {_at_intervals(periodic)}" if periodic is not None and worst is of_slow_steps else ""
-        sources = [worst.source, *(site.source for site in others if times_s[site] >= _SHARE * work_s)]
+        sources = [worst.source, *(site.source for site in others if times_s[site] >= _HOST_WORK_SHARE * work_s)]
         message = (
             f"Work on the host keeps the GPU waiting for {seconds(saves_s)}, {percent(saves_s / idle.step_s)} of "
-            f"{idle.the_step()}{place_of(worst)}.{how_often} {_advice(worst)}{also_at(sources)}"
+            f"{idle.the_step()}{place_of(worst)}.{how_often} {_host_work_advice(worst)}{also_at(sources)}"
         )
         yield Finding("host-work", message, layer=worst.layer, source=worst.source, saves_s=saves_s)
     in_a_library = next((site for site in longest_first if site not in mendable), None)
@@ -89,7 +93,7 @@ def _line(site: StallSite) -> tuple[object, ...]:
     return (site.between, site.operator) if site.source is None else site.line
 
 
-def _advice(site: StallSite) -> str | None:
+def _host_work_advice(site: StallSite) -> str | None:
     """None where the work is a library's own."""
     if in_runtime(site) and re.search("Free|Malloc", site.operator):
         return (

@@ -58,14 +58,14 @@ def without_outlier(times: list[float]) -> list[float]:
     return [min(time, second) for time in times] if highest > _OUTLIER_RATIO * second else times
 
 
-class _Round(NamedTuple):
+class _Iteration(NamedTuple):
     """A recorded step, the time after one, or one update of a trace that marks no steps."""
 
     updated: bool
     stalls: list[Idle]
 
 
-def _by_update(rounds: list[_Round]) -> dict[bool, list[list[Idle]]]:
+def _by_update(rounds: list[_Iteration]) -> dict[bool, list[list[Idle]]]:
     groups: dict[bool, list[list[Idle]]] = {}
     for updated, stalls in rounds:
         groups.setdefault(updated, []).append(stalls)
@@ -92,13 +92,13 @@ class IdleTime:
         ahead = _FOR_A_WHOLE_CYCLE if run.tally.sum.fetched_batches else ()
         self._fetching_ahead = [stall for stall in self.stalls if stall.site.phase in ahead]
         self._rounds = [
-            _Round(step.updated, [stall for stall in stalls if stall.site.phase not in (PROFILER.phase, *ahead)])
+            _Iteration(step.updated, [stall for stall in stalls if stall.site.phase not in (PROFILER.phase, *ahead)])
             for step in self._steps
             for stalls in step.stalls
         ]
         self._interludes = [
             # With no loader, the host's work there is the wait for data.
-            _Round(step.updated, [one for one in stalls if run.progress.has_loader or not one.host_ns])
+            _Iteration(step.updated, [one for one in stalls if run.progress.has_loader or not one.host_ns])
             for step in self._steps
             if (stalls := run.interludes.get(step.step)) is not None
         ]

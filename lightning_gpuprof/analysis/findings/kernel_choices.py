@@ -20,7 +20,7 @@ _CALL_SDPA = "Call F.scaled_dot_product_attention instead"
 _LOAD_WITH_SDPA = 'Load the model with attn_implementation="sdpa"'
 
 
-class _Found(NamedTuple):
+class _PatternTotal(NamedTuple):
     """All of a kind of pattern, in one step."""
 
     worst: Pattern
@@ -36,13 +36,13 @@ class _Found(NamedTuple):
         return f"{seconds(self.time_s)}, {percent(min(1.0, self.time_s / self.busy_s))} of the GPU's work"
 
 
-def _found(summary: Summary, run: Run, patterns: list[Pattern]) -> _Found | None:
+def _pattern_total(summary: Summary, run: Run, patterns: list[Pattern]) -> _PatternTotal | None:
     """None unless they take enough time."""
     time_s, busy = time_per_step_s(run, sum(pattern.time_ns for pattern in patterns)), recorded_busy_s(summary)
     if not time_s or not busy or time_s < WORTHWHILE_SHARE * busy:
         return None
     steps = len(summary.steps)
-    return _Found(
+    return _PatternTotal(
         worst=max(patterns, key=lambda pattern: pattern.time_ns),
         layers=len(patterns),
         kernels=sum(pattern.count for pattern in patterns) / steps,
@@ -63,7 +63,7 @@ def unfused_attention(summary: Summary, run: Run) -> Iterator[Finding]:
         for pattern in _of_kind(run, "attention")
         if not 0 < pattern.size < _SHORTEST_SEQUENCE and _way_to_fuse(run, pattern.layer)
     ]
-    found = _found(summary, run, patterns)
+    found = _pattern_total(summary, run, patterns)
     if found is None:
         return
     layer, over = found.worst.layer, f" over {found.worst.size:,} positions" if found.worst.size else ""
@@ -93,7 +93,7 @@ def _way_to_fuse(run: Run, name: str | None) -> str | None:
 
 def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:
     """Group normalisation has no kernel for channels last, so a model that has it gets slower."""
-    found = _found(summary, run, _of_kind(run, "layout"))
+    found = _pattern_total(summary, run, _of_kind(run, "layout"))
     if found is None or any("group_norm" in row.name for row in summary.operators):
         return
     layout = "channels_last_3d" if found.worst.size == _AXES_OF_VOLUMES else "channels_last"
@@ -106,7 +106,7 @@ def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:
 
 
 def unaligned_shapes(summary: Summary, run: Run) -> Iterator[Finding]:
-    found = _found(summary, run, _of_kind(run, "unaligned"))
+    found = _pattern_total(summary, run, _of_kind(run, "unaligned"))
     if found is None:
         return
     aligned = achievable(peaks_of(summary.device.name), found.worst.dtype, found.flops, found.moved_bytes)
@@ -115,7 +115,7 @@ def unaligned_shapes(summary: Summary, run: Run) -> Iterator[Finding]:
         yield Finding("unaligned-shapes", _unaligned_message(found, aligned), layer=found.worst.layer, saves_s=saves)
 
 
-def _unaligned_message(found: _Found, aligned: Achievable | None) -> str:
+def _unaligned_message(found: _PatternTotal, aligned: Achievable | None) -> str:
     size, layer = found.worst.size, found.worst.layer
     who = "Matmuls" if layer is None else f"The matmuls of {layer or '(root)'}"
     if found.layers > 1:

@@ -20,10 +20,10 @@ _FLOAT32_SHARE = 0.25  # of the FLOPs, or of the time where they have no dtypes
 _MIXED_SHARE = 0.25  # of the FLOPs: with less in half precision, a run is not mixed
 _NEARLY_ALL = 0.95  # of the matmuls' time
 _HALF, _SINGLE = ("bfloat16", "float16"), ("float32", "tf32")
-_ID = "fp32-products"
+_FLOAT32_ID = "fp32-products"
 
 
-class _Matmuls(NamedTuple):
+class _Float32Matmuls(NamedTuple):
     """Those of one step that run in float32."""
 
     dtype: str  # "float32" or "tf32", whichever needs more time
@@ -68,10 +68,10 @@ def _by_kernel_names(summary: Summary, passes: Work, peaks: Peaks) -> Finding | 
         return None
     steps = len(summary.steps)
     have_all_flops = not passes.unknown and time_s >= _NEARLY_ALL * passes.counted_ns / 1e9
-    matmuls = _Matmuls("float32", passes.flops / steps if have_all_flops else None, time_s / steps)
+    matmuls = _Float32Matmuls("float32", passes.flops / steps if have_all_flops else None, time_s / steps)
     gain, saves = _gain(matmuls, peaks)
     message = f"{percent(share)} of the kernels' time goes to matmuls in float32. {gain} {_ways_to_switch(peaks)}"
-    return Finding(_ID, message, saves_s=saves)
+    return Finding(_FLOAT32_ID, message, saves_s=saves)
 
 
 def _in_a_plain_run(run: Run, passes: Work, peaks: Peaks) -> Finding | None:
@@ -81,7 +81,7 @@ def _in_a_plain_run(run: Run, passes: Work, peaks: Peaks) -> Finding | None:
         return None
     gain, saves = _gain(_matmuls_in(run, list(_work_by_layer(run).values()), plain, peaks), peaks)
     message = f"{percent(share)} of the FLOPs run in float32. {gain} {_ways_to_switch(peaks)}"
-    return Finding(_ID, message, saves_s=saves)
+    return Finding(_FLOAT32_ID, message, saves_s=saves)
 
 
 def _ways_to_switch(peaks: Peaks) -> str:
@@ -109,7 +109,7 @@ def _in_a_mixed_run(run: Run, passes: Work, peaks: Peaks) -> Finding | None:
         f"In this mixed-precision run, {percent(_flops_in(single, _SINGLE) / passes.flops)} of the FLOPs still run in "
         f"float32, in {worst or '(root)'}{others}. {gain} Unless the precision is needed, run them under autocast."
     )
-    return Finding(_ID, message, layer=worst if worst in run.model.layers else None, saves_s=saves)
+    return Finding(_FLOAT32_ID, message, layer=worst if worst in run.model.layers else None, saves_s=saves)
 
 
 def _can_switch(run: Run, name: str) -> bool:
@@ -129,7 +129,7 @@ def _work_by_layer(run: Run) -> dict[str, Work]:
     return layers
 
 
-def _matmuls_in(run: Run, layers: list[Work], dtypes: tuple[str, ...], peaks: Peaks) -> _Matmuls:
+def _matmuls_in(run: Run, layers: list[Work], dtypes: tuple[str, ...], peaks: Peaks) -> _Float32Matmuls:
     """A layer's matmuls of several dtypes share its time as they would at their peaks."""
     time_ns = 0.0
     for work in layers:
@@ -137,10 +137,12 @@ def _matmuls_in(run: Run, layers: list[Work], dtypes: tuple[str, ...], peaks: Pe
             time_ns += (work.counted_ns or work.time_ns) * own_s / _time_at_peak_s(work, tuple(work.dtype_flops), peaks)
     summed = total(layers)
     dtype = max(dtypes, key=lambda dtype: _time_at_peak_s(summed, (dtype,), peaks))
-    return _Matmuls(dtype, _flops_in(summed, dtypes) / len(run.tally.steps), time_per_step_s(run, round(time_ns)))
+    return _Float32Matmuls(
+        dtype, _flops_in(summed, dtypes) / len(run.tally.steps), time_per_step_s(run, round(time_ns))
+    )
 
 
-def _gain(matmuls: _Matmuls, peaks: Peaks) -> tuple[str, float | None]:
+def _gain(matmuls: _Float32Matmuls, peaks: Peaks) -> tuple[str, float | None]:
     """The sum in words, and the time that half precision takes off a step."""
     half, flops, time_s = _half(peaks), matmuls.flops, matmuls.time_s
     slow, fast = peaks.for_dtype(matmuls.dtype) or peaks.flops_per_s["float32"], peaks.flops_per_s[half]

@@ -16,17 +16,20 @@ _FEWEST_STRETCHES, _MOST_STRETCHES = 8, 24
 _EARLY_SHARE, _LATE_SHARE = 1 / 6, 1 / 4  # of the stretches
 _LONG_RUN_S = 30  # another process may well hold up a good part of a shorter one
 _SHORT_RUN_RATIO, _LONG_RUN_RATIO = 1.5, 1.25
-_NOTABLE_S = 0.25  # lost over the whole run
+_NOTABLE_LOSS_S = 0.25  # lost over the whole run
 _SAME_LOOP_WITHIN = 0.05
 
-_Measure = Callable[[Cycle], float | None]
-_AMOUNTS_OF_WORK: tuple[_Measure, ...] = (
+_CycleFigure = Callable[[Cycle], float | None]
+_AMOUNTS_OF_WORK: tuple[_CycleFigure, ...] = (
     lambda cycle: _load(cycle).samples,
     lambda cycle: _load(cycle).size,
     lambda cycle: _load(cycle).pairs,
     lambda cycle: cycle.updates,
 )
-_SIGNS_OF_ANOTHER_LOOP: tuple[_Measure, ...] = (lambda cycle: _load(cycle).nodes, lambda cycle: _load(cycle).weights)
+_SIGNS_OF_ANOTHER_LOOP: tuple[_CycleFigure, ...] = (
+    lambda cycle: _load(cycle).nodes,
+    lambda cycle: _load(cycle).weights,
+)
 
 
 def slowing_down(summary: Summary, run: Run) -> Iterator[Finding]:
@@ -45,7 +48,7 @@ def slowing_down(summary: Summary, run: Run) -> Iterator[Finding]:
     total_s = sum(map(_time_s, cycles))
     ratio = _LONG_RUN_RATIO if total_s >= _LONG_RUN_S else _SHORT_RUN_RATIO
     lost_s = sum(max(0.0, _time_s(stretch) - due_s * stretch.steps) for stretch in stretches)
-    if not due_s or fastest_s < max(ratio * due_s, due_s + NOISE_S) or lost_s < _NOTABLE_S:
+    if not due_s or fastest_s < max(ratio * due_s, due_s + NOISE_S) or lost_s < _NOTABLE_LOSS_S:
         return
     waits_s = _typical(early, _wait_s), _typical(late, _wait_s)
     message = (
@@ -86,7 +89,7 @@ def _growth_of_work(early: list[Cycle], late: list[Cycle]) -> float:
     return max([1.0, *(after / before for before, after in amounts if before)])
 
 
-def _typical(stretches: list[Cycle], measure: _Measure) -> float:
+def _typical(stretches: list[Cycle], measure: _CycleFigure) -> float:
     """For each step. 0 where it is unknown."""
     return median((measure(stretch) or 0) / stretch.steps for stretch in stretches)
 

@@ -39,7 +39,7 @@ _OWN_CALLS = {
 _OTHER_ADVICE = "Use an operator whose result does not have to reach the host."
 
 
-class _Setting(NamedTuple):
+class _LibrarySetting(NamedTuple):
     """A library's line cannot be edited, but a setting may avoid it."""
 
     function: str  # a pattern for its start
@@ -49,19 +49,23 @@ class _Setting(NamedTuple):
 
 _LIGHTNING = r"(pytorch_)?lightning"
 _SETTINGS = (
-    _Setting(
+    _LibrarySetting(
         r"transformers\.trainer\.(_inner_training_loop|_run_epoch)",
         ("aten::is_nonzero",),
         "It is the Trainer's check for NaN: give TrainingArguments logging_nan_inf_filter=False. That changes only "
         "the loss that it logs.",
     ),
-    _Setting(r"transformers\.trainer\._maybe_log_save_evaluate", (), "Raise logging_steps in TrainingArguments."),
-    _Setting(r"transformers\.trainer\.\w*input_tokens", (), "Leave include_num_input_tokens_seen off."),
-    _Setting(r"transformers\.(trainer\._prepare_input|tokenization)|accelerate\.", ("to_device",), TRAINER_COPIES),
-    _Setting(r"torchmetrics\.\S*(validation|check)", (), "Give the metric validate_args=False."),
-    _Setting(_LIGHTNING + r"\S*to_tensor", (), "Give self.log a tensor that is on the GPU, not a number."),
-    _Setting(_LIGHTNING + r"\S*batch_to", ("to_device",), "Give the DataLoader pin_memory=True."),
-    _Setting(
+    _LibrarySetting(
+        r"transformers\.trainer\._maybe_log_save_evaluate", (), "Raise logging_steps in TrainingArguments."
+    ),
+    _LibrarySetting(r"transformers\.trainer\.\w*input_tokens", (), "Leave include_num_input_tokens_seen off."),
+    _LibrarySetting(
+        r"transformers\.(trainer\._prepare_input|tokenization)|accelerate\.", ("to_device",), TRAINER_COPIES
+    ),
+    _LibrarySetting(r"torchmetrics\.\S*(validation|check)", (), "Give the metric validate_args=False."),
+    _LibrarySetting(_LIGHTNING + r"\S*to_tensor", (), "Give self.log a tensor that is on the GPU, not a number."),
+    _LibrarySetting(_LIGHTNING + r"\S*batch_to", ("to_device",), "Give the DataLoader pin_memory=True."),
+    _LibrarySetting(
         _LIGHTNING + r"\S*to_item",
         (),
         "Lightning reads what is logged with prog_bar=True after every batch, even with no bar, and the rest every "

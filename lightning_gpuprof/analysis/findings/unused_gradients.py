@@ -15,7 +15,7 @@ from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.summary import Finding
 from lightning_gpuprof.units import percent, scaled, seconds
 
-_SHARE = 0.01  # of the parameters that get gradients
+_UNUSED_SHARE = 0.01  # of the parameters that get gradients
 
 
 def unused_gradients(run: Run) -> Iterator[Finding]:
@@ -23,11 +23,11 @@ def unused_gradients(run: Run) -> Iterator[Finding]:
     unused = {name: layer.unoptimized_params for name, layer in layers.items() if layer.unoptimized_params}
     with_gradients = sum(layer.trainable_params for layer in layers.values() if layer.grad_bytes)
     count = sum(unused.values())
-    if not count or count < _SHARE * with_gradients:
+    if not count or count < _UNUSED_SHARE * with_gradients:
         return
-    name = _home(run, unused)
+    name = _holder_of(run, unused)
     where = "in" if all(is_inside(layer, name) for layer in unused) else "among them those of"
-    saves = _saves_s(run, unused)
+    saves = _unused_backward_s(run, unused)
     cost = f", which takes {seconds(saves)}" if saves else ""
     message = (
         f"{scaled(count)} parameters ({percent(count / max(count, with_gradients))} of those that get gradients), "
@@ -39,7 +39,7 @@ def unused_gradients(run: Run) -> Iterator[Finding]:
     yield Finding("unused-gradients", message, layer=name, source=source, saves_s=saves)
 
 
-def _home(run: Run, unused: dict[str, int]) -> str:
+def _holder_of(run: Run, unused: dict[str, int]) -> str:
     """The module that holds them all; if that is the whole model, the largest part that holds nothing else."""
     if ancestor := common_ancestor(list(unused)):
         return ancestor
@@ -49,7 +49,7 @@ def _home(run: Run, unused: dict[str, int]) -> str:
     return next((name for name in candidates if not any(is_inside(other, name) for other in learning)), candidates[-1])
 
 
-def _saves_s(run: Run, unused: dict[str, int]) -> float | None:
+def _unused_backward_s(run: Run, unused: dict[str, int]) -> float | None:
     """All of backward before the first parameter that learns. Later layers must still pass gradients on."""
     layers = run.model.layers
     wholly_unused = {name for name, count in unused.items() if count >= layers[name].trainable_params}

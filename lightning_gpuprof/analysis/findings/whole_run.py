@@ -14,8 +14,8 @@ from lightning_gpuprof.units import scaled
 
 _SETTLING_SHARE = 0.25  # of the run, in which caches fill and heaps find their size
 _FLAT_SHARE = 0.05  # of the rise: below this it has not begun
-_FEWEST_STEPS, _SHORTEST_SHARE = 40, 0.125
-_STRETCHES = 6
+_FEWEST_RISING_STEPS, _SHORTEST_SHARE = 40, 0.125
+_GROWTH_STRETCHES = 6
 _ONE_OFF_RATIO = 1.5  # to the usual rate; what a stretch has beyond it is no part of the trend
 _STEADY_SHARE = 0.4  # of the usual rate, which every stretch must reach
 _LASTING_SHARE = 0.7  # of the rate at first, which the last stretches must reach
@@ -29,7 +29,7 @@ _KEPT_TENSORS = (
 _CACHES = "Batches of ever new shapes also fill the kernels' caches: pad them to a few sizes."
 
 
-class _Level(NamedTuple):
+class _MemoryLevel(NamedTuple):
     step: int
     bytes: int
 
@@ -53,8 +53,8 @@ def loss_not_finite(periods: Sequence[Period]) -> Iterator[Finding]:
 
 def memory_growth(samples: Sequence[MemorySample]) -> Iterator[Finding]:
     """One finding for each of GPU and host memory that rises at a steady rate up to the latest sample."""
-    device = [_Level(sample.step, sample.device_bytes) for sample in samples if sample.device_bytes is not None]
-    host = [_Level(sample.step, sample.host_bytes) for sample in samples if sample.host_bytes is not None]
+    device = [_MemoryLevel(sample.step, sample.device_bytes) for sample in samples if sample.device_bytes is not None]
+    host = [_MemoryLevel(sample.step, sample.host_bytes) for sample in samples if sample.host_bytes is not None]
     for name, levels, advice in (
         ("GPU memory", device, _KEPT_TENSORS),
         ("Host memory", host, f"{_KEPT_TENSORS} {_CACHES}"),
@@ -70,27 +70,27 @@ def memory_growth(samples: Sequence[MemorySample]) -> Iterator[Finding]:
             )
 
 
-def _since_rise_began(levels: list[_Level]) -> list[_Level]:
+def _since_rise_began(levels: list[_MemoryLevel]) -> list[_MemoryLevel]:
     """Empty if that is too short a part of the run to tell."""
     if not levels:
         return []
     start, end = levels[0].step, levels[-1].step
     warm = [level for level in dict(levels).items() if level[0] >= start + WARM_UP_STEPS]
     unsettled = sum(step <= start + _SETTLING_SHARE * (end - start) for step, _ in warm)
-    settled = [_Level(*level) for level in warm[max(0, unsettled - 1) :]]
+    settled = [_MemoryLevel(*level) for level in warm[max(0, unsettled - 1) :]]
     if not settled:
         return []
     base = settled[0].bytes
     flat = base + _FLAT_SHARE * max(0, settled[-1].bytes - base)
     rising = settled[max(index for index, level in enumerate(settled) if level.bytes <= flat) :]
-    return rising if end - rising[0].step >= max(_FEWEST_STEPS, _SHORTEST_SHARE * (end - start)) else []
+    return rising if end - rising[0].step >= max(_FEWEST_RISING_STEPS, _SHORTEST_SHARE * (end - start)) else []
 
 
-def _steady_rate(levels: list[_Level]) -> float | None:
+def _steady_rate(levels: list[_MemoryLevel]) -> float | None:
     """Bytes a step. A leak lifts the floor of every stretch alike; a cache levels off, and a one-off rise lifts one."""
-    if len(levels) < _STRETCHES:
+    if len(levels) < _GROWTH_STRETCHES:
         return None
-    edges = [len(levels) * index // _STRETCHES for index in range(_STRETCHES + 1)]
+    edges = [len(levels) * index // _GROWTH_STRETCHES for index in range(_GROWTH_STRETCHES + 1)]
     floors = [min(levels[start:end], key=lambda level: level.bytes) for start, end in pairwise(edges)]
     rates = [(after.bytes - before.bytes) / (after.step - before.step) for before, after in pairwise(floors)]
     rate = median(rates)

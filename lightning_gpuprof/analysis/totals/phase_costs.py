@@ -19,13 +19,13 @@ _FOR_EACH_BATCH = ("data", "transfer")  # one step may do these for a whole upda
 _PARTS_OF_OTHER = ("clip", "zero_grad")
 
 
-class _StepTimes(NamedTuple):
+class _TimePerStep(NamedTuple):
     mean: float
     lowest: float
     highest: float
 
     @classmethod
-    def of(cls, times: list[float]) -> "_StepTimes":
+    def of(cls, times: list[float]) -> "_TimePerStep":
         return cls(fmean(times), min(times), max(times))
 
 
@@ -69,9 +69,9 @@ def time_per_step_s(run: Run, phase: str) -> float | None:
     return None if times is None else times.mean
 
 
-def _time_per_step(run: Run, phase: str) -> _StepTimes | None:
+def _time_per_step(run: Run, phase: str) -> _TimePerStep | None:
     if phase in _FOR_EACH_BATCH and (fetched := run.tally.sum.fetched_batches) is not None:
-        return _StepTimes.of([run.phase(phase).time_ns / 1e9 / fetched]) if fetched else None
+        return _TimePerStep.of([run.phase(phase).time_ns / 1e9 / fetched]) if fetched else None
     updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if step.updated]
     accumulating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if not step.updated]
     cycle = run.steps_per_update
@@ -81,12 +81,12 @@ def _time_per_step(run: Run, phase: str) -> _StepTimes | None:
             return None
         accumulating = accumulating or [0.0]  # known without a recorded step: the optimizer does not run in one
     if not (needs_weights and updating and accumulating):
-        return _StepTimes.of(updating + accumulating)
+        return _TimePerStep.of(updating + accumulating)
 
     def weighted(pick: Callable[[list[float]], float]) -> float:
         return over_a_cycle(pick(updating), pick(accumulating), cycle)
 
-    return _StepTimes(mean=weighted(fmean), lowest=weighted(min), highest=weighted(max))
+    return _TimePerStep(mean=weighted(fmean), lowest=weighted(min), highest=weighted(max))
 
 
 def _wall_s(run: Run, phase: str) -> float | None:

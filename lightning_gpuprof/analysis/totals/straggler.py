@@ -38,7 +38,7 @@ class _Spread(NamedTuple):
         return min(self.lowest - other.lowest, self.middle - other.middle)
 
 
-class _Figure:
+class _AcrossRanks:
     """One figure of all ranks, beside that of the usual rank."""
 
     def __init__(self, ranks: list[RankTotal], values_of: Callable[[RankTotal], list[float]]) -> None:
@@ -50,7 +50,7 @@ class _Figure:
         self.usual = self._usual.lowest
 
     @classmethod
-    def recorded(cls, ranks: list[RankTotal], name: str) -> "_Figure":
+    def recorded(cls, ranks: list[RankTotal], name: str) -> "_AcrossRanks":
         figure: Callable[[OwnTime], float] = attrgetter(name)
         return cls(ranks, lambda rank: list(map(figure, rank.own_times)))
 
@@ -65,7 +65,7 @@ def holdup_of(ranks: list[RankTotal]) -> Holdup | None:
     """The largest lag of the rank that is furthest behind; None if no rank is far enough."""
     if len(ranks) < 2 or not all(rank.communicates for rank in ranks):
         return None
-    lags = _Lags(ranks)
+    lags = _LagFinder(ranks)
     by_rank = [lags.of(rank) for rank in ranks]
     behind_s = [sum(holdup.lag_s for holdup in holdups) for holdups in by_rank]
     last = behind_s.index(max(behind_s))
@@ -76,23 +76,23 @@ def holdup_of(ranks: list[RankTotal]) -> Holdup | None:
     return max(by_rank[last], key=attrgetter("lag_s"))._replace(communication_s=least_wait_s)
 
 
-class _Lags:
+class _LagFinder:
     """Finds a rank's lags that stand out of the noise."""
 
     def __init__(self, ranks: list[RankTotal]) -> None:
         if all(rank.data_wait_s is not None for rank in ranks):
-            self._data = _Figure(ranks, lambda rank: [rank.data_wait_s or 0.0])
+            self._data = _AcrossRanks(ranks, lambda rank: [rank.data_wait_s or 0.0])
         else:
-            self._data = _Figure.recorded(ranks, "data_s")
+            self._data = _AcrossRanks.recorded(ranks, "data_s")
         if ranks[0].gpu:
-            self._compute = _Figure.recorded(ranks, "compute_s")
+            self._compute = _AcrossRanks.recorded(ranks, "compute_s")
         else:  # other processes hold up another layer in each step
-            self._compute = _Figure(ranks, lambda rank: [rank.undisturbed_s] if rank.own_times else [])
-        self._paused = _Figure(ranks, lambda rank: sorted(own.paused_s for own in rank.own_times)[:1])
+            self._compute = _AcrossRanks(ranks, lambda rank: [rank.undisturbed_s] if rank.own_times else [])
+        self._paused = _AcrossRanks(ranks, lambda rank: sorted(own.paused_s for own in rank.own_times)[:1])
         self._flops, self._host, self._running = (
-            _Figure.recorded(ranks, name) for name in ("flops", "host_s", "running_s")
+            _AcrossRanks.recorded(ranks, name) for name in ("flops", "host_s", "running_s")
         )
-        self._luck = _Figure(ranks, lambda rank: [rank.recorded_load_ratio or 1.0])
+        self._luck = _AcrossRanks(ranks, lambda rank: [rank.recorded_load_ratio or 1.0])
 
     def of(self, rank: RankTotal) -> list[Holdup]:
         return list(filter(None, (self._in_data(rank), self._in_compute(rank), self._on_the_host(rank))))

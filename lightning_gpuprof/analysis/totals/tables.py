@@ -26,13 +26,13 @@ def layer_rows(run: Run, meter: Meter) -> list[LayerRow]:
             figures[key] = None if by_layer is None else by_layer.get(name, 0)
         module_type = modules[name].type if name in modules else None
         if name in modules:
-            figures["dtype"] = _dtype(works["forward"].get(name)) or modules[name].input_dtype
+            figures["dtype"] = _main_dtype(works["forward"].get(name)) or modules[name].input_dtype
             figures["input_shapes"] = modules[name].input_shapes
         rows.append(LayerRow(name=name, type=module_type, calls=summed.layer_calls.get(name, 0), **figures))
     return rows
 
 
-def _dtype(work: Work | None) -> str | None:
+def _main_dtype(work: Work | None) -> str | None:
     """That of most of the FLOPs."""
     flops = {} if work is None else work.dtype_flops
     return max(flops.keys() - {"unknown"}, key=lambda dtype: (flops[dtype], dtype), default=None)

@@ -36,13 +36,13 @@ _HEADINGS = {
 }
 
 
-class _Difference(NamedTuple):
+class _LayerDifference(NamedTuple):
     layer: str
     run: str
     cells: dict[Measure, Cell]
 
 
-class _Change(NamedTuple):
+class _OperatorChange(NamedTuple):
     operator: str
     run: str
     before: InRun
@@ -55,7 +55,7 @@ def layer_differences(comparison: SideBySide, view: View) -> Table:
     rankings = ranking_measures(comparison, layers)
     rows_asked_for = view.depth is not None or view.by_type
     rows_each = len(layers) if rows_asked_for else max(2, BLOCKS // max(1, len(rankings)))
-    shown: list[_Difference] = []
+    shown: list[_LayerDifference] = []
     differing = 0
     for index, measure in rankings.items():
         ranked = _ranked(layers, index, measure)
@@ -63,8 +63,8 @@ def layer_differences(comparison: SideBySide, view: View) -> Table:
         for layer in view.first(ranked, default=rows_each):
             run, baseline = layer.runs[index], layer.runs[comparison.baseline_index]
             cells = {column: column.difference(run, baseline) for column in _HEADINGS}
-            shown.append(_Difference(label_of[layer.name], comparison.runs[index].name, cells))
-    names: Columns[_Difference] = {"type" if view.by_type else "layer": lambda row: row.layer}
+            shown.append(_LayerDifference(label_of[layer.name], comparison.runs[index].name, cells))
+    names: Columns[_LayerDifference] = {"type" if view.by_type else "layer": lambda row: row.layer}
     if len(comparison.others) > 1:
         names["run"] = lambda row: row.run
     columns = [column for column in _HEADINGS if any(row.cells[column].value for row in shown)]
@@ -152,21 +152,21 @@ def operator_differences(comparison: SideBySide, view: View) -> list[Table]:
 def _changes(
     what: str, operators: list[ComparedOperator], comparison: SideBySide, others: list[int], view: View
 ) -> Table:
-    shown: list[_Change] = []
+    shown: list[_OperatorChange] = []
     changed = 0
     for index in others:
         run_name = comparison.runs[index].name
         changes = [
-            _Change(row.name, run_name, before=row.runs[comparison.baseline_index], after=row.runs[index])
+            _OperatorChange(row.name, run_name, before=row.runs[comparison.baseline_index], after=row.runs[index])
             for row in operators
         ]
         ranked = sorted(filter(_size, changes), key=_size, reverse=True)
         changed += len(ranked)
         shown += view.first(ranked, default=max(2, _OPERATOR_ROWS // len(others)))
-    names: Columns[_Change] = {what: lambda row: plain_name(row.operator)}
+    names: Columns[_OperatorChange] = {what: lambda row: plain_name(row.operator)}
     if len(comparison.others) > 1:
         names["run"] = lambda row: row.run
-    figures: Columns[_Change] = {
+    figures: Columns[_OperatorChange] = {
         "change": lambda row: change("time_s", row.after.difference["time_s"]),
         "baseline\ntime": lambda row: amount("time_s", row.before.per_step["time_s"]),
         "time": lambda row: amount("time_s", row.after.per_step["time_s"]),
@@ -185,5 +185,5 @@ def _changes(
     )
 
 
-def _size(row: _Change) -> float:
+def _size(row: _OperatorChange) -> float:
     return abs(row.after.difference["time_s"] or 0)

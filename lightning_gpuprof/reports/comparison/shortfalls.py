@@ -13,7 +13,7 @@ from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent, seconds, times
 
-_ROWS = 12
+_SHORTFALL_ROWS = 12
 
 
 class _Shortfall(NamedTuple):
@@ -34,10 +34,10 @@ def shortfalls(comparison: SideBySide, view: View) -> list[Table]:
         if comparison.baseline_index in (measured, predicted)
         and is_like_for_like(comparison.summaries[measured], comparison.summaries[predicted])
     ]
-    return [_table(comparison, pair, in_blocks(comparison, view)) for pair in pairs]
+    return [_shortfall_table(comparison, pair, in_blocks(comparison, view)) for pair in pairs]
 
 
-def _table(comparison: SideBySide, pair: tuple[int, int], view: View) -> Table:
+def _shortfall_table(comparison: SideBySide, pair: tuple[int, int], view: View) -> Table:
     tolerance = 2 * kernel_time_error(comparison.runs[pair[1]].device)
     label_of = labels(comparison, view)
     slow = []
@@ -51,7 +51,7 @@ def _table(comparison: SideBySide, pair: tuple[int, int], view: View) -> Table:
     margin = f"more than {percent(tolerance)} slower, twice the mean error to expect of a kernel on this GPU"
     if not slow:
         return Table(title, ["layer"], [["none"]], footer=f"No layer is {margin}.")
-    shown = view.first(slow, default=_ROWS)
+    shown = view.first(slow, default=_SHORTFALL_ROWS)
     columns: Columns[_Shortfall] = {
         "layer": lambda row: row.layer,
         "pass": lambda row: row.phase,

@@ -22,7 +22,7 @@ class _Series(NamedTuple):
     read: Callable[[Point], float | None]
 
 
-class _Measure(NamedTuple):
+class _HistoryPlot(NamedTuple):
     series: tuple[_Series, ...]  # the first sets the scale
     write: Callable[[float], str]
     starts_high: bool = False  # its first value is no outlier, however far it falls
@@ -41,17 +41,17 @@ def _bytes(size: float) -> str:
     return scaled(size, "B")
 
 
-_MEASURES = (
-    _Measure(
+_HISTORY_PLOTS = (
+    _HistoryPlot(
         (
             _Series("step", "step time", lambda point: point.step_time_s),
             _Series("data", "data wait", lambda point: point.data_wait_s),
         ),
         seconds,
     ),
-    _Measure((_Series("saved", "GPU memory between steps", lambda point: point.device_bytes),), _bytes),
-    _Measure((_Series("optimizer", "host memory", lambda point: point.host_bytes),), _bytes),
-    _Measure((_Series("forward", "loss", lambda point: point.loss),), whole_run.loss_value, starts_high=True),
+    _HistoryPlot((_Series("saved", "GPU memory between steps", lambda point: point.device_bytes),), _bytes),
+    _HistoryPlot((_Series("optimizer", "host memory", lambda point: point.host_bytes),), _bytes),
+    _HistoryPlot((_Series("forward", "loss", lambda point: point.loss),), whole_run.loss_value, starts_high=True),
 )
 
 
@@ -65,7 +65,7 @@ def history_chart(summary: Summary) -> HistoryChart | None:
         length=whole_run.length(history),
         activities=activities,
         bar=of_parts({"Wall time": activities}).bars[0],
-        plots=[plot for measure in _MEASURES if (plot := _plot(measure, history.points, columns))],
+        plots=[plot for measure in _HISTORY_PLOTS if (plot := _plot(measure, history.points, columns))],
         columns=columns,
         ticks=step_ticks(stretches),
     )
@@ -77,12 +77,12 @@ def _stretches(history: History) -> list[range]:
 
 
 def _figures(point: Point) -> Iterator[str]:
-    for measure in _MEASURES:
+    for measure in _HISTORY_PLOTS:
         values = {series.name: series.read(point) for series in measure.series}
         yield from (f"{name}: {measure.write(value)}" for name, value in values.items() if value is not None)
 
 
-def _plot(measure: _Measure, points: list[Point], columns: list[Band]) -> Plot | None:
+def _plot(measure: _HistoryPlot, points: list[Point], columns: list[Band]) -> Plot | None:
     curves = [Curve(kind, name, list(map(read, points))) for kind, name, read in measure.series]
     values = [value for value in curves[0].values if value is not None]
     reach = reach_of(values)

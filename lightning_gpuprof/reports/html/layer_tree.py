@@ -36,7 +36,7 @@ _VIEWS = {
 }
 
 
-class _Heading(NamedTuple):
+class _ColumnHeading(NamedTuple):
     tab: str
     group: str
     label: str
@@ -46,7 +46,7 @@ class _Heading(NamedTuple):
     verdicts: bool = False  # whether less is better; not so for noisy times, nor for another batch
 
 
-class _Row(NamedTuple):
+class _TreeRow(NamedTuple):
     name: str
     type: str | None
     cells: list[Cell]
@@ -54,10 +54,10 @@ class _Row(NamedTuple):
     inputs: str = ""
 
 
-class _Rows(NamedTuple):
-    subtrees: list[_Row]
-    own: list[_Row]
-    types: list[_Row]
+class _TreeRows(NamedTuple):
+    subtrees: list[_TreeRow]
+    own: list[_TreeRow]
+    types: list[_TreeRow]
 
 
 def run_tree(summary: Summary, view: View) -> dict[str, Any]:
@@ -70,16 +70,16 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
         if _has_value(map(column.read, layers))
     }
 
-    def written(rows: list[LayerRow], fused: FusedRows) -> list[_Row]:
+    def written(rows: list[LayerRow], fused: FusedRows) -> list[_TreeRow]:
         shown = list(map(layer_columns(summary, fused).__getitem__, headings))
         return [
-            _Row(row.name, row.type, [column.read(row) for column in shown], inputs=dtype_and_shapes(row))
+            _TreeRow(row.name, row.type, [column.read(row) for column in shown], inputs=dtype_and_shapes(row))
             for row in rows
         ]
 
     subtrees = rollup.subtrees(layers)
     parents = {row.name.rpartition(".")[0] for row in subtrees}
-    rows = _Rows(
+    rows = _TreeRows(
         subtrees=written(subtrees, fused_subtrees(summary)),
         own=written([row for row in layers if row.name in parents], own_fused),
         types=written(rollup.by_type(layers), fused_rows(summary, View(by_type=True))),
@@ -88,10 +88,10 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
     return _tree(headings.values(), rows, view, _RUN_DIGITS, marks)
 
 
-def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tuple[Column, _Heading]]:
-    def headed(key: str, tab: str, bar: str = "") -> tuple[Column, _Heading]:
+def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tuple[Column, _ColumnHeading]]:
+    def headed(key: str, tab: str, bar: str = "") -> tuple[Column, _ColumnHeading]:
         column = columns[key]
-        return column, _Heading(tab, column.group.capitalize(), column.label, column.unit, bar)
+        return column, _ColumnHeading(tab, column.group.capitalize(), column.label, column.unit, bar)
 
     is_timed = any(map(pass_time, summary.layers))
     yield headed("share", "Compute", bar="share")
@@ -112,7 +112,7 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
     figures = [run.per_step for layer in own for run in layer.runs]
     measures = [measure for measure in MEASURES if any(row[key] for row in figures for key in measure.keys)]
     headings = [
-        _Heading(
+        _ColumnHeading(
             measure.tab,
             "",
             f"{run.name} ({run.drawback})" if run.drawback else run.name,
@@ -125,13 +125,13 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
         for index, run in enumerate(comparison.runs)
     ]
 
-    def written(layer: ComparedLayer) -> _Row:
+    def written(layer: ComparedLayer) -> _TreeRow:
         baseline = layer.runs[comparison.baseline_index]
         cells = [measure.value(run) for measure in measures for run in layer.runs]
         differences = [measure.difference(run, baseline) for measure in measures for run in layer.runs]
-        return _Row(layer.name, layer.type, cells, differences)
+        return _TreeRow(layer.name, layer.type, cells, differences)
 
-    rows = _Rows(
+    rows = _TreeRows(
         subtrees=list(map(written, comparison.layers(rollup.subtrees, fused_subtrees))),
         own=list(map(written, own)),
         types=list(map(written, compared_layers(comparison, View(by_type=True)))),
@@ -144,14 +144,16 @@ def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
     return _tree(headings, rows, in_blocks(comparison, view), RANKED_DIGITS, marks)
 
 
-def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int, marks: list[str]) -> dict[str, Any]:
+def _tree(
+    headings: Iterable[_ColumnHeading], rows: _TreeRows, view: View, digits: int, marks: list[str]
+) -> dict[str, Any]:
     index_of: dict[tuple[str, float | str | None], int] = {}
 
     @functools.cache
     def index(cell: Cell) -> int:
         return index_of.setdefault((cell.text, _rounded(cell, digits)), len(index_of))
 
-    def packed(row: _Row, parent: int, last_part: str | None) -> list[object]:
+    def packed(row: _TreeRow, parent: int, last_part: str | None) -> list[object]:
         return [parent, last_part, row.type, row.inputs, list(map(index, row.cells)), list(map(index, row.differences))]
 
     return {
@@ -169,7 +171,7 @@ def _tree(headings: Iterable[_Heading], rows: _Rows, view: View, digits: int, ma
     }
 
 
-def _nested(rows: _Rows) -> Iterator[tuple[_Row, int, str | None]]:
+def _nested(rows: _TreeRows) -> Iterator[tuple[_TreeRow, int, str | None]]:
     """Each module with all that is below it, and then the own cost of those that have children.
 
     With each row come its parent's index and the last part of its name.

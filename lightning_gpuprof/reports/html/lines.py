@@ -18,14 +18,14 @@ class Curve(NamedTuple):
     values: Sequence[float | None]  # one for each column
 
 
-class Line(NamedTuple):
+class PlotLine(NamedTuple):
     kind: str
     name: str
     path: str  # in a box of 100 by 100
 
 
 class Plot(NamedTuple):
-    lines: list[Line]
+    lines: list[PlotLine]
     ticks: list[Level]
     is_cut: bool  # some values lie beyond its edge
 
@@ -65,7 +65,7 @@ def plot_of(
     lines = []
     for kind, name, values in curves:
         if path := _path([None if value is None else height(value) for value in values], columns):
-            lines.append(Line(kind, name, path))
+            lines.append(PlotLine(kind, name, path))
     ticks = [Level(height(level), write(level) if level else "0") for level in _round_values(low, high, _LEVEL_TICKS)]
     is_cut = any(not low <= value <= high for curve in curves for value in curve.values if value is not None)
     return Plot(lines, ticks, is_cut)

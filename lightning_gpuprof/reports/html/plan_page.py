@@ -24,7 +24,7 @@ class PlanBar(NamedTuple):
     limit: float | None = None  # where the GPU's memory ends, as a percentage
 
 
-class Chart(NamedTuple):
+class PlanChart(NamedTuple):
     title: str
     aside: str
     methods: list[list[PlanBar]]
@@ -57,7 +57,7 @@ def _bar(plan: Plan, plans: list[Plan], text: str, segments: list[Segment], limi
     return PlanBar(numbered(plan, plans), machine(plan) + sharding, plan.fits, text, segments, limit)
 
 
-def _rates(by_method: list[list[Plan]], plans: list[Plan]) -> Chart:
+def _rates(by_method: list[list[Plan]], plans: list[Plan]) -> PlanChart:
     shown = [plan for group in by_method for plan in group]
     longest = max(rate(plan, FAST_LINKS) for plan in shown)
     unit = figures.rate_unit(plans)
@@ -72,10 +72,12 @@ def _rates(by_method: list[list[Plan]], plans: list[Plan]) -> Chart:
 
     has_ranges = any(plan.step_time_range_s for plan in shown)
     bars = [list(map(bar, group)) for group in by_method]
-    return Chart(unit.capitalize(), "of the whole job, by method; more is better", bars, legend if has_ranges else {})
+    return PlanChart(
+        unit.capitalize(), "of the whole job, by method; more is better", bars, legend if has_ranges else {}
+    )
 
 
-def _peaks(by_method: list[list[Plan]], plans: list[Plan]) -> Chart:
+def _peaks(by_method: list[list[Plan]], plans: list[Plan]) -> PlanChart:
     shown = [plan for group in by_method for plan in group]
     largest_gpu = max(plan.capacity_bytes for plan in shown)
     longest = min(max(largest_gpu, *(plan.peak_bytes for plan in shown)), _MEMORY_REACH * largest_gpu)
@@ -89,4 +91,4 @@ def _peaks(by_method: list[list[Plan]], plans: list[Plan]) -> Chart:
         return _bar(plan, plans, peak, [segment], limit=round(100 * plan.capacity_bytes / longest, 2))
 
     bars = [list(map(bar, group)) for group in by_method]
-    return Chart("Peak memory", "of one GPU; the line is at what it has usable", bars, {})
+    return PlanChart("Peak memory", "of one GPU; the line is at what it has usable", bars, {})

@@ -12,7 +12,7 @@ from lightning_gpuprof.units import scaled, seconds
 _MAX_POINTS = 400
 
 
-class Point(NamedTuple):
+class RooflinePoint(NamedTuple):
     kind: str  # a CSS class
     x: float
     y: float
@@ -27,14 +27,14 @@ class Roof(NamedTuple):
 
 
 class Roofline(NamedTuple):
-    points: list[Point]  # the largest first
+    points: list[RooflinePoint]  # the largest first
     roofs: list[Roof]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     hidden: int  # points left out
 
 
-class _Matmuls(NamedTuple):
+class _LayerMatmuls(NamedTuple):
     """The operators with FLOPs in one pass of a layer."""
 
     name: str
@@ -84,7 +84,7 @@ def roofline(summary: Summary) -> Roofline | None:
     x = _Axis([work.flops_per_byte for work in shown] + ridges)
     y = _Axis([work.flops_per_s for work in shown] + list(peaks), upwards=True)
     points = [
-        Point(
+        RooflinePoint(
             kind=work.phase,
             x=x.at(work.flops_per_byte),
             y=y.at(work.flops_per_s),
@@ -112,7 +112,7 @@ def why_missing(summary: Summary) -> str:
     return "no row has both a time for its matmuls and the bytes that they move"
 
 
-def _matmuls(summary: Summary) -> Iterator[_Matmuls]:
+def _matmuls(summary: Summary) -> Iterator[_LayerMatmuls]:
     """Bytes are only those of operators with FLOPs, so their time is used where the timer tells it."""
     if has_modules(summary.layers):
         labels = View().labels(summary.layers)
@@ -122,7 +122,7 @@ def _matmuls(summary: Summary) -> Iterator[_Matmuls]:
     for name, phase, cost in costs:
         if (flops := cost.executed_flops) and cost.moved_bytes and cost.time_s and cost.flops_per_s:
             time_s = cost.counted_time_s or cost.time_s
-            yield _Matmuls(
+            yield _LayerMatmuls(
                 name,
                 phase,
                 time_s=time_s / len(summary.steps),

@@ -13,7 +13,7 @@ _TICKS = 4  # spaces between the labels that are in view
 _ZOOMS = (1, 4, 16)
 
 
-class Mark(NamedTuple):
+class TimelineMark(NamedTuple):
     kind: str  # CSS classes
     name: str
     left: float
@@ -23,9 +23,9 @@ class Mark(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    lanes: dict[str, list[Mark]]
+    lanes: dict[str, list[TimelineMark]]
     ticks: dict[int, list[str]]  # for each zoom, at equal distances from the step's start to its end
-    longest_gap: Mark | None  # of the job's own, and not of those that profiling causes
+    longest_gap: TimelineMark | None  # of the job's own, and not of those that profiling causes
     legend: dict[str, str]
 
 
@@ -51,17 +51,17 @@ def _ticks(step_s: float, spaces: int) -> list[str]:
     return [seconds(step_s * tick / spaces) for tick in range(spaces + 1)]
 
 
-def _work(lane: str, interval: Interval, step_s: float) -> Mark:
+def _work(lane: str, interval: Interval, step_s: float) -> TimelineMark:
     lines = [f"{lane}: {interval.name}", _when(interval)]
     height = 100
     if interval.idle_s and interval.duration_s:
         lines.append(f"of which {seconds(interval.idle_s)} idle in short gaps")
         height = round(100 * (1 - interval.idle_s / interval.duration_s))
     left, width = _position(interval, step_s)
-    return Mark(interval.name, interval.name, left=left, width=width, height=height, tip="\n".join(lines))
+    return TimelineMark(interval.name, interval.name, left=left, width=width, height=height, tip="\n".join(lines))
 
 
-def _gap(gap: Gap, step_s: float) -> Mark:
+def _gap(gap: Gap, step_s: float) -> TimelineMark:
     kind, name, _ = idle_part(gap.cause, gap.duration_s)
     lines = [f"GPU {name}", _when(gap)]
     if gap.layer is not None:
@@ -71,7 +71,7 @@ def _gap(gap: Gap, step_s: float) -> Mark:
     if gap.source:
         lines.append(short_source(gap.source))
     left, width = _position(gap, step_s)
-    return Mark(kind, name, left=left, width=width, height=100, tip="\n".join(lines))
+    return TimelineMark(kind, name, left=left, width=width, height=100, tip="\n".join(lines))
 
 
 def _when(span: Interval | Gap) -> str:

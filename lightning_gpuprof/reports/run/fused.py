@@ -6,11 +6,11 @@ from lightning_gpuprof.reports.view import View, layer_name
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.summary import Fused, Summary
 
-_ROWS = 6
+_FUSED_ROWS = 6
 
 
 def fused(summary: Summary, view: View) -> Table:
-    shown = view.first(summary.fused, default=_ROWS)
+    shown = view.first(summary.fused, default=_FUSED_ROWS)
     return Table(
         "Fused: compiled kernels that serve several layers, per step",
         ["timed in", "for", "phase", "time"],

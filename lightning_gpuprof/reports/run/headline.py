@@ -50,7 +50,7 @@ def figures(summary: Summary) -> list[Figure]:
         _trainable(summary),
         _sentence("Loss", whole_run.loss(summary.loss)),
         _sentence("Wall time", whole_run.wall_time(summary.history)),
-        _sentence("Job", _job(summary)),
+        _sentence("Job", _job_rates(summary)),
         _sentence("Timer", _timer(summary)),
     )
     return [figure for figure in known if figure]
@@ -191,7 +191,7 @@ def _trainable(summary: Summary) -> Figure | None:
     return Figure("Trainable", scaled(summary.trainable_params), " parameters")
 
 
-def _job(summary: Summary) -> str | None:
+def _job_rates(summary: Summary) -> str | None:
     """All ranks together, where there are several, and times."""
     figures = summary.job
     if len(figures.ranks) < 2 or not measures_of(summary.timer).times:
