@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.reports import embedded, render_comparison
 from lightning_gpuprof.reports.view import View
@@ -22,7 +22,7 @@ Source = Profile | str | os.PathLike[str]
 class Comparison:
     """Runs side by side. ``print`` shows the table, and a notebook the HTML report."""
 
-    def __init__(self, runs: SideBySide) -> None:
+    def __init__(self, runs: RunComparison) -> None:
         self._runs = runs
 
     def to_dict(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def compare(runs: Mapping[str, Source] | Iterable[Source], *, baseline: str | No
         named = [(None, runs)]
     else:
         named = [(None, source) for source in runs]
-    return Comparison(SideBySide(named_summaries(named), baseline))
+    return Comparison(RunComparison(named_summaries(named), baseline))
 
 
 def named_summaries(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summary]:

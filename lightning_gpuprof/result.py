@@ -11,7 +11,7 @@ import msgspec
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import choose_rank
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.sources import read_ranks
@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: 
     return profile_of(run, ranks, source)
 
 
-def profile_of(run: Run, ranks: list[RankTotal], path: Path) -> Profile:
+def profile_of(run: RankRun, ranks: list[RankTotal], path: Path) -> Profile:
     with_cupti = None
     if run.progress.slowdown is not None:
         notes = {Note(CUPTI_IN_STEP_TIME, "The step time is of the steps after the window."): None}

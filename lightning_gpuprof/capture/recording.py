@@ -17,7 +17,7 @@ from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.syncs import source_name
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.between_steps import BetweenStepsWatch
 from lightning_gpuprof.capture.compile_events import CompileEvents
@@ -65,7 +65,7 @@ class RunLog:
         self.steps = 0
         self.overall = Step(0)
         self._writer = Writer(folder, header)
-        self._recent = Run(header)
+        self._recent = RankRun(header)
         self._model: Model | None = None
         self._notes: set[Note] = set()
 
@@ -103,13 +103,13 @@ class RunLog:
     def recent_steps(self) -> int:
         return len(self._recent.timed.steps) + len(self._recent.untimed.steps)
 
-    def take_recent(self) -> Run:
+    def take_recent(self) -> RankRun:
         """The phase totals and the cycles since the last call."""
-        recent, self._recent = self._recent, Run(self._recent.header, progress=self._recent.progress)
+        recent, self._recent = self._recent, RankRun(self._recent.header, progress=self._recent.progress)
         return recent
 
     def total(self) -> RankTotal | None:
-        return rank_total(Run.from_records(read_records(self._writer.path))) if self.steps else None
+        return rank_total(RankRun.from_records(read_records(self._writer.path))) if self.steps else None
 
 
 def _phase_totals(step: Step) -> Step:
@@ -139,7 +139,7 @@ class RunInfo:
     device: Callable[[], torch.device]
     name: str
     root: Path  # the run's folder goes inside
-    on_trend: Callable[[Run, Step], None]  # gets the recent steps and the sum of all
+    on_trend: Callable[[RankRun, Step], None]  # gets the recent steps and the sum of all
     conclude: Callable[[], None]  # finishes the session and reports it
     trainer: str | None = None  # as in `Header`
     precision: str | None = None

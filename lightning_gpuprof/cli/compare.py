@@ -5,9 +5,9 @@ import os
 import shutil
 from typing import Any
 
-from lightning_gpuprof.analysis.comparison.gates import Verdict, judge, parse_gate
+from lightning_gpuprof.analysis.comparison.gates import GateVerdict, judge, parse_gate
 from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.cli import output, streams, trials
 from lightning_gpuprof.comparison import named_summaries, summaries_by_name
 from lightning_gpuprof.config import Options
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         baseline = None
     if gates and baseline is None:  # a gate must not turn round on the day that its first run stops fitting
         baseline = next(iter(summaries))
-    comparison = SideBySide(summaries, baseline, tried)
+    comparison = RunComparison(summaries, baseline, tried)
     verdicts = list(judge(comparison, gates))
     failed = any(verdict.outcome == "failed" for verdict in verdicts)
     form = output.format_of(arguments)
@@ -107,7 +107,7 @@ def _of_methods(arguments: argparse.Namespace) -> tuple[dict[str, Summary], Meth
     return summaries, MethodTrials(tried.steps, tried.failures)
 
 
-def _refuse_unknown(verdicts: list[Verdict]) -> None:
+def _refuse_unknown(verdicts: list[GateVerdict]) -> None:
     unknown = dict.fromkeys(verdict.message for verdict in verdicts if verdict.outcome == "unknown")
     if unknown:
         raise InputError(f"cannot check --fail-above: {'; '.join(unknown)}. Gate on a figure that all the runs have.")

@@ -11,7 +11,7 @@ import torch
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.capture.observer import is_recording
 from lightning_gpuprof.capture.recording import new_run_name, versions
 from lightning_gpuprof.capture.step.model_map import class_name
@@ -91,7 +91,7 @@ def estimate(
             Writer(folder, header).write(*records)
         except OSError as error:
             raise InputError(f"cannot write to {folder} ({error.strerror or error}). Set another dirpath.") from None
-    run = Run.from_records([header, *records])
+    run = RankRun.from_records([header, *records])
     return Profile(summarize(run, [rank_total(run)]), folder)
 
 

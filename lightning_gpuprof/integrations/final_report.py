@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import choose_rank, rank_total
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.errors import InputError, warn
@@ -138,7 +138,7 @@ def _known(values: _Figures) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
-def log_trend(loggers: Loggers, recent: Run, overall: Step) -> None:
+def log_trend(loggers: Loggers, recent: RankRun, overall: Step) -> None:
     """The headline of the latest window, and the rates over all windows so far."""
     values = _headline(summarize(recent, [rank_total(recent)]))
     for phase in ("forward", "backward"):

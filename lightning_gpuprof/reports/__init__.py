@@ -14,7 +14,7 @@ import msgspec
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 
 if TYPE_CHECKING:
-    from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+    from lightning_gpuprof.analysis.comparison.ratios import RunComparison
     from lightning_gpuprof.reports.document import Block
     from lightning_gpuprof.reports.view import View
     from lightning_gpuprof.schema.plan import Answer, Question
@@ -46,7 +46,7 @@ def render_run(summary: Summary, form: str, view: View) -> str:
 
 
 @garbage_collection_paused()
-def render_comparison(comparison: SideBySide, form: str, view: View) -> str:
+def render_comparison(comparison: RunComparison, form: str, view: View) -> str:
     from lightning_gpuprof.reports.comparison.layer_cells import compared_layers
     from lightning_gpuprof.reports.comparison.sections import comparison_document
 

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 
 from lightning_gpuprof.analysis.comparison.mismatches import short_run
-from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun, RunComparison
 from lightning_gpuprof.reports.comparison.figures import DECIDING_KEYS
 from lightning_gpuprof.reports.comparison.layer_cells import compared_layers
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
@@ -74,7 +74,7 @@ def tuning_csv(changes: list[TriedChange]) -> str:
     return _to_csv(keys, [[getattr(change, key) for key in keys] for change in changes])
 
 
-def comparison_csv(comparison: SideBySide, view: View) -> str:
+def comparison_csv(comparison: RunComparison, view: View) -> str:
     """A row for each run, or, where the view asks for layers, for each layer in each run."""
     if view.depth is None and not view.by_type:
         return _runs_csv(comparison)
@@ -87,12 +87,12 @@ def comparison_csv(comparison: SideBySide, view: View) -> str:
     return _with_trials(comparison, header, rows, name_key="run")
 
 
-def _runs_csv(comparison: SideBySide) -> str:
+def _runs_csv(comparison: RunComparison) -> str:
     rows = [_run_cells(run, comparison.baseline) for run in comparison.runs]
     return _with_trials(comparison, list(rows[0]), [list(row.values()) for row in rows], name_key="name")
 
 
-def _with_trials(comparison: SideBySide, header: list[str], rows: Sequence[Sequence[object]], name_key: str) -> str:
+def _with_trials(comparison: RunComparison, header: list[str], rows: Sequence[Sequence[object]], name_key: str) -> str:
     """Trials of methods add a row for each that failed, and columns for its reason and for the trials' caveat."""
     if comparison.trials is None:
         return _to_csv(header, rows)

@@ -8,7 +8,7 @@ from msgspec import structs
 from lightning_gpuprof import load
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.collectives import DdpPass, Traffic
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Load, Progress, Step, Work
@@ -25,7 +25,7 @@ def advice_in(summary):
 
 def advice(*records, header=A100, unprofiled_ms=100):
     cycles = [Cycle(0, 1, unprofiled_ms * MS)] if unprofiled_ms else []
-    run = Run.from_records([header, *cycles, *records])
+    run = RankRun.from_records([header, *cycles, *records])
     return {one.id: one.message for one in summarize(run, [rank_total(run)]).findings if one.level == "advice"}
 
 
@@ -128,7 +128,7 @@ def test_more_workers_are_advised_in_the_scripts_own_terms():
     ],
 )
 def test_faster_kernels_promise_nothing_while_something_else_sets_the_pace(made, progress, until):
-    run = Run.from_records([A100, Cycle(0, 1, 100 * MS), made, Progress(False, **progress)])
+    run = RankRun.from_records([A100, Cycle(0, 1, 100 * MS), made, Progress(False, **progress)])
     (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products")
     assert finding.saves_s is None and f"only once {until}" in finding.message
 
@@ -177,7 +177,7 @@ def test_communication_bound():
 
 @pytest.mark.parametrize(("unprofiled_ms", "saves_ms"), [(100, 40), (70, 70 - 55)])
 def test_communication_saves_no_more_than_the_step_has_beside_compute(unprofiled_ms, saves_ms):
-    run = Run.from_records(
+    run = RankRun.from_records(
         [A100, Cycle(0, 1, unprofiled_ms * MS), with_collectives(50, exposed_ms=40, busy_ms=55 + 40)]
     )
     (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
@@ -187,7 +187,7 @@ def test_communication_saves_no_more_than_the_step_has_beside_compute(unprofiled
 def test_a_window_of_updates_alone_does_not_lower_what_communication_saves():
     update = with_collectives(40, exposed_ms=40, forward={"net": work(50)}, busy_ms=120, wall_ms=120, updates=1)
     update.layers["optimizer"] = {"(optimizer)": work(30, flops=0)}
-    run = Run.from_records([A100, Cycle(0, 2, (50 + 120) * MS), update, Progress(False, steps_per_update=2)])
+    run = RankRun.from_records([A100, Cycle(0, 2, (50 + 120) * MS), update, Progress(False, steps_per_update=2)])
     (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
     assert finding.saves_s == pytest.approx(0.040 / 2)
 
@@ -267,7 +267,7 @@ def test_batches_that_are_padded_to_their_longest_sample_are_not_told_to_be(leng
 def run_with_slow_steps(slow, *recorded, sizes=lambda _: 100):
     """Unprofiled steps of 100 ms for each 100 of their size. Those in `slow` take 400 ms longer."""
     cycles = [Cycle(n, 1, (sizes(n) + 400 * (n in slow)) * MS, 0, load=Load(size=sizes(n))) for n in range(20, 60)]
-    run = Run.from_records([A100, *cycles, *recorded])
+    run = RankRun.from_records([A100, *cycles, *recorded])
     return {one.id: one for one in summarize(run, [rank_total(run)]).findings}
 
 
@@ -302,7 +302,7 @@ def test_a_saving_in_the_passes_is_that_of_a_usual_batch():
     def saves_s(usual_size):
         recorded = step(forward={"net": work(95, 15 * 10**11, "float32")}, load=Load(samples=4, size=100, pairs=1))
         usual = Cycle(0, 1, usual_size * MS, load=Load(samples=4, size=usual_size, pairs=1))
-        run = Run.from_records([A100, usual, recorded])
+        run = RankRun.from_records([A100, usual, recorded])
         return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
 
     assert saves_s(300) == pytest.approx(3 * saves_s(100))
@@ -320,7 +320,7 @@ def test_the_scalers_wait_is_met_with_a_fused_optimizer_only_where_one_runs(opti
 
 
 def test_on_a_cpu_communication_saves_its_share_of_the_step():
-    run = Run.from_records([CPU, Cycle(0, 1, 20 * MS), with_collectives(40, exposed_ms=40, busy_ms=50, gpu=False)])
+    run = RankRun.from_records([CPU, Cycle(0, 1, 20 * MS), with_collectives(40, exposed_ms=40, busy_ms=50, gpu=False)])
     (finding,) = (one for one in summarize(run, [rank_total(run)]).findings if one.id == "communication-bound")
     assert finding.saves_s == pytest.approx(0.4 * 0.02)
 
@@ -342,7 +342,7 @@ def test_gradients_that_are_averaged_without_an_update(window, accumulation, is_
 
 def test_a_saving_stands_where_the_step_time_is_unknown():
     def saves_s(wall_ms):
-        run = Run.from_records([A100, step(wall_ms=wall_ms, forward={"net": work(95, 15 * 10**11, "float32")})])
+        run = RankRun.from_records([A100, step(wall_ms=wall_ms, forward={"net": work(95, 15 * 10**11, "float32")})])
         run.timed.steps[0] = run.timed.steps[0]._replace(elapsed_ns=wall_ms * MS or None)
         return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
 

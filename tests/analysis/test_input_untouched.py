@@ -8,7 +8,7 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, with_unknown_flops
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import Header, Layer, Model, Step, Work
 from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
 
@@ -56,7 +56,7 @@ def test_totals_leave_the_records_as_they_were():
     step = Step(0, layers={"forward": {OUTSIDE: Work(flops=8)}}, compiled=[OUTSIDE], saved_bytes={OUTSIDE: 4})
     records = [Header(1, "run", "cpu"), Model({"": Layer("Net")}), step, step]
     before = copy.deepcopy(records)
-    run = Run.from_records(records)
+    run = RankRun.from_records(records)
     (root,) = summarize(run, [rank_total(run)]).layers
     assert (root.forward.flops, root.saved_bytes) == (16, 4)
     assert with_unknown_flops(step).layers["forward"][OUTSIDE].unknown

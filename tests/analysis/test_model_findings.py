@@ -6,7 +6,7 @@ from msgspec import structs
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import CompileEvent, Pattern
 from lightning_gpuprof.schema.memory import Moment, Peak, Saving
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Load, Model, Period, Step, Work
@@ -19,7 +19,7 @@ FLOAT32, TF32, HALF, BANDWIDTH = (0.7 * peak for peak in (19.5e12, 156e12, 312e1
 
 
 def advice(*records, header=A100):
-    run = Run.from_records([header, *records])
+    run = RankRun.from_records([header, *records])
     return {one.id: one for one in summarize(run, [rank_total(run)]).findings if one.level == "advice"}
 
 

@@ -6,7 +6,7 @@ from msgspec import structs
 from lightning_gpuprof import Profile, compare
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Progress, Step, Work
 from tests.support.profiles import MS
 
@@ -25,7 +25,7 @@ def step(elapsed_ms=250, updates=1, **phases):
 
 
 def profile_of(*records, header=HEADER):
-    run = Run.from_records([header, *records])
+    run = RankRun.from_records([header, *records])
     return Profile(summarize(run, [rank_total(run)]))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from lightning_gpuprof import Profile, compare, load
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.analysis.flops.known_gpus import gpu_named
 from lightning_gpuprof.formats.saved_profile import Writer
 from lightning_gpuprof.reports import render_comparison
@@ -146,14 +146,14 @@ def test_unequal_batches_get_no_chart_of_steps_though_the_baseline_tells_no_batc
 def test_fewer_samples_of_more_tokens_are_not_worse():
     short = method("short", batch=8, tokens=500, step_ms=1000, peak_gb=8)
     long = method("long", batch=2, tokens=4000, step_ms=1000, peak_gb=8)
-    deciding, _ = figure_tables(SideBySide({name: summary_of(load(name)) for name in (short, long)}))
+    deciding, _ = figure_tables(RunComparison({name: summary_of(load(name)) for name in (short, long)}))
     of_long = {figure.key: row[1] for figure, row in deciding.rows.items()}
     assert (of_long["tokens_per_s"], of_long["samples_per_s"]) == (("8.00 k", "2.00x", "better"), ("2", "0.25x", ""))
 
 
 def test_the_peak_of_a_larger_batch_is_not_worse():
     small, large = method("small", batch=1, step_ms=100, peak_gb=8), method("large", batch=4, step_ms=400, peak_gb=16)
-    deciding, _ = figure_tables(SideBySide({name: summary_of(load(name)) for name in (small, large)}))
+    deciding, _ = figure_tables(RunComparison({name: summary_of(load(name)) for name in (small, large)}))
     assert {figure.key: row[1] for figure, row in deciding.rows.items()}["highest_bytes"] == ("16.0 GB", "2.00x", "")
 
 
@@ -162,7 +162,7 @@ def test_the_column_that_ranks_the_differences_comes_first():
     slower = load(slow)
     summary_of(slower).layers[0].forward.flops += GIGA  # a thousandth more, which is too little to rank by
     assert "| layer | fwd time | fwd FLOPs |" in render_comparison(
-        SideBySide({"fast": summary_of(load(fast)), "slow": summary_of(slower)}), "markdown", View()
+        RunComparison({"fast": summary_of(load(fast)), "slow": summary_of(slower)}), "markdown", View()
     )
 
 
@@ -218,7 +218,7 @@ def test_the_largest_differences_are_the_first_rows_of_the_sorted_table(show, sc
         runs["frozen"].layers[index].backward.flops *= factor
         runs["lean"].layers[-index].saved_bytes *= factor
         runs["slow"].layers[index].forward.time_s *= 2 + factor
-    comparison, view = SideBySide(runs), View(depth=2, top=0)
+    comparison, view = RunComparison(runs), View(depth=2, top=0)
     expected = {
         "frozen": ["body.1", "body (own)", "z"],  # -4, -2 and -1.2 GFLOP
         "lean": ["body.1", "body (own)", "body.0"],  # -2, -1 and -0.2 kB

@@ -8,7 +8,7 @@ import math
 import pytest
 
 from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports import FORMATS, render_comparison
 from lightning_gpuprof.reports.view import View
 from tests.support.pages import DESKTOP, PHONE, box, tip
@@ -32,7 +32,7 @@ def methods():
 
 
 def report(runs, form, trials=TRIALS, **view):
-    return render_comparison(SideBySide(runs, trials=trials), form, View(**view))
+    return render_comparison(RunComparison(runs, trials=trials), form, View(**view))
 
 
 def words(text):

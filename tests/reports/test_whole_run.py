@@ -7,7 +7,7 @@ import math
 import pytest
 
 from lightning_gpuprof import compare
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports import render_comparison
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.memory import Moment, Peak
@@ -100,7 +100,9 @@ def test_a_run_whose_loss_is_not_finite_is_no_winner(show):
     page = show(comparison.to_html())
     assert [page.locator(f"#methods td:nth-of-type({run}) .better").count() > 0 for run in (2, 3)] == [False, True]
     assert "half loss not finite 10.0 ms" in words(page.inner_text("[data-chart='Step time']"))
-    table = render_comparison(SideBySide({name: summary_of(*records) for name, records in runs.items()}), "csv", View())
+    table = render_comparison(
+        RunComparison({name: summary_of(*records) for name, records in runs.items()}), "csv", View()
+    )
     assert [row["loss_finite"] for row in csv.DictReader(io.StringIO(table))] == ["True", "False", "True"]
 
 

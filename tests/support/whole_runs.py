@@ -5,7 +5,7 @@ import math
 from lightning_gpuprof import Profile
 from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import Cycle, Header, Load, Period, Step, Work
 from tests.support.profiles import MS
 
@@ -36,7 +36,7 @@ def steps(count, *, ms=lambda step: 10, wait_ms=lambda step: 0, loss=None, load=
 
 
 def run_of(*records, step=None):
-    return Run.from_records([HEADER, step or recorded(), *records])
+    return RankRun.from_records([HEADER, step or recorded(), *records])
 
 
 def summary_of(*records, step=None, **figures):

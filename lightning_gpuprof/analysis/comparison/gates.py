@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from lightning_gpuprof.analysis.comparison.ratios import KEYS, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import KEYS, RunComparison
 from lightning_gpuprof.errors import InputError
 
 
@@ -14,7 +14,7 @@ class Gate(NamedTuple):
     limit: float
 
 
-class Verdict(NamedTuple):
+class GateVerdict(NamedTuple):
     outcome: Literal["passed", "failed", "unknown"]
     message: str
 
@@ -33,18 +33,18 @@ def parse_gate(text: str) -> Gate:
     return Gate(key, limit)
 
 
-def judge(comparison: SideBySide, gates: Sequence[Gate]) -> Iterator[Verdict]:
+def judge(comparison: RunComparison, gates: Sequence[Gate]) -> Iterator[GateVerdict]:
     """A verdict for each gate and each run but the baseline."""
     baseline, others = comparison.baseline, [comparison.runs[index] for index in comparison.others]
     for key, limit in gates:
         for run in others:
             ratio, value = run.ratio[key], run.per_step[key]
             if value is None or baseline.per_step[key] is None:
-                yield Verdict("unknown", f"{key} is unknown for {run.name if value is None else baseline.name}")
+                yield GateVerdict("unknown", f"{key} is unknown for {run.name if value is None else baseline.name}")
             elif ratio is None and value:
-                yield Verdict("failed", f"{key} of {run.name} is {value:g}, up from 0 in {baseline.name}")
+                yield GateVerdict("failed", f"{key} of {run.name} is {value:g}, up from 0 in {baseline.name}")
             elif ratio is None:
-                yield Verdict("passed", f"{key} has no ratio: it is 0 in both {run.name} and {baseline.name}")
+                yield GateVerdict("passed", f"{key} has no ratio: it is 0 in both {run.name} and {baseline.name}")
             else:
                 message = f"{key} of {run.name} is {ratio:.4g} times that of {baseline.name} (limit {limit:g})"
                 if key in run.within_spread:
@@ -57,4 +57,4 @@ def judge(comparison: SideBySide, gates: Sequence[Gate]) -> Iterator[Verdict]:
                     message += ", and it does not fit"
                 if run.diverged:
                     message += ", with a loss that is not finite"
-                yield Verdict("failed" if ratio > limit else "passed", message)
+                yield GateVerdict("failed" if ratio > limit else "passed", message)

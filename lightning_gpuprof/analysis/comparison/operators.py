@@ -13,7 +13,7 @@ _KEYS = ("time_s", "kernels")
 _LEAST_TIME_S = 1e-8  # less is rounding, and would be written as 0.00 us
 
 
-class InRun(Struct, gc=False):
+class FiguresInRun(Struct, gc=False):
     """The figures of a layer, an operator or a kernel in one run."""
 
     per_step: Figures
@@ -24,13 +24,15 @@ class ComparedOperator(Struct):
     """An operator or a kernel, over all phases: two traces need not mark the same ones."""
 
     name: str
-    runs: list[InRun]
+    runs: list[FiguresInRun]
 
 
-def with_differences(figures: Sequence[Figures], baseline_index: int) -> list[InRun]:
+def with_differences(figures: Sequence[Figures], baseline_index: int) -> list[FiguresInRun]:
     """Takes each run's figures."""
     baseline = figures[baseline_index]
-    return [InRun(own, {key: _minus(key, value, baseline[key]) for key, value in own.items()}) for own in figures]
+    return [
+        FiguresInRun(own, {key: _minus(key, value, baseline[key]) for key, value in own.items()}) for own in figures
+    ]
 
 
 def _minus(key: str, value: float | None, base: float | None) -> float | None:

@@ -12,7 +12,7 @@ from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials, Misma
 from lightning_gpuprof.analysis.comparison.operators import (
     ComparedOperator,
     Figures,
-    InRun,
+    FiguresInRun,
     compare_operators,
     with_differences,
 )
@@ -92,7 +92,7 @@ class ComparedRun(Struct):
         return "loss not finite" if self.diverged else ""
 
 
-class LayerInRun(InRun, gc=False):
+class LayerInRun(FiguresInRun, gc=False):
     lower_bounds: list[str]  # keys that miss work with no FLOP formula, or time in fused kernels
 
 
@@ -107,7 +107,7 @@ class FailedRun(Struct):
     reason: str
 
 
-class Compared(Struct):
+class ComparisonResult(Struct):
     """What a comparison's ``to_dict()`` returns."""
 
     format_version: int
@@ -124,7 +124,7 @@ def _own_fused_rows(summary: Summary) -> set[tuple[str, str]]:
     return shared_times(summary, lambda name: name).lower_bounds
 
 
-class SideBySide:
+class RunComparison:
     """Named summaries, in the order given. The baseline is the one named, or else the first that may fit its GPU.
 
     Attributes:
@@ -178,8 +178,8 @@ class SideBySide:
             layers.append(ComparedLayer(name, next(row.type for row in rows if row), runs))
         return layers
 
-    def result(self, layers: list[ComparedLayer]) -> Compared:
-        return Compared(
+    def result(self, layers: list[ComparedLayer]) -> ComparisonResult:
+        return ComparisonResult(
             format_version=FORMAT_VERSION,
             baseline=self.baseline.name,
             runs=self.runs,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import duration, percent
 
@@ -40,7 +40,7 @@ _SLOW_ACTIVITIES = (
 )
 
 
-def slow_between_steps(summary: Summary, run: Run) -> Iterator[Finding]:
+def slow_between_steps(summary: Summary, run: RankRun) -> Iterator[Finding]:
     """They save no part of a step. What a short run does once, before or after training, says nothing of a long one."""
     if summary.history is None:
         return

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, busy_s, each_step
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, caused_by, host_s, waited_s
 from lightning_gpuprof.analysis.findings.optimizer import waiting_for_a_loop_s
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
@@ -16,7 +16,7 @@ _REST_SHARE = 0.1  # of the step, in recorded gaps outside an unfused optimizer
 _SHORT_KERNEL_S, _MANY_KERNELS = 100e-6, 20
 
 
-def input_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
+def input_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     gpu, step_s = summary.device.gpu, idle.step_s
     if not step_s or (gpu and idle.total_s < _INPUT_SHARE * step_s):
         return  # a wait that queued kernels cover costs nothing
@@ -36,13 +36,13 @@ def input_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]
     yield Finding("input-bound", f"Input-bound: {evidence}. {_input_advice(run)}", source=source, saves_s=saves_s)
 
 
-def _longest_between_steps(run: Run) -> str | None:
+def _longest_between_steps(run: RankRun) -> str | None:
     """With no loader, that line is what the loop waits for."""
     work = summed_stalls(stall for stalls in run.interludes.values() for stall in stalls if stall.host_ns)
     return max(work, key=lambda stall: stall.host_ns).site.source if work else None
 
 
-def _input_advice(run: Run) -> str:
+def _input_advice(run: RankRun) -> str:
     progress = run.progress
     if not progress.has_loader or run.has_note("data-wait-inferred"):
         return "Load the batches ahead in a DataLoader with num_workers above 0, or do less between two steps."
@@ -85,7 +85,7 @@ def _slow_workers(summary: Summary, busy: float | None) -> tuple[float, str] | N
     return idle_share, f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
 
 
-def launch_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
+def launch_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     step_s, busy = idle.step_s, busy_s(summary)
     if not idle.stalls or not step_s or not busy:
         return
@@ -120,7 +120,7 @@ def _left_by_other_causes_s(summary: Summary, idle: IdleTime) -> float:
     return idle.total_s - wait_s - others_s - syncs_s - idle.between_steps(anywhere, host_s)
 
 
-def _launch_advice(summary: Summary, run: Run) -> str:
+def _launch_advice(summary: Summary, run: RankRun) -> str:
     """CUDA graphs are recorded anew for each shape, and overwrite the gradients that accumulation keeps."""
     if run.accumulation > 1:
         return "Use a larger batch with less accumulation, which leaves the update as it is, or try torch.compile."

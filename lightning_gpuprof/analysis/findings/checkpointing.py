@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import has_compiled_code, recorded_busy_s, time_per_step_s
 from lightning_gpuprof.analysis.findings.layer_tree import around
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Finding, Memory, Summary
 from lightning_gpuprof.units import percent, scaled, seconds
@@ -21,7 +21,7 @@ _SWITCHES = {
 }
 
 
-def needless_checkpointing(summary: Summary, run: Run) -> Iterator[Finding]:
+def needless_checkpointing(summary: Summary, run: RankRun) -> Iterator[Finding]:
     memory = summary.memory
     used, capacity = memory.highest_bytes, memory.capacity_bytes
     # A compiler plans its memory anew, and recomputes on its own account.
@@ -44,14 +44,14 @@ def needless_checkpointing(summary: Summary, run: Run) -> Iterator[Finding]:
     yield Finding("needless-checkpointing", message, saves_s=time_s)
 
 
-def _switchable_rows(run: Run) -> dict[str, Work]:
+def _switchable_rows(run: RankRun) -> dict[str, Work]:
     """The recomputation that one switch ends. A library's leaves the user's own, such as that of a chunked loss."""
     rows = run.tally.sum.layers.get("recompute", {})
     of_libraries = {name: work for name, work in rows.items() if _switch_for(run, name) in _SWITCHES.values()}
     return of_libraries or {name: work for name, work in rows.items() if _switch_for(run, name)}
 
 
-def _switch_for(run: Run, name: str) -> str | None:
+def _switch_for(run: RankRun, name: str) -> str | None:
     """None where a library recomputes and we know of no switch, as in reversible layers."""
     layers = run.model.layers
     libraries = [layer.library for layer in around(layers, name)]
@@ -62,7 +62,7 @@ def _switch_for(run: Run, name: str) -> str | None:
     return _OWN_SWITCH if set(libraries) <= {"", "torch", "torchvision"} else None
 
 
-def _largest_batch_ratio(memory: Memory, run: Run) -> float:
+def _largest_batch_ratio(memory: Memory, run: RankRun) -> float:
     """How many times a recorded step's activations the largest step of the run may have."""
     ratio = 1.0
     recorded = [step.load.size for step in run.tally.steps if step.load and step.load.size]

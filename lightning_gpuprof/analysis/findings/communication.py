@@ -6,8 +6,8 @@ from statistics import fmean
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, each_step
 from lightning_gpuprof.analysis.findings.idle_time import without_outlier
-from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.analysis.totals.straggler import Holdup
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.straggler import RankLag
 from lightning_gpuprof.schema.collectives import DdpPass
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds, times
@@ -16,7 +16,7 @@ from lightning_gpuprof.units import percent, seconds, times
 # The advice for a job that waits for one of its ranks.
 
 
-def straggler(summary: Summary, holdup: Holdup | None) -> Iterator[Finding]:
+def straggler(summary: Summary, holdup: RankLag | None) -> Iterator[Finding]:
     if holdup is None:
         return
     evidence, advice = _explained(summary, holdup)
@@ -26,7 +26,7 @@ def straggler(summary: Summary, holdup: Holdup | None) -> Iterator[Finding]:
     yield Finding("straggler", message, saves_s=holdup.lag_s)
 
 
-def _explained(summary: Summary, holdup: Holdup) -> tuple[str, str]:
+def _explained(summary: Summary, holdup: RankLag) -> tuple[str, str]:
     if holdup.cause == "data":
         return "it waits for data for", "Check its share of the data, its storage and its loader's workers."
     if holdup.cause == "host":
@@ -51,7 +51,7 @@ _NO_SYNC = {
 }
 
 
-def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator[Finding]:
+def communication(summary: Summary, run: RankRun, holdup: RankLag | None) -> Iterator[Finding]:
     exposed_s, usual_s = _exposed_s(summary, run, holdup)
     saves_s = min(usual_s, _beside_compute_s(summary))
     if (passes := _reductions_per_update(summary, run)) > 1:
@@ -78,7 +78,7 @@ def communication(summary: Summary, run: Run, holdup: Holdup | None) -> Iterator
     yield Finding("communication-bound", " ".join([*sentences, _advice(summary, run)]), saves_s=saves_s)
 
 
-def _missing_no_sync(run: Run, passes: float, exposed_s: float) -> Finding:
+def _missing_no_sync(run: RankRun, passes: float, exposed_s: float) -> Finding:
     often = f"after each of an update's {passes:g} backward passes" if passes % 1 == 0 else "twice for some updates"
     cost = f"Collectives hold up {seconds(exposed_s)} of a step." if exposed_s else "Compute hides them at present."
     advice = _NO_SYNC.get(run.header.trainer, _NO_SYNC[None])
@@ -89,7 +89,7 @@ def _missing_no_sync(run: Run, passes: float, exposed_s: float) -> Finding:
     return Finding("missing-no-sync", message, source=run.tally.sum.update_source, saves_s=saves_s or None)
 
 
-def _exposed_s(summary: Summary, run: Run, holdup: Holdup | None) -> tuple[float, float]:
+def _exposed_s(summary: Summary, run: RankRun, holdup: RankLag | None) -> tuple[float, float]:
     """In a recorded step, and in a usual one: accumulating steps may skip it. A first step also connects the ranks."""
     exposed_s, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
     if not exposed_s or not cost.time_s or not cost.time_per_step_s:
@@ -116,7 +116,7 @@ def _beside_compute_s(summary: Summary) -> float:
     return max(0.0, summary.step_time_s - compute_s)
 
 
-def _reductions_per_update(summary: Summary, run: Run) -> float:
+def _reductions_per_update(summary: Summary, run: RankRun) -> float:
     """How often DDP averages the gradients. An update that a gradient scaler skipped is no accumulation."""
     steps = run.tally.steps if run.tally.sum.ddp else []
     passes = [one for step in steps for one in step.ddp_passes]
@@ -139,7 +139,7 @@ def _reductions_per_update(summary: Summary, run: Run) -> float:
     return 1 + within_steps / len(updating) if updating else 1
 
 
-def _advice_for_shards(longest: str, summary: Summary, run: Run) -> str | None:
+def _advice_for_shards(longest: str, summary: Summary, run: RankRun) -> str | None:
     """Where shards are not plain FSDP's. That gathers each block for both passes, and ZeRO-1 and 2 once an update."""
     calls = {row.name: row.count for row in summary.collectives}
     if not run.measures.predicts or "all_gather" not in calls:
@@ -156,7 +156,7 @@ def _advice_for_shards(longest: str, summary: Summary, run: Run) -> str | None:
     return None
 
 
-def _advice(summary: Summary, run: Run) -> str:
+def _advice(summary: Summary, run: RankRun) -> str:
     """By the collective that takes longest."""
     longest = max(summary.collectives, key=lambda row: row.time_s, default=None)
     if longest is not None and (of_shards := _advice_for_shards(longest.name, summary, run)):

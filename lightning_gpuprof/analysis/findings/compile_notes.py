@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import Summary
 
 _NAMES_SHOWN = 3
@@ -13,7 +13,7 @@ _FOR_A_LIVE_RUN = (
 _FOR_A_TRACE = "Profile the run with GPUProfiler or profile() to get a row for each layer."
 
 
-def on_compiled_code(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def on_compiled_code(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     summed = run.tally.sum
     if summed.compiled:
         remedy = _FOR_A_LIVE_RUN if run.model.layers else _FOR_A_TRACE

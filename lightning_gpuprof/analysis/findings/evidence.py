@@ -3,7 +3,7 @@
 from pathlib import PurePath
 
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 
@@ -42,7 +42,7 @@ def idle_s(summary: Summary) -> float | None:
     return None if step is None or busy is None else max(0.0, step - busy)
 
 
-def time_per_step_s(run: Run, time_ns: int) -> float | None:
+def time_per_step_s(run: RankRun, time_ns: int) -> float | None:
     """None where the run's times say nothing of its work."""
     return time_ns / 1e9 / len(run.tally.steps) if run.gives_rates else None
 
@@ -53,7 +53,7 @@ def also_at(sources: list[str | None]) -> str:
     return f" Also at {', '.join(list(others)[:_OTHER_LINES])}." if others else ""
 
 
-def has_compiled_code(run: Run) -> bool:
+def has_compiled_code(run: RankRun) -> bool:
     """Whether a compiled graph or a CUDA graph ran in the recorded steps."""
     summed = run.tally.sum
     operators = (name for rows in summed.operators.values() for name in rows)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.backward_reach import (
-    Use,
+    ParameterUse,
     backward_of,
     checkpointing_caution,
     layers_before,
     uses_in_order,
 )
 from lightning_gpuprof.analysis.findings.evidence import time_per_step_s
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import PASSES, Layer, Work
 from lightning_gpuprof.schema.summary import Finding
 from lightning_gpuprof.units import percent, seconds
@@ -18,7 +18,7 @@ from lightning_gpuprof.units import percent, seconds
 _SPARED_SHARE = 0.1  # of the FLOPs of all passes
 
 
-def frozen_statistics(run: Run) -> Iterator[Finding]:
+def frozen_statistics(run: RankRun) -> Iterator[Finding]:
     layers = run.model.layers
     names = [name for name in run.tally.sum.layer_calls if name in layers and _drifts_while_frozen(layers[name])]
     if not names:
@@ -42,7 +42,7 @@ def _drifts_while_frozen(layer: Layer) -> bool:
     return layer.updates_statistics and layer.params > 0 and not learns
 
 
-def backward_depth(run: Run) -> Iterator[Finding]:
+def backward_depth(run: RankRun) -> Iterator[Finding]:
     """Backward runs through frozen layers that come before all that is meant to learn.
 
     Where early parameters learn, as with LoRA, BitFit or a soft prompt, the method needs all of backward.
@@ -52,7 +52,7 @@ def backward_depth(run: Run) -> Iterator[Finding]:
         yield finding
 
 
-def _for_the_input(run: Run, first: Use) -> Finding | None:
+def _for_the_input(run: RankRun, first: ParameterUse) -> Finding | None:
     layers = layers_before(run, first)
     if (spared := _notable_backward(run, layers)) is None:
         return None
@@ -64,7 +64,7 @@ def _for_the_input(run: Run, first: Use) -> Finding | None:
     return Finding("backward-depth", message, layer=earliest, saves_s=time_per_step_s(run, spared.time_ns))
 
 
-def _way_to_detach(run: Run, layers: list[str]) -> str:
+def _way_to_detach(run: RankRun, layers: list[str]) -> str:
     """transformers adds a hook on the input each time that checkpointing is turned on, and removes only the last."""
     if not any(run.model.layers[name].library == "transformers" for name in layers if name in run.model.layers):
         return f"detach that input.{checkpointing_caution(run)}"
@@ -76,7 +76,7 @@ def _way_to_detach(run: Run, layers: list[str]) -> str:
     )
 
 
-def _for_a_tied_head(run: Run, uses: list[Use]) -> Finding | None:
+def _for_a_tied_head(run: RankRun, uses: list[ParameterUse]) -> Finding | None:
     early, *later = uses
     head = next((use for use in later if use.home == early.home), None)
     if head is None or run.model.layers[head.owner].type == run.model.layers[early.owner].type:
@@ -92,17 +92,17 @@ def _for_a_tied_head(run: Run, uses: list[Use]) -> Finding | None:
     return Finding("backward-depth", message, layer=early.layer, saves_s=time_per_step_s(run, spared.time_ns))
 
 
-def _notable_backward(run: Run, layers: list[str]) -> Work | None:
+def _notable_backward(run: RankRun, layers: list[str]) -> Work | None:
     """None too if they have gradients of weights: those learn, though they were frozen when the step ended."""
     work = backward_of(run, layers)
     is_notable = work.flops > _SPARED_SHARE * _all_flops(run)
     return work if is_notable and not work.weight_grad_flops else None
 
 
-def _all_flops(run: Run) -> int:
+def _all_flops(run: RankRun) -> int:
     return sum(run.phase(phase).flops for phase in PASSES)
 
 
-def _cost(run: Run, spared: Work) -> str:
+def _cost(run: RankRun, spared: Work) -> str:
     share, time_s = f"{percent(spared.flops / _all_flops(run))} of all FLOPs", time_per_step_s(run, spared.time_ns)
     return share if time_s is None else f"{seconds(time_s)}, and {share}"

@@ -7,7 +7,7 @@ from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, caused_by, host_s, waited_s
 from lightning_gpuprof.analysis.findings.sync_remedies import TRAINER_COPIES, remedy_for
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -20,7 +20,7 @@ _IN_WORDS = {1.0: "once", 2.0: "twice"}
 _SYNCS = caused_by("sync")
 
 
-def host_syncs(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
+def host_syncs(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     """With one of them left the host still waits, so those that a user can remove get their share of the saving."""
     lines = _by_line(summary, run, idle)
     if not lines:
@@ -53,7 +53,7 @@ def host_syncs(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
     yield Finding("host-sync", message, layer=worst.site.layer, source=worst.site.source, saves_s=saves_s)
 
 
-def waits_s(summary: Summary, run: Run, idle: IdleTime) -> float:
+def waits_s(summary: Summary, run: RankRun, idle: IdleTime) -> float:
     """How long the host waits for the GPU in a usual step.
 
     A recorded step starts on an idle GPU. In the job, the first synchronisation also waits for what the last step left
@@ -71,7 +71,7 @@ def waits_s(summary: Summary, run: Run, idle: IdleTime) -> float:
     return max(0.0, min(recorded_s + extra_s, idle.step_s - elsewhere_s))
 
 
-def _queued_at_the_end_s(summary: Summary, run: Run) -> float:
+def _queued_at_the_end_s(summary: Summary, run: RankRun) -> float:
     host_step_s = (each_step(summary, run.tally.sum.wall_ns or 0) or 0) / 1e9
     return max(0.0, (summary.profiled_step_time_s or 0) - host_step_s)
 
@@ -86,7 +86,7 @@ class _SyncLine(NamedTuple):
     advice: str | None
 
 
-def _by_line(summary: Summary, run: Run, idle: IdleTime) -> list[_SyncLine]:
+def _by_line(summary: Summary, run: RankRun, idle: IdleTime) -> list[_SyncLine]:
     """Those that recur, the costliest first."""
     groups: dict[tuple[object, ...], list[Idle]] = {}
     for sync in (*idle.stalls, *idle.between):
@@ -111,7 +111,7 @@ def _weight(sync: Idle) -> float:
     return (sync.idle_ns + sync.waited_ns) / 1e9
 
 
-def _is_inside_the_model(site: StallSite, run: Run) -> bool:
+def _is_inside_the_model(site: StallSite, run: RankRun) -> bool:
     """The user's own call in the middle of a pass is worth mending even where it costs little."""
     is_in_a_pass = site.phase in PASSES and ("backward" in run.tally.sum.layers or site.layer is not None)
     moves_the_batch = site.layer is None and site.operator == "aten::to"
@@ -131,7 +131,7 @@ def _in_a_library(lines: list[_SyncLine], lost_s: float) -> Finding:
     return Finding("library-stall", message, level="note")
 
 
-def copy_bound(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
+def copy_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     copies = [row for row in summary.copies if row.direction in ("to_device", "to_host")]
     if not copies or not idle.step_s or not sees_gaps(run):
         return

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import also_at
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, host_s, in_runtime, place_of
-from lightning_gpuprof.analysis.findings.periodic import Periodic
+from lightning_gpuprof.analysis.findings.periodic import PeriodicSlowness
 from lightning_gpuprof.schema.diagnosis import StallSite
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_ranges
@@ -69,7 +69,9 @@ def _recurring_by_line(idle: IdleTime) -> dict[StallSite, float]:
     return {site: time_s for site, time_s in times_s.items() if time_s}
 
 
-def _line_of_slow_steps(periodic: Periodic, idle: IdleTime, recurring_s: dict[StallSite, float]) -> StallSite | None:
+def _line_of_slow_steps(
+    periodic: PeriodicSlowness, idle: IdleTime, recurring_s: dict[StallSite, float]
+) -> StallSite | None:
     """The recorded host work that is about as long as a periodic slowness, and does not run in every step."""
     usual_s = {_line(site): time_s for site, time_s in recurring_s.items()}
     longest = max(idle.host_work(), key=host_s, default=None)
@@ -79,13 +81,13 @@ def _line_of_slow_steps(periodic: Periodic, idle: IdleTime, recurring_s: dict[St
     return None if is_in_every_step else longest.site
 
 
-def _unexplained(periodic: Periodic) -> Finding:
+def _unexplained(periodic: PeriodicSlowness) -> Finding:
     steps = format_ranges((periodic.example,))
     message = f'{_at_intervals(periodic)} The recorded steps do not show why: record it, as with steps="{steps}".'
     return Finding("slow-steps", message, level="note")
 
 
-def _at_intervals(periodic: Periodic) -> str:
+def _at_intervals(periodic: PeriodicSlowness) -> str:
     return f"Once in {periodic.interval} steps, the job takes {seconds(periodic.extra_s)} longer."
 
 

@@ -10,7 +10,7 @@ from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.findings.periodic import SlowSteps, slow_steps
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.phase_costs import over_a_cycle
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
@@ -85,7 +85,7 @@ class IdleTime:
         between: What ran between the recorded steps, and after them.
     """
 
-    def __init__(self, summary: Summary, run: Run) -> None:
+    def __init__(self, summary: Summary, run: RankRun) -> None:
         self._summary, self._run = summary, run
         self._steps = run.tally.steps if sees_gaps(run) else []
         self.stalls = [stall for stall in run.tally.sum.stalls if stall.site != PROFILER] if self._steps else []

@@ -8,7 +8,7 @@ from lightning_gpuprof.analysis.findings.achievable import WORTHWHILE_SHARE, Ach
 from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
 from lightning_gpuprof.analysis.findings.layer_tree import around
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import Pattern
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
@@ -36,7 +36,7 @@ class _PatternTotal(NamedTuple):
         return f"{seconds(self.time_s)}, {percent(min(1.0, self.time_s / self.busy_s))} of the GPU's work"
 
 
-def _pattern_total(summary: Summary, run: Run, patterns: list[Pattern]) -> _PatternTotal | None:
+def _pattern_total(summary: Summary, run: RankRun, patterns: list[Pattern]) -> _PatternTotal | None:
     """None unless they take enough time."""
     time_s, busy = time_per_step_s(run, sum(pattern.time_ns for pattern in patterns)), recorded_busy_s(summary)
     if not time_s or not busy or time_s < WORTHWHILE_SHARE * busy:
@@ -53,11 +53,11 @@ def _pattern_total(summary: Summary, run: Run, patterns: list[Pattern]) -> _Patt
     )
 
 
-def _of_kind(run: Run, kind: str) -> list[Pattern]:
+def _of_kind(run: RankRun, kind: str) -> list[Pattern]:
     return [pattern for pattern in run.tally.sum.patterns if pattern.kind == kind]
 
 
-def unfused_attention(summary: Summary, run: Run) -> Iterator[Finding]:
+def unfused_attention(summary: Summary, run: RankRun) -> Iterator[Finding]:
     patterns = [
         pattern
         for pattern in _of_kind(run, "attention")
@@ -78,7 +78,7 @@ def unfused_attention(summary: Summary, run: Run) -> Iterator[Finding]:
     yield Finding("unfused-attention", " ".join(sentences), layer=layer, source=source, saves_s=saves)
 
 
-def _way_to_fuse(run: Run, name: str | None) -> str | None:
+def _way_to_fuse(run: RankRun, name: str | None) -> str | None:
     """None for a library's attention that has no switch."""
     layer = None if name is None else run.model.layers.get(name)
     if name is None or layer is None:
@@ -91,7 +91,7 @@ def _way_to_fuse(run: Run, name: str | None) -> str | None:
     return _LOAD_WITH_SDPA if next((model.supports_sdpa for model in models), False) else None
 
 
-def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:
+def layout_conversions(summary: Summary, run: RankRun) -> Iterator[Finding]:
     """Group normalisation has no kernel for channels last, so a model that has it gets slower."""
     found = _pattern_total(summary, run, _of_kind(run, "layout"))
     if found is None or any("group_norm" in row.name for row in summary.operators):
@@ -105,7 +105,7 @@ def layout_conversions(summary: Summary, run: Run) -> Iterator[Finding]:
     yield Finding("layout-conversions", message, layer=found.worst.layer, saves_s=found.time_s)
 
 
-def unaligned_shapes(summary: Summary, run: Run) -> Iterator[Finding]:
+def unaligned_shapes(summary: Summary, run: RankRun) -> Iterator[Finding]:
     found = _pattern_total(summary, run, _of_kind(run, "unaligned"))
     if found is None:
         return

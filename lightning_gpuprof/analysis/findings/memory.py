@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.totals.history import memory_samples
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.memory import (
     GpuMemory,
     Moment,
@@ -21,7 +21,7 @@ _TIGHT_SHARE = 0.8  # of the memory that torch can have
 _USEFUL_SHARE = 0.1  # of the peak
 
 
-def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
+def tight_memory(summary: Summary, run: RankRun) -> Iterator[Finding]:
     memory = summary.memory
     if memory.gpus:
         yield from _fullest_gpu(memory.gpus)
@@ -49,7 +49,7 @@ def tight_memory(summary: Summary, run: Run) -> Iterator[Finding]:
     yield Finding("memory-tight", " ".join(sentences), layer=memory.at_peak.layer)
 
 
-def _tight_outside_recording(memory: Memory, run: Run, of_capacity: str) -> Finding:
+def _tight_outside_recording(memory: Memory, run: RankRun, of_capacity: str) -> Finding:
     """The ways down are those of the recorded steps, and may free nothing at this peak."""
     samples = memory_samples(run)
     reached = next(index for index, sample in enumerate(samples) if sample.peak_bytes == memory.run_peak_bytes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lightning_gpuprof.analysis.findings.compile_notes import on_compiled_code
 from lightning_gpuprof.analysis.findings.peak_notes import on_peak
 from lightning_gpuprof.analysis.findings.step_time_notes import on_steady_steps
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_numbers
@@ -23,7 +23,7 @@ _SAVED_BY_LIFETIME = (
 )
 
 
-def notes_for(summary: Summary, run: Run) -> list[Finding]:
+def notes_for(summary: Summary, run: RankRun) -> list[Finding]:
     recorded = [(note.id, note.message) for note in run.notes]
     if summary.memory.saved_bytes is not None:  # the graph was out of sight, but the allocations were not
         recorded = [_SAVED_BY_LIFETIME if key == "no-saved-bytes" else (key, message) for key, message in recorded]
@@ -43,7 +43,7 @@ def notes_for(summary: Summary, run: Run) -> list[Finding]:
     return [Finding(key, message, "note") for key, message in recorded + derived]
 
 
-def _on_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_steps(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     live = run.model.measured and run.measures.ran
     if summary.partial:
         yield (
@@ -80,7 +80,7 @@ def _on_job_rates(summary: Summary, ranks_per_batch: int | None) -> Iterator[tup
         yield "shared-batches", message
 
 
-def _on_gpus(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_gpus(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     if (count := run.header.gpu_count) == 1:
         return
     if run.measures.kernels:
@@ -90,7 +90,7 @@ def _on_gpus(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     yield "several-gpus", f"The model lies on {count} GPUs, and MFU is against {count} times one's peak. {times}"
 
 
-def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_times(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     if run.timed.steps and run.untimed.steps:
         missing = format_numbers(step.step for step in run.untimed.steps)
         yield (
@@ -122,7 +122,7 @@ def _on_times(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         )
 
 
-def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_flops(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     if any(run.phase(phase).unknown for phase in PASSES):
         yield (
             "no-shapes",
@@ -138,7 +138,7 @@ def _on_flops(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield "no-peak-memory", "Peak memory is unknown: only the kernels timer records the device's allocations."
 
 
-def _on_an_unexplained_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_an_unexplained_peak(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     if run.model.measured and run.tally.sum.peak is not None and summary.memory.at_peak is None:
         yield (
             "peak-unexplained",
@@ -147,7 +147,7 @@ def _on_an_unexplained_peak(summary: Summary, run: Run) -> Iterator[tuple[str, s
         )
 
 
-def _on_what_a_trace_lacks(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_what_a_trace_lacks(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     """For another profiler's file: each missing part, with the way to record it."""
     if run.model.measured or run.cycles:
         return

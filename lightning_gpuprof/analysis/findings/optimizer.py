@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, caused_by
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 
@@ -20,7 +20,7 @@ _WITH_FOREACH = {"Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMS
 _CLIPPING = "(gradient clipping)"
 
 
-def unfused_optimizer(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Finding]:
+def unfused_optimizer(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     """Only for optimizers that have a faster form: another one would change what the model learns."""
     time_s, step_s = summary.phases["optimizer"].time_per_step_s, idle.step_s
     if not step_s or not time_s:
@@ -52,7 +52,7 @@ def unfused_optimizer(summary: Summary, run: Run, idle: IdleTime) -> Iterator[Fi
         yield Finding("unfused-optimizer", f"{message} {advice}", source=run.tally.sum.update_source, saves_s=saves_s)
 
 
-def can_be_fused(run: Run) -> bool:
+def can_be_fused(run: RankRun) -> bool:
     """Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
     summed, header = run.tally.sum, run.header
     clipping = summed.layers.get("other", {}).get(_CLIPPING)
@@ -60,7 +60,7 @@ def can_be_fused(run: Run) -> bool:
     return not is_refused and _has_a_faster_form(run) and _LEFT_IF_FUSED.keys() >= set(summed.optimizers)
 
 
-def waiting_for_a_loop_s(run: Run, idle: IdleTime) -> float:
+def waiting_for_a_loop_s(run: RankRun, idle: IdleTime) -> float:
     """The idle time that is this finding's."""
     return _waiting_s(idle) if _loops_over_tensors(run) else 0.0
 
@@ -72,18 +72,18 @@ def _waiting_s(idle: IdleTime) -> float:
     return own_s * min(1.0, idle.total_s / all_s) if own_s else 0.0
 
 
-def _loops_over_tensors(run: Run) -> bool:
+def _loops_over_tensors(run: RankRun) -> bool:
     least = max(_LOOP_KERNELS * max(run.tally.sum.updates, 1), _kernels(run, _FOREACH))
     return _kernels(run, _PER_TENSOR) >= least and _has_a_faster_form(run)
 
 
-def _has_a_faster_form(run: Run) -> bool:
+def _has_a_faster_form(run: RankRun) -> bool:
     """Where a trace names no class, one that multiplies matrices, as Muon and Shampoo do, has none."""
     is_plain = not _kernels(run, _FUSED) and not run.phase("optimizer").flops
     return is_plain and _WITH_FOREACH.issuperset(run.tally.sum.optimizers)
 
 
-def _left_if_fused(run: Run) -> float:
+def _left_if_fused(run: RankRun) -> float:
     """1 where it cannot be fused, or makes one pass already."""
     summed = run.tally.sum
     operators = [name for name, work in summed.operators.get("optimizer", {}).items() if work.kernels]
@@ -92,5 +92,5 @@ def _left_if_fused(run: Run) -> float:
     return max(_LEFT_IF_FUSED[name] for name in summed.optimizers or ["Adam"])
 
 
-def _kernels(run: Run, names: re.Pattern[str]) -> int:
+def _kernels(run: RankRun, names: re.Pattern[str]) -> int:
     return sum(work.kernels for name, work in run.tally.sum.kernels.get("optimizer", {}).items() if names.search(name))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import busy_s, has_compiled_code
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, scaled
@@ -14,7 +14,7 @@ _PACKING = (
 )
 
 
-def padding(summary: Summary, run: Run) -> Iterator[Finding]:
+def padding(summary: Summary, run: RankRun) -> Iterator[Finding]:
     share = summary.padding_share
     if share is None or share < _NOTABLE_SHARE:
         return
@@ -25,7 +25,7 @@ def padding(summary: Summary, run: Run) -> Iterator[Finding]:
     yield Finding("padding", f"Padding fills {percent(share)} of the batches{rates}. {_advice(run)}", saves_s=saves_s)
 
 
-def _advice(run: Run) -> str:
+def _advice(run: RankRun) -> str:
     loads = [cycle.load for cycle in run.cycles] + [step.load for step in run.tally.steps]
     lengths = {load.size / load.samples for load in loads if load and load.size and load.samples}
     if len(lengths) > 1:  # each batch is as long as its longest sample already
@@ -37,7 +37,7 @@ def _advice(run: Run) -> str:
     )
 
 
-def _saves_s(summary: Summary, run: Run, share: float) -> float | None:
+def _saves_s(summary: Summary, run: RankRun, share: float) -> float | None:
     """The passes shrink with the length of the rows, and their attention with its square."""
     busy, phases_s = busy_s(summary), {phase: cost.time_per_step_s or 0 for phase, cost in summary.phases.items()}
     if not busy or not any(phases_s.values()):

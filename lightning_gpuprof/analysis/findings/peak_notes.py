@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PHASES, Work, WorkTable, total
 from lightning_gpuprof.schema.summary import Cost, Summary
@@ -20,7 +20,7 @@ class _Rated(NamedTuple):
     is_layer: bool = False
 
 
-def on_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def on_peak(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     unrated = [dtype for dtype in summary.device.dtype_flops if dtype not in summary.device.peak_flops_per_s]
     if summary.device.gpu and unrated and run.timed.steps:
         what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
@@ -38,7 +38,7 @@ def on_peak(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         yield "above-peak", f"{highest.what} is at {percent(highest.share)} of the peak. Likely reason: {reasons}."
 
 
-def _rated(summary: Summary, run: Run) -> Iterator[_Rated]:
+def _rated(summary: Summary, run: RankRun) -> Iterator[_Rated]:
     """Everything in a summary that has a share of the peak."""
     recorded = run.tally.sum
     operators = " ".join(row.name for row in summary.operators if row.cost.flops)
@@ -60,7 +60,7 @@ def _rated(summary: Summary, run: Run) -> Iterator[_Rated]:
     yield _Rated(summary.hfu or summary.mfu or 0, "The whole step", total(map(run.phase, PHASES)), operators)
 
 
-def _reasons_for_more_than_peak(rated: _Rated, summary: Summary, run: Run) -> Iterator[str]:
+def _reasons_for_more_than_peak(rated: _Rated, summary: Summary, run: RankRun) -> Iterator[str]:
     if measures_of(summary.timer).predicts and not run.header.peak_tflops:
         yield "its predicted time is too short"
         return

@@ -4,7 +4,7 @@ from itertools import pairwise
 from statistics import fmean, median, mode, quantiles
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.steady_steps import steps_in, warm_cycles
 from lightning_gpuprof.schema.records import Cycle
 
@@ -13,7 +13,7 @@ _FEWEST = 3
 _REGULAR_SHARE = 0.75  # of the cycles at that interval that must be slow, and of the slow ones that must be at it
 
 
-class Periodic(NamedTuple):
+class PeriodicSlowness(NamedTuple):
     interval: int  # in steps
     extra_s: float  # that the slow cycle takes
     example: tuple[int, int]  # the first and last step of one
@@ -29,10 +29,10 @@ class Periodic(NamedTuple):
 
 class SlowSteps(NamedTuple):
     each_step_s: float = 0.0  # what they add to the mean
-    periodic: Periodic | None = None
+    periodic: PeriodicSlowness | None = None
 
 
-def slow_steps(run: Run) -> SlowSteps:
+def slow_steps(run: RankRun) -> SlowSteps:
     """By the unprofiled steps that have a record of their own. Waits for data and larger batches are left out."""
     cycles = [cycle for cycle in warm_cycles(run) if cycle.steps == run.accumulation]
     if len(cycles) < _FEWEST:
@@ -44,7 +44,7 @@ def slow_steps(run: Run) -> SlowSteps:
     return SlowSteps(extra_s / steps_in(cycles), _at_an_interval(slow, cycles))
 
 
-def _at_an_interval(slow: list[Cycle], cycles: list[Cycle]) -> Periodic | None:
+def _at_an_interval(slow: list[Cycle], cycles: list[Cycle]) -> PeriodicSlowness | None:
     if len(slow) < _FEWEST:
         return None
     interval = mode(later.first_step - earlier.first_step for earlier, later in pairwise(slow))
@@ -57,7 +57,7 @@ def _at_an_interval(slow: list[Cycle], cycles: list[Cycle]) -> Periodic | None:
         return None
     first = regular[0]
     extra_s = fmean(map(_time_s, regular)) - median(map(_time_s, others))
-    return Periodic(interval, extra_s, (first.first_step, first.first_step + first.steps - 1))
+    return PeriodicSlowness(interval, extra_s, (first.first_step, first.first_step + first.steps - 1))
 
 
 def _time_s(cycle: Cycle) -> float:

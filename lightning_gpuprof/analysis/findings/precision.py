@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.findings.achievable import SHARE_OF_PEAK, WORTHW
 from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
 from lightning_gpuprof.analysis.findings.layer_tree import around
 from lightning_gpuprof.analysis.flops.known_gpus import Peaks, peaks_of
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import PASSES, Work, total
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, scaled, seconds
@@ -31,7 +31,7 @@ class _Float32Matmuls(NamedTuple):
     time_s: float | None
 
 
-def float32_matmuls(summary: Summary, run: Run) -> Iterator[Finding]:
+def float32_matmuls(summary: Summary, run: RankRun) -> Iterator[Finding]:
     peaks = peaks_of(summary.device.name)  # the table's own: an override says nothing of tensor cores
     if not summary.device.gpu or not peaks.for_dtype(_half(peaks)):
         return
@@ -74,7 +74,7 @@ def _by_kernel_names(summary: Summary, passes: Work, peaks: Peaks) -> Finding | 
     return Finding(_FLOAT32_ID, message, saves_s=saves)
 
 
-def _in_a_plain_run(run: Run, passes: Work, peaks: Peaks) -> Finding | None:
+def _in_a_plain_run(run: RankRun, passes: Work, peaks: Peaks) -> Finding | None:
     plain = ("float32",) if "tf32" in peaks.flops_per_s else _SINGLE  # TF32 may be allowed on a GPU that has none
     share = _flops_in(passes, plain) / passes.flops
     if share < _FLOAT32_SHARE:
@@ -94,7 +94,7 @@ def _ways_to_switch(peaks: Peaks) -> str:
     return f"{ways}. This rounds more, so check the loss."
 
 
-def _in_a_mixed_run(run: Run, passes: Work, peaks: Peaks) -> Finding | None:
+def _in_a_mixed_run(run: RankRun, passes: Work, peaks: Peaks) -> Finding | None:
     layers = {
         name: work for name, work in _work_by_layer(run).items() if _flops_in(work, _SINGLE) and _can_switch(run, name)
     }
@@ -112,7 +112,7 @@ def _in_a_mixed_run(run: Run, passes: Work, peaks: Peaks) -> Finding | None:
     return Finding(_FLOAT32_ID, message, layer=worst if worst in run.model.layers else None, saves_s=saves)
 
 
-def _can_switch(run: Run, name: str) -> bool:
+def _can_switch(run: RankRun, name: str) -> bool:
     """A library's own float32 is meant, as in a router. peft's adapters are float32 only where autocast is off."""
     layer = run.model.layers.get(name)
     if layer is None or layer.source or not layer.library:
@@ -121,7 +121,7 @@ def _can_switch(run: Run, name: str) -> bool:
     return next(callers, "") in ("", "peft")
 
 
-def _work_by_layer(run: Run) -> dict[str, Work]:
+def _work_by_layer(run: RankRun) -> dict[str, Work]:
     layers: dict[str, Work] = {}
     for phase in PASSES:
         for name, work in run.tally.sum.layers.get(phase, {}).items():
@@ -129,7 +129,7 @@ def _work_by_layer(run: Run) -> dict[str, Work]:
     return layers
 
 
-def _matmuls_in(run: Run, layers: list[Work], dtypes: tuple[str, ...], peaks: Peaks) -> _Float32Matmuls:
+def _matmuls_in(run: RankRun, layers: list[Work], dtypes: tuple[str, ...], peaks: Peaks) -> _Float32Matmuls:
     """A layer's matmuls of several dtypes share its time as they would at their peaks."""
     time_ns = 0.0
     for work in layers:

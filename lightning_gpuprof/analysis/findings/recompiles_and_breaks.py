@@ -6,14 +6,14 @@ Neither has a saving. The step time leaves out the steps that compile, and only 
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import also_at
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import CompileEvent
 from lightning_gpuprof.schema.summary import Finding
 
 _REPEATS = 2  # one recompilation is how Dynamo learns that a size varies, or meets evaluation
 
 
-def recompiles(run: Run) -> Iterator[Finding]:
+def recompiles(run: RankRun) -> Iterator[Finding]:
     events = [event for event in run.tally.sum.compile_events if event.kind == "recompile" and _is_to_mend(event, run)]
     if not events:
         return
@@ -39,7 +39,7 @@ def _is_of_a_shape(event: CompileEvent) -> bool:
     return "size" in event.reason or "stride" in event.reason
 
 
-def _is_to_mend(event: CompileEvent, run: Run) -> bool:
+def _is_to_mend(event: CompileEvent, run: RankRun) -> bool:
     """A few shapes that were each compiled early on are what the advice would lead to."""
     if event.at_limit:
         return True
@@ -48,13 +48,13 @@ def _is_to_mend(event: CompileEvent, run: Run) -> bool:
     return _still_compiles(run) if _is_of_a_shape(event) else not event.in_library
 
 
-def _still_compiles(run: Run) -> bool:
+def _still_compiles(run: RankRun) -> bool:
     """Whether a recorded step compiled, or one in the later half of the run."""
     later = run.periods[len(run.periods) // 2 :]
     return run.has_note("compiling") or any("compilation" in (period.unusual_steps or {}) for period in later)
 
 
-def graph_breaks(run: Run) -> Iterator[Finding]:
+def graph_breaks(run: RankRun) -> Iterator[Finding]:
     breaks = [event for event in run.tally.sum.compile_events if event.kind == "break" and not event.in_library]
     if not breaks:
         return

@@ -22,8 +22,8 @@ from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
 from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
 from lightning_gpuprof.analysis.findings.whole_run import loss_not_finite, memory_growth
 from lightning_gpuprof.analysis.totals.history import memory_samples
-from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.analysis.totals.straggler import Holdup
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.straggler import RankLag
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import times
 
@@ -37,7 +37,7 @@ _ALIKE_WITHIN = 0.05
 _HOST_BOUND_SHARE = 0.4  # of a step, for which the GPU idles
 
 
-def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: float) -> list[Finding]:
+def findings_for(summary: Summary, run: RankRun, holdup: RankLag | None, work_ratio: float) -> list[Finding]:
     """What threatens the run comes first, and then what can save the most.
 
     Of equal or unknown savings, a cause comes before its symptom. `work_ratio` is a usual step's FLOPs over a
@@ -82,7 +82,7 @@ def findings_for(summary: Summary, run: Run, holdup: Holdup | None, work_ratio: 
     return [*loss_not_finite(run.periods), *growth, *findings, *idle.notes()]
 
 
-def _without_repeated_wait(findings: list[Finding], run: Run) -> list[Finding]:
+def _without_repeated_wait(findings: list[Finding], run: RankRun) -> list[Finding]:
     """With no loader, slow Python after the update also counts as the wait for data, unless that has its own line."""
     if run.progress.has_loader or not any(finding.id == "host-work" for finding in findings):
         return findings
@@ -95,7 +95,7 @@ def _scale_to_a_usual_batch(finding: Finding, work_ratio: float) -> None:
         finding.message += f" A usual step has {times(work_ratio)} the work of a recorded one."
 
 
-def _complete(finding: Finding, run: Run, step: float | None) -> None:
+def _complete(finding: Finding, run: RankRun, step: float | None) -> None:
     """A layer's line is the one that calls it. No fix saves more than the step, which profiling may have stretched."""
     if finding.source is None and finding.layer in run.model.layers:
         finding.source = run.model.layers[finding.layer].source
@@ -103,7 +103,7 @@ def _complete(finding: Finding, run: Run, step: float | None) -> None:
         finding.saves_s = min(finding.saves_s, step)
 
 
-def _defer_what_cannot_pay_yet(findings: list[Finding], summary: Summary, run: Run, idle: IdleTime) -> None:
+def _defer_what_cannot_pay_yet(findings: list[Finding], summary: Summary, run: RankRun, idle: IdleTime) -> None:
     """A step takes as long as the slowest of the loader's workers, the host and the GPU."""
     workers_set_the_pace = run.progress.workers and any(finding.id == "input-bound" for finding in findings)
     host_sets_the_pace = summary.idle_share is not None and idle.total_s >= _HOST_BOUND_SHARE * idle.step_s

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, has_compiled_code
 from lightning_gpuprof.analysis.findings.layer_tree import ancestors
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Finding, LayerRow, Summary
@@ -30,7 +30,7 @@ class _Group(NamedTuple):
     is_container: bool  # they call other layers, and their time is that of their own code
 
 
-def slow_layers(summary: Summary, run: Run) -> Iterator[Finding]:
+def slow_layers(summary: Summary, run: RankRun) -> Iterator[Finding]:
     passes = [summary.phases[phase] for phase in PASSES]
     time_s, flops = sum(cost.time_s or 0 for cost in passes), sum(cost.flops or 0 for cost in passes)
     if not run.gives_rates or time_s < NOISE_S * len(summary.steps):
@@ -52,7 +52,7 @@ def slow_layers(summary: Summary, run: Run) -> Iterator[Finding]:
     yield Finding("slow-layers", message, layer=None if example == OUTSIDE else example)
 
 
-def _groups(summary: Summary, run: Run, time_s: float, flops: int) -> list[_Group]:
+def _groups(summary: Summary, run: RankRun, time_s: float, flops: int) -> list[_Group]:
     """The layers of each type whose time is not that of matmuls. `time_s` and `flops` are the model's."""
     working = [row for row in summary.layers if row.type and (_time(row) or _flops(row))]
     containers = {ancestor for row in working for ancestor in ancestors(row.name)} | {OUTSIDE}
@@ -70,14 +70,14 @@ def _groups(summary: Summary, run: Run, time_s: float, flops: int) -> list[_Grou
     return [_Group(rows, is_container) for (_, is_container), rows in by_type.items()]
 
 
-def _is_a_heavy_loss(rows: list[LayerRow], run: Run, time_s: float, flops: int) -> bool:
+def _is_a_heavy_loss(rows: list[LayerRow], run: RankRun, time_s: float, flops: int) -> bool:
     """One container's own matmuls that dwarf those of all layers. Attention is the model's own work."""
     if len(rows) > 1 or _time(rows[0]) < _NEARLY_ALL * time_s or _flops(rows[0]) == flops:
         return False
     return not any("attention" in name for name in _operator_times(rows, run))
 
 
-def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
+def _is_slow(group: _Group, run: RankRun, time_s: float) -> bool:
     """Also with each layer at its fastest step, so that one disturbed step is no finding."""
     share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
     if _steady_time(group.rows) < share * time_s:
@@ -92,7 +92,7 @@ def _is_slow(group: _Group, run: Run, time_s: float) -> bool:
     return own_ns >= share * all_ns
 
 
-def _uncompiled(rows: list[LayerRow], summary: Summary, run: Run) -> list[LayerRow]:
+def _uncompiled(rows: list[LayerRow], summary: Summary, run: RankRun) -> list[LayerRow]:
     """In a compiled model, those whose time is their own and goes to torch's operators, not to generated kernels."""
     if not has_compiled_code(run):
         return rows
@@ -101,7 +101,7 @@ def _uncompiled(rows: list[LayerRow], summary: Summary, run: Run) -> list[LayerR
     return [row for row in rows if row.name not in holders and _is_in_torchs_operators([row], run)]
 
 
-def _is_in_torchs_operators(rows: list[LayerRow], run: Run) -> bool:
+def _is_in_torchs_operators(rows: list[LayerRow], run: RankRun) -> bool:
     """Generated and custom kernels may be matmuls, or fused already."""
     return any(name.startswith("aten::") for name, _ in _operator_times(rows, run).most_common(1))
 
@@ -161,7 +161,7 @@ def _subject(rows: list[LayerRow], is_container: bool) -> str:
     return f"{who} takes" if len(rows) == 1 else f"{who} take"
 
 
-def _operator_times(rows: list[LayerRow], run: Run) -> Counter[str]:
+def _operator_times(rows: list[LayerRow], run: RankRun) -> Counter[str]:
     """In nanoseconds. Only the slowest operators of slow layers are recorded."""
     names = {row.name for row in rows}
     times: Counter[str] = Counter()
@@ -171,7 +171,7 @@ def _operator_times(rows: list[LayerRow], run: Run) -> Counter[str]:
     return times
 
 
-def _operators(rows: list[LayerRow], run: Run) -> str:
+def _operators(rows: list[LayerRow], run: RankRun) -> str:
     """``, above all in aten::exp, aten::mul``."""
     least_ns = _NOTABLE_SHARE * sum(map(_time, rows)) * 1e9
     slowest = _operator_times(rows, run).most_common(_OPERATORS_NAMED)

@@ -5,8 +5,8 @@ from math import isclose
 from statistics import median
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S
-from lightning_gpuprof.analysis.totals.rank_run import Run
-from lightning_gpuprof.analysis.totals.steady_steps import steps_in, summed, warm_cycles
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.steady_steps import steps_in, sum_cycles, warm_cycles
 from lightning_gpuprof.schema.records import Cycle, Load
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import seconds, times
@@ -32,7 +32,7 @@ _SIGNS_OF_ANOTHER_LOOP: tuple[_CycleFigure, ...] = (
 )
 
 
-def slowing_down(summary: Summary, run: Run) -> Iterator[Finding]:
+def slowing_down(summary: Summary, run: RankRun) -> Iterator[Finding]:
     """Noise only adds time, so even the fastest stretch of the last quarter must be slow."""
     cycles = warm_cycles(run) if run.periods else []
     stretches = _stretches(cycles)
@@ -80,7 +80,7 @@ def _stretches(cycles: list[Cycle]) -> list[Cycle]:
     for cycle in cycles:
         groups.setdefault(done * _MOST_STRETCHES // steps, []).append(cycle)
         done += cycle.steps
-    return [stretch for group in groups.values() if (stretch := summed(group))]
+    return [stretch for group in groups.values() if (stretch := sum_cycles(group))]
 
 
 def _growth_of_work(early: list[Cycle], late: list[Cycle]) -> float:

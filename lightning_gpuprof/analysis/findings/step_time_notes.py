@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.totals.meter import Meter
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.meter import CostCalculator
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS, steady_cycles, steps_in
 from lightning_gpuprof.analysis.totals.throughput import Throughput
 from lightning_gpuprof.schema.records import CUPTI_REMEDY
@@ -13,7 +13,7 @@ from lightning_gpuprof.units import percent, plural, seconds
 _NOTABLE_WAIT_SHARE = 0.05
 
 
-def on_steady_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def on_steady_steps(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     if not run.periods:  # no live run of this format
         return
     if run.progress.is_running:
@@ -22,7 +22,7 @@ def on_steady_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
     yield from _on_length(run)
     yield from _on_cupti(run)
     yield from _on_data(summary, run)
-    throughput = Throughput(run, Meter(run))
+    throughput = Throughput(run, CostCalculator(run))
     if throughput.work_differs:
         yield (
             "work-differs",
@@ -37,7 +37,7 @@ def on_steady_steps(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
         )
 
 
-def _on_length(run: Run) -> Iterator[tuple[str, str]]:
+def _on_length(run: RankRun) -> Iterator[tuple[str, str]]:
     steps, prefetched = steps_in(steady_cycles(run)), run.progress.prefetched
     enough = max(ENOUGH_STEPS, 2 * prefetched)
     if steps >= enough or not (steps or prefetched):
@@ -50,7 +50,7 @@ def _on_length(run: Run) -> Iterator[tuple[str, str]]:
     yield "short-run", f"The run is too short for a steady step time. {what}. {advice}"
 
 
-def _on_cupti(run: Run) -> Iterator[tuple[str, str]]:
+def _on_cupti(run: RankRun) -> Iterator[tuple[str, str]]:
     if (slowdown := run.progress.slowdown) is None or not (cycles := steady_cycles(run)):
         return
     cost_ns = slowdown.after_ns - slowdown.before_ns
@@ -65,7 +65,7 @@ def _on_cupti(run: Run) -> Iterator[tuple[str, str]]:
     )
 
 
-def _on_data(summary: Summary, run: Run) -> Iterator[tuple[str, str]]:
+def _on_data(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
     step_s, wait_s, fetched = summary.step_time_s, summary.data_wait_s, run.tally.sum.fetched_batches
     if step_s and wait_s is None:
         yield (

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.findings.optimizer import can_be_fused
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import BETWEEN_STEPS, StallSite
 
 TRAINER_COPIES = 'Give TrainingArguments dataloader_pin_memory=True and accelerator_config={"non_blocking": True}.'
@@ -74,7 +74,7 @@ _SETTINGS = (
 )
 
 
-def remedy_for(site: StallSite, run: Run) -> Remedy:
+def remedy_for(site: StallSite, run: RankRun) -> Remedy:
     kind = site.operator
     if site.phase == BETWEEN_STEPS:
         kind = BETWEEN_STEPS
@@ -87,7 +87,7 @@ def remedy_for(site: StallSite, run: Run) -> Remedy:
     return Remedy(f"{own.call.partition(' (')[0]} in {site.function or site.library}", setting)
 
 
-def _setting_for(function: str, kind: str, run: Run) -> str | None:
+def _setting_for(function: str, kind: str, run: RankRun) -> str | None:
     if function.startswith("torch.amp.grad_scaler."):
         if can_be_fused(run):
             return "The gradient scaler does not wait with an optimizer that has fused=True."

@@ -10,7 +10,7 @@ from lightning_gpuprof.analysis.findings.backward_reach import (
 )
 from lightning_gpuprof.analysis.findings.evidence import time_per_step_s
 from lightning_gpuprof.analysis.findings.layer_tree import is_inside
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.summary import Finding
 from lightning_gpuprof.units import percent, scaled, seconds
@@ -18,7 +18,7 @@ from lightning_gpuprof.units import percent, scaled, seconds
 _UNUSED_SHARE = 0.01  # of the parameters that get gradients
 
 
-def unused_gradients(run: Run) -> Iterator[Finding]:
+def unused_gradients(run: RankRun) -> Iterator[Finding]:
     layers = run.model.layers
     unused = {name: layer.unoptimized_params for name, layer in layers.items() if layer.unoptimized_params}
     with_gradients = sum(layer.trainable_params for layer in layers.values() if layer.grad_bytes)
@@ -39,7 +39,7 @@ def unused_gradients(run: Run) -> Iterator[Finding]:
     yield Finding("unused-gradients", message, layer=name, source=source, saves_s=saves)
 
 
-def _holder_of(run: Run, unused: dict[str, int]) -> str:
+def _holder_of(run: RankRun, unused: dict[str, int]) -> str:
     """The module that holds them all; if that is the whole model, the largest part that holds nothing else."""
     if ancestor := common_ancestor(list(unused)):
         return ancestor
@@ -49,7 +49,7 @@ def _holder_of(run: Run, unused: dict[str, int]) -> str:
     return next((name for name in candidates if not any(is_inside(other, name) for other in learning)), candidates[-1])
 
 
-def _unused_backward_s(run: Run, unused: dict[str, int]) -> float | None:
+def _unused_backward_s(run: RankRun, unused: dict[str, int]) -> float | None:
     """All of backward before the first parameter that learns. Later layers must still pass gradients on."""
     layers = run.model.layers
     wholly_unused = {name for name, count in unused.items() if count >= layers[name].trainable_params}

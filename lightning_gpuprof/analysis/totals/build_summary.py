@@ -8,11 +8,11 @@ from lightning_gpuprof.analysis.totals import tables
 from lightning_gpuprof.analysis.totals.history import history_of, loss_of
 from lightning_gpuprof.analysis.totals.idle import stall_rows, timeline_of
 from lightning_gpuprof.analysis.totals.job import estimated_job, job_of
-from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.meter import CostCalculator
 from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, known_flops
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal, known_flops
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
-from lightning_gpuprof.analysis.totals.straggler import holdup_of
+from lightning_gpuprof.analysis.totals.straggler import find_straggler
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.records import PHASES, Copies, Step, Work, total
@@ -20,9 +20,9 @@ from lightning_gpuprof.schema.summary import CopyRow, Device, Gradients, Summary
 
 
 @garbage_collection_paused()
-def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
+def summarize(run: RankRun, ranks: list[RankTotal]) -> Summary:
     """The summary of one rank. `ranks` has the totals of every rank that the job figures cover."""
-    header, tally, meter = run.header, run.tally, Meter(run)
+    header, tally, meter = run.header, run.tally, CostCalculator(run)
     summed = tally.sum
     pace = Throughput(run, meter)
     summary = Summary(
@@ -72,11 +72,11 @@ def summarize(run: Run, ranks: list[RankTotal]) -> Summary:
         findings=[],
         job=job_of(ranks, header.world_size, rates=run.gives_rates) if run.measures.ran else estimated_job(run),
     )
-    summary.findings = [*findings_for(summary, run, holdup_of(ranks), pace.work_ratio()), *notes_for(summary, run)]
+    summary.findings = [*findings_for(summary, run, find_straggler(ranks), pace.work_ratio()), *notes_for(summary, run)]
     return summary
 
 
-def _device(run: Run, meter: Meter) -> Device:
+def _device(run: RankRun, meter: CostCalculator) -> Device:
     dtype_flops = total(run.phase(phase) for phase in PHASES).dtype_flops
     return Device(
         name=run.header.device,
@@ -95,7 +95,7 @@ def _gradients(backward: Work) -> Gradients | None:
     return Gradients(of_inputs, of_weights, unsplit_flops=backward.flops - of_inputs - of_weights)
 
 
-def _copy_row(direction: str, copies: Copies, run: Run) -> CopyRow:
+def _copy_row(direction: str, copies: Copies, run: RankRun) -> CopyRow:
     """Where one step copies the batches of a whole update, each step has the copies of one batch."""
     if direction == "to_device" and (fetched := run.tally.sum.fetched_batches):
         copies = Copies(*(figure * len(run.tally.steps) // fetched for figure in structs.astuple(copies)))

@@ -5,7 +5,7 @@ from itertools import combinations
 from math import dist, hypot, isclose
 from statistics import linear_regression
 
-from lightning_gpuprof.analysis.totals.rank_run import StepTimes
+from lightning_gpuprof.analysis.totals.rank_run import StepDigest
 from lightning_gpuprof.schema.records import Load
 
 _EXACT_WITHIN = 1e-3
@@ -29,7 +29,7 @@ def extrapolated(amounts: Sequence[int], loads: Sequence[Load], steady: Load, st
     return float(proportion * getattr(steady, measure))
 
 
-def flops_range(recorded: Sequence[StepTimes], steady: Load) -> tuple[float, float] | None:
+def flops_range(recorded: Sequence[StepDigest], steady: Load) -> tuple[float, float] | None:
     """The least and the most FLOPs that the recorded steps allow for a load of several parts; None for any other.
 
     A token of the source and one of the target cost unlike amounts, and a few steps may not tell them apart.

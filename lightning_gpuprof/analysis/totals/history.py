@@ -7,7 +7,7 @@ from statistics import multimode
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import ACTIVITIES, WARM_UP_STEPS, MemorySample, Period
 from lightning_gpuprof.schema.summary import History, Loss, Point
 
@@ -64,7 +64,7 @@ class CycleLosses:
             self._shares, self._sum_of_shares = 0, 0.0
 
 
-def history_of(run: Run) -> History | None:
+def history_of(run: RankRun) -> History | None:
     """None where the run was not followed, as in a trace."""
     if not run.periods:
         return None
@@ -73,7 +73,7 @@ def history_of(run: Run) -> History | None:
     return History(steps=steps, wall_s=sum(spent_s.values()), spent_s=spent_s, points=list(_points(run, steps)))
 
 
-def loss_of(run: Run) -> Loss | None:
+def loss_of(run: RankRun) -> Loss | None:
     """None where no loss was seen."""
     periods = [period for period in run.periods if _steps_with_loss(period)]
     if not periods:
@@ -87,7 +87,7 @@ def loss_of(run: Run) -> Loss | None:
     )
 
 
-def memory_samples(run: Run) -> list[MemorySample]:
+def memory_samples(run: RankRun) -> list[MemorySample]:
     return [period.memory for period in run.periods if period.memory is not None]
 
 
@@ -117,7 +117,7 @@ def _usual_step_ns(periods: list[Period]) -> dict[str, float] | None:
     return {part: sum(period.spent_ns.get(part, 0) for period, _ in usual) / count for part in _PARTS_OF_A_STEP}
 
 
-def _points(run: Run, steps: int) -> Iterator[Point]:
+def _points(run: RankRun, steps: int) -> Iterator[Point]:
     knows_wait = not run.cycles or any(cycle.data_wait_ns is not None for cycle in run.cycles)
     is_divided, memory = _divides_for_accumulation(run), MemorySample(0)
     for stretch in _stretches(_with_losses_of_updates(run), length=ceil(steps / _MOST_POINTS)):
@@ -134,7 +134,7 @@ def _points(run: Run, steps: int) -> Iterator[Point]:
         )
 
 
-def _with_losses_of_updates(run: Run) -> list[Period]:
+def _with_losses_of_updates(run: RankRun) -> list[Period]:
     """Where only an update has a loss, the steps that lead up to it show that one."""
     periods, accumulation = list(run.periods), run.accumulation
     update = None
@@ -163,7 +163,7 @@ def _steps_with_loss(period: Period) -> int:
     return period.losses if period.not_finite_step is None else max(1, period.steps)
 
 
-def _divides_for_accumulation(run: Run) -> bool:
+def _divides_for_accumulation(run: RankRun) -> bool:
     """Its usual or largest divisor is then the steps of an update. Any other division is part of its own loss."""
     divisors = [period.loss_divisor for period in run.periods if period.losses]
     accumulation = run.accumulation

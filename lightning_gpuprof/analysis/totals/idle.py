@@ -1,15 +1,15 @@
 """The device's idle time in a summary: the stalls of all recorded steps, and the timeline of one."""
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import Stretch
 from lightning_gpuprof.schema.summary import Gap, Interval, Stall, Timeline
 
 
-def sees_gaps(run: Run) -> bool:
+def sees_gaps(run: RankRun) -> bool:
     return bool(run.timed.steps) and run.measures.kernels and run.measures.ran and not run.timed.sum.losses
 
 
-def stall_rows(run: Run) -> list[Stall]:
+def stall_rows(run: RankRun) -> list[Stall]:
     """The longest first."""
     rows: dict[object, Stall] = {}
     for stall in run.tally.sum.stalls if sees_gaps(run) else ():
@@ -21,7 +21,7 @@ def stall_rows(run: Run) -> list[Stall]:
     return sorted((row for row in rows.values() if row.count or row.idle_s), key=lambda row: -row.idle_s)
 
 
-def timeline_of(run: Run) -> Timeline | None:
+def timeline_of(run: RankRun) -> Timeline | None:
     """That of the median step, among those with an update if there are any."""
     timelines = list(run.tally.timelines)
     if not timelines or not sees_gaps(run):

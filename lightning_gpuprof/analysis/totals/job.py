@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.meter import CostCalculator
 from lightning_gpuprof.analysis.totals.own_time import NOT_COMPUTE
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal, Run, StepTimes, known_flops
-from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, summed
-from lightning_gpuprof.analysis.totals.straggler import holdup_of
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal, StepDigest, known_flops
+from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, sum_cycles
+from lightning_gpuprof.analysis.totals.straggler import find_straggler
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, Throughput
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.records import MOST_RANKS, PHASES, Cycle, Record, total
@@ -16,9 +16,9 @@ from lightning_gpuprof.schema.summary import Job, Straggler
 _STEPS_COMPARED = 8
 
 
-def rank_total(run: Run) -> RankTotal:
+def rank_total(run: RankRun) -> RankTotal:
     """What the job's figures need of a rank that has recorded a step."""
-    whole, pace = run.tally.sum, Throughput(run, Meter(run))
+    whole, pace = run.tally.sum, Throughput(run, CostCalculator(run))
     latest = run.tally.steps[-_STEPS_COMPARED:]
     waited_on_the_host = any(stall.site.cause == "communication" for stall in whole.stalls)
     return RankTotal(
@@ -37,22 +37,24 @@ def rank_total(run: Run) -> RankTotal:
         communicates="communication" in whole.layers or waited_on_the_host or whole.exposed_communication_ns is None,
         own_times=[step.own for step in latest if step.own is not None and run.gives_rates],
         undisturbed_s=sum(ns for (phase, _), ns in run.tally.least_ns.items() if phase not in NOT_COMPUTE) / 1e9,
-        recorded_load_ratio=_load_ratio(latest, summed(steady_cycles(run))),
+        recorded_load_ratio=_load_ratio(latest, sum_cycles(steady_cycles(run))),
     )
 
 
-def _load_ratio(recorded: list[StepTimes], steady: Cycle | None) -> float | None:
+def _load_ratio(recorded: list[StepDigest], steady: Cycle | None) -> float | None:
     sizes = [step.load.size for step in recorded if step.load and step.load.size]
     if not sizes or steady is None or steady.load is None or not steady.load.size:
         return None
     return fmean(sizes) / (steady.load.size / steady.steps)
 
 
-def choose_rank(streams: Iterable[Iterable[Record]], rank: int | None, source: object) -> tuple[Run, list[RankTotal]]:
+def choose_rank(
+    streams: Iterable[Iterable[Record]], rank: int | None, source: object
+) -> tuple[RankRun, list[RankTotal]]:
     """Keep one rank whole, by default the lowest that recorded a step, and only the totals of the others."""
-    chosen: Run | None = None
+    chosen: RankRun | None = None
     totals: dict[int, RankTotal] = {}
-    for run in map(Run.from_records, streams):
+    for run in map(RankRun.from_records, streams):
         number = run.header.rank
         if number in totals:
             raise InputError(f"{source} holds several files of rank {number}. Give one of them, or one for each rank.")
@@ -68,7 +70,7 @@ def choose_rank(streams: Iterable[Iterable[Record]], rank: int | None, source: o
     return chosen, [totals[number] for number in sorted(totals)]
 
 
-def _order(run: Run) -> tuple[bool, int]:
+def _order(run: RankRun) -> tuple[bool, int]:
     return not run.tally.steps, run.header.rank
 
 
@@ -87,7 +89,7 @@ def job_of(ranks: list[RankTotal], world_size: int, rates: bool = True) -> Job:
     rate = None
     if rates and same_steps and flops is not None and last is not None and last.time_ns:
         rate = flops / (last.time_ns / 1e9)
-    holdup, world_size = holdup_of(ranks), max(world_size, len(ranks))
+    holdup, world_size = find_straggler(ranks), max(world_size, len(ranks))
     return Job(
         world_size=world_size,
         ranks=[rank.rank for rank in ranks],
@@ -100,7 +102,7 @@ def job_of(ranks: list[RankTotal], world_size: int, rates: bool = True) -> Job:
     )
 
 
-def estimated_job(run: Run) -> Job:
+def estimated_job(run: RankRun) -> Job:
     """An estimate is of one rank, and the others are like it. All its rates are over the step time."""
     own, world_size = rank_total(run), min(run.header.world_size, MOST_RANKS)
     flops = own.flops and world_size * own.flops

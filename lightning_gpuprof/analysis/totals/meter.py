@@ -1,7 +1,7 @@
 """From saved work to the costs of a summary."""
 
 from lightning_gpuprof.analysis.flops.known_gpus import Peaks, peaks_of
-from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, known_flops
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Cost
 
@@ -10,10 +10,10 @@ def executed_by_dtype(work: Work) -> dict[str, int]:
     return {dtype: flops - work.skipped_flops.get(dtype, 0) for dtype, flops in work.dtype_flops.items()}
 
 
-class Meter:
+class CostCalculator:
     """Turns one run's work into costs, and leaves unknown what its timer cannot tell."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RankRun) -> None:
         header, measures, summed = run.header, run.measures, run.tally.sum
         self.peaks = peaks_of(header.device, header.peak_tflops)
         if header.peak_flops_per_s is not None and not header.peak_tflops:

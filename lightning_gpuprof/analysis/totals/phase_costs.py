@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from lightning_gpuprof.analysis.totals.meter import Meter, executed_by_dtype
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.meter import CostCalculator, executed_by_dtype
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import PhaseCost
 
 _WITH_UPDATES = ("optimizer", "communication", "other")  # phases that accumulating steps skip, wholly or in part
@@ -29,7 +29,7 @@ class _TimePerStep(NamedTuple):
         return cls(fmean(times), min(times), max(times))
 
 
-def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
+def phase_cost(run: RankRun, meter: CostCalculator, phase: str) -> PhaseCost:
     cost = meter.cost(run.phase(phase))
     if _is_lost_in_other(run, phase):
         cost = structs.replace(cost, time_s=None)
@@ -45,7 +45,7 @@ def phase_cost(run: Run, meter: Meter, phase: str) -> PhaseCost:
     )
 
 
-def _is_lost_in_other(run: Run, phase: str) -> bool:
+def _is_lost_in_other(run: RankRun, phase: str) -> bool:
     """Whether a trace has neither a range for a pass, nor the operators that would tell its kernels from the rest."""
     is_unmarked = phase in ("forward", "backward") and phase not in run.tally.sum.phase_wall_ns
     return is_unmarked and not run.model.measured and not run.phase(phase).time_ns and run.phase("other").unknown > 0
@@ -56,7 +56,7 @@ def over_a_cycle(updating: float, accumulating: float, cycle: float) -> float:
     return updating / cycle + accumulating * (1 - 1 / cycle)
 
 
-def steps_served(run: Run, phase: str) -> float:
+def steps_served(run: RankRun, phase: str) -> float:
     """How many steps the phase's recorded work is for. An update serves its whole cycle."""
     updating = [step for step in run.tally.steps if step.updated]
     if phase == "optimizer" and updating and run.steps_per_update > 1:
@@ -64,12 +64,12 @@ def steps_served(run: Run, phase: str) -> float:
     return len(run.tally.steps)
 
 
-def time_per_step_s(run: Run, phase: str) -> float | None:
+def time_per_step_s(run: RankRun, phase: str) -> float | None:
     times = _time_per_step(run, phase)
     return None if times is None else times.mean
 
 
-def _time_per_step(run: Run, phase: str) -> _TimePerStep | None:
+def _time_per_step(run: RankRun, phase: str) -> _TimePerStep | None:
     if phase in _FOR_EACH_BATCH and (fetched := run.tally.sum.fetched_batches) is not None:
         return _TimePerStep.of([run.phase(phase).time_ns / 1e9 / fetched]) if fetched else None
     updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if step.updated]
@@ -89,7 +89,7 @@ def _time_per_step(run: Run, phase: str) -> _TimePerStep | None:
     return _TimePerStep(mean=weighted(fmean), lowest=weighted(min), highest=weighted(max))
 
 
-def _wall_s(run: Run, phase: str) -> float | None:
+def _wall_s(run: RankRun, phase: str) -> float | None:
     """The host's time in a phase. That of "other" is what the marked phases leave of the step."""
     walls, whole_ns = run.tally.sum.phase_wall_ns, run.tally.sum.wall_ns
     if not run.measures.ran:

@@ -36,7 +36,7 @@ _TIMELINES_KEPT = 32
 _USUAL_SHARE = 0.5  # of how often the most common length of a cycle is seen
 
 
-class StepTimes(NamedTuple):
+class StepDigest(NamedTuple):
     """The little that is kept of each step, for spreads, for weighting updates and for scaling its work."""
 
     step: int
@@ -75,11 +75,11 @@ class RankTotal(Struct):
 
 
 @dataclass
-class Tally:
+class RecordedSteps:
     """The sum of some steps."""
 
     sum: Step = field(default_factory=lambda: Step(0))
-    steps: list[StepTimes] = field(default_factory=list)
+    steps: list[StepDigest] = field(default_factory=list)
     timelines: deque[StepTimeline] = field(default_factory=lambda: deque(maxlen=_TIMELINES_KEPT))  # the latest
     least_ns: dict[tuple[str, str], int] = field(default_factory=dict)  # by phase and layer: the shortest of the steps
 
@@ -97,7 +97,7 @@ class Tally:
             self.timelines.extend([step.timeline] * step.repeats)
         phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
         passes = total(phases.get(phase, Work()) for phase in ("forward", "backward"))
-        first = StepTimes(
+        first = StepDigest(
             step=step.step,
             updated=step.updates > 0,
             elapsed_ns=step.elapsed_ns or step.wall_ns,
@@ -125,12 +125,12 @@ def _repeated(step: Step, count: int) -> Step:
 
 
 @dataclass
-class Run:
+class RankRun:
     """One rank's part of a profile."""
 
     header: Header
-    timed: Tally = field(default_factory=Tally)
-    untimed: Tally = field(default_factory=Tally)
+    timed: RecordedSteps = field(default_factory=RecordedSteps)
+    untimed: RecordedSteps = field(default_factory=RecordedSteps)
     model: Model = field(default_factory=lambda: Model({}, measured=False))
     interludes: dict[int, list[Idle]] = field(default_factory=dict)  # by the step before each
     cycles: list[Cycle] = field(default_factory=list)
@@ -140,7 +140,7 @@ class Run:
 
     @classmethod
     @garbage_collection_paused()
-    def from_records(cls, records: Iterable[Record]) -> "Run":
+    def from_records(cls, records: Iterable[Record]) -> "RankRun":
         stream = iter(records)
         header = next(stream)
         assert isinstance(header, Header)
@@ -170,7 +170,7 @@ class Run:
             self.progress = record
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> RecordedSteps:
         """The steps to report: those with both FLOPs and time, so that every rate is of the same steps."""
         return self.timed if self.timed.steps else self.untimed
 

@@ -3,17 +3,17 @@
 from typing import Any
 
 from lightning_gpuprof.analysis.totals.history import memory_samples
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES, LayerSize
 from lightning_gpuprof.schema.summary import Memory
 
 
-def sizes_by_layer(run: Run) -> dict[str, dict[str, int | None] | None]:
+def sizes_by_layer(run: RankRun) -> dict[str, dict[str, int | None] | None]:
     """For each size, its value in each layer that has any; None for a size that the run did not measure."""
     return {size.key: _by_layer(run, size) for size in LAYER_SIZES}
 
 
-def total_sizes(run: Run) -> dict[str, int | None]:
+def total_sizes(run: RankRun) -> dict[str, int | None]:
     """A total is unknown as soon as one layer's part is."""
     totals: dict[str, int | None] = {}
     for key, by_layer in sizes_by_layer(run).items():
@@ -22,7 +22,7 @@ def total_sizes(run: Run) -> dict[str, int | None]:
     return totals
 
 
-def memory_of(run: Run) -> Memory:
+def memory_of(run: RankRun) -> Memory:
     totals: dict[str, Any] = {key: size for key, size in total_sizes(run).items() if key in Memory.__struct_fields__}
     summed = run.tally.sum
     reserved, capacity = summed.reserved_bytes, summed.peak.capacity_bytes if summed.peak else None
@@ -46,7 +46,7 @@ def memory_of(run: Run) -> Memory:
     return memory
 
 
-def _by_layer(run: Run, size: LayerSize) -> dict[str, int | None] | None:
+def _by_layer(run: RankRun, size: LayerSize) -> dict[str, int | None] | None:
     if not size.of_module:
         of_step: dict[str, int | None] | None = getattr(run.tally.sum, size.key)
         return of_step

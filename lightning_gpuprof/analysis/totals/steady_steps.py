@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from lightning_gpuprof.analysis.totals.history import CycleLosses
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, Slowdown
 
 ENOUGH_STEPS = 20
@@ -103,7 +103,7 @@ class CycleBuilder:
             self._records.append(self._growing.pop(kind))
 
 
-def steady_cycles(run: Run) -> list[Cycle]:
+def steady_cycles(run: RankRun) -> list[Cycle]:
     """Those that the step time and the rates are of."""
     cycles = _whole(run)
     if run.progress.slowdown is None:
@@ -118,7 +118,7 @@ def steady_among(cycles: list[Cycle], updates: bool, workers: int) -> list[Cycle
     return _warm(_whole_among(cycles, updates), workers)
 
 
-def warm_cycles(run: Run) -> list[Cycle]:
+def warm_cycles(run: RankRun) -> list[Cycle]:
     """All after warm-up, in order, with what CUPTI costs taken off. They show how the job's own pace changes."""
     slowdown = run.progress.slowdown
     cycles = _warm(_whole(run), run.progress.workers)
@@ -129,7 +129,7 @@ def steps_in(cycles: list[Cycle]) -> int:
     return sum(cycle.steps for cycle in cycles)
 
 
-def summed(cycles: list[Cycle]) -> Cycle | None:
+def sum_cycles(cycles: list[Cycle]) -> Cycle | None:
     """None if there are none."""
     if not cycles:
         return None
@@ -140,7 +140,7 @@ def summed(cycles: list[Cycle]) -> Cycle | None:
     return result
 
 
-def _whole(run: Run) -> list[Cycle]:
+def _whole(run: RankRun) -> list[Cycle]:
     updates = run.progress.cycle or run.tally.sum.updates or any(cycle.updates for cycle in run.cycles)
     return _whole_among(run.cycles, bool(updates))
 
@@ -179,7 +179,7 @@ def _as_without_cupti(cycle: Cycle, slowdown: Slowdown) -> Cycle:
 
 def _are_typical(earlier: list[Cycle], later: list[Cycle]) -> bool:
     """A handful of steps may hold a stall that is rare, miss one that recurs, or have batches of another size."""
-    before, after = summed(earlier), summed(later)
+    before, after = sum_cycles(earlier), sum_cycles(later)
     if before is None or after is None:
         return after is None
     sizes = (((cycle.load and cycle.load.size) or 0) / cycle.steps for cycle in (before, after))

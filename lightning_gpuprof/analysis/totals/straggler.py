@@ -17,7 +17,7 @@ _LEAST_S, _LEAST_WAIT_S, _LEAST_ON_THE_HOST_S = 1e-3, 5e-3, 15e-3
 _MORE_WORK = 1.1
 
 
-class Holdup(NamedTuple):
+class RankLag(NamedTuple):
     """A rank's lag in one cause. Times are of a step."""
 
     rank: int
@@ -61,7 +61,7 @@ class _AcrossRanks:
         return 1 + self.lag(rank) / self.usual if self.usual else 1.0
 
 
-def holdup_of(ranks: list[RankTotal]) -> Holdup | None:
+def find_straggler(ranks: list[RankTotal]) -> RankLag | None:
     """The largest lag of the rank that is furthest behind; None if no rank is far enough."""
     if len(ranks) < 2 or not all(rank.communicates for rank in ranks):
         return None
@@ -94,23 +94,23 @@ class _LagFinder:
         )
         self._luck = _AcrossRanks(ranks, lambda rank: [rank.recorded_load_ratio or 1.0])
 
-    def of(self, rank: RankTotal) -> list[Holdup]:
+    def of(self, rank: RankTotal) -> list[RankLag]:
         return list(filter(None, (self._in_data(rank), self._in_compute(rank), self._on_the_host(rank))))
 
-    def _in_data(self, rank: RankTotal) -> Holdup | None:
+    def _in_data(self, rank: RankTotal) -> RankLag | None:
         lag_s = min(self._data.lag(rank), _room_s(rank))
-        return Holdup(rank.rank, "data", lag_s, self._data.usual) if lag_s >= _LEAST_WAIT_S else None
+        return RankLag(rank.rank, "data", lag_s, self._data.usual) if lag_s >= _LEAST_WAIT_S else None
 
-    def _in_compute(self, rank: RankTotal) -> Holdup | None:
+    def _in_compute(self, rank: RankTotal) -> RankLag | None:
         """Its recorded batches may happen to be larger than its others. Attention grows with their square."""
         usual_s, flops_ratio = self._compute.usual, self._flops.ratio(rank)
         lag_s = self._compute.lag(rank) - usual_s * max(0, self._luck.ratio(rank) ** 2 - 1)
         has_more_work = flops_ratio > _MORE_WORK
         if ((rank.gpu or has_more_work) and lag_s >= _LEAST_S) or _stands_out(rank, lag_s, usual_s):
-            return Holdup(rank.rank, "compute", lag_s, usual_s, flops_ratio if has_more_work else None)
+            return RankLag(rank.rank, "compute", lag_s, usual_s, flops_ratio if has_more_work else None)
         return None
 
-    def _on_the_host(self, rank: RankTotal) -> Holdup | None:
+    def _on_the_host(self, rank: RankTotal) -> RankLag | None:
         """Its host must pause for longer, or run for longer.
 
         More idle time is no evidence alone: another rank's gaps are hidden while its collective spins on its GPU.
@@ -119,7 +119,7 @@ class _LagFinder:
         if _stands_out(rank, self._running.lag(rank), self._running.usual):
             lag_s = max(lag_s, min(self._running.lag(rank), self._host.lag(rank)))
         lag_s = min(lag_s, _room_s(rank))
-        return Holdup(rank.rank, "host", lag_s, self._host.usual) if lag_s >= _LEAST_WAIT_S else None
+        return RankLag(rank.rank, "host", lag_s, self._host.usual) if lag_s >= _LEAST_WAIT_S else None
 
 
 def _room_s(rank: RankTotal) -> float:

@@ -3,8 +3,8 @@
 from itertools import chain
 from typing import Any
 
-from lightning_gpuprof.analysis.totals.meter import Meter
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.meter import CostCalculator
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
 from lightning_gpuprof.schema.collectives import Traffic
 from lightning_gpuprof.schema.compiled import split_layers
@@ -13,7 +13,7 @@ from lightning_gpuprof.schema.records import PASSES, Work, WorkTable, total
 from lightning_gpuprof.schema.summary import Collective, Cost, Fused, LayerRow, NamedCost, RangeRow, Uncounted
 
 
-def layer_rows(run: Run, meter: Meter) -> list[LayerRow]:
+def layer_rows(run: RankRun, meter: CostCalculator) -> list[LayerRow]:
     """A row for each module, and then one for each kind of work outside modules."""
     summed, modules = run.tally.sum, run.model.layers
     works = {phase: summed.layers.get(phase, {}) for phase in LAYER_COSTS}
@@ -38,7 +38,7 @@ def _main_dtype(work: Work | None) -> str | None:
     return max(flops.keys() - {"unknown"}, key=lambda dtype: (flops[dtype], dtype), default=None)
 
 
-def range_rows(run: Run, meter: Meter) -> list[RangeRow]:
+def range_rows(run: RankRun, meter: CostCalculator) -> list[RangeRow]:
     table = run.tally.sum.ranges
     rows = []
     for name, calls in run.tally.sum.range_calls.items():
@@ -48,12 +48,12 @@ def range_rows(run: Run, meter: Meter) -> list[RangeRow]:
     return rows
 
 
-def operator_rows(run: Run, meter: Meter) -> list[NamedCost]:
+def operator_rows(run: RankRun, meter: CostCalculator) -> list[NamedCost]:
     entries = _longest_first(run.tally.sum.operators)
     return [NamedCost(name, phase, meter.cost(work)) for name, phase, work in entries if work.time_ns or work.flops]
 
 
-def kernel_rows(run: Run) -> list[NamedCost]:
+def kernel_rows(run: RankRun) -> list[NamedCost]:
     """FLOPs belong to operators, so a kernel has only its time."""
     return [
         NamedCost(name, phase, Cost(time_s=work.time_ns / 1e9, kernels=work.kernels))
@@ -61,19 +61,19 @@ def kernel_rows(run: Run) -> list[NamedCost]:
     ]
 
 
-def fused_rows(run: Run, meter: Meter) -> list[Fused]:
+def fused_rows(run: RankRun, meter: CostCalculator) -> list[Fused]:
     return [
         Fused(layers=list(split_layers(names)), phase=phase, time_s=meter.seconds(work.time_ns))
         for names, phase, work in _longest_first(run.tally.sum.fused)
     ]
 
 
-def uncounted_rows(run: Run, meter: Meter) -> list[Uncounted]:
+def uncounted_rows(run: RankRun, meter: CostCalculator) -> list[Uncounted]:
     longest_first = sorted(run.tally.sum.uncounted_ns.items(), key=lambda entry: -entry[1])
     return [Uncounted(name, meter.seconds(time_ns or None)) for name, time_ns in longest_first]
 
 
-def collective_rows(run: Run) -> list[Collective]:
+def collective_rows(run: RankRun) -> list[Collective]:
     """The longest first."""
     rows = [
         Collective(

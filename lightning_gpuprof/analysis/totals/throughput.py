@@ -9,10 +9,10 @@ from operator import attrgetter
 from statistics import fmean
 
 from lightning_gpuprof.analysis.totals.extrapolation import extrapolated, flops_range
-from lightning_gpuprof.analysis.totals.meter import Meter
+from lightning_gpuprof.analysis.totals.meter import CostCalculator
 from lightning_gpuprof.analysis.totals.phase_costs import steps_served, time_per_step_s
-from lightning_gpuprof.analysis.totals.rank_run import Run, StepTimes, known_flops
-from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, summed
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, StepDigest, known_flops
+from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, sum_cycles
 from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle
 
 MODEL_PHASES = ("forward", "backward")
@@ -29,9 +29,9 @@ class Throughput:
         work_is_open: Their inputs have several lengths, and the recorded steps are too few to give each its FLOPs.
     """
 
-    def __init__(self, run: Run, meter: Meter) -> None:
+    def __init__(self, run: RankRun, meter: CostCalculator) -> None:
         self._run, self._meter, self._cycles = run, meter, steady_cycles(run)
-        steady = summed(self._cycles)
+        steady = sum_cycles(self._cycles)
         self.step_time_s = None if steady is None else steady.time_ns / steady.steps / 1e9
         self.data_wait_s = (
             None if steady is None or steady.data_wait_ns is None else steady.data_wait_ns / steady.steps / 1e9
@@ -127,7 +127,7 @@ class Throughput:
         quadratic = self._per_second(attrgetter("attention_flops"), "pairs") or 0
         return (linear + quadratic) * self.step_time_s / recorded if recorded and self.step_time_s else 1
 
-    def _per_second(self, amount_of: Callable[[StepTimes], int | None], measure: str) -> float | None:
+    def _per_second(self, amount_of: Callable[[StepDigest], int | None], measure: str) -> float | None:
         """The steady rate of something that only recorded steps show, and that grows with this measure of a `Load`."""
         recorded = self._run.tally.steps
         amounts = [amount_of(step) or 0 for step in recorded]
@@ -144,10 +144,10 @@ class Throughput:
 def _mostly_with(measure: str, cycles: list[Cycle]) -> Cycle | None:
     """The sum of the cycles whose load has this measure, unless they are the fewer."""
     known = [cycle for cycle in cycles if cycle.load and getattr(cycle.load, measure) is not None and cycle.time_ns]
-    return summed(known) if 2 * steps_in(known) > steps_in(cycles) else None
+    return sum_cycles(known) if 2 * steps_in(known) > steps_in(cycles) else None
 
 
-def _builds_other_graphs(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:
+def _builds_other_graphs(steady: Cycle, recorded: Sequence[StepDigest]) -> bool:
     """As after layers are unfrozen. An unrolled loop's graph grows with the length of its sequences."""
     loads = [step.load for step in recorded if step.load]
     if steady.load is None or not loads:
@@ -160,7 +160,7 @@ def _builds_other_graphs(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:
     return not (1 - _ALIKE_WITHIN) * low - _FEW_NODES <= nodes <= (1 + _ALIKE_WITHIN) * high + _FEW_NODES
 
 
-def _trains_other_weights(steady: Cycle, recorded: Sequence[StepTimes]) -> bool:
+def _trains_other_weights(steady: Cycle, recorded: Sequence[StepDigest]) -> bool:
     """As the later models of a sweep do. A GAN's updates take turns, so a mean between the recorded ones is theirs."""
     weights = [step.load.weights for step in recorded if step.load and step.load.weights]
     if steady.load is None or not (weights and steady.load.weights and steady.updates):

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.places import Place
-from lightning_gpuprof.analysis.totals.rank_run import Run, known_flops
+from lightning_gpuprof.analysis.totals.rank_run import RankRun, known_flops
 from lightning_gpuprof.formats.nvtx_names import DOMAIN, PREFIXES, ROOT
 from lightning_gpuprof.nsight.ncu import command as ncu_metrics
 from lightning_gpuprof.nsight.ncu.command import PHASES as MARKS
@@ -56,7 +56,7 @@ class _PhaseAndLayer(NamedTuple):
     layer: str
 
 
-def join(table: Path, request: NcuRequest, runs: list[Run], name: str) -> Counters:
+def join(table: Path, request: NcuRequest, runs: list[RankRun], name: str) -> Counters:
     """Set the kernels in ncu's table beside our count. `name` labels the result where there is no run."""
     kernels = list(read_kernels(table))
     notes = unknown_layers(request, runs)
@@ -140,14 +140,14 @@ class _CounterTable:
         return self._counted.ranges.get(phase, {}).get(label)
 
 
-def _sum_of_steps(runs: list[Run]) -> Step:
+def _sum_of_steps(runs: list[RankRun]) -> Step:
     summed = Step(0)
     for run in runs:
         summed.add(run.tally.sum)
     return summed
 
 
-def unknown_layers(request: NcuRequest, runs: list[Run]) -> list[str]:
+def unknown_layers(request: NcuRequest, runs: list[RankRun]) -> list[str]:
     """A sentence for each selected layer that the model lacks."""
     known = [name for run in runs for name in run.model.layers]
     sentences = []
@@ -160,7 +160,7 @@ def unknown_layers(request: NcuRequest, runs: list[Run]) -> list[str]:
     return sentences
 
 
-def _why_not_comparable(kernels: list[MeasuredKernel], request: NcuRequest, runs: list[Run]) -> str | None:
+def _why_not_comparable(kernels: list[MeasuredKernel], request: NcuRequest, runs: list[RankRun]) -> str | None:
     if not runs:
         return "no profile of the callback lies beside this report, so the figures are totals, not per step"
     if request.narrowed:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from lightning_gpuprof.analysis.totals.rank_run import Run
+from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import saved_profile
 from lightning_gpuprof.formats.files import read_blocks
@@ -119,11 +119,11 @@ def read_request(folder: Path) -> NcuRequest:
         raise InputError(f"cannot read {folder / REQUEST}: {error}.") from None
 
 
-def read_runs(folder: Path, request: NcuRequest) -> list[Run]:
+def read_runs(folder: Path, request: NcuRequest) -> list[RankRun]:
     """What the callback saved: a run for each stage and Trainer, and again for each pass of application replay."""
     files = [file for child in sorted(folder.iterdir()) if child.is_dir() for file in saved_profile.rank_files(child)]
     readable, _ = saved_profile.read_headers(files)
-    runs = [Run.from_records(saved_profile.read_records(file)) for file in readable]
+    runs = [RankRun.from_records(saved_profile.read_records(file)) for file in readable]
     runs = sorted((run for run in runs if run.tally.steps), key=lambda run: run.header.created_ns)
     if request.replay_mode == "application":
         return list({(run.header.name, run.header.stage, run.header.rank): run for run in runs}.values())

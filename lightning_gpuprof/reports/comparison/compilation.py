@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.analysis.totals.fused import shared_times
 from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.comparison.layer_cells import in_blocks
@@ -25,7 +25,7 @@ class _CompileGain(NamedTuple):
     fused: float
 
 
-def compilation_gains(comparison: SideBySide, view: View) -> list[Table]:
+def compilation_gains(comparison: RunComparison, view: View) -> list[Table]:
     """A table for each run that has fused kernels, if the baseline has none and ran the same step in the same way."""
     baseline = comparison.aligned[comparison.baseline_index]
     if baseline.fused or not any(map(pass_time, baseline.layers)):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.batches import batches_differ
-from lightning_gpuprof.analysis.comparison.operators import ComparedOperator, InRun
-from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, SideBySide
+from lightning_gpuprof.analysis.comparison.operators import ComparedOperator, FiguresInRun
+from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.reports.cell import Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.comparison.layer_cells import (
@@ -15,7 +15,7 @@ from lightning_gpuprof.reports.comparison.layer_cells import (
     SAVED,
     TIMES,
     UNSURE_MEANING,
-    Measure,
+    LayerMeasure,
     compared_layers,
     in_blocks,
     labels,
@@ -39,17 +39,17 @@ _HEADINGS = {
 class _LayerDifference(NamedTuple):
     layer: str
     run: str
-    cells: dict[Measure, Cell]
+    cells: dict[LayerMeasure, Cell]
 
 
 class _OperatorChange(NamedTuple):
     operator: str
     run: str
-    before: InRun
-    after: InRun
+    before: FiguresInRun
+    after: FiguresInRun
 
 
-def layer_differences(comparison: SideBySide, view: View) -> Table:
+def layer_differences(comparison: RunComparison, view: View) -> Table:
     view_of_blocks = in_blocks(comparison, view)
     layers, label_of = compared_layers(comparison, view_of_blocks), labels(comparison, view_of_blocks)
     rankings = ranking_measures(comparison, layers)
@@ -89,7 +89,7 @@ def layer_differences(comparison: SideBySide, view: View) -> Table:
     )
 
 
-def ranking_measures(comparison: SideBySide, layers: list[ComparedLayer]) -> dict[int, Measure]:
+def ranking_measures(comparison: RunComparison, layers: list[ComparedLayer]) -> dict[int, LayerMeasure]:
     """For each run whose layers differ, the measure in which they differ most.
 
     FLOPs and bytes are exact and times are noisy, so a time ranks only where the others hardly differ.
@@ -104,7 +104,7 @@ def ranking_measures(comparison: SideBySide, layers: list[ComparedLayer]) -> dic
     return rankings
 
 
-def _changed_shares(measures: list[Measure], layers: list[ComparedLayer], index: int) -> dict[Measure, float]:
+def _changed_shares(measures: list[LayerMeasure], layers: list[ComparedLayer], index: int) -> dict[LayerMeasure, float]:
     """The layers' differences in each measure, over what all these measures come to in the larger of the two runs."""
     changed, own, baseline = dict.fromkeys(measures, 0.0), 0.0, 0.0
     for run in (layer.runs[index] for layer in layers):
@@ -115,14 +115,14 @@ def _changed_shares(measures: list[Measure], layers: list[ComparedLayer], index:
     return {measure: size / max(own, baseline) if size else 0 for measure, size in changed.items()}
 
 
-def _ranked(layers: list[ComparedLayer], index: int, measure: Measure) -> list[ComparedLayer]:
+def _ranked(layers: list[ComparedLayer], index: int, measure: LayerMeasure) -> list[ComparedLayer]:
     def size(layer: ComparedLayer) -> float:
         return float(f"{abs(layer.runs[index].difference[measure.keys[0]] or 0):.{RANKED_DIGITS}g}")
 
     return sorted(filter(size, layers), key=size, reverse=True)
 
 
-def _rule(comparison: SideBySide, rankings: dict[int, Measure]) -> str:
+def _rule(comparison: RunComparison, rankings: dict[int, LayerMeasure]) -> str:
     runs_by_measure: dict[str, list[str]] = {}
     for index, measure in rankings.items():
         runs_by_measure.setdefault(measure.name, []).append(comparison.runs[index].name)
@@ -130,13 +130,13 @@ def _rule(comparison: SideBySide, rankings: dict[int, Measure]) -> str:
     return f"Ranked by the size of the difference in {'; '.join(listed if len(listed) > 1 else runs_by_measure)}."
 
 
-def _unequal_batches(comparison: SideBySide, indices: Iterable[int]) -> str:
+def _unequal_batches(comparison: RunComparison, indices: Iterable[int]) -> str:
     unequal = [index for index in indices if batches_differ(comparison.summaries[index], comparison.baseline_summary)]
     names = ", ".join(comparison.runs[index].name for index in unequal)
     return names and f"The differences include that of the batch in: {names}."
 
 
-def operator_differences(comparison: SideBySide, view: View) -> list[Table]:
+def operator_differences(comparison: RunComparison, view: View) -> list[Table]:
     """A table of operators and one of kernels, for the runs whose times are of the baseline's kind.
 
     A predicted kernel has no namesake among real ones, so it would seem to be new, and they to be gone.
@@ -150,7 +150,7 @@ def operator_differences(comparison: SideBySide, view: View) -> list[Table]:
 
 
 def _changes(
-    what: str, operators: list[ComparedOperator], comparison: SideBySide, others: list[int], view: View
+    what: str, operators: list[ComparedOperator], comparison: RunComparison, others: list[int], view: View
 ) -> Table:
     shown: list[_OperatorChange] = []
     changed = 0

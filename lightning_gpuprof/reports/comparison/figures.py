@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.batches import LIKE_TOKENS_WITHIN
 from lightning_gpuprof.analysis.comparison.mismatches import LIKE_PADDING_WITHIN
-from lightning_gpuprof.analysis.comparison.ratios import KEYS, OF_ALL_RANKS, ComparedRun, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import KEYS, OF_ALL_RANKS, ComparedRun, RunComparison
 from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.whole_run import loss_value
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -25,7 +25,7 @@ _OF_RECORDED_STEPS = ("forward_time_s", "profiled_step_time_s")
 _REPEATS = OF_ALL_RANKS | {"update_time_s": "step_time_s", "peak_bytes": "highest_bytes"}
 
 
-class Figure(NamedTuple):
+class ComparedFigure(NamedTuple):
     key: str
     label: str
     group: str
@@ -38,7 +38,7 @@ class FigureCell(NamedTuple):
     verdict: str = ""  # "better" or "worse", where the ratio is worth a colour
 
 
-class Heading(NamedTuple):
+class RunHeading(NamedTuple):
     name: str
     mark: str
 
@@ -47,60 +47,64 @@ class FigureTable(NamedTuple):
     """A row for each figure, and a column for each run."""
 
     title: str
-    headings: list[Heading]
-    rows: dict[Figure, list[FigureCell]]
+    headings: list[RunHeading]
+    rows: dict[ComparedFigure, list[FigureCell]]
     footer: str
 
 
 _DECIDING = (
-    Figure(_FITS, "Fits", "Fits"),
-    Figure("batch_size", "Batch", "Batch"),
-    Figure("tokens_per_step", "Tokens per step", "Batch"),
-    Figure("steps_per_update", "Steps per update", "Batch"),
-    Figure("highest_bytes", "Peak memory", "Memory"),
-    Figure("capacity_share", "  share of usable", "Memory"),
-    Figure("reserved_bytes", "Reserved memory", "Memory"),
-    Figure("capacity_bytes", "Usable GPU memory", "Memory"),
-    Figure("tokens_per_s", "Tokens/s", "Rate"),
-    Figure("unpadded_tokens_per_s", "  without padding", "Rate"),
-    Figure("samples_per_s", "Samples/s", "Rate"),
-    Figure("job_tokens_per_s", "Tokens/s, all ranks", "Rate"),
-    Figure("job_samples_per_s", "Samples/s, all ranks", "Rate"),
-    Figure("step_time_s", "Step time", "Rate"),
-    Figure("update_time_s", "Update time", "Rate"),
-    Figure("profiled_step_time_s", "Profiled step time", "Rate"),
-    Figure(_FIRST_LOSS, "Loss, first tenth", "Loss"),
-    Figure(_LAST_LOSS, "Loss, last tenth", "Loss"),
+    ComparedFigure(_FITS, "Fits", "Fits"),
+    ComparedFigure("batch_size", "Batch", "Batch"),
+    ComparedFigure("tokens_per_step", "Tokens per step", "Batch"),
+    ComparedFigure("steps_per_update", "Steps per update", "Batch"),
+    ComparedFigure("highest_bytes", "Peak memory", "Memory"),
+    ComparedFigure("capacity_share", "  share of usable", "Memory"),
+    ComparedFigure("reserved_bytes", "Reserved memory", "Memory"),
+    ComparedFigure("capacity_bytes", "Usable GPU memory", "Memory"),
+    ComparedFigure("tokens_per_s", "Tokens/s", "Rate"),
+    ComparedFigure("unpadded_tokens_per_s", "  without padding", "Rate"),
+    ComparedFigure("samples_per_s", "Samples/s", "Rate"),
+    ComparedFigure("job_tokens_per_s", "Tokens/s, all ranks", "Rate"),
+    ComparedFigure("job_samples_per_s", "Samples/s, all ranks", "Rate"),
+    ComparedFigure("step_time_s", "Step time", "Rate"),
+    ComparedFigure("update_time_s", "Update time", "Rate"),
+    ComparedFigure("profiled_step_time_s", "Profiled step time", "Rate"),
+    ComparedFigure(_FIRST_LOSS, "Loss, first tenth", "Loss"),
+    ComparedFigure(_LAST_LOSS, "Loss, last tenth", "Loss"),
 )
 _DETAILS = (
-    Figure("trainable_params", "Trainable params", "Parameters", always=True),
-    Figure("forward_flops", "Forward FLOPs", "FLOPs", always=True),
-    Figure("backward_flops", "Backward FLOPs", "FLOPs", always=True),
-    Figure("input_grad_flops", "  input gradients", "FLOPs"),
-    Figure("weight_grad_flops", "  weight gradients", "FLOPs"),
-    Figure("unsplit_grad_flops", "  not told apart", "FLOPs"),
-    Figure("recompute_flops", "Recompute FLOPs", "FLOPs"),
-    Figure("total_flops", "Total FLOPs", "FLOPs"),
-    Figure("forward_time_s", "Forward time", "Time"),
-    Figure("backward_time_s", "Backward time", "Time"),
-    Figure("recompute_time_s", "Recompute time", "Time"),
-    Figure("optimizer_time_s", "Optimizer time", "Time"),
-    Figure("communication_time_s", "Communication time", "Time"),
-    Figure("idle_time_s", "GPU idle time", "Time"),
-    Figure("profiled_step_time_s", "Profiled step time", "Time"),
-    Figure("idle_share", "GPU idle share", "Time"),
-    Figure("forward_flops_per_s", "Forward FLOP/s", "Throughput"),
-    Figure("backward_flops_per_s", "Backward FLOP/s", "Throughput"),
-    Figure("mfu", "MFU", "Throughput"),
-    Figure("padding_share", "Padding", "Throughput"),
-    *(Figure(size.key, size.label, "Memory", always=not size.of_module) for size in LAYER_SIZES if size.unit == "B"),
-    Figure("peak_bytes", "Recorded steps' peak", "Memory"),
+    ComparedFigure("trainable_params", "Trainable params", "Parameters", always=True),
+    ComparedFigure("forward_flops", "Forward FLOPs", "FLOPs", always=True),
+    ComparedFigure("backward_flops", "Backward FLOPs", "FLOPs", always=True),
+    ComparedFigure("input_grad_flops", "  input gradients", "FLOPs"),
+    ComparedFigure("weight_grad_flops", "  weight gradients", "FLOPs"),
+    ComparedFigure("unsplit_grad_flops", "  not told apart", "FLOPs"),
+    ComparedFigure("recompute_flops", "Recompute FLOPs", "FLOPs"),
+    ComparedFigure("total_flops", "Total FLOPs", "FLOPs"),
+    ComparedFigure("forward_time_s", "Forward time", "Time"),
+    ComparedFigure("backward_time_s", "Backward time", "Time"),
+    ComparedFigure("recompute_time_s", "Recompute time", "Time"),
+    ComparedFigure("optimizer_time_s", "Optimizer time", "Time"),
+    ComparedFigure("communication_time_s", "Communication time", "Time"),
+    ComparedFigure("idle_time_s", "GPU idle time", "Time"),
+    ComparedFigure("profiled_step_time_s", "Profiled step time", "Time"),
+    ComparedFigure("idle_share", "GPU idle share", "Time"),
+    ComparedFigure("forward_flops_per_s", "Forward FLOP/s", "Throughput"),
+    ComparedFigure("backward_flops_per_s", "Backward FLOP/s", "Throughput"),
+    ComparedFigure("mfu", "MFU", "Throughput"),
+    ComparedFigure("padding_share", "Padding", "Throughput"),
+    *(
+        ComparedFigure(size.key, size.label, "Memory", always=not size.of_module)
+        for size in LAYER_SIZES
+        if size.unit == "B"
+    ),
+    ComparedFigure("peak_bytes", "Recorded steps' peak", "Memory"),
 )
 DECIDING_KEYS = [figure.key for figure in _DECIDING if figure.key in KEYS]
 LABELS = {figure.key: figure.label for figure in (*_DECIDING, *_DETAILS)}
 
 
-def figure_tables(comparison: SideBySide) -> tuple[FigureTable, FigureTable]:
+def figure_tables(comparison: RunComparison) -> tuple[FigureTable, FigureTable]:
     """What decides between the runs, and then all else."""
     runs = comparison.runs
     deciding = [figure for figure in _DECIDING if _matters(figure, runs)]
@@ -115,7 +119,7 @@ def figure_tables(comparison: SideBySide) -> tuple[FigureTable, FigureTable]:
     )
 
 
-def _matters(figure: Figure, runs: list[ComparedRun]) -> bool:
+def _matters(figure: ComparedFigure, runs: list[ComparedRun]) -> bool:
     if figure.key not in KEYS:
         return any(_value(run, figure.key) != UNKNOWN for run in runs)
     values = [run.per_step[figure.key] for run in runs]
@@ -128,13 +132,15 @@ def _matters(figure: Figure, runs: list[ComparedRun]) -> bool:
     return any(values) or (figure.always and 0 in values)
 
 
-def _table(title: str, figures: list[Figure], comparison: SideBySide, notes: Iterable[str] = ()) -> FigureTable:
+def _table(
+    title: str, figures: list[ComparedFigure], comparison: RunComparison, notes: Iterable[str] = ()
+) -> FigureTable:
     rows = {figure: cells(comparison, figure.key) for figure in figures}
-    headings = [Heading(run.name, run.drawback) for run in comparison.runs]
+    headings = [RunHeading(run.name, run.drawback) for run in comparison.runs]
     return FigureTable(title, headings, rows, " ".join([*notes, *_legend(rows, comparison.runs)]))
 
 
-def cells(comparison: SideBySide, key: str) -> list[FigureCell]:
+def cells(comparison: RunComparison, key: str) -> list[FigureCell]:
     """One figure of each run."""
     return [_cell(run, comparison.baseline, key) for run in comparison.runs]
 
@@ -206,7 +212,7 @@ def _what_is_predicted(runs: list[ComparedRun]) -> Iterator[str]:
         yield from dict.fromkeys(prediction.errors(run.device, run.gpus, run.nodes or 1) for run in predicted)
 
 
-def _legend(rows: dict[Figure, list[FigureCell]], runs: list[ComparedRun]) -> list[str]:
+def _legend(rows: dict[ComparedFigure, list[FigureCell]], runs: list[ComparedRun]) -> list[str]:
     """Explains only the marks and the gaps that these rows have."""
     keys = {figure.key for figure in rows}
     shown = [cell for row in rows.values() for cell in row]

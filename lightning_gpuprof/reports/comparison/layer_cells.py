@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, LayerInRun, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, LayerInRun, RunComparison
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.run.layer_cells import fused_rows
@@ -16,7 +16,7 @@ RANKED_DIGITS = 3  # differences that are written alike rank alike, and so keep 
 UNSURE_MEANING = "? marks a difference between figures of which one is a lower bound."
 
 
-class Measure(NamedTuple):
+class LayerMeasure(NamedTuple):
     """The sum of some figures of a layer."""
 
     name: str
@@ -49,21 +49,21 @@ def _summed(write: Callable[[str, float | None], str], key: str, mark: str, *par
     return Cell(total, write(key, total) + mark, is_lower_bound=mark == "+")
 
 
-ALL_FLOPS = Measure("all FLOPs", tuple(f"{phase}_flops" for phase in PASSES), COUNT, "share")
-FLOPS = [Measure(f"{phase} FLOPs", (f"{phase}_flops",), COUNT, phase) for phase in PASSES]
-TIMES = [Measure(f"{phase} time", (f"{phase}_time_s",), SECONDS, phase) for phase in PASSES]
-SAVED = Measure("saved bytes", ("saved_bytes",), BYTES, "saved")
-MEASURES = (ALL_FLOPS, *FLOPS, *TIMES, SAVED, Measure("trainable", ("trainable_params",), COUNT, "param"))
+ALL_FLOPS = LayerMeasure("all FLOPs", tuple(f"{phase}_flops" for phase in PASSES), COUNT, "share")
+FLOPS = [LayerMeasure(f"{phase} FLOPs", (f"{phase}_flops",), COUNT, phase) for phase in PASSES]
+TIMES = [LayerMeasure(f"{phase} time", (f"{phase}_time_s",), SECONDS, phase) for phase in PASSES]
+SAVED = LayerMeasure("saved bytes", ("saved_bytes",), BYTES, "saved")
+MEASURES = (ALL_FLOPS, *FLOPS, *TIMES, SAVED, LayerMeasure("trainable", ("trainable_params",), COUNT, "param"))
 
 
-def in_blocks(comparison: SideBySide, view: View) -> View:
+def in_blocks(comparison: RunComparison, view: View) -> View:
     """The view at the one depth that all of a comparison's tables of layers have."""
     return view.with_depth(max((run.layers for run in comparison.aligned), key=len), BLOCKS)
 
 
-def compared_layers(comparison: SideBySide, view: View) -> list[ComparedLayer]:
+def compared_layers(comparison: RunComparison, view: View) -> list[ComparedLayer]:
     return comparison.layers(view.rows, partial(fused_rows, view=view))
 
 
-def labels(comparison: SideBySide, view: View) -> dict[str, str]:
+def labels(comparison: RunComparison, view: View) -> dict[str, str]:
     return view.labels([row for run in comparison.aligned for row in view.rows(run.layers)])

@@ -3,7 +3,7 @@
 from math import isfinite
 
 from lightning_gpuprof.analysis.comparison.loss_curves import stretches
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.document import Table
 from lightning_gpuprof.reports.run.whole_run import NOT_FINITE, loss_value
 from lightning_gpuprof.units import UNKNOWN
@@ -11,7 +11,7 @@ from lightning_gpuprof.units import UNKNOWN
 _STRETCHES = 6
 
 
-def loss_table(comparison: SideBySide) -> Table | None:
+def loss_table(comparison: RunComparison) -> Table | None:
     """A row for each run. None where no run has a loss."""
     spans = stretches(comparison.loss_curves, _STRETCHES)
     if not spans:

@@ -3,10 +3,10 @@
 import textwrap
 from typing import Literal
 
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.comparison.compilation import compilation_gains
 from lightning_gpuprof.reports.comparison.differences import layer_differences, operator_differences
-from lightning_gpuprof.reports.comparison.figures import FigureTable, Heading, figure_tables
+from lightning_gpuprof.reports.comparison.figures import FigureTable, RunHeading, figure_tables
 from lightning_gpuprof.reports.comparison.losses import loss_table
 from lightning_gpuprof.reports.comparison.shortfalls import shortfalls
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
@@ -21,7 +21,7 @@ _RatioPlace = Literal["brackets", "beside", "below"]
 _HEADING_LINES = 4
 
 
-def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -> Document:
+def comparison_document(comparison: RunComparison, view: View, *, terminal: bool) -> Document:
     facts = shared_facts(comparison)
     if comparison.others:
         title = f"Comparison of {len(comparison.runs)} runs; the baseline is {comparison.baseline.name}"
@@ -46,12 +46,12 @@ def comparison_document(comparison: SideBySide, view: View, *, terminal: bool) -
     )
 
 
-def shared_model(comparison: SideBySide) -> str | None:
+def shared_model(comparison: RunComparison) -> str | None:
     models = set(map(model_name, comparison.summaries))
     return models.pop() if len(models) == 1 else None
 
 
-def shared_facts(comparison: SideBySide) -> list[str]:
+def shared_facts(comparison: RunComparison) -> list[str]:
     """What all the runs have in common; the warnings tell the rest."""
     facts = [
         (model_name(run), run.device.name, run.precision, measures_of(run.timer).description)
@@ -60,7 +60,7 @@ def shared_facts(comparison: SideBySide) -> list[str]:
     return [values[0] for values in zip(*facts, strict=True) if values[0] and len(set(values)) == 1]
 
 
-def leads_to_operators(comparison: SideBySide, view: View) -> bool:
+def leads_to_operators(comparison: RunComparison, view: View) -> bool:
     return any(shows_operators(summary, view) for summary in comparison.summaries)
 
 
@@ -78,7 +78,7 @@ def _for_the_terminal(figures: FigureTable) -> Table:
     return next(filter(fits, (table(36, "beside"), usual, table(13, "below"), table(9, "below"))), usual)
 
 
-def _stacked(heading: Heading, columns: int) -> str:
+def _stacked(heading: RunHeading, columns: int) -> str:
     name = shorten(printable(heading.name), _HEADING_LINES * columns)
     has_wide_characters = width(name) != len(name)
     if len(name) > columns:  # a method's name breaks best there

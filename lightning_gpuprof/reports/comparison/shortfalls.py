@@ -4,7 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.comparison.layer_cells import compared_layers, in_blocks, labels
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.view import View
@@ -23,7 +23,7 @@ class _Shortfall(NamedTuple):
     predicted_s: float
 
 
-def shortfalls(comparison: SideBySide, view: View) -> list[Table]:
+def shortfalls(comparison: RunComparison, view: View) -> list[Table]:
     """One table for each run on a GPU whose baseline is a prediction of the same step, or the other way round."""
     kinds = [(measures_of(summary.timer), summary.device.gpu) for summary in comparison.summaries]
     predictions = [index for index, (measures, _) in enumerate(kinds) if measures.predicts]
@@ -37,7 +37,7 @@ def shortfalls(comparison: SideBySide, view: View) -> list[Table]:
     return [_shortfall_table(comparison, pair, in_blocks(comparison, view)) for pair in pairs]
 
 
-def _shortfall_table(comparison: SideBySide, pair: tuple[int, int], view: View) -> Table:
+def _shortfall_table(comparison: RunComparison, pair: tuple[int, int], view: View) -> Table:
     tolerance = 2 * kernel_time_error(comparison.runs[pair[1]].device)
     label_of = labels(comparison, view)
     slow = []

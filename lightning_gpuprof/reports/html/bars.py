@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from lightning_gpuprof.reports.cell import Cell, added, cell, unit_of
-from lightning_gpuprof.reports.run.step_parts import Part
+from lightning_gpuprof.reports.run.step_parts import TimePart
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 
 Values = Mapping[str, float | None]  # by the kind of segment
@@ -15,7 +15,7 @@ Cells = Mapping[str, Cell]  # likewise
 MEMORY_KINDS = {size.key.removesuffix("_bytes"): size.label.lower() for size in LAYER_SIZES if size.unit == "B"}
 
 
-class Segment(NamedTuple):
+class BarSegment(NamedTuple):
     kind: str  # a CSS class
     name: str
     width: float
@@ -24,7 +24,7 @@ class Segment(NamedTuple):
 
 class Bar(NamedTuple):
     label: str
-    segments: list[Segment]
+    segments: list[BarSegment]
     text: str
     note: str = ""
 
@@ -35,7 +35,7 @@ class Bars(NamedTuple):
     longest: float  # the value of the full width
 
 
-def of_parts(steps: Mapping[str, Sequence[Part]]) -> Bars:
+def of_parts(steps: Mapping[str, Sequence[TimePart]]) -> Bars:
     """A bar for each labelled step, with all work before the idle time."""
     every_part = sorted(chain(*steps.values()), key=lambda part: part.kind.startswith("idle"))
     rows = [(label, {part.kind: part.time_s for part in parts}) for label, parts in steps.items()]
@@ -60,7 +60,7 @@ def of_cells(rows: Sequence[tuple[str, Cells]], kinds: Mapping[str, str], unit: 
     bars = []
     for (label, cells), total in zip(rows, totals, strict=True):
         segments = [
-            Segment(kind, name, width=100 * part.size / longest, tip=f"{label}\n{name}: {part.text}")
+            BarSegment(kind, name, width=100 * part.size / longest, tip=f"{label}\n{name}: {part.text}")
             for kind, name in kinds.items()
             if (part := cells.get(kind)) and part.size
         ]

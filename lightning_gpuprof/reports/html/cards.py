@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.run.headline import Figure
+from lightning_gpuprof.reports.run.headline import HeadlineFigure
 from lightning_gpuprof.reports.run.phases import memory_totals
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
@@ -17,7 +17,7 @@ class Card(NamedTuple):
     kind: str  # the CSS class of its colour
 
 
-def cards(figures: list[Figure], summary: Summary) -> list[Card]:
+def cards(figures: list[HeadlineFigure], summary: Summary) -> list[Card]:
     """One for each figure of the headline that has a value, and one for what backward needs."""
     shown = [
         Card(title, value, rest.lstrip(",: "), kind=title.lower() if title.lower() in PASSES else "")

@@ -5,9 +5,9 @@ from itertools import combinations, starmap
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.batches import batches_differ
-from lightning_gpuprof.analysis.comparison.ratios import OF_ONE_BATCH, ComparedRun, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import OF_ONE_BATCH, ComparedRun, RunComparison
 from lightning_gpuprof.reports.comparison.figures import LABELS, FigureCell, amount, cells
-from lightning_gpuprof.reports.html.bars import Bars, Segment, Values, of_parts, stacked
+from lightning_gpuprof.reports.html.bars import Bars, BarSegment, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.memory_chart import KIND_CLASSES
 from lightning_gpuprof.reports.run.step_parts import parts_of_step
 from lightning_gpuprof.schema.memory import KIND_LABELS
@@ -32,7 +32,7 @@ class RunBar(NamedTuple):
     drawback: str
     setting: str  # what sets this run's figure apart from the others'
     cell: FigureCell
-    segments: list[Segment]
+    segments: list[BarSegment]
     limit: float | None = None  # where the GPU's memory ends, as a percentage
 
 
@@ -43,19 +43,19 @@ class RunsChart(NamedTuple):
     legend: dict[str, str]
 
 
-def deciding_charts(comparison: SideBySide) -> list[RunsChart]:
+def deciding_charts(comparison: RunComparison) -> list[RunsChart]:
     """Memory and speed. Where no run knows its peak, as on a CPU, or its rate, as in a trace, the next best figure."""
     memory = _peak_memory(comparison) or _saved_bytes(comparison)
     return list(filter(None, (memory, _rate(comparison) or _step_time(comparison))))
 
 
-def step_charts(comparison: SideBySide) -> list[RunsChart]:
+def step_charts(comparison: RunComparison) -> list[RunsChart]:
     """The step time, unless it stood in for the rate, and the FLOPs."""
     step_time = _step_time(comparison) if _rate(comparison) else None
     return list(filter(None, (step_time, _flops(comparison))))
 
 
-def _chart(comparison: SideBySide, key: str, aside: str, drawn: Bars) -> RunsChart | None:
+def _chart(comparison: RunComparison, key: str, aside: str, drawn: Bars) -> RunsChart | None:
     """None where there is nothing to draw, or where the longest bar would only be that of the largest batch."""
     has_several_batches = any(starmap(batches_differ, combinations(comparison.summaries, 2)))
     if not drawn.legend or (has_several_batches and key in OF_ONE_BATCH):
@@ -75,16 +75,16 @@ def _settings(run: ComparedRun, runs: list[ComparedRun]) -> Iterator[str]:
         yield "estimate"
 
 
-def _plain(comparison: SideBySide, key: str, css_class: str, aside: str) -> RunsChart | None:
+def _plain(comparison: RunComparison, key: str, css_class: str, aside: str) -> RunsChart | None:
     rows = [(run.name, {css_class: run.per_step[key]}) for run in comparison.runs]
     return _chart(comparison, key, aside, stacked(rows, {css_class: _TITLES[key].lower()}, key))
 
 
-def _saved_bytes(comparison: SideBySide) -> RunsChart | None:
+def _saved_bytes(comparison: RunComparison) -> RunsChart | None:
     return _plain(comparison, "saved_bytes", "saved", "at the end of forward")
 
 
-def _peak_memory(comparison: SideBySide) -> RunsChart | None:
+def _peak_memory(comparison: RunComparison) -> RunsChart | None:
     memories = [summary.memory for summary in comparison.summaries]
     reach = _CAPACITY_REACH * max(memory.highest_bytes or 0 for memory in memories)
     capacities = [size if (size := memory.capacity_bytes) and size <= reach else 0 for memory in memories]
@@ -111,7 +111,7 @@ def _against_capacity(memories: list[Memory], has_line: bool) -> str:
     return "a line is at what a GPU has usable" if has_line else ""
 
 
-def _rate(comparison: SideBySide) -> RunsChart | None:
+def _rate(comparison: RunComparison) -> RunsChart | None:
     """The most telling rate that most runs have: of the whole job, of tokens, and without padding."""
     differences = {warning.id for warning in comparison.warnings}
     keys = ["unpadded_tokens_per_s", "tokens_per_s", "samples_per_s"]
@@ -122,7 +122,7 @@ def _rate(comparison: SideBySide) -> RunsChart | None:
     return _plain(comparison, _best_known(comparison.runs, keys), "step", "more is better")
 
 
-def _step_time(comparison: SideBySide) -> RunsChart | None:
+def _step_time(comparison: RunComparison) -> RunsChart | None:
     key = _best_known(comparison.runs, ["step_time_s", "profiled_step_time_s"])
     if key == "step_time_s":
         return _plain(comparison, key, "step", "less is better")
@@ -134,7 +134,7 @@ def _step_time(comparison: SideBySide) -> RunsChart | None:
     return _plain(comparison, key, "step", "while profiled")
 
 
-def _flops(comparison: SideBySide) -> RunsChart | None:
+def _flops(comparison: RunComparison) -> RunsChart | None:
     rows = [
         (run.name, {kind: run.per_step[f"{kind}_flops"] for kind in _FLOP_KINDS if run.per_step["total_flops"]})
         for run in comparison.runs

@@ -1,6 +1,6 @@
 """The page of a comparison: what ``templates/comparison.html`` is filled with."""
 
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.comparison.compilation import compilation_gains
 from lightning_gpuprof.reports.comparison.differences import layer_differences, operator_differences, ranking_measures
 from lightning_gpuprof.reports.comparison.figures import figure_tables
@@ -16,7 +16,7 @@ from lightning_gpuprof.reports.run.findings import of_level
 from lightning_gpuprof.reports.view import View
 
 
-def comparison_page(comparison: SideBySide, view: View) -> str:
+def comparison_page(comparison: RunComparison, view: View) -> str:
     runs = comparison.runs
     advice = {run.name: of_level(summary, "advice") for run, summary in zip(runs, comparison.aligned, strict=True)}
     deciding, details = figure_tables(comparison)

@@ -9,7 +9,7 @@ from lightning_gpuprof.reports.html.bars import Bar, of_parts
 from lightning_gpuprof.reports.html.lines import Curve, Plot, columns_of, plot_of, reach_of, step_ticks
 from lightning_gpuprof.reports.html.memory_chart import Band
 from lightning_gpuprof.reports.run import whole_run
-from lightning_gpuprof.reports.run.step_parts import Part
+from lightning_gpuprof.reports.run.step_parts import TimePart
 from lightning_gpuprof.schema.summary import History, Point, Summary
 from lightning_gpuprof.units import scaled, seconds
 
@@ -30,7 +30,7 @@ class _HistoryPlot(NamedTuple):
 
 class HistoryChart(NamedTuple):
     length: str
-    activities: list[Part]
+    activities: list[TimePart]
     bar: Bar
     plots: list[Plot]
     columns: list[Band]  # one for each point, across all the plots

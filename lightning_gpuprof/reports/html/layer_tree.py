@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.reports.cell import BYTES, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.layer_cells import (
@@ -18,7 +18,7 @@ from lightning_gpuprof.reports.comparison.layer_cells import (
     compared_layers,
     in_blocks,
 )
-from lightning_gpuprof.reports.run.layer_cells import Column, FusedRows, fused_rows, fused_subtrees, layer_columns
+from lightning_gpuprof.reports.run.layer_cells import FusedRows, LayerColumn, fused_rows, fused_subtrees, layer_columns
 from lightning_gpuprof.reports.run.layers import FUSED_MEANING, OWN_MEANING
 from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes, label, pass_time
 from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
@@ -88,8 +88,8 @@ def run_tree(summary: Summary, view: View) -> dict[str, Any]:
     return _tree(headings.values(), rows, view, _RUN_DIGITS, marks)
 
 
-def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tuple[Column, _ColumnHeading]]:
-    def headed(key: str, tab: str, bar: str = "") -> tuple[Column, _ColumnHeading]:
+def _run_headings(summary: Summary, columns: dict[str, LayerColumn]) -> Iterator[tuple[LayerColumn, _ColumnHeading]]:
+    def headed(key: str, tab: str, bar: str = "") -> tuple[LayerColumn, _ColumnHeading]:
         column = columns[key]
         return column, _ColumnHeading(tab, column.group.capitalize(), column.label, column.unit, bar)
 
@@ -107,7 +107,7 @@ def _run_headings(summary: Summary, columns: dict[str, Column]) -> Iterator[tupl
         yield headed(f"{phase}_net_bytes", "Memory")
 
 
-def comparison_tree(comparison: SideBySide, view: View) -> dict[str, Any]:
+def comparison_tree(comparison: RunComparison, view: View) -> dict[str, Any]:
     own = comparison.layers()
     figures = [run.per_step for layer in own for run in layer.runs]
     measures = [measure for measure in MEASURES if any(row[key] for row in figures for key in measure.keys)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.html.memory_chart import Band, Level
+from lightning_gpuprof.reports.html.memory_chart import AxisLevel, Band
 
 _USUAL_QUANTILE = 0.9
 REACH = 3  # a value this many times above most others would flatten the plot
@@ -26,7 +26,7 @@ class PlotLine(NamedTuple):
 
 class Plot(NamedTuple):
     lines: list[PlotLine]
-    ticks: list[Level]
+    ticks: list[AxisLevel]
     is_cut: bool  # some values lie beyond its edge
 
 
@@ -66,7 +66,9 @@ def plot_of(
     for kind, name, values in curves:
         if path := _path([None if value is None else height(value) for value in values], columns):
             lines.append(PlotLine(kind, name, path))
-    ticks = [Level(height(level), write(level) if level else "0") for level in _round_values(low, high, _LEVEL_TICKS)]
+    ticks = [
+        AxisLevel(height(level), write(level) if level else "0") for level in _round_values(low, high, _LEVEL_TICKS)
+    ]
     is_cut = any(not low <= value <= high for curve in curves for value in curve.values if value is not None)
     return Plot(lines, ticks, is_cut)
 

@@ -4,7 +4,7 @@ from math import isfinite
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.loss_curves import stretches
-from lightning_gpuprof.analysis.comparison.ratios import SideBySide
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.comparison.losses import mean_text
 from lightning_gpuprof.reports.html.lines import REACH, Curve, Plot, columns_of, plot_of, reach_of, step_ticks
 from lightning_gpuprof.reports.html.memory_chart import Band
@@ -24,7 +24,7 @@ class LossChart(NamedTuple):
     missing: list[str]  # the runs with no loss
 
 
-def loss_chart(comparison: SideBySide) -> LossChart | None:
+def loss_chart(comparison: RunComparison) -> LossChart | None:
     """None where no run has a loss to draw."""
     spans = stretches(comparison.loss_curves, _MOST_COLUMNS)
     means = {

@@ -40,7 +40,7 @@ class Band(NamedTuple):
     text: str
 
 
-class Level(NamedTuple):
+class AxisLevel(NamedTuple):
     y: float
     text: str
 
@@ -49,8 +49,8 @@ class MemoryChart(NamedTuple):
     areas: list[Area]  # the topmost first, as each covers those behind it
     columns: list[Band]
     phases: list[Band]
-    ticks: list[Level]
-    limits: list[Level]  # the highest first
+    ticks: list[AxisLevel]
+    limits: list[AxisLevel]  # the highest first
     peak: tuple[float, float]
     level: str
     layer: str | None  # whose own code reaches the peak
@@ -71,8 +71,8 @@ def memory_chart(memory: Memory) -> MemoryChart | None:
         areas=list(_areas(timeline, at_peak, top))[::-1],
         columns=[Band(round(index * width, 2), round(width, 2), _tip(moment)) for index, moment in enumerate(timeline)],
         phases=list(_phases(timeline)),
-        ticks=[Level(_height(size, top), scaled(size, "B") if size else "0") for size in _ticks(top)],
-        limits=sorted(Level(_height(size, top), f"{name} {scaled(size, 'B')}") for name, size in limits.items()),
+        ticks=[AxisLevel(_height(size, top), scaled(size, "B") if size else "0") for size in _ticks(top)],
+        limits=sorted(AxisLevel(_height(size, top), f"{name} {scaled(size, 'B')}") for name, size in limits.items()),
         peak=(round((totals.index(max(totals)) + 0.5) * width, 2), _height(max(totals), top)),
         level=wording.level(memory),
         layer=at_peak.layer,

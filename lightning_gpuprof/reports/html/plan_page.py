@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.html.bars import Segment
+from lightning_gpuprof.reports.html.bars import BarSegment
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.plan import figures, verdict
 from lightning_gpuprof.reports.plan.figures import FAST_LINKS, SLOW_LINKS, first_of_each, machine, rate
@@ -20,7 +20,7 @@ class PlanBar(NamedTuple):
     setting: str
     fits: bool
     text: str
-    segments: list[Segment]
+    segments: list[BarSegment]
     limit: float | None = None  # where the GPU's memory ends, as a percentage
 
 
@@ -52,7 +52,7 @@ def plan_page(answer: Answer, question: Question, view: View) -> str:
     )
 
 
-def _bar(plan: Plan, plans: list[Plan], text: str, segments: list[Segment], limit: float | None = None) -> PlanBar:
+def _bar(plan: Plan, plans: list[Plan], text: str, segments: list[BarSegment], limit: float | None = None) -> PlanBar:
     sharding = f", {figures.SHARDING_NAMES[plan.sharding]}" if plan.gpus > 1 else ""
     return PlanBar(numbered(plan, plans), machine(plan) + sharding, plan.fits, text, segments, limit)
 
@@ -67,7 +67,7 @@ def _rates(by_method: list[list[Plan]], plans: list[Plan]) -> PlanChart:
         sure, text = rate(plan, SLOW_LINKS), figures.rate_text(plan)
         parts = {"step": sure, "step idle": rate(plan, FAST_LINKS) - sure}
         tip = f"{numbered(plan, plans)}\n{text} {unit}"
-        segments = [Segment(kind, legend[kind], 100 * part / longest, tip) for kind, part in parts.items() if part]
+        segments = [BarSegment(kind, legend[kind], 100 * part / longest, tip) for kind, part in parts.items() if part]
         return _bar(plan, plans, text, segments)
 
     has_ranges = any(plan.step_time_range_s for plan in shown)
@@ -87,7 +87,7 @@ def _peaks(by_method: list[list[Plan]], plans: list[Plan]) -> PlanChart:
             scaled(size, "B") for size in (plan.peak_bytes, plan.reserved_bytes, plan.capacity_bytes)
         )
         tip = f"{numbered(plan, plans)}\npeak {peak}, reserved {reserved} of {usable}"
-        segment = Segment("saved", "peak", min(100, 100 * plan.peak_bytes / longest), tip)
+        segment = BarSegment("saved", "peak", min(100, 100 * plan.peak_bytes / longest), tip)
         return _bar(plan, plans, peak, [segment], limit=round(100 * plan.capacity_bytes / longest, 2))
 
     bars = [list(map(bar, group)) for group in by_method]

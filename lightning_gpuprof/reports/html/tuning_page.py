@@ -4,7 +4,7 @@ from lightning_gpuprof.reports.document import WithCode
 from lightning_gpuprof.reports.html.bars import Bar, stacked
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.tuning import verdict
-from lightning_gpuprof.reports.tuning.sections import Row, facts, not_tried, rows_of, trials_table
+from lightning_gpuprof.reports.tuning.sections import TrialRow, facts, not_tried, rows_of, trials_table
 from lightning_gpuprof.schema.tuning import Tuning
 
 _TUNED, _OTHER = "step", "other"  # CSS classes
@@ -27,7 +27,7 @@ def tuning_page(tuning: Tuning) -> str:
     )
 
 
-def _step_times(rows: list[Row]) -> list[tuple[Row, Bar]]:
+def _step_times(rows: list[TrialRow]) -> list[tuple[TrialRow, Bar]]:
     times = [(row.name, {_TUNED if row.is_tuned else _OTHER: row.step_time_s}) for row in rows]
     drawn = stacked(times, dict.fromkeys((_TUNED, _OTHER), "step time"), "time_s")
     return list(zip(rows, drawn.bars, strict=True))

@@ -20,7 +20,7 @@ _IDLE_CAUSES = 3
 _MFU = "MFU"
 
 
-class Figure(NamedTuple):
+class HeadlineFigure(NamedTuple):
     title: str
     value: str  # a number, and after a space its unit; empty where no single one stands for the rest
     rest: str = ""  # the words that follow it, from the space or the punctuation on
@@ -36,7 +36,7 @@ def headline(summary: Summary, view: View) -> Text:
     return Text(lines, f"{summary.name}: {', '.join(facts(summary))}")
 
 
-def figures(summary: Summary) -> list[Figure]:
+def figures(summary: Summary) -> list[HeadlineFigure]:
     known = (
         _fits(summary),
         _step_time(summary),
@@ -56,12 +56,12 @@ def figures(summary: Summary) -> list[Figure]:
     return [figure for figure in known if figure]
 
 
-def _figure(title: str, value_and_words: tuple[str, str] | None) -> Figure | None:
-    return value_and_words and Figure(title, value_and_words[0], f" {value_and_words[1]}")
+def _figure(title: str, value_and_words: tuple[str, str] | None) -> HeadlineFigure | None:
+    return value_and_words and HeadlineFigure(title, value_and_words[0], f" {value_and_words[1]}")
 
 
-def _sentence(title: str, words: str | None) -> Figure | None:
-    return Figure(title, "", words) if words else None
+def _sentence(title: str, words: str | None) -> HeadlineFigure | None:
+    return HeadlineFigure(title, "", words) if words else None
 
 
 def _timer(summary: Summary) -> str:
@@ -88,21 +88,21 @@ def _steps(summary: Summary) -> str:
     return f"{steps} (partial)" if summary.partial else steps
 
 
-def _fits(summary: Summary) -> Figure | None:
+def _fits(summary: Summary) -> HeadlineFigure | None:
     verdict = prediction.verdict(summary)
     if verdict is None:
         return None
-    return Figure("Fits", verdict, f": {prediction.room(summary)} ({prediction.FITS_MARK})")
+    return HeadlineFigure("Fits", verdict, f": {prediction.room(summary)} ({prediction.FITS_MARK})")
 
 
-def _step_time(summary: Summary) -> Figure | None:
+def _step_time(summary: Summary) -> HeadlineFigure | None:
     title, step_s, profiled = "Step time", summary.step_time_s, summary.profiled_step_time_s
     if not measures_of(summary.timer).ran:
-        return Figure(title, seconds(step_s), prediction.step_time_words(summary)) if step_s else None
+        return HeadlineFigure(title, seconds(step_s), prediction.step_time_words(summary)) if step_s else None
     if not step_s:
         if not profiled:
             return _sentence(title, "unknown")
-        return Figure(title, seconds(profiled), " while profiled; unprofiled unknown")
+        return HeadlineFigure(title, seconds(profiled), " while profiled; unprofiled unknown")
     rest = " unprofiled"
     if summary.step_time_range_s:
         rest += " ({} to {})".format(*map(seconds, summary.step_time_range_s))
@@ -110,15 +110,15 @@ def _step_time(summary: Summary) -> Figure | None:
         rest += f", data wait {seconds(summary.data_wait_s)}"
     if profiled:
         rest += f", profiled {seconds(profiled)} ({times(profiled / step_s)})"
-    return Figure(title, seconds(step_s), rest)
+    return HeadlineFigure(title, seconds(step_s), rest)
 
 
-def _throughput(summary: Summary) -> Figure | None:
+def _throughput(summary: Summary) -> HeadlineFigure | None:
     if not rates(summary):
         return None
     first, *others = rates(summary)
     mark = " (predicted)" if measures_of(summary.timer).predicts else ""
-    return Figure("Throughput", first, "".join(f", {rate}" for rate in others) + mark)
+    return HeadlineFigure("Throughput", first, "".join(f", {rate}" for rate in others) + mark)
 
 
 def rates(figures: Summary | Job) -> list[str]:
@@ -126,26 +126,26 @@ def rates(figures: Summary | Job) -> list[str]:
     return [f"{scaled(rate)} {unit}" for unit, rate in by_unit.items() if rate]
 
 
-def _utilization(summary: Summary) -> Figure | None:
+def _utilization(summary: Summary) -> HeadlineFigure | None:
     if not summary.mfu:
         return None
     misses_flops = not all(summary.phases[phase].complete for phase in PASSES)
     mfu, hfu = (cell(share, SHARE, is_lower_bound=misses_flops).text for share in (summary.mfu, summary.hfu))
-    return Figure(_MFU, mfu, f", HFU {hfu}" if summary.hfu else "")
+    return HeadlineFigure(_MFU, mfu, f", HFU {hfu}" if summary.hfu else "")
 
 
-def _idle(summary: Summary) -> Figure | None:
+def _idle(summary: Summary) -> HeadlineFigure | None:
     """The job's own share first: profiling slows the host, so the recorded steps idle for longer."""
     of_job, profiled = whole_run.idle_of_job(summary), _profiled_idle(summary)
     if of_job is None:
         return profiled
     share, time = of_job
-    return Figure(
+    return HeadlineFigure(
         "GPU idle", share, f" of a step ({time})" + (f"; {profiled.value}{profiled.rest}" if profiled else "")
     )
 
 
-def _profiled_idle(summary: Summary) -> Figure | None:
+def _profiled_idle(summary: Summary) -> HeadlineFigure | None:
     by_cause = idle_by_cause(summary)
     if not by_cause or not summary.profiled_step_time_s:
         return None
@@ -153,15 +153,15 @@ def _profiled_idle(summary: Summary) -> Figure | None:
     causes = ", ".join(f"{cause} {seconds(time_s)}" for cause, time_s in list(by_cause.items())[:_IDLE_CAUSES])
     step = "profiled step" if measures_of(summary.timer).ran else "predicted step"
     share = percent(idle_s / summary.profiled_step_time_s)
-    return Figure("GPU idle", seconds(idle_s), f", {share} of a {step}: {causes}")
+    return HeadlineFigure("GPU idle", seconds(idle_s), f", {share} of a {step}: {causes}")
 
 
-def _passes(summary: Summary) -> Iterator[Figure]:
+def _passes(summary: Summary) -> Iterator[HeadlineFigure]:
     for phase in PASSES:
         cost = summary.phases[phase]
         may_have_run = cost.flops or cost.time_s or (cost.flops is None and cost.time_s is None)
         if phase == "forward" or may_have_run:
-            yield Figure(phase.capitalize(), *_pass_throughput(cost, summary))
+            yield HeadlineFigure(phase.capitalize(), *_pass_throughput(cost, summary))
 
 
 def _pass_throughput(cost: Cost, summary: Summary) -> tuple[str, str]:
@@ -184,11 +184,11 @@ def _of_peak(cost: Cost, summary: Summary) -> str:
     return words if cost.executed_flops == cost.flops else f"{words}, by executed FLOPs"
 
 
-def _trainable(summary: Summary) -> Figure | None:
+def _trainable(summary: Summary) -> HeadlineFigure | None:
     """An estimate with no times has room for them."""
     if measures_of(summary.timer).times or summary.trainable_params is None:
         return None
-    return Figure("Trainable", scaled(summary.trainable_params), " parameters")
+    return HeadlineFigure("Trainable", scaled(summary.trainable_params), " parameters")
 
 
 def _job_rates(summary: Summary) -> str | None:

@@ -16,7 +16,7 @@ from lightning_gpuprof.units import UNKNOWN
 FusedRows = set[tuple[str, str]]  # by row and pass: a fused kernel does some of the work, and is timed in another row
 
 
-class Column(NamedTuple):
+class LayerColumn(NamedTuple):
     key: str  # its heading in CSV
     group: str  # a pass, or the words that stand above several columns
     label: str
@@ -41,13 +41,13 @@ def fused_subtrees(summary: Summary) -> FusedRows:
     }
 
 
-def layer_columns(summary: Summary, fused: FusedRows) -> dict[str, Column]:
+def layer_columns(summary: Summary, fused: FusedRows) -> dict[str, LayerColumn]:
     """By their keys."""
     of_passes = [column for phase in PASSES for column in _pass(summary, phase, fused)]
     return {column.key: column for column in (_share(summary, fused), *of_passes, *_memory(summary))}
 
 
-def _pass(summary: Summary, phase: str, fused: FusedRows) -> Iterator[Column]:
+def _pass(summary: Summary, phase: str, fused: FusedRows) -> Iterator[LayerColumn]:
     per_step = PerStep(summary)
 
     def time(row: LayerRow | RangeRow) -> Cell:
@@ -60,16 +60,16 @@ def _pass(summary: Summary, phase: str, fused: FusedRows) -> Iterator[Column]:
     def count(field: str) -> Callable[[LayerRow | RangeRow], Cell]:
         return lambda row: cell(per_step.value(getattr(getattr(row, phase), field)))
 
-    yield Column(f"{phase}_time_s", phase, "time", SECONDS, time)
-    yield Column(f"{phase}_flops", phase, "FLOPs", COUNT, lambda row: per_step.flops_cell(getattr(row, phase)))
-    yield Column(f"{phase}_flops_per_s", phase, "FLOP/s", COUNT, lambda row: rate_cell(getattr(row, phase)))
-    yield Column(f"{phase}_bound", phase, "bound", COUNT, bound)
-    yield Column(f"{phase}_peak_share", phase, "of peak", SHARE, lambda row: peak_share_cell(getattr(row, phase)))
-    yield Column(f"{phase}_kernels", phase, "kernels", COUNT, count("kernels"))
-    yield Column(f"{phase}_executed_flops", phase, "executed FLOPs", COUNT, count("executed_flops"))
+    yield LayerColumn(f"{phase}_time_s", phase, "time", SECONDS, time)
+    yield LayerColumn(f"{phase}_flops", phase, "FLOPs", COUNT, lambda row: per_step.flops_cell(getattr(row, phase)))
+    yield LayerColumn(f"{phase}_flops_per_s", phase, "FLOP/s", COUNT, lambda row: rate_cell(getattr(row, phase)))
+    yield LayerColumn(f"{phase}_bound", phase, "bound", COUNT, bound)
+    yield LayerColumn(f"{phase}_peak_share", phase, "of peak", SHARE, lambda row: peak_share_cell(getattr(row, phase)))
+    yield LayerColumn(f"{phase}_kernels", phase, "kernels", COUNT, count("kernels"))
+    yield LayerColumn(f"{phase}_executed_flops", phase, "executed FLOPs", COUNT, count("executed_flops"))
 
 
-def _share(summary: Summary, fused: FusedRows) -> Column:
+def _share(summary: Summary, fused: FusedRows) -> LayerColumn:
     """Of the passes' time, or of their FLOPs where nothing was timed."""
     is_timed = any(map(pass_time, summary.layers))
     weigh = pass_time if is_timed else pass_flops
@@ -79,10 +79,10 @@ def _share(summary: Summary, fused: FusedRows) -> Column:
         is_fused = bool(fused) and any((row.name, phase) in fused for phase in PASSES)
         return cell(weigh(row) / whole if whole else None, SHARE, is_lower_bound=is_timed and is_fused)
 
-    return Column("share", "share", "of time" if is_timed else "of FLOPs", SHARE, read)
+    return LayerColumn("share", "share", "of time" if is_timed else "of FLOPs", SHARE, read)
 
 
-def _memory(summary: Summary) -> Iterator[Column]:
+def _memory(summary: Summary) -> Iterator[LayerColumn]:
     per_step = PerStep(summary)
 
     def size(key: str, unit: str) -> Callable[[LayerRow], Cell]:
@@ -92,6 +92,8 @@ def _memory(summary: Summary) -> Iterator[Column]:
         return lambda row: cell(per_step.value(getattr(row, phase).net_bytes), BYTES)
 
     for key, label, unit, _, of_module in LAYER_SIZES:
-        yield Column(key, "parameters and state" if of_module else "activations", label.lower(), unit, size(key, unit))
+        yield LayerColumn(
+            key, "parameters and state" if of_module else "activations", label.lower(), unit, size(key, unit)
+        )
     for phase in ("forward", "backward"):
-        yield Column(f"{phase}_net_bytes", "net allocation", phase, BYTES, net_bytes(phase))
+        yield LayerColumn(f"{phase}_net_bytes", "net allocation", phase, BYTES, net_bytes(phase))

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
-from lightning_gpuprof.reports.run.layer_cells import Column, fused_rows, layer_columns
+from lightning_gpuprof.reports.run.layer_cells import LayerColumn, fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import OWN, View, has_cost, has_modules, pass_flops, pass_time, shapes
 from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
@@ -77,7 +77,7 @@ def _cost(row: LayerRow) -> tuple[float, int]:
     return pass_time(row), pass_flops(row)
 
 
-def _figures(summary: Summary, columns: dict[str, Column]) -> Columns[LayerRow]:
+def _figures(summary: Summary, columns: dict[str, LayerColumn]) -> Columns[LayerRow]:
     keys = _keys_of_passes(summary)
     if any(map(pass_time, summary.layers)):
         keys.append("share")
@@ -113,12 +113,12 @@ def ranges(summary: Summary, view: View) -> Table:
     return Table("Ranges, per step", list(columns), cells_of(columns, shown), hidden=hidden)
 
 
-def as_text(columns: Iterable[Column]) -> Columns[Any]:
+def as_text(columns: Iterable[LayerColumn]) -> Columns[Any]:
     """Under headings of two short lines."""
     return {f"{_SHORT_GROUPS.get(column.group, column.group)}\n{column.label}": _text_of(column) for column in columns}
 
 
-def _text_of(column: Column) -> Callable[[Any], str]:
+def _text_of(column: LayerColumn) -> Callable[[Any], str]:
     return lambda row: column.read(row).text
 
 

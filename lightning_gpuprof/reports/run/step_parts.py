@@ -26,17 +26,17 @@ _CAUSES = {
 }
 
 
-class Part(NamedTuple):
+class TimePart(NamedTuple):
     kind: str  # a phase, or "idle" and a cause: the CSS classes of its colour
     name: str
     time_s: float
 
 
-def idle_part(cause: str, time_s: float) -> Part:
-    return Part(f"idle {cause}", f"idle {_CAUSES.get(cause, cause)}", time_s)
+def idle_part(cause: str, time_s: float) -> TimePart:
+    return TimePart(f"idle {cause}", f"idle {_CAUSES.get(cause, cause)}", time_s)
 
 
-def parts_of_step(summary: Summary) -> list[Part]:
+def parts_of_step(summary: Summary) -> list[TimePart]:
     """Parts that add up to the profiled step time. Empty where it cannot be divided."""
     step_s, steps = summary.profiled_step_time_s, len(summary.steps)
     if not step_s:
@@ -46,7 +46,7 @@ def parts_of_step(summary: Summary) -> list[Part]:
     else:
         busy_s = summary.device.busy_s / steps
         idle = [idle_part(cause, time_s) for cause, time_s in idle_by_cause(summary).items()]
-        parts = _busy_parts(summary, busy_s) + (idle or [Part("idle other", "idle", step_s - busy_s)])
+        parts = _busy_parts(summary, busy_s) + (idle or [TimePart("idle other", "idle", step_s - busy_s)])
     return [part for part in parts if part.time_s >= _NANOSECOND]
 
 
@@ -59,22 +59,22 @@ def idle_by_cause(summary: Summary) -> dict[str, float]:
     return dict(sorted(idle.items(), key=lambda item: item[1], reverse=True))
 
 
-def _phases(summary: Summary) -> list[Part]:
-    return [Part(name, name, (cost.time_s or 0) / len(summary.steps)) for name, cost in own_phases(summary).items()]
+def _phases(summary: Summary) -> list[TimePart]:
+    return [TimePart(name, name, (cost.time_s or 0) / len(summary.steps)) for name, cost in own_phases(summary).items()]
 
 
-def _busy_parts(summary: Summary, busy_s: float) -> list[Part]:
+def _busy_parts(summary: Summary, busy_s: float) -> list[TimePart]:
     """Communication counts only where no compute hides it, and copies only where nothing else runs."""
     exposed_s = (summary.exposed_communication_s or 0) / len(summary.steps)
-    communication = Part("communication", "exposed communication", exposed_s)
+    communication = TimePart("communication", "exposed communication", exposed_s)
     compute = [part for part in _phases(summary) if part.kind != "communication"]
     rest_s = busy_s - exposed_s - sum(part.time_s for part in compute)
     if rest_s < -_ROUNDING * busy_s:  # the phases' times add up to more than passed
-        return [Part("step", "kernels, on several streams at once", busy_s - exposed_s), communication]
-    return [*compute, communication, Part("copy", "exposed copies" if summary.copies else "other work", rest_s)]
+        return [TimePart("step", "kernels, on several streams at once", busy_s - exposed_s), communication]
+    return [*compute, communication, TimePart("copy", "exposed copies" if summary.copies else "other work", rest_s)]
 
 
-def _with_untimed_rest(summary: Summary, step_s: float) -> list[Part]:
+def _with_untimed_rest(summary: Summary, step_s: float) -> list[TimePart]:
     """For timers that see no idle device: the phases, the wait for data, and what is left of the step."""
     parts, data = _phases(summary), summary.phases["data"]
     rest_s = step_s - sum(part.time_s for part in parts)
@@ -83,7 +83,7 @@ def _with_untimed_rest(summary: Summary, step_s: float) -> list[Part]:
     untimed_wait_s = ((data.wall_s or 0) - (data.time_s or 0)) / len(summary.steps)
     wait_s = max(0, min(untimed_wait_s, rest_s))
     rest = "between operators" if measures_of(summary.timer).operators else "outside the timed phases"
-    return [*parts, Part("idle data", _CAUSES["data"], wait_s), Part("idle other", rest, rest_s - wait_s)]
+    return [*parts, TimePart("idle data", _CAUSES["data"], wait_s), TimePart("idle other", rest, rest_s - wait_s)]
 
 
 def stalls(summary: Summary, view: View) -> Table:

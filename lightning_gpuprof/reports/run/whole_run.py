@@ -1,6 +1,6 @@
 """Phrases on the run as a whole, for the headline and the page's charts. Each is None where there is nothing to say."""
 
-from lightning_gpuprof.reports.run.step_parts import Part
+from lightning_gpuprof.reports.run.step_parts import TimePart
 from lightning_gpuprof.schema.summary import History, Loss, Memory, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import duration, percent, scaled, seconds
@@ -58,9 +58,9 @@ def length(history: History) -> str:
     return f"{duration(history.wall_s)} for {history.steps:,} {'step' if history.steps == 1 else 'steps'}"
 
 
-def activities(history: History) -> list[Part]:
+def activities(history: History) -> list[TimePart]:
     """Parts that add up to the wall time."""
-    return [Part(_CLASSES.get(name, name), name, time_s) for name, time_s in history.spent_s.items() if time_s]
+    return [TimePart(_CLASSES.get(name, name), name, time_s) for name, time_s in history.spent_s.items() if time_s]
 
 
 def wall_time(history: History | None) -> str | None:

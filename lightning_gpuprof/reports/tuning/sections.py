@@ -20,7 +20,7 @@ from lightning_gpuprof.units import UNKNOWN, duration, percent, plural, scaled, 
 _AS_IT_IS, _ALL_KEPT = "script as it is", "all kept changes"
 
 
-class Row(NamedTuple):
+class TrialRow(NamedTuple):
     """The script as it is, with one change, or with all that were kept."""
 
     name: str
@@ -65,15 +65,17 @@ def _gain_and_place(change: TriedChange) -> str:
     return ", ".join(filter(None, (change.id, verdict.gain(change), place))) + ":"
 
 
-def rows_of(tuning: Tuning) -> list[Row]:
-    rows = [Row(_AS_IT_IS, 1, tuning.step_time_s, tuning.peak_bytes), *map(_row, tuning.trials)]
+def rows_of(tuning: Tuning) -> list[TrialRow]:
+    rows = [TrialRow(_AS_IT_IS, 1, tuning.step_time_s, tuning.peak_bytes), *map(_row, tuning.trials)]
     if verdict.kept_changes(tuning):
-        rows.append(Row(_ALL_KEPT, tuning.speedup, tuning.tuned_step_time_s, tuning.tuned_peak_bytes, is_tuned=True))
+        rows.append(
+            TrialRow(_ALL_KEPT, tuning.speedup, tuning.tuned_step_time_s, tuning.tuned_peak_bytes, is_tuned=True)
+        )
     return rows
 
 
-def _row(change: TriedChange) -> Row:
-    return Row(
+def _row(change: TriedChange) -> TrialRow:
+    return TrialRow(
         name=change.id,
         speedup=change.speedup,
         step_time_s=change.step_time_s,
@@ -88,15 +90,15 @@ def _row(change: TriedChange) -> Row:
 
 def trials_table(tuning: Tuning, title: str) -> Table:
     rows = rows_of(tuning)
-    names: Columns[Row] = {"change": lambda row: row.name}
+    names: Columns[TrialRow] = {"change": lambda row: row.name}
     if tuning.trials:
         names["verdict"] = lambda row: row.verdict
-    figures: Columns[Row] = {
+    figures: Columns[TrialRow] = {
         "speed-up": lambda row: row.speedup_text,
         "step\ntime": lambda row: seconds(row.step_time_s),
         "peak\nmemory" if tuning.gpu else "host\npeak": lambda row: scaled(row.peak_bytes, "B"),
     }
-    costs: Columns[Row] = {
+    costs: Columns[TrialRow] = {
         "one-off\ncost": lambda row: UNKNOWN if row.one_off_s is None else duration(row.one_off_s),
         "payback\nstep": lambda row: UNKNOWN if row.pays_back_at_step is None else f"{row.pays_back_at_step:,}",
     }
