@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.planning.named_models import configs, diffusion, hugging_face, vision
+from lightning_gpuprof.planning.named_models import configs, diffusion, transformers_models, vision
 from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, first_line, quiet
 from lightning_gpuprof.planning.workload import Workload
 
@@ -43,7 +43,7 @@ def _built(wanted: ModelRequest) -> Workload:
         raise InputError(f"{wanted.name} is no model of timm's. Name it without timm:{model_name.partition(':')[0]}:.")
     if "_class_name" in config and "model_type" not in config:
         return diffusion.of_diffusers(wanted, config)
-    return hugging_face.of_transformers(wanted, config)
+    return transformers_models.of_transformers(wanted, config)
 
 
 def _step(workload: Workload, batch: int) -> Any:
