@@ -1,4 +1,4 @@
-"""A training script with room to gain on any machine, a CPU too.
+"""A training script with slow data loading and needless activation checkpointing. It can be sped up on a CPU too.
 
 lightning-gpuprof tune -- python examples/slow_loader.py
 """

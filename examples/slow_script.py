@@ -1,4 +1,4 @@
-"""A training script with everyday mistakes, for a GPU of 24 GB or more. docs/faster.md mends them.
+"""A training script with five everyday mistakes, for a GPU of 24 GB or more. docs/faster.md fixes them one by one.
 
 lightning-gpuprof run -- python examples/slow_script.py
 """
