@@ -25,7 +25,7 @@ from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn
-from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.schema.records import Note, Progress
 from lightning_gpuprof.selection import format_ranges

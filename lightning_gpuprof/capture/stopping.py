@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.history import RunHistory
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.step_stats import StepStats
-from lightning_gpuprof.formats import run_status
+from lightning_gpuprof.launcher import run_status
 
 _WANTED_STEPS, _LONGEST_WAIT_NS = 100, 30e9
 _GRACE_S = 10.0  # for the program's own clean-up

@@ -17,9 +17,8 @@ from msgspec import structs
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.cli import output, streams
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.isolation import launch
-from lightning_gpuprof.launcher import run_program
+from lightning_gpuprof.launcher import run_program, run_status
 from lightning_gpuprof.reports import render_plans
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.plan import Answer, Question

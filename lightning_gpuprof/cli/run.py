@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_gpuprof import config
 from lightning_gpuprof.cli import streams
-from lightning_gpuprof.formats import run_status, saved_profile
-from lightning_gpuprof.launcher import run_program
+from lightning_gpuprof.formats import saved_profile
+from lightning_gpuprof.launcher import run_program, run_status
 
 _WHAT_IS_TRAINING = (
     "Training is a Lightning or Hugging Face Trainer, or a loop that calls a torch.nn.Module and then backward(). "

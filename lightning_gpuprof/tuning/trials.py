@@ -12,9 +12,8 @@ from subprocess import Popen
 from typing import NamedTuple, Protocol
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import run_status, trial_status
 from lightning_gpuprof.isolation.launch import isolated
-from lightning_gpuprof.launcher import run_program
+from lightning_gpuprof.launcher import run_program, run_status
 from lightning_gpuprof.reports.text.cells import shorten
 from lightning_gpuprof.schema.trial import Failure, Measurement, Request
 from lightning_gpuprof.units import duration, plural
@@ -110,7 +109,7 @@ class Trials:
         with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             options = run_program.option_keys(dirpath=str(profiles)) | _OPTIONS
-            variables = run_program.switched_on(options) | trial_status.trial_variables(folder, request)
+            variables = run_program.switched_on(options) | run_status.trial_variables(folder, request)
             with (
                 (folder / "output").open("ab") as output,
                 isolated(self._command, variables, folder, output=output, writable=[profiles]) as process,
@@ -136,7 +135,7 @@ class _TrialMonitor:
         first_answer = None
         while True:
             has_ended, now = self._process.poll() is not None or run_status.was_stopped(self._folder), time.monotonic()
-            answers = trial_status.trial_outcomes(self._folder)
+            answers = run_status.trial_outcomes(self._folder)
             ranks = [answer for answer in answers if isinstance(answer, Measurement)]
             if failure := next((answer for answer in answers if isinstance(answer, Failure)), None):
                 return TrialOutcome(failure=failure)
@@ -144,16 +143,14 @@ class _TrialMonitor:
             if ranks:
                 first_answer = first_answer or now
                 if len(ranks) >= ranks[0].world_size or has_ended or now > first_answer + _OTHER_RANKS_S:
-                    return TrialOutcome(
-                        ranks, wall_s=first_answer - self._began, flags=trial_status.flags(self._folder)
-                    )
+                    return TrialOutcome(ranks, wall_s=first_answer - self._began, flags=run_status.flags(self._folder))
             elif has_ended or now - self._last_step > patience_s:
                 output = self._end_of_output()
                 return TrialOutcome(failure=self._failure(output, has_ended, now), output=output)
             time.sleep(_POLL_S)
 
     def _note_progress(self, now: float) -> None:
-        if (steps := trial_status.progress(self._folder)) != self._steps:
+        if (steps := run_status.progress(self._folder)) != self._steps:
             self.longest_wait_s = max(self.longest_wait_s, now - self._last_step)
             self._steps, self._last_step = steps, now
             self._show(steps)

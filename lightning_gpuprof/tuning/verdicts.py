@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import TypeVar
 
 from lightning_gpuprof.analysis.totals.steady_steps import steps_in
-from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
+from lightning_gpuprof.launcher.run_status import SHARDS_ITS_STREAM
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.trial import Measurement
 from lightning_gpuprof.tuning.trials import TrialOutcome

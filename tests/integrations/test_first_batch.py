@@ -22,10 +22,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_gpuprof import GPUProfiler, estimate, methods
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import attachment
 from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
 from lightning_gpuprof.isolation import ending, inside, launch, layout
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.planning import planner
 from lightning_gpuprof.planning.planner import plan as real_plan
 from lightning_gpuprof.planning.workload import ScriptSettings

@@ -12,10 +12,9 @@ import torch.utils.checkpoint
 from torch._dynamo.utils import compilation_time_metrics
 
 from lightning_gpuprof import garbage_collector
-from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.script import attachment as profiler
 from lightning_gpuprof.integrations.trial import attachment, measuring
-from lightning_gpuprof.launcher import run_program
+from lightning_gpuprof.launcher import run_program, run_status
 from lightning_gpuprof.schema.trial import Failure
 from lightning_gpuprof.tuning.trials import TrialOutcome, Trials
 from tests.support.forks import LIMIT_S
@@ -52,17 +51,17 @@ class ForkedTrials(Trials):
         process.kill()
         self.progress.finished(label, "")
         output = (folder / "output").read_text()
-        [answer] = trial_status.trial_outcomes(folder) or [Failure(output)]
+        [answer] = run_status.trial_outcomes(folder) or [Failure(output)]
         if isinstance(answer, Failure):
             return TrialOutcome(failure=answer, output=output)
-        return TrialOutcome([answer], flags=trial_status.flags(folder), profile=folder / "profiles", output=output)
+        return TrialOutcome([answer], flags=run_status.flags(folder), profile=folder / "profiles", output=output)
 
     def _inside(self, folder, request):
         sys.stdout = sys.stderr = (folder / "output").open("w", buffering=1)
         warnings.simplefilter("ignore")
         os.chdir(folder)
         options = {"dirpath": str(folder / "profiles")}
-        os.environ.update(run_program.switched_on(options) | trial_status.trial_variables(folder, request))
+        os.environ.update(run_program.switched_on(options) | run_status.trial_variables(folder, request))
         torch.set_num_threads(1)
         compilation_time_metrics.clear()  # what other tests have compiled is not this script's
         measuring.wait_to_be_killed = _end

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_gpuprof import profile
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats.trial_status import SHARDS_ITS_STREAM
+from lightning_gpuprof.launcher.run_status import SHARDS_ITS_STREAM
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.trial import Failure, Measurement, Proposal, Restart
 from lightning_gpuprof.tuning import verdicts

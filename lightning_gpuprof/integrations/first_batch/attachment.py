@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.torch_internals import imports, launchers
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.isolation.ending import wait_to_be_killed
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.schema.plan import Answer
 from lightning_gpuprof.schema.records import encodable
 

@@ -10,8 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
 from lightning_gpuprof.capture.user_code import library_of
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import dry_run, launchers, patches
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import class_name
 from lightning_gpuprof.estimation.lightning_module import optimizers_in
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations.first_batch import ending, on_cpu
 from lightning_gpuprof.integrations.first_batch.batches import FirstBatch
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.planning.progress import shown_progress
 from lightning_gpuprof.planning.workload import ScriptSettings, Workload
 from lightning_gpuprof.schema.plan import Answer

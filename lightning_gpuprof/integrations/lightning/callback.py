@@ -12,10 +12,10 @@ import pytorch_lightning
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.timers.choice import check_timer
 from lightning_gpuprof.config import Options, read_environment, suggests_options
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import final_report, handover
 from lightning_gpuprof.integrations.lightning.spawned_result import SpawnedResult
 from lightning_gpuprof.integrations.lightning.trainer_stage import TrainerStage
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.result import Profile
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from lightning_gpuprof.config import Options, read_environment
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import handover
 from lightning_gpuprof.integrations.script.session import ScriptSession
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.torch_internals import imports, trainers
 
 

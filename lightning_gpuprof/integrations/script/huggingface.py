@@ -8,10 +8,10 @@ from torch import nn
 
 from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.config import Options
-from lightning_gpuprof.formats import run_status
 from lightning_gpuprof.integrations import handover
 from lightning_gpuprof.integrations.huggingface import TransformersProfiler
 from lightning_gpuprof.integrations.script.models import ScriptModels
+from lightning_gpuprof.launcher import run_status
 
 
 def callback_for(trainer: Any) -> TransformersProfiler | None:

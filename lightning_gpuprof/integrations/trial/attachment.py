@@ -7,15 +7,15 @@ import sys
 import torch
 
 from lightning_gpuprof.capture import stopping
-from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial.changes import CHANGES
 from lightning_gpuprof.integrations.trial.measuring import MeasuredTrial
 from lightning_gpuprof.integrations.trial.script_watch import ScriptWatch
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.torch_internals import imports
 
 
 def attach() -> None:
-    request = trial_status.trial_request()
+    request = run_status.trial_request()
     _seed(int(os.environ.get("RANK") or 0))
     script = ScriptWatch(notes_checkpoints=request.proposes)
     for proposal in request.changes:

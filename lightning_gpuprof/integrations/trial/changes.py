@@ -18,7 +18,6 @@ from torch import nn
 
 from lightning_gpuprof.analysis.findings.evidence import busy_s
 from lightning_gpuprof.capture.device import cuda_tf32_allowed
-from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial.script_watch import (
     FABRICS,
     LIGHTNINGS,
@@ -27,6 +26,7 @@ from lightning_gpuprof.integrations.trial.script_watch import (
     SourceLine,
     checkpoint_caller,
 )
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.trial import Proposal
@@ -116,7 +116,7 @@ def _statement(script: ScriptWatch, statements: Iterable[str], doubt: str) -> Pr
 
 
 def _took_effect(proposal: Proposal) -> None:
-    trial_status.raise_flag(proposal.id)
+    run_status.raise_flag(proposal.id)
 
 
 def _set_in_training_arguments(proposal: Proposal, **settings: Any) -> None:

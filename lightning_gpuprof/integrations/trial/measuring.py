@@ -17,10 +17,10 @@ from lightning_gpuprof.capture.history import RunHistory
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.step_stats import StepStats
-from lightning_gpuprof.formats import trial_status
 from lightning_gpuprof.integrations.trial.changes import proposals
 from lightning_gpuprof.integrations.trial.script_watch import LoaderUsage, ScriptWatch
 from lightning_gpuprof.isolation.inside import wait_to_be_killed
+from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, encodable
 from lightning_gpuprof.schema.trial import Failure, Measurement, Request, Restart
@@ -30,12 +30,12 @@ from lightning_gpuprof.schema.trial import Failure, Measurement, Request, Restar
 
 
 def succeed(rank: int, measurement: Measurement) -> NoReturn:
-    trial_status.note_trial_outcome(f"{rank:06}", measurement)
+    run_status.note_trial_outcome(f"{rank:06}", measurement)
     wait_to_be_killed()
 
 
 def fail(message: str, *, is_refusal: bool = False) -> NoReturn:
-    trial_status.note_trial_outcome("failure", Failure(encodable(message), is_refusal))
+    run_status.note_trial_outcome("failure", Failure(encodable(message), is_refusal))
     wait_to_be_killed()
 
 
@@ -69,7 +69,7 @@ class MeasuredTrial:
         self._script.step_ended(lap)
         if (now := time.monotonic()) >= self._progress_due:
             self._progress_due = now + _PROGRESS_EVERY_S
-            trial_status.note_progress(len(self._laps))
+            run_status.note_progress(len(self._laps))
         if self.method is not None and len(self._laps) == WARM_UP_STEPS:  # a few may only be a Trainer's warm-up
             self.method.check()
 
