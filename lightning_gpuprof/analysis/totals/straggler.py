@@ -9,8 +9,7 @@ from operator import attrgetter
 from statistics import fmean, median_low
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.own_time import OwnTime
-from lightning_gpuprof.analysis.totals.rank_run import RankTotal
+from lightning_gpuprof.analysis.totals.rank_run import OwnTime, RankTotal
 
 _STEP_SHARE = 0.1
 _LEAST_S, _LEAST_WAIT_S, _LEAST_ON_THE_HOST_S = 1e-3, 5e-3, 15e-3
