@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.planning.named_models import configs, diffusion, transformers_models, vision
+from lightning_gpuprof.planning.named_models import configs, image_models, transformers_models
 from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, first_line, quiet
 from lightning_gpuprof.planning.workload import Workload
 
@@ -33,16 +33,16 @@ def workload_of(
 def _built(wanted: ModelRequest) -> Workload:
     library, _, model_name = wanted.name.partition(":")
     if library == "torchvision":
-        return vision.of_torchvision(wanted, model_name)
-    if library == "timm" and not model_name.startswith(vision.TIMM_SOURCES):
-        return vision.of_timm(wanted, model_name, {})
+        return image_models.of_torchvision(wanted, model_name)
+    if library == "timm" and not model_name.startswith(image_models.TIMM_SOURCES):
+        return image_models.of_timm(wanted, model_name, {})
     config = configs.read(model_name.partition(":")[2] if library == "timm" else wanted.name)
     if "architecture" in config and "model_type" not in config:
-        return vision.of_timm(wanted, str(config["architecture"]), config)
+        return image_models.of_timm(wanted, str(config["architecture"]), config)
     if library == "timm":
         raise InputError(f"{wanted.name} is no model of timm's. Name it without timm:{model_name.partition(':')[0]}:.")
     if "_class_name" in config and "model_type" not in config:
-        return diffusion.of_diffusers(wanted, config)
+        return image_models.of_diffusers(wanted, config)
     return transformers_models.of_transformers(wanted, config)
 
 

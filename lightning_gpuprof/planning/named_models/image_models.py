@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.errors import InputError, imported
-from lightning_gpuprof.planning.named_models.common import ModelRequest, shape_text, without_weights
+from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, shape_text, without_weights
 from lightning_gpuprof.planning.workload import Workload
+from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
@@ -79,3 +80,80 @@ def _unknown(library: str, name: str, known: Iterable[str]) -> InputError:
     lister = "timm.list_models()" if library == "timm" else "torchvision.models.list_models()"
     hint = f"Did you mean {' or '.join(near)}?" if near else f"{lister} gives the names."
     return InputError(f"{library} has no model {name!r}. {hint}")
+
+
+# MERGED
+# The denoisers of diffusers, trained on latents and prompt embeddings that were computed beforehand.
+
+
+_FLUX = "FluxTransformer2DModel"
+# The denoisers whose inputs we know, with the length to which their pipelines pad a prompt.
+_PROMPT_TOKENS = {
+    "UNet2DModel": 0,
+    "DiTTransformer2DModel": 0,
+    "UNet2DConditionModel": 77,
+    "SD3Transformer2DModel": 77 + 256,
+    _FLUX: 512,
+}
+_FLUX_LATENT_SIZE = 128  # of an image of 1,024 pixels
+_FLUX_PATCH = 2
+_SDXL_TIME_IDS = 6
+_DENOISER_ONLY = Note(
+    "denoiser_only",
+    "The plan is for the denoiser alone, on inputs that are already encoded. A VAE and text encoders that stay on the "
+    "GPU are left out. To include them, plan your script.",
+)
+
+
+def of_diffusers(wanted: ModelRequest, settings: dict[str, Any]) -> Workload:
+    kind = str(settings["_class_name"])
+    if kind not in _PROMPT_TOKENS:
+        raise InputError(
+            f"{wanted.name} is a {kind}, and of diffusers only {', '.join(_PROMPT_TOKENS)} are planned by name. "
+            f"Instead, {PLAN_A_SCRIPT}"
+        )
+    diffusers = imported("diffusers", needed_for=wanted.name)
+    model = without_weights(wanted.name, lambda: getattr(diffusers, kind).from_config(settings))
+    own = _own_shape(model.config, kind)
+    if not _PROMPT_TOKENS[kind]:
+        wanted.refuse_tokens(own)
+    shape, tokens = wanted.shape_like(own), wanted.tokens or _PROMPT_TOKENS[kind]
+
+    def step(batch: int) -> Any:
+        latents = torch.zeros(batch, *shape)
+        if kind == _FLUX:
+            latents = latents.view(batch, -1, model.config.in_channels)
+        conditions = _conditions(model, kind, latents, tokens)
+        predicted = model(latents, timestep=torch.zeros(batch, dtype=torch.long), **conditions).sample.float()
+        return torch.nn.functional.mse_loss(predicted, torch.zeros_like(predicted))
+
+    sample = shape_text(shape) + (f" and {tokens:,} tokens" if tokens else "")
+    return Workload(name=wanted.name, model=model, step=step, sample=sample, notes=(_DENOISER_ONLY,))
+
+
+def _own_shape(config: Any, kind: str) -> tuple[int, ...]:
+    if kind == _FLUX:
+        return config.in_channels // _FLUX_PATCH**2, _FLUX_LATENT_SIZE, _FLUX_LATENT_SIZE
+    size = config.sample_size or 64
+    return config.in_channels, *((size, size) if isinstance(size, int) else size)
+
+
+def _conditions(model: Any, kind: str, latents: torch.Tensor, tokens: int) -> dict[str, Any]:
+    config, batch = model.config, len(latents)
+    conditions: dict[str, Any] = {}
+    if tokens:
+        width = config.get("joint_attention_dim") or config.get("encoder_hid_dim") or config.cross_attention_dim
+        conditions["encoder_hidden_states"] = torch.zeros(batch, tokens, width)
+    if config.get("pooled_projection_dim"):
+        conditions["pooled_projections"] = torch.zeros(batch, config.pooled_projection_dim)
+    if config.get("num_class_embeds") or kind == "DiTTransformer2DModel":
+        conditions["class_labels"] = torch.zeros(batch, dtype=torch.long)
+    if config.get("addition_embed_type") == "text_time":
+        pooled = config.projection_class_embeddings_input_dim - _SDXL_TIME_IDS * config.addition_time_embed_dim
+        added = {"text_embeds": torch.zeros(batch, pooled), "time_ids": torch.zeros(batch, _SDXL_TIME_IDS)}
+        conditions["added_cond_kwargs"] = added
+    if config.get("guidance_embeds"):
+        conditions["guidance"] = torch.zeros(batch)
+    if kind == _FLUX:
+        conditions |= {"img_ids": torch.zeros(latents.shape[1], 3), "txt_ids": torch.zeros(tokens, 3)}
+    return conditions
