@@ -12,11 +12,10 @@ import torch
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.device import DeviceInterface, device_for
-from lightning_gpuprof.capture.step.autograd_graph import Walk, nodes_behind
+from lightning_gpuprof.capture.step.autograd_graph import SavedTensors, Walk, nodes_behind, storages_of
 from lightning_gpuprof.capture.step.holdings import ModelBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepRecorder
-from lightning_gpuprof.capture.step.saved_bytes import SavedTensors, storages_of
 from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.schema.memory import KIND_LABELS, KnownTensor, LiveTensor, describe_kinds
 from lightning_gpuprof.schema.records import Note

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture.step import autograd_graph
+from lightning_gpuprof.capture.step.autograd_graph import SavedInGraphs, SavedTensors, storages_of
 from lightning_gpuprof.capture.step.holdings import StepBlocks
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.ranges import (
@@ -18,7 +19,6 @@ from lightning_gpuprof.capture.step.ranges import (
     backward_thread_mark,
     tool_is_listening,
 )
-from lightning_gpuprof.capture.step.saved_bytes import SavedInGraphs, SavedTensors, storages_of
 from lightning_gpuprof.capture.timers.base import Timer, WeightGradients
 from lightning_gpuprof.schema.memory import KnownTensor
 from lightning_gpuprof.schema.records import Note
