@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lightning_gpuprof.reports.view import View
     from lightning_gpuprof.schema.plan import Answer, Question
     from lightning_gpuprof.schema.summary import Summary
-    from lightning_gpuprof.schema.tuning import Tuning
+    from lightning_gpuprof.schema.trial import Tuning
 
 FORMATS = ("table", "json", "csv", "markdown", "html")
 

@@ -16,7 +16,7 @@ from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.plan import Plan
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
-from lightning_gpuprof.schema.tuning import TriedChange
+from lightning_gpuprof.schema.trial import TriedChange
 
 _LAYER_HEADER = (
     *("name", "type", "calls"),

@@ -8,8 +8,7 @@ from msgspec import structs
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.result import load, summary_of
-from lightning_gpuprof.schema.trial import Proposal, Request
-from lightning_gpuprof.schema.tuning import TriedChange, Tuning, UntriedChange
+from lightning_gpuprof.schema.trial import Proposal, Request, TriedChange, Tuning, UntriedChange
 from lightning_gpuprof.tuning import verdicts
 from lightning_gpuprof.tuning.trials import TrialOutcome, Trials, sentence
 from lightning_gpuprof.units import percent, plural, seconds, times

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from lightning_gpuprof.reports import render_tuning
-from lightning_gpuprof.schema.tuning import TriedChange, Tuning, UntriedChange
+from lightning_gpuprof.schema.trial import TriedChange, Tuning, UntriedChange
 from tests.support.pages import DESKTOP, PHONE, box
 from tests.support.profiles import AWKWARD, GIGA, H100
 

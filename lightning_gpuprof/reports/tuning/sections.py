@@ -14,7 +14,7 @@ from lightning_gpuprof.reports.document import (
 )
 from lightning_gpuprof.reports.run.findings import short_source
 from lightning_gpuprof.reports.tuning import verdict
-from lightning_gpuprof.schema.tuning import TriedChange, Tuning
+from lightning_gpuprof.schema.trial import TriedChange, Tuning
 from lightning_gpuprof.units import UNKNOWN, duration, percent, plural, scaled, seconds, times
 
 _AS_IT_IS, _ALL_KEPT = "script as it is", "all kept changes"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from lightning_gpuprof.schema.tuning import TriedChange, Tuning
+from lightning_gpuprof.schema.trial import TriedChange, Tuning
 from lightning_gpuprof.units import duration, percent, plural, scaled, seconds, times
 
 
