@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.findings.periodic import SlowSteps, slow_steps
+from lightning_gpuprof.analysis.totals.costs import over_a_cycle
 from lightning_gpuprof.analysis.totals.idle import sees_gaps
-from lightning_gpuprof.analysis.totals.phase_costs import over_a_cycle
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.totals.meter import CostCalculator
+from lightning_gpuprof.analysis.totals.costs import CostCalculator
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS, steady_cycles, steps_in
 from lightning_gpuprof.analysis.totals.throughput import Throughput

@@ -5,11 +5,10 @@ from msgspec import structs
 from lightning_gpuprof.analysis.findings.notes import notes_for
 from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
+from lightning_gpuprof.analysis.totals.costs import CostCalculator, phase_cost
 from lightning_gpuprof.analysis.totals.history import history_of, loss_of
 from lightning_gpuprof.analysis.totals.idle import stall_rows, timeline_of
 from lightning_gpuprof.analysis.totals.job import estimated_job, job_of
-from lightning_gpuprof.analysis.totals.meter import CostCalculator
-from lightning_gpuprof.analysis.totals.phase_costs import phase_cost
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal, known_flops
 from lightning_gpuprof.analysis.totals.sizes import memory_of, total_sizes
 from lightning_gpuprof.analysis.totals.straggler import find_straggler

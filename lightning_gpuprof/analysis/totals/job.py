@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from statistics import fmean
 
-from lightning_gpuprof.analysis.totals.meter import CostCalculator
+from lightning_gpuprof.analysis.totals.costs import CostCalculator
 from lightning_gpuprof.analysis.totals.rank_run import NOT_COMPUTE, RankRun, RankTotal, StepDigest, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, sum_cycles
 from lightning_gpuprof.analysis.totals.straggler import find_straggler

@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import Any
 
-from lightning_gpuprof.analysis.totals.meter import CostCalculator
+from lightning_gpuprof.analysis.totals.costs import CostCalculator
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
 from lightning_gpuprof.schema.collectives import Traffic

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from statistics import fmean
 
+from lightning_gpuprof.analysis.totals.costs import CostCalculator, steps_served, time_per_step_s
 from lightning_gpuprof.analysis.totals.extrapolation import extrapolated, flops_range
-from lightning_gpuprof.analysis.totals.meter import CostCalculator
-from lightning_gpuprof.analysis.totals.phase_costs import steps_served, time_per_step_s
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, StepDigest, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, sum_cycles
 from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle
