@@ -21,7 +21,6 @@ from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.between_steps import BetweenStepsWatch
 from lightning_gpuprof.capture.compile_events import CompileEvents
-from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.device import DeviceInterface, gpu_indices_of
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
@@ -30,6 +29,7 @@ from lightning_gpuprof.capture.observer import LoopObserver, active, is_recordin
 from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.step import ranges
+from lightning_gpuprof.capture.step.compiled_graphs import KnownGraphs
 from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder

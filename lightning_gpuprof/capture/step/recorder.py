@@ -11,12 +11,11 @@ import torch
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
-from lightning_gpuprof.capture.compiled.graph_calls import GraphCalls
-from lightning_gpuprof.capture.compiled.launch_marks import KnownGraphs
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
+from lightning_gpuprof.capture.step.compiled_graphs import GraphCalls, KnownGraphs
 from lightning_gpuprof.capture.step.holdings import StepBlocks
 from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap
