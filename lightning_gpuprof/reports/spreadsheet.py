@@ -12,10 +12,9 @@ from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.view import View, label, shapes
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.plan import Plan
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import Summary
+from lightning_gpuprof.schema.summary import LAYER_SIZES, Summary
 from lightning_gpuprof.schema.trial import TriedChange
 
 _LAYER_HEADER = (

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_gpuprof import profile
 from lightning_gpuprof.analysis.totals.rollup import by_depth, by_type
-from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
+from lightning_gpuprof.schema.summary import LAYER_COSTS
 from tests.support.training import finding_ids, rows
 
 WIDTH, STEPS = 16, 2

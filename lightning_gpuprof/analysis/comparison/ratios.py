@@ -21,9 +21,8 @@ from lightning_gpuprof.analysis.totals.own_phases import own_rows
 from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
-from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary
+from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerRow, Loss, Memory, Summary
 from lightning_gpuprof.schema.timers import measures_of
 
 Spreads = dict[str, tuple[float, float]]

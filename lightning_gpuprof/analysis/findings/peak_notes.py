@@ -5,9 +5,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PHASES, Work, WorkTable, total
-from lightning_gpuprof.schema.summary import Cost, Summary
+from lightning_gpuprof.schema.summary import LAYER_COSTS, Cost, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent
 

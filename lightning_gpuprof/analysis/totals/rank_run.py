@@ -12,7 +12,6 @@ from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.collectives import DdpPass
 from lightning_gpuprof.schema.diagnosis import NOT_THE_PROGRAMS, PROFILER, Idle, StepTimeline
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import (
     BetweenSteps,
     Cycle,
@@ -28,6 +27,7 @@ from lightning_gpuprof.schema.records import (
     Work,
     total,
 )
+from lightning_gpuprof.schema.summary import LAYER_SIZES
 from lightning_gpuprof.schema.timers import Measures, measures_of
 
 # MERGED

@@ -5,8 +5,7 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
-from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS, LAYER_SIZES
-from lightning_gpuprof.schema.summary import Cost, LayerRow
+from lightning_gpuprof.schema.summary import LAYER_COSTS, LAYER_SIZES, Cost, LayerRow
 
 _ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
 _additive_figures = attrgetter(*_ADDITIVE)

@@ -4,8 +4,7 @@ from typing import Any
 
 from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES, LayerSize
-from lightning_gpuprof.schema.summary import Memory
+from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerSize, Memory
 
 
 def sizes_by_layer(run: RankRun) -> dict[str, dict[str, int | None] | None]:

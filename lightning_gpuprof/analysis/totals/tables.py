@@ -8,9 +8,17 @@ from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.sizes import sizes_by_layer
 from lightning_gpuprof.schema.collectives import Traffic
 from lightning_gpuprof.schema.compiled import split_layers
-from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PASSES, Work, WorkTable, total
-from lightning_gpuprof.schema.summary import Collective, Cost, Fused, LayerRow, NamedCost, RangeRow, Uncounted
+from lightning_gpuprof.schema.summary import (
+    LAYER_COSTS,
+    Collective,
+    Cost,
+    Fused,
+    LayerRow,
+    NamedCost,
+    RangeRow,
+    Uncounted,
+)
 
 
 def layer_rows(run: RankRun, meter: CostCalculator) -> list[LayerRow]:

@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.comparison.mismatches import LIKE_PADDING_WITHIN
 from lightning_gpuprof.analysis.comparison.ratios import KEYS, OF_ALL_RANKS, ComparedRun, RunComparison
 from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.whole_run import loss_value
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
+from lightning_gpuprof.schema.summary import LAYER_SIZES
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds, times
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.reports.cell import Cell, added, cell, unit_of
 from lightning_gpuprof.reports.run.step_parts import TimePart
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
+from lightning_gpuprof.schema.summary import LAYER_SIZES
 
 Values = Mapping[str, float | None]  # by the kind of segment
 Cells = Mapping[str, Cell]  # likewise

@@ -21,9 +21,8 @@ from lightning_gpuprof.reports.comparison.layer_cells import (
 from lightning_gpuprof.reports.run.layer_cells import FusedRows, LayerColumn, fused_rows, fused_subtrees, layer_columns
 from lightning_gpuprof.reports.run.layers import FUSED_MEANING, OWN_MEANING
 from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes, label, pass_time
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import LayerRow, Summary
+from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerRow, Summary
 
 _NO_PARENT = -1
 _RUN_DIGITS = 6  # of the values that sort

@@ -8,9 +8,8 @@ from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, SHARE, Cell, c
 from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell, rate_cell
 from lightning_gpuprof.reports.view import View, enclosing, pass_flops, pass_time
 from lightning_gpuprof.schema.compiled import common_ancestor
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import LayerRow, RangeRow, Summary
+from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerRow, RangeRow, Summary
 from lightning_gpuprof.units import UNKNOWN
 
 FusedRows = set[tuple[str, str]]  # by row and pass: a fused kernel does some of the work, and is timed in another row

@@ -8,9 +8,8 @@ from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_c
 from lightning_gpuprof.reports.run.layer_cells import LayerColumn, fused_rows, layer_columns
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import OWN, View, has_cost, has_modules, pass_flops, pass_time, shapes
-from lightning_gpuprof.schema.layer_sizes import LAYER_COSTS
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import LayerRow, RangeRow, Summary
+from lightning_gpuprof.schema.summary import LAYER_COSTS, LayerRow, RangeRow, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN
 

@@ -6,9 +6,8 @@ from lightning_gpuprof.analysis.totals.own_phases import own_phases
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
 from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.schema.layer_sizes import LAYER_SIZES
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import CopyRow, PhaseCost, Summary
+from lightning_gpuprof.schema.summary import LAYER_SIZES, CopyRow, PhaseCost, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, plural, scaled, seconds
 
