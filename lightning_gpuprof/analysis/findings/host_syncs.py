@@ -6,8 +6,8 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, each_step
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, caused_by, host_s, waited_s
 from lightning_gpuprof.analysis.findings.sync_remedies import TRAINER_COPIES, remedy_for
-from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.tables import sees_gaps
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary

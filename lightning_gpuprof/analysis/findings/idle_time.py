@@ -9,8 +9,8 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.findings.periodic import SlowSteps, slow_steps
 from lightning_gpuprof.analysis.totals.costs import over_a_cycle
-from lightning_gpuprof.analysis.totals.idle import sees_gaps
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.tables import sees_gaps
 from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
