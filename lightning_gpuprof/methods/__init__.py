@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.methods import adapters, parts
-from lightning_gpuprof.methods.recomputation import is_checkpointed, set_checkpointing
+from lightning_gpuprof.methods.activation_checkpointing import is_checkpointed, set_checkpointing
 from lightning_gpuprof.schema.method import Method, parse
 from lightning_gpuprof.torch_internals.module_parts import attributes_kept
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_gpuprof.estimation.model_structure import repeated_blocks
-from lightning_gpuprof.methods import Method, adapters, parts, recomputation
+from lightning_gpuprof.methods import Method, activation_checkpointing, adapters, parts
 from lightning_gpuprof.schema.plan import Recipe
 
 
@@ -29,8 +29,11 @@ def recipe_of(method: Method, model: nn.Module, has_unused_weights: bool = False
         with_experts=next((names[part] for part in parts.with_fused_experts(model)), None),
         rank=method.rank,
         blocks=_paths(blocks, model),
-        recomputed=_paths(filter(recomputation.is_wrapped, blocks), model),
-        switches={names[part]: recomputation.switch_name(part) for part in recomputation.switched_on(model)},
+        recomputed=_paths(filter(activation_checkpointing.is_wrapped, blocks), model),
+        switches={
+            names[part]: activation_checkpointing.switch_name(part)
+            for part in activation_checkpointing.switched_on(model)
+        },
         blocks_in_backward=_blocks_in_backward(model, blocks),
         has_unused_weights=has_unused_weights or _drops_layers(model),
         has_running_stats=any(getattr(module, "track_running_stats", False) for module in model.modules()),
