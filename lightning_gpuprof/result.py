@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import choose_rank
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.sources import read_ranks

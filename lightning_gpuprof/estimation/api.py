@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.capture.observer import is_recording
 from lightning_gpuprof.capture.recording import new_run_name, versions
 from lightning_gpuprof.capture.step.model_map import class_name

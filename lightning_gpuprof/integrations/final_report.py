@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import choose_rank, rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
 from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.errors import InputError, warn

@@ -6,9 +6,9 @@ import pytest
 from msgspec import structs
 
 from lightning_gpuprof import load
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.schema.collectives import DdpPass, Traffic
 from lightning_gpuprof.schema.diagnosis import Idle, StallSite
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Load, Progress, Step, Work

@@ -6,9 +6,9 @@ import sys
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.attribution.steps import reduce_trace, with_unknown_flops
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.schema.records import Header, Layer, Model, Step, Work
 from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
 

@@ -4,9 +4,9 @@ import pytest
 from msgspec import structs
 
 from lightning_gpuprof.analysis.attribution.places import INDUCTOR
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.schema.diagnosis import CompileEvent, Pattern
 from lightning_gpuprof.schema.memory import Moment, Peak, Saving
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Cycle, Header, Layer, Load, Model, Period, Step, Work

@@ -4,9 +4,9 @@ import pytest
 from msgspec import structs
 
 from lightning_gpuprof import Profile, compare
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Progress, Step, Work
 from tests.support.profiles import MS
 

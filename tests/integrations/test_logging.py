@@ -259,7 +259,7 @@ def test_the_text_has_every_finding_and_note_and_a_layers_name_stays_text():
 
 
 def test_a_run_with_no_findings_says_so(monkeypatch):
-    monkeypatch.setattr("lightning_gpuprof.analysis.totals.build_summary.findings_for", lambda *_: [])
+    monkeypatch.setattr("lightning_gpuprof.analysis.totals.summary.findings_for", lambda *_: [])
     logger = Texts()
     fit(logger)
     assert logger.texts[0][1].startswith("## Findings\n\n- No findings in this run.\n")

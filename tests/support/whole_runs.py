@@ -3,9 +3,9 @@
 import math
 
 from lightning_gpuprof import Profile
-from lightning_gpuprof.analysis.totals.build_summary import summarize
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.summary import summarize
 from lightning_gpuprof.schema.records import Cycle, Header, Load, Period, Step, Work
 from tests.support.profiles import MS
 
