@@ -29,7 +29,7 @@ from lightning_gpuprof.estimation.request import EstimateRequest, takes
 from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
-from lightning_gpuprof.torch_internals.fake import cuda_dispatch
+from lightning_gpuprof.torch_internals.fake import cuda
 from lightning_gpuprof.torch_internals.fake.chance import Line, RandomDraws
 from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns, only_stand_ins
@@ -132,7 +132,7 @@ class FakeStep:
             stack.enter_context(self._explained())
             lightning_module.do_without_trainer(request.model)
             if request.gpu is not None:
-                stack.enter_context(cuda_dispatch.as_on_gpu(request.gpu.architecture))
+                stack.enter_context(cuda.as_on_gpu(request.gpu.architecture))
             with self.log.paused():
                 with only_stand_ins():
                     self._place_weights(own_dtypes)
