@@ -34,8 +34,8 @@ from lightning_gpuprof.capture.step.inputs import FirstCalls
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
 from lightning_gpuprof.capture.step_stats import StepStats
+from lightning_gpuprof.capture.timers import build_timer
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
-from lightning_gpuprof.capture.timers.choice import build_timer
 from lightning_gpuprof.capture.user_code import caller_in, frames_from
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import warn

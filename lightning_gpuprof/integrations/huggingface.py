@@ -16,7 +16,7 @@ from lightning_gpuprof.capture.observer import call_in_phase
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.capture.step.model_map import class_name
-from lightning_gpuprof.capture.timers.choice import check_timer
+from lightning_gpuprof.capture.timers import check_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import SUMMARY_KEY, Loggers, TrainerCallbacks

@@ -13,7 +13,7 @@ from lightning_gpuprof.capture.device import device_of
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.capture.step.model_map import class_name
-from lightning_gpuprof.capture.timers.choice import check_timer
+from lightning_gpuprof.capture.timers import check_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.integrations import final_report, handover

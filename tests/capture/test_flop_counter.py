@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, profile
+from lightning_gpuprof.capture import timers
 from lightning_gpuprof.capture.device import DeviceInterface
-from lightning_gpuprof.capture.timers import choice
 from lightning_gpuprof.errors import InputError, ProfilerWarning
 from tests.support.cases import CASE_BY_NAME, build, case_of
 from tests.support.spies import installed, light_steps
@@ -172,7 +172,7 @@ def test_a_cpu_only_torch_gives_no_operator_ranges_and_still_counts(light, monke
 
 def test_the_kernels_timer_is_refused_under_nsys(light):
     with pytest.raises(InputError, match="runs under nsys"):
-        choice.check_timer("kernels", torch.device("cuda"))
+        timers.check_timer("kernels", torch.device("cuda"))
 
 
 def test_the_nsight_timer_without_nsight_warns_and_still_counts():

@@ -10,7 +10,7 @@ import lightning.pytorch
 import pytorch_lightning
 
 from lightning_gpuprof.capture.faults import CannotProfile, warn_stopped
-from lightning_gpuprof.capture.timers.choice import check_timer
+from lightning_gpuprof.capture.timers import check_timer
 from lightning_gpuprof.config import Options, read_environment, suggests_options
 from lightning_gpuprof.integrations import final_report, handover
 from lightning_gpuprof.integrations.lightning.spawned_result import SpawnedResult

@@ -24,7 +24,7 @@ from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.session import Session, guarded
 from lightning_gpuprof.capture.step.autograd_graph import reaches_before
 from lightning_gpuprof.capture.step_stats import StepStats
-from lightning_gpuprof.capture.timers.choice import check_timer
+from lightning_gpuprof.capture.timers import check_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
