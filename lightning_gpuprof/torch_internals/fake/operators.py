@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
-from lightning_gpuprof.torch_internals.fake import chance, result_shapes, shaped
-from lightning_gpuprof.torch_internals.fake.shaped import CPU, on_meta, shaped_like
+from lightning_gpuprof.torch_internals.fake import chance
+from lightning_gpuprof.torch_internals.fake import shapes as result_shapes
+from lightning_gpuprof.torch_internals.fake import shapes as shaped
+from lightning_gpuprof.torch_internals.fake.shapes import CPU, on_meta, shaped_like
 from lightning_gpuprof.torch_internals.fake.storages import tensors_among
 from lightning_gpuprof.torch_internals.fake.values import RealValues
 from lightning_gpuprof.torch_internals.kineto import record_function

@@ -14,7 +14,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import module_parts, patches
 from lightning_gpuprof.torch_internals.fake import flex
 from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode, unobserved
-from lightning_gpuprof.torch_internals.fake.shaped import CPU, ShapeTensor
+from lightning_gpuprof.torch_internals.fake.shapes import CPU, ShapeTensor
 
 
 class StandIns:
