@@ -6,8 +6,8 @@ from statistics import fmean
 
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, each_step
 from lightning_gpuprof.analysis.findings.idle_time import without_outlier
+from lightning_gpuprof.analysis.totals.job import RankLag
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.analysis.totals.straggler import RankLag
 from lightning_gpuprof.schema.collectives import DdpPass
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds, times

@@ -22,8 +22,8 @@ from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
 from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
 from lightning_gpuprof.analysis.findings.whole_run import loss_not_finite, memory_growth
 from lightning_gpuprof.analysis.totals.history import memory_samples
+from lightning_gpuprof.analysis.totals.job import RankLag
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.analysis.totals.straggler import RankLag
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import times
 

@@ -1,16 +1,147 @@
 """Figures over all ranks."""
 
-from collections.abc import Iterable
-from statistics import fmean
+from collections.abc import Callable, Iterable
+from math import inf
+from operator import attrgetter
+from statistics import fmean, median_low
+from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.costs import CostCalculator
-from lightning_gpuprof.analysis.totals.rank_run import NOT_COMPUTE, RankRun, RankTotal, StepDigest, known_flops
+from lightning_gpuprof.analysis.totals.rank_run import NOT_COMPUTE, OwnTime, RankRun, RankTotal, StepDigest, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, sum_cycles
-from lightning_gpuprof.analysis.totals.straggler import find_straggler
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, Throughput
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.records import MOST_RANKS, PHASES, Cycle, Record, total
 from lightning_gpuprof.schema.summary import Job, Straggler
+
+# MERGED
+# The rank that holds the others up. ``docs/jobs.md`` has the rule.
+#
+# Ranks that wait for each other all have the same step time, so they are compared by what they spend on their own.
+
+
+_STEP_SHARE = 0.1
+_LEAST_S, _LEAST_WAIT_S, _LEAST_ON_THE_HOST_S = 1e-3, 5e-3, 15e-3
+_MORE_WORK = 1.1
+
+
+class RankLag(NamedTuple):
+    """A rank's lag in one cause. Times are of a step."""
+
+    rank: int
+    cause: str
+    lag_s: float
+    usual_s: float  # what the usual rank spends on that cause
+    flops_ratio: float | None = None  # to the usual rank's, if it is well above 1
+    communication_s: float = 0.0  # exposed, on the rank that waits least
+
+
+class _Spread(NamedTuple):
+    """Of a figure over the recorded steps. Noise only adds time, so a lag must show in both."""
+
+    lowest: float
+    middle: float
+
+    def above(self, other: "_Spread") -> float:
+        return min(self.lowest - other.lowest, self.middle - other.middle)
+
+
+class _AcrossRanks:
+    """One figure of all ranks, beside that of the usual rank."""
+
+    def __init__(self, ranks: list[RankTotal], values_of: Callable[[RankTotal], list[float]]) -> None:
+        values = {rank.rank: values_of(rank) for rank in ranks}
+        if not all(values.values()):
+            values = {rank.rank: [0.0] for rank in ranks}
+        self._spreads = {rank: _Spread(min(each), median_low(each)) for rank, each in values.items()}
+        self._usual = _Spread(*map(median_low, zip(*self._spreads.values(), strict=True)))
+        self.usual = self._usual.lowest
+
+    @classmethod
+    def recorded(cls, ranks: list[RankTotal], name: str) -> "_AcrossRanks":
+        figure: Callable[[OwnTime], float] = attrgetter(name)
+        return cls(ranks, lambda rank: list(map(figure, rank.own_times)))
+
+    def lag(self, rank: RankTotal) -> float:
+        return self._spreads[rank.rank].above(self._usual)
+
+    def ratio(self, rank: RankTotal) -> float:
+        return 1 + self.lag(rank) / self.usual if self.usual else 1.0
+
+
+def find_straggler(ranks: list[RankTotal]) -> RankLag | None:
+    """The largest lag of the rank that is furthest behind; None if no rank is far enough."""
+    if len(ranks) < 2 or not all(rank.communicates for rank in ranks):
+        return None
+    lags = _LagFinder(ranks)
+    by_rank = [lags.of(rank) for rank in ranks]
+    behind_s = [sum(holdup.lag_s for holdup in holdups) for holdups in by_rank]
+    last = behind_s.index(max(behind_s))
+    step_s = ranks[last].step_time_s or ranks[last].profiled_step_time_s
+    if not step_s or behind_s[last] - median_low(behind_s) < _STEP_SHARE * step_s:
+        return None
+    least_wait_s = min((fmean(own.waiting_s for own in rank.own_times) for rank in ranks if rank.own_times), default=0)
+    return max(by_rank[last], key=attrgetter("lag_s"))._replace(communication_s=least_wait_s)
+
+
+class _LagFinder:
+    """Finds a rank's lags that stand out of the noise."""
+
+    def __init__(self, ranks: list[RankTotal]) -> None:
+        if all(rank.data_wait_s is not None for rank in ranks):
+            self._data = _AcrossRanks(ranks, lambda rank: [rank.data_wait_s or 0.0])
+        else:
+            self._data = _AcrossRanks.recorded(ranks, "data_s")
+        if ranks[0].gpu:
+            self._compute = _AcrossRanks.recorded(ranks, "compute_s")
+        else:  # other processes hold up another layer in each step
+            self._compute = _AcrossRanks(ranks, lambda rank: [rank.undisturbed_s] if rank.own_times else [])
+        self._paused = _AcrossRanks(ranks, lambda rank: sorted(own.paused_s for own in rank.own_times)[:1])
+        self._flops, self._host, self._running = (
+            _AcrossRanks.recorded(ranks, name) for name in ("flops", "host_s", "running_s")
+        )
+        self._luck = _AcrossRanks(ranks, lambda rank: [rank.recorded_load_ratio or 1.0])
+
+    def of(self, rank: RankTotal) -> list[RankLag]:
+        return list(filter(None, (self._in_data(rank), self._in_compute(rank), self._on_the_host(rank))))
+
+    def _in_data(self, rank: RankTotal) -> RankLag | None:
+        lag_s = min(self._data.lag(rank), _room_s(rank))
+        return RankLag(rank.rank, "data", lag_s, self._data.usual) if lag_s >= _LEAST_WAIT_S else None
+
+    def _in_compute(self, rank: RankTotal) -> RankLag | None:
+        """Its recorded batches may happen to be larger than its others. Attention grows with their square."""
+        usual_s, flops_ratio = self._compute.usual, self._flops.ratio(rank)
+        lag_s = self._compute.lag(rank) - usual_s * max(0, self._luck.ratio(rank) ** 2 - 1)
+        has_more_work = flops_ratio > _MORE_WORK
+        if ((rank.gpu or has_more_work) and lag_s >= _LEAST_S) or _stands_out(rank, lag_s, usual_s):
+            return RankLag(rank.rank, "compute", lag_s, usual_s, flops_ratio if has_more_work else None)
+        return None
+
+    def _on_the_host(self, rank: RankTotal) -> RankLag | None:
+        """Its host must pause for longer, or run for longer.
+
+        More idle time is no evidence alone: another rank's gaps are hidden while its collective spins on its GPU.
+        """
+        lag_s = self._paused.lag(rank) if _stands_out(rank, self._paused.lag(rank), self._paused.usual) else 0.0
+        if _stands_out(rank, self._running.lag(rank), self._running.usual):
+            lag_s = max(lag_s, min(self._running.lag(rank), self._host.lag(rank)))
+        lag_s = min(lag_s, _room_s(rank))
+        return RankLag(rank.rank, "host", lag_s, self._host.usual) if lag_s >= _LEAST_WAIT_S else None
+
+
+def _room_s(rank: RankTotal) -> float:
+    """The most that data and the host can cost a steady step. Kernels that are queued cover the rest."""
+    if rank.step_time_s is None:
+        return inf
+    compute_s = min((own.compute_s for own in rank.own_times), default=0) if rank.gpu else 0
+    return rank.step_time_s - compute_s / (rank.recorded_load_ratio or 1)
+
+
+def _stands_out(rank: RankTotal, lag_s: float, usual_s: float) -> bool:
+    """For a time on the host's clock, which other processes and profiling stretch. One step may have met a hiccup."""
+    return len(rank.own_times) > 1 and lag_s >= max(_LEAST_ON_THE_HOST_S, usual_s)
+
 
 _STEPS_COMPARED = 8
 

@@ -7,9 +7,8 @@ from lightning_gpuprof.analysis.findings.rules import findings_for
 from lightning_gpuprof.analysis.totals import tables
 from lightning_gpuprof.analysis.totals.costs import CostCalculator, phase_cost
 from lightning_gpuprof.analysis.totals.history import history_of, loss_of
-from lightning_gpuprof.analysis.totals.job import estimated_job, job_of
+from lightning_gpuprof.analysis.totals.job import estimated_job, find_straggler, job_of
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, RankTotal, known_flops
-from lightning_gpuprof.analysis.totals.straggler import find_straggler
 from lightning_gpuprof.analysis.totals.tables import memory_of, stall_rows, timeline_of, total_sizes
 from lightning_gpuprof.analysis.totals.throughput import ALL_PHASES, MODEL_PHASES, Throughput
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
