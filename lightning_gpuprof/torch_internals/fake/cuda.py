@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.fake.operators import unobserved
-from lightning_gpuprof.torch_internals.fake.storages import tensors_among
+from lightning_gpuprof.torch_internals.fake.values import tensors_among
 
 # MERGED
 # What torch's composite operators call on a GPU, where that differs from the CPU.

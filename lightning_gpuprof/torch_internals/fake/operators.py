@@ -18,8 +18,7 @@ from lightning_gpuprof.torch_internals.fake import chance
 from lightning_gpuprof.torch_internals.fake import shapes as result_shapes
 from lightning_gpuprof.torch_internals.fake import shapes as shaped
 from lightning_gpuprof.torch_internals.fake.shapes import CPU, on_meta, shaped_like
-from lightning_gpuprof.torch_internals.fake.storages import tensors_among
-from lightning_gpuprof.torch_internals.fake.values import RealValues
+from lightning_gpuprof.torch_internals.fake.values import RealValues, tensors_among
 from lightning_gpuprof.torch_internals.kineto import record_function
 
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
