@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeVar
 
-from lightning_gpuprof.analysis.findings.layer_tree import ancestors
 from lightning_gpuprof.analysis.totals import rollup
+from lightning_gpuprof.analysis.totals.rollup import ancestors
 from lightning_gpuprof.reports.document import LayerName
 from lightning_gpuprof.schema.summary import LayerRow
 from lightning_gpuprof.units import UNKNOWN

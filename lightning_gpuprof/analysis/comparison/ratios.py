@@ -16,9 +16,7 @@ from lightning_gpuprof.analysis.comparison.operators import (
     compare_operators,
     with_differences,
 )
-from lightning_gpuprof.analysis.totals.fused import shared_times
-from lightning_gpuprof.analysis.totals.own_phases import own_rows
-from lightning_gpuprof.analysis.totals.rollup import add_costs, per_step
+from lightning_gpuprof.analysis.totals.rollup import add_costs, own_rows, per_step, shared_times
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.findings.layer_tree import ancestors, is_inside
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import ancestors, is_inside
 from lightning_gpuprof.schema.records import Work, total
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import has_compiled_code, recorded_busy_s, time_per_step_s
-from lightning_gpuprof.analysis.findings.layer_tree import around
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import around
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Finding, Memory, Summary
 from lightning_gpuprof.units import percent, scaled, seconds

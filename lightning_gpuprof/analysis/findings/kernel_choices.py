@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.findings.achievable import WORTHWHILE_SHARE, Achievable, achievable
 from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
-from lightning_gpuprof.analysis.findings.layer_tree import around
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import around
 from lightning_gpuprof.schema.diagnosis import Pattern
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds

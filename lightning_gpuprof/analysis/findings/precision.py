@@ -9,9 +9,9 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.attribution.kernel_names import is_float32_matmul
 from lightning_gpuprof.analysis.findings.achievable import SHARE_OF_PEAK, WORTHWHILE_SHARE, at_rate
 from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
-from lightning_gpuprof.analysis.findings.layer_tree import around
 from lightning_gpuprof.analysis.flops.known_gpus import Peaks, peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import around
 from lightning_gpuprof.schema.records import PASSES, Work, total
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, scaled, seconds

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, has_compiled_code
-from lightning_gpuprof.analysis.findings.layer_tree import ancestors
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import ancestors
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Finding, LayerRow, Summary

@@ -9,8 +9,8 @@ from lightning_gpuprof.analysis.findings.backward_reach import (
     uses_in_order,
 )
 from lightning_gpuprof.analysis.findings.evidence import time_per_step_s
-from lightning_gpuprof.analysis.findings.layer_tree import is_inside
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import is_inside
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.summary import Finding
 from lightning_gpuprof.units import percent, scaled, seconds

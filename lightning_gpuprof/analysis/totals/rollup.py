@@ -1,11 +1,84 @@
 """Adding layer rows up: by depth in the module tree, or by type."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_gpuprof.schema.summary import LAYER_COSTS, LAYER_SIZES, Cost, LayerRow
+from lightning_gpuprof.schema.compiled import common_ancestor
+from lightning_gpuprof.schema.records import Layer
+from lightning_gpuprof.schema.summary import LAYER_COSTS, LAYER_SIZES, Cost, LayerRow, NamedCost, PhaseCost, Summary
+
+# MERGED
+# The time of fused kernels, as the rows of a table of layers meet it.
+
+
+class SharedTimes(NamedTuple):
+    """Seconds by row and phase, of the kernels that serve more than one row."""
+
+    served: defaultdict[tuple[str, str], float]  # of those that work for the row: each counts whole for each row
+    held: defaultdict[tuple[str, str], float]  # of those that are part of the row's own time
+    lower_bounds: set[tuple[str, str]]  # some of the row's work is timed in another
+
+
+def shared_times(summary: Summary, row_of: Callable[[str], str]) -> SharedTimes:
+    """`row_of` gives the row of the table that each layer is folded into."""
+    shared = SharedTimes(defaultdict(float), defaultdict(float), set())
+    for entry in summary.fused:
+        rows, holder = set(map(row_of, entry.layers)), row_of(common_ancestor(entry.layers))
+        if rows != {holder} and entry.time_s:
+            shared.held[holder, entry.phase] += entry.time_s
+            shared.lower_bounds.update((row, entry.phase) for row in rows - {holder})
+            for row in rows:
+                shared.served[row, entry.phase] += entry.time_s
+    return shared
+
+
+# MERGED
+# A trace often begins with the kernels of earlier steps. Figures per step are of the steps' own work.
+
+
+_ROUNDING_S = 1e-9
+
+
+def own_phases(summary: Summary) -> dict[str, PhaseCost]:
+    """The phases, without "unattributed" where the steps' busy time has no room for it."""
+    attributed = {phase: cost for phase, cost in summary.phases.items() if phase != "unattributed"}
+    compute_s = sum(cost.time_s or 0 for phase, cost in attributed.items() if phase != "communication")
+    unattributed_s = summary.phases["unattributed"].time_s
+    if summary.device.busy_s is None or not compute_s or not unattributed_s:
+        return summary.phases
+    room_s = summary.device.busy_s - (summary.exposed_communication_s or 0) - compute_s
+    return attributed if unattributed_s > room_s + _ROUNDING_S else summary.phases
+
+
+def own_rows(summary: Summary, rows: list[NamedCost]) -> list[NamedCost]:
+    """Of its operators or its kernels."""
+    phases = own_phases(summary)
+    return [row for row in rows if row.phase in phases]
+
+
+# MERGED
+# Where a layer stands in the model, by its name.
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """The innermost first, down to the root's empty name."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def is_inside(name: str, ancestor: str) -> bool:
+    """Also if the two are the same."""
+    return not ancestor or name == ancestor or name.startswith(f"{ancestor}.")
+
+
+def around(layers: dict[str, Layer], name: str) -> list[Layer]:
+    """The modules that hold this one, the innermost first."""
+    return [layers[ancestor] for ancestor in ancestors(name) if ancestor in layers]
+
 
 _ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
 _additive_figures = attrgetter(*_ADDITIVE)

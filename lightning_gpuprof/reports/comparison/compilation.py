@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
-from lightning_gpuprof.analysis.totals.fused import shared_times
+from lightning_gpuprof.analysis.totals.rollup import shared_times
 from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.comparison.layer_cells import in_blocks
 from lightning_gpuprof.reports.document import Columns, Table, cells_of

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.own_phases import own_phases
+from lightning_gpuprof.analysis.totals.rollup import own_phases
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, cell, unit_of
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts

@@ -2,7 +2,7 @@
 
 import re
 
-from lightning_gpuprof.analysis.totals.own_phases import own_rows
+from lightning_gpuprof.analysis.totals.rollup import own_rows
 from lightning_gpuprof.reports.document import Columns, Table
 from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.totals.own_phases import own_phases
+from lightning_gpuprof.analysis.totals.rollup import own_phases
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
 from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.view import View
