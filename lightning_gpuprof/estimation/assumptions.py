@@ -15,7 +15,7 @@ from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import UNMEASURED_GPU_ERRORS
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd
-from lightning_gpuprof.torch_internals.fake import flex
+from lightning_gpuprof.torch_internals.fake import stand_ins
 
 _NAMES_LISTED = 4
 _SPLIT = {
@@ -194,7 +194,7 @@ def _of_the_operators(fake_step: FakeStep) -> Iterator[Note]:
             "Attention ran unfused, as it does on a CPU with attention dropout. A GPU fuses it and saves less: "
             "device= follows a GPU's choice.",
         )
-    if flex.FLEX_ATTENTION in names:
+    if stand_ins.FLEX_ATTENTION in names:
         yield Note(
             "flex-attention",
             "flex_attention counts as its compiled kernel. Its time is that of causal attention if its block mask is "

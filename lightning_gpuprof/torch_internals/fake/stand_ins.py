@@ -1,6 +1,7 @@
 """Putting fake tensors in the place of a model's own, and of those that a step closes over."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,13 +9,64 @@ from typing import Any
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import module_parts, patches
-from lightning_gpuprof.torch_internals.fake import flex
 from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode, unobserved
 from lightning_gpuprof.torch_internals.fake.shapes import CPU, ShapeTensor
+
+# MERGED
+# ``flex_attention`` in a fake run. It stands for the compiled kernel, which keeps no matrix of scores.
+
+
+FLEX_ATTENTION = "flex_attention"
+_OPERATOR = getattr(flex_attention, "flex_attention_hop", None)
+_RETURNS_MAXIMA = hasattr(flex_attention, "AuxOutput")
+
+
+@contextlib.contextmanager
+def allowed_on_cpu() -> Iterator[None]:
+    """torch refuses its backward on a CPU, and traces it with Dynamo even when it is called eagerly."""
+    replacements = {
+        "_validate_device": lambda *tensors: None,
+        "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
+        "setup_compilation_env": contextlib.nullcontext,
+        "_set_compilation_env": contextlib.nullcontext,
+        "_temp_remove_metadata_torch_function_mode": functools.partial(contextlib.nullcontext, None),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, replacement in replacements.items():
+            if hasattr(flex_attention, name):
+                stack.enter_context(patches.replaced(flex_attention, name, replacement))
+        yield
+
+
+def is_flex_attention(func: Any) -> bool:
+    return func is _OPERATOR
+
+
+def as_fused_attention(query: Any, key: Any, value: Any, _score_mod: Any, block_mask: Any, *_: Any) -> Any:
+    """The operator's results. A mask with no more blocks than a causal one counts as causal, others as dense."""
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    if query.dtype != torch.float32 and query.shape[-1] == value.shape[-1]:
+        attend = torch.ops.aten._scaled_dot_product_flash_attention
+        output, logsumexp, *_ = attend(query, key, value, is_causal=_is_causal(block_mask))
+    else:
+        output, logsumexp, *_ = attend(query, key, value, None, True, is_causal=_is_causal(block_mask))
+    logsumexp = logsumexp[..., : query.shape[2]]
+    return (output, logsumexp, logsumexp) if _RETURNS_MAXIMA else (output, logsumexp)
+
+
+def _is_causal(block_mask: Any) -> bool:
+    tables: list[Any] = [table for table in block_mask if table is None or isinstance(table, torch.Tensor)]
+    partial_counts, indices, full_counts = tables[:3]
+    if type(partial_counts) is not torch.Tensor or indices.shape[-1] == 1:  # unknown, or a single block
+        return False
+    with unobserved():
+        counts = partial_counts if full_counts is None else partial_counts + full_counts
+        return bool((counts <= torch.arange(1, counts.shape[-1] + 1, device="cpu")).all())
 
 
 class StandIns:
@@ -39,7 +91,7 @@ class StandIns:
             for module in model.modules():
                 self._take_over(module)
             stack.enter_context(patches.wrapped(nn.Module, "_apply", self._converting_stand_ins))
-            stack.enter_context(flex.allowed_on_cpu())
+            stack.enter_context(allowed_on_cpu())
             stack.enter_context(self._operators)
             stack.enter_context(_ArgumentSwapMode(self, self._operators))
             yield
@@ -123,9 +175,9 @@ class _ArgumentSwapMode(TorchFunctionMode):
             args = (args[0], CPU, *args[2:])
         if func is torch.Tensor.__format__ and isinstance(args[0], FakeTensor) and not args[0].dim():
             args, func = (args[0].item(), *args[1:]), format
-        if flex.is_flex_attention(func):
-            self._names.add(flex.FLEX_ATTENTION)
-            return flex.as_fused_attention(*args)
+        if is_flex_attention(func):
+            self._names.add(FLEX_ATTENTION)
+            return as_fused_attention(*args)
         return func(*args, **kwargs)
 
 
