@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import also_at
-from lightning_gpuprof.analysis.findings.idle_time import IdleTime, host_s, in_runtime, place_of
-from lightning_gpuprof.analysis.findings.periodic import PeriodicSlowness
+from lightning_gpuprof.analysis.findings.idle_time import IdleTime, PeriodicSlowness, host_s, in_runtime, place_of
 from lightning_gpuprof.schema.diagnosis import StallSite
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.selection import format_ranges
