@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
-from lightning_gpuprof.torch_internals.fake import chance
+from lightning_gpuprof.torch_internals.fake import random_draws
 from lightning_gpuprof.torch_internals.fake import shapes as result_shapes
 from lightning_gpuprof.torch_internals.fake import shapes as shaped
 from lightning_gpuprof.torch_internals.fake.shapes import CPU, on_meta, shaped_like
@@ -77,7 +77,7 @@ class FakeDispatchMode(TorchDispatchMode):
     names: Those of the operators that ran.
     """
 
-    def __init__(self, observer: OperatorListener, draws: chance.RandomDraws, results: dict[Any, Any]) -> None:
+    def __init__(self, observer: OperatorListener, draws: random_draws.RandomDraws, results: dict[Any, Any]) -> None:
         super().__init__()
         self._draws = draws
         self.names: set[str] = set()
@@ -154,7 +154,7 @@ class FakeDispatchMode(TorchDispatchMode):
 
         def run_for_real() -> Any:
             real = call.func(*call.args, **call.kwargs)
-            if facts.name in chance.OPERATORS:
+            if facts.name in random_draws.OPERATORS:
                 self._draws.overwrite(facts.name, _arguments(facts, call.args, call.kwargs), real)
             return values.keep(real, is_routing)
 
