@@ -4,12 +4,11 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 """
 
 from lightning_gpuprof.analysis.findings.between_steps import slow_between_steps
-from lightning_gpuprof.analysis.findings.bottlenecks import input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.checkpointing import needless_checkpointing
 from lightning_gpuprof.analysis.findings.communication import communication, straggler
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
+from lightning_gpuprof.analysis.findings.host_bound import host_work, input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs, waits_s
-from lightning_gpuprof.analysis.findings.host_work import host_work
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime
 from lightning_gpuprof.analysis.findings.kernel_choices import layout_conversions, unaligned_shapes, unfused_attention
 from lightning_gpuprof.analysis.findings.memory import tight_memory
