@@ -30,7 +30,7 @@ from lightning_gpuprof.estimation.step_log import StepLog
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda
-from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode
+from lightning_gpuprof.torch_internals.fake.dispatch_mode import FakeDispatchMode
 from lightning_gpuprof.torch_internals.fake.random_draws import Line, RandomDraws
 from lightning_gpuprof.torch_internals.fake.stand_ins import StandIns, only_stand_ins
 from lightning_gpuprof.torch_internals.fake.values import NeedsValues

@@ -22,7 +22,7 @@ from lightning_gpuprof.estimation.events import (
     TraceMarker,
 )
 from lightning_gpuprof.schema.fake_call import Operation
-from lightning_gpuprof.torch_internals.fake.operators import in_backward
+from lightning_gpuprof.torch_internals.fake.dispatch_mode import in_backward
 from lightning_gpuprof.torch_internals.fake.values import StorageMap
 from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import base_of, tensors_in

@@ -24,7 +24,7 @@ from lightning_gpuprof.estimation.request import EstimateRequest
 from lightning_gpuprof.planning import repeats
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.schema.records import Note
-from lightning_gpuprof.torch_internals.fake.operators import in_backward
+from lightning_gpuprof.torch_internals.fake.dispatch_mode import in_backward
 
 _REACH = 8  # times the largest traced batch. Further out, a rounded size or another path would matter
 

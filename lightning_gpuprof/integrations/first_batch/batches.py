@@ -58,7 +58,7 @@ class FirstBatch:
 
     def of_size(self, size: int) -> Any:
         """Its samples in turn, in new containers, since a step may change those."""
-        from lightning_gpuprof.torch_internals.fake.operators import unobserved
+        from lightning_gpuprof.torch_internals.fake.dispatch_mode import unobserved
 
         if size not in self._resized:
             if self._main is None and not any(self._sample_lists(self._batch)):

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.torch_internals import patches
-from lightning_gpuprof.torch_internals.fake.operators import unobserved
+from lightning_gpuprof.torch_internals.fake.dispatch_mode import unobserved
 from lightning_gpuprof.torch_internals.fake.values import tensors_among
 
 # MERGED

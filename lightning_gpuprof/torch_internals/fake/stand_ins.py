@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.torch_internals import module_parts, patches
-from lightning_gpuprof.torch_internals.fake.operators import FakeDispatchMode, unobserved
+from lightning_gpuprof.torch_internals.fake.dispatch_mode import FakeDispatchMode, unobserved
 from lightning_gpuprof.torch_internals.fake.shapes import CPU, ShapeTensor
 
 # MERGED
