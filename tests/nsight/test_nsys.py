@@ -324,7 +324,7 @@ def test_bad_use_gets_one_message(words, message, capfd):
 
 def test_a_signal_reaches_the_tool_and_its_exit_code_comes_back():
     tool = "trap 'exit 9' TERM; touch ready; while :; do sleep 0.05; done"
-    code = f"from lightning_gpuprof.nsight.run_program import run; exit(run(['sh', '-c', {tool!r}], {{}}).code)"
+    code = f"from lightning_gpuprof.launcher.run_program import run; exit(run(['sh', '-c', {tool!r}], {{}}).code)"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         while not Path("ready").exists() and process.poll() is None:
             time.sleep(0.02)

@@ -1,7 +1,7 @@
 """What checkpointing a model's numbered blocks would free.
 
-A checkpointed block keeps its input and its output. All else that it saves is absent from the end of its forward until
-its backward begins.
+A checkpointed block keeps its input and its output. All else that it saves is absent from the end of its forward
+until its backward begins.
 """
 
 import re
