@@ -1,11 +1,132 @@
 """What a change would do to the peak: the step's memory again, without the blocks that the change does away with."""
 
+import re
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from operator import add, sub
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
+from operator import add, attrgetter, sub
 
-from lightning_gpuprof.analysis.memory.checkpointing import checkpoint_plans
-from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, LiveBytes
+from lightning_gpuprof.analysis.attribution.places import Place
+from lightning_gpuprof.analysis.memory.lifetimes import AllocationHistory, BlockKinds, BlockLifetime, LiveBytes
 from lightning_gpuprof.schema.memory import LOSS_CHUNKS, Saving
+
+# MERGED
+# What checkpointing a model's numbered blocks would free.
+#
+# A checkpointed block keeps its input and its output. All else that it saves is absent from the end of its forward
+# until its backward begins.
+
+
+_NUMBER = re.compile(r"\d+(?=\.|$)")  # that ends a part of a name, as in "layers.3.mlp" and "layer2.0"
+_DEPTHS = range(3)
+_STATISTICS_SHARE = 1 / 256  # of a call's largest tensor: one with less is not its output
+_NOTABLE_SHARE = 0.02  # of what all blocks free: a family of blocks with less is left alone
+
+
+@dataclass
+class _ModuleCall:
+    """A run of moments in one pass of one block."""
+
+    block: str | None
+    forward: bool
+    start: int
+    end: int
+    made: list[BlockLifetime] = field(default_factory=list)
+
+    def output(self) -> BlockLifetime | None:
+        """Taken to be the youngest tensor that outlives the call, but for a normalisation's statistics."""
+        survivors = [tensor for tensor in self.made if tensor.died > self.end]
+        least = _STATISTICS_SHARE * max((tensor.size for tensor in survivors), default=0)
+        return next((tensor for tensor in reversed(survivors) if tensor.size >= least), None)
+
+
+def checkpoint_plans(history: AllocationHistory, kinds: BlockKinds) -> Iterator[tuple[list[str], list[LiveBytes]]]:
+    """For each depth of numbered blocks: the patterns of their names, and the memory that would be free."""
+    runs = [(place, len(list(events))) for place, events in groupby(map(attrgetter("place"), history.events))]
+    made_in_forward = [tensor for tensor in history.blocks if tensor.is_from("forward")]
+    casts = _weight_casts(kinds)
+    for depth in _DEPTHS:
+        calls = _calls(runs, made_in_forward, depth)
+        if not any(call.block for call in calls):
+            return
+        by_family: dict[str, list[LiveBytes]] = {}
+        members: dict[str, set[str]] = {}
+        for block, stretches in _freed_by_calls(calls, kinds, casts):
+            family = _NUMBER.sub("*", block)
+            by_family.setdefault(family, []).extend(stretches)
+            members.setdefault(family, set()).add(block)
+        sizes = Counter({family: sum(part.size for part in parts) for family, parts in by_family.items()})
+        least = max(1, _NOTABLE_SHARE * sizes.total())
+        if chosen := [family for family, size in sizes.items() if size >= least and len(members[family]) > 1]:
+            yield chosen, [stretch for family in chosen for stretch in by_family[family]]
+
+
+@lru_cache(maxsize=4096)
+def _blocks_around(layer: str) -> list[str]:
+    """The outermost first."""
+    return [layer[: number.end()] for number in _NUMBER.finditer(layer)]
+
+
+def _calls(runs: list[tuple[Place, int]], made_in_forward: list[BlockLifetime], depth: int) -> list[_ModuleCall]:
+    """Work between two blocks is a call of no block in forward. In backward it goes with the block before.
+
+    `runs` are the places of the step's events, each with how many it has in a row.
+    """
+    calls = [_ModuleCall(None, forward=False, start=0, end=0)]
+    for place, events in runs:
+        call, forward = calls[-1], place.phase == "forward"
+        blocks = _blocks_around(place.layer or "")
+        block = blocks[depth] if depth < len(blocks) else None
+        if forward != call.forward or (block != call.block and (forward or block is not None)):
+            call = _ModuleCall(block, forward, start=call.end + 1, end=call.end)
+            calls.append(call)
+        call.end += events
+    starts = [call.start for call in calls]
+    for tensor in made_in_forward:
+        calls[bisect_right(starts, tensor.born) - 1].made.append(tensor)
+    return calls
+
+
+def _freed_by_calls(
+    calls: list[_ModuleCall], kinds: BlockKinds, casts: set[BlockLifetime]
+) -> Iterator[tuple[str, list[LiveBytes]]]:
+    starts = [call.start for call in calls]
+    forward_ends = [call.start for call in calls if not call.forward]
+    given: BlockLifetime | None = None  # the latest output, which is the next block's input
+    for call in calls:
+        if not call.forward:
+            continue
+        output = call.output()
+        freed, last_use = [], 0
+        for tensor in call.made if call.block else ():
+            user = calls[bisect_right(starts, tensor.died) - 1]
+            is_its_own = user.block == call.block and not user.forward and tensor.died <= user.end
+            if tensor.kind == "saved" and tensor is not output and is_its_own:
+                start = forward_ends[bisect_right(forward_ends, call.end)] if tensor in casts else call.end + 1
+                freed.append(LiveBytes(start, user.start, kinds.claims[tensor].stretch.size))
+                last_use = max(last_use, user.end)
+        if call.block and freed:
+            kept = [LiveBytes(given.died, last_use, -given.size)] if given and given.died < last_use else []
+            yield call.block, freed + kept
+        given = output or given
+
+
+def _weight_casts(kinds: BlockKinds) -> set[BlockLifetime]:
+    """Autocast keeps its copy of a trained weight until forward ends. It has half the bytes of the gradient."""
+    gradients = {
+        (claim.held.layer, claim.held.bytes)
+        for block, claim in kinds.claims.items()
+        if block.kind == "gradients" and claim.held is not None
+    }
+    return {
+        block
+        for block, claim in kinds.claims.items()
+        if block.origin is not None and (block.origin.place.layer, 2 * claim.stretch.size) in gradients
+    }
+
 
 _WORTHWHILE_SHARE = 0.02  # of the peak: what each of several changes must add
 _LOG_SOFTMAX = frozenset({"aten::cross_entropy_loss", "aten::log_softmax", "aten::_log_softmax"})
