@@ -10,12 +10,16 @@ from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, fr
 from lightning_gpuprof.analysis.findings.host_bound import host_work, input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs, waits_s
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime
-from lightning_gpuprof.analysis.findings.kernel_choices import layout_conversions, unaligned_shapes, unfused_attention
 from lightning_gpuprof.analysis.findings.memory import tight_memory
 from lightning_gpuprof.analysis.findings.optimizer import unfused_optimizer
 from lightning_gpuprof.analysis.findings.padding import padding
-from lightning_gpuprof.analysis.findings.precision import float32_matmuls
 from lightning_gpuprof.analysis.findings.recompiles_and_breaks import graph_breaks, recompiles
+from lightning_gpuprof.analysis.findings.slow_kernels import (
+    float32_matmuls,
+    layout_conversions,
+    unaligned_shapes,
+    unfused_attention,
+)
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
 from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
 from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
