@@ -6,7 +6,7 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 from lightning_gpuprof.analysis.findings.between_steps import slow_between_steps
 from lightning_gpuprof.analysis.findings.checkpointing import needless_checkpointing
 from lightning_gpuprof.analysis.findings.communication import communication, straggler
-from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics
+from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics, unused_gradients
 from lightning_gpuprof.analysis.findings.host_bound import host_work, input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs, waits_s
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime
@@ -22,7 +22,6 @@ from lightning_gpuprof.analysis.findings.slow_kernels import (
 )
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
 from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
-from lightning_gpuprof.analysis.findings.unused_gradients import unused_gradients
 from lightning_gpuprof.analysis.findings.whole_run import loss_not_finite, memory_growth
 from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.job import RankLag
