@@ -3,7 +3,6 @@
 A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.md`` explains the thresholds.
 """
 
-from lightning_gpuprof.analysis.findings.between_steps import slow_between_steps
 from lightning_gpuprof.analysis.findings.communication import communication, straggler
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics, unused_gradients
 from lightning_gpuprof.analysis.findings.host_bound import host_work, input_bound, launch_bound
@@ -20,8 +19,12 @@ from lightning_gpuprof.analysis.findings.slow_kernels import (
     unfused_attention,
 )
 from lightning_gpuprof.analysis.findings.slow_layers import slow_layers
-from lightning_gpuprof.analysis.findings.slowing_down import slowing_down
-from lightning_gpuprof.analysis.findings.whole_run import loss_not_finite, memory_growth
+from lightning_gpuprof.analysis.findings.whole_run import (
+    loss_not_finite,
+    memory_growth,
+    slow_between_steps,
+    slowing_down,
+)
 from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.job import RankLag
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
