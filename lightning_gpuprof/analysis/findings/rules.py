@@ -4,6 +4,7 @@ A rule stays quiet unless this run's timer gives its evidence. ``docs/findings.m
 """
 
 from lightning_gpuprof.analysis.findings.communication import communication, straggler
+from lightning_gpuprof.analysis.findings.compilation import graph_breaks, recompiles
 from lightning_gpuprof.analysis.findings.frozen_layers import backward_depth, frozen_statistics, unused_gradients
 from lightning_gpuprof.analysis.findings.host_bound import host_work, input_bound, launch_bound
 from lightning_gpuprof.analysis.findings.host_syncs import copy_bound, host_syncs, waits_s
@@ -11,7 +12,6 @@ from lightning_gpuprof.analysis.findings.idle_time import IdleTime
 from lightning_gpuprof.analysis.findings.memory import needless_checkpointing, tight_memory
 from lightning_gpuprof.analysis.findings.optimizer import unfused_optimizer
 from lightning_gpuprof.analysis.findings.padding import padding
-from lightning_gpuprof.analysis.findings.recompiles_and_breaks import graph_breaks, recompiles
 from lightning_gpuprof.analysis.findings.slow_kernels import (
     float32_matmuls,
     layout_conversions,
