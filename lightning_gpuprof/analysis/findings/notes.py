@@ -1,15 +1,211 @@
 """What a reader must know to take the figures rightly, and why any of them is unknown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
-from lightning_gpuprof.analysis.findings.compile_notes import on_compiled_code
-from lightning_gpuprof.analysis.findings.peak_notes import on_peak
-from lightning_gpuprof.analysis.findings.step_time_notes import on_steady_steps
+from lightning_gpuprof.analysis.totals.costs import CostCalculator
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import Finding, Summary
+from lightning_gpuprof.analysis.totals.steady_steps import ENOUGH_STEPS, steady_cycles, steps_in
+from lightning_gpuprof.analysis.totals.throughput import Throughput
+from lightning_gpuprof.schema.records import CUPTI_REMEDY, PASSES, PHASES, Work, WorkTable, total
+from lightning_gpuprof.schema.summary import LAYER_COSTS, Cost, Finding, Summary
+from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.selection import format_numbers
-from lightning_gpuprof.units import percent
+from lightning_gpuprof.units import percent, plural, seconds
+
+# MERGED
+# What to know of the steady steps, and of the figures that are taken over them.
+
+
+_NOTABLE_WAIT_SHARE = 0.05
+
+
+def on_steady_steps(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
+    if not run.periods:  # no live run of this format
+        return
+    if run.progress.is_running:
+        last = run.periods[-1].first_step + run.periods[-1].steps - 1
+        yield "unfinished", f"The run is still going, or was killed. Its history is saved up to step {last:,}."
+    yield from _on_length(run)
+    yield from _on_cupti(run)
+    yield from _on_data(summary, run)
+    throughput = Throughput(run, CostCalculator(run))
+    if throughput.work_differs:
+        yield (
+            "work-differs",
+            "The recorded steps do other work than the rest of the run, as when layers are unfrozen or the model "
+            "changes, so MFU and the idle share are unknown. Record steps all through the run, with 'every'.",
+        )
+    elif throughput.work_is_open:
+        yield (
+            "work-differs",
+            "The model's inputs vary in size, each by itself, and the recorded steps do not tell what each costs. "
+            "So MFU and the idle share are unknown. Record more steps.",
+        )
+
+
+def _on_length(run: RankRun) -> Iterator[tuple[str, str]]:
+    steps, prefetched = steps_in(steady_cycles(run)), run.progress.prefetched
+    enough = max(ENOUGH_STEPS, 2 * prefetched)
+    if steps >= enough or not (steps or prefetched):
+        return
+    if steps:
+        what = f"The step time is of only {plural(steps, 'unprofiled step')}"
+    else:
+        what = f"The unprofiled steps may all have lived off the {prefetched} batches that were prefetched"
+    advice = f"Let it run {2 * enough} steps past the selected ones."
+    yield "short-run", f"The run is too short for a steady step time. {what}. {advice}"
+
+
+def _on_cupti(run: RankRun) -> Iterator[tuple[str, str]]:
+    if (slowdown := run.progress.slowdown) is None or not (cycles := steady_cycles(run)):
+        return
+    cost_ns = slowdown.after_ns - slowdown.before_ns
+    if cycles[0].with_cupti:
+        counted = "are of later steps with that share taken off, as those before it are too few to stand for the run"
+    else:
+        counted = f"are of {plural(steps_in(cycles), 'step')} before it"
+    yield (
+        "cupti-attached",
+        f"torch leaves CUPTI attached, and steps after the window were {percent(cost_ns / slowdown.before_ns)} "
+        f"({seconds(cost_ns / 1e9)}) slower. The step time and the rates {counted}. {CUPTI_REMEDY}",
+    )
+
+
+def _on_data(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
+    step_s, wait_s, fetched = summary.step_time_s, summary.data_wait_s, run.tally.sum.fetched_batches
+    if step_s and wait_s is None:
+        yield (
+            "data-wait-inferred",
+            "The batches come from no DataLoader, and an evaluation or a checkpoint follows each update. "
+            "The wait for them is unknown, and the step time may lack it.",
+        )
+    elif step_s and wait_s and not run.progress.has_loader and wait_s > _NOTABLE_WAIT_SHARE * step_s:
+        message = "The batches come from no DataLoader, so the data wait is all the time between two steps."
+        yield "data-wait-inferred", message
+    if fetched is not None and fetched != len(summary.steps):
+        held = f"{fetched}, and a step is given the time of one" if fetched else "none, so their time is unknown"
+        yield (
+            "fetched-ahead",
+            "The Trainer fetches and copies the batches of a whole update in its first step. "
+            f"The recorded steps hold {held}.",
+        )
+
+
+# MERGED
+# What a reader must know about the rows of compiled code.
+
+
+_NAMES_SHOWN = 3
+_FOR_A_LIVE_RUN = (
+    "For a row for each layer, use the default back end, Inductor, and start the profiler before the model's first "
+    "call, or call torch.compiler.reset() as it starts. Otherwise compile blocks one by one."
+)
+_FOR_A_TRACE = "Profile the run with GPUProfiler or profile() to get a row for each layer."
+
+
+def on_compiled_code(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
+    summed = run.tally.sum
+    if summed.compiled:
+        remedy = _FOR_A_LIVE_RUN if run.model.layers else _FOR_A_TRACE
+        yield "compiled", f"A compiled region is one row here: {_listed(summed.compiled)}. {remedy}"
+    if any(entry.time_s for entry in summary.fused):
+        yield (
+            "fused",
+            "A compiled kernel that serves several layers is timed in the layer that holds them all. The times of "
+            "those layers themselves are lower bounds, and their rates upper bounds.",
+        )
+    if summed.unsplit_replays:
+        if run.measures.kernels and run.measures.operators:
+            cause = "its kernels could not be matched with the launches that it captured"
+        else:
+            cause = "only the kernels timer sees into a replay"
+        yield (
+            "cuda-graphs",
+            f"The FLOPs and time of a whole CUDA graph are in the row of {_listed(summed.unsplit_replays)}, "
+            f"as {cause}. For a row for each layer, profile once without CUDA graphs: they run the same kernels.",
+        )
+
+
+def _listed(rows: Sequence[str]) -> str:
+    names = ", ".join(name or "(root)" for name in rows[:_NAMES_SHOWN])
+    return names + (" and others" if len(rows) > _NAMES_SHOWN else "")
+
+
+# MERGED
+# Notes on shares of the device's peak: why one is missing, may be too high, or is above 100%.
+
+
+class _Rated(NamedTuple):
+    share: float  # of the peak
+    what: str
+    work: Work
+    kinds: str  # a layer's type, or the names of the operators that it may hold
+    is_layer: bool = False
+
+
+def on_peak(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
+    unrated = [dtype for dtype in summary.device.dtype_flops if dtype not in summary.device.peak_flops_per_s]
+    if summary.device.gpu and unrated and run.timed.steps:
+        what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
+        option = "report --peak-tflops" if measures_of(summary.timer).predicts else "peak_tflops (or --peak-tflops)"
+        yield "no-peak", f"No share of peak: {what}. Set {option} to get one."
+    if any(run.phase(phase).upper_bounds for phase in PHASES):
+        yield (
+            "upper-bound",
+            "Grouped matmuls are counted with all their rows, and flex_attention with all its blocks. If offsets or a "
+            "block mask leave some out, executed FLOPs and shares of peak are too high.",
+        )
+    highest = max(_rated(summary, run), key=attrgetter("share"), default=None)
+    if highest is not None and highest.share > 1:
+        reasons = "; or ".join(_reasons_for_more_than_peak(highest, summary, run))
+        yield "above-peak", f"{highest.what} is at {percent(highest.share)} of the peak. Likely reason: {reasons}."
+
+
+def _rated(summary: Summary, run: RankRun) -> Iterator[_Rated]:
+    """Everything in a summary that has a share of the peak."""
+    recorded = run.tally.sum
+    operators = " ".join(row.name for row in summary.operators if row.cost.flops)
+
+    def of_row(table: WorkTable, name: str, phase: str, cost: Cost, kinds: str) -> _Rated:
+        work = table.get(phase, {}).get(name, Work())
+        return _Rated(cost.peak_share or 0, f"{name or '(root)'} in {phase}", work, kinds, table is recorded.layers)
+
+    for phase, cost in summary.phases.items():
+        yield _Rated(cost.peak_share or 0, f"The phase {phase}", run.phase(phase), operators)
+    for operator in summary.operators:
+        yield of_row(recorded.operators, operator.name, operator.phase, operator.cost, operator.name)
+    for phase in LAYER_COSTS:
+        for layer in summary.layers:
+            if (cost := getattr(layer, phase)).peak_share:
+                yield of_row(recorded.layers, layer.name, phase, cost, layer.type or operators)
+        for marked in summary.ranges:
+            yield of_row(recorded.ranges, marked.name, phase, getattr(marked, phase), operators)
+    yield _Rated(summary.hfu or summary.mfu or 0, "The whole step", total(map(run.phase, PHASES)), operators)
+
+
+def _reasons_for_more_than_peak(rated: _Rated, summary: Summary, run: RankRun) -> Iterator[str]:
+    if measures_of(summary.timer).predicts and not run.header.peak_tflops:
+        yield "its predicted time is too short"
+        return
+    if run.tally.sum.lost_kernels or run.tally.sum.losses:
+        yield "some kernels have no record, so their time is missing"
+    if summary.fused and rated.is_layer:
+        yield "a fused kernel's time is in the row above the layers that have its FLOPs"
+    if rated.work.upper_bounds:
+        yield "offsets or a block mask leave out work that is counted"
+    if rated.work.attention_flops:
+        yield "attention skips more than its recorded arguments tell"
+    if "conv" in rated.kinds.lower():
+        yield "Winograd and FFT convolutions need fewer multiplications than are counted"
+    if run.header.peak_tflops:
+        yield "peak_tflops is too low for some dtype"
+    elif "float32" in summary.device.dtype_flops:
+        yield "float32 matmuls ran on tensor cores, as with NVIDIA_TF32_OVERRIDE"
+    else:
+        yield "this device is faster than our table says, which peak_tflops corrects"
+
 
 _PROFILE_WITH_US = "Profile the run with GPUProfiler or profile() to get more."
 _LOSSES = {
