@@ -6,9 +6,14 @@ from operator import attrgetter
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.comparison.alignment import align
-from lightning_gpuprof.analysis.comparison.batches import batches_differ
 from lightning_gpuprof.analysis.comparison.loss_curves import LossCurve, LossPoint
-from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials, Mismatch, mismatches, short_run
+from lightning_gpuprof.analysis.comparison.mismatches import (
+    MethodTrials,
+    Mismatch,
+    batches_differ,
+    mismatches,
+    short_run,
+)
 from lightning_gpuprof.analysis.comparison.operators import (
     ComparedOperator,
     Figures,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
+from lightning_gpuprof.analysis.comparison.mismatches import is_like_for_like
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.analysis.totals.rollup import shared_times
 from lightning_gpuprof.reports.comparison.figures import amount, change

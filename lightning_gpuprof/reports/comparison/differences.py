@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.batches import batches_differ
+from lightning_gpuprof.analysis.comparison.mismatches import batches_differ
 from lightning_gpuprof.analysis.comparison.operators import ComparedOperator, FiguresInRun
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.reports.cell import Cell

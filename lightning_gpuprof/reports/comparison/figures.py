@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from math import isclose
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.batches import LIKE_TOKENS_WITHIN
-from lightning_gpuprof.analysis.comparison.mismatches import LIKE_PADDING_WITHIN
+from lightning_gpuprof.analysis.comparison.mismatches import LIKE_PADDING_WITHIN, LIKE_TOKENS_WITHIN
 from lightning_gpuprof.analysis.comparison.ratios import KEYS, OF_ALL_RANKS, ComparedRun, RunComparison
 from lightning_gpuprof.reports.run import prediction
 from lightning_gpuprof.reports.run.whole_run import loss_value

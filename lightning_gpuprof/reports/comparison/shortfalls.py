@@ -3,7 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.batches import is_like_for_like
+from lightning_gpuprof.analysis.comparison.mismatches import is_like_for_like
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.comparison.layer_cells import compared_layers, in_blocks, labels
 from lightning_gpuprof.reports.document import Columns, Table, cells_of

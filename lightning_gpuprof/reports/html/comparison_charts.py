@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations, starmap
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.batches import batches_differ
+from lightning_gpuprof.analysis.comparison.mismatches import batches_differ
 from lightning_gpuprof.analysis.comparison.ratios import OF_ONE_BATCH, ComparedRun, RunComparison
 from lightning_gpuprof.reports.comparison.figures import LABELS, FigureCell, amount, cells
 from lightning_gpuprof.reports.html.bars import Bars, BarSegment, Values, of_parts, stacked
