@@ -6,6 +6,13 @@ from operator import attrgetter
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.comparison.alignment import align
+from lightning_gpuprof.analysis.comparison.differences import (
+    ComparedOperator,
+    Figures,
+    FiguresInRun,
+    compare_operators,
+    with_differences,
+)
 from lightning_gpuprof.analysis.comparison.loss_curves import LossCurve, LossPoint
 from lightning_gpuprof.analysis.comparison.mismatches import (
     MethodTrials,
@@ -13,13 +20,6 @@ from lightning_gpuprof.analysis.comparison.mismatches import (
     batches_differ,
     mismatches,
     short_run,
-)
-from lightning_gpuprof.analysis.comparison.operators import (
-    ComparedOperator,
-    Figures,
-    FiguresInRun,
-    compare_operators,
-    with_differences,
 )
 from lightning_gpuprof.analysis.totals.rollup import add_costs, own_rows, per_step, shared_times
 from lightning_gpuprof.errors import InputError

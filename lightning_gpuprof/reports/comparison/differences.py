@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.comparison.differences import ComparedOperator, FiguresInRun
 from lightning_gpuprof.analysis.comparison.mismatches import batches_differ
-from lightning_gpuprof.analysis.comparison.operators import ComparedOperator, FiguresInRun
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.reports.cell import Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
