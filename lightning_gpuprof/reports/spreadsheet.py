@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from lightning_gpuprof.analysis.comparison.mismatches import short_run
 from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun, RunComparison
+from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.comparison.figures import DECIDING_KEYS
 from lightning_gpuprof.reports.comparison.layer_cells import compared_layers
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.plan import Plan

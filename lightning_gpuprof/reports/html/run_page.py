@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rollup import own_phases
-from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, cell, unit_of
+from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, PerStep, cell, unit_of
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts
 from lightning_gpuprof.reports.html.cards import cards
@@ -19,7 +19,6 @@ from lightning_gpuprof.reports.html.timeline import lanes_of
 from lightning_gpuprof.reports.run import findings, headline, layers, memory, phases, step_parts
 from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
 from lightning_gpuprof.reports.run.model_name import model_name
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
 from lightning_gpuprof.reports.view import View, has_modules
 from lightning_gpuprof.schema.records import PASSES

@@ -1,7 +1,7 @@
 """The table of collectives."""
 
+from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Collective, Summary
 from lightning_gpuprof.schema.timers import measures_of

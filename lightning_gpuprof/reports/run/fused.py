@@ -1,7 +1,7 @@
 """The table of compiled kernels that serve several layers."""
 
+from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.document import Table
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View, layer_name
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.summary import Fused, Summary

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.cell import SHARE, cell
+from lightning_gpuprof.reports.cell import SHARE, PerStep, cell, peak_share_cell
 from lightning_gpuprof.reports.document import Text
 from lightning_gpuprof.reports.run import prediction, whole_run
 from lightning_gpuprof.reports.run.model_name import model_name
-from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.run.step_parts import idle_by_cause
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from lightning_gpuprof.analysis.totals.rollup import shared_times
-from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, SHARE, Cell, cell
-from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell, rate_cell
+from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, SHARE, Cell, PerStep, cell, peak_share_cell, rate_cell
 from lightning_gpuprof.reports.view import View, enclosing, pass_flops, pass_time
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES

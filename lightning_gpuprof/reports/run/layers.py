@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import Any
 
+from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
 from lightning_gpuprof.reports.run.layer_cells import LayerColumn, fused_rows, layer_columns
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import OWN, View, has_cost, has_modules, pass_flops, pass_time, shapes
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LAYER_COSTS, LayerRow, RangeRow, Summary

@@ -3,8 +3,8 @@
 import re
 
 from lightning_gpuprof.analysis.totals.rollup import own_rows
+from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.document import Columns, Table
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Cost, NamedCost, Summary
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rollup import own_phases
+from lightning_gpuprof.reports.cell import PerStep, peak_share_cell
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
-from lightning_gpuprof.reports.run.per_step import PerStep, peak_share_cell
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LAYER_SIZES, CopyRow, PhaseCost, Summary

@@ -4,8 +4,8 @@ import os
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rollup import own_phases
+from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
-from lightning_gpuprof.reports.run.per_step import PerStep
 from lightning_gpuprof.reports.view import View, layer_name
 from lightning_gpuprof.schema.diagnosis import describe_between
 from lightning_gpuprof.schema.summary import Stall, Summary
