@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun
 from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.comparison.figures import DECIDING_KEYS
 from lightning_gpuprof.reports.comparison.layer_cells import compared_layers
-from lightning_gpuprof.reports.run.layer_cells import fused_rows, layer_columns
+from lightning_gpuprof.reports.run.layers import fused_rows, layer_columns
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.reports.view import View, label, shapes
 from lightning_gpuprof.schema.plan import Plan

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, LayerInRun, RunComparison
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
-from lightning_gpuprof.reports.run.layer_cells import fused_rows
+from lightning_gpuprof.reports.run.layers import fused_rows
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
 

@@ -18,8 +18,15 @@ from lightning_gpuprof.reports.comparison.layer_cells import (
     compared_layers,
     in_blocks,
 )
-from lightning_gpuprof.reports.run.layer_cells import FusedRows, LayerColumn, fused_rows, fused_subtrees, layer_columns
-from lightning_gpuprof.reports.run.layers import FUSED_MEANING, OWN_MEANING
+from lightning_gpuprof.reports.run.layers import (
+    FUSED_MEANING,
+    OWN_MEANING,
+    FusedRows,
+    LayerColumn,
+    fused_rows,
+    fused_subtrees,
+    layer_columns,
+)
 from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes, label, pass_time
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerRow, Summary

@@ -2,8 +2,7 @@
 
 from lightning_gpuprof.analysis.totals.rollup import by_type
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
-from lightning_gpuprof.reports.run.layer_cells import layer_columns
-from lightning_gpuprof.reports.run.layers import as_text
+from lightning_gpuprof.reports.run.layers import as_text, layer_columns
 from lightning_gpuprof.reports.view import View, pass_time
 from lightning_gpuprof.schema.prediction import (
     PEAK_MEMORY_ERROR,
