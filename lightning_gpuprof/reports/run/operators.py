@@ -4,9 +4,68 @@ import re
 
 from lightning_gpuprof.analysis.totals.rollup import own_rows
 from lightning_gpuprof.reports.cell import PerStep
-from lightning_gpuprof.reports.document import Columns, Table
-from lightning_gpuprof.reports.view import View
-from lightning_gpuprof.schema.summary import Cost, NamedCost, Summary
+from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
+from lightning_gpuprof.reports.view import View, layer_name
+from lightning_gpuprof.schema.compiled import common_ancestor
+from lightning_gpuprof.schema.summary import Collective, Cost, Fused, NamedCost, Summary
+from lightning_gpuprof.schema.timers import measures_of
+from lightning_gpuprof.units import scaled
+
+# MERGED
+# The table of collectives.
+
+
+_BUS = "bus\nbandwidth"
+_MEANING = "Bus bandwidth: as nccl-tests defines it. Waits for slower ranks, and small messages, lower it."
+_PREDICTED_MEANING = "Bus bandwidth: as nccl-tests defines it. Small messages lower it."
+
+
+def collectives(summary: Summary, view: View) -> Table:
+    per_step = PerStep(summary)
+    columns: Columns[Collective] = {
+        "collective": lambda row: row.name,
+        "calls": lambda row: per_step.count(row.count),
+        "size": lambda row: scaled(per_step.value(row.bytes), "B"),
+        "time": lambda row: per_step.seconds(row.time_s),
+        _BUS: lambda row: scaled(row.bus_gb_per_s and row.bus_gb_per_s * 1e9, "B/s"),
+    }
+    columns = known_columns(columns, summary.collectives)
+    rows = cells_of(columns, summary.collectives)
+    meaning = _MEANING if measures_of(summary.timer).ran else _PREDICTED_MEANING
+    return Table("Collectives, per step", list(columns), rows, footer=meaning if _BUS in columns else "")
+
+
+# MERGED
+# The table of compiled kernels that serve several layers.
+
+
+_FUSED_ROWS = 6
+
+
+def fused(summary: Summary, view: View) -> Table:
+    shown = view.first(summary.fused, default=_FUSED_ROWS)
+    return Table(
+        "Fused: compiled kernels that serve several layers, per step",
+        ["timed in", "for", "phase", "time"],
+        [
+            [
+                layer_name(common_ancestor(entry.layers)),
+                _served(entry),
+                entry.phase,
+                PerStep(summary).seconds(entry.time_s),
+            ]
+            for entry in shown
+        ],
+        text_columns=3,
+        hidden=len(summary.fused) - len(shown),
+    )
+
+
+def _served(entry: Fused) -> str:
+    """The layers, named from their common ancestor."""
+    ancestor = common_ancestor(entry.layers)
+    return ", ".join("itself" if name == ancestor else name.removeprefix(f"{ancestor}.") for name in entry.layers)
+
 
 _ROWS = 6
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")

@@ -8,25 +8,14 @@ page too; a chart needs a template of its own, which ``html/templates/run.html``
 from collections.abc import Callable
 
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
-from lightning_gpuprof.reports.run import (
-    collectives,
-    findings,
-    fused,
-    headline,
-    layers,
-    memory,
-    operators,
-    phases,
-    prediction,
-    step_parts,
-)
+from lightning_gpuprof.reports.run import findings, headline, layers, memory, operators, phases, prediction, step_parts
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
 
 DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
     prediction.bounds,
-    collectives.collectives,
-    fused.fused,
+    operators.collectives,
+    operators.fused,
     memory.largest_tensors,
     layers.ranges,
     operators.operators,
