@@ -10,7 +10,7 @@ from lightning_gpuprof.reports.comparison.figures import FigureTable, RunHeading
 from lightning_gpuprof.reports.comparison.losses import loss_table
 from lightning_gpuprof.reports.comparison.shortfalls import shortfalls
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
-from lightning_gpuprof.reports.run.model_name import model_name
+from lightning_gpuprof.reports.run.headline import model_name
 from lightning_gpuprof.reports.run.operators import shows_operators
 from lightning_gpuprof.reports.text.cells import printable, shorten, width
 from lightning_gpuprof.reports.text.terminal import fits

@@ -17,8 +17,8 @@ from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline, why_missing
 from lightning_gpuprof.reports.html.timeline import lanes_of
 from lightning_gpuprof.reports.run import findings, headline, layers, memory, phases, step_parts
+from lightning_gpuprof.reports.run.headline import model_name
 from lightning_gpuprof.reports.run.layers import fused_rows, layer_columns
-from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
 from lightning_gpuprof.reports.view import View, has_modules
 from lightning_gpuprof.schema.records import PASSES

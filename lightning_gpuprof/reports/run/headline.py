@@ -6,14 +6,31 @@ from typing import NamedTuple
 from lightning_gpuprof.reports.cell import SHARE, PerStep, cell, peak_share_cell
 from lightning_gpuprof.reports.document import Text
 from lightning_gpuprof.reports.run import prediction, whole_run
-from lightning_gpuprof.reports.run.model_name import model_name
 from lightning_gpuprof.reports.run.step_parts import idle_by_cause
-from lightning_gpuprof.reports.view import View
+from lightning_gpuprof.reports.view import View, enclosing
+from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Job, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.selection import format_numbers
 from lightning_gpuprof.units import percent, scaled, seconds, times
+
+# MERGED
+# Which model a run is of.
+
+
+_CONTAINERS = frozenset({"Module", "ModuleDict", "ModuleList", "Sequential"})
+
+
+def model_name(summary: Summary) -> str | None:
+    """The class of the innermost module that holds all the work, so not a wrapper's. None if the run's name has it."""
+    types = {row.name: row.type for row in summary.layers if row.type is not None}
+    working = [row.name for row in summary.layers if row.name in types and (row.param_bytes or row.forward.flops)]
+    holder = common_ancestor(working) if len(working) > 1 else ""
+    classes = [types[name] for name in (holder, *enclosing(holder)) if name in types]
+    name = next((name for name in classes if name not in _CONTAINERS), types.get(""))
+    return None if name is None or name in summary.name else name
+
 
 _IDLE_CAUSES = 3
 _MFU = "MFU"
