@@ -47,7 +47,7 @@ def render_run(summary: Summary, form: str, view: View) -> str:
 
 @garbage_collection_paused()
 def render_comparison(comparison: RunComparison, form: str, view: View) -> str:
-    from lightning_gpuprof.reports.comparison.layer_cells import compared_layers
+    from lightning_gpuprof.reports.comparison.layers import compared_layers
     from lightning_gpuprof.reports.comparison.sections import comparison_document
 
     if form == "json":

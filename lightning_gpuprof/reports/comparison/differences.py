@@ -8,7 +8,7 @@ from lightning_gpuprof.analysis.comparison.mismatches import batches_differ
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.reports.cell import Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
-from lightning_gpuprof.reports.comparison.layer_cells import (
+from lightning_gpuprof.reports.comparison.layers import (
     BLOCKS,
     FLOPS,
     RANKED_DIGITS,

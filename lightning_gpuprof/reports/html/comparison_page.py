@@ -1,12 +1,10 @@
 """The page of a comparison: what ``templates/comparison.html`` is filled with."""
 
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
-from lightning_gpuprof.reports.comparison.compilation import compilation_gains
 from lightning_gpuprof.reports.comparison.differences import layer_differences, operator_differences, ranking_measures
 from lightning_gpuprof.reports.comparison.figures import figure_tables
-from lightning_gpuprof.reports.comparison.layer_cells import compared_layers, in_blocks
+from lightning_gpuprof.reports.comparison.layers import compared_layers, compilation_gains, in_blocks, shortfalls
 from lightning_gpuprof.reports.comparison.sections import leads_to_operators, shared_facts, shared_model
-from lightning_gpuprof.reports.comparison.shortfalls import shortfalls
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.comparison_charts import deciding_charts, step_charts
 from lightning_gpuprof.reports.html.environment import render

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.analysis.totals import rollup
 from lightning_gpuprof.reports.cell import BYTES, SECONDS, Cell
-from lightning_gpuprof.reports.comparison.layer_cells import (
+from lightning_gpuprof.reports.comparison.layers import (
     MEASURES,
     RANKED_DIGITS,
     UNSURE_MEANING,
