@@ -5,9 +5,8 @@ from typing import Literal
 
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.comparison.differences import layer_differences, operator_differences
-from lightning_gpuprof.reports.comparison.figures import FigureTable, RunHeading, figure_tables
+from lightning_gpuprof.reports.comparison.figures import FigureTable, RunHeading, figure_tables, loss_table
 from lightning_gpuprof.reports.comparison.layers import compilation_gains, shortfalls
-from lightning_gpuprof.reports.comparison.losses import loss_table
 from lightning_gpuprof.reports.document import Document, Table, Text, without_empty
 from lightning_gpuprof.reports.run.headline import model_name
 from lightning_gpuprof.reports.run.operators import shows_operators

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.loss_curves import stretches
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
-from lightning_gpuprof.reports.comparison.losses import mean_text
+from lightning_gpuprof.reports.comparison.figures import mean_text
 from lightning_gpuprof.reports.html.lines import REACH, Curve, Plot, columns_of, plot_of, reach_of, step_ticks
 from lightning_gpuprof.reports.html.memory_chart import Band
 from lightning_gpuprof.reports.run.whole_run import loss_value
