@@ -9,7 +9,6 @@ from lightning_gpuprof.analysis.totals.rollup import own_phases
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, PerStep, cell, unit_of
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts
-from lightning_gpuprof.reports.html.cards import cards
 from lightning_gpuprof.reports.html.environment import render
 from lightning_gpuprof.reports.html.history_chart import history_chart
 from lightning_gpuprof.reports.html.layer_tree import run_tree
@@ -17,13 +16,40 @@ from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline, why_missing
 from lightning_gpuprof.reports.html.timeline import lanes_of
 from lightning_gpuprof.reports.run import findings, headline, layers, memory, phases, step_parts
-from lightning_gpuprof.reports.run.headline import model_name
+from lightning_gpuprof.reports.run.headline import HeadlineFigure, model_name
 from lightning_gpuprof.reports.run.layers import fused_rows, layer_columns
+from lightning_gpuprof.reports.run.phases import memory_totals
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
 from lightning_gpuprof.reports.view import View, has_modules
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
+
+# MERGED
+# The few large figures at the top of a run's page.
+
+
+_SAVED = "saved for backward"
+
+
+class Card(NamedTuple):
+    title: str
+    value: str  # a number, and after a space its unit
+    note: str
+    kind: str  # the CSS class of its colour
+
+
+def cards(figures: list[HeadlineFigure], summary: Summary) -> list[Card]:
+    """One for each figure of the headline that has a value, and one for what backward needs."""
+    shown = [
+        Card(title, value, rest.lstrip(",: "), kind=title.lower() if title.lower() in PASSES else "")
+        for title, value, rest in figures
+        if value
+    ]
+    if saved := memory_totals(summary).get(_SAVED):
+        shown.append(Card(_SAVED.capitalize(), saved, "", kind="saved"))
+    return shown
+
 
 _CHART_ROWS = 14
 _TABLE_ROWS = 500
