@@ -13,7 +13,7 @@ from lightning_gpuprof.reports.comparison.sections import leads_to_operators, sh
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import Bars, BarSegment, Values, of_parts, stacked
 from lightning_gpuprof.reports.html.environment import render
-from lightning_gpuprof.reports.html.layer_tree import comparison_tree
+from lightning_gpuprof.reports.html.layer_table import comparison_tree
 from lightning_gpuprof.reports.html.line_charts import loss_chart
 from lightning_gpuprof.reports.html.memory_chart import KIND_CLASSES
 from lightning_gpuprof.reports.run.findings import of_level

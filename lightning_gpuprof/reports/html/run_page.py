@@ -10,7 +10,7 @@ from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, PerStep, cell,
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import MEMORY_KINDS, Bars, Cells, of_cells, of_parts
 from lightning_gpuprof.reports.html.environment import render
-from lightning_gpuprof.reports.html.layer_tree import run_tree
+from lightning_gpuprof.reports.html.layer_table import run_tree
 from lightning_gpuprof.reports.html.line_charts import history_chart
 from lightning_gpuprof.reports.html.memory_chart import memory_chart
 from lightning_gpuprof.reports.html.roofline import roofline, why_missing
