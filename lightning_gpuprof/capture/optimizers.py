@@ -46,9 +46,9 @@ class Unoptimized:
 
     def add_to(self, described: Model, model: ModelMap, optimizers: Iterable[Any], graded: Collection[int]) -> None:
         """`graded` has the ids of the parameters that got a gradient."""
-        unused = _left_out(model.parameters, _parameters_of(optimizers), graded)
+        unused = _without_optimizer(model.parameters, _optimized_by(optimizers), graded)
         if unused and self._elsewhere is None:
-            self._elsewhere = set(_parameters_of(instances_of(torch.optim.Optimizer)))
+            self._elsewhere = set(_optimized_by(instances_of(torch.optim.Optimizer)))
         unused -= self._elsewhere or set()
         for module in model.modules if unused else ():
             layer = described.layers[model.marks[id(module)].name]
@@ -58,12 +58,12 @@ class Unoptimized:
                     layer.unoptimized_params += parameter.numel()
 
 
-def _parameters_of(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+def _optimized_by(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
     groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
     return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
 
-def _left_out(
+def _without_optimizer(
     parameters: Collection[torch.Tensor], optimized: dict[int, torch.Tensor], graded: Collection[int]
 ) -> set[int]:
     """None where the optimizers work on copies, such as master weights or flat shards."""

@@ -1,7 +1,8 @@
 """Having Kineto detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
 
-Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI finalised
-inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits meanwhile hangs.
+Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI
+finalised inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits
+meanwhile hangs.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """Seeing the modules that run eagerly inside a compiled function, after a graph break.
 
-No hook may be in place there, as Dynamo's guards would see it and compile again. A trace function is invisible to them.
+No hook may be in place there, as Dynamo's guards would see it and compile again. A trace function is invisible to
+them.
 """
 
 import contextlib

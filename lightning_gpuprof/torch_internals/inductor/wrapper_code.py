@@ -220,18 +220,18 @@ def captures_noted() -> contextlib.AbstractContextManager[None]:
 
 def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
     def record(node: Any, *args: Any, **kwargs: Any) -> Any:
-        mapped = None
+        graph = None
         with contextlib.suppress(Exception):  # the replays will be listed as uncounted
-            mapped = mapped(_graph_being_called())
+            graph = mapped(_graph_being_called())
         cuda_graph = getattr(node, "graph", None)
-        if mapped is None or cuda_graph is None or not args:
+        if graph is None or cuda_graph is None or not args:
             return original(node, *args, **kwargs)
-        return original(node, functools.partial(_capture, mapped, cuda_graph, args[0]), *args[1:], **kwargs)
+        return original(node, functools.partial(_capture, graph, cuda_graph, args[0]), *args[1:], **kwargs)
 
     return record
 
 
-def _capture(mapped: MappedGraph, cuda_graph: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _capture(graph: MappedGraph, cuda_graph: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     lines: list[int] = []
     counts: list[int | None] = []
 
@@ -239,7 +239,7 @@ def _capture(mapped: MappedGraph, cuda_graph: Any, model: Any, /, *args: Any, **
         lines.append(line)
         counts.append(_captured_nodes())
 
-    with mapped.announcing(note):
+    with graph.announcing(note):
         outputs = model(*args, **kwargs)
     counts.append(_captured_nodes())
     added = [None if before is None or after is None else after - before for before, after in pairwise(counts)]
