@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, CUPTI_REMEDY, Note, Slowdown
 from lightning_gpuprof.schema.trace import Kind, Trace
-from lightning_gpuprof.torch_internals import cupti
+from lightning_gpuprof.torch_internals import kineto
 from lightning_gpuprof.units import percent, seconds
 
 _T = TypeVar("_T")
@@ -78,9 +78,9 @@ def after_window(device: DeviceInterface, *, is_last: bool) -> None:
     if _attachment is None or device.profiler_type is None:
         return
     device.synchronize()
-    if is_last and not _attachment.saw_a_graph and cupti.may_detach_cupti(device.torch_device):
+    if is_last and not _attachment.saw_a_graph and kineto.may_detach_cupti(device.torch_device):
         _attachment = None
-        cupti.detach_cupti(device.torch_device)
+        kineto.detach_cupti(device.torch_device)
     elif _attachment.steps:
         launches, busy_ns = zip(*_attachment.steps, strict=True)
         _attachment.steps.clear()

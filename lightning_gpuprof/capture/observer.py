@@ -28,9 +28,9 @@ from lightning_gpuprof.torch_internals import (
     autograd,
     compiled_code,
     cuda,
-    custom_ops,
     deepspeed,
     dynamo,
+    kineto,
     loaders,
     module_calls,
     optimizer_calls,
@@ -169,7 +169,7 @@ class LoopObserver:
             stack.enter_context(optimizer_calls.zero_grad_wrapped(functools.partial(_as_phase, "zero_grad")))
             stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
             stack.enter_context(deepspeed.update_wrapped(functools.partial(_as_phase, "optimizer")))
-            stack.enter_context(custom_ops.custom_operators_recorded())
+            stack.enter_context(kineto.custom_operators_recorded())
             stack.enter_context(cuda.replays_noted())
             stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
             stack.enter_context(cuda.graph_captures_inside(_during_capture))

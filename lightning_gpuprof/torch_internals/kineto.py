@@ -7,18 +7,142 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch.autograd import profiler as autograd_profiler
+from torch.autograd.profiler import profile
 from torch.profiler import ProfilerActivity
 
 from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.schema.compiled import REPLAY
-from lightning_gpuprof.torch_internals import cupti, distributed, dynamo, native_log, other_profilers, patches
+from lightning_gpuprof.schema.memory import Block
+from lightning_gpuprof.torch_internals import cuda, distributed, dynamo, native_log, other_profilers, patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
+
+# MERGED
+# Having Kineto detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
+#
+# Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI
+# finalised inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits
+# meanwhile hangs.
+
+
+_TEARDOWN_VARIABLE = "TEARDOWN_CUPTI"
+# torch, CUDA and the GPU on which `python -m benchmarks teardown` has passed. Add none without that.
+_TRIED_ON_HARDWARE = {("2.11", "13.0", "NVIDIA H200")}
+_CALLS_FOR_THE_THREAD, _PAUSE_S = 50, 0.002
+
+
+def _teardown_held() -> contextlib.AbstractContextManager[None]:
+    """Around the start or the stop of a session that another may follow."""
+    return _variable_set("0") if os.environ.get(_TEARDOWN_VARIABLE) == "1" else contextlib.nullcontext()
+
+
+def detach_cupti(device: torch.device) -> None:
+    """Run an empty session whose stop asks for it. Nothing tells when Kineto's thread is done, so it is given time."""
+    last_session = profile(use_kineto=True, use_device="cuda")
+    with torch.cuda.device(device), native_log.caught(native_log.KINETO, []):
+        with _variable_set("0"):
+            last_session.__enter__()
+        with _variable_set("1"):  # the thread reads it again, and would otherwise subscribe to CUPTI anew
+            last_session.__exit__(None, None, None)
+            for _ in range(_CALLS_FOR_THE_THREAD):
+                time.sleep(_PAUSE_S)
+                torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def _variable_set(value: str) -> Iterator[None]:
+    before = os.environ.get(_TEARDOWN_VARIABLE)
+    os.environ[_TEARDOWN_VARIABLE] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_TEARDOWN_VARIABLE]
+        else:
+            os.environ[_TEARDOWN_VARIABLE] = before
+
+
+def may_detach_cupti(device: torch.device) -> bool:
+    """The user's variable decides, or else whether this case has been tried. A CUDA graph's next replay could fault."""
+    if torch.version.hip:
+        return False
+    wanted = os.environ[_TEARDOWN_VARIABLE] == "1" if _TEARDOWN_VARIABLE in os.environ else _has_been_tried(device)
+    return wanted and not cuda.any_graph_exists()
+
+
+def _has_been_tried(device: torch.device) -> bool:
+    """Only with one GPU, and no process group."""
+    release = ".".join(torch.__version__.split(".")[:2])
+    if (release, torch.version.cuda, torch.cuda.get_device_name(device)) not in _TRIED_ON_HARDWARE:
+        return False
+    gpus_in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
+    return len(gpus_in_use) <= 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+# MERGED
+# The addresses and totals of a profiler session's allocations, which its flat list of events leaves out.
+
+
+EVENT_TREE = Feature(
+    "torch._C:_profiler._ExtraFields_Allocation",
+    "torch._C:_autograd._ProfilerResult.experimental_event_tree",
+    without="Saved tensors and gradients at the peak are inferred from their lifetimes",
+)
+
+
+def allocated_blocks(result: Any, times: Collection[int]) -> dict[tuple[int, int, int], Block]:
+    """A stopped session's, by the event's time, bytes and GPU. The tree lacks the few that lie in no range.
+
+    `times` are those of the allocations. Asking each event for its kind would take several times as long.
+    """
+    blocks: dict[tuple[int, int, int], Block] = {}
+    if EVENT_TREE.available():
+        allocation = find(EVENT_TREE.needs[0])
+        events = result.experimental_event_tree()
+        for event in events:
+            if (time := event.start_time_ns) not in times or not isinstance(fields := event.extra_fields, allocation):
+                events += event.children
+            elif (gpu := fields.device.index) is not None:
+                blocks[time, fields.alloc_size, gpu] = Block(
+                    fields.ptr, fields.total_allocated, fields.total_reserved, gpu
+                )
+    return blocks
+
+
+# MERGED
+# Keeping custom operators in sight of torch's profiler.
+
+
+CUSTOM_OPERATORS = Feature(
+    "torch._library.custom_ops:OPDEFS",
+    reads=["_opoverload", "_op", "_cpp_dispatch_handle"],
+    without="The FLOPs of custom operators are unknown, and missing from the totals",
+)
+_HAS_SHORT_CUT = torch.__version__ >= "2.14"
+
+
+@contextlib.contextmanager
+def custom_operators_recorded() -> Iterator[None]:
+    """Send ``torch.library.custom_op`` operators through the C++ dispatcher, which is where calls are recorded.
+
+    Recent releases call them by a short cut that leaves no event: their work would pass for 0 FLOPs.
+    """
+    with contextlib.ExitStack() as stack:
+        if CUSTOM_OPERATORS.available():
+            with CUSTOM_OPERATORS.attempted():
+                for definition in list(find(CUSTOM_OPERATORS.needs[0]).values()):
+                    overload = definition._opoverload
+                    has_two_ways = _HAS_SHORT_CUT or hasattr(overload, "_cpp_dispatch_handle")
+                    if has_two_ways and overload._op is not overload._cpp_dispatch_handle:
+                        stack.enter_context(patches.replaced(overload, "_op", overload._cpp_dispatch_handle))
+        yield
+
 
 _FAST_RANGE = find("torch._C:_profiler._RecordFunctionFast")
 
@@ -111,7 +235,7 @@ class KinetoSession:
         # torch warns once in a thousand times that it frees host memory older than the session. Use up that once.
         older = torch.empty(1, device="cpu") if on_device else None
         with native_log.caught(native_log.KINETO, self.log), contextlib.ExitStack() as stack:
-            with other_profilers.as_ours(), cupti._teardown_held(), contextlib.ExitStack() as while_starting:
+            with other_profilers.as_ours(), _teardown_held(), contextlib.ExitStack() as while_starting:
                 if hasattr(profile, "activity_filters"):
                     self._select_events(profile)
                 elif not on_device and not self._for_saving and CHOICE_OF_EVENTS.available():
@@ -145,7 +269,7 @@ class KinetoSession:
         global _is_recording
         _is_recording = False
         show_operators()
-        with cupti._teardown_held():
+        with _teardown_held():
             profile.__exit__(None, None, None)
         self.result = profile.kineto_results
 

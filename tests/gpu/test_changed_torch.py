@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from lightning_gpuprof.torch_internals import allocations, cuda, sync_calls
+from lightning_gpuprof.torch_internals import cuda, kineto, sync_calls
 from tests.support import feature_jobs as jobs
 from tests.support.changed_torch import Uses
 
@@ -15,8 +15,8 @@ FEATURE_OF = {
     "_cuda_get_sync_debug_mode": sync_calls.SYNC_REPORTS,
     "_cuda_set_sync_debug_mode": sync_calls.SYNC_REPORTS,
     "_cuda_synchronize": sync_calls.SYNC_REPORTS,
-    "_ExtraFields_Allocation": allocations.EVENT_TREE,
-    "experimental_event_tree": allocations.EVENT_TREE,
+    "_ExtraFields_Allocation": kineto.EVENT_TREE,
+    "experimental_event_tree": kineto.EVENT_TREE,
 }
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gpuprof import GPUProfiler, compare, profile
-from lightning_gpuprof.torch_internals import cupti
+from lightning_gpuprof.torch_internals import kineto
 from tests.support.gpu import gpu_trainer
 from tests.support.training import Task, batches, finding_ids
 
@@ -118,7 +118,7 @@ def test_by_default_only_a_case_that_has_passed_on_hardware_is_torn_down(
     tried, variable, teardowns, cuda_log, monkeypatch
 ):
     this_case = (re.match(r"\d+\.\d+", torch.__version__)[0], torch.version.cuda, torch.cuda.get_device_name())
-    monkeypatch.setattr(cupti, "_TRIED_ON_HARDWARE", {this_case} if tried else set())
+    monkeypatch.setattr(kineto, "_TRIED_ON_HARDWARE", {this_case} if tried else set())
     if variable is not None:
         monkeypatch.setenv("TEARDOWN_CUPTI", variable)
     trained(3, steps=1)
