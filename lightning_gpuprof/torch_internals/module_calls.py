@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_module
 
-from lightning_gpuprof.torch_internals import compiled_code, dynamo, graph_breaks, patches
+from lightning_gpuprof.torch_internals import compiled_code, dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature
 
 _FRAMES_FOR_OUR_HOOKS = 100
@@ -125,7 +125,7 @@ def hooked_in_compiled_code(before: Hook, after: Hook, modules: Iterable[torch.n
     """For the eager calls that global hooks miss: after a graph break, and of `modules` that were compiled in place."""
     with contextlib.ExitStack() as stack:
         if dynamo.is_loaded():
-            set_running = stack.enter_context(graph_breaks.eager_calls_traced(before, after))
+            set_running = stack.enter_context(compiled_code.eager_calls_traced(before, after))
             stack.enter_context(compiled_code.watched(lambda _anywhere, here: set_running(here)))
             _wrap_compiled_calls(modules, before, after, stack)
         del modules  # the script may delete them meanwhile
