@@ -13,8 +13,7 @@ import torch
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.capture.device import DeviceInterface, device_for
 from lightning_gpuprof.capture.step.autograd_graph import SavedTensors, Walk, nodes_behind, storages_of
-from lightning_gpuprof.capture.step.holdings import ModelBlocks
-from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.model_map import ModelBlocks, ModelMap
 from lightning_gpuprof.capture.step.recorder import StepRecorder
 from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.schema.memory import KIND_LABELS, KnownTensor, LiveTensor, describe_kinds

@@ -26,12 +26,11 @@ from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.loader_workers import WorkerWatch
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.observer import LoopObserver, active, is_recording
-from lightning_gpuprof.capture.optimizers import KnownOptimizers, Unoptimized
 from lightning_gpuprof.capture.ranks import Ranks
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.compiled_graphs import KnownGraphs
 from lightning_gpuprof.capture.step.inputs import FirstCalls
-from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.model_map import KnownOptimizers, ModelMap, Unoptimized
 from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
 from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.capture.timers import build_timer

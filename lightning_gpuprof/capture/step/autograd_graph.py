@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionCtx
 
 from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
-from lightning_gpuprof.capture.step.holdings import Locate
+from lightning_gpuprof.capture.step.model_map import Locate
 from lightning_gpuprof.schema.memory import KnownTensor
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors

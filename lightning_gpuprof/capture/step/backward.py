@@ -9,8 +9,7 @@ from lightning_gpuprof.analysis.attribution.autograd import Creators
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.capture.step.autograd_graph import SavedInGraphs, SavedTensors, storages_of
-from lightning_gpuprof.capture.step.holdings import StepBlocks
-from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.model_map import ModelMap, StepBlocks
 from lightning_gpuprof.capture.step.ranges import (
     RangeMark,
     RangeStack,

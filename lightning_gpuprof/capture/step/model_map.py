@@ -2,19 +2,24 @@
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_gpuprof.capture.step.ranges import RangeMark
+from lightning_gpuprof.capture.step.ranges import RangeMark, mark_of
+from lightning_gpuprof.capture.timers.base import Timer
+from lightning_gpuprof.garbage_collector import instances_of
+from lightning_gpuprof.schema.compiled import common_ancestor
+from lightning_gpuprof.schema.memory import STEP_END, STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.records import Layer, Model, encodable
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import deepspeed, module_parts, tensors, trainers
 from lightning_gpuprof.torch_internals.tensors import (
     ByteCounter,
     tensors_held_by,
+    tensors_in,
 )
 
 _Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each module
@@ -203,3 +208,170 @@ def _type_name(module: nn.Module) -> str:
     if kind.__bases__[0].__name__ == "FSDPModule":  # fully_shard swaps in a subclass
         kind = kind.__bases__[-1]
     return encodable(kind.__name__)
+
+
+# MERGED
+# A run's optimizers, and the parameters that get gradients although none has them.
+
+
+class KnownOptimizers:
+    """A run's optimizers, held weakly. In a plain loop, a step that only accumulates gradients shows none."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_searched = False
+
+    def add(self, optimizers: Iterable[Any]) -> None:
+        self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
+
+    def add_if_of(self, model: ModelMap, candidates: Iterable[Any]) -> None:
+        """If none is known, take those that have state for the model's parameters."""
+        if not self._by_id:
+            parameters = set(map(id, model.parameters))
+            self.add(each for each in candidates if parameters.intersection(map(id, list(vars(each).get("state", ())))))
+
+    def search_once(self, model: ModelMap) -> None:
+        """If none is known, look at all in the process, which takes long."""
+        if not (self._by_id or self._has_searched):
+            self._has_searched = True
+            self.add_if_of(model, instances_of(torch.optim.Optimizer))
+
+    def alive(self) -> list[Any]:
+        return list(self._by_id.values())
+
+
+class Unoptimized:
+    """A run's known optimizers may not be all: a second one may step only now and then, as a GAN's does."""
+
+    def __init__(self) -> None:
+        self._elsewhere: set[int] | None = None  # the ids of what any optimizer of the process has
+
+    def add_to(self, described: Model, model: ModelMap, optimizers: Iterable[Any], graded: Collection[int]) -> None:
+        """`graded` has the ids of the parameters that got a gradient."""
+        unused = _without_optimizer(model.parameters, _optimized_by(optimizers), graded)
+        if unused and self._elsewhere is None:
+            self._elsewhere = set(_optimized_by(instances_of(torch.optim.Optimizer)))
+        unused -= self._elsewhere or set()
+        for module in model.modules if unused else ():
+            layer = described.layers[model.marks[id(module)].name]
+            for parameter in module_parts.own_parameters(module).values():
+                if parameter is not None and id(parameter) in unused:
+                    unused.remove(id(parameter))
+                    layer.unoptimized_params += parameter.numel()
+
+
+def _optimized_by(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return {id(parameter): parameter for group in groups for parameter in group["params"]}
+
+
+def _without_optimizer(
+    parameters: Collection[torch.Tensor], optimized: dict[int, torch.Tensor], graded: Collection[int]
+) -> set[int]:
+    """None where the optimizers work on copies, such as master weights or flat shards."""
+    own = {id(parameter) for parameter in parameters}
+    if own.isdisjoint(optimized):
+        return set()
+    copied = {tensor.numel() for key, tensor in optimized.items() if key not in own}
+    with_gradients = (parameter for parameter in parameters if id(parameter) in graded)
+    return {id(parameter) for parameter in with_gradients if parameter.numel() not in copied} - optimized.keys()
+
+
+# MERGED
+# Where the model's tensors lie on the device, so that the blocks of a trace can be told apart.
+
+
+Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
+
+
+class ModelBlocks:
+    """Finds the blocks of a model's parameters, gradients and optimizer state, as they are at each call."""
+
+    def __init__(self, model: ModelMap, locate: Locate) -> None:
+        self._model, self._locate = model, locate
+
+    def parameters(self) -> list[KnownTensor]:
+        return self._held(self._model.weights())
+
+    def gradients(self, parameters: Owned) -> list[KnownTensor]:
+        return self._held((layer, grad) for layer, parameter in parameters if (grad := parameter.grad) is not None)
+
+    def optimizer_state(self, optimizers: Iterable[Any]) -> list[KnownTensor]:
+        layers = {id(parameter): layer for layer, parameter in self._model.owned_parameters()}
+        return self._held(
+            (layers.get(id(parameter)), tensor)
+            for optimizer in optimizers
+            for parameter, state in getattr(optimizer, "state", {}).items()
+            for tensor in tensors_in(state)
+        )
+
+    def _held(self, by_layer: Iterable[tuple[str | None, Any]]) -> list[KnownTensor]:
+        """A block that several layers share, such as a flat buffer, is their common ancestor's."""
+        counter = ByteCounter()
+        found: dict[int, KnownTensor] = {}
+        whole: set[int] = set()
+        for layer, tensor in by_layer:
+            for part in tensors.local_tensors(tensor):
+                if (block := self._locate(part)) is None:
+                    continue
+                address, capacity = block
+                held, item_bytes = found.get(address), part.itemsize if part.is_floating_point() else 0
+                if held is None and part.nbytes == capacity:  # as most do, it has its block to itself
+                    found[address] = KnownTensor(address, capacity, layer, item_bytes)
+                    whole.add(address)
+                elif address not in whole and (size := counter.new_bytes(part)):
+                    if held is None:
+                        held = found[address] = KnownTensor(address, 0, layer, item_bytes)
+                    elif held.layer is not None and layer is not None:
+                        held.layer = common_ancestor((held.layer, layer))
+                    held.bytes = min(held.bytes + size, capacity)
+        return list(found.values())
+
+
+class StepBlocks:
+    """Collects one step's holdings, if its timer sees allocations. An empty range in the trace dates each."""
+
+    def __init__(self, model: ModelMap, timer: Timer) -> None:
+        self.locate = timer.locate if timer.sees_allocations else None
+        self._blocks = None if self.locate is None else ModelBlocks(model, self.locate)
+        self._timer = timer
+        self._gradients: list[KnownTensors] = []
+        self._graph_dates: list[str] = []
+        self._state: list[KnownTensors] = []
+
+    def before_step(self, model: ModelMap) -> None:
+        if self._blocks is not None:
+            self._gradients.append(
+                KnownTensors("gradients", self._blocks.gradients(model.owned_parameters()), STEP_START)
+            )
+
+    def before_backward(self) -> None:
+        if self._blocks is not None:
+            self._graph_dates.append(self._date(f"saved {len(self._graph_dates)}"))
+
+    def after_backward(self, parameters: Owned) -> None:
+        if self._blocks is not None:
+            date = self._date(f"gradients {len(self._gradients)}")
+            self._gradients.append(KnownTensors("gradients", self._blocks.gradients(parameters), date))
+
+    def _date(self, name: str) -> str:
+        self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
+        return name
+
+    def note_state(self, optimizers: Iterable[Any], when: str = STEP_END) -> None:
+        """The parameters and the optimizers' state, in place of any that were noted before."""
+        if self._blocks is not None:
+            self._state = [
+                KnownTensors("parameters", self._blocks.parameters(), when),
+                KnownTensors("optimizer", self._blocks.optimizer_state(optimizers), when),
+            ]
+
+    def finish(self, saved_blocks: Callable[[], list[list[KnownTensor]]]) -> list[KnownTensors]:
+        """`saved_blocks` gives what was saved at each backward call, or nothing if that is out of sight."""
+        if self._blocks is None:
+            return []
+        return [
+            *self._state,
+            *self._gradients,
+            *(KnownTensors("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
+        ]

@@ -16,9 +16,8 @@ from lightning_gpuprof.capture.loader_workers import WorkerTime
 from lightning_gpuprof.capture.memory_limit import MemoryLimit
 from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.compiled_graphs import GraphCalls, KnownGraphs
-from lightning_gpuprof.capture.step.holdings import StepBlocks
 from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
-from lightning_gpuprof.capture.step.model_map import ModelMap
+from lightning_gpuprof.capture.step.model_map import ModelMap, StepBlocks
 from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, close_abandoned
 from lightning_gpuprof.capture.step_stats import shared_rows
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
