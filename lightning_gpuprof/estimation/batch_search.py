@@ -20,7 +20,7 @@ _MOST_LOST = 0.25  # fragmentation seldom costs more of the batch than this
 
 
 def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
-    """The largest size that `runs`; 0 if none does. `log_at` is nearly always called for three sizes or fewer."""
+    """The largest size that `runs`; 0 if none does."""
     logged = cache(lambda size: memory_only(log_at(size)))
     first = logged(_FIRST)
     lasting = lasting_bytes(first)

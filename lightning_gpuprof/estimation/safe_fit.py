@@ -1,7 +1,7 @@
-"""Whether a step runs in any usual script, and not only in the one that an estimate follows.
+"""Whether a step runs in any usual script.
 
-Near the limit fragmentation decides, and it depends on details that we are not told: how the weights came to the GPU,
-when the gradients are freed, how long a batch is kept. So the step is replayed as such scripts would run it, each time
+Near the limit fragmentation decides, and it depends on unknown details: how the weights came to the GPU,
+when the gradients are freed, how long a batch is kept. So the step is replayed as such scripts would run it,
 with some of the memory held back for the differences that remain.
 """
 
