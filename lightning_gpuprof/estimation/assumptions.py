@@ -32,7 +32,7 @@ def assumptions(fake_step: FakeStep, job: PredictedJob, ran_backward: bool) -> I
         yield from _of_the_gpu(fake_step, job, request.gpu)
     yield from _of_the_ranks(request)
     yield from _of_the_method(fake_step)
-    yield from of_the_passes(fake_step, job.steps[-1].events)
+    yield from notes_on_passes(fake_step, job.steps[-1].events)
     if not request.model.training:
         yield Note(
             "eval-mode", "The model is in eval mode, as from_pretrained leaves it. Call model.train() for training."
@@ -43,7 +43,7 @@ def assumptions(fake_step: FakeStep, job: PredictedJob, ran_backward: bool) -> I
         yield autograd.SAVED_TENSORS.note()
 
 
-def of_the_passes(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
+def notes_on_passes(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
     """Those that come from the model's own code, and so hold for a plan too."""
     if fake_step.request.gpu is not None:
         yield from _of_the_kernels(fake_step, events)

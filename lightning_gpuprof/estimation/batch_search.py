@@ -29,7 +29,7 @@ _HELD_BACK = 0.05  # of the memory that the weights and the optimizer's state le
 _T = TypeVar("_T")
 
 
-def runs(log: MemoryLog, capacity: int) -> bool:
+def fits_safely(log: MemoryLog, capacity: int) -> bool:
     """The safe test of one batch size. A step that passes it also fits by `estimate`."""
     log = memory_only(log)
     peak, usable = max(live_bytes(log)), usable_bytes(log, capacity)
@@ -108,7 +108,7 @@ _MOST_LOST = 0.25  # fragmentation seldom costs more of the batch than this
 
 
 def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
-    """The largest size that `runs`; 0 if none does."""
+    """The largest size that `fits_safely`; 0 if none does."""
     logged = cache(lambda size: memory_only(log_at(size)))
     first = logged(_FIRST)
     lasting = lasting_bytes(first)
@@ -120,7 +120,7 @@ def largest_fitting(log_at: Callable[[int], MemoryLog], capacity: int) -> int:
         second = _checked(max(_FIRST + 1, _FIRST * (usable - lasting) // max(1, max(levels) - lasting)))
         scaled = _search_by_scaling(logged, levels, second, capacity)
         size = _search_by_steps(logged, second, capacity) if scaled is None else scaled
-    return size or int(runs(logged(1), capacity))
+    return size or int(fits_safely(logged(1), capacity))
 
 
 def _search_by_scaling(logged: Callable[[int], MemoryLog], levels: list[int], second: int, capacity: int) -> int | None:
@@ -133,13 +133,13 @@ def _search_by_scaling(logged: Callable[[int], MemoryLog], levels: list[int], se
     limit = min((_FIRST + span * (usable - low) // (high - low) for low, high in pairs if high > low), default=_LIMIT)
     for size in _descending(_checked(limit)):
         expected = _scaled(one, other, (size - _FIRST) / span)
-        if runs(expected, capacity):
+        if fits_safely(expected, capacity):
             log = logged(size)
             if log == expected:
                 return size
             if not isclose(_peak(log), _peak(expected), rel_tol=_STRIDE):
                 return None
-            if runs(log, capacity):  # only some kernels' buffers were different
+            if fits_safely(log, capacity):  # only some kernels' buffers were different
                 return size
     return 0
 
@@ -158,7 +158,7 @@ def _search_by_steps(logged: Callable[[int], MemoryLog], second: int, capacity: 
     running, too_large = _FIRST - 1, _LIMIT
     last, size = _FIRST, second
     while True:
-        if runs(logged(size), capacity):
+        if fits_safely(logged(size), capacity):
             running = size
         else:
             too_large = size

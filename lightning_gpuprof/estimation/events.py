@@ -97,7 +97,7 @@ class MemoryLog(NamedTuple):
 
 
 # Each source of allocations numbers them in a range of its own, so that their logs can be joined.
-OF_PASSES, OF_REPEATS, OF_UPDATE, OF_KERNELS, OF_JOB, OF_LATER_BATCHES = (index << 40 for index in range(6))
+PASS_IDS, REPEAT_IDS, UPDATE_IDS, KERNEL_IDS, JOB_IDS, LATER_BATCH_IDS = (index << 40 for index in range(6))
 
 
 class TracedWeight(Struct, frozen=True, kw_only=True):

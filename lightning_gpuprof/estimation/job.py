@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.estimation import temporaries
 from lightning_gpuprof.estimation.events import (
-    OF_KERNELS,
+    KERNEL_IDS,
     Allocation,
     BackwardStart,
     Free,
@@ -77,7 +77,7 @@ def _with_buffers(events: list[LogEvent], gpu: Gpu | None, thread: int) -> list[
             continue
         if needs_workspace and event.name in temporaries.USE_CUBLAS:
             needs_workspace = False
-            expanded.append(Allocation(OF_KERNELS + thread, temporaries.cublas_workspace_bytes(gpu), once=True))
+            expanded.append(Allocation(KERNEL_IDS + thread, temporaries.cublas_workspace_bytes(gpu), once=True))
         if event not in around:
             around[event] = _around(event, temporaries.buffers_of(event, gpu))
         expanded += around[event]
@@ -85,6 +85,6 @@ def _with_buffers(events: list[LogEvent], gpu: Gpu | None, thread: int) -> list[
 
 
 def _around(operation: Operation, sizes: Iterable[int]) -> list[LogEvent]:
-    after_workspaces = OF_KERNELS + 2
+    after_workspaces = KERNEL_IDS + 2
     buffers = [Allocation(identity, size) for identity, size in enumerate(sizes, after_workspaces)]
     return [*buffers, operation, *(Free(buffer.identity) for buffer in buffers)]

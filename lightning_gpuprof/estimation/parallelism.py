@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from lightning_gpuprof.estimation.events import (
-    OF_JOB,
-    OF_LATER_BATCHES,
+    JOB_IDS,
+    LATER_BATCH_IDS,
     Allocation,
     BackwardStart,
     BlockBoundary,
@@ -60,7 +60,7 @@ class RankSchedule:
         self.gradients: list[Allocation] = []
         self._passes, self._parallelism = passes, parallelism
         self._events: list[LogEvent] = []
-        self._numbers = itertools.count(OF_JOB)  # for allocations and tickets
+        self._numbers = itertools.count(JOB_IDS)  # for allocations and tickets
         self._is_first = self._is_last = True
 
     def residents(self) -> list[Allocation]:
@@ -163,7 +163,7 @@ class DdpSchedule(RankSchedule):
         if self._is_first:
             return backward
         return [
-            structs.replace(event, identity=OF_LATER_BATCHES + event.identity)
+            structs.replace(event, identity=LATER_BATCH_IDS + event.identity)
             if type(event) is Allocation and event.identity in self._identities
             else event
             for event in backward
@@ -174,7 +174,7 @@ class DdpSchedule(RankSchedule):
             return
         size = self._passes.weights[gradient.weight].stored_bytes
         if not self._is_first:
-            self._events += [BufferCopy("aten::add_", 3 * size), Free(OF_LATER_BATCHES + gradient.identity)]
+            self._events += [BufferCopy("aten::add_", 3 * size), Free(LATER_BATCH_IDS + gradient.identity)]
         if self._is_last and self._buckets:
             self._events.append(BufferCopy("aten::copy_", 2 * size))
             if (bucket := self._bucket_ended_by.get(gradient.weight)) is not None:

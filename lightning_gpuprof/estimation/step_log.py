@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from lightning_gpuprof.estimation.events import (
-    OF_PASSES,
-    OF_UPDATE,
+    PASS_IDS,
+    UPDATE_IDS,
     Allocation,
     BlockBoundary,
     Free,
@@ -52,7 +52,7 @@ class StepLog:
         self.residents: list[Allocation] = []
         self.events: list[LogEvent] = []
         self._storages: StorageMap[_LoggedStorage] = StorageMap(self._freed)
-        self._identities = itertools.count(OF_PASSES)
+        self._identities = itertools.count(PASS_IDS)
         self._marks = itertools.count() if marks else None
         self._overwritten: tuple[_LoggedStorage, _LoggedStorage] | None = (
             None  # the last operator's first input, and its result
@@ -71,7 +71,7 @@ class StepLog:
 
     def begin_update(self) -> None:
         self.residents, self.events = [], []
-        self._identities = itertools.count(OF_UPDATE)
+        self._identities = itertools.count(UPDATE_IDS)
 
     def add(self, event: LogEvent) -> None:
         self.mark()

@@ -96,7 +96,7 @@ class Candidate:
         return batch
 
     def _runs(self, batch: int, accumulate: int) -> bool:
-        return batch_search.runs(self._job(batch, accumulate).memory_log, self.capacity_bytes)
+        return batch_search.fits_safely(self._job(batch, accumulate).memory_log, self.capacity_bytes)
 
     def _plan(self, batch: int, accumulate: int, fits: bool) -> Plan:
         job, ranks = self._job(batch, accumulate), self.request.parallelism.ranks

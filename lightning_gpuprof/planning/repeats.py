@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_gpuprof.estimation.events import (
-    OF_REPEATS,
+    REPEAT_IDS,
     Allocation,
     BlockBoundary,
     Free,
@@ -98,9 +98,9 @@ def _outline(args: Any, kwargs: Any) -> list[Any]:
     return [len(args), *kwargs, *((tensor.shape, tensor.dtype) for tensor in tensors_in((args, kwargs)))]
 
 
-def written_out(passes: TracedPasses, runs: list[range]) -> TracedPasses:
+def expanded(passes: TracedPasses, runs: list[range]) -> TracedPasses:
     """The passes as if no block had been skipped."""
-    identities = itertools.count(OF_REPEATS)
+    identities = itertools.count(REPEAT_IDS)
     for run in runs:
         passes = _RunExpander(passes, run, identities).written_out()
     return passes

@@ -81,7 +81,7 @@ class Tracer:
             passes = traced.get(size) or _scaled(traced, size)
             if passes is None:
                 passes = traced[size] = self._trace(request, size, with_update=False)[0]
-            self._written_out[kind, size] = repeats.written_out(passes, self._runs)
+            self._written_out[kind, size] = repeats.expanded(passes, self._runs)
         return job_of(self._written_out[kind, size], updates[update_kind], request.parallelism, request.gpu)
 
     def _trace(self, request: EstimateRequest, size: int, with_update: bool) -> tuple[TracedPasses, TracedUpdate]:
@@ -95,9 +95,9 @@ class Tracer:
                 tokens = inputs.tokens()
                 self.tokens = tokens and tokens / size
                 if with_update:
-                    update = fake_step.run_update(repeats.written_out(passes, self._runs))
+                    update = fake_step.run_update(repeats.expanded(passes, self._runs))
             if not any(self._traced.values()):
-                self._learn_from(fake_step, repeats.written_out(passes, self._runs))
+                self._learn_from(fake_step, repeats.expanded(passes, self._runs))
             return passes, update
 
         return trace_worst_case(replace(request, results=self._known.results), step, trace)
@@ -105,7 +105,7 @@ class Tracer:
     def _learn_from(self, fake_step: FakeStep, passes: TracedPasses) -> None:
         gradients = (event for event in passes.backward if type(event) is GradientReady)
         self.trained_params = sum(fake_step.parameters[gradient.weight].numel() for gradient in gradients)
-        self.notes = list(assumptions.of_the_passes(fake_step, [*passes.forward, *passes.backward]))
+        self.notes = list(assumptions.notes_on_passes(fake_step, [*passes.forward, *passes.backward]))
 
 
 def _scaled(traced: dict[int, TracedPasses], size: int) -> TracedPasses | None:

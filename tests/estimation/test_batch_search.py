@@ -5,7 +5,7 @@ from math import isqrt
 import pytest
 
 from lightning_gpuprof.estimation import allocator
-from lightning_gpuprof.estimation.batch_search import largest_fitting, runs
+from lightning_gpuprof.estimation.batch_search import fits_safely, largest_fitting
 from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Free, MemoryLog
 
 MIB = 2**20
@@ -61,23 +61,23 @@ def test_few_logs_are_asked_for_where_little_fits(weights_mib, batch, sizes):
 
 def test_the_last_gradients_may_stay_until_backward():
     log = step([7000], gradients_mib=3000)
-    assert allocator.fits(*log, CAPACITY) and not runs(log, CAPACITY)
-    assert runs(step([4000], gradients_mib=3000), CAPACITY)
+    assert allocator.fits(*log, CAPACITY) and not fits_safely(log, CAPACITY)
+    assert fits_safely(step([4000], gradients_mib=3000), CAPACITY)
 
 
 @pytest.mark.parametrize("is_input", [False, True])
 def test_the_last_batch_may_stay_until_the_next_has_arrived(is_input):
     log = MemoryLog([], [Allocation(0, 6000 * MIB, is_input=is_input), Free(0)])
-    assert runs(log, CAPACITY) is not is_input
+    assert fits_safely(log, CAPACITY) is not is_input
 
 
 @pytest.mark.parametrize(("first_size", "does_run"), [(0, True), (3000 * MIB, False)])
 def test_half_precision_weights_may_have_been_cast_on_the_gpu(first_size, does_run):
     """The second weight takes half of the first one's float32 segment, whose other half no activation fits."""
     weights = [Allocation(index, 1500 * MIB, first_size=first_size) for index in range(2)]
-    assert runs(MemoryLog(weights, [Allocation(2, 6000 * MIB), Free(2)]), CAPACITY) is does_run
+    assert fits_safely(MemoryLog(weights, [Allocation(2, 6000 * MIB), Free(2)]), CAPACITY) is does_run
 
 
 def test_weights_that_do_not_fit_in_float32_were_not_cast_on_the_gpu():
     weights = [Allocation(0, 6000 * MIB, first_size=12_000 * MIB)]
-    assert runs(MemoryLog(weights, [Allocation(1, 3000 * MIB), Free(1)]), CAPACITY)
+    assert fits_safely(MemoryLog(weights, [Allocation(1, 3000 * MIB), Free(1)]), CAPACITY)
