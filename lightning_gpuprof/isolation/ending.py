@@ -1,4 +1,7 @@
-"""Ending an isolated program from inside. It never runs another line, so no handler can save, delete or go on."""
+"""Ends an isolated program from inside.
+
+The script never runs another line, so none of its exception or exit handlers can save, delete or carry on.
+"""
 
 import contextlib
 import os
@@ -8,11 +11,11 @@ from typing import NoReturn
 
 from lightning_gpuprof.isolation import layout
 
-_LAUNCHER_S = 10.0  # in which the launcher ends the whole program
+_LAUNCHER_S = 10.0  # the launcher kills the whole program well within this time
 
 
 def wait_to_be_killed() -> NoReturn:
-    """The launcher kills this process. If it ended by itself, a shell or a parent process would go on."""
+    """Sleep until the launcher kills us. If this process simply exited, its shell or its parent would carry on."""
     try:
         time.sleep(_LAUNCHER_S)
     finally:
@@ -34,4 +37,5 @@ def stop(reason: str) -> NoReturn:
 
 
 def stop_before_writing(url: object) -> NoReturn:
+    """Stop a script that is about to write to a remote place, which the view cannot cover."""
     stop(f"the script was stopped before it could write to {url}. Give it a local folder for its output.")

@@ -1,8 +1,9 @@
-"""The program that starts an isolated command, and kills all that came of it. It is run with ``python -I -S``.
+"""A program that starts an isolated command, and in the end kills every process that came of it.
 
-Its arguments are the file that lists the command's shared memory, and the command. It acts when the command ends, when
-a process of the command sends it SIGUSR1, or when its own input ends, which is also so if the launcher is killed. On
-Linux, orphans become its children, so no daemon gets away. It ends as the command did.
+It is run with ``python -I -S``, so it imports only the standard library. Its arguments are the file that lists the
+command's shared memory, and then the command. It cleans up when the command ends, when one of the command's processes
+sends it SIGUSR1, or when its own standard input ends, which also happens if the launcher is killed. On Linux, orphans
+become its children, so no daemon gets away. It exits with the command's code.
 """
 
 import contextlib
@@ -48,7 +49,7 @@ def main(listed_memory: str, *command: str) -> None:
 
 
 def _start(command: tuple[str, ...]) -> int:
-    """The signals that are blocked here are not blocked for the command."""
+    """Start the command in a session of its own, with no input and with no signal blocked. Returns its process id."""
     no_input = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
     try:
@@ -67,7 +68,7 @@ def _start(command: tuple[str, ...]) -> int:
 
 
 def _reap(statuses: dict[int, int]) -> bool:
-    """Note the children that have ended. Gives whether any is left."""
+    """Add the children that have ended to `statuses`. Returns whether any child is left."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             statuses[ended[0]] = ended[1]
@@ -77,13 +78,13 @@ def _reap(statuses: dict[int, int]) -> bool:
 
 
 def _kill(family: list[int]) -> None:
-    """Children go first, as the kernel wakes a stopped group whose parent has died."""
+    """Kill children before their parents, as the kernel wakes a stopped group whose parent has died."""
     for pid in reversed(family):
         _send(pid, signal.SIGKILL)
 
 
 def _freeze(leader: int) -> list[int]:
-    """Stop all of our descendants, so that none can react to another's death. Gives them, with parents first."""
+    """Stop all our descendants, so that none can react to another's death. Returns them, with parents first."""
     _send(-leader, signal.SIGSTOP)
     stopped: set[int] = set()
     while not stopped.issuperset(family := _descendants()):
@@ -133,13 +134,12 @@ def _segments() -> set[str]:
 
 
 def _made_by(pids: list[int], new: set[str], listed_memory: str) -> set[str]:
-    """Which of the `new` segments are these processes' own. Other jobs make some too."""
+    """The `new` shared memory segments that belong to these processes. Other jobs on the machine make some too."""
     if not new:
         return set()
     named_by_torch = tuple(f"torch_{pid}_" for pid in pids)
-    made = new.intersection(_read(listed_memory).split("\0")) | {
-        name for name in new if name.startswith(named_by_torch)
-    }
+    listed = _read(listed_memory).split("\0")
+    made = {name for name in new if name in listed or name.startswith(named_by_torch)}
     # A semaphore is mapped under a name that it no longer has, so the inodes are compared.
     maps = [line.split() for pid in pids for line in _read(f"/proc/{pid}/maps").splitlines() if _SHARED_MEMORY in line]
     written = {int(inode) for _, access, _, _, inode, *_ in maps if access == "rw-s"}
@@ -148,6 +148,7 @@ def _made_by(pids: list[int], new: set[str], listed_memory: str) -> set[str]:
 
 
 def _end_with(code: int) -> None:
+    """Exit with this code, or die of the same signal as the command if the code is negative."""
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset

@@ -1,13 +1,14 @@
-"""What the launcher keeps in an isolated program's private folder, and how the program finds it."""
+"""The names by which the launcher and an isolated program find each other's variables and files."""
 
-VARIABLE = "LIGHTNING_GPUPROF_ISOLATED"  # holds the folder; the start-up file knows this name as well
-UNGUARDED = "LIGHTNING_GPUPROF_ISOLATED_UNGUARDED"  # is set where the kernel does not protect the files
-KEEPER = "LIGHTNING_GPUPROF_ISOLATED_KEEPER"  # holds its process id; it knows this name as well
+VARIABLE = "LIGHTNING_GPUPROF_ISOLATED"  # the program's private folder; sitecustomize repeats this name
+UNGUARDED = "LIGHTNING_GPUPROF_ISOLATED_UNGUARDED"  # is set where Landlock does not protect the files
+KEEPER = "LIGHTNING_GPUPROF_ISOLATED_KEEPER"  # the keeper's process id; keeper.py repeats this name
 
+# Inside the private folder:
 SHADOW = "files"  # what the program has changed, under each file's absolute path
 TEMPORARY = "tmp"  # the program's TMPDIR, or a link to it
 USERS_TEMPORARY = "tmp-of-user"  # a link to the TMPDIR that it would have had
-CHANGES = "files-changed"  # a byte that is set once there is a shadow, and random ones that follow each change
+CHANGES = "files-changed"  # one byte that says whether there is a shadow, then random ones that each change renews
 WRITABLE = "files-writable"  # lists the places where writes are real
 SHARED_MEMORY = "shared-memory"  # lists the segments and semaphores that the program's Pythons have made
 CHANGES_BYTES = 9

@@ -1,4 +1,9 @@
-"""Leading through the view the libraries that open files in native code. Each gets the path that the view gives."""
+"""Guards the files that libraries reach without Python's own file functions.
+
+A library that opens files in native code is handed the path that the view gives. To cover another one, add its
+functions to `_FUNCTIONS`. A remote file system of fsspec's becomes read-only: a file that the script writes there is
+kept locally, so that it can be read back.
+"""
 
 import functools
 import os
@@ -8,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_gpuprof.isolation import ending, layout, patching
-from lightning_gpuprof.isolation.python_files import FileFunctions, with_names
-from lightning_gpuprof.isolation.view import USERS, mode_of, real
+from lightning_gpuprof.isolation.python_files import FileFunctions, with_script_paths
+from lightning_gpuprof.isolation.view import ORIGINAL, mode_of, real
 
 _READ, _UPDATE, _WRITE = os.O_RDONLY, os.O_RDWR | os.O_CREAT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _BY_MODE = {"r": _READ, "rb": _READ, "w": _WRITE, "wb": _WRITE, False: _READ}  # any other mode updates
@@ -61,16 +66,40 @@ _FUNCTIONS: dict[str, dict[str, tuple[int, str, int | None]]] = {
 }
 _SQLITE_JOURNALS = ("-wal", "-journal")  # which may hold a database's last changes
 
+# These keep their files on this machine, or in another file system of fsspec's.
+_LOCAL_PROTOCOLS = {
+    "file",
+    "local",
+    "memory",
+    "dir",
+    "zip",
+    "tar",
+    "simplecache",
+    "filecache",
+    "asyncwrapper",
+    "async_wrapper",
+}
+_FSSPEC_WRITERS = (
+    *("mkdir", "mkdirs", "makedir", "makedirs", "touch", "pipe", "pipe_file", "put", "put_file", "upload"),
+    *("rm", "rm_file", "rmdir", "delete", "mv", "mv_file", "move", "rename", "copy", "cp", "cp_file", "chmod"),
+)
 
-def install(files: FileFunctions) -> None:
+
+def install(files: FileFunctions, folder: str) -> None:
+    """Patch each library as soon as the script imports it. `folder` is the program's private folder."""
     for module, functions in _FUNCTIONS.items():
         for path, use in functions.items():
-            patching.route(module, path, functools.partial(_call, files, *use))
+            patching.route(module, path, functools.partial(_call_with_diverted_path, files, *use))
     for module in ("sqlite3", "sqlite3.dbapi2"):
-        patching.route(module, "connect", functools.partial(_connect, files))
+        patching.route(module, "connect", functools.partial(_connect_to_sqlite, files))
+    written = f"{folder}/{layout.TEMPORARY}"
+    patching.route("fsspec.spec", "AbstractFileSystem.__init__", functools.partial(_make_read_only, written))
 
 
-def _call(
+# Native code
+
+
+def _call_with_diverted_path(
     files: FileFunctions,
     position: int,
     keyword: str,
@@ -91,6 +120,7 @@ def _call(
 
 
 def _diverted(files: FileFunctions, path: Any, flags: int) -> Any:
+    """The path that native code must open in place of the script's `path`. A file object is returned as it is."""
     if not isinstance(path, str | bytes | os.PathLike) or hasattr(path, "read"):
         return path
     if flags == _READ and not os.path.exists(path) and not real.access(path, os.F_OK):
@@ -100,18 +130,23 @@ def _diverted(files: FileFunctions, path: Any, flags: int) -> Any:
     try:
         entry, view = files.find(path), files.view
     except OSError as error:
-        raise with_names(error, path) from None
+        raise with_script_paths(error, path) from None
     if flags != _READ:
         actual = view.to_write(entry, flags)
-    elif entry.owner == USERS and entry.actual != entry.path and stat.S_ISREG(mode_of(entry)):
-        actual = view.own(entry).actual  # the library may look at it with Python too, for which the old name is gone
+    elif entry.owner == ORIGINAL and entry.actual != entry.path and stat.S_ISREG(mode_of(entry)):
+        actual = view.copy_up(
+            entry
+        ).actual  # the library may look at it with Python too, for which the old name is gone
     else:
-        actual = view.for_others(entry)
+        actual = view.path_for_native_code(entry)
     kind: Any = type(path) if hasattr(path, "with_suffix") else str
     return kind(actual)
 
 
-def _connect(files: FileFunctions, connect: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
+def _connect_to_sqlite(
+    files: FileFunctions, connect: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Divert a database together with its journals. It may be named by a path or by a ``file:`` URI."""
     from urllib.parse import quote, unquote, urlsplit
 
     name = os.fsdecode(database)
@@ -121,36 +156,23 @@ def _connect(files: FileFunctions, connect: Callable[..., Any], /, database: Any
         return connect(database, *args, **kwargs)
     flags = _READ if "mode=ro" in options or "immutable=1" in options else _UPDATE
     for journal in _SQLITE_JOURNALS:
-        if files.find(path).owner == USERS and os.path.exists(path + journal):
+        if files.find(path).owner == ORIGINAL and os.path.exists(path + journal):
             _diverted(files, path + journal, flags)
     actual = _diverted(files, path, flags)
     return connect(actual if uri is None else f"file:{quote(actual)}?{options}", *args, **kwargs)
 
 
-# MERGED
-# Keeping a script from changing a remote file system through fsspec. It can read back a file that it has written.
+# Remote file systems
 
 
-# These keep their files on this machine, or in another file system of fsspec's.
-_LOCAL = {"file", "local", "memory", "dir", "zip", "tar", "simplecache", "filecache", "asyncwrapper", "async_wrapper"}
-_CHANGERS = (
-    *("mkdir", "mkdirs", "makedir", "makedirs", "touch", "pipe", "pipe_file", "put", "put_file", "upload"),
-    *("rm", "rm_file", "rmdir", "delete", "mv", "mv_file", "move", "rename", "copy", "cp", "cp_file", "chmod"),
-)
-
-
-def _guard_remote_files(folder: str) -> None:
-    written = f"{folder}/{layout.TEMPORARY}"
-    patching.route("fsspec.spec", "AbstractFileSystem.__init__", functools.partial(_made_read_only, written))
-
-
-def _made_read_only(written: str, initialize: Callable[..., None], system: Any, /, *args: Any, **kwargs: Any) -> None:
+def _make_read_only(written: str, initialize: Callable[..., None], system: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Run around the constructor of each fsspec file system. `written` is the folder for the local copies."""
     initialize(system, *args, **kwargs)
     protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-    if not _LOCAL.isdisjoint(protocols):
+    if not _LOCAL_PROTOCOLS.isdisjoint(protocols):
         return
-    system.open = functools.partial(_open, written, system, system.open)
-    for name in _CHANGERS:
+    system.open = functools.partial(_open_remote_or_copy, written, system, system.open)
+    for name in _FSSPEC_WRITERS:
         setattr(system, name, lambda *_args, **_kwargs: None)
         if system.async_impl:
             setattr(system, f"_{name}", _do_nothing)  # fsspec's name for the coroutine
@@ -166,7 +188,7 @@ def _writes(mode: str) -> bool:
     return not set(mode).isdisjoint("wax+")
 
 
-def _open(
+def _open_remote_or_copy(
     written: str,
     system: Any,
     open_remote: Callable[..., Any],

@@ -1,4 +1,4 @@
-"""Leading Python's own file functions through the view. pathlib, shutil, glob, tempfile and imports all use those."""
+"""Sends Python's own file functions through the view. pathlib, shutil, glob, tempfile and imports all use those."""
 
 import errno
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_gpuprof.isolation import patching
-from lightning_gpuprof.isolation.view import USERS, FileView, ViewEntry, fail, mode_of, real
+from lightning_gpuprof.isolation.view import ORIGINAL, FileView, ViewEntry, fail, mode_of, real
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LINK_READERS = ("lstat", "readlink")
@@ -32,20 +32,21 @@ def _path_of(descriptor: int) -> str:
     return str(real.readlink(f"/proc/self/fd/{descriptor}"))
 
 
-def with_names(error: OSError, *paths: Any) -> OSError:
-    """The error, with the script's own paths in place of ours."""
+def with_script_paths(error: OSError, *paths: Any) -> OSError:
+    """Put the paths that the script gave into an error, in place of those in the shadow."""
     for attribute, path in zip(("filename", "filename2"), paths, strict=False):
         setattr(error, attribute, path if isinstance(path, int) else os.fspath(path))
     return error
 
 
 class FileFunctions:
-    """Its public methods stand for those of `os`."""
+    """Replacements for the file functions of `os` and `io`. Most public methods have the name of what they replace."""
 
     def __init__(self, view: FileView) -> None:
         self.view = view
 
     def install(self) -> None:
+        """Put the replacements into every loaded module that holds an original."""
         of_os: dict[str, Callable[..., Any]] = {
             **{name: self._on_a_path(name, self._to_read) for name in _READERS},
             **{name: self._on_a_path(name, self._to_read, follows=False) for name in _LINK_READERS},
@@ -57,19 +58,20 @@ class FileFunctions:
             **dict.fromkeys(("rename", "replace"), self.rename),
             "rmdir": functools.partial(self.remove, True),
             "truncate": self._on_a_path("truncate", lambda entry: self.view.to_write(entry, os.O_WRONLY)),
-            "chdir": self._on_a_path("chdir", self.view.for_others),
+            "chdir": self._on_a_path("chdir", self.view.path_for_native_code),
             "getcwdb": lambda: os.fsencode(self.getcwd()),
         }
         functions = {getattr(real, name): call for name, call in of_os.items() if hasattr(real, name)}
         functions[_open] = functools.partial(self._open_file, _open)
         functions[io.open_code] = lambda path: self._open_file(_open, path, "rb")
-        replacements: dict[Any, Any] = {each: patching.Builtin(each, call) for each, call in functions.items()}
-        replacements[_FileIO] = patching.class_made_by(_FileIO, self._open_file)
+        replacements: dict[Any, Any] = {each: patching.BuiltinProxy(each, call) for each, call in functions.items()}
+        replacements[_FileIO] = patching.proxy_class(_FileIO, self._open_file)
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             able.update([replacements[each] for each in able if each in replacements])
         _replace_everywhere({id(original): replacement for original, replacement in replacements.items()})
 
     def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> ViewEntry:
+        """Look up in the view anything that `os` takes for a path: text, bytes, a path object or a descriptor."""
         if type(path) is not str:
             path = _path_of(path) if isinstance(path, int) else os.fsdecode(path)
         if not path:
@@ -79,12 +81,12 @@ class FileFunctions:
         return self.view.find(path, follow)
 
     def _on_a_path(self, name: str, locate: Callable[[ViewEntry], str], follows: bool = True) -> Callable[..., Any]:
-        """For a function whose first argument is a path."""
+        """Wrap the `os` function `name`, whose first argument is a path. `locate` chooses the real path to pass."""
         function: Any = getattr(real, name, None)
-        only_reads, is_plain = name in (*_READERS, *_LINK_READERS), self.view.is_plain
+        only_reads, can_bypass = name in (*_READERS, *_LINK_READERS), self.view.can_bypass
 
         def call(path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-            if only_reads and dir_fd is None and is_plain(path):
+            if only_reads and dir_fd is None and can_bypass(path):
                 return function(path, *args, **kwargs)
             if isinstance(path, int) and not (name in _CHANGERS and self._is_the_users(path)):
                 return function(path, *args, **kwargs)
@@ -96,12 +98,12 @@ class FileFunctions:
             except OSError as error:
                 if name == "access":
                     return False
-                raise with_names(error, path) from None
+                raise with_script_paths(error, path) from None
 
         return call
 
     def _is_the_users(self, descriptor: int) -> bool:
-        """A file's mode and times can be changed through a descriptor that only reads."""
+        """Whether a descriptor is of a user's real file. Even a read-only one can change its mode and times."""
         path = _path_of(descriptor)
         return path.startswith("/") and self.view.outside_shadow(path) == path and os.fstat(descriptor).st_nlink > 0
 
@@ -111,12 +113,12 @@ class FileFunctions:
 
     def _to_change(self, entry: ViewEntry) -> str:
         mode = mode_of(entry)
-        if entry.owner == USERS and mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)):
+        if entry.owner == ORIGINAL and mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)):
             return entry.actual  # a copy of a device or a FIFO would be another one
-        return self.view.own(entry).actual
+        return self.view.copy_up(entry).actual
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        if not flags & _WRITES and self.view.is_plain(path):
+        if not flags & _WRITES and self.view.can_bypass(path):
             return int(real.open(path, flags, dir_fd=dir_fd))
         follows = not flags & os.O_NOFOLLOW and not (flags & os.O_CREAT and flags & os.O_EXCL)
         try:
@@ -125,14 +127,14 @@ class FileFunctions:
                 self.view.to_write(entry, flags) if flags & _WRITES else entry.actual, flags, mode
             )
         except OSError as error:
-            raise with_names(error, path) from None
+            raise with_script_paths(error, path) from None
         return descriptor
 
     def _opener(self, path: Any, flags: int) -> int:
         return self.open(path, flags, 0o666)
 
     def _open_file(self, open_file: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """With an opener, the file keeps its name. One of the script's own comes to us through ``os.open``."""
+        """Open by an opener, so that the file keeps its name. A script's own opener reaches us through ``os.open``."""
         has_opener = kwargs.get("opener") is not None or len(args) > (3 if open_file is _FileIO else 7)
         return open_file(*args, **kwargs if has_opener else kwargs | {"opener": self._opener})
 
@@ -140,7 +142,7 @@ class FileFunctions:
         try:
             self.view.remove(self.find(path, dir_fd, follow=False), is_folder)
         except OSError as error:
-            raise with_names(error, path) from None
+            raise with_script_paths(error, path) from None
 
     def rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
         try:
@@ -148,7 +150,7 @@ class FileFunctions:
             self.view.rename(source, new)
         except OSError as error:
             if error.errno != errno.EXDEV:
-                raise with_names(error, src, dst) from None
+                raise with_script_paths(error, src, dst) from None
             _move_by_copying(source.path, new.path)
 
     def link(
@@ -163,13 +165,13 @@ class FileFunctions:
         try:
             self.view.link(self.find(src, src_dir_fd, follow_symlinks), self.find(dst, dst_dir_fd, follow=False))
         except OSError as error:
-            raise with_names(error, src, dst) from None
+            raise with_script_paths(error, src, dst) from None
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
         try:
             real.symlink(src, self.view.to_create(self.find(dst, dir_fd, follow=False)))
         except OSError as error:
-            raise with_names(error, src, dst) from None
+            raise with_script_paths(error, src, dst) from None
 
     def getcwd(self) -> str:
         return self.view.outside_shadow(real.getcwd())
@@ -179,7 +181,7 @@ class FileFunctions:
         try:
             names = self.view.names_in(self.find(path))
         except OSError as error:
-            raise with_names(error, path) from None
+            raise with_script_paths(error, path) from None
         is_bytes = not isinstance(path, int) and isinstance(os.fspath(path), bytes)
         return list(map(os.fsencode, names)) if is_bytes else names
 
@@ -188,8 +190,8 @@ class FileFunctions:
         try:
             entry = self.find(path)
         except OSError as error:
-            raise with_names(error, path) from None
-        if self.view.is_as_it_looks(entry) and _is_same(path, entry.actual):
+            raise with_script_paths(error, path) from None
+        if self.view.lists_natively(entry) and _is_same(path, entry.actual):
             return real.scandir(path)
         return _Scan([_DirEntry(path, name, entry.path) for name in self.listdir(path)])
 
@@ -202,7 +204,7 @@ def _is_same(path: Any, other: str) -> bool:
 
 
 def _move_by_copying(source: str, new: str) -> None:
-    """The shadow may be on another file system than a file that the script takes to be beside it."""
+    """Move across file systems. The shadow may be on another one than a file that the script takes to be beside it."""
     import shutil
 
     if os.path.isdir(source) and not os.path.islink(source):
@@ -216,6 +218,8 @@ def _move_by_copying(source: str, new: str) -> None:
 
 
 class _DirEntry:
+    """Like ``os.DirEntry``, for a folder whose real listing differs from the view's."""
+
     def __init__(self, folder: Any, name: Any, absolute_folder: str) -> None:
         self.name, self.path = name, name if isinstance(folder, int) else os.path.join(folder, name)
         self._absolute = f"{absolute_folder}/{os.fsdecode(name)}"
@@ -243,6 +247,8 @@ class _DirEntry:
 
 
 class _Scan:
+    """Like the iterator that ``os.scandir`` returns."""
+
     def __init__(self, entries: list[_DirEntry]) -> None:
         self._entries = iter(entries)
 
@@ -262,7 +268,7 @@ class _Scan:
 
 
 def _replace_everywhere(replacements: dict[int, Any]) -> None:
-    """By the original's id, in each module that is loaded. Those that come later get the replacements anyway."""
+    """Swap functions, given by the original's id, in each loaded module. Later modules import the replacements."""
     for module_name, module in list(sys.modules.items()):
         if module_name == __name__ or not issubclass(type(module), type(sys)):
             continue

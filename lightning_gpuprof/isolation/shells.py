@@ -1,4 +1,4 @@
-"""Reading shell commands, for what they would do to files."""
+"""Reads shell commands and shell scripts, to guess whether they would change files."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def lines_of_scripts(command: Sequence[str]) -> list[str]:
-    """Those of the shell scripts that a command names, and of the files that these source."""
+    """The lines of the shell scripts that a command names, and of the files that those source."""
     after_a_shell = [word for before, word in pairwise(command) if os.path.basename(before) in _SHELLS]
     paths, lines = list(dict.fromkeys([*after_a_shell, *(word for word in command if word.endswith(".sh"))])), []
     for path in paths:
@@ -30,12 +30,12 @@ def lines_of_scripts(command: Sequence[str]) -> list[str]:
 
 
 def _is_of_an_environment(path: str) -> bool:
-    """Such a file has lines for many cases, of which few run."""
+    """Whether a sourced file sets up an environment. Those have lines for many cases, of which few ever run."""
     return "activate" in path or "/etc/" in path
 
 
 def refusal(command: Sequence[str]) -> str | None:
-    """Why the command must not run where the kernel does not protect the files. It sees only the usual ways."""
+    """The reason not to run this command without Landlock, or None. Only the usual ways to change a file are seen."""
     is_shell = os.path.basename(command[0]) in _SHELLS
     scripts = [line for word in command[1:] for line in word.splitlines()] if is_shell else []
     scripts += lines_of_scripts([word for line in (*command, *scripts) for word in line.split()])

@@ -1,17 +1,17 @@
-"""Keeping a script from reporting to trackers and from uploading. What it downloads, it still gets.
+"""Keeps a script from reporting to experiment trackers and from uploading. Downloads still work.
 
-A logger that only writes local files is left as it is: those go to the view, and its cost stays in the step.
+A logger that only writes local files is left as it is: its files go to the view, and its cost stays in the step time.
+To mute another tracker, add a row to `_MUTED`.
 """
 
 import functools
 import os
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_gpuprof.isolation import ending, patching
-from lightning_gpuprof.isolation.patching import NullTracker
 
 _VARIABLES = {
     "WANDB_MODE": "disabled",
@@ -21,26 +21,26 @@ _VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-_CHANGES = r"(create|delete|update|upload|preupload|rename|move|copy|duplicate|restore|merge|edit|add|remove)_\w+"
-_OF_MLFLOW = (
-    rf"{_CHANGES}|log_\w+|set_(?!tracking_uri|registry_uri)\w+|(start|end|active|last_active)_run"
+_WRITE_METHODS = r"(create|delete|update|upload|preupload|rename|move|copy|duplicate|restore|merge|edit|add|remove)_\w+"
+_MLFLOW_METHODS = (
+    rf"{_WRITE_METHODS}|log_\w+|set_(?!tracking_uri|registry_uri)\w+|(start|end|active|last_active)_run"
     r"|register_\w+|transition_\w+|autolog"
 )
-_OF_THE_HUB = rf"{_CHANGES}|super_squash_history|batch_bucket_files|sync_bucket|run_(uv_)?job"
-_OF_NEPTUNE = r"init_\w+|Run|Model|ModelVersion|Project"
-# By module, or module and class: the functions and classes that do nothing, and give a `NullTracker`.
+_HUB_METHODS = rf"{_WRITE_METHODS}|super_squash_history|batch_bucket_files|sync_bucket|run_(uv_)?job"
+_NEPTUNE_METHODS = r"init_\w+|Run|Model|ModelVersion|Project"
+# By module, or module and class: a pattern of the functions and classes to mute. They then return a `NullTracker`.
 _MUTED = {
     "wandb": r"login|sweep",
     "swanlab": r"login|sync\w*",
-    "mlflow": _OF_MLFLOW,
-    "mlflow.tracking.fluent": _OF_MLFLOW,
-    "mlflow.tracking.client:MlflowClient": _OF_MLFLOW,
+    "mlflow": _MLFLOW_METHODS,
+    "mlflow.tracking.fluent": _MLFLOW_METHODS,
+    "mlflow.tracking.client:MlflowClient": _MLFLOW_METHODS,
     "mlflow.models.model:Model": r"log",
     "mlflow.pytorch": r"autolog|log_\w+",
     "comet_ml": r"start|login|init|(Existing)?(Offline)?Experiment|get_(global|running)_experiment",
     "comet_ml.integration.pytorch": r"log_model|watch",
-    "neptune": _OF_NEPTUNE,
-    "neptune_scale": _OF_NEPTUNE,
+    "neptune": _NEPTUNE_METHODS,
+    "neptune_scale": _NEPTUNE_METHODS,
     "clearml": r"OutputModel",
     "clearml:Task": r"init|create|current_task|clone|enqueue",
     "clearml:Logger": r"current_logger",
@@ -55,17 +55,18 @@ _MUTED = {
     "diffusers.utils.hub_utils:PushToHubMixin": r"push_to_hub",
     "datasets:Dataset": r"push_to_hub",
     "datasets:DatasetDict": r"push_to_hub",
-    "huggingface_hub.hf_api": _OF_THE_HUB,
-    "huggingface_hub.hf_api:HfApi": _OF_THE_HUB,
+    "huggingface_hub.hf_api": _HUB_METHODS,
+    "huggingface_hub.hf_api:HfApi": _HUB_METHODS,
 }
 _HAVE_A_DISABLED_MODE = ("wandb", "swanlab")  # in which a run's `config` still works
 _LIGHTNING = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 # The modules of the loggers that write only files, or that report through a library in its disabled mode.
 _HARMLESS_LOGGERS = r"(lightning\.\w+|pytorch_lightning|lightning_fabric)\.loggers\.(logger|csv_logs|tensorboard|wandb)"
-_OF_A_LOGGER = r"log(_\w+)?|save|finalize|after_save_checkpoint|watch"
+_LOGGER_METHODS = r"log(_\w+)?|save|finalize|after_save_checkpoint|watch"
 
 
 def install() -> None:
+    """Mute each tracker as soon as the script imports it."""
     os.environ.update(_VARIABLES)
     for place, names in _MUTED.items():
         module, _, owner = place.partition(":")
@@ -81,13 +82,14 @@ def install() -> None:
 
 
 def _mute(inside: str, names: str, module: Any) -> None:
+    """Replace the members that match `names`, in a module or in its class that is named `inside`."""
     owner = getattr(module, inside, None) if inside else module
     for name in filter(re.compile(names).fullmatch, dir(owner)):
         if callable(original := getattr(owner, name)):
             setattr(owner, name, NullTracker if isinstance(original, type) else _muted(original))
 
 
-def _muted(function: Any) -> Callable[..., NullTracker]:
+def _muted(function: Any) -> Callable[..., "NullTracker"]:
     return functools.wraps(function)(lambda *_args, **_kwargs: NullTracker())
 
 
@@ -96,7 +98,7 @@ def _refuse_sweep(*_args: Any, **_kwargs: Any) -> None:
 
 
 def _mute_loggers(module: Any) -> None:
-    """Classes are changed, so that a logger is the object that the script has made, with its name and its folder."""
+    """Mute Lightning's loggers, present and future. Changing classes lets each logger keep its name and its folder."""
 
     def on_subclass(kind: Any, /, **options: Any) -> None:
         super(module.Logger, kind).__init_subclass__(**options)
@@ -110,14 +112,14 @@ def _mute_loggers(module: Any) -> None:
 
 
 def mute_logger(kind: type, but: str = "") -> None:
-    """Have a class of Lightning loggers log nothing. What it has from the modules that match `but` stays."""
+    """Make a class of Lightning loggers log nothing, except by methods from the modules that match `but`."""
     for name in dir(kind):
         definer = next(base for base in kind.__mro__ if name in vars(base))
         if re.fullmatch(but, definer.__module__):
             continue
         if name == "experiment" and isinstance(vars(definer)[name], property):
             setattr(kind, name, property(NullTracker, lambda _logger, _experiment: None))
-        elif re.fullmatch(_OF_A_LOGGER, name) and isinstance(vars(definer)[name], types.FunctionType):
+        elif re.fullmatch(_LOGGER_METHODS, name) and isinstance(vars(definer)[name], types.FunctionType):
             setattr(kind, name, _muted(vars(definer)[name]))
 
 
@@ -131,7 +133,41 @@ def _without_reports(finish: Callable[[Any], None], arguments: Any) -> None:
 
 
 def _unless_it_reports(add: Callable[..., None], handler: Any, callback: Any) -> None:
-    """That is so for the Trainer's integrations, and for the script's subclasses of them."""
+    """Keep a Hugging Face Trainer from adding its reporting callbacks, or the script's subclasses of them."""
     kind = callback if isinstance(callback, type) else type(callback)
     if not any(base.__module__.startswith("transformers.integrations") for base in kind.__mro__):
         add(handler, callback)
+
+
+class NullTracker:
+    """Takes the place of a tracker's run. It accepts any attribute, call or index, and returns itself."""
+
+    def __init__(self, *_args: Any, **_kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> "NullTracker":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *_args: Any, **_kwargs: Any) -> "NullTracker":
+        return self
+
+    __getitem__ = __setitem__ = __delitem__ = __enter__ = __call__
+
+    def __exit__(self, *_error: object) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __str__(self) -> str:
+        return "trial"  # a script may name a folder after its run
+
+    __fspath__ = __str__
+
+    def connect(self, settings: Any = None, *_args: Any, **_kwargs: Any) -> Any:
+        """ClearML's ``connect`` returns the settings, which the script goes on to use."""
+        return settings
+
+    connect_configuration = connect

@@ -19,7 +19,7 @@ from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.integrations.trial.changes import proposals
 from lightning_gpuprof.integrations.trial.script_watch import LoaderUsage, ScriptWatch
-from lightning_gpuprof.isolation.inside import wait_to_be_killed
+from lightning_gpuprof.isolation.ending import wait_to_be_killed
 from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.result import load, summary_of
 from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, encodable
