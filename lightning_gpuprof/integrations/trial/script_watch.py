@@ -91,7 +91,7 @@ _VALUES_OF_A_SAMPLE, _MOST_SAMPLES = 64, 4096  # that tell samples apart, and wh
 
 
 class LoaderConfig(NamedTuple):
-    current_line: SourceLine
+    place: SourceLine
     workers: int
     pins_memory: bool
     is_stream: bool
@@ -261,7 +261,7 @@ class LoopSettings(NamedTuple):
     """Those of a Lightning Trainer, a TrainingArguments, a Fabric or an Accelerator."""
 
     owner: str  # the name of its class
-    current_line: SourceLine
+    place: SourceLine
     checkpointing: list[str]  # the arguments that turn it on, by the names that the script uses
 
 
@@ -270,7 +270,7 @@ class CalledModel(NamedTuple):
 
     module: nn.Module
     name: str  # on the line that calls it, or that starts the Trainer
-    current_line: SourceLine
+    place: SourceLine
     has_gradients: bool
 
 
