@@ -1,4 +1,4 @@
-"""Whether CUPTI's teardown is safe on a real GPU. It must pass before `torch_internals/cupti.py` lists a case."""
+"""Whether CUPTI's teardown is safe on a real GPU. It must pass before `torch_internals/kineto.py` lists a case."""
 
 import os
 import subprocess

@@ -34,14 +34,14 @@ class RunHistory:
 
     Attributes:
         records: The finished periods and cycles, for whoever saves them.
-        last_lap: It can still be changed.
+        last_step: It can still be changed.
         loader_start_ns: What the steps' loaders have taken to start their workers, since the last mark.
     """
 
     def __init__(self, device: DeviceInterface, first_step: int, under_way: tuple[int, int] | None = None) -> None:
         """For a first step that is `under_way`: when it began, and when our own set-up interrupted it."""
         self.records: list[Period | Cycle] = []
-        self.last_lap: StepStats | None = None
+        self.last_step: StepStats | None = None
         self.loader_start_ns = 0
         self.slowdown, self.memory = attached_cupti.SlowdownWatch(), _MemoryWatch(device)
         self._device, self._first_step = device, first_step
@@ -81,15 +81,15 @@ class RunHistory:
         if len(marks) > _MOST_STEPS:
             self._read(may_wait=False)
 
-    def add_step(self, lap: StepStats) -> bool:
+    def add_step(self, stats: StepStats) -> bool:
         """The step ends now. Returns whether there may be new `records`."""
-        if lap.masks:
-            masks = [] if self._device.is_capturing_graph() else lap.masks
-            lap.masks = [(mask.numel(), self._device.read_later(torch.count_nonzero(mask))) for mask in masks]
-        self._stamped(lap)
-        is_due = (lap.step >= self._due_step or lap.host_ns >= self._due_ns) and self._look(lap)
-        self._new.append(lap)
-        self.last_lap = lap
+        if stats.masks:
+            masks = [] if self._device.is_capturing_graph() else stats.masks
+            stats.masks = [(mask.numel(), self._device.read_later(torch.count_nonzero(mask))) for mask in masks]
+        self._stamped(stats)
+        is_due = (stats.step >= self._due_step or stats.host_ns >= self._due_ns) and self._look(stats)
+        self._new.append(stats)
+        self.last_step = stats
         return is_due
 
     def _stamped(self, mark: TimeMark) -> TimeMark:
@@ -98,15 +98,15 @@ class RunHistory:
         mark.loader_start_ns, self.loader_start_ns = self.loader_start_ns, 0
         return mark
 
-    def _look(self, lap: StepStats) -> bool:
+    def _look(self, stats: StepStats) -> bool:
         """Memory is alike only at the same point of each update cycle, so this may wait for the next update."""
-        if self._cycles.has_updated and not lap.updated and lap.step < self._due_step + _MOST_STEPS:
+        if self._cycles.has_updated and not stats.updated and stats.step < self._due_step + _MOST_STEPS:
             return False
-        steps, elapsed_ns = lap.step - self._first_step, lap.host_ns - self._began_ns
-        self._due_step = lap.step + min(max(steps // _INTERVALS_IN_A_RUN, _FEWEST_STEPS), _MOST_STEPS)
+        steps, elapsed_ns = stats.step - self._first_step, stats.host_ns - self._began_ns
+        self._due_step = stats.step + min(max(steps // _INTERVALS_IN_A_RUN, _FEWEST_STEPS), _MOST_STEPS)
         interval_ns = min(max(elapsed_ns // _INTERVALS_IN_A_RUN, _SHORTEST_INTERVAL_NS), _LONGEST_INTERVAL_NS)
-        self._due_ns = lap.host_ns + interval_ns
-        lap.memory = self.memory.sample(lap.step)
+        self._due_ns = stats.host_ns + interval_ns
+        stats.memory = self.memory.sample(stats.step)
         self._read(may_wait=False)
         return True
 
@@ -115,19 +115,19 @@ class RunHistory:
         self._work_out_loads()
         return self.loads.sources
 
-    def work_out_load(self, lap: StepStats) -> None:
+    def work_out_load(self, stats: StepStats) -> None:
         """Of a recorded step, before it is added."""
         self._work_out_loads()
-        lap.next_node = autograd.next_sequence_number()
-        self.loads.add(lap)
+        stats.next_node = autograd.next_sequence_number()
+        self.loads.add(stats)
 
     def _work_out_loads(self) -> None:
         """CUPTI comes and goes only with a recorded step, before which this is called."""
         with_cupti = attached_cupti.is_attached() and not self._device.is_cpu
-        for lap in self._new:
-            lap.with_cupti = with_cupti
-            if lap.load is None:
-                self.loads.add(lap)
+        for stats in self._new:
+            stats.with_cupti = with_cupti
+            if stats.load is None:
+                self.loads.add(stats)
         self._unread += self._new
         self._new.clear()
 
@@ -138,8 +138,8 @@ class RunHistory:
 
     def finish(self, may_wait: bool) -> None:
         """Without `may_wait`, steps that the device has not finished are left out: it may wait for a dead rank."""
-        if self.last_lap is not None:
-            self.last_lap.memory = self.memory.sample(self.last_lap.step)
+        if self.last_step is not None:
+            self.last_step.memory = self.memory.sample(self.last_step.step)
         self._read(may_wait)
         self._cycles.pause()
         self._cycles.flush()
@@ -177,67 +177,70 @@ class RunHistory:
                 if has_compiled or mark.activity in _PAUSES:
                     self._cycles.pause()
             if isinstance(mark, StepStats):
-                self._read_lap(mark)
+                self._read_step(mark)
 
     def _spend(self, activity: str, time_ns: int) -> None:
         if time_ns:
             spent = self._period.spent_ns
             spent[activity] = spent.get(activity, 0) + time_ns
 
-    def _read_lap(self, lap: StepStats) -> None:
-        time_ns, wait_ns, period, load = self._step_ns, lap.wait_ns, self._period, lap.load
-        activity = "compilation" if self._step_has_compiled and lap.counts_as != "profiler" else lap.counts_as
-        self._step_ns, self._step_has_compiled, steps_before = 0, False, lap.step - self._first_step
+    def _read_step(self, stats: StepStats) -> None:
+        time_ns, wait_ns, period, load = self._step_ns, stats.wait_ns, self._period, stats.load
+        activity = "compilation" if self._step_has_compiled and stats.counts_as != "profiler" else stats.counts_as
+        self._step_ns, self._step_has_compiled, steps_before = 0, False, stats.step - self._first_step
         if wait_ns is not None:
-            if lap.work_end is not None and lap.timestamp is not None and self._device.has_reached(lap.work_end):
-                wait_ns = max(0, self._device.elapsed_ns(lap.work_end, lap.timestamp))
+            if stats.work_end is not None and stats.timestamp is not None and self._device.has_reached(stats.work_end):
+                wait_ns = max(0, self._device.elapsed_ns(stats.work_end, stats.timestamp))
             wait_ns = min(wait_ns + self._start_ns, time_ns)
         self._start_ns = 0
         assert load is not None
-        for positions, ones in lap.masks:
+        for positions, ones in stats.masks:
             if ones is not None:
                 load.masked, load.padding = load.masked + positions, load.padding + positions - int(ones)
-        if lap.losses and not any(loss is None for loss in lap.losses):
-            self._add_loss(lap)
+        if stats.losses and not any(loss is None for loss in stats.losses):
+            self._add_loss(stats)
         step = None
         if activity == "steps":
             self._spend("steps", time_ns - (wait_ns or 0))
             self._spend("data", wait_ns or 0)
-            if steps_before and lap.timestamp is not None:
-                self.slowdown.add(time_ns, wait_ns or 0, lap.updated, lap.with_cupti)
-                step = Cycle(lap.step, 1, time_ns, wait_ns, int(lap.updated), with_cupti=lap.with_cupti, load=load)
+            if steps_before and stats.timestamp is not None:
+                self.slowdown.add(time_ns, wait_ns or 0, stats.updated, stats.with_cupti)
+                step = Cycle(
+                    stats.step, 1, time_ns, wait_ns, int(stats.updated), with_cupti=stats.with_cupti, load=load
+                )
         else:
             self._spend(activity, time_ns)
             unusual = period.unusual_steps = period.unusual_steps or {}
             unusual[activity] = unusual.get(activity, 0) + 1
             if activity in _PAUSES:
                 self._cycles.pause()
-        self._cycles.add(step, lap.updated, steps_before)
-        period.steps, period.memory = period.steps + 1, lap.memory or period.memory
+        self._cycles.add(step, stats.updated, steps_before)
+        period.steps, period.memory = period.steps + 1, stats.memory or period.memory
         if period.steps >= record_length(steps_before):
             self.records.append(period)
-            self._period = Period(lap.step + 1)
+            self._period = Period(stats.step + 1)
 
-    def _add_loss(self, lap: StepStats) -> None:
-        period, passes, divisor = self._period, len(lap.losses), round(lap.loss_divisor, 6)
+    def _add_loss(self, stats: StepStats) -> None:
+        period, passes, divisor = self._period, len(stats.losses), round(stats.loss_divisor, 6)
         losses = self._cycles.losses
-        is_share = lap.loss_factor == losses.SHARE
-        loss = (1 if is_share else lap.loss_factor) * sum(map(float, lap.losses)) / passes
+        loss = stats.loss_factor * sum(map(float, stats.losses)) / passes
         if divisor == passes:  # the batch came in chunks
             loss *= passes
-        if lap.batches:
-            losses.note_feed(lap.batches[-1][0])
+        if stats.batches:
+            losses.note_feed(stats.batches[-1][0])
         if math.isfinite(loss):
-            if is_share:
-                losses.add_share(period, loss, lap.updated)
+            if stats.loss_is_share:
+                losses.add_share(period, loss, stats.updated)
             else:
                 losses.add(period, loss, int(divisor) if passes == 1 and divisor % 1 == 0 else 1)
             return
         if period.not_finite_step is None:
-            period.not_finite_step = lap.step
+            period.not_finite_step = stats.step
         if not self._has_told_of_loss:
             self._has_told_of_loss = True
-            warn(f"the loss is {loss} at step {lap.step}. Training goes on, but is unlikely to learn from such steps.")
+            warn(
+                f"the loss is {loss} at step {stats.step}. Training goes on, but is unlikely to learn from such steps."
+            )
 
 
 class _MemoryWatch:

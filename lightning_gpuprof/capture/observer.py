@@ -1,6 +1,6 @@
 """The one observer of what a training loop asks of torch: fetches, calls of models, backward, updates and saves.
 
-It notes them in the running step's lap, and tells its listener. In a recorded step it tells the recorder too.
+It notes them in the running step's stats, and tells its listener. In a recorded step it tells the recorder too.
 Most of this runs in every step, and is written to do little: see `laps`.
 """
 
@@ -108,7 +108,7 @@ class LoopObserver:
     """Its patches stay for the run. Its module hooks slow each layer, so they are in only until a pass has begun.
 
     Attributes:
-        lap: The running step's, or else the next one's.
+        stats: The running step's, or else the next one's.
         thread: The one whose events go into it. Until that is known, any fetch does.
         device: The model's.
         usual_feed: The listener need not hear of fetches from this one.
@@ -119,7 +119,7 @@ class LoopObserver:
     """
 
     def __init__(self, listener: LoopListener, *, tells_passes: bool = False) -> None:
-        self.lap = StepStats()
+        self.stats = StepStats()
         self.thread: int | None = None
         self.device = DeviceInterface(torch.device("cpu"))
         self.usual_feed: Feed | None = None
@@ -189,8 +189,8 @@ class LoopObserver:
         return loaders.iterator_wrapped(kind, self._watched_fetch)
 
     def begin_step(self) -> None:
-        lap, self.thread = self.lap, get_ident()
-        lap.began_ns, lap.passes = time.perf_counter_ns(), []
+        stats, self.thread = self.stats, get_ident()
+        stats.began_ns, stats.passes = time.perf_counter_ns(), []
         self.expect_calls()
 
     def expect_calls(self, count: int = 0) -> None:
@@ -205,18 +205,25 @@ class LoopObserver:
         if not self._hooks.wanted:
             self._hooks.put_in_before()
 
-    def note_loss(self, loss: Any, factor: float = 1) -> None:
-        """A batch's loss is `factor` times this one. A recorded step's is read later, or its trace would show that."""
+    def note_loss(self, loss: Any, factor: float = 1, is_share: bool = False) -> None:
+        """Keep the loss of the running step without waiting for the GPU.
+
+        Args:
+            factor: The batch's loss is this many times `loss`.
+            is_share: `loss` is only the batch's share of a loss, which is the sum over the update cycle.
+        """
         if type(loss) is torch.Tensor and loss.numel() == 1:
-            lap = self.lap
-            lap.losses.append(self.device.read_later(loss) if self._recorder is None else loss.data)
-            lap.loss_factor, lap.loss_divisor = factor, autograd.constant_divisor(loss)
+            stats = self.stats
+            # A recorded step's loss is read after the step, or the copy would show in its trace.
+            stats.losses.append(self.device.read_later(loss) if self._recorder is None else loss.data)
+            stats.loss_factor, stats.loss_is_share = factor, is_share
+            stats.loss_divisor = autograd.constant_divisor(loss)
 
     def silence(self) -> None:
         """For good. A patch that someone has covered with their own stays, as do all in a forked child."""
         if self._recorder is not None:
             self._set_recorder(None)
-        self._listener, self.thread, self.lap = LoopListener(), _NO_THREAD, StepStats()
+        self._listener, self.thread, self.stats = LoopListener(), _NO_THREAD, StepStats()
         self.tells_calls, self.calls_left = False, 0
         self._hooks.take_out()
 
@@ -249,7 +256,7 @@ class LoopObserver:
             finally:
                 here.feed = None
                 if is_ours := self.thread in (get_ident(), None):
-                    self.lap.wait_ns += time.perf_counter_ns() - start  # type: ignore[operator]
+                    self.stats.wait_ns += time.perf_counter_ns() - start  # type: ignore[operator]
             if is_ours:
                 self._tell(self._note_batch, feed, batch)
             return batch
@@ -271,22 +278,22 @@ class LoopObserver:
         return call
 
     def _note_batch(self, feed: Feed, batch: Any) -> None:
-        lap, samples = self.lap, feed.asked.popleft() if feed.asked else None
-        if len(lap.batches) < _MOST_BATCHES:
-            lap.batches.append((feed, samples or shared_rows(tensor.shape for tensor in first_tensors([batch]))))
+        stats, samples = self.stats, feed.asked.popleft() if feed.asked else None
+        if len(stats.batches) < _MOST_BATCHES:
+            stats.batches.append((feed, samples or shared_rows(tensor.shape for tensor in first_tensors([batch]))))
         stored = batch.data if type(batch) is not list and isinstance(batch, UserDict) else batch
         if isinstance(stored, dict):
             for key in _MASKS:
                 if (mask := dict.get(stored, key)) is not None:
                     self._batches_have_masks = True
                     self._note_mask(mask)
-        if lap.passes:  # another pass follows
+        if stats.passes:  # another pass follows
             self.expect_calls()
         if self._tells_passes:
             self._listener.fetched(batch)
 
     def _note_mask(self, mask: Any) -> None:
-        masks = self.lap.masks
+        masks = self.stats.masks
         has_room = len(masks) < _MOST_MASKS_ON_A_GPU or (len(masks) < _MOST_BATCHES and getattr(mask, "is_cpu", False))
         if has_room and type(mask) is torch.Tensor and mask.dim() == 2 and mask.layout is torch.strided:
             masks.append(mask)
@@ -321,7 +328,7 @@ class LoopObserver:
 
     def _note_inputs(self, frame: FrameType) -> None:
         """Of a pass's first call, and of later ones that are given ids, as for the documents after the queries."""
-        if not self.lap.began_ns:
+        if not self.stats.began_ns:
             self.calls_left -= 1
             self._listener.calling_between_steps()
             return
@@ -334,7 +341,7 @@ class LoopObserver:
             return
         if calls is None:
             calls = self._calls = []
-            self.lap.passes.append(calls)
+            self.stats.passes.append(calls)
         calls.append(inputs)
         self.calls_left -= 1
         if len(calls) > self._usual_calls:
@@ -348,7 +355,7 @@ class LoopObserver:
         here = self._here
         if here.depth and id(module) == here.outermost and not here.is_in_backward:
             here.depth -= 1
-            if self.lap.work_end is not None and get_ident() == self.thread:
+            if self.stats.work_end is not None and get_ident() == self.thread:
                 self._tell(self._mark_work)
         if (recorder := self._recorder) is not None:
             recorder.after_module(module)
@@ -369,7 +376,7 @@ class LoopObserver:
 
     def _entering_compiled_code(self, frame: FrameType) -> None:
         """In the middle of a forward pass, no update can come."""
-        here, is_of_interest = self._here, self.tells_calls or self.calls_left or self.lap.has_backward
+        here, is_of_interest = self._here, self.tells_calls or self.calls_left or self.stats.has_backward
         if not is_of_interest or here.depth or here.feed or here.is_in_backward:
             return
         if (callee := compiled_code.callee_in(frame)) is None:
@@ -379,7 +386,7 @@ class LoopObserver:
         if not isinstance(callee, torch.nn.Module) and self.thread in (None, get_ident()):
             with optimizer_calls.STEP_HOOKS.attempted():
                 here.may_update, here.is_in_compiled_function = self._compiled_updates.before_call(callee), True
-            if self.lap.has_backward:
+            if self.stats.has_backward:
                 self._open_compiled_update()
 
     def _open_compiled_update(self) -> None:
@@ -422,7 +429,7 @@ class LoopObserver:
             here, is_ours = self._here, get_ident() == self.thread
             if here.is_in_backward or not kwargs["accumulate_grad"] or is_compiling():
                 if self._has_read_loss and is_ours:  # what was scaled is no loss, but is for a gradient penalty
-                    self._has_read_loss, self.lap.losses = False, self.lap.losses[:-1]
+                    self._has_read_loss, self.stats.losses = False, self.stats.losses[:-1]
                 return _run_backward(self._active(), run_backward, args, kwargs)
             if not is_ours and autograd.served_thread() not in (None, get_ident()):  # a checkpoint's, on a GPU
                 return _run_backward(self._active(), run_backward, args, kwargs)
@@ -452,11 +459,11 @@ class LoopObserver:
 
     def _after_backward(self, has_failed: bool) -> None:
         if get_ident() == self.thread:
-            lap = self.lap
-            lap.trained_passes, lap.has_backward = len(lap.passes), True
+            stats = self.stats
+            stats.trained_passes, stats.has_backward = len(stats.passes), True
             self.expect_calls()
             if has_failed:
-                lap.has_failed = True
+                stats.has_failed = True
             elif self.marks_work:
                 self._mark_work()
         if self._tells_passes:
@@ -495,12 +502,12 @@ class LoopObserver:
         if self._tells_passes:
             self._tell(self._listener.updated)
         if get_ident() == self.thread or (self.thread is not None and autograd.served_thread() == self.thread):
-            self.lap.weights += self._weights.get(id(optimizer)) or self._count_weights(optimizer)
+            self.stats.weights += self._weights.get(id(optimizer)) or self._count_weights(optimizer)
             if self.marks_work:
                 self._tell(self._mark_work)
 
     def _mark_work(self) -> None:
-        self.lap.work_end = self.device.timestamp_if_possible()
+        self.stats.work_end = self.device.timestamp_if_possible()
 
     def _count_weights(self, optimizer: Any) -> int:
         """Once for each optimizer. They tell the models of a sweep apart."""

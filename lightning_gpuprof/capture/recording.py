@@ -285,7 +285,7 @@ class RunRecording:
         setting = before.updated, updates, self._device.tf32_allowed(), model.modes()
 
         def kind() -> Hashable | None:
-            inputs = observer.lap.first_inputs()
+            inputs = observer.stats.first_inputs()
             return (setting, inputs, tuple(map(tuple, batch.shapes))) if inputs == before.first_inputs() else None
 
         return kind
@@ -305,26 +305,25 @@ class RunRecording:
         self.recorder = None
         self._for_the_step.close()
 
-    def reduce_step(self, recorder: StepRecorder, lap: StepStats, was_skipped: bool) -> Step | None:
+    def reduce_step(self, recorder: StepRecorder, stats: StepStats, was_skipped: bool) -> Step | None:
         """Make the `unsaved` records of a stopped step. `was_skipped` says that a scaler left its update out."""
         if recorder.error is not None:
             raise recorder.error
         if self._keeps_traces:
             self._keep_trace(recorder.step)
         run = self._run
-        facts = StepFacts(
-            updated=lap.updated and not was_skipped and self._stage == "fit",
-            load=lap.load and structs.replace(lap.load),
-            fetched_batches=len(lap.batches) if run.plan.fetches_ahead else None,
-            marked_phases=("forward", "backward", "optimizer", *run.marked_phases),
-            worker_time=self.workers.take(),
-        )
         self._optimizers.add([*run.optimizers(), *recorder.stepped_optimizers])
         if self._timer.sees_allocations and recorder.backward.ran:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
-        if self._timer.sees_allocations:
-            self._timer.read_holdings = functools.partial(recorder.holdings, optimizers)
+        facts = StepFacts(
+            updated=stats.updated and not was_skipped and self._stage == "fit",
+            load=stats.load and structs.replace(stats.load),
+            fetched_batches=len(stats.batches) if run.plan.fetches_ahead else None,
+            marked_phases=("forward", "backward", "optimizer", *run.marked_phases),
+            worker_time=self.workers.take(),
+            optimizers=optimizers,
+        )
         with garbage_collection_paused():
             step = recorder.reduce(facts)
         if step is None:
@@ -347,12 +346,12 @@ class RunRecording:
             self._unoptimized.add_to(model, recorder.model, optimizers, recorder.backward.grad_bytes)
         return model
 
-    def begin_interlude(self, lap: StepStats) -> None:
+    def begin_interlude(self, stats: StepStats) -> None:
         """After a window's last step, only if no other showed what follows a step of its kind."""
-        is_wanted = self.in_window or lap.updated not in self._interludes_after
+        is_wanted = self.in_window or stats.updated not in self._interludes_after
         if is_wanted and self._timer.name == "kernels" and not self._run.steps_adjoin:
-            self._interludes_after.add(lap.updated)
-            self.interlude = BetweenStepsWatch(lap.step)
+            self._interludes_after.add(stats.updated)
+            self.interlude = BetweenStepsWatch(stats.step)
 
     def end_interlude(self) -> list[Record]:
         """Safe to repeat."""

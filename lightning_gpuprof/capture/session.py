@@ -125,7 +125,7 @@ class Session(LoopListener):
         self._schedule = Schedule(options, run.plan, records)
         self._use_device()
         if under_way is None:
-            self.observer.lap = StepStats()
+            self.observer.stats = StepStats()
         self._history = RunHistory(self.observer.device, self.step, under_way)
         self.recording.start(run, ranks, self.folder)
         self.is_running, self.observer.thread, self.observer.reads_loss = True, get_ident(), not run.tells_loss
@@ -146,7 +146,7 @@ class Session(LoopListener):
         """It may move to a GPU at any time before the first window."""
         if self.recording.log is None and self._run.device() != self.observer.device.torch_device:
             self._use_device()
-            self.observer.lap.work_end = None
+            self.observer.stats.work_end = None
             self._history.move_to(self.observer.device)
 
     # Steps
@@ -197,25 +197,25 @@ class Session(LoopListener):
         if not self.in_step:
             return
         try:
-            observer, lap, step = self.observer, self.observer.lap, self.step
-            observer.lap, self.step, self.in_step = StepStats(), step + 1, False
-            lap.step, lap.updated = step, updated or lap.weights > 0
-            if lap.updated:
+            observer, stats, step = self.observer, self.observer.stats, self.step
+            observer.stats, self.step, self.in_step = StepStats(), step + 1, False
+            stats.step, stats.updated = step, updated or stats.weights > 0
+            if stats.updated:
                 self._last_update = step
-            if lap.batches and not self._finds_steps:
-                observer.usual_feed = lap.batches[0][0]
-            if error is not None or lap.has_failed:
-                lap.counts_as, lap.masks = "other", []  # the device may have failed
+            if stats.batches and not self._finds_steps:
+                observer.usual_feed = stats.batches[0][0]
+            if error is not None or stats.has_failed:
+                stats.counts_as, stats.masks = "other", []  # the device may have failed
             if step + 1 >= self._schedule.next_of_interest:
-                self._end_step_of_interest(lap, error)
-            if (self._history.add_step(lap) or lap.counts_as == "profiler") and is_certain:
+                self._end_step_of_interest(stats, error)
+            if (self._history.add_step(stats) or stats.counts_as == "profiler") and is_certain:
                 self._save()
-            if lap.counts_as == "profiler" and error is None:
-                self.recording.begin_interlude(lap)
+            if stats.counts_as == "profiler" and error is None:
+                self.recording.begin_interlude(stats)
             elif self.recording.has_sync_filter:
                 self.recording.remove_sync_filter()
             if self._trial is not None:
-                self._trial.add(lap)
+                self._trial.add(stats)
             if self._stop is not None and error is None and self._stop.is_reached(step, self._steps_to_go(step)):
                 self._has_stopped = True
                 self._run.conclude()
@@ -232,16 +232,16 @@ class Session(LoopListener):
 
     def withdraw_step(self) -> None:
         """The last step had not ended after all, so it is left out."""
-        lap, recording, self.activity = self._history.last_lap, self.recording, "other"
-        if lap is not None and lap.counts_as == "steps":
-            lap.counts_as = "other"
+        stats, recording, self.activity = self._history.last_step, self.recording, "other"
+        if stats is not None and stats.counts_as == "steps":
+            stats.counts_as = "other"
         recording.has_lost_a_step |= bool(recording.unsaved)
         recording.unsaved = []
 
     @guarded
-    def note_loss(self, loss: Any, factor: float) -> None:
-        """For an integration that `tells_loss`: the batch's is `factor` times this one."""
-        self.observer.note_loss(loss, factor)
+    def note_loss(self, loss: Any, factor: float = 1, is_share: bool = False) -> None:
+        """Report the running step's loss, for an integration that `tells_loss`. See `LoopObserver.note_loss`."""
+        self.observer.note_loss(loss, factor, is_share)
 
     # What runs between them
 
@@ -252,7 +252,7 @@ class Session(LoopListener):
             self.recording.end_interlude()
             self._history.mark(self.activity)
             if self.activity != "steps":
-                self.observer.lap = StepStats()
+                self.observer.stats = StepStats()
                 self.recording.workers.take()
             self.activity, self._has_resumed, self.observer.usual_feed = activity, False, None
 
@@ -270,8 +270,8 @@ class Session(LoopListener):
         """Between steps, a second batch from a loader that they do not use is an evaluation's."""
         if not self.is_running or self.in_step or get_ident() != self.observer.thread:
             return
-        is_for_steps = self._history.last_lap is None or feed.source in self._history.sources_of_steps()
-        if not is_for_steps and any(other is feed for other, _ in self.observer.lap.batches):
+        is_for_steps = self._history.last_step is None or feed.source in self._history.sources_of_steps()
+        if not is_for_steps and any(other is feed for other, _ in self.observer.stats.batches):
             self.activity = "evaluation"
         if self.activity == "evaluation":  # it may use the steps' own loader, so only a step ends it for certain
             self.switch_to("evaluation")
@@ -309,35 +309,35 @@ class Session(LoopListener):
             give_way = functools.partial(self.give_up, CannotProfile.beside())
             cycle = self._schedule.cycle
             is_due_to_update = self.step - self._last_update >= cycle if cycle else None
-            recorder = self.recording.start_step(self.step, give_way, self._history.last_lap, is_due_to_update)
+            recorder = self.recording.start_step(self.step, give_way, self._history.last_step, is_due_to_update)
         self.ranks.meet(f"step/{self.step}", patient=attached_tool() == "nsys")
         recorder.begin()
 
-    def _end_step_of_interest(self, lap: StepStats, error: BaseException | None) -> None:
+    def _end_step_of_interest(self, stats: StepStats, error: BaseException | None) -> None:
         recording, schedule, history = self.recording, self._schedule, self._history
-        was_skipped = lap.updated and not lap.weights and self._run.precision == "16-mixed"
+        was_skipped = stats.updated and not stats.weights and self._run.precision == "16-mixed"
         if (recorder := recording.recorder) is not None:
             recorder.end()
-        schedule.step_ended(lap.step, trained=lap.has_backward, updated=lap.updated, skipped=was_skipped)
-        if lap.step == self._run.plan.first_step:
+        schedule.step_ended(stats.step, trained=stats.has_backward, updated=stats.updated, skipped=was_skipped)
+        if stats.step == self._run.plan.first_step:
             self._follow_the_model()
         if recorder is None:
             recording.workers.take()  # the next step's batch may arrive before that step begins
             return
         with self.ranks.pausing():
             recording.stop_step()
-            if lap.counts_as == "steps":
-                history.work_out_load(lap)
-                if step := recording.reduce_step(recorder, lap, was_skipped):
+            if stats.counts_as == "steps":
+                history.work_out_load(stats)
+                if step := recording.reduce_step(recorder, stats, was_skipped):
                     history.memory.note_peak(max(step.peak_bytes.values(), default=0))
-                lap.losses = [self.observer.device.read_later(loss) for loss in lap.losses]
+                stats.losses = [self.observer.device.read_later(loss) for loss in stats.losses]
             else:
-                recording.has_lost_a_step, lap.losses = True, []
+                recording.has_lost_a_step, stats.losses = True, []
                 if error is not None and is_out_of_memory(error):
                     self._explain(error, note_on_recorded(error, recorder, self.observer.device))
-            lap.counts_as, has_more = "profiler", schedule.next_recorded < math.inf
+            stats.counts_as, has_more = "profiler", schedule.next_recorded < math.inf
             if not self.records_step:
-                recording.close_window(lap.step if error is None else None)
+                recording.close_window(stats.step if error is None else None)
                 if error is None:
                     recording.settle_cupti(is_last=not has_more and not schedule.seeks_update)
             if has_more:

@@ -29,7 +29,7 @@ class Trial(Protocol):
     def begin(self, run: RunInfo) -> RunInfo:
         """Gives the run as the trial cuts it short."""
 
-    def add(self, lap: StepStats) -> None: ...
+    def add(self, stats: StepStats) -> None: ...
 
     def end(self, history: RunHistory, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
         """It ends the program, unless there was no step."""

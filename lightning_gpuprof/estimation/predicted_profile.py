@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.observer import LoopListener, LoopObserver, is_recording
 from lightning_gpuprof.capture.step.model_map import ModelMap
 from lightning_gpuprof.capture.step.recorder import StepFacts, StepRecorder
-from lightning_gpuprof.capture.timers.base import WeightGradients
+from lightning_gpuprof.capture.timers.base import FindTensors, WeightGradients
 from lightning_gpuprof.capture.timers.kernels import KinetoTimer
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator
@@ -114,7 +114,7 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> RecordedEstimate:
             update = fake_step.run_update(passes)
         if recorder.error is not None:
             raise recorder.error
-        holdings = recorder.holdings(fake_step.optimizers)
+        holdings = recorder.known_tensors(fake_step.optimizers)
         model = layers.describe(fake_step.optimizers, recorder.backward.grad_bytes)
         if fake_step.packed or request.parallelism.shards > 1:
             _set_stored_sizes(model, layers, fake_step, passes)
@@ -157,7 +157,7 @@ class _PredictingTimer(KinetoTimer):
     def predict(self, job: PredictedJob, holdings: list[KnownTensors]) -> None:
         self._traces = _traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step:
+    def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step:
         trace = next(self._traces)
         trace.weight_gradients = weight_gradients
         (step,), _ = reduce_trace(trace, host_time=self._request.gpu is None)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from lightning_gpuprof.analysis.totals.history import CycleLosses
 from lightning_gpuprof.capture.device import device_of
 from lightning_gpuprof.capture.faults import warn_stopped
 from lightning_gpuprof.capture.observer import call_in_phase
@@ -147,7 +146,10 @@ def _tell_loss(session: Session, train: Callable[..., Any], trainer: Any, /, *ar
     """What the Trainer logs is the sum over an update cycle."""
     loss = train(trainer, *args, **kwargs)
     batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
-    session.note_loss(loss, factor=CycleLosses.SHARE if _weights_batches(trainer, args, kwargs) else batches)
+    if _weights_batches(trainer, args, kwargs):
+        session.note_loss(loss, is_share=True)
+    else:
+        session.note_loss(loss, factor=batches)
     return loss
 
 

@@ -142,7 +142,7 @@ def test_without_a_map_a_region_is_one_row_and_a_note_says_how_to_get_more(cause
     elif cause == "no map":
         monkeypatch.setattr(compilation, "build_map", fail)
     elif cause == "no twin":
-        monkeypatch.setattr(wrapper_code, "Twin", fail)
+        monkeypatch.setattr(wrapper_code, "InstrumentedWrapper", fail)
     with graph_caches_off() if cause == "no map" else contextlib.nullcontext():
         summary = profiled(model, LOSS, compiled)
     assert flops_by_layer(summary) == ONE_ROW

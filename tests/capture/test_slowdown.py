@@ -35,9 +35,9 @@ def outcome(time_ms, *, wait_ms=lambda step: 0, accumulation=1, prefetching=INLI
             if step == window.start:
                 history.catch_up()
             has_cupti, now_ns = step >= window.start, now_ns + round(time_ms(step) * MS)
-            lap = StepStats(step=step, wait_ns=wait_ms(step) * MS, batches=[(prefetching, 1)])
-            lap.counts_as, lap.updated = "profiler" if step in window else "steps", (step + 1) % accumulation == 0
-            history.add_step(lap)
+            stats = StepStats(step=step, wait_ns=wait_ms(step) * MS, batches=[(prefetching, 1)])
+            stats.counts_as, stats.updated = "profiler" if step in window else "steps", (step + 1) % accumulation == 0
+            history.add_step(stats)
         history.finish(may_wait=True)
     workers, watch = prefetching.workers, history.slowdown
     progress = Progress(False, workers=workers, slowdown=watch.found(workers))

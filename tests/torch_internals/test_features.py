@@ -34,14 +34,20 @@ JOBS = {
     "loaders.FETCHES": [WORKER, UNEDITED],
     "module_calls.CHECKPOINTS": [UNEDITED],
     "module_parts.CHILDREN": [EAGER, UNEDITED],
-    **{module: [COMPILED] for module in ("compiled_code", "dynamo", "dynamo_log", "graph_breaks")},
-    **{
-        name: [TWO_RANKS] for name in ("distributed", "host_collectives", "collective_sizes", "kineto.CHOICE_OF_RANGES")
-    },
+    "compiled_code": [COMPILED],
+    "dynamo": [COMPILED],
+    "distributed": [TWO_RANKS],
+    "kineto.CHOICE_OF_RANGES": [TWO_RANKS],
     "compilation": [INDUCTOR],
     "fake": [ESTIMATE],
 }
-ON_A_GPU = ("allocations", "cuda", "cuda_graphs", "sync_calls")
+ON_A_GPU = (
+    "kineto.EVENT_TREE",
+    "cuda.EMPTY_KERNELS",
+    "cuda.PEAK_RESETS",
+    "wrapper_code.CAPTURES",
+    "sync_calls.SYNC_REPORTS",
+)
 # We once used these, and now get the same through public calls.
 DONE_WITHOUT = {
     "_global_forward_hooks": [EAGER, UNEDITED],
@@ -68,7 +74,7 @@ def jobs_of(label):
     return JOBS.get(label) or JOBS.get(label.partition(".")[0], [EAGER])
 
 
-ON_THE_HOST = {label: feature for label, feature in FEATURES.items() if label.partition(".")[0] not in ON_A_GPU}
+ON_THE_HOST = {label: feature for label, feature in FEATURES.items() if label not in ON_A_GPU}
 RENAMED = dict(DONE_WITHOUT)
 for label, feature in ON_THE_HOST.items():
     for name in names_of(feature):
@@ -160,7 +166,7 @@ def private_names_in(path):
 NOT_OF_TORCH = {"self", "cls", "sys", "aten", "_aten"}  # an operator that torch lacks is listed as uncounted
 OF_CUDA_PYTHON_OR_OURS = ("_v2", "_filters_mutated", "_lightning_gpuprof")
 NEWER_OPERATORS = {"_fused_rms_norm_backward"}
-OF_OTHER_LIBRARIES = {"deepspeed.py", "hugging_face.py", "launchers.py", "loop_owners.py", "trainers.py"}
+OF_OTHER_LIBRARIES = {"deepspeed.py", "launchers.py", "trainers.py"}
 
 
 def test_every_private_name_is_declared():

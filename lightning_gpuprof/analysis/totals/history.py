@@ -18,8 +18,6 @@ _PARTS_OF_A_STEP = ("steps", "data")
 class CycleLosses:
     """Adds the steps' losses to their periods during the run, with what only their update cycles tell of them."""
 
-    SHARE = 0  # in place of a loss's factor, this says that only the sum over its update cycle is a loss
-
     def __init__(self) -> None:
         self._steps = self._last_cycle = 0  # the former since the last update
         self._cycle_lengths: set[int] = set()

@@ -36,7 +36,7 @@ class BackwardWatch:
     """
 
     def __init__(
-        self, model: ModelMap, ranges: StepRanges, guard: Callable[..., Any], holdings: StepBlocks, timer: Timer
+        self, model: ModelMap, ranges: StepRanges, guard: Callable[..., Any], blocks: StepBlocks, timer: Timer
     ) -> None:
         live_ranges = timer.needs_backward_ranges or tool_is_listening()
         self.depth = 0
@@ -45,8 +45,8 @@ class BackwardWatch:
         self.weight_gradients: WeightGradients = {}
         self.live_ranges = BackwardRanges(ranges.stack, guard) if live_ranges else None
         self._model, self._ranges, self._guard = model, ranges, guard
-        self._holdings, self._timer = holdings, timer
-        self._saved = SavedTensors(holdings.locate) if autograd.can_read_saved() else None
+        self._blocks, self._timer = blocks, timer
+        self._saved = SavedTensors(blocks.locate) if autograd.can_read_saved() else None
         self._walker = autograd_graph.GraphWalker()
         self._own_storages: set[int] | None = None
         self._hooks_of_the_step = contextlib.ExitStack()
@@ -93,7 +93,7 @@ class BackwardWatch:
         walk = self._walker.whole(roots) if accumulates else self._walker.new_part(roots, keeps_graph)
         self._read_nodes(walk.nodes, node_hooks if accumulates else self._hooks_of_the_step)
         if self._saved is not None:
-            self._holdings.before_backward()
+            self._blocks.before_backward()
             if accumulates or self._own_storages is None:
                 self._own_storages = storages_of(self._model.current_tensors())
             self._saved.read(walk, self._own_storages)
@@ -115,7 +115,7 @@ class BackwardWatch:
     def _read_gradients(self) -> None:
         owned = self._model.owned_parameters()
         if not self.is_repeat:
-            self._holdings.after_backward(owned)
+            self._blocks.after_backward(owned)
         parameters = [parameter for _, parameter in owned]
         for parameter in parameters:
             if (grad := parameter.grad) is not None:

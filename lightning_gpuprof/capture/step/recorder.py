@@ -47,6 +47,7 @@ class StepFacts:
     fetched_batches: int | None = None
     marked_phases: tuple[str, ...] = ()  # those that took no time if they have no range
     worker_time: WorkerTime | None = None
+    optimizers: Sequence[Any] = ()  # all that the run is known to have
 
 
 class StepRecorder:
@@ -79,8 +80,8 @@ class StepRecorder:
         self.first_calls = first_calls or FirstCalls()
         self._timer, self._memory_limit = timer, memory_limit
         self._ranges = StepRanges(timer, infer_forward)
-        self._holdings = StepBlocks(model, timer)
-        self.backward = BackwardWatch(model, self._ranges, self.guard, self._holdings, timer)
+        self._blocks = StepBlocks(model, timer)
+        self.backward = BackwardWatch(model, self._ranges, self.guard, self._blocks, timer)
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
         self._other_threads = OtherThreads()
         self._has_compiled = self._has_looked_again = self._timer_runs = self._is_running = False
@@ -124,7 +125,7 @@ class StepRecorder:
             self.error = error
 
     def start_timer(self, kind_of_step: KindOfStep | None = None) -> None:
-        self._holdings.before_step(self.model)
+        self._blocks.before_step(self.model)
         self._timer_runs = True  # first, so that `stop` ends a timer that fails halfway
         self._timer.start(self.step, kind_of_step)
 
@@ -236,7 +237,7 @@ class StepRecorder:
     def note_start(self, optimizers: Sequence[Any]) -> None:
         """Before a step that may outlast the model or an optimizer, and must then go by what they were."""
         self._at_start = self.model.describe(optimizers, {})
-        self._holdings.note_state(optimizers, STEP_START)
+        self._blocks.note_state(optimizers, STEP_START)
 
     @property
     def stepped_optimizers(self) -> list[Any]:
@@ -248,11 +249,11 @@ class StepRecorder:
         """Whether the script has let go of a module or an optimizer since the step began."""
         return not self.model.is_whole or len(self.stepped_optimizers) < len(self.optimizers)
 
-    def holdings(self, optimizers: Iterable[Any]) -> list[KnownTensors]:
+    def known_tensors(self, optimizers: Iterable[Any]) -> list[KnownTensors]:
         """After the step: which of the device's blocks are the model's."""
         if self._at_start is None or not self.has_lost_state:
-            self._holdings.note_state(optimizers)
-        return self._holdings.finish(self.backward.saved_blocks)
+            self._blocks.note_state(optimizers)
+        return self._blocks.finish(self.backward.saved_blocks)
 
     def describe_model(self, optimizers: Iterable[Any]) -> Model:
         """After the step."""
@@ -266,7 +267,7 @@ class StepRecorder:
 
     def reduce(self, facts: StepFacts) -> Step | None:
         """The stopped step's record: what the timer measured, if it could, with what the hooks and the loop know."""
-        measured = self._timer.reduce(self.backward.weight_gradients)
+        measured = self._timer.reduce(self.backward.weight_gradients, lambda: self.known_tensors(facts.optimizers))
         if measured is None:
             return None
         workers, saved_bytes = facts.worker_time, self.backward.saved_bytes(self.graphs.saved_for)

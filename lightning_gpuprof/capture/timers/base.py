@@ -14,6 +14,7 @@ from lightning_gpuprof.schema.records import Note, Step
 
 KindOfStep = Callable[[], Hashable | None]  # asked as the model is first called; None if it may repeat no other step
 WeightGradients = dict[tuple[Hashable, int], tuple[int, int]]  # see `Trace.weight_gradients`
+FindTensors = Callable[[], list[KnownTensors]]  # says which blocks of memory are the model's; slow, so called on demand
 
 
 class Timer(ABC):
@@ -21,14 +22,13 @@ class Timer(ABC):
 
     Attributes:
         notes: For the report, such as why this timer was chosen.
-        read_holdings: For a timer that `sees_allocations`: tells what the stopped step's blocks hold. It keeps the
-            optimizers alive, so `reduce` lets go of it.
+        needs_backward_ranges: Whether each layer's backward must open a range, as the timer sees no autograd nodes.
+        sees_allocations: Whether its traces hold the device's allocations.
     """
 
     name: str
     needs_backward_ranges = False
     sees_allocations = False
-    read_holdings: Callable[[], list[KnownTensors]] = list
     notes: tuple[Note, ...] = ()
 
     @abstractmethod
@@ -47,7 +47,7 @@ class Timer(ABC):
         """End the step, also after an error. Everything that `start` took is released."""
 
     @abstractmethod
-    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
+    def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
         """The stopped step; None for a light one that did not repeat the earlier one. Its raw events are dropped."""
 
     def forget_steps(self) -> None:  # noqa: B027

@@ -42,7 +42,7 @@ class DeviceMemory:
         gpu = self._device.gpus.get(tensor.device.index)
         return None if gpu is None else gpu.locate(tensor)
 
-    def add_to(self, trace: Trace, result: Any, read_holdings: Callable[[], list[KnownTensors]]) -> None:
+    def add_to(self, trace: Trace, result: Any, find_tensors: Callable[[], list[KnownTensors]]) -> None:
         """`result` is the stopped session's. The trace has its `explained_bytes` already."""
         allocation = Kind.ALLOCATION
         spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
@@ -55,7 +55,7 @@ class DeviceMemory:
         # Reading addresses takes a second walk through all events, so only a step that may go higher gets them.
         may_go_higher = highest > trace.explained_bytes or bool(segments) or len(gpus) > 1
         if may_go_higher:
-            trace.holdings, blocks = read_holdings(), allocated_blocks(result, {span.start for span in spans})
+            trace.holdings, blocks = find_tensors(), allocated_blocks(result, {span.start for span in spans})
             for span in spans:
                 gpu = _gpu_of(span)
                 span.block = block = blocks.get((span.start, span.number, gpu)) or Block(gpu=gpu)

@@ -14,7 +14,7 @@ from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import DeviceInterface, profiler_records_kernels
 from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.capture.step.ranges import RangeMark
-from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
+from lightning_gpuprof.capture.timers.base import FindTensors, KindOfStep, Timer, WeightGradients
 from lightning_gpuprof.capture.timers.device_memory import DeviceMemory, ExplainedPeak
 from lightning_gpuprof.capture.timers.light_steps import LightSteps
 from lightning_gpuprof.capture.timers.live_trace import TraceReader
@@ -147,22 +147,21 @@ class KinetoTimer(Timer):
             finally:
                 self._session.stop()
 
-    def take_trace(self) -> Trace:
+    def take_trace(self, find_tensors: FindTensors = list) -> Trace:
         """The stopped step's events."""
         result, self._session.result = self._session.result, None
         trace = self._reader.read(result.events())
-        read_holdings, self.read_holdings = self.read_holdings, list
         trace.callers, self._sampler = [] if self._sampler is None else self._sampler.stop(), None
         trace.explained_bytes = sys.maxsize if self._steps.has_light_backward else self._peak.total_bytes
         if self._memory is not None:
-            self._memory.add_to(trace, result, read_holdings)
+            self._memory.add_to(trace, result, find_tensors)
         return trace
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return None if self._memory is None else self._memory.locate(tensor)
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
-        trace = self.take_trace()
+    def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
+        trace = self.take_trace(find_tensors)
         trace.weight_gradients = weight_gradients
         trace.tf32 = self._device.tf32_allowed()
         if not self._kernels:

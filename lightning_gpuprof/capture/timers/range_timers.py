@@ -15,7 +15,7 @@ from lightning_gpuprof.analysis.attribution.steps import joined, reduce_trace, w
 from lightning_gpuprof.capture.device import DeviceInterface, has_nvtx
 from lightning_gpuprof.capture.step import ranges
 from lightning_gpuprof.capture.step.ranges import RangeMark
-from lightning_gpuprof.capture.timers.base import KindOfStep, Timer, WeightGradients
+from lightning_gpuprof.capture.timers.base import FindTensors, KindOfStep, Timer, WeightGradients
 from lightning_gpuprof.capture.timers.kernels import FlopCounter
 from lightning_gpuprof.errors import warn
 from lightning_gpuprof.formats import nvtx_names
@@ -89,7 +89,7 @@ class RangeTimer(Timer):
     def stop(self) -> None:
         self._counter.stop()
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
+    def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
         trace, self._trace = self._trace, Trace(marked=True)
         for spans in trace.threads.values():
             for span in spans:
@@ -98,7 +98,7 @@ class RangeTimer(Timer):
         step = self._as_measured(step)
         if not self._counting:
             return with_unknown_flops(step)
-        counts = self._counter.reduce(weight_gradients)
+        counts = self._counter.reduce(weight_gradients, find_tensors)
         return counts and joined(step, counts=counts, times=step)
 
 
@@ -134,7 +134,7 @@ class EventTimer(RangeTimer):
                 self._edges.append(_RecordedEvent(now, threading.get_ident(), timestamp))
         return now
 
-    def reduce(self, weight_gradients: WeightGradients) -> Step | None:
+    def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
         """The time from each edge to the next becomes a piece of work, launched right after the first of the two."""
         edges, self._edges = self._edges, []
         self._device.wait_for(edges[-1].timestamp)
@@ -146,7 +146,7 @@ class EventTimer(RangeTimer):
             start = end
         self._elapsed_ns = start
         self._spare += [edge.timestamp for edge in edges]
-        return super().reduce(weight_gradients)
+        return super().reduce(weight_gradients, find_tensors)
 
     def _as_measured(self, step: Step) -> Step:
         return structs.replace(

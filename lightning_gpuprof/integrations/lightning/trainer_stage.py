@@ -124,7 +124,7 @@ class TrainerStage:
         self._end_step()
         if self._in_batch:  # a -1 from on_train_batch_start skips the batch's end
             self._in_batch = False
-            session.observer.lap.has_failed = True
+            session.observer.stats.has_failed = True
             session.end_step()
         elif session.in_step:  # the loader had run out
             session.drop_step("other")

@@ -178,7 +178,7 @@ class ScriptSession(Session):
         return True
 
     def _follow_call(self, frame: FrameType) -> None:
-        if not self.observer.lap.passes and len(self._batch) < _MOST_TENSORS:
+        if not self.observer.stats.passes and len(self._batch) < _MOST_TENSORS:
             self._batch += map(weakref.ref, first_tensors(module_calls.inputs_in(frame)[0]))
         if self.recorder is not None and self._include_models():
             self._models.fix_names()
@@ -211,7 +211,7 @@ class ScriptSession(Session):
             self._history.loads.counts_rows = False  # each pass may have had a batch of its own
         else:
             self._drops_passes = not finder.has_trained  # one that does so from the start may mean it
-            self.observer.lap.has_failed = finder.has_trained
+            self.observer.stats.has_failed = finder.has_trained
 
     def backward_ended(self) -> None:
         if not self._is_routine(_BACKWARD) and self._is_for_the_finder():
@@ -254,13 +254,13 @@ class ScriptSession(Session):
     def step_ended(self, is_broken: bool) -> None:
         if self.in_step and not self._routine.is_replaying:
             self._has_dropped_a_graph |= is_broken
-            self.observer.lap.has_failed |= is_broken
-            self.observer.marks_work &= not self.observer.lap.batches
+            self.observer.stats.has_failed |= is_broken
+            self.observer.marks_work &= not self.observer.stats.batches
             self.end_step()
 
     def step_paused(self) -> None:
         if self.in_step:
-            self.observer.lap.wait_ns = None if self.observer.marks_work else self.observer.lap.wait_ns
+            self.observer.stats.wait_ns = None if self.observer.marks_work else self.observer.stats.wait_ns
             self.end_step(is_certain=False)
             self.activity = "other"
 
@@ -274,7 +274,7 @@ class ScriptSession(Session):
         if not self._here.finder.has_backward:  # else the step may still go on
             self._here.sightings.clear()
         if not self.is_running:
-            self.observer.lap = StepStats()
+            self.observer.stats = StepStats()
         self.drop_step(activity)
 
     def is_given_the_batch(self, if_new: bool) -> bool:
@@ -340,7 +340,7 @@ class ScriptSession(Session):
             on_trend=functools.partial(final_report.log_trend, self._loggers),
             conclude=self.conclude,
         )
-        self._finder, self.observer.marks_work = here.finder, not self.observer.lap.batches
+        self._finder, self.observer.marks_work = here.finder, not self.observer.stats.batches
         self.start(run, under_way=under_way)
         self.begin_step()
 
@@ -357,8 +357,8 @@ class ScriptSession(Session):
         if finder.is_past_backward:
             self.step_paused()
             self.recording.unsaved += [_OPEN_ENDED] if was_recording else []
-        if finder.has_backward and (lap := self._history.last_lap) is not None and lap.counts_as == "steps":
-            lap.counts_as = "other"
+        if finder.has_backward and (last := self._history.last_step) is not None and last.counts_as == "steps":
+            last.counts_as = "other"
         if not self.in_step:
             self.activity = "other"
 
