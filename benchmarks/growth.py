@@ -1,4 +1,7 @@
-"""What ten times as much of something costs: CPU time and memory that one profiled step and its reports add."""
+"""What ten times as much of something costs: CPU time and memory that one profiled step and its reports add.
+
+Each size has a process of its own, in each of several rounds.
+"""
 
 import functools
 import gc

@@ -1,4 +1,33 @@
-"""What the selected steps cost a training run, beside bare Kineto and Lightning's PyTorchProfiler, in CPU time."""
+"""What the selected steps cost a training run, beside bare Kineto and Lightning's PyTorchProfiler, in CPU time.
+
+PyTorchProfiler records shapes and FLOPs, and leaves a trace and a table. Our time includes the reports. Bare Kineto,
+the recorder inside torch.profiler, adds 0.07 to 0.11 of what PyTorchProfiler does before any event is read.
+
+This is where our time goes, in milliseconds of CPU time, by timers around each part. The first four columns are from
+the simulated GPU, for a full and for a light step. On the CPU, and with varying lengths, every step is a full one.
+
+                                                      ResNet-50    16-layer Llama    4-layer Llama
+    Part of a step                                  full  light       full  light           on CPU
+    Inside the step: hooks, recording, the graph      32     12         88     29               15
+    Kineto: stopping, listing and freeing events      32     11        147     44               27
+    Reading the events                                13      4         48     18                7
+    The allocations' addresses, and their contents    14      1         50      2
+    Attribution, timelines and the peak               31     10        104     39               14
+    Set-up, and describing the model                  15      6         30     12                6
+    Once in a run: probes and reports                 55               123                      41
+
+For ResNet-50, one full step and the reports alone use up the target for three steps. The rest has no single hot spot.
+
+A light step records kernels and allocations. These are Kineto's costs of each choice, on the simulated GPU:
+
+    A step records                                  ResNet-50   Llama
+    operators, shapes, kernels and allocations          33 ms  141 ms
+    the same, without CUPTI's links to operators        32 ms  141 ms
+    kernels and allocations                              9 ms   39 ms
+    kernels alone                                        6 ms   30 ms
+
+Kernels alone would have to be chosen before the batch is known, and would give the step no peak of its own.
+"""
 
 import gc
 import operator

@@ -1,4 +1,9 @@
-"""What a whole plan costs, and whether its short cuts change its rows. Each round has a process of its own."""
+"""What a whole plan costs, and whether its short cuts change its rows. Each round has a process of its own.
+
+The time is the process's CPU time, with building the model and without imports. A plan traces five of a run of equal
+blocks, at a few batch sizes, and derives the rest. Where blocks alternate, as Gemma's do between two kinds of
+attention, it traces them all.
+"""
 
 import json
 import resource

@@ -1,4 +1,7 @@
-"""`estimate` against real runs on this machine's GPU, in bfloat16: memory, the step time and each layer's time."""
+"""`estimate` against real runs on this machine's GPU, in bfloat16: memory, the step time and each layer's time.
+
+Nothing was fitted to these runs. They last seconds and repeat one input, so they say little of the power limit.
+"""
 
 import gc
 import tempfile

@@ -1,4 +1,7 @@
-"""Reading traces: beside json.load and HolisticTraceAnalysis, and as they grow."""
+"""Reading traces: beside json.load and HolisticTraceAnalysis, and as they grow.
+
+Each variant has a fresh process, and its imports are left out. The larger inputs repeat the trace 10 and 30 times.
+"""
 
 import gzip
 import json

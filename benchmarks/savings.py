@@ -1,4 +1,9 @@
-"""For each planted mistake: what its finding says that the fix can save, beside what the fix gained."""
+"""For each planted mistake: what its finding says that the fix can save, beside what the fix gained.
+
+Each run takes turns with the run after the advised fix, and the gain is the difference of their median step times.
+On the simulated GPU, fused attention takes 50 us at any size, so that fix gains too much. The compiled block uses the
+``eager`` back end and recompiles only before the timed steps, so the two fixes of compiled code gain nothing.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""Whether CUPTI's teardown is safe on a real GPU. It must pass before `torch_internals/kineto.py` lists a case."""
+"""Whether CUPTI's teardown is safe on a real GPU. It must pass before `torch_internals/kineto.py` lists a case.
+
+Each process trains three times with TEARDOWN_CUPTI=1, loader workers and pinned memory. Half of the processes have a
+thread of their own that calls CUDA, and half go on to replay a CUDA graph under torch's profiler.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,13 @@
-"""What a trial costs beyond its script, and whether the verdicts of ``tune`` hold against a stopwatch."""
+"""What a trial costs beyond its script, and whether the verdicts of ``tune`` hold against a stopwatch.
+
+A trial of 100 steps of about 5 ms is compared with the same script by itself, which exits at once after those steps.
+Its cost is the share of its wall time beyond that, and moves by about four points from run to run. Much of it is
+importing this package. It is net of the 0.1 to 0.5 s that a trial saves by putting off Python's full garbage
+collections until training begins.
+
+``tune`` errs low by a few percent on steps this short: it times each one, and counts the start of the workers, which
+the stopwatch leaves out. The well-tuned script is a hard case on a shared machine, where its noise is 18% to 46%.
+"""
 
 import re
 import subprocess

@@ -5,6 +5,10 @@
 The variants of a job train side by side, each in a process of its own, and take turns of a few steps on one core. So
 a machine whose speed drifts slows them alike. A process can be a little slower than its twin for its whole life, so
 each round starts new ones, and the uncertainty comes from the differences between the rounds.
+
+A step's cost is several times that of the same Python in a tight loop, as code that runs once a step finds the
+processor's caches cold. A GPU adds an event and a copy of the loss. A model that is called twice in a pass also pays
+a hook for each layer of the first call.
 """
 
 import argparse

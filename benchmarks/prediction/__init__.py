@@ -1,4 +1,19 @@
-"""How far predictions are off, on rows that no constant was fitted to."""
+"""How far predictions are off, on rows that no constant was fitted to.
+
+Each model is rebuilt on the meta device with today's libraries. Each set of runs is also scored without its GPU's own
+efficiencies. That is how most of the device table is predicted: a GPU that nobody measured takes the median of those
+most like it. The step time's mean error is then 8.1% for peft's runs, 12% for timm's and 18% for NeuSight's.
+
+The largest errors of single rows:
+
+- HRA on the L40S, among the fitted rows, -94%. Unexplained: the rebuilt step has far less work than its time implies.
+- ``tresnet_xl_448`` with channels last is unexplained. Most of its predicted time is in ``convolution_backward``,
+  which is also where ``vgg13`` is off.
+- C3A on the L40S, +25%, in FFTs, which have only one constant.
+- BERT at batch 2 on the L4, +26%, in float32 matmuls.
+- The peak of QLoRA without checkpointing, -18%. Probably attention: torch 2.6 ran grouped queries in float32 unfused,
+  and 2.14 fuses them.
+"""
 
 import json
 import os

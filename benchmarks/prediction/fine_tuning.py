@@ -1,6 +1,23 @@
 """Peak memory against IBM's fine-tuning runs on one and two A100s, from foundation-model-stack/fms-acceleration.
 
 The runs used transformers 4.48 and FSDP 1. Where those held other tensors than today's releases do, so do these models.
+
+They are full fine-tuning, LoRA and QLoRA of Santacoder, Mistral-7B, Mixtral-8x7B and Llama-2-70B, with checkpointing.
+The differences were found by studying the same rows, so this is no blind test, although no constant is fitted:
+
+- The loss copied the logits to shift them, which takes 14 bytes for each logit, not 12.
+- Under reentrant checkpointing, FSDP 1 kept each frozen block's input and its gradient to the end of backward. That
+  doubles the checkpoints, to 10.7 GB for the 70B model. It still does so in torch 2.14.
+- TRL left a quantized model's norms in float32 in the baseline runs on one GPU, so the checkpoints are in float32.
+- Mixtral's experts were linear layers, which bitsandbytes quantized.
+- Santacoder kept its keys and values and took its loss in bfloat16, and accelerate converted outputs to float32.
+
+Without these, Mistral-7B is predicted too low: LoRA by 4% on one GPU and 9% on two, and QLoRA by 7% and 12%. Full
+fine-tuning peaks in the optimizer, and is within 0.1% either way.
+
+The one run that ran out of memory but is predicted to fit is QLoRA of Llama-2-70B at batch 4 on two GPUs. It is so
+near the limit that fragmentation decides, and FSDP 1 allocates in another order than ``fully_shard``. LoRA on two GPUs
+is 3% to 5% too high, by the size of one gathered block: probably FSDP 1 prefetched none.
 """
 
 import contextlib

@@ -3,6 +3,9 @@
 First to every other row of the operator tables. Then, with those constants fixed, the kinds of kernel that no table
 covers to every other whole step of peft's and timm's. Each constant is drawn weakly towards its starting value, so one
 that the data says nothing of stays there.
+
+It fits 33 constants, and up to four efficiencies for each measured GPU. The host's 10 us for each operator and a
+kernel's least 2 us are assumed. No row tells the speed of memory-efficient attention or of quantized layers.
 """
 
 from collections import Counter

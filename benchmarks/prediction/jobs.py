@@ -1,4 +1,30 @@
-"""How far the step times of jobs on several GPUs are off, each beside a model with no communication."""
+"""How far the step times of jobs on several GPUs are off, each beside a model with no communication.
+
+No constant is fitted to a job, and the host's time for ``fully_shard`` is timed on the simulated GPU. Two are assumed:
+
+- A collective on NVLink takes a fifth of the SMs while it runs, and 3% on PCIe.
+- A GPU of 700 TFLOP/s or more meets its power limit where its passes ask for over 0.33 of the peak. That is the load of
+  the Llama in ``predicted_runs``, which was not slowed. Without the limit, LLM Foundry's H100 runs come out about 30%
+  too fast. The rule was chosen with those runs and the other H100 jobs in view.
+
+Under FSDP in one node, the mean errors by source are 9.7% for LLM Foundry's MPT (33 rows; 5.5% for the 22 of up to
+2,048 tokens), 11% for fms-acceleration (12), 10% for fsdp_qlora's Llama-2-70B (4) and 14% for torchtitan's Llama-3-8B
+(1). The largest errors follow. Their causes are inferred, since no source has a trace.
+
+- MPT at 8,192 tokens, -11% to -26%: its Triton attention is slower than torch's. torchtitan's A100 runs, which use
+  torch's, are within 4%. Without these 11 rows, the mean error under FSDP in one node is 8.0%.
+- QLoRA on two GPUs, -16% and -49% for Santacoder and -9.5% for Mistral: FSDP 1 made a unit of each adapter, which
+  costs the host time.
+- fsdp_qlora on RTX 3090s and A5000s at small batches, to -82%: a slow host, and those units again. The runs'
+  communication adds to their compute, where we overlap it.
+- fsdp_qlora on RTX 6000 Ada cards, -51%, and on H100s, -23%: unexplained.
+- MPT-70B, and MPT-13B on 8 GPUs, on A100s with 40 GB, to -29%: memory is nearly full, so the allocator retries.
+- torchtitan's H100s, -14% and -17%: they are limited to 500 W.
+- The rate of the Ultra-Scale Playbook's 1B model on 64 GPUs at batch 2, +115%, and of MPT-1B on 32, +24%: outliers
+  beside their neighbours. Without them, the mean error of the jobs whose rate falls by 15% or more is 13%.
+- The rate of that 1B model under ZeRO-1 on 256 GPUs, +28%: that cluster's all-gather reaches under half of its
+  all-reduce's rate, and its fused kernels shorten compute.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator

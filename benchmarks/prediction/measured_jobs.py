@@ -1,4 +1,8 @@
-"""Language models that others trained on several GPUs, each rebuilt with transformers and peft."""
+"""Language models that others trained on several GPUs, each rebuilt with transformers and peft.
+
+LLM Foundry's rows are a sample of seven models at three lengths. Runs that are compiled or offloaded are left out, as
+are fsdp_qlora's Yi and fms-acceleration's second set of QLoRA runs.
+"""
 
 import itertools
 import json

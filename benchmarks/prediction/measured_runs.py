@@ -1,4 +1,11 @@
-"""Training runs that others measured on real GPUs, each with the model and the step that it ran."""
+"""Training runs that others measured on real GPUs, each with the model and the step that it ran.
+
+peft's reserved memory is taken without the 0.48 GB of data that its benchmark keeps on the GPU. The QLoRA steps are in
+float32 and hold their logits during backward, as their recorded memory shows.
+
+Left out are four of peft's methods that cannot be set up without weights, timm's models that have since changed, and
+NeuSight's A100 and AMD rows, whose times include much ``cudaMalloc``.
+"""
 
 import csv
 import dataclasses

@@ -1,4 +1,11 @@
-"""Run on the simulated GPU: each case's predicted peak and largest batch against torch's own allocator, as JSON."""
+"""Run on the simulated GPU: each case's predicted peak and largest batch against torch's own allocator, as JSON.
+
+The largest batch must run in five scripts. They differ in how the weights come to the GPU, when they call
+``zero_grad``, whether they keep the last batch and loss, whether they clip, and in their 3 to 10 steps.
+
+A batch that is 12% larger should not fit the plain loop, but does in two cases. The ViT runs out of memory at 10% more
+once the batch is kept, and T5's replay fragments more than its real steps do.
+"""
 
 import json
 from math import ceil

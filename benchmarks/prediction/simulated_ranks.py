@@ -1,4 +1,12 @@
-"""Run on the simulated GPU: each case's error of the peak under DDP and both FSDPs, with accumulation, as JSON."""
+"""Run on the simulated GPU: each case's error of the peak under DDP and both FSDPs, with accumulation, as JSON.
+
+The ranks are in a fake process group. Nine of the 16 models train in mixed precision, and those that torch refuses to
+wrap are left out.
+
+An estimate follows ``fully_shard``, so the older ``FullyShardedDataParallel`` can differ. It keeps ResNet-18's
+BatchNorm in float32, so it peaks higher. A two-block Llama with a large tied head peaks lower by the size of one
+gathered block, and with that head untied it is predicted 14% too low. Frozen weights also make it differ.
+"""
 
 import json
 
