@@ -80,7 +80,7 @@ def render_plans(answer: Answer, question: Question, form: str, view: View) -> s
 
 
 def render_tuning(tuning: Tuning, form: str) -> str:
-    from lightning_gpuprof.reports.tuning.sections import tuning_document
+    from lightning_gpuprof.reports.tuning import tuning_document
 
     if form == "json":
         return to_json(tuning)

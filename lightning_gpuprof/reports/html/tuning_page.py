@@ -1,10 +1,10 @@
 """The page of a tuning: what ``templates/tuning.html`` is filled with."""
 
+from lightning_gpuprof.reports import tuning as verdict
 from lightning_gpuprof.reports.document import WithCode
 from lightning_gpuprof.reports.html.bars import Bar, stacked
 from lightning_gpuprof.reports.html.environment import render
-from lightning_gpuprof.reports.tuning import verdict
-from lightning_gpuprof.reports.tuning.sections import TrialRow, facts, not_tried, rows_of, trials_table
+from lightning_gpuprof.reports.tuning import TrialRow, facts, not_tried, rows_of, trials_table
 from lightning_gpuprof.schema.trial import Tuning
 
 _TUNED, _OTHER = "step", "other"  # CSS classes

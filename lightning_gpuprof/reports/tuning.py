@@ -1,5 +1,6 @@
-"""The sections of a tuning's report: the answer, the edits, every trial, what was not tried, and the notes."""
+"""What the report of ``tune`` says."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from lightning_gpuprof.reports.document import (
@@ -13,9 +14,62 @@ from lightning_gpuprof.reports.document import (
     without_empty,
 )
 from lightning_gpuprof.reports.run.findings import short_source
-from lightning_gpuprof.reports.tuning import verdict
 from lightning_gpuprof.schema.trial import TriedChange, Tuning
 from lightning_gpuprof.units import UNKNOWN, duration, percent, plural, scaled, seconds, times
+
+# MERGED
+# The answer of a tuning in words: what was gained, and the edits that give it.
+
+
+def kept_changes(tuning: Tuning) -> list[TriedChange]:
+    return [change for change in tuning.trials if change.verdict == "kept"]
+
+
+def sentence(tuning: Tuning) -> str:
+    kept = kept_changes(tuning)
+    if not kept:
+        return f"Nothing was kept: {_why_nothing(tuning)}."
+    subject = "One change gives" if len(kept) == 1 else f"{len(kept)} changes together give"
+    moves = []
+    if tuning.step_time_s is not None and tuning.tuned_step_time_s is not None:
+        moves.append(f"a step goes from {seconds(tuning.step_time_s)} to {seconds(tuning.tuned_step_time_s)}")
+    if tuning.peak_bytes is not None and tuning.tuned_peak_bytes is not None:
+        peak = "the peak memory" if tuning.gpu else "the peak of host memory"
+        before, after = scaled(tuning.peak_bytes, "B"), scaled(tuning.tuned_peak_bytes, "B")
+        moves.append(f"{peak} stays at {before}" if before == after else f"{peak} goes from {before} to {after}")
+    gain = f"{subject} a measured speed-up of {times(tuning.speedup)}{'' if tuning.gpu else ' on the CPU'}"
+    return f"{gain}: {', and '.join(moves)}." if moves else f"{gain}."
+
+
+def _why_nothing(tuning: Tuning) -> str:
+    if not tuning.trials:
+        return "no change was tried"
+    noise = "the noise" if tuning.noise is None else f"the noise of {percent(tuning.noise)}"
+    counts = Counter(change.verdict for change in tuning.trials)
+    if set(counts) == {"no-gain"}:
+        return f"no change beat {noise}"
+    outcomes = {"no-gain": f"did not beat {noise}", "changes-training": "altered the training", "failed": "failed"}
+    *others, last = (f"{count} {outcomes[verdict]}" for verdict, count in counts.items())
+    listed = f"{', '.join(others)} and {last}" if others else last
+    return f"of {plural(len(tuning.trials), 'change')} tried, {listed}"
+
+
+def gain(change: TriedChange) -> str:
+    """``1.85x as fast``. Empty where that is unknown."""
+    return "" if change.speedup is None else f"{times(change.speedup)} as fast"
+
+
+def one_off_cost(change: TriedChange) -> str:
+    """A sentence, or nothing for a change with no such cost."""
+    if change.one_off_s is None:
+        return ""
+    pays_back = "" if change.pays_back_at_step is None else f", and pays back at step {change.pays_back_at_step:,}"
+    return f"It costs {duration(change.one_off_s)} once{pays_back}."
+
+
+# MERGED
+# The sections of a tuning's report: the answer, the edits, every trial, what was not tried, and the notes.
+
 
 _AS_IT_IS, _ALL_KEPT = "script as it is", "all kept changes"
 
@@ -41,8 +95,8 @@ class TrialRow(NamedTuple):
 def tuning_document(tuning: Tuning) -> Document:
     return without_empty(
         [
-            Text([verdict.sentence(tuning)]),
-            _edits(verdict.kept_changes(tuning)),
+            Text([sentence(tuning)]),
+            _edits(kept_changes(tuning)),
             trials_table(tuning, f"Trials of {', '.join([tuning.name, *facts(tuning)])}"),
             Text(not_tried(tuning), "Not tried", bullets=True),
             Text(tuning.notes, "Notes", bullets=True),
@@ -56,18 +110,18 @@ def facts(tuning: Tuning) -> list[str]:
 
 
 def _edits(kept: list[TriedChange]) -> Text:
-    edits = [WithCode(f"{change.edit} {verdict.one_off_cost(change)}".strip()) for change in kept]
+    edits = [WithCode(f"{change.edit} {one_off_cost(change)}".strip()) for change in kept]
     return Text(list(map(_gain_and_place, kept)), "Edits to make", bullets=True, follow_ups=edits)
 
 
 def _gain_and_place(change: TriedChange) -> str:
     place = f"at {short_source(change.source)}" if change.source else ""
-    return ", ".join(filter(None, (change.id, verdict.gain(change), place))) + ":"
+    return ", ".join(filter(None, (change.id, gain(change), place))) + ":"
 
 
 def rows_of(tuning: Tuning) -> list[TrialRow]:
     rows = [TrialRow(_AS_IT_IS, 1, tuning.step_time_s, tuning.peak_bytes), *map(_row, tuning.trials)]
-    if verdict.kept_changes(tuning):
+    if kept_changes(tuning):
         rows.append(
             TrialRow(_ALL_KEPT, tuning.speedup, tuning.tuned_step_time_s, tuning.tuned_peak_bytes, is_tuned=True)
         )
@@ -118,7 +172,7 @@ def _footer(tuning: Tuning) -> str:
         f"Each trial ran {plural(tuning.steps, 'step')}.": True,
         f"The noise is {percent(tuning.noise)}: a change must gain more to be kept.": tuning.noise is not None,
         "Each change was measured alone, against the script as it is.": bool(tuning.trials),
-        "The last row is a measurement too, not the product of the others.": len(verdict.kept_changes(tuning)) > 1,
+        "The last row is a measurement too, not the product of the others.": len(kept_changes(tuning)) > 1,
         "Times are those of runs on the CPU.": not tuning.gpu,
         "A peak is the training process's host memory, without its loader's workers.": not tuning.gpu,
     }
