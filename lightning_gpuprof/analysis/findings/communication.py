@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from statistics import fmean
 
-from lightning_gpuprof.analysis.findings.evidence import NOISE_S, each_step
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, per_recorded_step
 from lightning_gpuprof.analysis.findings.idle_time import without_outlier
 from lightning_gpuprof.analysis.totals.job import RankLag
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
@@ -91,7 +91,7 @@ def _missing_no_sync(run: RankRun, passes: float, exposed_s: float) -> Finding:
 
 def _exposed_s(summary: Summary, run: RankRun, holdup: RankLag | None) -> tuple[float, float]:
     """In a recorded step, and in a usual one: accumulating steps may skip it. A first step also connects the ranks."""
-    exposed_s, cost = each_step(summary, summary.exposed_communication_s), summary.phases["communication"]
+    exposed_s, cost = per_recorded_step(summary, summary.exposed_communication_s), summary.phases["communication"]
     if not exposed_s or not cost.time_s or not cost.time_per_step_s:
         return 0.0, 0.0
     steps = run.tally.steps
@@ -104,14 +104,17 @@ def _exposed_s(summary: Summary, run: RankRun, holdup: RankLag | None) -> tuple[
 
 def _beside_compute_s(summary: Summary) -> float:
     """What an unprofiled step has beyond the GPU's own work. Profiling makes the ranks wait longer than that."""
-    busy_s, optimizer = each_step(summary, summary.device.busy_s), summary.phases["optimizer"]
-    exposed_s = each_step(summary, summary.exposed_communication_s) or 0
+    busy_s, optimizer = per_recorded_step(summary, summary.device.busy_s), summary.phases["optimizer"]
+    exposed_s = per_recorded_step(summary, summary.exposed_communication_s) or 0
     if not summary.step_time_s:
         return inf
     if not busy_s:  # on a CPU, profiling stretches the compute too
         return summary.step_time_s * min(1.0, exposed_s / (summary.profiled_step_time_s or inf))
     # Under accumulation, the recorded steps may hold more than their share of updates.
-    recorded_updates_s, usual_updates_s = each_step(summary, optimizer.time_s) or 0, optimizer.time_per_step_s or 0
+    recorded_updates_s, usual_updates_s = (
+        per_recorded_step(summary, optimizer.time_s) or 0,
+        optimizer.time_per_step_s or 0,
+    )
     compute_s = busy_s - exposed_s - recorded_updates_s + usual_updates_s
     return max(0.0, summary.step_time_s - compute_s)
 

@@ -11,7 +11,7 @@ NOISE_S = 1e-3  # of a step: less than this is not worth advice
 _OTHER_LINES = 3
 
 
-def each_step(summary: Summary, total: float | None) -> float | None:
+def per_recorded_step(summary: Summary, total: float | None) -> float | None:
     return None if total is None else total / len(summary.steps)
 
 
@@ -25,10 +25,12 @@ def busy_s(summary: Summary) -> float | None:
 def recorded_busy_s(summary: Summary) -> float | None:
     """The same in a recorded step, whose batch may be larger or smaller than usual."""
     if summary.device.busy_s is not None:
-        return each_step(summary, summary.device.busy_s)
+        return per_recorded_step(summary, summary.device.busy_s)
     if summary.device.gpu and measures_of(summary.timer).on_host:
         return None
-    return each_step(summary, sum(cost.time_s or 0 for phase, cost in summary.phases.items() if phase != "data"))
+    return per_recorded_step(
+        summary, sum(cost.time_s or 0 for phase, cost in summary.phases.items() if phase != "data")
+    )
 
 
 def step_s(summary: Summary) -> float | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, each_step
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, per_recorded_step
 from lightning_gpuprof.analysis.findings.idle_time import (
     IdleTime,
     PeriodicSlowness,
@@ -79,7 +79,7 @@ def _wait(wait_s: float, who: str, step_s: float, the_step: str) -> tuple[float,
 
 def _profiled_wait(summary: Summary, step_s: float) -> tuple[float, str] | None:
     """Where neither the unprofiled steps nor the GPU's gaps show the wait."""
-    wait_s, profiled_s = each_step(summary, summary.phases["data"].wall_s), summary.profiled_step_time_s
+    wait_s, profiled_s = per_recorded_step(summary, summary.phases["data"].wall_s), summary.profiled_step_time_s
     if not wait_s or not profiled_s or wait_s > 3 * step_s:  # a longer one is a loader starting up
         return None
     return _wait(wait_s, "the loop", profiled_s, f"a {seconds(profiled_s)} profiled step")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, each_step
+from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, per_recorded_step
 from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, caused_by, host_s, waited_s
 from lightning_gpuprof.analysis.findings.optimizer import can_be_fused
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
@@ -161,13 +161,13 @@ def waits_s(summary: Summary, run: RankRun, idle: IdleTime) -> float:
     # A step's last work is still queued while the host fetches, unless it has to wait for that work first.
     covered_s = 0 if idle.between_steps(_SYNCS, _count) else elsewhere_s
     left_queued_s = max(0.0, _queued_at_the_end_s(summary, run) - covered_s)
-    ours_s = (each_step(summary, run.tally.sum.phase_wall_ns.get("overhead", 0)) or 0) / 1e9
+    ours_s = (per_recorded_step(summary, run.tally.sum.phase_wall_ns.get("overhead", 0)) or 0) / 1e9
     extra_s = min(left_queued_s + ours_s, max(0.0, (busy_s(summary) or 0) - recorded_s))
     return max(0.0, min(recorded_s + extra_s, idle.step_s - elsewhere_s))
 
 
 def _queued_at_the_end_s(summary: Summary, run: RankRun) -> float:
-    host_step_s = (each_step(summary, run.tally.sum.wall_ns or 0) or 0) / 1e9
+    host_step_s = (per_recorded_step(summary, run.tally.sum.wall_ns or 0) or 0) / 1e9
     return max(0.0, (summary.profiled_step_time_s or 0) - host_step_s)
 
 
@@ -230,7 +230,7 @@ def copy_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Findi
     copies = [row for row in summary.copies if row.direction in ("to_device", "to_host")]
     if not copies or not idle.step_s or not sees_gaps(run):
         return
-    exposed_s = each_step(summary, sum(row.time_s - row.overlapped_s for row in copies)) or 0
+    exposed_s = per_recorded_step(summary, sum(row.time_s - row.overlapped_s for row in copies)) or 0
     lost_s = exposed_s + min(idle.total_s, idle.recurring(caused_by("copy")))
     if lost_s < max(NOISE_S, _COPY_SHARE * idle.step_s):
         return

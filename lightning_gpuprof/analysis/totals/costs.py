@@ -122,7 +122,7 @@ def steps_served(run: RankRun, phase: str) -> float:
     return len(run.tally.steps)
 
 
-def time_per_step_s(run: RankRun, phase: str) -> float | None:
+def phase_time_per_step_s(run: RankRun, phase: str) -> float | None:
     times = _time_per_step(run, phase)
     return None if times is None else times.mean
 

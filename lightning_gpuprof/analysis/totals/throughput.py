@@ -10,7 +10,7 @@ from math import dist, hypot, isclose
 from operator import attrgetter
 from statistics import fmean, linear_regression
 
-from lightning_gpuprof.analysis.totals.costs import CostCalculator, steps_served, time_per_step_s
+from lightning_gpuprof.analysis.totals.costs import CostCalculator, phase_time_per_step_s, steps_served
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, StepDigest, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, sum_cycles
 from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle, Load
@@ -167,7 +167,7 @@ class Throughput:
         busy_s = busy_ns / steps / 1e9
         for phase in ALL_PHASES:
             recorded_s = run.phase(phase).time_ns / steps / 1e9
-            usual_s = recorded_s * self.work_ratio() if phase in PASSES else time_per_step_s(run, phase) or 0
+            usual_s = recorded_s * self.work_ratio() if phase in PASSES else phase_time_per_step_s(run, phase) or 0
             if phase == "communication" and recorded_s:  # only the part that no compute hides keeps it busy
                 exposed_s = (run.tally.sum.exposed_communication_ns or 0) / steps / 1e9
                 recorded_s, usual_s = exposed_s, exposed_s * usual_s / recorded_s
