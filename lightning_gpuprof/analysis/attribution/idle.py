@@ -12,7 +12,7 @@ from lightning_gpuprof.analysis.attribution import intervals
 from lightning_gpuprof.analysis.attribution.intervals import Labelled
 from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.places import ACCUMULATION, OUTSIDE
-from lightning_gpuprof.analysis.attribution.sweep_state import NO_OPERATOR, LaunchedWork, StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import NO_OPERATOR, QueuedWork, StepAccumulator
 from lightning_gpuprof.analysis.attribution.syncs import Sync, name_sources
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, PROFILER, Caller, Idle, StallSite, summed_stalls
 from lightning_gpuprof.schema.trace import Kind, Span
@@ -33,7 +33,7 @@ class LongGaps:
     def __init__(self, layout: Layout, steps: Sequence[StepAccumulator], callers: Sequence[Labelled[Caller]]) -> None:
         self._layout, self._steps, self._callers = layout, steps, callers
 
-    def of_the_device(self, start: int, following: LaunchedWork | None) -> StallSite:
+    def of_the_device(self, start: int, following: QueuedWork | None) -> StallSite:
         """The work was queued, and yet it started late."""
         started = bisect_right(self._by_start, start, key=lambda queued: queued.activity.start)
         return _site_between(self._by_start[started - 1] if started else None, following)
@@ -100,12 +100,12 @@ class LongGaps:
         ]
 
     @cached_property
-    def _by_launch(self) -> list[LaunchedWork]:
+    def _by_launch(self) -> list[QueuedWork]:
         of_the_loop = (queued for step in self._steps for queued in step.queued if queued.place.mark != "background")
         return sorted(of_the_loop, key=lambda queued: queued.launch.end)
 
     @cached_property
-    def _by_start(self) -> list[LaunchedWork]:
+    def _by_start(self) -> list[QueuedWork]:
         return sorted(self._by_launch, key=lambda queued: queued.activity.start)
 
     @cached_property
@@ -127,7 +127,7 @@ def _holding_most(calls: list[Span], start: int, end: int) -> Span | None:
     return longest if longest is not None and 2 * time_in([longest]) > end - start else None
 
 
-def _site_between(previous: LaunchedWork | None, following: LaunchedWork | None) -> StallSite:
+def _site_between(previous: QueuedWork | None, following: QueuedWork | None) -> StallSite:
     layers = (_layer(queued) for queued in (following, previous) if queued is not None)
     return StallSite(
         "other",
@@ -137,11 +137,11 @@ def _site_between(previous: LaunchedWork | None, following: LaunchedWork | None)
     )
 
 
-def _layer(queued: LaunchedWork) -> str | None:
+def _layer(queued: QueuedWork) -> str | None:
     return None if queued.place.layer in (ACCUMULATION, OUTSIDE) else queued.place.layer
 
 
-def _name(queued: LaunchedWork) -> str:
+def _name(queued: QueuedWork) -> str:
     """The most telling name that the trace has for some work."""
     place = queued.place
     if _layer(queued):
@@ -165,7 +165,7 @@ class IdleGap(Struct, gc=False):
     start: int
     end: int
     site: StallSite
-    before: LaunchedWork | None  # the work that ended it, if its launch is known
+    before: QueuedWork | None  # the work that ended it, if its launch is known
     host_ns: int = 0  # as in `Idle`
 
 
@@ -230,7 +230,7 @@ class GapFinder:
         self._next_work, self._busy_until = index, busy_until
         return gaps
 
-    def _explain(self, start: int, end: int, before: LaunchedWork | None) -> list[IdleGap]:
+    def _explain(self, start: int, end: int, before: QueuedWork | None) -> list[IdleGap]:
         """A gap lasts until the host launches the next work, and then until the device starts it."""
         launched = start if before is None else before.launch.end
         if launched > start and end - launched <= _LATENCY_NS:
@@ -248,7 +248,7 @@ class GapFinder:
         gaps.append(IdleGap(start, end, site, before))
         return gaps
 
-    def _host_was_late(self, start: int, end: int, before: LaunchedWork | None) -> list[IdleGap]:
+    def _host_was_late(self, start: int, end: int, before: QueuedWork | None) -> list[IdleGap]:
         gaps: list[IdleGap] = []
         index = bisect_right(self._held_ends, start)
         while index < len(self._held) and self._held[index][0] < end:
@@ -262,7 +262,7 @@ class GapFinder:
             gaps += self._host_was_running(start, end, before)
         return gaps
 
-    def _host_was_running(self, start: int, end: int, before: LaunchedWork | None) -> list[IdleGap]:
+    def _host_was_running(self, start: int, end: int, before: QueuedWork | None) -> list[IdleGap]:
         """A synchronisation is to blame for as much idle time as the lead that the host gave up in it."""
         while self._next_sync < len(self._syncs) and self._syncs[self._next_sync].end <= end:
             sync = self._syncs[self._next_sync]
@@ -283,7 +283,7 @@ class GapFinder:
         return gaps
 
 
-def _phase_of(queued: LaunchedWork | None) -> str:
+def _phase_of(queued: QueuedWork | None) -> str:
     return "" if queued is None else queued.place.phase
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from lightning_gpuprof.analysis.attribution.kernel_names import is_collective, is_tf32
 from lightning_gpuprof.analysis.attribution.layout import Layout
 from lightning_gpuprof.analysis.attribution.places import Place, Places
-from lightning_gpuprof.analysis.attribution.sweep_state import Frame, LaunchedWork, StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import Frame, QueuedWork, StepAccumulator
 from lightning_gpuprof.analysis.attribution.syncs import Sync, is_sync
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.trace import Activity, Kind, Span
@@ -30,7 +30,7 @@ class Launches:
             self._waiting.setdefault(activity.correlation, []).append(activity)
         self._with_kernels = {activity.correlation for activity in activities if activity.copy is None}
         self._collectives: set[str] = set()  # the names of kernels that a collective itself launched
-        self._last_copy: tuple[Frame, LaunchedWork] | None = None
+        self._last_copy: tuple[Frame, QueuedWork] | None = None
 
     def waiting_for(self, launch: Span) -> Sequence[Activity]:
         return self._waiting.get(launch.number, ())
@@ -102,7 +102,7 @@ class Launches:
     ) -> None:
         node = None if frame.node is None else frame.node.number
         for activity in activities:
-            queued = LaunchedWork(activity, launch, place, frame.operator, frame.matmul, node)
+            queued = QueuedWork(activity, launch, place, frame.operator, frame.matmul, node)
             step.activities.append(activity)
             step.queued.append(queued)
             if activity.copy is not None:

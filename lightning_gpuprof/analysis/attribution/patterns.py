@@ -13,7 +13,7 @@ from lightning_gpuprof.analysis.attribution.kernel_names import (
     is_unaligned,
 )
 from lightning_gpuprof.analysis.attribution.matmuls import Matmul
-from lightning_gpuprof.analysis.attribution.sweep_state import LaunchedWork, StepAccumulator
+from lightning_gpuprof.analysis.attribution.sweep_state import QueuedWork, StepAccumulator
 from lightning_gpuprof.schema.diagnosis import Pattern, summed_patterns
 
 _FIRST_OPERAND = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1, "aten::_addmm_activation": 1}
@@ -50,11 +50,11 @@ def _slow_operators(step: StepAccumulator) -> Iterator[Pattern]:
             yield Pattern("operator", row, time_ns, operator=operator)
 
 
-def _time_ns(queued: LaunchedWork) -> int:
+def _time_ns(queued: QueuedWork) -> int:
     return queued.activity.end - queued.activity.start
 
 
-def _layout_conversions(kernels: Sequence[LaunchedWork]) -> Iterator[Pattern]:
+def _layout_conversions(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
     for queued in kernels:
         if converts_layout(queued.activity.name):
             call = queued.matmul.span.call if queued.matmul else None
@@ -64,7 +64,7 @@ def _layout_conversions(kernels: Sequence[LaunchedWork]) -> Iterator[Pattern]:
                 yield Pattern("layout", queued.place.layer, _time_ns(queued), count=1, size=axes)
 
 
-def _unaligned(kernels: Sequence[LaunchedWork]) -> Iterator[Pattern]:
+def _unaligned(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
     """Forward's shapes tell which sizes are the layer's own. Backward has the same ones, in other positions.
 
     Batched matmuls are left out: their sizes are those of the data, such as a sequence's length.
@@ -86,7 +86,7 @@ def _unaligned(kernels: Sequence[LaunchedWork]) -> Iterator[Pattern]:
             yield pattern
 
 
-def _of_kernel(kind: str, layer: str | None, queued: LaunchedWork, counted: set[int]) -> Pattern:
+def _of_kernel(kind: str, layer: str | None, queued: QueuedWork, counted: set[int]) -> Pattern:
     """A call may launch several kernels, and only the first gets its work. `counted` has those that were seen."""
     pattern, matmul = Pattern(kind, layer, _time_ns(queued)), queued.matmul
     if matmul is not None and id(matmul.work) not in counted:
@@ -121,7 +121,7 @@ def _unaligned_sizes(matmul: Matmul, kernel: str) -> list[int]:
     return [size for size in operands[1][-2:] if size % _ALIGNMENT[dtype] and size > _SMALLEST_PADDED]
 
 
-def _unfused_attention(kernels: Sequence[LaunchedWork]) -> Iterator[Pattern]:
+def _unfused_attention(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
     """Two batched matmuls with a softmax between them, and the autograd nodes that those operators created."""
     passes = [queued for queued in kernels if queued.place.phase in ("forward", "recompute")]
     matmuls = [(index, queued.matmul) for index, queued in enumerate(passes) if queued.matmul is not None]
@@ -159,12 +159,12 @@ def _score_length(scores: Matmul, weighted: Matmul) -> int | None:
     return sides[0] if any(sorted(shape[-2:]) == sides for shape in taken) else None
 
 
-def _is_softmax(queued: LaunchedWork) -> bool:
+def _is_softmax(queued: QueuedWork) -> bool:
     return bool(_SOFTMAX.search(queued.operator) or _SOFTMAX.search(queued.activity.name))
 
 
 def _attention_backward(
-    kernels: Sequence[LaunchedWork], node_ranges: list[tuple[int, int, str | None]]
+    kernels: Sequence[QueuedWork], node_ranges: list[tuple[int, int, str | None]]
 ) -> Iterator[Pattern]:
     firsts = [first for first, _, _ in node_ranges]
     counted: set[int] = set()

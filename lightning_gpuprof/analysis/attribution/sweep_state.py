@@ -16,7 +16,7 @@ from lightning_gpuprof.schema.trace import Activity, Span
 NO_OPERATOR = "(kernels outside operators)"
 
 
-class LaunchedWork(Struct, gc=False):
+class QueuedWork(Struct, gc=False):
     """Work on the device, with where the host was when it launched it."""
 
     activity: Activity
@@ -54,7 +54,7 @@ class StepAccumulator:
     kernels: WorkTable = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
     earlier: list[Activity] = field(default_factory=list)  # of the first step: what was queued before it
-    queued: list[LaunchedWork] = field(default_factory=list)  # those with a launch, in its order on each thread
+    queued: list[QueuedWork] = field(default_factory=list)  # those with a launch, in its order on each thread
     syncs: list[Sync] = field(default_factory=list)
     marks: list[Span] = field(default_factory=list)  # phases, overhead, collectives and sources
     allocations: list[PlacedAllocation] = field(default_factory=list)
