@@ -112,7 +112,7 @@ def fit() -> None:
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         switches, protocol = _unpacked(logs)
-        links = [structs.replace(usual, wiring=switched("", switch, 0), protocol=protocol) for switch in switches]
+        links = [structs.replace(usual, topology=switched("", switch, 0), costs=protocol) for switch in switches]
         return weights * np.log1p([row.error(links[index]) for row, index in zip(table, generations, strict=True)])
 
     start = np.log([*NvSwitchFit(400, 1, 50) * len(_FITTED_LINKS), *NcclCosts()[:-1]])

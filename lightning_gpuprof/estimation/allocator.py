@@ -1,4 +1,9 @@
-"""Replaying a step's allocations by the rules of torch's CUDA caching allocator, with its default settings."""
+"""Replaying a step's allocations by the rules of torch's CUDA caching allocator, with its default settings.
+
+The allocator reserves segments from the driver, splits them into blocks, and gives each request the smallest free block
+that holds it. So what it reserves depends on the order of the requests, and can be far more than the tensors need. A
+step is replayed until it leaves the blocks as it found them.
+"""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -19,7 +24,7 @@ _MOST_STEPS = 6  # blocks that outlive a step can wander, and run out of memory 
 
 
 class ReplayedMemory(NamedTuple):
-    """Memory in a step in steady state."""
+    """The memory of a step in steady state."""
 
     at_start: dict[int, int]  # the bytes of each allocation that is alive then, by identity
     changes: dict[int, int]  # the bytes allocated or, if negative, freed, by the index of the event
@@ -27,7 +32,43 @@ class ReplayedMemory(NamedTuple):
     reserved_bytes: int  # the most in any step
 
 
+def replay(residents: Sequence[Allocation], events: Sequence[LogEvent], capacity: int) -> ReplayedMemory:
+    """Replay a step on a GPU. One that cannot keep within `capacity` goes on, and reserves more bytes than that."""
+    allocator = _CachingAllocator(capacity, raises=False)
+    at_start, changes = _until_settled(allocator, residents, events, _STEPS)
+    return ReplayedMemory(at_start, changes, _peak(at_start, changes), allocator.most_reserved)
+
+
+def fits(residents: Sequence[Allocation], events: Sequence[LogEvent], capacity: int) -> bool:
+    """Whether the step can repeat without running out of memory."""
+    try:
+        _until_settled(_CachingAllocator(capacity, raises=True), residents, events, _MOST_STEPS)
+    except _OutOfMemory:
+        return False
+    return True
+
+
+def exact_sizes(residents: Sequence[Allocation], events: Sequence[LogEvent]) -> ReplayedMemory:
+    """Replay a step without an allocator, as for an estimate with no device: each tensor takes just its own bytes."""
+    last = {
+        event.identity: event for event in chain(residents, events) if type(event) is Allocation or type(event) is Free
+    }
+    at_start = {identity: event.size for identity, event in last.items() if type(event) is Allocation}
+    alive, changes = dict(at_start), {}
+    for index, event in enumerate(events):
+        if type(event) is Free:
+            if event.identity in alive:
+                changes[index] = -alive.pop(event.identity)
+        elif type(event) is Allocation and not (event.once and event.identity in alive):
+            changes[index] = event.size - alive.get(event.identity, 0)
+            alive[event.identity] = event.size
+    peak = _peak(at_start, changes)
+    return ReplayedMemory(at_start, changes, peak, peak)
+
+
 class _CachedBlock(Struct, eq=False):
+    """A part of a segment, which is either in use or free."""
+
     pool: "_Pool"  # the free blocks that it may join
     address: int
     size: int
@@ -44,7 +85,7 @@ class _OutOfMemory(Exception):
 
 
 class _CachingAllocator:
-    """Where it would run out of memory, it raises or, without `raises`, goes on with no limit."""
+    """A model of torch's allocator. Out of memory, it raises or, without `raises`, goes on with no limit."""
 
     def __init__(self, capacity: float, *, raises: bool) -> None:
         self.most_reserved = self._reserved = self._next_address = 0
@@ -53,15 +94,18 @@ class _CachingAllocator:
         self._blocks: dict[int, _CachedBlock] = {}
 
     def sizes(self) -> dict[int, int]:
-        """Of the blocks in use, which is what torch counts as allocated."""
+        """The size of each block in use, which is what torch counts as allocated."""
         return {identity: block.size for identity, block in self._blocks.items()}
 
     def layout(self) -> tuple[int, dict[int, int]]:
-        """If a step leaves this as it was, all later steps repeat that one."""
+        """Where the blocks in use lie. If a step leaves this as it was, all later steps repeat that one."""
         return self._next_address, {identity: block.address for identity, block in self._blocks.items()}
 
     def run(self, events: Sequence[LogEvent]) -> dict[int, int]:
-        """Gives the changes. As in an assignment, an allocation that is made again frees the old one afterwards."""
+        """Serve the events, and return the bytes allocated or freed at each index.
+
+        An identity that is allocated again frees its old block afterwards, as assigning to a variable does.
+        """
         blocks, changes = self._blocks, {}
         for index, event in enumerate(events):
             if type(event) is Free:
@@ -112,7 +156,7 @@ class _CachingAllocator:
 
 
 def _free(block: _CachedBlock) -> int:
-    """Gives its size. It takes in its free neighbours."""
+    """Return a block to its pool, merged with its free neighbours. Gives the size that it had."""
     pool, size, before, after = block.pool, block.size, block.before, block.after
     if before is not None and before.is_free:
         del pool[bisect_left(pool, (before.size, before.address))]
@@ -129,43 +173,10 @@ def _free(block: _CachedBlock) -> int:
     return size
 
 
-def replay(residents: Sequence[Allocation], events: Sequence[LogEvent], capacity: int) -> ReplayedMemory:
-    """A step that cannot keep within `capacity` goes on without a limit, so its reserved bytes exceed that."""
-    allocator = _CachingAllocator(capacity, raises=False)
-    at_start, changes = _until_settled(allocator, residents, events, _STEPS)
-    return ReplayedMemory(at_start, changes, _peak(at_start, changes), allocator.most_reserved)
-
-
-def fits(residents: Sequence[Allocation], events: Sequence[LogEvent], capacity: int) -> bool:
-    try:
-        _until_settled(_CachingAllocator(capacity, raises=True), residents, events, _MOST_STEPS)
-    except _OutOfMemory:
-        return False
-    return True
-
-
-def exact_sizes(residents: Sequence[Allocation], events: Sequence[LogEvent]) -> ReplayedMemory:
-    """With no device there is no allocator to follow: each tensor takes its own bytes."""
-    last = {
-        event.identity: event for event in chain(residents, events) if type(event) is Allocation or type(event) is Free
-    }
-    at_start = {identity: event.size for identity, event in last.items() if type(event) is Allocation}
-    alive, changes = dict(at_start), {}
-    for index, event in enumerate(events):
-        if type(event) is Free:
-            if event.identity in alive:
-                changes[index] = -alive.pop(event.identity)
-        elif type(event) is Allocation and not (event.once and event.identity in alive):
-            changes[index] = event.size - alive.get(event.identity, 0)
-            alive[event.identity] = event.size
-    peak = _peak(at_start, changes)
-    return ReplayedMemory(at_start, changes, peak, peak)
-
-
 def _until_settled(
     allocator: _CachingAllocator, residents: Sequence[Allocation], events: Sequence[LogEvent], most_steps: int
 ) -> tuple[dict[int, int], dict[int, int]]:
-    """Gives the last step's blocks at its start, and its changes."""
+    """Repeat the step until the layout stays the same. Returns the last one's blocks at its start, and its changes."""
     allocator.run(residents)
     allocator.run(events)
     for _ in range(most_steps - 1):

@@ -75,8 +75,8 @@ def estimate(
     Raises:
         ValueError: If an argument is wrong, or the step's shapes depend on the values of weights.
     """
-    spread = {"accumulate": accumulate, "shards": shards, "replicas": replicas, "zero": zero}
-    request = checked_request(model, optimizer, precision, device=device, quantize=quantize, links=links, **spread)
+    counts = {"accumulate": accumulate, "shards": shards, "replicas": replicas, "zero": zero}
+    request = checked_request(model, optimizer, precision, device=device, quantize=quantize, links=links, **counts)
     if not takes(step, 0) or step is model:
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
@@ -124,8 +124,8 @@ def largest_batch(
 
     The other arguments are those of `estimate`.
     """
-    spread = {"accumulate": accumulate, "shards": shards, "replicas": replicas, "zero": zero}
-    request = checked_request(model, optimizer, precision, device=device, quantize=quantize, links=links, **spread)
+    counts = {"accumulate": accumulate, "shards": shards, "replicas": replicas, "zero": zero}
+    request = checked_request(model, optimizer, precision, device=device, quantize=quantize, links=links, **counts)
     if request.capacity_bytes is None:
         raise InputError("largest_batch needs a device, such as device='L40S'.")
     if not takes(step, 1) or step is model:
@@ -151,14 +151,15 @@ def largest_batch(
 
 
 def on_fake_tensors(device: str | Mapping[str, Any] | None) -> AbstractContextManager[None]:
-    """Inside, a failure that comes from a change in torch says so."""
+    """Inside, a failure that comes from a change in torch's private APIs is reported as such."""
     return fake.explained(functools.partial(_estimates_a_known_model, device))
 
 
 def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
+    """Estimate a tiny model, to tell whether a failure was torch's or that of the user's step."""
     from lightning_gpuprof.estimation.predicted_profile import record
 
-    if is_recording() or other_profilers.any_is_active():  # no trial can run, so the error stands
+    if is_recording() or other_profilers.any_is_active():  # the check needs the profiler, so the error stands
         return True
     model = torch.nn.Linear(2, 2, device="meta")
     request = checked_request(model, torch.optim.SGD, None, device=device)
@@ -166,6 +167,7 @@ def _estimates_a_known_model(device: str | Mapping[str, Any] | None) -> bool:
 
 
 def _header(request: EstimateRequest, job: PredictedJob, name: str) -> Header:
+    """The first record of the estimate's profile, which says what it was predicted for."""
     header = Header(
         FORMAT_VERSION,
         name=name,

@@ -26,12 +26,13 @@ _SPLIT = {
 
 
 def assumptions(fake_step: FakeStep, job: PredictedJob, ran_backward: bool) -> Iterator[Note]:
+    """All the notes of an estimate, the overview first."""
     request = fake_step.request
     yield _overview(fake_step)
     if request.gpu is not None:
-        yield from _of_the_gpu(fake_step, job, request.gpu)
-    yield from _of_the_ranks(request)
-    yield from _of_the_method(fake_step)
+        yield from _gpu_notes(fake_step, job, request.gpu)
+    yield from _parallelism_notes(request)
+    yield from _method_notes(fake_step)
     yield from notes_on_passes(fake_step, job.steps[-1].events)
     if not request.model.training:
         yield Note(
@@ -44,11 +45,11 @@ def assumptions(fake_step: FakeStep, job: PredictedJob, ran_backward: bool) -> I
 
 
 def notes_on_passes(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
-    """Those that come from the model's own code, and so hold for a plan too."""
+    """The notes that follow from the model's own code, and so hold for a plan too."""
     if fake_step.request.gpu is not None:
-        yield from _of_the_kernels(fake_step, events)
-    yield from _of_the_model(fake_step)
-    yield from _of_the_operators(fake_step)
+        yield from _kernel_notes(fake_step, events)
+    yield from _model_notes(fake_step)
+    yield from _operator_notes(fake_step)
 
 
 def _overview(fake_step: FakeStep) -> Note:
@@ -69,7 +70,7 @@ def _overview(fake_step: FakeStep) -> Note:
     )
 
 
-def _of_the_gpu(fake_step: FakeStep, job: PredictedJob, gpu: Gpu) -> Iterator[Note]:
+def _gpu_notes(fake_step: FakeStep, job: PredictedJob, gpu: Gpu) -> Iterator[Note]:
     identities = {weight.identity for weight in fake_step.weights}
     weights = sum(resident.size for resident in job.residents if resident.identity in identities)
     capacity = capacity_bytes(gpu, fake_step.request.parallelism.ranks)
@@ -90,19 +91,18 @@ def _of_the_gpu(fake_step: FakeStep, job: PredictedJob, gpu: Gpu) -> Iterator[No
     if gpu.unconfirmed:
         figures = ", ".join(gpu.unconfirmed)
         yield Note("unconfirmed-device", f"No source confirms these figures of the {gpu.name} in our table: {figures}.")
-    if any(kernel.dtype == "bfloat16" for _, kernel in _kernels(job.steps[-1].events)) and not gpu.peaks.for_dtype(
-        "bfloat16"
-    ):
+    uses_bfloat16 = any(kernel.dtype == "bfloat16" for _, kernel in _kernels(job.steps[-1].events))
+    if uses_bfloat16 and not gpu.peaks.for_dtype("bfloat16"):
         yield Note("no-bfloat16", f"The {gpu.name} has no bfloat16 units, so these matmuls run at its float32 rate.")
 
 
 def _kernels(events: Sequence[LogEvent]) -> list[tuple[str, PredictedKernel]]:
-    """Each with its operator's name."""
+    """The kernels of these events, each with its operator's name."""
     operations = {event for event in events if isinstance(event, Operation)}
     return [(operation.name, kernel) for operation in operations for kernel in kernels_of(operation, frozenset())]
 
 
-def _of_the_kernels(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
+def _kernel_notes(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[Note]:
     if unknown := sorted({name for name, kernel in _kernels(events) if kernel.kind == "unknown"}):
         yield Note(
             "unpredicted-operators",
@@ -117,7 +117,7 @@ def _of_the_kernels(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator
         )
 
 
-def _of_the_ranks(request: EstimateRequest) -> Iterator[Note]:
+def _parallelism_notes(request: EstimateRequest) -> Iterator[Note]:
     parallelism = request.parallelism
     shards, replicas = parallelism.shards, parallelism.replicas
     if parallelism.ranks == 1:
@@ -136,7 +136,7 @@ def _of_the_ranks(request: EstimateRequest) -> Iterator[Note]:
         yield Note("links", request.links.described(parallelism.ranks))
 
 
-def _of_the_model(fake_step: FakeStep) -> Iterator[Note]:
+def _model_notes(fake_step: FakeStep) -> Iterator[Note]:
     conditions = fake_step.conditions
     if lines := [f"{Path(file).name}:{number}" for file, number in conditions.deciding_lines]:
         yield Note(
@@ -161,7 +161,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_LISTED]) + (" and others" if len(names) > _NAMES_LISTED else "")
 
 
-def _of_the_method(fake_step: FakeStep) -> Iterator[Note]:
+def _method_notes(fake_step: FakeStep) -> Iterator[Note]:
     request = fake_step.request
     if any(getattr(optimizer, "is_paged", False) for optimizer in fake_step.optimizers):
         yield Note(
@@ -186,7 +186,7 @@ def _of_the_method(fake_step: FakeStep) -> Iterator[Note]:
         )
 
 
-def _of_the_operators(fake_step: FakeStep) -> Iterator[Note]:
+def _operator_notes(fake_step: FakeStep) -> Iterator[Note]:
     names, values = fake_step.operators.names, fake_step.operators.values
     if "aten::_safe_softmax" in names and fake_step.request.gpu is None:
         yield Note(

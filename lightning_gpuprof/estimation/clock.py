@@ -1,7 +1,8 @@
 """When each kernel of a predicted step runs.
 
-The host moves on for each operator, and waits where the GPU makes it. Compute has one stream, and each group of ranks
-has another for its collectives. So communication is hidden or exposed as it is in a real trace.
+The clock follows the host and the GPU apart. The host takes a fixed time for each operator and runs ahead of the GPU,
+until the launch queue is full or it reads a value back. Compute has one stream, and each group of ranks has another for
+its collectives. So launch gaps, and hidden or exposed communication, come out as they do in a real trace.
 """
 
 from collections import deque
@@ -25,10 +26,12 @@ _QUEUE_LENGTH = 1024  # kernels that the driver lets wait before it blocks the h
 _READ_BY_THE_HOST = frozenset(
     f"aten::{name}" for name in ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
 )
-_SCALAR_SHARE = 0.2  # an operator that launches nothing takes this much of the host's time for one that does
+_SCALAR_SHARE = 0.2  # the host time of an operator that launches nothing, as a share of one that does
 
 
 class _TimedKernel(NamedTuple):
+    """One launch of a kernel, with its time when it runs alone at the full clock rate."""
+
     name: str
     duration_ns: int
     bound: str
@@ -36,13 +39,13 @@ class _TimedKernel(NamedTuple):
 
 
 class Machine:
-    """A GPU with its links. `tf32` names what may use it: "matmul", "convolution" or both."""
+    """A GPU with its links. `tf32` names what may use TF32: "matmul", "convolution" or both."""
 
     def __init__(self, model: TimeModel, tf32: frozenset[str], links: Links) -> None:
         self.links, self.tf32 = links, tf32
         self.host_ns = round(model.host_s * 1e9)
         self._model = model
-        self._known: dict[Operation | int, list[_TimedKernel]] = {}
+        self._timed_kernels: dict[Operation | int, list[_TimedKernel]] = {}
 
     def with_links(self, links: Links) -> "Machine":
         other = copy(self)  # they share the kernels' times
@@ -50,16 +53,20 @@ class Machine:
         return other
 
     def kernels(self, work: Operation | BufferCopy) -> list[_TimedKernel]:
+        """The launches of an operator or a copy. They are cached, as most calls repeat."""
         key = work if isinstance(work, Operation) else work.moved_bytes
-        if key not in self._known:
+        if key not in self._timed_kernels:
             kernels = (
                 kernels_of(key, self.tf32) if isinstance(key, Operation) else [PredictedKernel("elementwise", key)]
             )
-            self._known[key] = [timed for kernel in kernels for timed in self._launches(kernel)]
-        return self._known[key]
+            self._timed_kernels[key] = [timed for kernel in kernels for timed in self._launches(kernel)]
+        return self._timed_kernels[key]
 
     def throttling(self, events: Sequence[LogEvent]) -> float:
-        """By the load of the passes, which end with the last kernel on tensor cores."""
+        """How much the power limit slows the tensor cores in this step.
+
+        It goes by their load in forward and backward, which are taken to end with the last kernel that uses them.
+        """
         tensor_ns = busy_ns = host_ns = load = 0.0
         for event in events:
             if type(event) is not Operation:
@@ -79,7 +86,7 @@ class Machine:
 
 
 def machine_of(request: EstimateRequest) -> Machine | None:
-    """None without a GPU. TF32 follows torch's switches as they are now."""
+    """The machine to predict for, or None without a GPU. TF32 follows torch's switches as they are now."""
     if request.gpu is None or request.links is None:
         return None
     tf32 = cuda_tf32_allowed(rocm=request.gpu.architecture.startswith("gfx"))
@@ -87,27 +94,30 @@ def machine_of(request: EstimateRequest) -> Machine | None:
 
 
 class StepClock:
-    """One step's time, in nanoseconds.
+    """Runs a step's events one at a time, and keeps the host's and the GPU's time in nanoseconds.
 
     Attributes:
-        spans: The host's launches and waits, and the operators that the trace lacks.
+        host: The time that the host has reached.
+        spans: The host's launches and waits, and the operators that the fake trace lacks.
+        activities: The GPU's kernels and collectives.
     """
 
     def __init__(self, machine: Machine, events: Sequence[LogEvent]) -> None:
-        """`events` are those that it will be given to run."""
+        """`events` are those that `run` will be given. They are needed ahead, as the whole step sets the clock rate."""
         self.host = 0
         self.spans: list[Span] = []
         self.activities: list[Activity] = []
         self._machine = machine
         self._throttling = machine.throttling(events)
-        self._contention = machine.links.wiring.contention
-        self._contended_ns = 0.0  # of the collectives so far, what compute has neither run beside nor waited for
+        self._contention = machine.links.topology.contention
+        self._contended_ns = 0.0  # the time of collectives that compute has not yet run beside, nor waited for
         self._queued: deque[int] = deque([0], maxlen=_QUEUE_LENGTH)  # when each of the latest kernels ends
-        self._reached: dict[int, int] = {}  # by ticket
+        self._event_times: dict[int, int] = {}  # when each CUDA event completes
         self._group_is_free: dict[tuple[int, int], int] = {}
 
     @property
     def done(self) -> int:
+        """The time at which all that was launched on the compute stream has run."""
         return max(self.host, self._queued[-1])
 
     @property
@@ -128,9 +138,9 @@ class StepClock:
         elif type(event) is CollectiveLaunch:
             self._communicate(event)
         elif type(event) is StreamRecord:
-            self._reached[event.ticket] = self.done
+            self._event_times[event.cuda_event] = self.done
         elif type(event) is StreamWait:
-            self._wait_until(self._reached[event.ticket])
+            self._wait_until(self._event_times[event.cuda_event])
 
     def _wait_until(self, time_ns: int) -> None:
         self._contended_ns = max(0.0, self._contended_ns - max(0, time_ns - self.done))
@@ -153,7 +163,7 @@ class StepClock:
             self._queued.append(start + duration)
 
     def _slowed_ns(self, kernel: _TimedKernel) -> int:
-        """With the power limit, and beside collectives. Each of those slows the kernels that are launched after it."""
+        """A kernel's time under the power limit, and beside the collectives that were launched before it."""
         alone_ns = kernel.duration_ns * (self._throttling if kernel.tensor_ns and kernel.bound == "compute" else 1.0)
         beside_ns = min(self._contended_ns, alone_ns / (1 - self._contention))
         self._contended_ns -= beside_ns
@@ -163,28 +173,29 @@ class StepClock:
         name, size, ranks = collective.name, collective.size_bytes, collective.ranks
         self.host += self._machine.host_ns
         group = ranks, collective.stride
-        start = max(self.host, self._reached[collective.after], self._group_is_free.get(group, 0))
+        start = max(self.host, self._event_times[collective.after], self._group_is_free.get(group, 0))
         end = start + round(self._machine.links.seconds(name, size, *group) * 1e9)
-        self._reached[collective.ticket] = self._group_is_free[group] = end
+        self._event_times[collective.cuda_event] = self._group_is_free[group] = end
         self._contended_ns += end - start
         message = Message(name, size // ranks if name == "all_gather" else size, ranks)
         self.activities.append(Activity(f"predicted {name}", start, end, self._launch(), message=message))
 
     def _launch(self) -> int:
-        """Gives the correlation id of the next activity."""
+        """Add the host's launch of the next activity, and return its correlation id."""
         correlation = len(self.activities) + 1
         self.spans.append(Span(Kind.LAUNCH, "cudaLaunchKernel", self.host, self.host, correlation))
         return correlation
 
 
 class MeanStepTime(NamedTuple):
-    """Of the mean step of an update."""
+    """The mean step of an update: its whole time, and the part in which only collectives run."""
 
     step_s: float
     exposed_s: float
 
 
 def mean_step_time(steps: Sequence[JobStep], machine: Machine) -> MeanStepTime:
+    """Run an update's steps on the clock, and average them."""
     time_ns = exposed_ns = count = 0
     for events, repeats in steps:
         clock = StepClock(machine, events)
@@ -197,7 +208,7 @@ def mean_step_time(steps: Sequence[JobStep], machine: Machine) -> MeanStepTime:
 
 
 def step_time_range_s(steps: Sequence[JobStep], machine: Machine, ranks: int) -> tuple[float, float] | None:
-    """On the fastest and on the slowest plausible links; None unless a rate is a guess."""
+    """The mean step time on the fastest and on the slowest plausible links; None unless a rate is a guess."""
     if (bounds := machine.links.bounds(ranks)) is None:
         return None
     fastest, slowest = (mean_step_time(steps, machine.with_links(links)).step_s for links in bounds)

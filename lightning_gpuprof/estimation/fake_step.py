@@ -1,4 +1,8 @@
-"""One training step in steady state, on fake tensors."""
+"""Running one training step on fake tensors, as it would run in steady state.
+
+`FakeStep` runs forward, backward and the optimizer once, and logs what they do. `trace_worst_case` is the way in: it
+runs the step again where the first one is not typical, because it casts weights or branches on random numbers.
+"""
 
 import contextlib
 import itertools
@@ -37,66 +41,46 @@ from lightning_gpuprof.torch_internals.fake.values import NeedsValues
 from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
 
-# MERGED
-# What a fake step must start from, to be the worst case in steady state. Most steps need nothing.
-
-
-@dataclass(frozen=True)
-class StartConditions:
-    casts: dict[str, torch.dtype] = field(default_factory=dict)  # that earlier steps have left, by a weight's name
-    deciding_lines: tuple[Line, ...] = ()  # whose random draws change what the step runs
-    low_lines: frozenset[Line] = frozenset()  # those of them that are to draw low, and not high
-
-
-class PassesOutcome(NamedTuple):
-    """Of one forward and backward."""
-
-    casts: dict[str, torch.dtype]  # the weights that they left in another dtype
-    lines: tuple[Line, ...]  # that drew random numbers
-    cost: int  # the bytes that they allocated in all, which grow with both their work and their peak
-
-
-def worst_conditions(outcome_of: Callable[[StartConditions], PassesOutcome]) -> StartConditions:
-    """Let a first step make its casts. Then try the other end of each line's draws in turn, and keep the costlier."""
-    outcome = outcome_of(StartConditions())
-    conditions, tried = StartConditions(outcome.casts), set()
-    if outcome.casts and outcome.lines:
-        outcome = outcome_of(conditions)
-    while line := next((line for line in outcome.lines if line not in tried), None):
-        tried.add(line)
-        low_lines = conditions.low_lines | {line}
-        with contextlib.suppress(InputError):  # a step may not survive the loss of all its layers
-            other = outcome_of(replace(conditions, low_lines=low_lines))
-            if other.cost != outcome.cost:
-                conditions = replace(conditions, deciding_lines=(*conditions.deciding_lines, line))
-            if other.cost > outcome.cost:
-                conditions, outcome = replace(conditions, low_lines=low_lines), other
-    return conditions
-
-
 _T = TypeVar("_T")
 GRADIENTS_READY = "gradients ready"
-UPDATE = "the update"  # the range of what only an update's last step does
-FIRST_UPDATE = "first update"  # the range of the one that creates the optimizer's state, which is no part of the step
-_ANY_LEARNING_RATE = 1e-3  # in place of a tensor, with which only a capturable optimizer takes `foreach`
-# Where `foreach` is left to them, these take it on a GPU. Adafactor, for one, does not.
+UPDATE = "the update"  # names the range around the work that only an update's last step does
+FIRST_UPDATE = "first update"  # names the range that creates the optimizer's state, which is left out of the step
+_ANY_LEARNING_RATE = 1e-3  # replaces a tensor rate, which rules out `foreach` unless the optimizer is capturable
+# These optimizers use `foreach` kernels on a GPU unless they are told otherwise. Adafactor, for one, does not.
 _FOREACH_BY_DEFAULT = tuple(
     getattr(torch.optim, name)
     for name in ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 )
 
 
+@dataclass(frozen=True)
+class StartConditions:
+    """What a fake step must start from, to be the worst case in steady state. Most steps need none of this."""
+
+    casts: dict[str, torch.dtype] = field(default_factory=dict)  # the dtypes that earlier steps leave, by weight name
+    deciding_lines: tuple[Line, ...] = ()  # the source lines whose random draws change what the step runs
+    low_lines: frozenset[Line] = frozenset()  # those of them that get their lowest number, and not their highest
+
+
+class PassesOutcome(NamedTuple):
+    """What one forward and backward showed about the conditions that matter to them."""
+
+    casts: dict[str, torch.dtype]  # the weights that they left in another dtype
+    lines: tuple[Line, ...]  # the source lines that drew random numbers
+    cost: int  # the bytes that they allocated in all, which grow with both their work and their peak
+
+
 class FakeStep:
-    """Inside `prepared`, call `run_passes` and then `run_update`.
+    """One step on fake tensors. Inside `prepared`, call `run_passes` and then `run_update`.
 
     Attributes:
-        parameters: The stand-ins of the model's parameters.
-        weights: The same as plain data.
+        parameters: The fake tensors that stand in for the model's parameters.
+        weights: Their sizes, as plain data, in the same order.
         trained: By the id of each stand-in, what the optimizer updates: the stand-in itself, or this rank's shard.
-        packed: The bytes of each quantized weight, likewise.
+        packed: By the id of each quantized weight's stand-in, its packed size in bytes.
         formats: How each quantized layer is stored.
-        retied: The names of the weights that are tied again.
-        outcome: Of `run_passes`.
+        retied: The names of the weights whose tie was restored.
+        outcome: What `run_passes` showed.
     """
 
     def __init__(
@@ -140,12 +124,13 @@ class FakeStep:
             yield
 
     def run_passes(self, step: Callable[[], Any]) -> TracedPasses:
+        """Run the user's forward, and backward from the loss that it returns."""
         autocast_dtype = self.request.autocast_dtype
         autocast = torch.autocast("cpu", autocast_dtype) if autocast_dtype else contextlib.nullcontext()
         dtypes = [(name, weight, weight.dtype) for name, weight in self.request.model.named_parameters()]
-        self.log.take_events()  # of the trials of torch's features, which the first recorder of a process runs
+        self.log.take_events()  # drop what was logged while a process's first recorder checked torch's features
         with step_log.block_hooks(self.log, self.blocks, self.parameters):
-            self.log.mark()  # for what a job does before the first layer
+            self.log.mark()  # gives a place in the trace to what a job does before the first layer
             with autocast:
                 loss = step()
             modules = self.request.model.modules()
@@ -172,7 +157,7 @@ class FakeStep:
         )
 
     def refuse_sparse_shards(self) -> None:
-        """Call it after `run_passes`."""
+        """Raise InputError if a sharded model got a sparse gradient. Call it after `run_passes`."""
         if self.request.parallelism.shards == 1:
             return
         for name, weight in self.request.model.named_parameters():
@@ -183,7 +168,10 @@ class FakeStep:
                 )
 
     def run_update(self, passes: TracedPasses) -> TracedUpdate:
-        """Each weight that gets a gradient in these passes is updated."""
+        """Step the optimizers twice, and log the second step, in which their state already exists.
+
+        Each weight that gets a gradient in `passes` is updated.
+        """
         with record_function(mark_name(Kind.NOTE, UPDATE)):
             self.log.begin_update()
             with record_function(FIRST_UPDATE), self.log.paused():
@@ -199,6 +187,7 @@ class FakeStep:
         return TracedUpdate(self.log.residents, self.log.take_events())
 
     def _hand_over_gradient(self, parameter: torch.Tensor) -> None:
+        """Give a gradient to what the optimizer updates. The passes account for its memory, so the update does not."""
         trained = self.trained[id(parameter)]
         if trained.grad is None:
             trained.grad = torch.empty_like(trained)
@@ -207,7 +196,10 @@ class FakeStep:
                 self.log.keep(tensor)
 
     def _place_weights(self, own_dtypes: list[torch.dtype]) -> None:
-        """`own_dtypes` are those of the parameters before their stand-ins took the dtype of the passes."""
+        """Log the weights and buffers as resident, and make this rank's shard of each weight that trains.
+
+        `own_dtypes` are those of the parameters before their stand-ins took the dtype of the passes.
+        """
         request, model, shards = self.request, self.request.model, self.request.parallelism.shards
         self.packed = quantization.quantize_layers(self.formats)
         self.parameters = list(model.parameters())
@@ -246,11 +238,12 @@ class FakeStep:
         lightning_module.show_optimizers(self.request.model, made)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                self._adapt(optimizer, group)
+                self._prepare_group(optimizer, group)
             for parameter in [parameter for parameter in optimizer.state if id(parameter) in self.trained]:
                 optimizer.state[self.trained[id(parameter)]] = optimizer.state.pop(parameter)
 
-    def _adapt(self, optimizer: Any, group: dict[str, Any]) -> None:
+    def _prepare_group(self, optimizer: Any, group: dict[str, Any]) -> None:
+        """Point a parameter group at this rank's shards, and choose the kernels that torch would choose on a GPU."""
         if any(id(parameter) not in self.trained for parameter in group["params"]):
             raise InputError(
                 "estimate: the optimizer has parameters that are not the model's, or were taken from it before the "
@@ -265,6 +258,7 @@ class FakeStep:
             group["foreach"] = not isinstance(group.get("lr"), torch.Tensor)
 
     def _backward(self, loss: Any) -> None:
+        """Run backward, and leave the gradients of tensors outside the model as they were."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise InputError(f"estimate: step must return the loss, a tensor of one element, but it gave {found}.")
@@ -281,6 +275,7 @@ class FakeStep:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn any failure of the step into a message that says what the user can do."""
         try:
             yield
         except InputError:
@@ -301,7 +296,11 @@ class FakeStep:
 def trace_worst_case(
     request: EstimateRequest, step: Callable[[], Any], trace: Callable[[FakeStep], _T], marks: bool = False
 ) -> _T:
-    """What `trace` makes of a fake step. It is called again if the step casts weights, or branches at random."""
+    """Call `trace` with a fake step that is the worst case in steady state, and return its result.
+
+    For most steps that is the first one. If the step casts weights or branches at random, other conditions are tried,
+    and `trace` is called a second time with the costliest.
+    """
 
     def outcome_of(conditions: StartConditions) -> PassesOutcome:
         trial = FakeStep(request, conditions=conditions)
@@ -313,12 +312,12 @@ def trace_worst_case(
     result = trace(first)
     if not first.outcome.casts and not first.outcome.lines:
         return result
-    conditions = worst_conditions(outcome_of)
+    conditions = _worst_conditions(outcome_of)
     return result if conditions == first.conditions else trace(FakeStep(request, marks, conditions))
 
 
 def traced_job(request: EstimateRequest, step: Callable[[], Any]) -> PredictedJob:
-    """An update's operators, memory and collectives, without its layers."""
+    """Trace an update's operators, memory and collectives. No profiler runs, so nothing is assigned to layers."""
 
     def trace(fake_step: FakeStep) -> tuple[TracedPasses, TracedUpdate]:
         with fake_step.prepared():
@@ -330,14 +329,35 @@ def traced_job(request: EstimateRequest, step: Callable[[], Any]) -> PredictedJo
     return job_of(passes, update, request.parallelism, request.gpu)
 
 
+def _worst_conditions(outcome_of: Callable[[StartConditions], PassesOutcome]) -> StartConditions:
+    """Let a first step make its casts. Then give each random line its lowest draw in turn, and keep the costlier."""
+    outcome = outcome_of(StartConditions())
+    conditions, tried = StartConditions(outcome.casts), set()
+    if outcome.casts and outcome.lines:
+        outcome = outcome_of(conditions)
+    while line := next((line for line in outcome.lines if line not in tried), None):
+        tried.add(line)
+        low_lines = conditions.low_lines | {line}
+        with contextlib.suppress(InputError):  # a step may not survive the loss of all its layers
+            other = outcome_of(replace(conditions, low_lines=low_lines))
+            if other.cost != outcome.cost:
+                conditions = replace(conditions, deciding_lines=(*conditions.deciding_lines, line))
+            if other.cost > outcome.cost:
+                conditions, outcome = replace(conditions, low_lines=low_lines), other
+    return conditions
+
+
 def _with_last_gradients(backward: list[LogEvent]) -> list[LogEvent]:
-    """Under reentrant checkpointing, a weight that is used twice gets its gradient in two parts."""
+    """Keep only the last `GradientReady` of each weight.
+
+    Under reentrant checkpointing, a weight that is used twice gets its gradient in two parts.
+    """
     last = {event.weight: event for event in backward if type(event) is GradientReady}
     return [event for event in backward if type(event) is not GradientReady or event is last[event.weight]]
 
 
 def _blocks_by_weight(model: torch.nn.Module, blocks: list[torch.nn.Module]) -> dict[int, int]:
-    """By the id of each parameter that one block has to itself, that block's index."""
+    """Map the id of each parameter that belongs to one block alone to that block's index."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return {
         id(parameter): index
@@ -353,7 +373,7 @@ def _children_first(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 @contextlib.contextmanager
 def _settings(dtype: torch.dtype | None) -> Iterator[None]:
-    """Train eagerly whatever the caller has set."""
+    """Inside, the step runs eagerly with gradients in the given default dtype, whatever the caller has set."""
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype or torch.get_default_dtype())

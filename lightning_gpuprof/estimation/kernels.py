@@ -10,13 +10,15 @@ from lightning_gpuprof.estimation.temporaries import copied_inputs
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.schema.trace import Call
 
-Sides = tuple[int, int, int, int]  # of a batch of matmuls: their number, rows, columns and inner size
+Sides = tuple[int, int, int, int]  # the sizes of a batch of matmuls: their number, rows, columns and inner size
 
 
 class PredictedKernel(Struct, frozen=True):
-    kind: str  # each has constants of its own
+    """The work of one kernel, whatever the GPU. `timing` turns it into a time."""
+
+    kind: str  # such as "matmul" or "softmax"; each has fitted constants of its own
     moved_bytes: int
-    elements: int = 0  # that it computes one by one
+    elements: int = 0  # how many it computes one by one, where that may take longer than moving them
     flops: int = 0  # as executed
     dtype: str = ""  # of its arithmetic, as the device table names it
     sides: Sides = (0, 0, 0, 0)
@@ -37,7 +39,7 @@ _ONLY_WRITE = _named(
 )
 _GATHERING = _named("embedding index index_select gather take nll_loss_forward nll_loss2d_forward")
 _SCATTERING = _named("index_put_ _index_put_impl_ index_add_ index_copy_ scatter_ scatter_add_ masked_scatter_")
-_BATCHES_OF_TENSORS = 36  # that one kernel of a foreach operator takes
+_BATCHES_OF_TENSORS = 36  # how many tensors one kernel of a foreach operator takes
 _KINDS = {
     "reduction": "sum mean amax amin max min argmax argmin any all prod var var_mean std linalg_vector_norm norm",
     "softmax": "_softmax _safe_softmax _log_softmax _log_softmax_backward_data",
@@ -55,7 +57,7 @@ _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split
 
 
 def kernels_of(operation: Operation, tf32: frozenset[str]) -> tuple[PredictedKernel, ...]:
-    """`tf32` names what may use it: "matmul", "convolution" or both."""
+    """The kernels that an operator launches. `tf32` names what may use TF32: "matmul", "convolution" or both."""
     name = operation.name.removeprefix("aten::")
     if operation.on_host or name in _NO_KERNEL or not any(tensor.elements for tensor in _tensors(operation)):
         return ()
@@ -86,6 +88,7 @@ def _arithmetic(dtype: str, allows_tf32: bool) -> str:
 
 
 def _memory_bound(operation: Operation, name: str) -> PredictedKernel:
+    """The kernel of an operator without matmuls, whose time mostly follows from the bytes that it moves."""
     inputs, outputs = operation.inputs, operation.outputs
     elements = max(tensor.elements for tensor in _tensors(operation))
     if name in _ONLY_WRITE:
@@ -106,7 +109,7 @@ def _memory_bound(operation: Operation, name: str) -> PredictedKernel:
 
 
 def _access_pattern(inputs: list[TensorInfo], outputs: tuple[TensorInfo, ...]) -> str:
-    """Only operands of one shape and layout get the vectorised kernel. The others compute each element's offset."""
+    """The kind of an elementwise kernel. Operands of one shape and layout get the vectorised one, which is fastest."""
     operands = [tensor for tensor in inputs if tensor.shape]
     if not outputs or not outputs[0].axes_in_memory:
         return "elementwise"
@@ -122,6 +125,7 @@ def _access_pattern(inputs: list[TensorInfo], outputs: tuple[TensorInfo, ...]) -
 
 
 def _call_of(operation: Operation) -> Call:
+    """The call in the form that the FLOP formulas take."""
     values = list(operation.arguments.values())
     return Call(
         operation.name,
@@ -132,6 +136,7 @@ def _call_of(operation: Operation) -> Call:
 
 
 def _matmul(operation: Operation, allows_tf32: bool) -> PredictedKernel | None:
+    """The kernel of an operator with a FLOP formula. It is slower if its rows do not start at multiples of 16 bytes."""
     call = _call_of(operation)
     count = registry.count(call)
     if count is None or not count.flops or not operation.outputs:
@@ -170,6 +175,7 @@ def _attention(operation: Operation) -> PredictedKernel:
 
 
 def attention_kernel(kind: str, sides: Sides, dtype: str, moved_bytes: int, *, is_causal: bool) -> PredictedKernel:
+    """The forward kernel of fused attention. `sides` has the heads of the whole batch, queries, keys and head width."""
     heads, rows, columns, width = sides
     pairs = rows * columns
     if is_causal:  # the blocks on the diagonal are computed whole
@@ -178,7 +184,7 @@ def attention_kernel(kind: str, sides: Sides, dtype: str, moved_bytes: int, *, i
 
 
 def _rnn(operation: Operation, allows_tf32: bool) -> PredictedKernel:
-    """For each time step and layer, one matmul for the gates."""
+    """cuDNN launches one matmul for the gates of each time step and layer."""
     arguments = operation.arguments
     data, hidden = arguments["input"], arguments["hx"]
     count = registry.count(_call_of(operation))

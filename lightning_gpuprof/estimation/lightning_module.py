@@ -10,15 +10,16 @@ from torch import nn
 
 from lightning_gpuprof.errors import InputError
 
-_STEPS = 1000  # for schedulers; no figure depends on it
+_STEPS = 1000  # the length of training that schedulers are told; no figure depends on it
 
 
 def is_lightning_module(module: nn.Module) -> bool:
+    """Tell by its methods, since Lightning comes in two packages and neither need be installed."""
     return all(hasattr(type(module), name) for name in ("training_step", "configure_optimizers", "log_dict"))
 
 
 def do_without_trainer(model: nn.Module) -> None:
-    """Logging and torchmetrics do nothing, as they need values, and ``self.trainer`` has what schedulers ask for.
+    """Make logging and torchmetrics do nothing, as they need values, and give ``self.trainer`` what schedulers read.
 
     Call it while the model holds its stand-ins: what is set on a module then is undone with them.
     """

@@ -14,26 +14,26 @@ _PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}  # of the data
 
 
 class NcclCosts(NamedTuple):
-    """What NCCL costs on any link. All but the last are fitted."""
+    """What NCCL costs on any link. All but `network_hop_us` are fitted."""
 
     start_us: float = 6.93
     hop_us: float = 1.07
-    half_fill: float = 0.456  # a transfer of so many times `fill_us` pays half of it, as its chunks are smaller
-    pair_share: float = 0.92  # of a switch's rate, between two GPUs
-    pair_gather_share: float = 0.813  # of their all-reduce's rate, for a gather or a scatter
+    half_fill: float = 0.456  # a transfer that lasts this many times `fill_us` pays half of that, having smaller chunks
+    pair_share: float = 0.92  # the share of a switch's rate that two GPUs reach
+    pair_gather_share: float = 0.813  # the share of their all-reduce's rate that a gather or a scatter reaches
     network_hop_us: float = 14.0  # as NCCL's own tuning assumes
 
 
 class NvSwitchFit(NamedTuple):
-    """What is fitted for one generation of NVLink."""
+    """The constants that are fitted for one generation of NVLink with switches."""
 
-    rate: float  # of a ring
-    gain: float  # of an all-reduce, where the switch itself adds
+    rate: float  # of a ring, in GB/s
+    gain: float  # how many times as fast an all-reduce is where the switch itself does the adding
     fill_us: float
 
 
 class RateRange(NamedTuple):
-    """A rate. Where it is known, the three are equal."""
+    """A link's rate in GB/s, on a usual machine and at either extreme. Where it is known, the three are equal."""
 
     usual: float
     fastest: float
@@ -41,7 +41,7 @@ class RateRange(NamedTuple):
 
 
 class Topology(Struct, frozen=True):
-    """How the GPUs of a usual machine are joined."""
+    """How the GPUs of a usual machine are connected to each other and to the network."""
 
     name: str
     rings: tuple[RateRange, ...]  # the rate of a ring of 2, 3 and so on to 8 GPUs
@@ -50,32 +50,40 @@ class Topology(Struct, frozen=True):
     fill_us: float = 20.0  # until the pipeline of chunks is full
     contention: float = 0.2  # the share of the SMs that a running collective takes from compute
     is_switched: bool = False
-    switch_gain: float = 1.0  # it holds for more than 4 GPUs
+    switch_gain: float = 1.0  # applies to an all-reduce among more than 4 GPUs
 
 
-def _network(gbit_per_s: float) -> RateRange:
-    """From the sum of a node's adapters in the maker's design. A rented node may have one of 100 Gb/s."""
+def _network_rates(gbit_per_s: float) -> RateRange:
+    """From the total speed of a node's adapters in the maker's design. A rented node may have just one of 100 Gb/s."""
     rate = 0.9 * gbit_per_s / 8
     return RateRange(rate, rate, 10.0)
 
 
 def switched(name: str, switch: NvSwitchFit, gbit_per_s: float, gpus_per_node: int = 8) -> Topology:
+    """The topology of GPUs behind NVSwitches, where a ring of any size has the same rate."""
     rings = (RateRange(*[switch.rate] * 3),) * 7
     return Topology(
-        name, rings, _network(gbit_per_s), gpus_per_node, switch.fill_us, is_switched=True, switch_gain=switch.gain
+        name,
+        rings,
+        _network_rates(gbit_per_s),
+        gpus_per_node,
+        switch.fill_us,
+        is_switched=True,
+        switch_gain=switch.gain,
     )
 
 
 def _mesh(name: str, wire: float, wires: Sequence[int], gbit_per_s: float, gpus_per_node: int = 8) -> Topology:
-    """Without a switch, a group has only the wires between its own GPUs."""
+    """The topology of GPUs without a switch. A ring has only the wires between its own GPUs, which `wires` counts."""
     rings = tuple(RateRange(*[wire * count] * 3) for count in wires)
-    return Topology(name, rings, _network(gbit_per_s), gpus_per_node)
+    return Topology(name, rings, _network_rates(gbit_per_s), gpus_per_node)
 
 
 def _pcie(generation: int, *, bridge: float = 0.0, is_bridged: bool = False, gpus_per_node: int = 8) -> Topology:
-    """The shares of the slot's rate are those of a sound host, and of the poorest that were measured.
+    """The topology of cards in PCIe slots. Their rates are shares of the slot's, on a sound host and on the poorest.
 
-    A bridge joins only two cards. Those that are not sold with one may still have it.
+    `bridge` is the rate of an NVLink bridge, which joins only two cards. Cards that are not sold with one
+    (`is_bridged`) may still have it, so it is their fastest case.
     """
     slot = 2.0 ** (generation + 1)  # 16 lanes, in one direction
     sound, poor = (0.6, 0.5, 0.41, 0.4, 0.39, 0.38, 0.38), (0.08, 0.08, 0.08, 0.07, 0.06, 0.05, 0.045)
@@ -117,50 +125,52 @@ TOPOLOGIES = {
 
 
 class Links(Struct, frozen=True):
-    """The links of one job. A rate is None where the user gave none."""
+    """The links of one job, which time its collectives. A rate is None where the user gave none."""
 
-    wiring: Topology
+    topology: Topology
     gpus_per_node: int
     node_gb_per_s: float | None = None
     network_gb_per_s: float | None = None
-    luck: str = "usual"  # which figure of a guess holds
-    protocol: NcclCosts = NcclCosts()
+    rate_case: str = "usual"  # the field of each `RateRange` that applies
+    costs: NcclCosts = NcclCosts()
 
     def seconds(self, collective: str, size_bytes: int, ranks: int, stride: int = 1) -> float:
-        """For a group of `ranks` ranks that lie `stride` apart. `size_bytes` is the whole buffer's."""
+        """The time of a collective among `ranks` ranks that lie `stride` apart. `size_bytes` is the whole buffer's."""
         if ranks < 2:
             return 0.0
         bus_bytes = size_bytes * _PASSES[collective] * (ranks - 1) / ranks
         transfer_us = bus_bytes / self._gb_per_s(collective, ranks, stride) / 1e3
-        fill_us = self.wiring.fill_us * transfer_us / (transfer_us + self.protocol.half_fill * self.wiring.fill_us)
+        fill_us = self.topology.fill_us * transfer_us / (transfer_us + self.costs.half_fill * self.topology.fill_us)
         return (self._latency_us(collective, ranks, stride) + fill_us + transfer_us) / 1e6
 
     def nodes(self, world_size: int) -> int:
         return ceil(world_size / self.gpus_per_node)
 
     def bounds(self, world_size: int) -> "tuple[Links, Links] | None":
-        """The fastest and the slowest plausible links, where a rate that this job uses is a guess."""
+        """The fastest and the slowest plausible links; None if every rate that this job uses is known."""
         if not (self._guesses_node(world_size) or self._guesses_network(world_size)):
             return None
-        return structs.replace(self, luck="fastest"), structs.replace(self, luck="slowest")
+        return structs.replace(self, rate_case="fastest"), structs.replace(self, rate_case="slowest")
 
     def described(self, world_size: int, as_flags: bool = False) -> str:
-        """What was assumed, and how to replace a guess."""
+        """Say which rates were assumed, and by which keyword or flag the user can replace a guess."""
         in_node, nodes = min(world_size, self.gpus_per_node), self.nodes(world_size)
         fastest, slowest = self.bounds(world_size) or (self, self)
         rates, guessed = [], []
         if in_node > 1:
-            source = "as given" if self.node_gb_per_s else f"over {self.wiring.name}"
+            source = "as given" if self.node_gb_per_s else f"over {self.topology.name}"
             if self._guesses_node(world_size):
-                source += f" (a guess: hosts reach {slowest._in_node(in_node):.3g} to {fastest._in_node(in_node):.3g})"
+                source += (
+                    f" (a guess: hosts reach {slowest._node_rate(in_node):.3g} to {fastest._node_rate(in_node):.3g})"
+                )
                 guessed.append("node_gb_per_s")
-            rates.append(f"{self._in_node(in_node):.3g} GB/s among the {in_node} GPUs of a node, {source}")
+            rates.append(f"{self._node_rate(in_node):.3g} GB/s among the {in_node} GPUs of a node, {source}")
         if nodes > 1:
             source = ", as given"
             if self._guesses_network(world_size):
-                source = f" (a guess: networks reach {slowest._across():.3g} to {fastest._across():.3g})"
+                source = f" (a guess: networks reach {slowest._network_rate():.3g} to {fastest._network_rate():.3g})"
                 guessed.append("network_gb_per_s")
-            rates.append(f"{self._across():.3g} GB/s across the {nodes} nodes{source}")
+            rates.append(f"{self._network_rate():.3g} GB/s across the {nodes} nodes{source}")
         if not rates:
             return "One GPU needs no communication."
         assumed = f"A large all-reduce is taken to reach {', and '.join(rates)}."
@@ -175,50 +185,52 @@ class Links(Struct, frozen=True):
 
     def _guesses_node(self, world_size: int) -> bool:
         in_node = min(world_size, self.gpus_per_node)
-        return in_node > 1 and not self.node_gb_per_s and len(set(self._ring(in_node))) > 1
+        return in_node > 1 and not self.node_gb_per_s and len(set(self._ring_rates(in_node))) > 1
 
     def _guesses_network(self, world_size: int) -> bool:
         return world_size > self.gpus_per_node and not self.network_gb_per_s
 
-    def _ring(self, gpus: int) -> RateRange:
-        rings = self.wiring.rings
+    def _ring_rates(self, gpus: int) -> RateRange:
+        rings = self.topology.rings
         return rings[min(gpus - 2, len(rings) - 1)]
 
-    def _usual(self, collective: str, gpus: int) -> float:
-        """The rate in a node, where none was given."""
-        rate: float = getattr(self._ring(gpus), self.luck)
-        if gpus == 2 and self.wiring.is_switched:
-            rate *= self.protocol.pair_share
+    def _usual_gb_per_s(self, collective: str, gpus: int) -> float:
+        """The rate of a collective inside a node, where the user gave none."""
+        rate: float = getattr(self._ring_rates(gpus), self.rate_case)
+        if gpus == 2 and self.topology.is_switched:
+            rate *= self.costs.pair_share
         if collective == "all_reduce":
-            return rate * (self.wiring.switch_gain if gpus > 4 else 1.0)
-        return rate * (self.protocol.pair_gather_share if gpus == 2 else 1.0)
+            return rate * (self.topology.switch_gain if gpus > 4 else 1.0)
+        return rate * (self.costs.pair_gather_share if gpus == 2 else 1.0)
 
-    def _in_node(self, gpus: int) -> float:
-        return self.node_gb_per_s or self._usual("all_reduce", gpus)
+    def _node_rate(self, gpus: int) -> float:
+        return self.node_gb_per_s or self._usual_gb_per_s("all_reduce", gpus)
 
-    def _across(self) -> float:
-        """A ring over several nodes also passes through each. A rate that was measured across them holds that."""
-        rate: float = self.network_gb_per_s or getattr(self.wiring.network, self.luck)
+    def _network_rate(self) -> float:
+        """A ring over several nodes also passes through each of them. A rate that the user measured includes that."""
+        rate: float = self.network_gb_per_s or getattr(self.topology.network, self.rate_case)
         if self.gpus_per_node == 1 or (self.network_gb_per_s and not self.node_gb_per_s):
             return rate
-        return min(rate, self._in_node(self.gpus_per_node))
+        return min(rate, self._node_rate(self.gpus_per_node))
 
     def _gb_per_s(self, collective: str, ranks: int, stride: int) -> float:
         spanned = ranks * stride
         gpus = min(spanned, self.gpus_per_node)
         # The groups that lie between each other's ranks share a node's adapters.
-        rate = self._in_node(gpus) if spanned == gpus else self._across() / min(stride, gpus)
+        rate = self._node_rate(gpus) if spanned == gpus else self._network_rate() / min(stride, gpus)
         if gpus == 1:
             return rate
         # A gather falls short of an all-reduce only where the link is as fast as the usual one, or nearly.
-        return min(rate, self._usual(collective, gpus) * max(1.0, rate / self._usual("all_reduce", gpus)))
+        return min(
+            rate, self._usual_gb_per_s(collective, gpus) * max(1.0, rate / self._usual_gb_per_s("all_reduce", gpus))
+        )
 
     def _latency_us(self, collective: str, ranks: int, stride: int) -> float:
         """A ring visits every rank. Across nodes, an all-reduce goes up and down a tree."""
-        protocol = self.protocol
+        costs = self.costs
         nodes = min(ranks, self.nodes(ranks * stride))
         if collective == "all_reduce":
             hops, network_hops = 2 * (ceil(ranks / nodes) - 1), 2 * log2(nodes)
         else:
             hops, network_hops = ranks - nodes, nodes - 1
-        return protocol.start_us + hops * protocol.hop_us + network_hops * protocol.network_hop_us
+        return costs.start_us + hops * costs.hop_us + network_hops * costs.network_hop_us

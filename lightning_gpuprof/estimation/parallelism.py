@@ -1,4 +1,9 @@
-"""How a job spreads over ranks and batches, and a rank that holds whole weights and gradients."""
+"""What one rank does around forward and backward under gradient accumulation, DDP, ZeRO and FSDP.
+
+A schedule walks through the traced passes, and adds allocations, copies, collectives and waits in the order in which
+torch would issue them. The sharded schedules follow ``fully_shard``: each repeated block is a unit that is gathered and
+reduced as one, and all other weights make up the root unit.
+"""
 
 import itertools
 from collections import defaultdict
@@ -25,11 +30,17 @@ from lightning_gpuprof.estimation.events import (
 )
 
 _FIRST_BUCKET_BYTES, _BUCKET_BYTES = 2**20, 25 * 2**20  # DDP's defaults
+_Unit = int | None  # a block's index, or the root
+_ROOT = None
+# The host time that ``fully_shard`` takes for a unit and for each of its weights, in units of one plain operator.
+# Both were timed side by side on tiny layers, under a fake process group.
+_TO_GATHER, _TO_GATHER_EACH = 70, 2
+_TO_REDUCE, _TO_REDUCE_EACH = 25, 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:
-    """The keywords of `estimate` that say so."""
+    """How a job spreads over ranks and batches. The fields are the keywords of `estimate`."""
 
     accumulate: int = 1
     shards: int = 1
@@ -50,7 +61,7 @@ class Parallelism:
 
 
 class RankSchedule:
-    """Goes through the traced passes, and lets a subclass add to them at each landmark.
+    """Walks through the traced passes. A subclass adds its events at block boundaries and finished gradients.
 
     Attributes:
         gradients: The allocations that hold gradients from the first step until the update.
@@ -60,15 +71,17 @@ class RankSchedule:
         self.gradients: list[Allocation] = []
         self._passes, self._parallelism = passes, parallelism
         self._events: list[LogEvent] = []
-        self._numbers = itertools.count(JOB_IDS)  # for allocations and tickets
+        self._numbers = itertools.count(JOB_IDS)  # for allocations and CUDA events
         self._is_first = self._is_last = True
 
     def residents(self) -> list[Allocation]:
+        """The allocations that this rank holds throughout."""
         return self._passes.residents
 
     def step(
         self, forward: list[LogEvent], backward: list[LogEvent], *, is_first: bool, is_last: bool
     ) -> list[LogEvent]:
+        """The events of one batch. The flags say whether it is the first and the last of its update."""
         self._is_first, self._is_last = is_first, is_last
         events = self._events = []
         self._begin_forward()
@@ -90,12 +103,14 @@ class RankSchedule:
         return events
 
     def update(self, optimizer_step: list[LogEvent]) -> list[LogEvent]:
-        """Where ranks with whole weights have each updated a part of them, they then exchange those parts."""
+        """The events of the update. Under ZeRO 1 and 2 each rank updates its part of the weights, and gathers all."""
         self._events = list(optimizer_step)
         shards = self._parallelism.shards
         trained_bytes = sum(weight.stored_bytes for weight in self._passes.weights if weight.trainable)
         if shards > 1 and trained_bytes and not self._parallelism.splits_weights:
-            self._events.append(StreamWait(self._launch("all_gather", trained_bytes, shards, after=self._signal())))
+            self._events.append(
+                StreamWait(self._launch("all_gather", trained_bytes, shards, after=self._record_event()))
+            )
         return self._events
 
     def _backward_of_this_step(self, backward: list[LogEvent]) -> list[LogEvent]:
@@ -122,20 +137,22 @@ class RankSchedule:
         if allocation is not None:
             self._events.append(Free(allocation.identity))
 
-    def _signal(self) -> int:
-        signal = StreamRecord(next(self._numbers))
-        self._events.append(signal)
-        return signal.ticket
+    def _record_event(self) -> int:
+        record = StreamRecord(next(self._numbers))
+        self._events.append(record)
+        return record.cuda_event
 
     def _launch(self, name: str, size: int, ranks: int, *, after: int, stride: int = 1) -> int:
-        """Gives the ticket to wait for."""
+        """Launch a collective, and return the CUDA event that completes with it."""
         collective = CollectiveLaunch(name, size, ranks, stride, after, next(self._numbers))
         self._events.append(collective)
-        return collective.ticket
+        return collective.cuda_event
 
 
 @dataclass(eq=False)
 class _Bucket:
+    """The weights, by index, whose gradients DDP averages in one all-reduce."""
+
     weights: list[int] = field(default_factory=list)
     size: int = 0
 
@@ -152,14 +169,14 @@ class DdpSchedule(RankSchedule):
         ]
         self._buckets = _buckets(passes.weights, ready) if parallelism.ranks > 1 else []
         self._bucket_ended_by = {bucket.weights[-1]: bucket for bucket in self._buckets}
-        self._tickets: dict[_Bucket, int] = {}
+        self._cuda_events: dict[_Bucket, int] = {}
         self._bucket_memory = [Allocation(next(self._numbers), bucket.size) for bucket in self._buckets]
 
     def residents(self) -> list[Allocation]:
         return [*super().residents(), *self._bucket_memory]
 
     def _backward_of_this_step(self, backward: list[LogEvent]) -> list[LogEvent]:
-        """A later batch makes its gradients beside those of the first, which it then adds them to."""
+        """A later batch allocates its gradients beside those of the first, and then adds them to those."""
         if self._is_first:
             return backward
         return [
@@ -187,18 +204,18 @@ class DdpSchedule(RankSchedule):
             self._average(bucket)  # if a weight of it got no gradient
         for bucket in self._buckets:
             self._events += [
-                StreamWait(self._tickets[bucket]),
+                StreamWait(self._cuda_events[bucket]),
                 BufferCopy("aten::copy_", 2 * bucket.size, len(bucket.weights)),
             ]
 
     def _average(self, bucket: _Bucket) -> None:
-        if bucket not in self._tickets:
+        if bucket not in self._cuda_events:
             ranks = self._parallelism.ranks
-            self._tickets[bucket] = self._launch("all_reduce", bucket.size, ranks, after=self._signal())
+            self._cuda_events[bucket] = self._launch("all_reduce", bucket.size, ranks, after=self._record_event())
 
 
 def _buckets(weights: list[TracedWeight], ready: list[GradientReady]) -> list[_Bucket]:
-    """After its first step, DDP fills them in the order in which the gradients are complete. Sparse ones get none."""
+    """Fill the buckets as DDP does after its first step, in the order in which the dense gradients finish."""
     trainable = [index for index, weight in enumerate(weights) if weight.trainable]
     sparse = {gradient.weight for gradient in ready if gradient.identity is None}
     in_order = dict.fromkeys([*(gradient.weight for gradient in ready), *trainable])
@@ -212,38 +229,24 @@ def _buckets(weights: list[TracedWeight], ready: list[GradientReady]) -> list[_B
     return buckets if dense else []
 
 
-# MERGED
-# A rank that holds only its part of the gradients, or of the weights too, as ``fully_shard`` runs it.
-#
-# Each repeated block is a unit, and all other weights are the root's.
-
-
-Unit = int | None  # a block's index, or the root
-_ROOT = None
-# The Python of ``fully_shard`` for a unit and for each of its weights, in the host's time for one plain operator.
-# Both were timed side by side on tiny layers, under a fake process group.
-_TO_GATHER, _TO_GATHER_EACH = 70, 2
-_TO_REDUCE, _TO_REDUCE_EACH = 25, 1
-
-
 class _InFlight(NamedTuple):
     """A collective that was launched, with its full-size buffer."""
 
     buffer: Allocation
-    ticket: int
+    cuda_event: int
 
 
 class Zero2Schedule(RankSchedule):
-    """ZeRO-2. As a unit's backward ends, its gradients are copied into one buffer and scattered over the ranks."""
+    """ZeRO-2. As a unit's backward ends, its gradients are copied into one buffer and reduce-scattered."""
 
     def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
         super().__init__(passes, parallelism)
         self._shards = parallelism.shards
-        self._complete: dict[Unit, list[GradientReady]] = defaultdict(list)
+        self._complete: dict[_Unit, list[GradientReady]] = defaultdict(list)
         self._has_shards: set[int] = set()  # the weights whose gradient this rank holds a part of
-        self._current: Unit = _ROOT  # in backward
+        self._current: _Unit = _ROOT  # the unit whose backward is running
         self._reduction: _InFlight | None = None  # only the latest keeps its buffer
-        self._averaging: list[int] = []  # the tickets of the replicas' all-reduces
+        self._averaging: list[int] = []  # the CUDA events of the all-reduces between replicas
         self._added: list[Allocation] = []  # their results in a later batch, which stay until backward ends
 
     def residents(self) -> list[Allocation]:
@@ -258,7 +261,7 @@ class Zero2Schedule(RankSchedule):
         self._complete[self._passes.weights[gradient.weight].block].append(gradient)
 
     def _in_backward(self, boundary: BlockBoundary) -> None:
-        """A boundary can come twice, as under checkpointing, and an end can be missing."""
+        """Follow which block's backward is running. Under checkpointing a boundary can come twice, or be missing."""
         is_current = boundary.block == self._current
         if boundary.starts and not is_current:
             self._leave_current()
@@ -270,7 +273,7 @@ class Zero2Schedule(RankSchedule):
     def _end_backward(self) -> None:
         self._leave_current()
         self._leave(_ROOT)
-        for unit in list(self._complete):  # whose weights were also used outside them
+        for unit in list(self._complete):  # blocks whose weights were also used outside them
             self._reduce(unit)
         self._end_reduction()
         self._events += map(StreamWait, self._averaging)
@@ -279,7 +282,7 @@ class Zero2Schedule(RankSchedule):
 
     def _enter(self, block: int) -> None: ...
 
-    def _leave(self, unit: Unit) -> None:
+    def _leave(self, unit: _Unit) -> None:
         self._reduce(unit)
 
     def _leave_current(self) -> None:
@@ -287,7 +290,8 @@ class Zero2Schedule(RankSchedule):
             self._leave(self._current)
         self._current = _ROOT
 
-    def _reduce(self, unit: Unit) -> None:
+    def _reduce(self, unit: _Unit) -> None:
+        """Reduce-scatter the unit's finished gradients, and then average this rank's part over the replicas."""
         gradients = self._complete.pop(unit, None)
         if not gradients:
             return
@@ -300,10 +304,12 @@ class Zero2Schedule(RankSchedule):
         self._events.append(BufferCopy("aten::_chunk_cat", read_bytes + buffer.size, host_operators))
         self._events += [Free(gradient.identity) for gradient in gradients if gradient.identity is not None]
         own = self._allocate(own_bytes, "reduce-scatter")
-        ticket = self._launch("reduce_scatter", buffer.size, self._shards, after=self._signal())
-        self._reduction = _InFlight(buffer, ticket)
+        cuda_event = self._launch("reduce_scatter", buffer.size, self._shards, after=self._record_event())
+        self._reduction = _InFlight(buffer, cuda_event)
         if (replicas := self._parallelism.replicas) > 1:
-            self._averaging.append(self._launch("all_reduce", own_bytes, replicas, after=ticket, stride=self._shards))
+            self._averaging.append(
+                self._launch("all_reduce", own_bytes, replicas, after=cuda_event, stride=self._shards)
+            )
         if any(gradient.weight not in self._has_shards for gradient in gradients):
             self._has_shards.update(gradient.weight for gradient in gradients)
             self.gradients.append(own)
@@ -314,25 +320,25 @@ class Zero2Schedule(RankSchedule):
 
     def _end_reduction(self) -> None:
         if self._reduction is not None:
-            self._events.append(StreamWait(self._reduction.ticket))
+            self._events.append(StreamWait(self._reduction.cuda_event))
             self._free(self._reduction.buffer)
         self._reduction = None
 
 
 class FsdpSchedule(Zero2Schedule):
-    """ZeRO-3. A block is gathered for each pass, while the one before it runs. The root stays gathered for both."""
+    """ZeRO-3, or FSDP. A block is gathered for each pass, while the one before it runs. The root stays gathered."""
 
     def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
         super().__init__(passes, parallelism)
-        self._weights_of: dict[Unit, list[TracedWeight]] = defaultdict(list)
+        self._weights_of: dict[_Unit, list[TracedWeight]] = defaultdict(list)
         for weight in passes.weights:
             self._weights_of[weight.block].append(weight)
-        self._gathered: dict[Unit, list[Allocation]] = {}
-        self._prefetched: dict[Unit, _InFlight] = {}
+        self._gathered: dict[_Unit, list[Allocation]] = {}
+        self._prefetched: dict[_Unit, _InFlight] = {}
         self._forward_order: list[int] = []
         self._last_buffer: Allocation | None = None  # forward keeps it, so that the next all-gather overlaps its copy
-        self._copied_out = 0  # the ticket of the latest copy out of a buffer
-        self._may_gather = 0  # the ticket that the next all-gather waits for
+        self._copied_out = 0  # the CUDA event of the latest copy out of a buffer
+        self._may_gather = 0  # the CUDA event that the next all-gather waits for
 
     def residents(self) -> list[Allocation]:
         shards = {
@@ -343,7 +349,7 @@ class FsdpSchedule(Zero2Schedule):
 
     def _begin_forward(self) -> None:
         self._forward_order = []
-        self._copied_out = self._may_gather = self._signal()
+        self._copied_out = self._may_gather = self._record_event()
         self._gather_in_forward(_ROOT)
 
     def _in_forward(self, boundary: BlockBoundary) -> None:
@@ -353,8 +359,8 @@ class FsdpSchedule(Zero2Schedule):
             self._reshard(boundary.block)
             self._forward_order.append(boundary.block)
 
-    def _gather_in_forward(self, unit: Unit) -> None:
-        """Nothing prefetches here: the host runs ahead, and the all-gather waits only for a buffer to be free."""
+    def _gather_in_forward(self, unit: _Unit) -> None:
+        """Forward needs no prefetch: the host runs ahead, and the all-gather waits only for a buffer to be free."""
         if not self._weights_of[unit] or unit in self._gathered:
             return
         gathering = self._all_gather(unit)
@@ -378,15 +384,15 @@ class FsdpSchedule(Zero2Schedule):
             del self._forward_order[last_call:]
         self._prefetch()
 
-    def _leave(self, unit: Unit) -> None:
+    def _leave(self, unit: _Unit) -> None:
         self._reshard(unit)
         super()._leave(unit)
 
     def _end_backward(self) -> None:
         super()._end_backward()
-        while self._prefetched:  # in vain, as backward did not reach it
+        while self._prefetched:  # blocks that were gathered in vain, as backward did not reach them
             _, gathering = self._prefetched.popitem()
-            self._events.append(StreamWait(gathering.ticket))
+            self._events.append(StreamWait(gathering.cuda_event))
             self._free(gathering.buffer)
 
     def _prefetch(self) -> None:
@@ -397,7 +403,7 @@ class FsdpSchedule(Zero2Schedule):
         if self._weights_of[block] and block not in self._prefetched and block not in self._gathered:
             self._prefetched[block] = self._all_gather(block)
 
-    def _all_gather(self, unit: Unit) -> _InFlight:
+    def _all_gather(self, unit: _Unit) -> _InFlight:
         weights = self._weights_of[unit]
         own_bytes = sum(weight.shard(weight.gathered_bytes, self._shards) for weight in weights)
         is_cast = any(weight.gathered_bytes != weight.stored_bytes for weight in weights)
@@ -406,14 +412,15 @@ class FsdpSchedule(Zero2Schedule):
         self._free(cast)
         return _InFlight(buffer, self._launch("all_gather", buffer.size, self._shards, after=self._may_gather))
 
-    def _copy_out(self, unit: Unit, gathering: _InFlight) -> None:
+    def _copy_out(self, unit: _Unit, gathering: _InFlight) -> None:
+        """Wait for an all-gather, and copy each weight out of its buffer into a tensor of its own."""
         sizes = [self._shards * weight.shard(weight.gathered_bytes, self._shards) for weight in self._weights_of[unit]]
         self._gathered[unit] = [self._allocate(size) for size in sizes]
         host_operators = _TO_GATHER + _TO_GATHER_EACH * len(sizes)
         copy = BufferCopy("aten::split_with_sizes_copy", 2 * gathering.buffer.size, host_operators)
-        self._events += [StreamWait(gathering.ticket), copy]
-        self._copied_out = self._signal()
+        self._events += [StreamWait(gathering.cuda_event), copy]
+        self._copied_out = self._record_event()
 
-    def _reshard(self, unit: Unit) -> None:
+    def _reshard(self, unit: _Unit) -> None:
         for allocation in self._gathered.pop(unit, ()):
             self._free(allocation)

@@ -1,4 +1,9 @@
-"""Recording a fake step like a live one, and giving each step of its job the predicted kernels and allocations."""
+"""Turning a fake step into the records of a profile, so that an estimate is analysed and reported like a live run.
+
+The fake step runs under the same recorder as a live one. Its trace has the layers, the operators and the autograd
+nodes, but no kernels, no allocations and no meaningful times. The step's log supplies the allocations, and the clock
+supplies the kernels and the times. The markers that both the log and the trace have say where each event belongs.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -31,68 +36,16 @@ from lightning_gpuprof.schema.trace import Kind, Span, Trace
 from lightning_gpuprof.torch_internals import autograd, other_profilers
 from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
 
-# MERGED
-# Turning the trace of a fake step into that of a real one, so that the same analysis serves both.
-#
-# The fake trace has the layers, the operators and the autograd nodes. The log adds allocations, and the clock adds
-# kernels and gives everything its predicted time.
-
-
-def filled_in(fake: Trace, events: Sequence[LogEvent], changes: Sequence[int], clock: StepClock | None) -> Trace:
-    """A copy of the trace with the events in the place of their marks. `changes` has each one's bytes."""
-    threads = {thread: list(map(copy, spans)) for thread, spans in fake.threads.items()}
-    spans = [span for thread in threads.values() for span in thread]
-    places = _places(events, {span.name for span in spans})
-    allocations: list[Span] = []
-    now = 0
-    for span, is_start in _edges(spans):
-        now += 1
-        if not is_start:
-            span.end = now
-            continue
-        span.start = now
-        for index in places.get(span.name, ()):
-            event = events[index]
-            if isinstance(event, Allocation | Free):
-                if changes[index]:
-                    now += 1
-                    allocations.append(Span(Kind.ALLOCATION, "", now, now, changes[index], block=Block(event.identity)))
-            elif clock is not None:
-                clock.host = now
-                clock.run(event)
-                now = clock.host
-    main = max(threads, key=lambda thread: len(threads[thread]))
-    threads[main] = [span for span in threads[main] if not span.name.startswith(MARK)] + allocations
-    threads[main] += clock.spans if clock else []
-    return structs.replace(fake, threads=threads, activities=clock.activities if clock else [])
-
-
-def _places(events: Sequence[LogEvent], recorded: set[str]) -> dict[str, range]:
-    """The indices of the events by the name of the last recorded mark before them, or else of the first."""
-    logged = [(index, f"{MARK}{event.number}") for index, event in enumerate(events) if type(event) is TraceMarker]
-    marks = [(index, name) for index, name in logged if name in recorded]
-    starts = [0, *(index for index, _ in marks[1:]), len(events)]
-    return {name: range(starts[position], starts[position + 1]) for position, (_, name) in enumerate(marks)}
-
-
-def _edges(spans: list[Span]) -> list[tuple[Span, bool]]:
-    """Each span as it starts and as it ends, properly nested even where times are equal."""
-    edges: list[tuple[Span, bool]] = []
-    open_spans: list[Span] = []
-    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
-        while open_spans and open_spans[-1].end < span.end:
-            edges.append((open_spans.pop(), False))
-        edges.append((span, True))
-        open_spans.append(span)
-    return edges + [(span, False) for span in reversed(open_spans)]
-
 
 class RecordedEstimate(NamedTuple):
+    """An estimate's job, and all the records of its profile except the header."""
+
     job: PredictedJob
-    records: list[Record]  # all of an estimate's but its header
+    records: list[Record]
 
 
 def record(request: EstimateRequest, step: Callable[[], Any]) -> RecordedEstimate:
+    """Run the step on fake tensors under the profiler, and predict its profile."""
     if is_recording() or other_profilers.any_is_active():
         raise InputError("estimate uses torch's profiler, and another one is active. Call it outside profiled steps.")
     return trace_worst_case(request, step, lambda fake_step: _recorded(fake_step, step), marks=True)
@@ -128,6 +81,7 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> RecordedEstimate:
 
 
 def _step_records(job: PredictedJob, recorder: StepRecorder) -> list[Step]:
+    """One record for each kind of step in the update."""
     steps, number = [], 0
     for planned in job.steps:
         step = recorder.reduce(StepFacts())
@@ -143,7 +97,7 @@ def _step_records(job: PredictedJob, recorder: StepRecorder) -> list[Step]:
 
 
 class _PredictingTimer(KinetoTimer):
-    """After `predict`, each call of `reduce` gives the job's next step."""
+    """A timer that predicts. After `predict`, each call of `reduce` gives the record of the job's next step."""
 
     def __init__(self, fake_step: FakeStep) -> None:
         super().__init__(DeviceInterface(torch.device("cpu")), kernels=False)
@@ -155,7 +109,7 @@ class _PredictingTimer(KinetoTimer):
         return self._log.locate(tensor)
 
     def predict(self, job: PredictedJob, holdings: list[KnownTensors]) -> None:
-        self._traces = _traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
+        self._traces = _predicted_traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
 
     def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step:
         trace = next(self._traces)
@@ -164,7 +118,8 @@ class _PredictingTimer(KinetoTimer):
         return _without_times(step) if self._request.gpu is None else step
 
 
-def _traces(fake: Trace, job: PredictedJob, request: EstimateRequest) -> Iterator[Trace]:
+def _predicted_traces(fake: Trace, job: PredictedJob, request: EstimateRequest) -> Iterator[Trace]:
+    """The trace that each step of the job would leave on the GPU, made from the one trace of the fake step."""
     machine = machine_of(request)
     if request.capacity_bytes is None:
         memory = allocator.exact_sizes(*job.memory_log)
@@ -173,12 +128,12 @@ def _traces(fake: Trace, job: PredictedJob, request: EstimateRequest) -> Iterato
         fake.reserved_bytes, fake.capacity_bytes = memory.reserved_bytes, request.capacity_bytes
     fake.tf32 = machine.tf32 if machine else frozenset()
     if request.parallelism.splits_gradients:
-        fake.holdings = _of_shards(fake.holdings, job)
+        fake.holdings = _with_shard_sizes(fake.holdings, job)
     level, first_event = sum(memory.at_start.values()), 0
     for step in job.steps:
         changes = [memory.changes.get(first_event + index, 0) for index in range(len(step.events))]
         own = _without_range(fake, FIRST_UPDATE if step is job.steps[-1] else UPDATE)
-        trace = filled_in(own, step.events, changes, StepClock(machine, step.events) if machine else None)
+        trace = _filled_in(own, step.events, changes, StepClock(machine, step.events) if machine else None)
         trace.allocated_at_start = level
         if step is job.steps[0]:
             kept = [KnownTensor(each.identity, each.size) for each in job.gradients if each.identity in memory.at_start]
@@ -187,8 +142,61 @@ def _traces(fake: Trace, job: PredictedJob, request: EstimateRequest) -> Iterato
         level, first_event = level + sum(changes), first_event + len(changes)
 
 
-def _of_shards(holdings: Sequence[KnownTensors], job: PredictedJob) -> list[KnownTensors]:
-    """The model shows its full-size stand-ins, but this rank holds parts of them."""
+def _filled_in(fake: Trace, events: Sequence[LogEvent], changes: Sequence[int], clock: StepClock | None) -> Trace:
+    """Copy the fake trace with the log's events in the place of their markers, and with predicted times.
+
+    `changes` has the bytes that each event allocates or frees. Each start or end of a span takes one nanosecond, which
+    keeps them in order.
+    """
+    threads = {thread: list(map(copy, spans)) for thread, spans in fake.threads.items()}
+    spans = [span for thread in threads.values() for span in thread]
+    places = _events_by_marker(events, {span.name for span in spans})
+    allocations: list[Span] = []
+    now = 0
+    for span, is_start in _edges(spans):
+        now += 1
+        if not is_start:
+            span.end = now
+            continue
+        span.start = now
+        for index in places.get(span.name, ()):
+            event = events[index]
+            if isinstance(event, Allocation | Free):
+                if changes[index]:
+                    now += 1
+                    allocations.append(Span(Kind.ALLOCATION, "", now, now, changes[index], block=Block(event.identity)))
+            elif clock is not None:
+                clock.host = now
+                clock.run(event)
+                now = clock.host
+    main = max(threads, key=lambda thread: len(threads[thread]))
+    threads[main] = [span for span in threads[main] if not span.name.startswith(MARK)] + allocations
+    threads[main] += clock.spans if clock else []
+    return structs.replace(fake, threads=threads, activities=clock.activities if clock else [])
+
+
+def _events_by_marker(events: Sequence[LogEvent], recorded: set[str]) -> dict[str, range]:
+    """Group the indices of the events by the last marker before them that the trace has, or else by the first."""
+    logged = [(index, f"{MARK}{event.number}") for index, event in enumerate(events) if type(event) is TraceMarker]
+    marks = [(index, name) for index, name in logged if name in recorded]
+    starts = [0, *(index for index, _ in marks[1:]), len(events)]
+    return {name: range(starts[position], starts[position + 1]) for position, (_, name) in enumerate(marks)}
+
+
+def _edges(spans: list[Span]) -> list[tuple[Span, bool]]:
+    """Each span as it starts and as it ends, properly nested even where times are equal."""
+    edges: list[tuple[Span, bool]] = []
+    open_spans: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+        while open_spans and open_spans[-1].end < span.end:
+            edges.append((open_spans.pop(), False))
+        edges.append((span, True))
+        open_spans.append(span)
+    return edges + [(span, False) for span in reversed(open_spans)]
+
+
+def _with_shard_sizes(holdings: Sequence[KnownTensors], job: PredictedJob) -> list[KnownTensors]:
+    """Correct the sizes of weights and gradients: the model shows full-size stand-ins, but this rank holds shards."""
     sizes = {resident.identity: resident.size for resident in job.residents}
     parameters = [held for found in holdings if found.kind == "parameters" for held in found.tensors]
     return [
@@ -199,6 +207,7 @@ def _of_shards(holdings: Sequence[KnownTensors], job: PredictedJob) -> list[Know
 
 
 def _without_range(trace: Trace, name: str) -> Trace:
+    """The trace without the ranges of this name, and without all that is inside them."""
     threads = {}
     for thread, spans in trace.threads.items():
         for outer in [span for span in spans if span.name == name]:
@@ -208,6 +217,7 @@ def _without_range(trace: Trace, name: str) -> Trace:
 
 
 def _without_times(step: Step) -> Step:
+    """Clear a step's times. Without a device they are those of the fake run, which mean nothing."""
     step.timed = False
     step.wall_ns = step.exposed_communication_ns = None
     step.phase_wall_ns = {}
@@ -219,7 +229,7 @@ def _without_times(step: Step) -> Step:
 
 
 def _set_stored_sizes(model: Model, layers: ModelMap, fake_step: FakeStep, passes: TracedPasses) -> None:
-    """The stand-ins have their full sizes, but this rank holds them packed, or holds only a shard."""
+    """Set each layer's bytes to what this rank stores. The stand-ins are neither packed nor sharded."""
     parallelism = fake_step.request.parallelism
     index_of = {id(parameter): index for index, parameter in enumerate(fake_step.parameters)}
     with_gradient = {event.weight for event in passes.backward if type(event) is GradientReady}

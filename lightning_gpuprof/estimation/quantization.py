@@ -1,4 +1,8 @@
-"""Frozen linear layers as bitsandbytes stores and runs them."""
+"""Frozen linear layers as bitsandbytes stores and runs them.
+
+bitsandbytes' kernels cannot run on fake tensors. So each quantized layer keeps a plain fake weight, which is logged
+with its packed size, and gets a ``forward`` that makes the same allocations and matmuls as the real one.
+"""
 
 import contextlib
 import functools
@@ -12,17 +16,20 @@ from torch import nn
 from lightning_gpuprof.torch_internals.fake import swapped
 
 FORMATS = ("nf4", "int8")
-_SCALE_BLOCK = 256  # scales, of one byte each, that share a float32 scale in turn
+_SCALE_BLOCK = 256  # under double quantization, this many one-byte scales share a float32 scale
 _FLOAT_BYTES = 4
 
 
 class QuantFormat(NamedTuple):
+    """How one layer's weight is quantized."""
+
     name: str  # "int8", or one of the 4-bit formats, which differ only in their 16 values
-    block: int = 64  # 4-bit weights that share a scale
+    block: int = 64  # how many 4-bit weights share a scale
     has_quantized_scales: bool = True
     compute_dtype: torch.dtype | None = None  # outside autocast. By default, the input's
 
     def packed_bytes(self, rows: int, columns: int) -> int:
+        """The size of a packed weight, with its scales and its tables of values."""
         if self.name == "int8":
             return rows * columns + _FLOAT_BYTES * rows
         weights, scales = ceil(rows * columns / 2) + 16 * _FLOAT_BYTES, ceil(rows * columns / self.block)
@@ -34,9 +41,10 @@ class QuantFormat(NamedTuple):
 
 @contextlib.contextmanager
 def unpacked(model: nn.Module, name: str | None) -> Iterator[dict[nn.Module, QuantFormat]]:
-    """The format of each layer that bitsandbytes has loaded, and of those that are to be stored as `name`.
+    """Yield the format of each layer that bitsandbytes has loaded, or else of each that is to be stored as `name`.
 
-    Inside, the first have plain weights on the meta device, in the shapes that they had before they were packed.
+    Inside, the loaded layers have plain weights on the meta device, in the shapes that they had before they were
+    packed.
     """
     loaded: dict[Any, QuantFormat] = {layer: found for layer in model.modules() if (found := _loaded_format(layer))}
     plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point())
@@ -50,17 +58,17 @@ def unpacked(model: nn.Module, name: str | None) -> Iterator[dict[nn.Module, Qua
 
 
 def quantize_layers(formats: dict[Any, QuantFormat]) -> dict[int, int]:
-    """Swap the layers' ``forward``. Gives the bytes of each packed weight with its scales, by the weight's id."""
+    """Replace the layers' ``forward``, and return the bytes of each packed weight by the weight's id."""
     packed = {}
     for layer, storage in formats.items():
-        weight = layer.weight.T if _is_gpt2s(layer) else layer.weight
+        weight = layer.weight.T if _is_conv1d(layer) else layer.weight
         packed[id(layer.weight)] = storage.packed_bytes(*weight.shape)
         vars(layer)["forward"] = functools.partial(_forward, storage, weight, getattr(layer, "bias", None))
     return packed
 
 
 def _loaded_format(layer: nn.Module) -> QuantFormat | None:
-    """A weight counts as packed even before it is moved to a device, which is when bitsandbytes packs it."""
+    """The format of a bitsandbytes layer. It counts as packed even before its move to a GPU, which really packs it."""
     weight: Any = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is None or weight.requires_grad or not hasattr(layer, "in_features"):
         return None
@@ -79,6 +87,7 @@ def _loaded_format(layer: nn.Module) -> QuantFormat | None:
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
+    """The layers that ``quantize=`` packs: the frozen linear ones, except the head and those tied to an embedding."""
     linears: dict[str, Any] = {name: module for name, module in model.named_modules() if _is_linear(module)}
     kept = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     kept |= {id(parameter) for head in _heads(model, linears) for parameter in head.parameters()}
@@ -88,10 +97,11 @@ def quantized_layers(model: nn.Module) -> list[Any]:
 def _is_linear(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):  # attention reads its weight directly
         return False
-    return type(module).forward is nn.Linear.forward or _is_gpt2s(module)
+    return type(module).forward is nn.Linear.forward or _is_conv1d(module)
 
 
-def _is_gpt2s(module: nn.Module) -> bool:
+def _is_conv1d(module: nn.Module) -> bool:
+    """Whether it is the ``Conv1D`` of transformers, which is GPT-2's linear layer with a transposed weight."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
@@ -111,7 +121,7 @@ def _forward(storage: QuantFormat, weight: torch.Tensor, bias: torch.Tensor | No
 
 
 class _QuantizedLinear(torch.autograd.Function):
-    """Backward dequantises the weight again."""
+    """A quantized layer's matmul. Backward dequantises the weight again, so that forward need not keep it."""
 
     @staticmethod
     def forward(
@@ -143,5 +153,5 @@ def _dequantized(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _as_int8(weight: torch.Tensor) -> torch.Tensor:
-    """A view, so that it takes no memory."""
+    """The weight as an int8 view, which takes no memory."""
     return weight.as_strided((weight.numel(),), (1,)).view(torch.int8)[: weight.numel()].view(weight.shape)

@@ -1,4 +1,8 @@
-"""What a fake step does, in order: its operators, and the memory that it allocates and frees."""
+"""Writing the log of a fake step: its operators, the memory that it allocates and frees, and where its blocks run.
+
+The dispatch mode calls `StepLog.ran` after each operator. A result with a new storage is an allocation, and a weak
+reference to that storage logs the free. `block_hooks` adds the block boundaries and the finished gradients.
+"""
 
 import contextlib
 import functools
@@ -27,7 +31,7 @@ from lightning_gpuprof.torch_internals.fake.values import StorageMap
 from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import base_of, tensors_in
 
-MARK = "fake events from "  # and the number of a `TraceMarker`: the range that places it in the trace
+MARK = "fake events from "  # followed by its number, this names the profiler range of a `TraceMarker`
 # In backward torch does these in place, but not under a dispatch mode such as ours.
 _IN_PLACE_IN_BACKWARD = frozenset(
     f"aten::{name}" for name in ("add", "scatter", "scatter_add", "index_put", "index_add", "masked_scatter")
@@ -36,16 +40,18 @@ _IN_PLACE_IN_BACKWARD = frozenset(
 
 @dataclass
 class _LoggedStorage:
+    """What the log knows of one tensor storage."""
+
     allocation: Allocation
     is_resident: bool = False
     parts_read: set[tuple[int, int]] | None = None  # of an input: the offset and the bytes of each view that was read
 
 
 class StepLog:
-    """The observer of a fake run. With `marks`, it ties its events to the trace that a profiler is recording.
+    """Collects the events of a fake step. With `marks`, it ties them to the trace that a profiler is recording.
 
     Attributes:
-        residents: Weights and inputs, which are older than the step.
+        residents: The allocations that are older than the step, such as weights and inputs.
     """
 
     def __init__(self, marks: bool) -> None:
@@ -58,10 +64,13 @@ class StepLog:
             None  # the last operator's first input, and its result
         )
         self._paused = False
-        self._has_read_weights = False  # what the step makes from nothing before that is its batch
+        self._has_read_weights = False  # until it has, a tensor that the step creates counts as its batch
 
     def take_events(self) -> list[LogEvent]:
-        """Frees in a row are sorted. Their order changes nothing, and autocast's cache has none of its own."""
+        """Return the events so far, and start a new list.
+
+        Consecutive frees are sorted, so that equal steps give equal logs: autocast's cache frees in no fixed order.
+        """
         events: list[LogEvent] = []
         for are_frees, group in itertools.groupby(self.events, key=lambda event: type(event) is Free):
             row = list(group)
@@ -70,6 +79,7 @@ class StepLog:
         return events
 
     def begin_update(self) -> None:
+        """Start a separate log for the optimizer's step."""
         self.residents, self.events = [], []
         self._identities = itertools.count(UPDATE_IDS)
 
@@ -78,6 +88,7 @@ class StepLog:
         self.events.append(event)
 
     def mark(self) -> None:
+        """Put a marker both into the log and into the profiler's trace, if one is being recorded."""
         if self._marks is not None:
             self.events.append(mark := TraceMarker(next(self._marks)))
             with record_function(f"{MARK}{mark.number}"):
@@ -90,14 +101,14 @@ class StepLog:
         self._storages.set(tensor, storage)
 
     def add_resident(self, tensor: torch.Tensor, size: int) -> int:
-        """Gives the identity of its allocation."""
+        """Log a weight or a buffer as older than the step, and return the identity of its allocation."""
         is_half = tensor.dtype in (torch.bfloat16, torch.float16) and size == 2 * tensor.numel()
         storage = self._storages.get(tensor) or self._resident(size, first_size=2 * size if is_half else 0)
         self._storages.set(tensor, storage)
         return storage.allocation.identity
 
     def add_state(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Tensors that the first step allocates at this point, and later steps find in place."""
+        """Log an optimizer's state, which the first step allocates at this point and later steps find in place."""
         self.mark()
         for tensor in tensors:
             if tensor.layout is torch.strided and tensor.dim() and self._storages.get(tensor) is None:
@@ -122,6 +133,7 @@ class StepLog:
         self._paused = True
 
     def ran(self, operation: Operation, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        """Log an operator, after the allocations of its results."""
         if self._paused:
             return
         self.mark()
@@ -141,7 +153,10 @@ class StepLog:
             self._note_overwriting(inputs[0], outputs[0])
 
     def _note_input(self, tensor: torch.Tensor) -> None:
-        """An input counts with the parts that are read: the rest of a dataset need not be on the device."""
+        """Log a tensor that the step did not make as resident.
+
+        Only the parts that are read count, since the rest of a dataset need not be on the device.
+        """
         storage = self._storages.get(tensor)
         if storage is None:
             if tensor.layout is not torch.strided or not tensor.dim():
@@ -156,6 +171,7 @@ class StepLog:
             storage.allocation.size = min(read_bytes, tensor.untyped_storage().nbytes())
 
     def _note_overwriting(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        """Remember that the result could reuse the source's memory, as it does if the source is freed next."""
         old, new = self._storages.get(source), self._storages.get(result)
         if old and new and base_of(source) is None and old.allocation.size == new.allocation.size:
             self._overwritten = (old, new)
@@ -180,12 +196,9 @@ class StepLog:
         return allocation
 
 
-# MERGED
-# Hooks that put into a fake step's log where each block starts and ends, and where each gradient is complete.
-
-
 @contextlib.contextmanager
 def block_hooks(log: StepLog, blocks: Sequence[nn.Module], weights: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Inside, hooks log where each block starts and ends in both passes, and where each gradient is complete."""
     with contextlib.ExitStack() as stack:
         for index, block in enumerate(blocks):
             before = functools.partial(_before_forward, log, index)
@@ -198,9 +211,9 @@ def block_hooks(log: StepLog, blocks: Sequence[nn.Module], weights: Sequence[nn.
 
 
 def _before_forward(log: StepLog, block: int, _module: nn.Module, args: Any, kwargs: Any) -> None:
-    """A block's backward ends when all its inputs have their gradients.
+    """Log a block's start, and arrange to log the end of its backward, when all its inputs have their gradients.
 
-    Under reentrant checkpointing, only this call tells that the block's backward starts.
+    Under reentrant checkpointing this hook also runs in backward, and is the only sign that the block starts there.
     """
     log.add(BlockBoundary(block, starts=True))
     if not in_backward():
@@ -211,7 +224,7 @@ def _before_forward(log: StepLog, block: int, _module: nn.Module, args: Any, kwa
 
 
 def _after_forward(log: StepLog, block: int, _module: nn.Module, _args: Any, output: Any) -> None:
-    """A block's backward starts with the node of any output.
+    """Log a block's end, and arrange to log the start of its backward, at the autograd node of any of its outputs.
 
     A node's hooks run after those of its tensor, so the block that took this output has ended by then. That may be the
     same block, if it runs twice in a row.
@@ -228,7 +241,7 @@ def _computed(values: Any) -> list[Any]:
 
 
 def _on_call(number: int, log: StepLog, boundary: BlockBoundary) -> Callable[[Any], None]:
-    """A hook that logs the boundary on its call of this number."""
+    """Make a hook that logs the boundary when it is called for the `number`-th time."""
     calls = itertools.count(1)
 
     def hook(_gradients: Any) -> None:

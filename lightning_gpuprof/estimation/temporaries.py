@@ -13,16 +13,38 @@ import torch
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 
-Rule = Callable[[Operation, Gpu], tuple[int, ...]]
-
+_Rule = Callable[[Operation, Gpu], tuple[int, ...]]  # gives the bytes of each buffer of a call
 _MATMULS = "mm addmm _addmm_activation bmm baddbmm"
 USE_CUBLAS = frozenset(f"aten::{name}" for name in f"{_MATMULS} mv addmv dot _grouped_mm _scaled_mm".split())
 _FLOAT_BYTES = 4
 _CUBLASLT_WORKSPACE_BYTES = 2**20
+_NEED_CONTIGUOUS = frozenset(
+    {"native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward"}
+    | {"_fused_rms_norm_backward", "_softmax", "_log_softmax", "_log_softmax_backward_data", "nll_loss_forward"}
+)
+_NEED_DENSE = frozenset(
+    {"native_batch_norm", "native_batch_norm_backward", "avg_pool2d", "avg_pool2d_backward"}
+    | {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
+)
+_INTERMEDIATES = {"mse_loss": 1, "smooth_l1_loss": 1, "huber_loss": 1, "logsumexp": 1}
+
+
+def buffers_of(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
+    """The bytes of each buffer that the operator's kernels hold while they run."""
+    rule = _RULES.get(operation.name)
+    buffers = rule(operation, gpu) if rule is not None and operation.outputs else ()
+    if operation.name in USE_CUBLAS and not keeps_cublas_workspaces():
+        return *buffers, _CUBLASLT_WORKSPACE_BYTES if _uses_cublaslt(operation) else cublas_workspace_bytes(gpu)
+    return buffers
+
+
+def copied_inputs(operation: Operation) -> list[TensorInfo]:
+    """The inputs that a kernel copies first, as it cannot read their layout."""
+    return [tensor for tensor, is_copied in _layout_needs(operation) if is_copied]
 
 
 def keeps_cublas_workspaces() -> bool:
-    """Whether each thread has a workspace for good. Otherwise each call allocates its own."""
+    """Whether torch keeps a cuBLAS workspace for each thread. Otherwise each call allocates its own."""
     return torch.__version__ < "2.15" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
 
 
@@ -31,26 +53,14 @@ def cublas_workspace_bytes(gpu: Gpu) -> int:
     return 32 * 2**20 if is_large else 8 * 2**20 + 128 * 2**10
 
 
-def buffers_of(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
-    rule = _RULES.get(operation.name)
-    buffers = rule(operation, gpu) if rule is not None and operation.outputs else ()
-    if operation.name in USE_CUBLAS and not keeps_cublas_workspaces():
-        return *buffers, _CUBLASLT_WORKSPACE_BYTES if _uses_cublaslt(operation) else cublas_workspace_bytes(gpu)
-    return buffers
-
-
 def _uses_cublaslt(operation: Operation) -> bool:
-    """It adds a bias, or applies scales, within the matmul's own kernel."""
+    """torch calls cuBLASLt where it can add a bias, or apply scales, within the matmul's own kernel."""
     adds_bias = operation.name in ("aten::addmm", "aten::_addmm_activation") and len(operation.inputs[0].shape) == 1
     return adds_bias or operation.name == "aten::_scaled_mm"
 
 
-def copied_inputs(operation: Operation) -> list[TensorInfo]:
-    """The inputs that a kernel copies first, as it cannot read their layout."""
-    return [tensor for tensor, is_copied in _layout_needs(operation) if is_copied]
-
-
 def _layout_needs(operation: Operation) -> list[tuple[TensorInfo, bool]]:
+    """Each input whose layout matters to the kernel, and whether it must be copied."""
     name = operation.name.removeprefix("aten::")
     inputs = operation.inputs
     if name in _MATMULS.split():
@@ -92,6 +102,7 @@ def _attention_backward(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
 
 
 def _reduction(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
+    """Only a reduction that keeps the innermost axis needs a buffer."""
     data, axes = operation.inputs[0], operation.arguments.get("dim")
     if not axes or not data.axes_in_memory or data.axes_in_memory[-1] in [axis % len(data.shape) for axis in axes]:
         return (0,)
@@ -126,19 +137,19 @@ def _convolution_backward(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
 
 
 def _softmax_backward(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
-    """It multiplies the gradient by the output first."""
+    """The kernel first multiplies the gradient by the output, into a new tensor."""
     return (operation.inputs[0].dense_bytes,)
 
 
 def _intermediates(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
-    """These are several kernels in a row, with results of the input's size."""
+    """Some losses are several kernels in a row, whose results have the input's size."""
     data, count = operation.arguments["self"], _INTERMEDIATES[operation.name.removeprefix("aten::")]
     last_is_output = operation.outputs[0].shape == data.shape
     return *[data.dense_bytes] * (count - 1), 0 if last_is_output else data.dense_bytes
 
 
 def _embedding_backward(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
-    """With many indices it sorts them, and adds up runs of at most ten equal ones in float32."""
+    """With many indices, the kernel sorts them and adds up runs of at most ten equal ones in float32."""
     grad, indices = operation.inputs[:2]
     segments = min(indices.elements, operation.arguments["num_weights"]) + indices.elements // 10
     sums = segments * grad.shape[-1] * _FLOAT_BYTES if indices.elements > 3072 else 0
@@ -155,17 +166,10 @@ def _rnn(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
     )
 
 
-_NEED_CONTIGUOUS = frozenset(
-    {"native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward"}
-    | {"_fused_rms_norm_backward", "_softmax", "_log_softmax", "_log_softmax_backward_data", "nll_loss_forward"}
-)
-_NEED_DENSE = frozenset(
-    {"native_batch_norm", "native_batch_norm_backward", "avg_pool2d", "avg_pool2d_backward"}
-    | {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
-)
-_INTERMEDIATES = {"mse_loss": 1, "smooth_l1_loss": 1, "huber_loss": 1, "logsumexp": 1}
 _INTERMEDIATES |= {"binary_cross_entropy_with_logits": 2, "soft_margin_loss_backward": 3}
-_TABLE: dict[str, Rule] = {
+
+
+_TABLE: dict[str, _Rule] = {
     " ".join(_INTERMEDIATES): _intermediates,
     " ".join([_MATMULS, "convolution", *_NEED_CONTIGUOUS, *_NEED_DENSE]): _copies,
     "convolution_backward": _convolution_backward,
@@ -176,4 +180,6 @@ _TABLE: dict[str, Rule] = {
     "embedding_dense_backward": _embedding_backward,
     "_cudnn_rnn _cudnn_rnn_backward": _rnn,
 }
+
+
 _RULES = {f"aten::{name}": rule for names, rule in _TABLE.items() for name in names.split()}

@@ -17,13 +17,15 @@ from lightning_gpuprof.estimation.kernels import PredictedKernel
 
 FITTED_PATH = Path(__file__).with_name("fitted.json")
 _TILES = ((256, 128), (128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16), (16, 16))
-_SHORTEST_SPLIT = 256  # of the inner size, where few tiles share it to fill the GPU
+_SHORTEST_SPLIT = 256  # the shortest part of the inner size, where a matmul with few tiles splits it to fill the GPU
 _RATE_NAMES = {"int8": "float16", "float8": "float8"}
 _FAST_FLOAT64 = ("sm60", "sm70", "sm80", "sm90", "sm100", "gfx")
 _POWER_BOUND_FLOPS_PER_S = 700e12  # tensor cores this fast, as from the H100 on, can draw more than a GPU is allowed
 
 
 class FittedConstants(Struct):
+    """The content of ``fitted.json``."""
+
     credit: str
     constants: dict[str, float]
     # "tensor", "float32" or "bandwidth" -> GPU -> the share of that peak which large kernels reach.
@@ -37,12 +39,16 @@ def fitted() -> FittedConstants:
 
 
 class KernelDuration(NamedTuple):
+    """How long a kernel takes, and what limits it."""
+
     seconds: float
     bound: str  # "compute", "bandwidth" or "launch"
     tensor_s: float  # what the tensor cores would take at their peak
 
 
 class TimeModel:
+    """Predicts the times of kernels on one GPU."""
+
     def __init__(self, gpu: Gpu, constants: FittedConstants) -> None:
         self._gpu, self._constants = gpu, constants.constants
         self._efficiency = {units: _efficiency(gpu, known) for units, known in constants.efficiency.items()}
@@ -55,6 +61,7 @@ class TimeModel:
         return self._constants["host_us"] / 1e6
 
     def duration(self, kernel: PredictedKernel) -> KernelDuration:
+        """The longer of the kernel's compute time and its memory time, roughly, plus a fixed cost for each launch."""
         constants, launches = self._constants, kernel.launches
         memory_s = self._memory_s(kernel.moved_bytes / launches) * constants.get(f"{kernel.kind}.traffic", 1.0)
         has_tiles = any(kernel.sides)
@@ -86,10 +93,11 @@ class TimeModel:
         return max(1.0, sqrt(load / self._constants["unthrottled_load"]))
 
     def _least_memory_s(self, moved_bytes: float) -> float:
+        """The time at the data sheet's bandwidth. It is no limit for data that fits the cache."""
         return moved_bytes / self._peak_bytes_per_s if moved_bytes > self._gpu.cache_bytes else 0.0
 
     def _memory_s(self, moved_bytes: float) -> float:
-        """What fits the cache is mostly still there from the kernel before."""
+        """The time to move so many bytes. What fits the cache is mostly still there from the kernel before."""
         overflow = moved_bytes / (self._gpu.cache_bytes * self._constants["cache_share"])
         hits = 1 / (1 + overflow**2)
         return moved_bytes / self._bytes_per_s * (1 - hits + hits / self._constants["cache_speedup"])
@@ -100,6 +108,7 @@ class TimeModel:
         return peak * self._efficiency[units], units
 
     def _peak(self, dtype: str) -> tuple[float, str]:
+        """The data sheet's FLOP/s for a dtype, and the units that it runs on: "tensor" or "float32"."""
         peaks = self._gpu.peaks
         plain = peaks.for_dtype("float32") or 0.0
         on_tensor_cores = peaks.flops_per_s.get(_RATE_NAMES.get(dtype.partition("_")[0], dtype))
@@ -128,6 +137,7 @@ class TimeModel:
         return 2 * min(work) / largest_area * sms / rate
 
     def _attention_s(self, kernel: PredictedKernel) -> float:
+        """Each SM takes blocks of 128 queries, so few heads or short sequences leave some SMs idle."""
         heads, rows, columns, _ = kernel.sides
         rate, units = self._flops_per_s(kernel.dtype)
         blocks = heads * ceil(rows / 128)
@@ -139,12 +149,13 @@ class TimeModel:
 
 
 def is_measured(gpu: Gpu) -> bool:
+    """Whether the constants were fitted to measurements of this GPU."""
     others = (gpu_named(name) for known in fitted().efficiency.values() for name in known)
     return any(other and differs_only_in_link(gpu, other) for other in others)
 
 
 def _efficiency(gpu: Gpu, known: dict[str, float]) -> float:
-    """A GPU that was not measured takes the median of those most like it."""
+    """The share of a peak that this GPU reaches. One that was not measured takes the median of those most like it."""
     measured = [(other, share) for name, share in known.items() if (other := gpu_named(name))]
     if own := [share for other, share in measured if differs_only_in_link(gpu, other)]:
         return own[0]

@@ -176,7 +176,7 @@ def test_a_collective_slows_the_compute_beside_it_and_none_that_waits_for_it():
     own = links("A100 40GB")
     machine = Machine(TimeModel(gpu_of("A100 40GB"), fitted()), frozenset(), own)
     collective_s, work = own.seconds("all_reduce", GIB, 8), BufferCopy("aten::copy_", 64 * GIB)
-    launch = [StreamRecord(0), CollectiveLaunch("all_reduce", GIB, 8, 1, after=0, ticket=1)]
+    launch = [StreamRecord(0), CollectiveLaunch("all_reduce", GIB, 8, 1, after=0, cuda_event=1)]
     alone, beside, after = (
         mean_step_time([JobStep(events, 1)], machine).step_s
         for events in ([work], [*launch, work, StreamWait(1)], [*launch, StreamWait(1), work])
