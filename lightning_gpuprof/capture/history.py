@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from lightning_gpuprof.analysis.findings.whole_run import memory_growth
-from lightning_gpuprof.analysis.totals.steady_steps import CycleBuilder, record_length
+from lightning_gpuprof.analysis.totals.cycles import CycleBuilder, record_length
 from lightning_gpuprof.capture import attached_cupti
 from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.step_stats import LoadCounter, StepStats, TimeMark

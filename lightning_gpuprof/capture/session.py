@@ -347,7 +347,7 @@ class Session(LoopListener):
         log = self.recording.log
         if log is not None and (not self.recording.in_window or log.recent_steps >= _STEPS_BETWEEN_TRENDS):
             self._save()
-            if (recent := log.take_recent()).tally.steps:
+            if (recent := log.take_recent()).steps:
                 self._run.on_trend(recent, log.overall)
 
     def _explain(self, error: BaseException, note: Note) -> None:

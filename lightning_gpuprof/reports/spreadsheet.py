@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from lightning_gpuprof.analysis.comparison.mismatches import short_run
 from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun, RunComparison
+from lightning_gpuprof.analysis.totals.rollup import label
 from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.comparison.figures import DECIDING_KEYS
 from lightning_gpuprof.reports.comparison.layers import compared_layers
 from lightning_gpuprof.reports.run.layers import fused_rows, layer_columns
 from lightning_gpuprof.reports.text.cells import printable
-from lightning_gpuprof.reports.view import View, label, shapes
+from lightning_gpuprof.reports.view import View, shapes
 from lightning_gpuprof.schema.plan import Plan
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LAYER_SIZES, Summary

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from lightning_gpuprof.analysis.totals import rollup
-from lightning_gpuprof.analysis.totals.rollup import ancestors
+from lightning_gpuprof.analysis.totals.rollup import ancestors, label, pass_flops, pass_time
 from lightning_gpuprof.reports.document import LayerName
 from lightning_gpuprof.schema.summary import LayerRow
 from lightning_gpuprof.units import UNKNOWN
@@ -61,11 +61,6 @@ class View:
         return self if self.depth is not None else replace(self, depth=_fitting_depth(layers, rows))
 
 
-def label(name: str) -> str:
-    """A layer's name as it is shown: the model itself has an empty one."""
-    return name or "(root)"
-
-
 def layer_name(name: str | None, labels: Mapping[str, str] | None = None) -> str:
     """The cell of a layer that may be unknown. With `View.labels`, it stands for a parent's own code, and says so."""
     if name is None:
@@ -90,14 +85,6 @@ def dtype_and_shapes(row: LayerRow) -> str:
 def has_modules(layers: list[LayerRow]) -> bool:
     """A trace may name none, and then has only rows such as "(outside modules)"."""
     return any(row.type for row in layers)
-
-
-def pass_time(row: LayerRow) -> float:
-    return (row.forward.time_s or 0) + (row.backward.time_s or 0) + (row.recompute.time_s or 0)
-
-
-def pass_flops(row: LayerRow) -> int:
-    return (row.forward.flops or 0) + (row.backward.flops or 0) + (row.recompute.flops or 0)
 
 
 def has_cost(row: LayerRow) -> bool:

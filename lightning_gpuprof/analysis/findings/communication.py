@@ -82,11 +82,11 @@ def _missing_no_sync(run: RankRun, passes: float, exposed_s: float) -> Finding:
     often = f"after each of an update's {passes:g} backward passes" if passes % 1 == 0 else "twice for some updates"
     cost = f"Collectives hold up {seconds(exposed_s)} of a step." if exposed_s else "Compute hides them at present."
     advice = _NO_SYNC.get(run.header.trainer, _NO_SYNC[None])
-    if run.tally.sum.ddp == "static":
+    if run.summed.ddp == "static":
         advice += " With static_graph=True, the run's very first pass must stay outside it."
     message = f"DDP averages the gradients {often}, where once is enough. {cost} {advice}"
     saves_s = exposed_s * (1 - 1 / passes)
-    return Finding("missing-no-sync", message, source=run.tally.sum.update_source, saves_s=saves_s or None)
+    return Finding("missing-no-sync", message, source=run.summed.update_source, saves_s=saves_s or None)
 
 
 def _exposed_s(summary: Summary, run: RankRun, holdup: RankLag | None) -> tuple[float, float]:
@@ -94,7 +94,7 @@ def _exposed_s(summary: Summary, run: RankRun, holdup: RankLag | None) -> tuple[
     exposed_s, cost = per_recorded_step(summary, summary.exposed_communication_s), summary.phases["communication"]
     if not exposed_s or not cost.time_s or not cost.time_per_step_s:
         return 0.0, 0.0
-    steps = run.tally.steps
+    steps = run.steps
     if len({step.updated for step in steps}) == 1 and all(step.own for step in steps):
         exposed_s = fmean(without_outlier([step.own.waiting_s for step in steps if step.own]))
     if holdup is not None:
@@ -121,7 +121,7 @@ def _beside_compute_s(summary: Summary) -> float:
 
 def _reductions_per_update(summary: Summary, run: RankRun) -> float:
     """How often DDP averages the gradients. An update that a gradient scaler skipped is no accumulation."""
-    steps = run.tally.steps if run.tally.sum.ddp else []
+    steps = run.steps if run.summed.ddp else []
     passes = [one for step in steps for one in step.ddp_passes]
     updating = [one for one in passes if one.updated and one.count]
     whole_bytes = max((one.bytes or 0 for one in updating), default=0) or summary.memory.grad_bytes
@@ -165,7 +165,7 @@ def _advice(summary: Summary, run: RankRun) -> str:
     if longest is not None and (of_shards := _advice_for_shards(longest.name, summary, run)):
         return of_shards
     if longest is None or longest.name == "all_reduce":
-        if (run.tally.sum.ranks_per_batch or 2) > 1:
+        if (run.summed.ranks_per_batch or 2) > 1:
             return "These ranks exchange activations: keep each such group inside one node, or make it smaller."
         more = "more batches for each update" if run.accumulation > 1 else "gradient accumulation under no_sync()"
         return (

@@ -14,7 +14,7 @@ _REPEATS = 2  # one recompilation is how Dynamo learns that a size varies, or me
 
 
 def recompiles(run: RankRun) -> Iterator[Finding]:
-    events = [event for event in run.tally.sum.compile_events if event.kind == "recompile" and _is_to_mend(event, run)]
+    events = [event for event in run.summed.compile_events if event.kind == "recompile" and _is_to_mend(event, run)]
     if not events:
         return
     worst = max(events, key=lambda event: (event.at_limit, event.count))
@@ -55,7 +55,7 @@ def _still_compiles(run: RankRun) -> bool:
 
 
 def graph_breaks(run: RankRun) -> Iterator[Finding]:
-    breaks = [event for event in run.tally.sum.compile_events if event.kind == "break" and not event.in_library]
+    breaks = [event for event in run.summed.compile_events if event.kind == "break" and not event.in_library]
     if not breaks:
         return
     first, *others = sorted(breaks, key=lambda event: (event.source is None, event.layer is None))

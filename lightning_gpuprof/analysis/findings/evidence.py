@@ -46,7 +46,7 @@ def idle_s(summary: Summary) -> float | None:
 
 def time_per_step_s(run: RankRun, time_ns: int) -> float | None:
     """None where the run's times say nothing of its work."""
-    return time_ns / 1e9 / len(run.tally.steps) if run.gives_rates else None
+    return time_ns / 1e9 / len(run.steps) if run.gives_rates else None
 
 
 def also_at(sources: list[str | None]) -> str:
@@ -57,7 +57,7 @@ def also_at(sources: list[str | None]) -> str:
 
 def has_compiled_code(run: RankRun) -> bool:
     """Whether a compiled graph or a CUDA graph ran in the recorded steps."""
-    summed = run.tally.sum
+    summed = run.summed
     operators = (name for rows in summed.operators.values() for name in rows)
     has_generated_kernels = any(name.startswith((INDUCTOR, "triton_")) for name in operators)
     return has_generated_kernels or bool(summed.fused or summed.compiled or summed.unsplit_replays)

@@ -26,7 +26,7 @@ class ParameterUse(NamedTuple):
 
 
 def uses_in_order(run: RankRun) -> list[ParameterUse]:
-    positions = {name: position for position, name in enumerate(run.tally.sum.layer_calls)}
+    positions = {name: position for position, name in enumerate(run.summed.layer_calls)}
     uses = []
     for name, layer in run.model.layers.items():
         if layer.trainable_params and not layer.grad_bytes:  # backward never got there
@@ -41,20 +41,20 @@ def uses_in_order(run: RankRun) -> list[ParameterUse]:
 
 def layers_before(run: RankRun, first: ParameterUse) -> list[str]:
     """Those that forward is done with when it meets this parameter. One that is called more often may run after it."""
-    calls = run.tally.sum.layer_calls
+    calls = run.summed.layer_calls
     earlier = list(calls)[: max(0, first.position)]
     return [name for name in earlier if not is_inside(first.layer, name) and calls[name] <= calls[first.layer]]
 
 
 def backward_of(run: RankRun, layers: Iterable[str]) -> Work:
     """With their recomputation."""
-    tables = [run.tally.sum.layers.get(phase, {}) for phase in ("backward", "recompute")]
+    tables = [run.summed.layers.get(phase, {}) for phase in ("backward", "recompute")]
     return total(table[name] for name in layers for table in tables if name in table)
 
 
 def checkpointing_caution(run: RankRun) -> str:
     """Reentrant checkpointing gives a block no gradients unless its input requires one. We cannot tell which runs."""
-    if not run.tally.sum.layers.get("recompute"):
+    if not run.summed.layers.get("recompute"):
         return ""
     return " Checkpointing must have use_reentrant=False for that, or the checkpointed layers get no gradients."
 
@@ -106,7 +106,7 @@ def _unused_backward_s(run: RankRun, unused: dict[str, int]) -> float | None:
     before = [] if first is None else layers_before(run, first)
     time_ns = backward_of(run, before).time_ns
     for name in wholly_unused.difference(before):
-        work = run.tally.sum.layers.get("backward", {}).get(name)
+        work = run.summed.layers.get("backward", {}).get(name)
         if work is not None and work.flops:
             time_ns += (work.counted_ns or work.time_ns) * work.weight_grad_flops // work.flops
     return time_per_step_s(run, time_ns) or None
@@ -117,7 +117,7 @@ _SPARED_SHARE = 0.1  # of the FLOPs of all passes
 
 def frozen_statistics(run: RankRun) -> Iterator[Finding]:
     layers = run.model.layers
-    names = [name for name in run.tally.sum.layer_calls if name in layers and _drifts_while_frozen(layers[name])]
+    names = [name for name in run.summed.layer_calls if name in layers and _drifts_while_frozen(layers[name])]
     if not names:
         return
     first, module_type = names[0] or "(root)", layers[names[0]].type

@@ -49,7 +49,7 @@ def input_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Find
 
 def _longest_between_steps(run: RankRun) -> str | None:
     """With no loader, that line is what the loop waits for."""
-    work = summed_stalls(stall for stalls in run.interludes.values() for stall in stalls if stall.host_ns)
+    work = summed_stalls(stall for stalls in run.between_steps.values() for stall in stalls if stall.host_ns)
     return max(work, key=lambda stall: stall.host_ns).site.source if work else None
 
 
@@ -135,7 +135,7 @@ def _launch_advice(summary: Summary, run: RankRun) -> str:
     """CUDA graphs are recorded anew for each shape, and overwrite the gradients that accumulation keeps."""
     if run.accumulation > 1:
         return "Use a larger batch with less accumulation, which leaves the update as it is, or try torch.compile."
-    if summary.tokens_per_s and len({step.tokens for step in run.tally.steps}) > 1:
+    if summary.tokens_per_s and len({step.tokens for step in run.steps}) > 1:
         return "Use larger batches, or torch.compile(dynamic=True)."
     return 'Use larger batches, or torch.compile(mode="reduce-overhead") where the shapes stay the same.'
 

@@ -9,7 +9,6 @@ from lightning_gpuprof.analysis.findings.idle_time import IdleTime, anywhere, ca
 from lightning_gpuprof.analysis.findings.optimizer import can_be_fused
 from lightning_gpuprof.analysis.flops.known_gpus import peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.analysis.totals.tables import sees_gaps
 from lightning_gpuprof.schema.diagnosis import BETWEEN_STEPS, Idle, StallSite
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -161,13 +160,13 @@ def waits_s(summary: Summary, run: RankRun, idle: IdleTime) -> float:
     # A step's last work is still queued while the host fetches, unless it has to wait for that work first.
     covered_s = 0 if idle.between_steps(_SYNCS, _count) else elsewhere_s
     left_queued_s = max(0.0, _queued_at_the_end_s(summary, run) - covered_s)
-    ours_s = (per_recorded_step(summary, run.tally.sum.phase_wall_ns.get("overhead", 0)) or 0) / 1e9
+    ours_s = (per_recorded_step(summary, run.summed.phase_wall_ns.get("overhead", 0)) or 0) / 1e9
     extra_s = min(left_queued_s + ours_s, max(0.0, (busy_s(summary) or 0) - recorded_s))
     return max(0.0, min(recorded_s + extra_s, idle.step_s - elsewhere_s))
 
 
 def _queued_at_the_end_s(summary: Summary, run: RankRun) -> float:
-    host_step_s = (per_recorded_step(summary, run.tally.sum.wall_ns or 0) or 0) / 1e9
+    host_step_s = (per_recorded_step(summary, run.summed.wall_ns or 0) or 0) / 1e9
     return max(0.0, (summary.profiled_step_time_s or 0) - host_step_s)
 
 
@@ -208,7 +207,7 @@ def _weight(sync: Idle) -> float:
 
 def _is_inside_the_model(site: StallSite, run: RankRun) -> bool:
     """The user's own call in the middle of a pass is worth mending even where it costs little."""
-    is_in_a_pass = site.phase in PASSES and ("backward" in run.tally.sum.layers or site.layer is not None)
+    is_in_a_pass = site.phase in PASSES and ("backward" in run.summed.layers or site.layer is not None)
     moves_the_batch = site.layer is None and site.operator == "aten::to"
     return run.model.measured and is_in_a_pass and bool(site.source) and not site.library and not moves_the_batch
 
@@ -228,7 +227,7 @@ def _in_a_library(lines: list[_SyncLine], lost_s: float) -> Finding:
 
 def copy_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     copies = [row for row in summary.copies if row.direction in ("to_device", "to_host")]
-    if not copies or not idle.step_s or not sees_gaps(run):
+    if not copies or not idle.step_s or not run.sees_gaps:
         return
     exposed_s = per_recorded_step(summary, sum(row.time_s - row.overlapped_s for row in copies)) or 0
     lost_s = exposed_s + min(idle.total_s, idle.recurring(caused_by("copy")))

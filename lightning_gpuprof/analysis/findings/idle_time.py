@@ -10,7 +10,6 @@ from lightning_gpuprof.analysis.findings import evidence
 from lightning_gpuprof.analysis.totals.costs import over_a_cycle
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.analysis.totals.steady_steps import steps_in, warm_cycles
-from lightning_gpuprof.analysis.totals.tables import sees_gaps
 from lightning_gpuprof.schema.diagnosis import PROFILER, Idle, StallSite, describe_between, summed_stalls
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -152,9 +151,9 @@ class IdleTime:
 
     def __init__(self, summary: Summary, run: RankRun) -> None:
         self._summary, self._run = summary, run
-        self._steps = run.tally.steps if sees_gaps(run) else []
-        self.stalls = [stall for stall in run.tally.sum.stalls if stall.site != PROFILER] if self._steps else []
-        ahead = _FOR_A_WHOLE_CYCLE if run.tally.sum.fetched_batches else ()
+        self._steps = run.steps if run.sees_gaps else []
+        self.stalls = [stall for stall in run.summed.stalls if stall.site != PROFILER] if self._steps else []
+        ahead = _FOR_A_WHOLE_CYCLE if run.summed.fetched_batches else ()
         self._fetching_ahead = [stall for stall in self.stalls if stall.site.phase in ahead]
         self._rounds = [
             _Iteration(step.updated, [stall for stall in stalls if stall.site.phase not in (PROFILER.phase, *ahead)])
@@ -165,7 +164,7 @@ class IdleTime:
             # With no loader, the host's work there is the wait for data.
             _Iteration(step.updated, [one for one in stalls if run.progress.has_loader or not one.host_ns])
             for step in self._steps
-            if (stalls := run.interludes.get(step.step)) is not None
+            if (stalls := run.between_steps.get(step.step)) is not None
         ]
         self.between = summed_stalls(stall for _, stalls in self._interludes for stall in stalls)
         self.is_of_the_job = summary.step_time_s is not None
@@ -188,7 +187,7 @@ class IdleTime:
         """The amount in a recorded step. Steps with an update and those without weigh as they do in the run."""
         if not self._steps:
             return 0.0
-        batches = self._run.tally.sum.fetched_batches or 1
+        batches = self._run.summed.fetched_batches or 1
         for_each_batch = sum(amount(stall) for stall in self._fetching_ahead if sites(stall.site)) / batches
         usual = {updated: self._usual(rounds, sites, amount) for updated, rounds in _by_update(self._rounds).items()}
         return for_each_batch + self._weighted(usual) * len(self._rounds) / len(self._steps)

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from lightning_gpuprof.analysis.findings.evidence import has_compiled_code, recorded_busy_s, time_per_step_s
-from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.analysis.totals.rollup import around
+from lightning_gpuprof.analysis.totals.rollup import modules_around
 from lightning_gpuprof.schema.memory import (
     GpuMemory,
     Moment,
@@ -61,7 +60,7 @@ def needless_checkpointing(summary: Summary, run: RankRun) -> Iterator[Finding]:
 
 def _switchable_rows(run: RankRun) -> dict[str, Work]:
     """The recomputation that one switch ends. A library's leaves the user's own, such as that of a chunked loss."""
-    rows = run.tally.sum.layers.get("recompute", {})
+    rows = run.summed.layers.get("recompute", {})
     of_libraries = {name: work for name, work in rows.items() if _switch_for(run, name) in _SWITCHES.values()}
     return of_libraries or {name: work for name, work in rows.items() if _switch_for(run, name)}
 
@@ -69,7 +68,7 @@ def _switchable_rows(run: RankRun) -> dict[str, Work]:
 def _switch_for(run: RankRun, name: str) -> str | None:
     """None where a library recomputes and we know of no switch, as in reversible layers."""
     layers = run.model.layers
-    libraries = [layer.library for layer in around(layers, name)]
+    libraries = [layer.library for layer in modules_around(layers, name)]
     if switch := next((_SWITCHES[library] for library in libraries if library in _SWITCHES), None):
         return switch
     if name in layers:
@@ -80,7 +79,7 @@ def _switch_for(run: RankRun, name: str) -> str | None:
 def _largest_batch_ratio(memory: Memory, run: RankRun) -> float:
     """How many times a recorded step's activations the largest step of the run may have."""
     ratio = 1.0
-    recorded = [step.load.size for step in run.tally.steps if step.load and step.load.size]
+    recorded = [step.load.size for step in run.steps if step.load and step.load.size]
     others = [cycle.load.size / cycle.steps for cycle in run.cycles if cycle.load and cycle.load.size]
     if recorded and len({*recorded, *others}) > 1:
         ratio = _UNSEEN_BATCH * max(*recorded, *others) * len(recorded) / sum(recorded)
@@ -124,7 +123,7 @@ def tight_memory(summary: Summary, run: RankRun) -> Iterator[Finding]:
 
 def _tight_outside_recording(memory: Memory, run: RankRun, of_capacity: str) -> Finding:
     """The ways down are those of the recorded steps, and may free nothing at this peak."""
-    samples = memory_samples(run)
+    samples = run.memory_samples()
     reached = next(index for index, sample in enumerate(samples) if sample.peak_bytes == memory.run_peak_bytes)
     last = samples[reached].step
     first = min(last, samples[reached - 1].step + 1) if reached else run.periods[0].first_step

@@ -37,7 +37,7 @@ def on_steady_steps(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]
             "The recorded steps do other work than the rest of the run, as when layers are unfrozen or the model "
             "changes, so MFU and the idle share are unknown. Record steps all through the run, with 'every'.",
         )
-    elif throughput.work_is_open:
+    elif throughput.work_is_unknown:
         yield (
             "work-differs",
             "The model's inputs vary in size, each by itself, and the recorded steps do not tell what each costs. "
@@ -74,7 +74,7 @@ def _on_cupti(run: RankRun) -> Iterator[tuple[str, str]]:
 
 
 def _on_data(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
-    step_s, wait_s, fetched = summary.step_time_s, summary.data_wait_s, run.tally.sum.fetched_batches
+    step_s, wait_s, fetched = summary.step_time_s, summary.data_wait_s, run.summed.fetched_batches
     if step_s and wait_s is None:
         yield (
             "data-wait-inferred",
@@ -106,7 +106,7 @@ _FOR_A_TRACE = "Profile the run with GPUProfiler or profile() to get a row for e
 
 
 def on_compiled_code(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
-    summed = run.tally.sum
+    summed = run.summed
     if summed.compiled:
         remedy = _FOR_A_LIVE_RUN if run.model.layers else _FOR_A_TRACE
         yield "compiled", f"A compiled region is one row here: {_listed(summed.compiled)}. {remedy}"
@@ -165,7 +165,7 @@ def on_peak(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
 
 def _rated(summary: Summary, run: RankRun) -> Iterator[_Rated]:
     """Everything in a summary that has a share of the peak."""
-    recorded = run.tally.sum
+    recorded = run.summed
     operators = " ".join(row.name for row in summary.operators if row.cost.flops)
 
     def of_row(table: WorkTable, name: str, phase: str, cost: Cost, kinds: str) -> _Rated:
@@ -189,7 +189,7 @@ def _reasons_for_more_than_peak(rated: _Rated, summary: Summary, run: RankRun) -
     if measures_of(summary.timer).predicts and not run.header.peak_tflops:
         yield "its predicted time is too short"
         return
-    if run.tally.sum.lost_kernels or run.tally.sum.losses:
+    if run.summed.lost_kernels or run.summed.losses:
         yield "some kernels have no record, so their time is missing"
     if summary.fused and rated.is_layer:
         yield "a fused kernel's time is in the row above the layers that have its FLOPs"
@@ -246,7 +246,7 @@ def _on_steps(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
             "partial",
             f"Partial: the run ended inside the selection. Recorded: steps {format_numbers(summary.steps)}.",
         )
-    if live and summary.stage == "fit" and not run.tally.sum.updates:
+    if live and summary.stage == "fit" and not run.summed.updates:
         yield "no-update", "No optimizer update fell in the selected steps, so its cost is missing. Select more steps."
     if live and summary.step_time_s is None:
         yield "no-step-time", "Step time is unknown: no whole update cycle ran unprofiled."
@@ -256,7 +256,7 @@ def _on_steps(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
         effect = ", so its samples and tokens a second are unknown" if has_rates else ""
         yield "ranks-missing", f"Of {summary.job.world_size} ranks, {cover}{effect}."
     elif summary.job.world_size > 1 and has_rates:
-        yield from _on_job_rates(summary, run.tally.sum.ranks_per_batch)
+        yield from _on_job_rates(summary, run.summed.ranks_per_batch)
     lacks_rate = summary.job.flops is not None and summary.job.flops_per_s is None
     if len(summary.job.ranks) > 1 and lacks_rate and run.measures.times:
         yield "no-job-rate", "The job's rate is unknown: the ranks did not all time the same number of steps."
@@ -302,10 +302,10 @@ def _on_times(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
             "The work ran on a GPU, but no kernels were recorded: times are the host's, and rates are unknown."
             + ("" if run.model.measured else " Record with ProfilerActivity.CUDA among the activities."),
         )
-    elif losses := [_LOSSES[loss] for loss in run.tally.sum.losses if loss in _LOSSES]:
+    elif losses := [_LOSSES[loss] for loss in run.summed.losses if loss in _LOSSES]:
         effect = " So times are low, and rates and idle time are unknown." if run.timed.steps else ""
         yield "kernels-missing", f"{' '.join(losses)}{effect} timer='events' needs no such records."
-    elif run.timed.steps and (missing_kernels := run.timed.sum.lost_kernels):
+    elif run.timed.steps and (missing_kernels := run.timed.summed.lost_kernels):
         yield "kernels-missing", f"{missing_kernels:,} launches have no kernel record, so times are low and rates high."
     lost = summary.phases["unattributed"]
     if lost.kernels and lost.time_s:
@@ -335,7 +335,7 @@ def _on_flops(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
 
 
 def _on_an_unexplained_peak(summary: Summary, run: RankRun) -> Iterator[tuple[str, str]]:
-    if run.model.measured and run.tally.sum.peak is not None and summary.memory.at_peak is None:
+    if run.model.measured and run.summed.peak is not None and summary.memory.at_peak is None:
         yield (
             "peak-unexplained",
             "What the peak holds is unknown: a step that was recorded lightly went higher than the one that it "
@@ -350,7 +350,7 @@ def _on_what_a_trace_lacks(summary: Summary, run: RankRun) -> Iterator[tuple[str
     from_nsys = not run.measures.operators
     if summary.stage == "inference":
         yield "no-backward", "The trace has no backward pass and no optimizer step, so it is shown as inference."
-    elif run.timed.steps and not run.phase("backward").time_ns and not run.tally.sum.updates:
+    elif run.timed.steps and not run.phase("backward").time_ns and not run.summed.updates:
         how = "inside emit_nvtx" if from_nsys else "with ProfilerActivity.CPU too"
         yield "no-backward", f"The trace marks no backward pass, so any that ran is in the phase other. Record {how}."
     if not run.model.layers:

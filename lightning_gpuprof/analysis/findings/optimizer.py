@@ -27,7 +27,7 @@ def unfused_optimizer(summary: Summary, run: RankRun, idle: IdleTime) -> Iterato
         return
     left, waiting_s = _left_if_fused(run), _waiting_s(idle)
     if _loops_over_tensors(run) and time_s + waiting_s >= _LOOP_SHARE * step_s:
-        kernels = _kernels(run, _PER_TENSOR) / max(run.tally.sum.updates, 1)
+        kernels = _kernels(run, _PER_TENSOR) / max(run.summed.updates, 1)
         waiting = f", and the GPU idles for {seconds(waiting_s)} between them" if waiting_s >= time_s / 10 else ""
         message = (
             f"The optimizer updates one tensor at a time, in {kernels:,.0f} kernels. They take {seconds(time_s)} of a "
@@ -44,17 +44,17 @@ def unfused_optimizer(summary: Summary, run: RankRun, idle: IdleTime) -> Iterato
     if left == 1:
         advice = "Use the one in torch.optim with foreach=True."
     else:
-        has_setting = run.header.trainer == "transformers" and run.tally.sum.optimizers == ["AdamW"]
+        has_setting = run.header.trainer == "transformers" and run.summed.optimizers == ["AdamW"]
         setting = 'optim="adamw_torch_fused"' if has_setting else "the one in torch.optim with fused=True"
         advice = f"Use {setting}, which makes one pass in about {percent(left)} of the kernels' time."
     saves_s = time_s * (1 - left) + waiting_s
     if saves_s:
-        yield Finding("unfused-optimizer", f"{message} {advice}", source=run.tally.sum.update_source, saves_s=saves_s)
+        yield Finding("unfused-optimizer", f"{message} {advice}", source=run.summed.update_source, saves_s=saves_s)
 
 
 def can_be_fused(run: RankRun) -> bool:
     """Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
-    summed, header = run.tally.sum, run.header
+    summed, header = run.summed, run.header
     clipping = summed.layers.get("other", {}).get(_CLIPPING)
     is_refused = header.trainer == "lightning" and "mixed" in (header.precision or "") and clipping and clipping.kernels
     return not is_refused and _has_a_faster_form(run) and _LEFT_IF_FUSED.keys() >= set(summed.optimizers)
@@ -73,19 +73,19 @@ def _waiting_s(idle: IdleTime) -> float:
 
 
 def _loops_over_tensors(run: RankRun) -> bool:
-    least = max(_LOOP_KERNELS * max(run.tally.sum.updates, 1), _kernels(run, _FOREACH))
+    least = max(_LOOP_KERNELS * max(run.summed.updates, 1), _kernels(run, _FOREACH))
     return _kernels(run, _PER_TENSOR) >= least and _has_a_faster_form(run)
 
 
 def _has_a_faster_form(run: RankRun) -> bool:
     """Where a trace names no class, one that multiplies matrices, as Muon and Shampoo do, has none."""
     is_plain = not _kernels(run, _FUSED) and not run.phase("optimizer").flops
-    return is_plain and _WITH_FOREACH.issuperset(run.tally.sum.optimizers)
+    return is_plain and _WITH_FOREACH.issuperset(run.summed.optimizers)
 
 
 def _left_if_fused(run: RankRun) -> float:
     """1 where it cannot be fused, or makes one pass already."""
-    summed = run.tally.sum
+    summed = run.summed
     operators = [name for name, work in summed.operators.get("optimizer", {}).items() if work.kernels]
     if not can_be_fused(run) or (summed.optimizers == ["SGD"] and len(operators) == 1):
         return 1.0
@@ -93,4 +93,4 @@ def _left_if_fused(run: RankRun) -> float:
 
 
 def _kernels(run: RankRun, names: re.Pattern[str]) -> int:
-    return sum(work.kernels for name, work in run.tally.sum.kernels.get("optimizer", {}).items() if names.search(name))
+    return sum(work.kernels for name, work in run.summed.kernels.get("optimizer", {}).items() if names.search(name))

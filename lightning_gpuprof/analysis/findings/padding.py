@@ -26,7 +26,7 @@ def padding(summary: Summary, run: RankRun) -> Iterator[Finding]:
 
 
 def _advice(run: RankRun) -> str:
-    loads = [cycle.load for cycle in run.cycles] + [step.load for step in run.tally.steps]
+    loads = [cycle.load for cycle in run.cycles] + [step.load for step in run.steps]
     lengths = {load.size / load.samples for load in loads if load and load.size and load.samples}
     if len(lengths) > 1:  # each batch is as long as its longest sample already
         return f"Batch samples of like length together, or {_PACKING}"
@@ -43,6 +43,6 @@ def _saves_s(summary: Summary, run: RankRun, share: float) -> float | None:
     if not busy or not any(phases_s.values()):
         return None
     passes_s = busy * sum(phases_s[phase] for phase in PASSES) / sum(phases_s.values())
-    flops = sum(step.flops for step in run.tally.steps)
-    attention_share = sum(step.attention_flops for step in run.tally.steps) / flops if flops else 0
+    flops = sum(step.flops for step in run.steps)
+    attention_share = sum(step.attention_flops for step in run.steps) / flops if flops else 0
     return passes_s * (1 - (1 - share) * (1 - attention_share * share))

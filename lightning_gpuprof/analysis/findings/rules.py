@@ -25,7 +25,6 @@ from lightning_gpuprof.analysis.findings.whole_run import (
     slow_between_steps,
     slowing_down,
 )
-from lightning_gpuprof.analysis.totals.history import memory_samples
 from lightning_gpuprof.analysis.totals.job import RankLag
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -81,7 +80,7 @@ def findings_for(summary: Summary, run: RankRun, holdup: RankLag | None, work_ra
         _complete(finding, run, idle.step_s or None)
     _defer_what_cannot_pay_yet(findings, summary, run, idle)
     findings.sort(key=lambda finding: (finding.saves_s is None, -(finding.saves_s or 0)))
-    samples = memory_samples(run)  # by the last, the program may have let go of what it had piled up
+    samples = run.memory_samples()  # by the last, the program may have let go of what it had piled up
     growth = list(memory_growth(samples)) or list(memory_growth(samples[:-1]))
     return [*loss_not_finite(run.periods), *growth, *findings, *idle.notes()]
 

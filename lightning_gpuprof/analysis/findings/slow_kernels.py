@@ -11,7 +11,7 @@ from lightning_gpuprof.analysis.attribution.kernel_names import is_float32_matmu
 from lightning_gpuprof.analysis.findings.evidence import recorded_busy_s, time_per_step_s
 from lightning_gpuprof.analysis.flops.known_gpus import Peaks, peaks_of
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.analysis.totals.rollup import around
+from lightning_gpuprof.analysis.totals.rollup import modules_around
 from lightning_gpuprof.schema.diagnosis import Pattern
 from lightning_gpuprof.schema.records import PASSES, Work, total
 from lightning_gpuprof.schema.summary import Finding, Summary
@@ -148,14 +148,14 @@ def _can_switch(run: RankRun, name: str) -> bool:
     layer = run.model.layers.get(name)
     if layer is None or layer.source or not layer.library:
         return True
-    callers = (outer.library for outer in around(run.model.layers, name) if outer.library or outer.definition)
+    callers = (outer.library for outer in modules_around(run.model.layers, name) if outer.library or outer.definition)
     return next(callers, "") in ("", "peft")
 
 
 def _work_by_layer(run: RankRun) -> dict[str, Work]:
     layers: dict[str, Work] = {}
     for phase in PASSES:
-        for name, work in run.tally.sum.layers.get(phase, {}).items():
+        for name, work in run.summed.layers.get(phase, {}).items():
             layers.setdefault(name, Work()).add(work)
     return layers
 
@@ -168,9 +168,7 @@ def _matmuls_in(run: RankRun, layers: list[Work], dtypes: tuple[str, ...], peaks
             time_ns += (work.counted_ns or work.time_ns) * own_s / _time_at_peak_s(work, tuple(work.dtype_flops), peaks)
     summed = total(layers)
     dtype = max(dtypes, key=lambda dtype: _time_at_peak_s(summed, (dtype,), peaks))
-    return _Float32Matmuls(
-        dtype, _flops_in(summed, dtypes) / len(run.tally.steps), time_per_step_s(run, round(time_ns))
-    )
+    return _Float32Matmuls(dtype, _flops_in(summed, dtypes) / len(run.steps), time_per_step_s(run, round(time_ns)))
 
 
 def _gain(matmuls: _Float32Matmuls, peaks: Peaks) -> tuple[str, float | None]:
@@ -234,7 +232,7 @@ def _pattern_total(summary: Summary, run: RankRun, patterns: list[Pattern]) -> _
 
 
 def _of_kind(run: RankRun, kind: str) -> list[Pattern]:
-    return [pattern for pattern in run.tally.sum.patterns if pattern.kind == kind]
+    return [pattern for pattern in run.summed.patterns if pattern.kind == kind]
 
 
 def unfused_attention(summary: Summary, run: RankRun) -> Iterator[Finding]:
@@ -267,7 +265,7 @@ def _way_to_fuse(run: RankRun, name: str | None) -> str | None:
         return "Call it with need_weights=False"
     if not layer.library:
         return _CALL_SDPA if layer.definition else _way_to_fuse(run, None)
-    models = (outer for outer in around(run.model.layers, name) if outer.supports_sdpa is not None)
+    models = (outer for outer in modules_around(run.model.layers, name) if outer.supports_sdpa is not None)
     return _LOAD_WITH_SDPA if next((model.supports_sdpa for model in models), False) else None
 
 

@@ -87,7 +87,7 @@ def _is_slow(group: _Group, run: RankRun, time_s: float) -> bool:
     if any(name in _FSDP_COPIES for name, _ in _operator_times(group.rows, run).most_common(1)):
         return False
     names = {row.name for row in group.rows}
-    fastest = [(name, time_ns) for (phase, name), time_ns in run.tally.least_ns.items() if phase in PASSES]
+    fastest = [(name, time_ns) for (phase, name), time_ns in run.recorded.fastest_ns.items() if phase in PASSES]
     own_ns, all_ns = sum(time_ns for name, time_ns in fastest if name in names), sum(time_ns for _, time_ns in fastest)
     return own_ns >= share * all_ns
 
@@ -96,7 +96,7 @@ def _uncompiled(rows: list[LayerRow], summary: Summary, run: RankRun) -> list[La
     """In a compiled model, those whose time is their own and goes to torch's operators, not to generated kernels."""
     if not has_compiled_code(run):
         return rows
-    summed = run.tally.sum
+    summed = run.summed
     holders = {common_ancestor(entry.layers) for entry in summary.fused} | {*summed.compiled, *summed.unsplit_replays}
     return [row for row in rows if row.name not in holders and _is_in_torchs_operators([row], run)]
 
@@ -165,7 +165,7 @@ def _operator_times(rows: list[LayerRow], run: RankRun) -> Counter[str]:
     """In nanoseconds. Only the slowest operators of slow layers are recorded."""
     names = {row.name for row in rows}
     times: Counter[str] = Counter()
-    for pattern in run.tally.sum.patterns:
+    for pattern in run.summed.patterns:
         if pattern.kind == "operator" and pattern.layer in names:
             times[pattern.operator] += pattern.time_ns
     return times

@@ -1,4 +1,8 @@
-"""From saved work to the costs of a summary."""
+"""From saved `Work`, in nanoseconds and counts, to a summary's `Cost`, in seconds and rates.
+
+A phase's cost also has figures for one step. Under gradient accumulation, the recorded steps need not have updates as
+often as the run has. So those figures weight the steps with and without an update by how often each kind occurs.
+"""
 
 from collections.abc import Callable
 from statistics import fmean
@@ -11,16 +15,16 @@ from lightning_gpuprof.analysis.totals.rank_run import RankRun, known_flops
 from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Cost, PhaseCost
 
-
-def executed_by_dtype(work: Work) -> dict[str, int]:
-    return {dtype: flops - work.skipped_flops.get(dtype, 0) for dtype, flops in work.dtype_flops.items()}
+_WITH_UPDATES = ("optimizer", "communication", "other")  # phases that a step with no update skips, wholly or partly
+_FOR_EACH_BATCH = ("data", "transfer")  # phases that one step may do for a whole update cycle
+_PARTS_OF_OTHER = ("clip", "zero_grad")  # these have ranges of their own, but count in the phase "other"
 
 
 class CostCalculator:
-    """Turns one run's work into costs, and leaves unknown what its timer cannot tell."""
+    """Turns one run's work into costs. What the run's timer cannot tell stays None, and never becomes 0."""
 
     def __init__(self, run: RankRun) -> None:
-        header, measures, summed = run.header, run.measures, run.tally.sum
+        header, measures, summed = run.header, run.measures, run.summed
         self.peaks = peaks_of(header.device, header.peak_tflops)
         if header.peak_flops_per_s is not None and not header.peak_tflops:
             self.peaks = Peaks(header.peak_flops_per_s, header.peak_bytes_per_s)
@@ -32,15 +36,17 @@ class CostCalculator:
         self._sees_allocations = bool(summed.peak_bytes)
         self._nothing = self._cost(Work())
 
-    def cost(self, work: Work | None) -> Cost:
+    def of(self, work: Work | None) -> Cost:
+        """The cost of some work. None stands for no work at all, as in a pass that never reached a layer."""
         return self._nothing if work is None else self._cost(work)
 
     def seconds(self, time_ns: int | None) -> float | None:
+        """The time in seconds, or None if the run has no times."""
         return time_ns / 1e9 if time_ns is not None and self.timed else None
 
     def ideal_time_s(self, work: Work) -> float | None:
-        """How long the executed FLOPs take with each dtype at its peak."""
-        return self.peaks.ideal_time_s(executed_by_dtype(work))
+        """How long the executed FLOPs would take with each dtype at its peak. None where a peak is unknown."""
+        return self.peaks.ideal_time_s(_executed_by_dtype(work))
 
     def _cost(self, work: Work) -> Cost:
         flops, time_s = known_flops(work), self.seconds(work.time_ns)
@@ -65,16 +71,40 @@ class CostCalculator:
         )
 
 
-# MERGED
-# Each phase's cost, and its share of a typical step.
-#
-# Under gradient accumulation the recorded steps need not have updates as often as the run has. Per-step figures weight
-# the steps with and without an update by how often each kind really occurs.
+def phase_cost(run: RankRun, costs: CostCalculator, phase: str) -> PhaseCost:
+    """A phase's total over the recorded steps, with its time and FLOPs in a typical step."""
+    cost = costs.of(run.phase(phase))
+    if _is_lost_in_other(run, phase):
+        cost = structs.replace(cost, time_s=None)
+    times = None if cost.time_s is None else _time_per_step(run, phase)
+    return PhaseCost(
+        **structs.asdict(cost),
+        wall_s=_wall_s(run, phase),
+        time_per_step_s=times.mean if times else None,
+        time_range_s=(times.lowest, times.highest) if times else None,
+        flops_per_step=None if cost.flops is None else cost.flops / steps_served(run, phase),
+        peak_bytes=run.summed.peak_bytes.get(phase),
+        dtype_flops=_executed_by_dtype(run.phase(phase)),
+    )
 
 
-_WITH_UPDATES = ("optimizer", "communication", "other")  # phases that accumulating steps skip, wholly or in part
-_FOR_EACH_BATCH = ("data", "transfer")  # one step may do these for a whole update cycle
-_PARTS_OF_OTHER = ("clip", "zero_grad")
+def phase_time_per_step_s(run: RankRun, phase: str) -> float | None:
+    """A phase's mean time in a step of the run. None where no recorded step shows it."""
+    times = _time_per_step(run, phase)
+    return None if times is None else times.mean
+
+
+def steps_served(run: RankRun, phase: str) -> float:
+    """The number of steps that a phase's recorded work is for. An optimizer's update serves its whole cycle."""
+    updating = [step for step in run.steps if step.updated]
+    if phase == "optimizer" and updating and run.steps_per_update > 1:
+        return len(updating) * run.steps_per_update
+    return len(run.steps)
+
+
+def over_a_cycle(updating: float, accumulating: float, cycle: float) -> float:
+    """The mean over an update cycle of `cycle` steps, of which one updates and the others only accumulate."""
+    return updating / cycle + accumulating * (1 - 1 / cycle)
 
 
 class _TimePerStep(NamedTuple):
@@ -87,51 +117,11 @@ class _TimePerStep(NamedTuple):
         return cls(fmean(times), min(times), max(times))
 
 
-def phase_cost(run: RankRun, meter: CostCalculator, phase: str) -> PhaseCost:
-    cost = meter.cost(run.phase(phase))
-    if _is_lost_in_other(run, phase):
-        cost = structs.replace(cost, time_s=None)
-    times = None if cost.time_s is None else _time_per_step(run, phase)
-    return PhaseCost(
-        **structs.asdict(cost),
-        wall_s=_wall_s(run, phase),
-        time_per_step_s=times.mean if times else None,
-        time_range_s=(times.lowest, times.highest) if times else None,
-        flops_per_step=None if cost.flops is None else cost.flops / steps_served(run, phase),
-        peak_bytes=run.tally.sum.peak_bytes.get(phase),
-        dtype_flops=executed_by_dtype(run.phase(phase)),
-    )
-
-
-def _is_lost_in_other(run: RankRun, phase: str) -> bool:
-    """Whether a trace has neither a range for a pass, nor the operators that would tell its kernels from the rest."""
-    is_unmarked = phase in ("forward", "backward") and phase not in run.tally.sum.phase_wall_ns
-    return is_unmarked and not run.model.measured and not run.phase(phase).time_ns and run.phase("other").unknown > 0
-
-
-def over_a_cycle(updating: float, accumulating: float, cycle: float) -> float:
-    """The mean of an update cycle's steps, of which one updates."""
-    return updating / cycle + accumulating * (1 - 1 / cycle)
-
-
-def steps_served(run: RankRun, phase: str) -> float:
-    """How many steps the phase's recorded work is for. An update serves its whole cycle."""
-    updating = [step for step in run.tally.steps if step.updated]
-    if phase == "optimizer" and updating and run.steps_per_update > 1:
-        return len(updating) * run.steps_per_update
-    return len(run.tally.steps)
-
-
-def phase_time_per_step_s(run: RankRun, phase: str) -> float | None:
-    times = _time_per_step(run, phase)
-    return None if times is None else times.mean
-
-
 def _time_per_step(run: RankRun, phase: str) -> _TimePerStep | None:
-    if phase in _FOR_EACH_BATCH and (fetched := run.tally.sum.fetched_batches) is not None:
+    if phase in _FOR_EACH_BATCH and (fetched := run.summed.fetched_batches) is not None:
         return _TimePerStep.of([run.phase(phase).time_ns / 1e9 / fetched]) if fetched else None
-    updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if step.updated]
-    accumulating = [step.time_ns.get(phase, 0) / 1e9 for step in run.tally.steps if not step.updated]
+    updating = [step.time_ns.get(phase, 0) / 1e9 for step in run.steps if step.updated]
+    accumulating = [step.time_ns.get(phase, 0) / 1e9 for step in run.steps if not step.updated]
     cycle = run.steps_per_update
     needs_weights = cycle > 1 and phase in _WITH_UPDATES
     if needs_weights and phase == "optimizer":
@@ -147,9 +137,19 @@ def _time_per_step(run: RankRun, phase: str) -> _TimePerStep | None:
     return _TimePerStep(mean=weighted(fmean), lowest=weighted(min), highest=weighted(max))
 
 
+def _executed_by_dtype(work: Work) -> dict[str, int]:
+    return {dtype: flops - work.skipped_flops.get(dtype, 0) for dtype, flops in work.dtype_flops.items()}
+
+
+def _is_lost_in_other(run: RankRun, phase: str) -> bool:
+    """Whether a trace has no way to tell a pass's kernels from the rest: neither a range for it, nor operators."""
+    is_unmarked = phase in ("forward", "backward") and phase not in run.summed.phase_wall_ns
+    return is_unmarked and not run.model.measured and not run.phase(phase).time_ns and run.phase("other").unknown > 0
+
+
 def _wall_s(run: RankRun, phase: str) -> float | None:
     """The host's time in a phase. That of "other" is what the marked phases leave of the step."""
-    walls, whole_ns = run.tally.sum.phase_wall_ns, run.tally.sum.wall_ns
+    walls, whole_ns = run.summed.phase_wall_ns, run.summed.wall_ns
     if not run.measures.ran:
         return None
     if phase in walls:

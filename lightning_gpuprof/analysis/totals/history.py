@@ -1,4 +1,4 @@
-"""The whole run, from its periods: where its wall time went, its loss, and its course for a chart."""
+"""The whole run, from its periods: where its wall time went, its loss, and the points of its chart."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,55 +15,8 @@ _MOST_POINTS = 500
 _PARTS_OF_A_STEP = ("steps", "data")
 
 
-class CycleLosses:
-    """Adds the steps' losses to their periods during the run, with what only their update cycles tell of them."""
-
-    def __init__(self) -> None:
-        self._steps = self._last_cycle = 0  # the former since the last update
-        self._cycle_lengths: set[int] = set()
-        self._shares, self._sum_of_shares = 0, 0.0
-        self._feed: object = None
-        self._steps_in_epoch = 0
-        self._epoch_cycle = 0  # the steps of the last epoch, if it was a single cycle
-
-    def note_feed(self, feed: object) -> None:
-        """The running step has its batch from this iterator. Each epoch has a new one."""
-        if feed is not self._feed:
-            is_one_cycle = not self._steps and self._last_cycle == self._steps_in_epoch
-            self._epoch_cycle = self._last_cycle if is_one_cycle else 0
-            self._feed, self._steps_in_epoch = feed, 0
-
-    def add(self, period: Period, loss: float, divisor: int) -> None:
-        """The finite loss of the running step, which the loop has divided by `divisor`."""
-        if 1 < self._epoch_cycle < divisor:  # it divides for a longer cycle than an epoch can hold
-            loss, divisor = loss * divisor / self._epoch_cycle, self._epoch_cycle
-        if period.loss is not None and divisor != period.loss_divisor:
-            larger = max(divisor, period.loss_divisor)
-            if larger in self._cycle_lengths:  # it divides a short cycle by that cycle's own length
-                period.loss *= period.loss_divisor / larger
-                loss, divisor = loss * divisor / larger, larger
-        period.losses += 1
-        period.loss = loss if period.loss is None else period.loss + (loss - period.loss) / period.losses
-        period.loss_divisor = divisor
-
-    def add_share(self, period: Period, share: float, updated: bool) -> None:
-        """The step that updates gets the sum, unless a share is missing."""
-        self._shares += 1
-        self._sum_of_shares += share
-        if updated and self._shares == self._steps + 1:
-            self.add(period, self._sum_of_shares, divisor=1)
-
-    def end_step(self, updated: bool) -> None:
-        self._steps += 1
-        self._steps_in_epoch += 1
-        if updated:
-            self._cycle_lengths.add(self._steps)
-            self._last_cycle, self._steps = self._steps, 0
-            self._shares, self._sum_of_shares = 0, 0.0
-
-
 def history_of(run: RankRun) -> History | None:
-    """None where the run was not followed, as in a trace."""
+    """The run's wall time and its course. None where the run was not followed step by step, as in a trace."""
     if not run.periods:
         return None
     spent_s = {activity: time_ns / 1e9 for activity, time_ns in _spent_ns(run.periods).items()}
@@ -72,7 +25,7 @@ def history_of(run: RankRun) -> History | None:
 
 
 def loss_of(run: RankRun) -> Loss | None:
-    """None where no loss was seen."""
+    """The mean loss of the first and the last tenth of the steps. None where no loss was seen."""
     periods = [period for period in run.periods if _steps_with_loss(period)]
     if not periods:
         return None
@@ -85,12 +38,12 @@ def loss_of(run: RankRun) -> Loss | None:
     )
 
 
-def memory_samples(run: RankRun) -> list[MemorySample]:
-    return [period.memory for period in run.periods if period.memory is not None]
-
-
 def _spent_ns(periods: list[Period]) -> dict[str, float]:
-    """A step that was recorded or compiled trained too. Only what it took beyond a usual step is that cost."""
+    """The wall time by activity.
+
+    A step that was recorded or compiled has also trained. So it counts as a usual step, and only the time that it took
+    beyond that goes to the profiler or to compilation.
+    """
     warm = [period for period in periods if period.first_step >= periods[0].first_step + WARM_UP_STEPS]
     usual_ns = _usual_step_ns(warm) or _usual_step_ns(periods) or {}
     whole_step_ns = sum(usual_ns.values())
@@ -107,7 +60,7 @@ def _spent_ns(periods: list[Period]) -> dict[str, float]:
 
 
 def _usual_step_ns(periods: list[Period]) -> dict[str, float] | None:
-    """The mean of the steps that were not recorded, did not compile and did not break."""
+    """The mean time of a step and of its wait for data, over those that were not recorded, compiled or broken."""
     usual = [(period, steps) for period in periods if (steps := period.steps - Counter(period.unusual_steps).total())]
     if not usual:
         return None
@@ -147,7 +100,7 @@ def _with_losses_of_updates(run: RankRun) -> list[Period]:
 
 
 def _stretches(periods: list[Period], length: int) -> Iterable[list[Period]]:
-    """Of about `length` steps each, or of one period where that is longer."""
+    """Groups the periods into stretches of about `length` steps. A longer period is a stretch by itself."""
     stretches: dict[int, list[Period]] = {}
     done = 0
     for period in periods:
@@ -158,23 +111,27 @@ def _stretches(periods: list[Period], length: int) -> Iterable[list[Period]]:
 
 
 def _steps_with_loss(period: Period) -> int:
+    """The steps of a period that had a loss, finite or not."""
     return period.losses if period.not_finite_step is None else max(1, period.steps)
 
 
 def _divides_for_accumulation(run: RankRun) -> bool:
-    """Its usual or largest divisor is then the steps of an update. Any other division is part of its own loss."""
+    """Whether the loop divides its loss by the steps of an update, which we then undo.
+
+    It does if its most common or its largest divisor is that number. Any other division is part of its own loss.
+    """
     divisors = [period.loss_divisor for period in run.periods if period.losses]
     accumulation = run.accumulation
     return accumulation > 1 and accumulation in (*multimode(divisors), max(divisors, default=1))
 
 
 def _loss(period: Period, is_divided: bool) -> float:
-    """That of a batch."""
+    """The period's mean loss of one batch."""
     return (period.loss or 0) * (period.loss_divisor if is_divided else 1)
 
 
 def _mean_of_first(steps: int, periods: Iterable[Period], is_divided: bool) -> float | None:
-    """None if one of those losses is not finite."""
+    """The mean loss of the first `steps` steps of these periods. None if one of those losses is not finite."""
     total, missing = 0.0, steps
     for period in periods:
         if period.not_finite_step is not None:

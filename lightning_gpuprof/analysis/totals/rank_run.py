@@ -1,4 +1,4 @@
-"""Adding up a rank's records as they stream past."""
+"""One rank's records, added up as they stream past. All of `totals` and `findings` read the `RankRun` that results."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -18,6 +18,7 @@ from lightning_gpuprof.schema.records import (
     Header,
     Layer,
     Load,
+    MemorySample,
     Model,
     Note,
     Period,
@@ -30,27 +31,251 @@ from lightning_gpuprof.schema.records import (
 from lightning_gpuprof.schema.summary import LAYER_SIZES
 from lightning_gpuprof.schema.timers import Measures, measures_of
 
-# MERGED
-# What a rank itself spends in a recorded step, without its waits for other ranks and without our own work.
+NOT_COMPUTE = ("data", "communication")  # the phases in which a rank waits for something else
 
-
-NOT_COMPUTE = ("data", "communication")  # phases
+_V = TypeVar("_V")
+_TIMELINES_KEPT = 32
+_USUAL_CYCLE_SHARE = 0.5  # a cycle length is usual if it occurs this often, relative to the most common one
 
 
 class OwnTime(Struct, array_like=True, gc=False):
-    """The first three add up to the rank's own part of the step."""
+    """What a rank spends in a recorded step, without its waits for other ranks and without the profiler's work.
+
+    `data_s`, `compute_s` and `host_s` add up to that part of the step. Ranks are compared by it to find a straggler.
+    """
 
     data_s: float
     compute_s: float  # in kernels and copies, or on a CPU in operators
     host_s: float  # in which the device, or on a CPU the operators, waited for the rest of the program
-    paused_s: float  # the part of it in long gaps
+    paused_s: float  # the part of `host_s` in long gaps
     running_s: float  # how long the host ran, whether the device waited for it or not
     waiting_s: float  # in communication that no compute hid
     flops: int
 
 
-def own_time(step: Step, phases: dict[str, Work]) -> OwnTime | None:
-    """`phases` has the step's total for each. None where the timer cannot tell waits from work."""
+class StepDigest(NamedTuple):
+    """The little that is kept of each recorded step: enough for spreads, for weighting updates and for scaling work."""
+
+    step: int
+    updated: bool
+    elapsed_ns: int | None
+    time_ns: dict[str, int]  # by phase
+    load: Load | None
+    samples: int | None
+    tokens: int | None
+    flops: int  # executed, in forward and backward
+    attention_flops: int  # the part of them in attention
+    own: OwnTime | None
+    stalls: list[list[Idle]]  # one list, or one for each of its many updates
+    ddp_passes: list[DdpPass]
+
+
+@dataclass
+class RecordedSteps:
+    """Recorded steps, added up as they arrive so that only a digest of each stays in memory.
+
+    Attributes:
+        summed: All of them as one step. ``summed.layers[phase][layer]`` is that layer's work in all the steps.
+        steps: The digest of each.
+        timelines: The timelines of the latest ones.
+        fastest_ns: Each layer's time in the step where it was shortest, by phase and layer. Noise only adds time.
+    """
+
+    summed: Step = field(default_factory=lambda: Step(0))
+    steps: list[StepDigest] = field(default_factory=list)
+    timelines: deque[StepTimeline] = field(default_factory=lambda: deque(maxlen=_TIMELINES_KEPT))
+    fastest_ns: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    def add(self, step: Step) -> None:
+        """Adds a step, or as many equal steps as an estimate's record stands for."""
+        self.summed.add(_repeated(step, step.repeats))
+        self._note_fastest(step)
+        if step.timeline is not None:
+            self.timelines.extend([step.timeline] * step.repeats)
+        digest = _digest(step)
+        self.steps += [digest._replace(step=step.step + later) for later in range(step.repeats)]
+
+    def _note_fastest(self, step: Step) -> None:
+        if not self.steps:
+            self.fastest_ns = {
+                (phase, layer): work.time_ns for phase, layers in step.layers.items() for layer, work in layers.items()
+            }
+        for (phase, layer), fastest_ns in self.fastest_ns.items():
+            work = step.layers[phase].get(layer) if phase in step.layers else None
+            if work is None or work.time_ns < fastest_ns:
+                self.fastest_ns[phase, layer] = 0 if work is None else work.time_ns
+
+
+@dataclass
+class RankRun:
+    """One rank's part of a profile.
+
+    Attributes:
+        timed: The recorded steps that have times.
+        untimed: Those for which the timer returned nothing.
+        between_steps: The host's work after each recorded step, until the next one began.
+        cycles: The update cycles of the steps that were not recorded, which give the step time.
+        periods: Stretches that cover the run's wall time, which give its history.
+        notes: What capture wants the reader to know, each note once and in order.
+    """
+
+    header: Header
+    timed: RecordedSteps = field(default_factory=RecordedSteps)
+    untimed: RecordedSteps = field(default_factory=RecordedSteps)
+    model: Model = field(default_factory=lambda: Model({}, measured=False))
+    between_steps: dict[int, list[Idle]] = field(default_factory=dict)  # by the number of the step before
+    cycles: list[Cycle] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
+    notes: dict[Note, None] = field(default_factory=dict)
+    progress: Progress = field(default_factory=lambda: Progress(partial=False))
+
+    @classmethod
+    @garbage_collection_paused()
+    def from_records(cls, records: Iterable[Record]) -> "RankRun":
+        """Reads a rank's records, of which the header must be the first."""
+        stream = iter(records)
+        header = next(stream)
+        assert isinstance(header, Header)
+        run = cls(header)
+        for record in stream:
+            run.add(record)
+        return run
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Step):
+            if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
+                record = _given_to_root(record)
+            (self.timed if record.timed else self.untimed).add(record)
+        elif isinstance(record, Model):
+            layers = self.model.layers
+            larger = {name: _merged_layer(layers.get(name), layer) for name, layer in record.layers.items()}
+            self.model = Model(layers | larger, record.measured)
+        elif isinstance(record, BetweenSteps):
+            self.between_steps[record.step] = record.work
+        elif isinstance(record, Cycle):
+            self.cycles.append(record)
+        elif isinstance(record, Period):
+            self.periods.append(record)
+        elif isinstance(record, Note):
+            self.notes[record] = None
+        elif isinstance(record, Progress):
+            self.progress = record
+
+    @property
+    def recorded(self) -> RecordedSteps:
+        """The steps that the report is of. Those without times are left out if any has them, so that rates hold."""
+        return self.timed if self.timed.steps else self.untimed
+
+    @property
+    def summed(self) -> Step:
+        """The sum of the recorded steps."""
+        return self.recorded.summed
+
+    @property
+    def steps(self) -> list[StepDigest]:
+        """The digest of each recorded step."""
+        return self.recorded.steps
+
+    @property
+    def measures(self) -> Measures:
+        """What this run's timer can measure."""
+        return measures_of(self.header.timer)
+
+    @property
+    def gives_rates(self) -> bool:
+        """Whether the times cover all the work, so that FLOP/s follow from them.
+
+        They do not where kernels were lost, or where the host's clock timed a GPU's work: that is only its launching.
+        """
+        return (
+            bool(self.timed.steps) and not (self.header.gpu and self.measures.on_host) and not self.timed.summed.losses
+        )
+
+    @property
+    def sees_gaps(self) -> bool:
+        """Whether every kernel was timed on a real GPU, so that the gaps between them are its idle time."""
+        return bool(self.timed.steps) and self.measures.kernels and self.measures.ran and not self.timed.summed.losses
+
+    @property
+    def steps_per_update(self) -> float:
+        """The mean length of an update cycle, short ones included: as configured, or else as the run shows it."""
+        updating = [cycle for cycle in self.cycles if cycle.updates]
+        seen = sum(cycle.steps for cycle in updating) / sum(cycle.updates for cycle in updating) if updating else 0
+        return self.progress.steps_per_update or seen or self.progress.cycle or 1
+
+    @property
+    def accumulation(self) -> int:
+        """The number of steps in a usual update. Cycles that the end of an epoch cuts short do not change it."""
+        lengths = [self.progress.cycle] if self.progress.cycle else []
+        lengths += [cycle.steps for cycle in self.cycles if cycle.updates == 1]
+        if mean := self.progress.steps_per_update:
+            # An epoch has at most one short cycle, so a full one is at least the trainer's mean and under twice that.
+            return next((steps for steps in reversed(lengths) if mean <= steps < 2 * mean), ceil(mean))
+        if not lengths:
+            return ceil(self.steps_per_update)
+        # A rare long cycle is one whose update a gradient scaler has skipped.
+        counts = Counter(lengths)
+        return max(steps for steps, count in counts.items() if count >= _USUAL_CYCLE_SHARE * max(counts.values()))
+
+    def memory_samples(self) -> list[MemorySample]:
+        """The memory levels that were sampled all through the run, in order."""
+        return [period.memory for period in self.periods if period.memory is not None]
+
+    def has_note(self, note_id: str) -> bool:
+        return any(note.id == note_id for note in self.notes)
+
+    def phase(self, name: str) -> Work:
+        """The work of all layers in one phase, over all recorded steps."""
+        return total(self.summed.layers.get(name, {}).values())
+
+
+class RankTotal(Struct):
+    """What the job's figures need of one rank. It is small, so that ranks can send it to each other."""
+
+    rank: int
+    steps: int
+    flops: int | None
+    time_ns: int | None  # all phases
+    communication_ns: int = 0
+    gpu: bool = False
+    step_time_s: float | None = None
+    profiled_step_time_s: float | None = None
+    data_wait_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    ranks_per_batch: int | None = 1
+    communicates: bool = False  # also where its timer could not have seen a collective
+    own_times: list[OwnTime] = []  # of its latest recorded steps
+    undisturbed_s: float = 0.0  # a step's compute, with each layer as fast as it ever was
+    recorded_load_ratio: float | None = None  # the size of those steps' batches, over that of the steady steps'
+
+
+def known_flops(work: Work) -> int | None:
+    """The work's FLOPs. They are None where shapes were missing, or where none of the work has a formula."""
+    return None if work.unknown or (work.uncounted and not work.flops) else work.flops
+
+
+def _digest(step: Step) -> StepDigest:
+    phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
+    passes = total(phases.get(phase, Work()) for phase in ("forward", "backward"))
+    return StepDigest(
+        step=step.step,
+        updated=step.updates > 0,
+        elapsed_ns=step.elapsed_ns or step.wall_ns,
+        time_ns={phase: work.time_ns for phase, work in phases.items()},
+        load=step.load,
+        samples=step.samples,
+        tokens=step.tokens,
+        flops=passes.flops - sum(passes.skipped_flops.values()),
+        attention_flops=passes.attention_flops,
+        own=_own_time(step, phases),
+        stalls=step.stalls_by_update or [step.stalls],
+        ddp_passes=step.ddp_passes,
+    )
+
+
+def _own_time(step: Step, phases: dict[str, Work]) -> OwnTime | None:
+    """`phases` has the step's total for each phase. Returns None where the timer cannot tell waits from work."""
     if step.exposed_communication_ns is None or not step.wall_ns or step.losses:
         return None
     flops = sum(work.flops for work in phases.values())
@@ -76,91 +301,8 @@ def own_time(step: Step, phases: dict[str, Work]) -> OwnTime | None:
     )
 
 
-_V = TypeVar("_V")
-_TIMELINES_KEPT = 32
-_USUAL_SHARE = 0.5  # of how often the most common length of a cycle is seen
-
-
-class StepDigest(NamedTuple):
-    """The little that is kept of each step, for spreads, for weighting updates and for scaling its work."""
-
-    step: int
-    updated: bool
-    elapsed_ns: int | None
-    time_ns: dict[str, int]  # by phase
-    load: Load | None
-    samples: int | None
-    tokens: int | None
-    flops: int  # executed, in forward and backward
-    attention_flops: int  # the part of them in attention
-    own: OwnTime | None
-    stalls: list[list[Idle]]  # one list, or one for each of its many updates
-    ddp_passes: list[DdpPass]
-
-
-class RankTotal(Struct):
-    """What the job figures need of each rank."""
-
-    rank: int
-    steps: int
-    flops: int | None
-    time_ns: int | None  # all phases
-    communication_ns: int = 0
-    gpu: bool = False
-    step_time_s: float | None = None
-    profiled_step_time_s: float | None = None
-    data_wait_s: float | None = None
-    samples_per_s: float | None = None
-    tokens_per_s: float | None = None
-    ranks_per_batch: int | None = 1
-    communicates: bool = False  # or may, unseen by its timer
-    own_times: list[OwnTime] = []  # of its latest recorded steps
-    undisturbed_s: float = 0.0  # a step's compute, with each layer as fast as it ever was
-    recorded_load_ratio: float | None = None  # the size of those steps' batches, over that of the steady steps'
-
-
-@dataclass
-class RecordedSteps:
-    """The sum of some steps."""
-
-    sum: Step = field(default_factory=lambda: Step(0))
-    steps: list[StepDigest] = field(default_factory=list)
-    timelines: deque[StepTimeline] = field(default_factory=lambda: deque(maxlen=_TIMELINES_KEPT))  # the latest
-    least_ns: dict[tuple[str, str], int] = field(default_factory=dict)  # by phase and layer: the shortest of the steps
-
-    def add(self, step: Step) -> None:
-        self.sum.add(_repeated(step, step.repeats))
-        if not self.steps:
-            self.least_ns = {
-                (phase, row): work.time_ns for phase, rows in step.layers.items() for row, work in rows.items()
-            }
-        for (phase, row), least_ns in self.least_ns.items():
-            work = step.layers[phase].get(row) if phase in step.layers else None
-            if work is None or work.time_ns < least_ns:
-                self.least_ns[phase, row] = 0 if work is None else work.time_ns
-        if step.timeline is not None:
-            self.timelines.extend([step.timeline] * step.repeats)
-        phases = {phase: total(rows.values()) for phase, rows in step.layers.items()}
-        passes = total(phases.get(phase, Work()) for phase in ("forward", "backward"))
-        first = StepDigest(
-            step=step.step,
-            updated=step.updates > 0,
-            elapsed_ns=step.elapsed_ns or step.wall_ns,
-            time_ns={phase: work.time_ns for phase, work in phases.items()},
-            load=step.load,
-            samples=step.samples,
-            tokens=step.tokens,
-            flops=passes.flops - sum(passes.skipped_flops.values()),
-            attention_flops=passes.attention_flops,
-            own=own_time(step, phases),
-            stalls=step.stalls_by_update or [step.stalls],
-            ddp_passes=step.ddp_passes,
-        )
-        self.steps += [first._replace(step=step.step + later) for later in range(step.repeats)]
-
-
 def _repeated(step: Step, count: int) -> Step:
-    """The sum of so many equal steps, by doubling."""
+    """The sum of `count` equal steps, built by doubling."""
     if count == 1:
         return step
     half, whole = _repeated(step, count // 2), Step(0)
@@ -169,95 +311,11 @@ def _repeated(step: Step, count: int) -> Step:
     return whole
 
 
-@dataclass
-class RankRun:
-    """One rank's part of a profile."""
-
-    header: Header
-    timed: RecordedSteps = field(default_factory=RecordedSteps)
-    untimed: RecordedSteps = field(default_factory=RecordedSteps)
-    model: Model = field(default_factory=lambda: Model({}, measured=False))
-    interludes: dict[int, list[Idle]] = field(default_factory=dict)  # by the step before each
-    cycles: list[Cycle] = field(default_factory=list)
-    periods: list[Period] = field(default_factory=list)
-    notes: dict[Note, None] = field(default_factory=dict)
-    progress: Progress = field(default_factory=lambda: Progress(partial=False))
-
-    @classmethod
-    @garbage_collection_paused()
-    def from_records(cls, records: Iterable[Record]) -> "RankRun":
-        stream = iter(records)
-        header = next(stream)
-        assert isinstance(header, Header)
-        run = cls(header)
-        for record in stream:
-            run.add(record)
-        return run
-
-    def add(self, record: Record) -> None:
-        if isinstance(record, Step):
-            if record.compiled == [OUTSIDE] and not record.layer_calls and "" in self.model.layers:
-                record = _given_to_root(record)
-            (self.timed if record.timed else self.untimed).add(record)
-        elif isinstance(record, Model):
-            layers = self.model.layers
-            larger = {name: _larger(layers.get(name), layer) for name, layer in record.layers.items()}
-            self.model = Model(layers | larger, record.measured)
-        elif isinstance(record, BetweenSteps):
-            self.interludes[record.step] = record.work
-        elif isinstance(record, Cycle):
-            self.cycles.append(record)
-        elif isinstance(record, Period):
-            self.periods.append(record)
-        elif isinstance(record, Note):
-            self.notes[record] = None
-        elif isinstance(record, Progress):
-            self.progress = record
-
-    @property
-    def tally(self) -> RecordedSteps:
-        """The steps to report: those with both FLOPs and time, so that every rate is of the same steps."""
-        return self.timed if self.timed.steps else self.untimed
-
-    @property
-    def measures(self) -> Measures:
-        return measures_of(self.header.timer)
-
-    @property
-    def gives_rates(self) -> bool:
-        """Whether the times are those of all the work. On a GPU, the host's time is only that of launching it."""
-        return bool(self.timed.steps) and not (self.header.gpu and self.measures.on_host) and not self.timed.sum.losses
-
-    @property
-    def steps_per_update(self) -> float:
-        """The mean, short cycles included: as configured, or else as seen in the unprofiled steps."""
-        updating = [cycle for cycle in self.cycles if cycle.updates]
-        seen = sum(cycle.steps for cycle in updating) / sum(cycle.updates for cycle in updating) if updating else 0
-        return self.progress.steps_per_update or seen or self.progress.cycle or 1
-
-    @property
-    def accumulation(self) -> int:
-        """The steps of a usual update. Cycles that the end of an epoch cuts short do not change it."""
-        lengths = [self.progress.cycle] if self.progress.cycle else []
-        lengths += [cycle.steps for cycle in self.cycles if cycle.updates == 1]
-        if mean := self.progress.steps_per_update:
-            # An epoch has at most one short cycle, so a full one is at least the trainer's mean and under twice that.
-            return next((steps for steps in reversed(lengths) if mean <= steps < 2 * mean), ceil(mean))
-        if not lengths:
-            return ceil(self.steps_per_update)
-        # A rare long cycle is one whose update a gradient scaler has skipped.
-        counts = Counter(lengths)
-        return max(steps for steps, count in counts.items() if count >= _USUAL_SHARE * max(counts.values()))
-
-    def has_note(self, note_id: str) -> bool:
-        return any(note.id == note_id for note in self.notes)
-
-    def phase(self, name: str) -> Work:
-        return total(self.tally.sum.layers.get(name, {}).values())
-
-
 def _given_to_root(step: Step) -> Step:
-    """A compiled LightningModule has its whole ``training_step`` in one region, and no module is called outside it."""
+    """Moves the work outside all modules to the model's own row.
+
+    A compiled LightningModule has its whole ``training_step`` in one region, and no module is called outside it.
+    """
     return structs.replace(
         step,
         compiled=[""],
@@ -274,13 +332,8 @@ def _outside_as_root(rows: dict[str, _V]) -> dict[str, _V]:
     return renamed
 
 
-def known_flops(work: Work) -> int | None:
-    """None where shapes were missing, or where all the work that might have FLOPs has no formula."""
-    return None if work.unknown or (work.uncounted and not work.flops) else work.flops
-
-
-def _larger(old: Layer | None, new: Layer) -> Layer:
-    """Bytes are those of the largest step: gradients and optimizer state appear only as training goes on."""
+def _merged_layer(old: Layer | None, new: Layer) -> Layer:
+    """Keeps the larger of each size, as gradients and optimizer state appear only as training goes on."""
     if old is None:
         return new
     sizes = {}

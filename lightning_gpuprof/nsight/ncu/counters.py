@@ -70,7 +70,7 @@ def join(table: Path, request: NcuRequest, runs: list[RankRun], name: str) -> Co
         name=header.name if header else encodable(name),
         device=header.device if header else None,
         rank=header.rank if header else None,
-        steps=[step.step for run in runs for step in run.tally.steps],
+        steps=[step.step for run in runs for step in run.steps],
         phases=rows.phases(),
         layers=layers,
         ranges=rows.ranges(),
@@ -143,7 +143,7 @@ class _CounterTable:
 def _sum_of_steps(runs: list[RankRun]) -> Step:
     summed = Step(0)
     for run in runs:
-        summed.add(run.tally.sum)
+        summed.add(run.summed)
     return summed
 
 

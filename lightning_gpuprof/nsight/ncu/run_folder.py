@@ -124,7 +124,7 @@ def read_runs(folder: Path, request: NcuRequest) -> list[RankRun]:
     files = [file for child in sorted(folder.iterdir()) if child.is_dir() for file in saved_profile.rank_files(child)]
     readable, _ = saved_profile.read_headers(files)
     runs = [RankRun.from_records(saved_profile.read_records(file)) for file in readable]
-    runs = sorted((run for run in runs if run.tally.steps), key=lambda run: run.header.created_ns)
+    runs = sorted((run for run in runs if run.steps), key=lambda run: run.header.created_ns)
     if request.replay_mode == "application":
         return list({(run.header.name, run.header.stage, run.header.rank): run for run in runs}.values())
     return runs

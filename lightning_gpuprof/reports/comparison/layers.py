@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.mismatches import is_like_for_like
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, LayerInRun, RunComparison
-from lightning_gpuprof.analysis.totals.rollup import shared_times
+from lightning_gpuprof.analysis.totals.rollup import pass_time, shared_times
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.run.layers import fused_rows
-from lightning_gpuprof.reports.view import View, pass_time
+from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.prediction import kernel_time_error
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary

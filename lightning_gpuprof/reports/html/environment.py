@@ -5,8 +5,8 @@ import functools
 import jinja2
 
 from lightning_gpuprof import units
+from lightning_gpuprof.analysis.totals.rollup import label
 from lightning_gpuprof.reports.run.findings import saving, short_source
-from lightning_gpuprof.reports.view import label
 
 
 def render(template: str, **context: object) -> str:

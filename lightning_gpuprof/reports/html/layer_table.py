@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
 from lightning_gpuprof.analysis.totals import rollup
+from lightning_gpuprof.analysis.totals.rollup import label, pass_time
 from lightning_gpuprof.reports.cell import BYTES, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.layers import (
     MEASURES,
@@ -27,7 +28,7 @@ from lightning_gpuprof.reports.run.layers import (
     fused_subtrees,
     layer_columns,
 )
-from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes, label, pass_time
+from lightning_gpuprof.reports.view import OWN, View, dtype_and_shapes
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerRow, Summary
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.totals.rollup import label
 from lightning_gpuprof.reports.run.findings import short_source
 from lightning_gpuprof.reports.run.step_parts import idle_part
-from lightning_gpuprof.reports.view import label
 from lightning_gpuprof.schema.diagnosis import PROFILER, describe_between
 from lightning_gpuprof.schema.summary import Gap, Interval, Timeline
 from lightning_gpuprof.units import seconds

@@ -1,25 +1,31 @@
 """The page of a tuning: what ``templates/tuning.html`` is filled with."""
 
-from lightning_gpuprof.reports import tuning as verdict
 from lightning_gpuprof.reports.document import WithCode
 from lightning_gpuprof.reports.html.bars import Bar, stacked
 from lightning_gpuprof.reports.html.environment import render
-from lightning_gpuprof.reports.tuning import TrialRow, facts, not_tried, rows_of, trials_table
+from lightning_gpuprof.reports.tuning import (
+    TrialRow,
+    facts,
+    gain,
+    kept_changes,
+    not_tried,
+    one_off_cost,
+    rows_of,
+    sentence,
+    trials_table,
+)
 from lightning_gpuprof.schema.trial import Tuning
 
 _TUNED, _OTHER = "step", "other"  # CSS classes
 
 
 def tuning_page(tuning: Tuning) -> str:
-    edits = [
-        (change, WithCode(change.edit), verdict.gain(change), verdict.one_off_cost(change))
-        for change in verdict.kept_changes(tuning)
-    ]
+    edits = [(change, WithCode(change.edit), gain(change), one_off_cost(change)) for change in kept_changes(tuning)]
     return render(
         "tuning.html",
         tuning=tuning,
         facts=facts(tuning),
-        sentence=verdict.sentence(tuning),
+        sentence=sentence(tuning),
         edits=edits,
         bars=_step_times(rows_of(tuning)) if tuning.trials else [],
         trials=trials_table(tuning, "Trials"),

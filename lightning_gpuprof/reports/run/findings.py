@@ -2,8 +2,9 @@
 
 import os
 
+from lightning_gpuprof.analysis.totals.rollup import label
 from lightning_gpuprof.reports.document import Text
-from lightning_gpuprof.reports.view import View, label
+from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import seconds
 

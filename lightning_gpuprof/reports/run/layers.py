@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.totals.rollup import shared_times
+from lightning_gpuprof.analysis.totals.rollup import pass_flops, pass_time, shared_times
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, SHARE, Cell, PerStep, cell, peak_share_cell, rate_cell
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
-from lightning_gpuprof.reports.view import OWN, View, enclosing, has_cost, has_modules, pass_flops, pass_time, shapes
+from lightning_gpuprof.reports.view import OWN, View, enclosing, has_cost, has_modules, shapes
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import LAYER_COSTS, LAYER_SIZES, LayerRow, RangeRow, Summary

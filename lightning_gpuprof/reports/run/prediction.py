@@ -1,9 +1,9 @@
 """What only the report of a prediction has: whether it fits, its errors, and what bounds its time."""
 
-from lightning_gpuprof.analysis.totals.rollup import by_type
+from lightning_gpuprof.analysis.totals.rollup import by_type, pass_time
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
 from lightning_gpuprof.reports.run.layers import as_text, layer_columns
-from lightning_gpuprof.reports.view import View, pass_time
+from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.prediction import (
     PEAK_MEMORY_ERROR,
     RESERVED_MEMORY_ERROR,
