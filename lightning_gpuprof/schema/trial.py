@@ -67,6 +67,7 @@ class Proposal(Struct, kw_only=True):
     loop: str = ""  # "lightning", "transformers", "fabric", "accelerate" or "plain"
     loaders: list[str | None] = []  # the lines that make those to change
     workers: int = 0
+    extra_patience_s: float = 0  # how much longer its trial may wait for a step, as for compiling
 
 
 class Request(Struct, kw_only=True):

@@ -1,4 +1,4 @@
-"""Running trials one after the other, and telling how each one ended."""
+"""Runs trials of a command one after the other, and tells how each one ended."""
 
 import contextlib
 import re
@@ -22,12 +22,18 @@ _POLL_S = 0.02
 # A trial hangs once it has gone without a step for so many times the longest such wait so far, and a little more.
 _PATIENCE_RATIO, _LEAST_PATIENCE_S = 3, 20.0
 _FIRST_PATIENCE_S = 1800.0  # with nothing to go by; the first start may download a model
-_OTHER_RANKS_S = 8.0  # for their measurements, which come at the same step
+_OTHER_RANKS_S = 8.0  # the wait for the other ranks' measurements, which come at the same step
 _TAIL_BYTES, _LINES_SHOWN, _LONGEST_REASON = 2**16, 30, 300
 _RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # torch puts it before each line of a traceback
 # The line that ends a traceback, or one that reads like it.
 _ERROR_LINE = re.compile(r"^(?:Traceback .*\n(?: .*\n)+|(?=[\w.]*Error: ))(.+)", re.MULTILINE)
-_OF_A_LAUNCHER = ("ChildFailedError", "CalledProcessError", "SignalException", "Connection closed", "Connection reset")
+_ERRORS_OF_BYSTANDERS = (
+    "ChildFailedError",
+    "CalledProcessError",
+    "SignalException",
+    "Connection closed",
+    "Connection reset",
+)
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|out of memory|can't allocate memory|ALLOC_FAILED")
 _ALLOCATORS_DETAILS = " Of the allocated memory"
 _DENIED = (
@@ -38,11 +44,14 @@ _NO_TRAINING = (
     "it ended without training. Training is a Lightning or Hugging Face Trainer, or a loop that calls a "
     "torch.nn.Module and then backward()."
 )
-# These go before the options of a script's own profiler.
+_ENDED_EARLY = "its training ended before it could be measured, as with fast_dev_run."
+# These override the options of a script's own profiler.
 _OPTIONS = {"steps": None, "every": None, "ranks": None, "stages": "fit", "keep_trace": False, "trace_workers": False}
 
 
 class TrialProgress(Protocol):
+    """Shows the user how the trials are going."""
+
     def announce(self, message: str) -> None: ...
 
     def running(self, label: str, steps: int) -> None: ...
@@ -59,11 +68,11 @@ class TrialOutcome:
     wall_s: float = 0.0
     flags: set[str] = field(default_factory=set)
     profile: Path | None = None  # it lasts as long as the `Trials`
-    output: str = ""  # the end of it, after a failure
+    output: str = ""  # after a failure, the end of what the script printed
 
 
 class Trials:
-    """Those of one command. Use it in a ``with`` block."""
+    """Runs the trials of one command. Use it in a ``with`` block, at whose end their profiles are deleted."""
 
     def __init__(self, command: Sequence[str], progress: TrialProgress) -> None:
         self.progress = progress
@@ -78,25 +87,25 @@ class Trials:
         self._profiles.cleanup()
 
     def run(self, label: str, request: Request, extra_patience_s: float = 0) -> TrialOutcome:
-        """`extra_patience_s` is for a change that has a one-off cost."""
+        """Run one trial to its end. `extra_patience_s` lets it wait longer for a step, as when it compiles."""
         patience_s = _FIRST_PATIENCE_S
         if self._longest_wait_s is not None:
             patience_s = _LEAST_PATIENCE_S + _PATIENCE_RATIO * self._longest_wait_s + extra_patience_s
         profiles = Path(tempfile.mkdtemp(dir=self._profiles.name))
         with self._started(request, profiles) as (process, folder):
-            watch = _TrialMonitor(process, folder, lambda steps: self.progress.running(label, steps))
-            outcome = watch.until_the_end(patience_s)
+            monitor = _TrialMonitor(process, folder, lambda steps: self.progress.running(label, steps))
+            outcome = monitor.until_the_end(patience_s)
         outcome.profile = profiles
         if outcome.failure is None and not extra_patience_s:
-            self._longest_wait_s = max(self._longest_wait_s or 0, watch.longest_wait_s)
-        trained = f"{plural(outcome.ranks[0].steps, 'step')} in {duration(outcome.wall_s)}" if outcome.ranks else ""
-        self.progress.finished(
-            label, trained or ("stopped" if outcome.failure and outcome.failure.is_refusal else "failed")
-        )
+            self._longest_wait_s = max(self._longest_wait_s or 0, monitor.longest_wait_s)
+        if outcome.failure is None:
+            self.progress.finished(label, f"{plural(outcome.ranks[0].steps, 'step')} in {duration(outcome.wall_s)}")
+        else:
+            self.progress.finished(label, "stopped" if outcome.failure.is_refusal else "failed")
         return outcome
 
     def require(self, outcome: TrialOutcome) -> None:
-        """For a trial without which no other is of use. After a failure, the end of the script's output is shown."""
+        """Raise if a trial that all others depend on has failed, after showing the end of the script's output."""
         if outcome.failure is None:
             return
         for line in [line for line in outcome.output.splitlines() if line.strip()][-_LINES_SHOWN:]:
@@ -117,11 +126,51 @@ class Trials:
                 yield process, folder
 
 
+class TriedMethods(NamedTuple):
+    """The profile of each method that trained, the reason for each that did not, and the length of a trial."""
+
+    profiles: dict[str, Path]  # by method; they last as long as the `Trials`
+    failures: dict[str, str]
+    steps: int
+
+
+def try_methods(trials: Trials, names: list[str], steps: int | None) -> TriedMethods:
+    """Run a trial of each fine-tuning method. Without `steps`, the first that trains decides how long all do."""
+    trials.progress.announce(f"There will be {len(names)} trials, one for each method: {', '.join(names)}.")
+    profiles: dict[str, Path] = {}
+    failed = {}
+    for number, name in enumerate(names, start=1):
+        request = Request(steps=steps, records=True, method=name, later_methods=names[number:])
+        outcome = trials.run(f"trial {number} of {len(names)}, {name}", request)
+        if outcome.failure is not None and outcome.failure.is_refusal:
+            raise InputError(outcome.failure.message)
+        if outcome.failure is not None:
+            failed[name] = outcome
+            continue
+        if not profiles:
+            steps = outcome.ranks[0].steps
+        assert outcome.profile is not None
+        if not any(outcome.profile.glob("*/*")):
+            raise InputError(
+                f"the script trained for {plural(outcome.ranks[0].steps, 'step')}, too few to profile. Train longer."
+            )
+        profiles[name] = outcome.profile
+    if not profiles:
+        trials.require(failed[names[0]])
+    failures = {name: sentence(outcome.failure.message) for name, outcome in failed.items() if outcome.failure}
+    return TriedMethods(profiles, failures, steps or 0)
+
+
+def sentence(message: str) -> str:
+    """Capitalize a failure's message, so that it can stand by itself."""
+    return message[:1].upper() + message[1:]
+
+
 class _TrialMonitor:
-    """Follows one trial.
+    """Polls one running trial, until it has sent its result, has ended or hangs.
 
     Attributes:
-        longest_wait_s: For its first step, or between two.
+        longest_wait_s: The longest time that it took to its first step, or from one step to the next.
     """
 
     def __init__(self, process: "Popen[bytes]", folder: Path, show: Callable[[int], None]) -> None:
@@ -162,6 +211,7 @@ class _TrialMonitor:
             return file.read().decode(errors="replace").replace("\r", "\n")
 
     def _failure(self, output: str, has_ended: bool, now: float) -> Failure:
+        """Work out from the exit code and the output why the trial sent no result."""
         if fault := run_status.fault(self._folder):
             return Failure(f"{fault}. Install this release of lightning-gpuprof for that Python.", is_refusal=True)
         when = "in training" if self._steps else "before a step had ended"
@@ -169,11 +219,7 @@ class _TrialMonitor:
             return Failure(f"it hung {when}, and was stopped after {duration(now - self._last_step)}.")
         code, error = run_program.exit_code(self._process), _last_error(output)
         if code == 0 and not error:
-            return Failure(
-                _NO_TRAINING
-                if not self._steps
-                else "its training ended before it could be measured, as with fast_dev_run."
-            )
+            return Failure(_ENDED_EARLY if self._steps else _NO_TRAINING)
         if error and _OUT_OF_MEMORY.search(error):
             return Failure(f"it ran out of memory: {error.partition(_ALLOCATORS_DETAILS)[0]}")
         denied = _DENIED if "Permission denied" in (error or output[-_LONGEST_REASON:]) else ""
@@ -186,54 +232,12 @@ class _TrialMonitor:
         return Failure(f"it ended with code {code} {when}{printed}{denied}")
 
 
-def sentence(message: str) -> str:
-    """A failure's message, to stand by itself."""
-    return message[:1].upper() + message[1:]
-
-
 def _last_error(output: str) -> str:
-    """The script's own, not that of a launcher or another rank which noticed it."""
+    """The last error in the output. The script's own goes before that of a launcher or a rank that only noticed it."""
     errors = [line.strip() for line in _ERROR_LINE.findall(_RANK.sub("", output))]
-    own = [line for line in errors if not any(words in line for words in _OF_A_LAUNCHER)] or errors
+    own = [line for line in errors if not any(words in line for words in _ERRORS_OF_BYSTANDERS)] or errors
     return _short(own[-1]) if own else ""
 
 
 def _short(line: str) -> str:
     return shorten(line, _LONGEST_REASON, keep_start=True)
-
-
-# MERGED
-# ``compare --methods``: a trial of each method.
-
-
-class TriedMethods(NamedTuple):
-    profiles: dict[str, Path]  # by method; they last as long as the `Trials`
-    failures: dict[str, str]
-    steps: int
-
-
-def try_methods(trials: Trials, names: list[str], steps: int | None) -> TriedMethods:
-    """By default, the first method that trains decides how long all do."""
-    trials.progress.announce(f"There will be {len(names)} trials, one for each method: {', '.join(names)}.")
-    profiles: dict[str, Path] = {}
-    failed = {}
-    for number, name in enumerate(names, start=1):
-        request = Request(steps=steps, records=True, method=name, later_methods=names[number:])
-        outcome = trials.run(f"trial {number} of {len(names)}, {name}", request)
-        if outcome.failure is not None and outcome.failure.is_refusal:
-            raise InputError(outcome.failure.message)
-        if outcome.failure is not None:
-            failed[name] = outcome
-            continue
-        if not profiles:
-            steps = outcome.ranks[0].steps
-        assert outcome.profile is not None
-        if not any(outcome.profile.glob("*/*")):
-            raise InputError(
-                f"the script trained for {plural(outcome.ranks[0].steps, 'step')}, too few to profile. Train longer."
-            )
-        profiles[name] = outcome.profile
-    if not profiles:
-        trials.require(failed[names[0]])
-    failures = {name: sentence(outcome.failure.message) for name, outcome in failed.items() if outcome.failure}
-    return TriedMethods(profiles, failures, steps or 0)

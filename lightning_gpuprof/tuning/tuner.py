@@ -1,4 +1,4 @@
-"""``tune``: the order of its trials, and what it makes of them."""
+"""Decides which trials ``tune`` runs, and gives each change its verdict."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,18 @@ from lightning_gpuprof.tuning import verdicts
 from lightning_gpuprof.tuning.trials import TrialOutcome, Trials, sentence
 from lightning_gpuprof.units import percent, plural, seconds, times
 
-_BASELINES = 3
-_EXTRA_PATIENCE_S = {"compile": 1800.0, "cudnn-benchmark": 300.0}
-_NOISY = 0.2
+_BASELINES = 3  # trials of the unchanged script
+_NOISY = 0.2  # noise above this gets a note
 _TIGHT_MEMORY = 0.9  # of the capacity
 
 
 def tune(trials: Trials, steps: int | None, only: Sequence[str]) -> Tuning:
-    """With `only`, those changes are tried whether or not the profile gives a reason."""
+    """Profile the script, try each change that promises a gain, and then try those that gained together.
+
+    Args:
+        steps: The length of each trial; None lets the first one decide.
+        only: If not empty, just these changes are tried, whether or not the profile gives a reason.
+    """
     trials.progress.announce("Profiling the script, to see which trials it needs.")
     profiled = trials.run("profile", Request(steps=steps, records=True, proposes=True))
     trials.require(profiled)
@@ -43,7 +47,7 @@ def tune(trials: Trials, steps: int | None, only: Sequence[str]) -> Tuning:
         peak_bytes=summary.memory.highest_bytes,
     )
     if chosen:
-        _Search(trials, tuning, chosen, steps).run()
+        _TrialSeries(trials, tuning, chosen, steps).run()
         tuning.notes += _notes(tuning, profiled.ranks[0].total_steps, summary.memory.capacity_bytes)
     if chosen and summary.loss is None:
         tuning.notes.append("The loop's loss could not be read, so only the samples of each trial were checked.")
@@ -58,7 +62,7 @@ def _too_short(steps: int, asked: int | None) -> str:
 
 
 def _choose(profiled: TrialOutcome, only: Sequence[str]) -> tuple[list[Proposal], list[UntriedChange]]:
-    """One rank's reason is enough."""
+    """Split the proposals into those to try and the rest. It is enough that one rank has a reason for a change."""
     chosen, not_tried = [], []
     for of_ranks in zip(*(rank.proposals for rank in profiled.ranks if rank.proposals), strict=True):
         proposal = min(of_ranks, key=lambda each: (bool(each.obstacle), bool(each.doubt)))
@@ -71,8 +75,12 @@ def _choose(profiled: TrialOutcome, only: Sequence[str]) -> tuple[list[Proposal]
     return chosen, not_tried
 
 
-class _Search:
-    """Fills in a `Tuning`. The baselines stand before, among and after the changes, so a drift counts as noise."""
+class _TrialSeries:
+    """Runs the timed trials, and fills in a `Tuning`.
+
+    The unchanged script runs before, among and after the changes, so that a drift of the machine's speed counts as
+    noise.
+    """
 
     def __init__(self, trials: Trials, tuning: Tuning, proposals: list[Proposal], asked_steps: int | None) -> None:
         self._trials, self._tuning, self._proposals, self._asked_steps = trials, tuning, proposals, asked_steps
@@ -99,7 +107,7 @@ class _Search:
 
     def _run(self, name: str, changes: list[Proposal]) -> TrialOutcome:
         self._started += 1
-        patience_s = sum(_EXTRA_PATIENCE_S.get(change.id, 0) for change in changes)
+        patience_s = sum(change.extra_patience_s for change in changes)
         request = Request(steps=self._tuning.steps, changes=changes)
         return self._trials.run(f"trial {self._started} of {self._total}, {name}", request, patience_s)
 
@@ -111,7 +119,8 @@ class _Search:
         self._baselines.append(outcome)
 
     def _judge(self, changes: list[Proposal], outcome: TrialOutcome) -> TriedChange:
-        usual_s, noise, first = self._tuning.step_time_s or 0, self._tuning.noise or 0, changes[0]
+        """The verdict on a trial of these changes. Its row is named after the first of them."""
+        baseline_s, noise, first = self._tuning.step_time_s or 0, self._tuning.noise or 0, changes[0]
         elsewhere = f" Also at {', '.join(first.sources[1:])}." if first.sources[1:] else ""
         row = TriedChange(id=first.id, verdict="failed", edit=first.edit + elsewhere, source=[*first.sources, None][0])
         if outcome.failure is not None:
@@ -120,7 +129,7 @@ class _Search:
             return structs.replace(row, reason=f"The script never came to where {missed[0]} applies.")
         row.step_time_s, row.peak_bytes = verdicts.step_time_s(outcome), _peak_bytes(outcome)
         if row.step_time_s:
-            row.speedup, row.one_off_s = usual_s / row.step_time_s, verdicts.one_off_s(outcome, self._baselines)
+            row.speedup, row.one_off_s = baseline_s / row.step_time_s, verdicts.one_off_s(outcome, self._baselines)
         adds_workers = any(change.workers for change in changes)
         if difference := verdicts.how_training_differs(outcome, self._baselines, adds_workers):
             return structs.replace(row, verdict="changes-training", reason=difference)
@@ -129,14 +138,14 @@ class _Search:
         if row.speedup <= 1 + noise:
             is_slower = row.speedup < 1 / (1 + noise)
             reason = "It is slower." if is_slower else "It differs by less than the noise."
-            restarts = _costly_restarts(outcome, noise * usual_s) if adds_workers else ""
+            restarts = _costly_restarts(outcome, noise * baseline_s) if adds_workers else ""
             return structs.replace(row, verdict="no-gain", reason=reason + restarts)
         if row.one_off_s:
-            row.pays_back_at_step = math.ceil(row.one_off_s / (usual_s - row.step_time_s))
+            row.pays_back_at_step = math.ceil(row.one_off_s / (baseline_s - row.step_time_s))
         return structs.replace(row, verdict="kept")
 
     def _confirm(self, kept: list[TriedChange]) -> None:
-        """A single change is measured again too: it was chosen for a time that may have been lucky."""
+        """Measure the kept changes together. A single one is measured again too, as its time may have been lucky."""
         kept = sorted(kept, key=lambda change: change.speedup or 0, reverse=True)
         result = self._measure_together(kept)
         if len(kept) > 1 and not self._holds_up(result, against=kept[0]):
@@ -148,7 +157,7 @@ class _Search:
         self._tuning.tuned_step_time_s, self._tuning.tuned_peak_bytes = result.step_time_s, result.peak_bytes
 
     def _add_one_by_one(self, kept: list[TriedChange]) -> TriedChange:
-        """From the best on. Gives the measurement of those that go together."""
+        """Start from the best change, and add each one that does no harm. Returns the result of the final set."""
         self._total += len(kept) - 1
         self._trials.progress.announce(
             f"They do not go together, so they are added one by one, in {plural(len(kept) - 1, 'more trial')}."
@@ -167,13 +176,13 @@ class _Search:
         return self._judge(changes, self._run(" + ".join(change.id for change in changes), changes))
 
     def _holds_up(self, more: TriedChange, against: TriedChange) -> bool:
-        return more.verdict == "kept" and (more.speedup or 0) * (1 + (self._tuning.noise or 0)) >= (
-            against.speedup or 0
-        )
+        """Whether a larger set of changes is kept, and is no slower than a smaller one, give or take the noise."""
+        best_case = (more.speedup or 0) * (1 + (self._tuning.noise or 0))
+        return more.verdict == "kept" and best_case >= (against.speedup or 0)
 
 
 def _drop(change: TriedChange, later: TriedChange, occasion: str) -> None:
-    """A `later` trial has undone the verdict on a change."""
+    """Withdraw the verdict "kept", because of a `later` trial."""
     is_slow = later.verdict in ("kept", "no-gain")
     change.verdict, change.pays_back_at_step = "no-gain" if is_slow else later.verdict, None
     what = f"That trial gave {times(later.speedup or 0)}." if is_slow else later.reason
@@ -181,7 +190,7 @@ def _drop(change: TriedChange, later: TriedChange, occasion: str) -> None:
 
 
 def _costly_restarts(outcome: TrialOutcome, least_s: float) -> str:
-    """Two sentences, if they cost a step so much."""
+    """Advice on persistent workers, if restarting them costs each step at least `least_s`; else an empty text."""
     restart = outcome.ranks[0].restart
     if restart is None or restart.time_s / restart.epoch_steps < least_s:
         return ""

@@ -1,4 +1,4 @@
-"""Whether a trial trains as the baseline does, and whether it is faster. ``docs/tune.md`` has the rules."""
+"""Judges whether a trial is faster than the baselines, which are trials of the unchanged script, and trains alike."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,10 +13,12 @@ from lightning_gpuprof.tuning.trials import TrialOutcome
 from lightning_gpuprof.units import percent
 
 _T = TypeVar("_T")
-_PARTS = 3  # of a trial, which are compared one by one
-_LEAST_NOISE, _LEAST_NOISE_ON_A_CPU, _NOISE_MARGIN = 0.03, 0.05, 1.5
+_PARTS = 3  # trials are compared third by third
+_LEAST_NOISE, _LEAST_NOISE_ON_A_CPU = 0.03, 0.05
+_NOISE_MARGIN = 1.5  # times the spread between the baselines
+# A part's mean loss may differ by a share of its own size, a share of the whole trial's, and some standard errors.
 _LOSS_SHARE, _WHOLE_LOSS_SHARE, _STANDARD_ERRORS = 0.05, 0.01, 4
-_MORE_REPEATS = 0.1  # as a share of the samples
+_MORE_REPEATS = 0.1  # the share of samples that may come twice, beyond those that do in the baseline
 _FEWEST_STEPS = 0.8  # of the baseline's; the workers of a stream may each drop a last short batch
 _SHARD_IT = "Split the stream by torch.utils.data.get_worker_info() first."
 
@@ -29,14 +31,14 @@ def _parts_of(values: Sequence[_T], count: int) -> list[Sequence[_T]]:
 
 
 def step_time_s(trial: TrialOutcome) -> float | None:
-    """Of the slowest rank. None if it had no steady step."""
+    """The slowest rank's step time, or None if a rank had no steady step."""
     if not all(rank.cycles for rank in trial.ranks):
         return None
     return max(_mean_s(rank.cycles) + _restarts_s(rank) for rank in trial.ranks)
 
 
 def _restarts_s(rank: Measurement) -> float:
-    """A step's share of what an epoch's workers cost, in place of the share that so few steps happen to have."""
+    """Correct a step time for restarting workers: add a step's share of an epoch's, and take out what was sampled."""
     if (restart := rank.restart) is None:
         return 0
     return restart.time_s / restart.epoch_steps - restart.in_cycles_s / steps_in(rank.cycles)
@@ -47,7 +49,7 @@ def _mean_s(cycles: Sequence[Cycle]) -> float:
 
 
 def noise_of(baselines: Sequence[TrialOutcome], gpu: bool) -> float:
-    """How far runs of the same script differ. Like is set against like: each part has the same batches in all."""
+    """The share by which baselines differ in speed. They are compared part by part, as batches may vary in size."""
     runs = [baseline.ranks[0].cycles for baseline in baselines]
     count = min(_PARTS, *map(len, runs))
     times = zip(*(map(_mean_s, _parts_of(cycles, count)) for cycles in runs), strict=True)
@@ -56,7 +58,7 @@ def noise_of(baselines: Sequence[TrialOutcome], gpu: bool) -> float:
 
 
 def one_off_s(trial: TrialOutcome, baselines: Sequence[TrialOutcome]) -> float | None:
-    """What it took beyond its steps at their steady pace, less the same of the baselines. None if that is noise."""
+    """What a change costs once, such as compiling: the extra time outside steady steps. None if noise explains it."""
 
     def beside_steps_s(outcome: TrialOutcome) -> float:
         steps, restart = outcome.ranks[0].steps, outcome.ranks[0].restart
@@ -73,7 +75,7 @@ def one_off_s(trial: TrialOutcome, baselines: Sequence[TrialOutcome]) -> float |
 
 
 def how_training_differs(trial: TrialOutcome, baselines: Sequence[TrialOutcome], adds_workers: bool) -> str:
-    """A sentence, or none if the model sees and learns the same."""
+    """A sentence on how the trial's data or loss differs from the baselines', or an empty text if neither does."""
     if adds_workers and trial.ranks[0].reads_a_stream and SHARDS_ITS_STREAM not in trial.flags:
         return f"The dataset is a stream that is not sharded, so each worker would run all of it. {_SHARD_IT}"
     for rank, *others in zip(trial.ranks, *(baseline.ranks for baseline in baselines), strict=False):
@@ -123,7 +125,10 @@ def _loss_differences(trial: list[float | None], baselines: list[list[float | No
 
 
 def _standard_error(own: Sequence[float], usual: Sequence[float]) -> float:
-    """Of the difference between their means. The same batches cancel, and a wild loss must not excuse itself."""
+    """The standard error of the difference between two mean losses.
+
+    With the same batches the noise cancels. The baseline's scatter is the limit, or a wild loss would excuse itself.
+    """
     differences = [one - other for one, other in zip(own, usual, strict=True)]
     return min(_scatter(differences), math.sqrt(2) * _scatter(usual)) / math.sqrt(len(own))
 

@@ -1,4 +1,4 @@
-"""What is put into each Python of a trial once it has imported torch, before the profiler is."""
+"""Sets a trial up in each of the script's Pythons, after it has imported torch and before the profiler attaches."""
 
 import os
 import random
@@ -7,7 +7,7 @@ import sys
 import torch
 
 from lightning_gpuprof.capture import stopping
-from lightning_gpuprof.integrations.trial.changes import CHANGES
+from lightning_gpuprof.integrations.trial.changes import SPEEDUPS
 from lightning_gpuprof.integrations.trial.measuring import MeasuredTrial
 from lightning_gpuprof.integrations.trial.script_watch import ScriptWatch
 from lightning_gpuprof.launcher import run_status
@@ -15,11 +15,12 @@ from lightning_gpuprof.torch_internals import imports
 
 
 def attach() -> None:
+    """Apply what the launcher has requested, and make the session report to the trial in place of the user."""
     request = run_status.trial_request()
     _seed(int(os.environ.get("RANK") or 0))
     script = ScriptWatch(notes_checkpoints=request.proposes)
     for proposal in request.changes:
-        CHANGES[proposal.id].apply(proposal, script)
+        SPEEDUPS[proposal.id].apply(proposal, script)
     trial = stopping.trial = MeasuredTrial(request, script)
     if request.method is not None:
         from lightning_gpuprof.integrations.trial.method import TrialMethod
@@ -28,7 +29,7 @@ def attach() -> None:
 
 
 def _seed(seed: int) -> None:
-    """So that the trials of a script that sets no seed start alike. Its own seeds come later, and prevail."""
+    """Make the trials of a script that sets no seed start alike. A script's own seeds come later, and prevail."""
     random.seed(seed)
     torch.manual_seed(seed)
     imports.when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(seed))

@@ -1,4 +1,4 @@
-"""Applying a fine-tuning method to the model of a script's Trainer, before its optimizer is made."""
+"""Applies a fine-tuning method to the model of a script's Trainer, just before its optimizer is made."""
 
 import functools
 import sys
@@ -22,18 +22,21 @@ _NO_TRAINER = (
 
 
 class TrialMethod:
-    """The script does not resume from a checkpoint, as that is of another method's weights and optimizer."""
+    """Patches both Trainers to train with one method.
+
+    They no longer resume from a checkpoint, as that would hold another method's weights and optimizer state.
+    """
 
     def __init__(self, name: str, later_names: list[str]) -> None:
-        """The model is refused now if it lacks the parts for a later trial's method."""
+        """`later_names` are the later trials' methods. A model that lacks the parts for one is refused at once."""
         self._method, self._later = methods.parse(name), list(map(methods.parse, later_names))
         self._trained: dict[nn.Parameter, bool] | None = None
         for package in LIGHTNINGS:
             imports.when_imported(package, functools.partial(self._prepare_lightning, package))
-        patches.route_once_imported(["transformers.trainer"], "Trainer.train", self._train)
+        patches.route_once_imported(["transformers.trainer"], "Trainer.train", self._run_transformers)
 
     def check(self) -> None:
-        """During training."""
+        """Call this during training. It fails the trial if the method was never applied, or has been undone."""
         if self._trained is None:
             fail(_NO_TRAINER, is_refusal=True)
         if any(parameter.requires_grad != trains for parameter, trains in self._trained.items()):
@@ -55,9 +58,9 @@ class TrialMethod:
         self._trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
 
     def _prepare_lightning(self, package: str) -> None:
-        trainers.route_lightning_runs(sys.modules[package], self._run)
+        trainers.route_lightning_runs(sys.modules[package], self._run_lightning)
 
-    def _run(self, run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_lightning(self, run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.state.fn.value != "fit":
             return run(trainer, module, *args, **kwargs)
         trainer.callbacks = [each for each in trainer.callbacks if not hasattr(each, "freeze_before_training")]
@@ -66,12 +69,12 @@ class TrialMethod:
             """The module's own ``setup`` and ``configure_model`` have run, and this makes the optimizers."""
             self._apply(module)
             original(strategy, *args, **kwargs)
-            _complete(trainer.optimizers, module)
+            _add_missing_parameters(trainer.optimizers, module)
 
         with trainers.method_wrapped(trainer.strategy, "setup", set_up):
             return run(trainer, module)
 
-    def _train(self, train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) -> Any:
+    def _run_transformers(self, train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) -> Any:
         vars(trainer.args).update(dict.fromkeys(trainers.checkpointing_arguments(trainer.args), False))
 
         def make_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -80,13 +83,13 @@ class TrialMethod:
 
         if trainer.model_init is None:
             self._apply(trainer.model)
-            _complete([trainer.optimizer] if trainer.optimizer else [], trainer.model)
+            _add_missing_parameters([trainer.optimizer] if trainer.optimizer else [], trainer.model)
         with trainers.method_wrapped(trainer, "call_model_init", make_model):
             return train(trainer, trial=kwargs.get("trial"))
 
 
-def _complete(optimizers: list[Any], model: nn.Module) -> None:
-    """A script may name its optimizer's parameters itself. Those that it lacks join the first group."""
+def _add_missing_parameters(optimizers: list[Any], model: nn.Module) -> None:
+    """A script may list its optimizer's parameters itself. Trainable ones that it lacks join the first group."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     known = {id(parameter) for group in groups for parameter in group["params"]}
     missing = {name: each for name, each in model.named_parameters() if each.requires_grad and id(each) not in known}
