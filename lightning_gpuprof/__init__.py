@@ -1,6 +1,7 @@
-"""FLOPs, kernel time, throughput and memory per layer, forward and backward apart.
+"""Profile, plan and tune PyTorch training: time, FLOPs and memory for each layer, and what to do about them.
 
-Every Lightning Trainer imports this file through an entry point, so the public names load on first use.
+Every Lightning Trainer imports this file through an entry point. So it imports nothing of ours, and each public name is
+loaded from its module in `_HOMES` when it is first used.
 """
 
 import os
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from lightning_gpuprof.comparison import compare
     from lightning_gpuprof.estimation.api import estimate, largest_batch
     from lightning_gpuprof.integrations.huggingface import TransformersProfiler as TransformersProfiler
-    from lightning_gpuprof.integrations.lightning.callback import GPUProfiler
+    from lightning_gpuprof.integrations.lightning import GPUProfiler
     from lightning_gpuprof.integrations.metric import JobThroughput
     from lightning_gpuprof.integrations.plain_loop import profile
     from lightning_gpuprof.result import Profile, load
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GPUProfiler": "integrations.lightning.callback",
+    "GPUProfiler": "integrations.lightning",
     "JobThroughput": "integrations.metric",
     "Profile": "result",
     "TransformersProfiler": "integrations.huggingface",  # not in __all__, as transformers is optional
@@ -61,6 +62,6 @@ def _callbacks_from_environment() -> list[Any]:
     """Lightning's entry point: the callbacks to add to each new Trainer."""
     if os.environ.get("LIGHTNING_GPUPROF", "").strip() in ("", "0"):
         return []
-    from lightning_gpuprof.integrations.lightning.callback import from_environment
+    from lightning_gpuprof.integrations.lightning import from_environment
 
     return from_environment()

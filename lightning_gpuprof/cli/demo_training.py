@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_gpuprof.integrations.lightning.callback import GPUProfiler
+from lightning_gpuprof.integrations.lightning import GPUProfiler
 
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 2, 2), (6, 64, 2, 2), (6, 96, 2, 1), (6, 160, 1, 2))
 _CLASSES = 10

@@ -1,4 +1,4 @@
-"""What every integration does with a finished session: merge the ranks, print and save the report, log the headline."""
+"""What every integration does with a finished session: merge the ranks, print and save the report, log its figures."""
 
 import contextlib
 import sys
@@ -23,28 +23,14 @@ from lightning_gpuprof.result import Profile, profile_of, summary_of
 from lightning_gpuprof.schema.records import Step, total
 from lightning_gpuprof.schema.summary import Summary
 
-_Figures = dict[str, float | None]
-
-
-def open_folder(folder: Path, others: Sequence[RankTotal] = ()) -> Profile | None:
-    """The run's profile, or None if nothing was recorded. `others` stand in for files on other nodes' disks."""
-    try:
-        run, ranks = choose_rank(read_ranks(folder), None, folder)
-    except InputError:
-        return None
-    merged = {rank.rank: rank for rank in (*others, *ranks)}
-    return profile_of(run, [merged[rank] for rank in sorted(merged)], folder)
-
-
-def open_run(session: Session) -> Profile | None:
-    """For the ranks that do not report. Rank 0 has warned of a run that does not open."""
-    with contextlib.suppress(Exception):
-        return None if session.folder is None else open_folder(session.folder)
-    return None
+_LoggedFigures = dict[str, float | None]
 
 
 def conclude(session: Session, loggers: Loggers, error: BaseException | None = None) -> Profile | None:
-    """Finish the session, and on rank 0 report it. After an error the others may be dead, so none is waited for."""
+    """Finish the session. Rank 0 then reports it and returns its profile, and the other ranks return None.
+
+    After an `error` the other ranks may be dead, so none is waited for.
+    """
     session.finish(error)
     folder, result = session.folder, None
     if folder is None or session.ranks.rank != 0:
@@ -54,7 +40,7 @@ def conclude(session: Session, loggers: Loggers, error: BaseException | None = N
         if result is not None:
             _present(result, folder)
             summary = summary_of(result)
-            loggers.log(_known(_headline(summary) | _whole_run(summary)), _findings_as_markdown(summary))
+            loggers.log(_without_unknown(_headline(summary) | _whole_run(summary)), _findings_as_markdown(summary))
         elif session.has_recorded:
             raise CannotProfile(f"the recorded steps cannot be read back from {folder}. Was it changed?")
     except Exception as fault:
@@ -63,7 +49,35 @@ def conclude(session: Session, loggers: Loggers, error: BaseException | None = N
     return result
 
 
+def open_folder(folder: Path, others: Sequence[RankTotal] = ()) -> Profile | None:
+    """Read a run's profile; None if nothing was recorded. `others` stand in for files on other nodes' disks."""
+    try:
+        run, ranks = choose_rank(read_ranks(folder), None, folder)
+    except InputError:
+        return None
+    merged = {rank.rank: rank for rank in (*others, *ranks)}
+    return profile_of(run, [merged[rank] for rank in sorted(merged)], folder)
+
+
+def open_run(session: Session) -> Profile | None:
+    """The profile for a rank that does not report. It never warns, as rank 0 has done so if the run does not open."""
+    with contextlib.suppress(Exception):
+        return None if session.folder is None else open_folder(session.folder)
+    return None
+
+
+def log_trend(loggers: Loggers, recent: RankRun, overall: Step) -> None:
+    """Log the latest window's figures, and the FLOP rates over all windows so far."""
+    values = _headline(summarize(recent, [rank_total(recent)]))
+    for phase in ("forward", "backward"):
+        work = total(overall.layers.get(phase, {}).values())
+        if values.get(f"{phase}_flops_per_s") is not None and work.time_ns:
+            values[f"running_{phase}_flops_per_s"] = work.flops / work.time_ns * 1e9
+    loggers.log(_without_unknown(values))
+
+
 def _present(result: Profile, folder: Path) -> None:
+    """Print the report, and save it as a page in the run's folder."""
     place = printable(str(folder))
     if summary_of(result).timer == "nsight" and attached_tool() is not None:  # its kernels are not known yet
         _print(
@@ -90,9 +104,9 @@ def _print(text: str) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
-def _headline(summary: Summary) -> _Figures:
-    """The figures that one window and the steps before it can give, per step."""
-    values: _Figures = {
+def _headline(summary: Summary) -> _LoggedFigures:
+    """The figures per step that can be had from one window and the steps before it."""
+    values: _LoggedFigures = {
         "step_time_s": summary.step_time_s,
         "samples_per_s": summary.samples_per_s,
         "saved_bytes": summary.memory.saved_bytes,
@@ -116,9 +130,9 @@ def _headline(summary: Summary) -> _Figures:
     return values
 
 
-def _whole_run(summary: Summary) -> _Figures:
-    """Those that need all steps or all ranks. A stretch of the run may hold no whole update."""
-    values: _Figures = {
+def _whole_run(summary: Summary) -> _LoggedFigures:
+    """The figures that need all steps or all ranks, and so are logged only at the end."""
+    values: _LoggedFigures = {
         "steps_per_update": summary.steps_per_update,
         "update_time_s": summary.update_time_s,
         "run_peak_bytes": summary.memory.run_peak_bytes,
@@ -134,22 +148,12 @@ def _whole_run(summary: Summary) -> _Figures:
     return values
 
 
-def _known(values: _Figures) -> dict[str, float]:
+def _without_unknown(values: _LoggedFigures) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
-def log_trend(loggers: Loggers, recent: RankRun, overall: Step) -> None:
-    """The headline of the latest window, and the rates over all windows so far."""
-    values = _headline(summarize(recent, [rank_total(recent)]))
-    for phase in ("forward", "backward"):
-        work = total(overall.layers.get(phase, {}).values())
-        if values.get(f"{phase}_flops_per_s") is not None and work.time_ns:
-            values[f"running_{phase}_flops_per_s"] = work.flops / work.time_ns * 1e9
-    loggers.log(_known(values))
-
-
 def _findings_as_markdown(summary: Summary) -> str:
-    """The report's own two sections."""
+    """The report's sections of advice and of notes, for loggers that take text."""
     advice = findings.advice(summary, View())
     advice.lines = advice.lines or ["No findings in this run."]
     return to_markdown(without_empty([advice, findings.notes(summary, View())]))

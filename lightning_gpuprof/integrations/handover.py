@@ -1,15 +1,16 @@
-"""Whatever follows an unedited script's loop gives way to a profiler that knows more of it."""
+"""Lets a profiler that knows the loop take over from the session that ``run`` attaches to any script."""
 
 from collections.abc import Callable
 
-_give_way: list[Callable[[], None]] = []
+_waiting: list[Callable[[], None]] = []
 
 
-def offer(give_way: Callable[[], None]) -> None:
-    _give_way.append(give_way)
+def offer(step_aside: Callable[[], None]) -> None:
+    """Register the function that ends the attached session."""
+    _waiting.append(step_aside)
 
 
 def take_over() -> None:
-    """From here on, the caller's kind of loop is the one that is profiled in this process."""
-    while _give_way:
-        _give_way.pop()()
+    """End that session, if there is one. From here on, only the caller profiles this process."""
+    while _waiting:
+        _waiting.pop()()

@@ -43,7 +43,7 @@ class TransformersProfiler(transformers.TrainerCallback):
         self._loggers = Loggers()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Whoever pickles the Trainer in mid-run gets a callback that has not begun."""
+        """A Trainer that is pickled in mid-run gets a copy of this callback that has not begun."""
         return {**vars(self), "result": None, "_session": None, "_loggers": Loggers()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -55,7 +55,10 @@ class TransformersProfiler(transformers.TrainerCallback):
         try:
             self._start(options, args, _plan(args, state, kwargs.get("train_dataloader")), model)
         except Exception as error:
-            warn_stopped(error) if self._session is None else self._session.give_up(error)
+            if self._session is None:
+                warn_stopped(error)
+            else:
+                self._session.give_up(error)
 
     def _start(self, options: Options, args: Any, plan: StepPlan, model: torch.nn.Module) -> None:
         trainer = trainers.calling_object(transformers.Trainer)  # callbacks do not get it
@@ -83,11 +86,11 @@ class TransformersProfiler(transformers.TrainerCallback):
         session.start(run)
 
     def _new_session(self, options: Options, model: torch.nn.Module) -> tuple[Session, torch.nn.Module]:
-        """With the root of its layer tree."""
+        """Return the session and the root of its layer tree. The callback for unedited scripts overrides this."""
         return Session(options, options.stages[0]), model
 
     def _concluding_on_error(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer has no hook for exceptions."""
+        """Run around the Trainer's loop, to report after an exception, for which it has no hook."""
         try:
             return method(*args, **kwargs)
         except BaseException as error:
@@ -108,7 +111,7 @@ class TransformersProfiler(transformers.TrainerCallback):
             self._session.end_step(updated=True)
 
     def _spent_on(self, activity: str) -> None:
-        """Each of these hooks comes after what it tells of."""
+        """Book the time since the last step to this activity. The Trainer calls its hooks only afterwards."""
         if self._session:
             self._session.drop_step(activity)
             self._session.switch_to("steps")
@@ -143,7 +146,7 @@ def _fetch_in_step(session: Session, fetch: Callable[..., Any], /, *args: Any, *
 
 
 def _tell_loss(session: Session, train: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What the Trainer logs is the sum over an update cycle."""
+    """Run around ``training_step`` to note the batch's loss, undoing the Trainer's scaling for accumulation."""
     loss = train(trainer, *args, **kwargs)
     batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
     if _weights_batches(trainer, args, kwargs):
@@ -154,7 +157,7 @@ def _tell_loss(session: Session, train: Callable[..., Any], trainer: Any, /, *ar
 
 
 def _weights_batches(trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a batch's part of that sum may go by its tokens, given the arguments of ``training_step``."""
+    """Whether the Trainer may weight each batch's loss by its tokens, judging by the arguments of ``training_step``."""
     items = args[_ITEMS_POSITION] if len(args) > _ITEMS_POSITION else kwargs.get("num_items_in_batch")
     is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
     if is_scaled is not None:
@@ -169,6 +172,7 @@ def _precision(args: Any) -> str | None:
 
 
 def _plan(args: Any, state: Any, loader: Any) -> StepPlan:
+    """The coming steps, counted in batches. The Trainer's own counters count optimizer updates."""
     accumulation = args.gradient_accumulation_steps
     try:
         epoch_steps = len(loader) if isinstance(loader, Sized) else None

@@ -1,4 +1,4 @@
-"""Sending figures and findings to a loop's own loggers."""
+"""Sends figures and findings to a loop's own loggers."""
 
 import contextlib
 import copy
@@ -24,14 +24,17 @@ _BACKEND_ATTRIBUTES = ("experiment", "tracker", "tb_writer", "_experiment", "_wa
 
 
 class Loggers:
-    """Those of one loop; this one has none. A logger that fails is warned of once, and gets nothing more."""
+    """The loggers of one loop. This base class has none, and each subclass finds those of one kind of loop.
+
+    A logger that fails causes one warning, and gets nothing more.
+    """
 
     def __init__(self, prefix: Sequence[str] = (PREFIX,)) -> None:
         self._prefix = prefix
         self._failed: set[int] = set()
 
     def log(self, figures: dict[str, float], findings: str | None = None) -> None:
-        """`findings` is Markdown, for those that take text."""
+        """Send the figures to every logger, and the `findings`, which are Markdown, to those that take text."""
         for logger in self._all():
             if id(logger) not in self._failed:
                 try:
@@ -41,7 +44,7 @@ class Loggers:
                     warn(f"nothing more is sent to {type(logger).__name__} in this run: it failed with {error!r}.")
 
     def _send(self, logger: Any, figures: dict[str, float], findings: str | None) -> None:
-        """The text comes first, so that it is committed and saved with the figures. Those go out even if it fails."""
+        """The text goes first, so that it is committed with the figures. The figures go out even if it fails."""
         try:
             if findings is not None:
                 _send_text(logger, self._key("findings", logger), findings, self._step())
@@ -66,7 +69,7 @@ class Loggers:
 
 
 class LightningLoggers(Loggers):
-    """A Trainer's. It finalises them after ``teardown`` and ``on_exception``, so they are open while we log."""
+    """The loggers of a Lightning Trainer. It closes them only after ``teardown`` and ``on_exception``, where we log."""
 
     def __init__(self, loggers: Sequence[Any], step: Callable[[], int], prefix: Sequence[str]) -> None:
         super().__init__(prefix)
@@ -83,7 +86,10 @@ class LightningLoggers(Loggers):
 
 
 class TrainerCallbacks(Loggers):
-    """A Hugging Face Trainer's. ``Trainer.log`` would cancel its next log, and shift the history that scripts read."""
+    """The callbacks of a Hugging Face Trainer, which are its loggers.
+
+    Each is called directly, since ``Trainer.log`` would cancel its next log and shift the history that scripts read.
+    """
 
     def __init__(self, trainer: Any, ours: type) -> None:
         super().__init__()
@@ -113,10 +119,10 @@ class TrainerCallbacks(Loggers):
 
 
 class LoopLoggers(Loggers):
-    """Those of the Fabric or the Accelerator that has set a plain loop's model up."""
+    """The loggers of the Fabric, or the trackers of the Accelerator, that has set up a plain loop's model."""
 
     def __init__(self, session: Session, model: torch.nn.Module, conclude: Callable[[], None]) -> None:
-        """Closing the trackers calls `conclude` first."""
+        """`conclude` is called just before the Accelerator closes its trackers, so that they still get the report."""
         super().__init__()
         self._session = session
         self._of_fabric: list[Any] = []
@@ -147,7 +153,7 @@ class LoopLoggers(Loggers):
 
 
 def _send_text(logger: Any, key: str, text: str, step: int) -> None:
-    """By the means of the library behind a logger, a callback or a tracker. Without any, nothing is sent."""
+    """Log text through the library behind a logger, a callback or a tracker. Nothing is sent if it has no way."""
     backends = (getattr(logger, name, None) for name in _BACKEND_ATTRIBUTES)
     backend: Any = next((each for each in backends if each is not None), None)
     library = (backend.__name__ if inspect.ismodule(backend) else type(backend).__module__).partition(".")[0]
@@ -165,12 +171,12 @@ def _send_text(logger: Any, key: str, text: str, step: int) -> None:
 
 
 def _mlflow_is_running() -> bool:
-    """If it is not, a log would start a new run."""
+    """Without an active run, logging to MLflow would start a new one."""
     return sys.modules["mlflow"].active_run() is not None
 
 
 def _call_log_text(log_text: Callable[..., Any], key: str, text: str, step: int, run_id: str | None) -> None:
-    """No two libraries agree on its parameters, so their names say what each one gets."""
+    """Call a library's ``log_text``. No two agree on its parameters, so the arguments are chosen by their names."""
     offered: dict[str, Any] = {"key": key, "name": key, "tag": key, "text": text, "step": step, "global_step": step}
     offered |= {"metadata": {"name": key}}  # Comet's text has no key
     offered |= {"run_id": run_id, "artifact_file": f"{key}.md"}  # MLflow's is a file

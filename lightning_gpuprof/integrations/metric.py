@@ -7,6 +7,7 @@ from torchmetrics import Metric
 
 
 def _slowest(times: torch.Tensor) -> torch.Tensor:
+    """Reduce the ranks' times to the row of the rank that spends most outside communication."""
     return times[times[:, 0].argmax()]
 
 

@@ -1,4 +1,4 @@
-"""Profiling a plain PyTorch loop, Fabric or Accelerate."""
+"""`profile`, with which a plain PyTorch loop, Fabric or Accelerate marks its own steps."""
 
 import contextlib
 import functools
@@ -21,11 +21,34 @@ from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.selection import StepPlan
 
-_CALLS_BETWEEN_STEPS = 32  # that are looked at; a teacher may run there in every step
+_CALLS_BETWEEN_STEPS = 32  # so many are checked for an evaluation; a teacher may run there in every step
+
+
+def profile(
+    model: torch.nn.Module, steps: int | str | Sequence[int] | None = None, *, first_step: int = 0, **options: Any
+) -> "LoopProfiler":
+    """Profile a plain loop or Fabric. Backward and the optimizer are recognised unprompted.
+
+    Example::
+
+        with profile(model, steps="10-12") as prof:
+            for batch in loader:
+                with prof.step():
+                    ...
+        prof.result
+
+    The options are `GPUProfiler`'s. ``dirpath`` defaults to ``gpuprof`` in the working directory, ``stages`` only
+    labels the run, and ``first_step`` is the number of the first batch after a resume.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"profile takes the model first, a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(first_step, int) or first_step < 0:
+        raise InputError(f"first_step={first_step!r} is not valid. Give a whole number, 0 or more.")
+    return LoopProfiler(model, Options().updated({"steps": steps, **options}).with_environment(), first_step)
 
 
 class LoopProfiler:
-    """What `profile` returns.
+    """The context manager that `profile` returns.
 
     Attributes:
         result: The profile, once the ``with`` block has ended; None if nothing was recorded.
@@ -85,7 +108,7 @@ class LoopProfiler:
 
 
 class _LoopSession(Session):
-    """Between two steps, a call begins an evaluation if the model has been put into ``eval()`` since the first."""
+    """Also notices evaluation: a call between two steps begins one if the model has been put into ``eval()``."""
 
     _was_training = False
 
@@ -101,6 +124,8 @@ class _LoopSession(Session):
 
 
 class _StepContext(contextlib.ContextDecorator):
+    """What ``prof.step()`` returns. One object serves all steps, which keeps them cheap."""
+
     session: _LoopSession | None = None
     may_begin = False
 
@@ -115,26 +140,3 @@ class _StepContext(contextlib.ContextDecorator):
         self.may_begin = True
         if self.session is not None:
             self.session.leave_step(error)
-
-
-def profile(
-    model: torch.nn.Module, steps: int | str | Sequence[int] | None = None, *, first_step: int = 0, **options: Any
-) -> LoopProfiler:
-    """Profile a plain loop or Fabric. Backward and the optimizer are recognised unprompted.
-
-    Example::
-
-        with profile(model, steps="10-12") as prof:
-            for batch in loader:
-                with prof.step():
-                    ...
-        prof.result
-
-    The options are `GPUProfiler`'s. ``dirpath`` defaults to ``gpuprof`` in the working directory, ``stages`` only
-    labels the run, and ``first_step`` is the number of the first batch after a resume.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(f"profile takes the model first, a torch.nn.Module, not {type(model).__name__}.")
-    if not isinstance(first_step, int) or first_step < 0:
-        raise InputError(f"first_step={first_step!r} is not valid. Give a whole number, 0 or more.")
-    return LoopProfiler(model, Options().updated({"steps": steps, **options}).with_environment(), first_step)

@@ -10,7 +10,7 @@ from lightning_gpuprof.integrations.script.session import ScriptSession
 @contextlib.contextmanager
 def watched(**options):
     loop = ScriptSession(Options().updated(options))
-    handover.offer(loop.give_way)
+    handover.offer(loop.step_aside)
     try:
         yield loop
     finally:

@@ -1,4 +1,4 @@
-"""What is put into each Python of a planned script as it starts. Each library is patched once it has been imported."""
+"""Prepares each Python of a planned script as it starts. It imports no torch: each patch waits for its library."""
 
 import functools
 import importlib
@@ -12,6 +12,7 @@ from lightning_gpuprof.torch_internals import imports, launchers
 
 
 def attach() -> None:
+    """Arrange for each library to be patched as soon as the script imports it."""
     patchers: dict[str, Callable[[Any], object]] = {
         # Our own packages import torch too, and would be only half there when that import ends.
         "lightning_gpuprof.capture": lambda _: importlib.import_module("torch"),
@@ -30,18 +31,18 @@ def attach() -> None:
         "transformers.training_args": _ours("huggingface", "prepare_arguments"),
         "transformers.trainer": _ours("huggingface", "prepare_trainer"),
     }
-    run_status.question()  # another release of ours may not understand it
+    run_status.question()  # fail now if this Python has a release of ours that cannot read the question
     for module, patch in patchers.items():
         imports.when_imported(module, functools.partial(_patch, module, patch))
 
 
 def _ours(file: str, function: str) -> Callable[[Any], None]:
-    """A function of a file beside this one, which imports torch and so is loaded only when it is needed."""
+    """Call a function of a neighbouring file. Those import torch, so each is loaded only when it is needed."""
     return lambda module: getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
 
 
 def _patch(module: str, patch: Callable[[Any], object]) -> None:
-    """The script must not go on without a patch, as it might train."""
+    """Apply a patch, or else stop the script, which might really train without it."""
     try:
         patch(sys.modules[module])
     except Exception as error:

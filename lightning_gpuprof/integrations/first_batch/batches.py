@@ -1,4 +1,4 @@
-"""A script's first batch, at any size."""
+"""Resizes a script's first batch, so that the planner can try other batch sizes without the script's loader."""
 
 import copy
 import dataclasses
@@ -13,13 +13,13 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.loaders import Feeds
 
-FURTHER_BATCHES = 7  # that are fetched to see whether shapes vary
+FURTHER_BATCHES = 7  # so many more are fetched, to see whether their shapes vary
 _MOST_REAL_BYTES = 32 * 2**20  # a larger tensor of numbers is given as its shape alone
 _ID_TYPES = (torch.int64, torch.int32)
 
 
 def loader_sizes(feeds: Feeds, loaders: Sequence[Any]) -> list[int]:
-    """The samples in the first batch of each of these loaders, as far as they tell. The script may read others too."""
+    """The batch size that each of these loaders was first asked for, where known. The script may read others too."""
     datasets = {id(getattr(loader, "dataset", None)) for loader in loaders}
     sizes = [(feed.source, feed.asked[0]) for feed in feeds.values() if feed.asked and feed.asked[0]]
     own = [size for source, size in sizes if source in datasets]
@@ -27,14 +27,16 @@ def loader_sizes(feeds: Feeds, loaders: Sequence[Any]) -> list[int]:
 
 
 class FirstBatch:
-    """Its main tensor is the largest, which stands for a sample's shape.
+    """A batch of any structure, whose samples can be repeated or cut to another number.
+
+    Its largest tensor is called the main one, and stands for the shape of a sample.
 
     Attributes:
-        samples: Its own size.
+        samples: The number of samples in the script's own batch.
     """
 
     def __init__(self, batch: Any, sizes: Sequence[int]) -> None:
-        """`sizes` are those that its loaders were asked for. A stream, or a collate function, may give fewer."""
+        """`sizes` come from `loader_sizes`. A stream or a collate function may have delivered fewer samples."""
         self._batch = batch
         tensors = _tensors_in(batch)
         self._main = max(tensors, key=torch.Tensor.numel, default=None)
@@ -50,14 +52,14 @@ class FirstBatch:
         self._resized: dict[int, Any] = {self.samples: batch}
 
     def _may_hold(self, size: int) -> bool:
-        """Whether it may hold so many samples. Where all tensors agree on fewer rows, those are the samples."""
+        """Whether the batch may hold so many samples. If all its tensors agree on fewer rows, those are the samples."""
         tensors = _tensors_in(self._batch)
         rows = {len(tensor) for tensor in tensors}
         is_short = len(rows) == 1 and 1 < min(rows) < size
         return not is_short or any(size in tensor.shape[:2] for tensor in tensors)
 
     def of_size(self, size: int) -> Any:
-        """Its samples in turn, in new containers, since a step may change those."""
+        """A batch of `size` samples, which repeats them in turn. Its containers are new, as a step may change those."""
         from lightning_gpuprof.torch_internals.fake.dispatch_mode import unobserved
 
         if size not in self._resized:
@@ -73,20 +75,20 @@ class FirstBatch:
     def _scaled(self, value: Any, factor: float) -> Any:
         if isinstance(value, torch.Tensor):
             axis = self._axis_of(value)
-            return value if axis is None else _taken(value, axis, _turns(value.shape[axis], factor))
+            return value if axis is None else _rows_of(value, axis, _cycled_indices(value.shape[axis], factor))
         if _is_array(value):
-            return value[_turns(len(value), factor)] if len(value) in self._sizes else value
+            return value[_cycled_indices(len(value), factor)] if len(value) in self._sizes else value
         if self._lists_samples(value):
-            items = [value[index] for index in _turns(len(value), factor)]
+            items = [value[index] for index in _cycled_indices(len(value), factor)]
             return type(value)(map(_cloned, items))
-        return _rebuilt(value, lambda part: self._scaled(part, factor))
+        return _map_parts(value, lambda part: self._scaled(part, factor))
 
     def _axis_of(self, tensor: torch.Tensor) -> int | None:
-        """The samples are on the first axis, or on the second where time comes first."""
+        """The axis of the samples: the first, or the second where time comes first. None if it has no such axis."""
         return next((axis for axis, length in enumerate(tensor.shape[:2]) if length in self._lengths), None)
 
     def _lists_samples(self, value: Any) -> bool:
-        """As texts or images of several sizes are listed. A pair of inputs and labels is not two samples."""
+        """Whether this is a list with one item for each sample, such as texts. A pair of inputs and labels is not."""
         return type(value) in (list, tuple) and len(value) in self._sizes and not self._holds_batches(value)
 
     def _holds_batches(self, value: Any) -> bool:
@@ -101,7 +103,7 @@ class FirstBatch:
         return bool(parts) and all(map(is_batch, parts))  # one sample may have as many boxes as there are samples
 
     def sample(self) -> str:
-        """Such as "2,048 tokens" or "3x224x224"."""
+        """The shape of one sample in words, such as "2,048 tokens" or "3x224x224"."""
         if self._main is None:
             return "no known shape"
         shape, axis = list(self._main.shape), self._axis_of(self._main)
@@ -122,7 +124,7 @@ class FirstBatch:
                 yield from self._sample_lists(part)
 
     def notes(self, further: Sequence[Any]) -> list[Note]:
-        """`further` are the batches that came after it."""
+        """A note if the `further` batches, which came after this one, have samples of other shapes."""
         batches = [self, *(FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch))]
         if len(batches) > 1 and (batches[-1].samples != self.samples or batches[-1]._is_packed):
             batches.pop()  # it may be an epoch's last, with fewer samples
@@ -141,11 +143,11 @@ class FirstBatch:
         return 0 if self._main is None else self._main.numel() / self.samples
 
 
-def _turns(length: int, factor: float) -> list[int]:
+def _cycled_indices(length: int, factor: float) -> list[int]:
     return [index % length for index in range(max(1, round(length * factor)))]
 
 
-def _taken(tensor: torch.Tensor, axis: int, indices: list[int]) -> torch.Tensor:
+def _rows_of(tensor: torch.Tensor, axis: int, indices: list[int]) -> torch.Tensor:
     shape = [*tensor.shape[:axis], len(indices), *tensor.shape[axis + 1 :]]
     shaped = torch.empty(shape, dtype=tensor.dtype, device="meta")
     if shaped.nbytes > _MOST_REAL_BYTES and tensor.dtype not in _ID_TYPES:
@@ -154,12 +156,13 @@ def _taken(tensor: torch.Tensor, axis: int, indices: list[int]) -> torch.Tensor:
 
 
 def _cloned(value: Any) -> Any:
-    """A sample that comes twice takes memory twice."""
-    return value.clone() if isinstance(value, torch.Tensor) else _rebuilt(value, _cloned)
+    """Copy all tensors, since a sample that comes twice takes memory twice."""
+    return value.clone() if isinstance(value, torch.Tensor) else _map_parts(value, _cloned)
 
 
 def _copied(value: Any) -> Any:
-    return _rebuilt(value, _copied)
+    """Copy the containers, and keep the tensors in them."""
+    return _map_parts(value, _copied)
 
 
 def _is_array(value: Any) -> bool:
@@ -179,11 +182,11 @@ def _parts_of(value: Any) -> list[Any]:
         parts.append(part)
         return part
 
-    _rebuilt(value, note)
+    _map_parts(value, note)
     return parts
 
 
-def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map_parts(value: Any, change: Callable[[Any], Any]) -> Any:
     """A container like this one, with each of its parts changed. Anything else is given back as it is."""
     if isinstance(value, list | tuple):
         items = list(map(change, value))
@@ -204,7 +207,7 @@ def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _attributes_of(value: Any) -> list[str]:
-    """Those of a dataclass, or of a plain object that holds tensors."""
+    """The attributes to look into: those of a dataclass, or of a plain object that holds tensors."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [field.name for field in dataclasses.fields(value)]
     attributes = {} if isinstance(value, torch.Tensor | torch.nn.Module) else getattr(value, "__dict__", {})

@@ -1,4 +1,7 @@
-"""Ending a planned script. It never runs another line, so no handler of its own can save, delete or go on."""
+"""Ends a planned script, by sending the launcher the answer or the reason why there is none.
+
+The script never runs another line, so none of its exception or exit handlers can save, delete or carry on.
+"""
 
 import contextlib
 import sys
@@ -19,11 +22,12 @@ _is_answering = False
 
 
 def is_answering() -> bool:
+    """Whether the planner is running, so that a backward or an update is an estimate's and not the script's."""
     return _is_answering
 
 
 def answer(plan: Callable[[], Answer]) -> NoReturn:
-    """Of several ranks, the first to get here plans."""
+    """Call `plan`, and send what it returns. Of several ranks, only the first to get here does so."""
     global _is_answering
     _claim()
     _is_answering = True
@@ -37,14 +41,15 @@ def answer(plan: Callable[[], Answer]) -> NoReturn:
 
 
 def refuse(message: str) -> NoReturn:
+    """Tell the user why this script cannot be planned."""
     if not _is_answering:
         _claim()
     _end(encodable(message))
 
 
 @contextlib.contextmanager
-def on_the_way() -> Iterator[None]:
-    """For a Trainer's way to its first batch. If it leaves this block, it did not get there."""
+def expecting_first_batch() -> Iterator[None]:
+    """Wrap a Trainer's run. The program ends at the first batch, so leaving this block means that there was none."""
     try:
         yield
     except InputError as error:
@@ -59,6 +64,7 @@ def on_the_way() -> Iterator[None]:
 
 
 def _claim() -> None:
+    """Become the one process that answers. If another has been first, wait to be killed."""
     if not run_status.claim_outcome():
         while run_status.is_awaited():
             time.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""Planning the script of a Hugging Face Trainer, or of a subclass such as TRL's."""
+"""Takes a Hugging Face Trainer, or a subclass such as TRL's, to its first batch on the CPU, and plans it there."""
 
 import contextlib
 import dataclasses
@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.integrations.first_batch import ending, on_cpu, workload
+from lightning_gpuprof.integrations.first_batch import ending, on_cpu
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
-from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
+from lightning_gpuprof.integrations.first_batch.workload import NoResults, ScriptOptimizer, plan_and_end, precision_of
 from lightning_gpuprof.planning.workload import ScriptSettings
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import launchers, patches, trainers
@@ -37,18 +37,21 @@ _SAVINGS_LEFT_OUT = {
 
 
 def prepare_models(modeling: Any) -> None:
+    """Make models load on the CPU, and without FlashAttention."""
     patches.route(modeling, "PreTrainedModel.from_pretrained", _loaded_on_cpu)
     patches.route(modeling, "PreTrainedModel.__init__", _without_flash_attention)
 
 
 def prepare_arguments(training_args: Any) -> None:
+    """Make ``TrainingArguments`` that were written for GPUs work on one CPU."""
     patches.route(training_args, "is_torch_tf32_available", lambda _: True)
     patches.route(training_args, "TrainingArguments.__post_init__", _on_one_cpu)
 
 
 def prepare_trainer(trainer: Any) -> None:
+    """Make ``train`` plan at its first step, and skip any evaluation before it."""
     patches.route(trainer, "Trainer.train", _train)
-    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: workload.NoResults())
+    patches.route(trainer, "Trainer.evaluate", lambda *_args, **_kwargs: NoResults())
 
 
 def _loaded_on_cpu(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -77,18 +80,18 @@ def _train(train: Callable[..., Any], trainer: Any, *_args: Any, **kwargs: Any) 
     callbacks = trainer.callback_handler.callbacks
     callbacks[:] = [each for each in callbacks if not _is_left_out(each)]
     trainer.accelerator.native_amp = False  # it would tie the model to one precision
-    start = _TrainCall(makes_its_optimizer=trainer.optimizer is None)
+    call = _TrainCall(makes_its_optimizer=trainer.optimizer is None)
     with (
-        ending.on_the_way(),
-        start.feeds.indices_noted(),
-        trainers.method_wrapped(trainer, "get_batch_samples", start.look_ahead),
-        trainers.method_wrapped(trainer, "training_step", start.plan),
+        ending.expecting_first_batch(),
+        call.feeds.indices_noted(),
+        trainers.method_wrapped(trainer, "get_batch_samples", call.look_ahead),
+        trainers.method_wrapped(trainer, "training_step", call.plan),
     ):
         train(trainer, trial=kwargs.get("trial"))  # without a checkpoint to resume from, which changes no shape
 
 
 def _is_left_out(callback: Any) -> bool:
-    """Progress bars and our profiler, with the script's subclasses of them."""
+    """Whether a callback is a progress bar or our profiler, or the script's subclass of one."""
     kinds = [kind for kind in type(callback).__mro__ if kind.__name__ != "TrainerCallback"]
     return any(kind.__module__.startswith(_LEFT_OUT_CALLBACKS) for kind in kinds)
 
@@ -103,7 +106,7 @@ class _TrainCall:
         self._further: list[Any] = []
 
     def look_ahead(self, fetch: Callable[..., Any], trainer: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer fetches the batches of its first update."""
+        """Run around the fetch of the first update's batches, to note their size and to fetch a few more."""
         batches, items = fetch(trainer, loader, *args, **kwargs)
         self._sizes = loader_sizes(self.feeds, [trainer.callback_handler.train_dataloader])
         self._further = list(itertools.islice(itertools.chain(batches[1:], loader), FURTHER_BATCHES))
@@ -112,6 +115,7 @@ class _TrainCall:
         return batches, items
 
     def plan(self, step: Callable[..., Any], trainer: Any, _wrapped: Any, inputs: Any, *args: Any) -> NoReturn:
+        """Run in place of the first ``training_step``."""
         model, precision = trainer.model, trainer.accelerator.mixed_precision
         model.train()
         batch = FirstBatch(inputs, self._sizes)
@@ -129,6 +133,7 @@ class _TrainCall:
 
 
 def _new_optimizer(trainer: Any) -> Any:
+    """Have the Trainer make another optimizer, and leave its own in place."""
     own, trainer.optimizer = trainer.optimizer, None
     try:
         trainer.create_optimizer()
@@ -138,7 +143,7 @@ def _new_optimizer(trainer: Any) -> Any:
 
 
 def _loss_of(trainer: Any, run_step: Callable[[Any], Any], inputs: Any) -> Any:
-    """What the Trainer's ``training_step`` hands to backward."""
+    """Run the Trainer's ``training_step``, and return the loss that it would have run backward on."""
     from accelerate.utils import convert_to_fp32
 
     losses: list[torch.Tensor] = []

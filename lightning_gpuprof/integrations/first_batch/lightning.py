@@ -1,4 +1,4 @@
-"""Planning the script of a Lightning Trainer, from ``lightning`` or ``pytorch_lightning``."""
+"""Takes a Lightning Trainer, from ``lightning`` or ``pytorch_lightning``, to its first batch, and plans it there."""
 
 import functools
 import importlib
@@ -12,9 +12,9 @@ from torch import nn
 from lightning_gpuprof import units
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation.request import checked_precision
-from lightning_gpuprof.integrations.first_batch import ending, workload
+from lightning_gpuprof.integrations.first_batch import ending
 from lightning_gpuprof.integrations.first_batch.batches import FURTHER_BATCHES, FirstBatch, loader_sizes
-from lightning_gpuprof.integrations.first_batch.workload import ScriptOptimizer, plan_and_end, precision_of
+from lightning_gpuprof.integrations.first_batch.workload import NoResults, ScriptOptimizer, plan_and_end, precision_of
 from lightning_gpuprof.isolation.trackers import mute_logger
 from lightning_gpuprof.methods.parts import is_of_transformers
 from lightning_gpuprof.planning.workload import ScriptSettings
@@ -23,7 +23,7 @@ from lightning_gpuprof.torch_internals import launchers, patches, trainers
 from lightning_gpuprof.torch_internals.dry_run import do_nothing
 from lightning_gpuprof.torch_internals.loaders import Feeds
 
-# These would train, run the model, write or draw. Others stay, as they may choose what trains.
+# These callbacks would train, run the model, write or draw. The others stay, as they may choose what trains.
 _LEFT_OUT = {
     *("BatchSizeFinder", "LearningRateFinder", "ModelSummary", "ProgressBar"),
     *("SaveConfigCallback", "DeviceStatsMonitor", "GPUProfiler"),
@@ -42,21 +42,24 @@ _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "aut
 
 
 class _TrainerSettings(NamedTuple):
+    """What the script has asked its Trainer for, before we put that on one CPU."""
+
     gpus: int
     precision: str
 
 
-_written: weakref.WeakKeyDictionary[Any, _TrainerSettings] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
+_settings: weakref.WeakKeyDictionary[Any, _TrainerSettings] = weakref.WeakKeyDictionary()  # by the Trainer's strategy
 
 
 def prepare(package: Any) -> None:
+    """Patch either package, right after the script has imported it."""
     trainers.route_lightning_set_up(package, functools.partial(_on_one_cpu, package))
     patches.route(package, "Trainer.save_checkpoint", do_nothing)  # a fake step has no weights to save
     trainers.route_lightning_runs(package, _run)
 
 
 def _on_one_cpu(package: Any, choose: Callable[..., None], connector: Any, **arguments: Any) -> None:
-    """The model stays in its own dtypes: each estimate casts it."""
+    """Note the Trainer's GPUs and precision, and set it up on one CPU. Each estimate casts the model itself."""
     plugins = arguments["plugins"] or []
     plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
     plugins.append(trainers.own_precision_plugin(arguments["strategy"]))
@@ -67,17 +70,17 @@ def _on_one_cpu(package: Any, choose: Callable[..., None], connector: Any, **arg
         precision = checked_precision(plugin.precision if plugin else arguments["precision"] or "32-true")
     except InputError as error:
         ending.refuse(f"for a plan, the Trainer's {error}")
-    written = _TrainerSettings(_gpus(arguments["devices"], arguments["num_nodes"]), precision)
+    settings = _TrainerSettings(_gpus(arguments["devices"], arguments["num_nodes"]), precision)
 
     plain = package.plugins.Precision()
-    plain.precision = written.precision  # which `trainer.precision` shows
+    plain.precision = settings.precision  # which `trainer.precision` shows
     alone = importlib.import_module(".plugins.environments", package.__name__).LightningEnvironment()
     choose(connector, **arguments | _ONE_CPU | {"precision": None, "plugins": [plain, alone]})
-    _written[connector.strategy] = written
+    _settings[connector.strategy] = settings
 
 
 def _gpus(devices: Any, nodes: int) -> int:
-    """`devices` is a count, a list of indices, or all that there are."""
+    """The GPUs in the job. `devices` is a count, a list of indices, or a word for all that there are."""
     if isinstance(devices, str) and "," in devices:
         devices = devices.strip(", ").split(",")
     if not isinstance(devices, str) and isinstance(devices, Iterable):
@@ -88,12 +91,13 @@ def _gpus(devices: Any, nodes: int) -> int:
 
 
 def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run around each of the Trainer's stages: a fit is planned at its first batch, and an evaluation is skipped."""
     stage = trainer.state.fn.value
     if stage == "predict":  # the training data may come from it
         return run(trainer, module, *args, **kwargs)
     if stage != "fit":
         trainer.state.status = type(trainer.state.status).FINISHED
-        return [workload.NoResults()]
+        return [NoResults()]
     _check_automatic(module)
     trainer.num_sanity_val_steps = 0
     trainer.callbacks = [each for each in trainer.callbacks if not _is_one_of(each, _LEFT_OUT)]
@@ -106,12 +110,12 @@ def _run(run: Callable[..., Any], trainer: Any, module: Any, *args: Any, **kwarg
             _plan(trainer, batch, feeds, functools.partial(transfer, strategy))
 
     intercepted = trainers.method_wrapped(trainer.strategy, "batch_to_device", at_first_batch)
-    with ending.on_the_way(), feeds.indices_noted(), intercepted:
+    with ending.expecting_first_batch(), feeds.indices_noted(), intercepted:
         run(trainer, module)  # without a checkpoint to resume from, which changes no shape
 
 
 def _is_one_of(callback: Any, classes: set[str]) -> bool:
-    """By their names, which both packages share."""
+    """Classes are compared by name, as the two packages have the same names for different classes."""
     return any(kind.__name__ in classes for kind in type(callback).__mro__)
 
 
@@ -123,7 +127,7 @@ def _check_automatic(module: Any) -> None:
 
 
 def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], Any]) -> NoReturn:
-    module, written = trainer.lightning_module, _written[trainer.strategy]
+    module, settings = trainer.lightning_module, _settings[trainer.strategy]
     _check_automatic(module)  # its `setup` may have switched that off
     batch = FirstBatch(fetched, loader_sizes(feeds, trainers.combined_loader(trainer, "fit").flattened))
     notes = [*batch.notes(trainers.further_batches(trainer, FURTHER_BATCHES)), *_copies_left_out(trainer)]
@@ -141,10 +145,10 @@ def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], An
 
     script = ScriptSettings(
         trainer="lightning",
-        precision=precision_of(module, written.precision),
+        precision=precision_of(module, settings.precision),
         batch=batch.samples,
         accumulate=trainer.accumulate_grad_batches,
-        gpus=written.gpus,
+        gpus=settings.gpus,
         unfreezes=unfreezes,
     )
     optimizer = ScriptOptimizer(module, trainer.optimizers[0], module.configure_optimizers)
@@ -152,7 +156,7 @@ def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], An
 
 
 def _copies_left_out(trainer: Any) -> Iterator[Note]:
-    """Of the model, as for averaging its weights. With no GPU, nothing shows on which device they would be."""
+    """Notes on callbacks that copy the model, as to average its weights. We cannot tell on which device they would."""
     own = set(trainer.lightning_module.parameters())
     for callback in trainer.callbacks:
         held = nn.ModuleList(each for each in vars(callback).values() if isinstance(each, nn.Module))

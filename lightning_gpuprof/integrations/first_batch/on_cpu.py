@@ -1,4 +1,4 @@
-"""A script's own use of torch under ``plan``: it sees the planned GPU, computes on the CPU, and may not train."""
+"""Patches torch for a planned script: it sees the planned GPU, computes on the CPU, and is stopped if it trains."""
 
 import warnings
 from collections.abc import Callable
@@ -20,10 +20,11 @@ _EAGER = Note(
     "The script compiles its model, and the plan is for eager steps. Compiled ones are usually faster and smaller.",
 )
 redirection = dry_run.OnCpu()
-notes: dict[Note, None] = {}  # on what the script has asked for so far, and a plan leaves out
+notes: dict[Note, None] = {}  # an ordered set, on what the script has asked for and the plan leaves out
 
 
 def prepare_torch(torch: Any) -> None:
+    """Patch torch, right after the script has imported it."""
     gpu = find_gpu(run_status.question().devices[0])
     dry_run.show_gpus(gpu, launchers.ranks() or 1, _is_the_scripts)
     redirection.begin()
@@ -35,17 +36,17 @@ def prepare_torch(torch: Any) -> None:
 
 
 def refuse_fabric(package: Any) -> None:
-    """At once, as it would fail for want of a GPU before its first backward."""
+    """Refuse a script as it makes its Fabric, which would else fail for want of a GPU before any backward."""
     patches.route(package, "Fabric.__init__", _refuse_loop)
 
 
 def _is_the_scripts(frame: FrameType) -> bool:
-    """A library that saw a GPU would go on to use its driver."""
+    """Only the user's own code is shown the GPU. A library that saw one would go on to use its driver."""
     return library_of(frame.f_code.co_filename) is None
 
 
 def _noting_compilation(compile_it: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Of a module or its method. Libraries compile functions that may never be called."""
+    """Note that the script compiles a module or its method. Plain functions are ignored, as libraries compile some."""
     if any(isinstance(getattr(each, "__self__", each), nn.Module) for each in (*args, *kwargs.values())):
         notes[_EAGER] = None
     return compile_it(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What both Trainers do at the first batch."""
+"""Turns what either Trainer has at its first batch into the planner's `Workload`."""
 
 import contextlib
 import inspect
@@ -22,12 +22,6 @@ from lightning_gpuprof.torch_internals.dry_run import unwritten
 _TRUE_PRECISIONS = {torch.bfloat16: "bf16-true", torch.float16: "16-true", torch.float64: "64-true"}
 
 
-def precision_of(model: torch.nn.Module, written: str) -> str:
-    """A Trainer that is given no precision leaves the weights as they were loaded."""
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    return _TRUE_PRECISIONS.get(dtypes.pop(), written) if written == "32-true" and len(dtypes) == 1 else written
-
-
 def plan_and_end(
     model: torch.nn.Module,
     batch: FirstBatch,
@@ -36,6 +30,8 @@ def plan_and_end(
     script: ScriptSettings,
     notes: Sequence[Note],
 ) -> NoReturn:
+    """Plan the script, send the answer and end the program. `loss_of` runs the script's forward on a batch."""
+
     def step(size: int) -> Any:
         with unwritten(model):
             return loss_of(batch.of_size(size))
@@ -63,15 +59,20 @@ def plan_and_end(
     ending.answer(plan)
 
 
-# MERGED
-# A script's optimizer, for whichever parameters a method trains.
+def precision_of(model: torch.nn.Module, written: str) -> str:
+    """The precision in which the script trains. A Trainer that is given none leaves the weights as they were loaded."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    return _TRUE_PRECISIONS.get(dtypes.pop(), written) if written == "32-true" and len(dtypes) == 1 else written
 
 
 class ScriptOptimizer:
-    """Called with the trainable parameters, as `estimate` does."""
+    """Makes an optimizer like the script's, for whichever parameters a fine-tuning method trains.
+
+    `estimate` calls it with the trainable parameters.
+    """
 
     def __init__(self, model: nn.Module, own: torch.optim.Optimizer, make: Callable[[], Any] | None) -> None:
-        """`own` is the one that the script has made, and `make` its way to make another, if it has one."""
+        """`own` is the optimizer that the script has made, and `make` is its way to make another, if it has one."""
         self._model, self._own, self._make = model, own, make
         group_of = {id(each): number for number, group in enumerate(own.param_groups) for each in group["params"]}
         self._group_of = {name: group_of[id(each)] for name, each in model.named_parameters() if id(each) in group_of}
@@ -92,7 +93,10 @@ class ScriptOptimizer:
         return {(name, each.requires_grad) for name, each in self._model.named_parameters()}
 
     def _made_by_the_script(self) -> Any:
-        """None if it gives one that it had made before, as LightningCLI does, or fails on what a method has frozen."""
+        """A new optimizer from the script's own code, or None.
+
+        That code may fail on what a method has frozen, or may return an optimizer made earlier, as LightningCLI does.
+        """
         if self._make is not None:
             with contextlib.suppress(Exception):
                 made = self._make()
@@ -103,7 +107,7 @@ class ScriptOptimizer:
         return None
 
     def _like_its_own(self, is_as_written: bool) -> torch.optim.Optimizer:
-        """Of the same class and with the same groups. A parameter that it lacked joins the first."""
+        """A new optimizer of the same class and with the same groups. Parameters that it lacked join the first."""
         groups = [{**group, "params": []} for group in self._own.param_groups]
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and (name in self._group_of or not is_as_written):
@@ -120,10 +124,8 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-# MERGED
-# What stands for the results of an evaluation that comes before training, which a plan skips.
-
-
 class NoResults(dict[str, float]):
+    """Stands for the metrics of an evaluation before training, which a plan skips. Every key gives NaN."""
+
     def __missing__(self, _key: str) -> float:
         return float("nan")

@@ -1,4 +1,4 @@
-"""What is put into a process of an unedited script once it has imported torch."""
+"""Attaches the profiler to one process of an unedited script, once that has imported torch."""
 
 from typing import Any
 
@@ -16,11 +16,12 @@ def attach() -> None:
     options = Options(dirpath=run_status.default_dirpath()).with_environment()
     if not options.enabled:
         return
-    handover.offer(ScriptSession(options).give_way)
+    handover.offer(ScriptSession(options).step_aside)
     imports.when_imported("transformers.trainer", lambda: trainers.add_to_transformers_runs(_callback_for))
 
 
 def _callback_for(trainer: Any) -> Any:
+    """The import waits until now, as it brings in transformers."""
     from lightning_gpuprof.integrations.script.huggingface import callback_for
 
     return callback_for(trainer)

@@ -1,4 +1,13 @@
-"""Places in the user's program, and the loops and branches that they lie in."""
+"""Tells where in the user's code a call comes from, and which loops and branches it lies in.
+
+The order of events alone cannot tell some common loops apart, so the step finder asks about the code's structure:
+
+- `share_a_loop`: a model that runs again without a fetch is on a new batch, unless it runs in a loop over chunks.
+- `are_alternatives`: the calls with and without DDP's ``no_sync`` are on two lines, and yet are the same forward.
+- `is_in_a_loop`: a call before the training loop, as to see the output's shape, is no part of the first step.
+
+The answers come from the bytecode, which every running function has, while its source may be missing or have changed.
+"""
 
 import dis
 import functools
@@ -9,14 +18,22 @@ from typing import NamedTuple
 CallSite = tuple[tuple[int, int], ...]
 
 _LIBRARIES = ("torch.", "lightning_gpuprof.")
-_OUT_OF_A_HANDLER = "JUMP_BACKWARD_NO_INTERRUPT"  # exception handlers lie at a function's end, and jump back
-_NEVER_GO_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE")
-_codes: dict[int, CodeType] = {}  # of all frames so far; kept, so that no other gets their ids
-_of_libraries: set[int] = set()
+_JUMP_OUT_OF_A_HANDLER = "JUMP_BACKWARD_NO_INTERRUPT"  # exception handlers lie at a function's end, and jump back
+_NEVER_FALL_THROUGH = (
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE",
+    "RERAISE",
+)
+_codes: dict[int, CodeType] = {}  # every code object seen so far, kept alive so that its id is never reused
+_library_codes: set[int] = set()
 
 
 class _Divergence(NamedTuple):
-    """The function in which the ways to two sites part, and the line of each there."""
+    """The function in which the stacks of two call sites first differ, and the line of each in it."""
 
     code_id: int
     first: int
@@ -35,15 +52,15 @@ def is_of_the_user(frame: FrameType) -> bool:
 
 
 def site_of(frame: FrameType | None) -> CallSite:
-    """Where a call comes from. Frames of torch and of ours are left out, as hooks and patches change them."""
+    """The call site of a frame. Frames of torch and of ours are left out, as hooks and patches change them."""
     places = []
     while frame is not None:
         code_id = id(frame.f_code)
         if code_id not in _codes:
             _codes[code_id] = frame.f_code
             if not is_of_the_user(frame):
-                _of_libraries.add(code_id)
-        if code_id not in _of_libraries:
+                _library_codes.add(code_id)
+        if code_id not in _library_codes:
             places.append((code_id, frame.f_lineno or 0))
         frame = frame.f_back
     places.reverse()
@@ -51,8 +68,8 @@ def site_of(frame: FrameType | None) -> CallSite:
 
 
 def line_of(frame: FrameType | None) -> tuple[int, int] | None:
-    """A cheap stand-in for the site of a call that has had one: its innermost place."""
-    while frame is not None and id(frame.f_code) in _of_libraries:
+    """The innermost instruction of the user's. It is a cheap key for a call whose `site_of` has been taken before."""
+    while frame is not None and id(frame.f_code) in _library_codes:
         frame = frame.f_back
     return frame and (id(frame.f_code), frame.f_lasti)
 
@@ -63,21 +80,23 @@ def is_in_a_loop(site: CallSite) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def share_a_loop(first: CallSite, second: CallSite) -> bool:
-    """Whether one loop holds both, in the function where their ways part."""
-    fork = _fork_of(first, second)
-    return fork is not None and bool(_shared_loops(fork))
+    """Whether one loop holds both sites, in the function where their stacks diverge."""
+    divergence = _divergence_of(first, second)
+    return divergence is not None and bool(_shared_loops(divergence))
 
 
 @functools.lru_cache(maxsize=256)
 def are_alternatives(first: CallSite, second: CallSite) -> bool:
-    """Whether no round of their loop can pass both, as with the two arms of an ``if``."""
-    fork = _fork_of(first, second)
-    if fork is None:
+    """Whether no iteration of their loop can reach both sites, as with the two branches of an ``if``."""
+    divergence = _divergence_of(first, second)
+    if divergence is None:
         return False
-    return fork.second not in _lines_after(fork.first, fork) and fork.first not in _lines_after(fork.second, fork)
+    return divergence.second not in _lines_after(divergence.first, divergence) and divergence.first not in _lines_after(
+        divergence.second, divergence
+    )
 
 
-def _fork_of(first: CallSite, second: CallSite) -> _Divergence | None:
+def _divergence_of(first: CallSite, second: CallSite) -> _Divergence | None:
     for (code_id, line), (other_code_id, other_line) in zip(first, second, strict=False):
         if code_id != other_code_id:
             return None
@@ -86,14 +105,15 @@ def _fork_of(first: CallSite, second: CallSite) -> _Divergence | None:
     return None
 
 
-def _shared_loops(fork: _Divergence) -> set[int]:
-    loops = _loops_of(fork.code_id)
-    return {jump for jump, lines in loops.items() if fork.first in lines and fork.second in lines}
+def _shared_loops(divergence: _Divergence) -> set[int]:
+    """The backward jumps of the loops that hold both lines."""
+    loops = _loops_of(divergence.code_id)
+    return {jump for jump, lines in loops.items() if divergence.first in lines and divergence.second in lines}
 
 
-def _lines_after(line: int, fork: _Divergence) -> set[int | None]:
-    """Those that can run after `line`, until a loop around the whole fork comes round."""
-    instructions, next_rounds = _instructions_of(fork.code_id), _shared_loops(fork)
+def _lines_after(line: int, divergence: _Divergence) -> set[int | None]:
+    """The lines that can run after `line`, before a loop around both sites begins its next iteration."""
+    instructions, next_rounds = _instructions_of(divergence.code_id), _shared_loops(divergence)
     pending = [offset for offset, instruction in instructions.items() if instruction.line == line]
     reached = set(pending)
     while pending:
@@ -127,11 +147,13 @@ def _instructions_of(code_id: int) -> dict[int, _Instruction]:
     listed = list(dis.get_instructions(code))
     instructions = {}
     for current, following in zip(listed, [*listed[1:], None], strict=True):
-        jumps = (current.opcode in dis.hasjrel or current.opcode in dis.hasjabs) and current.opname != _OUT_OF_A_HANDLER
-        goes_on = not current.opname.startswith(_NEVER_GO_ON)
+        jumps = (
+            current.opcode in dis.hasjrel or current.opcode in dis.hasjabs
+        ) and current.opname != _JUMP_OUT_OF_A_HANDLER
+        falls_through = not current.opname.startswith(_NEVER_FALL_THROUGH)
         instructions[current.offset] = _Instruction(
             line=lines.get(current.offset),
-            following=following.offset if following and goes_on else None,
+            following=following.offset if following and falls_through else None,
             target=current.argval if jumps else None,
         )
     return instructions

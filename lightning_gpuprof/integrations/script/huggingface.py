@@ -1,4 +1,4 @@
-"""The callback that an unedited script's Hugging Face Trainer gets."""
+"""The callback that we add to the Hugging Face Trainer of an unedited script."""
 
 from threading import get_ident
 from types import FrameType
@@ -15,7 +15,7 @@ from lightning_gpuprof.launcher import run_status
 
 
 def callback_for(trainer: Any) -> TransformersProfiler | None:
-    """None if the script has its own."""
+    """Our callback for this Trainer, or None if the script has added one itself."""
     handover.take_over()
     if any(isinstance(callback, TransformersProfiler) for callback in trainer.callback_handler.callbacks):
         return None
@@ -23,13 +23,15 @@ def callback_for(trainer: Any) -> TransformersProfiler | None:
 
 
 class _AddedProfiler(TransformersProfiler):
+    """Differs from the public callback in that it also finds the models beside the Trainer's own."""
+
     def _new_session(self, options: Options, model: nn.Module) -> tuple[Session, nn.Module]:
         models = ScriptModels(model)
-        return _SearchingSession(options, models), models
+        return _ModelFindingSession(options, models), models
 
 
-class _SearchingSession(Session):
-    """Adds each model that the first step or a recorded one calls, such as a teacher or a reference model."""
+class _ModelFindingSession(Session):
+    """Adds to the layer tree each model that the first step or a recorded one calls, such as a teacher."""
 
     def __init__(self, options: Options, models: ScriptModels) -> None:
         self._models, self._is_first_step = models, True
@@ -37,8 +39,8 @@ class _SearchingSession(Session):
 
     def _begin_recording(self) -> None:
         if self._is_first_step:  # too early to have seen them called
-            self._models.include_all_in_sight()
-        self._models.fix_names()
+            self._models.include_all_in_scope()
+        self._models.freeze_names()
         super()._begin_recording()
 
     def begin_step(self) -> None:
@@ -53,8 +55,8 @@ class _SearchingSession(Session):
     def calling(self, callee: Any, frame: FrameType) -> bool:
         if not isinstance(callee, nn.Module) or not self.in_step or get_ident() != self.observer.thread:
             return True
-        sighting = self._models.sighting_of(callee, frame)
-        if sighting is not None and self._models.include([sighting]) and self.recorder is not None:
-            self._models.fix_names()
+        seen = self._models.whole_model_of(callee, frame)
+        if seen is not None and self._models.include([seen]) and self.recorder is not None:
+            self._models.freeze_names()
             self.recording.add_new_layers()
-        return sighting is not None
+        return seen is not None

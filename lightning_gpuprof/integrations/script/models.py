@@ -1,4 +1,4 @@
-"""The models of an unedited script, named after the variables that hold them."""
+"""Finds the models of an unedited script, and names them after the variables that hold them."""
 
 import functools
 import gc
@@ -19,36 +19,39 @@ from lightning_gpuprof.integrations.script.call_sites import is_of_the_user
 from lightning_gpuprof.torch_internals import module_parts
 
 _ONLY_MODEL = "_original_module"  # a wrapper's name for what it wraps, which adds nothing to the layers' names
-_OWNERS = ("self", "trainer")  # variables whose attributes are looked at too
+_HOLDERS = ("self", "trainer")  # variables whose attributes are looked at too
 _REFERENCES_TO_AN_UNSHARED_SNAPSHOT = 3  # the frame's, ours, and getrefcount's
 
 
 @dataclass(eq=False)
 class SeenModel:
-    """A model that has been seen. The script may still delete it."""
+    """A model that the script has called. It is held weakly, as the script may still delete it."""
 
     name: str
     model: "weakref.ref[nn.Module]"
     is_included: bool = False
-    place: str | None = None  # its key in the layer tree, once layers have been recorded under that
+    key: str | None = None  # its key in the layer tree, once layers have been recorded under that
 
 
 class ScriptModels(nn.Module):
-    """The root of the layer tree. One model's layers keep their names; with several, each gets its model's in front.
+    """The root of the layer tree, whose children are the script's models.
 
-    Recorded layers are never renamed, so only a model that joins later gets a prefix then. It holds them weakly: a
-    model that the script deletes is gone from here too, and its successor takes its place.
+    A single model's layers keep their own names. With several models, each layer gets its model's name as a prefix.
+    Recorded layers are never renamed, so if a second model joins after recording has begun, only that one gets a
+    prefix. Models are held weakly: one that the script deletes disappears from here too, and its successor takes its
+    place.
 
     Attributes:
-        foreign: The modules that other threads train, by their ids. What holds one is only a container of models.
+        of_other_threads: The modules that other threads train, by their ids. A module that holds one of them is taken
+            for a mere container, and not for a model.
     """
 
     def __init__(self, first: nn.Module | None = None) -> None:
         super().__init__()
-        self.foreign: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.of_other_threads: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._modules = weakref.WeakValueDictionary()  # type: ignore[assignment]
         self._included: list[SeenModel] = []
-        self._by_part: dict[int, tuple[SeenModel | None, Any]] = {}  # with the reference that removes the entry
+        self._by_submodule: dict[int, tuple[SeenModel | None, Any]] = {}  # with the reference that removes the entry
         self._has_prefixes: bool | None = None  # None until layers have been recorded
         self._may_hold_garbage = False
         if first is not None:
@@ -56,6 +59,7 @@ class ScriptModels(nn.Module):
 
     @property
     def label(self) -> str:
+        """The default name of the run: the models' class names."""
         return "+".join(dict.fromkeys(class_name(model) for _, model in self._alive())) or "script"
 
     @property
@@ -63,115 +67,127 @@ class ScriptModels(nn.Module):
         return any(parameter.requires_grad for parameter in module_parts.all_parameters(self))
 
     def _alive(self) -> list[tuple[SeenModel, nn.Module]]:
-        return [(sighting, model) for sighting in self._included if (model := sighting.model()) is not None]
+        return [(seen, model) for seen in self._included if (model := seen.model()) is not None]
 
-    def lost_any(self) -> bool:
-        """Whether a model has gone since the last call."""
+    def drop_deleted(self) -> bool:
+        """Forget the models that the script has deleted since the last call. Returns whether there were any."""
         if len(self._modules) == len(self._included):  # the first is weak
             return False
         self._included = [alive for alive, _ in self._alive()]
-        self._place()
+        self._assign_keys()
         return True
 
     def is_known_to_lack_weights(self, module: nn.Module) -> bool:
-        return self._by_part.get(id(module), (True,))[0] is None
+        """Whether `whole_model_of` has found that this module, such as a loss, has no parameters."""
+        return self._by_submodule.get(id(module), (True,))[0] is None
 
-    def sighting_of(self, module: nn.Module, frame: FrameType) -> SeenModel | None:
-        """The whole model of a module that `frame` calls, as a script may call its parts; None if it has no weights."""
-        if (known := self._by_part.get(id(module))) is not None and (known[0] is None or known[0].model() is not None):
+    def whole_model_of(self, module: nn.Module, frame: FrameType) -> SeenModel | None:
+        """The model that a called module belongs to, or None if the module has no weights.
+
+        A script may call a model's parts one by one, so this is the outermost module around it that a variable holds.
+        """
+        if (known := self._by_submodule.get(id(module))) is not None and (
+            known[0] is None or known[0].model() is not None
+        ):
             return known[0]
         if not module_parts.has_parameters(module):
             self._remember([module], None)
             return None
         variables, whole = list(_variables(frame)), module
         for _, other in variables:
-            if other is not whole and _holds(other, whole) and not self._is_foreign(other):
+            if other is not whole and _holds(other, whole) and not self._is_of_another_thread(other):
                 whole = other
         name = next((name for name, other in variables if other is whole), class_name(whole))
-        sighting = SeenModel(name, weakref.ref(whole))
-        self._remember(module_parts.all_modules(whole), sighting)
-        return sighting
+        seen = SeenModel(name, weakref.ref(whole))
+        self._remember(module_parts.all_modules(whole), seen)
+        return seen
 
-    def _remember(self, modules: Any, sighting: SeenModel | None) -> None:
+    def _remember(self, modules: Any, seen: SeenModel | None) -> None:
         for module in modules:
-            forget = functools.partial(self._by_part.pop, id(module))
-            self._by_part[id(module)] = sighting, weakref.ref(module, forget)
+            forget = functools.partial(self._by_submodule.pop, id(module))
+            self._by_submodule[id(module)] = seen, weakref.ref(module, forget)
 
-    def _is_foreign(self, model: nn.Module) -> bool:
-        return bool(self.foreign) and any(id(part) in self.foreign for part in module_parts.all_modules(model))
+    def _is_of_another_thread(self, model: nn.Module) -> bool:
+        return bool(self.of_other_threads) and any(
+            id(part) in self.of_other_threads for part in module_parts.all_modules(model)
+        )
 
-    def leave_out_foreign(self) -> None:
-        """torch can crash when one thread reads a gradient that another is clearing."""
-        self._included = [sighting for sighting, model in self._alive() if not self._is_foreign(model)]
-        self._by_part.clear()
-        self._place()
+    def drop_those_of_other_threads(self) -> None:
+        """Take them out of the tree, as torch can crash when one thread reads a gradient that another is clearing."""
+        self._included = [seen for seen, model in self._alive() if not self._is_of_another_thread(model)]
+        self._by_submodule.clear()
+        self._assign_keys()
 
-    def include_all_in_sight(self) -> None:
-        """Every model that a variable of the running functions holds, for where calls cannot be waited for."""
+    def include_all_in_scope(self) -> None:
+        """Add every model that a variable of the running functions holds. This is for when calls cannot be seen."""
         self.include(
             SeenModel(name, weakref.ref(module))
             for name, module in _variables(sys._getframe())
-            if module_parts.has_parameters(module) and not self._is_foreign(module)
+            if module_parts.has_parameters(module) and not self._is_of_another_thread(module)
         )
 
-    def include(self, sightings: Iterable[SeenModel]) -> bool:
-        """Returns whether any brings new weights. A wrapper takes the place of what it wraps, unless that is fixed."""
-        new = [(each, model) for each in sightings if not each.is_included and (model := each.model()) is not None]
+    def include(self, seen_models: Iterable[SeenModel]) -> bool:
+        """Add models to the tree, and return whether it has grown.
+
+        A wrapper such as DDP replaces the model that it wraps, unless that model's name is frozen already.
+        """
+        new = [(each, model) for each in seen_models if not each.is_included and (model := each.model()) is not None]
         if not new:
             return False
-        known = {id(model): sighting for sighting, model in self._alive()}
+        known = {id(model): seen for seen, model in self._alive()}
         held, weights = set(map(id, module_parts.all_modules(self))), _weights(self)
         included = dict.fromkeys(self._included)
         has_grown = False
-        for sighting, model in new:
-            sighting.is_included = True
+        for seen, model in new:
+            seen.is_included = True
             if id(model) in held:
                 continue
             modules = list(map(id, module_parts.all_modules(model)))
-            parts = {key: known[key] for key in modules if key in known}
-            is_fixed = any(part.place is not None for part in parts.values())
+            parts = {identity: known[identity] for identity in modules if identity in known}
+            is_fixed = any(part.key is not None for part in parts.values())
             if is_fixed and _weights(model) <= weights:
                 continue
             self._may_hold_garbage |= len(known) > len(parts)
-            for key, part in parts.items():
-                if part.place is None:
-                    del known[key], included[part]
-                    sighting.name = part.name if len(parts) == 1 else sighting.name
-            known[id(model)], included[sighting], has_grown = sighting, None, True
+            for identity, part in parts.items():
+                if part.key is None:
+                    del known[identity], included[part]
+                    seen.name = part.name if len(parts) == 1 else seen.name
+            known[id(model)], included[seen], has_grown = seen, None, True
             held.update(modules)
             weights |= _weights(model)
         if has_grown:
             self._included = list(included)
-            self._place()
+            self._assign_keys()
         return has_grown
 
-    def fix_names(self) -> None:
-        """Before layers are recorded."""
+    def freeze_names(self) -> None:
+        """Call this before layers are recorded. The models that are in the tree now keep their names from then on."""
         if self._may_hold_garbage:  # a deleted model that refers to itself would count beside its successor
             self._may_hold_garbage = False
             gc.collect()
-        for sighting, place in self._place().items():
-            sighting.place = place
+        for seen, key in self._assign_keys().items():
+            seen.key = key
         if self._has_prefixes is None and self._modules:
             self._has_prefixes = _ONLY_MODEL not in self._modules
 
-    def _place(self) -> dict[SeenModel, str]:
+    def _assign_keys(self) -> dict[SeenModel, str]:
+        """Rebuild this module's children, giving a free name to each model whose name is not frozen."""
         alive = self._alive()
         has_prefixes = len(alive) > 1 if self._has_prefixes is None else self._has_prefixes
-        places = {sighting: sighting.place for sighting, _ in alive if sighting.place is not None}
-        taken = set(places.values())
+        keys = {seen: seen.key for seen, _ in alive if seen.key is not None}
+        taken = set(keys.values())
         candidates = functools.cache(_numbered)  # so that each search goes on where the last for that name ended
-        for sighting, model in alive:
-            if sighting not in places:
+        for seen, model in alive:
+            if seen not in keys:
                 is_only = not has_prefixes and _ONLY_MODEL not in taken
-                free = (name for name in candidates(sighting.name) if name not in taken)
-                places[sighting] = _ONLY_MODEL if is_only else next(free)
-                taken.add(places[sighting])
-            if places[sighting] == _ONLY_MODEL:
+                free = (name for name in candidates(seen.name) if name not in taken)
+                keys[seen] = _ONLY_MODEL if is_only else next(free)
+                taken.add(keys[seen])
+            if keys[seen] == _ONLY_MODEL:
                 taken.update(name for name, _ in model.named_children())
         self._modules.clear()
-        self._modules.update({places[sighting]: model for sighting, model in alive})
-        return places
+        self._modules.update({keys[seen]: model for seen, model in alive})
+        return keys
 
 
 def _numbered(name: str) -> Iterator[str]:
@@ -187,7 +203,7 @@ def _weights(model: nn.Module) -> set[int]:
 
 
 def _variables(innermost: FrameType) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that the running functions can name, the outermost function's first."""
+    """Yield each module that the user's running functions can name, with that name. The outermost function is first."""
     frames = []
     frame: FrameType | None = innermost
     while frame is not None:
@@ -198,18 +214,18 @@ def _variables(innermost: FrameType) -> Iterator[tuple[str, nn.Module]]:
         for name, value in (_globals_of(frame) | _locals_of(frame)).items():
             if _is_module(value):
                 yield (class_name(value) if name == "self" else name), value
-            elif name in _OWNERS:
+            elif name in _HOLDERS:
                 attributes = getattr(value, "__dict__", {})
-                yield from ((key, part) for key, part in attributes.items() if _is_module(part))
+                yield from ((attribute, part) for attribute, part in attributes.items() if _is_module(part))
 
 
 def _is_module(value: Any) -> bool:
-    """Not ``isinstance``, which would wake lazy proxies. One that is still being built has no parts yet."""
+    """``isinstance`` would wake up lazy proxies. A module that is still being built does not count."""
     return issubclass(type(value), nn.Module) and module_parts.is_built(value)
 
 
 def _globals_of(frame: FrameType) -> dict[str, Any]:
-    """Off the main thread, only those that the function names. The rest may be other threads' models."""
+    """A frame's globals. Off the main thread, only those that the function names, as the rest may be other threads'."""
     variables = dict(frame.f_globals)
     if threading.get_ident() == threading.main_thread().ident:
         return variables
@@ -217,7 +233,11 @@ def _globals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13 a frame keeps the snapshot that it hands out, and so tensors that the script lets go."""
+    """A copy of a frame's locals.
+
+    Before Python 3.13 a frame keeps the snapshot that it hands out, and with it tensors that the script has let go. So
+    the snapshot is emptied, unless a debugger or the script holds it too.
+    """
     snapshot = frame.f_locals
     variables = dict(snapshot)
     is_a_copy = isinstance(snapshot, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED

@@ -1,7 +1,8 @@
-"""What each Python of a command that ``lightning-gpuprof`` has started runs first.
+"""The first code to run in each Python of a command that ``lightning-gpuprof`` has started.
 
-This folder is first on ``PYTHONPATH``. Until a process imports torch by itself, next to nothing happens in it. That
-Python may be of any version and may lack our package, so this file is written for all of them.
+The launcher puts this folder first on ``PYTHONPATH``. Next to nothing happens in a process until it imports torch by
+itself. That Python may be of any version and may lack our package, so this file uses no new syntax, and repeats the
+names of the variables and files that it shares with `launcher.run_status` and `isolation.layout`.
 """
 
 import contextlib
@@ -10,18 +11,20 @@ import os
 import sys
 import time
 
-# Our own packages import torch too, and would be only half there when that import ends. So they go first.
+# We attach when the first of these has been imported. Our own packages are listed because they import torch too:
+# attaching at the end of that inner import would find them only half loaded.
 _TRIGGERS = ("torch", "lightning_gpuprof.capture", "lightning_gpuprof.estimation", "lightning_gpuprof.integrations")
-# We patch these once torch is there, and any of them may be in the middle of importing it.
+# We patch these as we attach, and one of them may be what imports torch. Watching them tells us if it is half loaded.
 _PATCHED = (
     *("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"),
     *("transformers.trainer", "transformers.training_args", "accelerate.accelerator"),
 )
-_LAUNCHER_S = 10  # in which the launcher of a plan or a trial ends the whole program
+_LAUNCHER_S = 10  # the launcher of a plan or a trial kills the whole program well within this time
 _has_attached = False
 
 
 def _attach() -> None:
+    """Attach the profiler, once. A trial must not train without it, while under ``run`` the script goes on."""
     global _has_attached
     if _has_attached:
         return
@@ -43,7 +46,7 @@ def _stop(error: Exception) -> None:
 
 
 def _note_fault(error: Exception) -> None:
-    """For the launcher, which shows it if no process has trained."""
+    """Leave the error for the launcher, which shows it if no process has trained."""
     message = sys.executable + " cannot load lightning-gpuprof: " + repr(error)
     _tell_launcher("fault", message)
 
@@ -56,7 +59,7 @@ def _tell_launcher(name: str, text: str) -> None:
 
 
 def _unpack_variables() -> None:
-    """On a node to which the job's launcher has passed only Python's variables."""
+    """Restore our variables on a node to which the job's launcher has passed only those that begin with PYTHON."""
     packed = os.environ.get("PYTHON_GPUPROF_VARIABLES")
     if packed and "LIGHTNING_GPUPROF_RUN" not in os.environ:
         for assignment in os.fsdecode(bytes.fromhex(packed)).split("\0"):
@@ -77,6 +80,7 @@ def _wait_for_torch() -> None:
 
 
 def _prepare_isolated() -> None:
+    """Isolate this process before it runs any of the script, and then prepare the plan or the trial."""
     try:
         from lightning_gpuprof import garbage_collector
         from lightning_gpuprof.isolation import inside
@@ -92,7 +96,7 @@ def _prepare_isolated() -> None:
 
 
 class _StopAtTorch:
-    """In a plan or a trial, a Python that cannot load us may do anything but train."""
+    """In a plan or a trial, a Python that cannot load us is stopped if it imports torch, as it might really train."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -103,7 +107,7 @@ class _StopAtTorch:
 
 
 def _run_the_users_own() -> None:
-    """Python imports only the first ``sitecustomize`` on its path."""
+    """Run the ``sitecustomize`` that ours hides, since Python imports only the first one on its path."""
     ours = sys.modules.pop(__name__)
     try:
         importlib.import_module(__name__)
