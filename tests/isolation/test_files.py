@@ -149,6 +149,7 @@ assert os.path.isdir(os.environ["TMPDIR"] + "/out") and os.system('test -d "$TMP
 print(open(os.environ["TMPDIR"] + "/out/epoch1.ckpt").read())
 shutil.rmtree(os.environ["TMPDIR"] + "/out")
 """
+    monkeypatch.setenv("TMPDIR", tempfile.gettempdir())  # the compile cache stays out of the watched folder
     monkeypatch.setattr(launch, "tempfile", types.SimpleNamespace(**vars(tempfile) | {"gettempdir": lambda: tmp_path}))
     assert run([sys.executable, "-c", script]) == (0, "the earlier out/epoch1.ckpt\n")
 

@@ -126,7 +126,7 @@ time.sleep(300)
 def test_a_python_that_starts_after_training_has_begun_is_isolated_too():
     script = """
 import subprocess, sys
-from lightning_gpuprof.nsight.run_program import stop_attaching
+from lightning_gpuprof.launcher.run_program import stop_attaching
 stop_attaching()
 subprocess.run([sys.executable, "-c", "open('cache', 'w')"], check=True)
 """
