@@ -24,6 +24,8 @@ _UNKNOWN = Message("")
 
 @dataclass(slots=True, eq=False)
 class _CollectiveCall:
+    """One collective, as far as its ranges and kernels have told of it."""
+
     span: Span | None  # the outermost of its ranges
     message: Message
     time_ns: int = 0
@@ -31,7 +33,7 @@ class _CollectiveCall:
 
 
 def traffic_of(step: StepAccumulator, *, host_time: bool) -> dict[str, Traffic]:
-    """By name. Where kernels are timed, only the collectives that have any."""
+    """The step's collectives, summed by name. Where kernels are timed, only those that have a kernel count."""
     found: dict[str, Traffic] = {}
     for collective in _on_the_host(step) if host_time else _on_the_device(step):
         message = collective.message
@@ -75,13 +77,13 @@ def ranks_per_batch(step: StepAccumulator) -> int | None:
 
 
 def shows_ddp(step: StepAccumulator, layout: Layout) -> bool:
-    """A live session beside gloo does not record DDP's own range, but has ours around its wait."""
+    """Whether DistributedDataParallel ran. With gloo a live trace lacks DDP's own range, but has ours at its wait."""
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
     return bool(collectives) and (any(map(_is_ddps_wait, collectives)) or bool(layout.ddp_forwards))
 
 
 def ddp_passes(step: StepAccumulator, layout: Layout) -> list[DdpPass]:
-    """A pass begins with our mark of its backward, or in another profiler's trace with DDP's forward."""
+    """The all-reduces of each pass. A pass begins with our mark of its backward, or else with DDP's forward."""
     collectives = [span for span in step.marks if span.kind is Kind.COMMUNICATION]
     if not collectives:
         return []
@@ -104,6 +106,7 @@ def ddp_passes(step: StepAccumulator, layout: Layout) -> list[DdpPass]:
 
 
 def _on_the_device(step: StepAccumulator) -> list[_CollectiveCall]:
+    """The collectives that have kernels. A kernel belongs to the collective whose range holds its launch."""
     if not step.collective_kernels:
         return []
     launches = _sized_launches([span for span in step.marks if span.kind is Kind.COMMUNICATION])
@@ -116,8 +119,8 @@ def _on_the_device(step: StepAccumulator) -> list[_CollectiveCall]:
         collective = None if time is None else _latest(launches, time)
         if collective is None or time is None or collective.span is None or collective.span.end < time:
             collective = _CollectiveCall(None, _UNKNOWN)
-        told = (kernel.message, collective.message, Message(collective_name(kernel.name) or ""))
-        collective.message = _together(told)
+        known = (kernel.message, collective.message, Message(collective_name(kernel.name) or ""))
+        collective.message = _combined(known)
         collective.time_ns += kernel.end - kernel.start
         collective.has_kernels = True
         found[collective] = None
@@ -125,8 +128,9 @@ def _on_the_device(step: StepAccumulator) -> list[_CollectiveCall]:
 
 
 def _on_the_host(step: StepAccumulator) -> list[_CollectiveCall]:
+    """The collectives of a step without kernels, timed on gloo's own thread or else by the launch and the wait."""
     transfers = [
-        _CollectiveCall(span, structs.replace(_told_by(span), blocks=True), span.end - span.start)
+        _CollectiveCall(span, structs.replace(_message_of(span), blocks=True), span.end - span.start)
         for span in step.collectives
         if span.name.startswith(_OF_A_WORKER_THREAD)
     ]
@@ -150,18 +154,22 @@ def _launches(spans: Iterable[Span]) -> list[_CollectiveCall]:
         if "wait" in span.name or span.name.startswith(_OF_A_WORKER_THREAD):
             continue
         if end is not None and span.end <= end:
-            launches[-1].message = _together((launches[-1].message, _told_by(span)))
+            launches[-1].message = _combined((launches[-1].message, _message_of(span)))
         else:
-            launches.append(_CollectiveCall(span, _told_by(span)))
+            launches.append(_CollectiveCall(span, _message_of(span)))
             end = span.end
     return [launch for launch in launches if launch.message.name]
 
 
 def _sized_launches(spans: list[Span]) -> list[_CollectiveCall]:
-    """DDP launches its buckets from C++, where their size may be hidden. Our range around its wait tells their sum."""
+    """As `_launches`, with sizes for DDP's buckets.
+
+    DDP launches them from C++, where their size may be hidden. Our range around its wait tells their sum, of which each
+    gets an even part.
+    """
     launches = _launches(spans)
     for wait in in_order(filter(_is_ddps_wait, spans)):
-        whole = _told_by(wait)
+        whole = _message_of(wait)
         buckets = [
             launch
             for launch in launches
@@ -179,21 +187,21 @@ def _is_ddps_wait(span: Span) -> bool:
 
 
 def _latest(launches: list[_CollectiveCall], time: int) -> _CollectiveCall | None:
-    """The last that began by then."""
+    """The last collective that had begun by that time."""
     index = bisect_right(launches, time, key=lambda launch: launch.span.start if launch.span else 0)
     return launches[index - 1] if index else None
 
 
-def _told_by(span: Span) -> Message:
-    return _together((span.message, Message(collective_name(span.name) or "")))
+def _message_of(span: Span) -> Message:
+    return _combined((span.message, Message(collective_name(span.name) or "")))
 
 
-def _together(messages: Iterable[Message | None]) -> Message:
-    """Each fact from the first that tells it."""
-    told = [message for message in messages if message is not None]
+def _combined(messages: Iterable[Message | None]) -> Message:
+    """One message that takes each fact from the first of these that knows it."""
+    known = [message for message in messages if message is not None]
     return Message(
-        name=next((message.name for message in told if message.name), ""),
-        own_bytes=next((message.own_bytes for message in told if message.own_bytes is not None), None),
-        ranks=next((message.ranks for message in told if message.ranks is not None), None),
-        blocks=any(message.blocks for message in told),
+        name=next((message.name for message in known if message.name), ""),
+        own_bytes=next((message.own_bytes for message in known if message.own_bytes is not None), None),
+        ranks=next((message.ranks for message in known if message.ranks is not None), None),
+        blocks=any(message.blocks for message in known),
     )

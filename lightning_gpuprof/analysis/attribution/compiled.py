@@ -1,4 +1,9 @@
-"""The launches inside compiled graphs: each belongs to the layers that its mark names."""
+"""Attributing the launches inside compiled graphs.
+
+No module's hook runs in a compiled graph, and one kernel may serve several layers. So `capture.compiled` puts a mark
+around each launch, whose name tells its phase, its layers and the operators that it stands for (`schema.compiled`). A
+launch's time goes to the innermost layer that holds all of its layers.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +27,7 @@ class CompiledGraphs:
         self._places, self._operators, self._launches = places, operators, launches
 
     def open(self, frame: Frame) -> None:
+        """Set the place of a frame whose span is a graph's call, one of its launches, or a CUDA graph's replay."""
         span = frame.span
         if span.kind is Kind.GRAPH:
             frame.step.mapped_graphs += 1
@@ -35,7 +41,7 @@ class CompiledGraphs:
             self._enter_launch(frame, frame.compiled.around, launch)
 
     def close(self, frame: Frame) -> None:
-        """A replay whose kernels were not shared out has all its FLOPs where its time is."""
+        """If a replay's kernels were not shared out, put all its FLOPs where its time is."""
         compiled = frame.compiled
         if frame.span.kind is not Kind.GRAPH_REPLAY or compiled is None or not compiled.replay:
             return
@@ -44,8 +50,8 @@ class CompiledGraphs:
             for hidden in launch.hidden:
                 self._operators.open_hidden(Frame(frame.span, frame.place, frame.step, None), hidden.call)
 
-    def book_replay(self, graph_launch: Span, frame: Frame) -> bool:
-        """Book the launch of a CUDA graph layer by layer. False if there is any doubt which kernel is whose."""
+    def attribute_replay(self, graph_launch: Span, frame: Frame) -> bool:
+        """Attribute a CUDA graph's kernels layer by layer. Returns False if it is in doubt which kernel is whose."""
         compiled = frame.compiled
         if compiled is None or not compiled.replay or "Graph" not in graph_launch.name:
             return False
@@ -55,11 +61,11 @@ class CompiledGraphs:
             frame.step.lost_a_replay |= _lacks_kernels(recorded, compiled.replay)
             return False
         self._launches.discard(graph_launch)
-        frame.step.launched = True
+        frame.step.has_launches = True
         for launch, activities in zip(compiled.replay, shares, strict=True):
             inner = Frame(frame.span, frame.place, frame.step, None)
             self._enter_launch(inner, compiled.around, launch)
-            self._launches.book_activities(activities, graph_launch, inner, inner.place, inner.step)
+            self._launches.attribute_activities(activities, graph_launch, inner, inner.place, inner.step)
         compiled.replay = ()
         return True
 
@@ -75,7 +81,7 @@ class CompiledGraphs:
             self._open_hidden(frame, around, hidden, alone=len(launch.hidden) == 1)
 
     def _open_hidden(self, frame: Frame, around: Place, hidden: HiddenCall, *, alone: bool) -> None:
-        """FLOPs go to the layer that they are of. The kernel's time is the call's only if it does no other."""
+        """Count an operator that a kernel stands for under its own layer. It gets the time only if it is `alone`."""
         place = self._place(around, hidden.phase, hidden.layer)
         takes_time = alone and place is frame.place
         self._operators.open_hidden(frame if takes_time else Frame(frame.span, place, frame.step, None), hidden.call)
@@ -90,14 +96,20 @@ class CompiledGraphs:
 
 
 def _lacks_kernels(activities: Sequence[Activity], launches: Sequence[Launch]) -> bool:
-    """It takes both signs, as a graph may have nodes that run nothing, and a kernel may go by another name."""
+    """Whether CUPTI lost kernels of a replay: there are too few, and one that Inductor generated is missing.
+
+    One sign alone is not enough, as a graph may have nodes that run nothing, and a kernel may go by another name.
+    """
     has_fewer = len(activities) < sum(launch.activities or 0 for launch in launches)
     generated = Counter(launch.kernel for launch in launches if launch.kernel)
     return has_fewer and bool(generated - Counter(activity.name for activity in activities))
 
 
 def _shared_out(activities: Sequence[Activity], launches: Sequence[Launch]) -> list[list[Activity]] | None:
-    """Each launch's activities. On one stream they run in the order of capture, which the kernels' names confirm."""
+    """Split a replay's activities among the launches that the graph captured; None if they do not fit.
+
+    On one stream they run in the order of capture, which the kernels' names confirm.
+    """
     counts = [launch.activities for launch in launches if launch.activities is not None]
     if len(counts) != len(launches) or sum(counts) != len(activities):
         return None

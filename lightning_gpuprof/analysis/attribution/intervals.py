@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from math import inf
 from operator import itemgetter
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ Labelled = tuple[int, int, _T]  # a start, an end, and what holds between them
 
 
 def union(items: Iterable[Activity | Span]) -> Intervals:
+    """The times that any of these cover, as intervals that are sorted and do not overlap."""
     merged: Intervals = []
     for start, end in sorted((item.start, item.end) for item in items):
         if not merged or start > merged[-1][1]:
@@ -44,8 +46,14 @@ def holds(intervals: Intervals, span: Span) -> bool:
     return index > 0 and span.end <= intervals[index - 1][1]
 
 
+def contains(intervals: Intervals, time: int) -> bool:
+    """Whether a time lies in a union. An interval has its start, but not its end."""
+    index = bisect_right(intervals, (time, inf))
+    return index > 0 and time < intervals[index - 1][1]
+
+
 def innermost(nested: Iterable[Labelled[_T]]) -> list[Labelled[_T]]:
-    """Intervals that do not overlap, in order. Each has the label of the one that began last."""
+    """Flatten nested intervals into sorted ones that do not overlap, each with the innermost one's label."""
     flat: list[Labelled[_T]] = []
     stack: list[Labelled[_T]] = []
 
@@ -68,6 +76,6 @@ def innermost(nested: Iterable[Labelled[_T]]) -> list[Labelled[_T]]:
 
 
 def label_at(flat: Sequence[Labelled[_T]], time: int) -> _T | None:
-    """`flat` is as `innermost` gives it."""
+    """The label at that time, if there is one. `flat` is a result of `innermost`."""
     index = bisect_right(flat, time, key=lambda interval: interval[1])
     return flat[index][2] if index < len(flat) and flat[index][0] <= time else None

@@ -22,6 +22,7 @@ _TF32 = re.compile(r"tf32|s1688gemm|s16816gemm_f32|_xf32|_MX_", re.IGNORECASE)
 
 @functools.lru_cache(maxsize=4096)
 def is_collective(kernel: str) -> bool:
+    """Whether it is a collective's kernel, of NCCL, RCCL, DeepEP or a similar library."""
     if _COLLECTIVE_LIBRARY.search(kernel):
         return True
     return _COLLECTIVE.search(kernel) is not None and not _BESIDE_A_COLLECTIVE.search(kernel)
@@ -40,6 +41,7 @@ def converts_layout(kernel: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_unaligned(kernel: str) -> bool:
+    """Whether it is one of the slower matmuls that CUTLASS has for unaligned sizes."""
     return _UNALIGNED.search(kernel) is not None
 
 

@@ -1,4 +1,4 @@
-"""The frame of a trace: its main thread, its steps, and phases where the trace has no marks of ours."""
+"""Preparing a trace for the sweep: sorting its spans, and finding its main thread and its steps."""
 
 from bisect import bisect_right
 from collections.abc import Hashable
@@ -28,13 +28,13 @@ _WORK = (Kind.OPERATOR, Kind.ALLOCATION, Kind.LAUNCH, Kind.NODE)  # nine in ten 
 class Layout:
     """A trace made ready for the sweep."""
 
-    threads: dict[Hashable, list[Span]]  # in order of time, the outermost first
-    ranges: dict[Hashable, list[Span]]  # those of them that only mark a stretch of time
-    main: Hashable
-    outlines: dict[Hashable, AutogradPositions]
+    threads: dict[Hashable, list[Span]]  # each thread's spans in order of time, the outermost first
+    ranges: dict[Hashable, list[Span]]  # the same without operators, nodes, launches and allocations
+    main: Hashable  # the thread of the training loop
+    autograd: dict[Hashable, AutogradPositions]
     steps: list[Span]  # in order of time
-    marked: bool  # as in the trace
-    marks_steps: bool
+    marked: bool  # its steps and phases are our own marks
+    marks_steps: bool  # if not, the whole trace is one step
     inferred_forward: Intervals  # when forward ran, where no range marks it
     has_operators: bool
     notes: list[Note] = field(default_factory=list)
@@ -53,14 +53,16 @@ class Layout:
 
 
 def lay_out(trace: Trace) -> Layout:
+    """Prepare a trace without changing it. Another profiler's also gets the phases that it does not mark."""
     unsorted = trace.threads if trace.marked else with_inferred_phases(with_nodes(trace.threads))
     threads = {thread: in_order(spans) for thread, spans in unsorted.items()}
-    outlines = {thread: find_autograd_spans(spans) for thread, spans in threads.items()}
+    autograd = {thread: find_autograd_spans(spans) for thread, spans in threads.items()}
     ranges = {thread: _ranges(spans) for thread, spans in threads.items()}
 
     def claim_to_be_main(thread: Hashable) -> tuple[bool, int, int, int]:
+        """Steps weigh most, then phases, then forward operators, and last the number of spans."""
         kinds = [span.kind for span in ranges[thread]]
-        return Kind.STEP in kinds, kinds.count(Kind.PHASE), len(outlines[thread].differentiable), len(threads[thread])
+        return Kind.STEP in kinds, kinds.count(Kind.PHASE), len(autograd[thread].differentiable), len(threads[thread])
 
     main = max(threads, key=claim_to_be_main, default=None)
     steps = [span for span in ranges.get(main, ()) if span.kind is Kind.STEP]
@@ -71,7 +73,7 @@ def lay_out(trace: Trace) -> Layout:
 
     def replace(changed: dict[Hashable, list[Span]]) -> None:
         for thread, spans in changed.items():
-            threads[thread], outlines[thread], ranges[thread] = spans, find_autograd_spans(spans), _ranges(spans)
+            threads[thread], autograd[thread], ranges[thread] = spans, find_autograd_spans(spans), _ranges(spans)
 
     if not marks_steps:
         steps = [_whole_trace(trace)]
@@ -90,7 +92,7 @@ def lay_out(trace: Trace) -> Layout:
         threads=threads,
         ranges=ranges,
         main=main,
-        outlines=outlines,
+        autograd=autograd,
         steps=steps,
         marked=trace.marked,
         marks_steps=marks_steps,
@@ -105,7 +107,7 @@ def _ranges(spans: list[Span]) -> list[Span]:
 
 
 def _without_earlier(threads: dict[Hashable, list[Span]], first_step: Span) -> dict[Hashable, list[Span]]:
-    """The threads that worked before the first step, without that work. Its allocations still hold memory."""
+    """Drop the work before the first step, but not its allocations. Returns only the threads that had any."""
     return {
         thread: [span for span in spans if span.end >= first_step.start or span.kind is Kind.ALLOCATION]
         for thread, spans in threads.items()

@@ -52,10 +52,10 @@ class Matmul:
     """One call of a matmul, a convolution or another operator with a formula, with all that ran inside it.
 
     Attributes:
-        work: Its cost, which the calls inside it share.
-        launched: It queued work on the device.
-        tf32: The name of one of its kernels shows TF32.
-        cut_short: Checkpointing may have stopped in it, while it saved its inputs.
+        work: Its time and FLOPs. The calls inside it share this object.
+        launched: Whether it queued work on the device.
+        tf32: Whether the name of one of its kernels shows TF32.
+        cut_short: Whether checkpointing may have stopped in it, while it saved its inputs.
         gradients: As in `Trace.weight_gradients`, for a call that does not tell which gradient it computes.
     """
 
@@ -63,7 +63,7 @@ class Matmul:
         "_adds_tangents",
         "_inner",
         "_inside",
-        "_stands_in",
+        "_is_stand_in",
         "cut_short",
         "gradients",
         "launched",
@@ -73,18 +73,18 @@ class Matmul:
         "work",
     )
 
-    def __init__(self, span: Span, place: Place, *, stands_in: bool = False) -> None:
-        self.span, self.place, self.work = span, place, Work()
+    def __init__(self, span: Span, place: Place, work: Work, *, stands_in: bool = False) -> None:
+        self.span, self.place, self.work = span, place, work
         self.launched = self.tf32 = self.cut_short = False
         self.gradients: tuple[int, int] | None = None
-        self._stands_in = stands_in
+        self._is_stand_in = stands_in
         self._adds_tangents = False  # forward-mode AD: the calls inside it follow its own work
         self._inner: list[Matmul] = []  # the calls with a formula directly inside it
         self._inside: list[str] = []  # the other operators inside it, but outside those
 
     def open_inner(self, span: Span) -> "Matmul":
-        inner = Matmul(span, self.place, stands_in=self._stands_in)
-        inner.work = self.work
+        """Take note of an operator inside this one that has a formula too, and return its call."""
+        inner = Matmul(span, self.place, self.work, stands_in=self._is_stand_in)
         if not self._inner:
             self._adds_tangents = "aten::_fw_primal" in self._inside
         self._inner.append(inner)
@@ -94,8 +94,8 @@ class Matmul:
         """Take note of an operator inside this one that has no formula."""
         self._inside.append(name)
 
-    def settle(self, tf32_allowed: frozenset[str] | None) -> None:
-        """Fill in `work`, once all of the call has been seen. `tf32_allowed` is `Trace.tf32`."""
+    def finish(self, tf32_allowed: frozenset[str] | None) -> None:
+        """Fill in the FLOPs of `work`, once all of the call has been seen. `tf32_allowed` is `Trace.tf32`."""
         work, calls = self.work, self._all_calls()
         try:
             parts = self._countable_parts(calls)
@@ -177,6 +177,7 @@ class Matmul:
         return _SUBCLASS in self._inside and not any(map(registry.hides_work, self._inside))
 
     def _did_nothing(self, cut_short: bool) -> bool:
+        """Whether the call did no arithmetic: it ran on meta or fake tensors, or checkpointing skipped it."""
         if self.launched:
             return False
         only_saved_its_inputs = (_SAVING | {_MODE}).issuperset(self._inside)
@@ -185,7 +186,7 @@ class Matmul:
         return self._may_be_meta() and self._looks_meta()
 
     def _came_from_the_cache(self) -> bool:
-        """Selective checkpointing is a dispatch mode that hands back the result that it kept."""
+        """Whether selective checkpointing, which is a dispatch mode, handed back a result that it had kept."""
         inside = self._inside
         return _MODE in inside or _SAVING_UNDER_A_MODE in zip(inside, inside[1:], inside[2:], strict=False)
 
@@ -197,8 +198,8 @@ class Matmul:
         return any(name.startswith(_META_ARITHMETIC) for name in inside)
 
     def _may_be_meta(self) -> bool:
-        """Only of torch's own operators do we know what their meta kernels look like."""
-        return self.span.name.startswith("aten::") and not self._stands_in
+        """We know what a meta kernel looks like only for torch's own operators."""
+        return self.span.name.startswith("aten::") and not self._is_stand_in
 
 
 def _tell_more(parts: list[_ExecutedCall], own: _ExecutedCall) -> bool:
@@ -214,7 +215,11 @@ def _tell_more(parts: list[_ExecutedCall], own: _ExecutedCall) -> bool:
 
 
 def _arithmetic(part: _ExecutedCall, tf32: frozenset[str] | None, named_tf32: bool) -> str:
-    """The dtype whose peak applies: by a kernel's name, or else by the switches, or else by their default on CUDA."""
+    """The dtype whose peak rate applies to a call.
+
+    A float32 call counts as TF32 if its kernel's name says so, or if torch's switches allow it. Where those are
+    unknown, their default on CUDA holds, which allows it for convolutions.
+    """
     if part.dtype != "float32":
         return part.dtype
     switches = {"convolution"} if tf32 is None else tf32

@@ -28,14 +28,18 @@ _OPERATORS_KEPT = 3
 
 
 def patterns_of(step: StepAccumulator) -> list[Pattern]:
+    """The step's patterns, summed by kind and layer. `analysis.findings` decides which are worth advice."""
     kernels = [queued for queued in step.queued if queued.activity.copy is None]
     of_kernels = [*_layout_conversions(kernels), *_unaligned(kernels), *_unfused_attention(kernels)]
     return summed_patterns([*of_kernels, *_slow_operators(step)])
 
 
 def _slow_operators(step: StepAccumulator) -> Iterator[Pattern]:
-    """Only the slowest are kept, as a table of every layer's operators would outgrow the rest of a profile."""
-    in_passes = [(place.row, operators) for place, operators in step.cells.items() if place.is_pass]
+    """The slowest operators of each layer that spends much time outside matmuls.
+
+    Only a few are kept, as a table of every layer's operators would outgrow the rest of a profile.
+    """
+    in_passes = [(place.row, operators) for place, operators in step.work_by_place.items() if place.is_pass]
     passes_ns, other_ns = 0, dict.fromkeys((row for row, _ in in_passes), 0)
     for row, operators in in_passes:
         for work in operators.values():
@@ -65,9 +69,10 @@ def _layout_conversions(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
 
 
 def _unaligned(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
-    """Forward's shapes tell which sizes are the layer's own. Backward has the same ones, in other positions.
+    """The kernels of matmuls whose sizes do not suit tensor cores.
 
-    Batched matmuls are left out: their sizes are those of the data, such as a sequence's length.
+    Forward's shapes tell which sizes are the layer's own, and backward has the same ones in other positions. Batched
+    matmuls are left out: their sizes are those of the data, such as a sequence's length.
     """
     sizes: dict[str | None, set[int]] = {}
     in_matmuls = [
@@ -87,7 +92,7 @@ def _unaligned(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
 
 
 def _of_kernel(kind: str, layer: str | None, queued: QueuedWork, counted: set[int]) -> Pattern:
-    """A call may launch several kernels, and only the first gets its work. `counted` has those that were seen."""
+    """The pattern of one kernel. Only a call's first kernel gets its FLOPs; `counted` has the calls seen so far."""
     pattern, matmul = Pattern(kind, layer, _time_ns(queued)), queued.matmul
     if matmul is not None and id(matmul.work) not in counted:
         counted.add(id(matmul.work))
@@ -114,7 +119,7 @@ def _operands(matmul: Matmul) -> tuple[tuple[int, ...], ...]:
 
 
 def _unaligned_sizes(matmul: Matmul, kernel: str) -> list[int]:
-    """Of the inner size and the output's width. The number of rows is no contiguous axis, so it may be any."""
+    """Which of the inner size and the output's width are unaligned. The rows are not contiguous, so any number does."""
     dtype = _known_dtype(matmul) or (_dtype_by_name(kernel) if is_unaligned(kernel) else "")
     if dtype not in _ALIGNMENT or not (operands := _operands(matmul)):
         return []
@@ -122,7 +127,7 @@ def _unaligned_sizes(matmul: Matmul, kernel: str) -> list[int]:
 
 
 def _unfused_attention(kernels: Sequence[QueuedWork]) -> Iterator[Pattern]:
-    """Two batched matmuls with a softmax between them, and the autograd nodes that those operators created."""
+    """Find attention that is two batched matmuls with a softmax between them, in forward and in backward."""
     passes = [queued for queued in kernels if queued.place.phase in ("forward", "recompute")]
     matmuls = [(index, queued.matmul) for index, queued in enumerate(passes) if queued.matmul is not None]
     node_ranges: list[tuple[int, int, str | None]] = []
@@ -166,6 +171,7 @@ def _is_softmax(queued: QueuedWork) -> bool:
 def _attention_backward(
     kernels: Sequence[QueuedWork], node_ranges: list[tuple[int, int, str | None]]
 ) -> Iterator[Pattern]:
+    """The backward kernels of the nodes whose sequence numbers lie in one of the (first, last, layer) ranges."""
     firsts = [first for first, _, _ in node_ranges]
     counted: set[int] = set()
     for queued in kernels:

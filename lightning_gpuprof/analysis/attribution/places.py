@@ -1,14 +1,14 @@
-"""Where work is booked: under a phase, a layer and the user's ranges."""
+"""The places that work is attributed to. A place is a phase, a layer, and the user's ranges around them."""
 
 from bisect import bisect_right
 from math import inf
 
 from lightning_gpuprof.schema.records import PASSES
 
-OUTSIDE = "(outside modules)"
-ACCUMULATION = "(gradient accumulation)"
+OUTSIDE = "(outside modules)"  # the row for a pass's work that is in no layer, such as the loss
+ACCUMULATION = "(gradient accumulation)"  # the row for autograd's AccumulateGrad nodes
 INDUCTOR = "(Inductor kernels)"  # a row among the operators
-# Marks whose work is in the phase "other", and the row that each gets there.
+# The values of `Place.mark` that count as the phase "other", and the row that each gets there.
 _OTHER_ROWS = {
     "clip": "(gradient clipping)",
     "zero_grad": "(zero_grad)",
@@ -19,10 +19,13 @@ _OTHER_ROWS = {
 
 
 class Place:
-    """A point in the nesting of phases, layers and ranges.
+    """Where the host is: in which phase, in which layer, and inside which of the user's ranges.
 
     Attributes:
-        mark: The innermost phase range: a phase, or one of the finer marks that make up the phase "other".
+        mark: The name of the innermost phase range. It is finer than `phase`: "clip" and "zero_grad" both count as
+            "other", as does the empty name between phases.
+        layer: The innermost module's name, which is empty for the root, or None outside all modules.
+        is_pass: Whether the phase is forward, backward or recompute.
         row: The row of the layer table that gets the work.
     """
 
@@ -41,7 +44,7 @@ class Place:
 
 
 class Places(dict[tuple[str, str | None, tuple[str, ...]], Place]):
-    """One object for each distinct place, made on first use."""
+    """Keeps one `Place` for each mark, layer and ranges, so that places can be compared and hashed by identity."""
 
     def __missing__(self, key: tuple[str, str | None, tuple[str, ...]]) -> Place:
         place = self[key] = Place(*key)
@@ -49,7 +52,7 @@ class Places(dict[tuple[str, str | None, tuple[str, ...]], Place]):
 
 
 class PlaceHistory:
-    """Where the main thread was at each time, for the threads that work on its behalf."""
+    """Remembers where the main thread was at each time, for the threads that work on its behalf."""
 
     def __init__(self, first: Place) -> None:
         self._times: list[float] = [-inf]

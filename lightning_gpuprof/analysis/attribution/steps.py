@@ -1,4 +1,7 @@
-"""From a trace to the record of each step."""
+"""The way in: `reduce_trace` turns a trace into one `Step` record for each step.
+
+Where one tool counted a step's FLOPs and another timed it, `joined` makes one record of the two.
+"""
 
 from typing import NamedTuple
 
@@ -14,22 +17,143 @@ from lightning_gpuprof.analysis.memory.peaks import step_memories
 from lightning_gpuprof.schema.records import PASSES, Note, Step, Work, WorkTable, add_table, add_work, total
 from lightning_gpuprof.schema.trace import Trace
 
-# MERGED
-# Putting a step's FLOPs and its times together, where one tool counted and another timed.
-
-
 _NOTHING = Work()
+_NO_SCALARS = Note(
+    "no-shapes",
+    "Some FLOPs are unknown: the trace has shapes, but not the other arguments that formulas need, such as a "
+    "convolution's stride. torch.profiler records those from torch 2.1 on, and emit_nvtx never does.",
+)
 
 
-def joined(frame: Step, *, counts: Step, times: Step) -> Step:
-    """`frame` with the FLOPs of `counts` and the device times of `times`, matched by phase and row."""
+class _Tables(NamedTuple):
+    """A step's work summed in three ways. Each table is by phase, and then by row."""
+
+    layers: WorkTable
+    operators: WorkTable
+    ranges: WorkTable
+
+
+def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Note]]:
+    """Reduce each step of a trace, timed by its kernels or, with `host_time`, by its operators on the host.
+
+    The trace is left as it is.
+    """
+    sweep = attribute(trace, host_time=host_time)
+    notes = [_NO_SCALARS] if any(collected.lacks_scalars for collected in sweep.steps) else []
+    steps = steps_of(sweep) if sweep.steps else []
+    return steps, [*sweep.layout.notes, *notes]
+
+
+def steps_of(sweep: Sweep) -> list[Step]:
+    """Build the record of each step from what a finished sweep has collected."""
+    trace, layout, places, host_time = sweep.trace, sweep.layout, sweep.places, sweep.host_time
+    accumulators = sweep.steps
+    if host_time:
+        _add_host_communication(accumulators, places)
+        timings = [timelines.host_timing(collected) for collected in accumulators]
+    else:
+        timings = list(timelines.device_timings(accumulators, layout, trace.callers))
+    walls, memories = timelines.phase_walls(layout), step_memories(trace, layout, accumulators)
+    has_launches = any(collected.has_launches for collected in accumulators)
+    order = {place: position for position, place in enumerate(places.values())}
+    steps = []
+    for collected, timing, wall_ns, memory in zip(accumulators, timings, walls, memories, strict=True):
+        tables = _tables_of(collected, order)
+        # With no launch record at all, unattributed time is all there is.
+        has_kernels = collected.has_kernels if has_launches else bool(collected.kernels)
+        steps.append(
+            Step(
+                step=collected.span.number,
+                timed=host_time or has_kernels,
+                updates=collected.updates,
+                lost_kernels=collected.lost_kernels,
+                losses=["replay"] if collected.lost_a_replay else [],
+                wall_ns=collected.span.end - collected.span.start or None,
+                elapsed_ns=timing.elapsed_ns,
+                phase_wall_ns=wall_ns,
+                layers=tables.layers,
+                layer_calls=collected.layer_calls,
+                ranges=tables.ranges,
+                range_calls=collected.range_calls,
+                operators=tables.operators,
+                kernels=collected.kernels,
+                uncounted_ns=collected.uncounted_ns,
+                compiled=list(
+                    collected.compiled if collected.mapped_graphs else collected.compiled_frames | collected.compiled
+                ),
+                fused={phase: works for phase, works in collected.fused.items() if phase in PASSES},
+                unsplit_replays=list(collected.unsplit_replays),
+                copies=timing.copies,
+                busy_ns=timing.busy_ns,
+                exposed_communication_ns=timing.exposed_communication_ns,
+                peak_bytes=memory.peak_bytes,
+                reserved_bytes=memory.reserved_bytes,
+                peak=memory.peak,
+                saved_bytes=memory.saved_bytes,
+                gpus=trace.gpus,
+                stalls=list(timing.stalls),
+                stalls_by_update=list(timing.stalls_by_update),
+                timeline=timing.timeline,
+                patterns=patterns_of(collected),
+                paused_ns=timing.paused_ns,
+                collectives=collectives.traffic_of(collected, host_time=host_time),
+                optimizers=sorted(trace.optimizers),
+                ddp="dynamic" if collectives.shows_ddp(collected, layout) else None,
+                ddp_passes=collectives.ddp_passes(collected, layout),
+                ranks_per_batch=collectives.ranks_per_batch(collected),
+            )
+        )
+    if not trace.marked:  # torch.profiler opens one more step as it stops
+        steps = [
+            step for step, collected in zip(steps, accumulators, strict=True) if step.layers or collected.has_launches
+        ] or steps
+    return steps
+
+
+def _tables_of(collected: StepAccumulator, order: dict[Place, int]) -> _Tables:
+    """Sum the work of each place by layer, by operator and by range. This is where a layer gets its row.
+
+    `order` numbers the places as the trace first came to them, and the rows keep that order.
+    """
+    tables = _Tables({}, {}, {})
+    for place in sorted(collected.work_by_place, key=order.__getitem__):
+        phase, operators = place.phase, collected.work_by_place[place]
+        for operator, work in operators.items():
+            add_work(tables.operators, phase, operator, work)
+        whole = total(operators.values())
+        for name in place.ranges:
+            add_work(tables.ranges, phase, name, whole)
+        rows = tables.layers.setdefault(phase, {})
+        if rows.setdefault(place.row, whole) is not whole:
+            rows[place.row].add(whole)
+    return tables
+
+
+def _add_host_communication(accumulators: list[StepAccumulator], places: Places) -> None:
+    """Without kernels, a step's communication is the time in which the host was in any collective."""
+    for collected in accumulators:
+        if collected.collectives:
+            collected.work_at(
+                places["communication", None, ()], COLLECTIVES
+            ).time_ns += timelines.host_communication_ns(collected)
+
+
+def stage_of(steps: list[Step]) -> str:
+    """The stage of a trace that has operators but does not name its loop: "fit" if it trains, else "inference"."""
+    phases = {phase for step in steps for phase in (*step.layers, *step.phase_wall_ns)}
+    trains = "backward" in phases or "optimizer" in phases
+    return "fit" if trains else "inference"
+
+
+def joined(base: Step, *, counts: Step, times: Step) -> Step:
+    """A copy of `base` with the FLOPs of `counts` and the device times of `times`, matched by phase and row."""
     if counts is times:
         operators, uncounted_ns = times.operators, times.uncounted_ns
     else:  # ranges around layers do not tell which operator a kernel belongs to
         operators = {} if times.timed else _joined_table(counts.operators, {})
         uncounted_ns = dict.fromkeys(counts.uncounted_ns, 0)
     return structs.replace(
-        frame,
+        base,
         timed=times.timed,
         layers=_joined_table(counts.layers, times.layers),
         ranges=_joined_table(counts.ranges, times.ranges),
@@ -51,7 +175,7 @@ def joined(frame: Step, *, counts: Step, times: Step) -> Step:
         exposed_communication_ns=times.exposed_communication_ns,
         paused_ns=times.paused_ns,
         collectives=times.collectives,
-        ddp=frame.ddp or counts.ddp,
+        ddp=base.ddp or counts.ddp,
         ddp_passes=counts.ddp_passes,
         ranks_per_batch=counts.ranks_per_batch,
     )
@@ -72,7 +196,7 @@ def _joined_table(counts: WorkTable, times: WorkTable) -> WorkTable:
 
 
 def with_unknown_flops(step: Step) -> Step:
-    """For a step in which nobody saw the operators: its passes have unknown FLOPs, not none."""
+    """Mark the FLOPs of a step whose operators were not recorded as unknown, so that they do not show as 0."""
     return structs.replace(
         step,
         layers=_with_unknown_rows(step.layers, [*step.layer_calls, OUTSIDE]),
@@ -87,116 +211,3 @@ def _with_unknown_rows(known: WorkTable, rows: list[str]) -> WorkTable:
         for row in rows:
             add_work(table, phase, row, Work(unknown=1))
     return table
-
-
-_NO_SCALARS = Note(
-    "no-shapes",
-    "Some FLOPs are unknown: the trace has shapes, but not the other arguments that formulas need, such as a "
-    "convolution's stride. torch.profiler records those from torch 2.1 on, and emit_nvtx never does.",
-)
-
-
-class _Tables(NamedTuple):
-    layers: WorkTable
-    operators: WorkTable
-    ranges: WorkTable
-
-
-def reduce_trace(trace: Trace, *, host_time: bool) -> tuple[list[Step], list[Note]]:
-    """Reduce each step of a trace, timed by its kernels or, with `host_time`, by its operators on the host.
-
-    The trace is left as it is.
-    """
-    sweep = attribute(trace, host_time=host_time)
-    notes = [_NO_SCALARS] if any(tally.lacks_scalars for tally in sweep.steps) else []
-    return steps_of(sweep) if sweep.steps else [], [*sweep.layout.notes, *notes]
-
-
-def steps_of(sweep: Sweep) -> list[Step]:
-    """The records of a settled sweep's steps."""
-    trace, layout, places, tallies, host_time = sweep.trace, sweep.layout, sweep.places, sweep.steps, sweep.host_time
-    if host_time:
-        _book_host_communication(tallies, places)
-        step_timelines = [timelines.host_timeline(tally) for tally in tallies]
-    else:
-        step_timelines = list(timelines.device_timelines(tallies, layout, trace.callers))
-    walls, memories = timelines.phase_walls(layout), step_memories(trace, layout, tallies)
-    has_launches = any(tally.launched for tally in tallies)
-    order = {place: position for position, place in enumerate(places.values())}
-    steps = []
-    for tally, timeline, wall_ns, memory in zip(tallies, step_timelines, walls, memories, strict=True):
-        tables = _tables(tally, order)
-        # With no launch record at all, unattributed time is all there is.
-        has_kernels = tally.has_kernels if has_launches else bool(tally.kernels)
-        steps.append(
-            Step(
-                step=tally.span.number,
-                timed=host_time or has_kernels,
-                updates=tally.updates,
-                lost_kernels=tally.lost_kernels,
-                losses=["replay"] if tally.lost_a_replay else [],
-                wall_ns=tally.span.end - tally.span.start or None,
-                elapsed_ns=timeline.elapsed_ns,
-                phase_wall_ns=wall_ns,
-                layers=tables.layers,
-                layer_calls=tally.layer_calls,
-                ranges=tables.ranges,
-                range_calls=tally.range_calls,
-                operators=tables.operators,
-                kernels=tally.kernels,
-                uncounted_ns=tally.uncounted_ns,
-                compiled=list(tally.compiled if tally.mapped_graphs else tally.compiled_frames | tally.compiled),
-                fused={phase: works for phase, works in tally.fused.items() if phase in PASSES},
-                unsplit_replays=list(tally.unsplit_replays),
-                copies=timeline.copies,
-                busy_ns=timeline.busy_ns,
-                exposed_communication_ns=timeline.exposed_communication_ns,
-                peak_bytes=memory.peak_bytes,
-                reserved_bytes=memory.reserved_bytes,
-                peak=memory.peak,
-                saved_bytes=memory.saved_bytes,
-                gpus=trace.gpus,
-                stalls=list(timeline.stalls),
-                stalls_by_update=list(timeline.stalls_by_update),
-                timeline=timeline.lanes,
-                patterns=patterns_of(tally),
-                paused_ns=timeline.paused_ns,
-                collectives=collectives.traffic_of(tally, host_time=host_time),
-                optimizers=sorted(trace.optimizers),
-                ddp="dynamic" if collectives.shows_ddp(tally, layout) else None,
-                ddp_passes=collectives.ddp_passes(tally, layout),
-                ranks_per_batch=collectives.ranks_per_batch(tally),
-            )
-        )
-    if not trace.marked:  # torch.profiler opens one more step as it stops
-        steps = [step for step, tally in zip(steps, tallies, strict=True) if step.layers or tally.launched] or steps
-    return steps
-
-
-def stage_of(steps: list[Step]) -> str:
-    """What to call a trace that has operators, and does not say what kind of loop it is of."""
-    phases = {phase for step in steps for phase in (*step.layers, *step.phase_wall_ns)}
-    trains = "backward" in phases or "optimizer" in phases
-    return "fit" if trains else "inference"
-
-
-def _book_host_communication(tallies: list[StepAccumulator], places: Places) -> None:
-    for tally in tallies:
-        if tally.collectives:
-            tally.cell(places["communication", None, ()], COLLECTIVES).time_ns += timelines.host_communication_ns(tally)
-
-
-def _tables(tally: StepAccumulator, order: dict[Place, int]) -> _Tables:
-    """The same work three times over, with the rows in the order in which the trace first came to them."""
-    tables = _Tables({}, {}, {})
-    for place in sorted(tally.cells, key=order.__getitem__):
-        phase, operators = place.phase, tally.cells[place]
-        for operator, work in operators.items():
-            add_work(tables.operators, phase, operator, work)
-        whole = total(operators.values())
-        for name in place.ranges:
-            add_work(tables.ranges, phase, name, whole)
-        rows = tables.layers.setdefault(phase, {})
-        if rows.setdefault(place.row, whole) is not whole:
-            rows[place.row].add(whole)
-    return tables

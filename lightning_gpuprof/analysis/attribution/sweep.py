@@ -1,4 +1,12 @@
-"""Walking a trace: each thread once, in order of time, with a stack of the spans that are open."""
+"""From a launch to its place: walking each thread in order of time, with a stack of the spans that are open.
+
+Spans nest, so whenever the walk meets a launch, the stack holds all that encloses it, for example:
+
+    step 12 > forward > layer blocks.0 > layer blocks.0.mlp > aten::linear > aten::addmm > cudaLaunchKernel
+
+Each `Frame` of the stack inherits from the one below, so the top alone tells the phase, the layer and the operator. The
+same goes for allocations and FLOPs.
+"""
 
 from collections.abc import Hashable
 from math import inf
@@ -27,22 +35,23 @@ _LAYERS = (Kind.LAYER, Kind.LAYER_BACKWARD)
 
 
 def attribute(trace: Trace, *, host_time: bool) -> "Sweep":
-    """Book each step's work, timed by its kernels or, with `host_time`, by its operators on the host."""
+    """Attribute all of a trace's work, timed by its kernels or, with `host_time`, by its operators on the host."""
     sweep = Sweep(trace, Places(), host_time=host_time)
     if sweep.steps:
         sweep.walk_threads()
-        sweep.settle()
+        sweep.finish()
     return sweep
 
 
-def _outlives_phase(span: Span, outer: Span) -> bool:
-    """A compiled function that calls backward begins in forward, and ends after it. So may a ``record_function``."""
-    is_compiled_frame = span.kind is Kind.OPERATOR and span.name.startswith(COMPILED_FRAME)
-    return outer.kind is Kind.PHASE and (is_compiled_frame or span.kind is Kind.NOTE)
-
-
 class Sweep:
-    """Keeps track of the step and the place, and hands each operator, node and launch to its own bookkeeper."""
+    """One walk over a trace. It follows the steps, phases, layers and ranges itself, and hands on the rest.
+
+    Attributes:
+        steps: What each step has collected so far.
+        operators: Gets each operator, and counts FLOPs.
+        launches: Gets each call of the runtime, and adds up its kernels.
+        nodes: Gets each autograd node, and finds its layer.
+    """
 
     def __init__(self, trace: Trace, places: Places, *, host_time: bool) -> None:
         self.trace, self.places, self.host_time = trace, places, host_time
@@ -50,23 +59,24 @@ class Sweep:
         self.steps = [StepAccumulator(span) for span in layout.steps]
         self.operators = OperatorCalls(host_time=host_time)
         self.launches = Launches(trace.activities, layout, places)
-        self.nodes = AutogradNodes(trace, layout.threads, layout.outlines, places)
+        self.nodes = AutogradNodes(trace, layout.threads, layout.autograd, places)
         self._graphs = compiled.CompiledGraphs(places, self.operators, self.launches)
         self._unphased = places["", None, ()]
         self._main_history = PlaceHistory(self._unphased)
 
     def walk_threads(self) -> None:
-        """Others follow the main thread's phases, and nodes look up the forward threads, so those come first."""
+        """Walk the main thread first, as others follow its phases, and autograd's last, as they look up forward."""
         layout = self.layout
-        for thread in sorted(layout.threads, key=lambda key: (key != layout.main, bool(layout.outlines[key].nodes))):
+        for thread in sorted(layout.threads, key=lambda key: (key != layout.main, bool(layout.autograd[key].nodes))):
             self._walk(thread)
 
-    def settle(self) -> None:
-        self.operators.settle(self.trace.tf32)
-        self.launches.book_unlaunched(self.steps)
+    def finish(self) -> None:
+        """Add what is known only after the walk: the operators' FLOPs, and the kernels that no launch claimed."""
+        self.operators.finish(self.trace.tf32)
+        self.launches.attribute_unlaunched(self.steps)
 
     def _walk(self, thread: Hashable) -> None:
-        """This loop meets every span, so the commonest cases are settled in it, without a call."""
+        """Walk one thread. This loop meets every span, so it handles the commonest cases itself, without a call."""
         layout, roles = self.layout, self.operators.roles
         note_creator = self.nodes.creators[thread].note
         is_main = thread == layout.main
@@ -74,12 +84,13 @@ class Sweep:
         background = self.places["background", None, ()]
         base = self._unphased if is_main or follows_main else background
         # Autograd's thread also serves other threads that train. Of their backward, we record only the launches.
-        is_shared = layout.marked and bool(layout.outlines[thread].nodes)
+        is_shared = layout.marked and bool(layout.autograd[thread].nodes)
         step, next_step_start = self.steps[0], -inf
         root = top = Frame(_ALL_OF_TIME, base, step, None)
         stack: list[Frame] = []
         operator, launch, plain = Kind.OPERATOR, Kind.LAUNCH, Role.PLAIN
         for index, span in enumerate(layout.threads[thread]):
+            # Close the frames that do not hold this span.
             while top.end < span.end:
                 if span.start < top.end and span.kind is launch:  # ROCm times its calls by a clock of its own
                     break
@@ -89,18 +100,21 @@ class Sweep:
                 closed, top = top, stack.pop()
                 self._close(closed, top, is_main)
             kind = span.kind
-            if kind is operator and top.in_aten and roles[span.name] is plain:  # a detail of the operator around it
+            # An operator inside one of torch's, such as a transpose inside aten::linear, needs no frame.
+            if kind is operator and top.in_aten and roles[span.name] is plain:
                 if span.number >= 0:
                     note_creator(span.number, top.place)
                 if top.matmul is not None:
                     top.matmul.saw(span.name)
                 continue
+            # Find its step. In a trace of our own, what lies outside every step does not count.
             if span.start >= next_step_start:
                 step, next_step_start = self._step_at(span.start)
             if top is root and layout.marked and not step.span.start <= span.start <= step.span.end:
                 if kind is launch:
                     self.launches.discard(span)
                 continue
+            # Find its place. That is the top frame's, unless it lies in an inferred forward or in a recomputation.
             if top is root and follows_main:
                 root.place = background if is_shared and kind is launch else self._main_history.at(span.start)
             place, node = top.place, top.node
@@ -110,12 +124,14 @@ class Sweep:
                 in_node_itself = place is node.place  # no range inside it has set another place
                 if in_node_itself and span.name != node.name:  # the node's own event spans its backward too
                     place = node.recompute_place
+            # A launch or an allocation belongs to that place. Any other span opens a frame.
             if kind is launch:
-                was_replay = top.compiled is not None and self._graphs.book_replay(span, top)
+                was_replay = top.compiled is not None and self._graphs.attribute_replay(span, top)
                 if not was_replay:
-                    self.launches.book(span, top, place, step)
+                    self.launches.attribute(span, top, place, step)
             elif kind is Kind.ALLOCATION:
-                name, in_matmul = None if top.operator == NO_OPERATOR else top.operator, top.matmul is not None
+                name = None if top.operator == NO_OPERATOR else top.operator
+                in_matmul = top.matmul is not None
                 step.add_allocation(PlacedAllocation(span.start, span.number, place, name, in_matmul, span.block))
             else:
                 if len(stack) >= MAX_NESTING:
@@ -135,33 +151,34 @@ class Sweep:
     def _follows_main(self, thread: Hashable) -> bool:
         """Whether a thread works for the main one, as autograd's threads do, and so shares its phase."""
         layout, spans = self.layout, self.layout.threads[thread]
-        if layout.outlines[thread].nodes:
+        if layout.autograd[thread].nodes:
             return True
         if layout.marked:
             return any(span.kind in (Kind.LAYER, Kind.LAYER_BACKWARD, Kind.PHASE) for span in spans)
         return not layout.has_operators or any(self.operators.roles[span.name] is Role.COUNTED for span in spans)
 
     def _open(self, frame: Frame, thread: Hashable, index: int) -> None:
+        """Set the place and the operator of a new frame, by the kind of its span."""
         span = frame.span
         if frame.place.mark == "overhead":  # compilers run the model on fake tensors
             if span.kind is Kind.GRAPH_REPLAY and frame.compiled is not None:  # but a new CUDA graph on real ones
                 self._graphs.open(frame)
             return
         if span.kind is Kind.OPERATOR:
-            if span.number >= 0:
+            if span.number >= 0:  # its autograd sequence number, by which backward finds this place again
                 self.nodes.creators[thread].note(span.number, frame.place)
             self.operators.open(frame)
         elif span.kind is Kind.NODE:
             self.nodes.open(frame, thread, index)
         elif span.kind in compiled.KINDS:
             self._graphs.open(frame)
-        elif frame.compiled is None or span.kind not in _LAYERS:  # there, layers' ranges are only for viewers
+        elif frame.compiled is None or span.kind not in _LAYERS:  # a graph's layer ranges are only for viewers
             frame.place = self._enter_range(frame)
             if thread == self.layout.main:
                 self._move_main(span, span.start, frame.place)
 
     def _enter_range(self, frame: Frame) -> Place:
-        """Count a range's call, and return the place inside it."""
+        """Return the place inside a phase, layer or other range, and count its call."""
         span, place, step = frame.span, frame.place, frame.step
         kind, name = span.kind, span.name
         mark, layer, ranges = place.mark, place.layer, place.ranges
@@ -171,7 +188,7 @@ class Sweep:
         if kind is Kind.COMMUNICATION and mark == "forward":
             step.forward_collectives[span.start] = layer is not None
         if kind is Kind.LAYER:
-            if in_backward:
+            if in_backward:  # a layer's forward runs there only for checkpointing
                 mark = "recompute"
             else:
                 step.layer_calls[name] = step.layer_calls.get(name, 0) + 1
@@ -197,16 +214,17 @@ class Sweep:
         return self.places[mark, layer, ranges]
 
     def _move_main(self, span: Span, time: int, place: Place) -> None:
-        """Other threads take the main one's phase and ranges, but not its layer."""
+        """Note where the main thread is from now on. Other threads take its phase and ranges, but not its layer."""
         if span.kind is Kind.PHASE or span.kind is Kind.RANGE:
             self._main_history.move(time, self.places[place.mark, None, place.ranges])
 
     def _close(self, frame: Frame, outer: Frame, is_main: bool) -> None:
+        """Finish a frame that has left the stack. With `host_time`, this is where an operator's time is added."""
         span = frame.span
         outer.inner_ns += span.end - span.start
         if frame.timed:
             if self.host_time and frame.place.mark != "communication":
-                self.operators.charge_host_time(frame)
+                self.operators.add_host_time(frame)
         elif span.kind is Kind.NODE:
             if frame.node is not None and frame.node is not outer.node:
                 self.nodes.close(frame.node)
@@ -216,3 +234,12 @@ class Sweep:
             outer.timed = outer.timed and outer.in_aten  # Python code around a collective waits for the peer
         elif is_main:
             self._move_main(span, span.end, outer.place)
+
+
+def _outlives_phase(span: Span, outer: Span) -> bool:
+    """Whether a span begins in a phase and ends after it, as a compiled function that calls backward does.
+
+    A ``record_function`` may do so too. Such a span is cut off at the phase's end, so that the stack stays nested.
+    """
+    is_compiled_frame = span.kind is Kind.OPERATOR and span.name.startswith(COMPILED_FRAME)
+    return outer.kind is Kind.PHASE and (is_compiled_frame or span.kind is Kind.NOTE)

@@ -21,7 +21,7 @@ def is_sync(call: str) -> bool:
 
 
 def source_name(caller: Caller) -> str:
-    """The name of a `Kind.SOURCE` range. Older releases of Kineto write names into JSON without escaping them."""
+    """Write a caller as the name of a `Kind.SOURCE` range. It is quoted, as old Kineto does not escape its JSON."""
     parts = (caller.source, caller.library, caller.function)
     return _SEPARATOR.join(quote(part or "", safe="/:", errors="backslashreplace") for part in parts)
 
@@ -43,6 +43,7 @@ class Sync:
         return max(0, self.end - self.start - self.copied_ns)
 
     def site(self) -> StallSite:
+        """The synchronisation as the cause of idle time, with the caller that `source_name` wrote."""
         source, library, function, *_ = [*map(unquote, (self.source_name or "").split(_SEPARATOR)), "", ""]
         return StallSite(
             "sync",

@@ -258,7 +258,7 @@ class LightSteps:
             node=earlier.first_node + earlier.edges[last_borrowed].nodes,
             node_shift=course.first_node - earlier.first_node,
         )
-        del self._earlier[self._kind]  # a cut uses its template up
+        del self._earlier[self._kind]  # the next step of its kind is recorded in full
         return template.reduce(trace, course.calls_until(alike), cut)
 
 
