@@ -1,4 +1,10 @@
-"""The command line. Each command is a module with ``add_parser`` and ``run``; only ``run`` may import torch."""
+"""The command line. The way in is `main`.
+
+Each command is a module that is listed in `_COMMANDS`, with the functions ``add_parser`` and ``run``. Importing such a
+module must not import torch, so what needs it is imported inside ``run``, as `demo_training` is, or runs in a process
+of its own, as `doctor_probe` does. The commands share `parsing` (flags and help), `output` (where a report goes),
+`streams` (writing safely), `trials` (``tune`` and ``compare --methods``) and `nsight_errors` (``nsys`` and ``ncu``).
+"""
 
 import argparse
 import importlib
@@ -6,10 +12,23 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from lightning_gpuprof.cli import streams
+from lightning_gpuprof.cli import parsing, streams
 from lightning_gpuprof.errors import InputError
 
-_COMMANDS = ("run", "demo", "report", "compare", "tune", "plan", "nsys", "ncu", "doctor")
+_COMMANDS = ("run", "report", "tune", "plan", "compare", "nsys", "ncu", "demo", "doctor")
+_DESCRIPTION = (
+    "Find out why a PyTorch training job is slow, and make it faster, without editing the script. Profile its time, "
+    "FLOPs and memory layer by layer, try speed-ups on it, compare fine-tuning methods, or predict what fits a GPU "
+    "that you do not have yet.\n"
+    "For a command's own flags, run: lightning-gpuprof COMMAND --help"
+)
+_EXAMPLES = (
+    "demo",
+    "run -- python train.py",
+    "tune -- python train.py",
+    "plan Qwen/Qwen2.5-7B --device L40S --tokens 2048",
+    "compare --methods full,lora -- python train.py",
+)
 _ERROR, _INTERRUPTED = 2, 130  # exit codes; 1 is kept for a failed gate
 
 
@@ -42,11 +61,10 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
-    """With these commands. Each takes time to import."""
+    """A parser with just these commands. Each takes time to import, so only the one that is asked for is loaded."""
     parser = argparse.ArgumentParser(
         prog="lightning-gpuprof",
-        description="FLOPs, time, throughput and memory per layer, forward and backward apart.",
-        epilog="Start with: lightning-gpuprof run -- python train.py, or with no script: lightning-gpuprof demo",
+        **parsing.help_texts(_DESCRIPTION, _EXAMPLES),
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in names:

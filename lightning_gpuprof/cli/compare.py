@@ -1,4 +1,4 @@
-"""``lightning-gpuprof compare``."""
+"""``lightning-gpuprof compare``: compares saved runs, or first makes a run for each fine-tuning method."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from typing import Any
 from lightning_gpuprof.analysis.comparison.gates import GateVerdict, judge, parse_gate
 from lightning_gpuprof.analysis.comparison.mismatches import MethodTrials
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
-from lightning_gpuprof.cli import output, streams, trials
+from lightning_gpuprof.cli import output, parsing, streams, trials
 from lightning_gpuprof.comparison import named_summaries, summaries_by_name
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
@@ -18,44 +18,54 @@ from lightning_gpuprof.schema.summary import Summary
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+    parser = parsing.add_command(
+        commands,
         "compare",
-        help="put runs side by side, or try fine-tuning methods on a script",
+        help="compare saved runs, or try fine-tuning methods on a script",
         usage="%(prog)s [options] PATH PATH...\n       %(prog)s [options] --methods M,M,... -- COMMAND...",
-        epilog="Examples: lightning-gpuprof compare --methods full,head,lora -- python train.py, or "
-        "lightning-gpuprof compare full=runs/a lora=runs/b --fail-above step_time_s=1.10",
+        description="Show the speed, memory and loss of two or more runs side by side.\n"
+        "With --methods, the runs are made first: your Lightning or Hugging Face Trainer script is trained briefly "
+        "with each fine-tuning method. It is not edited, and what it writes is thrown away.",
+        examples=[
+            "--methods full,head,lora -- python train.py",
+            "before=runs/a after=runs/b --fail-above step_time_s=1.10",
+        ],
     )
-    parser.add_argument(
-        "paths", nargs="*", metavar="PATH", help="two or more runs, the baseline first; NAME=PATH names one"
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="two or more saved runs; write NAME=PATH to give one a name")
+    add(
+        "--baseline",
+        metavar="NAME",
+        help="the run that the others are compared with (default: the first that fits its GPU; with --fail-above, "
+        "always the first)",
     )
-    parser.add_argument(
-        "--methods",
-        type=lambda text: text.strip(", ").split(","),
-        action="extend",
-        metavar="M,M,...",
-        help="train COMMAND briefly with each: full, head, last:N, norm, bias, lora[:RANK], dora[:RANK] or "
-        "qlora[:RANK], each with an optional +checkpointing",
-    )
-    trials.add_length_flag(parser)
-    parser.add_argument("--dirpath", metavar="DIR", help="with --methods, keep each run's profile in DIR/METHOD")
-    output.add_flags(parser)
-    parser.add_argument(
-        "--baseline", metavar="NAME", help="default: the first run; without a gate, the first that fits its GPU"
-    )
-    parser.add_argument(
+    add(
         "--fail-above",
         action="append",
         default=[],
         metavar="KEY=RATIO",
-        help="exit with 1 if a run's ratio to the baseline is higher, and with 2 if it is unknown; can be repeated",
+        help="for CI: exit with 1 if a run's figure, such as step_time_s or peak_bytes, is over RATIO times the "
+        "baseline's, and with 2 if it is unknown; can be repeated",
     )
+    output.add_flags(parser)
+
+    methods = parser.add_argument_group("trying methods on a script")
+    methods.add_argument(
+        "--methods",
+        type=lambda text: text.strip(", ").split(","),
+        action="extend",
+        metavar="M,M,...",
+        help=f"two or more of {parsing.METHODS}",
+    )
+    trials.add_length_flag(methods)
+    methods.add_argument("--dirpath", metavar="DIR", help="keep each method's profile in DIR/METHOD")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
     gates = [parse_gate(text) for flag in arguments.fail_above for text in flag.split(",")]
     if arguments.methods:
-        summaries, tried = _of_methods(arguments)
+        summaries, tried = _run_methods(arguments)
     elif arguments.train_steps or arguments.dirpath:
         raise InputError("--train-steps and --dirpath go with --methods M,M -- COMMAND. Saved runs need neither.")
     else:
@@ -88,7 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _of_methods(arguments: argparse.Namespace) -> tuple[dict[str, Summary], MethodTrials]:
+def _run_methods(arguments: argparse.Namespace) -> tuple[dict[str, Summary], MethodTrials]:
+    """Run a trial of each method. The words after ``--`` have been parsed as `paths`, and are the command."""
     from lightning_gpuprof.tuning.trials import try_methods
 
     names = list(dict.fromkeys(str(parse(text)) for text in arguments.methods))
@@ -114,7 +125,7 @@ def _refuse_unknown(verdicts: list[GateVerdict]) -> None:
 
 
 def _named(argument: str) -> tuple[str | None, str]:
-    """A path wins over NAME=PATH, since sweeps make folders such as lr=0.1."""
+    """Split NAME=PATH. An existing path is never split, since sweeps make folders such as lr=0.1."""
     name, _, path = argument.partition("=")
     is_named = name and path and os.sep not in name and not os.path.exists(argument)
     return (name, path) if is_named else (None, argument)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gpuprof.integrations.lightning import GPUProfiler
 
+# Each stage has its expansion, its output channels, its number of blocks, and the stride of its first block.
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 2, 2), (6, 64, 2, 2), (6, 96, 2, 1), (6, 160, 1, 2))
 _CLASSES = 10
 _BATCHES_ON_A_GPU, _BATCHES_ON_A_CPU = 80, 36  # the warm-up, the recorded steps, and enough for a steady step time
@@ -63,6 +64,7 @@ def _batches(gpu: bool) -> DataLoader[Any]:
 
 
 def train(dirpath: str, **options: Any) -> GPUProfiler:
+    """Train for one short epoch, and return the profiler. `options` are `GPUProfiler`'s."""
     gpu = torch.cuda.is_available()
     for name in ("lightning.pytorch", "pytorch_lightning"):  # they share one function for their start-up lines
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,4 +1,4 @@
-"""What torch can do on this machine. ``doctor`` runs this as a process of its own, which may crash or hang.
+"""Finds out what torch can do on this machine. ``doctor`` runs this as a process of its own, which may crash or hang.
 
 Each fact is printed as soon as it is known, so that those before a crash are kept.
 """

@@ -1,4 +1,4 @@
-"""``lightning-gpuprof ncu``."""
+"""``lightning-gpuprof ncu``: measures a command under Nsight Compute, or shows a finished run."""
 
 import argparse
 import re
@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lightning_gpuprof.cli import nsight_errors, output, streams
+from lightning_gpuprof.cli import nsight_errors, output, parsing, streams
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
@@ -21,17 +21,53 @@ from lightning_gpuprof.nsight.ncu.run_folder import REPORT, REQUEST, TABLE
 from lightning_gpuprof.nsight.query import ask
 from lightning_gpuprof.reports.text.cells import printable
 
-# MERGED
-# Carrying out ``lightning-gpuprof ncu``: a run, or showing a finished one.
-
-
 _HELP_TIMEOUT_S = 60
 
 
-def _carry_out(arguments: argparse.Namespace) -> int:
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = parsing.add_command(
+        commands,
+        "ncu",
+        help="read the GPU's own FLOP and byte counters under Nsight Compute",
+        usage="%(prog)s [options] -- COMMAND...\n       %(prog)s --show PATH [--format F] [--top N]",
+        description="Run your training command under Nsight Compute, and show the FLOPs and bytes that the GPU has "
+        "counted for each layer, beside our own counts. ncu replays every kernel and is slow, so select one step, "
+        "and a phase or a layer if you can.",
+        examples=["--steps 10 --phase backward --layer model.fc -- python train.py", "--show gpuprof"],
+    )
+    parsing.add_training_command(parser)
+    parsing.add_profile_flags(parser)
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="print the ncu command, and run nothing")
+    add("--rank", metavar="R", help="the one rank to measure (default: 0)")
+    add(
+        "--replay-mode",
+        choices=("kernel", "application"),
+        default="kernel",
+        help="'application' runs the whole program several times, so it writes its files again (default: kernel)",
+    )
+    add(
+        "--clock-control",
+        choices=("none", "base", "boost"),
+        default="none",
+        help="lock the GPU's clocks at this level (default: none)",
+    )
+    add("--ncu-args", default="", metavar="FLAGS", help="more flags for ncu, as in --ncu-args='--set full'")
+
+    add = parser.add_argument_group("measuring only a part of the step; each can be repeated").add_argument
+    add("--phase", action="append", default=[], choices=PHASES, metavar="P", help=f"one of {', '.join(PHASES)}")
+    add("--layer", action="append", default=[], metavar="NAME", help="a layer and those inside it, named as in reports")
+    add("--range", action="append", default=[], metavar="NAME", help="an NVTX or annotate() range of your own")
+
+    add = parser.add_argument_group("the report").add_argument
+    add("--show", type=Path, metavar="PATH", help="run nothing, and show a finished run's folder or any .ncu-rep file")
+    add("--format", choices=("table", "json", "markdown"), default="table", help="the format for --show")
+    add("--top", type=output.whole_number, metavar="N", help="show N layers; 0 shows all")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
     program = arguments.command
-    if program[:1] == ["--"]:
-        program = program[1:]
     if arguments.show is None:
         return _measure(program, arguments)
     if program or arguments.phase or arguments.layer or arguments.range or arguments.steps:
@@ -77,7 +113,7 @@ def _ncu_command(request: NcuRequest, folder: Path, program: list[str]) -> list[
 
 
 def _program_exit_code(finished: run_program.Finished) -> int:
-    """ncu exits with a code of its own, and names the program's in a message."""
+    """The program's own exit code. ncu exits with another, and names the program's in a message."""
     named = re.search(r"==ERROR== The application returned an error code \((\d+)\)", finished.output)
     if named and finished.code:
         return int(named[1]) % 256 or finished.code
@@ -100,7 +136,7 @@ def _request(arguments: argparse.Namespace) -> NcuRequest:
 
 
 def _rank(given: str | None) -> int:
-    """Ranks that are all measured wait for each other inside ncu, and their counters cannot be told apart."""
+    """The one rank to measure. Several would wait for each other inside ncu, and their counters would be mixed up."""
     configured = Options().with_environment().ranks
     if given is None:
         rank = configured[0][0] if configured else 0
@@ -130,7 +166,7 @@ def _show(path: Path, arguments: argparse.Namespace) -> None:
 
 
 def _counters_of_run(path: Path) -> Counters:
-    """Of the newest run in a folder."""
+    """The counters of the newest run in a folder."""
     folder = run_folder.newest(path)
     request = run_folder.read_request(folder)
     runs = run_folder.read_runs(folder, request)
@@ -147,7 +183,7 @@ def _counters_of_run(path: Path) -> Counters:
 
 
 def _counters_of_report(report: Path) -> Counters:
-    """Of a report that was made without us."""
+    """The counters of an .ncu-rep file that was made without us."""
     with tempfile.TemporaryDirectory() as scratch:
         table = Path(scratch, TABLE)
         run_folder.export(_find_ncu(), report, table)
@@ -155,37 +191,3 @@ def _counters_of_report(report: Path) -> Counters:
     if not counters.phases:
         raise InputError(f"ncu measured no kernel in {report}. Was it made with range replay?")
     return counters
-
-
-def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        "ncu",
-        help="run a command under Nsight Compute, and set the GPU's own FLOP and byte counts beside ours",
-        epilog="Example: lightning-gpuprof ncu --steps 10 --phase backward --layer model.fc -- python train.py",
-    )
-    add = parser.add_argument
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the unchanged training command")
-    add("--steps", metavar="S", help="such as 10 or 10-12; ncu is slow, so one is best")
-    add("--dirpath", metavar="DIR", help="where to save (default: gpuprof)")
-    add("--dry-run", action="store_true", help="print the command and stop")
-    add("--phase", action="append", default=[], choices=PHASES, help="only this phase; repeatable")
-    add("--layer", action="append", default=[], metavar="NAME", help="only this layer and those inside it; repeatable")
-    add("--range", action="append", default=[], metavar="NAME", help="only this range of your own; repeatable")
-    add("--rank", metavar="R", help="the one rank to measure (default: 0)")
-    add(
-        "--replay-mode",
-        choices=("kernel", "application"),
-        default="kernel",
-        help="application runs the whole program several times, so it writes its files again (default: kernel)",
-    )
-    add("--clock-control", choices=("none", "base", "boost"), default="none", help="lock GPU clocks (default: none)")
-    add("--ncu-args", default="", metavar="FLAGS", help="more flags for ncu: --ncu-args='--set full'")
-    add("--show", type=Path, metavar="PATH", help="run nothing: show a finished run's folder, or any .ncu-rep")
-    add("--format", choices=("table", "json", "markdown"), default="table", help="of --show")
-    add("--top", type=output.whole_number, metavar="N", help="rows in the layer table; 0 shows all")
-    return parser
-
-
-def run(arguments: argparse.Namespace) -> int:
-
-    return _carry_out(arguments)

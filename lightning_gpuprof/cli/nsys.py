@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_gpuprof.cli import nsight_errors, streams
+from lightning_gpuprof.cli import nsight_errors, parsing, streams
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
@@ -20,28 +20,32 @@ from lightning_gpuprof.result import load, summary_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+    parser = parsing.add_command(
+        commands,
         "nsys",
-        help="run a command under Nsight Systems, and join its kernels with our FLOP counts",
-        usage="%(prog)s [OPTION...] [FLAG OF NSYS...] -- COMMAND...",
-        description="Any other flag before '--' goes to 'nsys profile', in place of ours of the same name.",
-        epilog="Example: lightning-gpuprof nsys --steps 10-12 -- python train.py",
+        help="profile a training script under Nsight Systems",
+        usage="%(prog)s [options] [flags of nsys] -- COMMAND...",
+        description="Run your training command under Nsight Systems. You get its timeline, with a range for each "
+        "phase and layer, and our usual report from its kernel times.\n"
+        "Any other flag before '--' goes to 'nsys profile', and replaces the one that we would pass.",
+        examples=["--steps 10-12 -- python train.py"],
         allow_abbrev=False,
     )
+    parsing.add_profile_flags(parser)
     add = parser.add_argument
-    add("--steps", metavar="S", help='such as 12, 10-12 or "10-12,500-502"; default: three after warm-up')
-    add("--dirpath", metavar="DIR", help="where to save (default: gpuprof)")
-    add("--dry-run", action="store_true", help="print the command and stop")
+    add("--dry-run", action="store_true", help="print the nsys command, and run nothing")
     add("--memory", action="store_true", help="record GPU memory usage, for NVIDIA's viewer")
-    add("--operators", action="store_true", help="a range with shapes for each operator; FLOPs then come from those")
+    add(
+        "--operators", action="store_true", help="add a range with shapes for each operator, and count FLOPs from those"
+    )
     add("--backtraces", action="store_true", help="record the Python backtrace of each CUDA call")
-    add("--no-workers", action="store_true", help="leave DataLoader workers untraced")
+    add("--no-workers", action="store_true", help="do not trace DataLoader workers")
     parser.parse_known_args = _with_the_rest(parser.parse_known_args)  # type: ignore[method-assign]
     return parser
 
 
 def _with_the_rest(parse: Callable[..., Any]) -> Callable[..., Any]:
-    """argparse cannot keep unknown flags apart from what follows ``--``."""
+    """Parse unknown flags into ``flags``, and what follows ``--`` into ``command``. argparse would mix them."""
 
     def parse_all(words: Sequence[str], namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:
         end = words.index("--") if "--" in words else len(words)
@@ -71,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _nsys_command(arguments: argparse.Namespace, folder: Path) -> list[str]:
-    """The command up to the program. What this nsys or this machine cannot do is said beforehand."""
+    """Build the command up to the program, and warn now of what this nsys or this machine cannot do."""
     nsys = find_tool("nsys")
     if nsys is None:
         raise InputError("nsys is not on PATH, nor in the usual install folders. Install NVIDIA Nsight Systems.")

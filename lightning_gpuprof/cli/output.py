@@ -14,19 +14,20 @@ _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html"}
 
 
 def add_file_flags(parser: Any) -> None:
-    """To a parser, or to a group of its flags."""
+    """Add the flags for a report's format and file to a parser, or to one of its groups."""
     add = parser.add_argument
-    add("--format", choices=FORMATS, help="default: from the suffix of -o, else table")
-    add("-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output")
+    add("--format", choices=FORMATS, help="the report's format (default: by the suffix of -o, or else table)")
+    add("-o", "--output", type=Path, metavar="FILE", help="write the report to this file, not to standard output")
     add("--force", action="store_true", help="let -o replace an existing file")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add those flags, and the ones that shape the layer tables."""
     add_file_flags(parser)
     add = parser.add_argument
     add("--depth", type=whole_number, metavar="N", help="fold layers below this depth into their parents")
-    add("--by", choices=("layer", "type"), default="layer", help="a row for each layer or each type")
-    add("--top", type=whole_number, metavar="N", help="rows in each table; 0 shows all")
+    add("--by", choices=("layer", "type"), default="layer", help="one row for each layer, or for each type of layer")
+    add("--top", type=whole_number, metavar="N", help="show N rows in each table; 0 shows all")
 
 
 def whole_number(text: str) -> int:
@@ -65,7 +66,7 @@ def _exists(file: Path) -> InputError:
 
 
 def write(report: str, arguments: argparse.Namespace) -> None:
-    """To the file of ``-o``, or else to standard output."""
+    """Write a report to the file of ``-o``, or else to standard output."""
     if arguments.output is None:
         streams.write(report, as_file=format_of(arguments) != "table")
         return

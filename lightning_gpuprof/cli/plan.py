@@ -1,4 +1,4 @@
-"""``lightning-gpuprof plan``."""
+"""``lightning-gpuprof plan``: plans a named model here, or starts a script that answers at its first batch."""
 
 import argparse
 import contextlib
@@ -15,17 +15,13 @@ from typing import Any
 from msgspec import structs
 
 from lightning_gpuprof.analysis.flops.known_gpus import find_gpu
-from lightning_gpuprof.cli import output, streams
+from lightning_gpuprof.cli import output, parsing, streams
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.isolation import launch
 from lightning_gpuprof.launcher import run_program, run_status
 from lightning_gpuprof.reports import render_plans
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.plan import Answer, Question
-
-# MERGED
-# ``lightning-gpuprof plan -- COMMAND``: starting a script, which answers at its first batch.
-
 
 _POLL_S = 0.05
 _STANDARD_ERROR = 2
@@ -34,52 +30,25 @@ _WHAT_IS_PLANNED = (
     "with data for one batch. For any other, call lightning_gpuprof.estimate and largest_batch in Python."
 )
 
-
-def answer_for(command: list[str], question: Question) -> Answer:
-    """Run `command` to its first batch, where its own process plans it.
-
-    Raises:
-        InputError: If the script cannot be planned.
-    """
-    launch.check_command(command, "plan")
-    with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
-        status = Path(name)
-        # The folder for saving may hold the user's files too, so the script does not get to write there.
-        asked = run_status.plan_variables(status, structs.replace(question, dirpath=str(status / "saved")))
-        variables = {"CUDA_VISIBLE_DEVICES": ""} | run_program.switched_on({"enabled": False}) | asked
-        with launch.isolated(command, variables, status, output=_STANDARD_ERROR) as program:
-            while program.poll() is None and not run_status.was_stopped(status):
-                time.sleep(_POLL_S)
-        outcome = run_status.outcome(status)
-        if not isinstance(outcome, Answer):
-            raise InputError(outcome or _why_none(run_status.fault(status), run_program.exit_code(program)))
-        if outcome.saved is None:
-            return outcome
-        kept = Path(question.dirpath, Path(outcome.saved).name).absolute()
-        return structs.replace(outcome, saved=str(shutil.copytree(outcome.saved, kept)))
-
-
-def _why_none(fault: str | None, code: int) -> str:
-    if fault is not None:
-        return f"{fault}. Install this release of lightning-gpuprof for that Python."
-    if code == 0:
-        return f"the script ended with code 0 and did not train. {_WHAT_IS_PLANNED}"
-    return (
-        f"the script ended with code {code} before there was a plan. It must get to its first training batch on the "
-        "CPU: mend the error above, or call lightning_gpuprof.estimate and largest_batch in Python."
-    )
-
-
 _LINKS = ("gpus_per_node", "node_gb_per_s", "network_gb_per_s")
 _OF_A_NAMED_MODEL = ("tokens", "input", "trust_remote_code")
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+    parser = parsing.add_command(
+        commands,
         "plan",
-        help="predict ways to train a model on given GPUs, and rank them; it needs no GPU",
-        usage="%(prog)s MODEL --device D [flags]\n       %(prog)s --device D [flags] -- COMMAND...",
-        epilog="Example: lightning-gpuprof plan meta-llama/Llama-3.1-8B --device L40S --gpus 1,4,8 --tokens 2048",
+        help="predict which ways to train a model fit given GPUs, and how fast they are",
+        usage="%(prog)s MODEL --device D [options]\n       %(prog)s --device D [options] -- COMMAND...",
+        description="Predict the memory, speed and cost of training a model with several methods and numbers of GPUs, "
+        "and rank those plans. This needs no GPU.\n"
+        "Name a model, or give your training command. A script runs on the CPU as far as its first batch, and what "
+        "it writes is thrown away.",
+        examples=[
+            "Qwen/Qwen2.5-7B --device L40S --gpus 1,4,8 --tokens 2048",
+            "torchvision:resnet50 --device H100 --input 3x224x224",
+            "--device H100 -- python train.py",
+        ],
     )
     parser.set_defaults(models=[], command=None)
     parser.add_argument(
@@ -92,19 +61,38 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
 
     add = parser.add_argument_group("the GPUs").add_argument
-    add("--device", action="append", default=[], metavar="D", help='a GPU, such as L40S or "rtx 4090"; repeatable')
-    add("--gpus", type=_counts, action="extend", default=[], metavar="N,N", help="default: 1, or the script's")
-    add("--price", type=_positive, metavar="P", help="of one GPU for an hour")
-    add("--gpus-per-node", type=_count, metavar="N", help="default: as usual for the device, like the next two")
-    add("--node-gb-per-s", type=_positive, metavar="X", help="an all-reduce's bus bandwidth in a node")
-    add("--network-gb-per-s", type=_positive, metavar="X", help="the same across nodes")
+    add(
+        "--device",
+        action="append",
+        default=[],
+        metavar="D",
+        help='required: the GPU to plan for, such as L40S or "rtx 4090"; can be repeated',
+    )
+    add(
+        "--gpus",
+        type=_counts,
+        action="extend",
+        default=[],
+        metavar="N,N",
+        help="the numbers of GPUs to try (default: 1, or the script's)",
+    )
+    add("--price", type=_positive, metavar="P", help="the price of one GPU for an hour")
+    usual = "(default: what is usual for the device)"
+    add("--gpus-per-node", type=_count, metavar="N", help=f"the GPUs in one machine {usual}")
+    add("--node-gb-per-s", type=_positive, metavar="X", help=f"an all-reduce's bus bandwidth within a node {usual}")
+    add("--network-gb-per-s", type=_positive, metavar="X", help=f"the same across nodes {usual}")
 
     training = parser.add_argument_group("the training")
     add = training.add_mutually_exclusive_group().add_argument
-    add("--tokens", type=_count, metavar="N", help="in each sequence")
-    add("--input", type=_shape, metavar="SHAPE", help="of each sample, such as 3x224x224")
+    add("--tokens", type=_count, metavar="N", help="the length of each sequence, for a MODEL of text")
+    add("--input", type=_shape, metavar="SHAPE", help="the shape of one sample for any other MODEL, such as 3x224x224")
     add = training.add_mutually_exclusive_group().add_argument
-    add("--total-tokens", type=_positive, metavar="N", help="of the whole job, such as 1e9; gives hours and cost")
+    add(
+        "--total-tokens",
+        type=_positive,
+        metavar="N",
+        help="the tokens in the whole job, such as 1e9; adds its hours, and with --price its cost",
+    )
     add("--total-samples", type=_positive, metavar="N", help="the same in samples, over all epochs")
     add = training.add_argument
     add(
@@ -113,19 +101,27 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         action="extend",
         default=[],
         metavar="M,M",
-        help="of full, head, last:N, norm, bias, lora[:RANK], dora[:RANK] and qlora[:RANK], "
-        "each with an optional +checkpointing",
+        help=f"any of {parsing.METHODS} (default: full,lora,qlora)",
     )
-    add("--precision", metavar="P", help="default: the script's, else bf16-true with adapters and bf16-mixed without")
-    add("--global-batch", type=_count, metavar="N", help="the samples in one update, over all GPUs")
+    add(
+        "--precision",
+        metavar="P",
+        help="one of Lightning's names (default: the script's, or else bf16-true with adapters and bf16-mixed without)",
+    )
+    add("--global-batch", type=_count, metavar="N", help="the samples in one optimizer update, over all GPUs")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with a model")
 
     report = parser.add_argument_group("the report")
     output.add_file_flags(report)
     add = report.add_argument
     add("--top", type=output.whole_number, metavar="N", help="show the first N plans; 0 shows all")
-    add("--save", type=_count, metavar="N", help="save the plan numbered N as a full estimate")
-    add("--dirpath", metavar="DIR", help="where to save it (default: gpuprof)")
+    add(
+        "--save",
+        type=_count,
+        metavar="N",
+        help="save the plan numbered N as an estimate, which 'report' shows by layer",
+    )
+    add("--dirpath", metavar="DIR", help="the folder to save it in (default: gpuprof)")
     return parser
 
 
@@ -166,7 +162,46 @@ def _answer(arguments: argparse.Namespace, question: Question) -> Answer:
         return planner.plan(workload, question, progress)
 
 
+def answer_for(command: list[str], question: Question) -> Answer:
+    """Run `command` to its first batch, where its own process plans it.
+
+    Raises:
+        InputError: If the script cannot be planned.
+    """
+    launch.check_command(command, "plan")
+    with tempfile.TemporaryDirectory(prefix="lightning-gpuprof-", ignore_cleanup_errors=True) as name:
+        status = Path(name)
+        # The folder for saving may hold the user's files too, so the script does not get to write there.
+        asked = run_status.plan_variables(status, structs.replace(question, dirpath=str(status / "saved")))
+        variables = {"CUDA_VISIBLE_DEVICES": ""} | run_program.switched_on({"enabled": False}) | asked
+        with launch.isolated(command, variables, status, output=_STANDARD_ERROR) as program:
+            while program.poll() is None and not run_status.was_stopped(status):
+                time.sleep(_POLL_S)
+        outcome = run_status.outcome(status)
+        if not isinstance(outcome, Answer):
+            raise InputError(outcome or _why_none(run_status.fault(status), run_program.exit_code(program)))
+        if outcome.saved is None:
+            return outcome
+        kept = Path(question.dirpath, Path(outcome.saved).name).absolute()
+        return structs.replace(outcome, saved=str(shutil.copytree(outcome.saved, kept)))
+
+
+def _why_none(fault: str | None, code: int) -> str:
+    if fault is not None:
+        return f"{fault}. Install this release of lightning-gpuprof for that Python."
+    if code == 0:
+        return f"the script ended with code 0 and did not train. {_WHAT_IS_PLANNED}"
+    return (
+        f"the script ended with code {code} before there was a plan. It must get to its first training batch on the "
+        "CPU: mend the error above, or call lightning_gpuprof.estimate and largest_batch in Python."
+    )
+
+
+# Checking the arguments
+
+
 def _check_subject(arguments: argparse.Namespace) -> None:
+    """Check that there is either one model or one command to plan, and no flag that is meant for the other."""
     if len(arguments.models) > 1:
         words = " and ".join(map(repr, arguments.models))
         raise InputError(f"got {words}. Give one model, quote a name with spaces, and put -- before a command.")
@@ -212,7 +247,7 @@ def _question(arguments: argparse.Namespace) -> Question:
 
 
 class _ModelOrCommand(argparse.Action):
-    """Gets all from the first word that is no flag. Only so does argparse leave ``--`` in, which marks a command."""
+    """Takes everything from the first word that is no flag. Only then does argparse keep the ``--`` of a command."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, *_: Any) -> None:
         if not words:

@@ -3,21 +3,26 @@
 import argparse
 from typing import Any
 
-from lightning_gpuprof.cli import output
+from lightning_gpuprof.cli import output, parsing
 from lightning_gpuprof.reports import render_run
 from lightning_gpuprof.result import depth_of, load, summary_of
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+    parser = parsing.add_command(
+        commands,
         "report",
         help="show a saved profile, a torch.profiler trace or an Nsight Systems report",
-        epilog="Example: lightning-gpuprof report lightning_logs/version_0/gpuprof --by type",
+        usage="%(prog)s [options] PATH",
+        description="Show a saved profile again, or make the same report from a torch.profiler trace or an Nsight "
+        "Systems report. This needs no GPU.",
+        examples=["gpuprof", "gpuprof --by type", "trace.json -o report.html"],
     )
-    parser.add_argument("path", metavar="PATH", help="a file, a folder of ranks, or a folder of runs (the newest)")
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a file, one run's folder, or a folder of runs, of which the newest is shown")
     output.add_flags(parser)
-    parser.add_argument("--rank", type=int, metavar="R", help="the rank to show in detail; default: the lowest")
-    parser.add_argument("--peak-tflops", metavar="X", help="the peak behind utilisation figures")
+    add("--rank", type=int, metavar="R", help="the rank to show in detail (default: the lowest)")
+    add("--peak-tflops", metavar="X", help="the GPU's peak in TFLOP/s, for MFU (default: from our table of GPUs)")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""``lightning-gpuprof run``."""
+"""``lightning-gpuprof run``: starts a command with our ``sitecustomize``, which profiles it from inside."""
 
 import argparse
 import shlex
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gpuprof import config
-from lightning_gpuprof.cli import streams
+from lightning_gpuprof.cli import parsing, streams
 from lightning_gpuprof.formats import saved_profile
 from lightning_gpuprof.launcher import run_program, run_status
 
@@ -21,28 +21,27 @@ _OTHER_NODES = (
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+    parser = parsing.add_command(
+        commands,
         "run",
-        help="profile a training script as it is",
-        usage="%(prog)s [--steps S] [--dirpath DIR] [--stop] -- COMMAND...",
-        description="For Lightning, the Hugging Face Trainer, Accelerate, Fabric and plain loops, under torchrun too. "
-        "Other options go in LIGHTNING_GPUPROF.",
-        epilog="Example: lightning-gpuprof run --steps 10-12 -- python train.py",
+        help="profile a training script, with no edit",
+        usage="%(prog)s [options] -- COMMAND...",
+        description="Run your training command, profile a few of its steps, and print where the time and the memory "
+        "go and what to change. The report is printed when the training ends; add --stop if you do not want to wait.\n"
+        "It works with Lightning, the Hugging Face Trainer, Accelerate, Fabric and plain PyTorch loops, also under "
+        "torchrun. Give the callback's other options in a variable, as in LIGHTNING_GPUPROF='{keep_trace: true}'.",
+        examples=["--stop -- python train.py", "--steps 10-12 -- torchrun --nproc-per-node 4 train.py"],
     )
-    add = parser.add_argument
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the unchanged training command")
-    add(
-        "--steps",
-        metavar="S",
-        help='batches from 0, such as 12, 10-12 or "10-12,500-502"; default: three after warm-up',
+    parsing.add_training_command(parser)
+    parsing.add_profile_flags(parser)
+    parser.add_argument(
+        "--stop", action="store_true", help="end the training as soon as the report can be made, and exit with 0"
     )
-    add("--dirpath", metavar="DIR", help="where to save (default: gpuprof)")
-    add("--stop", action="store_true", help="end the program once its figures are in, and exit with 0")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
-    program = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    program = arguments.command
     run_program.check_program(program, "run")
     keys = run_program.option_keys(steps=arguments.steps, dirpath=arguments.dirpath)
     variables = run_program.switched_on(keys)
@@ -70,7 +69,7 @@ def _runs_in(dirpath: Path) -> set[Path]:
 
 
 def _say_what_is_missing(runs: list[Path], fault: str | None, code: int) -> None:
-    """The program prints its own report, if it gets that far."""
+    """The program prints its own report. If it did not get that far, say why, or where the saved steps are."""
     if not runs and fault:
         streams.tell(f"saw no training: {fault}. Install lightning-gpuprof for that Python.")
     elif not runs and code != 0:

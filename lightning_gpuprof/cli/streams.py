@@ -32,14 +32,14 @@ def write(text: str, *, as_file: bool = False) -> None:
 
 
 def _write_all(stream: TextIO, content: bytes) -> None:
-    """Under ``python -u`` a write may take only a part, and it is the next one that tells of a full disk."""
+    """Under ``python -u`` a write may take only a part, and only the next one reports a full disk."""
     rest = memoryview(content)
     while rest:
         rest = rest[stream.buffer.write(rest) :]
 
 
 def tell(message: str, lead: str = "lightning-gpuprof: ", end: str = "\n") -> None:
-    """One line on standard error, if that can be written."""
+    """Print one line on standard error, if that can be written."""
     with _message_errors():
         if sys.stderr is not None:
             print(lead + printable(message), end=end, file=sys.stderr, flush=True)

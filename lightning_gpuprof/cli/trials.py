@@ -21,7 +21,7 @@ def add_length_flag(parser: Any) -> None:
         "--train-steps",
         type=_steps,
         metavar="N",
-        help="the batches of each trial; default: about 110, or fewer if they take over 30 seconds",
+        help="train on N batches in each trial (default: about 110, or fewer if they take over 30 seconds)",
     )
 
 
@@ -32,18 +32,18 @@ def _steps(text: str) -> int:
 
 
 def trials_of(command: list[str], tool: str) -> "Trials":
-    """Refuses a command that cannot be tried."""
+    """Check that a command can be tried, and return its `Trials`. `tool` names our own command in messages."""
     from lightning_gpuprof.isolation.launch import check_command
     from lightning_gpuprof.tuning.trials import Trials
 
     run_program.check_program(command, tool)
     check_command(command, tool.split()[0])
-    run_program.option_keys()
+    run_program.option_keys()  # refuses a bad LIGHTNING_GPUPROF before any trial starts
     return Trials(command, _ProgressLines())
 
 
 class _ProgressLines:
-    """A line for each trial, on standard error. A terminal also counts the steps of the running one."""
+    """Prints a line for each trial on standard error. On a terminal, it also counts the running trial's steps."""
 
     def __init__(self) -> None:
         self._on_terminal = sys.stderr is not None and sys.stderr.isatty()

@@ -3,29 +3,31 @@
 import argparse
 from typing import Any
 
-from lightning_gpuprof.cli import output, trials
+from lightning_gpuprof.cli import output, parsing, trials
 from lightning_gpuprof.reports import render_tuning
 from lightning_gpuprof.schema.trial import CHANGES
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
+    parser = parsing.add_command(
+        commands,
         "tune",
-        help="try speed-ups on a training script, measure each, and print the edits that paid",
-        usage="%(prog)s [--only ID,ID] [--train-steps N] [--format F] [-o FILE] -- COMMAND...",
-        description="Starts the script several times, trains briefly with one change, and checks the loss. "
-        "It edits nothing, and what the script writes in a trial is thrown away.",
-        epilog="Example: lightning-gpuprof tune -- python train.py",
+        help="try speed-ups on a training script, and print the edits that pay",
+        usage="%(prog)s [options] -- COMMAND...",
+        description="Profile your script, and then start it several more times. Each of these trials trains briefly "
+        "with one speed-up, measures the gain and checks that the loss stays the same. At the end you get the edits "
+        "that are worth making. The script is not edited, and what it writes in a trial is thrown away.\n"
+        f"The speed-ups are {', '.join(CHANGES)}.",
+        examples=["-- python train.py", "--only bf16,compile -- python train.py"],
     )
-    add = parser.add_argument
-    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the unchanged training command")
-    add(
+    parsing.add_training_command(parser)
+    parser.add_argument(
         "--only",
         type=_changes,
         action="extend",
         default=[],
         metavar="ID,ID",
-        help=f"try just these, also where the profile gives no reason: {', '.join(CHANGES)}",
+        help="try just these speed-ups (default: those for which the profile gives a reason)",
     )
     trials.add_length_flag(parser)
     output.add_file_flags(parser)
@@ -43,9 +45,8 @@ def _changes(text: str) -> list[str]:
 def run(arguments: argparse.Namespace) -> int:
     from lightning_gpuprof.tuning.tuner import tune
 
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     output.check_file(arguments)
-    with trials.trials_of(command, "tune") as running:
+    with trials.trials_of(arguments.command, "tune") as running:
         tuning = tune(running, arguments.train_steps, arguments.only)
     output.write(render_tuning(tuning, output.format_of(arguments)), arguments)
     return 0

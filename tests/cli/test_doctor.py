@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from lightning_gpuprof.cli import doctor as checks
+from lightning_gpuprof.cli import doctor as doctor_command
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.nsight.query import ask
@@ -83,9 +83,9 @@ def test_each_problem_gets_its_fix(doctor, machine, check, words):
 
 def test_a_bad_variable_an_old_torch_and_reserved_counters(doctor, monkeypatch, tmp_path):
     monkeypatch.setenv("LIGHTNING_GPUPROF", "{stepz: 3}")
-    monkeypatch.setattr(checks, "_version", lambda name: "2.5.1+cu121" if name == "torch" else "10.0")
+    monkeypatch.setattr(doctor_command, "_version", lambda name: "2.5.1+cu121" if name == "torch" else "10.0")
     (tmp_path / "params").write_text("RmProfilingAdminOnly: 1\n")
-    monkeypatch.setattr(checks, "DRIVER_PARAMETERS", tmp_path / "params")
+    monkeypatch.setattr(doctor_command, "DRIVER_PARAMETERS", tmp_path / "params")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     found = doctor(ncu=None)
     assert "Did you mean 'steps'" in found["Variable"] and found["Versions"].endswith("pip install 'torch>=2.6'")
