@@ -126,7 +126,7 @@ SHARDS_ITS_STREAM = "shards-its-stream"  # a flag, beside one for each change th
 
 
 def trial_variables(folder: Path, request: Request) -> dict[str, str]:
-    return {VARIABLE: str(folder), _REQUEST: msgspec.json.encode(trial_request).decode()}
+    return {VARIABLE: str(folder), _REQUEST: msgspec.json.encode(request).decode()}
 
 
 def trial_request() -> Request:
