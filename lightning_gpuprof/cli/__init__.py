@@ -26,7 +26,7 @@ _EXAMPLES = (
     "demo",
     "run -- python train.py",
     "tune -- python train.py",
-    "plan Qwen/Qwen2.5-7B --device L40S --tokens 2048",
+    "plan meta-llama/Llama-3.1-8B --device L40S --tokens 2048",
     "compare --methods full,lora -- python train.py",
 )
 _ERROR, _INTERRUPTED = 2, 130  # exit codes; 1 is kept for a failed gate

@@ -13,8 +13,7 @@ from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.formats.nsys import captures_in
 from lightning_gpuprof.formats.nvtx_names import OPERATORS_VARIABLE
 from lightning_gpuprof.launcher import run_program
-from lightning_gpuprof.nsight import nsys as nsys_command
-from lightning_gpuprof.nsight import nsys as nsys_result
+from lightning_gpuprof.nsight import nsys
 from lightning_gpuprof.reports.text.cells import printable
 from lightning_gpuprof.result import load, summary_of
 
@@ -76,31 +75,31 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _nsys_command(arguments: argparse.Namespace, folder: Path) -> list[str]:
     """Build the command up to the program, and warn now of what this nsys or this machine cannot do."""
-    nsys = find_tool("nsys")
-    if nsys is None:
+    executable = find_tool("nsys")
+    if executable is None:
         raise InputError("nsys is not on PATH, nor in the usual install folders. Install NVIDIA Nsight Systems.")
     workers = Options(trace_workers=True).with_environment().trace_workers
-    request = nsys_command.NsysRequest(
+    request = nsys.NsysRequest(
         workers=workers and not arguments.no_workers,
         memory=arguments.memory,
         backtraces=arguments.backtraces,
         flags=tuple(arguments.flags),
     )
-    command, warnings = nsys_command.build(nsys, folder, request)
+    command, warnings = nsys.build(executable, folder, request)
     for warning in warnings:
         streams.tell(warning)
     return command
 
 
 def _report(folder: Path) -> None:
-    runs, captures = nsys_result.runs_in(folder), captures_in(folder)
+    runs, captures = nsys.runs_in(folder), captures_in(folder)
     if not runs and not captures:
         raise InputError(
             "nothing was recorded. The program must train until the selected steps, with lightning-gpuprof "
             "installed for its Python."
         )
     for run_folder in runs:
-        nsys_result.keep_kernels(run_folder)
+        nsys.keep_kernels(run_folder)
     for path in runs or [folder]:
         profile = load(path)
         streams.write(f"\n{profile}\n")

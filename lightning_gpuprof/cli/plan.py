@@ -38,14 +38,14 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser = parsing.add_command(
         commands,
         "plan",
-        help="predict which ways to train a model fit given GPUs, and how fast they are",
+        help="predict the memory, speed and cost of training; needs no GPU",
         usage="%(prog)s MODEL --device D [options]\n       %(prog)s --device D [options] -- COMMAND...",
         description="Predict the memory, speed and cost of training a model with several methods and numbers of GPUs, "
         "and rank those plans. This needs no GPU.\n"
         "Name a model, or give your training command. A script runs on the CPU as far as its first batch, and what "
         "it writes is thrown away.",
         examples=[
-            "Qwen/Qwen2.5-7B --device L40S --gpus 1,4,8 --tokens 2048",
+            "meta-llama/Llama-3.1-8B --device L40S --gpus 1,4,8 --tokens 2048",
             "torchvision:resnet50 --device H100 --input 3x224x224",
             "--device H100 -- python train.py",
         ],

@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser = parsing.add_command(
         commands,
         "run",
-        help="profile a training script, with no edit",
+        help="profile a training script without editing it",
         usage="%(prog)s [options] -- COMMAND...",
         description="Run your training command, profile a few of its steps, and print where the time and the memory "
         "go and what to change. The report is printed when the training ends; add --stop if you do not want to wait.\n"
