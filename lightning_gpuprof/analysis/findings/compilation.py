@@ -1,4 +1,4 @@
-"""Findings about torch.compile: functions that it compiles again and again, and graphs that it has to break.
+"""Rules for torch.compile: functions that it compiles again and again, and graphs that it has to break.
 
 Neither has a saving. The step time leaves out the steps that compile, and only the compiler knows what it would fuse.
 """
@@ -14,7 +14,8 @@ _REPEATS = 2  # one recompilation is how Dynamo learns that a size varies, or me
 
 
 def recompiles(run: RankRun) -> Iterator[Finding]:
-    events = [event for event in run.summed.compile_events if event.kind == "recompile" and _is_to_mend(event, run)]
+    """``recompiles``: a function is compiled again and again, or has reached Dynamo's limit."""
+    events = [event for event in run.summed.compile_events if event.kind == "recompile" and _needs_advice(event, run)]
     if not events:
         return
     worst = max(events, key=lambda event: (event.at_limit, event.count))
@@ -39,8 +40,8 @@ def _is_of_a_shape(event: CompileEvent) -> bool:
     return "size" in event.reason or "stride" in event.reason
 
 
-def _is_to_mend(event: CompileEvent, run: RankRun) -> bool:
-    """A few shapes that were each compiled early on are what the advice would lead to."""
+def _needs_advice(event: CompileEvent, run: RankRun) -> bool:
+    """A few shapes that were each compiled early on need none, as they are what the advice would lead to."""
     if event.at_limit:
         return True
     if event.count < _REPEATS:
@@ -55,6 +56,7 @@ def _still_compiles(run: RankRun) -> bool:
 
 
 def graph_breaks(run: RankRun) -> Iterator[Finding]:
+    """``graph-breaks``: the user's code makes Dynamo split its graph."""
     breaks = [event for event in run.summed.compile_events if event.kind == "break" and not event.in_library]
     if not breaks:
         return

@@ -1,4 +1,4 @@
-"""A step that fills the GPU, and the cheapest way down."""
+"""Rules for the GPU's memory: a step that fills it, and checkpointing where there is room to do without."""
 
 from collections.abc import Iterator
 
@@ -19,10 +19,6 @@ from lightning_gpuprof.schema.records import Work
 from lightning_gpuprof.schema.summary import Finding, Memory, Summary
 from lightning_gpuprof.units import percent, scaled, seconds
 
-# MERGED
-# Activation checkpointing in a run that has the memory to do without it.
-
-
 _RECOMPUTE_SHARE = 0.05  # of the GPU's busy time
 _SAFE_SHARE = 0.7  # of the capacity; the rest is for fragmentation and for workspaces
 _UNSEEN_BATCH = 2  # where batches vary, a later one may be so many times the largest that was seen
@@ -34,66 +30,12 @@ _SWITCHES = {
     "timm": "call set_grad_checkpointing(False)",
 }
 
-
-def needless_checkpointing(summary: Summary, run: RankRun) -> Iterator[Finding]:
-    memory = summary.memory
-    used, capacity = memory.highest_bytes, memory.capacity_bytes
-    # A compiler plans its memory anew, and recomputes on its own account.
-    if not used or not capacity or memory.fits is False or memory.gpus or has_compiled_code(run):
-        return
-    rows = _switchable_rows(run)
-    time_s, busy = time_per_step_s(run, sum(work.time_ns for work in rows.values())), recorded_busy_s(summary)
-    if not time_s or not busy or time_s < _RECOMPUTE_SHARE * busy:
-        return
-    kept = run.phase("recompute").net_bytes / len(summary.steps)  # what recomputation leaves behind for backward
-    needed = used + kept * _largest_batch_ratio(memory, run)
-    if kept <= 0 or needed > _SAFE_SHARE * capacity:
-        return
-    switch = _switch_for(run, max(rows, key=lambda name: rows[name].time_ns))
-    message = (
-        f"Checkpointing runs forward again for {seconds(time_s)}, {percent(time_s / busy)} of the GPU's work, to save "
-        f"memory that is not short. The peak is {scaled(used, 'B')}, and would be at most about {scaled(needed, 'B')} "
-        f"without it, of {scaled(capacity, 'B')}. Turn it off: {switch}."
-    )
-    yield Finding("needless-checkpointing", message, saves_s=time_s)
-
-
-def _switchable_rows(run: RankRun) -> dict[str, Work]:
-    """The recomputation that one switch ends. A library's leaves the user's own, such as that of a chunked loss."""
-    rows = run.summed.layers.get("recompute", {})
-    of_libraries = {name: work for name, work in rows.items() if _switch_for(run, name) in _SWITCHES.values()}
-    return of_libraries or {name: work for name, work in rows.items() if _switch_for(run, name)}
-
-
-def _switch_for(run: RankRun, name: str) -> str | None:
-    """None where a library recomputes and we know of no switch, as in reversible layers."""
-    layers = run.model.layers
-    libraries = [layer.library for layer in modules_around(layers, name)]
-    if switch := next((_SWITCHES[library] for library in libraries if library in _SWITCHES), None):
-        return switch
-    if name in layers:
-        libraries.append(layers[name].library)
-    return _OWN_SWITCH if set(libraries) <= {"", "torch", "torchvision"} else None
-
-
-def _largest_batch_ratio(memory: Memory, run: RankRun) -> float:
-    """How many times a recorded step's activations the largest step of the run may have."""
-    ratio = 1.0
-    recorded = [step.load.size for step in run.steps if step.load and step.load.size]
-    others = [cycle.load.size / cycle.steps for cycle in run.cycles if cycle.load and cycle.load.size]
-    if recorded and len({*recorded, *others}) > 1:
-        ratio = _UNSEEN_BATCH * max(*recorded, *others) * len(recorded) / sum(recorded)
-    lasting = sum(size or 0 for size in (memory.param_bytes, memory.grad_bytes, memory.optimizer_bytes))
-    if memory.run_peak_bytes and memory.peak_bytes and memory.peak_bytes > lasting:
-        ratio = max(ratio, (memory.run_peak_bytes - lasting) / (memory.peak_bytes - lasting))
-    return ratio
-
-
 _TIGHT_SHARE = 0.8  # of the memory that torch can have
-_USEFUL_SHARE = 0.1  # of the peak
+_USEFUL_SHARE = 0.1  # of the peak: a way down should free this much
 
 
-def tight_memory(summary: Summary, run: RankRun) -> Iterator[Finding]:
+def memory_tight(summary: Summary, run: RankRun) -> Iterator[Finding]:
+    """``memory-tight``: the peak is close to the GPU's capacity, or beyond it. It names the cheapest way down."""
     memory = summary.memory
     if memory.gpus:
         yield from _fullest_gpu(memory.gpus)
@@ -122,7 +64,7 @@ def tight_memory(summary: Summary, run: RankRun) -> Iterator[Finding]:
 
 
 def _tight_outside_recording(memory: Memory, run: RankRun, of_capacity: str) -> Finding:
-    """The ways down are those of the recorded steps, and may free nothing at this peak."""
+    """The finding for a peak outside the recorded steps, at which their ways down may free nothing."""
     samples = run.memory_samples()
     reached = next(index for index, sample in enumerate(samples) if sample.peak_bytes == memory.run_peak_bytes)
     last = samples[reached].step
@@ -138,7 +80,7 @@ def _tight_outside_recording(memory: Memory, run: RankRun, of_capacity: str) -> 
 
 
 def _fullest_gpu(gpus: list[GpuMemory]) -> Iterator[Finding]:
-    """The ways down are those of all GPUs together, and may free nothing on the one that is full."""
+    """The finding for a model on several GPUs. The ways down are of all together, and may not help the full one."""
     shares = [(gpu.peak_bytes / gpu.capacity_bytes, gpu) for gpu in gpus if gpu.capacity_bytes]
     shares.sort(key=lambda pair: pair[0])
     if not shares or shares[-1][0] < _TIGHT_SHARE:
@@ -156,7 +98,7 @@ def _fullest_gpu(gpus: list[GpuMemory]) -> Iterator[Finding]:
 
 
 def _ways_down(savings: list[Saving], needed: float) -> Iterator[str]:
-    """The cheapest. Where that frees too little, also the first that frees enough, or else the most."""
+    """Sentences on the cheapest way. If that frees too little, also on the first that frees enough, or the largest."""
     if not savings:
         return
     cheapest, most = savings[0], max(savings, key=lambda saving: saving.bytes)
@@ -169,9 +111,68 @@ def _ways_down(savings: list[Saving], needed: float) -> Iterator[str]:
 
 
 def _beyond_savings(peak: Moment) -> str:
+    """The advice where no listed way frees enough, by whether the model or its activations fill the GPU."""
     of_model = sum(peak.bytes.get(kind) or 0 for kind in ("parameters", "gradients", "optimizer"))
     if 2 * of_model > peak.total_bytes:
         advice = "Train fewer parameters, quantize the frozen ones, or shard the model."
     else:
         advice = "Use a smaller batch with gradient accumulation, or checkpoint more of the model."
     return f"The peak holds {describe_kinds(peak.bytes)}. {advice}"
+
+
+def needless_checkpointing(summary: Summary, run: RankRun) -> Iterator[Finding]:
+    """``needless-checkpointing``: the step recomputes activations, though they would fit with room to spare."""
+    memory = summary.memory
+    used, capacity = memory.highest_bytes, memory.capacity_bytes
+    # A compiler plans its memory anew, and recomputes on its own account.
+    if not used or not capacity or memory.fits is False or memory.gpus or has_compiled_code(run):
+        return
+    rows = _switchable_rows(run)
+    time_s, busy = time_per_step_s(run, sum(work.time_ns for work in rows.values())), recorded_busy_s(summary)
+    if not time_s or not busy or time_s < _RECOMPUTE_SHARE * busy:
+        return
+    kept = run.phase("recompute").net_bytes / len(summary.steps)  # what recomputation leaves behind for backward
+    needed = used + kept * _largest_batch_ratio(memory, run)
+    if kept <= 0 or needed > _SAFE_SHARE * capacity:
+        return
+    switch = _switch_for(run, max(rows, key=lambda name: rows[name].time_ns))
+    message = (
+        f"Checkpointing runs forward again for {seconds(time_s)}, {percent(time_s / busy)} of the GPU's work, to save "
+        f"memory that is not short. The peak is {scaled(used, 'B')}, and would be at most about {scaled(needed, 'B')} "
+        f"without it, of {scaled(capacity, 'B')}. Turn it off: {switch}."
+    )
+    yield Finding("needless-checkpointing", message, saves_s=time_s)
+
+
+def _switchable_rows(run: RankRun) -> dict[str, Work]:
+    """The recomputation that one switch ends, by layer.
+
+    A library's switch leaves the user's own checkpointing on, such as that of a chunked loss.
+    """
+    rows = run.summed.layers.get("recompute", {})
+    of_libraries = {name: work for name, work in rows.items() if _switch_for(run, name) in _SWITCHES.values()}
+    return of_libraries or {name: work for name, work in rows.items() if _switch_for(run, name)}
+
+
+def _switch_for(run: RankRun, name: str) -> str | None:
+    """How to turn this layer's checkpointing off. None where a library has no switch, as in reversible layers."""
+    layers = run.model.layers
+    libraries = [layer.library for layer in modules_around(layers, name)]
+    if switch := next((_SWITCHES[library] for library in libraries if library in _SWITCHES), None):
+        return switch
+    if name in layers:
+        libraries.append(layers[name].library)
+    return _OWN_SWITCH if set(libraries) <= {"", "torch", "torchvision"} else None
+
+
+def _largest_batch_ratio(memory: Memory, run: RankRun) -> float:
+    """How many times a recorded step's activations the largest step of the run may have."""
+    ratio = 1.0
+    recorded = [step.load.size for step in run.steps if step.load and step.load.size]
+    others = [cycle.load.size / cycle.steps for cycle in run.cycles if cycle.load and cycle.load.size]
+    if recorded and len({*recorded, *others}) > 1:
+        ratio = _UNSEEN_BATCH * max(*recorded, *others) * len(recorded) / sum(recorded)
+    lasting = sum(size or 0 for size in (memory.param_bytes, memory.grad_bytes, memory.optimizer_bytes))
+    if memory.run_peak_bytes and memory.peak_bytes and memory.peak_bytes > lasting:
+        ratio = max(ratio, (memory.run_peak_bytes - lasting) / (memory.peak_bytes - lasting))
+    return ratio

@@ -1,4 +1,4 @@
-"""An optimizer that would be faster fused."""
+"""The rule for an optimizer that would be faster fused. Its kernels' names tell which form it has."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from lightning_gpuprof.analysis.totals.rank_run import RankRun
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 
-_LOOP_SHARE, _FOREACH_SHARE = 0.01, 0.1  # of the step
+_LOOP_SHARE, _FOREACH_SHARE = 0.01, 0.1  # of a step, that an optimizer of each kind must take
 _LOOP_KERNELS = 20  # in one update
 _PER_TENSOR = re.compile(r"elementwise_kernel")
 _FOREACH = re.compile(r"multi_tensor_apply")
@@ -21,19 +21,22 @@ _CLIPPING = "(gradient clipping)"
 
 
 def unfused_optimizer(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
-    """Only for optimizers that have a faster form: another one would change what the model learns."""
+    """``unfused-optimizer``: the optimizer loops over tensors, or makes a pass over all of them for each operator.
+
+    It is only for optimizers that have a faster form, as another optimizer would change what the model learns.
+    """
     time_s, step_s = summary.phases["optimizer"].time_per_step_s, idle.step_s
     if not step_s or not time_s:
         return
     left, waiting_s = _left_if_fused(run), _waiting_s(idle)
     if _loops_over_tensors(run) and time_s + waiting_s >= _LOOP_SHARE * step_s:
-        kernels = _kernels(run, _PER_TENSOR) / max(run.summed.updates, 1)
+        kernels = _count_kernels(run, _PER_TENSOR) / max(run.summed.updates, 1)
         waiting = f", and the GPU idles for {seconds(waiting_s)} between them" if waiting_s >= time_s / 10 else ""
         message = (
             f"The optimizer updates one tensor at a time, in {kernels:,.0f} kernels. They take {seconds(time_s)} of a "
             f"step{waiting}."
         )
-    elif left < 1 and _kernels(run, _FOREACH) and time_s >= max(NOISE_S, _FOREACH_SHARE * step_s):
+    elif left < 1 and _count_kernels(run, _FOREACH) and time_s >= max(NOISE_S, _FOREACH_SHARE * step_s):
         waiting_s = 0.0
         message = (
             f"The optimizer passes over all parameters once for each of its operators, which takes {seconds(time_s)} "
@@ -53,7 +56,10 @@ def unfused_optimizer(summary: Summary, run: RankRun, idle: IdleTime) -> Iterato
 
 
 def can_be_fused(run: RankRun) -> bool:
-    """Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
+    """Whether the optimizer has a fused form that this run can use.
+
+    Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer.
+    """
     summed, header = run.summed, run.header
     clipping = summed.layers.get("other", {}).get(_CLIPPING)
     is_refused = header.trainer == "lightning" and "mixed" in (header.precision or "") and clipping and clipping.kernels
@@ -61,30 +67,33 @@ def can_be_fused(run: RankRun) -> bool:
 
 
 def waiting_for_a_loop_s(run: RankRun, idle: IdleTime) -> float:
-    """The idle time that is this finding's."""
+    """The GPU's idle time that ``unfused-optimizer`` counts in its saving, so that no other rule does."""
     return _waiting_s(idle) if _loops_over_tensors(run) else 0.0
 
 
 def _waiting_s(idle: IdleTime) -> float:
-    """For the optimizer's launches. Profiling stretches all launches alike, so the job's idle time is shared out."""
+    """How long the GPU waits for the optimizer's launches.
+
+    Profiling stretches all launches alike, so the optimizer gets its share of the job's real idle time.
+    """
     own_s = idle.recurring(lambda site: site.phase == "optimizer" and site.cause == "launch")
     all_s = idle.recurring(caused_by("launch"))
     return own_s * min(1.0, idle.total_s / all_s) if own_s else 0.0
 
 
 def _loops_over_tensors(run: RankRun) -> bool:
-    least = max(_LOOP_KERNELS * max(run.summed.updates, 1), _kernels(run, _FOREACH))
-    return _kernels(run, _PER_TENSOR) >= least and _has_a_faster_form(run)
+    least = max(_LOOP_KERNELS * max(run.summed.updates, 1), _count_kernels(run, _FOREACH))
+    return _count_kernels(run, _PER_TENSOR) >= least and _has_a_faster_form(run)
 
 
 def _has_a_faster_form(run: RankRun) -> bool:
-    """Where a trace names no class, one that multiplies matrices, as Muon and Shampoo do, has none."""
-    is_plain = not _kernels(run, _FUSED) and not run.phase("optimizer").flops
+    """Goes by the class. Where a trace names none, one that multiplies matrices, as Muon does, has no faster form."""
+    is_plain = not _count_kernels(run, _FUSED) and not run.phase("optimizer").flops
     return is_plain and _WITH_FOREACH.issuperset(run.summed.optimizers)
 
 
 def _left_if_fused(run: RankRun) -> float:
-    """1 where it cannot be fused, or makes one pass already."""
+    """The share of its kernels' time that fusing leaves. It is 1 if it cannot be fused, or makes one pass already."""
     summed = run.summed
     operators = [name for name, work in summed.operators.get("optimizer", {}).items() if work.kernels]
     if not can_be_fused(run) or (summed.optimizers == ["SGD"] and len(operators) == 1):
@@ -92,5 +101,5 @@ def _left_if_fused(run: RankRun) -> float:
     return max(_LEFT_IF_FUSED[name] for name in summed.optimizers or ["Adam"])
 
 
-def _kernels(run: RankRun, names: re.Pattern[str]) -> int:
+def _count_kernels(run: RankRun, names: re.Pattern[str]) -> int:
     return sum(work.kernels for name, work in run.summed.kernels.get("optimizer", {}).items() if names.search(name))

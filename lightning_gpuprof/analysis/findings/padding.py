@@ -1,4 +1,4 @@
-"""Batches that are largely padding."""
+"""The rule for batches that are largely padding."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,7 @@ _PACKING = (
 
 
 def padding(summary: Summary, run: RankRun) -> Iterator[Finding]:
+    """``padding``: the attention mask hides much of each batch."""
     share = summary.padding_share
     if share is None or share < _NOTABLE_SHARE:
         return
@@ -38,7 +39,7 @@ def _advice(run: RankRun) -> str:
 
 
 def _saves_s(summary: Summary, run: RankRun, share: float) -> float | None:
-    """The passes shrink with the length of the rows, and their attention with its square."""
+    """The time saved without padding. The passes shrink with the length of the rows, and attention with its square."""
     busy, phases_s = busy_s(summary), {phase: cost.time_per_step_s or 0 for phase, cost in summary.phases.items()}
     if not busy or not any(phases_s.values()):
         return None

@@ -1,7 +1,4 @@
-"""Layers, and code between them such as a loss, that take much of the time outside matmuls.
-
-They have no saving: what a compiler or another formula would gain does not show in a profile.
-"""
+"""The rule for layers, and code between them such as a loss, that take much of the time outside matmuls."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +7,7 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, has_compiled_code
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
-from lightning_gpuprof.analysis.totals.rollup import ancestors
+from lightning_gpuprof.analysis.totals.rollup import ancestors, label, pass_flops, pass_time
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Cost, Finding, LayerRow, Summary
@@ -18,19 +15,25 @@ from lightning_gpuprof.units import percent
 
 _SLOW_RATIO = 4  # of a layer's share of the time to its share of the FLOPs, where matmuls are not timed apart
 _LEAF_SHARE = 0.25  # of the model's time
-_CONTAINER_SHARE = 0.5  # its own work, such as a loss or residual sums, is some of the time in any model
+_CONTAINER_SHARE = 0.5  # higher, as a container's own code, such as a loss, takes some time in any model
 _NEARLY_ALL = 0.8
 _NOTABLE_SHARE = 0.1  # of the layers' time: an operator with less is not named
 _OPERATORS_NAMED = 3
 _FSDP_COPIES = ("aten::split_with_sizes_copy", "aten::_chunk_cat")  # they run in a block, but are not its code
 
 
-class _Group(NamedTuple):
+class _LayerGroup(NamedTuple):
+    """Layers of one type, which are judged together."""
+
     rows: list[LayerRow]
     is_container: bool  # they call other layers, and their time is that of their own code
 
 
 def slow_layers(summary: Summary, run: RankRun) -> Iterator[Finding]:
+    """``slow-layers``: one type of layer takes much of the model's time, and not in matmuls.
+
+    It has no saving, as a profile does not show what a compiler or another formula would gain.
+    """
     passes = [summary.phases[phase] for phase in PASSES]
     time_s, flops = sum(cost.time_s or 0 for cost in passes), sum(cost.flops or 0 for cost in passes)
     if not run.gives_rates or time_s < NOISE_S * len(summary.steps):
@@ -39,22 +42,22 @@ def slow_layers(summary: Summary, run: RankRun) -> Iterator[Finding]:
     slow = [group for group in groups if _is_slow(group, run, time_s)]
     if not slow:
         return
-    rows, is_container = max(slow, key=lambda group: _steady_time(group.rows))
-    share = f"{percent(sum(map(_time, rows)) / time_s)} of the model's time"
+    rows, is_container = max(slow, key=lambda group: _time_without_outlier(group.rows))
+    share = f"{percent(sum(map(pass_time, rows)) / time_s)} of the model's time"
     if flops and not _may_hide_matmuls(rows):
-        own_flops = sum(map(_flops, rows))
+        own_flops = sum(map(pass_flops, rows))
         share += f" for {percent(own_flops / flops) if own_flops else 'none'} of its FLOPs"
     message = (
-        f"{_subject(rows, is_container)} {share}{_operators(rows, run)}. Look for a cheaper form of that work, or let "
+        f"{_subject(rows, is_container)} {share}{_above_all(rows, run)}. Look for a cheaper form of that work, or let "
         "torch.compile fuse it with the operators around it."
     )
     example = _example(rows).name
     yield Finding("slow-layers", message, layer=None if example == OUTSIDE else example)
 
 
-def _groups(summary: Summary, run: RankRun, time_s: float, flops: int) -> list[_Group]:
+def _groups(summary: Summary, run: RankRun, time_s: float, flops: int) -> list[_LayerGroup]:
     """The layers of each type whose time is not that of matmuls. `time_s` and `flops` are the model's."""
-    working = [row for row in summary.layers if row.type and (_time(row) or _flops(row))]
+    working = [row for row in summary.layers if row.type and (pass_time(row) or pass_flops(row))]
     containers = {ancestor for row in working for ancestor in ancestors(row.name)} | {OUTSIDE}
     if working:  # in a trace without layers, everything is outside them
         working += [row for row in summary.layers if row.name == OUTSIDE]
@@ -63,24 +66,26 @@ def _groups(summary: Summary, run: RankRun, time_s: float, flops: int) -> list[_
         is_container = equals[0].name in containers
         if _may_hide_matmuls(equals) and not is_container and equals[0].param_bytes:  # such as a quantized layer
             continue
-        if _is_outside_matmuls(equals, time_s, flops) or (
-            is_container and _is_a_heavy_loss(equals, run, time_s, flops)
-        ):
+        is_heavy_loss = is_container and _is_a_heavy_loss(equals, run, time_s, flops)
+        if is_heavy_loss or _is_outside_matmuls(equals, time_s, flops):
             by_type.setdefault((equals[0].type, is_container), []).extend(equals)
-    return [_Group(rows, is_container) for (_, is_container), rows in by_type.items()]
+    return [_LayerGroup(rows, is_container) for (_, is_container), rows in by_type.items()]
 
 
 def _is_a_heavy_loss(rows: list[LayerRow], run: RankRun, time_s: float, flops: int) -> bool:
-    """One container's own matmuls that dwarf those of all layers. Attention is the model's own work."""
-    if len(rows) > 1 or _time(rows[0]) < _NEARLY_ALL * time_s or _flops(rows[0]) == flops:
+    """Whether one container's own matmuls dwarf those of all layers. Attention is the model's work, not a loss."""
+    if len(rows) > 1 or pass_time(rows[0]) < _NEARLY_ALL * time_s or pass_flops(rows[0]) == flops:
         return False
     return not any("attention" in name for name in _operator_times(rows, run))
 
 
-def _is_slow(group: _Group, run: RankRun, time_s: float) -> bool:
-    """Also with each layer at its fastest step, so that one disturbed step is no finding."""
+def _is_slow(group: _LayerGroup, run: RankRun, time_s: float) -> bool:
+    """Whether the group takes a large share of the time.
+
+    That must also hold with each layer at its fastest step, so that one disturbed step gives no finding.
+    """
     share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
-    if _steady_time(group.rows) < share * time_s:
+    if _time_without_outlier(group.rows) < share * time_s:
         return False
     if _may_hide_matmuls(group.rows) and not _is_in_torchs_operators(group.rows, run):
         return False
@@ -93,7 +98,7 @@ def _is_slow(group: _Group, run: RankRun, time_s: float) -> bool:
 
 
 def _uncompiled(rows: list[LayerRow], summary: Summary, run: RankRun) -> list[LayerRow]:
-    """In a compiled model, those whose time is their own and goes to torch's operators, not to generated kernels."""
+    """Leaves out the rows whose time a compiler has made: those that hold fused kernels, or run generated ones."""
     if not has_compiled_code(run):
         return rows
     summed = run.summed
@@ -102,11 +107,12 @@ def _uncompiled(rows: list[LayerRow], summary: Summary, run: RankRun) -> list[La
 
 
 def _is_in_torchs_operators(rows: list[LayerRow], run: RankRun) -> bool:
-    """Generated and custom kernels may be matmuls, or fused already."""
+    """Whether their slowest operator is torch's own. Generated and custom kernels may be matmuls, or fused already."""
     return any(name.startswith("aten::") for name, _ in _operator_times(rows, run).most_common(1))
 
 
 def _equal_rows(rows: list[LayerRow]) -> list[list[LayerRow]]:
+    """Groups the rows that have the same type and do the same work, such as one layer of each block."""
     groups: dict[object, list[LayerRow]] = {}
     for row in rows:
         groups.setdefault(_likeness(row), []).append(row)
@@ -114,55 +120,55 @@ def _equal_rows(rows: list[LayerRow]) -> list[list[LayerRow]]:
 
 
 def _likeness(row: LayerRow) -> object:
-    return row.type, row.calls, _flops(row), row.param_bytes, row.saved_bytes
+    return row.type, row.calls, pass_flops(row), row.param_bytes, row.saved_bytes
 
 
 def _is_outside_matmuls(rows: list[LayerRow], time_s: float, flops: int) -> bool:
-    """Whether most of their time is. Where the timer does not see operators, only their FLOPs can tell."""
+    """Whether most of their time is outside matmuls. Where the timer sees no operators, only their FLOPs can tell."""
     if rows[0].forward.counted_time_s is not None:
-        return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row)) < sum(map(_time, rows)) / 2
-    has_few_flops = _SLOW_RATIO * sum(map(_flops, rows)) * time_s < flops * _steady_time(rows)
+        return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row)) < sum(map(pass_time, rows)) / 2
+    has_few_flops = _SLOW_RATIO * sum(map(pass_flops, rows)) * time_s < flops * _time_without_outlier(rows)
     return has_few_flops and not _may_hide_matmuls(rows)
 
 
 def _may_hide_matmuls(rows: list[LayerRow]) -> bool:
+    """Whether some of their work has no FLOP count, and so may be a matmul that we do not know."""
     return not all(cost.complete and cost.flops is not None for row in rows for cost in _passes(row))
 
 
-def _steady_time(rows: list[LayerRow]) -> float:
+def _time_without_outlier(rows: list[LayerRow]) -> float:
     """The rows' time, with the slowest of several taken as the next slowest: one outlier among them is noise."""
-    times = sorted(map(_time, rows))
+    times = sorted(map(pass_time, rows))
     return sum(times[:-1]) + times[-2] if len(times) > 2 else sum(times)
 
 
 def _like_the_slowest(rows: list[LayerRow]) -> list[LayerRow]:
-    likeness = _likeness(max(rows, key=_time))
+    likeness = _likeness(max(rows, key=pass_time))
     return [row for row in rows if _likeness(row) == likeness]
 
 
 def _example(rows: list[LayerRow]) -> LayerRow:
     equals = _like_the_slowest(rows)
-    return equals[0] if len(equals) > 2 else max(rows, key=_time)
+    return equals[0] if len(equals) > 2 else max(rows, key=pass_time)
 
 
 def _subject(rows: list[LayerRow], is_container: bool) -> str:
     example = _example(rows)
     if example.name == OUTSIDE:
         return "Code outside the modules, such as a loss, takes"
-    name = example.name or "(root)"
+    name = label(example.name)
     if len(rows) == 1:
         who = f"{name} ({example.type})"
     else:
-        who = (
-            f"{len(rows)} {example.type} layers, {'such as' if len(_like_the_slowest(rows)) > 2 else 'led by'} {name},"
-        )
+        relation = "such as" if len(_like_the_slowest(rows)) > 2 else "led by"
+        who = f"{len(rows)} {example.type} layers, {relation} {name},"
     if is_container:
         return f"The own code of {who} takes"
     return f"{who} takes" if len(rows) == 1 else f"{who} take"
 
 
 def _operator_times(rows: list[LayerRow], run: RankRun) -> Counter[str]:
-    """In nanoseconds. Only the slowest operators of slow layers are recorded."""
+    """The nanoseconds of these layers' operators. Only the slowest operators of slow layers are recorded."""
     names = {row.name for row in rows}
     times: Counter[str] = Counter()
     for pattern in run.summed.patterns:
@@ -171,9 +177,9 @@ def _operator_times(rows: list[LayerRow], run: RankRun) -> Counter[str]:
     return times
 
 
-def _operators(rows: list[LayerRow], run: RankRun) -> str:
-    """``, above all in aten::exp, aten::mul``."""
-    least_ns = _NOTABLE_SHARE * sum(map(_time, rows)) * 1e9
+def _above_all(rows: list[LayerRow], run: RankRun) -> str:
+    """The end of a sentence, such as ``, above all in aten::exp, aten::mul``."""
+    least_ns = _NOTABLE_SHARE * sum(map(pass_time, rows)) * 1e9
     slowest = _operator_times(rows, run).most_common(_OPERATORS_NAMED)
     names = [name for name, time_ns in slowest if time_ns >= least_ns and not name.startswith("(")]
     return f", above all in {', '.join(names)}" if names else ""
@@ -181,11 +187,3 @@ def _operators(rows: list[LayerRow], run: RankRun) -> str:
 
 def _passes(row: LayerRow) -> tuple[Cost, Cost, Cost]:
     return row.forward, row.backward, row.recompute
-
-
-def _time(row: LayerRow) -> float:
-    return sum(cost.time_s or 0 for cost in _passes(row))
-
-
-def _flops(row: LayerRow) -> int:
-    return sum(cost.flops or 0 for cost in _passes(row))
