@@ -1,6 +1,10 @@
-"""Renderings of a summary, a comparison, plans and a tuning. None imports torch, and only HTML imports Jinja.
+"""Reports of a run, a comparison, plans and a tuning, in each of `FORMATS`. The `render_` functions are the way in.
 
-Importing them all takes longer than a small report does, so each loads on use.
+`run/`, `comparison/`, `plan/` and `tuning` decide what a report says, as the paragraphs and tables of a `document`.
+`text/` lays that out for a terminal or as Markdown, `html/` adds charts to make a page, and `spreadsheet` writes CSV.
+All formats take their numbers from the same `cell`s, and `view` chooses the rows that they show.
+
+Nothing here imports torch. Importing all formats takes longer than a small report does, so each loads on use.
 """
 
 from __future__ import annotations
@@ -25,11 +29,13 @@ FORMATS = ("table", "json", "csv", "markdown", "html")
 
 
 def to_json(value: object) -> str:
+    """Indented JSON, with a final newline."""
     return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
 
 
 @garbage_collection_paused()
 def render_run(summary: Summary, form: str, view: View) -> str:
+    """One run's report in `form`, which is one of `FORMATS`."""
     from lightning_gpuprof.reports.run.sections import run_document
 
     if form == "json":
@@ -47,6 +53,7 @@ def render_run(summary: Summary, form: str, view: View) -> str:
 
 @garbage_collection_paused()
 def render_comparison(comparison: RunComparison, form: str, view: View) -> str:
+    """A comparison's report in `form`, which is one of `FORMATS`."""
     from lightning_gpuprof.reports.comparison.layers import compared_layers
     from lightning_gpuprof.reports.comparison.sections import comparison_document
 
@@ -64,6 +71,7 @@ def render_comparison(comparison: RunComparison, form: str, view: View) -> str:
 
 
 def render_plans(answer: Answer, question: Question, form: str, view: View) -> str:
+    """The report of ``plan`` in `form`, which is one of `FORMATS`."""
     from lightning_gpuprof.reports.plan.sections import plan_document
 
     if form == "json":
@@ -80,6 +88,7 @@ def render_plans(answer: Answer, question: Question, form: str, view: View) -> s
 
 
 def render_tuning(tuning: Tuning, form: str) -> str:
+    """The report of ``tune`` in `form`, which is one of `FORMATS`."""
     from lightning_gpuprof.reports.tuning import tuning_document
 
     if form == "json":

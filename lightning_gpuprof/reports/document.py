@@ -33,6 +33,8 @@ class WithCode(str):
 
 @dataclass
 class Text:
+    """Lines of prose under a title."""
+
     lines: list[str]
     title: str = ""
     bullets: bool = False
@@ -45,6 +47,8 @@ class Text:
 
 @dataclass
 class Table:
+    """Rows of finished text under headings, with what a narrow layout needs to know to shorten them."""
+
     title: str
     header: list[str]  # "\n" stacks a column's heading in a terminal
     rows: list[list[str]]
@@ -64,6 +68,7 @@ class Table:
 
     @property
     def footer_with_hint(self) -> str:
+        """The footer, and a sentence on how to see the rows that are left out."""
         more_rows = f"{plural(self.hidden, 'more row')}. {self.hint}" if self.hidden else ""
         return f"{self.footer} {more_rows}".strip()
 
@@ -81,6 +86,7 @@ Block = Text | Table | Code
 
 
 def cells_of(columns: Mapping[str, Callable[[_Item], str]], items: Iterable[_Item]) -> list[list[str]]:
+    """The rows of a table: one for each item, with the text that each column gives for it."""
     return [[cell(item) for cell in columns.values()] for item in items]
 
 
@@ -90,4 +96,5 @@ def known_columns(columns: Columns[_Item], items: Sequence[_Item]) -> Columns[_I
 
 
 def without_empty(blocks: Iterable[Text | Table | None]) -> Document:
+    """The blocks that have something to show."""
     return [block for block in blocks if block and (block.rows if isinstance(block, Table) else block.lines)]

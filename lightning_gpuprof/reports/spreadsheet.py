@@ -1,11 +1,12 @@
-"""CSV: plain numbers in base units, per step. An empty cell is unknown."""
+"""Reports as CSV. They have plain numbers in base units, for one step, and an empty cell is unknown."""
 
 import csv
 import io
 from collections.abc import Iterable, Sequence
 
+from lightning_gpuprof.analysis.comparison.differences import LAYER_KEYS
 from lightning_gpuprof.analysis.comparison.mismatches import short_run
-from lightning_gpuprof.analysis.comparison.ratios import LAYER_KEYS, ComparedRun, RunComparison
+from lightning_gpuprof.analysis.comparison.ratios import ComparedRun, RunComparison
 from lightning_gpuprof.analysis.totals.rollup import label
 from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.comparison.figures import DECIDING_KEYS
@@ -29,20 +30,6 @@ _LAYER_HEADER = (
 )
 
 
-def _to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    for row in (header, *rows):
-        writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
-    return output.getvalue()
-
-
-def _as_text(cell: str) -> str:
-    """A leading quote keeps a spreadsheet from running a name as a formula."""
-    cell = printable(cell)
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
 def run_csv(summary: Summary, view: View) -> str:
     """A row for each layer."""
     columns, per_step = layer_columns(summary, fused_rows(summary, view)), PerStep(summary)
@@ -56,22 +43,6 @@ def run_csv(summary: Summary, view: View) -> str:
         values["lower_bounds"] = " ".join(key for key, cell in cells.items() if cell.is_lower_bound)
         rows.append([values[key] for key in _LAYER_HEADER])
     return _to_csv(_LAYER_HEADER, rows)
-
-
-def plans_csv(plans: list[Plan]) -> str:
-    """A row for each plan."""
-    keys = [key for key in Plan.__struct_fields__ if key != "step_time_range_s"]
-    rows = [
-        [number, *(getattr(plan, key) for key in keys), *(plan.step_time_range_s or (None, None))]
-        for number, plan in enumerate(plans, start=1)
-    ]
-    return _to_csv(["number", *keys, "fast_link_step_time_s", "slow_link_step_time_s"], rows)
-
-
-def tuning_csv(changes: list[TriedChange]) -> str:
-    """A row for each change that was tried."""
-    keys = TriedChange.__struct_fields__
-    return _to_csv(keys, [[getattr(change, key) for key in keys] for change in changes])
 
 
 def comparison_csv(comparison: RunComparison, view: View) -> str:
@@ -92,6 +63,17 @@ def _runs_csv(comparison: RunComparison) -> str:
     return _with_trials(comparison, list(rows[0]), [list(row.values()) for row in rows], name_key="name")
 
 
+def _run_cells(run: ComparedRun, baseline: ComparedRun) -> dict[str, object]:
+    """What decides between runs comes first, as in the other reports."""
+    cells: dict[str, object] = {"name": run.name, "fits": run.fits}
+    cells |= {key: run.per_step[key] for key in DECIDING_KEYS}
+    cells |= {f"loss_{key}": run.loss and getattr(run.loss, key) for key in ("first", "last", "finite")}
+    cells |= run.per_step
+    cells |= {"baseline": baseline.name} | {f"{key}_ratio": ratio for key, ratio in run.ratio.items()}
+    cells |= {mark: " ".join(getattr(run, mark)) for mark in ("within_spread", "lower_bounds", "unequal_batch")}
+    return cells | {"timer": run.timer}
+
+
 def _with_trials(comparison: RunComparison, header: list[str], rows: Sequence[Sequence[object]], name_key: str) -> str:
     """Trials of methods add a row for each that failed, and columns for its reason and for the trials' caveat."""
     if comparison.trials is None:
@@ -104,12 +86,31 @@ def _with_trials(comparison: RunComparison, header: list[str], rows: Sequence[Se
     return _to_csv([*header, "failure", "warning"], [*([*row, None, caveat] for row in rows), *failed])
 
 
-def _run_cells(run: ComparedRun, baseline: ComparedRun) -> dict[str, object]:
-    """What decides between runs comes first, as in the other reports."""
-    cells: dict[str, object] = {"name": run.name, "fits": run.fits}
-    cells |= {key: run.per_step[key] for key in DECIDING_KEYS}
-    cells |= {f"loss_{key}": run.loss and getattr(run.loss, key) for key in ("first", "last", "finite")}
-    cells |= run.per_step
-    cells |= {"baseline": baseline.name} | {f"{key}_ratio": ratio for key, ratio in run.ratio.items()}
-    cells |= {mark: " ".join(getattr(run, mark)) for mark in ("within_spread", "lower_bounds", "unequal_batch")}
-    return cells | {"timer": run.timer}
+def plans_csv(plans: list[Plan]) -> str:
+    """A row for each plan."""
+    keys = [key for key in Plan.__struct_fields__ if key != "step_time_range_s"]
+    rows = [
+        [number, *(getattr(plan, key) for key in keys), *(plan.step_time_range_s or (None, None))]
+        for number, plan in enumerate(plans, start=1)
+    ]
+    return _to_csv(["number", *keys, "fast_link_step_time_s", "slow_link_step_time_s"], rows)
+
+
+def tuning_csv(changes: list[TriedChange]) -> str:
+    """A row for each change that was tried."""
+    keys = TriedChange.__struct_fields__
+    return _to_csv(keys, [[getattr(change, key) for key in keys] for change in changes])
+
+
+def _to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    for row in (header, *rows):
+        writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
+    return output.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """A leading quote keeps a spreadsheet from running a name as a formula."""
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

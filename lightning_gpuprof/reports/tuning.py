@@ -1,4 +1,4 @@
-"""What the report of ``tune`` says."""
+"""What the report of ``tune`` says: the answer, the edits, every trial, what was not tried, and the notes."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -17,8 +17,38 @@ from lightning_gpuprof.reports.run.findings import short_source
 from lightning_gpuprof.schema.trial import TriedChange, Tuning
 from lightning_gpuprof.units import UNKNOWN, duration, percent, plural, scaled, seconds, times
 
-# MERGED
-# The answer of a tuning in words: what was gained, and the edits that give it.
+_AS_IT_IS, _ALL_KEPT = "script as it is", "all kept changes"
+
+
+class TrialRow(NamedTuple):
+    """A row of the table of trials: the script as it is, with one change, or with all that were kept."""
+
+    name: str
+    speedup: float | None
+    step_time_s: float | None
+    peak_bytes: int | None
+    verdict: str = ""
+    reason: str = ""
+    one_off_s: float | None = None
+    pays_back_at_step: int | None = None
+    is_tuned: bool = False  # it has only changes that were kept
+
+    @property
+    def speedup_text(self) -> str:
+        return UNKNOWN if self.speedup is None else times(self.speedup)
+
+
+def tuning_document(tuning: Tuning) -> Document:
+    """The report, before it is laid out for a terminal or as Markdown."""
+    return without_empty(
+        [
+            Text([sentence(tuning)]),
+            _edits(kept_changes(tuning)),
+            trials_table(tuning, f"Trials of {', '.join([tuning.name, *facts(tuning)])}"),
+            Text(not_tried(tuning), "Not tried", bullets=True),
+            Text(tuning.notes, "Notes", bullets=True),
+        ]
+    )
 
 
 def kept_changes(tuning: Tuning) -> list[TriedChange]:
@@ -26,6 +56,7 @@ def kept_changes(tuning: Tuning) -> list[TriedChange]:
 
 
 def sentence(tuning: Tuning) -> str:
+    """The answer in one sentence: what was gained, or why nothing was."""
     kept = kept_changes(tuning)
     if not kept:
         return f"Nothing was kept: {_why_nothing(tuning)}."
@@ -54,57 +85,8 @@ def _why_nothing(tuning: Tuning) -> str:
     return f"of {plural(len(tuning.trials), 'change')} tried, {listed}"
 
 
-def gain(change: TriedChange) -> str:
-    """``1.85x as fast``. Empty where that is unknown."""
-    return "" if change.speedup is None else f"{times(change.speedup)} as fast"
-
-
-def one_off_cost(change: TriedChange) -> str:
-    """A sentence, or nothing for a change with no such cost."""
-    if change.one_off_s is None:
-        return ""
-    pays_back = "" if change.pays_back_at_step is None else f", and pays back at step {change.pays_back_at_step:,}"
-    return f"It costs {duration(change.one_off_s)} once{pays_back}."
-
-
-# MERGED
-# The sections of a tuning's report: the answer, the edits, every trial, what was not tried, and the notes.
-
-
-_AS_IT_IS, _ALL_KEPT = "script as it is", "all kept changes"
-
-
-class TrialRow(NamedTuple):
-    """The script as it is, with one change, or with all that were kept."""
-
-    name: str
-    speedup: float | None
-    step_time_s: float | None
-    peak_bytes: int | None
-    verdict: str = ""
-    reason: str = ""
-    one_off_s: float | None = None
-    pays_back_at_step: int | None = None
-    is_tuned: bool = False  # it has only changes that were kept
-
-    @property
-    def speedup_text(self) -> str:
-        return UNKNOWN if self.speedup is None else times(self.speedup)
-
-
-def tuning_document(tuning: Tuning) -> Document:
-    return without_empty(
-        [
-            Text([sentence(tuning)]),
-            _edits(kept_changes(tuning)),
-            trials_table(tuning, f"Trials of {', '.join([tuning.name, *facts(tuning)])}"),
-            Text(not_tried(tuning), "Not tried", bullets=True),
-            Text(tuning.notes, "Notes", bullets=True),
-        ]
-    )
-
-
 def facts(tuning: Tuning) -> list[str]:
+    """Where the trials ran, as short phrases for a title."""
     device = tuning.device or ("GPU" if tuning.gpu else "CPU")
     return [device, plural(tuning.ranks, "rank")] if tuning.ranks > 1 else [device]
 
@@ -119,7 +101,21 @@ def _gain_and_place(change: TriedChange) -> str:
     return ", ".join(filter(None, (change.id, gain(change), place))) + ":"
 
 
+def gain(change: TriedChange) -> str:
+    """A change's speed-up, such as ``1.85x as fast``. It is empty where that is unknown."""
+    return "" if change.speedup is None else f"{times(change.speedup)} as fast"
+
+
+def one_off_cost(change: TriedChange) -> str:
+    """A sentence on what a change costs once, as compiling does. It is empty for a change with no such cost."""
+    if change.one_off_s is None:
+        return ""
+    pays_back = "" if change.pays_back_at_step is None else f", and pays back at step {change.pays_back_at_step:,}"
+    return f"It costs {duration(change.one_off_s)} once{pays_back}."
+
+
 def rows_of(tuning: Tuning) -> list[TrialRow]:
+    """The rows of the table of trials, which the page also draws as bars."""
     rows = [TrialRow(_AS_IT_IS, 1, tuning.step_time_s, tuning.peak_bytes), *map(_row, tuning.trials)]
     if kept_changes(tuning):
         rows.append(
@@ -180,7 +176,7 @@ def _footer(tuning: Tuning) -> str:
 
 
 def not_tried(tuning: Tuning) -> list[str]:
-    """A line for each reason."""
+    """A line for each reason why changes were not tried, with their ids."""
     ids_by_reason: dict[str, list[str]] = {}
     for change in tuning.not_tried:
         ids_by_reason.setdefault(change.reason, []).append(change.id)

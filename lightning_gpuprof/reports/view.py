@@ -1,4 +1,4 @@
-"""Which rows a report shows."""
+"""Which rows a report shows, and what they are called."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -25,13 +25,13 @@ class View:
     top: int | None = None  # rows in each table; None: whatever fits, 0: all
 
     def rows(self, layers: list[LayerRow]) -> list[LayerRow]:
-        """The rows as asked for; with nothing asked, every layer."""
+        """Folds a summary's rows by type or by depth, as asked. With neither, they stay as they are."""
         if self.by_type:
             return rollup.by_type(layers)
         return layers if self.depth is None else rollup.by_depth(layers, self.depth)
 
     def row_of(self, layers: list[LayerRow]) -> Callable[[str], str]:
-        """Gives the name of the row that a layer is folded into."""
+        """A function from a layer's name to the name of the row that it is folded into."""
         if self.by_type:
             types = {row.name: row.type for row in layers}
             return lambda name: types.get(name) or name
@@ -51,7 +51,7 @@ class View:
         }
 
     def first(self, items: list[_Item], default: int) -> list[_Item]:
-        """As many items as a table is to show."""
+        """The first items, as many as a table is to show. `default` holds where ``--top`` is not given."""
         if self.top == 0:
             return items
         return items[: default if self.top is None else self.top]
@@ -62,7 +62,10 @@ class View:
 
 
 def layer_name(name: str | None, labels: Mapping[str, str] | None = None) -> str:
-    """The cell of a layer that may be unknown. With `View.labels`, it stands for a parent's own code, and says so."""
+    """The cell that names a layer, or a dash for None.
+
+    With `View.labels`, a parent's name is marked as its own code.
+    """
     if name is None:
         return UNKNOWN
     return (labels or {}).get(name) or LayerName(name, label(name))
@@ -83,11 +86,12 @@ def dtype_and_shapes(row: LayerRow) -> str:
 
 
 def has_modules(layers: list[LayerRow]) -> bool:
-    """A trace may name none, and then has only rows such as "(outside modules)"."""
+    """Whether any row is a module's. A trace may name none, and then has only rows such as "(outside modules)"."""
     return any(row.type for row in layers)
 
 
 def has_cost(row: LayerRow) -> bool:
+    """Whether the row has anything to show: time, FLOPs, saved bytes, or work with no FLOP formula."""
     return bool(pass_time(row) or pass_flops(row) or row.saved_bytes or not row.forward.complete)
 
 

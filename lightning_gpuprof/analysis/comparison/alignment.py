@@ -14,20 +14,22 @@ from msgspec.structs import replace
 from lightning_gpuprof.analysis.totals.rollup import add_rows
 from lightning_gpuprof.schema.summary import LayerRow, Summary
 
-_SAME_TYPE, _SAME_NAME, _SAME_USE = 0.6, 0.3, 0.1  # what two modules that meet can score
+_SAME_TYPE, _SAME_NAME, _SAME_USE = 0.6, 0.3, 0.1  # what two modules that match can score
 _WRAPPER_COST = 0.01  # of two equally good matches, the one with fewer wrappers wins
 _MAX_GUESSES = 2500  # pairs of differently named siblings to try
-_MAX_DEPTH = 60
-_MAX_MATCHES = 50_000  # only unrelated models need more; beyond it, modules meet by name or exact likeness alone
+_MAX_DEPTH = 60  # the rest of a deeper name is one part, which bounds the recursion
+_MAX_MATCHES = 50_000  # only unrelated models need more; beyond it, modules match by name or exact likeness alone
 
 
 @dataclass(eq=False)
 class _ModuleNode:
+    """A module in one run's tree. Its children are keyed by the last part of their names."""
+
     name: str
     type: str | None = None
     ran: bool = False
     children: dict[str, "_ModuleNode"] = field(default_factory=dict)
-    size: int = 1
+    size: int = 1  # the modules in its subtree
     shape: int = 0  # equal for subtrees that are alike, so that a model's repeated blocks are matched once
 
     @property
@@ -36,6 +38,8 @@ class _ModuleNode:
 
 
 class _TreeMatch(NamedTuple):
+    """How well two subtrees agree, and how their children are paired for that."""
+
     score: float
     pairs: Sequence[tuple[str, str]] = ()  # the children that meet
     inside: tuple[str | None, str | None] = (None, None)  # or, on one side, the child that the module only wraps
@@ -45,7 +49,7 @@ def align(summaries: Sequence[Summary]) -> list[Summary]:
     """Each run with its layers under the names and types of the first run that has modules.
 
     Every run keeps its totals. Where one run has a single module and another a subtree, as with a LoRA layer, the
-    subtree becomes one row. A trace without modules has all its work in one row, which meets nothing and is dropped.
+    subtree becomes one row. A trace without modules has all its work in one row, which matches nothing and is dropped.
     """
     runs = [run.layers if any(row.type for row in run.layers) else [] for run in summaries]
     shapes: dict[object, int] = {}
@@ -67,7 +71,7 @@ def align(summaries: Sequence[Summary]) -> list[Summary]:
 
 
 def _regrouped(summary: Summary, groups: dict[str, list[LayerRow]], types: dict[str, str | None]) -> Summary:
-    """`groups` holds the rows that take each new name."""
+    """The summary with its layers under their new names. `groups` holds the rows that take each new name."""
     new_names = {row.name: name for name, rows in groups.items() for row in rows}
     return replace(
         summary,
@@ -84,6 +88,7 @@ def _as_one(name: str, module_type: str | None, rows: list[LayerRow]) -> LayerRo
 
 
 def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _ModuleNode:
+    """Builds a run's tree. `shapes` numbers the distinct subtrees, and is shared by all runs."""
     root = _ModuleNode("")
     for row in rows:
         if row.type is not None:
@@ -102,7 +107,11 @@ def _tree(rows: Sequence[LayerRow], shapes: dict[object, int]) -> _ModuleNode:
 
 
 def _renumbered(children: dict[str, _ModuleNode]) -> Iterator[tuple[str, _ModuleNode]]:
-    """A trace numbers a class's modules across the model (``Linear_7``), so one added shifts all that follow."""
+    """Numbers a trace's modules among their siblings.
+
+    A trace numbers a class's modules across the whole model (``Linear_7``), so one that is added shifts all that
+    follow.
+    """
     seen: Counter[str] = Counter()
     for segment, child in children.items():
         kind, _, number = segment.rpartition("_")
@@ -121,9 +130,11 @@ def _join(parent: str, segment: str) -> str:
 
 
 class _TreeMatcher:
+    """Lays each run's tree over the reference's, so that the most modules agree."""
+
     def __init__(self) -> None:
         self._matches: dict[tuple[int, int], _TreeMatch] = {}
-        self._whole: set[str] = set()  # the reference's modules that are a single module in some run
+        self._undivided: set[str] = set()  # the reference's modules that are a single module in some run
 
     def rename(self, reference: _ModuleNode, tree: _ModuleNode) -> dict[str, str]:
         """The name in `reference` of each module of `tree`."""
@@ -140,7 +151,7 @@ class _TreeMatcher:
                 return meet(ours.children[match.inside[0]], theirs)
             names[theirs.name] = ours.name
             if not (ours.children and theirs.children):
-                self._whole.add(ours.name)
+                self._undivided.add(ours.name)
             partners = {right: ours.children[left] for left, right in match.pairs}
             if match.inside[1] is not None:
                 partners[match.inside[1]] = ours
@@ -157,14 +168,16 @@ class _TreeMatcher:
         return names
 
     def folded(self, name: str) -> str:
+        """The row that a module goes into: its own, or that of an ancestor which some run has undivided."""
         segments = name.split(".")
         prefixes = (".".join(segments[:count]) for count in range(len(segments)))
-        return next((prefix for prefix in prefixes if prefix in self._whole), name)
+        return next((prefix for prefix in prefixes if prefix in self._undivided), name)
 
     def _match(self, ours: _ModuleNode, theirs: _ModuleNode) -> _TreeMatch:
+        """The best match of two subtrees. It is cached by their shapes, as a model's blocks repeat."""
         key = (ours.shape, theirs.shape)
         if key not in self._matches:
-            level = self._level(ours, theirs)
+            level = self._as_same_module(ours, theirs)
             self._matches[key] = level if ours.shape == theirs.shape else self._unwrapped(ours, theirs, level)
         return self._matches[key]
 
@@ -176,29 +189,28 @@ class _TreeMatcher:
         ]
         for left, right, inside in sorted(options, key=lambda option: -min(option[0].size, option[1].size)):
             can_win = min(left.size, right.size) > best.score
-            if left.children and right.children and can_win and self._searching():
+            if left.children and right.children and can_win and self._may_search():
                 score = self._match(left, right).score - _WRAPPER_COST
                 if score > best.score:
                     best = _TreeMatch(score, inside=inside)
         return best
 
-    def _searching(self) -> bool:
+    def _may_search(self) -> bool:
         return len(self._matches) < _MAX_MATCHES
 
-    def _level(self, ours: _ModuleNode, theirs: _ModuleNode) -> _TreeMatch:
-        """The two as the same module. Each module that meets another scores at most 1."""
+    def _as_same_module(self, ours: _ModuleNode, theirs: _ModuleNode) -> _TreeMatch:
+        """Scores the two as the same module. Each module that matches another scores at most 1."""
         score = _SAME_TYPE if ours.type == theirs.type else 0.0
         if ours.ran == theirs.ran:
             score += _SAME_USE
         pairs = self._pair(ours.children, theirs.children)
         for left, right in pairs:
-            score += self._match(ours.children[left], theirs.children[right]).score + (
-                _SAME_NAME if left == right else 0
-            )
+            for_the_name = _SAME_NAME if left == right else 0
+            score += self._match(ours.children[left], theirs.children[right]).score + for_the_name
         return _TreeMatch(score, pairs)
 
     def _pair(self, ours: dict[str, _ModuleNode], theirs: dict[str, _ModuleNode]) -> list[tuple[str, str]]:
-        """Children meet by name; those left over, by what they contain."""
+        """Pairs two modules' children: first by name, then by exact likeness, and then by their best scores."""
         lefts, rights, pairs = dict(ours), dict(theirs), []
 
         def take(left: str, right: str) -> None:
@@ -223,7 +235,7 @@ class _TreeMatcher:
                 (score, left, right)
                 for left, one in lefts.items()
                 for right, other in rights.items()
-                if ((one.children and other.children) or one.type == other.type) and self._searching()
+                if ((one.children and other.children) or one.type == other.type) and self._may_search()
                 if (score := self._match(one, other).score) >= min(one.size, other.size) / 2
             ]
             for _, left, right in sorted(guesses, key=lambda guess: -guess[0]):

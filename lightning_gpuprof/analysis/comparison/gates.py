@@ -1,4 +1,4 @@
-"""Limits on a comparison's ratios, for CI."""
+"""The limits of ``compare --fail-above``, which let CI fail on a regression."""
 
 import difflib
 import math
@@ -10,16 +10,21 @@ from lightning_gpuprof.errors import InputError
 
 
 class Gate(NamedTuple):
+    """The highest ratio to the baseline that passes, for one figure."""
+
     key: str
     limit: float
 
 
 class GateVerdict(NamedTuple):
+    """How one run did at one gate."""
+
     outcome: Literal["passed", "failed", "unknown"]
     message: str
 
 
 def parse_gate(text: str) -> Gate:
+    """Reads ``KEY=RATIO``."""
     key, _, number = (part.strip() for part in text.partition("="))
     if key not in KEYS:
         hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, KEYS, 1))

@@ -35,7 +35,7 @@ class LossCurve:
             self.edges = edges_of(history)
 
     def mean(self, steps: range) -> float | None:
-        """None where these steps have no loss. A gap in a run that diverged is a loss that is not finite: NaN."""
+        """The mean loss of these steps, or None if they have none. It is NaN where a run that diverged has a gap."""
         total, count = 0.0, 0
         first = max(0, bisect_right(self.edges, steps.start) - 1)
         for index in range(first, min(bisect_left(self.edges, steps.stop), len(self.points))):
@@ -59,7 +59,7 @@ def _finite(loss: float | None) -> float | None:
 
 
 def stretches(curves: Sequence[LossCurve], most: int) -> list[range]:
-    """So many of about equal length, over the steps of all the curves. Fewer, if the curves have fewer points."""
+    """Cuts the steps of all the curves into `most` stretches of about equal length, or fewer for fewer points."""
     edges = sorted({edge for curve in curves for edge in curve.edges})
     if len(edges) > most + 1:
         first, length = edges[0], edges[-1] - edges[0]

@@ -1,4 +1,4 @@
-"""What makes runs hard to compare: settings that differ, and figures that a run lacks."""
+"""What makes runs hard to compare: batches and settings that differ, and figures that a run lacks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from math import isclose
@@ -11,37 +11,25 @@ from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent, plural, scaled
 
-# MERGED
-# Whether two runs' steps take the same batch. If not, a ratio of their step times says nothing of their speed.
-
-
 LIKE_TOKENS_WITHIN = 0.1  # sequences vary in length, and two runs may draw different ones
-
-
-def batches_differ(one: Summary, other: Summary, *, per_update: bool = False) -> bool:
-    """In samples, or in tokens that are no padding. What a run does not tell, as a trace does not, is no difference."""
-    ours, theirs = (run.steps_per_update if per_update else 1 for run in (one, other))
-    if one.batch_size and other.batch_size and ours * one.batch_size != theirs * other.batch_size:
-        return True
-    tokens = ours * _unpadded_tokens(one), theirs * _unpadded_tokens(other)
-    return all(tokens) and not isclose(*tokens, rel_tol=LIKE_TOKENS_WITHIN)
-
-
-def is_like_for_like(one: Summary, other: Summary) -> bool:
-    """Whether nothing in their device, precision or batch is known to set the times of their layers apart."""
-    settings = ((one.device.name, other.device.name), (one.precision, other.precision))
-    return all(None in pair or pair[0] == pair[1] for pair in settings) and not batches_differ(one, other)
-
-
-def _unpadded_tokens(run: Summary) -> float:
-    return (run.tokens_per_step or 0) * (1 - (run.padding_share or 0))
-
 
 LIKE_PADDING_WITHIN = 0.05  # of the tokens
 _LIKE_WORK_RATIO = 1.25  # adapters add less than this to forward's FLOPs
+# The notes of a run that also matter in a comparison, by their ids.
+_CAVEATS = {
+    "partial": "Ended inside the selected steps",
+    "no-update": "No optimizer update was recorded, so its time and state are missing",
+    "compiled": "A compiled region is one row, so the rows below it are empty",
+    "cuda-graphs": "A CUDA graph is one row, so the rows below it are empty",
+    "fused": "Fused kernels are timed in a layer above those that they serve, so compare these layers together",
+    CUPTI_IN_STEP_TIME: "The step time and its rates are of steps with CUPTI attached, which slows each launch",
+    "host-time-only": "Times are the host's, though the work ran on a GPU",
+}
 
 
 class Mismatch(Struct):
+    """A warning in a comparison."""
+
     id: str
     message: str
 
@@ -54,6 +42,8 @@ class MethodTrials(NamedTuple):
 
 
 class _RunSetting(NamedTuple):
+    """A setting that gets a warning where the runs differ in it."""
+
     name: str
     read: Callable[[Summary], object]  # None or empty where it is unknown, which is no difference
     consequence: str
@@ -75,28 +65,10 @@ _SETTINGS = (
     _RunSetting("stage", lambda run: run.stage, "Their steps do different kinds of work."),
     _RunSetting("number of ranks", lambda run: run.job.world_size, "A figure is one rank's, unless it says all ranks."),
 )
-# By the id of a run's note.
-_CAVEATS = {
-    "partial": "Ended inside the selected steps",
-    "no-update": "No optimizer update was recorded, so its time and state are missing",
-    "compiled": "A compiled region is one row, so the rows below it are empty",
-    "cuda-graphs": "A CUDA graph is one row, so the rows below it are empty",
-    "fused": "Fused kernels are timed in a layer above those that they serve, so compare these layers together",
-    CUPTI_IN_STEP_TIME: "The step time and its rates are of steps with CUPTI attached, which slows each launch",
-    "host-time-only": "Times are the host's, though the work ran on a GPU",
-}
-
-
-def short_run(trials: MethodTrials) -> Mismatch:
-    return Mismatch(
-        "short-run",
-        f"A short run of {plural(trials.steps, 'step')} at the script's one learning rate names no winner, as adapters "
-        "and heads usually want a higher one than full fine-tuning. The speed and memory carry over to a long run; the "
-        "loss curves only show whether each method learns.",
-    )
 
 
 def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
+    """The warnings for these named runs, starting with what rules a run out."""
     if names := [name for name, run in summaries.items() if run.memory.fits is False]:
         yield Mismatch(
             "does-not-fit",
@@ -122,6 +94,16 @@ def mismatches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
         names = [name for name, run in summaries.items() if any(finding.id == key for finding in run.findings)]
         if names:
             yield Mismatch(key, f"{message}: {', '.join(names)}.")
+
+
+def short_run(trials: MethodTrials) -> Mismatch:
+    """The warning of every comparison of methods."""
+    return Mismatch(
+        "short-run",
+        f"A short run of {plural(trials.steps, 'step')} at the script's one learning rate names no winner, as adapters "
+        "and heads usually want a higher one than full fine-tuning. The speed and memory carry over to a long run; the "
+        "loss curves only show whether each method learns.",
+    )
 
 
 def _unknown_batches(summaries: Mapping[str, Summary]) -> Iterator[Mismatch]:
@@ -160,3 +142,26 @@ def _difference(setting: _RunSetting, names_by_value: dict[object, list[str]]) -
     elif setting.name == "timer" and any(measures_of(str(timer)).predicts for timer in names_by_value):
         consequence = "A prediction is no measurement: a difference within its error means nothing."
     return Mismatch(setting.name.replace(" ", "-"), f"The runs differ in {setting.name}: {values}. {consequence}")
+
+
+def batches_differ(one: Summary, other: Summary, *, per_update: bool = False) -> bool:
+    """Whether two runs' steps take different batches, so that a ratio of their times says nothing of their speed.
+
+    Batches differ in their samples, or in their tokens without padding. What a run does not tell is no difference. With
+    `per_update`, whole updates are compared.
+    """
+    ours, theirs = (run.steps_per_update if per_update else 1 for run in (one, other))
+    if one.batch_size and other.batch_size and ours * one.batch_size != theirs * other.batch_size:
+        return True
+    tokens = ours * _unpadded_tokens(one), theirs * _unpadded_tokens(other)
+    return all(tokens) and not isclose(*tokens, rel_tol=LIKE_TOKENS_WITHIN)
+
+
+def is_like_for_like(one: Summary, other: Summary) -> bool:
+    """Whether nothing in their device, precision or batch is known to set the times of their layers apart."""
+    settings = ((one.device.name, other.device.name), (one.precision, other.precision))
+    return all(None in pair or pair[0] == pair[1] for pair in settings) and not batches_differ(one, other)
+
+
+def _unpadded_tokens(run: Summary) -> float:
+    return (run.tokens_per_step or 0) * (1 - (run.padding_share or 0))

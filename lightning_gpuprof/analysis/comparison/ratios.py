@@ -1,17 +1,18 @@
-"""Runs side by side: their figures per step, and ratios to the baseline."""
+"""Several runs side by side: each one's figures for a step, and their ratios to the baseline's."""
 
-from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
 from lightning_gpuprof.analysis.comparison.alignment import align
 from lightning_gpuprof.analysis.comparison.differences import (
+    ComparedLayer,
     ComparedOperator,
     Figures,
-    FiguresInRun,
+    LayerTable,
+    absent_layer,
+    compare_layers,
     compare_operators,
-    with_differences,
 )
 from lightning_gpuprof.analysis.comparison.loss_curves import LossCurve, LossPoint
 from lightning_gpuprof.analysis.comparison.mismatches import (
@@ -21,33 +22,37 @@ from lightning_gpuprof.analysis.comparison.mismatches import (
     mismatches,
     short_run,
 )
-from lightning_gpuprof.analysis.totals.rollup import add_costs, own_rows, per_step, shared_times
+from lightning_gpuprof.analysis.totals.rollup import FusedRows, add_costs, own_rows, per_step, shared_times
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
-from lightning_gpuprof.schema.summary import LAYER_SIZES, LayerRow, Loss, Memory, Summary
+from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary
 from lightning_gpuprof.schema.timers import measures_of
 
-Spreads = dict[str, tuple[float, float]]
+Spreads = dict[str, tuple[float, float]]  # the lowest and the highest value over the steps, by key
 RollUp = Callable[[list[LayerRow]], list[LayerRow]]
-FusedRowsOf = Callable[[Summary], set[tuple[str, str]]]  # by row and pass
+FusedRowsOf = Callable[[Summary], FusedRows]
 
 _TIMED = (*PASSES, "optimizer", "communication")
 _RATED = ("forward", "backward")
 _GRADIENTS = ("input", "weight", "unsplit")
 _MEMORY = tuple(key for key in Memory.__struct_fields__ if key.endswith("_bytes"))
-_COMPARED_SIZES = tuple(size.key for size in LAYER_SIZES if size.compared)
-OF_ALL_RANKS = {"job_samples_per_s": "samples_per_s", "job_tokens_per_s": "tokens_per_s"}  # with one rank's key
+OF_ALL_RANKS = {
+    "job_samples_per_s": "samples_per_s",
+    "job_tokens_per_s": "tokens_per_s",
+}  # each with its key for a rank
 _STEP_RATES = ("samples_per_s", "tokens_per_s", "unpadded_tokens_per_s", "mfu", *OF_ALL_RANKS)
-_OF_THE_JOB = ("unpadded_tokens_per_s", "padding_share", "steps_per_update", "update_time_s", "idle_share")
+_OF_THE_SUMMARY = ("unpadded_tokens_per_s", "padding_share", "steps_per_update", "update_time_s", "idle_share")
 _TIME_OF_RATE = dict.fromkeys(_STEP_RATES, "step_time_s")
 _TIME_OF_RATE |= {f"{phase}_flops_per_s": f"{phase}_time_s" for phase in _RATED}
 _FLOPS = (*(f"{phase}_flops" for phase in (*PASSES, "total")), *(f"{kind}_grad_flops" for kind in _GRADIENTS))
+# The figures that grow with the batch, and so have no fair ratio between runs whose batches differ.
 OF_ONE_BATCH = (
     *_FLOPS,
     *(f"{part}_time_s" for part in (*_TIMED, "step", "profiled_step", "idle")),
     "saved_bytes",
 )
+# Every figure of a run, in the order of JSON and CSV. To add one, list it here and work it out in `_figures`.
 KEYS = (
     "trainable_params",
     *_FLOPS,
@@ -56,16 +61,15 @@ KEYS = (
     "samples_per_s",
     *_MEMORY,
     *("tokens_per_s", "mfu", "profiled_step_time_s", "communication_time_s", "idle_time_s"),
-    *_OF_THE_JOB,
+    *_OF_THE_SUMMARY,
     *OF_ALL_RANKS,
     *("batch_size", "tokens_per_step", "highest_bytes", "capacity_share"),
 )
-LAYER_KEYS = (*(f"{phase}_{field}" for field in ("flops", "time_s") for phase in PASSES), *_COMPARED_SIZES)
-_layer_totals = attrgetter(*(f"{phase}.{field}" for field in ("flops", "time_s") for phase in PASSES))
-_layer_sizes = attrgetter(*_COMPARED_SIZES)
 
 
 class ComparedRun(Struct):
+    """One run's figures for a step, and their ratios to the baseline's. Both are by the keys in `KEYS`."""
+
     name: str
     timer: str
     device: str | None
@@ -94,17 +98,9 @@ class ComparedRun(Struct):
         return "loss not finite" if self.diverged else ""
 
 
-class LayerInRun(FiguresInRun, gc=False):
-    lower_bounds: list[str]  # keys that miss work with no FLOP formula, or time in fused kernels
-
-
-class ComparedLayer(Struct):
-    name: str
-    type: str | None
-    runs: list[LayerInRun]
-
-
 class FailedRun(Struct):
+    """A method whose trial gave no summary."""
+
     name: str
     reason: str
 
@@ -122,7 +118,7 @@ class ComparisonResult(Struct):
     kernels: list[ComparedOperator]
 
 
-def _own_fused_rows(summary: Summary) -> set[tuple[str, str]]:
+def _own_fused_rows(summary: Summary) -> FusedRows:
     return shared_times(summary, lambda name: name).lower_bounds
 
 
@@ -130,7 +126,8 @@ class RunComparison:
     """Named summaries, in the order given. The baseline is the one named, or else the first that may fit its GPU.
 
     Attributes:
-        others: The places of all runs but the baseline.
+        runs: Each run's figures, with their ratios.
+        others: The indices of all runs but the baseline.
         aligned: The summaries, with the same name for a layer in each.
         failed: The methods whose trials gave no summary.
     """
@@ -155,7 +152,7 @@ class RunComparison:
         self.warnings = [short_run(trials)] if trials else []
         self.warnings += mismatches(summaries)
         self.aligned = align(self.summaries)
-        self._absent = [_absent(run.layers) for run in self.aligned]
+        self._absent = [absent_layer(run.layers) for run in self.aligned]
         steps = [len(run.steps) for run in self.summaries]
         operators = [own_rows(run, run.operators) for run in self.summaries]
         kernels = [own_rows(run, run.kernels) for run in self.summaries]
@@ -163,24 +160,18 @@ class RunComparison:
         self.kernels = compare_operators(kernels, steps, self.baseline_index)
 
     def layers(self, roll_up: RollUp = list, fused_rows: FusedRowsOf = _own_fused_rows) -> list[ComparedLayer]:
-        """`fused_rows` finds those among the rolled-up rows whose time is a lower bound."""
-        tables = [{row.name: row for row in roll_up(run.layers)} for run in self.aligned]
-        fused = list(map(fused_rows, self.aligned))
-        layers = []
-        for name in dict.fromkeys(name for table in tables for name in table):
-            rows = [table.get(name) for table in tables]
-            figures = [
-                _layer_figures(row, len(summary.steps)) if row else nothing
-                for row, summary, nothing in zip(rows, self.summaries, self._absent, strict=True)
-            ]
-            runs = [
-                LayerInRun(run.per_step, run.difference, _layer_lower_bounds(row, its_fused) if row else [])
-                for run, row, its_fused in zip(with_differences(figures, self.baseline_index), rows, fused, strict=True)
-            ]
-            layers.append(ComparedLayer(name, next(row.type for row in rows if row), runs))
-        return layers
+        """Each layer's figures in each run.
+
+        `roll_up` folds a run's rows, as by depth. `fused_rows` finds the folded rows whose time is a lower bound.
+        """
+        tables = [
+            LayerTable({row.name: row for row in roll_up(run.layers)}, len(run.steps), fused_rows(run), absent)
+            for run, absent in zip(self.aligned, self._absent, strict=True)
+        ]
+        return compare_layers(tables, self.baseline_index)
 
     def result(self, layers: list[ComparedLayer]) -> ComparisonResult:
+        """The comparison as plain data, with these rows from `layers`."""
         return ComparisonResult(
             format_version=FORMAT_VERSION,
             baseline=self.baseline.name,
@@ -204,6 +195,7 @@ def _baseline_index(summaries: Mapping[str, Summary], name: str | None) -> int:
 def _compare_run(name: str, summary: Summary, baseline: Summary, curve: LossCurve) -> ComparedRun:
     ours, theirs = _figures(summary), _figures(baseline)
     ratio = {key: _ratio(value, theirs[key]) for key, value in ours.items()}
+    lower_bounds = _lower_bound_keys(summary)
     return ComparedRun(
         name=name,
         timer=summary.timer,
@@ -213,8 +205,8 @@ def _compare_run(name: str, summary: Summary, baseline: Summary, curve: LossCurv
         per_step=ours,
         ratio=ratio,
         within_spread=[key for key in _overlapping(_spreads(summary), _spreads(baseline)) if ratio[key]],
-        lower_bounds=[key for key in KEYS if ours[key] and key in _incomplete(summary)],
-        unequal_batch=[key for key in _of_unequal_batches(summary, baseline) if ours[key]],
+        lower_bounds=[key for key in KEYS if ours[key] and key in lower_bounds],
+        unequal_batch=[key for key in _unequal_batch_keys(summary, baseline) if ours[key]],
         fits=summary.memory.fits,
         loss=summary.loss,
         gpus=summary.job.world_size,
@@ -223,8 +215,11 @@ def _compare_run(name: str, summary: Summary, baseline: Summary, curve: LossCurv
     )
 
 
-def _of_unequal_batches(summary: Summary, baseline: Summary) -> list[str]:
-    """Four steps of 4 samples make the same update as one of 16."""
+def _unequal_batch_keys(summary: Summary, baseline: Summary) -> list[str]:
+    """The keys that have no fair ratio, as the batch is not the baseline's.
+
+    The update time is judged apart, as four steps of 4 samples make the same update as one step of 16.
+    """
     keys = list(OF_ONE_BATCH) if batches_differ(summary, baseline) else []
     return [*keys, "update_time_s"] if batches_differ(summary, baseline, per_update=True) else keys
 
@@ -234,12 +229,12 @@ def _ratio(value: float | None, base: float | None) -> float | None:
 
 
 def _overlapping(ours: Spreads, theirs: Spreads) -> list[str]:
-    return [
-        key for key, (low, high) in ours.items() if key in theirs and low <= theirs[key][1] and theirs[key][0] <= high
-    ]
+    """The keys whose ranges overlap, so that their ratio may be noise."""
+    shared = [key for key in ours if key in theirs]
+    return [key for key in shared if ours[key][0] <= theirs[key][1] and theirs[key][0] <= ours[key][1]]
 
 
-def _incomplete(summary: Summary) -> set[str]:
+def _lower_bound_keys(summary: Summary) -> set[str]:
     """The keys that miss work with no FLOP formula."""
     keys = set()
     for phase in PASSES:
@@ -253,6 +248,7 @@ def _incomplete(summary: Summary) -> set[str]:
 
 
 def _figures(summary: Summary) -> Figures:
+    """The run's value for each of `KEYS`."""
     steps, phases = len(summary.steps), summary.phases
     passes = [phases[phase] for phase in PASSES]
     knows_flops = all(cost.flops is not None for cost in passes)
@@ -270,7 +266,7 @@ def _figures(summary: Summary) -> Figures:
         "highest_bytes": summary.memory.highest_bytes,
         "capacity_share": _ratio(summary.memory.highest_bytes, summary.memory.capacity_bytes),
     }
-    values |= {key: getattr(summary, key) for key in _OF_THE_JOB}
+    values |= {key: getattr(summary, key) for key in _OF_THE_SUMMARY}
     values |= {key: getattr(summary.job, rate) for key, rate in OF_ALL_RANKS.items()}
     if summary.update_time_s is None:  # as in a trace, which does not tell whether it accumulates
         values["steps_per_update"] = None
@@ -311,21 +307,3 @@ def _spreads(summary: Summary) -> Spreads:
         if work and time in spreads and spreads[time][0]:
             spreads[rate] = (work / spreads[time][1], work / spreads[time][0])
     return spreads
-
-
-def _layer_figures(row: LayerRow, steps: int) -> Figures:
-    values = [per_step(value, steps) for value in _layer_totals(row)]
-    return dict(zip(LAYER_KEYS, (*values, *_layer_sizes(row)), strict=True))
-
-
-def _layer_lower_bounds(row: LayerRow, fused: set[tuple[str, str]]) -> list[str]:
-    flops = [f"{phase}_flops" for phase in PASSES if not (cost := getattr(row, phase)).complete and cost.flops]
-    return flops + [f"{phase}_time_s" for phase in PASSES if (row.name, phase) in fused] if fused else flops
-
-
-def _absent(rows: Sequence[LayerRow]) -> Figures:
-    """A layer that a run lacks costs it nothing, in whatever that run measured."""
-    measured: Figures = dict.fromkeys(LAYER_KEYS)
-    for key, *values in zip(LAYER_KEYS, *(_layer_totals(row) + _layer_sizes(row) for row in rows), strict=True):
-        measured[key] = 0 if any(value is not None for value in values) else None
-    return measured

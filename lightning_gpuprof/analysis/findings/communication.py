@@ -54,7 +54,11 @@ def _straggler_words(summary: Summary, lag: RankLag) -> tuple[str, str]:
 def communication_bound(summary: Summary, run: RankRun, lag: RankLag | None) -> Iterator[Finding]:
     """``communication-bound``: collectives that no compute hides take much of a step.
 
-    Where DDP averages the gradients more than once for an update, the finding is ``missing-no-sync`` instead.
+    The saving is their time, and at most the step less its compute. Beside a straggler, only the collectives of the
+    rank that waits least count, and only if they outweigh its lag.
+
+    Where DDP averages the gradients more than once for an update, the finding is ``missing-no-sync`` instead. That
+    saves the same time, less one pass's share.
     """
     exposed_s, usual_s = _exposed_s(summary, run, lag)
     saves_s = min(usual_s, _beside_compute_s(summary))

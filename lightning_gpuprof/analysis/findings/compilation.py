@@ -1,6 +1,7 @@
 """Rules for torch.compile: functions that it compiles again and again, and graphs that it has to break.
 
 Neither has a saving. The step time leaves out the steps that compile, and only the compiler knows what it would fuse.
+The events come from Dynamo's own record, so those before the recorded steps count too.
 """
 
 from collections.abc import Iterator

@@ -41,7 +41,7 @@ def input_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Find
     """``input-bound``: the wait for data takes much of a step.
 
     The evidence is the first of these that the run has: the unprofiled steps' wait, the GPU's gaps, the profiled steps'
-    wait, or the speed of the loader's workers.
+    wait, or the speed of the loader's workers. The saving is that wait, as far as the GPU idles.
     """
     gpu, step_s = summary.device.gpu, idle.step_s
     if not step_s or (gpu and idle.total_s < _INPUT_SHARE * step_s):
@@ -118,7 +118,9 @@ def _input_advice(run: RankRun) -> str:
 def launch_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     """``launch-bound``: the kernels are many and short, and the GPU waits for the host to launch them.
 
-    Gaps inside an optimizer that loops over tensors belong to ``unfused-optimizer``, and are no part of this saving.
+    The saving is those waits, as far as other causes leave the GPU idle. Gaps inside an optimizer that loops over
+    tensors belong to ``unfused-optimizer``, and are no part of this saving. Profiling adds idle time, so without an
+    unprofiled step time the finding says only "probably".
     """
     step_s, busy = idle.step_s, busy_s(summary)
     if not idle.stalls or not step_s or not busy:

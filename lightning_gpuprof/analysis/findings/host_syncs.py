@@ -32,8 +32,9 @@ _IN_WORDS = {1.0: "once", 2.0: "twice"}
 def host_syncs(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     """``host-sync``: calls such as ``.item()`` block the host, and the GPU then runs out of work.
 
-    While one of them is left, the host still waits. So the saving is shared out among all the lines, and the finding
-    has the share of those that the user can remove. The others get the note ``library-stall``.
+    Removing them all saves the time that the host waits, as far as the GPU idles. While one is left, the host still
+    waits, so that saving is shared out among the lines. The finding has the share of those that the user can remove,
+    and the others get the note ``library-stall``.
     """
     lines = _by_line(summary, run, idle)
     if not lines:
@@ -153,7 +154,10 @@ def _in_a_library(lines: list[_SyncLine], lost_s: float) -> Finding:
 
 
 def copy_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
-    """``copy-bound``: copies between the host and the GPU, which no kernel hides, take much of a step."""
+    """``copy-bound``: copies between the host and the GPU, which no kernel hides, take much of a step.
+
+    The saving is their time, and for a blocking copy also what its synchronisation costs.
+    """
     copies = [row for row in summary.copies if row.direction in ("to_device", "to_host")]
     if not copies or not idle.step_s or not run.sees_gaps:
         return

@@ -23,7 +23,8 @@ _CLIPPING = "(gradient clipping)"
 def unfused_optimizer(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:
     """``unfused-optimizer``: the optimizer loops over tensors, or makes a pass over all of them for each operator.
 
-    It is only for optimizers that have a faster form, as another optimizer would change what the model learns.
+    It is only for optimizers that have a faster form, as another optimizer would change what the model learns. Fusing
+    saves the gaps before the optimizer's kernels, and a part of their time.
     """
     time_s, step_s = summary.phases["optimizer"].time_per_step_s, idle.step_s
     if not step_s or not time_s:

@@ -1,7 +1,9 @@
 """Calls every rule, and ranks their advice.
 
 A rule is a generator of `Finding`s. It stays quiet unless this run's timer gives its evidence, and its message has that
-evidence and a next step. To add one, write it in the file of its subject and call it in `findings_for`.
+evidence and a next step. To add one, write it in the file of its subject and call it in `findings_for`. Its `saves_s`
+is what one step gains if the fix removes the whole cause. The thresholds are judgement, not measurement, and
+``docs/faster.md`` lists them.
 """
 
 from lightning_gpuprof.analysis.findings import (

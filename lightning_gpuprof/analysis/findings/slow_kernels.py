@@ -151,7 +151,10 @@ def _matmuls_in(run: RankRun, layers: list[Work], dtypes: tuple[str, ...], peaks
 
 
 def _half_precision_gain(matmuls: _Float32Matmuls, peaks: Peaks) -> tuple[str, float | None]:
-    """The reasoning in words, and the time that half precision takes off a step."""
+    """The reasoning in words, and the time that half precision takes off a step.
+
+    Without FLOPs, the matmuls' time is taken to fall by the ratio of the two peaks.
+    """
     half, flops, time_s = _half_dtype(peaks), matmuls.flops, matmuls.time_s
     slow, fast = peaks.for_dtype(matmuls.dtype) or peaks.flops_per_s["float32"], peaks.flops_per_s[half]
     both_peaks = f"This GPU peaks at {scaled(slow, 'FLOP/s')} there, and at {scaled(fast, 'FLOP/s')} in {half}"

@@ -144,7 +144,8 @@ def _steady_rate(levels: list[_MemoryLevel]) -> float | None:
 def slowing_down(summary: Summary, run: RankRun) -> Iterator[Finding]:
     """``slowing-down``: steps take longer at the end of the run than at its start, for the same work.
 
-    Noise only adds time, so even the fastest stretch of the last quarter must be slow.
+    Noise only adds time, so even the fastest stretch of the last quarter must be slow. Steps whose autograd graph has
+    changed, as with gradual unfreezing, are no slowdown. The saving is the step time less that of the early steps.
     """
     cycles = warm_cycles(run) if run.periods else []
     stretches = _stretches(cycles)

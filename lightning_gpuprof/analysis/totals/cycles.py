@@ -103,9 +103,11 @@ class CycleBuilder:
 
 
 class CycleLosses:
-    """Adds each step's loss to its period.
+    """Adds each step's loss to its period, so that a loop's division of it for accumulation can be undone.
 
-    Loops divide a loss for accumulation in several ways, which only the lengths of their update cycles tell apart.
+    That covers an epoch's short last cycle, and a division by more steps than an epoch has. Only the lengths of the
+    update cycles tell these apart. Where the Hugging Face Trainer weights batches by their tokens, a step has only a
+    share of a loss, and the update has their sum.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The figures over all ranks of a job, and the straggler that holds the others up. ``docs/jobs.md`` has its rule.
+"""The figures over all ranks of a job, and the straggler that holds the others up.
 
 Only one rank is kept summed. Each rank is reduced to a `RankTotal`, and everything here is worked out from those.
 """
@@ -262,5 +262,5 @@ def _room_s(rank: RankTotal) -> float:
 
 
 def _stands_out(rank: RankTotal, lag_s: float, usual_s: float) -> bool:
-    """Whether a lag on the host's clock is beyond what other processes, profiling or one bad step can cause."""
+    """Whether a lag on the host's clock doubles the usual time, which other processes and profiling seldom do."""
     return len(rank.own_times) > 1 and lag_s >= max(_LEAST_ON_THE_HOST_S, usual_s)

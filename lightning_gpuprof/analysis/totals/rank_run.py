@@ -205,7 +205,10 @@ class RankRun:
 
     @property
     def accumulation(self) -> int:
-        """The number of steps in a usual update. Cycles that the end of an epoch cuts short do not change it."""
+        """The steps of a full update cycle: the trainer's setting, or in a plain loop the longest cycle that is usual.
+
+        An epoch's short last cycle does not lower it, but an epoch that is shorter than the accumulation does.
+        """
         lengths = [self.progress.cycle] if self.progress.cycle else []
         lengths += [cycle.steps for cycle in self.cycles if cycle.updates == 1]
         if mean := self.progress.steps_per_update:

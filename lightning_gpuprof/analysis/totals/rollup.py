@@ -16,6 +16,9 @@ from lightning_gpuprof.schema.summary import LAYER_COSTS, LAYER_SIZES, Cost, Lay
 
 _ROUNDING_S = 1e-9
 
+# The (row, phase) pairs in which a fused kernel does some of the work, but is timed in another row.
+FusedRows = set[tuple[str, str]]
+
 _ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
 _additive_figures = attrgetter(*_ADDITIVE)
 
@@ -166,7 +169,7 @@ class SharedTimes(NamedTuple):
 
     served: defaultdict[tuple[str, str], float]  # kernels that work for the row; each counts whole for each row
     held: defaultdict[tuple[str, str], float]  # kernels that are timed in the row, as it holds their layers
-    lower_bounds: set[tuple[str, str]]  # where some of the row's work is timed in another row
+    lower_bounds: FusedRows
 
 
 def shared_times(summary: Summary, row_of: Callable[[str], str]) -> SharedTimes:

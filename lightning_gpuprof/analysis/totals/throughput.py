@@ -194,8 +194,9 @@ def _trains_other_weights(steady: Cycle, recorded: Sequence[StepDigest]) -> bool
 def _extrapolated(amounts: Sequence[int], loads: Sequence[Load], steady: Load, steps: int, measure: str) -> float:
     """The amount in all `steps` steady steps, from the amount and the load of each recorded one.
 
-    It grows in proportion to that measure of the load. The exception is where the recorded steps lie exactly on a
-    line that has a fixed part for each sample.
+    It grows in proportion to that measure of the load. The exception is where the recorded steps lie exactly on a line
+    that has a fixed part for each sample. A model that resizes its input needs recorded steps of two sizes to show
+    that.
     """
     has_samples = steady.samples and all(load.samples for load in loads)
     samples = [(load.samples or 1) if has_samples else 1 for load in loads]

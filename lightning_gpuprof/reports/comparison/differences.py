@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lightning_gpuprof.analysis.comparison.differences import ComparedOperator, FiguresInRun
+from lightning_gpuprof.analysis.comparison.differences import ComparedLayer, ComparedOperator, FiguresInRun
 from lightning_gpuprof.analysis.comparison.mismatches import batches_differ
-from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.reports.cell import Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
 from lightning_gpuprof.reports.comparison.layers import (
-    BLOCKS,
     FLOPS,
     RANKED_DIGITS,
     SAVED,
     TIMES,
     UNSURE_MEANING,
+    USUAL_ROWS,
     LayerMeasure,
+    at_table_depth,
     compared_layers,
-    in_blocks,
     labels,
 )
 from lightning_gpuprof.reports.document import Columns, Table, cells_of
@@ -50,11 +50,12 @@ class _OperatorChange(NamedTuple):
 
 
 def layer_differences(comparison: RunComparison, view: View) -> Table:
-    view_of_blocks = in_blocks(comparison, view)
-    layers, label_of = compared_layers(comparison, view_of_blocks), labels(comparison, view_of_blocks)
+    """The table of the layers in which each run differs most from the baseline."""
+    fitted = at_table_depth(comparison, view)
+    layers, label_of = compared_layers(comparison, fitted), labels(comparison, fitted)
     rankings = ranking_measures(comparison, layers)
     rows_asked_for = view.depth is not None or view.by_type
-    rows_each = len(layers) if rows_asked_for else max(2, BLOCKS // max(1, len(rankings)))
+    rows_each = len(layers) if rows_asked_for else max(2, USUAL_ROWS // max(1, len(rankings)))
     shown: list[_LayerDifference] = []
     differing = 0
     for index, measure in rankings.items():
@@ -71,12 +72,12 @@ def layer_differences(comparison: RunComparison, view: View) -> Table:
     columns.sort(key=lambda column: column not in rankings.values())  # a narrow screen shows only the first
     figures = [[row.cells[column].text for column in columns] for row in shown]
     sentences = (
-        _rule(comparison, rankings),
+        _ranking_sentence(comparison, rankings),
         _unequal_batches(comparison, rankings),
         OWN_MEANING if any(row.layer.endswith(OWN) for row in shown) else "",
         UNSURE_MEANING if any(text.endswith("?") for row in figures for text in row) else "",
     )
-    grouping = "by type" if view.by_type else f"by layer at depth {view_of_blocks.depth}"
+    grouping = "by type" if view.by_type else f"by layer at depth {fitted.depth}"
     return Table(
         f"Largest differences from the baseline, {grouping}",
         [*names, *(_HEADINGS[column] for column in columns)],
@@ -105,7 +106,7 @@ def ranking_measures(comparison: RunComparison, layers: list[ComparedLayer]) -> 
 
 
 def _changed_shares(measures: list[LayerMeasure], layers: list[ComparedLayer], index: int) -> dict[LayerMeasure, float]:
-    """The layers' differences in each measure, over what all these measures come to in the larger of the two runs."""
+    """The share by which each measure changed: the sum of the layers' differences, over the larger run's total."""
     changed, own, baseline = dict.fromkeys(measures, 0.0), 0.0, 0.0
     for run in (layer.runs[index] for layer in layers):
         for measure in measures:
@@ -122,7 +123,7 @@ def _ranked(layers: list[ComparedLayer], index: int, measure: LayerMeasure) -> l
     return sorted(filter(size, layers), key=size, reverse=True)
 
 
-def _rule(comparison: RunComparison, rankings: dict[int, LayerMeasure]) -> str:
+def _ranking_sentence(comparison: RunComparison, rankings: dict[int, LayerMeasure]) -> str:
     runs_by_measure: dict[str, list[str]] = {}
     for index, measure in rankings.items():
         runs_by_measure.setdefault(measure.name, []).append(comparison.runs[index].name)
@@ -144,12 +145,12 @@ def operator_differences(comparison: RunComparison, view: View) -> list[Table]:
     kinds = [(measures.ran, measures.on_host) for measures in (measures_of(run.timer) for run in comparison.runs)]
     alike = [index for index in comparison.others if kinds[index] == kinds[comparison.baseline_index]]
     return [
-        _changes("operator", comparison.operators, comparison, alike, view),
-        _changes("kernel", comparison.kernels, comparison, alike, view),
+        _change_table("operator", comparison.operators, comparison, alike, view),
+        _change_table("kernel", comparison.kernels, comparison, alike, view),
     ]
 
 
-def _changes(
+def _change_table(
     what: str, operators: list[ComparedOperator], comparison: RunComparison, others: list[int], view: View
 ) -> Table:
     shown: list[_OperatorChange] = []
@@ -160,7 +161,7 @@ def _changes(
             _OperatorChange(row.name, run_name, before=row.runs[comparison.baseline_index], after=row.runs[index])
             for row in operators
         ]
-        ranked = sorted(filter(_size, changes), key=_size, reverse=True)
+        ranked = sorted(filter(_time_change, changes), key=_time_change, reverse=True)
         changed += len(ranked)
         shown += view.first(ranked, default=max(2, _OPERATOR_ROWS // len(others)))
     names: Columns[_OperatorChange] = {what: lambda row: plain_name(row.operator)}
@@ -185,5 +186,5 @@ def _changes(
     )
 
 
-def _size(row: _OperatorChange) -> float:
+def _time_change(row: _OperatorChange) -> float:
     return abs(row.after.difference["time_s"] or 0)

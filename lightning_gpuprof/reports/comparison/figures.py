@@ -1,4 +1,4 @@
-"""The tables of a comparison's figures. The terminal, Markdown, the page and its charts all show these cells."""
+"""The tables of a comparison's figures and losses. The terminal, Markdown, the page and its charts show these cells."""
 
 from collections.abc import Iterable, Iterator
 from math import isclose, isfinite
@@ -7,41 +7,14 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.comparison.loss_curves import stretches
 from lightning_gpuprof.analysis.comparison.mismatches import LIKE_PADDING_WITHIN, LIKE_TOKENS_WITHIN
 from lightning_gpuprof.analysis.comparison.ratios import KEYS, OF_ALL_RANKS, ComparedRun, RunComparison
+from lightning_gpuprof.reports.cell import NOT_FINITE, loss_value
 from lightning_gpuprof.reports.document import Table
 from lightning_gpuprof.reports.run import prediction
-from lightning_gpuprof.reports.run.whole_run import NOT_FINITE, loss_value
 from lightning_gpuprof.schema.summary import LAYER_SIZES
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent, scaled, seconds, times
 
-# MERGED
-# The runs' losses in words: the table of a terminal, and the cells that the page's chart shares with it.
-
-
-_STRETCHES = 6
-
-
-def loss_table(comparison: RunComparison) -> Table | None:
-    """A row for each run. None where no run has a loss."""
-    spans = stretches(comparison.loss_curves, _STRETCHES)
-    if not spans:
-        return None
-    rows = [
-        [run.name, *(mean_text(curve.mean(steps)) for steps in spans)]
-        for run, curve in zip(comparison.runs, comparison.loss_curves, strict=True)
-    ]
-    headings = [f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0]) for steps in spans]
-    footer = "The mean loss of each stretch of steps."
-    if any(UNKNOWN in row[1:] for row in rows):
-        footer += f" {UNKNOWN} no loss was seen."
-    return Table("Loss", ["steps", *headings], rows, footer=footer)
-
-
-def mean_text(mean: float | None) -> str:
-    if mean is None:
-        return UNKNOWN
-    return loss_value(mean) if isfinite(mean) else NOT_FINITE
-
+_LOSS_COLUMNS = 6
 
 _NOTABLE_CHANGE = 0.02
 _FITS, _FIRST_LOSS, _LAST_LOSS = "fits", "first_loss", "last_loss"  # the only keys that are not in `per_step`
@@ -56,6 +29,8 @@ _REPEATS = OF_ALL_RANKS | {"update_time_s": "step_time_s", "peak_bytes": "highes
 
 
 class ComparedFigure(NamedTuple):
+    """A row of a table. Its key is one of `ratios.KEYS`, but for whether a run fits and for its loss."""
+
     key: str
     label: str
     group: str
@@ -63,12 +38,16 @@ class ComparedFigure(NamedTuple):
 
 
 class FigureCell(NamedTuple):
+    """One run's value of a figure, with its ratio to the baseline's."""
+
     value: str
     ratio: str = ""  # empty where there is nothing to add to the value
     verdict: str = ""  # "better" or "worse", where the ratio is worth a colour
 
 
 class RunHeading(NamedTuple):
+    """A run's name above its column, with a mark for what rules the run out."""
+
     name: str
     mark: str
 
@@ -82,6 +61,7 @@ class FigureTable(NamedTuple):
     footer: str
 
 
+# The rows of the first table, and then those of the second. A row is left out where no run has its figure.
 _DECIDING = (
     ComparedFigure(_FITS, "Fits", "Fits"),
     ComparedFigure("batch_size", "Batch", "Batch"),
@@ -135,13 +115,13 @@ LABELS = {figure.key: figure.label for figure in (*_DECIDING, *_DETAILS)}
 
 
 def figure_tables(comparison: RunComparison) -> tuple[FigureTable, FigureTable]:
-    """What decides between the runs, and then all else."""
+    """Two tables: the figures that decide between the runs, and then all others."""
     runs = comparison.runs
-    deciding = [figure for figure in _DECIDING if _matters(figure, runs)]
+    deciding = [figure for figure in _DECIDING if _is_worth_a_row(figure, runs)]
     if all(run.per_step["step_time_s"] for run in runs if run.per_step["profiled_step_time_s"]):
         deciding = [figure for figure in deciding if figure.key != "profiled_step_time_s"]  # only a stand-in for it
     taken = {figure.key for figure in deciding}
-    details = [figure for figure in _DETAILS if figure.key not in taken and _matters(figure, runs)]
+    details = [figure for figure in _DETAILS if figure.key not in taken and _is_worth_a_row(figure, runs)]
     to_baseline = f", with ratios to {comparison.baseline.name}" if comparison.others else ""
     return (
         _table(f"At a glance{to_baseline}", deciding, comparison, _what_is_predicted(runs)),
@@ -149,7 +129,7 @@ def figure_tables(comparison: RunComparison) -> tuple[FigureTable, FigureTable]:
     )
 
 
-def _matters(figure: ComparedFigure, runs: list[ComparedRun]) -> bool:
+def _is_worth_a_row(figure: ComparedFigure, runs: list[ComparedRun]) -> bool:
     if figure.key not in KEYS:
         return any(_value(run, figure.key) != UNKNOWN for run in runs)
     values = [run.per_step[figure.key] for run in runs]
@@ -165,17 +145,18 @@ def _matters(figure: ComparedFigure, runs: list[ComparedRun]) -> bool:
 def _table(
     title: str, figures: list[ComparedFigure], comparison: RunComparison, notes: Iterable[str] = ()
 ) -> FigureTable:
-    rows = {figure: cells(comparison, figure.key) for figure in figures}
+    rows = {figure: figure_cells(comparison, figure.key) for figure in figures}
     headings = [RunHeading(run.name, run.drawback) for run in comparison.runs]
     return FigureTable(title, headings, rows, " ".join([*notes, *_legend(rows, comparison.runs)]))
 
 
-def cells(comparison: RunComparison, key: str) -> list[FigureCell]:
-    """One figure of each run."""
+def figure_cells(comparison: RunComparison, key: str) -> list[FigureCell]:
+    """The cells of one figure, one for each run."""
     return [_cell(run, comparison.baseline, key) for run in comparison.runs]
 
 
 def _cell(run: ComparedRun, baseline: ComparedRun, key: str) -> FigureCell:
+    """A ratio is left out where it would mislead, marked where it may be noise, and judged only where that is fair."""
     value, ratio = _value(run, key), run.ratio.get(key)
     if not ratio or run is baseline or key in _WITHOUT_RATIO or key in run.unequal_batch:
         return FigureCell(value)
@@ -223,7 +204,7 @@ def _is_fair(run: ComparedRun, baseline: ComparedRun, key: str) -> bool:
 
 
 def _tokens_per_sample(run: ComparedRun) -> float:
-    """Without padding, and 0 where it is unknown."""
+    """The tokens of a sample without padding, or 0 where that is unknown."""
     tokens, samples, padding = (run.per_step[key] for key in ("tokens_per_step", "batch_size", "padding_share"))
     return tokens * (1 - (padding or 0)) / samples if tokens and samples else 0
 
@@ -268,8 +249,31 @@ def _legend(rows: dict[ComparedFigure, list[FigureCell]], runs: list[ComparedRun
     return [sentence for sentence, applies in sentences.items() if applies]
 
 
+def loss_table(comparison: RunComparison) -> Table | None:
+    """The table of each run's mean loss over a few stretches of steps. None where no run has a loss."""
+    spans = stretches(comparison.loss_curves, _LOSS_COLUMNS)
+    if not spans:
+        return None
+    rows = [
+        [run.name, *(mean_text(curve.mean(steps)) for steps in spans)]
+        for run, curve in zip(comparison.runs, comparison.loss_curves, strict=True)
+    ]
+    headings = [f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0]) for steps in spans]
+    footer = "The mean loss of each stretch of steps."
+    if any(UNKNOWN in row[1:] for row in rows):
+        footer += f" {UNKNOWN} no loss was seen."
+    return Table("Loss", ["steps", *headings], rows, footer=footer)
+
+
+def mean_text(mean: float | None) -> str:
+    """A mean from `LossCurve.mean` as text."""
+    if mean is None:
+        return UNKNOWN
+    return loss_value(mean) if isfinite(mean) else NOT_FINITE
+
+
 def amount(key: str, value: float | None) -> str:
-    """A value in the unit that its key names."""
+    """Writes a value in the unit that its key names."""
     if value == 0:
         return "0"
     if key in _SHARES:
@@ -282,5 +286,5 @@ def amount(key: str, value: float | None) -> str:
 
 
 def change(key: str, value: float | None) -> str:
-    """A difference, with its sign."""
+    """Writes a difference with its sign."""
     return f"+{amount(key, value)}" if value is not None and value > 0 else amount(key, value)

@@ -1,12 +1,16 @@
-"""Each layer's figures in each run. The largest differences and the page's table of layers both show these cells."""
+"""Each layer's cells in each run, and two tables that set one run's layers against another's.
+
+One shows what compilation gained, and the other where a real run falls short of its prediction.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
+from lightning_gpuprof.analysis.comparison.differences import ComparedLayer, LayerInRun
 from lightning_gpuprof.analysis.comparison.mismatches import is_like_for_like
-from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, LayerInRun, RunComparison
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.analysis.totals.rollup import pass_time, shared_times
 from lightning_gpuprof.reports.cell import BYTES, COUNT, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.figures import amount, change
@@ -19,13 +23,18 @@ from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import percent, seconds, times
 
-BLOCKS = 12  # about so many rows, where no depth was asked for
+USUAL_ROWS = 12  # about so many rows, where no depth was asked for
 RANKED_DIGITS = 3  # differences that are written alike rank alike, and so keep the model's order
 UNSURE_MEANING = "? marks a difference between figures of which one is a lower bound."
 
+_ROWS = 12
+_FUSED_GAIN_MEANING = (
+    "A fused kernel is not split, so it counts whole for each layer that it serves, and gives a range."
+)
+
 
 class LayerMeasure(NamedTuple):
-    """The sum of some figures of a layer."""
+    """A figure of a layer that a comparison shows, which may be the sum of several keys."""
 
     name: str
     keys: tuple[str, ...]
@@ -34,13 +43,16 @@ class LayerMeasure(NamedTuple):
 
     @property
     def tab(self) -> str:
+        """Its name on a tab of the page's table."""
         return self.name[0].upper() + self.name[1:]
 
     def value(self, run: LayerInRun) -> Cell:
+        """Its cell in one run."""
         mark = "+" if run.lower_bounds and self._is_lower_bound(run) else ""
         return _summed(amount, self.keys[0], mark, *map(run.per_step.__getitem__, self.keys))
 
     def difference(self, run: LayerInRun, baseline: LayerInRun) -> Cell:
+        """The cell of its difference from the baseline."""
         has_bounds = run.lower_bounds or baseline.lower_bounds
         mark = "?" if has_bounds and (self._is_lower_bound(run) or self._is_lower_bound(baseline)) else ""
         return _summed(change, self.keys[0], mark, *map(run.difference.__getitem__, self.keys))
@@ -57,36 +69,30 @@ def _summed(write: Callable[[str, float | None], str], key: str, mark: str, *par
     return Cell(total, write(key, total) + mark, is_lower_bound=mark == "+")
 
 
-ALL_FLOPS = LayerMeasure("all FLOPs", tuple(f"{phase}_flops" for phase in PASSES), COUNT, "share")
+_ALL_FLOPS = LayerMeasure("all FLOPs", tuple(f"{phase}_flops" for phase in PASSES), COUNT, "share")
 FLOPS = [LayerMeasure(f"{phase} FLOPs", (f"{phase}_flops",), COUNT, phase) for phase in PASSES]
 TIMES = [LayerMeasure(f"{phase} time", (f"{phase}_time_s",), SECONDS, phase) for phase in PASSES]
 SAVED = LayerMeasure("saved bytes", ("saved_bytes",), BYTES, "saved")
-MEASURES = (ALL_FLOPS, *FLOPS, *TIMES, SAVED, LayerMeasure("trainable", ("trainable_params",), COUNT, "param"))
+MEASURES = (_ALL_FLOPS, *FLOPS, *TIMES, SAVED, LayerMeasure("trainable", ("trainable_params",), COUNT, "param"))
 
 
-def in_blocks(comparison: RunComparison, view: View) -> View:
-    """The view at the one depth that all of a comparison's tables of layers have."""
-    return view.with_depth(max((run.layers for run in comparison.aligned), key=len), BLOCKS)
+def at_table_depth(comparison: RunComparison, view: View) -> View:
+    """The view with the one depth that all of a comparison's tables of layers share."""
+    return view.with_depth(max((run.layers for run in comparison.aligned), key=len), USUAL_ROWS)
 
 
 def compared_layers(comparison: RunComparison, view: View) -> list[ComparedLayer]:
+    """The comparison's layers, folded as the view asks."""
     return comparison.layers(view.rows, partial(fused_rows, view=view))
 
 
 def labels(comparison: RunComparison, view: View) -> dict[str, str]:
+    """What each row of `compared_layers` is called."""
     return view.labels([row for run in comparison.aligned for row in view.rows(run.layers)])
 
 
-# MERGED
-# The table of what compilation gained in each layer.
-
-
-_GAIN_ROWS = 12
-_HOW_TO_READ = "A fused kernel is not split, so it counts whole for each layer that it serves, and gives a range."
-
-
 class _CompileGain(NamedTuple):
-    """Seconds per step, of all passes."""
+    """A layer's seconds in all passes of a step, without compilation and with it."""
 
     layer: str
     eager: float
@@ -100,7 +106,7 @@ def compilation_gains(comparison: RunComparison, view: View) -> list[Table]:
     if baseline.fused or not any(map(pass_time, baseline.layers)):
         return []
     return [
-        _gains_table(run.name, baseline, summary, in_blocks(comparison, view))
+        _gains_table(run.name, baseline, summary, at_table_depth(comparison, view))
         for run, summary in zip(comparison.runs, comparison.aligned, strict=True)
         if summary.timer == baseline.timer and is_like_for_like(summary, baseline)
         if any(entry.time_s for entry in summary.fused)
@@ -109,7 +115,7 @@ def compilation_gains(comparison: RunComparison, view: View) -> list[Table]:
 
 def _gains_table(name: str, baseline: Summary, compiled: Summary, view: View) -> Table:
     ranked = sorted(_gains(baseline, compiled, view), key=lambda gain: abs(gain.eager - gain.alone), reverse=True)
-    shown = view.first(ranked, default=_GAIN_ROWS)
+    shown = view.first(ranked, default=_ROWS)
     columns: Columns[_CompileGain] = {
         "type" if view.by_type else "layer": lambda gain: gain.layer,
         "baseline\ntime": lambda gain: amount("time_s", gain.eager),
@@ -122,7 +128,7 @@ def _gains_table(name: str, baseline: Summary, compiled: Summary, view: View) ->
         f"What compilation gained, {grouping}, per step: {name}",
         list(columns),
         cells_of(columns, shown),
-        footer=_HOW_TO_READ,
+        footer=_FUSED_GAIN_MEANING,
         hidden=len(ranked) - len(shown),
         other_names=[gain.layer for gain in ranked[len(shown) :]],
     )
@@ -147,13 +153,6 @@ def _gain_text(gain: _CompileGain) -> str:
     return f"{least} to {change('time_s', gain.alone + gain.fused - gain.eager)}" if gain.fused else least
 
 
-# MERGED
-# A real run beside its prediction: the layers that are slower than they need be.
-
-
-_SHORTFALL_ROWS = 12
-
-
 class _Shortfall(NamedTuple):
     layer: str
     phase: str
@@ -172,10 +171,11 @@ def shortfalls(comparison: RunComparison, view: View) -> list[Table]:
         if comparison.baseline_index in (measured, predicted)
         and is_like_for_like(comparison.summaries[measured], comparison.summaries[predicted])
     ]
-    return [_shortfall_table(comparison, pair, in_blocks(comparison, view)) for pair in pairs]
+    return [_shortfall_table(comparison, pair, at_table_depth(comparison, view)) for pair in pairs]
 
 
 def _shortfall_table(comparison: RunComparison, pair: tuple[int, int], view: View) -> Table:
+    """`pair` has the indices of the measured run and of the predicted one."""
     tolerance = 2 * kernel_time_error(comparison.runs[pair[1]].device)
     label_of = labels(comparison, view)
     slow = []
@@ -185,11 +185,12 @@ def _shortfall_table(comparison: RunComparison, pair: tuple[int, int], view: Vie
             if measured_s and predicted_s and measured_s > predicted_s * (1 + tolerance):
                 slow.append(_Shortfall(label_of[layer.name], phase, measured_s, predicted_s))
     slow.sort(key=lambda row: row.predicted_s - row.measured_s)
-    title = "Layers of {} that are slower than {} predicts".format(*(comparison.runs[index].name for index in pair))
+    measured, predicted = (comparison.runs[index].name for index in pair)
+    title = f"Layers of {measured} that are slower than {predicted} predicts"
     margin = f"more than {percent(tolerance)} slower, twice the mean error to expect of a kernel on this GPU"
     if not slow:
         return Table(title, ["layer"], [["none"]], footer=f"No layer is {margin}.")
-    shown = view.first(slow, default=_SHORTFALL_ROWS)
+    shown = view.first(slow, default=_ROWS)
     columns: Columns[_Shortfall] = {
         "layer": lambda row: row.layer,
         "pass": lambda row: row.phase,

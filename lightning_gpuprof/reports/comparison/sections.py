@@ -20,6 +20,7 @@ _HEADING_LINES = 4
 
 
 def comparison_document(comparison: RunComparison, view: View, *, terminal: bool) -> Document:
+    """The report of a comparison. For a terminal, its tables of figures are laid out to fit the width."""
     facts = shared_facts(comparison)
     if comparison.others:
         title = f"Comparison of {len(comparison.runs)} runs; the baseline is {comparison.baseline.name}"
@@ -45,6 +46,7 @@ def comparison_document(comparison: RunComparison, view: View, *, terminal: bool
 
 
 def shared_model(comparison: RunComparison) -> str | None:
+    """The model's name, if it is the same in all runs."""
     models = set(map(model_name, comparison.summaries))
     return models.pop() if len(models) == 1 else None
 
@@ -59,6 +61,7 @@ def shared_facts(comparison: RunComparison) -> list[str]:
 
 
 def leads_to_operators(comparison: RunComparison, view: View) -> bool:
+    """Whether the operators' differences are worth showing at once, as for traces."""
     return any(shows_operators(summary, view) for summary in comparison.summaries)
 
 
@@ -77,6 +80,7 @@ def _for_the_terminal(figures: FigureTable) -> Table:
 
 
 def _stacked(heading: RunHeading, columns: int) -> str:
+    """A run's heading, broken into lines of so many columns."""
     name = shorten(printable(heading.name), _HEADING_LINES * columns)
     has_wide_characters = width(name) != len(name)
     if len(name) > columns:  # a method's name breaks best there

@@ -16,6 +16,8 @@ MEMORY_KINDS = {size.key.removesuffix("_bytes"): size.label.lower() for size in 
 
 
 class BarSegment(NamedTuple):
+    """One part of a bar, with its width in percent and the tip that pointing at it shows."""
+
     kind: str  # a CSS class
     name: str
     width: float
@@ -30,6 +32,8 @@ class Bar(NamedTuple):
 
 
 class Bars(NamedTuple):
+    """The bars of one chart, on one scale."""
+
     bars: list[Bar]
     legend: dict[str, str]  # of the kinds that appear
     longest: float  # the value of the full width

@@ -1,4 +1,4 @@
-"""The page of a comparison: what ``templates/comparison.html`` is filled with."""
+"""The page of a comparison, ``templates/comparison.html``, and its charts, which have a bar for each run."""
 
 from collections.abc import Iterator
 from itertools import combinations, starmap
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from lightning_gpuprof.analysis.comparison.mismatches import batches_differ
 from lightning_gpuprof.analysis.comparison.ratios import OF_ONE_BATCH, ComparedRun, RunComparison
 from lightning_gpuprof.reports.comparison.differences import layer_differences, operator_differences, ranking_measures
-from lightning_gpuprof.reports.comparison.figures import LABELS, FigureCell, amount, cells, figure_tables
-from lightning_gpuprof.reports.comparison.layers import compared_layers, compilation_gains, in_blocks, shortfalls
+from lightning_gpuprof.reports.comparison.figures import LABELS, FigureCell, amount, figure_cells, figure_tables
+from lightning_gpuprof.reports.comparison.layers import at_table_depth, compared_layers, compilation_gains, shortfalls
 from lightning_gpuprof.reports.comparison.sections import leads_to_operators, shared_facts, shared_model
 from lightning_gpuprof.reports.document import without_empty
 from lightning_gpuprof.reports.html.bars import Bars, BarSegment, Values, of_parts, stacked
@@ -22,10 +22,6 @@ from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.memory import KIND_LABELS
 from lightning_gpuprof.schema.summary import Memory
 from lightning_gpuprof.schema.timers import measures_of
-
-# MERGED
-# The charts of a comparison, with a bar for each run. The text beside a bar is a cell of the tables.
-
 
 _CAPACITY_REACH = 4  # times the highest peak: a line further off would leave the bars too short to compare
 _FLOP_KINDS = {
@@ -41,6 +37,8 @@ _PEAK_KINDS = {css: KIND_LABELS[kind] for kind, css in KIND_CLASSES.items()} | {
 
 
 class RunBar(NamedTuple):
+    """One run's bar in a chart. The text beside it is a cell of the tables."""
+
     name: str
     drawback: str
     setting: str  # what sets this run's figure apart from the others'
@@ -56,26 +54,58 @@ class RunsChart(NamedTuple):
     legend: dict[str, str]
 
 
-def deciding_charts(comparison: RunComparison) -> list[RunsChart]:
-    """Memory and speed. Where no run knows its peak, as on a CPU, or its rate, as in a trace, the next best figure."""
+def comparison_page(comparison: RunComparison, view: View) -> str:
+    """The whole page as HTML."""
+    runs = comparison.runs
+    advice = {run.name: of_level(summary, "advice") for run, summary in zip(runs, comparison.aligned, strict=True)}
+    deciding, details = figure_tables(comparison)
+    return render(
+        "comparison.html",
+        runs=runs,
+        baseline=comparison.baseline.name,
+        others=[runs[index].name for index in comparison.others],
+        model=shared_model(comparison),
+        facts=shared_facts(comparison),
+        failed=comparison.failed,
+        deciding_charts=_deciding_charts(comparison),
+        deciding=deciding,
+        losses=loss_chart(comparison),
+        warnings=comparison.warnings,
+        step_charts=_step_charts(comparison),
+        details=details,
+        gains=without_empty([*shortfalls(comparison, view), *compilation_gains(comparison, view)]),
+        differences=layer_differences(comparison, view),
+        rankings=ranking_measures(comparison, compared_layers(comparison, at_table_depth(comparison, view))),
+        operators=without_empty(operator_differences(comparison, view)),
+        operators_open=leads_to_operators(comparison, view),
+        tree=comparison_tree(comparison, view) if any(run.layers for run in comparison.aligned) else None,
+        advice={name: findings for name, findings in advice.items() if findings},
+    )
+
+
+def _deciding_charts(comparison: RunComparison) -> list[RunsChart]:
+    """The charts of memory and speed.
+
+    Where no run knows its peak, as on a CPU, or its rate, as in a trace, the next best figure stands in.
+    """
     memory = _peak_memory(comparison) or _saved_bytes(comparison)
     return list(filter(None, (memory, _rate(comparison) or _step_time(comparison))))
 
 
-def step_charts(comparison: RunComparison) -> list[RunsChart]:
-    """The step time, unless it stood in for the rate, and the FLOPs."""
+def _step_charts(comparison: RunComparison) -> list[RunsChart]:
+    """The charts of the FLOPs, and of the step time unless that has stood in for the rate."""
     step_time = _step_time(comparison) if _rate(comparison) else None
     return list(filter(None, (step_time, _flops(comparison))))
 
 
 def _chart(comparison: RunComparison, key: str, aside: str, drawn: Bars) -> RunsChart | None:
-    """None where there is nothing to draw, or where the longest bar would only be that of the largest batch."""
+    """Returns None where there is nothing to draw, or where the longest bar would only be that of the largest batch."""
     has_several_batches = any(starmap(batches_differ, combinations(comparison.summaries, 2)))
     if not drawn.legend or (has_several_batches and key in OF_ONE_BATCH):
         return None
     bars = [
         RunBar(run.name, run.drawback, ", ".join(_settings(run, comparison.runs)), cell, bar.segments)
-        for run, cell, bar in zip(comparison.runs, cells(comparison, key), drawn.bars, strict=True)
+        for run, cell, bar in zip(comparison.runs, figure_cells(comparison, key), drawn.bars, strict=True)
     ]
     return RunsChart(_TITLES[key], aside, bars, drawn.legend)
 
@@ -88,13 +118,14 @@ def _settings(run: ComparedRun, runs: list[ComparedRun]) -> Iterator[str]:
         yield "estimate"
 
 
-def _plain(comparison: RunComparison, key: str, css_class: str, aside: str) -> RunsChart | None:
+def _simple_chart(comparison: RunComparison, key: str, css_class: str, aside: str) -> RunsChart | None:
+    """A chart whose bars have one segment each."""
     rows = [(run.name, {css_class: run.per_step[key]}) for run in comparison.runs]
     return _chart(comparison, key, aside, stacked(rows, {css_class: _TITLES[key].lower()}, key))
 
 
 def _saved_bytes(comparison: RunComparison) -> RunsChart | None:
-    return _plain(comparison, "saved_bytes", "saved", "at the end of forward")
+    return _simple_chart(comparison, "saved_bytes", "saved", "at the end of forward")
 
 
 def _peak_memory(comparison: RunComparison) -> RunsChart | None:
@@ -132,19 +163,19 @@ def _rate(comparison: RunComparison) -> RunsChart | None:
         keys = ["job_tokens_per_s", "job_samples_per_s", *keys]
     if "padding" in differences:
         keys = [key for key in keys if key not in ("job_tokens_per_s", "tokens_per_s")]
-    return _plain(comparison, _best_known(comparison.runs, keys), "step", "more is better")
+    return _simple_chart(comparison, _best_known(comparison.runs, keys), "step", "more is better")
 
 
 def _step_time(comparison: RunComparison) -> RunsChart | None:
     key = _best_known(comparison.runs, ["step_time_s", "profiled_step_time_s"])
     if key == "step_time_s":
-        return _plain(comparison, key, "step", "less is better")
+        return _simple_chart(comparison, key, "step", "less is better")
     steps = {
         run.name: parts_of_step(summary) for run, summary in zip(comparison.runs, comparison.summaries, strict=True)
     }
     if all(steps.values()):
         return _chart(comparison, key, "while profiled", of_parts(steps))
-    return _plain(comparison, key, "step", "while profiled")
+    return _simple_chart(comparison, key, "step", "while profiled")
 
 
 def _flops(comparison: RunComparison) -> RunsChart | None:
@@ -158,31 +189,3 @@ def _flops(comparison: RunComparison) -> RunsChart | None:
 def _best_known(runs: list[ComparedRun], keys: list[str]) -> str:
     """The first of the keys that the most runs have."""
     return max(keys, key=lambda key: sum(bool(run.per_step[key]) for run in runs))
-
-
-def comparison_page(comparison: RunComparison, view: View) -> str:
-    runs = comparison.runs
-    advice = {run.name: of_level(summary, "advice") for run, summary in zip(runs, comparison.aligned, strict=True)}
-    deciding, details = figure_tables(comparison)
-    return render(
-        "comparison.html",
-        runs=runs,
-        baseline=comparison.baseline.name,
-        others=[runs[index].name for index in comparison.others],
-        model=shared_model(comparison),
-        facts=shared_facts(comparison),
-        failed=comparison.failed,
-        deciding_charts=deciding_charts(comparison),
-        deciding=deciding,
-        losses=loss_chart(comparison),
-        warnings=comparison.warnings,
-        step_charts=step_charts(comparison),
-        details=details,
-        gains=without_empty([*shortfalls(comparison, view), *compilation_gains(comparison, view)]),
-        differences=layer_differences(comparison, view),
-        rankings=ranking_measures(comparison, compared_layers(comparison, in_blocks(comparison, view))),
-        operators=without_empty(operator_differences(comparison, view)),
-        operators_open=leads_to_operators(comparison, view),
-        tree=comparison_tree(comparison, view) if any(run.layers for run in comparison.aligned) else None,
-        advice={name: findings for name, findings in advice.items() if findings},
-    )

@@ -1,4 +1,4 @@
-"""Filling in the templates. Each page is one file that asks for nothing else. The only module that imports Jinja."""
+"""Fills in the templates, and is the only module that imports Jinja. Each page is one file that needs no other."""
 
 import functools
 
@@ -10,6 +10,7 @@ from lightning_gpuprof.reports.run.findings import saving, short_source
 
 
 def render(template: str, **context: object) -> str:
+    """The page that this template gives. Every value is escaped, as layer and kernel names contain ``<``."""
     return _environment().get_template(template).render(context)
 
 

@@ -8,21 +8,21 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lightning_gpuprof.analysis.comparison.ratios import ComparedLayer, RunComparison
+from lightning_gpuprof.analysis.comparison.differences import ComparedLayer
+from lightning_gpuprof.analysis.comparison.ratios import RunComparison
 from lightning_gpuprof.analysis.totals import rollup
-from lightning_gpuprof.analysis.totals.rollup import label, pass_time
+from lightning_gpuprof.analysis.totals.rollup import FusedRows, label, pass_time
 from lightning_gpuprof.reports.cell import BYTES, SECONDS, Cell
 from lightning_gpuprof.reports.comparison.layers import (
     MEASURES,
     RANKED_DIGITS,
     UNSURE_MEANING,
+    at_table_depth,
     compared_layers,
-    in_blocks,
 )
 from lightning_gpuprof.reports.run.layers import (
     FUSED_MEANING,
     OWN_MEANING,
-    FusedRows,
     LayerColumn,
     fused_rows,
     fused_subtrees,
@@ -62,13 +62,15 @@ class _TreeRow(NamedTuple):
 
 
 class _TreeRows(NamedTuple):
+    """The rows that the table's views need: each module with all below it, parents' own costs, and each type."""
+
     subtrees: list[_TreeRow]
     own: list[_TreeRow]
     types: list[_TreeRow]
 
 
 def run_tree(summary: Summary, view: View) -> dict[str, Any]:
-    """The tree opens as far as the view's depth."""
+    """The data of one run's table. The tree opens as far as the view's depth."""
     layers, own_fused = summary.layers, fused_rows(summary, View())
     columns = layer_columns(summary, own_fused)
     headings = {
@@ -115,6 +117,7 @@ def _run_headings(summary: Summary, columns: dict[str, LayerColumn]) -> Iterator
 
 
 def comparison_tree(comparison: RunComparison, view: View) -> dict[str, Any]:
+    """The data of a comparison's table, with a tab for each measure and a column for each run."""
     own = comparison.layers()
     figures = [run.per_step for layer in own for run in layer.runs]
     measures = [measure for measure in MEASURES if any(row[key] for row in figures for key in measure.keys)]
@@ -148,12 +151,13 @@ def comparison_tree(comparison: RunComparison, view: View) -> dict[str, Any]:
         UNSURE_MEANING: any(run.lower_bounds for layer in own for run in layer.runs),
     }
     marks = [meaning for meaning, is_used in meanings.items() if is_used]
-    return _tree(headings, rows, in_blocks(comparison, view), RANKED_DIGITS, marks)
+    return _tree(headings, rows, at_table_depth(comparison, view), RANKED_DIGITS, marks)
 
 
 def _tree(
     headings: Iterable[_ColumnHeading], rows: _TreeRows, view: View, digits: int, marks: list[str]
 ) -> dict[str, Any]:
+    """Packs the rows as the module's docstring says. Values keep `digits` significant digits, as they only sort."""
     index_of: dict[tuple[str, float | str | None], int] = {}
 
     @functools.cache

@@ -1,4 +1,4 @@
-"""The geometry of lines over a run's steps. Positions are percentages, so that a chart fits any screen."""
+"""Charts with lines over a run's steps: one run's step time, memory and loss, and the losses of a comparison."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,21 +8,30 @@ from typing import NamedTuple
 
 from lightning_gpuprof.analysis.comparison.loss_curves import edges_of, stretches
 from lightning_gpuprof.analysis.comparison.ratios import RunComparison
+from lightning_gpuprof.reports.cell import loss_value
 from lightning_gpuprof.reports.comparison.figures import mean_text
 from lightning_gpuprof.reports.html.bars import Bar, of_parts
 from lightning_gpuprof.reports.html.memory_chart import AxisLevel, Band
-from lightning_gpuprof.reports.run import whole_run
-from lightning_gpuprof.reports.run.step_parts import TimePart
-from lightning_gpuprof.reports.run.whole_run import loss_value
+from lightning_gpuprof.reports.run.headline import run_length
+from lightning_gpuprof.reports.run.step_parts import TimePart, parts_of_run
 from lightning_gpuprof.schema.summary import History, Point, Summary
 from lightning_gpuprof.units import scaled, seconds
 
 _USUAL_QUANTILE = 0.9
-REACH = 3  # a value this many times above most others would flatten the plot
+_REACH = 3  # a value this many times above most others would flatten the plot
 _LEVEL_TICKS, _STEP_TICKS = 4, 5
+
+_HEADROOM = 1.1
+
+_MOST_COLUMNS = 200
+_LINE_STYLES = 10  # in comparison.css
+_MARGIN = 0.06  # of the losses' range, above and below it
+_LEAST_RANGE = 0.05  # of the largest loss; the ticks of a narrower one would read alike at three digits
 
 
 class Curve(NamedTuple):
+    """The values of one line, before they are placed in a plot."""
+
     kind: str  # a CSS class
     name: str
     values: Sequence[float | None]  # one for each column
@@ -35,12 +44,153 @@ class PlotLine(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """Lines that share a vertical axis."""
+
     lines: list[PlotLine]
     ticks: list[AxisLevel]
     is_cut: bool  # some values lie beyond its edge
 
 
-def columns_of(stretches: Sequence[range], figures: Callable[[int], Iterable[str]]) -> list[Band]:
+class HistoryChart(NamedTuple):
+    """Where a run's wall time went, and its plots, which share one axis of steps."""
+
+    length: str
+    activities: list[TimePart]
+    bar: Bar
+    plots: list[Plot]
+    columns: list[Band]  # one for each point, across all the plots
+    ticks: list[tuple[float, str]]  # of steps
+
+
+class LossChart(NamedTuple):
+    """The loss of each run of a comparison, in one plot."""
+
+    plot: Plot
+    columns: list[Band]
+    ticks: list[tuple[float, str]]  # of steps
+    broken: list[str]  # the runs with a loss that is not finite
+    missing: list[str]  # the runs with no loss
+
+
+class _Series(NamedTuple):
+    kind: str  # a CSS class
+    name: str
+    read: Callable[[Point], float | None]
+
+
+class _HistoryPlot(NamedTuple):
+    """What one plot of a run's history shows."""
+
+    series: tuple[_Series, ...]  # the first sets the scale
+    write: Callable[[float], str]
+    starts_high: bool = False  # its first value is no outlier, however far it falls
+
+
+def _bytes(size: float) -> str:
+    return scaled(size, "B")
+
+
+_HISTORY_PLOTS = (
+    _HistoryPlot(
+        (
+            _Series("step", "step time", lambda point: point.step_time_s),
+            _Series("data", "data wait", lambda point: point.data_wait_s),
+        ),
+        seconds,
+    ),
+    _HistoryPlot((_Series("saved", "GPU memory between steps", lambda point: point.device_bytes),), _bytes),
+    _HistoryPlot((_Series("optimizer", "host memory", lambda point: point.host_bytes),), _bytes),
+    _HistoryPlot((_Series("forward", "loss", lambda point: point.loss),), loss_value, starts_high=True),
+)
+
+
+def history_chart(summary: Summary) -> HistoryChart | None:
+    """The chart of a whole run. None where the run has no history, as in a trace."""
+    history = summary.history
+    if history is None or not history.points or not history.wall_s:
+        return None
+    stretches, activities = _stretches(history), parts_of_run(history)
+    columns = _columns_of(stretches, lambda place: _point_figures(history.points[place]))
+    return HistoryChart(
+        length=run_length(history),
+        activities=activities,
+        bar=of_parts({"Wall time": activities}).bars[0],
+        plots=[plot for measure in _HISTORY_PLOTS if (plot := _history_plot(measure, history.points, columns))],
+        columns=columns,
+        ticks=_step_ticks(stretches),
+    )
+
+
+def _stretches(history: History) -> list[range]:
+    """The steps of each point."""
+    return [range(start, stop) for start, stop in pairwise(edges_of(history))]
+
+
+def _point_figures(point: Point) -> Iterator[str]:
+    for measure in _HISTORY_PLOTS:
+        values = {series.name: series.read(point) for series in measure.series}
+        yield from (f"{name}: {measure.write(value)}" for name, value in values.items() if value is not None)
+
+
+def _history_plot(measure: _HistoryPlot, points: list[Point], columns: list[Band]) -> Plot | None:
+    curves = [Curve(kind, name, list(map(read, points))) for kind, name, read in measure.series]
+    values = [value for value in curves[0].values if value is not None]
+    reach = _reach_of(values)
+    if not reach:
+        return None
+    if measure.starts_high:
+        reach = max(reach, abs(values[0]) * _HEADROOM)
+    shown = [0, *(value for value in values if abs(value) <= reach)]
+    return _plot_of(curves, columns, (_HEADROOM * min(shown), _HEADROOM * max(shown)), measure.write)
+
+
+def loss_chart(comparison: RunComparison) -> LossChart | None:
+    """The chart of a comparison's losses. None where no run has a loss to draw."""
+    spans = stretches(comparison.loss_curves, _MOST_COLUMNS)
+    means = {
+        run.name: [curve.mean(steps) for steps in spans]
+        for run, curve in zip(comparison.runs, comparison.loss_curves, strict=True)
+    }
+    curves = [
+        Curve(f"line-{place % _LINE_STYLES}", name, [_drawn(mean) for mean in values])
+        for place, (name, values) in enumerate(means.items())
+    ]
+    known = [values for curve in curves if (values := [value for value in curve.values if value is not None])]
+    if not known:
+        return None
+
+    def figures(place: int) -> list[str]:
+        return [f"{name}: {mean_text(values[place])}" for name, values in means.items() if values[place] is not None]
+
+    columns = _columns_of(spans, figures)
+    return LossChart(
+        plot=_plot_of(curves, columns, _loss_limits(known), loss_value),
+        columns=columns,
+        ticks=_step_ticks(spans),
+        broken=[run.name for run in comparison.runs if run.diverged],
+        missing=[run.name for run in comparison.runs if not run.loss_curve],
+    )
+
+
+def _drawn(mean: float | None) -> float | None:
+    return mean if mean is not None and isfinite(mean) else None
+
+
+def _loss_limits(runs: list[list[float]]) -> tuple[float, float]:
+    """The losses at the plot's lower and upper edge.
+
+    They need not hold 0, as the differences matter. A run that explodes is cut off, so that it flattens no other.
+    """
+    calmest = min(filter(None, map(_reach_of, runs)), default=0)
+    reach = max(calmest, *(_REACH * abs(losses[0]) for losses in runs))
+    shown = [loss for losses in runs for loss in losses if abs(loss) <= reach]
+    low, high = min(shown), max(shown)
+    least = _LEAST_RANGE * (max(high, -low) or 1)
+    margin = max(_MARGIN * (high - low), (least - (high - low)) / 2)
+    return (max(0, low - margin) if low >= 0 else low - margin), high + margin
+
+
+def _columns_of(stretches: Sequence[range], figures: Callable[[int], Iterable[str]]) -> list[Band]:
     """A column for each stretch of steps. Its tip names them, above the lines that `figures` has for its place."""
     first, length = stretches[0].start, stretches[-1].stop - stretches[0].start
     columns = []
@@ -51,19 +201,19 @@ def columns_of(stretches: Sequence[range], figures: Callable[[int], Iterable[str
     return columns
 
 
-def step_ticks(stretches: Sequence[range]) -> list[tuple[float, str]]:
+def _step_ticks(stretches: Sequence[range]) -> list[tuple[float, str]]:
     first, end = stretches[0].start, stretches[-1].stop
     steps = [step for step in _round_values(first, end, _STEP_TICKS) if step == int(step)]
     return [(round(100 * (step - first) / (end - first), 2), f"{int(step):,}") for step in steps]
 
 
-def reach_of(values: Iterable[float]) -> float:
+def _reach_of(values: Iterable[float]) -> float:
     """The size above which one of these is an outlier. It is 0 if they all are 0."""
     sizes = sorted(abs(value) for value in values if value)
-    return REACH * sizes[int(_USUAL_QUANTILE * (len(sizes) - 1))] if sizes else 0
+    return _REACH * sizes[int(_USUAL_QUANTILE * (len(sizes) - 1))] if sizes else 0
 
 
-def plot_of(
+def _plot_of(
     curves: Sequence[Curve], columns: list[Band], limits: tuple[float, float], write: Callable[[float], str]
 ) -> Plot:
     """`limits` are the values at the lower and the upper edge. A curve with no values has no line."""
@@ -96,153 +246,7 @@ def _path(heights: list[float | None], columns: list[Band]) -> str:
 
 
 def _round_values(low: float, high: float, most: int) -> list[float]:
-    """At equal distances, with at most so many spaces between `low` and `high`."""
+    """Round numbers for the ticks between `low` and `high`, with at most `most` equal spaces."""
     power = 10.0 ** math.floor(math.log10((high - low) / most))
     distance = next(power * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (power * factor) <= most)
     return [index * distance for index in range(math.ceil(low / distance), math.floor(high / distance) + 1)]
-
-
-# MERGED
-# Step time, memory and loss over the run.
-
-
-_HEADROOM = 1.1
-
-
-class _Series(NamedTuple):
-    kind: str  # a CSS class
-    name: str
-    read: Callable[[Point], float | None]
-
-
-class _HistoryPlot(NamedTuple):
-    series: tuple[_Series, ...]  # the first sets the scale
-    write: Callable[[float], str]
-    starts_high: bool = False  # its first value is no outlier, however far it falls
-
-
-class HistoryChart(NamedTuple):
-    length: str
-    activities: list[TimePart]
-    bar: Bar
-    plots: list[Plot]
-    columns: list[Band]  # one for each point, across all the plots
-    ticks: list[tuple[float, str]]  # of steps
-
-
-def _bytes(size: float) -> str:
-    return scaled(size, "B")
-
-
-_HISTORY_PLOTS = (
-    _HistoryPlot(
-        (
-            _Series("step", "step time", lambda point: point.step_time_s),
-            _Series("data", "data wait", lambda point: point.data_wait_s),
-        ),
-        seconds,
-    ),
-    _HistoryPlot((_Series("saved", "GPU memory between steps", lambda point: point.device_bytes),), _bytes),
-    _HistoryPlot((_Series("optimizer", "host memory", lambda point: point.host_bytes),), _bytes),
-    _HistoryPlot((_Series("forward", "loss", lambda point: point.loss),), whole_run.loss_value, starts_high=True),
-)
-
-
-def history_chart(summary: Summary) -> HistoryChart | None:
-    history = summary.history
-    if history is None or not history.points or not history.wall_s:
-        return None
-    stretches, activities = _stretches(history), whole_run.activities(history)
-    columns = columns_of(stretches, lambda place: _figures(history.points[place]))
-    return HistoryChart(
-        length=whole_run.length(history),
-        activities=activities,
-        bar=of_parts({"Wall time": activities}).bars[0],
-        plots=[plot for measure in _HISTORY_PLOTS if (plot := _plot(measure, history.points, columns))],
-        columns=columns,
-        ticks=step_ticks(stretches),
-    )
-
-
-def _stretches(history: History) -> list[range]:
-    """The steps of each point."""
-    return [range(start, stop) for start, stop in pairwise(edges_of(history))]
-
-
-def _figures(point: Point) -> Iterator[str]:
-    for measure in _HISTORY_PLOTS:
-        values = {series.name: series.read(point) for series in measure.series}
-        yield from (f"{name}: {measure.write(value)}" for name, value in values.items() if value is not None)
-
-
-def _plot(measure: _HistoryPlot, points: list[Point], columns: list[Band]) -> Plot | None:
-    curves = [Curve(kind, name, list(map(read, points))) for kind, name, read in measure.series]
-    values = [value for value in curves[0].values if value is not None]
-    reach = reach_of(values)
-    if not reach:
-        return None
-    if measure.starts_high:
-        reach = max(reach, abs(values[0]) * _HEADROOM)
-    shown = [0, *(value for value in values if abs(value) <= reach)]
-    return plot_of(curves, columns, (_HEADROOM * min(shown), _HEADROOM * max(shown)), measure.write)
-
-
-# MERGED
-# The loss of each run of a comparison, as lines in one plot.
-
-
-_MOST_COLUMNS = 200
-_LINE_STYLES = 10  # in comparison.css
-_MARGIN = 0.06  # of the losses' range, above and below it
-_LEAST_RANGE = 0.05  # of the largest loss; the ticks of a narrower one would read alike at three digits
-
-
-class LossChart(NamedTuple):
-    plot: Plot
-    columns: list[Band]
-    ticks: list[tuple[float, str]]  # of steps
-    broken: list[str]  # the runs with a loss that is not finite
-    missing: list[str]  # the runs with no loss
-
-
-def loss_chart(comparison: RunComparison) -> LossChart | None:
-    """None where no run has a loss to draw."""
-    spans = stretches(comparison.loss_curves, _MOST_COLUMNS)
-    means = {
-        run.name: [curve.mean(steps) for steps in spans]
-        for run, curve in zip(comparison.runs, comparison.loss_curves, strict=True)
-    }
-    curves = [
-        Curve(f"line-{place % _LINE_STYLES}", name, [_drawn(mean) for mean in values])
-        for place, (name, values) in enumerate(means.items())
-    ]
-    known = [values for curve in curves if (values := [value for value in curve.values if value is not None])]
-    if not known:
-        return None
-
-    def figures(place: int) -> list[str]:
-        return [f"{name}: {mean_text(values[place])}" for name, values in means.items() if values[place] is not None]
-
-    columns = columns_of(spans, figures)
-    return LossChart(
-        plot=plot_of(curves, columns, _limits(known), loss_value),
-        columns=columns,
-        ticks=step_ticks(spans),
-        broken=[run.name for run in comparison.runs if run.diverged],
-        missing=[run.name for run in comparison.runs if not run.loss_curve],
-    )
-
-
-def _drawn(mean: float | None) -> float | None:
-    return mean if mean is not None and isfinite(mean) else None
-
-
-def _limits(runs: list[list[float]]) -> tuple[float, float]:
-    """They need not hold 0, as the differences matter. A run that explodes is cut off, and flattens no other."""
-    calmest = min(filter(None, map(reach_of, runs)), default=0)
-    reach = max(calmest, *(REACH * abs(losses[0]) for losses in runs))
-    shown = [loss for losses in runs for loss in losses if abs(loss) <= reach]
-    low, high = min(shown), max(shown)
-    least = _LEAST_RANGE * (max(high, -low) or 1)
-    margin = max(_MARGIN * (high - low), (least - (high - low)) / 2)
-    return (max(0, low - margin) if low >= 0 else low - margin), high + margin

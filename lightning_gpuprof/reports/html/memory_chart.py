@@ -26,6 +26,8 @@ _NAMED_PHASES = {"forward": "forward", "backward": "backward", "recompute": "bac
 
 
 class Area(NamedTuple):
+    """The memory of one kind over the step."""
+
     kind: str  # a CSS class
     name: str
     path: str
@@ -41,6 +43,8 @@ class Band(NamedTuple):
 
 
 class AxisLevel(NamedTuple):
+    """A labelled height on the vertical axis."""
+
     y: float
     text: str
 
@@ -59,6 +63,7 @@ class MemoryChart(NamedTuple):
 
 
 def memory_chart(memory: Memory) -> MemoryChart | None:
+    """The chart of one step's memory. None where the run has no timeline of it."""
     timeline, at_peak = memory.timeline, memory.at_peak
     if not timeline or at_peak is None or not at_peak.total_bytes:
         return None
@@ -102,7 +107,7 @@ def _tip(moment: Moment) -> str:
 
 
 def _phases(timeline: list[Moment]) -> Iterator[Band]:
-    """What falls between the passes and the update goes with the phase before it."""
+    """The bands that name the phases. What falls between the passes and the update goes with the phase before it."""
     names, name = [], ""
     for moment in timeline:
         name = _NAMED_PHASES.get(moment.phase, name)

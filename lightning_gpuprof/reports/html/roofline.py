@@ -21,6 +21,8 @@ class RooflinePoint(NamedTuple):
 
 
 class Roof(NamedTuple):
+    """A line that no point can pass: a dtype's peak rate, or the memory's bandwidth."""
+
     start: tuple[float, float]
     end: tuple[float, float]
     label: str = ""
@@ -45,7 +47,7 @@ class _LayerMatmuls(NamedTuple):
 
 
 class _Axis:
-    """Logarithmic, with a margin around the values."""
+    """A logarithmic axis, with a margin around the values."""
 
     def __init__(self, values: Sequence[float], *, upwards: bool = False) -> None:
         self.start, self.end = min(values) / 2, max(values) * 2
@@ -99,7 +101,7 @@ def roofline(summary: Summary) -> Roofline | None:
 
 
 def why_missing(summary: Summary) -> str:
-    """What a run lacks that has no roofline."""
+    """The reason why a run has no roofline, to end a sentence with."""
     passes = [summary.phases[phase] for phase in PASSES]
     if not any(cost.time_s for cost in passes):
         return "no pass was timed"
@@ -113,7 +115,7 @@ def why_missing(summary: Summary) -> str:
 
 
 def _matmuls(summary: Summary) -> Iterator[_LayerMatmuls]:
-    """Bytes are only those of operators with FLOPs, so their time is used where the timer tells it."""
+    """The work of each point. Only operators with FLOPs have their bytes counted, so their time is used if known."""
     if has_modules(summary.layers):
         labels = View().labels(summary.layers)
         costs = [(labels[row.name], phase, getattr(row, phase)) for row in summary.layers for phase in PASSES]

@@ -1,4 +1,4 @@
-"""The page of one run: what ``templates/run.html`` is filled with."""
+"""The page of one run, ``templates/run.html``, with its cards and its bar charts."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -18,44 +18,28 @@ from lightning_gpuprof.reports.html.timeline import lanes_of
 from lightning_gpuprof.reports.run import findings, headline, layers, memory, phases, step_parts
 from lightning_gpuprof.reports.run.headline import HeadlineFigure, model_name
 from lightning_gpuprof.reports.run.layers import fused_rows, layer_columns
-from lightning_gpuprof.reports.run.phases import memory_totals
 from lightning_gpuprof.reports.run.sections import DETAIL_TABLES
 from lightning_gpuprof.reports.view import View, has_modules
 from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Summary
 from lightning_gpuprof.schema.timers import measures_of
 
-# MERGED
-# The few large figures at the top of a run's page.
-
-
 _SAVED = "saved for backward"
+
+_CHART_ROWS = 14
+_TABLE_ROWS = 500
 
 
 class Card(NamedTuple):
+    """One of the few large figures at the top of the page."""
+
     title: str
     value: str  # a number, and after a space its unit
     note: str
     kind: str  # the CSS class of its colour
 
 
-def cards(figures: list[HeadlineFigure], summary: Summary) -> list[Card]:
-    """One for each figure of the headline that has a value, and one for what backward needs."""
-    shown = [
-        Card(title, value, rest.lstrip(",: "), kind=title.lower() if title.lower() in PASSES else "")
-        for title, value, rest in figures
-        if value
-    ]
-    if saved := memory_totals(summary).get(_SAVED):
-        shown.append(Card(_SAVED.capitalize(), saved, "", kind="saved"))
-    return shown
-
-
-_CHART_ROWS = 14
-_TABLE_ROWS = 500
-
-
-class _Facing(NamedTuple):
+class _PassChart(NamedTuple):
     """Forward's bars, back to back with those of backward and recompute."""
 
     measure: str
@@ -65,10 +49,11 @@ class _Facing(NamedTuple):
 
 
 def run_page(summary: Summary, view: View) -> str:
+    """The whole page as HTML."""
     modules = has_modules(summary.layers)
-    chart_view = layers.in_blocks(summary, view)
+    chart_view = layers.at_table_depth(summary, view)
     table_view = replace(view, top=_TABLE_ROWS) if view.top is None else view
-    blocks = _Blocks(summary, chart_view)
+    chart_rows = _ChartRows(summary, chart_view)
     parts, figures = step_parts.parts_of_step(summary), headline.figures(summary)
     return render(
         "run.html",
@@ -78,29 +63,41 @@ def run_page(summary: Summary, view: View) -> str:
         facts=headline.facts(summary),
         model=model_name(summary),
         headline=figures,
-        cards=cards(figures, summary),
+        cards=_cards(figures, summary),
         step_parts=parts,
         step_bar=of_parts({"Profiled step" if measures_of(summary.timer).ran else "Predicted step": parts}).bars[0],
         history=history_chart(summary),
         timeline=lanes_of(summary.timeline),
-        stalls=step_parts.stalls(summary, table_view),
+        stalls=step_parts.stall_table(summary, table_view),
         advice=findings.of_level(summary, "advice"),
         notes=findings.of_level(summary, "note"),
         breakdown=list(_breakdown(summary)),
-        phases=phases.phases(summary, view),
+        phases=phases.phase_table(summary, view),
         details=phases.time_details(summary),
         grouping="by type" if view.by_type else f"at depth {chart_view.depth}",
-        passes=list(_passes(blocks)),
+        passes=list(_passes(chart_rows)),
         roofline=roofline(summary),
         why_no_roofline=why_missing(summary),
         peak=memory_chart(summary.memory),
         ways_down_title=memory.WAYS_DOWN,
-        memory=_memory(blocks),
+        memory=_memory(chart_rows),
         memory_line=phases.memory_line(summary),
         memory_totals=phases.memory_totals(summary),
         tree=run_tree(summary, chart_view) if modules else None,
         tables=without_empty(table(summary, table_view) for table in DETAIL_TABLES),
     )
+
+
+def _cards(figures: list[HeadlineFigure], summary: Summary) -> list[Card]:
+    """A card for each figure of the headline that has a value, and one for what is saved for backward."""
+    shown = [
+        Card(title, value, rest.lstrip(",: "), kind=title.lower() if title.lower() in PASSES else "")
+        for title, value, rest in figures
+        if value
+    ]
+    if saved := phases.memory_totals(summary).get(_SAVED):
+        shown.append(Card(_SAVED.capitalize(), saved, "", kind="saved"))
+    return shown
 
 
 def _breakdown(summary: Summary) -> Iterator[Bars]:
@@ -115,7 +112,7 @@ def _breakdown(summary: Summary) -> Iterator[Bars]:
         yield of_cells([("FLOPs", flops)], kinds, COUNT)
 
 
-class _Blocks:
+class _ChartRows:
     """The rows of the charts by layer, with the labels and cells that the tables have for them."""
 
     def __init__(self, summary: Summary, view: View) -> None:
@@ -137,15 +134,15 @@ class _Blocks:
         return [(self._labels[self._rows[index].name], rows[index]) for index in kept], len(costly) - len(kept)
 
 
-def _passes(blocks: _Blocks) -> Iterator[_Facing]:
+def _passes(chart_rows: _ChartRows) -> Iterator[_PassChart]:
     for measure, figure in (("Time", "time_s"), ("FLOPs", "flops")):
-        rows, hidden = blocks.largest(PASSES, figure)
+        rows, hidden = chart_rows.largest(PASSES, figure)
         left = of_cells(rows, {"forward": "forward"}, unit_of(figure))
         right = of_cells(rows, {"backward": "backward", "recompute": "recompute"}, unit_of(figure))
         if left.longest or right.longest:
-            yield _Facing(measure, left, right, hidden)
+            yield _PassChart(measure, left, right, hidden)
 
 
-def _memory(blocks: _Blocks) -> tuple[Bars, int]:
-    rows, hidden = blocks.largest(MEMORY_KINDS, "bytes")
+def _memory(chart_rows: _ChartRows) -> tuple[Bars, int]:
+    rows, hidden = chart_rows.largest(MEMORY_KINDS, "bytes")
     return of_cells(rows, MEMORY_KINDS, BYTES), hidden

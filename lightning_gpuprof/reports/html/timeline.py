@@ -14,6 +14,8 @@ _ZOOMS = (1, 4, 16)
 
 
 class TimelineMark(NamedTuple):
+    """A stretch of work, or a gap, in one lane."""
+
     kind: str  # CSS classes
     name: str
     left: float
@@ -30,6 +32,7 @@ class Lanes(NamedTuple):
 
 
 def lanes_of(timeline: Timeline | None) -> Lanes | None:
+    """The lanes of the host, the GPU and its idle time. None where the run has no timeline."""
     if timeline is None or timeline.duration_s <= 0:
         return None
     step_s = timeline.duration_s

@@ -20,6 +20,7 @@ _TUNED, _OTHER = "step", "other"  # CSS classes
 
 
 def tuning_page(tuning: Tuning) -> str:
+    """The whole page as HTML."""
     edits = [(change, WithCode(change.edit), gain(change), one_off_cost(change)) for change in kept_changes(tuning)]
     return render(
         "tuning.html",

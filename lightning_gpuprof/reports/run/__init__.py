@@ -1,1 +1,1 @@
-"""What the report of one run says, section by section. `sections.py` lists them."""
+"""What the report of one run says. `sections` is the way in, and lists the sections that the other files write."""

@@ -1,4 +1,4 @@
-"""The findings: advice on the model, and notes on how to read the figures."""
+"""The sections of findings: advice on the model, and notes on how to read the figures."""
 
 import os
 
@@ -10,6 +10,7 @@ from lightning_gpuprof.units import seconds
 
 
 def advice(summary: Summary, view: View) -> Text:
+    """Each piece of advice, with its saving and its place below it."""
     findings = of_level(summary, "advice")
     messages = [finding.message for finding in findings]
     return Text(messages, "Findings", bullets=True, follow_ups=[_gain_and_place(finding) for finding in findings])
@@ -20,7 +21,7 @@ def notes(summary: Summary, view: View) -> Text:
 
 
 def of_level(summary: Summary, level: str) -> list[Finding]:
-    """In the summary's order, which puts the largest saving first."""
+    """The findings of one level, "advice" or "note". The summary's order puts the largest saving first."""
     return [finding for finding in summary.findings if finding.level == level]
 
 
@@ -36,11 +37,12 @@ def _gain_and_place(finding: Finding) -> str:
 
 
 def saving(finding: Finding) -> str:
+    """A finding's saving in words."""
     return f"Can save about {seconds(finding.saves_s)} a step"
 
 
 def short_source(source: str) -> str:
-    """``file:line``, from the working directory if the file is below it."""
+    """Shortens ``file:line`` to a path from the working directory, if the file is below that."""
     try:
         return source.removeprefix(os.getcwd() + os.sep)
     except OSError:  # it was deleted

@@ -3,27 +3,77 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_gpuprof.reports.cell import SHARE, PerStep, cell, peak_share_cell
+from lightning_gpuprof.reports.cell import NOT_FINITE, SHARE, PerStep, cell, loss_value, peak_share_cell
 from lightning_gpuprof.reports.document import Text
-from lightning_gpuprof.reports.run import prediction, whole_run
-from lightning_gpuprof.reports.run.step_parts import idle_by_cause
+from lightning_gpuprof.reports.run import prediction
+from lightning_gpuprof.reports.run.step_parts import idle_by_cause, parts_of_run
 from lightning_gpuprof.reports.view import View, enclosing
 from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import PASSES
-from lightning_gpuprof.schema.summary import Cost, Job, Summary
+from lightning_gpuprof.schema.summary import Cost, History, Job, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.selection import format_numbers
-from lightning_gpuprof.units import percent, scaled, seconds, times
-
-# MERGED
-# Which model a run is of.
-
+from lightning_gpuprof.units import duration, percent, scaled, seconds, times
 
 _CONTAINERS = frozenset({"Module", "ModuleDict", "ModuleList", "Sequential"})
 
+_IDLE_CAUSES = 3
+_MFU = "MFU"
+
+
+class HeadlineFigure(NamedTuple):
+    """One figure of the headline. A terminal writes its three parts in a line, and a page puts the value on a card."""
+
+    title: str
+    value: str  # a number, and after a space its unit; empty where no single one stands for the rest
+    rest: str = ""  # the words that follow it, from the space or the punctuation on
+
+
+def headline(summary: Summary, view: View) -> Text:
+    """The headline as lines of text."""
+    lines: list[str] = []
+    for title, value, rest in figures(summary):
+        if title == _MFU and _rates(summary):  # it goes on the line of the other rates
+            lines[-1] += f", {title} {value}{rest}"
+        else:
+            lines.append(f"{title:<10} {value}{rest}")
+    return Text(lines, f"{summary.name}: {', '.join(facts(summary))}")
+
+
+def figures(summary: Summary) -> list[HeadlineFigure]:
+    """The figures that this run has, in order. To add one, write a function that returns it, and list it here."""
+    known = (
+        _fits(summary),
+        _step_time(summary),
+        _update_time(summary),
+        _throughput(summary),
+        _utilization(summary),
+        _padding(summary),
+        _idle(summary),
+        *_passes(summary),
+        _peak_memory(summary),
+        _trainable(summary),
+        _loss(summary),
+        _wall_time(summary),
+        _job_rates(summary),
+        _timer(summary),
+    )
+    return [figure for figure in known if figure]
+
+
+def facts(summary: Summary) -> list[str]:
+    """What ran and where, as short phrases for the report's title."""
+    rank = f"rank {summary.rank} of {summary.job.world_size}" if summary.job.world_size > 1 else None
+    stage = None if measures_of(summary.timer).predicts else summary.stage  # "fit" would read as "it fits"
+    known = (model_name(summary), stage, _steps(summary), rank, summary.device.name, summary.precision)
+    return [fact for fact in known if fact]
+
 
 def model_name(summary: Summary) -> str | None:
-    """The class of the innermost module that holds all the work, so not a wrapper's. None if the run's name has it."""
+    """The class of the innermost module that holds all the work, and so not a wrapper's.
+
+    It is None where the run's name already says it.
+    """
     types = {row.name: row.type for row in summary.layers if row.type is not None}
     working = [row.name for row in summary.layers if row.name in types and (row.param_bytes or row.forward.flops)]
     holder = common_ancestor(working) if len(working) > 1 else ""
@@ -32,76 +82,17 @@ def model_name(summary: Summary) -> str | None:
     return None if name is None or name in summary.name else name
 
 
-_IDLE_CAUSES = 3
-_MFU = "MFU"
-
-
-class HeadlineFigure(NamedTuple):
-    title: str
-    value: str  # a number, and after a space its unit; empty where no single one stands for the rest
-    rest: str = ""  # the words that follow it, from the space or the punctuation on
-
-
-def headline(summary: Summary, view: View) -> Text:
-    lines: list[str] = []
-    for title, value, rest in figures(summary):
-        if title == _MFU and rates(summary):  # it goes on the line of the other rates
-            lines[-1] += f", {title} {value}{rest}"
-        else:
-            lines.append(f"{title:<10} {value}{rest}")
-    return Text(lines, f"{summary.name}: {', '.join(facts(summary))}")
-
-
-def figures(summary: Summary) -> list[HeadlineFigure]:
-    known = (
-        _fits(summary),
-        _step_time(summary),
-        _figure("Update", whole_run.update(summary)),
-        _throughput(summary),
-        _utilization(summary),
-        _figure("Padding", whole_run.padding(summary)),
-        _idle(summary),
-        *_passes(summary),
-        _figure("Peak", whole_run.peak(summary.memory)),
-        _trainable(summary),
-        _sentence("Loss", whole_run.loss(summary.loss)),
-        _sentence("Wall time", whole_run.wall_time(summary.history)),
-        _sentence("Job", _job_rates(summary)),
-        _sentence("Timer", _timer(summary)),
-    )
-    return [figure for figure in known if figure]
-
-
-def _figure(title: str, value_and_words: tuple[str, str] | None) -> HeadlineFigure | None:
-    return value_and_words and HeadlineFigure(title, value_and_words[0], f" {value_and_words[1]}")
-
-
-def _sentence(title: str, words: str | None) -> HeadlineFigure | None:
-    return HeadlineFigure(title, "", words) if words else None
-
-
-def _timer(summary: Summary) -> str:
-    if measures_of(summary.timer).predicts:
-        errors = prediction.errors(summary.device.name, *prediction.size_of_job(summary))
-        return f"predicted, like all times, rates and peaks here: nothing ran. {errors}"
-    return f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs."
-
-
-def facts(summary: Summary) -> list[str]:
-    """What ran, and where."""
-    rank = f"rank {summary.rank} of {summary.job.world_size}" if summary.job.world_size > 1 else None
-    stage = None if measures_of(summary.timer).predicts else summary.stage  # "fit" would read as "it fits"
-    return list(
-        filter(None, (model_name(summary), stage, _steps(summary), rank, summary.device.name, summary.precision))
-    )
-
-
 def _steps(summary: Summary) -> str:
     if not measures_of(summary.timer).ran:
         return "prediction" if measures_of(summary.timer).predicts else "estimate"
     noun = "step" if len(summary.steps) == 1 else "steps"
     steps = f"{noun} {format_numbers(summary.steps)}"
     return f"{steps} (partial)" if summary.partial else steps
+
+
+def _sentence(title: str, words: str) -> HeadlineFigure:
+    """A figure that is all words, and so has no card on a page."""
+    return HeadlineFigure(title, "", words)
 
 
 def _fits(summary: Summary) -> HeadlineFigure | None:
@@ -129,15 +120,22 @@ def _step_time(summary: Summary) -> HeadlineFigure | None:
     return HeadlineFigure(title, seconds(step_s), rest)
 
 
-def _throughput(summary: Summary) -> HeadlineFigure | None:
-    if not rates(summary):
+def _update_time(summary: Summary) -> HeadlineFigure | None:
+    if summary.steps_per_update == 1 or not summary.update_time_s:
         return None
-    first, *others = rates(summary)
+    rest = f" for {summary.steps_per_update} steps; a step is one batch"
+    return HeadlineFigure("Update", seconds(summary.update_time_s), rest)
+
+
+def _throughput(summary: Summary) -> HeadlineFigure | None:
+    if not _rates(summary):
+        return None
+    first, *others = _rates(summary)
     mark = " (predicted)" if measures_of(summary.timer).predicts else ""
     return HeadlineFigure("Throughput", first, "".join(f", {rate}" for rate in others) + mark)
 
 
-def rates(figures: Summary | Job) -> list[str]:
+def _rates(figures: Summary | Job) -> list[str]:
     by_unit = {"tokens/s": figures.tokens_per_s, "samples/s": figures.samples_per_s}
     return [f"{scaled(rate)} {unit}" for unit, rate in by_unit.items() if rate]
 
@@ -150,15 +148,24 @@ def _utilization(summary: Summary) -> HeadlineFigure | None:
     return HeadlineFigure(_MFU, mfu, f", HFU {hfu}" if summary.hfu else "")
 
 
+def _padding(summary: Summary) -> HeadlineFigure | None:
+    if not summary.padding_share:
+        return None
+    rest = " of the tokens"
+    if summary.unpadded_tokens_per_s:
+        rest += f"; {scaled(summary.unpadded_tokens_per_s)} tokens/s without it"
+    return HeadlineFigure("Padding", percent(summary.padding_share), rest)
+
+
 def _idle(summary: Summary) -> HeadlineFigure | None:
-    """The job's own share first: profiling slows the host, so the recorded steps idle for longer."""
-    of_job, profiled = whole_run.idle_of_job(summary), _profiled_idle(summary)
-    if of_job is None:
+    """Leads with the unprofiled steps' share. Profiling slows the host, so the recorded steps idle for longer."""
+    profiled = _profiled_idle(summary)
+    if summary.idle_share is None or not summary.step_time_s or not measures_of(summary.timer).ran:
         return profiled
-    share, time = of_job
-    return HeadlineFigure(
-        "GPU idle", share, f" of a step ({time})" + (f"; {profiled.value}{profiled.rest}" if profiled else "")
-    )
+    rest = f" of a step ({seconds(summary.idle_share * summary.step_time_s)})"
+    if profiled:
+        rest += f"; {profiled.value}{profiled.rest}"
+    return HeadlineFigure("GPU idle", percent(summary.idle_share), rest)
 
 
 def _profiled_idle(summary: Summary) -> HeadlineFigure | None:
@@ -191,7 +198,7 @@ def _pass_throughput(cost: Cost, summary: Summary) -> tuple[str, str]:
 
 
 def _of_peak(cost: Cost, summary: Summary) -> str:
-    """Where the share is not the rate over one of the device's peaks, it says what it is."""
+    """The share of the peak. Where that is not simply the rate over one of the device's peaks, the words say so."""
     if cost.peak_share is None:
         return ""
     words = f", {peak_share_cell(cost).text} of peak"
@@ -200,21 +207,64 @@ def _of_peak(cost: Cost, summary: Summary) -> str:
     return words if cost.executed_flops == cost.flops else f"{words}, by executed FLOPs"
 
 
+def _peak_memory(summary: Summary) -> HeadlineFigure | None:
+    memory = summary.memory
+    if memory.highest_bytes is None:
+        return None
+    rest = " allocated in a step" if memory.run_peak_bytes is None else " in the whole run"
+    if memory.peak_bytes and memory.peaks_outside_recording:
+        rest += f"; the recorded steps reach only {scaled(memory.peak_bytes, 'B')}"
+    return HeadlineFigure("Peak", scaled(memory.highest_bytes, "B"), rest)
+
+
 def _trainable(summary: Summary) -> HeadlineFigure | None:
-    """An estimate with no times has room for them."""
+    """Only an estimate with no times shows the trainable parameters here, as its headline has room."""
     if measures_of(summary.timer).times or summary.trainable_params is None:
         return None
     return HeadlineFigure("Trainable", scaled(summary.trainable_params), " parameters")
 
 
-def _job_rates(summary: Summary) -> str | None:
-    """All ranks together, where there are several, and times."""
-    figures = summary.job
-    if len(figures.ranks) < 2 or not measures_of(summary.timer).times:
+def _loss(summary: Summary) -> HeadlineFigure | None:
+    loss = summary.loss
+    if loss is None:
         return None
-    known = [*rates(figures), *([scaled(figures.flops_per_s, "FLOP/s")] if figures.flops_per_s else [])]
-    rate = f"{', '.join(known)} over" if known else "Rate unknown,"
-    slowest = "" if figures.slowest_rank is None else f"; the slowest is rank {figures.slowest_rank}"
-    if figures.straggler is not None:
-        slowest = f"; rank {figures.straggler.rank} holds the others up ({figures.straggler.cause})"
-    return f"{rate} {len(figures.ranks)} ranks{slowest}"
+    words = f"{loss_value(loss.first)} in the first tenth of the run, {loss_value(loss.last)} in the last"
+    if not loss.finite and loss.first is not None and loss.last is not None:
+        words += f"; {NOT_FINITE} in between"
+    return _sentence("Loss", words)
+
+
+def _wall_time(summary: Summary) -> HeadlineFigure | None:
+    history = summary.history
+    if history is None or not history.wall_s:
+        return None
+    shares = ", ".join(f"{part.name} {percent(part.time_s / history.wall_s)}" for part in parts_of_run(history))
+    return _sentence("Wall time", f"{run_length(history)}: {shares}")
+
+
+def run_length(history: History) -> str:
+    """The run's length in words, such as ``12.3 s for 400 steps``."""
+    return f"{duration(history.wall_s)} for {history.steps:,} {'step' if history.steps == 1 else 'steps'}"
+
+
+def _job_rates(summary: Summary) -> HeadlineFigure | None:
+    """The rates of all ranks together, where there are several and they were timed."""
+    job = summary.job
+    if len(job.ranks) < 2 or not measures_of(summary.timer).times:
+        return None
+    known = _rates(job)
+    if job.flops_per_s:
+        known.append(scaled(job.flops_per_s, "FLOP/s"))
+    words = f"{', '.join(known)} over {len(job.ranks)} ranks" if known else f"Rate unknown, {len(job.ranks)} ranks"
+    if job.straggler is not None:
+        words += f"; rank {job.straggler.rank} holds the others up ({job.straggler.cause})"
+    elif job.slowest_rank is not None:
+        words += f"; the slowest is rank {job.slowest_rank}"
+    return _sentence("Job", words)
+
+
+def _timer(summary: Summary) -> HeadlineFigure:
+    if measures_of(summary.timer).predicts:
+        errors = prediction.errors(summary.device.name, *prediction.size_of_job(summary))
+        return _sentence("Timer", f"predicted, like all times, rates and peaks here: nothing ran. {errors}")
+    return _sentence("Timer", f"{summary.timer}: {measures_of(summary.timer).description}. A multiply-add is 2 FLOPs.")

@@ -1,4 +1,4 @@
-"""What is alive when memory peaks, and the ways down."""
+"""The section on peak memory: what is alive at the peak, and the ways to lower it."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,7 @@ WAYS_DOWN = "Ways down, the cheapest first"
 
 
 def peak(summary: Summary, view: View) -> Text | None:
+    """The section as text. None where it is unknown what the peak holds."""
     memory = summary.memory
     if memory.at_peak is None:
         return None
@@ -32,7 +33,7 @@ def peak(summary: Summary, view: View) -> Text | None:
 
 
 def level(memory: Memory) -> str:
-    """``2.00 GB allocated in the backward of head; 2.10 GB reserved``."""
+    """The peak and its place, such as ``2.00 GB allocated in the backward of head; 2.10 GB reserved``."""
     place = "" if memory.at_peak is None else f" {describe_place(memory.at_peak)}"
     reserved = "" if memory.reserved_bytes is None else f"; {scaled(memory.reserved_bytes, 'B')} reserved"
     where = f" on {len(memory.gpus)} GPUs" if memory.gpus else ""
@@ -64,7 +65,7 @@ def _gpu_level(gpu: GpuMemory) -> str:
 
 
 def ways_down(memory: Memory) -> list[str]:
-    """Each with what it frees and what it costs."""
+    """A sentence for each way to lower the peak, with what it frees and what it costs."""
     return [
         f"With {describe_ways(saving)}, about {scaled(saving.bytes, 'B')} less. {describe_cost(saving)}"
         for saving in listed_savings(memory.savings)
@@ -72,6 +73,7 @@ def ways_down(memory: Memory) -> list[str]:
 
 
 def largest_tensors(summary: Summary, view: View) -> Table:
+    """The table of the largest tensors that are alive at the peak."""
     labels = View().labels(summary.layers)
     columns: Columns[LiveTensor] = {
         "layer": lambda tensor: layer_name(tensor.layer, labels),

@@ -29,7 +29,8 @@ class _Phase(NamedTuple):
         return bool(self.cost.time_s or self.cost.flops or self.cost.wall_s or unknown_pass)
 
 
-def phases(summary: Summary, view: View) -> Table:
+def phase_table(summary: Summary, view: View) -> Table:
+    """The table of the phases that took place, with the columns that this run has figures for."""
     per_step, own = PerStep(summary), own_phases(summary)
     whole = sum(cost.time_per_step_s or 0 for cost in own.values())
     has_spread = len(summary.steps) > 1 and measures_of(summary.timer).ran
@@ -69,16 +70,19 @@ def _spread(cost: PhaseCost) -> str:
 
 
 def _matmul_rate(cost: PhaseCost) -> str:
-    return (
-        scaled(cost.flops / cost.counted_time_s) if cost.flops and cost.counted_time_s and cost.flops_per_s else UNKNOWN
-    )
+    """The FLOPs over the time of only those operators that have any."""
+    if not (cost.flops and cost.counted_time_s and cost.flops_per_s):
+        return UNKNOWN
+    return scaled(cost.flops / cost.counted_time_s)
 
 
 def details(summary: Summary, view: View) -> Text:
+    """The lines below the table of phases."""
     return Text([line for line in (memory_line(summary), *time_details(summary)) if line])
 
 
 def memory_line(summary: Summary) -> str | None:
+    """The model's sizes and the peak, in one line."""
     sizes = ", ".join(f"{name} {size}" for name, size in memory_totals(summary).items())
     return f"Memory: {sizes}" if sizes else None
 
@@ -94,6 +98,7 @@ def memory_totals(summary: Summary) -> dict[str, str]:
 
 
 def time_details(summary: Summary) -> list[str]:
+    """The lines on peak rates, communication, data loading and copies that apply to this run."""
     describers = (_peak_rate, _time_at_peak, _executed_flops, _communication, _data_loading, _copies)
     return [line for describe in describers if (line := describe(summary))]
 

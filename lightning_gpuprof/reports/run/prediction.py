@@ -19,6 +19,7 @@ FITS_MARK = f"predicted, mean error {percent(RESERVED_MEMORY_ERROR)}"
 
 
 def step_time_mark(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
+    """The words that mark a step time as predicted, with the error to expect."""
     return f"predicted, mean error {step_time_error(device, gpus, nodes).text}"
 
 
@@ -33,11 +34,12 @@ def step_time_words(summary: Summary) -> str:
 
 
 def size_of_job(summary: Summary) -> tuple[int, int]:
-    """Its GPUs and its nodes."""
+    """The job's numbers of GPUs and of nodes."""
     return summary.job.world_size, summary.job.nodes or 1
 
 
 def errors(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
+    """A sentence with the mean errors that a prediction for this GPU and job has."""
     step = step_time_error(device, gpus, nodes)
     return (
         f"Mean errors to expect on the {device}: step time {step.text} ({step.basis}), "
@@ -47,19 +49,21 @@ def errors(device: str | None, gpus: int = 1, nodes: int = 1) -> str:
 
 
 def verdict(summary: Summary) -> str | None:
-    """Whether a predicted step fits its GPU."""
+    """Whether a predicted step fits its GPU, as "yes" or "no". None for any other run."""
     if summary.memory.fits is None or not measures_of(summary.timer).predicts:
         return None
     return "yes" if summary.memory.fits else "no"
 
 
 def room(summary: Summary) -> str:
+    """The reserved memory beside the GPU's capacity, in words."""
     memory = summary.memory
     capacity = f"{scaled(memory.capacity_bytes, 'B')} ({gibibytes(memory.capacity_bytes)})"
     return f"{scaled(memory.reserved_bytes, 'B')} reserved of {capacity} usable"
 
 
-def bounds(summary: Summary, view: View) -> Table | None:
+def bound_table(summary: Summary, view: View) -> Table | None:
+    """The table of what bounds the predicted time of each type of layer."""
     if not measures_of(summary.timer).predicts:
         return None
     ranked = sorted(filter(pass_time, by_type(summary.layers)), key=pass_time, reverse=True)

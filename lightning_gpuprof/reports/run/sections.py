@@ -13,22 +13,22 @@ from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.summary import Summary
 
 DETAIL_TABLES: tuple[Callable[[Summary, View], Table | None], ...] = (
-    prediction.bounds,
-    operators.collectives,
-    operators.fused,
+    prediction.bound_table,
+    operators.collective_table,
+    operators.fused_table,
     memory.largest_tensors,
-    layers.ranges,
-    operators.operators,
-    operators.kernels,
-    operators.uncounted,
+    layers.range_table,
+    operators.operator_table,
+    operators.kernel_table,
+    operators.uncounted_table,
 )
 _SECTIONS: tuple[Callable[[Summary, View], Text | Table | None], ...] = (
     headline.headline,
     findings.advice,
-    step_parts.stalls,
-    phases.phases,
+    step_parts.stall_table,
+    phases.phase_table,
     phases.details,
-    layers.layers,
+    layers.layer_table,
     memory.peak,
     *DETAIL_TABLES,
     findings.notes,
@@ -36,4 +36,5 @@ _SECTIONS: tuple[Callable[[Summary, View], Text | Table | None], ...] = (
 
 
 def run_document(summary: Summary, view: View) -> Document:
+    """The report of one run, before it is laid out for a terminal or as Markdown."""
     return without_empty(section(summary, view) for section in _SECTIONS)

@@ -1,4 +1,4 @@
-"""Where the time of a recorded step goes, idle time included."""
+"""Where the time goes: the parts of a recorded step and of the whole run, and the table of why the GPU is idle."""
 
 import os
 from typing import NamedTuple
@@ -8,13 +8,14 @@ from lightning_gpuprof.reports.cell import PerStep
 from lightning_gpuprof.reports.document import Columns, Table, cells_of, known_columns
 from lightning_gpuprof.reports.view import View, layer_name
 from lightning_gpuprof.schema.diagnosis import describe_between
-from lightning_gpuprof.schema.summary import Stall, Summary
+from lightning_gpuprof.schema.summary import History, Stall, Summary
 from lightning_gpuprof.schema.timers import measures_of
 from lightning_gpuprof.units import UNKNOWN, percent
 
 _ROWS = 6
 _ROUNDING = 1e-3  # of a step
 _NANOSECOND = 1e-9
+_ACTIVITY_CLASSES = {"steps": "step", "compilation": "compile"}  # where the CSS class has another name
 _CAUSES = {
     "data": "waiting for data",
     "sync": "after a host sync",
@@ -27,13 +28,11 @@ _CAUSES = {
 
 
 class TimePart(NamedTuple):
+    """A part of a step's or a run's time, as a bar shows it."""
+
     kind: str  # a phase, or "idle" and a cause: the CSS classes of its colour
     name: str
     time_s: float
-
-
-def idle_part(cause: str, time_s: float) -> TimePart:
-    return TimePart(f"idle {cause}", f"idle {_CAUSES.get(cause, cause)}", time_s)
 
 
 def parts_of_step(summary: Summary) -> list[TimePart]:
@@ -48,15 +47,6 @@ def parts_of_step(summary: Summary) -> list[TimePart]:
         idle = [idle_part(cause, time_s) for cause, time_s in idle_by_cause(summary).items()]
         parts = _busy_parts(summary, busy_s) + (idle or [TimePart("idle other", "idle", step_s - busy_s)])
     return [part for part in parts if part.time_s >= _NANOSECOND]
-
-
-def idle_by_cause(summary: Summary) -> dict[str, float]:
-    """Seconds per step, the largest first."""
-    idle: dict[str, float] = {}
-    for stall in summary.stalls:
-        if stall.idle_s:
-            idle[stall.cause] = idle.get(stall.cause, 0) + stall.idle_s / len(summary.steps)
-    return dict(sorted(idle.items(), key=lambda item: item[1], reverse=True))
 
 
 def _phases(summary: Summary) -> list[TimePart]:
@@ -86,7 +76,28 @@ def _with_untimed_rest(summary: Summary, step_s: float) -> list[TimePart]:
     return [*parts, TimePart("idle data", _CAUSES["data"], wait_s), TimePart("idle other", rest, rest_s - wait_s)]
 
 
-def stalls(summary: Summary, view: View) -> Table:
+def idle_part(cause: str, time_s: float) -> TimePart:
+    """The part for the GPU's idle time of one cause."""
+    return TimePart(f"idle {cause}", f"idle {_CAUSES.get(cause, cause)}", time_s)
+
+
+def idle_by_cause(summary: Summary) -> dict[str, float]:
+    """The GPU's idle seconds in a recorded step by cause, the largest first."""
+    idle: dict[str, float] = {}
+    for stall in summary.stalls:
+        if stall.idle_s:
+            idle[stall.cause] = idle.get(stall.cause, 0) + stall.idle_s / len(summary.steps)
+    return dict(sorted(idle.items(), key=lambda item: item[1], reverse=True))
+
+
+def parts_of_run(history: History) -> list[TimePart]:
+    """Parts that add up to the run's wall time."""
+    spent_s = history.spent_s
+    return [TimePart(_ACTIVITY_CLASSES.get(name, name), name, time_s) for name, time_s in spent_s.items() if time_s]
+
+
+def stall_table(summary: Summary, view: View) -> Table:
+    """The table of the GPU's idle time, by cause and place."""
     per_step, shown = PerStep(summary), view.first(summary.stalls, default=_ROWS)
     steps_s = (summary.profiled_step_time_s or 0) * len(summary.steps)
     labels = View().labels(summary.layers)

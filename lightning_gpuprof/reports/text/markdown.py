@@ -11,6 +11,7 @@ _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def to_markdown(document: Sequence[Block]) -> str:
+    """The document as Markdown, with users' text escaped so that it cannot act as markup."""
     paragraphs: list[str] = []
     for block in document:
         if block.title:

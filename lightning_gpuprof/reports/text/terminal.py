@@ -15,6 +15,7 @@ _GLUE = "\0"  # stands for a space at which no line may end; printable text has 
 
 
 def to_terminal(document: Sequence[Block]) -> str:
+    """The document as text for this terminal."""
     blocks = []
     for block in document:
         lines = _wrap(block.title)
@@ -80,6 +81,7 @@ def _span(widths: list[int]) -> int:
 
 
 def _select(table: Table, columns: list[int]) -> Table:
+    """The table with only these columns."""
     return replace(
         table,
         header=[table.header[column] for column in columns],
@@ -89,6 +91,7 @@ def _select(table: Table, columns: list[int]) -> Table:
 
 
 def _table_lines(table: Table) -> list[str]:
+    """Drops the optional columns that do not fit, and then splits and shortens the table as needed."""
     for heading in table.optional:
         if heading in table.header and not fits(table):
             table = _select(table, [column for column, other in enumerate(table.header) if other != heading])
@@ -121,6 +124,7 @@ def _least_widths(text_widths: list[int]) -> list[int]:
 
 
 def _fitted_widths(table: Table) -> list[int]:
+    """Narrows the columns of text, the widest first, until the table fits or they can give no more."""
     limit = _columns()
     widths = [min(size, limit) for size in _widths(table)]
     least = _least_widths(widths[: table.text_columns])
@@ -135,6 +139,7 @@ def _fitted_widths(table: Table) -> list[int]:
 
 
 def _grid(table: Table) -> list[str]:
+    """The lines of one table. A shortened name still differs from every other name."""
     widths = _fitted_widths(table)
     rows = [[printable(cell) for cell in row] for row in table.rows]
     for column in range(1, table.text_columns):
