@@ -1,4 +1,4 @@
-"""Comparing runs."""
+"""`compare` and its result: opening runs, and giving each a name of its own. `analysis.comparison` has the figures."""
 
 import itertools
 import os
@@ -65,14 +65,14 @@ def compare(runs: Mapping[str, Source] | Iterable[Source], *, baseline: str | No
 
 
 def named_summaries(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summary]:
-    """Open each (name, source). A run with no name given keeps its own."""
+    """Open the runs of a comparison, each given as (name, source). A run whose name is None keeps its own."""
     if len(runs) < 2:
         raise InputError(f"a comparison needs two or more runs, the baseline first, and got {len(runs)}.")
     return summaries_by_name(runs)
 
 
 def summaries_by_name(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summary]:
-    """The same for any number of runs."""
+    """As `named_summaries`, for any number of runs."""
     profiles = [_open(name, source) for name, source in runs]
     names = _distinct_names([name for name, _ in runs], profiles)
     summaries = list(map(summary_of, profiles))

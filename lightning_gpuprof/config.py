@@ -1,4 +1,7 @@
-"""The options, checked once, and the environment variable that overrides them."""
+"""The profiler's options, and the environment variable ``LIGHTNING_GPUPROF`` that overrides them.
+
+Each field of `Options` names the function that checks its value, which may come from Python or from the variable.
+"""
 
 import dataclasses
 import difflib
@@ -127,11 +130,14 @@ class Options:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Options":
-        """From a function's ``locals()``, of which those that are no options are passed over."""
+        """Take the options from a function's ``locals()``, passing over the names that are no options."""
         return cls().updated({key: value for key, value in arguments.items() if key in _OPTIONS})
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
-        """These options with the user's values, as Python objects or as text, in their place."""
+        """A copy with the user's values in place, checked.
+
+        They may be Python objects or text, and None is the default.
+        """
         _check_names(given)
         values: dict[str, Any] = {}
         for key, value in given.items():
@@ -140,6 +146,7 @@ class Options:
         return dataclasses.replace(self, **values)
 
     def with_environment(self) -> "Options":
+        """A copy with what the environment variable sets."""
         overrides = read_environment()
         return self if overrides is None else self.updated(overrides)
 

@@ -30,7 +30,7 @@ def warn(message: str) -> None:
 
 
 def imported(module: str, *, needed_for: str, package: str | None = None) -> Any:
-    """An optional module, or an error that says how to install it. By default, its `package` has the same name."""
+    """Import an optional module, or raise an error that says to install `package`, by default of the same name."""
     package = package or module
     try:
         return importlib.import_module(module)

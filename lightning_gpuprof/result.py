@@ -1,4 +1,4 @@
-"""The result of a run, and opening one."""
+"""`Profile`, the result of a run as users see it, and `load`, which opens one from a file or a folder."""
 
 import os
 from collections.abc import Callable
@@ -68,7 +68,7 @@ def summary_of(profile: Profile) -> Summary:
 
 
 def summary_with_cupti(profile: Profile) -> Summary:
-    """The same over the steps that CUPTI slowed, if it has any, to set beside a run that has no others."""
+    """The figures over only the steps that CUPTI slowed, if it has any, to set beside a run that has no others."""
     return profile._summary if profile._with_cupti is None else profile._with_cupti()
 
 
@@ -98,6 +98,7 @@ def load(path: str | os.PathLike[str], *, rank: int | None = None, peak_tflops: 
 
 
 def profile_of(run: RankRun, ranks: list[RankTotal], path: Path) -> Profile:
+    """Summarize one rank's run as a `Profile`. `ranks` has the totals of all ranks."""
     with_cupti = None
     if run.progress.slowdown is not None:
         notes = {Note(CUPTI_IN_STEP_TIME, "The step time is of the steps after the window."): None}

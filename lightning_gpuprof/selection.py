@@ -1,4 +1,4 @@
-"""Which steps are profiled."""
+"""Which steps are profiled: the ranges that a user writes, and the default where they write none."""
 
 import operator
 import re
@@ -49,6 +49,7 @@ def parse_ranges(option: str, value: object) -> Ranges:
 
 
 def merge_ranges(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Sort ranges, and join those that overlap or touch."""
     merged: list[tuple[int, int]] = []
     for first, last in sorted(ranges):
         if merged and first <= merged[-1][1] + 1:
@@ -59,6 +60,7 @@ def merge_ranges(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def format_ranges(ranges: Ranges) -> str:
+    """Write ranges as `parse_ranges` reads them."""
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
 
 
@@ -72,7 +74,7 @@ def format_numbers(numbers: Iterable[int]) -> str:
 
 @dataclass(frozen=True)
 class Selection:
-    """Ranges of steps, optionally repeated for ever."""
+    """The steps to profile: some ranges, which repeat for ever after `every` steps if that is set."""
 
     ranges: Ranges
     every: int | None = None
@@ -121,13 +123,14 @@ class StepPlan:
 
     @property
     def steps_per_update(self) -> float | None:
+        """The mean number of steps in an update, with the short last one of each epoch; None if it is unknown."""
         if self.accumulation and self.epoch_steps:
             return self.epoch_steps / -(-self.epoch_steps // self.accumulation)
         return self.accumulation
 
 
 def default_selection(plan: StepPlan, every: int | None) -> Selection:
-    """A few steps after warm-up that end with an update, though not the first, or the latest that a short run has."""
+    """Choose a few steps after warm-up that end with an update, or the latest that a short run has."""
     updates = (offset for offset in count() if plan.updates_at(offset))
     next(updates)  # it makes the optimizer's state, which the passes before it therefore lack
     last = next(offset for offset in updates if offset >= WARM_UP_STEPS + _DEFAULT_LENGTH - 1)

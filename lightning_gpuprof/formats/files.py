@@ -1,4 +1,7 @@
-"""Opening users' files, whatever their suffix says, within limits."""
+"""Reading users' files a block at a time, within limits on their size.
+
+The content tells the packing, not the suffix.
+"""
 
 import bz2
 import gzip
@@ -54,7 +57,7 @@ def read_blocks(path: Path) -> Iterator[bytes]:
 
 
 def _size_of_file(path: Path) -> int:
-    """Only a regular file will do: we read its start to tell its kind, and then read it again."""
+    """The size of a regular file. No other will do, as we read its start to tell its kind, and then read it again."""
     status = path.stat()
     if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
         raise InputError(

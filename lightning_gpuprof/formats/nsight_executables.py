@@ -1,4 +1,4 @@
-"""Finding NVIDIA's tools. Reading an Nsight report needs one, as well as the commands that run them."""
+"""Finding nsys and ncu, both to run a program under them and to export their reports."""
 
 import glob
 import os

@@ -1,4 +1,8 @@
-"""Nsight Systems reports."""
+"""Reading Nsight Systems reports as ranks.
+
+Under nsys our callback counts FLOPs and saves a profile without times, while nsys records the kernels and our ranges.
+So where a report has our ranges, each of its steps is joined with the same step of that profile.
+"""
 
 import os
 import re
@@ -15,18 +19,14 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import nvtx_names, saved_profile
 from lightning_gpuprof.formats.nsys_export import (
     WHOLE_GRAPH,
-    Database,
-    Process,
+    CapturedProcess,
+    ExportTables,
     open_capture,
     rank_of_nsys,
     read_processes,
 )
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Progress, Record, Step
 from lightning_gpuprof.schema.trace import Kind
-
-# MERGED
-# Reading Nsight Systems reports as ranks, joined with the saved profile where our callback made the ranges.
-
 
 _SUFFIX = re.compile(r"\.(sqlite|nsys-rep|qdrep)(\.gz|\.xz|\.bz2)?$")
 _CLOCK_SKEW_S = 600
@@ -77,13 +77,13 @@ def read_captures(paths: list[Path]) -> Iterator[Iterable[Record]]:
         )
     if runs := [rank.folder.name for rank in ranks if rank.folder is not None]:
         ranks = list(_merged(ranks, runs[-1]).values())
-    _number(ranks)
+    _number_ranks(ranks)
     for rank in ranks:
         file = _find_profile(rank)
         if file is None:
-            yield _alone(rank, len(ranks))
+            yield _without_profile(rank, len(ranks))
         else:
-            yield _joined(saved_profile.read_records(file), rank, keep_others=False)
+            yield _joined_with_profile(saved_profile.read_records(file), rank, keep_others=False)
 
 
 def read_with_captures(files: list[Path], root: Path) -> Iterator[Iterable[Record]]:
@@ -103,11 +103,11 @@ def read_with_captures(files: list[Path], root: Path) -> Iterator[Iterable[Recor
     for file in files:
         rank = ranks.get(saved_profile.read_header(file).rank)
         records = saved_profile.read_records(file)
-        yield [*(records if rank is None else _joined(records, rank, keep_others=True)), *problems]
+        yield [*(records if rank is None else _joined_with_profile(records, rank, keep_others=True)), *problems]
 
 
-def _number(ranks: list[_CapturedRank]) -> None:
-    """Without a recorded rank for each, they go by device. Reports of several processes each are one for each node."""
+def _number_ranks(ranks: list[_CapturedRank]) -> None:
+    """Number the ranks by their GPUs, unless all have a recorded number. A report with several is taken for a node."""
     if all(rank.number is not None for rank in ranks):
         return
     sources = list(dict.fromkeys(rank.source for rank in ranks))
@@ -120,7 +120,7 @@ def _number(ranks: list[_CapturedRank]) -> None:
 
 
 def _merged(ranks: list[_CapturedRank], run: str) -> dict[int | None, _CapturedRank]:
-    """Each window of a run is in a report of its own."""
+    """Join the parts of each rank of a run, as each window is in a report of its own."""
     merged: dict[int | None, _CapturedRank] = {}
     for rank in ranks:
         if rank.folder is not None and rank.folder.name == run:
@@ -134,6 +134,7 @@ def _merged(ranks: list[_CapturedRank], run: str) -> dict[int | None, _CapturedR
 
 
 def _read(path: Path, run: str | None = None) -> list[_CapturedRank]:
+    """Read and reduce one report. With `run`, a report that does not mention that run is passed over."""
     with open_capture(path) as database:
         if run is not None and not any(run in str(text) for (text,) in database.rows("StringIds", "value")):
             return []
@@ -154,7 +155,8 @@ def _read(path: Path, run: str | None = None) -> list[_CapturedRank]:
     return ranks
 
 
-def _complaints(database: Database) -> list[Note]:
+def _complaints(database: ExportTables) -> list[Note]:
+    """The first of nsys's own warnings about CUDA, which may say why a report has no kernels."""
     texts = (
         str(text) for level, text in database.rows("DIAGNOSTIC_EVENT", "severity text") if (level or 0) >= _WARNING
     )
@@ -162,10 +164,11 @@ def _complaints(database: Database) -> list[Note]:
     return [Note("nsys-diagnostic", f"nsys says: {text}") for text in list(about_cuda)[:3]]
 
 
-def _reduce(process: Process, path: Path) -> list[_CapturedRank]:
+def _reduce(process: CapturedProcess, path: Path) -> list[_CapturedRank]:
+    """Reduce a process's trace, and group its steps by the run and rank that they are of."""
     trace = process.trace
     steps, notes = reduce_trace(trace, host_time=False)
-    notes += _limits(process)
+    notes += _notes_on_limits(process)
     if not process.has_operators:
         steps = [with_unknown_flops(step) for step in steps]
     starts = sorted(span.start for spans in trace.threads.values() for span in spans if span.kind is Kind.STEP)
@@ -185,7 +188,7 @@ def _reduce(process: Process, path: Path) -> list[_CapturedRank]:
     return list(ranks.values())
 
 
-def _limits(process: Process) -> Iterator[Note]:
+def _notes_on_limits(process: CapturedProcess) -> Iterator[Note]:
     activities = process.trace.activities
     if process.cut_ranges:
         fate = "their step is left out" if process.trace.marked else "they count up to its end"
@@ -199,7 +202,7 @@ def _limits(process: Process) -> Iterator[Note]:
 
 
 def _find_profile(rank: _CapturedRank) -> Path | None:
-    """Where the run saved it, or else beside or below the report, to where both were copied."""
+    """Find a rank's saved file: beside or below the report, if both were copied, or where the run saved it."""
     if rank.folder is None:
         return None
     run, beside = rank.folder.name, rank.source.resolve().parent
@@ -215,8 +218,8 @@ def _find_profile(rank: _CapturedRank) -> Path | None:
     return None
 
 
-def _joined(records: Iterable[Record], rank: _CapturedRank, keep_others: bool) -> Iterator[Record]:
-    """`keep_others` keeps the profile's steps that the reports lack, which then show as having no kernels."""
+def _joined_with_profile(records: Iterable[Record], rank: _CapturedRank, keep_others: bool) -> Iterator[Record]:
+    """A profile's records with the report's times. `keep_others` keeps the steps that the report lacks, untimed."""
     captured = {step.step: step for step in rank.steps}
     for record in records:
         if isinstance(record, Header) and rank.gpu and not record.gpu:
@@ -231,7 +234,8 @@ def _joined(records: Iterable[Record], rank: _CapturedRank, keep_others: bool) -
     yield from rank.notes
 
 
-def _alone(rank: _CapturedRank, world_size: int) -> Iterator[Record]:
+def _without_profile(rank: _CapturedRank, world_size: int) -> Iterator[Record]:
+    """The records of a rank that has no saved profile."""
     name = _SUFFIX.sub("", rank.source.name) or rank.source.name
     yield Header(
         FORMAT_VERSION,

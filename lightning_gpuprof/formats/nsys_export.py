@@ -1,4 +1,8 @@
-"""From the tables of an Nsight Systems report to one `Trace` for each process."""
+"""From an Nsight Systems report to one `Trace` for each process, by way of the report's SQLite export.
+
+`open_capture` opens or makes the export, and `read_processes` reads its tables. A range that was left open counts to
+the end of the capture, but one of our own steps that was is left out.
+"""
 
 import contextlib
 import functools
@@ -24,20 +28,35 @@ from lightning_gpuprof.formats.kineto import event_names
 from lightning_gpuprof.formats.nsight_executables import find_tool
 from lightning_gpuprof.schema.trace import Activity, Call, Kind, Span, Trace
 
-# MERGED
-# Opening an Nsight Systems report, and asking it for what it may not have.
-
+WHOLE_GRAPH = "(CUDA graph, traced as a whole)"
 
 _SQLITE, _REPORT = b"SQLite format 3\0", b"NVIDIA Tegra Profiler Report"
 _OWN_TABLES = ("StringIds", "NVTX_EVENTS", "ANALYSIS_DETAILS", "META_DATA_EXPORT", "CUPTI_ACTIVITY_KIND_KERNEL")
+_MARK, _PUSH_POP, _START_END, _DOMAIN = 34, 59, 60, 75
+_LIBRARY_DOMAINS = re.compile(r"NCCL|CCCL|cuBLAS\w*|cuDNN|cuFFT|cuSPARSE|cuSOLVER|NVSHMEM|lightning_gpuprof\..*", re.I)
+_NCCL_CALL = re.compile(r"nccl[A-Z]")  # for a report that has lost the names of its domains
+_OPERATOR_DETAILS = re.compile(r", (?:seq|op_id|sizes) = ")
+_SEQUENCE = re.compile(r", seq = (\d{1,18})")
+_SIZES = re.compile(r", sizes = (\[[\[\]\d, ]*\])")
+_OPERATOR = re.compile(r"(?!FSDP::)\w+(::\w+)+$|detach_?$|triton_|PythonDispatchMode|Torch-Compiled Region")
+_AUTHORS_STEP = re.compile(r"((?:train(?:ing)?[ _])?(?:step|iter|iteration|batch))[ _#:=-]*(\d{1,9})", re.IGNORECASE)
+_COPIES = {1: "to_device", 2: "to_host"}
+_PAGEABLE = 0
+_THREAD_BITS = 24  # the lowest of a global thread id; the others name its process
+_NO_END = 2**62  # of a range that was still open when recording stopped
+_shapes = msgspec.json.Decoder(tuple[tuple[int, ...], ...])
+# The variables for a rank and the number of ranks: torch's own, then those of the launchers that it may run under.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+_NUMERIC_VARIABLE = re.compile(r"(?:^|;)(\w+)=(\d{1,9})(?=;|$)")
 
 
-def is_capture(start: bytes) -> bool:
-    return start.startswith((_SQLITE, _REPORT))
-
-
-class Database:
-    """nsys leaves out tables that have no rows, and older releases lack some columns."""
+class ExportTables:
+    """Reads an export's tables. nsys leaves out those that have no rows, and older releases lack some columns."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -52,9 +71,41 @@ class Database:
         return self._connection.execute(f"SELECT {chosen} FROM {table}")
 
 
+@dataclass
+class CapturedProcess:
+    """All that a report has of one process."""
+
+    trace: Trace = field(default_factory=Trace)
+    profiles: list[tuple[int, Path, int]] = field(default_factory=list)  # from this time on: the folder and the rank
+    devices: Counter[int] = field(default_factory=Counter)
+    device_name: str | None = None
+    device_order: tuple[int, int] = (0, 0)  # its own number for its GPU, and then nsys's, which may be another order
+    rank: int | None = None  # as recorded
+    has_operators: bool = False
+    cut_ranges: bool = False  # some were still open when recording stopped
+    launches_kernels: bool = False
+    # (thread, span) of what is added to the trace once it is known whose ranges count
+    ours: list[tuple[int, Span]] = field(default_factory=list)
+    in_backward: list[tuple[int, Span]] = field(default_factory=list)
+    authors: list[tuple[int, Span]] = field(default_factory=list)
+
+    def add(self, thread: int, span: Span) -> None:
+        self.trace.threads.setdefault(thread, []).append(span)
+
+
+class LaunchedRank(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def is_capture(start: bytes) -> bool:
+    """Whether a file that starts so is a report of nsys, or an SQLite database that may be its export."""
+    return start.startswith((_SQLITE, _REPORT))
+
+
 @contextlib.contextmanager
-def open_capture(path: Path) -> Iterator[Database]:
-    """Read-only, and nothing is written beside it: what must be unpacked or exported goes to a temporary folder."""
+def open_capture(path: Path) -> Iterator[ExportTables]:
+    """Open a report or its export, packed or not, without writing beside it. Copies go to a temporary folder."""
     with contextlib.ExitStack() as stack:
         file, is_report = path, read_start(path).startswith(_REPORT)
         try:
@@ -74,7 +125,7 @@ def open_capture(path: Path) -> Iterator[Database]:
             connection = sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro&immutable=1", uri=True)
             stack.callback(connection.close)
             connection.text_factory = lambda text: text.decode(errors="replace")
-            database = Database(connection)
+            database = ExportTables(connection)
             if database.tables.isdisjoint(_OWN_TABLES):
                 raise InputError(f"{path} is an SQLite database, but no export of Nsight Systems.")
             yield database
@@ -106,47 +157,10 @@ def _export(report: Path, target: Path, shown: Path) -> Path:
     return target
 
 
-WHOLE_GRAPH = "(CUDA graph, traced as a whole)"
-
-_MARK, _PUSH_POP, _START_END, _DOMAIN = 34, 59, 60, 75
-_LIBRARIES = re.compile(r"NCCL|CCCL|cuBLAS\w*|cuDNN|cuFFT|cuSPARSE|cuSOLVER|NVSHMEM|lightning_gpuprof\..*", re.I)
-_NCCL_CALL = re.compile(r"nccl[A-Z]")  # for a report that has lost the names of its domains
-_OPERATOR_DETAILS = re.compile(r", (?:seq|op_id|sizes) = ")
-_SEQUENCE = re.compile(r", seq = (\d{1,18})")
-_SIZES = re.compile(r", sizes = (\[[\[\]\d, ]*\])")
-_OPERATOR = re.compile(r"(?!FSDP::)\w+(::\w+)+$|detach_?$|triton_|PythonDispatchMode|Torch-Compiled Region")
-_AUTHORS_STEP = re.compile(r"((?:train(?:ing)?[ _])?(?:step|iter|iteration|batch))[ _#:=-]*(\d{1,9})", re.IGNORECASE)
-_COPIES = {1: "to_device", 2: "to_host"}
-_PAGEABLE = 0
-_THREAD_BITS = 24  # the lowest of a global thread id; the others name its process
-_NO_END = 2**62  # of a range that was still open when recording stopped
-_shapes = msgspec.json.Decoder(tuple[tuple[int, ...], ...])
-
-
-@dataclass
-class Process:
-    trace: Trace = field(default_factory=Trace)
-    profiles: list[tuple[int, Path, int]] = field(default_factory=list)  # from this time on: the folder and the rank
-    devices: Counter[int] = field(default_factory=Counter)
-    device_name: str | None = None
-    device_order: tuple[int, int] = (0, 0)  # its own number for its GPU, and then nsys's, which may be another order
-    rank: int | None = None  # as recorded
-    has_operators: bool = False
-    cut_ranges: bool = False  # some were still open when recording stopped
-    launches_kernels: bool = False
-    # (thread, span) of what is added to the trace once it is known whose ranges count
-    ours: list[tuple[int, Span]] = field(default_factory=list)
-    in_backward: list[tuple[int, Span]] = field(default_factory=list)
-    authors: list[tuple[int, Span]] = field(default_factory=list)
-
-    def add(self, thread: int, span: Span) -> None:
-        self.trace.threads.setdefault(thread, []).append(span)
-
-
-def read_processes(database: Database) -> list[Process]:
-    """In the order of their process ids."""
+def read_processes(database: ExportTables) -> list[CapturedProcess]:
+    """Read the kernels, launches and ranges of each process. They come in the order of their process ids."""
     strings: dict[int, str] = dict(database.rows("StringIds", "id value"))
-    processes: defaultdict[int, Process] = defaultdict(Process)
+    processes: defaultdict[int, CapturedProcess] = defaultdict(CapturedProcess)
     _read_activities(database, strings, processes)
     _read_launches(database, strings, processes)
     _read_ranges(database, strings, processes)
@@ -154,7 +168,7 @@ def read_processes(database: Database) -> list[Process]:
     physical = {(pid, own): gpu for pid, own, gpu in database.rows("TARGET_INFO_CUDA_DEVICE", "pid cudaId gpuId")}
     mpi_ranks = {thread >> _THREAD_BITS: int(rank) for thread, rank in database.rows("MPI_RANKS", "globalTid rank")}
     for key, process in processes.items():
-        _settle(process)
+        _choose_ranges(process)
         own = max(process.devices, key=process.devices.__getitem__, default=0)
         gpu = physical.get((key & 0xFFFFFF, own), own)
         process.device_name, process.device_order = names.get(gpu), (own, gpu)
@@ -162,7 +176,17 @@ def read_processes(database: Database) -> list[Process]:
     return [processes[key] for key in sorted(processes)]
 
 
-def _read_activities(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:
+def rank_of_nsys(database: ExportTables) -> LaunchedRank | None:
+    """The rank in the environment that nsys was started in. It is a process's own only if each has its own nsys."""
+    rows = database.rows("TARGET_INFO_SYSTEM_ENV", "name value")
+    environment = next((str(value) for name, value in rows if name == "DeviceEnvironment"), "")
+    numbers = {name: int(value) for name, value in _NUMERIC_VARIABLE.findall(environment)}
+    return next(
+        (LaunchedRank(numbers[rank], numbers.get(size, 1)) for rank, size in _RANK_VARIABLES if rank in numbers), None
+    )
+
+
+def _read_activities(database: ExportTables, strings: dict[int, str], processes: dict[int, CapturedProcess]) -> None:
     columns = "start end correlationId globalPid deviceId demangledName shortName bytes copyKind srcKind dstKind"
     for table in ("KERNEL", "GRAPH_TRACE", "MEMCPY", "MEMSET"):
         for row in database.rows(f"CUPTI_ACTIVITY_KIND_{table}", columns):
@@ -182,8 +206,8 @@ def _read_activities(database: Database, strings: dict[int, str], processes: dic
                 process.devices[int(device or 0)] += 1
 
 
-def _read_launches(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:
-    """Processes reuse each other's correlation ids."""
+def _read_launches(database: ExportTables, strings: dict[int, str], processes: dict[int, CapturedProcess]) -> None:
+    """Read the calls that queue work or wait for it. A correlation id is unique only within its process."""
     queued = {key: {work.correlation for work in process.trace.activities} for key, process in processes.items()}
     for table in ("RUNTIME", "DRIVER"):
         for row in database.rows(f"CUPTI_ACTIVITY_KIND_{table}", "start end globalTid correlationId nameId"):
@@ -198,7 +222,7 @@ def _read_launches(database: Database, strings: dict[int, str], processes: dict[
                 processes[thread >> _THREAD_BITS].add(thread, span)
 
 
-def _read_ranges(database: Database, strings: dict[int, str], processes: dict[int, Process]) -> None:
+def _read_ranges(database: ExportTables, strings: dict[int, str], processes: dict[int, CapturedProcess]) -> None:
     """The NVTX events: our own, and those of the user and of ``emit_nvtx``. Libraries' are left out."""
     domains = _domain_names(database, strings)
     duration, origin = next(iter(database.rows("ANALYSIS_DETAILS", "duration startTime")), (None, None))
@@ -213,7 +237,7 @@ def _read_ranges(database: Database, strings: dict[int, str], processes: dict[in
         name = str(text or strings.get(text_id, ""))
         domain = domains.get((thread >> _THREAD_BITS, domain_id), "")
         is_ours = domain == nvtx_names.DOMAIN
-        if _LIBRARIES.fullmatch(domain) or (not is_ours and _NCCL_CALL.match(name)):
+        if _LIBRARY_DOMAINS.fullmatch(domain) or (not is_ours and _NCCL_CALL.match(name)):
             continue
         process = processes[thread >> _THREAD_BITS]
         start = int(start - origin if start >= absolute_from else start)
@@ -235,7 +259,7 @@ def _read_ranges(database: Database, strings: dict[int, str], processes: dict[in
             spans.append((thread, Span(kind, label, start, end, step_number)))
 
 
-def _domain_names(database: Database, strings: dict[int, str]) -> dict[tuple[int, int], str]:
+def _domain_names(database: ExportTables, strings: dict[int, str]) -> dict[tuple[int, int], str]:
     """By process and domain id."""
     rows = database.rows("NVTX_EVENTS", "eventType globalTid domainId text textId")
     return {
@@ -245,7 +269,7 @@ def _domain_names(database: Database, strings: dict[int, str]) -> dict[tuple[int
     }
 
 
-def _add_foreign(process: Process, thread: int, span: Span) -> None:
+def _add_foreign(process: CapturedProcess, thread: int, span: Span) -> None:
     if span.kind in (Kind.OPERATOR, Kind.NODE, Kind.COMMUNICATION):
         process.has_operators |= span.kind is Kind.OPERATOR
         process.add(thread, span)
@@ -254,7 +278,10 @@ def _add_foreign(process: Process, thread: int, span: Span) -> None:
 
 
 def _foreign_span(text: str, start: int, end: int) -> Span:
-    """``emit_nvtx`` writes ``aten::mm, seq = 1, op_id = 6, sizes = [[2, 4], [4, 3]], ...``: no dtypes, no scalars."""
+    """The span of a range that is not ours.
+
+    ``emit_nvtx`` writes ``aten::mm, seq = 1, op_id = 6, sizes = [[2, 4], [4, 3]], ...``, with no dtypes or scalars.
+    """
     details = _OPERATOR_DETAILS.search(text)
     sequence = _SEQUENCE.search(text) if details else None
     kind, name = _classify(text[: details.start()] if details else text, sequence is not None)
@@ -280,8 +307,8 @@ def _call(name: str, sizes: str) -> Call | None:
     return Call(name, shapes) if shapes else None
 
 
-def _settle(process: Process) -> None:
-    """Our steps make the trace ours, and then the author's ranges mean nothing."""
+def _choose_ranges(process: CapturedProcess) -> None:
+    """Add the ranges that count to the process's trace. If it has our steps, the author's own ranges do not."""
     trace = process.trace
     steps = [(thread, span) for thread, span in process.ours if span.kind is Kind.STEP]
     trace.marked = bool(steps)
@@ -315,30 +342,3 @@ def _find_steps(spans: list[Span]) -> None:
         for span, match in numbered:
             if match[1] == stem:
                 span.kind, span.number = Kind.STEP, int(match[2])
-
-
-# MERGED
-# The ranks that an Nsight Systems report records.
-
-
-# The variables for a rank and the number of ranks: torch's own, then those of the launchers that it may run under.
-_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
-_NUMBER = re.compile(r"(?:^|;)(\w+)=(\d{1,9})(?=;|$)")
-
-
-class Launched(NamedTuple):
-    rank: int
-    world_size: int
-
-
-def rank_of_nsys(database: Database) -> Launched | None:
-    """By the environment that nsys was started in. It is a process's own only where each has its own nsys."""
-    rows = database.rows("TARGET_INFO_SYSTEM_ENV", "name value")
-    environment = next((str(value) for name, value in rows if name == "DeviceEnvironment"), "")
-    numbers = {name: int(value) for name, value in _NUMBER.findall(environment)}
-    return next((Launched(numbers[rank], numbers.get(size, 1)) for rank, size in _VARIABLES if rank in numbers), None)

@@ -1,4 +1,4 @@
-"""The names and categories of our NVTX ranges."""
+"""The names and categories of our NVTX ranges, which `capture` writes and the readers of nsys and ncu read back."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ _KINDS = {category: kind for kind, category in CATEGORIES.items()} | {BACKWARD_R
 
 
 def range_name(kind: Kind, name: str) -> str:
-    """A step's number goes in the payload: the nvtx package keeps every distinct name for ever."""
+    """The name of one of our ranges. It leaves a step's number to the payload, as nvtx keeps every name for ever."""
     if kind is Kind.STEP:
         return "step"
     return PREFIXES[kind] + (name or ROOT) if kind in PREFIXES else name
@@ -38,9 +38,11 @@ def read_range(category: int | None, text: str) -> tuple[Kind, str] | None:
 
 
 def profile_mark(folder: Path, rank: int) -> str:
+    """The text of the mark that ties a report's steps to the profile that has their FLOPs."""
     return f"rank {rank} saves in {folder}".encode(errors="replace").decode()
 
 
 def read_profile_mark(text: str) -> tuple[Path, int] | None:
+    """The folder and the rank that `profile_mark` wrote; None for any other text."""
     match = re.fullmatch(r"rank (\d{1,9}) saves in ([^\0]+)", text)
     return (Path(match[2]), int(match[1])) if match else None

@@ -1,4 +1,4 @@
-"""The saved profile: a folder with one JSON Lines file for each rank. ``docs/format.md`` describes it."""
+"""The saved profile: a folder with a JSON Lines file of `schema.records` for each rank. See ``docs/reference.md``."""
 
 import os
 import re
@@ -26,7 +26,10 @@ class NewerFormatError(InputError):
 
 
 class Writer:
-    """Appends whole lines and holds nothing back, so that a killed process keeps what it wrote."""
+    """Writes one rank's file.
+
+    It appends whole lines and holds nothing back, so a killed process keeps what it wrote.
+    """
 
     def __init__(self, folder: Path, header: Header) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -93,6 +96,7 @@ def read_records(path: Path) -> Iterator[Record]:
 
 
 def _lines(path: Path) -> Iterator[tuple[bytes, bool]]:
+    """Each line that is not blank, and whether a newline ends it."""
     rest = bytearray()
     for block in read_blocks(path):
         *ends, last = block.split(b"\n")

@@ -26,7 +26,7 @@ class _SavedRun(NamedTuple):
 
 
 def read_ranks(path: Path) -> Iterator[Iterable[Record]]:
-    """Each stream starts with its header. Ranks are read one at a time, in any order."""
+    """The records of each rank at a path, starting with its header. Ranks come one at a time, in any order."""
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist. {_ACCEPTED}")
     try:
@@ -40,7 +40,7 @@ def _read_folder(folder: Path) -> Iterator[Iterable[Record]]:
     if run is not None and run.timer != "nsight":
         yield from (chain(saved_profile.read_records(file), run.notes) for file in run.files)
         return
-    from lightning_gpuprof.formats import nsys as nsys
+    from lightning_gpuprof.formats import nsys
 
     if run is not None:
         yield from (chain(records, run.notes) for records in nsys.read_with_captures(run.files, folder))
@@ -60,12 +60,11 @@ def _read_file(path: Path) -> Iterator[Iterable[Record]]:
     if saved_profile.is_saved(start):
         yield saved_profile.read_records(path)
         return
-    from lightning_gpuprof.formats import nsys as reader
-    from lightning_gpuprof.formats import nsys_export
+    from lightning_gpuprof.formats import nsys, nsys_export
     from lightning_gpuprof.formats.kineto.reader import read_kineto
 
     if nsys_export.is_capture(start):
-        yield from reader.read_captures([path])
+        yield from nsys.read_captures([path])
     elif start.startswith((b"{", b"[")):
         yield read_kineto(path)
     elif start.startswith((b"\xff\xfe", b"\xfe\xff")):

@@ -1,4 +1,4 @@
-"""What the commands that start a program share: the folder, the variables that switch us on, and running it."""
+"""Running the user's program: the folder for its results, the variables that switch profiling on, and the process."""
 
 import contextlib
 import math
@@ -48,6 +48,7 @@ def fresh_folder(dirpath: str | None, tool: str) -> Path:
 
 
 def create(folder: Path) -> None:
+    """Make the folder that `fresh_folder` has named."""
     try:
         folder.mkdir(parents=True)
     except OSError as error:
@@ -55,7 +56,7 @@ def create(folder: Path) -> None:
 
 
 def option_keys(**flags: str | None) -> dict[str, Any]:
-    """The keys of the user's own variable, with the flags that were given in their place."""
+    """The options in the user's own variable, overridden by the flags that were given."""
     keys = read_environment() or {}
     if not Options().updated(keys).enabled:
         raise InputError(f"{VARIABLE}={os.environ[VARIABLE]} switches profiling off. Unset it for this command.")
@@ -67,7 +68,7 @@ def option_keys(**flags: str | None) -> dict[str, Any]:
 
 
 def environment(folder: Path, steps: str | None, **defaults: Any) -> dict[str, str]:
-    """The variables for a run under Nsight. The user's own keys stay, and go before `defaults`."""
+    """The variables for a run under Nsight. The user's own options go before `defaults`."""
     keys = defaults | option_keys(steps=steps, dirpath=str(folder))
     timer = Options().updated(keys).timer
     if timer not in ("auto", "nsight"):
@@ -85,7 +86,7 @@ def switched_on(keys: Mapping[str, Any]) -> dict[str, str]:
 
 
 def stop_attaching() -> None:
-    """In the program: leave alone the Pythons that this process starts from here on."""
+    """Call this in the program, so that the Pythons which it starts from here on are not profiled."""
     if "LIGHTNING_GPUPROF_ISOLATED" in os.environ:  # they need our start-up file, or they would write for real
         os.environ["LIGHTNING_GPUPROF_RUN_DETACHED"] = "1"
     elif folders := _users_python_path():
@@ -152,11 +153,15 @@ def _running(
 
 
 def exit_code(process: "subprocess.Popen[bytes]") -> int:
+    """The code as a shell gives it, which is 128 + N after signal N."""
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
 def _relay(process: "subprocess.Popen[bytes]") -> str:
-    """Stops soon after the process does: a daemon that it left behind may hold the pipes for ever."""
+    """Pass the program's output on, and return its start and end.
+
+    It stops soon after the process does, as a daemon that was left behind may hold the pipes for ever.
+    """
     assert process.stdout is not None and process.stderr is not None
     targets = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}
     kept = bytearray()

@@ -1,6 +1,8 @@
-"""What ``lightning-gpuprof run`` or ``plan`` and the processes that it starts tell each other.
+"""What a command such as ``run``, ``plan`` or ``tune`` and the processes of the user's program tell each other.
 
-They are told through variables. They answer in a temporary folder, which only those on the launcher's node can see.
+The launcher asks through environment variables. The program answers with files in a temporary folder, which only the
+processes on the launcher's node can see. A function that takes that `folder` is for the launcher, and the others are
+for the program.
 """
 
 import contextlib
@@ -15,6 +17,8 @@ from lightning_gpuprof.schema.plan import Answer, Question
 from lightning_gpuprof.schema.trial import Failure, Measurement, Request
 
 VARIABLE = "LIGHTNING_GPUPROF_RUN"  # holds the folder
+SHARDS_ITS_STREAM = "shards-its-stream"  # a flag, beside one for each change that has taken effect
+
 _DEFAULT_DIRPATH = "LIGHTNING_GPUPROF_RUN_DIRPATH"
 _STOPS = "LIGHTNING_GPUPROF_RUN_STOP"
 _RUNS, _OUTCOME = "runs", "outcome"
@@ -22,23 +26,21 @@ _RUNS, _OUTCOME = "runs", "outcome"
 _FAULT, _STOPPED = "fault", "stopped"
 _QUESTION = "LIGHTNING_GPUPROF_RUN_QUESTION"
 _PACKED = "PYTHON_GPUPROF_VARIABLES"
+_REQUEST = "LIGHTNING_GPUPROF_RUN_TRIAL"  # the start-up file knows this name as well
+_PROGRESS, _TRIAL_OUTCOME, _FLAG = "progress", "outcome-", "flag-"
 
 
 def variables(folder: Path, default_dirpath: Path, options: str, *, stops: bool) -> dict[str, str]:
-    """Those for the program, beside the one that holds its `options`."""
+    """The variables for a program under ``run``, apart from the one that holds its `options`."""
     ours = {VARIABLE: str(folder), _DEFAULT_DIRPATH: str(default_dirpath), _STOPS: "1" if stops else ""}
     return {**ours, _PACKED: _packed({**ours, config.VARIABLE: options})}
 
 
-def plan_variables(folder: Path, question: Question) -> dict[str, str]:
-    """Those for a program that is to answer `question` at its first batch."""
-    return {VARIABLE: str(folder), _QUESTION: msgspec.json.encode(question).decode()}
-
-
 def _packed(variables: Mapping[str, str]) -> str:
-    """DeepSpeed's launcher gives other nodes only a few variables, those that begin with PYTHON among them.
+    """All these variables in one value, for DeepSpeed's launcher.
 
-    It passes them through a shell or a list with commas, so the value is in hex digits.
+    That gives other nodes only a few variables, those that begin with PYTHON among them. It passes them through a shell
+    or a list with commas, so the value is in hex digits.
     """
     return os.fsencode("\0".join(f"{name}={value}" for name, value in variables.items())).hex()
 
@@ -51,22 +53,8 @@ def default_dirpath() -> Path | None:
 def note_run(run_folder: Path | None) -> None:
     """Tell the launcher, if there is one, that training has begun."""
     if run_folder is not None:
-        with contextlib.suppress(KeyError, OSError), open(Path(os.environ[VARIABLE], _RUNS), "ab") as file:
+        with contextlib.suppress(KeyError, OSError), open(_path(_RUNS), "ab") as file:
             file.write(os.fsencode(run_folder) + b"\0")
-
-
-def stops_early() -> bool:
-    """Whether the program is to end once its figures are in."""
-    return bool(os.environ.get(_STOPS))
-
-
-def note_stop() -> None:
-    with contextlib.suppress(KeyError, OSError):
-        Path(os.environ[VARIABLE], _STOPPED).touch()
-
-
-def was_stopped(folder: Path) -> bool:
-    return (folder / _STOPPED).exists()
 
 
 def runs(folder: Path) -> list[Path]:
@@ -76,10 +64,36 @@ def runs(folder: Path) -> list[Path]:
     return [Path(os.fsdecode(name)) for name in dict.fromkeys(names)]
 
 
+def stops_early() -> bool:
+    """Whether the program is to end once its figures are in."""
+    return bool(os.environ.get(_STOPS))
+
+
+def note_stop() -> None:
+    """Tell the launcher that we ended the program, so that its exit is no failure."""
+    with contextlib.suppress(KeyError, OSError):
+        _path(_STOPPED).touch()
+
+
+def was_stopped(folder: Path) -> bool:
+    return (folder / _STOPPED).exists()
+
+
+def is_awaited() -> bool:
+    """Whether the launcher is still there, and has no outcome yet."""
+    folder = Path(os.environ[VARIABLE])
+    return folder.exists() and not was_stopped(folder)
+
+
 def fault(folder: Path) -> str | None:
     """Why one of the program's Pythons could not load us."""
     path = folder / _FAULT
     return os.fsdecode(path.read_bytes()) if path.exists() else None
+
+
+def plan_variables(folder: Path, question: Question) -> dict[str, str]:
+    """The variables for a program that is to answer `question` at its first batch."""
+    return {VARIABLE: str(folder), _QUESTION: msgspec.json.encode(question).decode()}
 
 
 def question() -> Question:
@@ -89,20 +103,21 @@ def question() -> Question:
 def claim_outcome() -> bool:
     """Whether this is the first of the program's processes to ask. That one calls `note_outcome`."""
     try:
-        Path(os.environ[VARIABLE], _OUTCOME).touch(exist_ok=False)
+        _path(_OUTCOME).touch(exist_ok=False)
     except OSError:
         return False
     return True
 
 
 def note_outcome(outcome: Answer | str) -> None:
-    """The answer, or the message that says why there is none."""
+    """Give ``plan`` its answer, or the message that says why there is none."""
     with contextlib.suppress(OSError):
-        Path(os.environ[VARIABLE], _OUTCOME).write_bytes(msgspec.json.encode(outcome))
+        _path(_OUTCOME).write_bytes(msgspec.json.encode(outcome))
     note_stop()
 
 
 def outcome(folder: Path) -> Answer | str | None:
+    """What `note_outcome` wrote, if the program got that far."""
     try:
         found: Answer | str = msgspec.json.decode((folder / _OUTCOME).read_bytes(), type=Answer | str)
     except (OSError, msgspec.DecodeError):  # the program ended before it had written one
@@ -110,22 +125,8 @@ def outcome(folder: Path) -> Answer | str | None:
     return found
 
 
-def is_awaited() -> bool:
-    """Whether the launcher is still there, and has no outcome yet."""
-    folder = Path(os.environ[VARIABLE])
-    return folder.exists() and not was_stopped(folder)
-
-
-# MERGED
-# What a trial's processes and their launcher tell each other, in the folder of `run_status`.
-
-
-_REQUEST = "LIGHTNING_GPUPROF_RUN_TRIAL"  # the start-up file knows this name as well
-_PROGRESS, _TRIAL_OUTCOME, _FLAG = "progress", "outcome-", "flag-"
-SHARDS_ITS_STREAM = "shards-its-stream"  # a flag, beside one for each change that has taken effect
-
-
 def trial_variables(folder: Path, request: Request) -> dict[str, str]:
+    """The variables for a program that runs as a trial."""
     return {VARIABLE: str(folder), _REQUEST: msgspec.json.encode(request).decode()}
 
 
@@ -133,12 +134,8 @@ def trial_request() -> Request:
     return msgspec.json.decode(os.environ[_REQUEST], type=Request)
 
 
-def _path(name: str) -> Path:
-    return Path(os.environ[VARIABLE], name)
-
-
 def note_progress(steps: int) -> None:
-    """The count is the file's size, which no reader can find half written."""
+    """Tell how many steps the trial has done. The count is a file's size, which no reader can find half written."""
     with contextlib.suppress(OSError), _path(_PROGRESS).open("ab") as file:
         file.truncate(steps)
 
@@ -149,7 +146,7 @@ def progress(folder: Path) -> int:
 
 
 def raise_flag(name: str) -> None:
-    """From any of the trial's processes."""
+    """Tell the launcher that something has happened, from any of the trial's processes."""
     with contextlib.suppress(OSError):
         _path(_FLAG + name).touch()
 
@@ -159,7 +156,7 @@ def flags(folder: Path) -> set[str]:
 
 
 def note_trial_outcome(name: str, outcome: Measurement | Failure) -> None:
-    """As MessagePack, since JSON has no NaN for a loss."""
+    """Write one process's result, as MessagePack, since JSON has no NaN for a loss."""
     with contextlib.suppress(OSError):
         unfinished = _path(f"writing-{os.getpid()}")
         unfinished.write_bytes(msgspec.msgpack.encode(outcome))
@@ -167,6 +164,11 @@ def note_trial_outcome(name: str, outcome: Measurement | Failure) -> None:
 
 
 def trial_outcomes(folder: Path) -> list[Measurement | Failure]:
-    """Those that have come so far, in the order of their names."""
+    """The results that have come so far, in the order of their names."""
     paths = sorted(folder.glob(f"{_TRIAL_OUTCOME}*"))
     return [msgspec.msgpack.decode(path.read_bytes(), type=Measurement | Failure) for path in paths]
+
+
+def _path(name: str) -> Path:
+    """In the program, a file in the launcher's folder. It raises KeyError if there is no launcher."""
+    return Path(os.environ[VARIABLE], name)

@@ -30,7 +30,7 @@ _SOURCE = "WITNESS"  # the variable that holds its source
 
 @contextlib.contextmanager
 def held() -> Iterator[Callable[[], object]]:
-    """Signals wait until the end of the block. A child inherits that, unless it calls the function that this gives."""
+    """Block signals until the end of the block. A child inherits that, unless it calls the function that this gives."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     release = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
     try:
@@ -97,6 +97,8 @@ def passed_on(program: "subprocess.Popen[bytes]", witness: Witness) -> Iterator[
 
 
 class _Relay:
+    """The signal handler. It passes a signal on only if the witness, and so the program, did not get it too."""
+
     def __init__(self, program: "subprocess.Popen[bytes]", witness: Witness) -> None:
         self._program, self._witness = program, witness
         self._waiting: list[int] = []
@@ -123,7 +125,7 @@ class _Relay:
             self._follow(number)
 
     def _drop_shared(self) -> None:
-        """Equal signals merge while they are pending, so they cannot be counted. We ask until no more have come."""
+        """Forget the signals that the witness got too. Equal ones merge while pending, so we ask until none come."""
         while self._program_is_in_our_group() and (shared := self._witness.take()):
             for number in shared.intersection(self._waiting):
                 while number in self._waiting:
@@ -131,7 +133,7 @@ class _Relay:
                 self._follow(number)
 
     def _program_is_in_our_group(self) -> bool:
-        """Some, such as ``timeout``, start a group of their own."""
+        """Some programs, such as ``timeout``, start a group of their own. The witness says nothing about those."""
         try:
             return os.getpgid(self._program.pid) == os.getpgrp()
         except ProcessLookupError:

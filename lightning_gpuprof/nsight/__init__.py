@@ -1,1 +1,5 @@
-"""Building and running Nsight commands. Nothing here imports torch."""
+"""Building the commands of Nsight Systems and Nsight Compute, and finishing their runs. Nothing here imports torch.
+
+`cli` gets a command from `nsys` or `ncu`, and `launcher` runs it. `query` asks the tools what they offer, and `tools`
+explains their errors. The reports of nsys are read in `formats`.
+"""

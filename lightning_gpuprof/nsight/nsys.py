@@ -1,4 +1,4 @@
-"""Running Nsight Systems."""
+"""Running a program under Nsight Systems: the ``nsys profile`` command, and saving its kernels in the profile."""
 
 import ctypes
 import os
@@ -16,10 +16,6 @@ from lightning_gpuprof.formats.sources import read_ranks
 from lightning_gpuprof.nsight import tools
 from lightning_gpuprof.nsight.query import ask
 from lightning_gpuprof.schema.records import Header, Step
-
-# MERGED
-# Building the ``nsys profile`` command from what the installed nsys offers and what the machine can do.
-
 
 _LONG_FLAGS = {
     "-t": "--trace",
@@ -47,13 +43,16 @@ class NsysRequest:
     flags: tuple[str, ...] = ()  # the user's own, which take the place of ours
 
 
-class Command(NamedTuple):
+class NsysCommand(NamedTuple):
     words: list[str]  # up to the program
     warnings: list[str]  # what this nsys or this machine cannot do
 
 
-def build(nsys: Path, folder: Path, request: NsysRequest) -> Command:
-    """An unknown flag is fatal to nsys, so each one is looked up in its help."""
+def build(nsys: Path, folder: Path, request: NsysRequest) -> NsysCommand:
+    """Build the command from what this nsys offers and this machine can do.
+
+    An unknown flag is fatal to nsys, so each one is looked up in its help.
+    """
     help_text = _help_of(nsys)
     theirs = _checked_flags(request.flags, help_text)
     gpu = has_gpu()
@@ -82,7 +81,27 @@ def build(nsys: Path, folder: Path, request: NsysRequest) -> Command:
     if "nvtx" not in chosen["--trace"] or "cuda" not in chosen["--trace"]:
         warnings.append("The layer table needs both cuda and nvtx in --trace.")
     kept = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs and _offers(help_text, flag)]
-    return Command([str(nsys), "profile", *kept, *request.flags], warnings)
+    return NsysCommand([str(nsys), "profile", *kept, *request.flags], warnings)
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The profiles that the program saved, one for each fit, test and so on, oldest first."""
+    started = {}
+    for run in filter(Path.is_dir, folder.iterdir()):
+        if files := saved_profile.rank_files(run):
+            started[run] = min(file.stat().st_mtime for file in files)
+    return sorted(started, key=started.__getitem__)
+
+
+def keep_kernels(run: Path) -> None:
+    """Save the joined steps in the profile, so that it can be shared without the report and its environment."""
+    with tempfile.TemporaryDirectory(dir=run) as scratch:
+        for stream in read_ranks(run):
+            header, *records = stream
+            if isinstance(header, Header) and any(isinstance(record, Step) and record.timed for record in records):
+                saved_profile.Writer(Path(scratch), header).write(*records)
+        for file in Path(scratch).iterdir():
+            os.replace(file, run / file.name)
 
 
 def _help_of(nsys: Path) -> str:
@@ -116,7 +135,7 @@ def _checked_flags(words: tuple[str, ...], help_text: str) -> dict[str, str]:
 
 
 def _capture_flags(trigger: str, help_text: str) -> dict[str, str]:
-    """What starts and ends a capture. By default, its end would kill the program."""
+    """The flags that start and end a capture. By default, its end would kill the program."""
     flags = {"--capture-range": trigger}
     if trigger == "none":
         return flags
@@ -155,34 +174,10 @@ def _machine_warnings(nsys: Path, request: NsysRequest, gpu: bool) -> Iterator[s
 
 
 def has_gpu() -> bool:
-    """Ask the driver itself: importing torch takes seconds, and the program may use another Python."""
+    """Whether the driver has a GPU. We do not ask torch: its import takes seconds, and the program may have another."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return False
     count = ctypes.c_int()
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
-
-
-# MERGED
-# After nsys has run: joining its kernels into the saved profiles.
-
-
-def runs_in(folder: Path) -> list[Path]:
-    """The profiles that the program saved, one for each fit, test and so on, oldest first."""
-    started = {}
-    for run in filter(Path.is_dir, folder.iterdir()):
-        if files := saved_profile.rank_files(run):
-            started[run] = min(file.stat().st_mtime for file in files)
-    return sorted(started, key=started.__getitem__)
-
-
-def keep_kernels(run: Path) -> None:
-    """Save the joined steps in the profile, so that it can be shared without the report and its environment."""
-    with tempfile.TemporaryDirectory(dir=run) as scratch:
-        for stream in read_ranks(run):
-            header, *records = stream
-            if isinstance(header, Header) and any(isinstance(record, Step) and record.timed for record in records):
-                saved_profile.Writer(Path(scratch), header).write(*records)
-        for file in Path(scratch).iterdir():
-            os.replace(file, run / file.name)

@@ -17,7 +17,10 @@ class QueryResult(NamedTuple):
 
 
 def ask(command: Sequence[object], timeout_s: float) -> QueryResult:
-    """Never raises, and returns in time. The output goes to a file, as a child left behind would hold a pipe open."""
+    """Run a command, and return its output within the time limit. It never raises.
+
+    The output goes to a file, as a child left behind would hold a pipe open.
+    """
     try:
         with tempfile.TemporaryFile() as sink:
             process = subprocess.Popen(

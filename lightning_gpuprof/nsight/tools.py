@@ -1,4 +1,4 @@
-"""What the cryptic errors of nsys, ncu and CUPTI mean, and how to get past each."""
+"""The signs that NVIDIA's tools leave: the variables that say that we run under one, and their cryptic errors."""
 
 import os
 import re
@@ -14,7 +14,7 @@ CPU_SAMPLING = (
     "administrator run 'sysctl kernel.perf_event_paranoid=2' (in Docker, also pass --cap-add=SYS_ADMIN)."
 )
 
-_KNOWN = {
+_KNOWN_ERRORS = {
     r"ERR_NVGPUCTRPERM|permission to access NVIDIA GPU Performance Counters": COUNTER_PERMISSION,
     r"CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED|multiple subscribers": (
         "CUPTI serves one profiler in a process, and a second one asked for it. Use one at a time: nsys, ncu, or "
@@ -113,18 +113,6 @@ _KNOWN = {
 }
 # Kineto names this error in a hint after every failure of CUPTI, whatever the cause.
 _HINT = re.compile(r"If you see CUPTI_ERROR_INSUFFICIENT_PRIVILEGES\S*( refer to \S+)?")
-
-
-def explain(output: str) -> list[str]:
-    """The meaning and the fix of each known error in a tool's output, once each."""
-    output = _HINT.sub("", output)
-    return [meaning for pattern, meaning in _KNOWN.items() if re.search(pattern, output, re.IGNORECASE)]
-
-
-# MERGED
-# Knowing when we run under one of NVIDIA's tools.
-
-
 _SIGNS = {
     "nsys": ("NSYS_PROFILING_SESSION_ID",),
     "ncu": ("NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE", "NV_TPS_LAUNCH_TOKEN"),
@@ -134,3 +122,9 @@ _SIGNS = {
 def attached_tool() -> str | None:
     """The tool that this process runs under, by the variables that it sets."""
     return next((tool for tool, signs in _SIGNS.items() if any(sign in os.environ for sign in signs)), None)
+
+
+def explain(output: str) -> list[str]:
+    """The meaning and the fix of each known error in a tool's output, once each."""
+    output = _HINT.sub("", output)
+    return [meaning for pattern, meaning in _KNOWN_ERRORS.items() if re.search(pattern, output, re.IGNORECASE)]

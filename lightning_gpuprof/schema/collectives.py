@@ -24,11 +24,11 @@ _KEEPING_A_PART = (*_ONE_PART_EACH, "reduce_scatter", "all_to_all")
 
 
 class Message(Struct, frozen=True, gc=False):
-    """What one event tells of a collective. None is unknown."""
+    """What one event of a trace tells of a collective. None means unknown."""
 
     name: str
     own_bytes: int | None = None  # this rank's input; of a scatter, its output
-    ranks: int | None = None  # in its group
+    ranks: int | None = None  # the size of its group
     blocks: bool = False  # the caller waits for it at once
 
     @property
@@ -42,7 +42,7 @@ class Message(Struct, frozen=True, gc=False):
 
     @property
     def bus_bytes(self) -> int | None:
-        """What each rank's link has to carry. Over the time, this is the bus bandwidth."""
+        """The bytes that each rank's link has to carry. Divided by the time, they give the bus bandwidth."""
         size, ranks = self.size_bytes, self.ranks
         if size is None or ranks is None or ranks < 2:
             return None
@@ -52,7 +52,7 @@ class Message(Struct, frozen=True, gc=False):
 
 
 class Traffic(Struct, omit_defaults=True, gc=False):
-    """The collectives of one name. Everything in it adds up."""
+    """The totals of the collectives that have one name, such as "all_reduce"."""
 
     count: int = 0
     time_ns: int = 0

@@ -1,4 +1,8 @@
-"""What our marks say about the launches of a compiled graph, and how they write it into a range's name."""
+"""What our marks say about the launches of a compiled graph.
+
+A range's name is all that reaches a trace, so `capture.compiled` writes a `Launch` into the name, and
+`analysis.attribution.compiled` reads it back.
+"""
 
 import base64
 import functools
@@ -42,6 +46,7 @@ def common_ancestor(layers: Sequence[str]) -> str:
 
 
 def join_layers(layers: Sequence[str]) -> str:
+    """One name for several layers, which `split_layers` takes apart again."""
     return _BETWEEN_LAYERS.join(quote(layer, safe=" ()") for layer in layers)
 
 
@@ -50,14 +55,14 @@ def split_layers(text: str) -> tuple[str, ...]:
 
 
 def launch_name(launch: Launch, *, details: bool) -> str:
-    """Such as ``forward for blocks.0.norm | blocks.0.act``. The details are the hidden calls."""
+    """The name of a launch's range, such as ``forward for a.norm | a.act``. `details` adds its hidden calls."""
     name = f"{launch.phase} for {join_layers(launch.layers)}"
     return name + _BEFORE_DETAILS + replay_name([launch]) if details and launch.hidden else name
 
 
 @functools.lru_cache(maxsize=16384)
 def read_launch(name: str) -> Launch | None:
-    """None for a name that `launch_name` did not write."""
+    """The launch that `launch_name` wrote; None for any other name."""
     plain, _, details = name.partition(_BEFORE_DETAILS)
     if details:
         return next(iter(read_replay(details)), None)
@@ -66,12 +71,13 @@ def read_launch(name: str) -> Launch | None:
 
 
 def replay_name(launches: Sequence[Launch]) -> str:
-    """A CUDA graph's launches. Older releases of Kineto write names into JSON without escaping them."""
+    """The name of a CUDA graph's range, with all its launches. It is in base64, as old Kineto does not escape JSON."""
     return base64.b64encode(msgspec.msgpack.encode(launches)).decode()
 
 
 @functools.lru_cache(maxsize=256)
 def read_replay(name: str) -> tuple[Launch, ...]:
+    """The launches that `replay_name` wrote; none for any other name."""
     try:
         return msgspec.msgpack.decode(base64.b64decode(name), type=tuple[Launch, ...])
     except ValueError:

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-BETWEEN_STEPS = "between steps"  # the phase of a site there
+BETWEEN_STEPS = "between steps"  # the phase of a site that lies in no step
 
 
 class Caller(Struct, frozen=True, gc=False):
-    """Who is running, by a Python stack."""
+    """The code that is running, as a Python stack shows it."""
 
     source: str | None = None  # the user's innermost line, as ``file:line``
     # The package of the trainer, layer or optimizer that the line has handed over to. Empty where the line does the
     # work or calls a helper for it, and None where the stack does not tell.
     library: str | None = ""
-    function: str = ""  # the innermost that is a library's, as ``torch.optim.adam.step``
+    function: str = ""  # the innermost function of a library, as ``torch.optim.adam.step``
 
 
 OUR_WORK = Caller(library="lightning_gpuprof")
@@ -39,16 +39,16 @@ class StallSite(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def line(self) -> tuple[str | None, str]:
-        """The same for all sites of one line of code, which may run in many layers and call many functions."""
+        """A key that is the same for all sites of one line of code, which may run in many layers."""
         return self.source, self.function if self.library else ""
 
 
 PROFILER = StallSite("other", phase="profiler", layer="(profiling)")
-NOT_THE_PROGRAMS = ("data", "communication", "compile")  # causes of idle time
+NOT_THE_PROGRAMS = ("data", "communication", "compile")  # the causes of idle time in which the program only waits
 
 
 class Idle(Struct, omit_defaults=True, gc=False):
-    """The idle time that one site caused."""
+    """The device's idle time that one site caused."""
 
     site: StallSite
     idle_ns: int = 0
@@ -59,7 +59,7 @@ class Idle(Struct, omit_defaults=True, gc=False):
 
 
 class Stretch(Struct, array_like=True, gc=False):
-    """A part of a timeline. Its times count from the step's start."""
+    """A part of a step's timeline. Its times count from the step's start."""
 
     name: str  # a phase, or the cause of a gap
     start_ns: int
@@ -71,6 +71,8 @@ class Stretch(Struct, array_like=True, gc=False):
 
 
 class StepTimeline(Struct):
+    """One step as reports draw it: the host's phases, the device's work, and the longest gaps in that work."""
+
     step: int
     duration_ns: int
     updated: bool
@@ -107,7 +109,7 @@ class CompileEvent(Struct, frozen=True, omit_defaults=True):
 
 
 def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
-    """One entry for each site."""
+    """Sum the idle times that have the same site."""
     by_site: dict[StallSite, Idle] = {}
     for stall in stalls:
         summed = by_site.setdefault(stall.site, Idle(stall.site))
@@ -120,7 +122,7 @@ def summed_stalls(stalls: Iterable[Idle]) -> list[Idle]:
 
 
 def summed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
-    """One entry for each kind, layer and operator."""
+    """Sum the patterns that have the same kind, layer and operator."""
     by_place: dict[tuple[str, str | None, str], Pattern] = {}
     for pattern in patterns:
         place = pattern.kind, pattern.layer, pattern.operator

@@ -53,7 +53,7 @@ class TensorInfo(NamedTuple):
 
 
 class Operation(Struct, eq=False):
-    """Equal calls share one object, so what follows from a call can be cached by identity."""
+    """One call of an operator. Equal calls share one object, so what follows from a call can be cached by identity."""
 
     name: str  # such as "aten::addmm"
     arguments: dict[str, Any]  # by name, in the order of the schema; a tensor is a TensorInfo, a list a tuple

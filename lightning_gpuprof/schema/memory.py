@@ -16,7 +16,7 @@ KIND_LABELS = {
 }
 KINDS = tuple(KIND_LABELS)
 STEP_START, STEP_END = "start", "end"
-LOSS_CHUNKS = 8  # that the saving of a chunked loss assumes
+LOSS_CHUNKS = 8  # the number that the saving of a chunked loss assumes
 _WAYS = {
     "fused-optimizer": "a fused optimizer",
     "chunked-loss": f"a loss in {LOSS_CHUNKS} chunks",
@@ -50,7 +50,7 @@ class GpuMemory(Struct):
 
 
 class KnownTensor(Struct, gc=False):
-    """The part of one block that tensors of one kind take."""
+    """A tensor whose address we know, or several of one kind that share a block of the allocator."""
 
     address: int
     bytes: int
@@ -59,7 +59,7 @@ class KnownTensor(Struct, gc=False):
 
 
 class KnownTensors(Struct):
-    """All the tensors of one kind at one moment."""
+    """All the tensors of one kind at one moment, such as the parameters at the step's end."""
 
     kind: str
     tensors: list[KnownTensor]
@@ -80,6 +80,8 @@ class Moment(Struct, omit_defaults=True):
 
 
 class LiveTensor(Struct):
+    """One of the largest blocks that are alive at the peak."""
+
     bytes: int
     kind: str
     layer: str | None
@@ -105,7 +107,7 @@ class Peak(Struct, omit_defaults=True):
 
 
 def describe_place(moment: Moment) -> str:
-    """``in the backward of lm_head``."""
+    """Where a moment lies, in words such as ``in the backward of lm_head``."""
     if moment.in_loss:
         return f"in the {moment.phase} of the loss" + (f" (inside {moment.layer})" if moment.layer else "")
     if moment.layer is None:
@@ -114,23 +116,23 @@ def describe_place(moment: Moment) -> str:
 
 
 def describe_kinds(sizes: Mapping[str, int | None]) -> str:
-    """``parameters 2.00 GB, other 1.20 MB``, the largest first."""
+    """The sizes by kind, the largest first, such as ``parameters 2.00 GB, other 1.20 MB``."""
     known = sorted(((size, kind) for kind, size in sizes.items() if size), reverse=True)
     return ", ".join(f"{KIND_LABELS.get(kind, kind)} {scaled(size, 'B')}" for size, kind in known)
 
 
 def describe_ways(saving: Saving) -> str:
-    """``a fused optimizer plus checkpointing layers.*``."""
+    """A saving's changes, in words such as ``a fused optimizer plus checkpointing layers.*``."""
     layers = ", ".join("the top-level blocks" if family == "*" else family for family in saving.layers)
     return " plus ".join(_WAYS.get(way, way).replace("{layers}", layers) for way in saving.ways)
 
 
 def describe_cost(saving: Saving) -> str:
-    """What it costs, in one sentence for each of its ways."""
+    """What a saving costs, in one sentence for each of its changes."""
     return " ".join(_COSTS[way] for way in saving.ways if way in _COSTS)
 
 
 def listed_savings(savings: list[Saving]) -> list[Saving]:
-    """Those that reports name, the cheapest first: that one, each way alone, and the one that frees the most."""
+    """The savings that reports name: the cheapest, each change alone, and the one that frees the most."""
     most = max(savings, key=lambda saving: saving.bytes, default=None)
     return [saving for saving in savings if len(saving.ways) == 1 or saving in (savings[0], most)]

@@ -1,4 +1,4 @@
-"""The names of methods, such as ``lora:8+checkpointing``."""
+"""The names of the methods of fine-tuning, such as ``lora:8+checkpointing``."""
 
 import re
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _NAME = re.compile(rf"(full|head|norm|bias|last{_NUMBER}|(?:{'|'.join(_ADAPTERS)
 
 @dataclass(frozen=True)
 class Method:
+    """A method's name, taken apart. `str` puts it together again."""
+
     kind: str
     number: int | None = None  # the blocks of `last`, or the adapters' rank where the name gives one
     checkpointing: bool = False
@@ -31,11 +33,12 @@ class Method:
 
     @property
     def quantize(self) -> str | None:
-        """As for `estimate`."""
+        """The ``quantize`` argument of `estimate` for this method."""
         return "nf4" if self.kind == "qlora" else None
 
 
 def parse(text: str) -> Method:
+    """Read a method's name, or raise an error that lists the valid ones."""
     match = _NAME.fullmatch(text.strip().lower())
     if match is None:
         raise InputError(

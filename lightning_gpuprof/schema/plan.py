@@ -9,7 +9,7 @@ AS_WRITTEN = "script"  # the method that trains the weights which a script does
 
 
 class Question(Struct, kw_only=True):
-    """An empty list or None leaves the choice to the planner, which takes a script's own."""
+    """What the user asks ``plan``. An empty list or None leaves the choice to the planner, or to the script."""
 
     devices: list[str]
     gpus: list[int] = field(default_factory=list)
@@ -71,6 +71,8 @@ class Recipe(Struct, kw_only=True):
 
 
 class Answer(Struct, kw_only=True):
+    """The plans for one model, with what a report needs in order to describe them."""
+
     model: str
     params: int
     sample: str  # such as "2,048 tokens" or "3x224x224"

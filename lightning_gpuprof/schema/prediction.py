@@ -87,4 +87,5 @@ def step_time_error(device: str | None, gpus: int = 1, nodes: int = 1) -> Quoted
 
 
 def kernel_time_error(device: str | None) -> float:
+    """The mean error to expect of a single kernel's time on this GPU."""
     return KERNEL_TIME_ERRORS.get(device or "", _UNMEASURED_KERNEL_TIME_ERROR)

@@ -1,6 +1,9 @@
 """What a profile holds: reduced steps and facts about the run. These types are the saved format.
 
-Only add fields, each with a default: every profile that was ever saved must still decode.
+Every profile that was ever saved must still decode. A new field needs a default and keeps the version, as readers
+ignore fields that they do not know. Any other change, a new kind of record too, needs a new `FORMAT_VERSION` and a
+tested migration. ``tests/fixtures/format1`` holds profiles of format 1; never record them again.
+
 Times are whole nanoseconds.
 """
 
@@ -42,7 +45,7 @@ _V = TypeVar("_V")
 
 
 class Work(Struct, omit_defaults=True, gc=False):
-    """The cost of some operators. Everything in it adds up."""
+    """The cost of some operators, such as those of one layer in one phase. Every field can be summed."""
 
     flops: int = 0
     time_ns: int = 0
@@ -84,6 +87,7 @@ class Work(Struct, omit_defaults=True, gc=False):
 
 
 def total(works: Iterable[Work]) -> Work:
+    """The sum of these, as a new `Work`."""
     result = Work()
     for work in works:
         result.add(work)
@@ -94,6 +98,7 @@ WorkTable = dict[str, dict[str, Work]]  # phase -> row -> work
 
 
 def add_work(table: WorkTable, phase: str, row: str, work: Work) -> None:
+    """Add work to a row of the table, which never keeps the object itself."""
     rows = table.setdefault(phase, {})
     if row not in rows:
         rows[row] = Work()
@@ -122,17 +127,20 @@ class Copies(Struct, omit_defaults=True):
 
 
 class Load(Struct, omit_defaults=True, gc=False):
-    """What some steps were given, by measures that cost next to nothing. None where that of any step is unknown."""
+    """The size of some steps' batches, by measures that cost next to nothing, for setting steps against each other.
+
+    A field is None if it is unknown for any of the steps.
+    """
 
     samples: int | None = None
     size: int | None = None  # the ids in the model's inputs, or else the elements of its largest input
-    pairs: int | None = None  # of positions within a sample, which attention grows with
+    pairs: int | None = None  # the pairs of positions within a sample, which attention grows with
     parts: list[int] | None = None  # the size of each input, where ids come beside others of another shape
     part_pairs: list[int] | None = None  # as `pairs`, within each part and between each two
     masked: int = 0  # the positions under an attention mask
     padding: int = 0  # those of them that it hides
-    nodes: int = 0  # of the autograd graph
-    weights: int = 0  # that the optimizers updated
+    nodes: int = 0  # the nodes of the autograd graph
+    weights: int = 0  # the weights that the optimizers updated
 
     def add(self, other: "Load") -> None:
         self.samples = None if self.samples is None or other.samples is None else self.samples + other.samples
@@ -152,7 +160,7 @@ def _added(ours: list[int] | None, theirs: list[int] | None) -> list[int] | None
 
 
 class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
-    """One reduced step, or the sum of several."""
+    """One recorded step, reduced to its figures, or the sum of several."""
 
     step: int
     timed: bool = True  # False where the timer returned nothing for it
@@ -168,13 +176,13 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     wall_ns: int | None = None  # on the host
     elapsed_ns: int | None = None  # until the device had done the step's work too; not kept in a sum
     phase_wall_ns: dict[str, int] = field(default_factory=dict)  # only phases that the source can mark
-    layers: WorkTable = field(default_factory=dict)
+    layers: WorkTable = field(default_factory=dict)  # each layer's own work, without its children's
     layer_calls: dict[str, int] = field(default_factory=dict)  # in order of first call
     ranges: WorkTable = field(default_factory=dict)
     range_calls: dict[str, int] = field(default_factory=dict)
     operators: WorkTable = field(default_factory=dict)
     kernels: WorkTable = field(default_factory=dict)
-    uncounted_ns: dict[str, int] = field(default_factory=dict)
+    uncounted_ns: dict[str, int] = field(default_factory=dict)  # by name, the time of work that has no formula
     compiled: list[str] = field(default_factory=list)  # layers that hold a compiled region with no layer detail
     fused: WorkTable = field(default_factory=dict)  # kernels that serve several layers, by those layers' joined names
     unsplit_replays: list[str] = field(default_factory=list)  # layers that hold the whole of a CUDA graph
@@ -205,6 +213,7 @@ class Step(Struct, tag="step", tag_field="record", omit_defaults=True):
     repeats: Annotated[int, Meta(ge=1, le=MOST_REPEATS)] = 1  # an estimate's stands for so many equal steps in a row
 
     def add(self, other: "Step") -> None:
+        """Add another step to this sum. The comments on the fields say which are not simply summed."""
         self.updates += other.updates
         self.lost_kernels += other.lost_kernels
         self.losses = sorted({*self.losses, *other.losses})
@@ -299,7 +308,10 @@ class Model(Struct, tag="model", tag_field="record"):
 
 
 class Cycle(Struct, tag="cycle", tag_field="record", omit_defaults=True, gc=False):
-    """Unprofiled steps that did not live off piled-up batches, in whole update cycles. Later ones hold several."""
+    """Unprofiled steps that make up whole updates, from which the step time comes.
+
+    Steps that lived off batches which had piled up are left out. Later in a run, one record holds several cycles.
+    """
 
     first_step: int
     steps: int
@@ -323,7 +335,7 @@ class Cycle(Struct, tag="cycle", tag_field="record", omit_defaults=True, gc=Fals
 
 
 class MemorySample(Struct, omit_defaults=True, gc=False):
-    """Taken now and then as a step ends, with an update where the run has them."""
+    """The memory in use as a step ends. It is taken now and then, after an update if the run has them."""
 
     step: int
     host_bytes: int | None = None  # the resident memory of this process, without mapped files
@@ -378,9 +390,9 @@ class Note(Struct, tag="note", tag_field="record", frozen=True):
 
 
 class Progress(Struct, tag="progress", tag_field="record"):
-    """Written whenever it changes, so that the last one is right however the process ends."""
+    """The state of the run. It is written whenever it changes, so the last one is right however the process ends."""
 
-    partial: bool
+    partial: bool  # not all of the selected steps were recorded
     steps_per_update: float | None = None  # as configured, where the loop tells
     cycle: int = 0  # the steps of an early update cycle; 0 until there was one
     is_running: bool = False  # the run had not ended
@@ -395,7 +407,7 @@ Record = Header | Model | Step | BetweenSteps | Cycle | Period | Note | Progress
 
 
 def encodable(text: str) -> str:
-    """With NUL and lone surrogates as escapes.
+    """The text with NUL and lone surrogates written as escapes.
 
     Profilers end a name at NUL. Python keeps a file name that is not UTF-8 in surrogates, and JSON cannot carry them.
     """

@@ -10,14 +10,19 @@ from msgspec import Struct, field
 
 from lightning_gpuprof.schema.memory import GpuMemory, LiveTensor, Moment, Saving
 
-# MERGED
-# The sizes that each layer has, beside the costs of its passes.
-#
-# Totals, roll-ups, comparisons and reports all follow this table. A new size needs a row here, a field in
-# `records.Layer`, one in `summary.LayerRow` (and in `summary.Memory` for its total), and the capture that fills it.
+# The costs in a layer's row: the three passes, and all else that ran under its name.
+LAYER_COSTS = ("forward", "backward", "recompute", "other")
+
+_NOTABLY_HIGHER = 1.05
 
 
 class LayerSize(NamedTuple):
+    """One of the sizes that each layer has. Totals, roll-ups, comparisons and reports all follow `LAYER_SIZES`.
+
+    A new size needs a row there, a field in `records.Layer`, one in `LayerRow` (and in `Memory` for its total), and the
+    capture that fills it.
+    """
+
     key: str  # the field of a summary's layer row
     label: str  # as a heading
     unit: str  # "B", or "" for a count
@@ -34,14 +39,10 @@ LAYER_SIZES = (
     LayerSize("buffer_bytes", "Buffers", "B", compared=False),
 )
 
-# The costs in a layer's row: the three passes, and all else that ran under its name.
-LAYER_COSTS = ("forward", "backward", "recompute", "other")
-
-
-_NOTABLY_HIGHER = 1.05
-
 
 class Cost(Struct, gc=False):
+    """The FLOPs and the time of one row of a table."""
+
     flops: int | None = None
     time_s: float | None = None
     flops_per_s: float | None = None
@@ -65,7 +66,7 @@ class PhaseCost(Cost, gc=False):
 
 
 class LayerRow(Struct, gc=False):
-    """A module's own figures, without its children's. `layer_sizes` lists its costs and sizes."""
+    """A module's own figures, without its children's. `LAYER_COSTS` and `LAYER_SIZES` list them."""
 
     name: str
     type: str | None
@@ -94,6 +95,8 @@ class RangeRow(Struct):
 
 
 class NamedCost(Struct):
+    """A row of the table of operators, or of kernels."""
+
     name: str
     phase: str
     cost: Cost
@@ -136,6 +139,8 @@ class Fused(Struct):
 
 
 class Uncounted(Struct):
+    """Work that may hold matmuls, but has no FLOP formula."""
+
     op: str
     time_s: float | None
 
@@ -150,6 +155,8 @@ class Finding(Struct):
 
 
 class Stall(Struct):
+    """The GPU's idle time that has one cause and place."""
+
     cause: str
     idle_s: float
     count: int  # gaps; for the cause "sync", synchronisations
@@ -234,6 +241,8 @@ class Straggler(Struct):
 
 
 class Job(Struct):
+    """The figures of all ranks together."""
+
     world_size: int
     ranks: list[int]
     flops: int | None
@@ -263,7 +272,7 @@ class Point(Struct):
 
 
 class History(Struct):
-    """The whole run."""
+    """The whole run, of which the recorded steps are a small part."""
 
     steps: int
     wall_s: float

@@ -1,6 +1,6 @@
-"""Raw events of one process. A live step, a torch.profiler trace and an Nsight report all become a `Trace`.
+"""The raw events of one process. A live step, a torch.profiler trace and an Nsight report all become a `Trace`.
 
-Times are whole nanoseconds on one clock.
+`analysis.attribution` reduces it to steps. Times are whole nanoseconds on one clock.
 """
 
 from collections.abc import Hashable, Iterable
@@ -34,7 +34,7 @@ class Kind(Enum):
     LAYER_BACKWARD = auto()  # a module's backward, for tools that record no autograd nodes
     GRAPH = auto()  # a call of a compiled graph whose launches are marked
     GRAPH_LAUNCH = auto()  # one of those launches; `schema.compiled` reads its name
-    GRAPH_REPLAY = auto()  # a CUDA graph that runs in their place; likewise
+    GRAPH_REPLAY = auto()  # a CUDA graph that runs in their place; its name lists them
     RANGE = auto()  # a range of the user's own
     NOTE = auto()  # any other range: it means nothing, but its time is not an operator's
     OVERHEAD = auto()  # our own work
@@ -72,18 +72,18 @@ class Span(Struct, gc=False):
 
 
 def in_order(spans: Iterable[Span]) -> list[Span]:
-    """By time, each span before those inside it. Of two with the same extent, the one that came first is outside."""
+    """Sort by time, with each span before those inside it. Of two with the same extent, the earlier one is outside."""
     launch = Kind.LAUNCH
     return sorted(spans, key=lambda span: (span.start, -span.end, span.kind is launch))
 
 
 class Activity(Struct, gc=False):
-    """Work on a device."""
+    """A kernel or a copy on a device."""
 
     name: str
     start: int
     end: int
-    correlation: int
+    correlation: int  # equal to the `number` of the LAUNCH span that queued it
     copy: str | None = None  # None for a kernel, else "to_device", "to_host", "on_device" or "memset"
     bytes: int = 0
     pageable: bool | None = False  # None for a copy whose host memory may be pinned or not
@@ -96,12 +96,12 @@ class Trace(Struct):
 
     threads: dict[Hashable, list[Span]] = field(default_factory=dict)
     activities: list[Activity] = field(default_factory=list)
-    # Who ran from when to when, in order. A live step's were each sampled at their end.
+    # The Python code that ran from each start to each end, in order. In a live step, each was sampled at its end.
     callers: list[tuple[int, int, Caller]] = field(default_factory=list)
     layer_types: dict[str, str] = field(default_factory=dict)
     optimizers: set[str] = field(default_factory=set)  # their classes
     marked: bool = False  # its steps and phases are our own marks: nothing is inferred, and nothing outside counts
-    records_operators: bool = False  # so a trace without any ran none, as when a step only replays a CUDA graph
+    records_operators: bool = False  # if so, it lacks them only where none ran, as in a CUDA graph's replay
     allocated_at_start: int | None = None  # device bytes in use before the first ALLOCATION
     reserved_bytes: int | None = None  # the most that the caching allocator held
     capacity_bytes: int | None = None  # the most that it could have held

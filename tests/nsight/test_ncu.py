@@ -1,4 +1,9 @@
-"""The ncu command. Real ncu checks our flags, filters reports that we write, and prints what our reader parses."""
+"""Nsight Compute, without a GPU.
+
+These check that ncu accepts the flags, that the metric expression finds the counters of every chip that ncu lists, that
+the filters select the right invented kernels and no collective, and that the DRAM bytes equal those of NVIDIA's own
+reader for its sample reports. Two chips have no tensor cores, and the Tegra chips have no DRAM counter.
+"""
 
 import json
 import os
@@ -14,9 +19,16 @@ import pytest
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats.nsight_executables import find_tool
-from lightning_gpuprof.nsight.ncu import command as ncu_metrics
 from lightning_gpuprof.nsight.ncu import run_folder
-from lightning_gpuprof.nsight.ncu.command import NcuRequest, build, filters
+from lightning_gpuprof.nsight.ncu.command import (
+    NcuRequest,
+    build,
+    dram_bytes,
+    filters,
+    metrics_argument,
+    scalar_flops,
+    tensor_flops,
+)
 from lightning_gpuprof.nsight.ncu.counters import join
 from lightning_gpuprof.nsight.ncu.run_folder import read_kernels
 from tests.support.ncu_files import Launch, write_report
@@ -89,23 +101,23 @@ def test_flags_that_an_older_ncu_lacks_are_left_out():
 
 def test_the_metric_expression_finds_every_chips_counters_once(ncu):
     chips = said(ncu, "--list-chips").replace(" ", "").strip().split(",")
-    expression = re.compile(ncu_metrics.metrics_argument().removeprefix("regex:"))
+    expression = re.compile(metrics_argument().removeprefix("regex:"))
     listing = re.split(r"^Chip (\w+)", said(ncu, "--query-metrics", "--chips", ",".join(chips)), flags=re.MULTILINE)
     assert sorted(listing[1::2]) == sorted(chips)
     for chip, text in zip(listing[1::2], listing[2::2], strict=True):
         offered = [f"{name}.sum" for name in re.findall(r"^(\w+) +Counter", text, re.MULTILINE)]
         found = dict.fromkeys(filter(expression.search, offered), 1)
         tensor = [it for it in offered if it.startswith(TENSOR[:-6]) and not re.search(r"sparsity|realt|int1\b", it)]
-        assert ncu_metrics.tensor_flops(found) == (len(tensor) or None), chip
+        assert tensor_flops(found) == (len(tensor) or None), chip
         assert tensor or chip in ("tu116", "tu117")  # these have no tensor cores
         paired = 2 + 2 + 4 if SCALAR.format("ffma2") in offered else 0
-        assert ncu_metrics.scalar_flops(found) == 2 * (1 + 1 + 2) + (2 + 2 + 4) + paired, chip
-        assert ncu_metrics.dram_bytes(found) == (None if chip[-1] in "bc" else 1), chip  # Tegra has no DRAM of its own
+        assert scalar_flops(found) == 2 * (1 + 1 + 2) + (2 + 2 + 4) + paired, chip
+        assert dram_bytes(found) == (None if chip[-1] in "bc" else 1), chip  # Tegra has no DRAM of its own
 
 
 def test_a_total_and_its_parts_count_once():
     both = {TENSOR.format("fp16"): 10, TENSOR.format("fp16_dst_fp32"): 10, TENSOR.format("fp64"): 1}
-    assert ncu_metrics.tensor_flops(both) == 11
+    assert tensor_flops(both) == 11
 
 
 TREE = [

@@ -18,7 +18,6 @@ from lightning_gpuprof.cli import main
 from lightning_gpuprof.config import read_environment
 from lightning_gpuprof.launcher import run_program as launching
 from lightning_gpuprof.nsight import nsys as nsys_command
-from lightning_gpuprof.nsight import nsys as nsys_result
 from tests.support.nsys_files import add_kernels, export_every_table, launch, nsys, query, ranges, run_script
 from tests.support.training import BATCH, HIDDEN, IN, MLP_BACKWARD, MLP_FORWARD, OUT, finding_ids, flops, rows
 
@@ -161,8 +160,8 @@ def test_backward_ranges_on_autograds_own_thread_give_the_same_layers(with_kerne
 def test_the_saved_profile_keeps_the_kernels_without_the_report(with_kernels, tmp_path):
     out = shutil.copytree(with_kernels, tmp_path / "out")
     expected = load(out).to_dict()
-    (run,) = nsys_result.runs_in(out)
-    nsys_result.keep_kernels(run)
+    (run,) = nsys_command.runs_in(out)
+    nsys_command.keep_kernels(run)
     assert load(out).to_dict() == expected  # joined twice
     assert load(shutil.copytree(run, tmp_path / "far" / "shared")).to_dict() == expected
 

@@ -1,4 +1,4 @@
-"""Why the device was idle: the gaps in its work, and the cause and the place of each.
+"""Why the device was idle: the cause and the place of each gap in its work. Gaps and busy time add up to the step.
 
 A gap lasts until the host launches the next work, and then until the device starts it, so one gap may have several
 causes. `GapFinder` gives each part one of these:

@@ -152,7 +152,11 @@ class Launches:
         work.kernels += 1
 
     def attribute_unlaunched(self, steps: list[StepAccumulator]) -> None:
-        """Add the work whose launch is not in the trace. It has no layer, and goes to the step in which it ran."""
+        """Add the work whose launch is not in the trace. It is "unattributed", in the step in which it ran.
+
+        As the host runs ahead, a trace often begins with the work of earlier steps. The first step's time begins when
+        that work ends.
+        """
         nowhere = self._places["unattributed", None, ()]
         unlaunched = [activity for activities in self._waiting.values() for activity in activities]
         earlier, later = _split_off_earlier(unlaunched, steps)

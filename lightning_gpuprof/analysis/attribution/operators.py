@@ -199,7 +199,8 @@ class _HiddenWork:
     """Looks for work that no operator shows: a detour through NumPy, or an ``autograd.Function``'s own kernel.
 
     Where kernels are recorded, one that torch did not launch speaks for itself. Elsewhere the sign is a result that the
-    function allocates and that no operator fills. A function that only calls torch's operators shows neither.
+    function allocates and that no operator fills. That sign misses a kernel that works in place, and also marks an
+    elementwise operator that is given ``out=``. A function that only calls torch's operators shows neither sign.
     """
 
     def __init__(self, *, host_time: bool) -> None:

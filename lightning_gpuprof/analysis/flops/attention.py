@@ -30,7 +30,7 @@ class _Window(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class _Attention:
-    """An operator's formula, given by the positions of its arguments."""
+    """The formula of one attention operator. Most fields are the position of an argument, or None if it has none."""
 
     query: int = 0  # key and value follow it
     backward: bool = False
@@ -75,7 +75,7 @@ class _Attention:
         return _Sequences(query[0] * query[heads], query[sequence], key[sequence])
 
     def _packed(self, call: Call, count: int) -> _Sequences | None:
-        """The shapes tell the lengths of packed sequences only if there is one, or all are as long as the longest."""
+        """The lengths of packed sequences. Shapes tell them only if there is one, or all are as long as the longest."""
         query, key = call.shapes[self.query : self.query + 2]
         if len(query) < 3 or self.longest is None:  # nested tensors have no shape
             return None

@@ -1,16 +1,20 @@
-"""FLOP formulas of torch's matmuls, convolutions and recurrent layers: two per multiply-add, as executed.
+"""FLOP formulas of matmuls, convolutions and recurrent layers: two FLOPs per multiply-add, as executed.
 
-Positions refer to each operator's schema. Wrappers such as ``aten::linear`` and ``aten::einsum`` have no formula,
-since the matmuls that they call do. A formula returns None where the amount of work depends on tensor values.
+Positions refer to each operator's schema: torch's own, or that in ``bitsandbytes/_ops.py`` or in torchao's ``ops.py``
+and kernels. Wrappers such as ``aten::linear`` and ``aten::einsum`` have no formula, since the matmuls that they call
+do. A formula returns None where the amount of work depends on tensor values.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from lightning_gpuprof.schema.trace import Call
+
+Shape = tuple[int, ...]
+
+_GATES = (1, 1, 4, 3)  # by cuDNN's and MIOpen's mode: ReLU, tanh, LSTM, GRU
 
 
 class Count(NamedTuple):
@@ -26,14 +30,21 @@ class Count(NamedTuple):
     upper_bound: bool = False  # tensor values, which no trace has, may leave some of the work out
 
 
-Shape = tuple[int, ...]
 Formula = Callable[[Call], Count | None]
+
 
 _REFUSED = Count(0)  # torch raises on such arguments, so nothing ran
 
 
-def matmul(call: Call, at: int = 0) -> Count | None:
-    """Matrices, batches of them, or vectors, in the arguments `at` and `at + 1`."""
+def by_name(table: dict[str, Formula]) -> dict[str, Formula]:
+    """Give each operator its own key. A table's key may list several, and those with no namespace are ``aten``'s."""
+    return {
+        name if "::" in name else f"aten::{name}": formula for names, formula in table.items() for name in names.split()
+    }
+
+
+def _matmul(call: Call, at: int = 0) -> Count | None:
+    """A product of matrices, batches of them, or vectors, which are the arguments `at` and `at + 1`."""
     left, right = call.shapes[at], call.shapes[at + 1]
     if not left or not right:  # nested tensors have no shape
         return None
@@ -43,14 +54,14 @@ def matmul(call: Call, at: int = 0) -> Count | None:
 
 
 def _checked_matmul(call: Call, axes: tuple[int, int], at: int = 0) -> Count | None:
-    """As `matmul`, for an operator that takes factors of one dtype with these numbers of axes."""
+    """As `_matmul`, for an operator that takes factors of one dtype with these numbers of axes."""
     left, right = call.shapes[at], call.shapes[at + 1]
     if not left or not right:
         return None
     inner = right[-2] if len(right) > 1 else right[0]
     fit = (len(left), len(right)) == axes and left[:-2] == right[:-2] and left[-1] == inner
     same_dtype = not call.dtypes or call.dtypes[at] == call.dtypes[at + 1]
-    return matmul(call, at) if fit and same_dtype else _REFUSED
+    return _matmul(call, at) if fit and same_dtype else _REFUSED
 
 
 def _outer_product(call: Call) -> Count:
@@ -58,12 +69,16 @@ def _outer_product(call: Call) -> Count:
     return Count(2 * elements, elements, 1)
 
 
-def grouped_matmul(call: Call) -> Count | None:
-    """Each row, column or inner index of a 2D operand belongs to at most one group: the offsets may end early."""
+def _grouped_matmul(call: Call) -> Count | None:
+    """A matmul for each group, as in a mixture of experts.
+
+    A row, column or inner index of a 2D operand belongs to at most one group, and no trace shows the offsets. So all of
+    them count, as an upper bound. Where torch loops over the groups, the matmuls inside tell the rows in use.
+    """
     left, right = call.shapes[:2]
     if len(left) == 3 and len(right) == 2:
         return Count(2 * left[1] * prod(right), left[1] * right[1], upper_bound=True)
-    whole = matmul(call)
+    whole = _matmul(call)
     return whole and whole._replace(upper_bound=len(left) == 2)
 
 
@@ -72,19 +87,36 @@ def _two_matmuls(call: Call) -> Count:
     return Count(2 * prod(a) * b[-1] + 2 * prod(c) * d[-1], a[0] * b[-1])
 
 
-def linear(call: Call, weight: int, axis: int = 0) -> Count:
+def _linear(call: Call, weight: int, axis: int = 0) -> Count:
     """A matmul with a stored weight; `axis` of the argument `weight` has the output features."""
-    return with_features(call, call.shapes[weight][axis])
+    return _with_features(call, call.shapes[weight][axis])
 
 
-def with_features(call: Call, features: int, at: int = 0) -> Count:
+def _with_features(call: Call, features: int, at: int = 0) -> Count:
     """The argument `at` times a weight that has so many output features."""
     data = call.shapes[at]
     return Count(2 * prod(data) * features, prod(data[:-1]) * features, at)
 
 
 def _fused_linear(call: Call) -> Count:
-    return linear(call, 2 if len(call.shapes) == 5 else 1)  # the binary overload has the other operand second
+    return _linear(call, 2 if len(call.shapes) == 5 else 1)  # the binary overload has the other operand second
+
+
+def _four_bit_linear(call: Call) -> Count:
+    """The weight is packed into one column, and a list gives its real shape. The arithmetic has the input's dtype."""
+    features, _ = call.scalars[2]
+    return _with_features(call, features)
+
+
+def _int8_with_outliers(call: Call) -> Count:
+    """The quantised input and weight follow the original input."""
+    return _with_features(call, call.shapes[2][0], at=1)
+
+
+def _blocked_linear(call: Call, weight: int, per_element: int = 1) -> Count:
+    """The CPU's kernels keep a weight in blocks of output features."""
+    shape = call.shapes[weight]
+    return _with_features(call, shape[0] * shape[3] * per_element if len(shape) == 4 else shape[0])
 
 
 def _per_axis(value: int | Sequence[int], axes: int) -> Sequence[int]:
@@ -95,7 +127,7 @@ def _per_axis(value: int | Sequence[int], axes: int) -> Sequence[int]:
 def _convolution(
     call: Call, stride: int, padding: int, dilation: int, transposed: tuple[int, int] | None = None
 ) -> Count:
-    """A transposed one also needs the positions of its output padding and its groups."""
+    """A convolution whose arguments are at these positions. `transposed` has those of its output padding and groups."""
     (batch, _, *size), weight = call.shapes[:2]
     axes = len(size)
     geometry = zip(
@@ -148,11 +180,12 @@ def _rnn_layer(call: Call, passes: int) -> Count:
     return Count(passes * 2 * tokens * (prod(input_weight) + prod(hidden_weight)), tokens * hidden_weight[-1])
 
 
-_GATES = (1, 1, 4, 3)  # by cuDNN's and MIOpen's mode: ReLU, tanh, LSTM, GRU
-
-
 def _rnn(call: Call, mode: int, projects: bool, passes: int) -> Count:
-    """A whole stack. The scalars from `mode` on: hidden size, cuDNN's projection size, layers, ..., bidirectional."""
+    """A whole stack of recurrent layers.
+
+    The scalars from `mode` on are the mode, the hidden size, cuDNN's projection size if it `projects`, the number of
+    layers, three that do not matter, and whether it is bidirectional.
+    """
     scalars = list(call.scalars[mode:])
     projection = scalars.pop(2) if projects else 0
     gates, hidden, layers, directions = _GATES[scalars[0]], scalars[1], scalars[2], 2 if scalars[6] else 1
@@ -171,13 +204,13 @@ _TABLE: dict[str, Formula] = {
     "addmv addmv_": partial(_checked_matmul, axes=(2, 1), at=1),
     "addmm addmm_ _addmm_activation": partial(_checked_matmul, axes=(2, 2), at=1),
     "baddbmm baddbmm_ addbmm addbmm_": partial(_checked_matmul, axes=(3, 3), at=1),
-    "_int_mm _scaled_mm _scaled_mm_v2": matmul,
+    "_int_mm _scaled_mm _scaled_mm_v2": _matmul,
     "addr addr_": _outer_product,
-    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": grouped_matmul,
+    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": _grouped_matmul,
     "inductor::_mm_plus_mm": _two_matmuls,
-    "mkldnn_linear _weight_int8pack_mm": partial(linear, weight=1),
-    "_weight_int4pack_mm _weight_int4pack_mm_for_cpu": partial(linear, weight=3, axis=1),
-    "mkl::_mkl_linear": partial(linear, weight=2),
+    "mkldnn_linear _weight_int8pack_mm": partial(_linear, weight=1),
+    "_weight_int4pack_mm _weight_int4pack_mm_for_cpu": partial(_linear, weight=3, axis=1),
+    "mkl::_mkl_linear": partial(_linear, weight=2),
     "mkldnn::_linear_pointwise": _fused_linear,
     "convolution _convolution convolution_overrideable": _any_convolution,
     "cudnn_convolution": partial(_convolution, padding=2, stride=3, dilation=4),
@@ -200,14 +233,8 @@ _TABLE: dict[str, Formula] = {
 }
 
 
-def by_name(table: dict[str, Formula]) -> dict[str, Formula]:
-    """A table's keys list their operators; those with no namespace are ``aten``'s."""
-    return {
-        name if "::" in name else f"aten::{name}": formula for names, formula in table.items() for name in names.split()
-    }
-
-
 FORMULAS = by_name(_TABLE)
+
 # Up to torch 1.10 each back end had a backward operator of its own. Other people's traces still have them.
 RETIRED_FORMULAS = by_name(
     {
@@ -220,59 +247,18 @@ RETIRED_FORMULAS = by_name(
 )
 
 
-# MERGED
-# Other libraries' operators: formulas for their quantised matmuls, and those that are known to hold none.
-#
-# Positions refer to each operator's schema, in ``bitsandbytes/_ops.py`` and in torchao's ``ops.py`` and kernels.
-
-
-def _four_bit_linear(call: Call) -> Count:
-    """The weight is packed into one column, and a list gives its real shape. The arithmetic has the input's dtype."""
-    features, _ = call.scalars[2]
-    return with_features(call, features)
-
-
-def _int8_with_outliers(call: Call) -> Count:
-    """The quantised input and weight follow the original input."""
-    return with_features(call, call.shapes[2][0], at=1)
-
-
-def _blocked_linear(call: Call, weight: int, per_element: int = 1) -> Count:
-    """The CPU's kernels keep a weight in blocks of output features."""
-    shape = call.shapes[weight]
-    return with_features(call, shape[0] * shape[3] * per_element if len(shape) == 4 else shape[0])
-
-
+# The quantised matmuls of bitsandbytes and torchao.
 LIBRARY_FORMULAS = by_name(
     {
         "bitsandbytes::gemm_4bit bitsandbytes::gemv_4bit": _four_bit_linear,
-        "bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm": partial(linear, weight=1),
+        "bitsandbytes::int8_linear_matmul bitsandbytes::int8_scaled_mm": partial(_linear, weight=1),
         "bitsandbytes::int8_mixed_scaled_mm": _int8_with_outliers,
         "torchao::int_matmul torchao::int_scaled_matmul torchao::scaled_int8_mm torchao::mx_fp8_bf16 "
         "torchao::swizzle_mm torchao::swizzle_scaled_mm torchao::blockwise_scaled_mm "
-        "torchao::triton_fp8_gemm_1x128_128x128 torchao::triton_fp8_gemm_1x128_128x1": matmul,
-        "torchao::emulated_blockwise_scaled_grouped_mm": grouped_matmul,
-        "ao::blockwise_fp8_gemm": partial(linear, weight=2),
+        "torchao::triton_fp8_gemm_1x128_128x128 torchao::triton_fp8_gemm_1x128_128x1": _matmul,
+        "torchao::emulated_blockwise_scaled_grouped_mm": _grouped_matmul,
+        "ao::blockwise_fp8_gemm": partial(_linear, weight=2),
         "torchao::float8_linear_cpu": partial(_blocked_linear, weight=2),
         "torchao::da8w4_linear_cpu": partial(_blocked_linear, weight=3, per_element=2),
     }
 )
-
-# Operators and autograd functions whose own kernels only convert, look up, normalise or move data.
-# Any matmul that one of them needs goes through an operator that we count.
-_NO_MATMUL = (
-    r"triton_(poi|for)_|triton_(red|per)_(?!\w*(mm|mv|dot)_)",  # Inductor's, but for matmuls that it made sums of
-    r"bitsandbytes::((de)?quantize_|int8_(vectorwise_|mm_dequant|double_quant)|optimizer_update_)",
-    r"MatMul4Bit(Backward)?$",
-    r"(torch)?ao::(?!\w*(rht_|linear$|_gemm|_mm$|matmul))"  # but for these, which multiply too
-    r"\w*(quant|qparams|_scales|scale_and_cast|rearrange|to_mxfp8|prepack|permute|embedding_bag)",
-    r"quantized_decomposed::(de)?quantize_",
-    r"flash_attn::layer_norm_|flash_attn_3::(fwd_combine|get_scheduler_metadata)|ApplyRotaryEmb",
-    r"Liger(FusedAdd)?(RMS|Layer|Group)NormFunction|Liger\w*RopeFunction|Liger(SiLU|GELU)MulFunction",
-    r"Liger(FusedLinear)?(CrossEntropy|JSD)Function|Liger(KLDivLoss|Softmax)Function",
-    r"Fused(RMS|Layer)Norm(Affine)?Function",  # apex
-    r"torchvision::_?(nms|(ps_)?roi_(align|pool))",
-    r"fbgemm::(\w+_embedding_codegen_|bounds_check_|permute_|asynchronous_\w+_cumsum|recat_embedding_)",
-    r"torch::autograd::CppNode<(SplitLookupFunction|fbgemm_gpu::PermutePooledEmbs)",
-)
-NO_MATMUL = re.compile("|".join(_NO_MATMUL))

@@ -1,4 +1,7 @@
-"""Dense peak rates and sizes of known GPUs. ``docs/numbers.md`` names the sources behind ``gpu_table.csv``."""
+"""The dense peak rates and the sizes of known GPUs, from ``gpu_table.csv``. ``docs/numbers.md`` names its sources.
+
+The RTX 3090's 16-bit rate is derived, as twice its float32 rate. A card's memory moves a little with the driver.
+"""
 
 import csv
 import functools
@@ -16,10 +19,13 @@ _MISSING_SPACE = re.compile(r"(?<=rtx)(?=\w)|(?<=\d{4})(?=ti\b|super\b|d\b)", re
 
 
 class Peaks(Struct, frozen=True):
+    """A GPU's highest rates of arithmetic and of memory traffic."""
+
     flops_per_s: dict[str, float] = field(default_factory=dict)  # by dtype; "any" is the user's override
     bytes_per_s: float | None = None
 
     def for_dtype(self, dtype: str) -> float | None:
+        """The peak in FLOP/s for arithmetic in this dtype; None if it is unknown."""
         rates = self.flops_per_s
         if dtype == "tf32" and dtype not in rates:  # allowed, but the device has none
             dtype = "float32"
@@ -51,13 +57,14 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
 
 def peaks_of(device: str | None, override_tflops: float | None = None) -> Peaks:
+    """The peaks of the GPU with this name, which are empty for an unknown one. An override holds for every dtype."""
     gpu = gpu_named(device or "")
     known = gpu.peaks if gpu else Peaks()
     return Peaks({"any": override_tflops * 1e12}, known.bytes_per_s) if override_tflops else known
 
 
 def gpu_named(name: str) -> Gpu | None:
-    """Only the whole name matches: a Ti, a laptop part or a MIG slice is another device."""
+    """The GPU with just this name, as a driver gives it. A Ti, a laptop part or a MIG slice is another device."""
     return _by_words().get(_words(name))
 
 
@@ -81,7 +88,7 @@ def find_gpu(name: str) -> Gpu:
 
 
 def differs_only_in_link(gpu: Gpu, other: Gpu) -> bool:
-    """True of one GPU as a module and as a card, such as the A100 with 40 GB."""
+    """Whether these are the same GPU, perhaps once as a module and once as a card, like the A100 with 40 GB."""
     return gpu is other or (gpu.link != other.link and structs.replace(gpu, name=other.name, link=other.link) == other)
 
 

@@ -10,7 +10,7 @@ from lightning_gpuprof.analysis.flops.formulas import Count, Formula
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.schema.trace import Call
 
-_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | attention.FORMULAS | formulas.LIBRARY_FORMULAS
+_BUILT_IN = formulas.FORMULAS | formulas.RETIRED_FORMULAS | formulas.LIBRARY_FORMULAS | attention.FORMULAS
 _formulas: dict[str, Formula] = dict(_BUILT_IN)
 
 # Operators of torch that do the arithmetic of matmuls in a way that shapes do not reveal.
@@ -21,6 +21,24 @@ _UNCOUNTED_ATEN = re.compile(
     r"|(linear|matmul|mkldnn_linear)_backward|scaled_dot_product_attention_math_for_mps"
     r"|flash_attention_forward_|quantized_(lstm|gru|rnn)|slow_conv|thnn_conv|nnpack_spatial|spsolve)"
 )
+# Other libraries' operators and autograd functions whose own kernels only convert, look up, normalise or move data.
+# Any matmul that one of them needs goes through an operator that we count.
+_NO_MATMUL_NAMES = (
+    r"triton_(poi|for)_|triton_(red|per)_(?!\w*(mm|mv|dot)_)",  # Inductor's, but for matmuls that it made sums of
+    r"bitsandbytes::((de)?quantize_|int8_(vectorwise_|mm_dequant|double_quant)|optimizer_update_)",
+    r"MatMul4Bit(Backward)?$",
+    r"(torch)?ao::(?!\w*(rht_|linear$|_gemm|_mm$|matmul))"  # but for these, which multiply too
+    r"\w*(quant|qparams|_scales|scale_and_cast|rearrange|to_mxfp8|prepack|permute|embedding_bag)",
+    r"quantized_decomposed::(de)?quantize_",
+    r"flash_attn::layer_norm_|flash_attn_3::(fwd_combine|get_scheduler_metadata)|ApplyRotaryEmb",
+    r"Liger(FusedAdd)?(RMS|Layer|Group)NormFunction|Liger\w*RopeFunction|Liger(SiLU|GELU)MulFunction",
+    r"Liger(FusedLinear)?(CrossEntropy|JSD)Function|Liger(KLDivLoss|Softmax)Function",
+    r"Fused(RMS|Layer)Norm(Affine)?Function",  # apex
+    r"torchvision::_?(nms|(ps_)?roi_(align|pool))",
+    r"fbgemm::(\w+_embedding_codegen_|bounds_check_|permute_|asynchronous_\w+_cumsum|recat_embedding_)",
+    r"torch::autograd::CppNode<(SplitLookupFunction|fbgemm_gpu::PermutePooledEmbs)",
+)
+_NO_MATMUL = re.compile("|".join(_NO_MATMUL_NAMES))
 _PLUMBING = ("aten::", "autograd::", "torch::", "torch.", "prim::", "prims::", "profiler::", "fsdp::", "inductor::")
 _MOST_FLOPS = 10**30  # of one call: more comes from a damaged trace, and may not fit a float
 ITEM_BYTES = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "float32": 4, "int32": 4}
@@ -63,6 +81,7 @@ def register_flops(op: object, formula: Callable[[Call], int | None]) -> None:
 
 
 def _name_in_traces(op: object) -> str | None:
+    """The name under which traces show an operator or an ``autograd.Function``; None for anything else."""
     if isinstance(op, str):  # a trace shows no overload
         match = re.fullmatch(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)(?:\.\w+)?", op)
         return f"{match[1]}::{match[2]}" if match else op
@@ -73,24 +92,26 @@ def _name_in_traces(op: object) -> str | None:
 
 
 def has_formula(name: str) -> bool:
+    """Whether the operator's FLOPs can be counted. Readers keep the shapes of only these."""
     return name in _formulas
 
 
 def is_attention(call: Call) -> bool:
-    """Unfused, it is a batched matmul in which the sequence is two of the three sizes."""
+    """Whether a call is attention: a fused one, or a batched matmul in which two of the three sizes are equal."""
     if call.name in ("aten::bmm", "aten::baddbmm"):
-        left, right = (shape for shape in call.shapes[call.name == "aten::baddbmm" :][:2])
+        left, right = call.shapes[:2] if call.name == "aten::bmm" else call.shapes[1:3]
         return len({*left[-2:], *right[-1:]}) < 3
     return call.name in attention.FORMULAS
 
 
 def is_users_formula(name: str) -> bool:
+    """Whether the operator's formula came from `register_flops`."""
     return _formulas.get(name) is not _BUILT_IN.get(name)
 
 
 def holds_no_matmul(name: str) -> bool:
     """Whether an operator that launches kernels of its own is known to do no matmul in them."""
-    return formulas.NO_MATMUL.match(name) is not None
+    return _NO_MATMUL.match(name) is not None
 
 
 def hides_work(name: str) -> bool:

@@ -1,6 +1,6 @@
-"""The blocks of one step, each with its lifetime.
+"""The allocator's blocks in one step: when each is alive, and what kind of tensor it holds.
 
-Time is counted in moments: moment 0 is the step's start, and moment n follows its nth event.
+Time is counted in moments: moment 0 is the step's start, and moment n follows its nth allocation or free.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,10 +16,12 @@ from lightning_gpuprof.analysis.attribution.sweep_state import PlacedAllocation
 from lightning_gpuprof.schema.memory import STEP_END, STEP_START, KnownTensor, KnownTensors
 from lightning_gpuprof.schema.trace import Kind, Span
 
+_PRECEDENCE = ("parameters", "optimizer", "gradients", "saved", "graphs")  # a block of several kinds gets the first
+
 
 @dataclass(slots=True, eq=False)
 class BlockLifetime:
-    """A block, alive from moment `born` until just before `died`."""
+    """One block of the allocator, which is alive from moment `born` until just before `died`."""
 
     size: int
     born: int
@@ -41,11 +43,11 @@ class LiveBytes(NamedTuple):
 
 
 class AllocationHistory:
-    """One step's events in order of time.
+    """One step's allocations and frees, in order of time.
 
     Attributes:
-        levels: The bytes allocated at each moment.
-        never: The moment at which a block dies that outlives the step.
+        levels: The bytes that are allocated at each moment.
+        never: The moment after the last, which is when a block dies that outlives the step.
     """
 
     def __init__(self, events: list[PlacedAllocation], allocated_at_start: int) -> None:
@@ -59,15 +61,16 @@ class AllocationHistory:
             self.levels.append(level)
 
     def event_at(self, moment: int) -> PlacedAllocation:
+        """The event that led to this moment; for the step's start, the first."""
         return self.events[max(0, moment - 1)]
 
     def place_at(self, moment: int) -> Place:
         return self.event_at(moment).place
 
-    def summed(self, stretches: Iterable[LiveBytes]) -> list[int]:
-        """Their bytes at each moment."""
+    def summed(self, parts: Iterable[LiveBytes]) -> list[int]:
+        """The total of these bytes at each moment."""
         changes = [0] * (self.never + 1)
-        for start, end, size in stretches:
+        for start, end, size in parts:
             if start < end:
                 changes[start] += size
                 changes[end] -= size
@@ -75,7 +78,7 @@ class AllocationHistory:
 
     @cached_property
     def blocks(self) -> list[BlockLifetime]:
-        """All that the step allocates or frees. A free with no address ends the youngest block of its size."""
+        """Every block that the step allocates or frees. A free with no address ends the youngest block of its size."""
         blocks = []
         alive: dict[int, dict[int, BlockLifetime]] = defaultdict(dict)  # by size, then by address
         for moment, event in enumerate(self.events, 1):
@@ -98,31 +101,29 @@ class AllocationHistory:
         return block.died < self.never and self.place_at(block.died).phase in phases
 
 
-# MERGED
-# What each block holds: by the addresses of the model's tensors where a trace has them, else by its lifetime.
+class TensorInBlock(NamedTuple):
+    """The part of a block that is of its kind. The rest is the allocator's rounding, which counts as "other"."""
 
-
-_PRECEDENCE = ("parameters", "optimizer", "gradients", "saved", "graphs")  # of the kinds that one block is held as
-
-
-class Claim(NamedTuple):
-    """The part of a block that is of its kind. The allocator's rounding is left to "other"."""
-
-    stretch: LiveBytes
-    held: KnownTensor | None = None
+    live: LiveBytes
+    tensor: KnownTensor | None = None
 
 
 class BlockKinds:
-    """Sets the kind of a history's blocks.
+    """Works out what each block holds: parameters, gradients, optimizer state or tensors saved for backward.
+
+    It goes by the addresses of the model's tensors where the trace has them, and else by the block's lifetime.
 
     Attributes:
-        blocks: The history's, and the known ones that the step never touches.
+        blocks: The history's blocks, and those of known tensors that the step never allocates or frees.
+        claims: For each block that has a kind, how much of it is of that kind, and for how long.
         known: The kinds that the trace can tell.
     """
 
-    def __init__(self, history: AllocationHistory, holdings: Sequence[KnownTensors], marks: Sequence[Span]) -> None:
+    def __init__(
+        self, history: AllocationHistory, known_tensors: Sequence[KnownTensors], marks: Sequence[Span]
+    ) -> None:
         self.blocks = list(history.blocks)
-        self.claims: dict[BlockLifetime, Claim] = {}
+        self.claims: dict[BlockLifetime, TensorInBlock] = {}
         self._history = history
         self._times = [event.time for event in history.events]
         self._backward_ends = sorted(span.end for span in marks if span.kind is Kind.PHASE and span.name == "backward")
@@ -130,33 +131,37 @@ class BlockKinds:
         for block in self.blocks:
             self._by_address[block.address].append(block)
         if self._by_address.keys() == {None}:  # what the step allocates cannot be recognised
-            holdings = [found for found in holdings if found.kind in ("parameters", "optimizer", "graphs")]
-        dates = {span.name: span.start for span in marks if span.kind is Kind.NOTE}
-        for found in sorted(holdings, key=lambda found: _PRECEDENCE.index(found.kind)):
-            if found.when in dates or found.when in (STEP_START, STEP_END):
-                self._claim_all(found, dates.get(found.when))
-        self.known = {found.kind for found in holdings}
+            known_tensors = [found for found in known_tensors if found.kind in ("parameters", "optimizer", "graphs")]
+        times_by_name = {span.name: span.start for span in marks if span.kind is Kind.NOTE}
+        for found in sorted(known_tensors, key=lambda found: _PRECEDENCE.index(found.kind)):
+            if found.when in times_by_name or found.when in (STEP_START, STEP_END):
+                self._claim_all(found, times_by_name.get(found.when))
+        self.known = {found.kind for found in known_tensors}
         self._infer()
         if "parameters" in self.known:  # the model was in sight, so a kind of which nothing was found has no bytes
             self.known.update(_PRECEDENCE)
 
     def sizes(self, kind: str) -> list[int]:
         """The bytes of a kind at each moment."""
-        return self._history.summed(claim.stretch for block, claim in self.claims.items() if block.kind == kind)
+        return self._history.summed(claim.live for block, claim in self.claims.items() if block.kind == kind)
 
-    def _claim_all(self, holdings: KnownTensors, time: int | None) -> None:
+    def _claim_all(self, known_tensors: KnownTensors, time: int | None) -> None:
+        """Give their kind to the blocks of these tensors.
+
+        `time` is when they were seen, unless at a step's start or end.
+        """
         never = self._history.never
         if time is not None:
             moment = bisect_right(self._times, time)
         else:
-            moment = 0 if holdings.when == STEP_START else never - 1
-        until = self._end_of_backward(time) if holdings.kind == "saved" and time is not None else never
-        for held in holdings.tensors:
-            block = self._block_at(held, moment)
-            if block.kind in ("other", holdings.kind):
-                block.kind = holdings.kind
-                stretch = LiveBytes(block.born, min(block.died, until), min(held.bytes, block.size))
-                self.claims[block] = Claim(stretch, held)
+            moment = 0 if known_tensors.when == STEP_START else never - 1
+        until = self._end_of_backward(time) if known_tensors.kind == "saved" and time is not None else never
+        for tensor in known_tensors.tensors:
+            block = self._block_at(tensor, moment)
+            if block.kind in ("other", known_tensors.kind):
+                block.kind = known_tensors.kind
+                live = LiveBytes(block.born, min(block.died, until), min(tensor.bytes, block.size))
+                self.claims[block] = TensorInBlock(live, tensor)
 
     def _end_of_backward(self, time: int) -> int:
         """The first moment after the backward that follows. What the user keeps beyond it is no longer saved."""
@@ -165,14 +170,15 @@ class BlockKinds:
             return self._history.never
         return bisect_right(self._times, self._backward_ends[following]) + 1
 
-    def _block_at(self, held: KnownTensor, moment: int) -> BlockLifetime:
-        same_address = self._by_address[held.address]
+    def _block_at(self, tensor: KnownTensor, moment: int) -> BlockLifetime:
+        """The block that had the tensor's address at that moment. One that no event shows is added."""
+        same_address = self._by_address[tensor.address]
         for block in same_address:
             if block.born <= moment < block.died:
                 return block
         born = max((block.died for block in same_address if block.died <= moment), default=0)
         died = min((block.born for block in same_address if block.born > moment), default=self._history.never)
-        block = BlockLifetime(held.bytes, born=born, died=died, address=held.address)
+        block = BlockLifetime(tensor.bytes, born=born, died=died, address=tensor.address)
         same_address.append(block)
         self.blocks.append(block)
         return block
@@ -183,11 +189,11 @@ class BlockKinds:
             if block.kind == "other" and (kind := self._by_lifetime(block)) is not None:
                 block.kind = kind
                 inferred.add(kind)
-                self.claims[block] = Claim(LiveBytes(block.born, block.died, block.size))
+                self.claims[block] = TensorInBlock(LiveBytes(block.born, block.died, block.size))
         self.known |= inferred
 
     def _by_lifetime(self, block: BlockLifetime) -> str | None:
-        """Saved is what forward allocates and backward frees. A gradient is what backward leaves behind."""
+        """Guess a block's kind: backward frees the saved tensors that forward made, and leaves gradients behind."""
         if self._history.dies_in(block, "backward"):
             savers = ("recompute",) if "saved" in self.known else ("recompute", "forward")
             return "saved" if block.is_from(*savers) else None

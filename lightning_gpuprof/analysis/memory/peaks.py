@@ -1,4 +1,4 @@
-"""From a trace's allocations to each phase's peak, and to what is alive at a step's."""
+"""From a step's allocations to the peak of each phase, and to what is alive at the step's own peak."""
 
 import heapq
 import re
@@ -20,53 +20,6 @@ from lightning_gpuprof.schema.compiled import common_ancestor, read_launch
 from lightning_gpuprof.schema.memory import KINDS, LiveTensor, Moment, Peak
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
-# MERGED
-# The layer of an allocation in a compiled graph, which allocates a kernel's outputs just before it launches it.
-
-
-class CompiledLayers:
-    def __init__(self, marks: Sequence[Span]) -> None:
-        self._graphs = [span for span in marks if span.kind is Kind.GRAPH]
-        self._launches = sorted((span for span in marks if span.kind is Kind.GRAPH_LAUNCH), key=lambda span: span.end)
-        self._ends = [span.end for span in self._launches]
-
-    def of(self, event: PlacedAllocation) -> str | None:
-        """That of the launch that it is in, or that comes next in its graph; else the layer that is running."""
-        following = bisect_left(self._ends, event.time)
-        if following < len(self._launches):
-            span = self._launches[following]
-            in_one_graph = any(graph.start <= event.time and span.end <= graph.end for graph in self._graphs)
-            if in_one_graph and (launch := read_launch(span.name)) and launch.layers:
-                return common_ancestor(launch.layers)
-        return event.place.layer
-
-
-# MERGED
-# Saved bytes by the lifetimes of blocks, for a step whose autograd graph could not be read.
-
-
-def saved_by_lifetime(history: AllocationHistory, layers: CompiledLayers) -> dict[str, int] | None:
-    """What forward's operators allocate and backward frees, when it is most, by the layer that allocated it.
-
-    FSDP's gathered weights can live as long, but no operator allocates them. None if there is no such block, as the
-    graph may still hold older ones.
-    """
-    saved = [
-        (LiveBytes(block.born, block.died, block.size), block.origin)
-        for block in history.blocks
-        if block.origin is not None and block.origin.operator is not None
-        if block.is_from("forward") and history.dies_in(block, "backward", "recompute")
-    ]
-    totals = history.summed(stretch for stretch, _ in saved)
-    fullest = totals.index(max(totals))
-    sizes: Counter[str] = Counter()
-    for stretch, origin in saved:
-        if stretch.start <= fullest < stretch.end:
-            layer = layers.of(origin)
-            sizes[OUTSIDE if layer is None else layer] += stretch.size
-    return dict(sizes) or None
-
-
 _LOSS_OPERATOR = re.compile("_loss|log_softmax|cross_entropy")
 _LARGEST_TENSORS = 10
 _POINTS = 80  # of a timeline, roughly
@@ -76,7 +29,7 @@ _SECTION_OF = {"forward": "forward", "backward": "backward", "recompute": "backw
 
 
 class StepMemory(NamedTuple):
-    """One step's figures, as `records.Step` has them."""
+    """One step's figures. `Step` explains them under the same names."""
 
     peak_bytes: dict[str, int]
     peak: Peak | None = None
@@ -85,7 +38,7 @@ class StepMemory(NamedTuple):
 
 
 def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator]) -> Iterator[StepMemory]:
-    """Only a step that goes higher than all before it is explained, as no report shows another."""
+    """The memory figures of each step. Only a peak higher than all before it is explained, as reports show no other."""
     if trace.allocated_at_start is None:
         yield from (StepMemory({}) for _ in steps)
         return
@@ -97,7 +50,7 @@ def step_memories(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator]
             highest = max(history.levels)
             peak = _explained(history, trace, marks)
             if _only_allocations_show_saved(trace, step):
-                saved = saved_by_lifetime(history, CompiledLayers(marks))
+                saved = _saved_by_lifetime(history, _AllocatingLayers(marks))
         yield StepMemory(_phase_peaks(history), peak, trace.reserved_bytes, saved)
 
 
@@ -110,17 +63,13 @@ def raised(peak: Peak, extra_bytes: int) -> Peak:
     return structs.replace(peak, moment=higher(peak.moment), timeline=list(map(higher, peak.timeline)))
 
 
-def _only_allocations_show_saved(trace: Trace, step: StepAccumulator) -> bool:
-    """The model was in sight, but not its autograd graph. A CUDA graph's replay allocates nothing to go by."""
-    kinds = {holdings.kind for holdings in trace.holdings}
-    if "parameters" not in kinds or "saved" in kinds:
-        return False
-    return not step.lost_a_replay and not any("GraphLaunch" in queued.launch.name for queued in step.queued)
-
-
 def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator]) -> list[list[Span]]:
-    """The phases, compiled graphs, the dates of holdings and the launches of collectives."""
-    dates = {holdings.when for holdings in trace.holdings}
+    """Each step's spans that matter for memory.
+
+    Those are its phases, its compiled graphs, the launches of collectives, and the ranges that say when known tensors
+    were seen.
+    """
+    dates = {known.when for known in trace.holdings}
     marks: list[list[Span]] = [[] for _ in steps]
     for ranges in layout.ranges.values():
         for span in ranges:
@@ -134,7 +83,7 @@ def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator
 
 
 def _events(step: StepAccumulator, marks: list[Span]) -> list[PlacedAllocation]:
-    """The allocations, with an empty one at each end of a phase: one that allocates nothing has a level too."""
+    """The step's allocations, with an empty one at each end of a phase, so that a phase with none has a peak too."""
     starts, ends = [], []
     for span in marks:
         if span.kind in (Kind.PHASE, Kind.LAUNCH):
@@ -153,9 +102,29 @@ def _phase_peaks(history: AllocationHistory) -> dict[str, int]:
     return peaks
 
 
+class _AllocatingLayers:
+    """Tells the layer of an allocation, also in a compiled graph, which allocates just before each launch."""
+
+    def __init__(self, marks: Sequence[Span]) -> None:
+        self._graphs = [span for span in marks if span.kind is Kind.GRAPH]
+        self._launches = sorted((span for span in marks if span.kind is Kind.GRAPH_LAUNCH), key=lambda span: span.end)
+        self._ends = [span.end for span in self._launches]
+
+    def of(self, event: PlacedAllocation) -> str | None:
+        """In a graph, the layer of the launch that it is in or that comes next; elsewhere, the running layer."""
+        following = bisect_left(self._ends, event.time)
+        if following < len(self._launches):
+            span = self._launches[following]
+            in_one_graph = any(graph.start <= event.time and span.end <= graph.end for graph in self._graphs)
+            if in_one_graph and (launch := read_launch(span.name)) and launch.layers:
+                return common_ancestor(launch.layers)
+        return event.place.layer
+
+
 def _explained(history: AllocationHistory, trace: Trace, marks: list[Span]) -> Peak:
-    levels, kinds, layers = history.levels, BlockKinds(history, trace.holdings, marks), CompiledLayers(marks)
-    has_pools = any(holdings.kind == "graphs" for holdings in trace.holdings)
+    """Describe the peak: what is alive at it, the largest tensors, the step's timeline, and the ways to lower it."""
+    levels, kinds, layers = history.levels, BlockKinds(history, trace.holdings, marks), _AllocatingLayers(marks)
+    has_pools = any(known.kind == "graphs" for known in trace.holdings)
     listed = [kind for kind in KINDS if kind != "graphs" or has_pools]
     sizes = {kind: kinds.sizes(kind) for kind in listed if kind in kinds.known}
 
@@ -175,16 +144,16 @@ def _explained(history: AllocationHistory, trace: Trace, marks: list[Span]) -> P
     return Peak(
         moment=described(top),
         largest=[_live_tensor(block, kinds, layers, top) for block in largest],
-        timeline=[described(max(part, key=levels.__getitem__)) for part in _parts(history)],
+        timeline=[described(max(part, key=levels.__getitem__)) for part in _timeline_parts(history)],
         savings=savings(history, kinds),
         capacity_bytes=trace.capacity_bytes,
     )
 
 
-def _live_tensor(block: BlockLifetime, kinds: BlockKinds, layers: CompiledLayers, moment: int) -> LiveTensor:
+def _live_tensor(block: BlockLifetime, kinds: BlockKinds, layers: _AllocatingLayers, moment: int) -> LiveTensor:
     claim, origin = kinds.claims.get(block), block.origin
-    kind = block.kind if claim is not None and moment < claim.stretch.end else "other"
-    layer = claim.held.layer if claim is not None and claim.held is not None else None
+    kind = block.kind if claim is not None and moment < claim.live.end else "other"
+    layer = claim.tensor.layer if claim is not None and claim.tensor is not None else None
     if origin is None:
         return LiveTensor(block.size, kind, layer, operator=None)
     if layer is None or block.kind == "saved":
@@ -192,7 +161,7 @@ def _live_tensor(block: BlockLifetime, kinds: BlockKinds, layers: CompiledLayers
     return LiveTensor(block.size, kind, layer, origin.operator)
 
 
-def _parts(history: AllocationHistory) -> Iterator[range]:
+def _timeline_parts(history: AllocationHistory) -> Iterator[range]:
     """The moments that each point of the timeline stands for. A short phase gets more than its share."""
     sections = list(_sections(history))
     if len(sections) * _FEWEST_POINTS > _POINTS:
@@ -205,7 +174,7 @@ def _parts(history: AllocationHistory) -> Iterator[range]:
 
 
 def _sections(history: AllocationHistory) -> Iterator[range]:
-    """Forward, backward and the update, each with whatever follows it."""
+    """Split the step's moments into forward, backward and the update, each with whatever follows it."""
     names, name = [], None
     for event in history.events[:1] + history.events:  # one for each moment
         name = _SECTION_OF.get(event.place.phase, name)
@@ -215,3 +184,36 @@ def _sections(history: AllocationHistory) -> Iterator[range]:
         end = start + len(list(run))
         yield range(start, end)
         start = end
+
+
+def _only_allocations_show_saved(trace: Trace, step: StepAccumulator) -> bool:
+    """Whether the model was in sight but its autograd graph was not, so that lifetimes must tell the saved bytes.
+
+    They cannot in a step that replays a CUDA graph, as that allocates nothing.
+    """
+    kinds = {known.kind for known in trace.holdings}
+    if "parameters" not in kinds or "saved" in kinds:
+        return False
+    return not step.lost_a_replay and not any("GraphLaunch" in queued.launch.name for queued in step.queued)
+
+
+def _saved_by_lifetime(history: AllocationHistory, layers: _AllocatingLayers) -> dict[str, int] | None:
+    """Estimate each layer's saved bytes as what its operators allocate in forward and backward frees.
+
+    They are taken at the moment when they are most. FSDP's gathered weights can live as long, but no operator allocates
+    them. Returns None if there is no such block, as the graph may still hold older ones.
+    """
+    saved = [
+        (LiveBytes(block.born, block.died, block.size), block.origin)
+        for block in history.blocks
+        if block.origin is not None and block.origin.operator is not None
+        if block.is_from("forward") and history.dies_in(block, "backward", "recompute")
+    ]
+    totals = history.summed(live for live, _ in saved)
+    fullest = totals.index(max(totals))
+    sizes: Counter[str] = Counter()
+    for live, origin in saved:
+        if live.start <= fullest < live.end:
+            layer = layers.of(origin)
+            sizes[OUTSIDE if layer is None else layer] += live.size
+    return dict(sizes) or None

@@ -16,7 +16,10 @@ class GpuFacts(NamedTuple):
 
 
 def add_up(trace: Trace, allocations: Iterable[Span], gpus: Mapping[int, GpuFacts]) -> None:
-    """Give the trace and its `allocations`, which come in order of time, the totals of all these GPUs."""
+    """Make the trace's memory figures, and the levels in its `allocations`, the totals of all these GPUs.
+
+    The allocations must be in order of time. With several GPUs, `Trace.gpus` also gets the peak of each.
+    """
     levels = {index: gpu.allocated_at_start for index, gpu in gpus.items()}
     trace.allocated_at_start = sum(levels.values())
     trace.reserved_bytes = _total([gpu.reserved_bytes for gpu in gpus.values()])

@@ -1,4 +1,7 @@
-"""Decoding Chrome-format JSON a block at a time, so that a trace never sits in memory whole."""
+"""Decoding Chrome-format JSON a block at a time, so that a trace never sits in memory whole.
+
+A byte order mark, a bare list of events, NaN, and invalid UTF-8 in a name are all accepted.
+"""
 
 import json
 import re
@@ -24,6 +27,8 @@ _NOTHING = Raw(b"null")
 
 
 class EventArguments(Struct, gc=False):
+    """The ``args`` of an event that we read. Shapes stay undecoded until an operator with a formula needs them."""
+
     correlation: int = -1
     external_id: int | str | None = field(default=None, name="External id")
     sequence: int = field(default=-1, name="Sequence number")
@@ -50,6 +55,8 @@ class EventArguments(Struct, gc=False):
 
 
 class ChromeEvent(Struct, gc=False):
+    """One event, with the format's own keys: ``ph`` is its type, and ``ts`` and ``dur`` are in microseconds."""
+
     ph: str = ""
     cat: str | None = ""
     name: str | None = ""
@@ -61,6 +68,8 @@ class ChromeEvent(Struct, gc=False):
 
 
 class _Tail(Struct):
+    """The end of a file: its last events, and the keys that may follow them."""
+
     events: list[ChromeEvent]
     deviceProperties: Any = None
     distributedInfo: Any = None
@@ -94,6 +103,7 @@ def read_events(path: Path, header: dict[str, Any]) -> Iterator[list[ChromeEvent
 
 
 def _skip_to_events(path: Path, blocks: Iterator[bytes], header: dict[str, Any]) -> tuple[bytearray, bool]:
+    """Read up to the first event. Returns what was read beyond that, and whether the file is a bare list."""
     buffer = bytearray()
     for block in blocks:
         buffer += block if buffer else block.removeprefix(b"\xef\xbb\xbf").lstrip()

@@ -1,4 +1,4 @@
-"""What the names in a Kineto trace mean, be it live or from a file, ours or anyone's."""
+"""What the names of Kineto's events mean, in a live step or a file, and how our own ranges are named there."""
 
 import functools
 import re
@@ -95,6 +95,7 @@ def optimizer_class(name: str) -> str | None:
 
 
 def is_ours(name: str) -> bool:
+    """Whether `mark_name` wrote this name."""
     return name.startswith(_OURS)
 
 
@@ -156,6 +157,7 @@ def dtype_name(name: str) -> str | None:
 
 
 def device_activity(name: str, start: int, end: int, correlation: int, size: int = 0) -> Activity:
+    """A kernel, a copy or a memset, as its name tells."""
     if name.startswith("Memset"):
         return Activity(name, start, end, correlation, copy="memset", bytes=size)
     if name.startswith("Memcpy"):

@@ -17,12 +17,12 @@ _SCALAR_TYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8", "ComplexFlo
 
 
 def marked(name: str, own_bytes: int, ranks: int, blocks: bool = False) -> str:
-    """The name for a range of ours, which is all that it can carry into a trace."""
+    """Add a collective's size to the name of our range around it, as only its name reaches a trace."""
     return f"{name} [{own_bytes} bytes, {ranks} ranks{', blocking' if blocks else ''}]"
 
 
 def of_parameters(collective: Any, inputs: Any, outputs: Any, dtype: Any, ranks: Any) -> Message | None:
-    """From what torch attaches to `PARAMETERS` and to its kernels. `inputs` and `outputs` count elements."""
+    """The message in what torch attaches to `PARAMETERS` and its kernels. `inputs` and `outputs` count elements."""
     name = collective_name(collective) if isinstance(collective, str) else None
     if name is None:
         return None
@@ -33,7 +33,7 @@ def of_parameters(collective: Any, inputs: Any, outputs: Any, dtype: Any, ranks:
 
 
 def of_range(text: str, call: Call | None) -> Message | None:
-    """From the name and the inputs of an operator or a range. The name of a message is empty where they lack it."""
+    """The message in the name and the inputs of an operator or a range. Its name is empty if they do not tell it."""
     name = collective_name(text) or ""
     if mark := _MARK.search(text):
         return Message(name, int(mark[1]), int(mark[2]), blocks=bool(mark[3]))
@@ -53,7 +53,7 @@ def of_range(text: str, call: Call | None) -> Message | None:
 
 
 def _item_bytes(dtype: str) -> int:
-    """0 if it is unknown."""
+    """The size of one element; 0 if the dtype is unknown."""
     return 1 if dtype.startswith(("int8", "uint8", "bool", "float8")) else ITEM_BYTES.get(dtype, 0)
 
 
@@ -63,7 +63,7 @@ def _count(value: Any) -> int | None:
 
 
 def only_group_size(groups: Any) -> int | None:
-    """From a trace's ``pg_config``: the size of its process groups, if they all have the same."""
+    """The size of the process groups in a trace's ``pg_config``, if they all have the same."""
     if not isinstance(groups, list):
         return None
     sizes = {_count(group.get("pg_size")) if isinstance(group, dict) else None for group in groups}

@@ -1,4 +1,7 @@
-"""Reading a torch.profiler trace."""
+"""Reading a torch.profiler trace: its events become a `Trace`, which is then reduced to records.
+
+A trace is taken for a CPU's unless its events, its allocations or operators such as cuDNN's show an accelerator.
+"""
 
 import functools
 import re
@@ -28,12 +31,8 @@ from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.schema.records import FORMAT_VERSION, Header, Layer, Model, Note, Record
 from lightning_gpuprof.schema.trace import MAX_NESTING, TOO_DEEP, Activity, Call, Kind, Span, Trace, in_order
 
-# MERGED
-# What tells that a trace's work ran on an accelerator, and on which kind.
-
-
-GPU = "GPU"  # of NVIDIA or AMD
-_UNNAMED = "accelerator"
+_GPU = "GPU"  # of NVIDIA or AMD
+_UNNAMED = "accelerator"  # of a kind that the trace does not tell
 # Kineto's categories for other devices than those, and the one of torch_npu's arrows.
 _ACCELERATOR_CATEGORIES = {
     "xpu_runtime": "XPU",
@@ -46,8 +45,8 @@ _ACCELERATOR_CATEGORIES = {
     "privateuse1_driver": _UNNAMED,
     "glow_runtime": _UNNAMED,
 }
-_OPERATORS = {
-    GPU: r"nccl:|aten::_?(cudnn|miopen)_(?!is_)",
+_ACCELERATOR_OPERATORS = {
+    _GPU: r"nccl:|aten::_?(cudnn|miopen)_(?!is_)",
     "XPU": r"xccl:",
     "MPS": r"aten::\w*(?<![a-z])mps(?![a-z])",
     "HPU": r"hpu::",
@@ -55,154 +54,21 @@ _OPERATORS = {
     "XLA": r"xla::",
     _UNNAMED: r"hccl:|aten::(record_stream|\w+_overrideable|_scaled_dot_product_(flash|efficient|cudnn)_attention)$",
 }
-_DEVICE_TYPES = {1: GPU, 6: GPU, 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}  # c10::DeviceType
-
-
-def _accelerator_of_type(number: int) -> str:
-    return _DEVICE_TYPES.get(number, _UNNAMED)
-
-
-def _accelerator_of_operator(name: str) -> str | None:
-    """The kind of accelerator that an operator or a range needs; None if a CPU can run it."""
-    return next((kind for kind, pattern in _OPERATORS.items() if re.match(pattern, name)), None)
-
-
-def _most_specific_accelerator(kinds: set[str]) -> str | None:
-    return min(kinds, key=lambda kind: (kind == _UNNAMED, kind == GPU, kind), default=None)
-
-
-def _note_on_accelerator(kind: str, *, has_kernel_times: bool) -> Note:
-    """For a device that is not known to be one of NVIDIA's or AMD's."""
-    if has_kernel_times:
-        return Note(
-            "other-accelerator",
-            f"The work ran on an {kind}, which this report calls the GPU. Its host synchronisations are not "
-            "recognised, so the idle time that they cause is listed under other causes.",
-        )
-    return Note(
-        "host-time-only",
-        f"The work ran on an {kind}, but the trace ties no kernels to the operators: times are the host's, and rates "
-        "are unknown. If torch.profiler has an activity for the device, record with it.",
-    )
-
-
-# MERGED
-# The device allocations of a torch.profiler trace.
-
-
-class Allocations:
-    """Collects those of every GPU."""
-
-    def __init__(self) -> None:
-        self._events: list[tuple[Hashable, Span]] = []
-
-    def add(self, thread: Hashable, time: int, args: EventArguments) -> None:
-        block = Block(args.address, args.total_allocated, args.total_reserved, args.device_id or 0)
-        self._events.append((thread, Span(Kind.ALLOCATION, "", time, time, args.allocated, block=block)))
-
-    def put_into(self, trace: Trace, properties: Any) -> None:
-        """`properties` is whatever the file has under ``deviceProperties``."""
-        for thread, span in self._events:
-            trace.threads.setdefault(thread, []).append(span)
-        spans = sorted((span for _, span in self._events), key=attrgetter("start"))
-        at_start: dict[int, int] = {}
-        reserved: dict[int, int] = {}
-        for span in spans:
-            block = span.block
-            assert block is not None
-            if block.gpu not in at_start:
-                if block.allocated_bytes is None:  # an old trace, whose levels are unknown
-                    return
-                at_start[block.gpu] = block.allocated_bytes - span.number
-            reserved[block.gpu] = max(reserved.get(block.gpu, 0), block.reserved_bytes or 0)
-        gpus = {gpu: GpuFacts(at_start[gpu], reserved[gpu] or None, _capacity(properties, gpu)) for gpu in at_start}
-        if gpus:
-            add_up(trace, spans, gpus)
-
-
-def _capacity(properties: Any, gpu: int) -> int | None:
-    for entry in properties if isinstance(properties, list) else ():
-        if isinstance(entry, dict) and entry.get("id") == gpu and isinstance(entry.get("totalGlobalMem"), int):
-            return entry["totalGlobalMem"] or None
-    return None
-
-
-# MERGED
-# Putting ROCm's runtime calls back inside the operators that made them.
-#
-# Roctracer times the calls by another clock than torch's operators, and the two can be some microseconds apart.
-
-
-@dataclass
-class HipCalls:
-    """A call shares its ``External id`` with the innermost operator or range around it."""
-
-    callers: dict[Hashable, Span] = field(default_factory=dict)
-    calls: list[tuple[Hashable, Span]] = field(default_factory=list)
-
-    def move_into_callers(self) -> None:
-        """Each call moves no further than it has to."""
-        for external_id, call in self.calls:
-            if external_id and (caller := self.callers.get(external_id)) is not None:
-                duration = min(call.end - call.start, caller.end - caller.start)
-                call.start = min(max(call.start, caller.start), caller.end - duration)
-                call.end = call.start + duration
-
-
-# MERGED
-# The user's lines in a trace that was recorded with ``with_stack=True``.
-
-
+_DEVICE_TYPES = {1: _GPU, 6: _GPU, 12: "XPU", 13: "MPS", 15: "HPU", 19: "MTIA"}  # c10::DeviceType
 _FRAME = re.compile(r"([^<].*?|<ipython-input.*?>)\((\d+)\): ")
 _INSTALLED = re.compile(r"(site|dist)-packages/|lib/python\d|torchinductor_")
 # Kineto cuts the folders of sys.path off, so only its name tells an installed package from one of the user's.
-_LIBRARIES = sys.stdlib_module_names | {
+_LIBRARY_PACKAGES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "torchmetrics", "torchao", "triton", "numpy", "einops", "tqdm"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_gpuprof"),
     *("transformers", "accelerate", "peft", "trl", "diffusers", "timm", "deepspeed", "apex", "bitsandbytes"),
     "typing_extensions",
 }
-
-
-@functools.lru_cache(maxsize=16384)
-def users_source(frame: str) -> str | None:
-    """``train.py:12`` for ``train.py(12): main``; None for a library's frame, or a built-in function."""
-    match = _FRAME.match(frame)
-    if match is None or _INSTALLED.search(match[1]) or match[1].partition("/")[0].removesuffix(".py") in _LIBRARIES:
-        return None
-    return f"{match[1]}:{match[2]}"
-
-
-class UserFrames:
-    """Collects the times in which the user's functions ran, to name the source of synchronisations and long gaps."""
-
-    def __init__(self) -> None:
-        self._threads: dict[Hashable, list[Labelled[str]]] = {}
-
-    def add(self, thread: Hashable, start: int, end: int, source: str) -> None:
-        self._threads.setdefault(thread, []).append((start, end, source))
-
-    def add_stack(self, thread: Hashable, start: int, end: int, stack: str) -> None:
-        """An older trace gives each operator its stack, the innermost frame first."""
-        if source := next(filter(None, map(users_source, re.split(r";|\r?\n", stack))), None):
-            self.add(thread, start, end, source)
-
-    def add_to(self, trace: Trace) -> None:
-        for thread, frames in self._threads.items():
-            spans, running = trace.threads.get(thread, []), intervals.innermost(frames)
-            syncs = [span for span in spans if span.kind is Kind.LAUNCH and is_sync(span.name)]
-            for sync in syncs:
-                if (source := intervals.label_at(running, sync.start)) is not None:
-                    spans.append(Span(Kind.SOURCE, source_name(Caller(source)), sync.end, sync.end))
-        of_the_loop = max(self._threads, key=lambda thread: len(trace.threads.get(thread, ())), default=None)
-        running = intervals.innermost(self._threads.get(of_the_loop, ()))
-        trace.callers = [(start, end, Caller(source, library=None)) for start, end, source in running]
-
-
-_HOST = {"cpu_op": False, "Operator": False, "operator": False, "user_annotation": True}
-_LAUNCHES = frozenset({"cuda_runtime", "cuda_driver", "Runtime", "runtime"})
-_DEVICE = {"kernel": None, "Kernel": None, "gpu_memcpy": "on_device", "Memcpy": "on_device"}
-_DEVICE |= {"gpu_memset": "memset", "Memset": "memset"}
+# The categories of the host's spans, and whether each comes from record_function.
+_IS_ANNOTATION = {"cpu_op": False, "Operator": False, "operator": False, "user_annotation": True}
+_RUNTIME_CATEGORIES = frozenset({"cuda_runtime", "cuda_driver", "Runtime", "runtime"})
+_COPY_BY_CATEGORY = {"kernel": None, "Kernel": None, "gpu_memcpy": "on_device", "Memcpy": "on_device"}
+_COPY_BY_CATEGORY |= {"gpu_memset": "memset", "Memset": "memset"}
 _MTIA_DIRECTIONS = {"HOST_TO_DEVICE": "to_device", "DEVICE_TO_HOST": "to_host"}
 _MODULE = "nn.Module: "
 _WRAPPERS = re.compile(r"(DistributedDataParallel|FullyShardedDataParallel|OptimizedModule|CheckpointWrapper)_\d+$")
@@ -216,28 +82,28 @@ _MAX_NS = 2**62
 def read_kineto(path: Path) -> list[Record]:
     """The records of the one rank that a trace holds."""
     keys: dict[str, Any] = {}
-    reader = _Reader()
+    builder = _TraceBuilder()
     for events in read_events(path, keys):
-        reader.add(events)
+        builder.add(events)
     distributed = keys.get("distributedInfo")
     distributed = distributed if isinstance(distributed, dict) else {}
-    trace = reader.finish()
-    reader.fill_in_groups(messages.only_group_size(distributed.get("pg_config")))
-    reader.allocations.put_into(trace, keys.get("deviceProperties"))
+    trace = builder.finish()
+    builder.fill_in_groups(messages.only_group_size(distributed.get("pg_config")))
+    builder.allocations.put_into(trace, keys.get("deviceProperties"))
     has_operators = any(span.kind is Kind.OPERATOR for spans in trace.threads.values() for span in spans)
     if not trace.activities and not has_operators:
         raise InputError(f"{path} holds no operators or kernels. Give a torch.profiler trace of at least one step.")
     timed = any(activity.copy is None for activity in trace.activities)
-    accelerator = _most_specific_accelerator(reader.accelerators)
+    accelerator = _most_specific_accelerator(builder.accelerators)
     steps, notes = reduce_trace(trace, host_time=not timed)
     if not steps:
         raise InputError(f"{path} holds no whole step. Record it again.")
     if not has_operators:
         steps = [with_unknown_flops(step) for step in steps]
-    device = _device_name(keys.get("deviceProperties"), reader.devices) if accelerator else "CPU"
-    if accelerator not in (None, GPU):
+    device = _device_name(keys.get("deviceProperties"), builder.devices) if accelerator else "CPU"
+    if accelerator not in (None, _GPU):
         notes.append(_note_on_accelerator(accelerator, has_kernel_times=timed))
-        device = (device if reader.devices else None) or accelerator  # an idle GPU beside it may be listed
+        device = (device if builder.devices else None) or accelerator  # an idle GPU beside it may be listed
     if steps[0].updates > 1 and len(steps) == 1:
         message = (
             f"The trace's one step holds {steps[0].updates} optimizer updates, so per-step figures cover them all."
@@ -259,13 +125,14 @@ def read_kineto(path: Path) -> list[Record]:
 
 
 def _device_name(properties: Any, used: Counter[Any]) -> str | None:
+    """The name of the device that ran the most activities, from the file's ``deviceProperties``."""
     listed = [entry for entry in properties if isinstance(entry, dict)] if isinstance(properties, list) else []
     busiest = used.most_common(1)[0][0] if used else None
     name = next((entry for entry in listed if entry.get("id") == busiest), listed[0] if listed else {}).get("name")
     return name if isinstance(name, str) else None
 
 
-class _Reader:
+class _TraceBuilder:
     """Builds a `Trace` from batches of a file's events."""
 
     def __init__(self) -> None:
@@ -277,14 +144,15 @@ class _Reader:
         self._classes: dict[tuple[str, bool], tuple[Kind, str, bool, bool]] = {}
         self._calls: dict[tuple[str, bytes, bytes, bytes], Call | None] = {}
         self._modules: dict[Any, list[Span]] = {}
-        self._frames = UserFrames()
+        self._frames = _UserFrames()
         self._foreign: list[Span] = []  # marks that lose their meaning if ours turn up
         self._collectives: list[Span] = []
-        self._hip_calls = HipCalls()
+        self._hip_calls = _HipCalls()
         self._other_calls: list[tuple[Any, Span]] = []  # to the runtime of another accelerator, with their thread
-        self.allocations = Allocations()
+        self.allocations = _Allocations()
 
     def add(self, events: list[ChromeEvent]) -> None:
+        """Add a batch of events. This loop meets every event of the file, so it avoids calls where it can."""
         trace, names, launch = self._trace, self._names, Kind.LAUNCH
         for event in events:
             if event.cat in _ACCELERATOR_CATEGORIES:
@@ -293,7 +161,7 @@ class _Reader:
                 continue
             category, name, ts, args = event.cat, event.name or "", event.ts, event.args or _NO_ARGUMENTS
             if ts is None or (
-                category == "python_function" and not name.startswith(_MODULE) and not users_source(name)
+                category == "python_function" and not name.startswith(_MODULE) and not _users_source(name)
             ):
                 continue
             duration = event.dur or 0
@@ -306,19 +174,19 @@ class _Reader:
             if start <= -_MAX_NS or end >= _MAX_NS:
                 continue
             thread = (event.pid, event.tid)
-            if category in _HOST:
-                span, apart = self._host_span(name, _HOST[category], start, end, args)
+            if category in _IS_ANNOTATION:
+                span, apart = self._host_span(name, _IS_ANNOTATION[category], start, end, args)
                 thread = (event.pid, f"{event.tid} apart") if apart else thread
                 self._hip_calls.callers[args.external_id] = span
                 if args.stack and name in _MAY_SYNCHRONISE:
                     self._frames.add_stack(thread, start, end, str(args.stack))
-            elif category in _LAUNCHES:
+            elif category in _RUNTIME_CATEGORIES:
                 span = Span(launch, names.setdefault(name, name), start, end, args.correlation)
                 if "Launch" in name:
-                    self.accelerators.add(GPU)
+                    self.accelerators.add(_GPU)
                 if name.startswith("hip"):
                     self._hip_calls.calls.append((args.external_id, span))
-            elif category in _DEVICE:
+            elif category in _COPY_BY_CATEGORY:
                 self._add_activity(event, names.setdefault(name, name), start, end)
                 continue
             elif category == "mtia_ccp_events":
@@ -344,11 +212,11 @@ class _Reader:
     def _add_python_call(self, thread: Any, name: str, start: int, end: int) -> None:
         if name.startswith(_MODULE):
             self._modules.setdefault(thread, []).append(Span(Kind.LAYER, name.removeprefix(_MODULE), start, end))
-        elif source := users_source(name):
+        elif source := _users_source(name):
             self._frames.add(thread, start, end, source)
 
     def _add_activity(self, event: ChromeEvent, name: str, start: int, end: int) -> None:
-        args, copy = event.args or _NO_ARGUMENTS, _DEVICE[event.cat or ""]
+        args, copy = event.args or _NO_ARGUMENTS, _COPY_BY_CATEGORY[event.cat or ""]
         activity = event_names.device_activity(name, start, end, args.correlation, args.copied or 0)
         if copy is None or activity.copy is None:  # the category knows a kernel, and the name a copy's direction
             activity.copy = copy
@@ -366,6 +234,7 @@ class _Reader:
             self._trace.activities.append(Activity(name, start, end, args.correlation))
 
     def _host_span(self, name: str, annotation: bool, start: int, end: int, args: EventArguments) -> tuple[Span, bool]:
+        """The span of an operator or a range, and whether it needs a thread of its own as it nests with nothing."""
         known = self._classes.get((name, annotation))
         if known is None:
             kind, label = event_names.classify(name, annotation)
@@ -398,17 +267,18 @@ class _Reader:
         return self._calls[key]
 
     def fill_in_groups(self, ranks: int | None) -> None:
-        """gloo's ranges do not tell their group."""
+        """Give gloo's collectives the size of their group, which their ranges do not tell."""
         for span in self._collectives:
             if span.message is not None and span.message.ranks is None and event_names.runs_apart(span.name):
                 span.message = msgspec.structs.replace(span.message, ranks=ranks)
 
     def finish(self) -> Trace:
+        """Add what can be known only once all events are in, and return the trace."""
         trace = self._trace
         if self._other_calls:
             self._add_other_launches()
         elif trace.activities:
-            self.accelerators.add(GPU)
+            self.accelerators.add(_GPU)
         if self._hip_calls.calls:
             self._hip_calls.move_into_callers()
             trace.tf32 = frozenset()  # torch does not let MIOpen use TF32, and a matmul's kernel shows it by its name
@@ -422,7 +292,7 @@ class _Reader:
         return trace
 
     def _add_other_launches(self) -> None:
-        """Another runtime's launches are known by their work. If no kernel has one, only the host can be timed."""
+        """Add the calls of another accelerator's runtime that queued work. If none did, only the host can be timed."""
         trace = self._trace
         queued = {activity.correlation for activity in trace.activities if activity.correlation >= 0}
         for thread, call in self._other_calls:
@@ -457,7 +327,7 @@ def _described(args: EventArguments) -> Message | None:
 
 
 def _decoded_call(name: str, *arguments: bytes) -> Call | None:
-    """`arguments` are the JSON of the shapes, the dtypes and the scalars. None if there are no shapes."""
+    """Decode an operator's inputs from the JSON of its shapes, dtypes and scalars; None if there are no shapes."""
     try:
         shapes, dtypes, scalars = (msgspec.json.decode(text) or () for text in arguments)
         call = Call(
@@ -481,3 +351,130 @@ def _scalar(text: str) -> Any:
         return int(text) if text.lstrip("-").isdecimal() else float(text)
     except ValueError:
         return None
+
+
+class _Allocations:
+    """Collects the allocations and frees of every GPU."""
+
+    def __init__(self) -> None:
+        self._events: list[tuple[Hashable, Span]] = []
+
+    def add(self, thread: Hashable, time: int, args: EventArguments) -> None:
+        block = Block(args.address, args.total_allocated, args.total_reserved, args.device_id or 0)
+        self._events.append((thread, Span(Kind.ALLOCATION, "", time, time, args.allocated, block=block)))
+
+    def put_into(self, trace: Trace, properties: Any) -> None:
+        """Add them to the trace, with each GPU's level and capacity.
+
+        `properties` is the file's ``deviceProperties``.
+        """
+        for thread, span in self._events:
+            trace.threads.setdefault(thread, []).append(span)
+        spans = sorted((span for _, span in self._events), key=attrgetter("start"))
+        at_start: dict[int, int] = {}
+        reserved: dict[int, int] = {}
+        for span in spans:
+            block = span.block
+            assert block is not None
+            if block.gpu not in at_start:
+                if block.allocated_bytes is None:  # an old trace, whose levels are unknown
+                    return
+                at_start[block.gpu] = block.allocated_bytes - span.number
+            reserved[block.gpu] = max(reserved.get(block.gpu, 0), block.reserved_bytes or 0)
+        gpus = {gpu: GpuFacts(at_start[gpu], reserved[gpu] or None, _capacity(properties, gpu)) for gpu in at_start}
+        if gpus:
+            add_up(trace, spans, gpus)
+
+
+def _capacity(properties: Any, gpu: int) -> int | None:
+    for entry in properties if isinstance(properties, list) else ():
+        if isinstance(entry, dict) and entry.get("id") == gpu and isinstance(entry.get("totalGlobalMem"), int):
+            return entry["totalGlobalMem"] or None
+    return None
+
+
+@dataclass
+class _HipCalls:
+    """Puts ROCm's runtime calls back inside the operators that made them.
+
+    Roctracer times the calls by another clock than torch's operators, and the two can be some microseconds apart. But a
+    call shares its ``External id`` with the innermost operator or range around it.
+    """
+
+    callers: dict[Hashable, Span] = field(default_factory=dict)
+    calls: list[tuple[Hashable, Span]] = field(default_factory=list)
+
+    def move_into_callers(self) -> None:
+        """Each call moves no further than it has to."""
+        for external_id, call in self.calls:
+            if external_id and (caller := self.callers.get(external_id)) is not None:
+                duration = min(call.end - call.start, caller.end - caller.start)
+                call.start = min(max(call.start, caller.start), caller.end - duration)
+                call.end = call.start + duration
+
+
+class _UserFrames:
+    """Collects when the user's functions ran, to name the source of synchronisations and long gaps."""
+
+    def __init__(self) -> None:
+        self._threads: dict[Hashable, list[Labelled[str]]] = {}
+
+    def add(self, thread: Hashable, start: int, end: int, source: str) -> None:
+        self._threads.setdefault(thread, []).append((start, end, source))
+
+    def add_stack(self, thread: Hashable, start: int, end: int, stack: str) -> None:
+        """An older trace gives each operator its stack, the innermost frame first."""
+        if source := next(filter(None, map(_users_source, re.split(r";|\r?\n", stack))), None):
+            self.add(thread, start, end, source)
+
+    def add_to(self, trace: Trace) -> None:
+        for thread, frames in self._threads.items():
+            spans, running = trace.threads.get(thread, []), intervals.innermost(frames)
+            syncs = [span for span in spans if span.kind is Kind.LAUNCH and is_sync(span.name)]
+            for sync in syncs:
+                if (source := intervals.label_at(running, sync.start)) is not None:
+                    spans.append(Span(Kind.SOURCE, source_name(Caller(source)), sync.end, sync.end))
+        of_the_loop = max(self._threads, key=lambda thread: len(trace.threads.get(thread, ())), default=None)
+        running = intervals.innermost(self._threads.get(of_the_loop, ()))
+        trace.callers = [(start, end, Caller(source, library=None)) for start, end, source in running]
+
+
+@functools.lru_cache(maxsize=16384)
+def _users_source(frame: str) -> str | None:
+    """``train.py:12`` for ``train.py(12): main``; None for a library's frame, or a built-in function."""
+    match = _FRAME.match(frame)
+    if (
+        match is None
+        or _INSTALLED.search(match[1])
+        or match[1].partition("/")[0].removesuffix(".py") in _LIBRARY_PACKAGES
+    ):
+        return None
+    return f"{match[1]}:{match[2]}"
+
+
+def _accelerator_of_type(number: int) -> str:
+    return _DEVICE_TYPES.get(number, _UNNAMED)
+
+
+def _accelerator_of_operator(name: str) -> str | None:
+    """The kind of accelerator that an operator or a range needs; None if a CPU can run it."""
+    return next((kind for kind, pattern in _ACCELERATOR_OPERATORS.items() if re.match(pattern, name)), None)
+
+
+def _most_specific_accelerator(kinds: set[str]) -> str | None:
+    return min(kinds, key=lambda kind: (kind == _UNNAMED, kind == _GPU, kind), default=None)
+
+
+def _note_on_accelerator(kind: str, *, has_kernel_times: bool) -> Note:
+    """The note for a trace of a device that is not known to be one of NVIDIA's or AMD's."""
+    if has_kernel_times:
+        return Note(
+            "other-accelerator",
+            f"The work ran on an {kind}, which this report calls the GPU. Its host synchronisations are not "
+            "recognised, so the idle time that they cause is listed under other causes.",
+        )
+    return Note(
+        "host-time-only",
+        f"The work ran on an {kind}, but the trace ties no kernels to the operators: times are the host's, and rates "
+        "are unknown. If torch.profiler has an activity for the device, record with it.",
+    )

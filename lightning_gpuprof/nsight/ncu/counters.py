@@ -11,9 +11,8 @@ from lightning_gpuprof.analysis.attribution.kernel_names import is_collective
 from lightning_gpuprof.analysis.attribution.places import Place
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, known_flops
 from lightning_gpuprof.formats.nvtx_names import DOMAIN, PREFIXES, ROOT
-from lightning_gpuprof.nsight.ncu import command as ncu_metrics
 from lightning_gpuprof.nsight.ncu.command import PHASES as MARKS
-from lightning_gpuprof.nsight.ncu.command import NcuRequest
+from lightning_gpuprof.nsight.ncu.command import NcuRequest, dram_bytes, scalar_flops, tensor_flops
 from lightning_gpuprof.nsight.ncu.run_folder import MeasuredKernel, read_kernels
 from lightning_gpuprof.schema.records import PASSES, PHASES, Step, Work, encodable, total
 from lightning_gpuprof.schema.trace import Kind
@@ -24,7 +23,7 @@ _FORWARD, _BACKWARD = PREFIXES[Kind.LAYER], PREFIXES[Kind.LAYER_BACKWARD]
 
 
 class CounterRow(Struct):
-    """Totals over the recorded steps. None is unknown."""
+    """The totals of one phase, layer or range over the recorded steps. None means unknown."""
 
     name: str
     phase: str
@@ -134,7 +133,10 @@ class _CounterTable:
         return _row(name, phase, work, self._kernels_of(cells))
 
     def _work_in_range(self, label: str, phase: str) -> Work | None:
-        """Only forward's: our count of a range's backward is of the work that it caused, not of what ran inside it."""
+        """Our count for a range, but only in forward.
+
+        In backward we count the work that it caused, not what ran in it.
+        """
         if phase != "forward" or not self._comparable:
             return None
         return self._counted.ranges.get(phase, {}).get(label)
@@ -204,15 +206,15 @@ def _row(name: str, phase: str, work: Work | None, kernels: list[MeasuredKernel]
         phase=phase,
         flops=None if work is None else known_flops(work),
         complete=work is not None and not (work.uncounted or work.unknown),
-        tensor_flops=_sum(ncu_metrics.tensor_flops, kernels),
-        scalar_flops=_sum(ncu_metrics.scalar_flops, kernels),
-        dram_bytes=_sum(ncu_metrics.dram_bytes, kernels),
+        tensor_flops=_sum(tensor_flops, kernels),
+        scalar_flops=_sum(scalar_flops, kernels),
+        dram_bytes=_sum(dram_bytes, kernels),
         kernels=len(kernels),
     )
 
 
 def _sum(measure: Callable[[Mapping[str, float]], int | None], kernels: Iterable[MeasuredKernel]) -> int | None:
-    """Unknown if there is no kernel, or if any lacks its counters."""
+    """One measure over all these kernels; None if there is no kernel, or if any lacks its counters."""
     values = [measure(kernel.counters) for kernel in kernels]
     if not values or None in values:
         return None
@@ -233,9 +235,9 @@ def _layers_without_kernels(layers: list[CounterRow]) -> list[str]:
 
 def _missing_counters(kernels: list[MeasuredKernel]) -> list[str]:
     reasons = {
-        ncu_metrics.tensor_flops: "tensor-core counters: the GPU has no tensor cores, or this ncu cannot count them",
-        ncu_metrics.scalar_flops: "instruction counters: they were not collected, or ncu could not read them",
-        ncu_metrics.dram_bytes: "DRAM counters: a GPU that shares the host's memory has none",
+        tensor_flops: "tensor-core counters: the GPU has no tensor cores, or this ncu cannot count them",
+        scalar_flops: "instruction counters: they were not collected, or ncu could not read them",
+        dram_bytes: "DRAM counters: a GPU that shares the host's memory has none",
     }
     notes = []
     for measure, reason in reasons.items():

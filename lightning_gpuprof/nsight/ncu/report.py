@@ -20,6 +20,7 @@ _READING = [
 
 
 def render(counters: Counters, form: str, top: int | None = None) -> str:
+    """The counters as "json", "markdown" or a table for the terminal, with the `top` layers; 0 shows all."""
     if form == "json":
         return to_json(counters)
     document = _document(counters, _ROWS if top is None else top)
