@@ -151,7 +151,7 @@ def test_what_runs_between_steps_counts_if_it_recurs_or_is_long(activity, id):
 
 def findings_with(**figures):
     records = steps(30)
-    found = findings_for(summary_of(*records, **figures), run_of(*records), holdup=None, work_ratio=1)
+    found = findings_for(summary_of(*records, **figures), run_of(*records), lag=None, work_ratio=1)
     return {finding.id: finding for finding in found}
 
 
