@@ -7,15 +7,17 @@ and launch calls, and the activities of the device, which are its kernels and co
 A kernel runs long after the host has moved on, so its own timestamps say nothing about its layer. The link is its
 launch:
 
-1. Kernel to launch. The kernel has the same correlation id as the call that queued it, such as ``cudaLaunchKernel``.
-   That call is a span on a host thread. (`launches`)
-2. Launch to place. Each thread is walked in order of time with a stack of the open spans. The top of that stack has the
-   phase, the innermost layer and the operator that the launch lies in. In forward, that is the answer. (`sweep`)
-3. In backward no layer is open, but an autograd node is. Autograd gives each node a sequence number as forward creates
-   it, and the trace shows that number on both the forward operator and the node. So the node takes the layer that was
-   open at the operator with its number. (`autograd`)
-4. Place to row. The kernel's duration is added to the step's `Work` for that place and operator (`sweep_state`). Summed
-   over the operators, it becomes ``Step.layers[phase][layer]``. (`steps`)
+1. From the kernel to its launch, in `launches.Launches.attribute`. The kernel has the same correlation id as the call
+   that queued it, such as ``cudaLaunchKernel``. That call is a span on a host thread.
+2. From the launch to its place, in `sweep.Sweep._walk`. Each thread is walked in order of time, with a stack of the
+   spans that are open. The top of that stack tells the phase, the innermost layer and the operator around the launch.
+   A layer's span is the range that a module hook opens around its forward, so in forward this is the answer.
+3. From an autograd node to its layer, in `autograd.AutogradNodes.open`. In backward no layer is open, but a node is.
+   Autograd gives each node a sequence number as forward creates it, and the trace shows that number on both the
+   forward operator and the node. So the node takes the layer that was open at the operator with its number. For a
+   timer that records no nodes, `capture` makes the same link as the step runs, and opens a range for each layer.
+4. From the place to the row. `sweep_state.Frame.add_time` adds the kernel's duration to the step's `Work` for that
+   place and operator. `steps._tables_of` sums the operators of each place into ``Step.layers[phase][layer]``.
 
 The `Step` is what a profile saves. `analysis.totals` adds the steps up into the summary's `LayerRow`, which the reports
 show. Without a GPU there are no kernels, and each operator's own time on the host takes the same path from point 2 on.

@@ -105,13 +105,13 @@ class AutogradNodes:
         frame.operator, frame.in_aten, frame.matmul = span.name, False, None
         frame.node = node = OpenNode(span.name, place, recompute_place=place, number=span.number)
         node.gradients = self._weight_gradients.get((forward_thread, span.number))
-        if recomputed := self._recomputation(thread, index):
+        if recomputed := self._recomputation_in(thread, index):
             # The node is the checkpointed function's last; the function itself ran where its layers were called.
             owner = layer if recomputed.first_layer is None else self.callers.get(recomputed.first_layer)
             node.recompute_since, node.recompute_until = recomputed.since, recomputed.until
             node.recompute_place = self._places["recompute", owner, ranges]
 
-    def _recomputation(self, thread: Hashable, index: int) -> "_Recomputation | None":
+    def _recomputation_in(self, thread: Hashable, index: int) -> "_Recomputation | None":
         """Only a node that holds an operator with gradients on can recompute, so the others are not searched."""
         spans, differentiable = self._threads[thread], self._positions[thread].differentiable
         following = bisect_right(differentiable, index)

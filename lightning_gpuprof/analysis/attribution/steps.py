@@ -13,7 +13,7 @@ from lightning_gpuprof.analysis.attribution.patterns import patterns_of
 from lightning_gpuprof.analysis.attribution.places import OUTSIDE, Place, Places
 from lightning_gpuprof.analysis.attribution.sweep import Sweep, attribute
 from lightning_gpuprof.analysis.attribution.sweep_state import StepAccumulator
-from lightning_gpuprof.analysis.memory.peaks import step_memories
+from lightning_gpuprof.analysis.memory.peaks import StepMemory, step_memories
 from lightning_gpuprof.schema.records import PASSES, Note, Step, Work, WorkTable, add_table, add_work, total
 from lightning_gpuprof.schema.trace import Trace
 
@@ -54,60 +54,19 @@ def steps_of(sweep: Sweep) -> list[Step]:
     else:
         timings = list(timelines.device_timings(accumulators, layout, trace.callers))
     walls, memories = timelines.phase_walls(layout), step_memories(trace, layout, accumulators)
-    has_launches = any(collected.has_launches for collected in accumulators)
     order = {place: position for position, place in enumerate(places.values())}
-    steps = []
+    has_launches = any(collected.has_launches for collected in accumulators)
+    steps, with_work = [], []
     for collected, timing, wall_ns, memory in zip(accumulators, timings, walls, memories, strict=True):
-        tables = _tables_of(collected, order)
+        step = _record_of(sweep, collected, _tables_of(collected, order), timing, memory)
         # With no launch record at all, unattributed time is all there is.
         has_kernels = collected.has_kernels if has_launches else bool(collected.kernels)
-        steps.append(
-            Step(
-                step=collected.span.number,
-                timed=host_time or has_kernels,
-                updates=collected.updates,
-                lost_kernels=collected.lost_kernels,
-                losses=["replay"] if collected.lost_a_replay else [],
-                wall_ns=collected.span.end - collected.span.start or None,
-                elapsed_ns=timing.elapsed_ns,
-                phase_wall_ns=wall_ns,
-                layers=tables.layers,
-                layer_calls=collected.layer_calls,
-                ranges=tables.ranges,
-                range_calls=collected.range_calls,
-                operators=tables.operators,
-                kernels=collected.kernels,
-                uncounted_ns=collected.uncounted_ns,
-                compiled=list(
-                    collected.compiled if collected.mapped_graphs else collected.compiled_frames | collected.compiled
-                ),
-                fused={phase: works for phase, works in collected.fused.items() if phase in PASSES},
-                unsplit_replays=list(collected.unsplit_replays),
-                copies=timing.copies,
-                busy_ns=timing.busy_ns,
-                exposed_communication_ns=timing.exposed_communication_ns,
-                peak_bytes=memory.peak_bytes,
-                reserved_bytes=memory.reserved_bytes,
-                peak=memory.peak,
-                saved_bytes=memory.saved_bytes,
-                gpus=trace.gpus,
-                stalls=list(timing.stalls),
-                stalls_by_update=list(timing.stalls_by_update),
-                timeline=timing.timeline,
-                patterns=patterns_of(collected),
-                paused_ns=timing.paused_ns,
-                collectives=collectives.traffic_of(collected, host_time=host_time),
-                optimizers=sorted(trace.optimizers),
-                ddp="dynamic" if collectives.shows_ddp(collected, layout) else None,
-                ddp_passes=collectives.ddp_passes(collected, layout),
-                ranks_per_batch=collectives.ranks_per_batch(collected),
-            )
-        )
-    if not trace.marked:  # torch.profiler opens one more step as it stops
-        steps = [
-            step for step, collected in zip(steps, accumulators, strict=True) if step.layers or collected.has_launches
-        ] or steps
-    return steps
+        step.timed, step.phase_wall_ns = host_time or has_kernels, wall_ns
+        steps.append(step)
+        if step.layers or collected.has_launches:
+            with_work.append(step)
+    # torch.profiler opens one more step as it stops, which is empty.
+    return with_work if with_work and not trace.marked else steps
 
 
 def _tables_of(collected: StepAccumulator, order: dict[Place, int]) -> _Tables:
@@ -127,6 +86,50 @@ def _tables_of(collected: StepAccumulator, order: dict[Place, int]) -> _Tables:
         if rows.setdefault(place.row, whole) is not whole:
             rows[place.row].add(whole)
     return tables
+
+
+def _record_of(
+    sweep: Sweep, collected: StepAccumulator, tables: _Tables, timing: timelines.StepTiming, memory: StepMemory
+) -> Step:
+    """Put one step's figures together."""
+    trace, layout = sweep.trace, sweep.layout
+    compiled = collected.compiled if collected.mapped_graphs else collected.compiled_frames | collected.compiled
+    return Step(
+        step=collected.span.number,
+        updates=collected.updates,
+        lost_kernels=collected.lost_kernels,
+        losses=["replay"] if collected.lost_a_replay else [],
+        wall_ns=collected.span.end - collected.span.start or None,
+        elapsed_ns=timing.elapsed_ns,
+        layers=tables.layers,
+        layer_calls=collected.layer_calls,
+        ranges=tables.ranges,
+        range_calls=collected.range_calls,
+        operators=tables.operators,
+        kernels=collected.kernels,
+        uncounted_ns=collected.uncounted_ns,
+        compiled=list(compiled),
+        fused={phase: works for phase, works in collected.fused.items() if phase in PASSES},
+        unsplit_replays=list(collected.unsplit_replays),
+        copies=timing.copies,
+        busy_ns=timing.busy_ns,
+        exposed_communication_ns=timing.exposed_communication_ns,
+        peak_bytes=memory.peak_bytes,
+        reserved_bytes=memory.reserved_bytes,
+        peak=memory.peak,
+        saved_bytes=memory.saved_bytes,
+        gpus=trace.gpus,
+        stalls=list(timing.stalls),
+        stalls_by_update=list(timing.stalls_by_update),
+        timeline=timing.timeline,
+        patterns=patterns_of(collected),
+        paused_ns=timing.paused_ns,
+        collectives=collectives.traffic_of(collected, host_time=sweep.host_time),
+        optimizers=sorted(trace.optimizers),
+        ddp="dynamic" if collectives.shows_ddp(collected, layout) else None,
+        ddp_passes=collectives.ddp_passes(collected, layout),
+        ranks_per_batch=collectives.ranks_per_batch(collected),
+    )
 
 
 def _add_host_communication(accumulators: list[StepAccumulator], places: Places) -> None:
