@@ -109,7 +109,7 @@ class _PredictingTimer(KinetoTimer):
         return self._log.locate(tensor)
 
     def predict(self, job: PredictedJob, holdings: list[KnownTensors]) -> None:
-        self._traces = _predicted_traces(structs.replace(self.take_trace(), holdings=holdings), job, self._request)
+        self._traces = _predicted_traces(structs.replace(self.take_trace(), known_tensors=holdings), job, self._request)
 
     def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step:
         trace = next(self._traces)
@@ -128,7 +128,7 @@ def _predicted_traces(fake: Trace, job: PredictedJob, request: EstimateRequest) 
         fake.reserved_bytes, fake.capacity_bytes = memory.reserved_bytes, request.capacity_bytes
     fake.tf32 = machine.tf32 if machine else frozenset()
     if request.parallelism.splits_gradients:
-        fake.holdings = _with_shard_sizes(fake.holdings, job)
+        fake.known_tensors = _with_shard_sizes(fake.known_tensors, job)
     level, first_event = sum(memory.at_start.values()), 0
     for step in job.steps:
         changes = [memory.changes.get(first_event + index, 0) for index in range(len(step.events))]
@@ -137,7 +137,7 @@ def _predicted_traces(fake: Trace, job: PredictedJob, request: EstimateRequest) 
         trace.allocated_at_start = level
         if step is job.steps[0]:
             kept = [KnownTensor(each.identity, each.size) for each in job.gradients if each.identity in memory.at_start]
-            trace.holdings = [*trace.holdings, KnownTensors("gradients", kept, STEP_START)]
+            trace.known_tensors = [*trace.known_tensors, KnownTensors("gradients", kept, STEP_START)]
         yield trace
         level, first_event = level + sum(changes), first_event + len(changes)
 

@@ -106,7 +106,7 @@ class Trace(Struct):
     reserved_bytes: int | None = None  # the most that the caching allocator held
     capacity_bytes: int | None = None  # the most that it could have held
     gpus: list[GpuMemory] = field(default_factory=list)  # if there are several; the three figures above are their sums
-    holdings: list[KnownTensors] = field(default_factory=list)
+    known_tensors: list[KnownTensors] = field(default_factory=list)  # they tell what the allocated blocks hold
     explained_bytes: int = 0  # an earlier trace's peak: a step that stays within it needs no explanation
     tf32: frozenset[str] | None = None  # of "matmul" and "convolution", those allowed TF32; None if unknown
     # (thread, sequence number) of a matmul's node -> (its gradients of weights, all its gradients)

@@ -69,11 +69,11 @@ def _marks_by_step(trace: Trace, layout: Layout, steps: Sequence[StepAccumulator
     Those are its phases, its compiled graphs, the launches of collectives, and the ranges that say when known tensors
     were seen.
     """
-    dates = {known.when for known in trace.holdings}
+    seen_at = {known.when for known in trace.known_tensors}
     marks: list[list[Span]] = [[] for _ in steps]
     for ranges in layout.ranges.values():
         for span in ranges:
-            if span.kind in _MARKS or (span.kind is Kind.NOTE and span.name in dates):
+            if span.kind in _MARKS or (span.kind is Kind.NOTE and span.name in seen_at):
                 marks[layout.step_at(span.start)].append(span)
     for step, its_marks in zip(steps, marks, strict=True):
         if step.collective_kernels:
@@ -123,8 +123,8 @@ class _AllocatingLayers:
 
 def _explained(history: AllocationHistory, trace: Trace, marks: list[Span]) -> Peak:
     """Describe the peak: what is alive at it, the largest tensors, the step's timeline, and the ways to lower it."""
-    levels, kinds, layers = history.levels, BlockKinds(history, trace.holdings, marks), _AllocatingLayers(marks)
-    has_pools = any(known.kind == "graphs" for known in trace.holdings)
+    levels, kinds, layers = history.levels, BlockKinds(history, trace.known_tensors, marks), _AllocatingLayers(marks)
+    has_pools = any(known.kind == "graphs" for known in trace.known_tensors)
     listed = [kind for kind in KINDS if kind != "graphs" or has_pools]
     sizes = {kind: kinds.sizes(kind) for kind in listed if kind in kinds.known}
 
@@ -191,7 +191,7 @@ def _only_allocations_show_saved(trace: Trace, step: StepAccumulator) -> bool:
 
     They cannot in a step that replays a CUDA graph, as that allocates nothing.
     """
-    kinds = {known.kind for known in trace.holdings}
+    kinds = {known.kind for known in trace.known_tensors}
     if "parameters" not in kinds or "saved" in kinds:
         return False
     return not step.lost_a_replay and not any("GraphLaunch" in queued.launch.name for queued in step.queued)

@@ -55,7 +55,7 @@ class DeviceMemory:
         # Reading addresses takes a second walk through all events, so only a step that may go higher gets them.
         may_go_higher = highest > trace.explained_bytes or bool(segments) or len(gpus) > 1
         if may_go_higher:
-            trace.holdings, blocks = find_tensors(), allocated_blocks(result, {span.start for span in spans})
+            trace.known_tensors, blocks = find_tensors(), allocated_blocks(result, {span.start for span in spans})
             for span in spans:
                 gpu = _gpu_of(span)
                 span.block = block = blocks.get((span.start, span.number, gpu)) or Block(gpu=gpu)
@@ -63,7 +63,7 @@ class DeviceMemory:
         if segments:
             pools = StepPools(self._segments, segments)
             pools.count_whole(spans)
-            trace.holdings = pools.as_one_kind(trace.holdings)
+            trace.known_tensors = pools.as_one_kind(trace.known_tensors)
             at_start = {index: size + pools.unseen_at_start[index] for index, size in at_start.items()}
         facts = {
             index: GpuFacts(at_start[index], reserved[index], gpu.capacity_bytes() if may_go_higher else None)
