@@ -1,4 +1,9 @@
-"""Ways to fine-tune a model: which parameters train, with which adapters, and whether under checkpointing."""
+"""Fine-tuning methods: which parameters train, with which adapters, and whether under checkpointing.
+
+The way in is `apply`, which changes a model for real training, or `applied`, which changes it for an estimate and
+undoes that. `parts` finds the model's head and the parameters that a method trains beside it, `adapters` adds peft's
+layers, and `activation_checkpointing` turns that on or off. The methods' names are in `schema.method`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -35,11 +40,8 @@ def apply(method: Method, model: nn.Module) -> None:
 
 def check_parts(method: Method, model: nn.Module) -> None:
     """Refuse a model that lacks the head or the blocks which the method names. This changes nothing."""
-    head = parts.head_of(model)
-    if not (method.has_adapters or head or _chosen_parameters(method, model, head)):
+    if not (method.has_adapters or parts.chosen_parameters(method, model) or parts.head_of(model)):
         raise parts.nothing_to_train(method, model)
-    if method.kind == "last":
-        parts.last_blocks(method, model, head)
     if method.checkpointing:
         with checkpointing(model, on=True):
             pass
@@ -55,20 +57,24 @@ def applied(method: Method, model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def checkpointing(model: nn.Module, on: bool) -> Iterator[None]:
+    """Inside, the model's activation checkpointing is on or off. Afterwards it is as it was."""
     with _restored(model):
         set_checkpointing(model, on)
         yield
 
 
 def _apply(method: Method, model: nn.Module, on_meta: bool) -> None:
+    """Start from the base model, freeze it, and then let the method's parameters train."""
     adapters.remove(model)
     head, companions = parts.head_of(model), parts.companions(model)
     frozen = {parameter for companion in companions for parameter in companion.parameters()}
-    trained = [parameter for parameter in _chosen_parameters(method, model, head) if parameter not in frozen]
-    if not (method.has_adapters and parts.predicts_tokens(model, head)):
-        trained += [parameter for layer in head for parameter in layer.parameters()]
+    trained = [parameter for layer in head for parameter in layer.parameters()]
     if method.has_adapters:
+        if parts.predicts_tokens(model, head):  # a language model's head stays frozen
+            trained = []
         trained += adapters.add(method, model, [*head, *companions], on_meta)
+    else:
+        trained += [parameter for parameter in parts.chosen_parameters(method, model) if parameter not in frozen]
     if not trained:
         raise parts.nothing_to_train(method, model)
     model.requires_grad_(False)
@@ -76,19 +82,6 @@ def _apply(method: Method, model: nn.Module, on_meta: bool) -> None:
         parameter.requires_grad_(parameter.is_floating_point() or parameter.is_complex())
     if method.checkpointing:
         set_checkpointing(model, True)
-
-
-def _chosen_parameters(method: Method, model: nn.Module, head: list[nn.Module]) -> list[nn.Parameter]:
-    """Those of the model's own that train beside the head."""
-    if method.kind == "full":
-        return list(model.parameters())
-    if method.kind == "last":
-        return [parameter for block in parts.last_blocks(method, model, head) for parameter in block.parameters()]
-    if method.kind == "norm":
-        return parts.norm_parameters(model)
-    if method.kind == "bias":
-        return parts.biases(model)
-    return []
 
 
 @contextlib.contextmanager

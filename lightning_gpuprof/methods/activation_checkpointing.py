@@ -1,4 +1,8 @@
-"""Activation checkpointing, never reentrant: by a library's own switch, or else around each block."""
+"""Turning a model's activation checkpointing on or off. It is never reentrant.
+
+A model of transformers, timm or diffusers has a switch for it, and we use that. In any other, we wrap the ``forward``
+of each repeated block.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,8 +22,18 @@ _SWITCHES = (
 )
 
 
+def set_checkpointing(model: nn.Module, on: bool) -> None:
+    """Turn it on or off for good. Raises InputError if the model has neither a switch nor repeated blocks."""
+    if on == is_checkpointed(model):
+        return
+    if on:
+        _turn_on(model)
+    else:
+        _turn_off(model)
+
+
 def is_checkpointed(model: nn.Module) -> bool:
-    """By a library's switch or by `set_checkpointing`. A model's own calls of ``checkpoint`` are not seen."""
+    """Whether a library's switch or our wrapper is on. A model's own calls of ``checkpoint`` are not seen."""
     return any(is_wrapped(module) or _flags_on(module) for module in model.modules())
 
 
@@ -29,16 +43,13 @@ def switched_on(model: nn.Module) -> list[nn.Module]:
 
 
 def switch_name(part: nn.Module) -> str:
+    """The name of the method that turns on this part's checkpointing."""
     return next((name for name in _SWITCHES if hasattr(part, name)), _SWITCHES[-1])
 
 
-def set_checkpointing(model: nn.Module, on: bool) -> None:
-    if on == is_checkpointed(model):
-        return
-    if on:
-        _turn_on(model)
-    else:
-        _turn_off(model)
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether `set_checkpointing` has wrapped this module's ``forward``."""
+    return getattr(vars(module).get("forward"), "func", None) is _checkpointed
 
 
 def _turn_on(model: nn.Module) -> None:
@@ -70,6 +81,7 @@ def _has_switch(module: nn.Module) -> bool:
 
 
 def _switch_on(part: nn.Module) -> bool:
+    """Use a part's own switch, and say whether that worked."""
     arguments = [{"use_reentrant": False}] if is_of_transformers(part) else []
     try:
         getattr(part, switch_name(part))(*arguments)
@@ -82,10 +94,6 @@ def _switch_on(part: nn.Module) -> bool:
 
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def is_wrapped(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) is _checkpointed
 
 
 def _flags_on(module: nn.Module) -> list[str]:

@@ -16,7 +16,7 @@ from lightning_gpuprof.schema.method import Method
 
 
 def add(method: Method, model: nn.Module, passed_over: list[nn.Module], on_meta: bool) -> list[nn.Parameter]:
-    """Adapt each layer that peft can, outside the parts `passed_over`. Gives the adapters' parameters."""
+    """Adapt each layer that peft can, outside the parts `passed_over`, and return the adapters' parameters."""
     peft = imported("peft", needed_for=str(method))
     left_out = {*passed_over, *outermost(model, is_loss_or_metric)} - {model}
     layers = set(_adaptable(method, model, left_out))
@@ -53,7 +53,13 @@ def remove(model: nn.Module) -> None:
         remove(getattr(model, name))
 
 
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is one of peft's layers, which wrap a base layer."""
+    return hasattr(type(module), "get_base_layer")
+
+
 def _adaptable(method: Method, parent: nn.Module, left_out: set[nn.Module]) -> Iterator[nn.Module]:
+    """The linear, convolution and attention layers that still work once peft has wrapped them."""
     is_lora = method.kind != "dora"
     for name, layer in parent.named_children():
         is_read_by_mamba = name in ("conv1d", "out_proj") and hasattr(parent, "A_log") and hasattr(parent, "D")
@@ -91,16 +97,12 @@ def _inject(peft: Any, method: Method, model: nn.Module, layers: set[nn.Module])
         _show_settings(layer)
 
 
-def is_adapted(module: nn.Module) -> bool:
-    return hasattr(type(module), "get_base_layer")
-
-
 def _adapted_layers(model: nn.Module) -> list[Any]:
     return list(filter(is_adapted, model.modules()))
 
 
 def _show_settings(layer: Any) -> None:
-    """Models read the settings of their layers, as Whisper does its convolutions' strides."""
+    """Copy a base layer's settings to its wrapper. Models read them, as Whisper does its convolutions' strides."""
     base = layer.get_base_layer()
     for name in getattr(base, "__constants__", ()):
         if not hasattr(layer, name):
@@ -108,13 +110,13 @@ def _show_settings(layer: Any) -> None:
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """A pattern, since peft takes the names in a list for suffixes."""
+    """A regular expression for exactly these names. peft would take the names in a list for suffixes."""
     return "|".join(map(re.escape, names))
 
 
 @contextlib.contextmanager
 def _weights_on_meta(model: nn.Module) -> Iterator[None]:
-    """So that adapters take no memory and no random numbers, and DoRA does not read the weights for their norms."""
+    """Inside, new adapters take no memory and no random numbers, and DoRA cannot read the weights for their norms."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):

@@ -1,4 +1,8 @@
-"""Which ways to train are tried, and how they rank."""
+"""Which ways to train are tried, how each is predicted, and how they rank.
+
+A variant is a method with or without checkpointing. Each variant is tried on every device, count of GPUs and sharding,
+and each such combination is a `Candidate`. Choosing its batch makes it a `Plan`.
+"""
 
 import contextlib
 import gc
@@ -38,19 +42,62 @@ from lightning_gpuprof.schema.plan import AS_WRITTEN, SHARDINGS, Answer, Plan, Q
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
 from lightning_gpuprof.units import percent
 
-# MERGED
-# Predicting one way to train: its batch, its memory and its pace.
+_USUAL_METHODS = (Method("full"), Method("lora"), Method("qlora"))
+_LITTLE_STATE = 0.05  # where a smaller share of the parameters trains, ZeRO 1 and 2 have next to nothing to split
 
 
-def spread_of(sharding: str, gpus: int) -> dict[str, int]:
-    """The keywords of `estimate` for one of `schema.plan.SHARDINGS`."""
-    stages = {"zero1": 1, "zero2": 2, "fsdp": 3}
-    return {"shards": gpus, "zero": stages[sharding]} if sharding in stages else {"replicas": gpus}
+def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
+    """Predict each way to train the workload that the question allows, and rank them."""
+    check(question)
+    planner = _Planner(workload, question, progress)
+    with on_fake_tensors(question.devices[0]), _gc_frozen():
+        plans = sorted(planner.plans(), key=_rank)
+    if question.save is not None and question.save > len(plans):
+        raise InputError(f"--save {question.save} names no plan: there are {len(plans)}.")
+    model = workload.model
+    return Answer(
+        model=workload.name,
+        params=_count(model.parameters()),
+        sample=_sample_text(workload, planner.tokens),
+        trainer=workload.script.trainer if workload.script else None,
+        script_precision=workload.script.precision if workload.script else None,
+        blocks=list(
+            dict.fromkeys(f"{type(each).__module__}.{type(each).__qualname__}" for each in repeated_blocks(model))
+        ),
+        plans=plans,
+        recipes=planner.recipes,
+        notes=[*workload.notes, *planner.notes],
+        saved=None if question.save is None else planner.save(plans[question.save - 1]),
+    )
+
+
+def check(question: Question) -> None:
+    """Refuse a question that no model could answer."""
+    for device in question.devices:
+        links_of(find_gpu(device), question.links)
+    for name in question.methods:
+        methods.parse(name)
+    if question.precision is not None:
+        checked_precision(question.precision)
+    for gpus in question.gpus:
+        _check_count(gpus, question.global_batch)
+
+
+class _Variant(NamedTuple):
+    """A method, with or without checkpointing."""
+
+    method: Method  # without checkpointing
+    checkpointing: bool
+    is_asked_for: bool  # if so, its failure is an error; otherwise it is left out with a note
+
+    @property
+    def name(self) -> str:
+        return str(replace(self.method, checkpointing=self.checkpointing))
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """All of a plan but its batch. `labels` has the fields of `Plan` that say which way it is."""
+    """One way to train, whose batch is still to be chosen. `labels` has the fields of `Plan` that describe it."""
 
     tracer: Tracer
     request: EstimateRequest
@@ -59,35 +106,35 @@ class Candidate:
     labels: dict[str, Any]
 
     def largest(self) -> Plan:
-        """With the largest batch that fits, and no accumulation."""
+        """The plan with the largest batch that fits, and no accumulation."""
 
         def log_at(batch: int) -> MemoryLog:
-            return self._job(self._accepted(batch), 1).memory_log
+            return self._job(self._allowed_batch(batch), 1).memory_log
 
         batch = batch_search.largest_fitting(log_at, self.capacity_bytes)
-        return self._plan(batch, 1, fits=True) if batch else self._plan(self._accepted(1), 1, fits=False)
+        return self._plan(batch, 1, fits=True) if batch else self._plan(self._allowed_batch(1), 1, fits=False)
 
     def with_batch(self, batch: int, accumulate: int) -> Plan:
-        return self._plan(batch, accumulate, fits=self._runs(batch, accumulate))
+        return self._plan(batch, accumulate, fits=self._fits(batch, accumulate))
 
     def dividing(self, samples: int) -> Plan:
-        """With the largest batch that fits and gives each GPU so many samples in an update."""
-        if self._runs(samples, 1):
+        """The plan with the largest batch that fits and accumulates to so many samples on each GPU."""
+        if self._fits(samples, 1):
             return self._plan(samples, 1, fits=True)
         batches = _divisors(samples)
         between = batches[1:-1]
-        if fitting := bisect_left(between, True, key=lambda batch: not self._runs(batch, samples // batch)):
+        if fitting := bisect_left(between, True, key=lambda batch: not self._fits(batch, samples // batch)):
             batch = between[fitting - 1]
             return self._plan(batch, samples // batch, fits=True)
-        smallest = next(batch for batch in batches if batch >= self._accepted(1))
+        smallest = next(batch for batch in batches if batch >= self._allowed_batch(1))
         return self.with_batch(smallest, samples // smallest)
 
     def _job(self, batch: int, accumulate: int) -> PredictedJob:
         parallelism = replace(self.request.parallelism, accumulate=accumulate)
         return self.tracer.job(replace(self.request, parallelism=parallelism), batch)
 
-    def _accepted(self, batch: int) -> int:
-        """Two samples in place of one that the step refuses, as BatchNorm does."""
+    def _allowed_batch(self, batch: int) -> int:
+        """The same batch size, but two in place of one if the step refuses a single sample, as BatchNorm does."""
         if batch == 1:
             try:
                 self._job(1, 1)
@@ -95,7 +142,7 @@ class Candidate:
                 return 2
         return batch
 
-    def _runs(self, batch: int, accumulate: int) -> bool:
+    def _fits(self, batch: int, accumulate: int) -> bool:
         return batch_search.fits_safely(self._job(batch, accumulate).memory_log, self.capacity_bytes)
 
     def _plan(self, batch: int, accumulate: int, fits: bool) -> Plan:
@@ -112,128 +159,49 @@ class Candidate:
             capacity_bytes=self.capacity_bytes,
         )
         if plan.fits:
-            plan.step_time_s, plan.exposed_communication_s = pace = mean_step_time(job.steps, self.machine)
+            plan.step_time_s, plan.exposed_communication_s = mean = mean_step_time(job.steps, self.machine)
             plan.step_time_range_s = step_time_range_s(job.steps, self.machine, ranks)
-            plan.samples_per_s = batch * ranks / pace.step_s
+            plan.samples_per_s = batch * ranks / mean.step_s
             plan.tokens_per_s = self.tracer.tokens and self.tracer.tokens * plan.samples_per_s
         return plan
 
 
-def _divisors(number: int) -> list[int]:
-    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
-    return sorted({*small, *(number // divisor for divisor in small)})
-
-
-_USUAL_METHODS = (Method("full"), Method("lora"), Method("qlora"))
-_PARTIAL_KINDS = ("head", "last", "norm", "bias")
-_LITTLE_STATE = 0.05  # of the parameters. Where fewer train, ZeRO 1 and 2 have next to nothing to split
-
-
-class _Variant(NamedTuple):
-    method: Method  # without checkpointing
-    checkpointing: bool
-    is_asked_for: bool  # so a failure is an error, and not a note
-
-    @property
-    def name(self) -> str:
-        return str(replace(self.method, checkpointing=self.checkpointing))
-
-
-def check(question: Question) -> None:
-    """Refuse a question that no model could answer."""
-    for device in question.devices:
-        links_of(find_gpu(device), question.links)
-    for name in question.methods:
-        methods.parse(name)
-    if question.precision is not None:
-        checked_precision(question.precision)
-    for gpus in question.gpus:
-        _check_count(gpus, question.global_batch)
-
-
-def _check_count(gpus: int, global_batch: int | None) -> None:
-    if not 1 <= gpus <= MOST_RANKS:
-        raise InputError(f"--gpus {gpus} is not valid. Give whole numbers from 1 to {MOST_RANKS:,}.")
-    if global_batch is not None and global_batch % gpus:
-        raise InputError(f"--global-batch {global_batch} does not divide among {gpus} GPUs. Give a multiple of {gpus}.")
-
-
-def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
-    check(question)
-    planner = _Planner(workload, question, progress)
-    with on_fake_tensors(question.devices[0]), _libraries_hidden_from_collections():
-        plans = sorted(planner.plans(), key=_rank)
-    if question.save is not None and question.save > len(plans):
-        raise InputError(f"--save {question.save} names no plan: there are {len(plans)}.")
-    model = workload.model
-    return Answer(
-        model=workload.name,
-        params=_count(model.parameters()),
-        sample=_sample(workload, planner.tokens),
-        trainer=workload.script.trainer if workload.script else None,
-        script_precision=workload.script.precision if workload.script else None,
-        blocks=list(
-            dict.fromkeys(f"{type(each).__module__}.{type(each).__qualname__}" for each in repeated_blocks(model))
-        ),
-        plans=plans,
-        recipes=planner.recipes,
-        notes=[*workload.notes, *planner.notes],
-        saved=None if question.save is None else planner.save(plans[question.save - 1]),
-    )
-
-
-def _sample(workload: Workload, tokens: float | None) -> str:
-    """A script's sample is described by its main input, but the rates count a decoder's tokens too."""
-    counted = f"{tokens or 0:,.0f} tokens"
-    if workload.script and tokens and workload.sample.endswith(" tokens") and workload.sample != counted:
-        return f"{counted}, over all inputs"
-    return workload.sample
-
-
-@contextlib.contextmanager
-def _libraries_hidden_from_collections() -> Iterator[None]:
-    """Otherwise Python's garbage collector spends a seventh of a plan's time on scanning them."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _rank(plan: Plan) -> tuple[float, ...]:
-    """The fastest first. Of those that do not fit, the nearest to fitting."""
-    lacking_bytes = 0 if plan.fits else plan.reserved_bytes - plan.capacity_bytes
-    return -(plan.samples_per_s or 0), lacking_bytes, SHARDINGS.index(plan.sharding), plan.checkpointing
-
-
 class _Planner:
+    """Goes through the candidates for one question. It applies each method to the model in turn, and undoes it.
+
+    Attributes:
+        notes: The notes so far, as an ordered set.
+        recipes: What each variant did to the model, by the variant's name.
+        tokens: The tokens of one sample; None for a model that takes none.
+    """
+
     def __init__(self, workload: Workload, question: Question, progress: Progress) -> None:
         self.notes: dict[Note, None] = {}
         self.recipes: dict[str, Recipe] = {}
-        self.tokens: float | None = None  # of a sample
+        self.tokens: float | None = None
         self._workload, self._question, self._progress = workload, question, progress
         self._model, self._script = workload.model, workload.script
         self._devices = list({gpu.name: gpu for gpu in map(find_gpu, question.devices)}.values())
-        self._counts = list(dict.fromkeys(question.gpus)) or [self._script.gpus if self._script else 1]
-        for gpus in self._counts:
+        self._gpu_counts = list(dict.fromkeys(question.gpus)) or [self._script.gpus if self._script else 1]
+        for gpus in self._gpu_counts:
             _check_count(gpus, question.global_batch)
-        self._known = TraceCache()
+        self._cache = TraceCache()
         self._variants = self._chosen_variants()
 
     def _chosen_variants(self) -> list[_Variant]:
         """Each method with and without checkpointing, unless its name asks for it."""
         own_checkpointing = methods.is_checkpointed(self._model)
         asked = [methods.parse(name) for name in self._question.methods]
-        variants: dict[tuple[Method, bool], bool] = {}
+        variants: dict[tuple[Method, bool], bool] = {}  # whether each is asked for
         for index, method in enumerate(asked or self._usual_methods()):
-            plain, needed = Method(method.kind, method.number), method.checkpointing or own_checkpointing
-            for checkpointing in (True,) if method.checkpointing else (needed, not needed):
-                is_asked_for = checkpointing == needed and (bool(asked) or index == 0)
-                variants[plain, checkpointing] = variants.get((plain, checkpointing)) or is_asked_for
+            plain, checkpointing = Method(method.kind, method.number), method.checkpointing or own_checkpointing
+            variants[plain, checkpointing] = bool(asked) or index == 0
+            if not method.checkpointing:
+                variants.setdefault((plain, not checkpointing), False)
         return [_Variant(*key, is_asked_for) for key, is_asked_for in variants.items()]
 
     def _usual_methods(self) -> tuple[Method, ...]:
-        """A script that freezes most of its model has chosen its method."""
+        """The methods to try where none are named. A script that freezes most of its model has chosen its method."""
         share = _trainable_share(self._model)
         if self._script is None or share == 1:
             return _USUAL_METHODS
@@ -242,11 +210,11 @@ class _Planner:
         return (Method(AS_WRITTEN), *_USUAL_METHODS[1:]) if share > 0.5 else (Method(AS_WRITTEN),)
 
     def plans(self) -> Iterator[Plan]:
+        """The plans of all variants, unranked."""
         chosen = dict.fromkeys(variant.method for variant in self._variants)
-        for method in chosen:
-            if method.kind in _PARTIAL_KINDS:
-                with self._applied(method):
-                    pass  # one for which the model lacks the parts fails before the slow work
+        for method in chosen:  # fail before the slow work if the model lacks the parts for a method
+            if method.kind != AS_WRITTEN:
+                methods.check_parts(method, self._model)
         for method in chosen:
             variants = [variant for variant in self._variants if variant.method == method]
             is_asked_for = any(variant.is_asked_for for variant in variants)
@@ -255,11 +223,13 @@ class _Planner:
                     self._check_quantized(method)
                 yield from self._plans_of(variants[0])
                 for variant in variants[1:]:
-                    if variant.is_asked_for or not variant.checkpointing or not _trains_only_the_head(self._model):
+                    saves_nothing = variant.checkpointing and _trains_only_the_head(self._model)
+                    if variant.is_asked_for or not saves_nothing:
                         with self._noting_failure(variant.name, variant.is_asked_for):
                             yield from self._plans_of(variant)
 
     def _check_quantized(self, method: Method) -> None:
+        """Refuse a method that would quantize nothing, and note one that quantizes less than half of the weights."""
         share = _count(layer.weight for layer in quantized_layers(self._model)) / _count(self._model.parameters())
         if not share:
             raise InputError(f"{method} finds no linear layer to quantize, outside the head. Use lora.")
@@ -283,15 +253,16 @@ class _Planner:
         return contextlib.nullcontext() if method.kind == AS_WRITTEN else methods.applied(method, self._model)
 
     def _plans_of(self, variant: _Variant) -> list[Plan]:
-        plans, jobs = [], list(itertools.product(self._devices, self._counts))
+        """The plans of one variant on every device, count of GPUs and sharding. Its method must be applied."""
+        plans, machines = [], list(itertools.product(self._devices, self._gpu_counts))
+        first_part, parts = self._variants.index(variant) * len(machines), len(self._variants) * len(machines)
         with methods.checkpointing(self._model, variant.checkpointing):
-            tracer = Tracer(self._model, self._workload.step, self._known)
-            for index, (gpu, gpus) in enumerate(jobs):
-                done, parts = self._variants.index(variant) * len(jobs) + index, len(self._variants) * len(jobs)
+            tracer = Tracer(self._model, self._workload.step, self._cache)
+            for done, (gpu, gpus) in enumerate(machines, first_part):
                 self._progress(done, parts, f"{variant.name} on {gpus} x {gpu.name}")
                 with _frozen_in_half(self._model, self._halves_frozen(variant.method, gpu)):
                     for sharding in self._shardings(gpus):
-                        plans += self._with_batches(self._way(tracer, variant, gpu, gpus, sharding))
+                        plans += self._with_batches(self._candidate(tracer, variant, gpu, gpus, sharding))
                 self._check_traced(variant.method, tracer)
             has_unused_weights = tracer.trained_params < _count(_trainable(self._model))
             self.recipes[variant.name] = recipe_of(variant.method, self._model, has_unused_weights)
@@ -299,11 +270,12 @@ class _Planner:
         self.notes |= dict.fromkeys(note for note in tracer.notes if note.id not in known)
         self.tokens = tracer.tokens
         for each in plans:
-            self._add_bill(each)
+            self._add_hours_and_cost(each)
             each.as_written = variant == self._variants[0] and self._has_scripts_settings(each)
         return plans
 
     def _check_traced(self, method: Method, tracer: Tracer) -> None:
+        """Raise the errors that only show once a step has been traced."""
         name = self._workload.name
         if self._question.total_tokens and not tracer.tokens:
             raise InputError(f"--total-tokens does not apply, as {name} takes no tokens. Use --total-samples.")
@@ -312,7 +284,7 @@ class _Planner:
             raise InputError(f"the adapters of {method} get no gradient, as backward does not reach them in {name}.")
 
     def _has_scripts_settings(self, plan: Plan) -> bool:
-        """On several GPUs, the script's sharding is not known."""
+        """Whether this plan is the script as it is. On several GPUs none is, as the script's sharding is not known."""
         script = self._script
         if script is None or script.gpus > 1 or self._question.methods:
             return False
@@ -320,19 +292,20 @@ class _Planner:
         return (plan.gpus, plan.batch, plan.accumulate, plan.precision) == own
 
     def _shardings(self, gpus: int) -> tuple[str, ...]:
+        """The shardings that are worth trying on so many GPUs."""
         if gpus == 1:
             return SHARDINGS[:1]
         if any(_has_sparse_gradient(module) for module in self._model.modules()):
             return ("ddp",)
         return ("ddp", "fsdp") if _trainable_share(self._model) < _LITTLE_STATE else SHARDINGS[1:]
 
-    def _way(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Candidate:
+    def _candidate(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Candidate:
         precision = self._precision(variant.method, gpu)
-        options = self._options(variant.method, gpu.name, gpus, sharding)
+        options = self._estimate_keywords(variant.method, gpu.name, gpus, sharding)
         request = checked_request(self._model, self._workload.optimizer, precision, **options)
         machine = machine_of(request)
         assert machine is not None
-        if gpus == max(self._counts) and machine.links.bounds(gpus):
+        if gpus == max(self._gpu_counts) and machine.links.bounds(gpus):
             self.notes[Note("links", f"{gpus} x {gpu.name}: {machine.links.described(gpus, as_flags=True)}")] = None
         if precision.startswith("bf16") and not gpu.peaks.for_dtype("bfloat16"):
             message = f"The {gpu.name} has no bfloat16 units, so {precision} is slow on it. Try --precision 16-mixed."
@@ -349,13 +322,13 @@ class _Planner:
         }
         return Candidate(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
 
-    def _options(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
-        """Keywords of `estimate`."""
+    def _estimate_keywords(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
+        """The keywords of `estimate` that describe a candidate."""
         links = self._question.links
-        return {"device": device, "quantize": method.quantize, "links": links, **spread_of(sharding, gpus)}
+        return {"device": device, "quantize": method.quantize, "links": links, **_parallelism_keywords(sharding, gpus)}
 
     def _precision(self, method: Method, gpu: Gpu) -> str:
-        """Weights that train keep float32. Under adapters, the frozen ones have no need of it."""
+        """The user's or the script's precision. Otherwise mixed, but true under adapters, where few weights train."""
         if given := self._question.precision or (self._script and self._script.precision):
             return checked_precision(given)
         if not gpu.peaks.for_dtype("bfloat16"):
@@ -363,23 +336,30 @@ class _Planner:
         return "bf16-true" if method.has_adapters else "bf16-mixed"
 
     def _halves_frozen(self, method: Method, gpu: Gpu) -> bool:
-        """Where 16-mixed stands in for bf16-true: adapters do not train in float16."""
+        """Whether frozen weights are stored in float16, because we chose 16-mixed for a GPU without bfloat16.
+
+        16-true would do that too, but adapters do not train in float16.
+        """
         is_our_choice = self._script is None and self._question.precision is None
         return is_our_choice and method.has_adapters and self._precision(method, gpu) == "16-mixed"
 
-    def _with_batches(self, way: Candidate) -> list[Plan]:
-        """A script's own batch stands even where it does not fit, beside a smaller one for the same update."""
+    def _with_batches(self, candidate: Candidate) -> list[Plan]:
+        """Choose the candidate's batch: by the global batch, by the script's, or else the largest that fits.
+
+        A script's own batch is listed even if it does not fit, beside a smaller one that accumulates to the same
+        update.
+        """
         if self._question.global_batch is not None:
-            return [way.dividing(self._question.global_batch // way.request.parallelism.ranks)]
+            return [candidate.dividing(self._question.global_batch // candidate.request.parallelism.ranks)]
         if self._script is None:
-            return [way.largest()]
-        own = way.with_batch(self._script.batch, self._script.accumulate)
+            return [candidate.largest()]
+        own = candidate.with_batch(self._script.batch, self._script.accumulate)
         if own.fits or own.batch == 1:
             return [own]
-        smaller = way.dividing(own.batch * own.accumulate)
+        smaller = candidate.dividing(own.batch * own.accumulate)
         return [own, smaller] if smaller.fits else [own]
 
-    def _add_bill(self, plan: Plan) -> None:
+    def _add_hours_and_cost(self, plan: Plan) -> None:
         question = self._question
         if question.total_tokens and plan.tokens_per_s:
             plan.hours = question.total_tokens / plan.tokens_per_s / 3600
@@ -389,7 +369,7 @@ class _Planner:
             plan.cost = plan.hours * plan.gpus * question.price
 
     def save(self, plan: Plan) -> str:
-        """As a full estimate. Gives its folder."""
+        """Save a plan as a full estimate, and return its folder."""
         by_labels = {(str(variant.method), variant.checkpointing): variant for variant in self._variants}
         variant = by_labels[plan.method, plan.checkpointing]
         workload, method, name = self._workload, variant.method, variant.name
@@ -406,9 +386,51 @@ class _Planner:
                 accumulate=plan.accumulate,
                 name=name if plan.gpus == 1 else f"{name}, {plan.sharding} on {plan.gpus}",
                 dirpath=self._question.dirpath,
-                **self._options(method, plan.device, plan.gpus, plan.sharding),
+                **self._estimate_keywords(method, plan.device, plan.gpus, plan.sharding),
             )
         return str(result.path)
+
+
+def _parallelism_keywords(sharding: str, gpus: int) -> dict[str, int]:
+    """The keywords of `estimate` for one of `schema.plan.SHARDINGS`."""
+    stages = {"zero1": 1, "zero2": 2, "fsdp": 3}
+    return {"shards": gpus, "zero": stages[sharding]} if sharding in stages else {"replicas": gpus}
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _check_count(gpus: int, global_batch: int | None) -> None:
+    if not 1 <= gpus <= MOST_RANKS:
+        raise InputError(f"--gpus {gpus} is not valid. Give whole numbers from 1 to {MOST_RANKS:,}.")
+    if global_batch is not None and global_batch % gpus:
+        raise InputError(f"--global-batch {global_batch} does not divide among {gpus} GPUs. Give a multiple of {gpus}.")
+
+
+def _sample_text(workload: Workload, tokens: float | None) -> str:
+    """Describe a sample. A script's is named by its main input, but the rates count a decoder's tokens too."""
+    counted = f"{tokens or 0:,.0f} tokens"
+    if workload.script and tokens and workload.sample.endswith(" tokens") and workload.sample != counted:
+        return f"{counted}, over all inputs"
+    return workload.sample
+
+
+@contextlib.contextmanager
+def _gc_frozen() -> Iterator[None]:
+    """Hide all existing objects from the garbage collector, which would spend a seventh of a plan on scanning them."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _rank(plan: Plan) -> tuple[float, ...]:
+    """The key that sorts the fastest plan first and, of those that do not fit, the nearest to fitting."""
+    lacking_bytes = 0 if plan.fits else plan.reserved_bytes - plan.capacity_bytes
+    return -(plan.samples_per_s or 0), lacking_bytes, SHARDINGS.index(plan.sharding), plan.checkpointing
 
 
 @contextlib.contextmanager
@@ -422,7 +444,7 @@ def _frozen_in_half(model: nn.Module, is_wanted: bool) -> Iterator[None]:
 
 
 def _has_sparse_gradient(module: nn.Module) -> bool:
-    """Such a weight cannot be sharded."""
+    """Whether it is an embedding with a sparse gradient, which cannot be sharded."""
     return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
 
 
@@ -439,7 +461,7 @@ def _trainable_share(model: nn.Module) -> float:
 
 
 def _trains_only_the_head(model: nn.Module) -> bool:
-    """Backward then reaches no block, so checkpointing has nothing to save."""
+    """If only the head trains, backward reaches no block, and checkpointing has nothing to save."""
     in_head = {parameter for layer in head_of(model) for parameter in layer.parameters()}
     looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}  # as a tied head is
     return set(_trainable(model)) <= in_head - looked_up

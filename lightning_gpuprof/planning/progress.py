@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from lightning_gpuprof.reports.text.cells import printable, shorten
 
-# It takes how many parts are done, of how many (0 if unknown), and what is next.
+# A function that is told how many parts are done, how many there are (0 if unknown), and what comes next.
 Progress = Callable[[int, int, str], None]
 
 _CLEAR_LINE = "\r\x1b[K"

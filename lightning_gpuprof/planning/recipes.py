@@ -14,7 +14,7 @@ from lightning_gpuprof.schema.plan import Recipe
 
 
 def recipe_of(method: Method, model: nn.Module, has_unused_weights: bool = False) -> Recipe:
-    """Call it while the method, and its checkpointing, are applied."""
+    """Describe the model as the method has left it. Call it while the method, and its checkpointing, are applied."""
     adapted = list(parts.outermost(model, adapters.is_adapted))  # peft adapts an attention's projection by itself
     names = {module: name for name, module in model.named_modules()}
     own_modules = {_plain(name) for name in names.values() if ".lora_" not in name}
@@ -43,6 +43,8 @@ def recipe_of(method: Method, model: nn.Module, has_unused_weights: bool = False
 
 
 def _blocks_in_backward(model: nn.Module, blocks: list[nn.Module]) -> int:
+    """Count the blocks from the first weight that trains onward, in the order in which they are declared."""
+
     def is_frozen(module: nn.Module) -> bool:
         return not any(weight.requires_grad for weight in module.parameters(recurse=False))
 
@@ -51,7 +53,7 @@ def _blocks_in_backward(model: nn.Module, blocks: list[nn.Module]) -> int:
 
 
 def _drops_layers(model: nn.Module) -> bool:
-    """At random, as wav2vec 2.0 does. A plan is for the step that drops none."""
+    """Whether the model skips layers at random, as wav2vec 2.0 does. A plan is for the step that skips none."""
     configs = [module.config for module in model.modules() if parts.is_of_transformers(module)]
     return any(rate for config in configs for name, rate in vars(config).items() if name.endswith("layerdrop"))
 
@@ -61,12 +63,12 @@ def _can_cache(model: Any) -> bool:
 
 
 def _plain(name: str) -> str:
-    """As it was before peft wrapped the layer."""
+    """A layer's name as it was before peft wrapped the layer."""
     return name.replace(".base_layer", "")
 
 
 def _cover(chosen: list[str], names: Collection[str], forms: Callable[[str], list[str]]) -> list[str]:
-    """Few forms that match the chosen names and none of the others."""
+    """Pick few patterns that match all the chosen names and none of the others. `forms` gives a name's patterns."""
     taken = {form for name in set(names) - set(chosen) for form in forms(name)}
     free = [[form for form in forms(name) if form not in taken] or forms(name)[-1:] for name in chosen]
     matches = Counter(form for own in free for form in own)
@@ -74,13 +76,13 @@ def _cover(chosen: list[str], names: Collection[str], forms: Callable[[str], lis
 
 
 def _endings(name: str) -> list[str]:
-    """The shortest first, and the whole name last."""
+    """The ways in which a dotted name ends, from its last word to the whole name."""
     words = name.split(".")
     return [".".join(words[start:]) for start in reversed(range(len(words)))]
 
 
 def _patterns(name: str) -> list[str]:
-    """For ``fnmatch``: by the start, by the end, and the whole name."""
+    """The ``fnmatch`` patterns for a name: by its start, by its end, and the whole name."""
     name = glob.escape(name)
     words = name.split(".")
     starts = [".".join([*words[:end], "*"]) for end in range(len(words))]
@@ -88,6 +90,7 @@ def _patterns(name: str) -> list[str]:
 
 
 def _paths(modules: Iterable[nn.Module], model: nn.Module) -> list[str]:
+    """The modules' paths, with ``parent.*`` where all children of a parent are among them."""
     names = {module: name for name, module in model.named_modules()}
     chosen = dict.fromkeys(modules)
     paths = []

@@ -24,9 +24,9 @@ from lightning_gpuprof.estimation.events import (
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
-_TEMPLATE = 2  # its position in the run
+_TEMPLATE = 2  # the position in a run of the block that stands for the skipped ones
 _SHORTEST_RUN = 7
-_NUMBERS_A_BLOCK = ("idx", "index", "_id", "layer_num", "depth")
+_NUMBERS_A_BLOCK = ("idx", "index", "_id", "layer_num", "depth")  # endings of attributes in which equal blocks differ
 
 
 class BlocksDifferError(Exception):
@@ -43,8 +43,32 @@ def runs_among(blocks: Sequence[nn.Module]) -> list[range]:
     return [run for run in runs if len(run) >= _SHORTEST_RUN]
 
 
+@contextlib.contextmanager
+def skipping(blocks: Sequence[nn.Module], runs: list[range]) -> Iterator[None]:
+    """Inside, the middle blocks of each run do nothing.
+
+    Use it while the model holds its stand-ins: what is set on a module then is undone with them.
+    """
+    with contextlib.ExitStack() as stack:
+        for run in runs:
+            bypass = _Bypass()
+            stack.enter_context(blocks[run[_TEMPLATE]].register_forward_hook(bypass.remember, with_kwargs=True))
+            stack.enter_context(blocks[run[-2]].register_forward_pre_hook(bypass.forget))
+            for index in _skipped(run):
+                vars(blocks[index])["forward"] = bypass
+        yield
+
+
+def expanded(passes: TracedPasses, runs: list[range]) -> TracedPasses:
+    """The passes as they would be if no block had been skipped. Raises BlocksDifferError if that cannot be told."""
+    identities = itertools.count(REPEAT_IDS)
+    for run in runs:
+        passes = _RunExpander(passes, run, identities).expanded()
+    return passes
+
+
 def _settings(block: nn.Module) -> list[Any]:
-    """All that may change a block's operators. A rate of dropout does so only by being zero."""
+    """Everything that may change a block's operators. A float, such as a dropout rate, does so only by being zero."""
     settings: list[Any] = []
     for module in block.modules():
         settings.append(type(module))
@@ -59,19 +83,6 @@ def _settings(block: nn.Module) -> list[Any]:
 
 def _skipped(run: range) -> range:
     return run[_TEMPLATE + 1 : -2]
-
-
-@contextlib.contextmanager
-def skipping(blocks: Sequence[nn.Module], runs: list[range]) -> Iterator[None]:
-    """Use it while the model holds its stand-ins: what is set on a module then is undone with them."""
-    with contextlib.ExitStack() as stack:
-        for run in runs:
-            bypass = _Bypass()
-            stack.enter_context(blocks[run[_TEMPLATE]].register_forward_hook(bypass.remember, with_kwargs=True))
-            stack.enter_context(blocks[run[-2]].register_forward_pre_hook(bypass.forget))
-            for index in _skipped(run):
-                vars(blocks[index])["forward"] = bypass
-        yield
 
 
 class _Bypass:
@@ -98,14 +109,6 @@ def _outline(args: Any, kwargs: Any) -> list[Any]:
     return [len(args), *kwargs, *((tensor.shape, tensor.dtype) for tensor in tensors_in((args, kwargs)))]
 
 
-def expanded(passes: TracedPasses, runs: list[range]) -> TracedPasses:
-    """The passes as if no block had been skipped."""
-    identities = itertools.count(REPEAT_IDS)
-    for run in runs:
-        passes = _RunExpander(passes, run, identities).written_out()
-    return passes
-
-
 class _BlockEvents(NamedTuple):
     """The events of a pass from the start of one block to that of the next."""
 
@@ -122,6 +125,12 @@ class _AllocationSite(NamedTuple):
 
 
 class _RunExpander:
+    """Copies the template block's events for each skipped block of one run.
+
+    A block frees what its neighbours allocated, so each copy must refer to the copies beside it. That is why
+    allocations are named by their `_AllocationSite`, and not by their identity.
+    """
+
     def __init__(self, passes: TracedPasses, run: range, identities: Iterator[int]) -> None:
         self._passes, self._run, self._new_identities = passes, run, identities
         self._template, self._skipped = run[_TEMPLATE], _skipped(run)
@@ -136,7 +145,7 @@ class _RunExpander:
                     self._identities |= {
                         _AllocationSite(block, in_backward, n): each.identity for n, each in enumerate(made)
                     }
-        self._origins = {identity: origin for origin, identity in self._identities.items()}
+        self._sites = {identity: site for site, identity in self._identities.items()}
         self._weights: dict[int | None, list[int]] = {}
         for index, weight in enumerate(passes.weights):
             self._weights.setdefault(weight.block, []).append(index)
@@ -152,10 +161,11 @@ class _RunExpander:
             segments[-1].events.append(event)
         return segments
 
-    def written_out(self) -> TracedPasses:
+    def expanded(self) -> TracedPasses:
         return replace(self._passes, forward=self._pass(in_backward=False), backward=self._pass(in_backward=True))
 
     def _pass(self, in_backward: bool) -> list[LogEvent]:
+        """The events of one pass, expanded, after a check that the three middle blocks did the same."""
         segments, direction = self._segments[in_backward], -1 if in_backward else 1
         before, after = self._run[1], self._run[-2]
         middle = [segment for segment in segments if segment.block in (before, self._template, after)]
@@ -176,27 +186,27 @@ class _RunExpander:
         return events
 
     def _distance(self, block: int, segment: _BlockEvents) -> int:
-        """From the segment's block, which may deal only with itself and its neighbours."""
+        """How far a block is from the segment's own. A block may deal only with itself and its two neighbours."""
         assert segment.block is not None
         if block not in self._position or abs(distance := self._position[block] - self._position[segment.block]) > 1:
             raise BlocksDifferError
         return distance
 
-    def _origin(self, identity: int | None) -> _AllocationSite:
-        if identity is None or identity not in self._origins:
+    def _site(self, identity: int | None) -> _AllocationSite:
+        if identity is None or identity not in self._sites:
             raise BlocksDifferError
-        return self._origins[identity]
+        return self._sites[identity]
 
     def _pattern(self, event: LogEvent, segment: _BlockEvents) -> Hashable:
-        """What equal blocks have in common of an event."""
+        """An event without what tells equal blocks apart, so that theirs can be compared."""
         if type(event) is Allocation:
             return event.size
         if type(event) is BlockBoundary:
             return self._distance(event.block, segment), event.starts
         if type(event) is Free or type(event) is GradientReady:
-            origin = self._origin(event.identity)
-            distance = self._distance(origin.block, segment)
-            return type(event), distance, origin.in_backward, None if distance else origin.order
+            site = self._site(event.identity)
+            distance = self._distance(site.block, segment)
+            return type(event), distance, site.in_backward, None if distance else site.order
         if type(event) is Operation:
             return event.name, *event.inputs, *event.outputs
         return event
@@ -208,7 +218,7 @@ class _RunExpander:
             return to_block + self._distance(block, segment)
 
         def identity_for(identity: int | None) -> int:
-            block, in_backward, order = self._origin(identity)
+            block, in_backward, order = self._site(identity)
             return self._identity(_AllocationSite(block_for(block), in_backward, order))
 
         moved: list[LogEvent] = []
@@ -227,14 +237,14 @@ class _RunExpander:
             moved.append(event)
         return moved
 
-    def _identity(self, origin: _AllocationSite) -> int:
-        if origin not in self._identities:
-            self._identities[origin] = next(self._new_identities)
-        return self._identities[origin]
+    def _identity(self, site: _AllocationSite) -> int:
+        if site not in self._identities:
+            self._identities[site] = next(self._new_identities)
+        return self._identities[site]
 
     def _with_frees_for_all(self, events: list[LogEvent]) -> Iterator[LogEvent]:
-        """What frees an allocation of the template from afar, as autocast's cache does, frees each block's."""
+        """Where something far away frees an allocation of the template, as autocast's cache does, free each copy's."""
         for event in events:
             yield event
-            if type(event) is Free and (origin := self._origins.get(event.identity)) and origin.block == self._template:
-                yield from (Free(self._identity(origin._replace(block=block))) for block in self._skipped)
+            if type(event) is Free and (site := self._sites.get(event.identity)) and site.block == self._template:
+                yield from (Free(self._identity(site._replace(block=block))) for block in self._skipped)

@@ -1,6 +1,8 @@
-"""The jobs of one model at any batch size and on any ranks, from a few fake steps.
+"""The jobs of one model at any batch size and on any number of ranks, from a few fake steps.
 
-Sharding and accumulation are derived, equal blocks are skipped, and every size is linear in the batch.
+A plan needs many jobs, and a fake step is slow. Three short cuts save most of them: sharding and accumulation are
+derived from one traced batch, most equal blocks are skipped, and the log of a new batch size is interpolated from two
+that were traced.
 """
 
 import contextlib
@@ -26,39 +28,42 @@ from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.fake.dispatch_mode import in_backward
 
-_REACH = 8  # times the largest traced batch. Further out, a rounded size or another path would matter
+_REACH = 8  # extrapolate to at most this many times the traced batch. Beyond it, rounding or another path would show
 
 
 @dataclass
 class TraceCache:
-    """What the tracers of one plan learn for each other."""
+    """What the tracers of one plan share, so that none repeats another's work."""
 
-    results: dict[Any, Any] = field(default_factory=dict)  # of operators
+    results: dict[Any, Any] = field(default_factory=dict)  # operators' result shapes
     updates: dict[Hashable, TracedUpdate] = field(default_factory=dict)
 
 
 class Tracer:
-    """For a model that does not change while this lives.
+    """Gives the jobs of a model, which must not change while the tracer is in use.
+
+    The attributes are set by the first call of `job`.
 
     Attributes:
-        tokens: Those of one sample, once a job was asked for. None for a model without a token embedding.
-        trained_params: Those that get a gradient, likewise.
-        notes: What the step's figures take for granted, likewise.
+        tokens: The tokens of one sample. None for a model without a token embedding.
+        trained_params: How many parameters get a gradient.
+        notes: What the step's figures take for granted.
     """
 
-    def __init__(self, model: nn.Module, step: Callable[[int], Any], known: TraceCache) -> None:
+    def __init__(self, model: nn.Module, step: Callable[[int], Any], cache: TraceCache) -> None:
         self.tokens: float | None = None
         self.trained_params = 0
         self.notes: list[Note] = []
-        self._step, self._known, self._layers = step, known, ModelMap(model)
+        self._step, self._cache, self._layers = step, cache, ModelMap(model)
         self._trainable = tuple((name, each.shape) for name, each in model.named_parameters() if each.requires_grad)
-        self._runs = repeats.runs_among(list(dict.fromkeys(repeated_blocks(model))))
+        self._runs = repeats.runs_among(repeated_blocks(model))
         self._traced: dict[
             Hashable, dict[int, TracedPasses]
         ] = {}  # by what decides the operators, then by the batch size
-        self._written_out: dict[Hashable, TracedPasses] = {}
+        self._expanded: dict[Hashable, TracedPasses] = {}
 
     def job(self, request: EstimateRequest, size: int) -> PredictedJob:
+        """The job at this batch size. If the step fails with blocks skipped, it is traced whole from then on."""
         if self._runs:
             with contextlib.suppress(InputError, repeats.BlocksDifferError):
                 return self._job(request, size)
@@ -73,16 +78,16 @@ class Tracer:
 
     def _job(self, request: EstimateRequest, size: int) -> PredictedJob:
         kind = request.precision, request.gathers_in_half, request.gpu and request.gpu.architecture
-        updates, update_kind = self._known.updates, (*kind, request.parallelism.shards, self._trainable)
+        updates, update_kind = self._cache.updates, (*kind, request.parallelism.shards, self._trainable)
         traced = self._traced.setdefault(kind, {})
         if update_kind not in updates:
             traced[size], updates[update_kind] = self._trace(request, size, with_update=True)
-        if (kind, size) not in self._written_out:
-            passes = traced.get(size) or _scaled(traced, size)
+        if (kind, size) not in self._expanded:
+            passes = traced.get(size) or _interpolated(traced, size)
             if passes is None:
                 passes = traced[size] = self._trace(request, size, with_update=False)[0]
-            self._written_out[kind, size] = repeats.expanded(passes, self._runs)
-        return job_of(self._written_out[kind, size], updates[update_kind], request.parallelism, request.gpu)
+            self._expanded[kind, size] = repeats.expanded(passes, self._runs)
+        return job_of(self._expanded[kind, size], updates[update_kind], request.parallelism, request.gpu)
 
     def _trace(self, request: EstimateRequest, size: int, with_update: bool) -> tuple[TracedPasses, TracedUpdate]:
         step = functools.partial(self._step, size)
@@ -100,7 +105,7 @@ class Tracer:
                 self._learn_from(fake_step, repeats.expanded(passes, self._runs))
             return passes, update
 
-        return trace_worst_case(replace(request, results=self._known.results), step, trace)
+        return trace_worst_case(replace(request, results=self._cache.results), step, trace)
 
     def _learn_from(self, fake_step: FakeStep, passes: TracedPasses) -> None:
         gradients = (event for event in passes.backward if type(event) is GradientReady)
@@ -108,26 +113,32 @@ class Tracer:
         self.notes = list(assumptions.notes_on_passes(fake_step, [*passes.forward, *passes.backward]))
 
 
-def _scaled(traced: dict[int, TracedPasses], size: int) -> TracedPasses | None:
-    """From the two nearest sizes, if they ran the same operators. A batch of one takes short cuts of its own."""
-    known = sorted((other for other in traced if other > 1), key=lambda other: abs(other - size))[:2]
-    if size == 1 or len(known) < 2 or size > _REACH * max(known):
+def _interpolated(traced: dict[int, TracedPasses], size: int) -> TracedPasses | None:
+    """The passes at a batch size, from those of the two nearest traced sizes. None if the size must be traced.
+
+    A batch of one always must, as torch takes short cuts for it.
+    """
+    nearest = sorted((other for other in traced if other > 1), key=lambda other: abs(other - size))[:2]
+    if size == 1 or len(nearest) < 2 or size > _REACH * max(nearest):
         return None
-    first, second = (traced[other] for other in known)
-    line = _Interpolation((size - known[0]) / (known[1] - known[0]))
+    first, second = (traced[other] for other in nearest)
+    interpolation = _Interpolation((size - nearest[0]) / (nearest[1] - nearest[0]))
     try:
         return replace(
             first,
-            residents=line.events(first.residents, second.residents),
-            forward=line.events(first.forward, second.forward),
-            backward=line.events(first.backward, second.backward),
+            residents=interpolation.events(first.residents, second.residents),
+            forward=interpolation.events(first.forward, second.forward),
+            backward=interpolation.events(first.backward, second.backward),
         )
     except ValueError:
         return None
 
 
 class _Interpolation:
-    """A point on the line through two logs: 0 is the first, and 1 the second. Raises ValueError if they differ."""
+    """Makes a log between two others: `distance` is 0 at the first and 1 at the second.
+
+    Raises ValueError if the two differ in more than their sizes.
+    """
 
     def __init__(self, distance: float) -> None:
         self._distance = distance
@@ -160,6 +171,7 @@ class _Interpolation:
 
 @contextlib.contextmanager
 def _watching_embeddings(layers: ModelMap) -> Iterator[StepInputs]:
+    """Count the step's tokens from the calls of its embeddings, as a live profile does."""
     inputs = StepInputs(layers)
 
     def note(module: nn.Module, args: tuple[Any, ...]) -> None:

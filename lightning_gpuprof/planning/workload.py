@@ -11,7 +11,7 @@ from lightning_gpuprof.schema.records import Note
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptSettings:
-    """How a script trains."""
+    """How a script trains, as its Trainer was set up."""
 
     trainer: str  # "lightning" or "transformers"
     precision: str  # one of Lightning's names
@@ -23,6 +23,8 @@ class ScriptSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """A model, and the step that trains it at any batch size."""
+
     name: str
     model: torch.nn.Module  # methods are applied to it in place, and undone
     step: Callable[[int], Any]  # takes the batch size, runs forward and returns the loss

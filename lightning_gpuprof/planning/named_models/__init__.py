@@ -1,4 +1,8 @@
-"""A workload from a model's name. Only its config is read, and it is built on the meta device."""
+"""Building a workload from a model's name. Only its config is read, and the model is built on the meta device.
+
+The way in is `workload_of`, which finds the config on the disk or on the Hugging Face Hub, and picks the library.
+`transformers_models` and `image_models` build the model and its training step, with the help of `common`.
+"""
 
 import contextlib
 import dataclasses
@@ -13,10 +17,6 @@ from lightning_gpuprof.planning.named_models import image_models, transformers_m
 from lightning_gpuprof.planning.named_models.common import PLAN_A_SCRIPT, ModelRequest, first_line, quiet
 from lightning_gpuprof.planning.workload import Workload
 
-# MERGED
-# Finding and reading a model's ``config.json``, on the disk or on the Hugging Face Hub.
-
-
 _CONFIG = "config.json"
 # A model's config, an adapter's, or that of the denoiser in a diffusion pipeline.
 _FILES = (_CONFIG, "adapter_config.json", "transformer/config.json", "unet/config.json")
@@ -25,7 +25,56 @@ _NAMES = "Give a Hugging Face id, a folder or a config.json; timm:NAME; or torch
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
 
-def read(name: str) -> dict[str, Any]:
+def workload_of(
+    name: str, *, tokens: int | None = None, shape: tuple[int, ...] | None = None, trust_remote_code: bool = False
+) -> Workload:
+    """Build the model in float32 and in train mode. Its step makes its own inputs, so that large ones can be faked.
+
+    Args:
+        name: A Hugging Face id, folder or ``config.json``; ``timm:NAME``; or ``torchvision:NAME``.
+        tokens: The length of a text. By default 2,048, or the model's limit if that is less.
+        shape: The shape of one image, clip or recording. By default the model's own.
+        trust_remote_code: Whether code that comes with the model may run.
+    """
+    if tokens is not None and tokens < 1:
+        raise InputError(f"--tokens must be 1 or more, not {tokens}.")
+    if shape is not None and min(shape, default=0) < 1:
+        raise InputError("--input must be sizes of 1 or more, such as 3x224x224.")
+    with quiet():
+        workload = _built(ModelRequest(name, tokens, shape, trust_remote_code))
+    workload.model.float().train()
+    return dataclasses.replace(workload, step=functools.partial(_step, workload))
+
+
+def _built(request: ModelRequest) -> Workload:
+    library, _, model_name = request.name.partition(":")
+    if library == "torchvision":
+        return image_models.of_torchvision(request, model_name)
+    if library == "timm" and not model_name.startswith(image_models.TIMM_SOURCES):
+        return image_models.of_timm(request, model_name, {})
+    config = _read_config(model_name.partition(":")[2] if library == "timm" else request.name)
+    if "architecture" in config and "model_type" not in config:
+        return image_models.of_timm(request, str(config["architecture"]), config)
+    if library == "timm":
+        raise InputError(f"{request.name} is no model of timm's. Name it without timm:{model_name.partition(':')[0]}:.")
+    if "_class_name" in config and "model_type" not in config:
+        return image_models.of_diffusers(request, config)
+    return transformers_models.of_transformers(request, config)
+
+
+def _step(workload: Workload, batch: int) -> Any:
+    """The user did not write this step, so its failure is explained in the terms of the command."""
+    try:
+        with quiet():
+            return workload.step(batch)
+    except Exception as error:
+        raise InputError(
+            f"{workload.name} fails on a batch of {batch} with samples of {workload.sample} ({first_line(error)}). "
+            f"Try another size of sample or batch, or {PLAN_A_SCRIPT}"
+        ) from error
+
+
+def _read_config(name: str) -> dict[str, Any]:
     path = _on_disk(name) or _from_hub(name)
     try:
         config = json.loads(path.read_bytes(), object_hook=_without_implementations)
@@ -66,6 +115,7 @@ def _on_disk(name: str) -> Path | None:
 
 
 def _from_hub(name: str) -> Path:
+    """Download the config, or take the cached one if the Hub cannot be reached."""
     hub = imported("huggingface_hub", needed_for=name, package="transformers")
     from huggingface_hub import errors
 
@@ -104,51 +154,3 @@ def _why_not_fetched(errors: Any, name: str, error: Exception) -> str:
         f"cannot fetch the config of {name} from the Hugging Face Hub ({first_line(error)}). "
         f"Check the name, your access and the connection, {local_copy}"
     )
-
-
-def workload_of(
-    name: str, *, tokens: int | None = None, shape: tuple[int, ...] | None = None, trust_remote_code: bool = False
-) -> Workload:
-    """The model in float32 and in train mode. Its step makes its own inputs, so an estimate can fake large ones.
-
-    Args:
-        name: A Hugging Face id, folder or ``config.json``; ``timm:NAME``; or ``torchvision:NAME``.
-        tokens: The length of a text. By default 2,048, or the model's limit if that is less.
-        shape: Of one image, clip or recording. By default the model's own.
-    """
-    if tokens is not None and tokens < 1:
-        raise InputError(f"--tokens must be 1 or more, not {tokens}.")
-    if shape is not None and min(shape, default=0) < 1:
-        raise InputError("--input must be sizes of 1 or more, such as 3x224x224.")
-    with quiet():
-        workload = _built(ModelRequest(name, tokens, shape, trust_remote_code))
-    workload.model.float().train()
-    return dataclasses.replace(workload, step=functools.partial(_step, workload))
-
-
-def _built(wanted: ModelRequest) -> Workload:
-    library, _, model_name = wanted.name.partition(":")
-    if library == "torchvision":
-        return image_models.of_torchvision(wanted, model_name)
-    if library == "timm" and not model_name.startswith(image_models.TIMM_SOURCES):
-        return image_models.of_timm(wanted, model_name, {})
-    config = read(model_name.partition(":")[2] if library == "timm" else wanted.name)
-    if "architecture" in config and "model_type" not in config:
-        return image_models.of_timm(wanted, str(config["architecture"]), config)
-    if library == "timm":
-        raise InputError(f"{wanted.name} is no model of timm's. Name it without timm:{model_name.partition(':')[0]}:.")
-    if "_class_name" in config and "model_type" not in config:
-        return image_models.of_diffusers(wanted, config)
-    return transformers_models.of_transformers(wanted, config)
-
-
-def _step(workload: Workload, batch: int) -> Any:
-    """The user did not write this step, so its failure is explained in the terms of the command."""
-    try:
-        with quiet():
-            return workload.step(batch)
-    except Exception as error:
-        raise InputError(
-            f"{workload.name} fails on a batch of {batch} with samples of {workload.sample} ({first_line(error)}). "
-            f"Try another size of sample or batch, or {PLAN_A_SCRIPT}"
-        ) from error

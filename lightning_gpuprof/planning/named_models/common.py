@@ -19,7 +19,7 @@ PLAN_A_SCRIPT = "plan a script that trains it: lightning-gpuprof plan --device G
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """What the user asked for."""
+    """The model and the size of its samples, as the user gave them."""
 
     name: str
     tokens: int | None
@@ -38,6 +38,7 @@ class ModelRequest:
         return self.shape
 
     def refuse_tokens(self, own: Sequence[int]) -> None:
+        """Raise InputError if ``--tokens`` was given. It is for models that take no text."""
         if self.tokens is not None:
             raise InputError(f"{self.name} takes no text. In place of --tokens, give --input {shape_text(own)}.")
 
@@ -47,7 +48,7 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries explain at length, and the cause is in the last error of a chain."""
+    """The first line of an error's root cause, since libraries explain at length."""
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300].rstrip(".: ")
@@ -73,7 +74,7 @@ def _on_meta(build: Callable[[], Any]) -> Any:
     except RuntimeError as error:
         if "meta" not in str(error).lower():
             raise
-    # It works out its sizes with tensors, as RegNet does, so these must be real.
+    # The model works out its sizes with tensors, as RegNet does. Those must be real, so only parameters go to meta.
     with register_module_parameter_registration_hook(_moved_to_meta):  # type: ignore[arg-type]
         return build()
 
@@ -84,7 +85,7 @@ def _moved_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Libraries warn about downloads, padding and kernels, none of which a plan has."""
+    """Silence the libraries' warnings about downloads, padding and kernels, none of which apply to a plan."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -1,4 +1,4 @@
-"""The models of timm and torchvision."""
+"""The models of timm and torchvision, and the denoisers of diffusers, each with its training step."""
 
 import difflib
 from collections.abc import Iterable
@@ -16,76 +16,6 @@ from lightning_gpuprof.torch_internals.tensors import tensors_in
 TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 _CLIP_FRAMES = 16
 _CLIP_FRAMES_OF_SWIN = 32
-
-
-def of_timm(wanted: ModelRequest, name: str, config: dict[str, Any]) -> Workload:
-    """`config` is that of a repository or a folder, if the name came from one."""
-    timm = imported("timm", needed_for=wanted.name)
-    if not timm.is_model(name):
-        raise _unknown("timm", name, timm.list_models())
-    arguments = {key: config[key] for key in ("num_classes",) if key in config} | config.get("model_args", {})
-    arguments |= {"pretrained": False, "checkpoint_path": None}
-    model = without_weights(wanted.name, lambda: timm.create_model(name, **arguments))
-    own = tuple((model.pretrained_cfg | config.get("pretrained_cfg", {}))["input_size"])
-    wanted.refuse_tokens(own)
-    shape = wanted.shape_like(own, fixed_axes=())
-    changes: dict[str, Any] = {"in_chans": shape[0]} if shape[0] != own[0] else {}
-    if shape[1:] != own[1:] and model.pretrained_cfg.get("fixed_input_size"):
-        changes["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
-    if changes:
-        model = without_weights(wanted.name, lambda: timm.create_model(name, **arguments | changes))
-    return _classifying(wanted, model, shape)
-
-
-def of_torchvision(wanted: ModelRequest, name: str) -> Workload:
-    models = imported("torchvision", needed_for=wanted.name).models
-    name = name.lower()
-    if name not in models.list_models():
-        raise _unknown("torchvision", name, models.list_models())
-    task = models.get_model_builder(name).__module__.split(".")[2]
-    if task in ("detection", "optical_flow", "quantization"):
-        raise InputError(
-            f"{wanted.name} cannot be planned by name: only torchvision's models for classification, segmentation and "
-            "video can. Measure a script that trains it: lightning-gpuprof run -- python train.py"
-        )
-    preset = models.get_model_weights(name).DEFAULT.transforms.keywords
-    size = preset.get("crop_size") or preset["resize_size"]
-    own = (3, size, size) if isinstance(size, int) else (3, *size)
-    if task == "video":
-        own = (3, _CLIP_FRAMES_OF_SWIN if name.startswith("swin") else _CLIP_FRAMES, *own[1:])
-    wanted.refuse_tokens(own)
-    shape = wanted.shape_like(own)
-    arguments: dict[str, Any] = {"weights_backbone": None} if task == "segmentation" else {}
-    if task == "vision_transformer":
-        arguments["image_size"] = shape[-1]
-    model = without_weights(wanted.name, lambda: models.get_model(name, weights=None, **arguments))
-    return _classifying(wanted, model, shape)
-
-
-def _classifying(wanted: ModelRequest, model: nn.Module, shape: tuple[int, ...]) -> Workload:
-    def step(batch: int) -> Any:
-        first, *auxiliary = map(_cross_entropy, tensors_in(model(torch.zeros(batch, *shape))))
-        return sum(auxiliary, first)
-
-    return Workload(name=wanted.name, model=model, step=step, sample=shape_text(shape))
-
-
-def _cross_entropy(logits: torch.Tensor) -> torch.Tensor:
-    """With a class for each sample, or for each pixel."""
-    return nn.functional.cross_entropy(logits, torch.zeros(len(logits), *logits.shape[2:], dtype=torch.long))
-
-
-def _unknown(library: str, name: str, known: Iterable[str]) -> InputError:
-    near = difflib.get_close_matches(name, list(known), n=3)
-    lister = "timm.list_models()" if library == "timm" else "torchvision.models.list_models()"
-    hint = f"Did you mean {' or '.join(near)}?" if near else f"{lister} gives the names."
-    return InputError(f"{library} has no model {name!r}. {hint}")
-
-
-# MERGED
-# The denoisers of diffusers, trained on latents and prompt embeddings that were computed beforehand.
-
-
 _FLUX = "FluxTransformer2DModel"
 # The denoisers whose inputs we know, with the length to which their pipelines pad a prompt.
 _PROMPT_TOKENS = {
@@ -105,19 +35,65 @@ _DENOISER_ONLY = Note(
 )
 
 
-def of_diffusers(wanted: ModelRequest, settings: dict[str, Any]) -> Workload:
+def of_timm(request: ModelRequest, name: str, config: dict[str, Any]) -> Workload:
+    """Build a classifier of timm's. `config` is that of a repository or a folder, if the name came from one."""
+    timm = imported("timm", needed_for=request.name)
+    if not timm.is_model(name):
+        raise _unknown("timm", name, timm.list_models())
+    arguments = {key: config[key] for key in ("num_classes",) if key in config} | config.get("model_args", {})
+    arguments |= {"pretrained": False, "checkpoint_path": None}
+    model = without_weights(request.name, lambda: timm.create_model(name, **arguments))
+    own = tuple((model.pretrained_cfg | config.get("pretrained_cfg", {}))["input_size"])
+    request.refuse_tokens(own)
+    shape = request.shape_like(own, fixed_axes=())
+    changes: dict[str, Any] = {"in_chans": shape[0]} if shape[0] != own[0] else {}
+    if shape[1:] != own[1:] and model.pretrained_cfg.get("fixed_input_size"):
+        changes["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
+    if changes:
+        model = without_weights(request.name, lambda: timm.create_model(name, **arguments | changes))
+    return _classifying(request, model, shape)
+
+
+def of_torchvision(request: ModelRequest, name: str) -> Workload:
+    """Build a model of torchvision's, for the input size of its default weights."""
+    models = imported("torchvision", needed_for=request.name).models
+    name = name.lower()
+    if name not in models.list_models():
+        raise _unknown("torchvision", name, models.list_models())
+    task = models.get_model_builder(name).__module__.split(".")[2]
+    if task in ("detection", "optical_flow", "quantization"):
+        raise InputError(
+            f"{request.name} cannot be planned by name: only torchvision's models for classification, segmentation and "
+            "video can. Measure a script that trains it: lightning-gpuprof run -- python train.py"
+        )
+    preset = models.get_model_weights(name).DEFAULT.transforms.keywords
+    size = preset.get("crop_size") or preset["resize_size"]
+    own = (3, size, size) if isinstance(size, int) else (3, *size)
+    if task == "video":
+        own = (3, _CLIP_FRAMES_OF_SWIN if name.startswith("swin") else _CLIP_FRAMES, *own[1:])
+    request.refuse_tokens(own)
+    shape = request.shape_like(own)
+    arguments: dict[str, Any] = {"weights_backbone": None} if task == "segmentation" else {}
+    if task == "vision_transformer":
+        arguments["image_size"] = shape[-1]
+    model = without_weights(request.name, lambda: models.get_model(name, weights=None, **arguments))
+    return _classifying(request, model, shape)
+
+
+def of_diffusers(request: ModelRequest, settings: dict[str, Any]) -> Workload:
+    """Build a denoiser, which trains on latents and prompt embeddings that were computed beforehand."""
     kind = str(settings["_class_name"])
     if kind not in _PROMPT_TOKENS:
         raise InputError(
-            f"{wanted.name} is a {kind}, and of diffusers only {', '.join(_PROMPT_TOKENS)} are planned by name. "
+            f"{request.name} is a {kind}, and of diffusers only {', '.join(_PROMPT_TOKENS)} are planned by name. "
             f"Instead, {PLAN_A_SCRIPT}"
         )
-    diffusers = imported("diffusers", needed_for=wanted.name)
-    model = without_weights(wanted.name, lambda: getattr(diffusers, kind).from_config(settings))
-    own = _own_shape(model.config, kind)
+    diffusers = imported("diffusers", needed_for=request.name)
+    model = without_weights(request.name, lambda: getattr(diffusers, kind).from_config(settings))
+    own = _latent_shape(model.config, kind)
     if not _PROMPT_TOKENS[kind]:
-        wanted.refuse_tokens(own)
-    shape, tokens = wanted.shape_like(own), wanted.tokens or _PROMPT_TOKENS[kind]
+        request.refuse_tokens(own)
+    shape, tokens = request.shape_like(own), request.tokens or _PROMPT_TOKENS[kind]
 
     def step(batch: int) -> Any:
         latents = torch.zeros(batch, *shape)
@@ -128,10 +104,30 @@ def of_diffusers(wanted: ModelRequest, settings: dict[str, Any]) -> Workload:
         return torch.nn.functional.mse_loss(predicted, torch.zeros_like(predicted))
 
     sample = shape_text(shape) + (f" and {tokens:,} tokens" if tokens else "")
-    return Workload(name=wanted.name, model=model, step=step, sample=sample, notes=(_DENOISER_ONLY,))
+    return Workload(name=request.name, model=model, step=step, sample=sample, notes=(_DENOISER_ONLY,))
 
 
-def _own_shape(config: Any, kind: str) -> tuple[int, ...]:
+def _classifying(request: ModelRequest, model: nn.Module, shape: tuple[int, ...]) -> Workload:
+    def step(batch: int) -> Any:
+        first, *auxiliary = map(_cross_entropy, tensors_in(model(torch.zeros(batch, *shape))))
+        return sum(auxiliary, first)
+
+    return Workload(name=request.name, model=model, step=step, sample=shape_text(shape))
+
+
+def _cross_entropy(logits: torch.Tensor) -> torch.Tensor:
+    """The loss with one class for each sample, or for each pixel."""
+    return nn.functional.cross_entropy(logits, torch.zeros(len(logits), *logits.shape[2:], dtype=torch.long))
+
+
+def _unknown(library: str, name: str, known: Iterable[str]) -> InputError:
+    near = difflib.get_close_matches(name, list(known), n=3)
+    lister = "timm.list_models()" if library == "timm" else "torchvision.models.list_models()"
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"{lister} gives the names."
+    return InputError(f"{library} has no model {name!r}. {hint}")
+
+
+def _latent_shape(config: Any, kind: str) -> tuple[int, ...]:
     if kind == _FLUX:
         return config.in_channels // _FLUX_PATCH**2, _FLUX_LATENT_SIZE, _FLUX_LATENT_SIZE
     size = config.sample_size or 64
@@ -139,6 +135,7 @@ def _own_shape(config: Any, kind: str) -> tuple[int, ...]:
 
 
 def _conditions(model: Any, kind: str, latents: torch.Tensor, tokens: int) -> dict[str, Any]:
+    """The denoiser's inputs beside the latents and the time step, as far as its config asks for them."""
     config, batch = model.config, len(latents)
     conditions: dict[str, Any] = {}
     if tokens:

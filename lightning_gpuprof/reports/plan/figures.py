@@ -11,7 +11,7 @@ SHARDING_NAMES = {"none": "none", "ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeR
 
 
 def method_name(plan: Plan) -> str:
-    """As ``--methods`` takes it."""
+    """The plan's method as ``--methods`` takes it, with any ``+checkpointing``."""
     return f"{plan.method}+checkpointing" if plan.checkpointing else plan.method
 
 
@@ -21,6 +21,7 @@ def kind(plan: Plan) -> str:
 
 
 def device_name(plan: Plan) -> str:
+    """The GPU's name without its maker."""
     return re.sub(r"^(NVIDIA |AMD |Tesla )(GeForce |Instinct )?", "", plan.device)
 
 
@@ -29,7 +30,7 @@ def machine(plan: Plan) -> str:
 
 
 def way(plan: Plan) -> str:
-    """For a sentence: ``lora+checkpointing with FSDP``."""
+    """Name a plan in a sentence, as in ``lora+checkpointing with FSDP``."""
     name, extras = method_name(plan), [SHARDING_NAMES[plan.sharding]] if plan.sharding != "none" else []
     if plan.method == AS_WRITTEN:
         name, extras = "your method", ["checkpointing", *extras] if plan.checkpointing else extras
@@ -41,7 +42,7 @@ def batch_text(plan: Plan) -> str:
 
 
 def first_of_each(plans: Iterable[Plan], group: Callable[[Plan], Hashable]) -> list[Plan]:
-    """Of ranked plans, that is each group's best."""
+    """The first plan of each group. If the plans are ranked, that is the group's best."""
     firsts: dict[Hashable, Plan] = {}
     for plan in plans:
         firsts.setdefault(group(plan), plan)
@@ -49,11 +50,12 @@ def first_of_each(plans: Iterable[Plan], group: Callable[[Plan], Hashable]) -> l
 
 
 def excess_bytes(plan: Plan) -> int:
-    """What the GPU lacks. It is the allocator's reserve that has to fit, which is more than the peak."""
+    """The memory that the GPU lacks. It is the allocator's reserve that has to fit, which is more than the peak."""
     return max(plan.reserved_bytes, plan.peak_bytes) - plan.capacity_bytes
 
 
 def misfit(plan: Plan) -> str:
+    """Say why a plan does not fit, as the end of a sentence about it."""
     if excess_bytes(plan) <= 0:
         reserved, usable = scaled(plan.reserved_bytes, "B"), scaled(plan.capacity_bytes, "B")
         return f"leaves no safe margin, as it reserves {reserved} of {usable}"
@@ -72,7 +74,7 @@ def slowdown(plan: Plan, links: int) -> float:
 
 
 def rate(plan: Plan, links: int | None = None) -> float:
-    """The whole job's, in `rate_unit`; 0 if it does not fit."""
+    """The whole job's rate in `rate_unit`, on the usual links or at one end of their range. It is 0 without a fit."""
     usual = plan.tokens_per_s or plan.samples_per_s or 0.0
     return usual if links is None else usual / slowdown(plan, links)
 
@@ -82,13 +84,14 @@ def rate_text(plan: Plan, between: str = "-") -> str:
 
 
 def total_text(plan: Plan, total: float | None, between: str = "-") -> str:
-    """Of the plan's hours or its cost, which grow with the step time."""
+    """Write the plan's hours or its cost, as a range where the links are a guess."""
     if total is None:
         return UNKNOWN
     return _span(total * slowdown(plan, FAST_LINKS), total * slowdown(plan, SLOW_LINKS), between)
 
 
 def _span(low: float, high: float, between: str) -> str:
+    """Write a range, or one number if both ends round to the same."""
     return between.join(dict.fromkeys(map(rounded, (low, high))))
 
 

@@ -12,6 +12,7 @@ _FEW_ROWS, _MANY_ROWS = 5, 12
 
 
 def plan_document(answer: Answer, question: Question, view: View) -> list[Block]:
+    """The whole report, as blocks that any text format can lay out."""
     best = verdict.recommended(answer.plans)
     blocks: list[Block] = [Text([line]) for line in (verdict.sentence(answer), *verdict.remarks(answer, question))]
     blocks.append(ranked_table(answer, shown_plans(answer.plans, question, view), f"{answer.model}: {facts(answer)}"))
@@ -27,7 +28,10 @@ def facts(answer: Answer) -> str:
 
 
 def shown_plans(plans: list[Plan], question: Question, view: View) -> list[Plan]:
-    """Those that the text names, and the best of each method and machine: of each pair of them, if those are few."""
+    """The rows of the table: the plans that the text names, and the best of each method and of each machine.
+
+    The best of each pair of method and machine is added if those are few, and a short table is filled up from the top.
+    """
     if view.top is not None:
         return view.first(plans, default=0)
     plain = verdict.simpler(plans)
@@ -81,7 +85,7 @@ def _columns(plans: list[Plan]) -> Columns[Plan]:
 
 
 def _marked(plans: list[Plan]) -> list[Plan]:
-    """The best of each method, where there are several."""
+    """The plans that get a star: the best of each method, where there are several methods."""
     bests = first_of_each(plans, lambda plan: plan.method)
     return [plan for plan in bests if plan.fits] if len(bests) > 1 else []
 
@@ -91,6 +95,7 @@ def _gigabytes(size: int) -> str:
 
 
 def _footer(shown: list[Plan], plans: list[Plan]) -> str:
+    """Explain the marks and terms that this table uses."""
     has_ranges = any(plan.step_time_range_s for plan in shown)
     applies = {
         "* marks each method's best way, as the fastest method need not learn best.": bool(_marked(plans)),
@@ -106,7 +111,7 @@ def _footer(shown: list[Plan], plans: list[Plan]) -> str:
 
 
 def _precisions(shown: list[Plan]) -> str:
-    """Each with the methods that have it, or with the GPUs where those decide."""
+    """Name each precision with the methods that have it, and with the GPUs where those decide."""
     precisions = list(dict.fromkeys(plan.precision for plan in shown))
     if len(precisions) == 1:
         return f"Precision: {precisions[0]}."

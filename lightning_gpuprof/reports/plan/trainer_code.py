@@ -13,7 +13,7 @@ _COLUMNS = 96
 _FLOAT_BYTES = 4
 _NOTABLE_SHARE = 0.02  # of the peak
 _DTYPES = {"bf16": "torch.bfloat16", "16": "torch.float16", "32": "torch.float32", "64": "torch.float64"}
-# By a word that the code has only where it needs the import.
+# Each import, by a piece of text that the code contains only where it needs that import.
 _IMPORTS = {
     "fnmatchcase(": "from fnmatch import fnmatchcase",
     "partial(": "from functools import partial",
@@ -32,7 +32,7 @@ _IMPORTS = {
     "TrainingArguments(": "from transformers import TrainingArguments",
 }
 _NOT_REENTRANT = '{"use_reentrant": False}'
-_OF_TRANSFORMERS = "_checkpointing_enable"  # how the name of its switch ends
+_OF_TRANSFORMERS = "_checkpointing_enable"  # how the name of transformers' checkpointing switch ends
 _NO_CHECKPOINTING = "# Turn off any activation checkpointing that the script has."
 _HALVING = """\
 for weight in model.parameters():  # autocast has no need of frozen matrices in float32
@@ -49,6 +49,7 @@ module.configure_optimizers = configure_optimizers
 
 
 def trainer_code(answer: Answer, plan: Plan) -> Code:
+    """The code for one plan, for the script's own kind of Trainer, or for Lightning's if a model was named."""
     recipe = answer.recipes[method_name(plan)]
     subject = f"plan {answer.plans.index(plan) + 1} ({method_name(plan)})"
     if answer.trainer == "transformers":
@@ -71,8 +72,8 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     is_script = answer.trainer is not None
     patches_module = plan.sharding in ("zero1", "fsdp")
     model = "module" if is_script else "model"
-    lines = _method(plan, recipe, model)
-    lines += _checkpointing(recipe.switches, recipe.recomputed, model)
+    lines = _method_lines(plan, recipe, model)
+    lines += _checkpointing_lines(recipe.switches, recipe.recomputed, model)
     if is_script and not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
     for path, switch in recipe.switches.items():
@@ -90,7 +91,7 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     if plan.sharding == "zero1":
         lines += _SPLIT_OPTIMIZER.splitlines()
     if plan.sharding == "fsdp":
-        lines += _fully_shard(plan, recipe, model)
+        lines += _fully_shard_lines(plan, recipe, model)
 
     if is_script:
         legend = "# `module` is your LightningModule."
@@ -105,7 +106,10 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
 
 
 def _keeps_needless_gradients(plan: Plan) -> bool:
-    """Those that accumulate are needed, and DeepSpeed frees its own."""
+    """Whether Lightning would hold large gradients through the next forward for nothing.
+
+    Gradients that accumulate are needed, and DeepSpeed frees its own.
+    """
     are_large = _FLOAT_BYTES * plan.trainable_params > _NOTABLE_SHARE * plan.peak_bytes
     return are_large and plan.accumulate == 1 and plan.sharding != "zero2"
 
@@ -133,8 +137,8 @@ def _trainer_arguments(plan: Plan, recipe: Recipe) -> dict[str, str | None]:
     return arguments | {"precision": _literal("32-true" if casts_itself else plan.precision)}
 
 
-def _fully_shard(plan: Plan, recipe: Recipe, model: str) -> list[str]:
-    """Lightning's FSDPStrategy would keep, and send, gradients for the frozen weights of every block."""
+def _fully_shard_lines(plan: Plan, recipe: Recipe, model: str) -> list[str]:
+    """Shard with ``fully_shard``. Lightning's FSDPStrategy would keep, and send, gradients of frozen weights too."""
     body, policy = ['mesh = module.device_mesh["data_parallel"]'], ""
     if _is_mixed(plan) and recipe.has_running_stats:
         body.append(f"for layer in {model}.modules():")
@@ -153,8 +157,8 @@ def _fully_shard(plan: Plan, recipe: Recipe, model: str) -> list[str]:
 
 def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     own_switch = next((name for name in recipe.switches.values() if name.endswith(_OF_TRANSFORMERS)), None)
-    lines = _method(plan, recipe, "model")
-    lines += _checkpointing({} if own_switch else recipe.switches, recipe.recomputed, "model")
+    lines = _method_lines(plan, recipe, "model")
+    lines += _checkpointing_lines({} if own_switch else recipe.switches, recipe.recomputed, "model")
     if not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
     if plan.precision != answer.script_precision:
@@ -187,7 +191,8 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     return ["# `model` is your model. Keep your other arguments, such as the learning rate.", *lines]
 
 
-def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
+def _method_lines(plan: Plan, recipe: Recipe, model: str) -> list[str]:
+    """Add the method's adapters, and choose the weights that train. Both come from the recipe, whatever the method."""
     if plan.method == AS_WRITTEN:
         return []
     if plan.method == "full":
@@ -195,8 +200,8 @@ def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
     lines = []
     patterns = list(map(_literal, recipe.trained))
     if recipe.adapted:
-        lines += _adapters(recipe, model, is_dora=kind(plan) == "dora")
-        lines += _four_bits(plan, model) if kind(plan) == "qlora" else []
+        lines += _adapter_lines(recipe, model, is_dora=kind(plan) == "dora")
+        lines += _four_bit_lines(plan, model) if kind(plan) == "qlora" else []
         if not (patterns or recipe.with_experts):  # peft has frozen all else
             return lines
         patterns.append('"*.lora_*"')
@@ -208,7 +213,7 @@ def _method(plan: Plan, recipe: Recipe, model: str) -> list[str]:
     ]
 
 
-def _adapters(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
+def _adapter_lines(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
     lines, target = _listed("layers = [", list(map(_literal, recipe.adapted)), "]"), model
     if recipe.with_experts is not None and is_dora:
         lines.append("# The list keeps peft from the fused experts, for which it has no DoRA.")
@@ -226,8 +231,8 @@ def _adapters(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
     return lines
 
 
-def _four_bits(plan: Plan, model: str) -> list[str]:
-    """A loader's own quantization would put the model of every rank on the first GPU, as Lightning chooses later."""
+def _four_bit_lines(plan: Plan, model: str) -> list[str]:
+    """Swap in 4-bit layers. A loader's own quantization would put every rank's model on the first GPU."""
     # FSDP casts what it gathers, which would destroy packed weights in any other dtype.
     storage = f", quant_storage={_computed_dtype(plan)}" if plan.sharding == "fsdp" else ""
     return [
@@ -240,7 +245,7 @@ def _four_bits(plan: Plan, model: str) -> list[str]:
     ]
 
 
-def _checkpointing(switches: dict[str, str], blocks: list[str], model: str) -> list[str]:
+def _checkpointing_lines(switches: dict[str, str], blocks: list[str], model: str) -> list[str]:
     lines = [
         f"{_submodule(model, path)}.{switch}({_NOT_REENTRANT if switch.endswith(_OF_TRANSFORMERS) else ''})"
         for path, switch in switches.items()
@@ -252,7 +257,7 @@ def _checkpointing(switches: dict[str, str], blocks: list[str], model: str) -> l
 
 
 def _equal_nodes(plan: Plan) -> int:
-    """A launcher gives each node as many GPUs."""
+    """The fewest nodes that hold the plan's GPUs in equal numbers, as a launcher needs."""
     return next(nodes for nodes in range(plan.nodes, plan.gpus + 1) if plan.gpus % nodes == 0)
 
 
@@ -276,6 +281,7 @@ def _submodules(model: str, paths: list[str]) -> list[str]:
 
 
 def _submodule(model: str, path: str) -> str:
+    """An expression for the module at this path."""
     parts = path.split(".") if path else []
     if all(part.isascii() and part.isidentifier() and not keyword.iskeyword(part) for part in parts):
         return ".".join([model, *parts])
@@ -283,19 +289,20 @@ def _submodule(model: str, path: str) -> str:
 
 
 def _literal(text: str) -> str:
+    """A string literal, in double quotes where those need no escaping."""
     literal = ascii(text)
     return literal if '"' in literal or "'" in text else f'"{literal[1:-1]}"'
 
 
 def _call(function: str, arguments: dict[str, str | None]) -> list[str]:
-    """An argument that is None is left out."""
+    """The lines of a call with keyword arguments. An argument that is None is left out."""
     items = [f"{key}={value}" for key, value in arguments.items() if value]
     lines = _listed(f"{function}(", items, ")")
     return lines if len(lines) == 1 else [lines[0], *(f"    {item}," for item in items), lines[-1]]
 
 
 def _listed(opening: str, items: list[str], closing: str) -> list[str]:
-    """On one line if that fits, else on as few as it takes."""
+    """Items between brackets: on one line if that fits, else on as few as it takes."""
     line = opening + ", ".join(items) + closing
     if len(line) <= _COLUMNS:
         return [line]

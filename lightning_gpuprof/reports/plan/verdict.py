@@ -21,15 +21,16 @@ from lightning_gpuprof.reports.run.prediction import FITS_MARK, step_time_mark
 from lightning_gpuprof.schema.plan import SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.units import percent, scaled
 
-_RIVALS = 2  # a sentence has room for no more
-_TIE = 0.01  # of the winner's rate
+_RIVALS = 2  # the opening sentence has room for no more losing plans
+_TIE = 0.01  # a plan within this share of the winner's rate is as fast
 _TELLING = 0.2  # a cause is named if it explains this much of the gap
 _MANY_MORE = 1.2  # times as many weights, or samples in a batch
-_NEARLY = 0.95  # of the winner's rate
-_LARGE_UPDATE = 1024  # samples. Few recipes take more
+_NEARLY = 0.95  # a plan with this share of the winner's rate is nearly as fast
+_LARGE_UPDATE = 1024  # few recipes take more samples in one update
 
 
 def sentence(answer: Answer) -> str:
+    """Name the fastest plan with its figures, and say why its nearest rivals lose."""
     best = answer.plans[0]
     if not best.fits:
         nearest = min(answer.plans, key=excess_bytes)
@@ -54,7 +55,7 @@ def sentence(answer: Answer) -> str:
 
 
 def rivals(plans: list[Plan]) -> list[Plan]:
-    """The best of the other methods, and where those are few, other ways of the winner's method."""
+    """The losing plans to name: the best of the other methods and, if those are few, others of the winner's method."""
     best, *others = plans
     own = [plan for plan in others if plan.method == best.method]
     methods = first_of_each(plans, lambda plan: plan.method)[1:]
@@ -79,7 +80,7 @@ def _why_it_loses(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> str:
 
 
 def _causes(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> list[str]:
-    """The gap in a sample's time is that of the count of GPUs, of communication and of computing. Largest first."""
+    """Why a rival takes longer for a sample, the largest cause first: fewer GPUs, communication, or more work."""
     rival_waits, rival_computes = _gpu_seconds_per_sample(rival)
     best_waits, best_computes = _gpu_seconds_per_sample(best)
     waiting = percent(rival_waits / (rival_waits + rival_computes))
@@ -93,20 +94,21 @@ def _causes(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> list[str]:
 
 
 def _gpu_seconds_per_sample(plan: Plan) -> tuple[float, float]:
-    """Of exposed communication, and of all else."""
+    """Split a GPU's time for one sample into exposed communication and the rest."""
     waits = plan.exposed_communication_s or 0.0
     return waits / plan.batch, ((plan.step_time_s or 0.0) - waits) / plan.batch
 
 
 def _more_work(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> list[str]:
+    """The reasons why the rival computes for longer than the winner. A new reason is one more entry here."""
     recipe, best_recipe = (recipes[method_name(plan)] for plan in (rival, best))
     adds_adapters = bool(recipe.adapted) and not best_recipe.adapted
     applies = {
         "has a slower GPU": rival.device != best.device,
         "runs backward through more blocks": recipe.blocks_in_backward > _MANY_MORE * best_recipe.blocks_in_backward,
         "recomputes activations": rival.checkpointing and not best.checkpointing,
-        "dequantises its weights": kind(rival) == "qlora" != kind(best),
-        "normalises its adapted weights": kind(rival) == "dora" != kind(best),
+        "dequantises its weights": kind(rival) == "qlora" and kind(best) != "qlora",
+        "normalises its adapted weights": kind(rival) == "dora" and kind(best) != "dora",
         "also runs adapters": adds_adapters,
         f"trains {scaled(rival.trainable_params)} weights against {scaled(best.trainable_params)}": (
             rival.trainable_params > _MANY_MORE * best.trainable_params and not adds_adapters
@@ -118,12 +120,12 @@ def _more_work(rival: Plan, best: Plan, recipes: dict[str, Recipe]) -> list[str]
 
 
 def _uses_float32(plan: Plan) -> bool:
-    """Autocast does. FSDP has no need of it, as it gathers the weights in half precision."""
+    """Autocast keeps some operators in float32. FSDP does without autocast, as it gathers in half precision."""
     return plan.precision == "32-true" or (plan.precision.endswith("-mixed") and plan.sharding != "fsdp")
 
 
 def cheapest(plans: list[Plan]) -> Plan:
-    """Every GPU has the same price."""
+    """The plan with the highest rate for each GPU, since all GPUs have the same price."""
     return max(plans, key=_rate_per_gpu)
 
 
@@ -132,7 +134,7 @@ def _rate_per_gpu(plan: Plan) -> float:
 
 
 def simpler(plans: list[Plan]) -> Plan | None:
-    """One that is nearly as fast as the first, on the same GPUs, without its sharding or its 4-bit weights."""
+    """A plan that is nearly as fast as the first on the same GPUs, without its sharding or its 4-bit weights."""
     best = plans[0]
 
     def is_plain(plan: Plan) -> bool:
@@ -145,7 +147,7 @@ def simpler(plans: list[Plan]) -> Plan | None:
 
 
 def recommended(plans: list[Plan]) -> Plan:
-    """The fastest, unless sharding or 4-bit weights gain it next to nothing."""
+    """The plan to print code for: the fastest, unless sharding or 4-bit weights gain it next to nothing."""
     plain = simpler(plans)
     return plain if plain and rate(plain) >= (1 - _TIE) * rate(plans[0]) else plans[0]
 
@@ -161,6 +163,7 @@ def winners_by_links(plans: list[Plan]) -> dict[str, Plan]:
 
 
 def remarks(answer: Answer, question: Question) -> list[str]:
+    """The sentences after the first, each of which appears only where it applies."""
     plans = answer.plans
     if not plans[0].fits:
         return [_what_would_help(answer)]
@@ -202,6 +205,7 @@ def _as_written(plan: Plan, plans: list[Plan]) -> str:
 
 
 def _what_would_help(answer: Answer) -> str:
+    """Where nothing fits, list the remedies that were not tried."""
     plans = answer.plans
     nearest = min(plans, key=excess_bytes)
     tried_4_bits = any(kind(plan) == "qlora" for plan in plans)

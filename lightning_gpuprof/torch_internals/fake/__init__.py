@@ -1,6 +1,11 @@
 """Running a model on tensors that have shapes and no memory.
 
-The modules of this package import private names of torch. Import and use them only inside `explained`.
+The way in is `stand_ins`, which swaps a model's tensors for fake ones. Every operator then passes through
+`dispatch_mode`. That runs it for real if its inputs have `values` and it is cheap, and otherwise works out only the
+`shapes` of its results. `cuda` makes torch choose the operators that it would on a GPU, and `random_draws` controls the
+random numbers on which a step may branch.
+
+These modules import private names of torch. Import and use them only inside `explained`.
 """
 
 import contextlib

@@ -14,9 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
-from lightning_gpuprof.torch_internals.fake import random_draws
-from lightning_gpuprof.torch_internals.fake import shapes as result_shapes
-from lightning_gpuprof.torch_internals.fake import shapes as shaped
+from lightning_gpuprof.torch_internals.fake import random_draws, shapes
 from lightning_gpuprof.torch_internals.fake.shapes import CPU, on_meta, shaped_like
 from lightning_gpuprof.torch_internals.fake.values import RealValues, tensors_among
 from lightning_gpuprof.torch_internals.kineto import record_function
@@ -27,9 +25,12 @@ _CHOOSING = frozenset(f"aten::{name}" for name in ("topk", "sort", "max", "argma
 _REDUCE_IN_PLACE = frozenset(
     f"aten::{name}" for name in ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 )
+_FIRST_ARGUMENT = object()  # cached for an operator that returns its first argument, as in-place ones do
 
 
 class OperatorListener(Protocol):
+    """Is told of each operator of a fake run."""
+
     def ran(self, operation: Operation, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         """An operator that is no view has run."""
 
@@ -38,9 +39,9 @@ class _OperatorFacts(NamedTuple):
     """What is true of every call of one operator."""
 
     name: str
-    is_plumbing: bool
+    is_plumbing: bool  # it does no work on tensors, such as the profiler's own operators
     is_view: bool
-    reads_values: bool  # its result, or that result's shape, depends on them
+    reads_values: bool  # its result, or that result's shape, depends on its inputs' values
     arguments: tuple[tuple[str, Any], ...]  # names and defaults
     written: tuple[str, ...]  # the arguments that it writes to
 
@@ -57,34 +58,22 @@ class _DispatchedCall(NamedTuple):
     written: list[torch.Tensor]
 
 
-@functools.cache
-def _facts_of(func: Any) -> _OperatorFacts:
-    schema, tags = func._schema, func.tags
-    return _OperatorFacts(
-        name=schema.name,
-        is_plumbing=schema.name.startswith(("prim::", "profiler::")),
-        is_view=shaped.is_view(func),
-        reads_values=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
-        arguments=tuple((argument.name, argument.default_value) for argument in schema.arguments),
-        written=tuple(
-            argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
-        ),
-    )
-
-
 class FakeDispatchMode(TorchDispatchMode):
-    """Attributes:
-    names: Those of the operators that ran.
+    """Runs each operator on shapes or for real, and describes the call to a listener.
+
+    Attributes:
+        names: The names of the operators that ran.
+        values: Which tensors have real values.
     """
 
-    def __init__(self, observer: OperatorListener, draws: random_draws.RandomDraws, results: dict[Any, Any]) -> None:
+    def __init__(self, listener: OperatorListener, draws: random_draws.RandomDraws, results: dict[Any, Any]) -> None:
         super().__init__()
         self._draws = draws
         self.names: set[str] = set()
         self.values = RealValues()
-        self._observer = observer
+        self._listener = listener
         self._operations: dict[Any, Operation] = {}
-        self._results = results  # on the meta device. Most calls repeat, and torch's own cache is slow
+        self._results = results  # a cache of results, on the meta device. Most calls repeat, and torch's own is slow
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -112,24 +101,25 @@ class FakeDispatchMode(TorchDispatchMode):
         self.names.add(facts.name)
         with torch._C.DisableTorchFunction():
             if has_formula(facts.name):
-                with record_function("ran"):  # checkpointing records matmuls that never get this far
+                with record_function("ran"):  # shows that it ran: checkpointing records matmuls that never do
                     pass
-            elif facts.name in result_shapes.CALL_MATMULS:
+            elif facts.name in shapes.CALL_MATMULS:
                 with record_function("stand-in"):
-                    result_shapes.show_inner_matmuls(func, args, kwargs)
+                    shapes.show_inner_matmuls(func, args, kwargs)
             if facts.is_view:
                 with _Unrecorded():
-                    view = shaped.run_view(func, args, kwargs)
+                    view = shapes.run_view(func, args, kwargs)
                 return self.values.keep(view) if facts.name == "aten::lift_fresh" else view
             inputs = list(tensors_among((args, tuple(kwargs.values()))))
             with _Unrecorded():
                 operation, outputs, result = self._call(func, facts, args, kwargs, inputs)
-            self._observer.ran(operation, inputs, outputs)
+            self._listener.ran(operation, inputs, outputs)
             return result
 
     def _call(
         self, func: Any, facts: _OperatorFacts, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
     ) -> tuple[Operation, list[torch.Tensor], Any]:
+        """Run an operator. Returns its description, the tensors that it made or wrote to, and its result."""
         key = (func, _described(args), _described(tuple(kwargs.items())), tuple(map(type, args)))
         written = [tensor for name in facts.written for tensor in tensors_among(_argument(facts, args, kwargs, name))]
         result = self._result(_DispatchedCall(func, facts, args, kwargs, key, inputs, written))
@@ -144,7 +134,7 @@ class FakeDispatchMode(TorchDispatchMode):
         return operation, outputs, result
 
     def _result(self, call: _DispatchedCall) -> Any:
-        """Real values where they are needed or cheap; otherwise only shapes."""
+        """Compute real values where they are needed or cheap, and otherwise only shapes."""
         values, facts = self.values, call.facts
         has_values = all(map(values.is_known, call.inputs)) and all(map(values.is_ours, call.written))
         can_run = has_values and not has_formula(facts.name)  # matmuls never run for real
@@ -161,14 +151,12 @@ class FakeDispatchMode(TorchDispatchMode):
         if can_run and (call.written or facts.reads_values):  # shapes alone would not do
             return run_for_real()
         if facts.name.startswith("aten::_foreach_") and _are_fake(call.args[0]):
-            return _shaped(result_shapes.foreach_result(facts.name, call.args))
-        our_shapes = (
-            None if can_run else result_shapes.SHAPE_RULES.get(facts.name)
-        )  # where torch's are wrong or missing
-        if our_shapes is not None and (shapes := our_shapes(call.args, call.kwargs, values.is_known)) is not None:
-            return _shaped(shapes)
+            return _shaped(shapes.foreach_result(facts.name, call.args))
+        rule = None if can_run else shapes.SHAPE_RULES.get(facts.name)
+        if rule is not None and (on_meta_device := rule(call.args, call.kwargs, values.is_known)) is not None:
+            return _shaped(on_meta_device)
         try:
-            result = self._remembered(call)
+            result = self._fake_result(call)
         except (*_NEEDS_VALUES, fake_tensor.UnsupportedOperatorException) as error:
             if can_run:  # torch has no fake result for it
                 return run_for_real()
@@ -188,7 +176,7 @@ class FakeDispatchMode(TorchDispatchMode):
         """torch's fake result, with the storages that the real kernel takes, and with experts chosen evenly."""
         name, args = call.facts.name, call.args
         if name == "aten::mkldnn_rnn_layer":
-            return (*result[:3], shaped_like(result_shapes.lstm_workspace(args[0], args[2])))
+            return (*result[:3], shaped_like(shapes.lstm_workspace(args[0], args[2])))
         if name in _REDUCE_IN_PLACE and not result.dim():
             elements = torch.empty(args[0].shape, dtype=result.dtype, device="meta")
             return shaped_like(elements).as_strided((), ())
@@ -198,14 +186,14 @@ class FakeDispatchMode(TorchDispatchMode):
             return result[0], self.values.even_choices(args[0], result[1])
         return result
 
-    def _remembered(self, call: _DispatchedCall) -> Any:
-        """The fake result, from an equal call if there was one."""
+    def _fake_result(self, call: _DispatchedCall) -> Any:
+        """The result of torch's fake kernel, or that of an equal call if there was one."""
         func, args, kwargs, inputs = call.func, call.args, call.kwargs, call.inputs
         key = (call.key, torch.get_default_dtype())
         if key in self._results:
-            shapes = self._results[key]
-            return args[0] if shapes is _FIRST_ARGUMENT else _shaped(shapes)
-        result = shaped.run_on_shapes(func, args, kwargs)
+            cached = self._results[key]
+            return args[0] if cached is _FIRST_ARGUMENT else _shaped(cached)
+        result = shapes.run_on_shapes(func, args, kwargs)
         outputs = list(tensors_among(result))
         if any(tensor.layout is not torch.strided for tensor in (*inputs, *outputs)) or "out" in kwargs:
             return result
@@ -216,17 +204,42 @@ class FakeDispatchMode(TorchDispatchMode):
         return result
 
 
-_FIRST_ARGUMENT = object()
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside, neither the profiler nor the fake run sees an operator. It is for work that is no part of the step."""
+    with _Unrecorded(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def in_backward() -> bool:
+    """Whether autograd is running a node on this thread, as it is during a checkpoint's second forward too."""
+    return torch._C._current_autograd_node() is not None
+
+
+@functools.cache
+def _facts_of(func: Any) -> _OperatorFacts:
+    schema, tags = func._schema, func.tags
+    return _OperatorFacts(
+        name=schema.name,
+        is_plumbing=schema.name.startswith(("prim::", "profiler::")),
+        is_view=shapes.is_view(func),
+        reads_values=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
+        arguments=tuple((argument.name, argument.default_value) for argument in schema.arguments),
+        written=tuple(
+            argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
+        ),
+    )
 
 
 def _are_fake(tensors: Any) -> bool:
-    return isinstance(tensors, list | tuple) and all(type(tensor) is shaped.ShapeTensor for tensor in tensors)
+    return isinstance(tensors, list | tuple) and all(type(tensor) is shapes.ShapeTensor for tensor in tensors)
 
 
-def _shaped(shapes: Any) -> Any:
-    if isinstance(shapes, torch.Tensor):
-        return shaped_like(shapes)
-    return type(shapes)(map(_shaped, shapes)) if type(shapes) in (list, tuple) else shapes
+def _shaped(result: Any) -> Any:
+    """A result with new fake tensors in place of its meta tensors."""
+    if isinstance(result, torch.Tensor):
+        return shaped_like(result)
+    return type(result)(map(_shaped, result)) if type(result) in (list, tuple) else result
 
 
 def _argument(facts: _OperatorFacts, args: Any, kwargs: dict[str, Any], name: str) -> Any:
@@ -270,14 +283,3 @@ class _Unrecorded:
 
     def __exit__(self, *_: object) -> None:
         torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """For work that is no part of the step: neither the profiler nor the fake run sees it."""
-    with _Unrecorded(), _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
-
-
-def in_backward() -> bool:
-    return torch._C._current_autograd_node() is not None

@@ -22,22 +22,22 @@ from lightning_gpuprof.torch_internals import patches
 Line = tuple[str, int]  # a file, and a line's number in it
 
 _MARGIN = 2**-24  # the nearest that float32 comes to 1
-_MAX_NUMBERS = 256  # one for each layer, at most. More are data, such as a mask
-_MAX_DRAWS = 1000  # of one line. A loop that draws until it is content would never end
+_MAX_NUMBERS = 256  # a draw may have a number for each layer. A larger one is data, such as a mask
+_MAX_DRAWS = 1000  # a line's later draws are left alone, or a loop that draws until it is content would never end
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 _UNIFORM = ("aten::rand", "aten::rand_like", "aten::uniform_")
 OPERATORS = frozenset({*_UNIFORM, "aten::randint", "aten::bernoulli", "aten::bernoulli_"})
-# Of Python and numpy:
+# The functions of Python's and numpy's ``random`` modules.
 _UNIFORM_FUNCTIONS = ("random", "rand", "random_sample", "uniform")
 _DISCRETE_FUNCTIONS = ("randint", "randrange", "choice", "binomial")
 _SAMPLES = 500  # the ends of a discrete draw are the lowest and the highest of so many
 
 
 class RandomDraws:
-    """The lines in `low` get the lowest numbers, and the others the highest.
+    """Controls the draws of one fake run. The source lines in `low` get their lowest numbers, the others their highest.
 
     Attributes:
-        lines: How often each has drawn.
+        lines: How often each line has drawn.
     """
 
     def __init__(self, low: frozenset[Line] = frozenset()) -> None:
@@ -113,7 +113,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _bounds(low: Any = 0, high: Any = 1, size: Any = None, *, a: Any = None, b: Any = None) -> tuple[Any, Any]:
-    """Of numpy's ``uniform(low, high, size)``, or Python's ``uniform(a, b)``."""
+    """Read the bounds from the arguments of numpy's ``uniform(low, high, size)`` or Python's ``uniform(a, b)``."""
     return low if a is None else a, high if b is None else b
 
 
@@ -122,6 +122,7 @@ def _between(low: Any, high: Any, share: float) -> Any:
 
 
 def _calling_line() -> Line:
+    """The innermost line on the stack that is neither torch's nor ours."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back

@@ -1,7 +1,8 @@
-"""Tensors on the CPU that have a shape and no memory.
+"""Tensors on the CPU that have a shape and no memory, and the shapes of operators' results on them.
 
-They are on the CPU because there, unlike on the meta device, autocast works, and unlike on a fake CUDA device,
-autograd needs no driver.
+They are on the CPU because there, unlike on the meta device, autocast works, and unlike on a fake CUDA device, autograd
+needs no driver. torch's fake kernels give most results. `SHAPE_RULES` has those for which torch's kernel is missing,
+wrong or slow.
 """
 
 import logging
@@ -22,11 +23,18 @@ _MODE = FakeTensorMode(allow_fallback_kernels=False)  # a fallback would allocat
 _MODE.cache_enabled = False  # ours is faster
 _LOG = logging.getLogger(fake_tensor.__name__)
 _ALIASING = frozenset({"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"})
+_IsKnown = Callable[[torch.Tensor], bool]  # whether a tensor has its values
+# The operators whose real kernels call matmuls, which `show_inner_matmuls` makes visible.
+CALL_MATMULS = frozenset(
+    f"aten::{name}" for name in ("_trilinear", "conv_tbc", "_euclidean_dist", "affine_grid_generator")
+)
 
 
 class ShapeTensor(FakeTensor):
-    """A FakeTensor to the libraries that ask. torch's own calls Python each time that C++ asks for its device, twenty
-    times for each operator, which takes most of a fake step's time.
+    """A faster FakeTensor, which libraries still recognise as one.
+
+    torch's own calls Python whenever C++ asks for its device. That happens twenty times for each operator, and would
+    take most of a fake step's time.
     """
 
     fake_mode, fake_device = _MODE, CPU
@@ -43,7 +51,7 @@ class ShapeTensor(FakeTensor):
 
 
 def shaped_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Sparse tensors stay torch's own fake tensors."""
+    """A fake tensor with this one's shape and strides. A sparse tensor becomes one of torch's own fake tensors."""
     if tensor.layout is not torch.strided:
         return tensor if isinstance(tensor, FakeTensor) else _MODE.from_tensor(tensor)
     make: Any = torch.Tensor._make_wrapper_subclass
@@ -61,7 +69,7 @@ def is_view(func: Any) -> bool:
 
 
 def run_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """These kernels never touch the data, and the result shares its storage with the input."""
+    """Run a view operator by its real kernel, which never touches the data. The result shares the input's storage."""
     source = args[0]
     if type(source) is not ShapeTensor:
         return run_on_shapes(func, args, kwargs) if isinstance(source, FakeTensor) else func(*args, **kwargs)
@@ -76,7 +84,7 @@ def run_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Any other operator, by torch's fake kernel. Real tensors among its arguments count only with their shapes."""
+    """Run any other operator by torch's fake kernel. Real tensors among its arguments count only with their shapes."""
     originals: dict[int, torch.Tensor] = {}
 
     def to_fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,109 +99,6 @@ def run_on_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tree_map_only(
         torch.Tensor, lambda fake: originals[id(fake)] if id(fake) in originals else shaped_like(fake), result
     )
-
-
-# MERGED
-# Results on the meta device, for calls whose shapes we can tell although torch's fake kernel cannot.
-
-
-IsKnown = Callable[[torch.Tensor], bool]  # whether a tensor has its values
-
-
-def foreach_result(name: str, args: Any) -> Any:
-    """torch's kernels take a millisecond for each tensor."""
-    if name.endswith("_"):
-        return None
-    is_reduction = name in ("aten::_foreach_norm", "aten::_foreach_max", "aten::_foreach_powsum")
-    return [on_meta(tensor).new_empty(()) if is_reduction else tensor for tensor in args[0]]
-
-
-def _grouped_mm(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    """torch's kernel takes only bfloat16."""
-    left, right = args[:2]
-    groups: tuple[int, ...] = ()
-    if left.dim() == right.dim():
-        groups = (len(left) if left.dim() == 3 else len(args[2]),)
-    return on_meta(left, kwargs.get("out_dtype")).new_empty(*groups, left.shape[-2], right.shape[-1])
-
-
-def _index(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    masks = [index for index in args[1] if index is not None and index.dtype is torch.bool]
-    if not masks or not all(map(is_known, masks)):
-        return None
-    indices: list[Any] = []
-    for index in args[1]:
-        is_mask = index is not None and index.dtype is torch.bool
-        indices += index.nonzero(as_tuple=True) if is_mask else [index]
-    return torch.ops.aten.index(on_meta(args[0]), tree_map_only(torch.Tensor, on_meta, indices))
-
-
-def _masked_select(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    data, mask = args[:2]
-    if not is_known(mask):
-        return None
-    repeats = torch.broadcast_shapes(data.shape, mask.shape).numel() // max(1, mask.numel())
-    return on_meta(data).new_empty(int(mask.sum()) * repeats)
-
-
-def _ctc_loss(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    scores, target_lengths = on_meta(args[0]), args[3]
-    if not isinstance(target_lengths, torch.Tensor) or not is_known(target_lengths):
-        return None
-    steps, batch, _ = scores.shape
-    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * int(target_lengths.max()) + 1)
-
-
-def _ctc_loss_backward(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    return on_meta(args[1])
-
-
-def _cudnn_rnn_backward(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    data, weights, _, _, hidden, cell = args[:6]
-    wants_weights = args[-1][3]
-    weight_gradients = [on_meta(weight) for weight in weights] if wants_weights else []
-    return on_meta(data), on_meta(hidden), None if cell is None else on_meta(cell), weight_gradients
-
-
-def _fused_rms_norm(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    data, normalized = on_meta(args[0]), len(args[1])
-    statistics = (*data.shape[:-normalized], *[1] * normalized)
-    return data.new_empty(data.shape), data.new_empty(statistics, dtype=torch.promote_types(data.dtype, torch.float32))
-
-
-def _batch_norm(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    """torch's kernel works out the whole formula, which takes most of a convolutional network's estimate."""
-    statistics = _per_channel(args[0], torch.promote_types(args[0].dtype, torch.float32))
-    return _dense_like(args[0]), statistics, statistics
-
-
-def _batch_norm_backward(args: Any, kwargs: dict[str, Any], is_known: IsKnown) -> Any:
-    _, data, weight = args[:3]
-    of_weight = _per_channel(data, (data if weight is None else weight).dtype)
-    gradients = (_dense_like(data), of_weight, of_weight)
-    return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, args[-1], strict=True))
-
-
-def _per_channel(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(data.shape[1], dtype=dtype, device="meta")
-
-
-def _dense_like(data: torch.Tensor) -> torch.Tensor:
-    layout = suggest_memory_format(data)
-    return torch.empty(data.shape, dtype=data.dtype, device="meta", memory_format=layout)
-
-
-SHAPE_RULES: dict[str, Callable[[Any, dict[str, Any], IsKnown], Any]] = {
-    "aten::_grouped_mm": _grouped_mm,
-    "aten::index": _index,
-    "aten::masked_select": _masked_select,
-    "aten::_ctc_loss": _ctc_loss,
-    "aten::_ctc_loss_backward": _ctc_loss_backward,
-    "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
-    "aten::native_batch_norm": _batch_norm,
-    "aten::native_batch_norm_backward": _batch_norm_backward,
-    "aten::_fused_rms_norm": _fused_rms_norm,
-}
 
 
 def lstm_workspace(data: torch.Tensor, hidden_weight: torch.Tensor) -> torch.Tensor:
@@ -221,6 +126,99 @@ def show_inner_matmuls(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         func(*tree_map_only(torch.Tensor, on_meta, args), **kwargs)
 
 
-CALL_MATMULS = frozenset(
-    f"aten::{name}" for name in ("_trilinear", "conv_tbc", "_euclidean_dist", "affine_grid_generator")
-)
+def foreach_result(name: str, args: Any) -> Any:
+    """The result of a foreach operator. torch's fake kernels take a millisecond for each tensor."""
+    if name.endswith("_"):
+        return None
+    is_reduction = name in ("aten::_foreach_norm", "aten::_foreach_max", "aten::_foreach_powsum")
+    return [on_meta(tensor).new_empty(()) if is_reduction else tensor for tensor in args[0]]
+
+
+def _grouped_mm(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    """torch's fake kernel takes only bfloat16."""
+    left, right = args[:2]
+    groups: tuple[int, ...] = ()
+    if left.dim() == right.dim():
+        groups = (len(left) if left.dim() == 3 else len(args[2]),)
+    return on_meta(left, kwargs.get("out_dtype")).new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
+def _index(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    """Indexing by a mask has a known shape if the mask has its values."""
+    masks = [index for index in args[1] if index is not None and index.dtype is torch.bool]
+    if not masks or not all(map(is_known, masks)):
+        return None
+    indices: list[Any] = []
+    for index in args[1]:
+        is_mask = index is not None and index.dtype is torch.bool
+        indices += index.nonzero(as_tuple=True) if is_mask else [index]
+    return torch.ops.aten.index(on_meta(args[0]), tree_map_only(torch.Tensor, on_meta, indices))
+
+
+def _masked_select(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    data, mask = args[:2]
+    if not is_known(mask):
+        return None
+    repeats = torch.broadcast_shapes(data.shape, mask.shape).numel() // max(1, mask.numel())
+    return on_meta(data).new_empty(int(mask.sum()) * repeats)
+
+
+def _ctc_loss(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    scores, target_lengths = on_meta(args[0]), args[3]
+    if not isinstance(target_lengths, torch.Tensor) or not is_known(target_lengths):
+        return None
+    steps, batch, _ = scores.shape
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * int(target_lengths.max()) + 1)
+
+
+def _ctc_loss_backward(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    return on_meta(args[1])
+
+
+def _cudnn_rnn_backward(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    data, weights, _, _, hidden, cell = args[:6]
+    wants_weights = args[-1][3]
+    weight_gradients = [on_meta(weight) for weight in weights] if wants_weights else []
+    return on_meta(data), on_meta(hidden), None if cell is None else on_meta(cell), weight_gradients
+
+
+def _fused_rms_norm(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    data, normalized = on_meta(args[0]), len(args[1])
+    statistics = (*data.shape[:-normalized], *[1] * normalized)
+    return data.new_empty(data.shape), data.new_empty(statistics, dtype=torch.promote_types(data.dtype, torch.float32))
+
+
+def _batch_norm(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    """torch's fake kernel works out the whole formula, which would take most of a convolutional network's estimate."""
+    statistics = _per_channel(args[0], torch.promote_types(args[0].dtype, torch.float32))
+    return _dense_like(args[0]), statistics, statistics
+
+
+def _batch_norm_backward(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    _, data, weight = args[:3]
+    of_weight = _per_channel(data, (data if weight is None else weight).dtype)
+    gradients = (_dense_like(data), of_weight, of_weight)
+    return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, args[-1], strict=True))
+
+
+def _per_channel(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(data.shape[1], dtype=dtype, device="meta")
+
+
+def _dense_like(data: torch.Tensor) -> torch.Tensor:
+    layout = suggest_memory_format(data)
+    return torch.empty(data.shape, dtype=data.dtype, device="meta", memory_format=layout)
+
+
+# Each rule gives the result on the meta device, or None to leave the call to torch.
+SHAPE_RULES: dict[str, Callable[[Any, dict[str, Any], _IsKnown], Any]] = {
+    "aten::_grouped_mm": _grouped_mm,
+    "aten::index": _index,
+    "aten::masked_select": _masked_select,
+    "aten::_ctc_loss": _ctc_loss,
+    "aten::_ctc_loss_backward": _ctc_loss_backward,
+    "aten::_cudnn_rnn_backward": _cudnn_rnn_backward,
+    "aten::native_batch_norm": _batch_norm,
+    "aten::native_batch_norm_backward": _batch_norm_backward,
+    "aten::_fused_rms_norm": _fused_rms_norm,
+}

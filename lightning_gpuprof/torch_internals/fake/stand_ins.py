@@ -1,4 +1,8 @@
-"""Putting fake tensors in the place of a model's own, and of those that a step closes over."""
+"""Putting fake tensors in the place of a model's own, and of those that a step closes over.
+
+Calls that cannot run on the CPU are swapped too: a move to a GPU does nothing, and ``flex_attention`` becomes a fused
+attention operator, since its compiled kernel keeps no matrix of scores either.
+"""
 
 import contextlib
 import functools
@@ -17,60 +21,13 @@ from lightning_gpuprof.torch_internals import module_parts, patches
 from lightning_gpuprof.torch_internals.fake.dispatch_mode import FakeDispatchMode, unobserved
 from lightning_gpuprof.torch_internals.fake.shapes import CPU, ShapeTensor
 
-# MERGED
-# ``flex_attention`` in a fake run. It stands for the compiled kernel, which keeps no matrix of scores.
-
-
 FLEX_ATTENTION = "flex_attention"
-_OPERATOR = getattr(flex_attention, "flex_attention_hop", None)
-_RETURNS_MAXIMA = hasattr(flex_attention, "AuxOutput")
-
-
-@contextlib.contextmanager
-def allowed_on_cpu() -> Iterator[None]:
-    """torch refuses its backward on a CPU, and traces it with Dynamo even when it is called eagerly."""
-    replacements = {
-        "_validate_device": lambda *tensors: None,
-        "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
-        "setup_compilation_env": contextlib.nullcontext,
-        "_set_compilation_env": contextlib.nullcontext,
-        "_temp_remove_metadata_torch_function_mode": functools.partial(contextlib.nullcontext, None),
-    }
-    with contextlib.ExitStack() as stack:
-        for name, replacement in replacements.items():
-            if hasattr(flex_attention, name):
-                stack.enter_context(patches.replaced(flex_attention, name, replacement))
-        yield
-
-
-def is_flex_attention(func: Any) -> bool:
-    return func is _OPERATOR
-
-
-def as_fused_attention(query: Any, key: Any, value: Any, _score_mod: Any, block_mask: Any, *_: Any) -> Any:
-    """The operator's results. A mask with no more blocks than a causal one counts as causal, others as dense."""
-    attend = torch.ops.aten._scaled_dot_product_efficient_attention
-    if query.dtype != torch.float32 and query.shape[-1] == value.shape[-1]:
-        attend = torch.ops.aten._scaled_dot_product_flash_attention
-        output, logsumexp, *_ = attend(query, key, value, is_causal=_is_causal(block_mask))
-    else:
-        output, logsumexp, *_ = attend(query, key, value, None, True, is_causal=_is_causal(block_mask))
-    logsumexp = logsumexp[..., : query.shape[2]]
-    return (output, logsumexp, logsumexp) if _RETURNS_MAXIMA else (output, logsumexp)
-
-
-def _is_causal(block_mask: Any) -> bool:
-    tables: list[Any] = [table for table in block_mask if table is None or isinstance(table, torch.Tensor)]
-    partial_counts, indices, full_counts = tables[:3]
-    if type(partial_counts) is not torch.Tensor or indices.shape[-1] == 1:  # unknown, or a single block
-        return False
-    with unobserved():
-        counts = partial_counts if full_counts is None else partial_counts + full_counts
-        return bool((counts <= torch.arange(1, counts.shape[-1] + 1, device="cpu")).all())
+_FLEX_OPERATOR = getattr(flex_attention, "flex_attention_hop", None)
+_FLEX_RETURNS_MAXIMA = hasattr(flex_attention, "AuxOutput")
 
 
 class StandIns:
-    """The tensors of one fake run.
+    """The fake tensors of one run, each of which stands in for a tensor of the user's.
 
     `dtype`, if given, replaces that of floating-point weights and inputs. `casts` has exceptions, by a weight's name.
     """
@@ -91,7 +48,7 @@ class StandIns:
             for module in model.modules():
                 self._take_over(module)
             stack.enter_context(patches.wrapped(nn.Module, "_apply", self._converting_stand_ins))
-            stack.enter_context(allowed_on_cpu())
+            stack.enter_context(_flex_allowed_on_cpu())
             stack.enter_context(self._operators)
             stack.enter_context(_ArgumentSwapMode(self, self._operators))
             yield
@@ -110,6 +67,7 @@ class StandIns:
         return self._stand_in(value) if has_other_dtype and not self._operators.values.is_ours(value) else value
 
     def _take_over(self, module: nn.Module) -> None:
+        """Replace one module's own parameters and buffers, and arrange to put them back."""
         if id(module) in self._modules:
             return
         self._modules[id(module)] = module
@@ -123,7 +81,7 @@ class StandIns:
                     self._undo.callback(tensors.__setitem__, name, tensor)
 
     def _converting_stand_ins(self, apply: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-        """For a module's ``to``, ``half`` and the like. torch's own way fails on fake parameters that are in use."""
+        """Replace the code behind a module's ``to`` and ``half``, which fails on fake parameters that are in use."""
         thread = threading.get_ident()
 
         def convert(module: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -175,14 +133,14 @@ class _ArgumentSwapMode(TorchFunctionMode):
             args = (args[0], CPU, *args[2:])
         if func is torch.Tensor.__format__ and isinstance(args[0], FakeTensor) and not args[0].dim():
             args, func = (args[0].item(), *args[1:]), format
-        if is_flex_attention(func):
+        if func is _FLEX_OPERATOR:
             self._names.add(FLEX_ATTENTION)
-            return as_fused_attention(*args)
+            return _flex_as_fused_attention(*args)
         return func(*args, **kwargs)
 
 
 def only_stand_ins() -> contextlib.AbstractContextManager[None]:
-    """For code of ours that meets no other tensor, and runs several times faster without the swapping of arguments."""
+    """Switch off the swapping of arguments. Our own code meets only stand-ins, and runs several times faster so."""
     switched_off: contextlib.AbstractContextManager[None] = torch._C.DisableTorchFunction()
     return switched_off
 
@@ -196,3 +154,43 @@ def _check_plain(tensor: torch.Tensor, name: str) -> None:
             "Of quantized layers, only bitsandbytes' linear ones are known. Give the model before it is sharded or "
             "quantized, and set shards= or quantize=."
         )
+
+
+@contextlib.contextmanager
+def _flex_allowed_on_cpu() -> Iterator[None]:
+    """Lift two obstacles: torch refuses flex attention's backward on a CPU, and traces even eager calls with Dynamo."""
+    replacements = {
+        "_validate_device": lambda *tensors: None,
+        "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
+        "setup_compilation_env": contextlib.nullcontext,
+        "_set_compilation_env": contextlib.nullcontext,
+        "_temp_remove_metadata_torch_function_mode": functools.partial(contextlib.nullcontext, None),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, replacement in replacements.items():
+            if hasattr(flex_attention, name):
+                stack.enter_context(patches.replaced(flex_attention, name, replacement))
+        yield
+
+
+def _flex_as_fused_attention(query: Any, key: Any, value: Any, _score_mod: Any, block_mask: Any, *_: Any) -> Any:
+    """The results of flex attention's operator, from the fused attention that costs about the same."""
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    if query.dtype != torch.float32 and query.shape[-1] == value.shape[-1]:
+        attend = torch.ops.aten._scaled_dot_product_flash_attention
+        output, logsumexp, *_ = attend(query, key, value, is_causal=_is_causal(block_mask))
+    else:
+        output, logsumexp, *_ = attend(query, key, value, None, True, is_causal=_is_causal(block_mask))
+    logsumexp = logsumexp[..., : query.shape[2]]
+    return (output, logsumexp, logsumexp) if _FLEX_RETURNS_MAXIMA else (output, logsumexp)
+
+
+def _is_causal(block_mask: Any) -> bool:
+    """A mask with no more blocks than a causal one counts as causal, and any other as dense."""
+    tables: list[Any] = [table for table in block_mask if table is None or isinstance(table, torch.Tensor)]
+    partial_counts, indices, full_counts = tables[:3]
+    if type(partial_counts) is not torch.Tensor or indices.shape[-1] == 1:  # unknown, or a single block
+        return False
+    with unobserved():
+        counts = partial_counts if full_counts is None else partial_counts + full_counts
+        return bool((counts <= torch.arange(1, counts.shape[-1] + 1, device="cpu")).all())
