@@ -9,6 +9,7 @@ from pathlib import Path
 
 import lightning_gpuprof
 from benchmarks.measure import show
+from tests.simgpu import library
 
 NAMES = (
     "watching",
@@ -39,6 +40,8 @@ def main(names: list[str]) -> None:
     import torch
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
+    if library.is_loaded():
+        device = f"A simulated {device}"
     print(f"{device}, torch {torch.__version__}, Python {platform.python_version()}. Medians, with quartiles.")
     for name in names or NAMES:
         print(f"\n== {name}", flush=True)

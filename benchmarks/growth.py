@@ -6,7 +6,6 @@ Each size has a process of its own, in each of several rounds.
 import functools
 import gc
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.measure import Result, interleaved, megabytes, paired, quiet
+from benchmarks.measure import Result, interleaved, json_from, megabytes, paired, quiet
 from lightning_gpuprof import profile
 
 Case = tuple[nn.Module, Callable[[], None]]  # a model, and its step
@@ -86,15 +85,10 @@ def added_by_profiling(case: Case) -> tuple[float, int]:
     return time.process_time() - start - plain_s, _status_bytes("VmHWM") - resident
 
 
-def in_own_process(name: str, count: int) -> list[float]:
-    output = subprocess.run([sys.executable, "-m", __name__, name, str(count)], check=True, capture_output=True).stdout
-    return json.loads(output)
-
-
 def run() -> Iterator[Result]:
     for name, (_, count) in CASES.items():
         sizes = {"few": count, "many": 10 * count}
-        variants = {key: functools.partial(in_own_process, name, size) for key, size in sizes.items()}
+        variants = {key: functools.partial(json_from, __name__, name, size) for key, size in sizes.items()}
         usage = interleaved(variants, ROUNDS, warm_up=0)
         (few_s, few_bytes), (many_s, many_bytes) = (zip(*usage[key], strict=True) for key in sizes)
         yield paired(f"{name}, {10 * count:,} / {count:,}: time", many_s, few_s, 12)

@@ -101,7 +101,10 @@ class BareKineto(lightning.Callback):
 
 
 def fit(task: Task, batches: list[torch.Tensor], build: Callable[[str, range], dict[str, Any]]) -> tuple[float, float]:
-    """The time of a whole fit, and the median of the profiled steps themselves. Those are all but three."""
+    """Train once. Returns the CPU time of the whole fit, and the median time of a profiled step.
+
+    The first two steps and the last are not profiled.
+    """
     watch, steps = Stopwatch(task), range(FIRST, len(batches) - 1)
     with tempfile.TemporaryDirectory() as folder, quiet():
         options = build(folder, steps)
@@ -144,7 +147,7 @@ def profiled_steps(
     yield paired("  a profiled step / a plain one", times["ours"], times["none"], None)
 
 
-def run() -> Iterator[Result]:
+def run() -> Iterator[Result | str]:
     torch.set_num_threads(1)  # idle threads spin, and that would count
     if GPU:
         for name, build in {"ResNet-50": resnet50, "16-layer LoRA Llama": large_lora_llama}.items():
@@ -155,4 +158,4 @@ def run() -> Iterator[Result]:
         yield from profiled_steps("MobileNetV2", mobilenet(), target=0.20, rounds=9)
         yield from profiled_steps("4-layer LoRA Llama", lora_llama(), target=0.20, rounds=9)
         yield from profiled_steps("4-layer LoRA Llama", lora_llama(), target=0.20, rounds=9, lengths_vary=True)
-        on_simulated_gpu("overhead")
+        yield from on_simulated_gpu("benchmarks", "overhead")

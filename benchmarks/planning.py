@@ -7,7 +7,6 @@ attention, it traces them all.
 
 import json
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ import torch
 import transformers as tf
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks.measure import Result, interleaved, paired
+from benchmarks.measure import Result, interleaved, json_from, paired
 from lightning_gpuprof.planning import named_models, planner
 from lightning_gpuprof.schema.plan import Question
 from tests.support.plan_rows import errors_against_estimate
@@ -35,7 +34,7 @@ CONFIGS = {
 
 
 def bare_s(size: str) -> float:
-    """The second of two, as the first also imports."""
+    """The CPU time of forward and backward on torch's own fake tensors. It runs twice, as the first also imports."""
     with FakeTensorMode():
         model, tokens = tf.LlamaForCausalLM(CONFIGS[size]), torch.zeros(1, TOKENS, dtype=torch.long)
         for _ in range(2):
@@ -61,20 +60,15 @@ def planned(size: str, device: str, checks: bool = False) -> dict[str, float]:
     return figures
 
 
-def _in_a_process(size: str, device: str, *flags: str) -> dict[str, float]:
-    command = [sys.executable, "-m", __name__, size, device, *flags]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1])
-
-
 def run() -> Iterator[Result]:
     for device in ("L40S", "H100 80GB HBM3"):
-        rounds = interleaved({size: partial(_in_a_process, size, device) for size in CONFIGS}, ROUNDS, warm_up=0)
+        rounds = interleaved({size: partial(json_from, __name__, size, device) for size in CONFIGS}, ROUNDS, warm_up=0)
         small, large = ([each["plan_s"] for each in rounds[size]] for size in CONFIGS)
         bare = [each["bare_s"] for each in rounds["8B"]]
         yield paired(f"8B on 8 x {device}, three methods, over a bare fake step", small, bare, 12)
         yield paired("  the same for 70B, over 8B", large, small, 2.5)
         yield Result("  the peak of its process, GB", max(each["bytes"] for each in rounds["70B"]) / 1e9, 3)
-    checked = _in_a_process("8B", "H100 80GB HBM3", "--check")
+    checked = json_from(__name__, "8B", "H100 80GB HBM3", "--check")
     detail = f"{checked['rows']} rows: peak, reserved memory, step time and rates"
     yield Result("8B: a row against its full estimate, largest error", checked["error"], 0.02, detail)
 

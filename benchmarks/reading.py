@@ -11,18 +11,18 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import Result, Usage, in_fresh_process, interleaved, megabytes, ratio
+from benchmarks.measure import ProcessUsage, Result, in_fresh_process, interleaved, megabytes, ratio
 from tests.support.reference import SHARED
 
 TRACE = SHARED / "traces/a100_recsys_8rank_train.json.gz"
 PEERS = os.environ.get("PEERS_PYTHON")
 
 
-def ours(path: Path) -> Usage:
+def ours(path: Path) -> ProcessUsage:
     return in_fresh_process("from lightning_gpuprof import load", f"load({str(path)!r}).to_dict()")
 
 
-def holistic(folder: str) -> Usage:
+def holistic(folder: str) -> ProcessUsage:
     return in_fresh_process(
         "from hta.trace_analysis import TraceAnalysis",
         f"analysis = TraceAnalysis(trace_dir={folder!r}, include_last_profiler_step=True)\n"

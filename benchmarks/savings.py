@@ -5,16 +5,13 @@ On the simulated GPU, fused attention takes 50 us at any size, so that fix gains
 ``eager`` back end and recompiles only before the timed steps, so the two fixes of compiled code gain nothing.
 """
 
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
 import torch
 
-from benchmarks.measure import interleaved, quiet
+from benchmarks.measure import interleaved, on_simulated_gpu, quiet
 from lightning_gpuprof.units import seconds
 from tests.simgpu import library
 from tests.simgpu.plugin import DEFAULT_SETTINGS, as_variables
@@ -25,7 +22,7 @@ ROUNDS = 3
 
 def run() -> Iterator[str]:
     if not torch.cuda.is_available():
-        yield _on_the_simulated_gpu()
+        yield from on_simulated_gpu("benchmarks", "savings", **as_variables(DEFAULT_SETTINGS))
         return
     if library.is_loaded():
         yield "On the simulated GPU, whose kernels take as long in any dtype, size or layout."
@@ -40,12 +37,3 @@ def run() -> Iterator[str]:
         figures = [seconds(before), seconds(median(savings) if savings else None), seconds(before - after)]
         found = "/".join(sorted({finding["id"] for finding in firsts}))
         yield f"{name:<18}{found:<19}" + "".join(f"{figure:>10}" for figure in figures)
-
-
-def _on_the_simulated_gpu() -> str:
-    if library.missing():
-        return f"Skipped: it needs a GPU, or {library.missing()} for the simulated one."
-    command = [sys.executable, "-m", "tests.simgpu", sys.executable, "-m", "benchmarks", "savings"]
-    environment = os.environ | as_variables(DEFAULT_SETTINGS)
-    output = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
-    return output.partition("== savings\n")[2].rstrip()

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.measure import Result, in_fresh_process, interleaved, megabytes, process_time_s, quiet, ratio
+from benchmarks.measure import Result, in_fresh_process, interleaved, megabytes, quiet, ratio, wall_time_s
 from benchmarks.workloads import mobilenet
 from lightning_gpuprof import profile
 
@@ -61,9 +61,7 @@ def run() -> Iterator[Result]:
             "report": ("-m", "lightning_gpuprof", "report", str(file.parent)),
             "import": ("-c", "import lightning"),
         }
-        times = interleaved(
-            {name: lambda it=it: process_time_s(sys.executable, *it) for name, it in commands.items()}, 5
-        )
+        times = interleaved({name: lambda it=it: wall_time_s(sys.executable, *it) for name, it in commands.items()}, 5)
         yield ratio("report, whole process / import lightning", times["report"], times["import"], 0.1)
 
         loads = {str(count): f"str(load({str(as_ranks(file, count))!r}))" for count in (8, 1024)}

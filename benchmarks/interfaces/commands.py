@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import COMMAND, Result, interleaved, paired, process_time_s, show
+from benchmarks.measure import COMMAND, Result, interleaved, paired, show, wall_time_s
 
 ROUNDS, STEPS = 5, 30
 _SMALL = """
@@ -38,7 +38,7 @@ def run() -> Iterator[Result]:
     for name, source in SCRIPTS.items():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "train.py").write_text(source.format(steps=STEPS) + _LOOP)
-            script, timed = (sys.executable, "train.py"), partial(process_time_s, cwd=folder)
+            script, timed = (sys.executable, "train.py"), partial(wall_time_s, cwd=folder)
             times = interleaved(
                 {"alone": partial(timed, *script), "run": partial(timed, *COMMAND, "run", "--", *script)}, ROUNDS
             )

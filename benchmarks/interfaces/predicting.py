@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks.measure import COMMAND, Result, interleaved, paired, process_time_s, show
+from benchmarks.measure import COMMAND, Result, interleaved, paired, show, wall_time_s
 from lightning_gpuprof import estimate
 
 TOKENS, ROUNDS = 1024, 3
@@ -54,7 +54,7 @@ def run() -> Iterator[Result]:
             config.save_pretrained(folder)
             plan = (*COMMAND, "plan", folder, "--device", "H100 80GB HBM3", "--gpus", "8", "--tokens", str(TOKENS))
             commands = {"ours": plan, "bare": (sys.executable, "-m", __spec__.name, name)}
-            times = interleaved({key: partial(process_time_s, *it) for key, it in commands.items()}, ROUNDS, warm_up=0)
+            times = interleaved({key: partial(wall_time_s, *it) for key, it in commands.items()}, ROUNDS, warm_up=0)
         yield paired(f"plan, {name} / a process with a bare fake step", times["ours"], times["bare"], None)
 
 

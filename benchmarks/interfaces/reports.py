@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.measure import COMMAND, Result, interleaved, paired, process_time_s, quiet, show
+from benchmarks.measure import COMMAND, Result, interleaved, paired, quiet, show, wall_time_s
 from lightning_gpuprof import profile
 from lightning_gpuprof.reports import FORMATS
 
@@ -44,11 +44,9 @@ def run() -> Iterator[Result]:
         with tempfile.TemporaryDirectory() as folder:
             full, frozen = saved_profile(folder, layers), saved_profile(folder, layers, frozen=True)
             for command, files in (("report", [full]), ("compare", [full, frozen])):
-                variants = {
-                    form: partial(process_time_s, *COMMAND, command, *files, "--format", form) for form in FORMATS
-                }
+                variants = {form: partial(wall_time_s, *COMMAND, command, *files, "--format", form) for form in FORMATS}
                 times = interleaved(
-                    variants | {"parse": partial(process_time_s, sys.executable, "-c", _PARSE, *files)}, ROUNDS
+                    variants | {"parse": partial(wall_time_s, sys.executable, "-c", _PARSE, *files)}, ROUNDS
                 )
                 for form in FORMATS:
                     yield paired(

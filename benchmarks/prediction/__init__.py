@@ -15,16 +15,12 @@ The largest errors of single rows:
   and 2.14 fuses them.
 """
 
-import json
-import os
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from benchmarks.measure import Result
+from benchmarks.measure import Result, json_from
 from benchmarks.prediction import fine_tuning, measured_runs
 from benchmarks.prediction.errors import mean_error
 from benchmarks.prediction.measured_operators import measured_kernels
@@ -39,10 +35,12 @@ from lightning_gpuprof.estimation.request import capacity_bytes, links_of
 from lightning_gpuprof.estimation.timing import FittedConstants, TimeModel, fitted
 from lightning_gpuprof.schema.fake_call import Operation
 from lightning_gpuprof.schema.prediction import STEP_TIME_ERRORS, UNMEASURED_GPU_ERRORS, kernel_time_error
-from tests.support.reference import ROOT
+from tests.simgpu import library
 
 
-class Rebuilt(NamedTuple):
+class RebuiltRun(NamedTuple):
+    """A run that others measured, with the log of our fake step of the same model."""
+
     run: MeasuredRun
     log: MemoryLog
 
@@ -66,13 +64,13 @@ class Rebuilt(NamedTuple):
         return times.most_common(1)[0][0]
 
 
-def rebuilt(runs: Iterable[MeasuredRun]) -> dict[str, Rebuilt]:
-    found = [Rebuilt(run, measured_runs.log_of(run)) for run in runs if not run.is_fitted]
+def rebuilt(runs: Iterable[MeasuredRun]) -> dict[str, RebuiltRun]:
+    found = [RebuiltRun(run, measured_runs.log_of(run)) for run in runs if not run.is_fitted]
     several_gpus = len({row.run.gpu for row in found}) > 1
     return {f"{row.run.name} on {row.run.gpu}" if several_gpus else row.run.name: row for row in found if row.log}
 
 
-def step_times(what: str, rows: dict[str, Rebuilt], target: float) -> Iterator[Result]:
+def step_times(what: str, rows: dict[str, RebuiltRun], target: float) -> Iterator[Result]:
     errors = {f"{name} ({row.main_operator()})": row.time_error(fitted()) for name, row in rows.items()}
     yield mean_error(f"{what}: step time", errors, target)
     gpus = sorted({row.run.gpu for row in rows.values()})
@@ -84,7 +82,7 @@ def step_times(what: str, rows: dict[str, Rebuilt], target: float) -> Iterator[R
 
 
 def without(gpu: str) -> FittedConstants:
-    """The constants as a GPU gets them that nobody has measured."""
+    """The fitted constants without one GPU's own efficiencies, as if nobody had measured it."""
     efficiency = fitted().efficiency
     others = {
         units: {name: share for name, share in known.items() if name != gpu} for units, known in efficiency.items()
@@ -92,22 +90,22 @@ def without(gpu: str) -> FittedConstants:
     return FittedConstants(fitted().credit, fitted().constants, others)
 
 
-def on_the_simulated_gpu(module: str) -> dict[str, Any]:
-    """What a module beside this one prints there."""
-    command = [sys.executable, "-m", "tests.simgpu", sys.executable, "-m", f"{__name__}.{module}"]
+def simulated_rtx_4080() -> dict[str, str]:
+    """The environment of a process that sees this GPU, with the memory that the card has for torch's allocator."""
     gpu = find_gpu("RTX 4080")
-    environment = os.environ | {
+    return library.environment() | {
         "SIMGPU_NAME": gpu.name,
         "SIMGPU_CAPABILITY": gpu.architecture.removeprefix("sm"),
         "SIMGPU_MULTIPROCESSORS": str(gpu.sms),
         "SIMGPU_MEMORY_MIB": str(capacity_bytes(gpu) // 2**20),
     }
-    output = subprocess.run(command, env=environment, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1])
 
 
-def against_the_allocator() -> Iterator[Result]:
-    cases = on_the_simulated_gpu("simulated")
+def against_the_allocator() -> Iterator[Result | str]:
+    if missing := library.missing():
+        yield f"Not checked against torch's allocator: the simulated GPU needs {missing}."
+        return
+    cases = json_from(f"{__name__}.simulated", env=simulated_rtx_4080())
     worst = max(cases, key=lambda name: abs(cases[name]["error"]))
     detail = f"{len(cases)} models and methods; the worst: {worst}"
     yield Result("torch's allocator, simulated GPU: peak, largest error", abs(cases[worst]["error"]), 0.02, detail)
@@ -115,7 +113,7 @@ def against_the_allocator() -> Iterator[Result]:
     yield Result("  largest batches that do not run in every script", len(failed), 0, "; ".join(failed))
     timid = [name for name, case in cases.items() if case["more_fits"]]
     yield Result("  largest batches where 12% more fits the plain loop", len(timid), 0, "; ".join(timid))
-    for wrapper, errors in on_the_simulated_gpu("simulated_ranks").items():
+    for wrapper, errors in json_from(f"{__name__}.simulated_ranks", env=simulated_rtx_4080()).items():
         mean = mean_error(wrapper, errors, None)
         detail = f"the mean is {mean.value:.1%}, over {mean.detail}"
         yield Result(f"  peak under {wrapper}, largest error", max(map(abs, errors.values())), 0.03, detail)

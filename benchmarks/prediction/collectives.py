@@ -111,13 +111,13 @@ def fit() -> None:
     usual = table[0].links
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        switches, protocol = _unpacked(logs)
-        links = [structs.replace(usual, topology=switched("", switch, 0), costs=protocol) for switch in switches]
+        switches, costs = _unpacked(logs)
+        links = [structs.replace(usual, topology=switched("", switch, 0), costs=costs) for switch in switches]
         return weights * np.log1p([row.error(links[index]) for row, index in zip(table, generations, strict=True)])
 
     start = np.log([*NvSwitchFit(400, 1, 50) * len(_FITTED_LINKS), *NcclCosts()[:-1]])
-    switches, protocol = _unpacked(least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x)
-    print(dict(zip(_FITTED_LINKS, switches, strict=True)), protocol, sep="\n")
+    switches, costs = _unpacked(least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x)
+    print(dict(zip(_FITTED_LINKS, switches, strict=True)), costs, sep="\n")
 
 
 def _unpacked(logs: np.ndarray) -> tuple[list[NvSwitchFit], NcclCosts]:

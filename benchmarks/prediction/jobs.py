@@ -52,17 +52,17 @@ _COMMUNICATION_BOUND = 0.85  # a GPU's measured rate is below this share of that
 
 class Predicted(NamedTuple):
     step_s: float
-    silent_s: float  # with no communication
+    compute_only_s: float  # with no communication
 
 
 @functools.cache
 def predicted(job: MeasuredJob) -> Predicted:
     steps = steps_of(job)
-    silent = [
+    compute_only = [
         step._replace(events=[event for event in step.events if not isinstance(event, CollectiveLaunch | StreamWait)])
         for step in steps
     ]
-    return Predicted(_step_s(steps, job), _step_s(silent, job))
+    return Predicted(_step_s(steps, job), _step_s(compute_only, job))
 
 
 def _step_s(steps: list[JobStep], job: MeasuredJob) -> float:
@@ -70,15 +70,16 @@ def _step_s(steps: list[JobStep], job: MeasuredJob) -> float:
     return mean_step_time(steps, Machine(TimeModel(gpu, fitted()), TF32, links_of(gpu, job.links))).step_s
 
 
-def _beside_silence(what: str, errors: dict[str, tuple[float, float]], target: float | None) -> Result:
+def _beside_no_communication(what: str, errors: dict[str, tuple[float, float]], target: float | None) -> Result:
+    """The mean error of our predictions, beside that of the same model with no communication. `errors` has both."""
     result = mean_error(what, {name: ours for name, (ours, _) in errors.items()}, target)
-    silent = fmean(abs(error) for _, error in errors.values())
-    return result._replace(detail=f"{silent:.1%} with no communication; {result.detail}")
+    compute_only = fmean(abs(error) for _, error in errors.values())
+    return result._replace(detail=f"{compute_only:.1%} with no communication; {result.detail}")
 
 
 def step_times(what: str, jobs: Iterable[MeasuredJob], target: float | None = None) -> Result:
     errors = {job.name: tuple(time_s / job.step_s - 1 for time_s in predicted(job)) for job in jobs}
-    return _beside_silence(what, errors, target)
+    return _beside_no_communication(what, errors, target)
 
 
 def in_one_node(jobs: list[MeasuredJob]) -> Iterator[Result]:
@@ -108,9 +109,11 @@ def scaling(jobs: list[MeasuredJob]) -> Iterator[Result]:
         errors[job.name] = tuple(base_s / job_s / measured - 1 for base_s, job_s in pairs)
         if measured * job.batch / base.batch < _COMMUNICATION_BOUND:
             bound.append(job.name)
-    yield _beside_silence("each GPU's rate over that in one node, 16 to 256 GPUs", errors, 0.12)
-    yield _beside_silence("  where communication costs 15% or more", {name: errors[name] for name in bound}, 0.12)
-    yield _beside_silence("  the others", {name: errors[name] for name in errors if name not in bound}, None)
+    yield _beside_no_communication("each GPU's rate over that in one node, 16 to 256 GPUs", errors, 0.12)
+    yield _beside_no_communication(
+        "  where communication costs 15% or more", {name: errors[name] for name in bound}, 0.12
+    )
+    yield _beside_no_communication("  the others", {name: errors[name] for name in errors if name not in bound}, None)
 
 
 def _training(job: MeasuredJob) -> tuple:

@@ -169,11 +169,11 @@ def steps_of(job: MeasuredJob) -> list[JobStep]:
 
 def _traced(job: MeasuredJob) -> list[JobStep]:
     tokens = torch.zeros(job.batch, job.tokens, dtype=torch.long)
-    spread = {"shards": job.gpus, "zero": job.zero} if job.zero else {"replicas": job.gpus}
+    parallelism = {"shards": job.gpus, "zero": job.zero} if job.zero else {"replicas": job.gpus}
     quantize = "nf4" if job.method == "qlora" else None
     with quiet():
         model = _model(job)
-        options = {"device": job.gpu, "quantize": quantize, "accumulate": job.accumulate, **spread}
+        options = {"device": job.gpu, "quantize": quantize, "accumulate": job.accumulate, **parallelism}
         request = checked_request(model, torch.optim.AdamW, job.precision, **options)
         return traced_job(request, lambda: model(input_ids=tokens, labels=tokens).loss).steps
 
