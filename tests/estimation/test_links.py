@@ -173,9 +173,9 @@ def test_only_a_step_that_keeps_fast_tensor_cores_busy_meets_the_power_limit():
 
 
 def test_a_collective_slows_the_compute_beside_it_and_none_that_waits_for_it():
-    own = links("A100 40GB")
+    own = links("A100 40GB", node_gb_per_s=100)
     machine = Machine(TimeModel(gpu_of("A100 40GB"), fitted()), frozenset(), own)
-    collective_s, work = own.seconds("all_reduce", GIB, 8), BufferCopy("aten::copy_", 64 * GIB)
+    collective_s, work = 2 * 7 / 8 * GIB / 100e9, BufferCopy("aten::copy_", 64 * GIB)
     launch = [StreamRecord(0), CollectiveLaunch("all_reduce", GIB, 8, 1, after=0, cuda_event=1)]
     alone, beside, after = (
         mean_step_time([JobStep(events, 1)], machine).step_s

@@ -1,7 +1,6 @@
 """Estimates for a GPU. tests/gpu/test_estimate.py checks their memory against torch's own allocator."""
 
 from functools import partial
-from math import ceil
 
 import lightning
 import pytest
@@ -21,6 +20,7 @@ from tests.support.training import finding_ids, flops, rows
 MIB = 2**20
 WIDTH = 4096
 CARD = {"name": "Card", "memory_mib": 2048, "gb_per_s": 1000, "float32": 50, "bfloat16": 200}
+USABLE_MIB = 2048 - 512  # what the CUDA context leaves of that card
 
 
 def linears(count=2, width=WIDTH, **options):
@@ -159,7 +159,7 @@ def test_the_largest_batch_leaves_room_for_the_last_gradients_after_three_steps(
 
     batch = largest_batch(model, step, torch.optim.SGD, device=CARD)
     # Forward ends with the input and four outputs, beside the weights and their gradients.
-    limit = (1536 * MIB - 2 * 4 * 4 * WIDTH**2) / (5 * 4 * WIDTH)
+    limit = (USABLE_MIB * MIB - 2 * 4 * 4 * WIDTH**2) / (5 * 4 * WIDTH)
     assert 0.8 * limit < batch < limit and len(sizes) == 3
     assert predict(model, batch, WIDTH, torch.optim.SGD, None, device=CARD)["memory"]["fits"]
 
@@ -171,12 +171,10 @@ def test_the_largest_batch_is_found_where_the_operators_depend_on_it():
         chunks = torch.empty(size, 2**14, 64).split(16)
         return sum(model(chunk).square().sum() for chunk in chunks)
 
-    batch = largest_batch(model, step, device=CARD)
-    fits = [
-        estimate(model, partial(step, size), device=CARD).to_dict()["memory"]["fits"]
-        for size in (batch, ceil(1.12 * batch))
-    ]
-    assert fits == [True, False]
+    # Each sample's input and output are saved, at 4 MiB each. The backward of a square then makes two results of a
+    # chunk's size. The safe margin and fragmentation cost some of the rest.
+    limit = (USABLE_MIB - 2 * 16 * 4) / (2 * 4)
+    assert 0.85 * limit < largest_batch(model, step, device=CARD) < limit
 
 
 @pytest.mark.parametrize(("storage", "bits"), [("nf4", 4.127), ("int8", 8)])  # the QLoRA paper's 4 + 0.127
@@ -187,7 +185,8 @@ def test_quantized_layers_are_packed_but_the_head_is_not(storage, bits):
 
     sizes = [rows(packed)[name]["param_bytes"] * 8 / WIDTH**2 for name in "0123"]
     assert sizes == pytest.approx([16, bits, bits, 16], rel=2e-3)
-    assert flops(packed) == flops(plain) and "quantized" in finding_ids(packed)
+    matmul = 2 * 64 * WIDTH**2  # backward has three for inputs, and one for the weight that trains
+    assert flops(packed) == (4 * matmul, 4 * matmul, 0) and "quantized" in finding_ids(packed)
     assert packed["memory"]["peak_bytes"] < plain["memory"]["peak_bytes"]
     assert "forward" not in vars(model[1])
 
@@ -209,14 +208,16 @@ def test_a_dequantised_weight_counts_in_the_peak():
 
 def test_shards_divide_the_state_and_combine_with_quantization():
     model = linears(8)
-    whole, shard = (predict(model, 64, optimizer=torch.optim.AdamW, shards=count) for count in (1, 4))
-    for size in ("param_bytes", "grad_bytes", "optimizer_bytes"):
-        assert shard["memory"][size] == pytest.approx(whole["memory"][size] / 4, rel=1e-5)
-    assert flops(shard) == flops(whole) and "sharded" in finding_ids(shard)
+    shard = predict(model, 64, optimizer=torch.optim.AdamW, shards=4)
+    weight_bytes, matmul = 8 * 2 * WIDTH**2 / 4, 2 * 64 * WIDTH**2
+    held = [shard["memory"][size] for size in ("param_bytes", "grad_bytes", "optimizer_bytes")]
+    assert held == pytest.approx([weight_bytes, weight_bytes, 2 * weight_bytes], rel=1e-5)
+    assert flops(shard) == (8 * matmul, 15 * matmul, 0) and "sharded" in finding_ids(shard)
 
     model[1:].requires_grad_(False)
-    whole, shard = (predict(model, 64, quantize="nf4", shards=count) for count in (1, 4))
-    assert shard["memory"]["param_bytes"] == pytest.approx(whole["memory"]["param_bytes"] / 4, rel=1e-5)
+    bits = 2 * 16 + 6 * 4.127  # the layer that trains and the head are not packed
+    shard = predict(model, 64, quantize="nf4", shards=4)
+    assert shard["memory"]["param_bytes"] == pytest.approx(bits / 8 * WIDTH**2 / 4, rel=2e-4)
 
 
 @pytest.mark.parametrize("device", [None, "L40S"])

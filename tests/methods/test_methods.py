@@ -24,6 +24,7 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False
 BLOCK_WEIGHTS = 4 * WIDTH * WIDTH + 3 * WIDTH * INNER
 BLOCK_SIDES = 4 * 2 * WIDTH + 3 * (WIDTH + INNER)  # the inputs and outputs of its seven linear layers
 HEAD = WIDTH * VOCABULARY
+ALL_WEIGHTS = LAYERS * (BLOCK_WEIGHTS + 2 * WIDTH) + WIDTH + 2 * HEAD  # with the norms and the embedding
 IDS = torch.zeros(1, TOKENS, dtype=torch.long)
 
 
@@ -109,7 +110,7 @@ def test_a_wrong_name_lists_the_methods(name):
 @pytest.mark.parametrize(
     ("method", "count"),
     [
-        ("full", LAYERS * (BLOCK_WEIGHTS + 2 * WIDTH) + WIDTH + 2 * HEAD),
+        ("full", ALL_WEIGHTS),
         ("head", HEAD),
         ("last:2", 2 * (BLOCK_WEIGHTS + 2 * WIDTH) + HEAD),
         ("norm", (2 * LAYERS + 1) * WIDTH + HEAD),
@@ -154,10 +155,9 @@ def test_the_flops_of_training_the_head_alone():
 
 
 def test_a_method_starts_from_the_model_without_its_own_adapters():
-    base = language_model()
-    plain = {method: sum(trained_by(method, base).values()) for method in ("full", "lora:2", "head")}
+    plain = {"full": ALL_WEIGHTS, "lora:2": 2 * LAYERS * BLOCK_SIDES, "head": HEAD}
     config = peft.LoraConfig(r=5, target_modules=["q_proj"], modules_to_save=["lm_head"])
-    model = peft.get_peft_model(base, config)
+    model = peft.get_peft_model(language_model(), config)
     before = state(model)
     assert {method: sum(trained_by(method, model).values()) for method in plain} == plain
     assert state(model) == before
