@@ -1,7 +1,7 @@
 """The parts of a model that methods name: its head, its last blocks, its norms and its biases.
 
 No model declares these, so they are told from the conventions of transformers, timm and diffusers, and otherwise from
-names and order. `_SELECTIONS`, at the end, says which parameters each method trains.
+names and order. `_TRAINED_BY_KIND`, at the end, says which parameters each method trains.
 """
 
 import itertools
@@ -154,27 +154,27 @@ def _biases(method: Method, model: nn.Module) -> list[nn.Parameter]:
     return [each for name, each in model.named_parameters() if "bias" in name.rpartition(".")[2] and each.dim() == 1]
 
 
-class _Selection(NamedTuple):
+class _TrainedPart(NamedTuple):
     """What a method without adapters trains beside the head."""
 
     parameters: Callable[[Method, nn.Module], list[nn.Parameter]]
     needs: str  # what a model lacks if the method finds nothing to train in it
 
 
-_SELECTIONS = {
-    "full": _Selection(lambda method, model: list(model.parameters()), "parameters"),
-    "head": _Selection(lambda method, model: [], "clear head"),
-    "last": _Selection(_last_blocks, "blocks or head"),
-    "norm": _Selection(_norm_parameters, "norms or head"),
-    "bias": _Selection(_biases, "biases or head"),
+_TRAINED_BY_KIND = {
+    "full": _TrainedPart(lambda method, model: list(model.parameters()), "parameters"),
+    "head": _TrainedPart(lambda method, model: [], "clear head"),
+    "last": _TrainedPart(_last_blocks, "blocks or head"),
+    "norm": _TrainedPart(_norm_parameters, "norms or head"),
+    "bias": _TrainedPart(_biases, "biases or head"),
 }
 
 
 def chosen_parameters(method: Method, model: nn.Module) -> list[nn.Parameter]:
     """The parameters that a method without adapters trains beside the head."""
-    return _SELECTIONS[method.kind].parameters(method, model)
+    return _TRAINED_BY_KIND[method.kind].parameters(method, model)
 
 
 def nothing_to_train(method: Method, model: nn.Module) -> InputError:
-    needs = _SELECTIONS[method.kind].needs
+    needs = _TRAINED_BY_KIND[method.kind].needs
     return InputError(f"{method} has nothing to train: {type(model).__name__} has no {needs}. {_IN_PYTHON}")
