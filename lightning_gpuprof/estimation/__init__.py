@@ -1,5 +1,8 @@
 """Predicting a training step's FLOPs, memory and time without running it.
 
+One step runs on fake tensors, and goes through the same analysis as a real one. It is a step in steady state: the
+optimizer's state exists and, in a plain loop, the gradients start as None.
+
 The way in is `api`, with `estimate` and `largest_batch`. An estimate goes through these files in turn:
 
 - `request` checks the arguments.

@@ -2,7 +2,10 @@
 
 The way in is `apply`, which changes a model for real training, or `applied`, which changes it for an estimate and
 undoes that. `parts` finds the model's head and the parameters that a method trains beside it, `adapters` adds peft's
-layers, and `activation_checkpointing` turns that on or off. The methods' names are in `schema.method`.
+layers, and `activation_checkpointing` turns that on or off.
+
+A new method that trains some of the model's own parameters needs its name in `schema.method`, and a row in
+`parts._TRAINED_BY_KIND`. ``plan``, the code that it prints and ``compare --methods`` follow from those.
 """
 
 import contextlib

@@ -4,9 +4,10 @@ import contextlib
 import copy
 import json
 import random
-import subprocess
+import resource
 import sys
 from functools import partial
+from pathlib import Path
 
 import peft
 import pytest
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from lightning_gpuprof import annotate, compare, estimate, load, profile
 from lightning_gpuprof.errors import InputError
 from tests.support.cases import CASES, build, case_of
+from tests.support.forks import exit_codes
 from tests.support.reference import keys_of
 from tests.support.training import (
     BATCH,
@@ -177,26 +179,20 @@ def test_estimate_agrees_with_a_real_step(name, precision):
     assert ("unfused-attention" in finding_ids(estimated)) == unfused
 
 
-SEVEN_BILLION = """
-import json, resource, sys, torch
-from transformers import LlamaConfig, LlamaForCausalLM
-from lightning_gpuprof import estimate
-
-with torch.device("meta"):
-    model = LlamaForCausalLM(LlamaConfig(use_cache=False))
-tokens = torch.zeros(1, 2048, dtype=torch.long)
-summary = estimate(model, lambda: model(tokens, labels=tokens).loss, torch.optim.AdamW, "bf16-mixed").to_dict()
-if sys.platform == "linux":  # there, getrusage would count the process that started this one
-    peak = 1024 * int(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
-else:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps([summary, peak]))
-"""
+def estimate_llama_7b():
+    """A fork's peak of resident memory starts at what it holds, so the rise of that peak is the estimate's own."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with torch.device("meta"):
+        model = tf.LlamaForCausalLM(tf.LlamaConfig(use_cache=False))
+    tokens = torch.zeros(1, 2048, dtype=torch.long)
+    summary = estimate(model, lambda: model(tokens, labels=tokens).loss, torch.optim.AdamW, "bf16-mixed").to_dict()
+    rise = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    Path("7b.json").write_text(json.dumps([summary, rise * (1024 if sys.platform == "linux" else 1)]))
 
 
 def test_llama_7b_matches_the_closed_formula_in_little_memory():
-    output = subprocess.run([sys.executable, "-c", SEVEN_BILLION], capture_output=True, text=True, check=True).stdout
-    summary, peak_bytes = json.loads(output)
+    assert exit_codes(estimate_llama_7b) == [0], Path("stderr0").read_text()
+    summary, added_bytes = json.loads(Path("7b.json").read_text())
 
     tokens, layers, width, inner, vocabulary = 2048, 32, 4096, 11008, 32000
     weights = layers * (4 * width * width + 3 * width * inner) + width * vocabulary
@@ -205,7 +201,7 @@ def test_llama_7b_matches_the_closed_formula_in_little_memory():
     assert flops(summary) == (forward, 2 * forward, 0)
     assert summary["memory"]["param_bytes"] == summary["memory"]["grad_bytes"] == 4 * parameters
     assert summary["memory"]["optimizer_bytes"] == pytest.approx(8 * parameters, rel=1e-6)
-    assert peak_bytes < 3e9
+    assert 0 < added_bytes < 2e9
 
 
 def test_it_shows_no_times_and_says_what_it_assumed():
