@@ -2,7 +2,8 @@
 
 The allocator reserves segments from the driver, splits them into blocks, and gives each request the smallest free block
 that holds it. So what it reserves depends on the order of the requests, and can be far more than the tensors need. A
-step is replayed until it leaves the blocks as it found them.
+step is replayed until it leaves the blocks as it found them: up to three times for an estimate, and up to six to tell
+whether it fits.
 """
 
 from bisect import bisect_left, insort

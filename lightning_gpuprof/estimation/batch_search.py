@@ -20,11 +20,11 @@ from lightning_gpuprof.estimation import allocator
 from lightning_gpuprof.estimation.allocator import LARGEST_SMALL
 from lightning_gpuprof.estimation.events import Allocation, BackwardStart, Free, LogEvent, MemoryLog
 
-_HELD_BACK = 0.05  # of the memory that the weights and the optimizer's state leave
 _T = TypeVar("_T")
+_HELD_BACK = 0.05  # the safe margin, as a share of the memory that the weights and the optimizer's state leave
 _FIRST_SIZE = 2  # not 1, where BatchNorm raises and reshapes need no copy
-_LIMIT = 2**31
-_STRIDE = 0.02  # sizes closer than this are not told apart
+_LIMIT = 2**31  # a search that gets this far has a step whose memory does not grow with the batch
+_STRIDE = 0.02  # sizes that differ by less than this share are not told apart
 _MOST_LOST = 0.25  # fragmentation seldom costs more of the batch than this
 
 

@@ -17,7 +17,7 @@ import torch
 
 from lightning_gpuprof.capture.step import autograd_graph
 from lightning_gpuprof.errors import InputError
-from lightning_gpuprof.estimation import lightning_module, model_structure, quantization, step_log
+from lightning_gpuprof.estimation import lightning_module, quantization
 from lightning_gpuprof.estimation.events import (
     Allocation,
     Free,
@@ -28,9 +28,9 @@ from lightning_gpuprof.estimation.events import (
     TracedWeight,
 )
 from lightning_gpuprof.estimation.job import PredictedJob, job_of
-from lightning_gpuprof.estimation.model_structure import repeated_blocks
+from lightning_gpuprof.estimation.model_structure import repeated_blocks, ties_restored
 from lightning_gpuprof.estimation.request import EstimateRequest, takes
-from lightning_gpuprof.estimation.step_log import StepLog
+from lightning_gpuprof.estimation.step_log import StepLog, block_hooks
 from lightning_gpuprof.formats.kineto.event_names import mark_name
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals.fake import cuda
@@ -42,7 +42,7 @@ from lightning_gpuprof.torch_internals.kineto import record_function
 from lightning_gpuprof.torch_internals.tensors import size_of, tensors_in
 
 _T = TypeVar("_T")
-GRADIENTS_READY = "gradients ready"
+GRADIENTS_READY = "gradients ready"  # names the moment in the trace at which backward has ended
 UPDATE = "the update"  # names the range around the work that only an update's last step does
 FIRST_UPDATE = "first update"  # names the range that creates the optimizer's state, which is left out of the step
 _ANY_LEARNING_RATE = 1e-3  # replaces a tensor rate, which rules out `foreach` unless the optimizer is capturable
@@ -106,7 +106,7 @@ class FakeStep:
         """Inside, the model has fake weights and its optimizers exist. Errors come out as messages for the user."""
         request = self.request
         with contextlib.ExitStack() as stack:
-            self.retied = stack.enter_context(model_structure.ties_restored(request.model))
+            self.retied = stack.enter_context(ties_restored(request.model))
             self.formats = stack.enter_context(quantization.unpacked(request.model, request.quantize))
             own_dtypes = [parameter.dtype for parameter in request.model.parameters()]
             stack.enter_context(self._draws.installed(request.model))
@@ -129,7 +129,7 @@ class FakeStep:
         autocast = torch.autocast("cpu", autocast_dtype) if autocast_dtype else contextlib.nullcontext()
         dtypes = [(name, weight, weight.dtype) for name, weight in self.request.model.named_parameters()]
         self.log.take_events()  # drop what was logged while a process's first recorder checked torch's features
-        with step_log.block_hooks(self.log, self.blocks, self.parameters):
+        with block_hooks(self.log, self.blocks, self.parameters):
             self.log.mark()  # gives a place in the trace to what a job does before the first layer
             with autocast:
                 loss = step()

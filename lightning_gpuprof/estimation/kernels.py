@@ -10,7 +10,7 @@ from lightning_gpuprof.estimation.temporaries import copied_inputs
 from lightning_gpuprof.schema.fake_call import Operation, TensorInfo
 from lightning_gpuprof.schema.trace import Call
 
-Sides = tuple[int, int, int, int]  # the sizes of a batch of matmuls: their number, rows, columns and inner size
+_MatmulSides = tuple[int, int, int, int]  # the sizes of a batch of matmuls: their number, rows, columns and inner size
 
 
 class PredictedKernel(Struct, frozen=True):
@@ -21,7 +21,7 @@ class PredictedKernel(Struct, frozen=True):
     elements: int = 0  # how many it computes one by one, where that may take longer than moving them
     flops: int = 0  # as executed
     dtype: str = ""  # of its arithmetic, as the device table names it
-    sides: Sides = (0, 0, 0, 0)
+    sides: _MatmulSides = (0, 0, 0, 0)
     launches: int = 1  # equal ones in a row; the other figures are their total
 
 
@@ -174,7 +174,9 @@ def _attention(operation: Operation) -> PredictedKernel:
     return kernel
 
 
-def attention_kernel(kind: str, sides: Sides, dtype: str, moved_bytes: int, *, is_causal: bool) -> PredictedKernel:
+def attention_kernel(
+    kind: str, sides: _MatmulSides, dtype: str, moved_bytes: int, *, is_causal: bool
+) -> PredictedKernel:
     """The forward kernel of fused attention. `sides` has the heads of the whole batch, queries, keys and head width."""
     heads, rows, columns, width = sides
     pairs = rows * columns

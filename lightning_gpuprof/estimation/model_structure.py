@@ -41,6 +41,7 @@ def ties_restored(model: nn.Module) -> Iterator[list[str]]:
 
 
 def children_with_parameters(module: nn.Module) -> dict[str, nn.Module]:
+    """The module's children that hold a parameter at any depth, by name."""
     return {name: child for name, child in module.named_children() if any(True for _ in child.parameters())}
 
 

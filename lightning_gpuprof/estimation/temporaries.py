@@ -18,15 +18,25 @@ _MATMULS = "mm addmm _addmm_activation bmm baddbmm"
 USE_CUBLAS = frozenset(f"aten::{name}" for name in f"{_MATMULS} mv addmv dot _grouped_mm _scaled_mm".split())
 _FLOAT_BYTES = 4
 _CUBLASLT_WORKSPACE_BYTES = 2**20
+# These operators copy an input that is not contiguous.
 _NEED_CONTIGUOUS = frozenset(
     {"native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward"}
     | {"_fused_rms_norm_backward", "_softmax", "_log_softmax", "_log_softmax_backward_data", "nll_loss_forward"}
 )
+# These take channels-last inputs too, and copy any other layout.
 _NEED_DENSE = frozenset(
     {"native_batch_norm", "native_batch_norm_backward", "avg_pool2d", "avg_pool2d_backward"}
     | {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
 )
-_INTERMEDIATES = {"mse_loss": 1, "smooth_l1_loss": 1, "huber_loss": 1, "logsumexp": 1}
+# How many results of the input's size each of these operators makes on its way.
+_INTERMEDIATES = {
+    "mse_loss": 1,
+    "smooth_l1_loss": 1,
+    "huber_loss": 1,
+    "logsumexp": 1,
+    "binary_cross_entropy_with_logits": 2,
+    "soft_margin_loss_backward": 3,
+}
 
 
 def buffers_of(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
@@ -49,6 +59,7 @@ def keeps_cublas_workspaces() -> bool:
 
 
 def cublas_workspace_bytes(gpu: Gpu) -> int:
+    """The size of the workspace that torch gives cuBLAS by default on this GPU."""
     is_large = gpu.architecture.startswith(("sm90", "sm10", "sm12", "gfx"))
     return 32 * 2**20 if is_large else 8 * 2**20 + 128 * 2**10
 
@@ -166,9 +177,7 @@ def _rnn(operation: Operation, gpu: Gpu) -> tuple[int, ...]:
     )
 
 
-_INTERMEDIATES |= {"binary_cross_entropy_with_logits": 2, "soft_margin_loss_backward": 3}
-
-
+# The rule for each operator. A key may hold several names, with spaces between them.
 _TABLE: dict[str, _Rule] = {
     " ".join(_INTERMEDIATES): _intermediates,
     " ".join([_MATMULS, "convolution", *_NEED_CONTIGUOUS, *_NEED_DENSE]): _copies,

@@ -35,6 +35,7 @@ class FittedConstants(Struct):
 
 @functools.cache
 def fitted() -> FittedConstants:
+    """The constants that ship with the package."""
     return msgspec.json.decode(FITTED_PATH.read_bytes(), type=FittedConstants)
 
 

@@ -176,5 +176,6 @@ def chosen_parameters(method: Method, model: nn.Module) -> list[nn.Parameter]:
 
 
 def nothing_to_train(method: Method, model: nn.Module) -> InputError:
+    """The error for a model in which the method finds no parameter."""
     needs = _TRAINED_BY_KIND[method.kind].needs
     return InputError(f"{method} has nothing to train: {type(model).__name__} has no {needs}. {_IN_PYTHON}")

@@ -1,7 +1,7 @@
 """Which ways to train are tried, how each is predicted, and how they rank.
 
 A variant is a method with or without checkpointing. Each variant is tried on every device, count of GPUs and sharding,
-and each such combination is a `Candidate`. Choosing its batch makes it a `Plan`.
+and each such combination is a `_Candidate`. Choosing its batch makes it a `Plan`.
 """
 
 import contextlib
@@ -96,7 +96,7 @@ class _Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class _Candidate:
     """One way to train, whose batch is still to be chosen. `labels` has the fields of `Plan` that describe it."""
 
     tracer: Tracer
@@ -299,7 +299,7 @@ class _Planner:
             return ("ddp",)
         return ("ddp", "fsdp") if _trainable_share(self._model) < _LITTLE_STATE else SHARDINGS[1:]
 
-    def _candidate(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> Candidate:
+    def _candidate(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> _Candidate:
         precision = self._precision(variant.method, gpu)
         options = self._estimate_keywords(variant.method, gpu.name, gpus, sharding)
         request = checked_request(self._model, self._workload.optimizer, precision, **options)
@@ -320,7 +320,7 @@ class _Planner:
             "precision": precision,
             "frozen_in_half": self._halves_frozen(variant.method, gpu),
         }
-        return Candidate(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
+        return _Candidate(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
 
     def _estimate_keywords(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
         """The keywords of `estimate` that describe a candidate."""
@@ -343,7 +343,7 @@ class _Planner:
         is_our_choice = self._script is None and self._question.precision is None
         return is_our_choice and method.has_adapters and self._precision(method, gpu) == "16-mixed"
 
-    def _with_batches(self, candidate: Candidate) -> list[Plan]:
+    def _with_batches(self, candidate: _Candidate) -> list[Plan]:
         """Choose the candidate's batch: by the global batch, by the script's, or else the largest that fits.
 
         A script's own batch is listed even if it does not fit, beside a smaller one that accumulates to the same

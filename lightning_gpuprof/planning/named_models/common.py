@@ -44,6 +44,7 @@ class ModelRequest:
 
 
 def shape_text(shape: Sequence[int]) -> str:
+    """Write a shape as ``--input`` takes it, such as ``3x224x224``."""
     return "x".join(map(str, shape))
 
 

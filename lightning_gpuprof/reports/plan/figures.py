@@ -26,6 +26,7 @@ def device_name(plan: Plan) -> str:
 
 
 def machine(plan: Plan) -> str:
+    """The plan's GPUs, as in ``8 x L40S``."""
     return f"{plan.gpus} x {device_name(plan)}"
 
 
@@ -38,6 +39,7 @@ def way(plan: Plan) -> str:
 
 
 def batch_text(plan: Plan) -> str:
+    """One GPU's batch, as in ``4 x 8`` where it is accumulated eight times."""
     return f"{plan.batch} x {plan.accumulate}" if plan.accumulate > 1 else str(plan.batch)
 
 
@@ -63,6 +65,7 @@ def misfit(plan: Plan) -> str:
 
 
 def rate_unit(plans: Iterable[Plan]) -> str:
+    """Rates are in tokens if the model takes any, and otherwise in samples."""
     return "tokens/s" if any(plan.tokens_per_s for plan in plans) else "samples/s"
 
 
@@ -80,6 +83,7 @@ def rate(plan: Plan, links: int | None = None) -> float:
 
 
 def rate_text(plan: Plan, between: str = "-") -> str:
+    """Write the plan's rate, as a range where the links are a guess."""
     return _span(rate(plan, SLOW_LINKS), rate(plan, FAST_LINKS), between) if rate(plan) else UNKNOWN
 
 

@@ -24,6 +24,7 @@ def plan_document(answer: Answer, question: Question, view: View) -> list[Block]
 
 
 def facts(answer: Answer) -> str:
+    """The model's size and its samples, for a title."""
     return f"{scaled(answer.params)} parameters, samples of {answer.sample}"
 
 
@@ -51,10 +52,12 @@ def shown_plans(plans: list[Plan], question: Question, view: View) -> list[Plan]
 
 
 def numbered(plan: Plan, plans: list[Plan]) -> str:
+    """A plan's label in tables and charts: its rank and its method."""
     return f"{plans.index(plan) + 1}. {plan.method}{'+ckpt' if plan.checkpointing else ''}"
 
 
 def ranked_table(answer: Answer, shown: list[Plan], title: str) -> Table:
+    """The table of the shown plans, without the columns that are unknown for all of them."""
     plans = answer.plans
     columns = known_columns(_columns(plans), shown)
     hidden = len(plans) - len(shown)

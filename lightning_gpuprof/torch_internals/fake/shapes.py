@@ -60,6 +60,7 @@ def shaped_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch
 
 
 def on_meta(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A tensor on the meta device with this one's shape and strides."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device="meta")
 
 

@@ -34,7 +34,7 @@ class StandIns:
 
     def __init__(self, operators: FakeDispatchMode, dtype: torch.dtype | None, casts: dict[str, torch.dtype]) -> None:
         self._operators, self._dtype, self._casts = operators, dtype, casts
-        self._modules: dict[int, nn.Module] = {}  # that hold stand-ins
+        self._modules: dict[int, nn.Module] = {}  # the modules that hold stand-ins, by id
         self._undo = contextlib.ExitStack()
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # holding the original keeps its id taken
 
