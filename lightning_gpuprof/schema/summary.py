@@ -281,6 +281,8 @@ class History(Struct):
 
 
 class Summary(Struct, kw_only=True):
+    """The figures of one rank. No field has a default, so that `totals.summary.summarize` cannot leave one out."""
+
     format_version: int
     name: str
     stage: str
@@ -296,15 +298,15 @@ class Summary(Struct, kw_only=True):
     tokens_per_s: float | None
     mfu: float | None
     hfu: float | None
-    batch_size: int | None = None  # the samples of the largest recorded step
-    tokens_per_step: float | None = None
-    padding_share: float | None = None
-    unpadded_tokens_per_s: float | None = None
-    steps_per_update: int = 1
-    update_time_s: float | None = None
-    idle_share: float | None = None  # of a steady step
-    loss: Loss | None = None
-    history: History | None = None
+    batch_size: int | None  # the samples of the largest recorded step
+    tokens_per_step: float | None
+    padding_share: float | None
+    unpadded_tokens_per_s: float | None
+    steps_per_update: int
+    update_time_s: float | None
+    idle_share: float | None  # of a steady step
+    loss: Loss | None
+    history: History | None
     precision: str | None
     input_shapes: list[list[int]]
     trainable_params: int | None
@@ -312,7 +314,7 @@ class Summary(Struct, kw_only=True):
     phases: dict[str, PhaseCost]
     gradients: Gradients | None
     exposed_communication_s: float | None
-    collectives: list[Collective] = field(default_factory=list)
+    collectives: list[Collective]
     copies: list[CopyRow]
     workers: Workers | None
     layers: list[LayerRow]
@@ -320,9 +322,9 @@ class Summary(Struct, kw_only=True):
     ranges: list[RangeRow]
     operators: list[NamedCost]
     kernels: list[NamedCost]
-    fused: list[Fused] = field(default_factory=list)
-    stalls: list[Stall] = field(default_factory=list)
-    timeline: Timeline | None = None
+    fused: list[Fused]
+    stalls: list[Stall]
+    timeline: Timeline | None
     uncounted: list[Uncounted]
     findings: list[Finding]
     job: Job

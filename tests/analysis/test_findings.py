@@ -17,6 +17,8 @@ from tests.support.reference import shared, shared_json
 MS = 1_000_000
 A100 = Header(FORMAT_VERSION, "run", "kernels", device="NVIDIA A100-SXM4-80GB", gpu=True)
 CPU = Header(FORMAT_VERSION, "run", "cpu", device="CPU")
+# 1.5 TFLOP that take 95 ms in float32 would run at 70% of the 312 TFLOP/s of the A100's data sheet.
+HALF_PRECISION_SAVES_S = 0.095 - 1.5e12 / (0.7 * 312e12)
 
 
 def advice_in(summary):
@@ -305,7 +307,7 @@ def test_a_saving_in_the_passes_is_that_of_a_usual_batch():
         run = RankRun.from_records([A100, usual, recorded])
         return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
 
-    assert saves_s(300) == pytest.approx(3 * saves_s(100))
+    assert [saves_s(100), saves_s(300)] == pytest.approx([HALF_PRECISION_SAVES_S, 3 * HALF_PRECISION_SAVES_S])
 
 
 @pytest.mark.parametrize(
@@ -346,4 +348,4 @@ def test_a_saving_stands_where_the_step_time_is_unknown():
         run.timed.steps[0] = run.timed.steps[0]._replace(elapsed_ns=wall_ms * MS or None)
         return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
 
-    assert saves_s(0) == saves_s(100) > 0
+    assert [saves_s(0), saves_s(100)] == pytest.approx(2 * [HALF_PRECISION_SAVES_S])

@@ -18,7 +18,7 @@ from lightning_gpuprof.units import duration, percent, scaled, seconds, times
 _CONTAINERS = frozenset({"Module", "ModuleDict", "ModuleList", "Sequential"})
 
 _IDLE_CAUSES = 3
-_MFU = "MFU"
+_THROUGHPUT, _MFU = "Throughput", "MFU"
 
 
 class HeadlineFigure(NamedTuple):
@@ -30,14 +30,14 @@ class HeadlineFigure(NamedTuple):
 
 
 def headline(summary: Summary, view: View) -> Text:
-    """The headline as lines of text."""
-    lines: list[str] = []
+    """The headline as text, with a line for each figure. MFU joins the line of the other rates, if there is one."""
+    lines: dict[str, str] = {}
     for title, value, rest in figures(summary):
-        if title == _MFU and _rates(summary):  # it goes on the line of the other rates
-            lines[-1] += f", {title} {value}{rest}"
+        if title == _MFU and _THROUGHPUT in lines:
+            lines[_THROUGHPUT] += f", {title} {value}{rest}"
         else:
-            lines.append(f"{title:<10} {value}{rest}")
-    return Text(lines, f"{summary.name}: {', '.join(facts(summary))}")
+            lines[title] = f"{title:<10} {value}{rest}"
+    return Text(list(lines.values()), f"{summary.name}: {', '.join(facts(summary))}")
 
 
 def figures(summary: Summary) -> list[HeadlineFigure]:
@@ -128,11 +128,12 @@ def _update_time(summary: Summary) -> HeadlineFigure | None:
 
 
 def _throughput(summary: Summary) -> HeadlineFigure | None:
-    if not _rates(summary):
+    rates = _rates(summary)
+    if not rates:
         return None
-    first, *others = _rates(summary)
+    first, *others = rates
     mark = " (predicted)" if measures_of(summary.timer).predicts else ""
-    return HeadlineFigure("Throughput", first, "".join(f", {rate}" for rate in others) + mark)
+    return HeadlineFigure(_THROUGHPUT, first, "".join(f", {rate}" for rate in others) + mark)
 
 
 def _rates(figures: Summary | Job) -> list[str]:
