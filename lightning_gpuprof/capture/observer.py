@@ -22,7 +22,14 @@ from torch.compiler import is_compiling
 from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.capture.step.ranges import OpenRange
 from lightning_gpuprof.capture.step.recorder import StepRecorder
-from lightning_gpuprof.capture.step_stats import Inputs, StepStats, are_ids, shared_rows
+from lightning_gpuprof.capture.step_stats import (
+    SEQUENCE_LAYERS,
+    Inputs,
+    StepStats,
+    are_ids,
+    samples_by_shape,
+    sequences_in,
+)
 from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,
@@ -190,7 +197,7 @@ class LoopObserver:
 
     def begin_step(self) -> None:
         stats, self.thread = self.stats, get_ident()
-        stats.began_ns, stats.passes = time.perf_counter_ns(), []
+        stats.began_ns, stats.passes, stats.sequences = time.perf_counter_ns(), [], 0
         self.expect_calls()
 
     def expect_calls(self, count: int = 0) -> None:
@@ -279,8 +286,11 @@ class LoopObserver:
 
     def _note_batch(self, feed: Feed, batch: Any) -> None:
         stats, samples = self.stats, feed.asked.popleft() if feed.asked else None
+        if not samples:
+            samples = samples_by_shape([tensor.shape for tensor in first_tensors([batch])])
+            stats.has_guessed_samples = True
         if len(stats.batches) < _MOST_BATCHES:
-            stats.batches.append((feed, samples or shared_rows(tensor.shape for tensor in first_tensors([batch]))))
+            stats.batches.append((feed, samples))
         stored = batch.data if type(batch) is not list and isinstance(batch, UserDict) else batch
         if isinstance(stored, dict):
             for key in _MASKS:
@@ -310,6 +320,8 @@ class LoopObserver:
                     self._follow_call(module, sys._getframe(1))
                 if self.calls_left and get_ident() == self.thread:
                     self._note_inputs(sys._getframe(1))
+                    if isinstance(module, SEQUENCE_LAYERS) and args and not self.stats.sequences:
+                        self.stats.sequences = sequences_in(module, args[0])
             except Exception as error:
                 self._listener.give_up(error)
         if (recorder := self._recorder) is not None:

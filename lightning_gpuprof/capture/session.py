@@ -127,6 +127,7 @@ class Session(LoopListener):
         if under_way is None:
             self.observer.stats = StepStats()
         self._history = RunHistory(self.observer.device, self.step, under_way)
+        self._history.loads.look_at(run.model)
         self.recording.start(run, ranks, self.folder)
         self.is_running, self.observer.thread, self.observer.reads_loss = True, get_ident(), not run.tells_loss
         autograd.tag_thread()  # an optimizer may step inside backward
@@ -404,7 +405,7 @@ class Session(LoopListener):
         was_in_window = recording.in_window
         with contextlib.suppress(*(() if error is None else (RuntimeError,))):  # the device may have failed
             history.finish(may_wait=error is None and (recording.log is not None or self._trial is not None))
-        recording.unsaved += history.slowdown.notes(history.loads.feed.workers)
+        recording.unsaved += [*history.slowdown.notes(history.loads.feed.workers), *history.loads.notes()]
         self._save(is_running=False)
         recording.close_window()
         if error is not None:

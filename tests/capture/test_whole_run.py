@@ -462,6 +462,68 @@ def test_batches_that_a_dataset_has_joined_are_counted_right_or_not_at_all(clock
     assert train(job)["samples_per_s"] in (None, pytest.approx(1000))
 
 
+class Recurrent(nn.Module):
+    """It takes ids whose batch is on this axis, and turns them as its LSTM wants them."""
+
+    def __init__(self, batch_axis, batch_first):
+        super().__init__()
+        self.turns = batch_first != (batch_axis == 0)
+        self.embedding, self.lstm = nn.Embedding(VOCABULARY, WIDTH), nn.LSTM(WIDTH, WIDTH, batch_first=batch_first)
+
+    def forward(self, ids):
+        return self.lstm(self.embedding(ids.T if self.turns else ids))[0]
+
+
+def six_sequences(batch_axis):
+    batches = (torch.ones(6, 4 + index % 5, dtype=torch.long) for index in range(30))
+    return [{"x": ids.movedim(0, batch_axis)} for ids in batches]
+
+
+@pytest.mark.parametrize("batch_axis", [0, 1], ids=["ids batch first", "ids sequence first"])
+@pytest.mark.parametrize(
+    ("train", "has_loader", "batch_first"),
+    [
+        (under_profile, False, False),
+        (under_profile, False, True),
+        (under_profile, True, False),
+        (under_run, False, False),
+        (in_lightning, True, False),
+    ],
+)
+def test_with_no_sampler_a_sequence_layer_tells_the_batch_axis(clock, train, has_loader, batch_first, batch_axis):
+    batches = DataLoader(six_sequences(batch_axis), batch_size=None) if has_loader else six_sequences(batch_axis)
+    summary = train(Job(Recurrent(batch_axis, batch_first), batches, paced(clock, 0.006)))
+    assert (summary["batch_size"], summary["samples_per_s"]) == (6, pytest.approx(1000))
+
+
+def test_the_batch_axis_of_a_compiled_sequence_first_model_is_unknown(clock):
+    encoder = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.TransformerEncoderLayer(WIDTH, 1, WIDTH))
+    batches = [{"x": torch.ones(9, 6, dtype=torch.long)}] * 30
+    summary = under_profile(Job(torch.compile(encoder, backend="eager"), batches, paced(clock)))
+    assert summary["samples_per_s"] is None and "no-samples" in finding_ids(summary)
+
+
+class OnImages(nn.Conv2d):
+    def forward(self, images):
+        return super().forward(torch.stack(images) if isinstance(images, list) else images)
+
+
+@pytest.mark.parametrize("has_loader", [False, True])
+@pytest.mark.parametrize(("channels", "count"), [(3, 5), (1, 5), (3, None)], ids=["colour", "grey", "one at a time"])
+def test_the_channels_of_images_are_not_taken_for_samples(clock, channels, count, has_loader):
+    image = torch.ones(channels, 4, 4)
+    batches = [image if count is None else [image] * count] * 30
+    model = OnImages(channels, 2, 1)
+    with profile(model) as prof:
+        for batch in DataLoader(batches, batch_size=None) if has_loader else batches:
+            with prof.step():
+                model(batch).sum().backward()
+                clock.step(0.01)
+    summary = prof.result.to_dict()
+    assert summary["step_time_s"] == pytest.approx(0.01)
+    assert summary["samples_per_s"] is summary["batch_size"] is None and "no-samples" in finding_ids(summary)
+
+
 # What watching leaves alone
 
 
