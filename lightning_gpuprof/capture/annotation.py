@@ -1,4 +1,4 @@
-"""The user's own ranges."""
+"""`annotate`, with which users name a part of their step."""
 
 from contextlib import ContextDecorator
 from typing import Any
@@ -27,7 +27,7 @@ class annotate(ContextDecorator):
         if not isinstance(name, str):
             raise InputError(f'annotate takes a name, not {name!r}: write annotate("generator").')
         self._name = name if is_compiling() else encodable(name)
-        self._opened: list[Any] = []
+        self._opened: list[Any] = []  # a recorder and its range, or else None and whether NVTX got a range
 
     def _recreate_cm(self) -> "annotate":
         return annotate(self._name)  # a decorated function may run on several threads

@@ -1,4 +1,8 @@
-"""CUPTI stays attached to the process after a session that records kernels. What that costs, and ending it."""
+"""CUPTI stays attached to the process after a session that records kernels, and slows every later launch.
+
+The functions here detach it where that is safe, and otherwise measure what it costs. `SlowdownWatch` then decides
+whether the steps after the first window are too slow to count in the step time.
+"""
 
 import time
 from collections import deque
@@ -15,9 +19,9 @@ from lightning_gpuprof.torch_internals import kineto
 from lightning_gpuprof.units import percent, seconds
 
 _T = TypeVar("_T")
-_FEWEST_ROUNDS, _MOST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 48, 16, 4_000_000
+_FEWEST_ROUNDS, _MOST_ROUNDS, _LAUNCHES, _PROBE_NS = 3, 48, 16, 4_000_000  # of a probe; see `_probe`
 _REFERENCE_SUMS = 500
-_NOISE_NS = 300
+_NOISE_NS = 300  # a launch that is slower by less than this is not counted as slower
 _STEPS_KEPT = 32
 STEPS_COMPARED = 32  # on either side of the first window
 _NOTABLE_SHARE = 0.02
@@ -29,10 +33,10 @@ _MOST_COST_AROUND_A_LAUNCH_NS = 20_000
 
 
 class CuptiCost(NamedTuple):
-    """What the last window showed."""
+    """What CUPTI costs, as the last window showed."""
 
     launch_ns: float  # how much longer the host takes to launch an empty kernel
-    launches: int  # of a step
+    launches: int  # how many a step has
     busy_ns: int  # the least time for which a step keeps the device busy
 
 
@@ -43,13 +47,15 @@ class _Probe(NamedTuple):
 
 @dataclass
 class _Attachment:
-    before: _Probe
+    """What is known since CUPTI was attached."""
+
+    before: _Probe  # taken just before that
     steps: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))  # launches, busy time
     cost: CuptiCost | None = None
     saw_a_graph: bool = False
 
 
-_attachment: _Attachment | None = None  # it outlasts a run
+_attachment: _Attachment | None = None  # of the process, so it outlasts a run
 
 
 def is_attached() -> bool:
@@ -57,14 +63,14 @@ def is_attached() -> bool:
 
 
 def before_session(device: DeviceInterface) -> None:
-    """The device must be idle."""
+    """Time a launch before the first session attaches CUPTI. The device must be idle."""
     global _attachment
     if _attachment is None:
         _attachment = _Attachment(_probe(device))
 
 
 def note_step(trace: Trace, busy_ns: int) -> None:
-    """Of a recorded step."""
+    """Learn from a recorded step how many launches a step has, and whether it replays a CUDA graph."""
     if _attachment is not None:
         launch = Kind.LAUNCH
         calls = [span.name for spans in trace.threads.values() for span in spans if span.kind is launch]
@@ -90,12 +96,12 @@ def after_window(device: DeviceInterface, *, is_last: bool) -> None:
 
 
 def cost() -> CuptiCost | None:
-    """None unless CUPTI is attached, and measurably slows a launch."""
+    """What CUPTI costs; None unless it is attached, and measurably slows a launch."""
     return _attachment.cost if _attachment else None
 
 
 def _probe(device: DeviceInterface) -> _Probe:
-    """The least disturbed round's times."""
+    """Time rounds of empty launches for a few milliseconds, and take the least disturbed round."""
     launches_ns: list[int] = []
     references_ns = []
     for done in range(_MOST_ROUNDS):
@@ -114,12 +120,12 @@ def _time_ns(work: Callable[[_T], object], argument: _T) -> int:
 
 
 class SlowdownWatch:
-    """Compares the steps just before the first window with those just after it."""
+    """Compares the ordinary steps just before the first window with those just after it."""
 
     def __init__(self) -> None:
         self._before: deque[tuple[int, bool]] = deque(maxlen=STEPS_COMPARED)  # the time without the wait, an update
         self._after: list[tuple[int, bool]] = []
-        self._long_waits = 0
+        self._long_waits = 0  # how many of the later steps waited long for their batch
         self._cost: CuptiCost | None = None
 
     def add(self, time_ns: int, wait_ns: int, updated: bool, with_cupti: bool) -> None:
@@ -136,12 +142,12 @@ class SlowdownWatch:
         return median(time_ns for time_ns, _ in steps) if steps else None
 
     def found(self, workers: int) -> Slowdown | None:
-        """None unless later steps are slower, and by no more than CUPTI can explain."""
+        """The slowdown; None unless later steps are slower, and by no more than CUPTI can explain."""
         slower = self._slower(workers)
         return slower if slower and slower.after_ns - slower.before_ns <= self._most_cost_ns() else None
 
     def notes(self, workers: int) -> list[Note]:
-        """For a cost that stays in the step time."""
+        """A note if CUPTI's cost could not be kept out of the step time."""
         if self._cost is None or not self._after or self.found(workers):
             return []
         if slower := self._slower(workers):
@@ -155,7 +161,7 @@ class SlowdownWatch:
         return [Note(CUPTI_IN_STEP_TIME, f"{what} {effect}, which is in the step time. {CUPTI_REMEDY}")]
 
     def _slower(self, workers: int) -> Slowdown | None:
-        """None unless CUPTI can have slowed the later steps, and like steps are slower by more than their noise."""
+        """The two step times, if CUPTI can have slowed the later steps and they are slower by more than their noise."""
         if self._cost is None or not self._before:
             return None
         kind = mode(updated for _, updated in self._before)
@@ -171,7 +177,7 @@ class SlowdownWatch:
         return Slowdown(round(before_ns), round(after_ns)) if is_slower else None
 
     def _could_slow(self, step_ns: float, workers: int) -> bool:
-        """CUPTI costs the host time, which is free where the device or the loader's workers set the pace."""
+        """Whether CUPTI can matter. It costs the host time, which is free if the device or the loader sets the pace."""
         waits_in_most_turns = 2 * workers * self._long_waits >= len(self._after)
         if self._cost is None or waits_in_most_turns:
             return False

@@ -1,4 +1,4 @@
-"""What the loop does between a recorded step and the next, where it can hold a GPU up as well as inside one."""
+"""Watching what the loop does between a recorded step and the next, as that can keep the GPU waiting too."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ from lightning_gpuprof.torch_internals import sync_calls
 
 
 class BetweenStepsWatch:
-    """Follows the calling thread from the end of a step until `stop`."""
+    """Samples the calling thread's stack, and counts its synchronisations, from a step's end until `stop`."""
 
     def __init__(self, step: int) -> None:
         self._step, self._thread = step, threading.get_ident()
@@ -30,6 +30,7 @@ class BetweenStepsWatch:
             self._syncs[caller_in(frames_from(frame))] += 1
 
     def stop(self) -> BetweenSteps:
+        """Return the time and the synchronisations of each of the user's lines."""
         times: Counter[Caller] = Counter()
         with self._listening:
             for since, until, caller in self._sampler.stop():
@@ -41,7 +42,7 @@ class BetweenStepsWatch:
 
 
 def _is_observed(frame: FrameType) -> bool:
-    """Fetches and saves run inside the observer's wrappers, and have figures of their own."""
+    """Whether a frame lies in a fetch or a save. Those run in the observer's wrappers, and have their own figures."""
     return any(outer.f_globals is vars(observer) for outer in frames_from(frame))
 
 

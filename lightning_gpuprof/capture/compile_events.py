@@ -18,55 +18,63 @@ _REASON_CHARACTERS = 160
 _VALUE = re.compile(r"(==|!=|<=|>=|expected|actual).*|\d{6,}")  # what differs between failures of one guard
 _OUR_GUARDS = re.compile(rf"{OURS}|_global_(forward|optimizer)\w*_hooks")
 
-_reported: dict[int, object] = {}  # the tokens of what earlier runs have told, by their ids
+_reported: dict[int, object] = {}  # the tokens of the events that a run has already reported, by their ids
 
 
 class CompileEvents:
-    """Dynamo's log is the whole process's. Of what is older than the run, only that in the model's own code counts."""
+    """Picks the events of one run from Dynamo's log, which is the whole process's.
+
+    Of those that are older than the run, only the ones in the model's own code count.
+    """
 
     def __init__(self) -> None:
-        self._older = {id(entry.token): entry.token for entry in dynamo.logged_events()}
+        self._older = {id(logged.token): logged.token for logged in dynamo.logged_events()}
         self._of_earlier_runs = {key for key in self._older if key in _reported}
 
     def so_far(self, model: ModelMap) -> list[CompileEvent]:
+        """The most frequent events until now. Repeats of one cause on one line count as one event."""
         entries = dynamo.logged_events()
         _reported.clear()
-        _reported.update({id(entry.token): entry.token for entry in entries})
-        entries = [entry for entry in entries if id(entry.token) not in self._of_earlier_runs and _can_be_mended(entry)]
+        _reported.update({id(logged.token): logged.token for logged in entries})
+        entries = [
+            logged for logged in entries if id(logged.token) not in self._of_earlier_runs and _can_be_mended(logged)
+        ]
         layers = _layers_by_line(model) if entries else {}
         events: dict[tuple[bool, Line, str], CompileEvent] = {}
-        for entry in entries:
-            layer = next((layers[line] for line in entry.stack if line in layers), None)
-            if layer is None and id(entry.token) in self._older:
+        for logged in entries:
+            layer = next((layers[line] for line in logged.stack if line in layers), None)
+            if layer is None and id(logged.token) in self._older:
                 continue
-            key = entry.is_break, entry.stack[0], _VALUE.sub("", entry.reason)
+            key = logged.is_break, logged.stack[0], _VALUE.sub("", logged.reason)
             earlier = events.get(key)
-            events[key] = structs.replace(earlier, count=earlier.count + 1) if earlier else _event(entry, layer, layers)
+            events[key] = (
+                structs.replace(earlier, count=earlier.count + 1) if earlier else _event(logged, layer, layers)
+            )
         return sorted(events.values(), key=lambda event: -event.count)[:_KEPT]
 
 
-def _can_be_mended(entry: dynamo.DynamoEvent) -> bool:
-    """Not what we cause, nor the breaks that ``torch.compiler.disable`` makes on purpose, as around FSDP's hooks."""
-    library = library_of(entry.stack[0][0])
-    is_by_design = entry.is_break and "disable" in entry.reason
-    return library != OURS and not is_by_design and not _OUR_GUARDS.search(entry.reason)
+def _can_be_mended(logged: dynamo.DynamoEvent) -> bool:
+    """False for what we cause, and for the breaks that ``torch.compiler.disable`` makes on purpose, as in FSDP."""
+    library = library_of(logged.stack[0][0])
+    is_by_design = logged.is_break and "disable" in logged.reason
+    return library != OURS and not is_by_design and not _OUR_GUARDS.search(logged.reason)
 
 
-def _event(entry: dynamo.DynamoEvent, layer: str | None, layers: dict[Line, str]) -> CompileEvent:
+def _event(logged: dynamo.DynamoEvent, layer: str | None, layers: dict[Line, str]) -> CompileEvent:
     return CompileEvent(
-        kind="break" if entry.is_break else "recompile",
-        reason=encodable(entry.reason[:_REASON_CHARACTERS]),
-        function=entry.function,
-        source=users_line(entry.stack)[0],
+        kind="break" if logged.is_break else "recompile",
+        reason=encodable(logged.reason[:_REASON_CHARACTERS]),
+        function=logged.function,
+        source=users_line(logged.stack)[0],
         layer=layer,
-        at_limit=entry.at_limit,
-        in_library=_is_in_library(entry, layers),
+        at_limit=logged.at_limit,
+        in_library=_is_in_library(logged, layers),
     )
 
 
-def _is_in_library(entry: dynamo.DynamoEvent, layers: dict[Line, str]) -> bool:
-    """A call to a library's function can be moved. What a library's layer does inside cannot."""
-    for line in entry.stack:
+def _is_in_library(logged: dynamo.DynamoEvent, layers: dict[Line, str]) -> bool:
+    """Whether an event lies inside a library's layer. The user can move a call to a library, but cannot edit that."""
+    for line in logged.stack:
         if library_of(line[0]) is None:
             return False
         if line in layers:

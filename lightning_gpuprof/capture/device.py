@@ -18,7 +18,7 @@ _SLOTS_IN_A_BLOCK = 256
 
 
 class DeviceInterface:
-    """The CPU, or an accelerator of which we see only the host's side.
+    """What capture asks of a device. This class serves the CPU, and accelerators of which we see only the host's side.
 
     Attributes:
         profiler_type: Its name for torch's profiler; None if that cannot record its kernels.
@@ -33,21 +33,21 @@ class DeviceInterface:
         self.gpus: dict[int, DeviceInterface] = {}
 
     def add_gpu(self, index: int) -> None:
-        """The steps use this one too. Only a GPU that the job has used may be added, or it would get a context."""
+        """Add a GPU that the steps use too. The job must have used it already, or we would create a context there."""
 
     @property
     def name(self) -> str:
         return self.torch_device.type.upper()
 
     def selected(self) -> Context:
-        """Make it the current device."""
+        """Make it the current device while inside."""
         return contextlib.nullcontext()
 
     def synchronize(self) -> None:
         """Wait for all queued work, on each of its `gpus`."""
 
     def profiler_window(self) -> Context:
-        """Tell outside tools, such as Nsight, to record."""
+        """Tell outside tools, such as Nsight, to record while inside."""
         return contextlib.nullcontext()
 
     def current_stream(self) -> Any:
@@ -58,16 +58,18 @@ class DeviceInterface:
         return time.perf_counter_ns()
 
     def timestamp_if_possible(self) -> Any:
-        """None where it has no clock, or while a graph is captured. Give it to `recycle` when it has been read."""
+        """As `timestamp`, but None where the device has no clock, or while a CUDA graph is captured."""
         return time.perf_counter_ns() if self.is_cpu else None  # the host's clock would miss an accelerator's work
 
-    def recycle(self, timestamp: Any) -> None: ...
+    def recycle(self, timestamp: Any) -> None:
+        """Take back a timestamp from `timestamp_if_possible` that has been read, to use it again."""
 
     def has_reached(self, timestamp: Any) -> bool:
+        """Whether the work before this timestamp is done."""
         return True
 
     def wait_for(self, timestamp: Any) -> None:
-        """Return once the device has reached it."""
+        """Return once the work before this timestamp is done."""
 
     def elapsed_ns(self, start: Any, end: Any) -> int:
         """The time between two timestamps that it has reached."""
@@ -78,26 +80,29 @@ class DeviceInterface:
         return False
 
     def read_later(self, value: torch.Tensor) -> Reading | None:
-        """A tensor's one number, which ``float`` gives once a later timestamp is reached. Nothing waits.
+        """Start to copy a tensor's one number to the host, without waiting; None if that cannot be done.
 
-        None if it cannot be had without waiting.
+        ``float`` gives the number once the device has reached a later timestamp.
         """
         return value.item() if value.is_cpu else None
 
     def graph_replays_shown(self) -> Context:
+        """While inside, the replay of a CUDA graph shows in torch's profiler as an operator."""
         return contextlib.nullcontext()
 
     def launch_empty_kernels(self, count: int) -> None:
         """Queue kernels that are no operators and allocate nothing."""
 
     def allocated_bytes(self) -> int | None:
+        """The bytes that tensors take now; None where the allocator is not read."""
         return None
 
     def allocated_and_peak_bytes(self) -> tuple[int, int]:
-        """Of all its `gpus` together. The peak is the highest level since anyone last reset it."""
+        """The bytes that tensors take on all its `gpus`, now and at their highest since anyone reset the peak."""
         return 0, 0
 
     def before_peak_resets(self, action: Callable[[], None]) -> Context:
+        """While inside, call `action` before anyone resets the allocator's peak."""
         return contextlib.nullcontext()
 
     def reserved_bytes(self) -> int:
@@ -112,7 +117,7 @@ class DeviceInterface:
         return 0
 
     def why_allocations_are_unseen(self) -> str | None:
-        """None if the allocator reports to torch's profiler. Only then can its sizes be relied on."""
+        """The reason why torch's profiler gets no allocations here; None if it does. Only then do sizes hold."""
         return "this device's allocator is not read"
 
     def capacity_bytes(self) -> int | None:
@@ -130,7 +135,7 @@ class DeviceInterface:
             return None
 
     def tf32_allowed(self) -> frozenset[str]:
-        """Of "matmul" and "convolution", those that may run float32 as TF32."""
+        """Which of "matmul" and "convolution" may run float32 as TF32."""
         return frozenset()
 
 
@@ -143,7 +148,7 @@ class CudaInterface(DeviceInterface):
         super().__init__(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
         self.gpus[self.torch_device.index] = self
         self._spare_events: list[Any] = []
-        self._free_slots: dict[torch.dtype, list[torch.Tensor]] = {}
+        self._free_slots: dict[torch.dtype, list[torch.Tensor]] = {}  # pinned scalars, for `read_later`
 
     def add_gpu(self, index: int) -> None:
         if index not in self.gpus:
@@ -237,7 +242,7 @@ class CudaInterface(DeviceInterface):
         return cuda.before_peak_resets(action)
 
     def _statistics(self, name: str) -> Mapping[str, int]:
-        """As ``torch.cuda.memory_stats``, which first flattens and sorts all the other statistics."""
+        """One of the allocator's statistics. ``torch.cuda.memory_stats`` would first flatten and sort all of them."""
         try:
             statistics = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
         except RuntimeError:  # a pluggable allocator keeps none
@@ -264,7 +269,7 @@ class CudaInterface(DeviceInterface):
 
 
 def cuda_tf32_allowed(*, rocm: bool) -> frozenset[str]:
-    """torch's switches, which a CPU build has too. The one for convolutions is cuDNN's, and never reaches MIOpen."""
+    """Read torch's TF32 switches, which a CPU build has too. That for convolutions never reaches ROCm's MIOpen."""
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
     # Reading the old switches raises once the new ones have been set, so the new ones come first.
@@ -281,10 +286,12 @@ _DEVICES = {"cuda": CudaInterface}
 
 
 def device_for(device: torch.device) -> DeviceInterface:
+    """The interface to a device."""
     return _DEVICES.get(device.type, DeviceInterface)(device)
 
 
 def has_kernel_timing(device: torch.device) -> bool:
+    """Whether we can time work on this kind of device."""
     return device.type in _DEVICES
 
 

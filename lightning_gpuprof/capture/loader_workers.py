@@ -1,6 +1,7 @@
-"""NVTX ranges and times for DataLoader workers, with the user's Dataset and ``worker_init_fn`` left as they are.
+"""Timing a DataLoader's workers and giving them NVTX ranges, with the user's Dataset and ``worker_init_fn`` untouched.
 
-Workers start in `_worker_main`, under any start method. Each sends its fetch time home on the batch's index.
+Under any start method, workers begin in `_worker_main`. Each sends the time of a fetch back as an attribute of the
+batch's index, which torch passes on as it is.
 """
 
 import contextlib
@@ -20,6 +21,8 @@ _RESULT_QUEUE = 3  # its place among the arguments of a worker
 
 
 class _TimedIndex(int):
+    """A batch's index, with the time that its worker took."""
+
     time_ns: int
     workers: int
 
@@ -39,6 +42,7 @@ class WorkerWatch:
         self._time_ns = self._batches = self._workers = 0
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
+        """While inside, new workers are timed."""
         return loaders.workers_replaced(_worker_main, self._received)
 
     def _received(self, index: object) -> None:
@@ -48,7 +52,7 @@ class WorkerWatch:
             self._workers = index.workers
 
     def take(self) -> WorkerTime | None:
-        """What has arrived since the last call, if anything."""
+        """Return the time of the batches that have arrived since the last call; None if there were none."""
         arrived = WorkerTime(self._time_ns, self._batches, self._workers) if self._batches else None
         self._time_ns = self._batches = 0
         return arrived

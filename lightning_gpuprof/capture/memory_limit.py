@@ -1,4 +1,4 @@
-"""Refusing a step whose recording would put the job's memory at risk.
+"""Refusing to record a step that would put the job's host memory at risk.
 
 torch's profiler keeps several kilobytes for each operator, and needs most of that only as it stops.
 """
@@ -14,7 +14,7 @@ from lightning_gpuprof.capture.faults import CannotProfile
 from lightning_gpuprof.torch_internals import autograd
 from lightning_gpuprof.units import scaled
 
-_BYTES_FOR_EACH_NODE = 64_000  # with all the operators, kernels and allocations that come with one in both passes
+_BYTES_FOR_EACH_NODE = 64_000  # of autograd, with its operators, kernels and allocations in both passes
 _SHARE_OF_FREE_MEMORY = 0.25
 _MOST_RANKS_ON_A_HOST = 8
 _LOOK_INTERVAL_S = 1  # reading the free memory takes a millisecond
@@ -23,7 +23,7 @@ _CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", 
 
 
 class MemoryLimit:
-    """Measures a step by its autograd nodes, or by its module calls if those are more."""
+    """Raises `CannotProfile` for a step that is too large, going by its autograd nodes or its module calls."""
 
     def __init__(self, world_size: int) -> None:
         self._ranks_here = min(world_size, _MOST_RANKS_ON_A_HOST)
@@ -31,7 +31,7 @@ class MemoryLimit:
         self._most_nodes, self._next_look_s = math.inf, -math.inf
 
     def begin(self, last_nodes: int) -> None:
-        """A step is about to be recorded. The one before it tells its size."""
+        """Check a step that is about to be recorded, by the nodes of the step before it."""
         if time.monotonic() >= self._next_look_s:
             self._most_nodes = _SHARE_OF_FREE_MEMORY * free_bytes() / self._ranks_here / _BYTES_FOR_EACH_NODE
             self._next_look_s = time.monotonic() + _LOOK_INTERVAL_S
@@ -39,7 +39,7 @@ class MemoryLimit:
         self._check(last_nodes)
 
     def check_so_far(self, module_calls: int) -> None:
-        """Every few module calls of a recorded step, and before backward."""
+        """Check the running step. The recorder does so every few module calls, and before backward."""
         self._check(max(module_calls, autograd.next_sequence_number() - self._first_node))
 
     def _check(self, nodes: int) -> None:
@@ -60,7 +60,7 @@ def free_bytes() -> float:
 
 
 def _cgroup_headroom() -> Iterator[int]:
-    """A limit may be on the process's own group, or on any above it."""
+    """The room under each memory limit, which may be on the process's own cgroup or on any above it."""
     if not os.path.exists("/proc/self/cgroup"):
         return
     groups = {Path(line.split(":", 2)[2]) for line in Path("/proc/self/cgroup").read_text().splitlines()}

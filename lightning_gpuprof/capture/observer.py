@@ -1,7 +1,9 @@
 """The one observer of what a training loop asks of torch: fetches, calls of models, backward, updates and saves.
 
-It notes them in the running step's stats, and tells its listener. In a recorded step it tells the recorder too.
-Most of this runs in every step, and is written to do little: see `laps`.
+It notes each in the running step's `StepStats`, and tells its listener, which is the session. In a recorded step it
+also tells that step's recorder. Most of this file runs in every step, and is written to do little there.
+
+The functions after the classes let other code find the recorder, and open a phase on it.
 """
 
 import contextlib
@@ -48,80 +50,94 @@ from lightning_gpuprof.torch_internals.loaders import Feed
 from lightning_gpuprof.torch_internals.tensors import first_tensors
 
 _NO_THREAD = -1
-_MOST_BATCHES, _MOST_MASKS_ON_A_GPU = 1024, 16  # that a step holds on to
-_MOST_CALLS = 4  # of a pass, whose inputs are noted
+_MOST_BATCHES, _MOST_MASKS_ON_A_GPU = 1024, 16  # that one step's stats keep
+_MOST_CALLS = 4  # of the model in one pass whose inputs are noted
 _MASKS = ("attention_mask", "decoder_attention_mask")
-_PICKLES_TENSORS = "torch.storage"  # with torch.save, as for all_gather_object
+_PICKLES_TENSORS = "torch.storage"  # it calls torch.save to pickle a tensor, which is no checkpoint
 
 _recorder: StepRecorder | None = None  # a process records one step at a time
 
 
 class LoopListener:
-    """Hears of a loop's events, on whichever thread has them. `give_up` gets whatever the other methods raise."""
+    """Hears of a loop's events, on whichever thread has them. By default it ignores them."""
 
     def give_up(self, error: Exception) -> None:
+        """One of the other methods, or the observer itself, has raised this."""
         raise error
 
     def fetching(self, feed: Feed, frame: FrameType) -> None:
         """A loader other than the observer's `usual_feed` is asked for a batch."""
 
     def exhausted(self) -> None:
-        """It had none left, or failed."""
+        """A loader had no batch left, or has failed."""
 
     def started_loader(self, source: int, time_ns: int) -> None:
-        """A loader has begun an epoch."""
+        """The loader of the dataset with this id took so long to begin an epoch."""
 
     def calling_between_steps(self) -> None:
-        """A module is about to run, while the observer has `calls_left`."""
+        """A module is about to run outside a step, while the observer has `calls_left`."""
 
     def saving(self) -> None:
         """A checkpoint is about to be written."""
 
-    def saved(self) -> None: ...
+    def saved(self) -> None:
+        """The checkpoint has been written."""
 
     def calling(self, callee: Any, frame: FrameType) -> bool:
-        """While the observer `tells_calls`: a module, or compiled or checkpointed code, is about to run.
+        """A module, or compiled or checkpointed code, is about to run. Only told while the observer `tells_calls`.
 
-        Returns whether the calls in it are its own, and so are not told.
+        Return True to hear nothing of the calls inside it.
         """
         return True
 
     # Only for an observer that `tells_passes`:
 
-    def fetched(self, batch: Any) -> None: ...
+    def fetched(self, batch: Any) -> None:
+        """A loader has returned this batch."""
 
     def running_closure(self, optimizer: Any, frame: FrameType) -> None:
         """An optimizer is about to run the passes itself."""
 
-    def backward_starting(self, roots: Any) -> None: ...
+    def backward_starting(self, roots: Any) -> None:
+        """Backward is about to run from these tensors."""
 
-    def backward_ended(self) -> None: ...
+    def backward_ended(self) -> None:
+        """Backward has returned or failed."""
 
-    def updated(self) -> None: ...
+    def updated(self) -> None:
+        """An optimizer has stepped."""
 
 
 class _ThreadState(threading.local):
     """What a thread is in the middle of."""
 
     is_in_backward = is_saving = False
-    feed: Feed | None = None  # that it is fetching from
-    outermost = 0  # the id of the module whose call is running
-    depth = 0  # of the calls of that module
-    is_in_compiled_function = may_update = False
-    compiled_update: OpenRange | None = None
+    feed: Feed | None = None  # the loader that it is fetching from
+    outermost = 0  # the id of the module whose call the listener was last told of
+    depth = 0  # how many calls of that module are running
+    is_in_compiled_function = False
+    may_update = False  # that function has stepped an optimizer before
+    compiled_update: OpenRange | None = None  # the range of its update
 
 
 class LoopObserver:
-    """Its patches stay for the run. Its module hooks slow each layer, so they are in only until a pass has begun.
+    """Watches torch through patches and hooks. `installed` puts in those of the run, and `recording` those of a step.
+
+    Any module hook slows every layer. So in an ordinary step, the hook is in only until the model's first call has
+    shown its inputs.
+
+    Args:
+        tells_passes: Also tell the listener of each batch, backward and update, so that it can find the steps.
 
     Attributes:
-        stats: The running step's, or else the next one's.
-        thread: The one whose events go into it. Until that is known, any fetch does.
-        device: The model's.
-        usual_feed: The listener need not hear of fetches from this one.
-        calls_left: How many more calls it waits for, with its hook in.
-        reads_loss: Whether the loss is taken from backward.
-        marks_work: Whether laps get their `work_end`.
+        stats: Those of the running step, or else of the next one.
+        thread: The thread whose events count for the steps. Until that is known, any thread's fetches do.
+        device: The one that holds the model.
+        usual_feed: The steps' own loader, of whose fetches the listener need not hear.
+        calls_left: For how many more calls of the model the hook stays in, to note their inputs.
+        tells_calls: Whether the listener hears of each outermost call.
+        reads_loss: Whether the tensor that backward starts from is taken for the loss.
+        marks_work: Whether the stats get their `work_end`, as is needed where no loader shows the wait for data.
         optimizers: Those that have stepped, by their ids.
     """
 
@@ -136,16 +152,18 @@ class LoopObserver:
         self._feeds = loaders.Feeds()
         self._hooks = module_calls.GlobalHooks(self._before_module, self._after_module)
         self._compiled_updates = optimizer_calls.CompiledUpdates()
-        self.calls_left = self._usual_calls = 0  # the first pass and the recorded ones show how many a pass has
-        self._calls: list[Inputs] | None = None  # of the running pass
+        self.calls_left = 0
+        self._usual_calls = 0  # how many calls a pass has, as the first pass and the recorded ones have shown
+        self._calls: list[Inputs] | None = None  # the inputs of the running pass's calls so far
         self._batches_have_masks = self._has_read_loss = False
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._weights: dict[int, int] = {}  # by the id of each optimizer
+        self._weights: dict[int, int] = {}  # how many each optimizer has, by its id
         self._recorder: StepRecorder | None = None
-        self._updates: dict[int, list[_OptimizerRange]] = {}  # the running ones of a recorded step, by thread
+        self._updates: dict[int, list[_OptimizerRange]] = {}  # those running in a recorded step, by thread
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Watch torch while inside. This is for the length of a run."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._hooks.installed())
             stack.enter_context(self._feeds.fetches_wrapped(self._watched_fetch))
@@ -164,7 +182,7 @@ class LoopObserver:
 
     @contextlib.contextmanager
     def recording(self, recorder: StepRecorder) -> Iterator[None]:
-        """For the length of a step, with what only a recorder needs."""
+        """Tell this recorder of every layer and phase while inside. This is for the length of one step."""
         with contextlib.ExitStack() as stack:
             self._set_recorder(recorder)
             stack.callback(self._set_recorder, None)
@@ -192,22 +210,24 @@ class LoopObserver:
         return None if self._recorder is None else active()
 
     def watching_iterator(self, kind: type) -> contextlib.AbstractContextManager[None]:
-        """Take ``__next__`` of this class for a fetch too."""
+        """While inside, ``__next__`` of this class counts as a fetch, as that of a DataLoader's iterator does."""
         return loaders.iterator_wrapped(kind, self._watched_fetch)
 
     def begin_step(self) -> None:
+        """A step begins on the calling thread. What was fetched since the last step stays in its stats."""
         stats, self.thread = self.stats, get_ident()
         stats.began_ns, stats.passes, stats.sequences = time.perf_counter_ns(), [], 0
         self.expect_calls()
 
     def expect_calls(self, count: int = 0) -> None:
-        """By default, those of a new pass."""
-        self._calls, self.calls_left = None, count or (self._recorder is None and self._usual_calls) or _MOST_CALLS
+        """Put the module hook in for so many calls of a model; by default for those of a new pass."""
+        usual_calls = self._usual_calls if self._recorder is None else 0
+        self._calls, self.calls_left = None, count or usual_calls or _MOST_CALLS
         if not self._hooks.wanted:
             self._hooks.put_in_before()
 
     def tell_calls(self) -> None:
-        """Until the listener clears `tells_calls` again."""
+        """Tell the listener of each outermost call, until it clears `tells_calls` again."""
         self.tells_calls = True
         if not self._hooks.wanted:
             self._hooks.put_in_before()
@@ -227,7 +247,10 @@ class LoopObserver:
             stats.loss_divisor = autograd.constant_divisor(loss)
 
     def silence(self) -> None:
-        """For good. A patch that someone has covered with their own stays, as do all in a forked child."""
+        """Stop noting and telling for good.
+
+        Some patches go on being called: one that someone has covered with their own, and all of them in a forked child.
+        """
         if self._recorder is not None:
             self._set_recorder(None)
         self._listener, self.thread, self.stats = LoopListener(), _NO_THREAD, StepStats()
@@ -235,6 +258,7 @@ class LoopObserver:
         self._hooks.take_out()
 
     def _tell(self, method: Callable[..., object], *args: Any) -> None:
+        """Call a method, and hand any fault to the listener instead of the user's code."""
         try:
             method(*args)
         except Exception as error:
@@ -243,14 +267,16 @@ class LoopObserver:
     # Fetches
 
     def _watched_fetch(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wrap an iterator's ``__next__``, so that it adds the wait and the batch to the step's stats."""
+
         def call(iterator: Any) -> Any:
             if is_compiling():
                 return fetch(iterator)
             here, feed = self._here, self._feeds.get(id(iterator)) or self._feeds.add(iterator)
-            if here.feed is not None:
+            if here.feed is not None:  # this loader lies inside another, as under Accelerate
                 here.feed.inner = feed
                 return fetch(iterator)
-            if here.depth and self._is_in_a_call(own_calls=0):
+            if here.depth and self._is_in_a_call(own_calls=0):  # a model's own loader is part of its forward
                 return fetch(iterator)
             if feed is not self.usual_feed:
                 self._tell(self._listener.fetching, feed, sys._getframe().f_back or sys._getframe())
@@ -272,6 +298,8 @@ class LoopObserver:
         return call
 
     def _watched_start(self, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wrap ``iter(loader)``, so that the listener hears how long starting its workers takes."""
+
         def call(loader: Any) -> Any:
             if is_compiling() or self._here.feed is not None or get_ident() != self.thread:
                 return start(loader)
@@ -303,6 +331,7 @@ class LoopObserver:
             self._listener.fetched(batch)
 
     def _note_mask(self, mask: Any) -> None:
+        """Keep an attention mask, whose padding is counted as the step ends."""
         masks = self.stats.masks
         has_room = len(masks) < _MOST_MASKS_ON_A_GPU or (len(masks) < _MOST_BATCHES and getattr(mask, "is_cpu", False))
         if has_room and type(mask) is torch.Tensor and mask.dim() == 2 and mask.layout is torch.strided:
@@ -311,6 +340,10 @@ class LoopObserver:
     # Calls of models
 
     def _before_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        """The global hook before each module's call.
+
+        Outside recorded steps, it takes itself out once it has seen enough.
+        """
         if is_compiling():
             return
         here = self._here
@@ -331,6 +364,7 @@ class LoopObserver:
             self._hooks.take_out()
 
     def _follow_call(self, module: torch.nn.Module, frame: FrameType) -> None:
+        """Tell the listener of this call, unless it lies inside one that the listener has claimed as a whole."""
         here = self._here
         if here.depth and (id(module) != here.outermost or self._is_in_a_call(own_calls=1)):
             here.depth += id(module) == here.outermost
@@ -339,13 +373,13 @@ class LoopObserver:
             self._hooks.put_in_both()
 
     def _note_inputs(self, frame: FrameType) -> None:
-        """Of a pass's first call, and of later ones that are given ids, as for the documents after the queries."""
+        """Note the inputs of a pass's first call, and of later calls with ids, as for documents after their queries."""
         if not self.stats.began_ns:
             self.calls_left -= 1
             self._listener.calling_between_steps()
             return
         calls = self._calls
-        if calls is not None and module_calls.lies_in_calls(frame, 2):  # its own, and another around it
+        if calls is not None and module_calls.lies_in_calls(frame, 2):  # this is a layer inside the model
             return
         values, mask = module_calls.inputs_in(frame)
         inputs = tuple([(tensor.shape, tensor.dtype) for tensor in first_tensors(values)])
@@ -373,12 +407,13 @@ class LoopObserver:
             recorder.after_module(module)
 
     def _is_in_a_call(self, own_calls: int) -> bool:
-        """torch runs no hook after Ctrl-C, so the outermost call may have ended unseen."""
+        """Check on the stack that the outermost call is still running. After Ctrl-C, torch runs no hook at its end."""
         if not module_calls.lies_in_calls(sys._getframe(), own_calls + 1):
             self._here.depth = 0
         return self._here.depth > 0
 
     def _before_code(self, callee: Any, frame: FrameType) -> None:
+        """As `_before_module`, for compiled or checkpointed code, where no hook runs."""
         here = self._here
         if not (here.depth or here.feed or here.is_in_backward):
             if self.tells_calls:
@@ -387,7 +422,7 @@ class LoopObserver:
                 self._tell(self._note_inputs, frame)
 
     def _entering_compiled_code(self, frame: FrameType) -> None:
-        """In the middle of a forward pass, no update can come."""
+        """Treat compiled code as a call of the model, and prepare to find out whether it steps an optimizer."""
         here, is_of_interest = self._here, self.tells_calls or self.calls_left or self.stats.has_backward
         if not is_of_interest or here.depth or here.feed or here.is_in_backward:
             return
@@ -402,7 +437,7 @@ class LoopObserver:
                 self._open_compiled_update()
 
     def _open_compiled_update(self) -> None:
-        """What follows backward in a compiled function that steps an optimizer is the update."""
+        """In a compiled function that steps an optimizer, count all that follows backward as the update."""
         here = self._here
         if (recorder := self._active()) and here.may_update and here.compiled_update is None:
             here.compiled_update = recorder.guard(recorder.open, Kind.PHASE, "optimizer")
@@ -421,7 +456,7 @@ class LoopObserver:
     # Backward
 
     def _watched_scaler(self, scale: Callable[..., Any]) -> Callable[..., Any]:
-        """Its input is the loss, and the root of the next backward is not."""
+        """Wrap a gradient scaler, so that the loss is read before it is scaled."""
 
         def call(scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
             is_wanted = not is_compiling() and self.reads_loss and not self._has_read_loss
@@ -434,16 +469,22 @@ class LoopObserver:
         return call
 
     def _watched_engine(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap autograd's engine.
+
+        Only an outermost ``backward`` ends a pass: ``autograd.grad`` and nested runs do not.
+        """
+
         def call(*args: Any, **kwargs: Any) -> Any:
             if not args or "accumulate_grad" not in kwargs:
                 autograd.ENGINE.fail()
                 return run_backward(*args, **kwargs)
             here, is_ours = self._here, get_ident() == self.thread
             if here.is_in_backward or not kwargs["accumulate_grad"] or is_compiling():
-                if self._has_read_loss and is_ours:  # what was scaled is no loss, but is for a gradient penalty
+                if self._has_read_loss and is_ours:  # what was scaled was no loss, but a gradient penalty's input
                     self._has_read_loss, self.stats.losses = False, self.stats.losses[:-1]
                 return _run_backward(self._active(), run_backward, args, kwargs)
-            if not is_ours and autograd.served_thread() not in (None, get_ident()):  # a checkpoint's, on a GPU
+            # On a GPU, the nested backward of a reentrant checkpoint runs on autograd's own thread.
+            if not is_ours and autograd.served_thread() not in (None, get_ident()):
                 return _run_backward(self._active(), run_backward, args, kwargs)
             self._tell(self._before_backward, args[0])
             here.is_in_backward = has_failed = True
@@ -522,7 +563,7 @@ class LoopObserver:
         self.stats.work_end = self.device.timestamp_if_possible()
 
     def _count_weights(self, optimizer: Any) -> int:
-        """Once for each optimizer. They tell the models of a sweep apart."""
+        """Count an optimizer's weights at its first step. The count tells the models of a sweep apart."""
         count = 1
         with contextlib.suppress(Exception):  # it may be any kind of optimizer
             count = sum(weight.numel() for group in optimizer.param_groups for weight in group["params"]) or 1
@@ -533,6 +574,8 @@ class LoopObserver:
     # Checkpoints
 
     def _watched_save(self, save: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function that writes a checkpoint, so that the listener hears of each outermost call."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             here = self._here
             is_enclosed = is_compiling() or here.is_saving or here.feed or here.is_in_backward or here.depth
@@ -573,6 +616,7 @@ class _OptimizerRange(patches.StandIn):
 
 
 def _run_backward(recorder: StepRecorder | None, run_backward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run autograd's engine, inside the recorder's backward phase if there is a recorder."""
     if recorder is None:
         return run_backward(*args, **kwargs)
     recorder.guard(recorder.stop_if_too_large)
@@ -582,17 +626,18 @@ def _run_backward(recorder: StepRecorder | None, run_backward: Callable[..., Any
 
 
 def is_recording() -> bool:
+    """Whether any thread of this process is recording a step."""
     return _recorder is not None
 
 
 def active() -> StepRecorder | None:
-    """The recorder of the step that the calling thread works for."""
+    """The recorder of the step that the calling thread works for, if that step is recorded."""
     recorder = _active_on_any_thread()
     return recorder if recorder is not None and recorder.is_at_work_here() else None
 
 
 def _active_on_any_thread() -> StepRecorder | None:
-    """There is none while a compiler traces the user's code."""
+    """The process's recorder. There is none while a compiler traces the user's code."""
     if is_compiling():
         return None
     recorder = _recorder
@@ -600,7 +645,7 @@ def _active_on_any_thread() -> StepRecorder | None:
 
 
 def call_in_phase(phase: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function. In a recorded step, its work is of this phase."""
+    """Call a function. In a recorded step, its work counts under this phase."""
     recorder = active()
     if recorder is None:
         return function(*args, **kwargs)
@@ -642,7 +687,7 @@ def _after_compile(*_: Any) -> None:
 
 @contextlib.contextmanager
 def _during_capture() -> Iterator[None]:
-    """What a CUDA graph captures does not run."""
+    """Count the capture of a CUDA graph as compilation, since what it launches does not run."""
     recorder = _recorder
     entry = recorder.guard(recorder.open, Kind.OVERHEAD, "compile") if recorder else None
     try:

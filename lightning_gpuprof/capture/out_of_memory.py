@@ -1,4 +1,7 @@
-"""Where a run ran out of memory, and what filled the device. The error's traceback keeps the step's tensors alive."""
+"""Explaining an out-of-memory error: where it struck, what filled the device, and what to try.
+
+The error's traceback keeps the step's tensors alive, so they can still be counted.
+"""
 
 import contextlib
 import heapq
@@ -37,11 +40,12 @@ _WAYS_DOWN = {
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that memory ran out, on whichever device."""
     return "out of memory" in str(error).lower()
 
 
 def note_on_recorded(error: BaseException, recorder: StepRecorder, device: DeviceInterface) -> Note:
-    """For the error that ended a stopped step."""
+    """Explain the error that has ended a recorded step."""
     layer, phase = _called_layer(error, recorder.model), "forward"
     if recorder.backward.failed:
         layer, phase = (recorder.last_backward_layer(), "backward") if layer is None else (layer, "recompute")
@@ -51,7 +55,7 @@ def note_on_recorded(error: BaseException, recorder: StepRecorder, device: Devic
 
 
 def note_on_unrecorded(error: BaseException, model: torch.nn.Module, device: DeviceInterface) -> Note:
-    """With no hooks in place, nothing tells which layer saved a tensor, or whose backward was running."""
+    """Explain an error in any other step. With no hooks, nothing tells which layer saved a tensor or ran backward."""
     layers = ModelMap(model)
     layer, phase = _called_layer(error, layers), "forward"
     if _passed_through(error, "torch.autograd.graph"):
@@ -62,6 +66,7 @@ def note_on_unrecorded(error: BaseException, model: torch.nn.Module, device: Dev
 
 
 def _called_layer(error: BaseException, model: ModelMap) -> str | None:
+    """The innermost layer whose call is in the traceback."""
     called = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if mark := model.marks.get(id(module_calls.called_in(frame))):
@@ -85,7 +90,7 @@ def _filled(
     error: BaseException, device: DeviceInterface, model: ModelMap, creators: Creators[str | None] | None, where: str
 ) -> str:
     with contextlib.suppress(RuntimeError):  # the device may have failed for good
-        return what_filled(error, device, model, creators, in_update=where == _IN_UPDATE)
+        return _what_filled(error, device, model, creators, in_update=where == _IN_UPDATE)
     return ""
 
 
@@ -115,20 +120,20 @@ class _ErrorFigures(NamedTuple):
         )
 
 
-def what_filled(
+def _what_filled(
     error: BaseException,
     device: DeviceInterface,
     model: ModelMap,
     creators: Creators[str | None] | None,
     in_update: bool,
 ) -> str:
-    """Some sentences; none for a device whose memory we do not see. `creators` tell which layer saved a tensor."""
+    """Say what filled the device; nothing if we do not see its memory. `creators` tell which layer saved a tensor."""
     if device.gpus and (full := re.search(r"GPU (\d+) has a total", str(error))):  # it may be another of the model's
         device = device_for(torch.device(device.torch_device.type, int(full[1])))
     allocated_now = device.allocated_bytes()
     if allocated_now is None:
         return ""
-    failure, alive = _ErrorFigures.of(error), list(_census(device, model, creators))
+    failure, alive = _ErrorFigures.of(error), list(_live_tensors(device, model, creators))
     sizes = dict.fromkeys(KIND_LABELS, 0)
     for tensor in alive:
         if tensor.kind != "other":
@@ -147,6 +152,7 @@ def what_filled(
 
 
 def _next_step(sizes: dict[str, int], requested: int, in_update: bool) -> str:
+    """The advice that fits best."""
     allocated = sum(sizes.values())
     if in_update and sizes["other"] >= _NOTABLE_SHARE * allocated:
         return "Give the optimizer fused=True or foreach=False, which need no buffers for all parameters."
@@ -155,7 +161,9 @@ def _next_step(sizes: dict[str, int], requested: int, in_update: bool) -> str:
     return _WAYS_DOWN[max(sizes, key=sizes.__getitem__)]
 
 
-def _census(device: DeviceInterface, model: ModelMap, creators: Creators[str | None] | None) -> Iterator[LiveTensor]:
+def _live_tensors(
+    device: DeviceInterface, model: ModelMap, creators: Creators[str | None] | None
+) -> Iterator[LiveTensor]:
     """Each block that Python or an autograd graph holds, once."""
     objects: list[Any] = [*instances_of(torch.Tensor), *instances_of(torch.optim.Optimizer)]
     optimizers = [value for value in objects if isinstance(value, torch.optim.Optimizer)]
@@ -169,11 +177,11 @@ def _census(device: DeviceInterface, model: ModelMap, creators: Creators[str | N
         "other": [KnownTensor(*block) for block in map(device.locate, plain) if block is not None],
     }
     seen = set()
-    for kind, holdings in kinds.items():
-        for held in holdings:
-            if held.address not in seen:
-                seen.add(held.address)
-                yield LiveTensor(held.bytes, kind, held.layer, operator=None)
+    for kind, found in kinds.items():
+        for known in found:
+            if known.address not in seen:
+                seen.add(known.address)
+                yield LiveTensor(known.bytes, kind, known.layer, operator=None)
 
 
 def _saved_behind(
@@ -183,7 +191,7 @@ def _saved_behind(
         return []
     saved = SavedTensors(device.locate)
     saved.read(Walk(nodes_behind(roots), set()), storages_of(model.current_tensors()))
-    return [held for call in saved.blocks(creators) for held in call]
+    return [known for call in saved.blocks(creators) for known in call]
 
 
 def _described(tensor: LiveTensor) -> str:
@@ -192,6 +200,7 @@ def _described(tensor: LiveTensor) -> str:
 
 
 def _beside_tensors(failure: _ErrorFigures, allocated: int) -> Iterator[str]:
+    """Sentences on the memory that no tensor held, where that was much."""
     if failure.total is None or failure.cached is None or failure.free is None:
         return
     if failure.cached >= _NOTABLE_SHARE * failure.total:

@@ -23,9 +23,10 @@ _STORE_LOG = re.compile(rb".*\[c10d\]|Exception raised from|frame #\d|<omitting 
 
 
 class Ranks:
-    """This rank among the others. Build it at the same point of the program on every rank.
+    """This rank's way to agree with the others, wait for them, and gather their figures.
 
-    In a single process, or once the store is out of reach, it agrees with itself and waits for nobody.
+    Build it at the same point of the program on every rank. In a single process, or once the store is out of reach, it
+    agrees with itself and waits for nobody.
     """
 
     def __init__(self, rank: int, world_size: int, stage: str) -> None:
@@ -33,7 +34,7 @@ class Ranks:
         self._store = distributed.job_store()
         self._prefix = ""
         self._joined = False
-        self._meets = True
+        self._meets = True  # until a meeting has run out of patience
         self._last_meeting: str | None = None
         if self._store is not None:
             # Runs with no collective between them differ by how often this rank has been here.
@@ -47,7 +48,7 @@ class Ranks:
         return cls(0, 1, stage)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        """None without a store. It lives in rank 0 or in the launcher, and so ends with them."""
+        """Call a method of the store; None without one. It lives in rank 0 or in the launcher, and ends with them."""
         if self._store is None:
             return None
         log: list[str] = []
@@ -66,16 +67,16 @@ class Ranks:
         return self._add(key, 0)
 
     def agree(self, key: str, proposal: str) -> str:
-        """The first proposal that any rank made."""
+        """Propose a value, and return the first one that any rank has proposed for this key."""
         first = self._ask("compare_set", self._prefix + key, "", proposal)
         return proposal if first is None else bytes(first).decode()
 
     def agreed(self, key: str) -> str | None:
-        """The same; None while no rank has made one."""
+        """The first value that any rank has proposed for this key; None while there is none."""
         return self.agree(key, "") if self._ask("check", [self._prefix + key]) else None
 
     def join(self) -> None:
-        """Promise to call `publish`."""
+        """Count as a recording rank, which the others wait for until it calls `publish`."""
         self._add("joined", 1)
         self._joined = True
 
@@ -88,7 +89,7 @@ class Ranks:
             self._add("published", 1)
 
     def gather(self) -> list[RankTotal]:
-        """The totals of the ranks that publish in time."""
+        """Wait for the recording ranks, and return the totals of those that publish in time."""
         for _ in self._polls():
             if self._still_recording() <= 0:
                 break
@@ -98,7 +99,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
-        """Around our own work. The others wait in `meet` for as long as it lasts."""
+        """Enclose our own work. The other ranks wait in `meet` for as long as it lasts."""
         self._add("pausing", 1)
         try:
             yield
@@ -132,7 +133,7 @@ class Ranks:
         return self._count("joined") - self._count("published")
 
     def _polls(self) -> Iterator[float]:
-        """The time, again and again, until our patience ends."""
+        """Yield the time at short intervals, until our patience ends."""
         deadline = time.monotonic() + _PATIENCE_S
         while (now := time.monotonic()) < deadline:
             yield now

@@ -1,4 +1,7 @@
-"""One run on one rank. Integrations say where its steps begin and end; no fault of ours gets past it into training."""
+"""The session: one run of training on one rank, as an adapter in ``integrations`` drives it.
+
+It is also the boundary for our own faults. None gets past it into training: it warns once, and removes everything.
+"""
 
 import contextlib
 import functools
@@ -40,7 +43,7 @@ _started: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 def guarded(method: Callable[Concatenate[_S, _P], None]) -> Callable[Concatenate[_S, _P], None]:
-    """The method does nothing once the session is over, and a fault in it ends the session."""
+    """Make a session's method do nothing once the session is over, and make a fault in it end the session."""
 
     @functools.wraps(method)
     def call(session: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -54,14 +57,19 @@ def guarded(method: Callable[Concatenate[_S, _P], None]) -> Callable[Concatenate
 
 
 class Session(LoopListener):
-    """Adds every step to the run's history, and records the selected ones in depth.
+    """Knows which step is running, and sees that every step is counted and the selected ones are recorded.
 
-    Build it before loaders start their workers or anything is compiled, and `start` it before the first step. Then
-    call `begin_step` and `end_step` for each batch, `switch_to` for what runs between them, and at last `finish`.
+    It only directs. Its `observer` watches torch, a `RunHistory` adds up every step, a `Schedule` says which are
+    selected, and its `recording` (a `RunRecording`) records and saves those, each through a `StepRecorder` of its own.
+
+    Build it before loaders start their workers or anything is compiled, and `start` it before the first step. Then call
+    `begin_step` and `end_step` for each batch, `switch_to` for what runs between them, and at last `finish`.
 
     Attributes:
         step: The number of the running step, or else of the next.
         activity: What the time since the history's last mark has gone into; one of `records.ACTIVITIES`.
+        is_running: Whether it has started, and is not over. A rank that records nothing is over as it starts.
+        in_step: Whether it is between `begin_step` and `end_step`.
         folder: Where the run is saved; None until it has started.
         has_recorded: Whether any step has been saved.
         has_warned: Whether the user has been told of a fault.
@@ -71,7 +79,7 @@ class Session(LoopListener):
     _run: RunInfo
     _schedule: Schedule
     _history: RunHistory
-    _finds_steps = False
+    _finds_steps = False  # a subclass that no adapter drives finds the steps itself, from the observer's events
 
     def __init__(self, options: Options, stage: str) -> None:
         self.options, self.stage = options, stage
@@ -82,13 +90,13 @@ class Session(LoopListener):
         self._for_the_run = contextlib.ExitStack()
         self._stop: stopping.Stop | None = None
         self._trial, self._has_stopped = stopping.trial if stage == "fit" else None, False
-        self._has_resumed = False  # the steps' own loader has ended an evaluation, if a step follows
-        self._explained_error = ""
+        self._has_resumed = False  # after an evaluation, the steps' own loader has been asked for a batch again
+        self._explained_error = ""  # the out-of-memory error that already has a note
         self._install()
 
     @guarded
     def _install(self) -> None:
-        features.take_notes()  # those of an earlier run
+        features.take_notes()  # this drops those of an earlier run
         self.recording = RunRecording(self.options, self.stage, self.observer)
         self.keep(self.observer.installed())
         self.keep(compilation.graphs_mapped())
@@ -97,12 +105,16 @@ class Session(LoopListener):
 
     @guarded
     def keep(self, patch: contextlib.AbstractContextManager[Any]) -> None:
-        """Install something until the session is over."""
+        """Install a patch, and keep it until the session is over."""
         self._for_the_run.enter_context(patch)
 
     @guarded
     def start(self, run: RunInfo, ranks: Ranks | None = None, under_way: tuple[int, int] | None = None) -> None:
-        """`under_way` is as for `RunHistory`."""
+        """Agree on the run's folder with the other ranks, and start the clock.
+
+        Args:
+            under_way: For a first step that has already begun; see `RunHistory`.
+        """
         options, ranks = self.options, ranks or Ranks.of_this_process(self.stage)
         self.ranks, self.folder = ranks, run.root / ranks.agree("run", new_run_name(self.stage))
         run_status.note_run(self.folder)
@@ -117,10 +129,10 @@ class Session(LoopListener):
             self._stop = stopping.Stop(ranks)
         if options.records_rank(ranks.rank):
             ranks.join()
-        elif self._stop is None:  # or it must count its steps, to stop with the others
+        elif self._stop is None:  # with a stop, even a rank that records nothing counts its steps
             self._release()
             return
-        self._run, self.step, self._last_update = run, run.plan.first_step, run.plan.first_step - 1
+        self._run, self.step = run, run.plan.first_step
         records = options.records_rank(ranks.rank) and (trial is None or trial.records)
         self._schedule = Schedule(options, run.plan, records)
         self._use_device()
@@ -129,8 +141,9 @@ class Session(LoopListener):
         self._history = RunHistory(self.observer.device, self.step, under_way)
         self._history.loads.look_at(run.model)
         self.recording.start(run, ranks, self.folder)
-        self.is_running, self.observer.thread, self.observer.reads_loss = True, get_ident(), not run.tells_loss
-        autograd.tag_thread()  # an optimizer may step inside backward
+        self.is_running = True
+        self.observer.thread, self.observer.reads_loss = get_ident(), not run.tells_loss
+        autograd.tag_thread()  # an optimizer may step inside backward, on autograd's thread
         _started.add(self)
 
     def _use_device(self) -> None:
@@ -144,7 +157,7 @@ class Session(LoopListener):
         self._history.memory.before_peak_reset()
 
     def _follow_the_model(self) -> None:
-        """It may move to a GPU at any time before the first window."""
+        """Switch to the model's device if it has moved, which it may until the first step is recorded."""
         if self.recording.log is None and self._run.device() != self.observer.device.torch_device:
             self._use_device()
             self.observer.stats.work_end = None
@@ -159,21 +172,23 @@ class Session(LoopListener):
 
     @property
     def recorder(self) -> StepRecorder | None:
+        """The recorder of the running step, if that step is recorded."""
         return self.recording.recorder if self.is_running else None
 
     @guarded
     def move_to(self, step: int) -> None:
-        """Between steps, for a loop that counts them itself."""
+        """Set the number of the next step, for a loop that counts its steps itself."""
         if self.is_running and step != self.step:
             self.step = step
             self._schedule.move_to(step)
 
     def begin_step(self) -> None:
+        """Begin the next step, unless one is running. Like `end_step`, it is `guarded` by hand, for speed."""
         if self.in_step or not self.is_running:
             return
         try:
-            if self.recording.interlude is not None:
-                self.recording.unsaved += self.recording.end_interlude()
+            if self.recording.between_steps is not None:
+                self.recording.unsaved += self.recording.stop_between_steps()
             if self.activity != "steps":
                 self._resume()
             self.in_step = True
@@ -184,6 +199,7 @@ class Session(LoopListener):
             self.give_up(error)
 
     def _resume(self) -> None:
+        """Go back to the steps after another activity, such as an evaluation."""
         if self.recording.unsaved:
             self._save()
         if not self._has_resumed:
@@ -191,9 +207,12 @@ class Session(LoopListener):
         self.activity = "steps"
 
     def end_step(self, updated: bool = False, error: BaseException | None = None, is_certain: bool = True) -> None:
-        """`updated` is for an integration that knows of updates. The user may catch `error`, and go on.
+        """End the running step, if there is one: finish its recording, and add it to the history.
 
-        Unless it `is_certain` to have ended, the step can be withdrawn until the next one begins.
+        Args:
+            updated: The adapter knows that the step had an update, whether or not the observer saw one.
+            error: The user's error that broke the step. They may catch it, and go on.
+            is_certain: False if `withdraw_step` may still follow. Nothing is then saved until the next step begins.
         """
         if not self.in_step:
             return
@@ -201,18 +220,19 @@ class Session(LoopListener):
             observer, stats, step = self.observer, self.observer.stats, self.step
             observer.stats, self.step, self.in_step = StepStats(), step + 1, False
             stats.step, stats.updated = step, updated or stats.weights > 0
-            if stats.updated:
-                self._last_update = step
             if stats.batches and not self._finds_steps:
                 observer.usual_feed = stats.batches[0][0]
             if error is not None or stats.has_failed:
-                stats.counts_as, stats.masks = "other", []  # the device may have failed
+                stats.counts_as, stats.masks = "other", []  # the device may have failed, so no mask is read
             if step + 1 >= self._schedule.next_of_interest:
                 self._end_step_of_interest(stats, error)
-            if (self._history.add_step(stats) or stats.counts_as == "profiler") and is_certain:
+            elif stats.updated:
+                self._schedule.last_update = step
+            has_new_records, was_recorded = self._history.add_step(stats), stats.counts_as == "profiler"
+            if (has_new_records or was_recorded) and is_certain:
                 self._save()
-            if stats.counts_as == "profiler" and error is None:
-                self.recording.begin_interlude(stats)
+            if was_recorded and error is None:
+                self.recording.watch_between_steps(stats)
             elif self.recording.has_sync_filter:
                 self.recording.remove_sync_filter()
             if self._trial is not None:
@@ -225,14 +245,14 @@ class Session(LoopListener):
             self.give_up(fault)
 
     def _steps_to_go(self, step: int) -> int | None:
-        """How many more give steady figures; None until all else is in."""
+        """How many more steps ``run --stop`` needs for a steady step time; None while any are still to be recorded."""
         history, schedule = self._history, self._schedule
         if not schedule.is_through(step):
             return None
         return stopping.steps_to_go(history.slowdown.usual_step_ns, history.loads.feed.prefetched, schedule.cycle)
 
     def withdraw_step(self) -> None:
-        """The last step had not ended after all, so it is left out."""
+        """Leave the last step out of all figures, as it had not ended after all."""
         stats, recording, self.activity = self._history.last_step, self.recording, "other"
         if stats is not None and stats.counts_as == "steps":
             stats.counts_as = "other"
@@ -248,9 +268,9 @@ class Session(LoopListener):
 
     @guarded
     def switch_to(self, activity: str) -> None:
-        """Between steps: this comes next. What another activity has fetched and called is no part of a step."""
+        """Say what comes next between two steps. What another activity has fetched and called is no part of a step."""
         if self.is_running:
-            self.recording.end_interlude()
+            self.recording.stop_between_steps()
             self._history.mark(self.activity)
             if self.activity != "steps":
                 self.observer.stats = StepStats()
@@ -259,7 +279,7 @@ class Session(LoopListener):
 
     @guarded
     def drop_step(self, activity: str) -> None:
-        """The step that has begun, if any, was none: the time since the last one went into this activity."""
+        """Say that the running step, if any, was no step: the time since the last one went into this activity."""
         if self.is_running:
             self.in_step, self.activity = False, activity
             if self.recording.recorder is not None:
@@ -267,8 +287,10 @@ class Session(LoopListener):
                 self._history.mark("profiler")
             self.switch_to(activity)
 
+    # What the observer reports
+
     def fetching(self, feed: Feed, frame: FrameType) -> None:
-        """Between steps, a second batch from a loader that they do not use is an evaluation's."""
+        """Recognise an evaluation: between two steps, it takes a second batch from a loader that they do not use."""
         if not self.is_running or self.in_step or get_ident() != self.observer.thread:
             return
         is_for_steps = self._history.last_step is None or feed.source in self._history.sources_of_steps()
@@ -281,7 +303,7 @@ class Session(LoopListener):
             self.switch_to("steps")
 
     def exhausted(self) -> None:
-        """What follows an epoch is no part of the next one's first step."""
+        """An epoch has ended. What follows it is no part of the next epoch's first step."""
         if self.is_running and get_ident() == self.observer.thread:
             self._has_resumed = False
             if not self.in_step and self.activity == "steps":
@@ -302,49 +324,61 @@ class Session(LoopListener):
     # Recorded steps
 
     def _begin_recording(self) -> None:
+        """Set the step's recorder up, and wait for the other ranks to do the same before its clock starts."""
         with self.ranks.pausing():
             self._follow_the_model()
             self._history.catch_up()
             self.recording.prepare_step(self.observer.device, self._history.loads.nodes)
             self._save()
-            give_way = functools.partial(self.give_up, CannotProfile.beside())
-            cycle = self._schedule.cycle
-            is_due_to_update = self.step - self._last_update >= cycle if cycle else None
-            recorder = self.recording.start_step(self.step, give_way, self._history.last_step, is_due_to_update)
+            recorder = self.recording.start_step(
+                self.step,
+                give_way=functools.partial(self.give_up, CannotProfile.beside()),
+                before=self._history.last_step,
+                updates=self._schedule.is_due_to_update(self.step),
+            )
         self.ranks.meet(f"step/{self.step}", patient=attached_tool() == "nsys")
         recorder.begin()
 
     def _end_step_of_interest(self, stats: StepStats, error: BaseException | None) -> None:
-        recording, schedule, history = self.recording, self._schedule, self._history
-        was_skipped = stats.updated and not stats.weights and self._run.precision == "16-mixed"
-        if (recorder := recording.recorder) is not None:
+        """End a step that is recorded, comes just before one that is, or may show the schedule an update."""
+        was_skipped = stats.updated and not stats.weights and self._run.precision == "16-mixed"  # by a gradient scaler
+        if (recorder := self.recording.recorder) is not None:
             recorder.end()
-        schedule.step_ended(stats.step, trained=stats.has_backward, updated=stats.updated, skipped=was_skipped)
+        self._schedule.step_ended(stats.step, trained=stats.has_backward, updated=stats.updated, skipped=was_skipped)
         if stats.step == self._run.plan.first_step:
             self._follow_the_model()
         if recorder is None:
-            recording.workers.take()  # the next step's batch may arrive before that step begins
+            self.recording.workers.take()  # now, as the next step's batch may arrive before that step begins
             return
         with self.ranks.pausing():
-            recording.stop_step()
-            if stats.counts_as == "steps":
-                history.work_out_load(stats)
-                if step := recording.reduce_step(recorder, stats, was_skipped):
-                    history.memory.note_peak(max(step.peak_bytes.values(), default=0))
-                stats.losses = [self.observer.device.read_later(loss) for loss in stats.losses]
-            else:
-                recording.has_lost_a_step, stats.losses = True, []
-                if error is not None and is_out_of_memory(error):
-                    self._explain(error, note_on_recorded(error, recorder, self.observer.device))
-            stats.counts_as, has_more = "profiler", schedule.next_recorded < math.inf
-            if not self.records_step:
-                recording.close_window(stats.step if error is None else None)
-                if error is None:
-                    recording.settle_cupti(is_last=not has_more and not schedule.seeks_update)
-            if has_more:
-                self._report_trend()
+            self._end_recording(recorder, stats, error, was_skipped)
+
+    def _end_recording(
+        self, recorder: StepRecorder, stats: StepStats, error: BaseException | None, was_skipped: bool
+    ) -> None:
+        """Stop the timer, reduce the step to its records, and close the window unless the next step is recorded."""
+        recording, schedule, history = self.recording, self._schedule, self._history
+        recording.stop_step()
+        if stats.counts_as == "steps":
+            history.work_out_load(stats)
+            if step := recording.reduce_step(recorder, stats, was_skipped):
+                history.memory.note_peak(max(step.peak_bytes.values(), default=0))
+            stats.losses = [self.observer.device.read_later(loss) for loss in stats.losses]
+        else:
+            recording.has_lost_a_step, stats.losses = True, []
+            if error is not None and is_out_of_memory(error):
+                self._explain(error, note_on_recorded(error, recorder, self.observer.device))
+        stats.counts_as = "profiler"
+        has_more = schedule.next_recorded < math.inf
+        if not self.records_step:
+            recording.close_window(stats.step if error is None else None)
+            if error is None:
+                recording.settle_cupti(is_last=not has_more and not schedule.seeks_update)
+        if has_more:
+            self._report_trend()
 
     def _report_trend(self) -> None:
+        """Give the loggers the recent steps, after each window and now and then within a long one."""
         log = self.recording.log
         if log is not None and (not self.recording.in_window or log.recent_steps >= _STEPS_BETWEEN_TRENDS):
             self._save()
@@ -357,7 +391,7 @@ class Session(LoopListener):
         warn(note.message)
 
     def _save(self, is_running: bool = True) -> None:
-        """Write all that is new. Before the first window there is no file, and the history waits in memory."""
+        """Write all new records. Until the first recorded step there is no file, and the history waits in memory."""
         recording, history, plan = self.recording, self._history, self._run.plan
         if recording.log is None:
             return
@@ -383,7 +417,7 @@ class Session(LoopListener):
     # The end
 
     def finish(self, error: BaseException | None = None) -> None:
-        """End the run, normally or with the user's error. Safe to repeat."""
+        """End the run, normally or with the user's error. Calling it again does nothing."""
         self._stop = None
         if error is None:
             self.drop_step("other" if self.in_step else self.activity)
@@ -397,6 +431,7 @@ class Session(LoopListener):
 
     @guarded
     def _wind_up(self, error: BaseException | None) -> None:
+        """Save the rest of the history, and warn if the run never reached its selected steps."""
         if not self.is_running or not self.options.records_rank(self.ranks.rank):
             return
         recording, schedule, history = self.recording, self._schedule, self._history
@@ -417,7 +452,7 @@ class Session(LoopListener):
             warn(schedule.unreached_message(self.has_recorded))
 
     def _release(self) -> None:
-        """Undo all that is installed, as far as that can be done, and let go of the model."""
+        """Remove what is installed as far as possible, let go of the model, and hand in this rank's totals."""
         self.is_over, self.is_running, self.in_step = True, False, False
         recording: RunRecording | None = vars(self).pop("recording", None)
         vars(self).pop("_run", None)
@@ -425,7 +460,7 @@ class Session(LoopListener):
         with contextlib.suppress(Exception), self._for_the_run, contextlib.ExitStack() as stack:
             if recording is not None:
                 stack.callback(recording.remove_sync_filter)
-                stack.callback(recording.end_interlude)
+                stack.callback(recording.stop_between_steps)
                 stack.callback(recording.close_window)
                 recording.stop_step()
         with contextlib.suppress(Exception):
@@ -435,7 +470,7 @@ class Session(LoopListener):
             self.ranks.publish(total)
 
     def give_up(self, error: Exception) -> None:
-        """Warn once, release everything, and let training go on."""
+        """End the session after a fault: warn once, release everything, and let training go on."""
         if self._trial is not None:
             self._trial.fail(error)
         has_warned, self.has_warned = self.has_warned, True
@@ -448,7 +483,7 @@ class Session(LoopListener):
 
 
 def _silence_in_child() -> None:
-    """A loader's workers are forked in mid-run."""
+    """A loader's workers are forked in mid-run, and their copies of a session must do nothing."""
     for session in _started:
         session.is_over, session.is_running, session.in_step = True, False, False
         session.observer.silence()

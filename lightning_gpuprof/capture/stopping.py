@@ -1,4 +1,4 @@
-"""``run --stop``, and the trials that build on it: ending the program once its figures are in."""
+"""Ending the program once its figures are in, for ``run --stop`` and for the trials that build on it."""
 
 import contextlib
 import multiprocessing
@@ -21,42 +21,43 @@ _GRACE_S = 10.0  # for the program's own clean-up
 
 
 class Trial(Protocol):
-    """What a session of training serves, in place of its report, under ``tune`` and ``compare --methods``."""
+    """What takes a session's steps in place of its report, under ``tune`` and ``compare --methods``."""
 
-    steps: int | None  # by default, as for ``run --stop``
-    records: bool
+    steps: int | None  # how many to train for; None stops as ``run --stop`` does
+    records: bool  # whether the selected steps are recorded
 
     def begin(self, run: RunInfo) -> RunInfo:
-        """Gives the run as the trial cuts it short."""
+        """Return the run as the trial cuts it short."""
 
-    def add(self, stats: StepStats) -> None: ...
+    def add(self, stats: StepStats) -> None:
+        """Take a step that has ended."""
 
     def end(self, history: RunHistory, ranks: Ranks, saved_in: Path | None, is_cut_short: bool) -> None:
-        """It ends the program, unless there was no step."""
+        """Hand in the measurement and end the program, unless there was no step."""
 
     def fail(self, error: Exception) -> NoReturn:
-        """A fault has ended the session, so nothing else would stop the training."""
+        """End the program after a fault has ended the session, as nothing else would stop the training."""
 
 
-trial: Trial | None = None  # of this process
+trial: Trial | None = None  # set as a trial's process starts
 
 
 def steps_to_go(step_ns: float | None, prefetched: int, cycle: int) -> int:
-    """Enough for steady figures, after the queue and the update cycle that the window has spoilt."""
+    """How many steps after the window give steady figures, past the queued batches and the cycle that it spoilt."""
     fewest = max(ENOUGH_STEPS, 2 * prefetched, 2 * cycle)
     affordable = round(_LONGEST_WAIT_NS / step_ns) if step_ns else _WANTED_STEPS
     return prefetched + 2 * cycle + max(fewest, min(_WANTED_STEPS, affordable))
 
 
 class Stop:
-    """The step after which the program ends. It is the same on all ranks, or some would wait for the others."""
+    """Decides after which step the program ends. That is the same on all ranks, or some would wait for the others."""
 
     def __init__(self, ranks: Ranks, last_step: int | None = None) -> None:
         self._ranks = ranks
         self._last_step = None if last_step is None else str(last_step)
 
     def is_reached(self, step: int, steps_to_go: int | None) -> bool:
-        """`steps_to_go` is None until this rank knows it."""
+        """Whether the program ends after this step. `steps_to_go` is None until this rank knows it."""
         if self._last_step is None and steps_to_go is None:
             self._last_step = self._ranks.agreed("stop")
         elif self._last_step is None:
@@ -65,7 +66,7 @@ class Stop:
 
 
 def end_program(rank: int) -> NoReturn:
-    """As by ``sys.exit(0)``, so nothing after the loop runs: it would save or publish a model that is half trained."""
+    """End as by ``sys.exit(0)``. Nothing after the loop may run, as it would save a model that is half trained."""
     run_status.note_stop()
     parent = multiprocessing.parent_process()
     if parent is not None and parent.pid is not None and rank == 0:

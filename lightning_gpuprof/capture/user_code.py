@@ -1,4 +1,7 @@
-"""Telling the user's code from that of libraries, and finding the user's line in a stack."""
+"""Telling the user's code from that of libraries, and finding the user's line in a stack.
+
+`Sampler` does that again and again from another thread, to learn which line keeps the GPU waiting.
+"""
 
 import contextlib
 import functools
@@ -24,10 +27,14 @@ _PACKAGE_FOLDER = PurePath(__file__).parents[1]
 
 Line = tuple[str, int]
 
+_INTERVAL_S = 2e-3
+_SWITCH_INTERVAL_S = 1e-3
+_LONGEST_NS = 60 * 10**9  # a sampler gives up after this, as no further step may ever come to stop it
+
 
 @functools.lru_cache(maxsize=4096)
 def library_of(filename: str) -> str | None:
-    """The installed package that a file belongs to; None for the user's own."""
+    """The installed package that a file belongs to; None for a file of the user's own."""
     path = PurePath(filename)
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in _INSTALLED:
@@ -41,7 +48,7 @@ def library_of(filename: str) -> str | None:
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """A stack, the innermost frame first."""
+    """The stack from this frame outwards."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -53,7 +60,10 @@ def calling_lines() -> Iterator[Line]:
 
 
 def caller_in(frames: Iterable[FrameType]) -> Caller:
-    """`frames` are a stack, the innermost first. Most of torch only carries out the line that calls it."""
+    """The user's line in a stack, innermost frame first, with the library function that it was running.
+
+    Most of torch only carries out the line that calls it, and so is not named.
+    """
     function, called, runs_training = "", "", False
     for frame in frames:
         code = frame.f_code
@@ -82,20 +92,13 @@ def users_line(lines: Iterable[Line]) -> tuple[str | None, str]:
     return None, called
 
 
-# MERGED
-# Looking at the loop's Python stack from another thread, to learn which line keeps the GPU waiting.
-#
-# A call that holds the interpreter's lock, as ``gc.collect()`` does, delays the next look until it returns. The stack
-# then still shows its line, so each look stands for all the time since the one before.
-
-
-_INTERVAL_S = 2e-3
-_SWITCH_INTERVAL_S = 1e-3
-_LONGEST_NS = 60 * 10**9  # after the last recorded step, no other may ever begin
-
-
 class Sampler:
-    """Follows the calling thread from now until `stop`. Times are on Kineto's clock."""
+    """Samples the calling thread's stack from a thread of its own, from now until `stop`. Times are on Kineto's clock.
+
+    torch's own stack recording would slow every Python call, and a signal would reach only the main thread. A call that
+    holds the interpreter's lock, as ``gc.collect()`` does, delays the next sample until it returns. The stack then
+    still shows its line, so each sample stands for all the time since the one before.
+    """
 
     def __init__(self, read: Callable[[FrameType], Caller]) -> None:
         self._read, self._followed = read, threading.get_ident()
@@ -105,7 +108,7 @@ class Sampler:
         self._thread.start()
 
     def stop(self) -> list[tuple[int, int, Caller]]:
-        """Who ran from when to when. Safe to repeat."""
+        """Return each sample's start, end and caller. Calling it again returns the same."""
         self._stopping.set()
         self._thread.join()
         return self._stretches
@@ -122,7 +125,10 @@ class Sampler:
                 since = now
 
     def _look(self) -> Caller:
-        """While the loop waits in backward, the user's hooks and functions run on autograd's thread."""
+        """Take one sample.
+
+        While the loop waits in backward, the user's hooks and functions run on autograd's thread.
+        """
         stacks = sys._current_frames()
         del stacks[threading.get_ident()]  # this frame would be in a cycle with the others
         loop = stacks.pop(self._followed)
@@ -138,7 +144,7 @@ class Sampler:
 
 @contextlib.contextmanager
 def _switching_often() -> Iterator[None]:
-    """Python's usual 5 ms between threads would put the look at a short loop on the line after it."""
+    """Have Python switch threads more often. At its usual 5 ms, a short loop's sample would land on the next line."""
     usual_s = sys.getswitchinterval()
     sys.setswitchinterval(min(usual_s, _SWITCH_INTERVAL_S))
     try:
@@ -149,7 +155,7 @@ def _switching_often() -> Iterator[None]:
 
 
 def caller_unless_ours(frame: FrameType) -> Caller:
-    """Our wrappers are all over a recorded step's stack. Only the innermost frames say whose the time is."""
+    """As `caller_in`, but `OUR_WORK` if the innermost frame is ours. Those further out are only our wrappers."""
     owners = (library_of(outer.f_code.co_filename) for outer in frames_from(frame))
     is_ours = next((owner for owner in owners if owner != PYTHON), None) == OURS
     return OUR_WORK if is_ours else caller_in(frames_from(frame))

@@ -1,4 +1,9 @@
-"""Reading the autograd graph just before backward: its nodes, and which of a matmul's gradients are of weights."""
+"""Reading the autograd graph just before backward, without unpacking or changing anything in it.
+
+`GraphWalker` lists its nodes. `weight_gradients` tells from them which of a matmul's gradients are of weights, and
+`SavedTensors` what they hold for backward. Saved-tensor hooks could tell that too, but would displace those of
+checkpointing and of the user.
+"""
 
 import contextlib
 import re
@@ -21,7 +26,32 @@ from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals import autograd, tensors
 from lightning_gpuprof.torch_internals.tensors import tensors_held_by, tensors_in
 
-_NodeKey = tuple[int, type]  # Python's object for a node does not last, and holding one would keep its tensors
+_NodeKey = tuple[int, type]  # a node's number and type, as holding the node itself would keep its tensors alive
+
+_FIRST_FACTOR = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}  # by edge
+_DEPTH = 4
+_FROZEN_LINEAR = "_QuantizedLinearBackward"  # of `estimate(quantize=)`
+
+SavedInGraphs = dict[tuple[int, int], str]  # (a compiled graph's node, a storage) -> the layer that needs it
+
+_TORCHSCRIPT_NODE = "DifferentiableGraphBackward"
+_EXTENSION_NODE = "torch::autograd::CppNode"
+_RANDOM_STATE = re.compile(r"fwd_\w*state")  # as reentrant checkpoints name their copies of the generators' states
+_TORCHSCRIPT = Note(
+    "no-saved-bytes", "Saved bytes are unknown: TorchScript does not show what a scripted or traced module keeps."
+)
+_UNSIZED = Note(
+    "no-saved-bytes",
+    "Saved bytes are unknown: the graph holds values whose size cannot be seen, such as the handles of saved-tensor "
+    "hooks that keep the tensors elsewhere, or tensors of an opaque layout.",
+)
+_EXTENSION = Note(
+    "saved-bytes-partly", "Saved bytes are a lower bound: they miss what the operators of C++ extensions keep."
+)
+_IN_PLACE_ON_A_VIEW = Note(
+    "saved-bytes-partly",
+    "Saved bytes are a lower bound: before 2.14, torch does not show what an in-place operation on a view keeps.",
+)
 
 
 class Walk(NamedTuple):
@@ -44,8 +74,13 @@ def nodes_behind(roots: Iterable[Any]) -> list[Any]:
 
 
 def reaches_before(roots: Iterable[Any], number: int) -> bool:
-    """Whether their graph has a node that was made before the one with this sequence number."""
+    """Whether the graph behind these tensors has a node that was made before the one with this sequence number."""
     return any(not is_leaf(node) and autograd.sequence_number(node) < number for node in nodes_behind(roots))
+
+
+def is_leaf(node: Any) -> bool:
+    """Whether a node adds a gradient to a tensor's ``grad``."""
+    return hasattr(node, "variable")
 
 
 def _start_nodes(roots: Iterable[Any]) -> list[Any]:
@@ -61,13 +96,15 @@ class GraphWalker:
 
     def __init__(self) -> None:
         self._calls = 0
-        self._walked: dict[_NodeKey, int | None] = {}  # to the call that walked it, if that kept its graph
+        self._walked: dict[_NodeKey, int | None] = {}  # the call that walked each, if it kept its graph
 
     def whole(self, roots: Iterable[Any]) -> Walk:
+        """Walk the whole graph, as for ``backward``."""
         self._calls += 1
         return Walk(nodes_behind(roots), set())
 
     def new_part(self, roots: Iterable[Any], keeps_graph: bool) -> Walk:
+        """Walk the nodes that no earlier call of this method has, as for ``autograd.grad``."""
         call, self._calls = self._calls, self._calls + 1
         walk = Walk([], set())
         pending = _start_nodes(roots)
@@ -87,16 +124,10 @@ class GraphWalker:
         return walk
 
 
-def is_leaf(node: Any) -> bool:
-    """Whether a node adds a gradient to a tensor's ``grad``."""
-    return hasattr(node, "variable")
-
-
 def _node_types(*operators: str) -> frozenset[str]:
     return frozenset(f"{name}Backward{overload}" for name in operators for overload in ("", "0", "1"))
 
 
-_FIRST_FACTOR = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}  # its edge
 _REARRANGING = _node_types(
     *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Expand", "Squeeze", "Unsqueeze", "Select"),
     *("Slice", "Split", "SplitWithSizes", "Unbind", "Clone", "ToCopy", "Alias", "Repeat", "Conj", "AsStrided"),
@@ -106,11 +137,11 @@ _PICKING = _node_types("Index", "IndexSelect", "Gather")
 _JOINING = _node_types("Cat", "Stack")
 # What a weight may be computed with, as under pruning, a parametrization or fake quantization.
 _ELEMENTWISE = _node_types("Mul", "Div", "Add", "Sub", "Where", "MaskedFill", "Clamp", "Round", "Tril", "Triu")
-_DEPTH = 4
-_FROZEN_LINEAR = "_QuantizedLinearBackward"  # of `estimate(quantize=)`
 
 
 class _Factor(Enum):
+    """What an operand of a matmul is."""
+
     WEIGHT = auto()
     INPUT = auto()
     UNKNOWN = auto()
@@ -170,32 +201,6 @@ def _parameter(node: Any) -> torch.nn.Parameter | None:
     return variable if isinstance(variable, torch.nn.Parameter) else None
 
 
-# MERGED
-# What a step's autograd graphs hold for backward, read without unpacking or changing anything in them.
-
-
-SavedInGraphs = dict[tuple[int, int], str]  # (a compiled graph's node, a storage) -> the layer that needs it
-
-_TORCHSCRIPT_NODE = "DifferentiableGraphBackward"
-_EXTENSION_NODE = "torch::autograd::CppNode"
-_RANDOM_STATE = re.compile(r"fwd_\w*state")  # as reentrant checkpoints name their copies of the generators' states
-_TORCHSCRIPT = Note(
-    "no-saved-bytes", "Saved bytes are unknown: TorchScript does not show what a scripted or traced module keeps."
-)
-_UNSIZED = Note(
-    "no-saved-bytes",
-    "Saved bytes are unknown: the graph holds values whose size cannot be seen, such as the handles of saved-tensor "
-    "hooks that keep the tensors elsewhere, or tensors of an opaque layout.",
-)
-_EXTENSION = Note(
-    "saved-bytes-partly", "Saved bytes are a lower bound: they miss what the operators of C++ extensions keep."
-)
-_IN_PLACE_ON_A_VIEW = Note(
-    "saved-bytes-partly",
-    "Saved bytes are a lower bound: before 2.14, torch does not show what an in-place operation on a view keeps.",
-)
-
-
 @dataclass
 class _SavedStorage:
     """One storage that a graph holds, from the backward call `first` through the call `last`."""
@@ -211,7 +216,7 @@ class _SavedStorage:
     views: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def size(self) -> int:
-        """After the step. What outlives it, such as a dataset, is not held for backward beyond the saved slices."""
+        """Its bytes, asked after the step. Of one that outlives the step, as a dataset, only the saved slices count."""
         if self.reference is not None and self.reference() is not None:
             return min(self.capacity, sum(self.views.values()))
         return self.capacity
@@ -224,18 +229,24 @@ class _SavedStorage:
 
 
 class SavedTensors:
-    """Each storage counts once, under the first layer to save it. The model's own tensors do not count."""
+    """Adds up what a step's graphs hold for backward.
+
+    Each storage counts once, under the first layer to save it. The model's own tensors do not count.
+
+    Attributes:
+        notes: Why the sizes are unknown, or only a lower bound.
+    """
 
     def __init__(self, locate: Locate | None = None) -> None:
         self._locate = locate
         self.notes: set[Note] = set()
         self._first_node = autograd.next_sequence_number()
         self._next_nodes: list[int] = []  # for each backward call, the number of the first node that came after it
-        self._seen: list[dict[int, _SavedStorage]] = []  # for each call
+        self._seen: list[dict[int, _SavedStorage]] = []  # for each backward call, what its graph held, by identity
         self._continued_by: dict[int, int] = {}  # a call whose graph was kept -> the last one that went through it
 
     def read(self, walk: Walk, own_tensors: set[int]) -> None:
-        """Call it before each backward. `own_tensors` are the storages of parameters and buffers."""
+        """Read the graph of a backward that is about to run. `own_tensors` are the model's storages."""
         call = len(self._seen)
         self._next_nodes.append(autograd.next_sequence_number())
         self._continued_by.update(dict.fromkeys(walk.continues, call))
@@ -268,6 +279,7 @@ class SavedTensors:
             yield from ((value, number) for value in autograd.checkpoint_inputs(frame) if value is not None)
 
     def _note_if_closed(self, node: Any) -> None:
+        """Leave a note for a node that may hold tensors without showing them."""
         kind = type(node).__name__
         if kind == "CopySlices":
             self.notes.add(_IN_PLACE_ON_A_VIEW)
@@ -278,7 +290,7 @@ class SavedTensors:
                 self.notes.add(_EXTENSION)
 
     def _hold_all(self, held: dict[int, _SavedStorage], value: Any, node: int) -> bool:
-        """`value` is a tensor, or what a pack hook has made of one. Returns whether all of it could be sized."""
+        """Add a saved tensor, or what a pack hook has made of one. Returns whether all of it could be sized."""
         inside = tensors_held_by(value)
         if not inside:
             return False
@@ -316,7 +328,7 @@ class SavedTensors:
         return _TORCHSCRIPT in self.notes or _UNSIZED in self.notes or not autograd.can_read_saved()
 
     def by_layer(self, creators: Creators[str | None], in_graphs: SavedInGraphs) -> dict[str, int] | None:
-        """The bytes at the backward call at which they were most; None if none ran, or if they are out of sight."""
+        """Each layer's saved bytes at the backward call where their sum was highest; None if that is not known."""
         if not self._seen or self._is_out_of_sight:
             return None
         storages = [(storage, storage.size()) for storage in self._lifetimes()]
@@ -335,7 +347,7 @@ class SavedTensors:
         return sizes
 
     def blocks(self, creators: Creators[str | None]) -> list[list[KnownTensor]]:
-        """For each backward call, what was saved on the device; nothing if some of it is out of sight."""
+        """For each backward call, what was saved on the device; nothing if some of it could not be seen."""
         return [
             [
                 KnownTensor(storage.address, storage.size(), creators.find(storage.node))
@@ -346,7 +358,7 @@ class SavedTensors:
         ]
 
     def _lifetimes(self) -> list[_SavedStorage]:
-        """A storage was held at every call since its node was made, and for as long as its graph was kept."""
+        """Find each storage's first and last call: from when its node was made, while its graph was kept."""
         kept_until = list(range(len(self._seen)))
         for call in sorted(self._continued_by, reverse=True):
             kept_until[call] = kept_until[self._continued_by[call]]
@@ -363,6 +375,7 @@ class SavedTensors:
 
 
 def storages_of(values: Iterable[torch.Tensor]) -> set[int]:
+    """The identities of the storages that hold this rank's parts of these tensors."""
     found: set[int] = set()
     for value in values:
         with contextlib.suppress(RuntimeError, ValueError):  # it has no storage
@@ -387,5 +400,5 @@ def _slots(node: Any, attributes: tuple[str, ...]) -> list[Any]:
 
 
 def _is_of_parameter(value: Any) -> bool:
-    """Also of a module outside the profiled one, such as a teacher."""
+    """Whether a tensor is a parameter or a view of one, even of a module that is not profiled, such as a teacher."""
     return isinstance(value, torch.nn.Parameter) or isinstance(tensors.base_of(value), torch.nn.Parameter)

@@ -1,4 +1,8 @@
-"""A step's runs of the autograd engine: what they show of saved bytes and gradients, and their ranges."""
+"""Following a recorded step's runs of autograd's engine.
+
+Backward needs no module hooks, which would break in-place operations: the sequence number of each node says which layer
+made it.
+"""
 
 import contextlib
 import functools
@@ -27,12 +31,16 @@ from lightning_gpuprof.torch_internals.tensors import size_of
 
 
 class BackwardWatch:
-    """Reads the graph before each backward, and the gradients after it.
+    """Opens the backward phase, reads the graph before each backward, and sizes the gradients after it.
 
     Attributes:
-        depth: How many backward calls are running now; a reentrant checkpoint nests them.
-        grad_bytes: By the id of each parameter.
-        is_repeat: All its graphs are those of an earlier step, so none is read, and saved bytes are not known.
+        depth: How many runs of the engine are going on now; a reentrant checkpoint nests them.
+        ran: Whether the step had a backward.
+        failed: Whether one raised.
+        is_repeat: All the step's graphs are those of an earlier step, so none was read, and saved bytes are not known.
+        grad_bytes: The size of each gradient, by the id of its parameter.
+        weight_gradients: For each matmul, how many of its gradients are of weights.
+        live_ranges: Opens each layer's range in backward, for a timer or a tool that needs those.
     """
 
     def __init__(
@@ -54,7 +62,7 @@ class BackwardWatch:
 
     @contextlib.contextmanager
     def running(self, roots: Any, accumulates: bool, keeps_graph: bool = False) -> Iterator[None]:
-        """Wraps a run of the engine. `accumulates` is False for ``autograd.grad``."""
+        """Enclose one run of the engine. `accumulates` is False for ``autograd.grad``."""
         guard, ranges = self._guard, self._ranges
         outermost = not self.depth
         with contextlib.ExitStack() as node_hooks:
@@ -83,11 +91,12 @@ class BackwardWatch:
         self._guard(self._ranges.close, entry)
 
     def _read_graph(self, roots: Any, accumulates: bool, keeps_graph: bool, node_hooks: contextlib.ExitStack) -> None:
+        """Read what the graph has saved and which gradients it has, unless an earlier step has shown the same."""
         repeats = self.live_ranges is None and self._timer.repeats_backward()
         self.ran, self.is_repeat = True, repeats and (self.is_repeat or not self.ran)
         if repeats:
             return
-        if self.depth:
+        if self.depth:  # a reentrant checkpoint's graph, whose tensors were not saved in forward
             self._read_nodes(autograd_graph.nodes_behind(roots), node_hooks)
             return
         walk = self._walker.whole(roots) if accumulates else self._walker.new_part(roots, keeps_graph)
@@ -106,7 +115,7 @@ class BackwardWatch:
             node_hooks.enter_context(self.live_ranges.on(nodes, stack.creators))
 
     def close(self) -> None:
-        """The step is over."""
+        """Remove the hooks that are left on nodes, as the step is over."""
         self._hooks_of_the_step.close()
 
     def notes(self) -> list[Note]:
@@ -123,10 +132,11 @@ class BackwardWatch:
         self.grad_bytes |= deepspeed.partitioned_gradient_bytes(parameters)
 
     def saved_blocks(self) -> list[list[KnownTensor]]:
+        """For each backward, the blocks of the device's memory that its graph held."""
         return [] if self._saved is None else self._saved.blocks(self._ranges.main.creators)
 
     def saved_bytes(self, in_graphs: SavedInGraphs) -> dict[str, int] | None:
-        """By layer; None if a graph was built that no backward went through."""
+        """The bytes saved for backward, by layer; None if unknown, as when no backward went through the graph."""
         if self._saved is None:
             return None
         built_no_graph = not self.ran and autograd.next_sequence_number() == self._first_node
@@ -134,16 +144,24 @@ class BackwardWatch:
 
 
 class BackwardRanges:
-    """A layer's range lasts until another layer's node starts, so it holds the engine's sums of gradients too."""
+    """Opens each layer's range during backward, from hooks on the graph's nodes.
+
+    A range lasts until another layer's node starts, so it also holds the sums of gradients that the engine does in
+    between.
+
+    Attributes:
+        layer: The layer of the last node that started.
+    """
 
     def __init__(self, stack: Callable[[], RangeStack], guard: Callable[..., Any]) -> None:
-        self.layer: str | None = None  # of the last node that started
+        self.layer: str | None = None
         self._stack, self._guard = stack, guard
         self._marks: dict[tuple[str, tuple[str, ...]], list[RangeMark]] = {}
         self._closing_queued = False
 
     @contextlib.contextmanager
     def on(self, nodes: list[Any], creators: Creators[str | None]) -> Iterator[None]:
+        """Hook these nodes while inside. `creators` tell the layer of each."""
         range_creators = self._stack().range_creators
         with contextlib.ExitStack() as hooks:
             for node in nodes:
@@ -164,6 +182,7 @@ class BackwardRanges:
         return self._marks[layer, ranges]
 
     def _switch(self, marks: list[RangeMark], _gradients: Any) -> None:
+        """Run before each node: put its layer's ranges in the place of the last node's."""
         stack = self._stack()
         self.layer = marks[0].name
         if not self._closing_queued:

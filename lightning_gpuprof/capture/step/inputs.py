@@ -1,4 +1,4 @@
-"""What a recorded step and each of its layers were given."""
+"""What a recorded step was given, and what each of its layers was given at its first call."""
 
 import contextlib
 import inspect
@@ -18,24 +18,29 @@ from lightning_gpuprof.torch_internals.tensors import tensors_in
 
 _SHAPES_KEPT = 8
 _TENSORS_KEPT = 4
-_FRAMES_SEARCHED = 100  # some 20 levels of torch's containers; with no limit, nesting would cost its square
+_FRAMES_SEARCHED = 100  # about 20 nested modules; with no limit, the cost would grow with the depth squared
 
 
 class _Lookup(NamedTuple):
+    """One call of an embedding."""
+
     embedding: weakref.ref[nn.Embedding]
-    table_then: int
+    table_then: int  # `_table_of` it at the time of the call
     width: int
-    ids: tuple[int, ...]  # their shape
+    ids: tuple[int, ...]  # the shape of the ids
 
     @property
     def table(self) -> int:
-        """As it is after the step. During a call, FSDP and estimates put another weight in its place."""
+        """The embedding's table after the step. During a call, FSDP and estimates put another weight in its place."""
         embedding = self.embedding()
         return self.table_then if embedding is None else _table_of(embedding)
 
 
 class StepInputs:
-    """Learns of the batch from the integration, or else from the first layer that is called."""
+    """The shapes of a step's batch, and the number of its tokens.
+
+    It learns of the batch from the adapter, or else from the first layer that is called.
+    """
 
     def __init__(self, model: ModelMap) -> None:
         self.shapes: list[list[int]] = []
@@ -47,7 +52,7 @@ class StepInputs:
         self.shapes = [[size for size in tensor.shape if isinstance(size, int)] for tensor in tensors]
 
     def note_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """A layer is called in forward."""
+        """Learn from a layer's call in forward."""
         if not self.shapes:
             self.note_batch(args)
         if isinstance(module, nn.Embedding):
@@ -55,13 +60,14 @@ class StepInputs:
                 self.note_lookup(module, (1, ids.numel()) if ids.is_nested else tuple(ids.shape))
 
     def note_lookup(self, embedding: nn.Embedding, shape: tuple[int, ...]) -> None:
+        """Learn that an embedding was given ids of this shape."""
         self._lookups.append(_Lookup(weakref.ref(embedding), _table_of(embedding), embedding.embedding_dim, shape))
 
     def tokens(self) -> int | None:
-        """The ids that the token embedding was given; None without one.
+        """How many ids the token embedding was given; None without one.
 
-        A Hugging Face model names it. Otherwise it is, of the widest embeddings that get sequences, the one with the
-        most ids: positions are shared by the batch, and relative biases are narrow.
+        A Hugging Face model names that embedding. Otherwise it is, of the widest embeddings that get sequences, the one
+        with the most ids: position ids are shared by the batch, and relative biases are narrow.
         """
         lookups = self._lookups
         if not lookups:
@@ -78,7 +84,7 @@ class StepInputs:
         return max(ids_by_table.values(), default=None)
 
     def _named_token_tables(self) -> set[int] | None:
-        """Their identities; None if no part of the model has ``get_input_embeddings``."""
+        """The tables that the model names as its token embeddings; None if it has no ``get_input_embeddings``."""
         owners: list[Any] = [module for module in self._model.modules if hasattr(type(module), "get_input_embeddings")]
         tables = set()
         for owner in owners:
@@ -102,7 +108,7 @@ class _FirstCall(NamedTuple):
 
 
 class FirstCalls:
-    """Looks at a layer once in a run, so that later steps pay one look-up for it.
+    """Each layer's input shapes and source lines, from its first recorded call. Later calls cost one look-up.
 
     Attributes:
         update_source: The user's line that stepped an optimizer.
@@ -124,19 +130,20 @@ class FirstCalls:
         self.update_source = self.update_source or _direct_source()
 
     def add_to(self, model: Model) -> None:
+        """Fill these into the description of the model."""
         for name, layer in model.layers.items():
             if name in self._calls:
                 layer.input_shapes, layer.input_dtype, layer.source, layer.definition, layer.library = self._calls[name]
 
 
 def _direct_source() -> str | None:
-    """None if a library made the call: the user's line would then be that of the whole model, or of ``fit``."""
+    """The user's line that made the running call; None if a library made it, as that line would be of ``fit``."""
     source, library = users_line(islice(calling_lines(), _FRAMES_SEARCHED))
     return None if library else source
 
 
 def _definition(module: nn.Module) -> tuple[str | None, str]:
-    """The first line of its ``forward`` if that is the user's, and else the library that has it."""
+    """Where a module's ``forward`` is defined: its first line if it is the user's, and else its library."""
     forward: Any = inspect.getattr_static(type(module), "forward", None)
     code = getattr(inspect.unwrap(forward), "__code__", None)
     if code is None:

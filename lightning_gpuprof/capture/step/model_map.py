@@ -1,4 +1,8 @@
-"""The model's layers: their names without wrappers, and the memory that they hold."""
+"""The model as a recorded step sees it: its layers, its optimizers, and where their tensors lie in memory.
+
+`ModelMap` gives each module its layer's name and sizes. `ModelBlocks` and `StepBlocks` find the addresses of the
+weights, the gradients and the optimizers' state, by which the allocations in a trace are told apart.
+"""
 
 import functools
 import weakref
@@ -26,15 +30,21 @@ _Names = dict[int, tuple[str, "weakref.ref[nn.Module]"]]  # by the id of each mo
 Owned = list[tuple[str, nn.Parameter]]  # parameters, each with the name of its layer
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
+Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
+
 
 class ModelMap:
-    """A model's modules as they are now, with the range of each.
+    """A model's modules as they are now, each with the name and the range of its layer.
 
-    It holds no module and no tensor: a step of an unedited script lasts while the script replaces its model.
+    It keeps no module and no tensor alive, since a step of an unedited script may last while the script replaces its
+    model.
 
     Args:
-        earlier: Its ranges are used again.
+        earlier: The map of an earlier step, whose ranges are used again.
         keeps_names: A module keeps the name that it has in `earlier`, wherever the script has moved it.
+
+    Attributes:
+        marks: The range of each module, by its id.
     """
 
     def __init__(self, model: nn.Module, earlier: "ModelMap | None" = None, keeps_names: bool = False) -> None:
@@ -48,6 +58,7 @@ class ModelMap:
         self.add_new_modules()
 
     def add_new_modules(self) -> None:
+        """Map the modules that the model has gained."""
         model = self._root()
         modules = () if model is None else _named_modules(model, self._given_names)
         named = [(name, module) for name, module in modules if id(module) not in self.marks]
@@ -82,7 +93,7 @@ class ModelMap:
         return [parameter for _, parameter in self.owned_parameters()]
 
     def owned_parameters(self) -> Owned:
-        """Each once, with its first layer. Without the views and computed tensors that stand in during a pass."""
+        """Each parameter once, with its first layer. Views and computed tensors that stand in for one are left out."""
         found: dict[int, tuple[str, nn.Parameter]] = {}
         for name, module in self._alive():
             for parameter in module_parts.own_parameters(module).values():
@@ -112,7 +123,10 @@ class ModelMap:
                     yield name, tensor
 
     def describe(self, optimizers: Iterable[Any], grad_bytes: dict[int, int]) -> Model:
-        """Each byte counts once, in the first layer that holds it. `grad_bytes` goes by the id of each parameter."""
+        """Each layer's parameters and sizes. Each byte counts once, in the first layer that holds it.
+
+        `grad_bytes` has the size of each gradient, by the id of its parameter.
+        """
         layers = {name: Layer(kind, buffer_bytes=0) for name, kind in self._types.items()}
         counter = ByteCounter()
         states: dict[int, list[Any]] = {}
@@ -121,7 +135,7 @@ class ModelMap:
                 states.setdefault(id(parameter), []).append(entries)
         # An optimizer over master copies of the weights does not tell whose state is whose.
         updates_copies = bool(states) and states.keys().isdisjoint(map(id, self.parameters))
-        homes: dict[int, str] = {}
+        homes: dict[int, str] = {}  # the full name of each parameter in its first layer
         self._layers_of_parameters = {}
         modules = self._alive()
         for name, module in modules:
@@ -150,9 +164,165 @@ class ModelMap:
         return described
 
     def add_gradients(self, described: Model, grad_bytes: dict[int, int]) -> None:
-        """To the latest description. Its parameters need not be alive."""
+        """Add the sizes of gradients to what `describe` returned last. Its parameters need not be alive."""
         for key, name in self._layers_of_parameters.items():
             described.layers[name].grad_bytes += grad_bytes.get(key, 0)
+
+
+def class_name(model: nn.Module) -> str:
+    """The name of the model's class, inside any wrappers."""
+    return _type_name([module for name, module in _named_modules(model, {}) if not name][-1])
+
+
+class KnownOptimizers:
+    """A run's optimizers, held weakly. They must be remembered, as a step that only accumulates shows none."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_searched = False
+
+    def add(self, optimizers: Iterable[Any]) -> None:
+        self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
+
+    def add_if_of(self, model: ModelMap, candidates: Iterable[Any]) -> None:
+        """If none is known, take the candidates that have state for the model's parameters."""
+        if not self._by_id:
+            parameters = set(map(id, model.parameters))
+            self.add(each for each in candidates if parameters.intersection(map(id, list(vars(each).get("state", ())))))
+
+    def search_once(self, model: ModelMap) -> None:
+        """If none is known, look among all objects of the process. That takes long, so it is done only once."""
+        if not (self._by_id or self._has_searched):
+            self._has_searched = True
+            self.add_if_of(model, instances_of(torch.optim.Optimizer))
+
+    def alive(self) -> list[Any]:
+        return list(self._by_id.values())
+
+
+class UnoptimizedParameters:
+    """Finds the parameters that get a gradient although no optimizer has them.
+
+    The known optimizers may not be all, as a second one may step only now and then, like a GAN's. So before any
+    parameter is reported, all the optimizers of the process are searched.
+    """
+
+    def __init__(self) -> None:
+        self._elsewhere: set[int] | None = None  # the ids of what any optimizer of the process has
+
+    def add_to(self, described: Model, model: ModelMap, optimizers: Iterable[Any], graded: Collection[int]) -> None:
+        """Count them into each described layer. `graded` has the ids of the parameters that got a gradient."""
+        unused = _without_optimizer(model.parameters, _optimized_by(optimizers), graded)
+        if unused and self._elsewhere is None:
+            self._elsewhere = set(_optimized_by(instances_of(torch.optim.Optimizer)))
+        unused -= self._elsewhere or set()
+        for module in model.modules if unused else ():
+            layer = described.layers[model.marks[id(module)].name]
+            for parameter in module_parts.own_parameters(module).values():
+                if parameter is not None and id(parameter) in unused:
+                    unused.remove(id(parameter))
+                    layer.unoptimized_params += parameter.numel()
+
+
+class ModelBlocks:
+    """Finds the blocks of memory with a model's parameters, gradients and optimizer state, as they are now."""
+
+    def __init__(self, model: ModelMap, locate: Locate) -> None:
+        self._model, self._locate = model, locate
+
+    def parameters(self) -> list[KnownTensor]:
+        return self._blocks_of(self._model.weights())
+
+    def gradients(self, parameters: Owned) -> list[KnownTensor]:
+        return self._blocks_of((layer, grad) for layer, parameter in parameters if (grad := parameter.grad) is not None)
+
+    def optimizer_state(self, optimizers: Iterable[Any]) -> list[KnownTensor]:
+        layers = {id(parameter): layer for layer, parameter in self._model.owned_parameters()}
+        return self._blocks_of(
+            (layers.get(id(parameter)), tensor)
+            for optimizer in optimizers
+            for parameter, state in getattr(optimizer, "state", {}).items()
+            for tensor in tensors_in(state)
+        )
+
+    def _blocks_of(self, by_layer: Iterable[tuple[str | None, Any]]) -> list[KnownTensor]:
+        """The blocks of these tensors. One that several layers share, as a flat buffer, is their common ancestor's."""
+        counter = ByteCounter()
+        found: dict[int, KnownTensor] = {}
+        whole: set[int] = set()
+        for layer, tensor in by_layer:
+            for part in tensors.local_tensors(tensor):
+                if (block := self._locate(part)) is None:
+                    continue
+                address, capacity = block
+                known, item_bytes = found.get(address), part.itemsize if part.is_floating_point() else 0
+                if known is None and part.nbytes == capacity:  # as most do, it has its block to itself
+                    found[address] = KnownTensor(address, capacity, layer, item_bytes)
+                    whole.add(address)
+                elif address not in whole and (size := counter.new_bytes(part)):
+                    if known is None:
+                        known = found[address] = KnownTensor(address, 0, layer, item_bytes)
+                    elif known.layer is not None and layer is not None:
+                        known.layer = common_ancestor((known.layer, layer))
+                    known.bytes = min(known.bytes + size, capacity)
+        return list(found.values())
+
+
+class StepBlocks:
+    """Collects, in the course of one step, which blocks of memory hold what.
+
+    It is idle unless the timer sees allocations.
+
+    An address is used again and again, so each finding comes with its moment: the name of an empty range in the trace.
+    """
+
+    def __init__(self, model: ModelMap, timer: Timer) -> None:
+        self.locate = timer.locate if timer.sees_allocations else None
+        self._blocks = None if self.locate is None else ModelBlocks(model, self.locate)
+        self._timer = timer
+        self._gradients: list[KnownTensors] = []
+        self._graph_moments: list[str] = []
+        self._state: list[KnownTensors] = []
+
+    def before_step(self, model: ModelMap) -> None:
+        if self._blocks is not None:
+            self._gradients.append(
+                KnownTensors("gradients", self._blocks.gradients(model.owned_parameters()), STEP_START)
+            )
+
+    def before_backward(self) -> None:
+        if self._blocks is not None:
+            self._graph_moments.append(self._mark_moment(f"saved {len(self._graph_moments)}"))
+
+    def after_backward(self, parameters: Owned) -> None:
+        if self._blocks is not None:
+            moment = self._mark_moment(f"gradients {len(self._gradients)}")
+            self._gradients.append(KnownTensors("gradients", self._blocks.gradients(parameters), moment))
+
+    def _mark_moment(self, name: str) -> str:
+        self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
+        return name
+
+    def note_state(self, optimizers: Iterable[Any], when: str = STEP_END) -> None:
+        """Find the parameters and the optimizers' state, in place of any that were found before."""
+        if self._blocks is not None:
+            self._state = [
+                KnownTensors("parameters", self._blocks.parameters(), when),
+                KnownTensors("optimizer", self._blocks.optimizer_state(optimizers), when),
+            ]
+
+    def finish(self, saved_blocks: Callable[[], list[list[KnownTensor]]]) -> list[KnownTensors]:
+        """All that was found. `saved_blocks` gives what was saved at each backward, or nothing if that is not known."""
+        if self._blocks is None:
+            return []
+        return [
+            *self._state,
+            *self._gradients,
+            *(
+                KnownTensors("saved", known, moment)
+                for known, moment in zip(saved_blocks(), self._graph_moments, strict=False)
+            ),
+        ]
 
 
 def _add_parameter(layer: Layer, module: nn.Module, parameter: nn.Parameter, counter: "ByteCounter") -> None:
@@ -172,17 +342,12 @@ def _parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _buffers_of(module: nn.Module) -> list[torch.Tensor]:
-    """Those that are registered, and lasting tensors that are plain attributes, such as a cached mask."""
+    """A module's registered buffers, and the lasting tensors that are plain attributes, such as a cached mask."""
     registered = list(module_parts.own_buffers(module).values())
     # `isinstance` is slow with torch.Tensor, and a model has many attributes.
     attributes = [value for value in module_parts.plain_attributes(module) if torch.Tensor in type(value).__mro__]
     lasting = [tensor for tensor in attributes if not tensor.requires_grad]
     return [buffer for buffer in registered + lasting if not isinstance(buffer, _LAZY)]
-
-
-def class_name(model: nn.Module) -> str:
-    """The class of the model inside any wrappers."""
-    return _type_name([module for name, module in _named_modules(model, {}) if not name][-1])
 
 
 def _named_modules(model: nn.Module, given: _Names) -> Iterator[tuple[str, nn.Module]]:
@@ -210,56 +375,6 @@ def _type_name(module: nn.Module) -> str:
     return encodable(kind.__name__)
 
 
-# MERGED
-# A run's optimizers, and the parameters that get gradients although none has them.
-
-
-class KnownOptimizers:
-    """A run's optimizers, held weakly. In a plain loop, a step that only accumulates gradients shows none."""
-
-    def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._has_searched = False
-
-    def add(self, optimizers: Iterable[Any]) -> None:
-        self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
-
-    def add_if_of(self, model: ModelMap, candidates: Iterable[Any]) -> None:
-        """If none is known, take those that have state for the model's parameters."""
-        if not self._by_id:
-            parameters = set(map(id, model.parameters))
-            self.add(each for each in candidates if parameters.intersection(map(id, list(vars(each).get("state", ())))))
-
-    def search_once(self, model: ModelMap) -> None:
-        """If none is known, look at all in the process, which takes long."""
-        if not (self._by_id or self._has_searched):
-            self._has_searched = True
-            self.add_if_of(model, instances_of(torch.optim.Optimizer))
-
-    def alive(self) -> list[Any]:
-        return list(self._by_id.values())
-
-
-class Unoptimized:
-    """A run's known optimizers may not be all: a second one may step only now and then, as a GAN's does."""
-
-    def __init__(self) -> None:
-        self._elsewhere: set[int] | None = None  # the ids of what any optimizer of the process has
-
-    def add_to(self, described: Model, model: ModelMap, optimizers: Iterable[Any], graded: Collection[int]) -> None:
-        """`graded` has the ids of the parameters that got a gradient."""
-        unused = _without_optimizer(model.parameters, _optimized_by(optimizers), graded)
-        if unused and self._elsewhere is None:
-            self._elsewhere = set(_optimized_by(instances_of(torch.optim.Optimizer)))
-        unused -= self._elsewhere or set()
-        for module in model.modules if unused else ():
-            layer = described.layers[model.marks[id(module)].name]
-            for parameter in module_parts.own_parameters(module).values():
-                if parameter is not None and id(parameter) in unused:
-                    unused.remove(id(parameter))
-                    layer.unoptimized_params += parameter.numel()
-
-
 def _optimized_by(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
     groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
     return {id(parameter): parameter for group in groups for parameter in group["params"]}
@@ -268,110 +383,10 @@ def _optimized_by(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
 def _without_optimizer(
     parameters: Collection[torch.Tensor], optimized: dict[int, torch.Tensor], graded: Collection[int]
 ) -> set[int]:
-    """None where the optimizers work on copies, such as master weights or flat shards."""
+    """The ids of parameters with a gradient and no optimizer, unless one may have a copy, such as a master weight."""
     own = {id(parameter) for parameter in parameters}
     if own.isdisjoint(optimized):
         return set()
     copied = {tensor.numel() for key, tensor in optimized.items() if key not in own}
     with_gradients = (parameter for parameter in parameters if id(parameter) in graded)
     return {id(parameter) for parameter in with_gradients if parameter.numel() not in copied} - optimized.keys()
-
-
-# MERGED
-# Where the model's tensors lie on the device, so that the blocks of a trace can be told apart.
-
-
-Locate = Callable[[torch.Tensor], tuple[int, int] | None]  # a plain tensor's block: its address and its bytes
-
-
-class ModelBlocks:
-    """Finds the blocks of a model's parameters, gradients and optimizer state, as they are at each call."""
-
-    def __init__(self, model: ModelMap, locate: Locate) -> None:
-        self._model, self._locate = model, locate
-
-    def parameters(self) -> list[KnownTensor]:
-        return self._held(self._model.weights())
-
-    def gradients(self, parameters: Owned) -> list[KnownTensor]:
-        return self._held((layer, grad) for layer, parameter in parameters if (grad := parameter.grad) is not None)
-
-    def optimizer_state(self, optimizers: Iterable[Any]) -> list[KnownTensor]:
-        layers = {id(parameter): layer for layer, parameter in self._model.owned_parameters()}
-        return self._held(
-            (layers.get(id(parameter)), tensor)
-            for optimizer in optimizers
-            for parameter, state in getattr(optimizer, "state", {}).items()
-            for tensor in tensors_in(state)
-        )
-
-    def _held(self, by_layer: Iterable[tuple[str | None, Any]]) -> list[KnownTensor]:
-        """A block that several layers share, such as a flat buffer, is their common ancestor's."""
-        counter = ByteCounter()
-        found: dict[int, KnownTensor] = {}
-        whole: set[int] = set()
-        for layer, tensor in by_layer:
-            for part in tensors.local_tensors(tensor):
-                if (block := self._locate(part)) is None:
-                    continue
-                address, capacity = block
-                held, item_bytes = found.get(address), part.itemsize if part.is_floating_point() else 0
-                if held is None and part.nbytes == capacity:  # as most do, it has its block to itself
-                    found[address] = KnownTensor(address, capacity, layer, item_bytes)
-                    whole.add(address)
-                elif address not in whole and (size := counter.new_bytes(part)):
-                    if held is None:
-                        held = found[address] = KnownTensor(address, 0, layer, item_bytes)
-                    elif held.layer is not None and layer is not None:
-                        held.layer = common_ancestor((held.layer, layer))
-                    held.bytes = min(held.bytes + size, capacity)
-        return list(found.values())
-
-
-class StepBlocks:
-    """Collects one step's holdings, if its timer sees allocations. An empty range in the trace dates each."""
-
-    def __init__(self, model: ModelMap, timer: Timer) -> None:
-        self.locate = timer.locate if timer.sees_allocations else None
-        self._blocks = None if self.locate is None else ModelBlocks(model, self.locate)
-        self._timer = timer
-        self._gradients: list[KnownTensors] = []
-        self._graph_dates: list[str] = []
-        self._state: list[KnownTensors] = []
-
-    def before_step(self, model: ModelMap) -> None:
-        if self._blocks is not None:
-            self._gradients.append(
-                KnownTensors("gradients", self._blocks.gradients(model.owned_parameters()), STEP_START)
-            )
-
-    def before_backward(self) -> None:
-        if self._blocks is not None:
-            self._graph_dates.append(self._date(f"saved {len(self._graph_dates)}"))
-
-    def after_backward(self, parameters: Owned) -> None:
-        if self._blocks is not None:
-            date = self._date(f"gradients {len(self._gradients)}")
-            self._gradients.append(KnownTensors("gradients", self._blocks.gradients(parameters), date))
-
-    def _date(self, name: str) -> str:
-        self._timer.exit(self._timer.enter(mark_of(Kind.NOTE, name)))
-        return name
-
-    def note_state(self, optimizers: Iterable[Any], when: str = STEP_END) -> None:
-        """The parameters and the optimizers' state, in place of any that were noted before."""
-        if self._blocks is not None:
-            self._state = [
-                KnownTensors("parameters", self._blocks.parameters(), when),
-                KnownTensors("optimizer", self._blocks.optimizer_state(optimizers), when),
-            ]
-
-    def finish(self, saved_blocks: Callable[[], list[list[KnownTensor]]]) -> list[KnownTensors]:
-        """`saved_blocks` gives what was saved at each backward call, or nothing if that is out of sight."""
-        if self._blocks is None:
-            return []
-        return [
-            *self._state,
-            *self._gradients,
-            *(KnownTensors("saved", held, date) for held, date in zip(saved_blocks(), self._graph_dates, strict=False)),
-        ]

@@ -1,4 +1,8 @@
-"""Named ranges, and those that are open during a step on each of its threads."""
+"""The named ranges of a recorded step: its phases, its layers and the user's own.
+
+A `RangeMark` describes a range, and an `OpenRange` is one opening of it. Each thread's open ones are in a `RangeStack`,
+which shows them to NVTX and to the timer. `StepRanges` holds the stacks of one step.
+"""
 
 import contextlib
 import functools
@@ -30,21 +34,30 @@ _abandoned: dict[int, int] = {}  # thread -> NVTX ranges left open there, which 
 
 
 def domain() -> Any:
+    """Our NVTX domain."""
     return nvtx.get_domain(nvtx_names.DOMAIN)
 
 
 def tool_is_listening() -> bool:
+    """Whether a tool such as Nsight Systems takes NVTX ranges from this process."""
     return type(domain()).__name__ != "DummyDomain"
 
 
 class RangeMark:
-    """A range with its names worked out beforehand, since a model opens thousands in each step."""
+    """A range with its names worked out beforehand, since a model opens thousands in each step.
+
+    Attributes:
+        meaning: The kind and the name that it is timed as. These are its own, but for a phase or a user's range that is
+            opened once more on autograd's thread.
+        trace_name: Its name in torch's profiler.
+        attributes: Its name, colour and category for NVTX.
+    """
 
     __slots__ = ("attributes", "kind", "meaning", "name", "trace_name")
 
     def __init__(self, kind: Kind, name: str, module_type: str = "", payload: int | None = None) -> None:
         self.kind, self.name = kind, name
-        self.meaning = (kind, name)  # differs for a phase or a user's range that a backward node opens
+        self.meaning = (kind, name)
         self.trace_name = event_names.mark_name(kind, name, module_type)
         self.attributes = domain().get_event_attributes(
             message=nvtx_names.range_name(kind, name),
@@ -56,6 +69,7 @@ class RangeMark:
 
 @functools.lru_cache(maxsize=1024)
 def mark_of(kind: Kind, name: str) -> RangeMark:
+    """The shared mark of a range that is no layer of the model."""
     return RangeMark(kind, name)
 
 
@@ -78,6 +92,8 @@ def backward_range_mark(layer: str, name: str) -> RangeMark:
 
 
 class RangeListener(Protocol):
+    """What a timer is told as ranges open and close. `exit` gets back what `enter` returned."""
+
     def enter(self, mark: RangeMark) -> Any: ...
 
     def exit(self, token: Any) -> None: ...
@@ -87,13 +103,17 @@ class OpenRange(Struct, eq=False):
     """One opening of a mark."""
 
     mark: RangeMark
-    owner: object
-    layer: str | None
-    token: Any
+    owner: object  # whoever may close it, such as the module that is running
+    layer: str | None  # the innermost layer at this point
+    token: Any  # the timer's
 
 
 class RangeStack:
-    """One thread's open ranges. NVTX and the timer see each one open and close, always balanced."""
+    """One thread's open ranges. NVTX and the timer see each one open and close, always balanced.
+
+    Autograd numbers its nodes as forward makes them. So the stack notes the next number as a layer opens or closes, and
+    that later tells which layer a node of backward belongs to.
+    """
 
     def __init__(self, listener: RangeListener) -> None:
         self.entries: list[OpenRange] = []
@@ -104,6 +124,7 @@ class RangeStack:
         self._domain = domain()
 
     def push(self, mark: RangeMark, owner: object = None) -> OpenRange:
+        """Open a range inside the others."""
         entries = self.entries
         layer = entries[-1].layer if entries else None
         if mark.kind is Kind.LAYER or mark.kind is Kind.LAYER_BACKWARD:
@@ -117,6 +138,7 @@ class RangeStack:
         return entry
 
     def pop(self) -> None:
+        """Close the innermost range."""
         entries = self.entries
         entry = entries.pop()
         self._domain.pop_range()
@@ -146,11 +168,12 @@ class RangeStack:
         return count
 
     def phase(self) -> str | None:
+        """The innermost phase that is open."""
         return next((entry.mark.name for entry in reversed(self.entries) if entry.mark.kind is Kind.PHASE), None)
 
 
 def close_abandoned(device: torch.device) -> None:
-    """A failed backward leaves its ranges open on autograd's thread for the device. An empty one closes them there."""
+    """Close the ranges that a failed backward has left open on autograd's thread, by running an empty one there."""
     if not _abandoned:
         return
     with contextlib.suppress(RuntimeError):  # the failure may have left the device unusable
@@ -165,11 +188,14 @@ def _close_abandoned_here() -> None:
 
 
 class StepRanges:
-    """A stack of ranges for each thread.
+    """The open ranges of one step, in a stack for each thread.
 
     Args:
-        infer_forward: No framework marks the forward phase. It then lasts from the step's beginning, or from a module's
+        infer_forward: No adapter marks the forward phase. It then lasts from the step's beginning, or from a module's
             call, until backward or the update begins.
+
+    Attributes:
+        main: The stack of the step's own thread.
     """
 
     def __init__(self, listener: RangeListener, infer_forward: bool) -> None:
@@ -180,7 +206,7 @@ class StepRanges:
         self._forward: OpenRange | None = None
 
     def stack(self) -> RangeStack:
-        """The calling thread's."""
+        """The calling thread's stack."""
         thread = threading.get_ident()
         stack = self._stacks.get(thread)
         if stack is None:
@@ -193,7 +219,7 @@ class StepRanges:
         self._settle_forward()
 
     def open(self, kind: Kind, name: str) -> OpenRange | None:
-        """None for a phase that is open already."""
+        """Open a range on the calling thread. Returns None for a phase that is open already."""
         stack = self.stack()
         if kind is Kind.PHASE:
             if stack.phase() == name:
@@ -210,6 +236,7 @@ class StepRanges:
             self._settle_forward()
 
     def close_all(self) -> None:
+        """Close the calling thread's ranges, and abandon those of other threads."""
         for thread, stack in list(self._stacks.items()):
             if thread == threading.get_ident():
                 while stack.entries:
@@ -218,12 +245,13 @@ class StepRanges:
                 _abandoned[thread] = stack.abandon()
 
     def resume_forward(self) -> None:
-        """A module is called outside backward."""
+        """Say that a module is called outside backward, so that another forward begins if none is running."""
         if self._infer_forward and not self._in_forward:
             self._in_forward = True
             self._settle_forward()
 
     def end_forward(self) -> None:
+        """Say that backward or the update begins."""
         self._in_forward = False
         self._settle_forward()
 

@@ -1,4 +1,4 @@
-"""One recorded step."""
+"""The recorder of one selected step. It turns the observer's events into ranges, and at last into a `Step` record."""
 
 import threading
 import weakref
@@ -18,7 +18,7 @@ from lightning_gpuprof.capture.step.backward import BackwardWatch
 from lightning_gpuprof.capture.step.compiled_graphs import GraphCalls, KnownGraphs
 from lightning_gpuprof.capture.step.inputs import FirstCalls, StepInputs
 from lightning_gpuprof.capture.step.model_map import ModelMap, StepBlocks
-from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, RangeStack, StepRanges, close_abandoned
+from lightning_gpuprof.capture.step.ranges import OpenRange, RangeMark, StepRanges, close_abandoned
 from lightning_gpuprof.capture.step_stats import shared_rows
 from lightning_gpuprof.capture.timers.base import KindOfStep, Timer
 from lightning_gpuprof.schema.memory import STEP_START, KnownTensors
@@ -40,26 +40,35 @@ _THREADS = Note("threads", "Layers ran on other Python threads, where their FLOP
 
 @dataclass(frozen=True, kw_only=True)
 class StepFacts:
-    """What is known of a step beyond what its hooks saw."""
+    """What the session knows of a step, beyond what its recorder saw."""
 
     updated: bool = False
     load: Load | None = None  # None for an estimate, which has no loader
-    fetched_batches: int | None = None
-    marked_phases: tuple[str, ...] = ()  # those that took no time if they have no range
+    fetched_batches: int | None = None  # where one step fetches the batches of several
+    marked_phases: tuple[str, ...] = ()  # if one of these phases has no range, it took no time
     worker_time: WorkerTime | None = None
     optimizers: Sequence[Any] = ()  # all that the run is known to have
 
 
 class StepRecorder:
-    """Receives a step's events from the hooks, and puts its record together.
+    """Opens a range around each layer and phase of one step, for the timer to measure, and makes the step's record.
 
-    Hooks call in through `guard`: a fault of ours ends the recording, and never reaches the user's code. It also
-    keeps out other threads, which may be training models of their own.
+    Its owner calls `start_timer`, `begin`, `end`, `stop` and `reduce` in turn. In between, hooks call in through
+    `guard`: a fault of ours then ends the recording, and never reaches the user's code. The guard also keeps out other
+    threads, which may be training models of their own.
+
+    Args:
+        infer_forward: No adapter marks the forward phase; see `StepRanges`.
+        graphs: What the run already knows of its compiled graphs.
+        first_calls: What the run already knows of each layer's first call.
 
     Attributes:
-        error: That fault, if there was one.
+        error: The fault that ended the recording, if there was one.
         compiling: The range of the compilation that is running, if any.
-        optimizers: Those that stepped, by their ids.
+        optimizers: Those that have stepped, by their ids.
+        inputs: The shapes and tokens that the step was given.
+        backward: Follows its runs of autograd.
+        graphs: Follows its calls of compiled graphs.
     """
 
     def __init__(
@@ -83,11 +92,11 @@ class StepRecorder:
         self._blocks = StepBlocks(model, timer)
         self.backward = BackwardWatch(model, self._ranges, self.guard, self._blocks, timer)
         self.graphs = GraphCalls(graphs or KnownGraphs(model.marks), self._ranges, self.inputs, self.guard)
-        self._other_threads = OtherThreads()
+        self._other_threads = _LayersOnOtherThreads()
         self._has_compiled = self._has_looked_again = self._timer_runs = self._is_running = False
         self._thread = threading.get_ident()
-        self._at_start: Model | None = None
-        self._ddp: str | None = None
+        self._at_start: Model | None = None  # see `note_start`
+        self._ddp: str | None = None  # as in `Step`
         self._module_calls = 0
 
     def is_at_work_here(self) -> bool:
@@ -96,6 +105,7 @@ class StepRecorder:
 
     @dynamo.unseen_by_dynamo
     def guard(self, action: Callable[..., _T], *args: Any) -> _T | None:
+        """Call `action` if the step is running and the calling thread works for it. A fault is kept, not raised."""
         if self.error is None and self._is_running and self.is_at_work_here():
             try:
                 return action(*args)
@@ -105,7 +115,11 @@ class StepRecorder:
 
     @dynamo.unseen_by_dynamo
     def before_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        """Like `after_module`, it has a guard of its own: every layer comes through here, on any thread."""
+        """`enter_module`, guarded.
+
+        This and `after_module` do without `guard`: they must see the layers on every thread, and they run for each
+        layer, where one more call would show.
+        """
         if self.error is None and self._is_running and self.compiling is None:
             try:
                 self.enter_module(module, args)
@@ -114,6 +128,7 @@ class StepRecorder:
 
     @dynamo.unseen_by_dynamo
     def after_module(self, module: torch.nn.Module) -> None:
+        """`exit_module`, guarded."""
         if self.error is None and self._is_running and self.compiling is None:
             try:
                 self.exit_module(module)
@@ -125,24 +140,26 @@ class StepRecorder:
             self.error = error
 
     def start_timer(self, kind_of_step: KindOfStep | None = None) -> None:
+        """Start the timer, which can take a while. The step's own time only starts with `begin`."""
         self._blocks.before_step(self.model)
         self._timer_runs = True  # first, so that `stop` ends a timer that fails halfway
         self._timer.start(self.step, kind_of_step)
 
     def begin(self) -> None:
+        """Open the step's range on the calling thread."""
         autograd.tag_thread()
         self._is_running = True
         self._ranges.open_step(self.step)
 
     def end(self) -> None:
-        """Close every range. Safe to repeat."""
+        """Close every range that is open. Calling it again does nothing."""
         if self._is_running:
             self._is_running = False
             self._ranges.close_all()
             self.backward.close()
 
     def stop(self) -> None:
-        """`end` the step, and stop the timer. Safe to repeat."""
+        """`end` the step, and stop the timer. Calling it again does nothing."""
         timer_runs, self._timer_runs = self._timer_runs, False
         try:
             self.end()
@@ -154,7 +171,10 @@ class StepRecorder:
                 close_abandoned(device)
 
     def stop_if_too_large(self) -> bool:
-        """Returns whether it has stopped. Only the step's own thread can, and only outside backward."""
+        """Stop if recording on would take too much of the host's memory, and return whether it has stopped.
+
+        Only the step's own thread can stop the timer, and only outside backward.
+        """
         if self._memory_limit is None or self.backward.depth or threading.get_ident() != self._thread:
             return False
         try:
@@ -164,16 +184,15 @@ class StepRecorder:
             self.stop()
         return self.error is not None
 
-    def stack(self) -> RangeStack:
-        return self._ranges.stack()
-
     def open(self, kind: Kind, name: str) -> OpenRange | None:
+        """Open a range on the calling thread. Give the result to `close`."""
         return self._ranges.open(kind, name)
 
     def close(self, entry: OpenRange | None) -> None:
         self._ranges.close(entry)
 
     def enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        """Open the range of a module that is about to run, if it is a layer of the model."""
         self._module_calls += 1
         if self._module_calls % _CALLS_BETWEEN_CHECKS == 0 and self.stop_if_too_large():
             return
@@ -204,12 +223,14 @@ class StepRecorder:
         stack.push(mark, module)
 
     def find_new_layers(self, then: Callable[[], None] = lambda: None) -> None:
+        """Map the modules that the model has gained, and then call `then`. The time counts as our own overhead."""
         entry = self.open(Kind.OVERHEAD, "profiler")
         self.model.add_new_modules()
         then()
         self.close(entry)
 
     def exit_module(self, module: torch.nn.Module) -> None:
+        """Close a module's range, with any that were left open inside it."""
         stack = self._ranges.stack()
         entries = stack.entries
         if entries and entries[-1].owner is module:
@@ -218,7 +239,7 @@ class StepRecorder:
             self.close(next((entry for entry in reversed(entries) if entry.owner is module), None))
 
     def _mark_of(self, module: torch.nn.Module) -> RangeMark | None:
-        """If we were given a model that is then called as ``torch.compile(model)``, only that wrapper runs hooks."""
+        """A module's range. The wrapper that ``torch.compile`` returns has that of its model, which runs no hooks."""
         marks = self.model.marks
         return marks.get(id(module)) or marks.get(id(dynamo.compiled_module(module)))
 
@@ -235,13 +256,13 @@ class StepRecorder:
         return self._ranges.main.creators
 
     def note_start(self, optimizers: Sequence[Any]) -> None:
-        """Before a step that may outlast the model or an optimizer, and must then go by what they were."""
+        """Describe the model before a step during which the script may delete it, or one of its optimizers."""
         self._at_start = self.model.describe(optimizers, {})
         self._blocks.note_state(optimizers, STEP_START)
 
     @property
     def stepped_optimizers(self) -> list[Any]:
-        """Those that are still alive."""
+        """The optimizers that have stepped and are still alive."""
         return [optimizer for reference in self.optimizers.values() if (optimizer := reference()) is not None]
 
     @property
@@ -250,13 +271,13 @@ class StepRecorder:
         return not self.model.is_whole or len(self.stepped_optimizers) < len(self.optimizers)
 
     def known_tensors(self, optimizers: Iterable[Any]) -> list[KnownTensors]:
-        """After the step: which of the device's blocks are the model's."""
+        """After the step: which blocks of the device's memory hold weights, gradients, state or saved tensors."""
         if self._at_start is None or not self.has_lost_state:
             self._blocks.note_state(optimizers)
         return self._blocks.finish(self.backward.saved_blocks)
 
     def describe_model(self, optimizers: Iterable[Any]) -> Model:
-        """After the step."""
+        """After the step: each layer's sizes. If the script has deleted any part, they are those from the start."""
         if self._at_start is None or not self.has_lost_state:
             return self.model.describe(optimizers, self.backward.grad_bytes)
         self.model.add_gradients(self._at_start, self.backward.grad_bytes)
@@ -266,12 +287,15 @@ class StepRecorder:
         return self._at_start
 
     def reduce(self, facts: StepFacts) -> Step | None:
-        """The stopped step's record: what the timer measured, if it could, with what the hooks and the loop know."""
+        """Make the stopped step's record, from what the timer measured and what the hooks and the session know.
+
+        Returns None for a light step that turns out not to have repeated the earlier one.
+        """
         measured = self._timer.reduce(self.backward.weight_gradients, lambda: self.known_tensors(facts.optimizers))
         if measured is None:
             return None
         workers, saved_bytes = facts.worker_time, self.backward.saved_bytes(self.graphs.saved_for)
-        if saved_bytes is None and not self.backward.is_repeat:  # a sum has those of its largest step alone
+        if saved_bytes is None:  # the graph could not be read, but the allocations may tell
             saved_bytes = measured.saved_bytes
         step = structs.replace(
             measured,
@@ -294,6 +318,7 @@ class StepRecorder:
         return self._other_threads.marked(step, self.model.names)
 
     def notes(self) -> list[Note]:
+        """What the report must say of this step."""
         notes = [*self._other_threads.notes(), *self.backward.notes()]
         return [_COMPILING, *notes] if self._has_compiled else notes
 
@@ -305,11 +330,11 @@ class StepRecorder:
         return None if node is None else self._ranges.main.creators.find(node)
 
 
-class OtherThreads:
-    """Keeps the figures of such layers from passing for complete."""
+class _LayersOnOtherThreads:
+    """Notes the layers that ran where the timer cannot see them, so that their figures do not pass for complete."""
 
     def __init__(self) -> None:
-        self.layers: set[str] = set()  # on threads of the user's own
+        self.layers: set[str] = set()  # those that ran on threads of the user's own
         self.has_data_parallel = False
         self.has_replicas = False  # it really spread the batch over several devices
 
@@ -318,7 +343,7 @@ class OtherThreads:
         return [*notes, _THREADS] if self.layers else notes
 
     def marked(self, step: Step, all_layers: list[str]) -> Step:
-        """The step with those layers' work as uncounted. Their nodes cannot be told apart, so backward is too."""
+        """The step with those layers' work marked as uncounted. So is their backward, whose nodes are not known."""
         unseen = all_layers if self.has_replicas else sorted(self.layers)
         if not unseen:
             return step

@@ -1,4 +1,9 @@
-"""The ways to time a step."""
+"""The timers, which measure what runs inside a step's ranges, and the choice among them.
+
+``base`` says what a timer does. ``kernels`` has the usual one, which runs torch's profiler for each step. It reads the
+events into a `Trace` with ``live_trace``, adds the device's memory with ``device_memory``, and spares repeated steps
+their operators with ``light_steps``. ``range_timers`` has the two timers that do without CUPTI.
+"""
 
 import torch
 
@@ -9,9 +14,6 @@ from lightning_gpuprof.capture.timers.range_timers import EventTimer, NsightTime
 from lightning_gpuprof.errors import InputError, warn
 from lightning_gpuprof.nsight.tools import attached_tool, explain
 from lightning_gpuprof.schema.records import Note
-
-# MERGED
-# Choosing the timer.
 
 
 def check_timer(wanted: str, device: torch.device) -> None:
@@ -28,6 +30,7 @@ def check_timer(wanted: str, device: torch.device) -> None:
 
 
 def build_timer(wanted: str, device: DeviceInterface, *, keep_trace: bool) -> Timer:
+    """The timer that the option asks for. For "auto", that is the most exact one that works in this process."""
     tool = attached_tool()
     if wanted == "nsight" or (wanted == "auto" and tool):
         if tool is None:

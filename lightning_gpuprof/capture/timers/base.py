@@ -1,4 +1,4 @@
-"""What a timer does: it watches one step at a time, and reduces it."""
+"""What all timers have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -12,13 +12,17 @@ from lightning_gpuprof.capture.step.ranges import RangeMark
 from lightning_gpuprof.schema.memory import KnownTensors
 from lightning_gpuprof.schema.records import Note, Step
 
-KindOfStep = Callable[[], Hashable | None]  # asked as the model is first called; None if it may repeat no other step
+# Called as the model is first called. Steps with equal results should do the same work; None is like no other step.
+KindOfStep = Callable[[], Hashable | None]
 WeightGradients = dict[tuple[Hashable, int], tuple[int, int]]  # see `Trace.weight_gradients`
 FindTensors = Callable[[], list[KnownTensors]]  # says which blocks of memory are the model's; slow, so called on demand
 
 
 class Timer(ABC):
-    """Measures the work inside a step's ranges. ``schema/timers.py`` says what each can measure.
+    """Measures the work inside the ranges of one step at a time. ``schema/timers.py`` says what each timer can measure.
+
+    For each step the recorder calls `start`, then `enter` and `exit` for every range, then `stop`, and at last
+    `reduce`.
 
     Attributes:
         notes: For the report, such as why this timer was chosen.
@@ -33,14 +37,15 @@ class Timer(ABC):
 
     @abstractmethod
     def start(self, step: int, kind_of_step: KindOfStep | None = None) -> None:
-        """A step of the same kind as an earlier one of its window may be recorded lightly: see ``light_steps.py``."""
+        """Begin to measure. A step of the same kind as an earlier one may be light: see ``light_steps.py``."""
 
     @abstractmethod
     def enter(self, mark: RangeMark) -> Any:
         """A range opens on the calling thread. `exit` gets the result back."""
 
     @abstractmethod
-    def exit(self, token: Any) -> None: ...
+    def exit(self, token: Any) -> None:
+        """The range that `enter` gave this token for closes."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -48,13 +53,13 @@ class Timer(ABC):
 
     @abstractmethod
     def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
-        """The stopped step; None for a light one that did not repeat the earlier one. Its raw events are dropped."""
+        """Turn the stopped step into its record, and drop its raw events. None for a light step that did not repeat."""
 
     def forget_steps(self) -> None:  # noqa: B027
-        """No later step is to repeat one of those so far."""
+        """Record the next step of each kind in full."""
 
     def repeats_backward(self) -> bool:
-        """Whether the backward that begins now is an earlier step's, whose graph has been read."""
+        """Whether the backward that begins now repeats an earlier step's, so that its graph need not be read."""
         return False
 
     def save_trace(self, path: Path) -> None:
@@ -65,7 +70,7 @@ class Timer(ABC):
         """A layer is about to run on these positional arguments."""
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
-        """The address under which its trace has a plain tensor's block, and the block's bytes."""
+        """The address and the bytes of a plain tensor's block, as this timer's traces have them; None if unknown."""
         return None
 
     def last_node(self) -> int | None:
@@ -73,4 +78,4 @@ class Timer(ABC):
         return None
 
     def saves_to(self, folder: Path, rank: int) -> None:  # noqa: B027
-        """Before the first step: where the run's profile goes."""
+        """Learn, before the first step, where the run's profile goes."""

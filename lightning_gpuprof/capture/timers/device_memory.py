@@ -1,4 +1,4 @@
-"""What a live step's trace needs to know of memory beside its allocation events, for every GPU that the step uses."""
+"""Adding to a step's trace what its allocation events do not tell of memory, for every GPU that the step uses."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -19,11 +19,11 @@ from lightning_gpuprof.schema.trace import Kind, Span, Trace
 from lightning_gpuprof.torch_internals.cuda import PoolSegment, PrivatePools, of_live_graphs
 from lightning_gpuprof.torch_internals.kineto import allocated_blocks
 
-_LIKE_PEAKS = 0.01
+_LIKE_PEAKS = 0.01  # a peak that is no more than this share higher than another holds the same
 
 
 class DeviceMemory:
-    """For an allocator whose allocations Kineto sees."""
+    """Reads the allocator before and after each step. It is only for one whose allocations Kineto sees."""
 
     def __init__(self, device: DeviceInterface) -> None:
         self._device = device
@@ -33,6 +33,7 @@ class DeviceMemory:
         self._segments: list[PoolSegment] = []
 
     def before_step(self) -> None:
+        """Note how much is allocated and reserved as the step begins."""
         gpus = self._device.gpus
         self._allocated = {index: gpu.allocated_bytes() or 0 for index, gpu in gpus.items()}
         self._reserved = {index: gpu.reserved_bytes() for index, gpu in gpus.items()}
@@ -43,7 +44,10 @@ class DeviceMemory:
         return None if gpu is None else gpu.locate(tensor)
 
     def add_to(self, trace: Trace, result: Any, find_tensors: Callable[[], list[KnownTensors]]) -> None:
-        """`result` is the stopped session's. The trace has its `explained_bytes` already."""
+        """Give the trace its starting level, and the addresses and owners of its blocks if it may have a new peak.
+
+        `result` is the stopped Kineto session's. The trace must have its `explained_bytes` already.
+        """
         allocation = Kind.ALLOCATION
         spans = [span for spans in trace.threads.values() for span in spans if span.kind is allocation]
         spans.sort(key=attrgetter("start"))
@@ -61,7 +65,7 @@ class DeviceMemory:
                 span.block = block = blocks.get((span.start, span.number, gpu)) or Block(gpu=gpu)
                 reserved[gpu] = max(reserved[gpu], block.reserved_bytes or 0)
         if segments:
-            pools = StepPools(self._segments, segments)
+            pools = _GraphPools(self._segments, segments)
             pools.count_whole(spans)
             trace.known_tensors = pools.as_one_kind(trace.known_tensors)
             at_start = {index: size + pools.unseen_at_start[index] for index, size in at_start.items()}
@@ -72,7 +76,7 @@ class DeviceMemory:
         add_up(trace, spans, facts)
 
     def _add_new_gpus(self, allocations: list[Span]) -> None:
-        """Those that hold none of the model, such as the one of a loss or of a frozen teacher."""
+        """Add the GPUs that allocate although they hold none of the model, such as that of a frozen teacher."""
         for index in set(map(attrgetter("block.gpu"), allocations)) - self._allocated.keys():
             net_bytes = sum(span.number for span in allocations if _gpu_of(span) == index)
             self._device.add_gpu(index)
@@ -85,9 +89,10 @@ class DeviceMemory:
 
 
 class ExplainedPeak:
-    """The highest peak so far of which we know what it holds.
+    """The highest peak so far whose contents are known.
 
-    A light backward's allocations lie in no operator, so Kineto gives no addresses for them, and no explanation.
+    The allocations of a light backward lie in no operator, so Kineto gives no addresses for them. Such a step's peak
+    can only borrow its contents from this one.
     """
 
     def __init__(self) -> None:
@@ -98,7 +103,10 @@ class ExplainedPeak:
         return 0 if self._peak is None else self._peak.moment.total_bytes
 
     def follow(self, step: Step, has_addresses: bool) -> bool:
-        """A step that goes a little higher in the same phase shares the explanation. False for one that has none."""
+        """Take in the next step, and return whether its peak is explained.
+
+        A step without addresses that goes only a little higher, and in the same phase, is given the known contents.
+        """
         excess = max(step.peak_bytes.values(), default=0) - self.total_bytes
         if has_addresses or excess <= 0:
             self._peak = step.peak if step.timed and step.peak is not None else self._peak
@@ -114,8 +122,10 @@ def _gpu_of(allocation: Span) -> int:
     return allocation.block.gpu
 
 
-class StepPools:
-    """The pools' segments as a step ends, given also those from before it.
+class _GraphPools:
+    """Counts the private pools of CUDA graphs as allocated in full, as a replay uses them without allocating.
+
+    It is given the pools' segments from before the step and from after it.
 
     Attributes:
         unseen_at_start: For each GPU, the part of its pools that did not count as allocated as the step began.
@@ -147,7 +157,7 @@ class StepPools:
                 block.allocated_bytes += unseen[block.gpu]
 
     def _creations(self, allocations: Sequence[Span]) -> dict[PoolSegment, Span]:
-        """A capture first empties the cache, so a new segment's addresses may have been ordinary ones before."""
+        """The allocation that made each new segment. A capture empties the cache, so its addresses may be old ones."""
         creations: dict[PoolSegment, Span] = {}
         reserved: dict[int, int | None] = {}
         for span in allocations:
@@ -159,11 +169,11 @@ class StepPools:
                 reserved[block.gpu] = block.reserved_bytes
         return creations
 
-    def as_one_kind(self, holdings: Sequence[KnownTensors]) -> list[KnownTensors]:
-        """The tensors in a pool take turns at its addresses, at moments that no event shows."""
+    def as_one_kind(self, known: Sequence[KnownTensors]) -> list[KnownTensors]:
+        """List each segment as one tensor. Those inside take turns at its addresses, at moments that no event shows."""
         outside = [
             structs.replace(found, tensors=[held for held in found.tensors if not self._segment_at(held.address)])
-            for found in holdings
+            for found in known
         ]
         return [
             *outside,

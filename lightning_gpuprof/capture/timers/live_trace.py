@@ -1,4 +1,7 @@
-"""From Kineto's events in memory to a `Trace`: several times faster than by way of JSON or ``prof.events()``."""
+"""Reading a Kineto session's events in memory into a `Trace`.
+
+That is several times faster than by way of JSON or ``prof.events()``.
+"""
 
 import re
 from collections import defaultdict
@@ -36,10 +39,10 @@ class _EventSource(Enum):
     ANYWHERE = auto()  # such as a user's range, which Kineto draws on the device's timeline too
 
 
-class _Meaning(Struct):
-    """What all events of one name are. Each question to an event takes a microsecond, and a step has many."""
+class _EventType(Struct):
+    """What all events of one name have in common. Asking an event takes a microsecond, and a step has many."""
 
-    origin: _EventSource
+    source: _EventSource
     kind: Kind = Kind.NOTE
     label: str = ""
     has_formula: bool = False
@@ -55,10 +58,10 @@ class TraceReader:
     def __init__(self, on_device: bool) -> None:
         self._on_device = on_device
         self._left_open: str | None = None
-        self._meanings: dict[str, _Meaning] = {}  # of the last step's names
+        self._types: dict[str, _EventType] = {}  # by name, for the events of the last step
 
     def check_no_range_was_left_open(self) -> None:
-        """A range that we could not end would write into its session's freed events if it ended during another."""
+        """Refuse another session if the last had a range that we could not end. Its end would write to freed memory."""
         if self._left_open is not None:
             raise CannotProfile(
                 f"the profiler range {self._left_open!r} was still open when a step ended, and recording on could "
@@ -66,13 +69,13 @@ class TraceReader:
             )
 
     def read(self, events: Iterable[Any]) -> Trace:
-        """This loop meets every event, so the commonest kinds are settled in it, without a call."""
+        """Sort a session's events into a trace. This loop meets every event, so it avoids calls for the common ones."""
         trace = Trace(marked=True, records_operators=True)
         threads: dict[Hashable, list[Span]] = defaultdict(list)
         others: list[tuple[Any, Hashable, Span]] = []
         allocations = []
-        known, self._meanings = self._meanings, {}
-        meanings, has_device = self._meanings, self._on_device
+        known, self._types = self._types, {}
+        types, has_device = self._types, self._on_device
         from_torch, allocator, runtime, launch = (
             _EventSource.TORCH,
             _EventSource.ALLOCATOR,
@@ -81,22 +84,22 @@ class TraceReader:
         )
         for event in events:
             name = event.name()
-            meaning = meanings.get(name) or meanings.setdefault(name, known.get(name) or _meaning(name, event))
-            origin = meaning.origin
-            if origin is allocator:
+            event_type = types.get(name) or types.setdefault(name, known.get(name) or _type_of(name, event))
+            source = event_type.source
+            if source is allocator:
                 allocations.append(event)
-            elif origin is from_torch:
+            elif source is from_torch:
                 if name not in _VIEW_DETAILS or event.sequence_nr() >= 0:
-                    span = _host_span(event, name, meaning)
+                    span = _host_span(event, name, event_type)
                     if span.end >= span.start:
                         threads[event.device_resource_id()].append(span)
-            elif origin is _EventSource.ANYWHERE and event.device_type() == DeviceType.CPU:
-                others.append((event, event.device_resource_id(), _host_span(event, name, meaning)))
-            elif has_device and origin is not _EventSource.NOWHERE and (duration := event.duration_ns()) >= 0:
+            elif source is _EventSource.ANYWHERE and event.device_type() == DeviceType.CPU:
+                others.append((event, event.device_resource_id(), _host_span(event, name, event_type)))
+            elif has_device and source is not _EventSource.NOWHERE and (duration := event.duration_ns()) >= 0:
                 start, correlation = event.start_ns(), event.correlation_id()
-                if origin is runtime:
+                if source is runtime:
                     threads[event.device_resource_id()].append(Span(launch, name, start, start + duration, correlation))
-                elif origin is _EventSource.DEVICE or not _is_no_work(name, event):
+                elif source is _EventSource.DEVICE or not _is_no_work(name, event):
                     trace.activities.append(event_names.device_activity(name, start, start + duration, correlation))
         if has_device:
             _add_allocations(allocations, threads)
@@ -105,7 +108,7 @@ class TraceReader:
         return trace
 
     def _add_others(self, trace: Trace, others: list[tuple[Any, Hashable, Span]]) -> None:
-        """Any of them may have outlasted the step."""
+        """Add the ranges that are not torch's or ours, but for those that outlasted the step."""
         step_thread, step_end = _end_of_step(trace)
         for event, thread, span in others:
             never_ended = not event.end_thread_id()
@@ -119,7 +122,7 @@ class TraceReader:
 
 
 def _add_allocations(events: list[Any], threads: dict[Hashable, list[Span]]) -> None:
-    """Those of one GPU share a block, until their addresses are read."""
+    """Add the device's allocations. Those of one GPU share a `Block` until `DeviceMemory` reads their addresses."""
     allocation, blocks = Kind.ALLOCATION, {}
     for event in events:
         if (gpu := event.device_index()) >= 0:  # the host's index is -1
@@ -140,33 +143,33 @@ def _end_of_step(trace: Trace) -> tuple[Hashable, int | None]:
 
 
 def _is_no_work(name: str, event: Any) -> bool:
-    """Kineto also draws ranges and waits on the device's timeline."""
+    """Whether an event on the device's timeline is only a range or a wait, which Kineto draws there too."""
     return event.is_user_annotation() or event_names.is_ours(name) or _SYNCHRONISATION.match(name) is not None
 
 
-def _meaning(name: str, event: Any) -> _Meaning:
-    """From the first event of this name. A Triton kernel shares its name with the range around its launch."""
+def _type_of(name: str, event: Any) -> _EventType:
+    """Judge a name by its first event. A Triton kernel shares its name with the range around its launch."""
     annotation = event.is_user_annotation()
     if name == _ALLOCATION:
-        return _Meaning(_EventSource.ALLOCATOR)
+        return _EventType(_EventSource.ALLOCATOR)
     if name == _OUT_OF_MEMORY or name in event_names.RUNTIME_QUERIES:
-        return _Meaning(_EventSource.NOWHERE)
+        return _EventType(_EventSource.NOWHERE)
     if not annotation and _RUNTIME_CALL.match(name) and event.device_type() == DeviceType.CPU:
-        return _Meaning(_EventSource.RUNTIME)
+        return _EventType(_EventSource.RUNTIME)
     if name.startswith(("void ", "Memcpy ", "Memset ")) and event.device_type() != DeviceType.CPU:
-        return _Meaning(_EventSource.DEVICE)
+        return _EventType(_EventSource.DEVICE)
     kind, label = event_names.classify_beside_ours(name, annotation)
     is_nested = name.startswith("aten::") or kind is Kind.NODE or (event_names.is_ours(name) and not annotation)
-    return _Meaning(_EventSource.TORCH if is_nested else _EventSource.ANYWHERE, kind, label, has_formula(name))
+    return _EventType(_EventSource.TORCH if is_nested else _EventSource.ANYWHERE, kind, label, has_formula(name))
 
 
-def _host_span(event: Any, name: str, meaning: _Meaning) -> Span:
-    kind, label, start = meaning.kind, meaning.label, event.start_ns()
+def _host_span(event: Any, name: str, event_type: _EventType) -> Span:
+    kind, label, start = event_type.kind, event_type.label, event.start_ns()
     span = Span(kind, label, start, start + event.duration_ns())
     if kind is _OPERATOR or kind is _NODE:
         if (number := event.sequence_nr()) >= 0:
             span.number, span.forward_thread = number, event.fwd_thread_id()
-        if meaning.has_formula:
+        if event_type.has_formula:
             span.call = _call(name, event)
     elif kind is Kind.STEP:
         span.number = int(label)
@@ -176,7 +179,7 @@ def _host_span(event: Any, name: str, meaning: _Meaning) -> Span:
 
 
 def _message(name: str, event: Any) -> Message | None:
-    """Older releases of torch keep a collective's parameters for the saved trace alone."""
+    """The size and the group of a collective. Older releases of torch keep its parameters for the saved trace alone."""
     parameters = event.extra_meta() if name == messages.PARAMETERS and hasattr(event, "extra_meta") else {}
     described = messages.of_parameters(*(str(parameters.get(key, "")).strip('"') for key in _PARAMETERS))
     return described or messages.of_range(name, _call(name, event))

@@ -1,4 +1,7 @@
-"""The ``events`` and ``nsight`` timers. Their FLOPs come from a counter, and their frame from our ranges."""
+"""The ``events`` and ``nsight`` timers, which do without CUPTI.
+
+Both build a trace from our own ranges, and take their FLOPs from a `FlopCounter` that runs beside them.
+"""
 
 import contextlib
 import os
@@ -23,7 +26,7 @@ from lightning_gpuprof.schema.records import Note, Step, WorkTable
 from lightning_gpuprof.schema.trace import Activity, Kind, Span, Trace
 from lightning_gpuprof.torch_internals import kineto, other_profilers
 
-_OPEN = 2**62
+_OPEN = 2**62  # the end of a range until it closes
 _MEANING = Note(
     "event-times",
     "Times are those between CUDA events on the step's stream. They include the gaps in which the GPU waited for "
@@ -76,12 +79,12 @@ class RangeTimer(Timer):
         return self._trace.threads.setdefault(threading.get_ident(), [])
 
     def _edge(self) -> int:
-        """A range opens or closes now. There is always a free nanosecond between two edges."""
+        """The time at which a range opens or closes now. One nanosecond stays free after each, for a launch."""
         self._last_ns = now = max(time.perf_counter_ns(), self._last_ns + 2)
         return now
 
     def _as_measured(self, step: Step) -> Step:
-        """Without what only the kernels themselves could tell."""
+        """The step without the figures that only the kernels themselves could tell."""
         return structs.replace(
             step, kernels={}, busy_ns=None, elapsed_ns=None, exposed_communication_ns=None, stalls=[], timeline=None
         )
@@ -103,13 +106,15 @@ class RangeTimer(Timer):
 
 
 class _RecordedEvent(NamedTuple):
+    """A CUDA event that was recorded as a range opened or closed."""
+
     host_ns: int
     thread: Hashable
     timestamp: Any
 
 
 class EventTimer(RangeTimer):
-    """Times the device from each edge of a range to the next."""
+    """Times the device with a CUDA event wherever a range opens or closes."""
 
     name = "events"
 
@@ -135,7 +140,7 @@ class EventTimer(RangeTimer):
         return now
 
     def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
-        """The time from each edge to the next becomes a piece of work, launched right after the first of the two."""
+        """Treat the time from each event to the next as a kernel, launched right after the first of the two."""
         edges, self._edges = self._edges, []
         self._device.wait_for(edges[-1].timestamp)
         trace, start = self._trace, 0
@@ -164,7 +169,7 @@ def _without_kernel_counts(table: WorkTable) -> WorkTable:
 
 
 class NsightTimer(RangeTimer):
-    """Leaves the timing to nsys or ncu, and tells them where the FLOP counts are saved."""
+    """Leaves the timing to nsys or ncu, and marks in their report where the FLOP counts are saved."""
 
     name = "nsight"
 
