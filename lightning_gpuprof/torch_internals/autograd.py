@@ -1,4 +1,8 @@
-"""The autograd engine, and what its nodes hold."""
+"""Autograd's engine and its threads, and what its nodes hold.
+
+Autograd has one thread for each GPU, which serves all the threads that train on it. torch copies a thread's local
+objects to whichever thread runs a node of its backward. So a tag among those tells whose backward a thread is running.
+"""
 
 import contextlib
 import threading
@@ -11,32 +15,36 @@ import torch
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
-# MERGED
-# Whose backward a thread runs. Autograd has one thread for each GPU, which serves all the threads that train on it.
-#
-# torch copies a thread's local objects to whichever thread runs a node of its backward, and so a signature among them.
-
-
 THREAD_TAGS = Feature(
     "torch._C:_stash_obj_in_tls",
     "torch._C:_is_key_in_tls",
     without="The work of other threads that train may be taken for the step's",
 )
 # Some releases, 2.8 and 2.11 among them, take no reference to what they store, and drop one as the thread ends. So the
-# signature is the key alone, and the value one that Python never frees.
+# tag is the key alone, and the value one that Python never frees.
 _NO_VALUE = 0
 _stash, _has = map(find, THREAD_TAGS.needs)
-_keys: dict[int, str] = {}  # of the threads that have signed
-_last_signer: int | None = None  # stands in for the signatures where torch cannot carry them
+_keys: dict[int, str] = {}  # the tag of each thread that has one
+_last_tagged: int | None = None  # stands in for the tags where torch cannot carry them
+
+_CHECKPOINT = "torch.utils.checkpoint"
+_SAVED_PREFIX = "_raw_saved_"
+_next_number = find("torch.autograd:_get_sequence_nr")
+
+# The sequence number that the calling thread's next node will get.
+next_sequence_number: Callable[[], int] = _next_number if succeeds(lambda: type(_next_number()) is int) else lambda: 0
+
+# Held weakly: the class that make_graphed_callables makes for each call keeps its graphs, and so their memory.
+_saved_attributes: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
 def tag_thread() -> None:
-    """Before a thread runs backward. The signature lasts as long as the thread."""
-    global _last_signer
+    """Tag the calling thread, before it runs backward. The tag lasts as long as the thread."""
+    global _last_tagged
     thread = threading.get_ident()
     if not (_stash and _has):
         THREAD_TAGS.available()
-        _last_signer = thread
+        _last_tagged = thread
     elif not _has(key := _keys.setdefault(thread, f"lightning_gpuprof.thread.{thread}")):
         _stash(key, _NO_VALUE)
 
@@ -47,18 +55,13 @@ def works_for(thread: int) -> bool:
 
 
 def served_thread() -> int | None:
-    """The thread that the calling one works for, which may be itself; None if that thread has not signed."""
-    if _last_signer is not None:
-        return _last_signer
+    """The thread that the calling one works for, which may be itself; None if that thread has no tag."""
+    if _last_tagged is not None:
+        return _last_tagged
     for thread, key in list(_keys.items()):
         if _has(key):
             return thread
     return None
-
-
-_CHECKPOINT = "torch.utils.checkpoint"
-_SAVED_PREFIX = "_raw_saved_"
-_next_number = find("torch.autograd:_get_sequence_nr")
 
 
 def _trial_node() -> Any:
@@ -100,6 +103,15 @@ SAVED_TENSORS = Feature(
 )
 
 
+# This switch keeps the calling thread's operators from torch's profiler, also in the middle of a session.
+OPERATOR_SWITCH = Feature(
+    "torch.autograd:_enable_record_function",
+    works=lambda: find("torch.autograd:_enable_record_function")(True) is None,
+    without="Steps that repeat an earlier one take longer to record, and launching gloo's collectives is not timed",
+)
+record_operators: Callable[[bool], None] = find(OPERATOR_SWITCH.needs[0])
+
+
 def engine_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
     """Intercept the one function that ``backward`` and ``grad`` both end in.
 
@@ -115,25 +127,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-# The sequence number that the calling thread's next node will get.
-next_sequence_number: Callable[[], int] = _next_number if succeeds(lambda: type(_next_number()) is int) else lambda: 0
-
-
 def sequence_number(node: Any) -> int:
-    """Only where `ENGINE` is available."""
+    """The number that a node got as it was made. `ENGINE` must be available."""
     return int(node._sequence_nr())
 
 
 def can_read_saved() -> bool:
+    """Whether this torch shows what its nodes have saved."""
     return ENGINE.available() and SAVED_TENSORS.available()
 
 
-# Held weakly: the class that make_graphed_callables makes for each call keeps its graphs, and so their memory.
-_saved_attributes: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
-
-
 def saved_attributes(node_type: type) -> tuple[str, ...]:
-    """The raw attributes: ``_saved_*`` would unpack the tensors, and so run checkpoints again."""
+    """The names of a node's raw saved tensors. ``_saved_*`` would unpack them, and so run checkpoints again."""
     names = _saved_attributes.get(node_type)
     if names is None:
         names = _saved_attributes[node_type] = tuple(name for name in dir(node_type) if name.startswith(_SAVED_PREFIX))
@@ -174,7 +179,7 @@ def checkpoint_frame(saved: Any) -> Any:
 
 
 def checkpoint_inputs(frame: Any) -> list[Any]:
-    """What a checkpoint keeps in order to run again."""
+    """The tensors that a non-reentrant checkpoint keeps in order to run again."""
     try:
         saved: list[Any]
         if hasattr(frame, "saved_args"):

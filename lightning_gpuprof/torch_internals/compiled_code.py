@@ -17,14 +17,27 @@ from torch import nn
 from lightning_gpuprof.torch_internals import dynamo, imports, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
-# MERGED
-# Seeing the modules that run eagerly inside a compiled function, after a graph break.
-#
-# No hook may be in place there, as Dynamo's guards would see it and compile again. A trace function is invisible to
-# them.
+_FRAMES = "torch._dynamo.eval_frame"
+SWITCH = Feature(
+    f"{_FRAMES}:_maybe_set_eval_frame",
+    f"{_FRAMES}:skip_code",
+    reads=["fn"],  # a variable of the compiled function
+    without="A compiled model may compile again, and the calls of compiled functions cannot be seen",
+)
+_EXPORTING, _TRACER = "torch.export._trace", "_export_to_torch_ir"
+STRICT_EXPORT = Feature(f"{_EXPORTING}:{_TRACER}", without="A strict torch.export may fail while the profiler runs")
+
+_RunningListener = Callable[[bool, bool], None]  # whether compiled code runs on any thread, and on the calling one
+
+_listeners: list[_RunningListener] = []
+_call_listeners: list[tuple[Callable[[FrameType], None], Callable[[], None]]] = []
+_absent: list[patches.Patch] = []
+_outermost: dict[int, FrameType] = {}  # thread -> the frame that switched Dynamo on
+_switch_patch: list[contextlib.ExitStack] = []  # empty while the switch is not watched
+_export_patch: list[contextlib.ExitStack] = []  # likewise
 
 
-def _is_as_known() -> bool:
+def _eager_parts_are_as_known() -> bool:
     module_call, counters = map(find, EAGER_PARTS.needs)
     has_variables = {"self", "args"} <= set(module_call.co_varnames)
     return has_variables and isinstance(counters, dict) and hasattr(nn.Module, "_compiled_call_impl")
@@ -34,16 +47,18 @@ EAGER_PARTS: Feature = Feature(
     "torch.nn:Module._wrapped_call_impl.__code__",
     "torch._dynamo.utils:counters",
     reads=["_compiled_call_impl"],
-    works=_is_as_known,
+    works=_eager_parts_are_as_known,
     without="Layers that run eagerly after a graph break count under the layer around them",
 )
 
 
 @contextlib.contextmanager
 def eager_calls_traced(before: Callable[..., None], after: Callable[..., None]) -> Iterator[Callable[[bool], None]]:
-    """Gives a function to tell, on each thread, whether compiled code is running. The hooks are a module's.
+    """Call these module hooks for the modules that run eagerly inside a compiled function, after a graph break.
 
-    Tracing slows Python down, so it stays off while every function has compiled whole. It also gives way to a debugger.
+    A real hook there would be seen by Dynamo's guards, while a trace function is not. It yields a function that each
+    thread must tell whether compiled code is running. Tracing slows Python down, so it stays off while every function
+    has compiled whole. It also gives way to a debugger.
     """
     available = EAGER_PARTS.available()
     module_call, counters = map(find, EAGER_PARTS.needs)
@@ -80,34 +95,14 @@ def eager_calls_traced(before: Callable[..., None], after: Callable[..., None]) 
         set_running(False)
 
 
-_FRAMES = "torch._dynamo.eval_frame"
-SWITCH = Feature(
-    f"{_FRAMES}:_maybe_set_eval_frame",
-    f"{_FRAMES}:skip_code",
-    reads=["fn"],  # a variable of the compiled function
-    without="A compiled model may compile again, and the calls of compiled functions cannot be seen",
-)
-_EXPORTING, _TRACER = "torch.export._trace", "_export_to_torch_ir"
-STRICT_EXPORT = Feature(f"{_EXPORTING}:{_TRACER}", without="A strict torch.export may fail while the profiler runs")
-
-Listener = Callable[[bool, bool], None]  # whether compiled code runs on any thread, and on the calling one
-
-_listeners: list[Listener] = []
-_call_listeners: list[tuple[Callable[[FrameType], None], Callable[[], None]]] = []
-_absent: list[patches.Patch] = []
-_outermost: dict[int, FrameType] = {}  # thread -> the frame that switched Dynamo on
-_switch_patch: list[contextlib.ExitStack] = []  # empty while the switch is not watched
-_export_patch: list[contextlib.ExitStack] = []  # likewise
-
-
 @contextlib.contextmanager
 def absent(patching: contextlib.AbstractContextManager[patches.Patch]) -> Iterator[None]:
-    """Install a patch that compiled code neither sees nor runs."""
+    """Install a patch that is lifted while compiled code runs, so that Dynamo neither sees nor runs it."""
     with patching as patch, _noted_in(_absent, patch):
         yield
 
 
-def watched(listener: Listener) -> contextlib.AbstractContextManager[None]:
+def watched(listener: _RunningListener) -> contextlib.AbstractContextManager[None]:
     """Call `listener` whenever a thread enters or leaves compiled code. Dynamo sees nothing that it calls."""
     return _noted_in(_listeners, listener)
 
@@ -125,7 +120,7 @@ def is_running() -> bool:
 
 
 def callee_in(frame: FrameType) -> Any:
-    """The function that such a frame runs; for a method of a module, the module. None in a ``with`` block."""
+    """The function that a frame from `calls_seen` runs, or the module of a method. None for a ``with`` block."""
     function = frame.f_locals.get("fn")
     owner = getattr(function, "__self__", None)
     return owner if isinstance(owner, nn.Module) else function
@@ -133,6 +128,7 @@ def callee_in(frame: FrameType) -> Any:
 
 @contextlib.contextmanager
 def _noted_in(items: list[Any], item: Any) -> Iterator[None]:
+    """Keep an item in one of our lists while inside. Our patches of Dynamo are in while any list has one."""
     try:
         with patches.appended(items, item):
             _wait_for_dynamo()
@@ -155,7 +151,7 @@ def _is_wanted() -> bool:
 
 
 def _settle_switch() -> None:
-    """One patch serves all, as it tells compiled code by its caller's frame."""
+    """Patch the function that switches Dynamo on and off, or remove that patch, as is now needed."""
     if not _is_wanted():
         while _switch_patch:
             _switch_patch.pop().close()
@@ -169,7 +165,7 @@ def _settle_switch() -> None:
 
 
 def _settle_export() -> None:
-    """Not a part of `_settle_switch`, which may run while the module that exports is only half imported."""
+    """Likewise for strict exports. `_settle_switch` may run while their module is only half imported."""
     if not _is_wanted():
         while _export_patch:
             _export_patch.pop().close()
@@ -207,6 +203,7 @@ def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @dynamo.unseen_by_dynamo
 def _note_switch(args: tuple[Any, ...], caller: FrameType) -> None:
+    """Lift the absent patches and tell the listeners as a thread enters compiled code, and undo that as it leaves."""
     if len(args) != 1:  # Dynamo's callback, or None
         SWITCH.fail()
         return

@@ -1,4 +1,4 @@
-"""CUDA work that is no operator, and the allocator's peak."""
+"""Private parts of ``torch.cuda``: empty kernels, the allocator's peak, and the captures and memory pools of graphs."""
 
 import contextlib
 import gc
@@ -14,8 +14,18 @@ from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 
-# MERGED
-# Knowing when a CUDA graph is being captured.
+SNAPSHOT = Feature("torch.cuda:memory_snapshot", without="Peak memory leaves out the pools of CUDA graphs")
+_DEFAULT_POOL = (0, 0)
+_FIELDS = itemgetter("device", "address", "total_size", "allocated_size", "segment_pool_id")
+_known_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+EMPTY_KERNELS = Feature(
+    "torch.cuda:_sleep", without="CUPTI may lose the first kernels of a step, and what it costs afterwards is unknown"
+)
+PEAK_RESETS = Feature(
+    reads=["_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"],
+    without="The run's peak may read low where the script resets it",
+)
 
 
 @contextlib.contextmanager
@@ -47,16 +57,6 @@ def graph_captures_inside(context: Callable[[], contextlib.AbstractContextManage
         yield
 
 
-# MERGED
-# The private memory pools of CUDA graphs, from the allocator's snapshots.
-
-
-SNAPSHOT = Feature("torch.cuda:memory_snapshot", without="Peak memory leaves out the pools of CUDA graphs")
-_DEFAULT_POOL = (0, 0)
-_FIELDS = itemgetter("device", "address", "total_size", "allocated_size", "segment_pool_id")
-_known_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
 class PoolSegment(NamedTuple):
     """Memory that the allocator has taken from the driver."""
 
@@ -68,7 +68,7 @@ class PoolSegment(NamedTuple):
 
 
 def replays_noted() -> contextlib.AbstractContextManager[None]:
-    """The search for graphs misses those that ``gc.freeze`` has hidden."""
+    """While inside, remember each graph that is replayed. A search misses those that ``gc.freeze`` has hidden."""
 
     def wrap(replay: Callable[..., Any]) -> Callable[..., Any]:
         def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,14 +82,14 @@ def replays_noted() -> contextlib.AbstractContextManager[None]:
 
 
 def any_graph_exists() -> bool:
-    """Where ``gc.freeze`` may have hidden one, any private pool is taken for a graph's."""
+    """Whether the process has a CUDA graph. Where ``gc.freeze`` may have hidden one, any private pool counts."""
     if _known_graphs or instances_of(torch.cuda.CUDAGraph):
         return True
     return bool(gc.get_freeze_count() and PrivatePools().segments(ever_reserved=0))
 
 
 def of_live_graphs(segments: list[PoolSegment]) -> list[PoolSegment]:
-    """Without those of a ``torch.cuda.MemPool``, and those that a deleted graph has left in the cache."""
+    """The segments of graphs that are alive, without a ``torch.cuda.MemPool``'s and those left in the cache."""
     pools = set()
     for graph in _known_graphs:
         with contextlib.suppress(RuntimeError):  # it has captured nothing, or was reset
@@ -98,14 +98,14 @@ def of_live_graphs(segments: list[PoolSegment]) -> list[PoolSegment]:
 
 
 class PrivatePools:
-    """Takes a snapshot, which is slow on a large heap, only where it can show something."""
+    """Finds the allocator's private pools. A snapshot is slow on a large heap, so one is taken only when needed."""
 
     def __init__(self) -> None:
         self._ever_reserved = -1
         self._segments: list[PoolSegment] = []
 
     def segments(self, ever_reserved: int) -> list[PoolSegment]:
-        """`ever_reserved` is all that the allocator has taken so far. While it stands still, no pool is new."""
+        """The pools' segments. `ever_reserved` is all that the allocator has taken; until it grows, no pool is new."""
         has_grown, self._ever_reserved = ever_reserved != self._ever_reserved, ever_reserved
         if (has_grown or self._segments) and SNAPSHOT.available():
             with SNAPSHOT.attempted():
@@ -117,19 +117,10 @@ class PrivatePools:
 
 
 def _snapshot() -> list[dict[str, Any]]:
-    """Without the user's memory history, which can take seconds to read."""
+    """The allocator's segments, without the user's memory history, which can take seconds to read."""
     snapshot: Any = torch.cuda.memory_snapshot
     options = {"include_traces": False} if "include_traces" in inspect.signature(snapshot).parameters else {}
     return list(snapshot(**options))
-
-
-EMPTY_KERNELS = Feature(
-    "torch.cuda:_sleep", without="CUPTI may lose the first kernels of a step, and what it costs afterwards is unknown"
-)
-PEAK_RESETS = Feature(
-    reads=["_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"],
-    without="The run's peak may read low where the script resets it",
-)
 
 
 @contextlib.contextmanager
@@ -151,7 +142,7 @@ def before_peak_resets(action: Callable[[], None]) -> Iterator[None]:
 
 
 def launch_empty_kernels(count: int) -> None:
-    """On the current device. They allocate nothing."""
+    """Launch kernels on the current device that do nothing, are no operators and allocate nothing."""
     if EMPTY_KERNELS.available():
         spin = find(EMPTY_KERNELS.needs[0])
         with EMPTY_KERNELS.attempted():

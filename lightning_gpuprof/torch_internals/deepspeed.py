@@ -14,7 +14,7 @@ _optimizers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def update_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[object]:
-    """The whole update. torch's optimizer sees none of the norms, the clipping and the copies of master weights."""
+    """Wrap DeepSpeed's whole update. torch's optimizer sees none of its norms, clipping and copies of weights."""
     engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
     if not hasattr(engine, _UPDATE):
         return contextlib.nullcontext()
@@ -22,7 +22,7 @@ def update_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[obje
 
 
 def has_master_copy(parameter: Any) -> bool:
-    """Whether the optimizer's state is that of a flat copy, which does not tell whose it is."""
+    """Whether the optimizer works on a flat copy of this parameter, whose state does not tell whose it is."""
     return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "ds_tensor")
 
 
@@ -46,7 +46,7 @@ def partitioned_gradient_bytes(parameters: Sequence[Any]) -> dict[int, int]:
 
 
 def _optimizer_of(parameter: Any) -> Any:
-    """Below ZeRO-3, a parameter does not refer to it. The search is slow, so what it finds is remembered."""
+    """Search for a parameter's ZeRO optimizer, which below ZeRO-3 it does not refer to. The result is remembered."""
     if not any(_has(optimizer, parameter) for optimizer in _optimizers):
         kind = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", None)
         _optimizers.update(instances_of(kind) if kind else ())

@@ -1,4 +1,10 @@
-"""The key-value store of a distributed job."""
+"""What we need of ``torch.distributed``: the job's key-value store, and keeping gloo out of a profiler session.
+
+gloo runs its collectives on threads of the host. Such a thread takes the session over from the one that launched the
+collective, and may go on writing events after the session has stopped and freed them. So a collective is launched with
+recording switched off, and the session gets only what the loop's own thread spends on it: the launch and the wait.
+gloo's events tell no sizes, so the names of our ranges around those carry them.
+"""
 
 import contextlib
 import inspect
@@ -15,19 +21,75 @@ from lightning_gpuprof.torch_internals import autograd, dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find
 from lightning_gpuprof.torch_internals.tensors import tensors_in
 
-# MERGED
-# The sizes of collectives whose events do not tell them, put into the names of our ranges around them.
-
-
 DDP_GRADIENTS = Feature(
     "torch.nn.parallel:DistributedDataParallel._get_ddp_logging_data",
     without="The bytes of DDP's all-reduces may be unknown",
 )
 _USED_FLAG_BYTES = 4  # to find unused parameters, DDP also reduces one flag for each
 
+_Range = Callable[[str], Any]  # from a name to a context manager that records it
+
+_ON_THE_DEVICE = {"nccl", "xccl", "fake"}
+_COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|broadcast|gather|reduce|scatter|send|recv)")
+_FUNCTIONAL = "_c10d_functional"
+_WAIT = "c10d::wait"
+
+GROUPS = Feature(
+    "torch.distributed.distributed_c10d:_world.pg_map", without="A kept trace lacks its record_function ranges"
+)
+LAUNCHES = Feature(
+    "torch._C:_dispatch_get_all_op_names",
+    reads=["_op", _FUNCTIONAL],
+    works=lambda: bool(list(_functional_collectives())),
+    without="Communication lacks the time that launching gloo's collectives takes",
+)
+DDP_WAIT = Feature(
+    "torch.distributed:Reducer.prepare_for_backward", without="Communication lacks DDP's wait for the gradients"
+)
+
+BUFFERS = Feature(
+    "torch.distributed:_broadcast_coalesced", without="Communication lacks DDP's wait for the buffers of rank 0"
+)
+
+STORE = Feature(
+    "torch.distributed.distributed_c10d:_get_default_store",
+    reads=["_get_sequence_number_for_group"],
+    works=lambda: isinstance(_default_store(), find("torch.distributed:Store")),
+    without="Each rank saves its profile in a folder of its own, and the job's figures cover one rank",
+)
+
+
+def job_store() -> Any:
+    """The default process group's store; None in a job of one process."""
+    distributed = torch.distributed
+    if not distributed.is_available() or not distributed.is_initialized() or distributed.get_world_size() == 1:
+        return None
+    return _default_store() if STORE.available() else None
+
+
+def _default_store() -> Any:
+    return find(STORE.needs[0])()
+
+
+def collectives_so_far() -> int:
+    """How many collectives the default group has run. Ranks at the same point of the program agree on that."""
+    try:
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError, TypeError):  # a back end or a torch that does not count
+        return 0
+
+
+def has_host_collectives() -> bool:
+    """Whether any process group has a back end that works on threads of the host."""
+    distributed = torch.distributed
+    if not distributed.is_available() or not distributed.is_initialized():
+        return False
+    back_ends = {entry.rpartition(":")[2] for entries in _back_ends().values() for entry in entries}
+    return not back_ends or not back_ends <= _ON_THE_DEVICE
+
 
 def _with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
-    """For a call of a process group or a functional collective. Outputs come before inputs in their arguments."""
+    """Add its size to the name of a collective. Among its arguments, outputs come before inputs."""
     groups = [tensors for argument in arguments if (tensors := list(tensors_in(argument)))]
     if not groups or ranks is None:
         return name
@@ -40,7 +102,7 @@ def _with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
 
 
 def _with_gradient_size(name: str, modules: Sequence[Any]) -> str:
-    """For the wait at the end of a backward pass, whose gradients these DDP modules average."""
+    """Add the size of these DDP modules' gradients to the name of the wait at the end of backward."""
     if not modules or not DDP_GRADIENTS.available():
         return name
     with DDP_GRADIENTS.attempted():
@@ -58,62 +120,17 @@ def _reduced_bytes(facts: dict[str, Any]) -> int:
     return int(facts["total_parameter_size_bytes"] + has_flags * _USED_FLAG_BYTES * facts["num_parameter_tensors"])
 
 
-# MERGED
-# Keeping collectives that run on threads of the host, as gloo's do, out of a profiler session.
-#
-# Such a thread takes the session over from the one that launched the collective, and may go on writing events after the
-# session has stopped and freed them. So a collective is launched with recording switched off, and the session gets only
-# what the loop's own thread spends on it: the launch and the wait. The names of those ranges tell the sizes.
-
-
-Range = Callable[[str], Any]  # from a name to a context manager that records it
-
-_ON_THE_DEVICE = {"nccl", "xccl", "fake"}
-_COLLECTIVE = re.compile(r"_?(all_?gather|all_?reduce|all_?to_?all|broadcast|gather|reduce|scatter|send|recv)")
-_FUNCTIONAL = "_c10d_functional"
-_WAIT = "c10d::wait"
-
-GROUPS = Feature(
-    "torch.distributed.distributed_c10d:_world.pg_map", without="A kept trace lacks its record_function ranges"
-)
-LAUNCHES = Feature(
-    "torch.autograd:_enable_record_function",
-    "torch._C:_dispatch_get_all_op_names",
-    reads=["_op", _FUNCTIONAL],
-    works=lambda: (
-        find("torch.autograd:_enable_record_function")(True) is None and bool(list(_functional_collectives()))
-    ),
-    without="Communication lacks the time that launching gloo's collectives takes",
-)
-DDP_WAIT = Feature(
-    "torch.distributed:Reducer.prepare_for_backward", without="Communication lacks DDP's wait for the gradients"
-)
-
-BUFFERS = Feature(
-    "torch.distributed:_broadcast_coalesced", without="Communication lacks DDP's wait for the buffers of rank 0"
-)
-
-
-def has_host_collectives() -> bool:
-    """Whether any process group has a back end that works on threads of the host."""
-    distributed = torch.distributed
-    if not distributed.is_available() or not distributed.is_initialized():
-        return False
-    back_ends = {entry.rpartition(":")[2] for entries in _back_ends().values() for entry in entries}
-    return not back_ends or not back_ends <= _ON_THE_DEVICE
-
-
 def _back_ends() -> dict[Any, list[str]]:
-    """Those of each group, as in ``["cpu:gloo", "cuda:nccl"]``."""
+    """The back ends of each process group, as in ``["cpu:gloo", "cuda:nccl"]``."""
     groups = find(GROUPS.needs[0]) if GROUPS.available() else ()
     return {group: torch.distributed.get_backend_config(group).split(",") for group in groups}
 
 
 @contextlib.contextmanager
-def host_collectives_kept_out(recorded: Range) -> Iterator[None]:
-    """For the length of a session."""
+def host_collectives_kept_out(recorded: _Range) -> Iterator[None]:
+    """Keep such collectives out of the session while inside. `recorded` makes the ranges that stand for them."""
     with contextlib.ExitStack() as stack:
-        if LAUNCHES.available():
+        if autograd.OPERATOR_SWITCH.available() and LAUNCHES.available():
             stack.enter_context(_launches_unseen(recorded))
         stack.enter_context(_method_wrapped(torch.distributed.Work, "wait", partial(_wait, recorded)))
         if DDP_WAIT.available():
@@ -122,8 +139,8 @@ def host_collectives_kept_out(recorded: Range) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _launches_unseen(recorded: Range) -> Iterator[None]:
-    set_recording = find(LAUNCHES.needs[0])
+def _launches_unseen(recorded: _Range) -> Iterator[None]:
+    """Launch each collective with recording off, inside a range of ours. NCCL's on a GPU stay in sight."""
     on_nccl = {group for group, entries in _back_ends().items() if "cuda:nccl" in entries}
     on_nccl |= {group.group_name for group in on_nccl}  # a functional collective is given the name
     sizes = {key: group.size() for group in _back_ends() for key in (group, group.group_name)}
@@ -135,11 +152,11 @@ def _launches_unseen(recorded: Range) -> Iterator[None]:
         with recorded(_with_size(name, args, sizes.get(group))):
             if group in on_nccl and _holds_gpu_tensor(given):  # its kernels are placed by the operators around them
                 return original(*args, **kwargs)
-            set_recording(False)
+            autograd.record_operators(False)
             try:
                 return original(*args, **kwargs)
             finally:
-                set_recording(True)
+                autograd.record_operators(True)
 
     def with_its_wait(broadcast: Callable[..., Any]) -> Callable[..., Any]:
         """DDP broadcasts its buffers from C++, and waits there."""
@@ -164,7 +181,7 @@ def _launches_unseen(recorded: Range) -> Iterator[None]:
 
 
 def _functional_collectives() -> Iterator[tuple[str, Any]]:
-    """Each one's name with its packet of overloads, and with its only overload."""
+    """Yield each functional collective twice: as its packet of overloads, and as its only overload."""
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, short_name = name.partition("::")
         if namespace == _FUNCTIONAL and _COLLECTIVE.match(short_name) and "." not in short_name:
@@ -206,14 +223,14 @@ def _holds_gpu_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
-def _wait(recorded: Range, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _wait(recorded: _Range, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with recorded(_WAIT):
         return original(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _ddp_wait_recorded(recorded: Range) -> Iterator[None]:
-    """DDP waits in C++, in a callback that autograd runs after the last node. Two callbacks of ours enclose it."""
+def _ddp_wait_recorded(recorded: _Range) -> Iterator[None]:
+    """Put a range around DDP's wait, which is in a C++ callback after the last node. Two of ours enclose it."""
     waiting = contextlib.ExitStack()
     ddp_will_wait = False
     modules: dict[int, Any] = {}  # those that will wait
@@ -253,31 +270,3 @@ def _ddp_wait_recorded(recorded: Range) -> Iterator[None]:
     reducer = find("torch.distributed:Reducer")
     with patches.wrapped(reducer, "prepare_for_backward", announcing), autograd.engine_wrapped(with_callbacks):
         yield
-
-
-STORE = Feature(
-    "torch.distributed.distributed_c10d:_get_default_store",
-    reads=["_get_sequence_number_for_group"],
-    works=lambda: isinstance(_default_store(), find("torch.distributed:Store")),
-    without="Each rank saves its profile in a folder of its own, and the job's figures cover one rank",
-)
-
-
-def job_store() -> Any:
-    """None in a job of one process."""
-    distributed = torch.distributed
-    if not distributed.is_available() or not distributed.is_initialized() or distributed.get_world_size() == 1:
-        return None
-    return _default_store() if STORE.available() else None
-
-
-def _default_store() -> Any:
-    return find(STORE.needs[0])()
-
-
-def collectives_so_far() -> int:
-    """Ranks at the same point of the program agree on this count."""
-    try:
-        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError, TypeError):  # a back end or a torch that does not count
-        return 0

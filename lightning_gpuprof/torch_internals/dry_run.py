@@ -1,4 +1,7 @@
-"""Letting a script that was written for a GPU set itself up on the CPU."""
+"""Running a script only to plan it: on the CPU although it was written for a GPU, and with a step that writes no file.
+
+A real step may log or save at its first batch, and the fake one that stands for it must not.
+"""
 
 import builtins
 import contextlib
@@ -28,9 +31,11 @@ DEFAULT_DEVICE = Feature(
     without="A script that makes a GPU its default device cannot be planned",
 )
 
+_CHANGE_FOLDERS = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace")  # of `os`
+
 
 def show_gpus(gpu: Gpu, count: int, is_shown_to: Callable[[FrameType], bool]) -> None:
-    """For good: ``torch.cuda`` describes these GPUs. Callers that they are not shown to are told that there is none."""
+    """Make ``torch.cuda`` describe these GPUs, for good. Callers that they are not shown to are told of none."""
 
     def is_shown() -> bool:
         return is_shown_to(sys._getframe(3))  # above this, the answer and `patches.route`'s wrapper
@@ -73,7 +78,7 @@ class OnCpu(TorchFunctionMode):
         self.__enter__()
 
     def end(self) -> None:
-        """Estimates see to devices themselves, and are faster without this mode. Only its own thread has it."""
+        """Leave the mode, if this is its thread. Estimates see to devices themselves, and are faster without it."""
         if threading.get_ident() == self._thread:
             self.__exit__(None, None, None)
 
@@ -98,16 +103,9 @@ def _loaded_on_cpu(storage: Any, location: str) -> Any:
     return storage if location.startswith("cuda") else None
 
 
-# MERGED
-# Keeping a fake step from changing files. A real one may log or save at its first batch.
-
-
-_CHANGE_FOLDERS = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace")  # of `os`
-
-
 @contextlib.contextmanager
 def unwritten(model: torch.nn.Module) -> Iterator[None]:
-    """Inside, nothing is written, moved or deleted."""
+    """While inside, no file is written, moved or deleted."""
     pretrained = {type(module) for module in model.modules() if hasattr(type(module), "save_pretrained")}
     savers = [(torch, "save"), *((kind, "save_pretrained") for kind in pretrained)]  # which do without Python's `open`
     with contextlib.ExitStack() as stack:

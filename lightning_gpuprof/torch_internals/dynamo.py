@@ -1,4 +1,4 @@
-"""Keeping our own functions out of torch.compile, and knowing when it compiles."""
+"""Keeping Dynamo from compiling our own functions, and learning when it compiles, breaks a graph or recompiles."""
 
 import contextlib
 import functools
@@ -32,9 +32,23 @@ COMPILE_TIMES = Feature(
     "torch._dynamo.utils:compilation_time_metrics", without="Steps that compile are not left out of the step time"
 )
 
+_SPARES_CALLEES: bool = succeeds(lambda: _skip_with_callees(is_loaded.__code__))
+_SPARES_FRAMES: bool = succeeds(lambda: _skip_frame(is_loaded.__code__))
+
+REASONS = Feature(
+    "torch._dynamo.utils:graph_break_reasons",
+    "torch._dynamo.utils:guard_failures",
+    reads=["user_stack"],
+    without="Graph breaks and recompilations are not reported",
+)
+_COMPILE_ID = re.compile(r"([\d!/]+): ")
+_STACK_LINE = re.compile(r'File "(.+)", line (\d+), in ')
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(\w+?)(?:_at_\d+)+")
+_DEFAULT_LIMIT = 8
+
 
 def is_loaded() -> bool:
-    """Importing Dynamo takes seconds, and nothing can be compiled before someone has."""
+    """Whether Dynamo has been imported. That takes seconds, and nothing can be compiled until someone has."""
     return "torch._dynamo" in sys.modules
 
 
@@ -46,7 +60,10 @@ def compiled_module(wrapper: Any) -> Any:
 
 
 def trace_into_checkpoint(seen: Callable[[], None]) -> None:
-    """For good: Dynamo knows ``checkpoint`` by its place in torch, and would not run what has replaced it."""
+    """Make Dynamo trace whatever has replaced ``checkpoint``, for good, and call `seen` when it meets that.
+
+    Dynamo knows the function by its place in torch, and would otherwise ignore the replacement.
+    """
 
     def never(is_checkpoint: Callable[[Any], bool], value: Any) -> bool:
         if is_checkpoint(value):
@@ -63,7 +80,7 @@ def _skip_with_callees(code: CodeType) -> bool:
 
 
 def _skip_frame(code: CodeType) -> bool:
-    """Before torch 2.7."""
+    """Skip a function's own frame, which is all that torch can do before 2.7."""
     _frames.skip_code(code)
     return True
 
@@ -71,10 +88,6 @@ def _skip_frame(code: CodeType) -> bool:
 def _switch_off_and_back() -> bool:
     _frames.set_eval_frame(_frames.set_eval_frame(None))
     return True
-
-
-_SPARES_CALLEES: bool = succeeds(lambda: _skip_with_callees(is_loaded.__code__))
-_SPARES_FRAMES: bool = succeeds(lambda: _skip_frame(is_loaded.__code__))
 
 
 def never_compile(functions: Iterable[Callable[..., Any]]) -> None:
@@ -87,7 +100,7 @@ def never_compile(functions: Iterable[Callable[..., Any]]) -> None:
 
 
 def unseen_by_dynamo(function: _F) -> _F:
-    """`never_compile` for a function that calls much: before torch 2.7, that spares only the function's own frame."""
+    """A decorator like `never_compile`, which spares what the function calls even before torch 2.7."""
 
     @functools.wraps(function)
     def with_dynamo_off(*args: Any) -> Any:
@@ -104,6 +117,7 @@ def unseen_by_dynamo(function: _F) -> _F:
 
 @contextlib.contextmanager
 def compile_callbacks(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """While inside, call back before and after each compilation."""
     with contextlib.ExitStack() as stack:
         if is_loaded() and COMPILE_CALLBACKS.available():
             starts, ends = map(find, COMPILE_CALLBACKS.needs)
@@ -130,22 +144,6 @@ def compile_counter() -> Callable[[], int]:
     return count
 
 
-# MERGED
-# What Dynamo remembers of its graph breaks and recompilations. Reading it installs nothing.
-
-
-REASONS = Feature(
-    "torch._dynamo.utils:graph_break_reasons",
-    "torch._dynamo.utils:guard_failures",
-    reads=["user_stack"],
-    without="Graph breaks and recompilations are not reported",
-)
-_COMPILE_ID = re.compile(r"([\d!/]+): ")
-_STACK_LINE = re.compile(r'File "(.+)", line (\d+), in ')
-_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(\w+?)(?:_at_\d+)+")
-_DEFAULT_LIMIT = 8
-
-
 class DynamoEvent(NamedTuple):
     """A graph break or a recompilation."""
 
@@ -158,7 +156,7 @@ class DynamoEvent(NamedTuple):
 
 
 def logged_events() -> list[DynamoEvent]:
-    """All since the process began, or since ``torch.compiler.reset()``."""
+    """The graph breaks and recompilations since the process began, or since ``torch.compiler.reset()``."""
     found: list[DynamoEvent] = []
     if is_loaded() and REASONS.available():
         breaks, failures = map(find, REASONS.needs)
@@ -181,7 +179,7 @@ def _graph_break(reason: Any) -> DynamoEvent:
 
 
 def _recompilations(code: Any, failures: list[str]) -> Iterator[DynamoEvent]:
-    """Each time, Dynamo lists a failed guard of every earlier compilation. That of the newest is the cause."""
+    """Find the cause of each recompilation, among the failed guards that Dynamo lists for all earlier versions."""
     causes: dict[str, str] = {}
     for failure in failures:
         if prefix := _COMPILE_ID.match(failure):
@@ -199,6 +197,6 @@ def _recompilations(code: Any, failures: list[str]) -> Iterator[DynamoEvent]:
 
 
 def _as_written(function: str) -> str:
-    """Dynamo makes a new function of what follows a graph break."""
+    """The name of the user's function. Dynamo makes up a new one for what follows a graph break."""
     resumed = _RESUMED.fullmatch(function)
     return resumed[1] if resumed else function

@@ -61,7 +61,7 @@ class Feature:
         return next((name for name in self.needs if not _is_as_declared(name)), None)
 
     def require(self) -> None:
-        """For a feature without which no figure could be trusted."""
+        """Raise `InputError` unless it is available. This is for a feature without which no figure could be trusted."""
         if not self.available():
             raise InputError(self.note().message)
 
@@ -72,7 +72,7 @@ class Feature:
 
     @contextlib.contextmanager
     def attempted(self) -> Iterator[None]:
-        """For one use, which may fail by itself. That leaves the note, and the feature stays on."""
+        """Enclose one use of the feature. An error in it is swallowed and leaves the note, but the feature stays on."""
         try:
             yield
         except Exception:
@@ -85,6 +85,7 @@ class Feature:
 
 
 def succeeds(trial: Callable[[], bool]) -> bool:
+    """Whether a quick trial returns True, and does not raise."""
     try:
         return trial()
     except Exception:
@@ -98,7 +99,7 @@ def _is_as_declared(name: str) -> bool:
 
 
 def _begins_with(function: Any, names: list[str]) -> bool:
-    """Someone else's wrapper may show no more than ``*args``."""
+    """Whether a function's first parameters have these names. Someone else's wrapper may show only ``*args``."""
     for name, parameter in zip(names, inspect.signature(function).parameters.values(), strict=False):
         if parameter.kind is parameter.VAR_POSITIONAL:
             return True
@@ -108,7 +109,7 @@ def _begins_with(function: Any, names: list[str]) -> bool:
 
 
 def find(name: str) -> Any:
-    """The object of this name; None if it is missing."""
+    """The object with a name such as ``torch.autograd:_get_sequence_nr``; None if it is missing."""
     try:
         return pkgutil.resolve_name(name.partition("(")[0])
     except (ImportError, AttributeError):

@@ -29,6 +29,8 @@ def cancel(name: str, action: Callable[[], None]) -> None:
 
 
 class _Finder:
+    """Comes first on ``sys.meta_path``, and gives the modules that an action waits for a `_NotifyingLoader`."""
+
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[], None]]] = {}
         self.running: set[str] = set()
@@ -48,7 +50,7 @@ class _Finder:
 
 
 class _NotifyingLoader:
-    """Stands in for a module's loader until the module runs."""
+    """Stands in for a module's loader until the module runs, and then calls the actions that wait for it."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

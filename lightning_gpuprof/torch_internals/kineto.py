@@ -1,6 +1,8 @@
-"""A session of torch's profiler that is safe to stop at any moment, and leaves later profilers as they were.
+"""Running torch's profiler, Kineto, in a way that is safe to stop at any moment and leaves later profilers alone.
 
-``torch.profiler.profile`` would keep each session's events until the next full garbage collection, and
+`KinetoSession` is the way in. The functions after it choose what a running session sees, and detach CUPTI afterwards.
+
+``torch.profiler.profile`` would keep each session's events until the next full garbage collection.
 ``ExecutionTraceObserver``, which needs no CUPTI, crashes the process on nested and sparse CSR tensors.
 """
 
@@ -21,73 +23,13 @@ from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.schema.memory import Block
 from lightning_gpuprof.torch_internals import cuda, distributed, dynamo, native_log, other_profilers, patches
+from lightning_gpuprof.torch_internals.autograd import record_operators
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
-
-# MERGED
-# Having Kineto detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
-#
-# Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI
-# finalised inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits
-# meanwhile hangs.
-
 
 _TEARDOWN_VARIABLE = "TEARDOWN_CUPTI"
 # torch, CUDA and the GPU on which `python -m benchmarks teardown` has passed. Add none without that.
 _TRIED_ON_HARDWARE = {("2.11", "13.0", "NVIDIA H200")}
 _CALLS_FOR_THE_THREAD, _PAUSE_S = 50, 0.002
-
-
-def _teardown_held() -> contextlib.AbstractContextManager[None]:
-    """Around the start or the stop of a session that another may follow."""
-    return _variable_set("0") if os.environ.get(_TEARDOWN_VARIABLE) == "1" else contextlib.nullcontext()
-
-
-def detach_cupti(device: torch.device) -> None:
-    """Run an empty session whose stop asks for it. Nothing tells when Kineto's thread is done, so it is given time."""
-    last_session = profile(use_kineto=True, use_device="cuda")
-    with torch.cuda.device(device), native_log.caught(native_log.KINETO, []):
-        with _variable_set("0"):
-            last_session.__enter__()
-        with _variable_set("1"):  # the thread reads it again, and would otherwise subscribe to CUPTI anew
-            last_session.__exit__(None, None, None)
-            for _ in range(_CALLS_FOR_THE_THREAD):
-                time.sleep(_PAUSE_S)
-                torch.cuda.synchronize()
-
-
-@contextlib.contextmanager
-def _variable_set(value: str) -> Iterator[None]:
-    before = os.environ.get(_TEARDOWN_VARIABLE)
-    os.environ[_TEARDOWN_VARIABLE] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_TEARDOWN_VARIABLE]
-        else:
-            os.environ[_TEARDOWN_VARIABLE] = before
-
-
-def may_detach_cupti(device: torch.device) -> bool:
-    """The user's variable decides, or else whether this case has been tried. A CUDA graph's next replay could fault."""
-    if torch.version.hip:
-        return False
-    wanted = os.environ[_TEARDOWN_VARIABLE] == "1" if _TEARDOWN_VARIABLE in os.environ else _has_been_tried(device)
-    return wanted and not cuda.any_graph_exists()
-
-
-def _has_been_tried(device: torch.device) -> bool:
-    """Only with one GPU, and no process group."""
-    release = ".".join(torch.__version__.split(".")[:2])
-    if (release, torch.version.cuda, torch.cuda.get_device_name(device)) not in _TRIED_ON_HARDWARE:
-        return False
-    gpus_in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
-    return len(gpus_in_use) <= 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized())
-
-
-# MERGED
-# The addresses and totals of a profiler session's allocations, which its flat list of events leaves out.
-
 
 EVENT_TREE = Feature(
     "torch._C:_profiler._ExtraFields_Allocation",
@@ -95,54 +37,12 @@ EVENT_TREE = Feature(
     without="Saved tensors and gradients at the peak are inferred from their lifetimes",
 )
 
-
-def allocated_blocks(result: Any, times: Collection[int]) -> dict[tuple[int, int, int], Block]:
-    """A stopped session's, by the event's time, bytes and GPU. The tree lacks the few that lie in no range.
-
-    `times` are those of the allocations. Asking each event for its kind would take several times as long.
-    """
-    blocks: dict[tuple[int, int, int], Block] = {}
-    if EVENT_TREE.available():
-        allocation = find(EVENT_TREE.needs[0])
-        events = result.experimental_event_tree()
-        for event in events:
-            if (time := event.start_time_ns) not in times or not isinstance(fields := event.extra_fields, allocation):
-                events += event.children
-            elif (gpu := fields.device.index) is not None:
-                blocks[time, fields.alloc_size, gpu] = Block(
-                    fields.ptr, fields.total_allocated, fields.total_reserved, gpu
-                )
-    return blocks
-
-
-# MERGED
-# Keeping custom operators in sight of torch's profiler.
-
-
 CUSTOM_OPERATORS = Feature(
     "torch._library.custom_ops:OPDEFS",
     reads=["_opoverload", "_op", "_cpp_dispatch_handle"],
     without="The FLOPs of custom operators are unknown, and missing from the totals",
 )
 _HAS_SHORT_CUT = torch.__version__ >= "2.14"
-
-
-@contextlib.contextmanager
-def custom_operators_recorded() -> Iterator[None]:
-    """Send ``torch.library.custom_op`` operators through the C++ dispatcher, which is where calls are recorded.
-
-    Recent releases call them by a short cut that leaves no event: their work would pass for 0 FLOPs.
-    """
-    with contextlib.ExitStack() as stack:
-        if CUSTOM_OPERATORS.available():
-            with CUSTOM_OPERATORS.attempted():
-                for definition in list(find(CUSTOM_OPERATORS.needs[0]).values()):
-                    overload = definition._opoverload
-                    has_two_ways = _HAS_SHORT_CUT or hasattr(overload, "_cpp_dispatch_handle")
-                    if has_two_ways and overload._op is not overload._cpp_dispatch_handle:
-                        stack.enter_context(patches.replaced(overload, "_op", overload._cpp_dispatch_handle))
-        yield
-
 
 _FAST_RANGE = find("torch._C:_profiler._RecordFunctionFast")
 
@@ -171,41 +71,9 @@ LEAVING = Feature(
     "torch._C:_autograd._ProfilerDisableOptions",
     without="A loader worker that starts in a recorded step goes on recording, and grows",
 )
-OPERATOR_SWITCH = Feature(
-    "torch.autograd:_enable_record_function",
-    works=lambda: find("torch.autograd:_enable_record_function")(True) is None,
-    without="Steps that repeat an earlier one are recorded in full, which takes longer",
-)
-_switch_operators = find(OPERATOR_SWITCH.needs[0])
+
 _is_recording = False
 _hiding_thread: int | None = None
-
-
-def hide_operators() -> None:
-    """Until `show_operators`, the session gets no operators of this thread, nor of a backward that it runs."""
-    global _hiding_thread
-    _hiding_thread = get_ident()
-    _switch_operators(False)
-
-
-def show_operators() -> None:
-    """Safe to repeat."""
-    global _hiding_thread
-    if _hiding_thread == get_ident():
-        _hiding_thread = None
-        _switch_operators(True)
-
-
-def begin_range(name: str) -> Any:
-    """Begin a `record_function`, which is recorded even while operators are hidden."""
-    token = record_function(name)
-    if _hiding_thread != get_ident():
-        token.__enter__()
-        return token
-    _switch_operators(True)
-    token.__enter__()
-    _switch_operators(False)
-    return token
 
 
 class KinetoSession:
@@ -250,7 +118,10 @@ class KinetoSession:
             self._held, _is_recording = stack.pop_all(), True
 
     def _select_events(self, profile: Any) -> None:
-        """An empty filter would select Kineto's defaults. To select nothing, one names a kind that never occurs."""
+        """Ask Kineto for no more than we need.
+
+        An empty filter means its defaults, so we name a kind that never occurs.
+        """
         filters, on_device = profile.activity_filters, self._device_type is not None
         if not self._for_saving:  # torch still hands us the operators, and is spared writing their shapes as text
             filters[ProfilerActivity.CPU] = {"PYTHON_FUNCTION"}
@@ -261,7 +132,7 @@ class KinetoSession:
             filters[ProfilerActivity.CUDA] = {"GPU_USER_ANNOTATION"}
 
     def stop(self) -> None:
-        """Safe to repeat."""
+        """Stop recording, and keep the `result`. Calling it again does nothing."""
         with native_log.caught(native_log.KINETO, self.log):
             self._held.close()
 
@@ -312,7 +183,10 @@ def _user_ranges_ended_on_exit() -> Iterator[None]:
 
 
 def _later_sessions_may_want_kernels() -> bool:
-    """A process's first session sets Kineto up for good. If it does not ask for the GPU, no later one sees a kernel."""
+    """Whether even a session for the host must ask for the GPU.
+
+    A process's first session sets Kineto up for good. If it does not ask for the GPU, no later one sees a kernel.
+    """
     has_cupti = ProfilerActivity.CUDA in torch.profiler.supported_activities()
     return has_cupti and torch.cuda.device_count() > 0 and attached_tool() is None
 
@@ -339,9 +213,86 @@ def _without_user_ranges() -> contextlib.AbstractContextManager[None]:
     )
 
 
+def hide_operators() -> None:
+    """Until `show_operators`, the session gets no operators of this thread, nor of a backward that it runs."""
+    global _hiding_thread
+    _hiding_thread = get_ident()
+    record_operators(False)
+
+
+def show_operators() -> None:
+    """Undo `hide_operators`, if this thread has called it."""
+    global _hiding_thread
+    if _hiding_thread == get_ident():
+        _hiding_thread = None
+        record_operators(True)
+
+
+def begin_range(name: str) -> Any:
+    """Begin a `record_function`, which is recorded even while operators are hidden."""
+    token = record_function(name)
+    if _hiding_thread != get_ident():
+        token.__enter__()
+        return token
+    record_operators(True)
+    token.__enter__()
+    record_operators(False)
+    return token
+
+
+def allocated_blocks(result: Any, times: Collection[int]) -> dict[tuple[int, int, int], Block]:
+    """The address and the allocator's totals of each allocation in a stopped session, by its time, bytes and GPU.
+
+    Only the tree of events has them, and it lacks the few that lie in no range. `times` are those of the allocations,
+    as asking each event for its kind would take several times as long.
+    """
+    blocks: dict[tuple[int, int, int], Block] = {}
+    if EVENT_TREE.available():
+        allocation = find(EVENT_TREE.needs[0])
+        events = result.experimental_event_tree()
+        for event in events:
+            if (time := event.start_time_ns) not in times or not isinstance(fields := event.extra_fields, allocation):
+                events += event.children
+            elif (gpu := fields.device.index) is not None:
+                blocks[time, fields.alloc_size, gpu] = Block(
+                    fields.ptr, fields.total_allocated, fields.total_reserved, gpu
+                )
+    return blocks
+
+
+@contextlib.contextmanager
+def custom_operators_recorded() -> Iterator[None]:
+    """Send ``torch.library.custom_op`` operators through the C++ dispatcher, which is where calls are recorded.
+
+    Recent releases call them by a short cut that leaves no event: their work would pass for 0 FLOPs.
+    """
+    with contextlib.ExitStack() as stack:
+        if CUSTOM_OPERATORS.available():
+            with CUSTOM_OPERATORS.attempted():
+                for definition in list(find(CUSTOM_OPERATORS.needs[0]).values()):
+                    overload = definition._opoverload
+                    has_two_ways = _HAS_SHORT_CUT or hasattr(overload, "_cpp_dispatch_handle")
+                    if has_two_ways and overload._op is not overload._cpp_dispatch_handle:
+                        stack.enter_context(patches.replaced(overload, "_op", overload._cpp_dispatch_handle))
+        yield
+
+
+def graph_replays_shown() -> contextlib.AbstractContextManager[None]:
+    """Show each replay of a CUDA graph as an operator with no formula, so that its work is uncounted, not zero."""
+
+    def wrap(replay: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with record_function(REPLAY):
+                return replay(*args, **kwargs)
+
+        return call
+
+    return patches.wrapped(torch.cuda.CUDAGraph, "replay", wrap)
+
+
 @contextlib.contextmanager
 def operator_ranges() -> Iterator[None]:
-    """``emit_nvtx`` with shapes, without its two device synchronisations, which fail where there is no GPU."""
+    """Give each operator an NVTX range, as ``emit_nvtx`` does, but without its synchronisations, which need a GPU."""
 
     def not_waiting() -> contextlib.AbstractContextManager[None]:
         return patches.wrapped(torch.cuda, "synchronize", lambda _: lambda device=None: None)
@@ -354,6 +305,62 @@ def operator_ranges() -> Iterator[None]:
     finally:
         with not_waiting():
             ranges.__exit__(None, None, None)
+
+
+def may_detach_cupti(device: torch.device) -> bool:
+    """Whether `detach_cupti` is safe. The user's ``TEARDOWN_CUPTI`` decides, or else whether this case has been tried.
+
+    It never is while a CUDA graph exists, whose next replay could fault.
+    """
+    if torch.version.hip:
+        return False
+    wanted = os.environ[_TEARDOWN_VARIABLE] == "1" if _TEARDOWN_VARIABLE in os.environ else _has_been_tried(device)
+    return wanted and not cuda.any_graph_exists()
+
+
+def _has_been_tried(device: torch.device) -> bool:
+    """Whether this release and this GPU are among the tried cases, which all had one GPU and no process group."""
+    release = ".".join(torch.__version__.split(".")[:2])
+    if (release, torch.version.cuda, torch.cuda.get_device_name(device)) not in _TRIED_ON_HARDWARE:
+        return False
+    gpus_in_use = [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
+    return len(gpus_in_use) <= 1 and not (torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def detach_cupti(device: torch.device) -> None:
+    """Have Kineto detach CUPTI, which otherwise slows every CUDA call for the rest of the process.
+
+    Kineto reads ``TEARDOWN_CUPTI`` as a session starts and stops. If it is 1, a thread of its own then has CUPTI
+    finalised inside the next CUDA call. A session that starts meanwhile loses its kernels, and a process that exits
+    meanwhile hangs. So we run an empty session, and then give that thread time, as nothing tells when it is done.
+    """
+    last_session = profile(use_kineto=True, use_device="cuda")
+    with torch.cuda.device(device), native_log.caught(native_log.KINETO, []):
+        with _variable_set("0"):
+            last_session.__enter__()
+        with _variable_set("1"):  # the thread reads it again, and would otherwise subscribe to CUPTI anew
+            last_session.__exit__(None, None, None)
+            for _ in range(_CALLS_FOR_THE_THREAD):
+                time.sleep(_PAUSE_S)
+                torch.cuda.synchronize()
+
+
+def _teardown_held() -> contextlib.AbstractContextManager[None]:
+    """Keep Kineto from detaching CUPTI at the start or the stop of a session that another may follow."""
+    return _variable_set("0") if os.environ.get(_TEARDOWN_VARIABLE) == "1" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _variable_set(value: str) -> Iterator[None]:
+    before = os.environ.get(_TEARDOWN_VARIABLE)
+    os.environ[_TEARDOWN_VARIABLE] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_TEARDOWN_VARIABLE]
+        else:
+            os.environ[_TEARDOWN_VARIABLE] = before
 
 
 def _stop_recording_in_child() -> None:
@@ -374,16 +381,3 @@ def _stop_recording_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_recording_in_child)
-
-
-def graph_replays_shown() -> contextlib.AbstractContextManager[None]:
-    """A CUDA graph runs no operators. As an operator with no formula, its work is uncounted instead of zero."""
-
-    def wrap(replay: Any) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with record_function(REPLAY):
-                return replay(*args, **kwargs)
-
-        return call
-
-    return patches.wrapped(torch.cuda.CUDAGraph, "replay", wrap)

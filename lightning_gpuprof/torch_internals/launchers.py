@@ -12,13 +12,13 @@ _ACCELERATES_MODES = ("multi_gpu", "use_fsdp", "use_deepspeed", "use_megatron_lm
 
 
 def ranks() -> int | None:
-    """How many the job's launcher was asked for; None without a launcher."""
+    """How many ranks the job's launcher was asked for; None without a launcher."""
     count = os.environ.get(_RANKS) or os.environ.get("WORLD_SIZE", "")
     return int(count) if count.isdecimal() else None
 
 
 def shrink_torchrun(launcher: Any) -> None:
-    """`launcher` is ``torch.distributed.launcher.api``. Its process becomes the only rank."""
+    """Patch ``torch.distributed.launcher.api``, so that the launcher's own process becomes the only rank."""
 
     def become_the_rank(
         _launch: Any, config: Any, entrypoint: Any, arguments: list[Any], *_args: Any, **_kwargs: Any
@@ -33,12 +33,12 @@ def shrink_torchrun(launcher: Any) -> None:
 
 
 def count_one_gpu(run: Any) -> None:
-    """`run` is ``torch.distributed.run``, which takes the words ``gpu`` and ``auto`` for a node's ranks."""
+    """Patch ``torch.distributed.run``, so that the words ``gpu`` and ``auto`` mean one rank and need no GPU."""
     patches.route(run, "determine_local_world_size", lambda read, text: 1 if text in ("gpu", "auto") else read(text))
 
 
 def shrink_accelerate_launch(launch: Any) -> None:
-    """`launch` is ``accelerate.commands.launch``."""
+    """Patch ``accelerate.commands.launch``, so that it starts one plain process."""
 
     def with_one_process(validate: Callable[..., Any], arguments: Any) -> Any:
         validated = validate(arguments)  # this adds those of its config file
@@ -50,12 +50,12 @@ def shrink_accelerate_launch(launch: Any) -> None:
 
 
 def keep_accelerate_alone(state: Any) -> None:
-    """`state` is ``accelerate.state``, which would join a group wherever a launcher's variables are set."""
+    """Patch ``accelerate.state``, which would join a group wherever a launcher's variables are set."""
     patches.route(state, "PartialState._prepare_backend", lambda *_, **_kwargs: (None, state.DistributedType.NO))
 
 
 def keep_groups_alone(distributed: Any) -> None:
-    """`distributed` is ``torch.distributed``. A script that makes a group itself gets one of a single rank."""
+    """Patch ``torch.distributed``, so that a script which makes a process group gets one with a single rank."""
 
     def alone(initialize: Callable[..., None], *_args: Any, **_kwargs: Any) -> None:
         initialize("gloo", store=distributed.HashStore(), rank=0, world_size=1)

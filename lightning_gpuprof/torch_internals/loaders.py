@@ -37,19 +37,19 @@ _ITERATOR = find(f"{_LOADER}:_BaseDataLoaderIter")
 
 @dataclass(slots=True)
 class Feed:
-    """An iterator that gives batches."""
+    """What we know of one iterator that gives batches. A DataLoader makes a new one for each epoch."""
 
     source: int = 0  # the id of its dataset
     workers: int = 0
     prefetched: int = 0  # the most batches that its workers keep ready
-    is_stream: bool = False  # a batch may be shorter than was asked for
-    collates: bool = False
+    is_stream: bool = False  # of an IterableDataset, whose batch may be shorter than was asked for
+    collates: bool = False  # it has a batch sampler
     inner: "Feed | None" = None  # the DataLoader that it fetches from in turn
     asked: deque[int | None] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD))  # each coming batch's samples
 
 
 class Feeds(dict[int, Feed]):
-    """That of each iterator, by its id."""
+    """The `Feed` of each living iterator, by the iterator's id."""
 
     def add(self, iterator: Any) -> Feed:
         feed = _describe(iterator)
@@ -60,7 +60,7 @@ class Feeds(dict[int, Feed]):
 
     @contextlib.contextmanager
     def fetches_wrapped(self, wrap: patches.Wrap) -> Iterator[None]:
-        """Each feed also learns what it is asked for."""
+        """While inside, wrap each DataLoader's fetches, and note how many samples its sampler asks for."""
         with fetches_wrapped(wrap), self.indices_noted() if FETCHES.available() else contextlib.nullcontext():
             yield
 
@@ -99,17 +99,17 @@ def _describe(iterator: Any) -> Feed:
 
 
 def fetches_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
-    """Those of every DataLoader."""
+    """While inside, wrap ``__next__`` of every DataLoader's iterator."""
     return patches.wrapped(_ITERATOR, "__next__", wrap) if FETCHES.available() else contextlib.nullcontext()
 
 
 def starts_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
-    """``iter(loader)``, which starts its workers."""
+    """While inside, wrap ``iter(loader)``, which starts its workers."""
     return patches.wrapped(DataLoader, "__iter__", wrap)
 
 
 def iterator_wrapped(kind: type, wrap: patches.Wrap) -> contextlib.AbstractContextManager[None]:
-    """For a class of iterators that are no DataLoader's."""
+    """While inside, wrap ``__next__`` of a class of iterators that are no DataLoader's."""
     return patches.wrapped(kind, "__next__", wrap)
 
 

@@ -1,4 +1,4 @@
-"""Seeing each call of a module."""
+"""Seeing each call of a module, also where it is compiled or checkpointed."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ Hook = Callable[..., None]
 
 @functools.cache
 def hook_tables() -> tuple[Any, Any, Any]:
-    """torch's tables of global hooks before a call, after it, and after a failed one too, as their handles show."""
+    """torch's tables of the global hooks that run before a call, after it, and even after a failed one."""
     with (
         torch_module.register_module_forward_pre_hook(lambda *_: None) as before,
         torch_module.register_module_forward_hook(lambda *_: None, always_call=True) as after,
@@ -46,13 +46,14 @@ CHECKPOINTS = Feature(
 
 
 class GlobalHooks:
-    """``before(module, args)`` and ``after(module, args, output)``, for each eager call of any module.
+    """A pair of hooks, ``before(module, args)`` and ``after(module, args, output)``, for each eager call of any module.
 
     They are global, as a module's own would switch off fast paths and survive a copy. Any hook slows every call, so
-    they can be put in and taken out at next to no cost. They are always out while compiled code runs.
+    these go straight into torch's tables and out again, at next to no cost. They are always out while compiled code
+    runs.
 
     Attributes:
-        wanted: How many of the two are to be in.
+        wanted: How many are to be in: none, `before` alone, or both.
     """
 
     def __init__(self, before: Hook, after: Hook) -> None:
@@ -64,6 +65,7 @@ class GlobalHooks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """While inside, the hooks can be put in."""
         GLOBAL_HOOKS.require()
         self._tables = hook_tables()
         with self._warning_silenced(), compiled_code.watched(lambda anywhere, _here: self._allow(not anywhere)):
@@ -122,7 +124,7 @@ class GlobalHooks:
 
 @contextlib.contextmanager
 def hooked_in_compiled_code(before: Hook, after: Hook, modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """For the eager calls that global hooks miss: after a graph break, and of `modules` that were compiled in place."""
+    """Call these hooks where global ones do not run: after a graph break, and for `modules` compiled in place."""
     with contextlib.ExitStack() as stack:
         if dynamo.is_loaded():
             set_running = stack.enter_context(compiled_code.eager_calls_traced(before, after))
@@ -135,7 +137,7 @@ def hooked_in_compiled_code(before: Hook, after: Hook, modules: Iterable[torch.n
 def _wrap_compiled_calls(
     modules: Iterable[torch.nn.Module], before: Hook, after: Hook, stack: contextlib.ExitStack
 ) -> None:
-    """Not with `patches`, which would keep a module alive until `stack` closes."""
+    """Wrap what ``module.compile()`` has set. `patches` is not used, as it would keep the module alive."""
     for module in modules:
         attributes = vars(module)
         for name in _compiled_calls_of(module):
@@ -172,7 +174,7 @@ def _between_hooks(module: torch.nn.Module, before: Hook, after: Hook, compiled:
 
 @contextlib.contextmanager
 def room_for_hook_frames() -> Iterator[None]:
-    """With any hook, a module's call takes four Python frames in place of three, and recursive models run out."""
+    """Raise the recursion limit while inside. With a hook, a module's call takes four frames in place of three."""
     limit = sys.getrecursionlimit()
     raised = min(limit + limit // 2 + _FRAMES_FOR_OUR_HOOKS, 2**31 - 1)
     sys.setrecursionlimit(raised)

@@ -25,15 +25,17 @@ _TABLES: frozenset[str] = _OF_EVERY_MODULE - {"training"}
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """A module's parameters by name, without those of its children."""
     return dict(nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """A module's buffers by name, without those of its children."""
     return dict(nn.Module.named_buffers(module, recurse=False, remove_duplicate=False))
 
 
 def all_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """As ``modules()``, which passes each module up through a generator for each level above it."""
+    """As ``modules()``, which is slow in a deep model: it passes each module up through a generator for each level."""
     seen = set()
     stack = [model]
     while stack:
@@ -45,7 +47,7 @@ def all_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def all_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """A shared one comes once for each module."""
+    """The parameters of all modules. A shared one comes once for each module that has it."""
     for module in all_modules(model):
         yield from own_parameters(module).values()
 
@@ -56,7 +58,7 @@ def all_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def plain_attributes(module: nn.Module) -> list[Any]:
-    """Without the hook tables and other bookkeeping, which are most of them."""
+    """The values of a module's attributes, without the hook tables and other bookkeeping that every module has."""
     return [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
 
 
@@ -76,7 +78,7 @@ def is_wrapped_child(module: nn.Module, name: str) -> bool:
 
 
 def has_packed_weights(module: nn.Module) -> bool:
-    """Those of ``torch.ao``'s quantized layers are in an object that does not show its size."""
+    """Whether this is one of ``torch.ao``'s quantized layers, whose weights do not show their size."""
     is_quantized = type(module).__module__.startswith("torch.ao.")
     return is_quantized and any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
 

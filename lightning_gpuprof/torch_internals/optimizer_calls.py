@@ -1,4 +1,4 @@
-"""Seeing what follows the passes: loss scaling, clipping, optimizer steps, ``zero_grad`` and checkpoints."""
+"""Seeing what follows forward and backward: loss scaling, clipping, optimizer steps, ``zero_grad`` and checkpoints."""
 
 import contextlib
 import functools
@@ -44,7 +44,7 @@ _SAVERS = (
 
 @functools.cache
 def _table_names() -> tuple[str, str]:
-    """Of torch's tables of global hooks before a step and after it, as their handles show."""
+    """The names of torch's tables of global hooks before an optimizer's step and after it, found by their handles."""
     with (
         register_optimizer_step_pre_hook(lambda *_: None) as before,
         register_optimizer_step_post_hook(lambda *_: None) as after,
@@ -84,7 +84,7 @@ def _stand_in(table: str) -> _Hooks:
 
 @contextlib.contextmanager
 def steps_hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
-    """A hook as for ``register_optimizer_step_pre_hook`` or its twin, which compiled code does not run."""
+    """While inside, call a global hook before or `after` each optimizer's step. Compiled code does not run it."""
     STEP_HOOKS.require()
     table = _table_names()[after]
     hooks = _stand_in(table)
@@ -93,9 +93,10 @@ def steps_hooked(hook: Callable[..., Any], *, after: bool) -> Iterator[None]:
 
 
 class CompiledUpdates:
-    """Tells the compiled functions that step an optimizer, by the version counters of its weights.
+    """Finds out whether a compiled function has stepped an optimizer, as no hook runs in there.
 
-    It keeps only their places, as ``torch.utils.swap_tensors`` refuses a tensor that has a weak reference.
+    It compares the version counters of a few weights before and after the call. It keeps only their places in the
+    optimizer, as ``torch.utils.swap_tensors`` refuses a tensor that has a weak reference.
     """
 
     def __init__(self) -> None:
@@ -105,7 +106,7 @@ class CompiledUpdates:
         self._versions: list[list[int]] = []
 
     def before_call(self, function: Any) -> bool:
-        """Returns whether the function has updated before."""
+        """Read the counters, and return whether this function has stepped an optimizer before."""
         self._function = key = id(getattr(function, "__code__", type(function)))
         if key not in self._updates_by_function:
             self._updates_by_function[key] = False
@@ -115,7 +116,7 @@ class CompiledUpdates:
         return self._updates_by_function[key]
 
     def after_call(self) -> list[Any]:
-        """The optimizers that have stepped."""
+        """Return the optimizers that have stepped since `before_call`."""
         if any(optimizer() is None for optimizer, _ in self._watched):  # look again: the next trial has its own
             self._updates_by_function.clear()
         readings = zip(self._watched, self._versions, self._read_versions(), strict=False)
@@ -129,7 +130,7 @@ class CompiledUpdates:
 
 
 def _some_places(optimizer: Any) -> list[_Place]:
-    """Of the first, a middle and the last trainable weight, as any may get no gradient."""
+    """The places of the first, a middle and the last trainable weight. Any one alone may get no gradient."""
     places = [
         (group_index, index)
         for group_index, group in enumerate(vars(optimizer).get("param_groups", ()))
@@ -140,7 +141,7 @@ def _some_places(optimizer: Any) -> list[_Place]:
 
 
 def _versions_at(optimizer: Any, places: list[_Place]) -> list[int]:
-    """A place that is gone, with its optimizer or from its group, has none."""
+    """The version counters of the weights at these places, without those that are gone."""
     versions = []
     for group_index, index in places:
         try:
@@ -152,7 +153,7 @@ def _versions_at(optimizer: Any, places: list[_Place]) -> list[int]:
 
 @contextlib.contextmanager
 def loss_scalers_wrapped(wrap: patches.Wrap) -> Iterator[None]:
-    """The methods that take a loss, and multiply it by a factor of their own before backward."""
+    """While inside, wrap the methods that multiply a loss by a factor of their own before backward."""
     with contextlib.ExitStack() as stack:
         for name in _LOSS_SCALERS:
             stack.enter_context(_once_imported(name, functools.partial(_wrapped_for_eager_code, wrap)))
@@ -161,7 +162,7 @@ def loss_scalers_wrapped(wrap: patches.Wrap) -> Iterator[None]:
 
 @contextlib.contextmanager
 def saves_wrapped(wrap: patches.Wrap) -> Iterator[None]:
-    """The functions that write a checkpoint. One may call another.
+    """While inside, wrap the functions that write a checkpoint. One of them may call another.
 
     `_SAVERS` stay in while compiled code runs: to change a model's base class in each step would slow all its calls.
     """
@@ -185,7 +186,7 @@ def _saver_wrapped(wrap: patches.Wrap, owner: Any, name: str) -> contextlib.Abst
 def _once_imported(
     name: str, install: Callable[[Any, str], contextlib.AbstractContextManager[Any]]
 ) -> contextlib.AbstractContextManager[None]:
-    """``install(owner, function's name)``, unless this release of the library has no such function."""
+    """Enter ``install(owner, function's name)`` once its library is loaded, unless that has no such function."""
     module_name, _, path = name.partition(":")
     kind, _, function = path.rpartition(".")
 
@@ -204,6 +205,7 @@ def zero_grad_wrapped(wrap: patches.Wrap) -> contextlib.AbstractContextManager[N
 
 @contextlib.contextmanager
 def clipping_wrapped(wrap: patches.Wrap) -> Iterator[None]:
+    """While inside, wrap torch's functions that clip gradients."""
     with contextlib.ExitStack() as stack:
         if CLIPPING.available():
             for closure in map(find, CLIPPING.needs):

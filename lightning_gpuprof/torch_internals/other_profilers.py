@@ -31,7 +31,7 @@ holds_this_thread: Callable[[], bool] = _is_enabled if _CAN_TELL else lambda: Fa
 
 
 def any_is_active(allow_nvtx: bool = False) -> bool:
-    """Also true for one that only waits for its steps. ``emit_nvtx`` uses no Kineto, so it may be allowed."""
+    """Whether a profiler is running, or waiting for its steps. ``emit_nvtx`` uses no Kineto, so it may be allowed."""
     SESSIONS.require()
     if holds_this_thread():
         return not (allow_nvtx and succeeds(lambda: find("torch._C:_autograd._profiler_type")().name == "NVTX"))
@@ -66,7 +66,7 @@ def before_any_starts(callback: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_ours() -> Iterator[None]:
-    """A session that starts inside is not another profiler."""
+    """Enclose the start of a session of ours, which `before_any_starts` then does not report."""
     global _starting_ours
     _starting_ours = True
     try:

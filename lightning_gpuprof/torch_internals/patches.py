@@ -23,13 +23,15 @@ Wrap = Callable[[Any], Callable[..., Any]]  # from the original function to its 
 
 @dataclass(eq=False)
 class Patch:
+    """One replaced attribute."""
+
     owner: Any
     name: str
     original: Any  # _ABSENT if the owner inherits the attribute
     replacement: Any
 
     def lift(self) -> None:
-        """Unless someone has covered it."""
+        """Give the attribute its original value again, unless someone has covered ours with their own."""
         if _own_value(self.owner, self.name) is self.replacement:
             if self.original is _ABSENT:
                 delattr(self.owner, self.name)
@@ -37,6 +39,7 @@ class Patch:
                 setattr(self.owner, self.name, self.original)
 
     def put_back(self) -> None:
+        """Undo `lift`."""
         if _own_value(self.owner, self.name) is self.original:
             setattr(self.owner, self.name, self.replacement)
 
@@ -96,7 +99,7 @@ def _replacement(owner: Any, name: str, wrap: Wrap) -> Any:
 
 
 def route(module: Any, path: str, around: Callable[..., Any]) -> None:
-    """For good: have ``around(original, *args, **kwargs)`` make the calls of a function, such as ``Trainer.fit``."""
+    """Have ``around(original, *args, **kwargs)`` make the calls of a function such as ``Trainer.fit``, for good."""
     inside, _, name = path.rpartition(".")
     owner = operator.attrgetter(inside)(module) if inside else module
     is_of_the_class = isinstance(found := inspect.getattr_static(owner, name), classmethod)
@@ -149,7 +152,7 @@ def method_wrapped(kind: type, name: str, wrap: Wrap) -> Iterator[Any]:
 
 
 class _PicklableMethod:
-    """dill and cloudpickle save a script's class with all that it holds, so this unpickles as the original."""
+    """A wrapped method that unpickles as the original, as dill and cloudpickle save a script's class whole."""
 
     def __init__(self, original: Any, replacement: Any) -> None:
         self._original, self._replacement = original, replacement
@@ -176,7 +179,7 @@ def once_imported(module: str, patch: Callable[[Any], contextlib.AbstractContext
 
 @contextlib.contextmanager
 def entry(table: MutableMapping[Any, Any], key: Any, value: Any) -> Iterator[None]:
-    """Add a hook to one of torch's tables."""
+    """While inside, keep a hook in one of torch's tables."""
     table[key] = value
     try:
         yield
@@ -186,7 +189,7 @@ def entry(table: MutableMapping[Any, Any], key: Any, value: Any) -> Iterator[Non
 
 @contextlib.contextmanager
 def appended(callbacks: list[Any], callback: Any) -> Iterator[None]:
-    """Add a callback to one of torch's lists, which torch may clear meanwhile."""
+    """While inside, keep a callback in a list, which torch may clear meanwhile."""
     callbacks.append(callback)
     try:
         yield

@@ -46,7 +46,7 @@ def _report() -> None:
 
 
 class _OurWarnings:
-    """Stands where a filter has its compiled pattern."""
+    """Takes the place of a warnings filter's compiled pattern, and so is called with each warning's text."""
 
     pattern = _SYNCHRONISED
 
@@ -82,7 +82,7 @@ def reported_to(listener: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _at_least_warning() -> Iterator[None]:
-    """The user may read and set the mode meanwhile, and keeps the one that they set last."""
+    """Keep the debug mode on while inside. The user may read and set it, and keeps what they set last."""
     get_mode, set_mode = torch._C._cuda_get_sync_debug_mode, torch._C._cuda_set_sync_debug_mode
 
     def get_users_mode(*_: Any, **__: Any) -> int:
@@ -108,7 +108,7 @@ def _at_least_warning() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=4)
 def _reporting(synchronize: Callable[..., Any]) -> Callable[..., Any]:
-    """For the calls that the debug mode leaves out."""
+    """Wrap a function that waits for the GPU, but that the debug mode does not report."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = synchronize(*args, **kwargs)
@@ -121,7 +121,7 @@ def _reporting(synchronize: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _filter_kept_first() -> Iterator[None]:
-    """Or a filter such as "error", set in mid-step, would turn a synchronisation into an exception."""
+    """Keep our filter first. Otherwise "error", set in mid-step, would make a synchronisation raise."""
 
     def put_first() -> None:
         filters = _filter_lists.setdefault(id(warnings.filters), warnings.filters)
@@ -148,7 +148,7 @@ def _filter_kept_first() -> Iterator[None]:
 
 
 def remove_filter(but_from: object = None) -> None:
-    """Safe to repeat. `but_from` is a list of filters that keeps it."""
+    """Take our filter out of every list of filters, other than `but_from`."""
     for key, filters in list(_filter_lists.items()):
         if filters is not but_from:
             filters[:] = _without_ours(_filter_lists.pop(key))

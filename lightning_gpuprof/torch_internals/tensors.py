@@ -1,4 +1,4 @@
-"""Where a tensor's bytes are."""
+"""Finding the tensors in a batch or any other value, and finding where a tensor's bytes are."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
@@ -17,8 +17,77 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
+_FACTS = (type(None), Number, str, Enum, torch.dtype, torch.device, torch.layout)  # values that hold no tensor
+
+
+def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    """The tensors in nested lists, tuples and mappings."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | Mapping):
+        for item in stored_values(value) if isinstance(value, Mapping) else value:
+            yield from tensors_in(item, depth - 1)
+
+
+def first_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The first few tensors in nested lists, tuples and mappings. It stops early, as a batch may be huge."""
+    tensors, pending = [], list(values)
+    for value in islice(pending, _VALUES_SEEN):
+        if isinstance(value, torch.Tensor):
+            if not value.is_nested:
+                tensors.append(value)
+        elif isinstance(value, list | tuple):
+            pending += value[:_ITEMS_SEEN]
+        elif isinstance(value, Mapping):
+            pending += islice(stored_values(value), _ITEMS_SEEN)
+    return tensors
+
+
+def stored_values(mapping: Mapping[Any, Any]) -> Iterable[Any]:
+    """A mapping's values, found without its own methods, as a lazy mapping would compute them."""
+    if isinstance(mapping, dict):
+        return dict.values(mapping)
+    stores = (store for store in getattr(mapping, "__dict__", {}).values() if isinstance(store, dict))
+    return chain.from_iterable(map(dict.values, stores))
+
+
+def tensors_held_by(value: Any, depth: int = 5) -> list[torch.Tensor] | None:
+    """The tensors in nested containers and plain objects; None if any part may hold memory that cannot be seen."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, _FACTS):
+        return []
+    parts = _parts_of(value) if depth else None
+    if parts is None:
+        return None
+    held: list[torch.Tensor] = []
+    for part in parts:
+        if (inner := tensors_held_by(part, depth - 1)) is None:
+            return None
+        held += inner
+    return held
+
+
+def _parts_of(value: Any) -> Iterable[Any] | None:
+    """None for a function, a module, or an object that does not keep its contents in attributes, as an array."""
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return stored_values(value)
+    if callable(value):
+        return None
+    slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
+    attributes = [*getattr(value, "__dict__", {}).values()]
+    return attributes + [getattr(value, slot, None) for slot in slots if not slot.startswith("__")] or None
+
+
+def mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """A copy of some nested containers, with `function` applied to each tensor."""
+    return _tree_map_only(torch.Tensor, function, value)
+
 
 def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary dense tensor or parameter, of no subclass."""
     return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
 
 
@@ -83,7 +152,7 @@ def lasting_parts(module: torch.nn.Module, weight: torch.Tensor) -> list[torch.T
 
 
 def unpacked_numel(weight: torch.Tensor) -> int:
-    """bitsandbytes keeps two 4-bit weights in each element, and ZeRO-3 leaves a parameter empty between its uses."""
+    """How many weights a parameter stands for. bitsandbytes packs two into an element, and ZeRO-3 leaves it empty."""
     if hasattr(weight, "ds_numel"):
         return int(weight.ds_numel)
     shape = getattr(getattr(weight, "quant_state", None), "shape", None)
@@ -99,63 +168,16 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
     return id(storage), storage.nbytes()
 
 
-def mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """With each tensor in its containers replaced."""
-    return _tree_map_only(torch.Tensor, function, value)
-
-
 def base_of(value: Any) -> Any:
     """The tensor that a view is of; None for anything else."""
     return getattr(value, "_base", None)
 
 
-_FACTS = (type(None), Number, str, Enum, torch.dtype, torch.device, torch.layout)  # values that hold no tensor
-
-
 def size_of(tensor: torch.Tensor) -> int:
-    """The bytes of this rank's part."""
+    """The bytes of this rank's part of a tensor."""
     if is_plain(tensor):
         return tensor.nbytes
     return sum(part.numel() * part.element_size() for part in local_tensors(tensor))
-
-
-def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
-    """The tensors in nested lists, tuples and mappings."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and isinstance(value, list | tuple | Mapping):
-        for item in stored_values(value) if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, depth - 1)
-
-
-def tensors_held_by(value: Any, depth: int = 5) -> list[torch.Tensor] | None:
-    """The tensors in nested containers and plain objects; None if any part may hold memory that cannot be seen."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, _FACTS):
-        return []
-    parts = _parts_of(value) if depth else None
-    if parts is None:
-        return None
-    held: list[torch.Tensor] = []
-    for part in parts:
-        if (inner := tensors_held_by(part, depth - 1)) is None:
-            return None
-        held += inner
-    return held
-
-
-def _parts_of(value: Any) -> Iterable[Any] | None:
-    """None for a function, a module, or an object that does not keep its contents in attributes, as an array."""
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, Mapping):
-        return stored_values(value)
-    if callable(value):
-        return None
-    slots = [slot for kind in type(value).__mro__ for slot in vars(kind).get("__slots__", ())]
-    attributes = [*getattr(value, "__dict__", {}).values()]
-    return attributes + [getattr(value, slot, None) for slot in slots if not slot.startswith("__")] or None
 
 
 class ByteCounter:
@@ -188,25 +210,3 @@ class ByteCounter:
         left = self._left.get(storage, capacity)
         self._left[storage] = max(0, left - size)
         return min(size, left)
-
-
-def first_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The first few in nested lists, tuples and mappings. A batch may hold thousands of objects."""
-    tensors, pending = [], list(values)
-    for value in islice(pending, _VALUES_SEEN):
-        if isinstance(value, torch.Tensor):
-            if not value.is_nested:
-                tensors.append(value)
-        elif isinstance(value, list | tuple):
-            pending += value[:_ITEMS_SEEN]
-        elif isinstance(value, Mapping):
-            pending += islice(stored_values(value), _ITEMS_SEEN)
-    return tensors
-
-
-def stored_values(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    """Found without its own methods, as a lazy mapping computes a value when it is asked for one."""
-    if isinstance(mapping, dict):
-        return dict.values(mapping)
-    stores = (store for store in getattr(mapping, "__dict__", {}).values() if isinstance(store, dict))
-    return chain.from_iterable(map(dict.values, stores))

@@ -1,4 +1,4 @@
-"""Patches of Lightning's and Hugging Face's Trainers, for what their callbacks are not told."""
+"""What Lightning, Fabric, Accelerate and Hugging Face do not tell their callbacks, or keep under private names."""
 
 import contextlib
 import inspect
@@ -13,15 +13,17 @@ from torch import nn
 from lightning_gpuprof.garbage_collector import instances_of
 from lightning_gpuprof.torch_internals import compiled_code, patches
 
-# MERGED
-# Finding the Fabric or the Accelerator behind a model, which holds no reference to either.
-
-
 _FABRIC_PACKAGES = ("lightning.fabric", "lightning_fabric")
+
+OnAction = Callable[[str], None]
+_for_good = contextlib.ExitStack()
 
 
 def owners_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
-    """Its Fabrics that have loggers, and its Accelerators. A search takes long, so there is at most one for both."""
+    """The Fabrics with loggers, and the Accelerators, that have set a model up.
+
+    A model refers to neither, so all live objects are searched. That takes long, and is done once for both.
+    """
     fabric_types = _loaded("Fabric", *(f"{package}.fabric" for package in _FABRIC_PACKAGES))
     wrapper_types = _loaded("_FabricModule", *(f"{package}.wrappers" for package in _FABRIC_PACKAGES))
     has_accelerator = "accelerate.state" in sys.modules and sys.modules["accelerate.state"].is_initialized()
@@ -48,6 +50,7 @@ def _sharing_parameters(modules: Iterable[nn.Module], model: nn.Module) -> list[
 
 
 def before_end_of_training(accelerator: Any, action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """While inside, call `action` before this Accelerator's ``end_training``, which closes its trackers."""
     watched = weakref.ref(accelerator)
 
     def wrap(end_training: Any) -> Callable[[Any], None]:
@@ -59,10 +62,6 @@ def before_end_of_training(accelerator: Any, action: Callable[[], None]) -> cont
         return call
 
     return patches.method_wrapped(type(accelerator), "end_training", wrap)
-
-
-# MERGED
-# What a Hugging Face model tells of itself only in private.
 
 
 def supports_sdpa(module: nn.Module) -> bool | None:
@@ -77,10 +76,6 @@ def replace_flash_attention(config: Any) -> bool:
     if names_it:
         config._attn_implementation = "sdpa"
     return names_it
-
-
-OnAction = Callable[[str], None]
-_for_good = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -134,7 +129,7 @@ def route_lightning_set_up(package: Any, around: Callable[..., None]) -> None:
 
 
 def checkpointing_arguments(arguments: Any) -> list[str]:
-    """Those of a TrainingArguments that turn checkpointing on. Once it is made, it has both names."""
+    """The fields of a TrainingArguments that turn checkpointing on. Once it is made, it has both names."""
     return [name for name in ("activation_checkpointing", "gradient_checkpointing") if vars(arguments).get(name)]
 
 
@@ -144,7 +139,7 @@ def route_lightning_runs(package: Any, around: Callable[..., Any]) -> None:
 
 
 def own_precision_plugin(strategy: Any) -> Any:
-    """The one that a Lightning strategy was made with, if any. Its property would make up a default."""
+    """The precision plugin that a Lightning strategy was made with, if any. Its property would make one up."""
     return getattr(strategy, "_precision_plugin", None)
 
 

@@ -34,6 +34,7 @@ JOBS = {
     "loaders.FETCHES": [WORKER, UNEDITED],
     "module_calls.CHECKPOINTS": [UNEDITED],
     "module_parts.CHILDREN": [EAGER, UNEDITED],
+    "autograd.OPERATOR_SWITCH": [EAGER, TWO_RANKS],
     "compiled_code": [COMPILED],
     "dynamo": [COMPILED],
     "distributed": [TWO_RANKS],

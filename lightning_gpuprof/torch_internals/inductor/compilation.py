@@ -1,8 +1,8 @@
-"""What is installed for a whole run, so that each graph that Inductor compiles in it gets a map.
+"""The patches of Inductor that give a map to each graph that it compiles during a run.
 
-Nothing here runs in a step that does not compile. None of it changes a graph or its code: only the cache keys differ,
-as an entry has to hold the map, and the map holds the names of one model. A fault of ours costs a graph
-its map, and never the user a compilation.
+Nothing here runs in a step that does not compile, and none of it changes a graph or its code. Only the cache keys
+differ, as an entry has to hold the map, and the map holds the names of one model. A fault of ours costs a graph its
+map, and never the user a compilation.
 """
 
 import contextlib
@@ -53,24 +53,26 @@ GRAPH_MAPS = Feature(
 
 _logs: "weakref.WeakKeyDictionary[Any, KernelLog]" = weakref.WeakKeyDictionary()  # by the graph being compiled
 _on_first_install: list[Callable[[], None]] = []
-_has_mapped = False  # whether any graph of this process may have one
+_has_mapped = False  # whether any graph of this process may have a map
 
 
 @contextlib.contextmanager
 def graphs_mapped() -> Iterator[None]:
-    """Importing Inductor takes seconds, so most patches wait until it is first asked to compile."""
+    """Map each graph that is compiled inside. Importing Inductor takes seconds, so most patches wait until then."""
     with contextlib.ExitStack() as stack:
-        watcher = _Watcher(stack)
-        stack.callback(watcher.stop)
+        compiler_patches = _CompilerPatches(stack)
+        stack.callback(compiler_patches.stop)
         if "torch._inductor.compile_fx" in sys.modules:
-            watcher.install()
+            compiler_patches.install()
         else:
             entries = [(getattr(torch, "_TorchCompileInductorWrapper", None), "__call__")]
             if "torch._dynamo" in sys.modules:  # a back end of the user's own may end in Inductor
                 entries.append((find("torch._dynamo.output_graph:OutputGraph"), "call_user_compiler"))
             for owner, name in entries:
                 if owner is not None and hasattr(owner, name):
-                    stack.enter_context(patches.wrapped(owner, name, _before(lambda *_, **__: watcher.install())))
+                    stack.enter_context(
+                        patches.wrapped(owner, name, _before(lambda *_, **__: compiler_patches.install()))
+                    )
         yield
 
 
@@ -91,7 +93,7 @@ def calls_intercepted(run: Callable[..., Any], replay: Callable[..., None]) -> I
 
 
 def _through(action: Callable[..., Any], known: int) -> patches.Wrap:
-    """`action` gets the first `known` arguments, and a function of as many that adds any others."""
+    """Hand a function's calls to `action`, which gets the first `known` arguments and the function to call."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -107,7 +109,9 @@ def _through(action: Callable[..., Any], known: int) -> patches.Wrap:
     return wrap
 
 
-class _Watcher:
+class _CompilerPatches:
+    """Installs the patches at most once, and not after the run has ended."""
+
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack: contextlib.ExitStack | None = stack
 
@@ -158,7 +162,7 @@ def _after(action: Callable[..., None]) -> patches.Wrap:
 
 
 def _salt_key(details: Any, gm: Any, *_: Any, **__: Any) -> None:
-    """Inductor's cache and AOTAutograd's both hash this object's attributes."""
+    """Add the graph's modules to its cache key. Inductor and AOTAutograd both hash the attributes of `details`."""
     if gm is not None:
         details.lightning_gpuprof = secrets.token_hex()  # should the next line fail, no other model finds the entry
         details.lightning_gpuprof = (graph_map.VERSION, mapping.fingerprint(gm), repr(_module_calls()))

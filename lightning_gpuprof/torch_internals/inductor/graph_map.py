@@ -20,15 +20,16 @@ from torch import nn
 
 from lightning_gpuprof.schema.trace import Call
 
-# MERGED
-# From Dynamo's paths, such as ``L['self'].blocks.0``, to the modules of one call of a compiled function.
-
-
 REWRITTEN_CODE = "torch._dynamo.utils:orig_code_map"
 _GETATTR = re.compile(r"getattr\(((?:(?!getattr\().)*?), '([^']*)'\)")
 _STEP = re.compile(r"\.(?P<name>[^.\[]+)|\[slice\((?P<bounds>[^)]*)\)\]|\[(?P<key>'[^']*'|\"[^\"]*\"|[^\]]*)\]")
 
 ModulePath = tuple[str, ...]  # "L" or "G", and then each step as Dynamo writes it
+
+VERSION = 2  # part of the cache key: raise it with any change to what a map holds
+_ATTRIBUTE = "_lightning_gpuprof_map"
+
+Size = int | str  # a number, or a Python expression of the graph's symbols
 
 
 class CompiledFrame(NamedTuple):
@@ -39,6 +40,7 @@ class CompiledFrame(NamedTuple):
 
 
 def find_caller() -> CompiledFrame | None:
+    """Find, up the stack, the compiled function that is calling a forward graph."""
     rewritten = sys.modules["torch._dynamo.utils"].orig_code_map
     frame: FrameType | None = sys._getframe(1)
     node = None
@@ -55,7 +57,11 @@ def find_caller() -> CompiledFrame | None:
 
 @contextlib.contextmanager
 def variables_of(frame: FrameType) -> Iterator[dict[str, Any]]:
-    """Where paths start. Before Python 3.13 a frame keeps the copy of its locals, which would keep tensors alive."""
+    """Yield the local and the global variables of a frame, where paths start.
+
+    Before Python 3.13 a frame keeps the copy of its locals, which would keep tensors alive, so it is cleared
+    afterwards.
+    """
     variables = frame.f_locals
     try:
         yield {"L": variables, "G": frame.f_globals}
@@ -66,7 +72,7 @@ def variables_of(frame: FrameType) -> Iterator[dict[str, Any]]:
 
 @functools.lru_cache(maxsize=65536)
 def parse_path(path: str) -> ModulePath:
-    """Paths are no Python: ``.0`` and ``.my-layer`` are children's names. Empty for one that we cannot follow."""
+    """Split a path into its steps; none if we cannot follow it. It is no Python: ``.0`` is a child's name."""
     replaced = 1
     while replaced:
         path, replaced = _GETATTR.subn(r"\1.\2", path)
@@ -85,7 +91,7 @@ def first_module(variables: Mapping[str, Any], path: ModulePath) -> tuple[Module
 
 
 def follow_path(value: Any, steps: ModulePath) -> Any:
-    """None where the steps lead nowhere."""
+    """The object that these steps lead to from `value`; None if there is none."""
     try:
         for step in steps:
             value = _take_step(value, step)
@@ -116,12 +122,6 @@ def _read_step(step: str) -> tuple[bool, Any]:
     return False, ast.literal_eval(match["key"])
 
 
-VERSION = 2  # part of the cache key: raise it with any change to what a map holds
-_ATTRIBUTE = "_lightning_gpuprof_map"
-
-Size = int | str  # a number, or a Python expression of the graph's symbols
-
-
 class ModuleOrigin(Struct, frozen=True, array_like=True):
     """Where in the model an operation comes from."""
 
@@ -139,7 +139,7 @@ class GraphOperation(Struct, frozen=True, array_like=True):
     scalars: tuple[Any, ...] = ()
 
     def call(self, symbols: Mapping[str, int]) -> Call:
-        """With no shapes if a size depends on tensor values."""
+        """The call, given the sizes of the graph's symbols. It has no shapes if one depends on a tensor's values."""
         try:
             shapes = tuple(tuple(_evaluate(size, symbols) for size in shape) for shape in self.shapes)
         except NameError:
@@ -157,6 +157,8 @@ class Statement(Struct, array_like=True):
 
 
 class GraphMap(Struct):
+    """What one compiled graph does, statement by statement."""
+
     backward: bool
     statements: dict[int, Statement]  # by line
     module_calls: dict[str, int] = field(default_factory=dict)  # of the whole compiled function
@@ -165,6 +167,7 @@ class GraphMap(Struct):
     saved_for: dict[int, ModuleOrigin] = field(default_factory=dict)  # the first to need each input of a backward graph
 
     def symbol_values(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """The sizes that the graph's symbols have in a call with these inputs."""
         return {
             name: inputs[index] if axis is None else inputs[index].shape[axis]
             for name, (index, axis) in self.symbols.items()
@@ -172,7 +175,7 @@ class GraphMap(Struct):
 
 
 def attach(graph: Any, graph_map: GraphMap) -> None:
-    """As bytes, so that a cache entry holds no class of ours."""
+    """Store a map on its compiled graph. It goes as bytes, so that a cache entry holds no class of ours."""
     setattr(graph, _ATTRIBUTE, msgspec.msgpack.encode(graph_map))
 
 
@@ -185,7 +188,7 @@ def read(graph: Any) -> GraphMap:
 
 
 def _evaluate(size: Size, symbols: Mapping[str, int]) -> int:
-    """Inductor printed the expression, as it does those of the wrapper that it runs."""
+    """Work out a size. Its expression was printed by Inductor, as are those in the wrapper that it runs."""
     return size if isinstance(size, int) else int(eval(_compiled(size), {"math": math}, symbols))
 
 

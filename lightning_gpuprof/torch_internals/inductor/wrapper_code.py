@@ -1,4 +1,8 @@
-"""The Python wrapper that Inductor writes for a graph: the statements that do work, and a twin that announces them."""
+"""The Python wrapper that Inductor writes for a graph: finding its statements that do work, and hearing of each.
+
+A `MappedGraph` runs a copy of the wrapper's code that announces each such statement. The replay of a CUDA graph runs no
+Python, so the same is done during its capture, to learn which statement added which of its nodes.
+"""
 
 import ast
 import contextlib
@@ -28,6 +32,69 @@ _PLUMBING = re.compile(
 )
 _PLACEHOLDER = "<lightning_gpuprof announcer>"
 
+CURRENT_NODE = "torch._C:_current_autograd_node"
+INSTRUMENTING = Feature(without="A compiled region is not split by layer")
+_graphs: dict[int, "MappedGraph | None"] = {}  # by the id of each living graph, which cannot be hashed
+
+Capture = tuple[tuple[int, int | None], ...]  # each statement's line, and the number of its nodes if CUDA tells it
+
+_NODE = "torch._inductor.cudagraph_trees:CUDAGraphNode"
+CAPTURES = Feature(f"{_NODE}._record(self, model)", without="The work of CUDA graphs is not counted")
+
+_captures: "weakref.WeakKeyDictionary[Any, Capture]" = weakref.WeakKeyDictionary()
+
+
+class MappedGraph:
+    """A compiled graph with its map, and the copy of its wrapper."""
+
+    def __init__(self, graph: Any) -> None:
+        self.map = graph_map.read(graph)
+        self._wrapper = InstrumentedWrapper(graph, self.map.statements, _announce)
+
+    @contextlib.contextmanager
+    def announcing(self, listener: Callable[[int], None]) -> Iterator[None]:
+        """Meanwhile the graph's wrapper calls ``listener(line)`` before each statement of the map."""
+        outer, _thread.listener = _thread.listener, listener
+        try:
+            with self._wrapper.swapped_in():
+                yield
+        finally:
+            _thread.listener = outer
+
+
+def mapped(graph: Any) -> MappedGraph | None:
+    """The `MappedGraph` of a compiled graph; None if that was compiled without us."""
+    if not graph_map.is_attached(graph):
+        return None
+    if id(graph) not in _graphs:
+        _graphs[id(graph)] = None
+        weakref.finalize(graph, _graphs.pop, id(graph), None)
+        with INSTRUMENTING.attempted():
+            _graphs[id(graph)] = MappedGraph(graph)
+    return _graphs[id(graph)]
+
+
+def is_prepared(graph: Any) -> bool:
+    """Whether `mapped` will return at once. Its first call for a graph compiles the copy, which takes a while."""
+    return id(graph) in _graphs or not graph_map.is_attached(graph)
+
+
+def current_node() -> Any:
+    """The autograd node that this thread is evaluating, if any."""
+    return torch._C._current_autograd_node()
+
+
+class _ListenerOfThread(threading.local):
+    listener: Callable[[int], None] | None = None  # a copy is in place for all threads, but only one listens
+
+
+_thread = _ListenerOfThread()
+
+
+def _announce(line: int) -> None:
+    if (listener := _thread.listener) is not None:
+        listener(line)
+
 
 class WorkStatement(NamedTuple):
     line: int
@@ -53,9 +120,9 @@ def work_statements(source: str) -> list[WorkStatement]:
 
 
 class InstrumentedWrapper:
-    """The wrapper's own code, with a call of ``announce(line)`` before each of these lines and its allocations.
+    """A copy of the wrapper's code, with a call of ``announce(line)`` before each of these lines and its allocations.
 
-    Others hold the wrapper's functions, inside closures of their own, so it is the functions' code that is swapped.
+    Others hold the wrapper's functions inside closures of their own, so it is the functions' code that is swapped.
     """
 
     def __init__(self, graph: Any, lines: Collection[int], announce: Callable[[int], None]) -> None:
@@ -136,83 +203,13 @@ def _compile(function: ast.FunctionDef, filename: str, announce: Callable[[int],
     return code.replace(co_consts=tuple(announce if value == _PLACEHOLDER else value for value in code.co_consts))
 
 
-# MERGED
-# Running a graph that has a map, with a call to us before each of its statements.
-
-
-CURRENT_NODE = "torch._C:_current_autograd_node"
-INSTRUMENTING = Feature(without="A compiled region is not split by layer")
-
-
-class _ListenerOfThread(threading.local):
-    listener: Callable[[int], None] | None = None  # a twin is in place for all threads, but only its caller listens
-
-
-_thread = _ListenerOfThread()
-_graphs: dict[int, "MappedGraph | None"] = {}  # by the id of each living graph, which cannot be hashed
-
-
-class MappedGraph:
-    def __init__(self, graph: Any) -> None:
-        self.map = graph_map.read(graph)
-        self.twin = InstrumentedWrapper(graph, self.map.statements, _announce)
-
-    @contextlib.contextmanager
-    def announcing(self, listener: Callable[[int], None]) -> Iterator[None]:
-        """Meanwhile the graph's wrapper calls ``listener(line)`` before each statement of the map."""
-        outer, _thread.listener = _thread.listener, listener
-        try:
-            with self.twin.swapped_in():
-                yield
-        finally:
-            _thread.listener = outer
-
-
-def is_prepared(graph: Any) -> bool:
-    """The first call of `mapped` for a graph compiles its twin, which takes a while."""
-    return id(graph) in _graphs or not graph_map.is_attached(graph)
-
-
-def mapped(graph: Any) -> MappedGraph | None:
-    """None for a graph that was compiled without us."""
-    if not graph_map.is_attached(graph):
-        return None
-    if id(graph) not in _graphs:
-        _graphs[id(graph)] = None
-        weakref.finalize(graph, _graphs.pop, id(graph), None)
-        with INSTRUMENTING.attempted():
-            _graphs[id(graph)] = MappedGraph(graph)
-    return _graphs[id(graph)]
-
-
-def current_node() -> Any:
-    """The autograd node that this thread is evaluating, if any."""
-    return torch._C._current_autograd_node()
-
-
-def _announce(line: int) -> None:
-    if (listener := _thread.listener) is not None:
-        listener(line)
-
-
-# MERGED
-# Which statement of a wrapper added which nodes to a CUDA graph. A replay runs no Python, so only capture shows it.
-
-
-Capture = tuple[tuple[int, int | None], ...]  # each statement's line, and the number of its nodes if CUDA tells it
-
-_NODE = "torch._inductor.cudagraph_trees:CUDAGraphNode"
-CAPTURES = Feature(f"{_NODE}._record(self, model)", without="The work of CUDA graphs is not counted")
-
-_captures: "weakref.WeakKeyDictionary[Any, Capture]" = weakref.WeakKeyDictionary()
-
-
 def capture_of(cuda_graph: Any) -> Capture | None:
-    """None if it was captured without us."""
+    """Which statement added which nodes to a CUDA graph; None if it was captured without us."""
     return _captures.get(cuda_graph)
 
 
 def captures_noted() -> contextlib.AbstractContextManager[None]:
+    """While inside, note that for each CUDA graph that Inductor captures."""
     if torch.backends.cuda.is_built() and CAPTURES.available():
         return patches.wrapped(find(_NODE), "_record", _noting)
     return contextlib.nullcontext()
@@ -271,7 +268,7 @@ def _captured_nodes() -> int | None:
 
 @functools.cache
 def _runtime_functions() -> tuple[Any, Any] | None:
-    """Of the runtime that torch has loaded. In CUDA 12 and HIP the function that gives the graph has a suffix."""
+    """Find the two functions in the runtime that torch has loaded. In CUDA 12 and HIP the first has a suffix."""
     try:
         process = ctypes.CDLL(None)
         if torch.version.hip:
