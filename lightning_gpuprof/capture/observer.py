@@ -36,7 +36,7 @@ from lightning_gpuprof.schema.trace import Kind
 from lightning_gpuprof.torch_internals import (
     autograd,
     compiled_code,
-    cuda,
+    cuda_graphs,
     deepspeed,
     dynamo,
     kineto,
@@ -195,9 +195,9 @@ class LoopObserver:
             stack.enter_context(optimizer_calls.clipping_wrapped(functools.partial(_as_phase, "clip")))
             stack.enter_context(deepspeed.update_wrapped(functools.partial(_as_phase, "optimizer")))
             stack.enter_context(kineto.custom_operators_recorded())
-            stack.enter_context(cuda.replays_noted())
+            stack.enter_context(cuda_graphs.replays_noted())
             stack.enter_context(compilation.calls_intercepted(recorder.graphs.run, recorder.graphs.replay))
-            stack.enter_context(cuda.graph_captures_inside(_during_capture))
+            stack.enter_context(cuda_graphs.graph_captures_inside(_during_capture))
             stack.enter_context(dynamo.compile_callbacks(_before_compile, _after_compile))
             yield
 

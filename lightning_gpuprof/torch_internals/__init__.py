@@ -7,7 +7,7 @@ turns one feature off, and ``patches`` installs and removes whatever we put into
 - Reading a model: ``module_parts`` and ``tensors``.
 - torch's profiler: ``kineto`` runs a session. ``other_profilers`` knows of the user's own, ``distributed`` keeps gloo's
   threads out of one, and ``native_log`` catches what it prints.
-- The GPU: ``cuda`` for graphs and the allocator, and ``sync_calls`` for the calls that wait for it.
+- The GPU: ``cuda``, ``cuda_graphs``, and ``sync_calls`` for the calls that wait for it.
 - torch.compile: ``dynamo`` keeps it off our functions, ``compiled_code`` hides our hooks from it, and ``inductor/``
   maps its kernels to layers.
 - Other libraries: ``trainers`` and ``deepspeed``.

@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity
 from lightning_gpuprof.nsight.tools import attached_tool
 from lightning_gpuprof.schema.compiled import REPLAY
 from lightning_gpuprof.schema.memory import Block
-from lightning_gpuprof.torch_internals import cuda, distributed, dynamo, native_log, other_profilers, patches
+from lightning_gpuprof.torch_internals import cuda_graphs, distributed, dynamo, native_log, other_profilers, patches
 from lightning_gpuprof.torch_internals.autograd import record_operators
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
@@ -315,7 +315,7 @@ def may_detach_cupti(device: torch.device) -> bool:
     if torch.version.hip:
         return False
     wanted = os.environ[_TEARDOWN_VARIABLE] == "1" if _TEARDOWN_VARIABLE in os.environ else _has_been_tried(device)
-    return wanted and not cuda.any_graph_exists()
+    return wanted and not cuda_graphs.any_graph_exists()
 
 
 def _has_been_tried(device: torch.device) -> bool:

@@ -169,7 +169,7 @@ def failing_from(call, original, error):
         ("capture.timers.kernels.KinetoTimer.start", 1, RuntimeError("ours")),
         ("capture.timers.light_steps.attribute", 1, RuntimeError("ours")),
         ("capture.history.RunHistory.add_step", 0, RuntimeError("ours")),
-        ("integrations.lightning.trainer_stage.TrainerStage._plan", 0, RuntimeError("ours")),
+        ("integrations.lightning._TrainerStage._plan", 0, RuntimeError("ours")),
         ("integrations.final_report.summarize", 0, RuntimeError("ours")),
     ],
 )

@@ -16,7 +16,7 @@ from lightning_gpuprof.capture.device import DeviceInterface
 from lightning_gpuprof.schema.memory import Block, KnownTensor, KnownTensors, Peak
 from lightning_gpuprof.schema.records import Step
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
-from lightning_gpuprof.torch_internals.cuda import PoolSegment, PrivatePools, of_live_graphs
+from lightning_gpuprof.torch_internals.cuda_graphs import PoolSegment, PrivatePools, of_live_graphs
 from lightning_gpuprof.torch_internals.kineto import allocated_blocks
 
 _LIKE_PEAKS = 0.01  # a peak that is no more than this share higher than another holds the same
