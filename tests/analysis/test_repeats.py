@@ -58,3 +58,10 @@ def test_a_backward_after_a_cut_finds_its_forward_and_the_template_can_be_used_a
         step = earlier.reduce(attention_step(first_node, kernel_ns, light=[FORWARD]), [FORWARD], cut)
         assert figures(step) == [(2 * FLOPS, 3 * kernel_ns), (FLOPS, kernel_ns), (3 * FLOPS, 4 * kernel_ns)]
         assert [step] == reduce_trace(attention_step(first_node, kernel_ns), host_time=False)[0]
+
+
+def test_a_step_with_a_counted_operator_around_the_model_is_no_template():
+    trace = attention_step(first_node=100, kernel_ns=2)
+    trace.threads[1].append(Span(Kind.OPERATOR, "aten::bmm", FORWARD[0] - 1, FORWARD[1] + 1, call=SCORES))
+    sweep = attribute(trace, host_time=False)
+    assert template_of(sweep, *steps_of(sweep), [FORWARD, BACKWARD]) is None

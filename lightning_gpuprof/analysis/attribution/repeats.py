@@ -21,13 +21,13 @@ from lightning_gpuprof.analysis.attribution.steps import steps_of
 from lightning_gpuprof.analysis.attribution.sweep import Sweep
 from lightning_gpuprof.analysis.attribution.sweep_state import Frame, PlacedAllocation, StepAccumulator
 from lightning_gpuprof.analysis.attribution.syncs import is_sync
-from lightning_gpuprof.schema.records import PASSES, Step, Work
+from lightning_gpuprof.schema.records import PASSES, Step
 from lightning_gpuprof.schema.trace import Kind, Span, Trace
 
 _TRUTH_TEST = "aten::is_nonzero"  # as in `if mask.all():`, which chooses a branch and gives no size
 _NOTABLE_SHARE = 0.05  # of a step's time: more idle time than this inside operators needs them to explain it
 _LARGE_BLOCK = 2**20  # torch's allocator rounds a larger block up by as much as this, depending on what is cached
-_start = attrgetter("start")
+_start, _name = attrgetter("start"), attrgetter("name")
 
 
 class Cut(NamedTuple):
@@ -99,11 +99,11 @@ class StepTemplate:
         if any(_may_have_backward(matmul) and matmul.span.start < light_until for matmul in sweep.operators.matmuls):
             return None  # it is not the template's, and so neither is its backward
         (collected,) = sweep.steps
-        copies = _TemplateCopies(0 if cut is None else cut.node_shift)
+        copies = _TemplateCopies(self._matmuls, 0 if cut is None else cut.node_shift)
         for launch, (frame, place) in zip(events.launches, self._origins, strict=False):
             sweep.launches.attribute(launch, copies.frame(frame), place, collected)
         for matmul in matmuls:
-            work = copies.work(matmul)
+            work = copies.works[id(matmul.work)]
             if not work.flops:
                 work.counted_ns = 0
             collected.work_at(matmul.place, matmul.span.name).add(work)
@@ -120,17 +120,11 @@ class StepTemplate:
 class _TemplateCopies:
     """One step's own copies of a template's frames and matmuls, which take that step's times and sequence numbers."""
 
-    def __init__(self, node_shift: int) -> None:
+    def __init__(self, matmuls: list[Matmul], node_shift: int) -> None:
         self._node_shift = node_shift
         self._frames: dict[Frame, Frame] = {}
-        self._works: dict[int, Work] = {}  # by the id of the template's, which nested matmuls share
-
-    def work(self, matmul: Matmul) -> Work:
-        """The matmul's FLOPs, with the time of the launches that this step has attributed to it so far."""
-        key = id(matmul.work)
-        if key not in self._works:
-            self._works[key] = structs.replace(matmul.work, time_ns=0, counted_ns=0, kernels=0)
-        return self._works[key]
+        # Each matmul's FLOPs without its time, by the id of the template's `Work`, which nested matmuls share.
+        self.works = {id(each.work): structs.replace(each.work, time_ns=0, counted_ns=0, kernels=0) for each in matmuls}
 
     def frame(self, original: Frame) -> Frame:
         """A frame that differs in nothing from step to step is shared, as most are."""
@@ -143,7 +137,7 @@ class _TemplateCopies:
                 span = matmul.span
                 if self._node_shift and span.number >= 0:
                     span = structs.replace(span, number=span.number + self._node_shift)
-                copy.matmul = Matmul(span, matmul.place, self.work(matmul))
+                copy.matmul = Matmul(span, matmul.place, self.works[id(matmul.work)])
             if node is not None:
                 copy.node = dataclasses.replace(node, number=node.number + self._node_shift)
         return self._frames[original]
@@ -168,10 +162,15 @@ def _is_all_counted(sweep: Sweep, step: Step, calls: Intervals) -> bool:
     (collected,) = sweep.steps
     if step.uncounted_ns or sweep.operators.opaques or step.compiled or collected.mapped_graphs:
         return False
-    return not any(
-        matmul.work.unknown or (_may_have_backward(matmul) and not contains(calls, matmul.span.start))
-        for matmul in sweep.operators.matmuls
-    )
+    if any(matmul.work.unknown for matmul in sweep.operators.matmuls):
+        return False
+    outside = (matmul for matmul in sweep.operators.matmuls if not contains(calls, matmul.span.start))
+    return not any(_may_have_backward(matmul) or _holds_a_call(matmul, calls) for matmul in outside)
+
+
+def _holds_a_call(matmul: Matmul, calls: Intervals) -> bool:
+    """A function with a registered formula may call the model. A light step would hide its launches from it."""
+    return any(matmul.span.start <= start < matmul.span.end for start, _ in calls)
 
 
 def _may_have_backward(matmul: Matmul) -> bool:
@@ -217,7 +216,7 @@ def _events_in(trace: Trace, threads: set[Hashable], calls: Intervals) -> _Event
                 rest.append(span)
     events.launches.sort(key=_start)
     events.allocations.sort(key=_start)
-    events.names.extend((span.name, *[each.name for each in work.get(span.number, ())]) for span in events.launches)
+    events.names.extend([(span.name, *map(_name, work.get(span.number, ()))) for span in events.launches])
     return events
 
 
