@@ -122,7 +122,7 @@ class GraphCalls:
         marks, number = self._known.marks(graph, scope, stack), autograd.sequence_number(node)
         for index, layer in marks.saved_for.items():
             saved = inputs[index]
-            if type(saved) is torch.Tensor and saved.mapping is torch.strided:
+            if type(saved) is torch.Tensor and saved.layout is torch.strided:
                 self.saved_for[number, tensors.storage_of(saved)[0]] = layer
         return marks
 
