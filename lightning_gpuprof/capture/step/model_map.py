@@ -175,7 +175,11 @@ def class_name(model: nn.Module) -> str:
 
 
 class KnownOptimizers:
-    """A run's optimizers, held weakly. They must be remembered, as a step that only accumulates shows none."""
+    """A run's optimizers, held weakly. They must be remembered, as a step that only accumulates shows none.
+
+    The process is searched only while none is known. So once one has stepped, another whose state was loaded from a
+    checkpoint is unseen until it steps too.
+    """
 
     def __init__(self) -> None:
         self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

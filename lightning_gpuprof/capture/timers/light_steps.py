@@ -6,7 +6,12 @@ settings are fixed as it starts, but its operators can be switched off at any mo
 
 As the step goes, each *edge*, the opening or closing of a range, is compared with the earlier step's. At the first that
 differs, operators are recorded again. Afterwards ``analysis/attribution/repeats.py`` checks the kernels and allocations
-of the light part against the earlier step, and fills in its operators from there.
+of the light part against the earlier step, and fills in its operators from there. The ``events`` and ``nsight`` timers
+see no kernels, so they check only layers, shapes and requested bytes.
+
+A step's kind is its batch's shapes, its place in the update cycle, and which modules and parameters train.
+`RunRecording._kind_of_step` says which steps have none, and so are recorded in full. So are all the steps of a model
+that takes gradients of matmuls outside its modules.
 """
 
 from collections.abc import Hashable

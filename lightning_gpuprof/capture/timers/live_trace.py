@@ -24,7 +24,8 @@ _SYNCHRONISATION = re.compile(r"(Context|Stream|Event) Sync$|Stream Wait Event$"
 _ALLOCATION, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
 _PARAMETERS = ("Collective name", "In msg nelems", "Out msg nelems", "dtype", "Group size")
 _OPERATOR, _NODE = Kind.OPERATOR, Kind.NODE  # a member of an Enum is slow to look up
-# Where torch calls these itself, they launch nothing, allocate nothing and get no autograd node.
+# Where torch calls these itself, they launch nothing, allocate nothing and get no autograd node. They are left out of
+# the trace, so the cpu timer gives their time to the operator that calls them.
 _VIEW_DETAILS = frozenset({"aten::as_strided", "aten::_reshape_alias"})
 
 

@@ -204,7 +204,11 @@ def _compile(function: ast.FunctionDef, filename: str, announce: Callable[[int],
 
 
 def capture_of(cuda_graph: Any) -> Capture | None:
-    """Which statement added which nodes to a CUDA graph; None if it was captured without us."""
+    """Which statement added which nodes to a CUDA graph; None if it was captured without us.
+
+    Analysis splits a replay into layers only if it has exactly as many kernels and copies as there are nodes here, and
+    every generated kernel is in its place. Otherwise the graph is one row.
+    """
     return _captures.get(cuda_graph)
 
 
