@@ -16,8 +16,7 @@ _T = TypeVar("_T")
 _PARTS = 3  # trials are compared third by third
 _LEAST_NOISE, _LEAST_NOISE_ON_A_CPU = 0.03, 0.05
 _NOISE_MARGIN = 1.5  # times the spread between the baselines
-# A part's mean loss may differ by a share of its own size, a share of the whole trial's, and some standard errors.
-_LOSS_SHARE, _WHOLE_LOSS_SHARE, _STANDARD_ERRORS = 0.05, 0.01, 4
+_LOSS_SHARE, _WHOLE_LOSS_SHARE, _STANDARD_ERRORS = 0.05, 0.01, 4  # see `_loss_differences`
 _MORE_REPEATS = 0.1  # the share of samples that may come twice, beyond those that do in the baseline
 _FEWEST_STEPS = 0.8  # of the baseline's; the workers of a stream may each drop a last short batch
 _SHARD_IT = "Split the stream by torch.utils.data.get_worker_info() first."
@@ -49,7 +48,10 @@ def _mean_s(cycles: Sequence[Cycle]) -> float:
 
 
 def noise_of(baselines: Sequence[TrialOutcome], gpu: bool) -> float:
-    """The share by which baselines differ in speed. They are compared part by part, as batches may vary in size."""
+    """The share by which baselines differ in speed: their range in each part, averaged, with a margin.
+
+    Each part is compared with the same part of the others, since it has the same batches in all.
+    """
     runs = [baseline.ranks[0].cycles for baseline in baselines]
     count = min(_PARTS, *map(len, runs))
     times = zip(*(map(_mean_s, _parts_of(cycles, count)) for cycles in runs), strict=True)
@@ -103,6 +105,12 @@ def _repeated_share(keys: list[int]) -> float:
 
 
 def _loss_differences(trial: list[float | None], baselines: list[list[float | None]]) -> Iterator[str]:
+    """Yield a sentence for each part of the trial whose mean loss is further from the baselines' than is allowed.
+
+    Three allowances are added up. A share of the loss, in that part and in the whole trial, covers rounding. The range
+    of the baselines covers a script that no seed makes repeatable. Some standard errors of the difference cover another
+    stream of augmentation or dropout; with the same batches they are next to nothing.
+    """
     rows = {}  # by step: the trial's loss, and the baselines'
     for step, (own, *others) in enumerate(zip(trial, *baselines, strict=False)):
         usual = [loss for loss in others if loss is not None and math.isfinite(loss)]

@@ -11,7 +11,8 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gpuprof.schema.trial import Request
+from lightning_gpuprof.integrations.trial.changes import SPEEDUPS
+from lightning_gpuprof.schema.trial import CHANGES, Request
 from lightning_gpuprof.tuning.verdicts import how_training_differs
 from tests.support.forked_trials import ForkedTrials
 
@@ -259,3 +260,7 @@ def test_the_checkpointing_of_a_hugging_face_model(by_argument):
     assert proposal.edit.startswith("Set `gradient_checkpointing=False`" if by_argument else "Leave out each call")
     assert ("TrainingArguments(" in line_of(proposal)) == by_argument
     assert outcome.output.count("ran the block") == 4 and not difference
+
+
+def test_the_command_line_offers_each_speed_up():
+    assert tuple(SPEEDUPS) == CHANGES

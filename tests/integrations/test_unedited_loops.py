@@ -5,6 +5,7 @@ import csv
 import gc
 import itertools
 import pickle
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -302,6 +303,20 @@ def test_each_batch_is_a_step_and_evaluation_is_none(train, first):
     assert rows(summary)["0"]["forward"]["flops"] == count * 2 * BATCH * IN * HIDDEN
     assert summary["memory"]["optimizer_bytes"] == summary["memory"]["param_bytes"]  # the momentum
     assert all(map(torch.equal, model.parameters(), train().parameters()))
+
+
+def test_a_dry_run_before_the_loop_is_no_part_of_the_first_step():
+    def train():
+        model = mlp()
+        model(X)  # a look at the output's shape
+        for _ in range(4):
+            model(X).sum().backward()
+
+    with watched(steps="0-1") as loop:
+        thread = threading.Thread(target=train)  # on the main thread, pytest's own loops lie around every call
+        thread.start()
+        thread.join()
+    assert flops(loop.result.to_dict()) == (2 * MLP_FORWARD, 2 * MLP_BACKWARD, 0)
 
 
 @pytest.mark.parametrize("steps", ["0-2", "4-6"])

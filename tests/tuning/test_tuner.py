@@ -56,6 +56,7 @@ def tuned(saved_profile):
         class Given(Trials):
             def run(self, label, request, extra_patience_s=0):
                 self.progress.finished(label, "")
+                run.patience_s[" ".join(change.id for change in request.changes)] = extra_patience_s
                 if request.proposes:
                     return TrialOutcome(
                         trial(proposals=proposals, total_steps=total_steps).ranks, profile=saved_profile
@@ -65,6 +66,7 @@ def tuned(saved_profile):
                 outcome.flags |= {change.id for change in request.changes if change.id != "unreached"}
                 return outcome
 
+        run.patience_s = {}
         with Given([], Quiet()) as trials:
             tuning = tune(trials, None, only)
         run.lines = trials.progress.lines
@@ -133,6 +135,12 @@ def test_a_one_off_cost_pays_back(tuned):
     assert tuning.trials[0].one_off_s == pytest.approx(30.01)
     assert tuning.trials[0].pays_back_at_step == math.ceil(30.01 / (0.1 - 0.075))
     assert "500 steps, too few for compile" in tuning.notes[0]
+
+
+def test_a_trial_may_wait_for_the_one_off_costs_of_all_its_changes(tuned):
+    proposals = [Proposal(id="cudnn-benchmark", extra_patience_s=300), Proposal(id="compile", extra_patience_s=1800)]
+    tuned({name: [trial(0.05)] for name in ("cudnn-benchmark", "compile", "cudnn-benchmark compile")}, proposals)
+    assert tuned.patience_s == {"": 0, "cudnn-benchmark": 300, "compile": 1800, "cudnn-benchmark compile": 2100}
 
 
 @pytest.mark.parametrize(("only", "tried"), [((), []), (("tf32", "bf16"), ["bf16"])])

@@ -75,6 +75,7 @@ def line_of(frame: FrameType | None) -> tuple[int, int] | None:
 
 
 def is_in_a_loop(site: CallSite) -> bool:
+    """Whether a loop lies around a site at any level of its stack. A launcher's or a sweep's loop counts too."""
     return any(line in loop for code_id, line in site for loop in _loops_of(code_id).values())
 
 

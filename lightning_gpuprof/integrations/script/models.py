@@ -51,7 +51,8 @@ class ScriptModels(nn.Module):
         self.of_other_threads: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._modules = weakref.WeakValueDictionary()  # type: ignore[assignment]
         self._included: list[SeenModel] = []
-        self._by_submodule: dict[int, tuple[SeenModel | None, Any]] = {}  # with the reference that removes the entry
+        # By each module's id: its whole model, or None without weights, and a weak reference that removes the entry.
+        self._by_submodule: dict[int, tuple[SeenModel | None, Any]] = {}
         self._has_prefixes: bool | None = None  # None until layers have been recorded
         self._may_hold_garbage = False
         if first is not None:
@@ -71,7 +72,7 @@ class ScriptModels(nn.Module):
 
     def drop_deleted(self) -> bool:
         """Forget the models that the script has deleted since the last call. Returns whether there were any."""
-        if len(self._modules) == len(self._included):  # the first is weak
+        if len(self._modules) == len(self._included):  # a deleted model drops out of `_modules` by itself
             return False
         self._included = [alive for alive, _ in self._alive()]
         self._assign_keys()
@@ -79,17 +80,18 @@ class ScriptModels(nn.Module):
 
     def is_known_to_lack_weights(self, module: nn.Module) -> bool:
         """Whether `whole_model_of` has found that this module, such as a loss, has no parameters."""
-        return self._by_submodule.get(id(module), (True,))[0] is None
+        entry = self._by_submodule.get(id(module))
+        return entry is not None and entry[0] is None
 
     def whole_model_of(self, module: nn.Module, frame: FrameType) -> SeenModel | None:
         """The model that a called module belongs to, or None if the module has no weights.
 
         A script may call a model's parts one by one, so this is the outermost module around it that a variable holds.
         """
-        if (known := self._by_submodule.get(id(module))) is not None and (
-            known[0] is None or known[0].model() is not None
-        ):
-            return known[0]
+        if (entry := self._by_submodule.get(id(module))) is not None:
+            known, _ = entry
+            if known is None or known.model() is not None:  # a part may outlive its model
+                return known
         if not module_parts.has_parameters(module):
             self._remember([module], None)
             return None
@@ -108,9 +110,8 @@ class ScriptModels(nn.Module):
             self._by_submodule[id(module)] = seen, weakref.ref(module, forget)
 
     def _is_of_another_thread(self, model: nn.Module) -> bool:
-        return bool(self.of_other_threads) and any(
-            id(part) in self.of_other_threads for part in module_parts.all_modules(model)
-        )
+        others = self.of_other_threads
+        return bool(others) and any(id(part) in others for part in module_parts.all_modules(model))
 
     def drop_those_of_other_threads(self) -> None:
         """Take them out of the tree, as torch can crash when one thread reads a gradient that another is clearing."""
@@ -144,8 +145,8 @@ class ScriptModels(nn.Module):
                 continue
             modules = list(map(id, module_parts.all_modules(model)))
             parts = {identity: known[identity] for identity in modules if identity in known}
-            is_fixed = any(part.key is not None for part in parts.values())
-            if is_fixed and _weights(model) <= weights:
+            is_frozen = any(part.key is not None for part in parts.values())
+            if is_frozen and _weights(model) <= weights:
                 continue
             self._may_hold_garbage |= len(known) > len(parts)
             for identity, part in parts.items():

@@ -245,7 +245,7 @@ class StepFinder:
         return batch.last_fetch is None or self._batches_ahead > 0 or not share_a_loop(batch.last_fetch[0], call.site)
 
     def _is_of_a_new_model(self, call: ModelCall) -> bool:
-        """Whether a line now calls a successor of its model. Models that it calls in turn all show in batch 0."""
+        """Whether a line now calls a new model. The first batch would have shown if it calls several in turn."""
         is_new = self._finished_batches > 0 and call.has_grad and call not in self._training_calls
         return is_new and call.site in self._batch.trained_calls.sites
 
@@ -267,10 +267,10 @@ class StepFinder:
         return closure is not None and len(call.site) > len(closure) and call.site[: len(closure)] == closure
 
     def _calling_before_backward(self, call: ModelCall, in_train_mode: bool) -> None:
+        """Begin the step with this call, or add it to the running one, unless it is an evaluation's."""
         batch = self._batch
-        if (
-            batch.is_no_training and not self._uses_a_loader and call in self._training_calls
-        ):  # only evaluation has a loader
+        if batch.is_no_training and not self._uses_a_loader and call in self._training_calls:
+            # Only the evaluation has a loader, so no fetch has told us that it is over.
             self._drop_calls("evaluation")
             batch = self._batch = _BatchState()
         batch.early_calls.add(call)

@@ -3,7 +3,8 @@
 The first trial profiles the script and calls `proposals`. Each later trial gets some of those back, and applies them.
 
 To add a speed-up, write its two functions here, give it a row in `SPEEDUPS` at the end of this file, and add its id to
-`schema.trial.CHANGES`, from which the command line knows it without importing torch.
+`schema.trial.CHANGES`, from which the command line knows it without importing torch. ``tests/gpu/test_tune.py`` then
+asks for its edit, and ``tests/support/tunable.py`` for a way to see that it is in effect.
 """
 
 import functools
@@ -202,7 +203,7 @@ def _change_loaders(proposal: Proposal, script: ScriptWatch, change: Callable[[A
 
 
 def _propose_workers(profiled: _ProfiledScript) -> Proposal:
-    """Enough workers to keep up with the steps, within what the cores allow and a short trial can measure."""
+    """Twice the workers that would just keep up, within what the cores allow and a short trial can measure."""
     loaders, summary = _loaders_of(profiled.script), profiled.summary
     present, wait_s, step_s = min(loader.workers for loader in loaders), summary.data_wait_s or 0, profiled.step_s
     batch_s = present * step_s if present else wait_s
