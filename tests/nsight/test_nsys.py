@@ -197,13 +197,13 @@ if __name__ == "__main__":
         def on_train_batch_end(self, *_):
             time.sleep(0.02)
 
-    for method in ("fork", "spawn", "forkserver"):
-        for persistent in (False, True):
-            loader = torch.utils.data.DataLoader(
-                Stream() if persistent else Map(), batch_size=None, num_workers=2 if method == "fork" else 1,
-                multiprocessing_context=method, persistent_workers=persistent,
-            )
-            trainer().fit(Slow(), loader)
+    # Each kind of dataset is forked once and pickled once. A worker that is not forked has to import torch.
+    for method, persistent in (("fork", False), ("fork", True), ("spawn", False), ("forkserver", True)):
+        loader = torch.utils.data.DataLoader(
+            Stream() if persistent else Map(), batch_size=None, num_workers=2 if method == "fork" else 1,
+            multiprocessing_context=method, persistent_workers=persistent,
+        )
+        trainer().fit(Slow(), loader)
 """
 
 
@@ -211,8 +211,8 @@ def test_workers_are_recorded_under_every_start_method(tmp_path):
     done = launch(tmp_path, WORKERS, "--steps", "2-9", ON_CPU)
     assert done.returncode == 0, done.stderr
     exports = sorted(tmp_path.glob("out/*/*.sqlite"))
-    assert len(exports) == 6
-    for export, workers in zip(exports, (2, 2, 1, 1, 1, 1), strict=True):
+    assert len(exports) == 4
+    for export, workers in zip(exports, (2, 2, 1, 1), strict=True):
         found = ranges(export)
         fetches = {(name, thread >> 24) for name, _, _, thread, _ in found if name.startswith("worker")}
         assert {name for name, _ in fetches} == {f"worker {n}" for n in range(workers)}, export.name
