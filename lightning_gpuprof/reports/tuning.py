@@ -52,6 +52,7 @@ def tuning_document(tuning: Tuning) -> Document:
 
 
 def kept_changes(tuning: Tuning) -> list[TriedChange]:
+    """The changes that made the script faster and left its training as it was."""
     return [change for change in tuning.trials if change.verdict == "kept"]
 
 
@@ -139,6 +140,7 @@ def _row(change: TriedChange) -> TrialRow:
 
 
 def trials_table(tuning: Tuning, title: str) -> Table:
+    """The table of every trial, with the reason for its verdict below each row."""
     rows = rows_of(tuning)
     names: Columns[TrialRow] = {"change": lambda row: row.name}
     if tuning.trials:

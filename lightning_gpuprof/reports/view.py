@@ -82,6 +82,7 @@ def shapes(row: LayerRow) -> str:
 
 
 def dtype_and_shapes(row: LayerRow) -> str:
+    """A layer's dtype and input shapes, such as ``bfloat16 8x512``."""
     return " ".join(filter(None, (row.dtype, shapes(row))))
 
 

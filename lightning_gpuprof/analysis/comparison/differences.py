@@ -28,6 +28,8 @@ class FiguresInRun(Struct, gc=False):
 
 
 class LayerInRun(FiguresInRun, gc=False):
+    """A layer's figures in one run."""
+
     lower_bounds: list[str]  # keys that miss work with no FLOP formula, or time in fused kernels
 
 

@@ -14,19 +14,18 @@ from lightning_gpuprof.schema.records import PASSES
 from lightning_gpuprof.schema.summary import Finding, Summary
 from lightning_gpuprof.units import percent, seconds
 
-_TRAINER_COPIES = 'Give TrainingArguments dataloader_pin_memory=True and accelerator_config={"non_blocking": True}.'
+_SYNC_SHARE = 0.05  # of the step, that the fix may save
+_COPY_SHARE = 0.1  # of the step, that copies hold up
+_BLOCKING_SHARE = 0.1  # of the copies' time, for one line to be named
+_IN_WORDS = {1.0: "once", 2.0: "twice"}
 
+_TRAINER_COPIES = 'Give TrainingArguments dataloader_pin_memory=True and accelerator_config={"non_blocking": True}.'
 _READ = "Keep the value on the GPU (log or sum the detached tensor), and read it only now and then."
 _SELECT = "The result's size depends on the data: keep the shape, with torch.where or by multiplying with the mask."
 _COPIES = ("aten::to", "aten::copy_", "aten::_to_copy")
 _OTHER_ADVICE = "Use an operator whose result does not have to reach the host."
 
-_LIGHTNING = r"(pytorch_)?lightning"
-
-_SYNC_SHARE = 0.05  # of the step, that the fix may save
-_COPY_SHARE = 0.1
-_BLOCKING_SHARE = 0.1  # of the copies' time, for one line to be named
-_IN_WORDS = {1.0: "once", 2.0: "twice"}
+_LIGHTNING = r"(pytorch_)?lightning"  # the start of a function's name, in either of its packages
 
 
 def host_syncs(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Finding]:

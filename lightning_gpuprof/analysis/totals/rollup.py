@@ -14,13 +14,12 @@ from lightning_gpuprof.schema.compiled import common_ancestor
 from lightning_gpuprof.schema.records import Layer
 from lightning_gpuprof.schema.summary import LAYER_COSTS, LAYER_SIZES, Cost, LayerRow, NamedCost, PhaseCost, Summary
 
-_ROUNDING_S = 1e-9
-
 # The (row, phase) pairs in which a fused kernel does some of the work, but is timed in another row.
 FusedRows = set[tuple[str, str]]
 
 _ADDITIVE = ("flops", "executed_flops", "time_s", "counted_time_s", "kernels", "moved_bytes", "net_bytes")
 _additive_figures = attrgetter(*_ADDITIVE)
+_ROUNDING_S = 1e-9
 
 
 def by_depth(rows: Sequence[LayerRow], depth: int) -> list[LayerRow]:

@@ -44,6 +44,7 @@ def warm_cycles(run: RankRun) -> list[Cycle]:
 
 
 def steps_in(cycles: list[Cycle]) -> int:
+    """The number of steps in these cycles."""
     return sum(cycle.steps for cycle in cycles)
 
 

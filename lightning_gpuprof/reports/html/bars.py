@@ -25,6 +25,8 @@ class BarSegment(NamedTuple):
 
 
 class Bar(NamedTuple):
+    """One stacked bar, with its label before it and its total after it."""
+
     label: str
     segments: list[BarSegment]
     text: str

@@ -48,6 +48,8 @@ class RunBar(NamedTuple):
 
 
 class RunsChart(NamedTuple):
+    """A chart of one figure, with a bar for each run."""
+
     title: str
     aside: str
     bars: list[RunBar]

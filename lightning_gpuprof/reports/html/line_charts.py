@@ -38,6 +38,8 @@ class Curve(NamedTuple):
 
 
 class PlotLine(NamedTuple):
+    """A curve as an SVG path."""
+
     kind: str
     name: str
     path: str  # in a box of 100 by 100

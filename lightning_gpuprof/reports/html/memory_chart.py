@@ -50,6 +50,8 @@ class AxisLevel(NamedTuple):
 
 
 class MemoryChart(NamedTuple):
+    """What ``templates/peak.html`` draws, and the sentences around it."""
+
     areas: list[Area]  # the topmost first, as each covers those behind it
     columns: list[Band]
     phases: list[Band]

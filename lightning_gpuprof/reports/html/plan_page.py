@@ -16,6 +16,8 @@ _MEMORY_REACH = 1.5  # times the largest GPU: a longer bar is cut, or those that
 
 
 class PlanBar(NamedTuple):
+    """One plan's bar in a chart."""
+
     name: str
     setting: str
     fits: bool
@@ -25,6 +27,8 @@ class PlanBar(NamedTuple):
 
 
 class PlanChart(NamedTuple):
+    """A chart of one figure, with a group of bars for each method."""
+
     title: str
     aside: str
     methods: list[list[PlanBar]]
@@ -32,6 +36,7 @@ class PlanChart(NamedTuple):
 
 
 def plan_page(answer: Answer, question: Question, view: View) -> str:
+    """The whole page as HTML."""
     plans = answer.plans
     shown = shown_plans(plans, question, view)
     bests = first_of_each(plans, lambda plan: plan.method)

@@ -13,6 +13,8 @@ _MAX_POINTS = 400
 
 
 class RooflinePoint(NamedTuple):
+    """One pass of a layer or an operator. Its radius grows with its time."""
+
     kind: str  # a CSS class
     x: float
     y: float
@@ -29,6 +31,8 @@ class Roof(NamedTuple):
 
 
 class Roofline(NamedTuple):
+    """What ``templates/roofline.html`` draws."""
+
     points: list[RooflinePoint]  # the largest first
     roofs: list[Roof]
     x_ticks: list[tuple[float, str]]
@@ -67,7 +71,7 @@ class _Axis:
 
 
 def _round_number(value: float) -> str:
-    """Without trailing zeros."""
+    """Writes a tick's value without trailing zeros."""
     number, _, prefix = scaled(value).partition(" ")
     return f"{float(number):g} {prefix}" if prefix else f"{value:g}"
 

@@ -25,6 +25,8 @@ class TimelineMark(NamedTuple):
 
 
 class Lanes(NamedTuple):
+    """What ``templates/timeline.html`` draws."""
+
     lanes: dict[str, list[TimelineMark]]
     ticks: dict[int, list[str]]  # for each zoom, at equal distances from the step's start to its end
     longest_gap: TimelineMark | None  # of the job's own, and not of those that profiling causes

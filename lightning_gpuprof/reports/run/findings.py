@@ -17,6 +17,7 @@ def advice(summary: Summary, view: View) -> Text:
 
 
 def notes(summary: Summary, view: View) -> Text:
+    """The notes on how to read the figures, which end a report."""
     return Text([finding.message for finding in of_level(summary, "note")], "Notes", bullets=True)
 
 

@@ -31,7 +31,11 @@ FUSED_MEANING = "A time with + leaves out fused kernels, which are timed in a ro
 
 
 class LayerColumn(NamedTuple):
-    """One figure that a table of layers can show. To add one, yield it from a function that `layer_columns` calls."""
+    """One figure that a table of layers can show.
+
+    To add one, yield it from a function that `layer_columns` calls, and name its key where it is to appear: in
+    `_figure_columns` for the terminal, in ``html/layer_table.py`` for the page, and in ``spreadsheet.py`` for CSV.
+    """
 
     key: str  # its heading in CSV
     group: str  # a pass, or the words that stand above several columns

@@ -1,4 +1,4 @@
-// The rows of the table of layers: reading, searching and sorting them. layer_tree.py describes the data.
+// The rows of the table of layers: reading, searching and sorting them. layer_table.py describes the data.
 
 function readRows(rows, data) {
   const nodes = [], cellsAt = (indices) => indices.map((index) => data.cells[index]);
