@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-METHODS = (
-    "full, head, last:N, norm, bias, lora[:RANK], dora[:RANK] or qlora[:RANK], each with an optional +checkpointing"
-)
+from lightning_gpuprof.schema.method import METHODS_LISTED
+
+METHODS = f"{METHODS_LISTED}, each with an optional +checkpointing"
 _HELP_COLUMNS = 78  # as argparse wraps the rest on a terminal of 80
 
 
