@@ -131,7 +131,9 @@ def fail(*_):
     raise AttributeError("moved")
 
 
-@pytest.mark.parametrize("cause", ["compiled before", "another back end", "a missing name", "no map", "no twin"])
+@pytest.mark.parametrize(
+    "cause", ["compiled before", "another back end", "a missing name", "no map", "no copy of the wrapper"]
+)
 def test_without_a_map_a_region_is_one_row_and_a_note_says_how_to_get_more(cause, monkeypatch):
     model = two_layers("a", "b")
     compiled = torch.compile(model, backend="aot_eager" if cause == "another back end" else "inductor")
@@ -141,7 +143,7 @@ def test_without_a_map_a_region_is_one_row_and_a_note_says_how_to_get_more(cause
         monkeypatch.setattr(compilation.GRAPH_MAPS, "needs", ("torch._inductor.scheduler:Moved",))
     elif cause == "no map":
         monkeypatch.setattr(compilation, "build_map", fail)
-    elif cause == "no twin":
+    elif cause == "no copy of the wrapper":
         monkeypatch.setattr(wrapper_code, "InstrumentedWrapper", fail)
     with graph_caches_off() if cause == "no map" else contextlib.nullcontext():
         summary = profiled(model, LOSS, compiled)
