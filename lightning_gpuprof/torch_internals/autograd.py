@@ -15,18 +15,6 @@ import torch
 from lightning_gpuprof.torch_internals import patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
-THREAD_TAGS = Feature(
-    "torch._C:_stash_obj_in_tls",
-    "torch._C:_is_key_in_tls",
-    without="The work of other threads that train may be taken for the step's",
-)
-# Some releases, 2.8 and 2.11 among them, take no reference to what they store, and drop one as the thread ends. So the
-# tag is the key alone, and the value one that Python never frees.
-_NO_VALUE = 0
-_stash, _has = map(find, THREAD_TAGS.needs)
-_keys: dict[int, str] = {}  # the tag of each thread that has one
-_last_tagged: int | None = None  # stands in for the tags where torch cannot carry them
-
 _CHECKPOINT = "torch.utils.checkpoint"
 _SAVED_PREFIX = "_raw_saved_"
 _next_number = find("torch.autograd:_get_sequence_nr")
@@ -36,32 +24,6 @@ next_sequence_number: Callable[[], int] = _next_number if succeeds(lambda: type(
 
 # Held weakly: the class that make_graphed_callables makes for each call keeps its graphs, and so their memory.
 _saved_attributes: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
-
-
-def tag_thread() -> None:
-    """Tag the calling thread, before it runs backward. The tag lasts as long as the thread."""
-    global _last_tagged
-    thread = threading.get_ident()
-    if not (_stash and _has):
-        THREAD_TAGS.available()
-        _last_tagged = thread
-    elif not _has(key := _keys.setdefault(thread, f"lightning_gpuprof.thread.{thread}")):
-        _stash(key, _NO_VALUE)
-
-
-def works_for(thread: int) -> bool:
-    """Whether the calling thread is that one, or autograd's while it runs a backward of that one."""
-    return threading.get_ident() == thread or served_thread() == thread
-
-
-def served_thread() -> int | None:
-    """The thread that the calling one works for, which may be itself; None if that thread has no tag."""
-    if _last_tagged is not None:
-        return _last_tagged
-    for thread, key in list(_keys.items()):
-        if _has(key):
-            return thread
-    return None
 
 
 def _trial_node() -> Any:
@@ -214,3 +176,44 @@ def _closure_of(function: Any) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # never assigned
             variables[name] = cell.cell_contents
     return variables
+
+
+# Whose backward a thread runs
+
+THREAD_TAGS = Feature(
+    "torch._C:_stash_obj_in_tls",
+    "torch._C:_is_key_in_tls",
+    without="The work of other threads that train may be taken for the step's",
+)
+# Some releases, 2.8 and 2.11 among them, take no reference to what they store, and drop one as the thread ends. So the
+# tag is the key alone, and the value one that Python never frees.
+_NO_VALUE = 0
+_stash, _has = map(find, THREAD_TAGS.needs)
+_keys: dict[int, str] = {}  # the tag of each thread that has one
+_last_tagged: int | None = None  # stands in for the tags where torch cannot carry them
+
+
+def tag_thread() -> None:
+    """Tag the calling thread, before it runs backward. The tag lasts as long as the thread."""
+    global _last_tagged
+    thread = threading.get_ident()
+    if not (_stash and _has):
+        THREAD_TAGS.available()
+        _last_tagged = thread
+    elif not _has(key := _keys.setdefault(thread, f"lightning_gpuprof.thread.{thread}")):
+        _stash(key, _NO_VALUE)
+
+
+def works_for(thread: int) -> bool:
+    """Whether the calling thread is that one, or autograd's while it runs a backward of that one."""
+    return threading.get_ident() == thread or served_thread() == thread
+
+
+def served_thread() -> int | None:
+    """The thread that the calling one works for, which may be itself; None if that thread has no tag."""
+    if _last_tagged is not None:
+        return _last_tagged
+    for thread, key in list(_keys.items()):
+        if _has(key):
+            return thread
+    return None

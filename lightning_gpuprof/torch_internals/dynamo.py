@@ -32,9 +32,6 @@ COMPILE_TIMES = Feature(
     "torch._dynamo.utils:compilation_time_metrics", without="Steps that compile are not left out of the step time"
 )
 
-_SPARES_CALLEES: bool = succeeds(lambda: _skip_with_callees(is_loaded.__code__))
-_SPARES_FRAMES: bool = succeeds(lambda: _skip_frame(is_loaded.__code__))
-
 REASONS = Feature(
     "torch._dynamo.utils:graph_break_reasons",
     "torch._dynamo.utils:guard_failures",
@@ -88,6 +85,11 @@ def _skip_frame(code: CodeType) -> bool:
 def _switch_off_and_back() -> bool:
     _frames.set_eval_frame(_frames.set_eval_frame(None))
     return True
+
+
+# These run at once, so they must follow the functions that they try.
+_SPARES_CALLEES: bool = succeeds(lambda: _skip_with_callees(is_loaded.__code__))
+_SPARES_FRAMES: bool = succeeds(lambda: _skip_frame(is_loaded.__code__))
 
 
 def never_compile(functions: Iterable[Callable[..., Any]]) -> None:
