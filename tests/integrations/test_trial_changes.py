@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_gpuprof.integrations.trial.changes import SPEEDUPS
 from lightning_gpuprof.schema.trial import CHANGES, Request
@@ -170,14 +170,14 @@ def test_an_edit_has_the_line_that_trains_and_that_lines_names():
     assert line_of(proposal) == "self.net(batch).sum().backward()"
 
 
-@pytest.mark.parametrize(("batch", "starts_in_the_trial"), [(16, False), (800, True)])
-def test_the_start_of_an_epochs_workers_is_noted_with_the_epochs_length(batch, starts_in_the_trial):
+@pytest.mark.parametrize(("epoch_steps", "starts_in_the_trial"), [(250, False), (5, True)])
+def test_the_start_of_an_epochs_workers_is_noted_with_the_epochs_length(epoch_steps, starts_in_the_trial):
     def train():
-        loader = DataLoader(Augmented(), batch, worker_init_fn=lambda _: time.sleep(0.05))
+        loader = DataLoader(Subset(Augmented(), range(16 * epoch_steps)), 16, worker_init_fn=lambda _: time.sleep(0.05))
         fit(batch for _ in range(9) for batch in loader)
 
     restart = tried(train, "workers", steps=12)[1].ranks[0].restart
-    assert restart.epoch_steps == 4000 // batch and restart.time_s >= 0.04
+    assert restart.epoch_steps == epoch_steps and restart.time_s >= 0.04
     assert (restart.in_cycles_s > 0) == starts_in_the_trial
 
 
