@@ -46,8 +46,8 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         "it writes is thrown away.",
         examples=[
             "meta-llama/Llama-3.1-8B --device L40S --gpus 1,4,8 --tokens 2048",
-            "torchvision:resnet50 --device H100 --input 3x224x224",
-            "--device H100 -- python train.py",
+            "torchvision:resnet50 --device L40S --input 3x224x224",
+            "--device L40S -- python train.py",
         ],
     )
     parser.set_defaults(models=[], command=None)
