@@ -295,4 +295,5 @@ def sequences_in(layer: nn.Module, given: Any) -> int:
         return 0
     if given.dim() < (2 if isinstance(layer, nn.RNNCellBase) else 3):  # torch takes it for one sample
         return 1
-    return given.shape[0 if getattr(layer, "batch_first", True) else 1]
+    size = given.shape[0 if getattr(layer, "batch_first", True) else 1]
+    return size if type(size) is int else 0  # it is a symbol while the model is being traced

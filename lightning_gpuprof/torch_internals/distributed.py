@@ -88,38 +88,6 @@ def has_host_collectives() -> bool:
     return not back_ends or not back_ends <= _ON_THE_DEVICE
 
 
-def _with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
-    """Add its size to the name of a collective. Among its arguments, outputs come before inputs."""
-    groups = [tensors for argument in arguments if (tensors := list(tensors_in(argument)))]
-    if not groups or ranks is None:
-        return name
-    own = groups[0] if collective_name(name) == "scatter" else groups[-1]
-    if any(tensor.layout is not torch.strided for tensor in own):
-        return name
-    own_bytes = sum(tensor.numel() * tensor.element_size() for tensor in own)
-    blocks = any(getattr(argument, "asyncOp", True) is False for argument in arguments[1:])
-    return marked(name, own_bytes, ranks, blocks) if isinstance(own_bytes, int) else name  # symbolic in a compiler
-
-
-def _with_gradient_size(name: str, modules: Sequence[Any]) -> str:
-    """Add the size of these DDP modules' gradients to the name of the wait at the end of backward."""
-    if not modules or not DDP_GRADIENTS.available():
-        return name
-    with DDP_GRADIENTS.attempted():
-        facts = [module._get_ddp_logging_data() for module in modules]
-        groups = {module.process_group.size() for module in modules}
-        has_hook = any(each.get("comm_hook") for each in facts)  # it may compress them
-        is_sparse = any(getattr(layer, "sparse", False) is True for module in modules for layer in module.modules())
-        if len(groups) == 1 and not has_hook and not is_sparse:
-            return marked(name, sum(map(_reduced_bytes, facts)), groups.pop())
-    return name
-
-
-def _reduced_bytes(facts: dict[str, Any]) -> int:
-    has_flags = facts["find_unused_parameters"] and not facts.get("static_graph")
-    return int(facts["total_parameter_size_bytes"] + has_flags * _USED_FLAG_BYTES * facts["num_parameter_tensors"])
-
-
 def _back_ends() -> dict[Any, list[str]]:
     """The back ends of each process group, as in ``["cpu:gloo", "cuda:nccl"]``."""
     groups = find(GROUPS.needs[0]) if GROUPS.available() else ()
@@ -270,3 +238,35 @@ def _ddp_wait_recorded(recorded: _Range) -> Iterator[None]:
     reducer = find("torch.distributed:Reducer")
     with patches.wrapped(reducer, "prepare_for_backward", announcing), autograd.engine_wrapped(with_callbacks):
         yield
+
+
+def _with_size(name: str, arguments: Sequence[Any], ranks: int | None) -> str:
+    """Add its size to the name of a collective. Among its arguments, outputs come before inputs."""
+    groups = [tensors for argument in arguments if (tensors := list(tensors_in(argument)))]
+    if not groups or ranks is None:
+        return name
+    own = groups[0] if collective_name(name) == "scatter" else groups[-1]
+    if any(tensor.layout is not torch.strided for tensor in own):
+        return name
+    own_bytes = sum(tensor.numel() * tensor.element_size() for tensor in own)
+    blocks = any(getattr(argument, "asyncOp", True) is False for argument in arguments[1:])
+    return marked(name, own_bytes, ranks, blocks) if isinstance(own_bytes, int) else name  # symbolic in a compiler
+
+
+def _with_gradient_size(name: str, modules: Sequence[Any]) -> str:
+    """Add the size of these DDP modules' gradients to the name of the wait at the end of backward."""
+    if not modules or not DDP_GRADIENTS.available():
+        return name
+    with DDP_GRADIENTS.attempted():
+        facts = [module._get_ddp_logging_data() for module in modules]
+        groups = {module.process_group.size() for module in modules}
+        has_hook = any(each.get("comm_hook") for each in facts)  # it may compress them
+        is_sparse = any(getattr(layer, "sparse", False) is True for module in modules for layer in module.modules())
+        if len(groups) == 1 and not has_hook and not is_sparse:
+            return marked(name, sum(map(_reduced_bytes, facts)), groups.pop())
+    return name
+
+
+def _reduced_bytes(facts: dict[str, Any]) -> int:
+    has_flags = facts["find_unused_parameters"] and not facts.get("static_graph")
+    return int(facts["total_parameter_size_bytes"] + has_flags * _USED_FLAG_BYTES * facts["num_parameter_tensors"])

@@ -19,65 +19,6 @@ OnAction = Callable[[str], None]
 _for_good = contextlib.ExitStack()
 
 
-def owners_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
-    """The Fabrics with loggers, and the Accelerators, that have set a model up.
-
-    A model refers to neither, so all live objects are searched. That takes long, and is done once for both.
-    """
-    fabric_types = _loaded("Fabric", *(f"{package}.fabric" for package in _FABRIC_PACKAGES))
-    wrapper_types = _loaded("_FabricModule", *(f"{package}.wrappers" for package in _FABRIC_PACKAGES))
-    has_accelerator = "accelerate.state" in sys.modules and sys.modules["accelerate.state"].is_initialized()
-    accelerator_types = _loaded("Accelerator", "accelerate.accelerator") if has_accelerator else ()
-    found = instances_of(*fabric_types, *wrapper_types, *accelerator_types)
-    fabrics = [owner for owner in found if isinstance(owner, fabric_types) and owner.loggers]
-    wrappers = [owner for owner in found if isinstance(owner, wrapper_types)] if fabrics else []
-    strategies = [getattr(wrapper, "_strategy", None) for wrapper in _sharing_parameters(wrappers, model)]
-    accelerators = [owner for owner in found if isinstance(owner, accelerator_types)]
-    return (
-        [fabric for fabric in fabrics if fabric.strategy in strategies],
-        [owner for owner in accelerators if _sharing_parameters(getattr(owner, "_models", ()), model)],
-    )
-
-
-def _loaded(name: str, *modules: str) -> tuple[type[Any], ...]:
-    """The class of this name in each module that somebody has imported."""
-    return tuple(kind for module in modules if (kind := getattr(sys.modules.get(module), name, None)))
-
-
-def _sharing_parameters(modules: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
-    own = set(map(id, model.parameters()))
-    return [module for module in modules if not own.isdisjoint(map(id, module.parameters()))]
-
-
-def before_end_of_training(accelerator: Any, action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """While inside, call `action` before this Accelerator's ``end_training``, which closes its trackers."""
-    watched = weakref.ref(accelerator)
-
-    def wrap(end_training: Any) -> Callable[[Any], None]:
-        def call(self: Any) -> None:
-            if self is watched():
-                action()
-            end_training(self)
-
-        return call
-
-    return patches.method_wrapped(type(accelerator), "end_training", wrap)
-
-
-def supports_sdpa(module: nn.Module) -> bool | None:
-    """Whether a Hugging Face model takes ``attn_implementation="sdpa"``; None for any other module."""
-    flag = getattr(type(module), "_supports_sdpa", None)
-    return flag if isinstance(flag, bool) else None
-
-
-def replace_flash_attention(config: Any) -> bool:
-    """Have a config that names FlashAttention name torch's fused attention. Returns whether it did."""
-    names_it = "flash" in str(getattr(config, "_attn_implementation", ""))
-    if names_it:
-        config._attn_implementation = "sdpa"
-    return names_it
-
-
 @contextlib.contextmanager
 def lightning_actions_seen(profiler: Any, started: OnAction, stopping: OnAction) -> Iterator[None]:
     """Show each action that Lightning reports to ``trainer.profiler``, which stays the object that it is."""
@@ -126,11 +67,6 @@ def combined_loader(trainer: Any, stage: str) -> Any:
 def route_lightning_set_up(package: Any, around: Callable[..., None]) -> None:
     """For good: have ``around(choose, connector, **arguments)`` choose each Trainer's devices and precision."""
     patches.route(package, "trainer.connectors.accelerator_connector._AcceleratorConnector.__init__", around)
-
-
-def checkpointing_arguments(arguments: Any) -> list[str]:
-    """The fields of a TrainingArguments that turn checkpointing on. Once it is made, it has both names."""
-    return [name for name in ("activation_checkpointing", "gradient_checkpointing") if vars(arguments).get(name)]
 
 
 def route_lightning_runs(package: Any, around: Callable[..., Any]) -> None:
@@ -198,3 +134,67 @@ def method_wrapped(trainer: Any, name: str, around: Callable[..., Any]) -> conte
 def epoch_method(trainer: Any) -> str:
     """The widest method of a Hugging Face Trainer that is called after ``on_train_begin``."""
     return "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
+
+
+def checkpointing_arguments(arguments: Any) -> list[str]:
+    """The fields of a TrainingArguments that turn checkpointing on. Once it is made, it has both names."""
+    return [name for name in ("activation_checkpointing", "gradient_checkpointing") if vars(arguments).get(name)]
+
+
+def supports_sdpa(module: nn.Module) -> bool | None:
+    """Whether a Hugging Face model takes ``attn_implementation="sdpa"``; None for any other module."""
+    flag = getattr(type(module), "_supports_sdpa", None)
+    return flag if isinstance(flag, bool) else None
+
+
+def replace_flash_attention(config: Any) -> bool:
+    """Have a config that names FlashAttention name torch's fused attention. Returns whether it did."""
+    names_it = "flash" in str(getattr(config, "_attn_implementation", ""))
+    if names_it:
+        config._attn_implementation = "sdpa"
+    return names_it
+
+
+def owners_of(model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """The Fabrics with loggers, and the Accelerators, that have set a model up.
+
+    A model refers to neither, so all live objects are searched. That takes long, and is done once for both.
+    """
+    fabric_types = _loaded("Fabric", *(f"{package}.fabric" for package in _FABRIC_PACKAGES))
+    wrapper_types = _loaded("_FabricModule", *(f"{package}.wrappers" for package in _FABRIC_PACKAGES))
+    has_accelerator = "accelerate.state" in sys.modules and sys.modules["accelerate.state"].is_initialized()
+    accelerator_types = _loaded("Accelerator", "accelerate.accelerator") if has_accelerator else ()
+    found = instances_of(*fabric_types, *wrapper_types, *accelerator_types)
+    fabrics = [owner for owner in found if isinstance(owner, fabric_types) and owner.loggers]
+    wrappers = [owner for owner in found if isinstance(owner, wrapper_types)] if fabrics else []
+    strategies = [getattr(wrapper, "_strategy", None) for wrapper in _sharing_parameters(wrappers, model)]
+    accelerators = [owner for owner in found if isinstance(owner, accelerator_types)]
+    return (
+        [fabric for fabric in fabrics if fabric.strategy in strategies],
+        [owner for owner in accelerators if _sharing_parameters(getattr(owner, "_models", ()), model)],
+    )
+
+
+def _loaded(name: str, *modules: str) -> tuple[type[Any], ...]:
+    """The class of this name in each module that somebody has imported."""
+    return tuple(kind for module in modules if (kind := getattr(sys.modules.get(module), name, None)))
+
+
+def _sharing_parameters(modules: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
+    own = set(map(id, model.parameters()))
+    return [module for module in modules if not own.isdisjoint(map(id, module.parameters()))]
+
+
+def before_end_of_training(accelerator: Any, action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """While inside, call `action` before this Accelerator's ``end_training``, which closes its trackers."""
+    watched = weakref.ref(accelerator)
+
+    def wrap(end_training: Any) -> Callable[[Any], None]:
+        def call(self: Any) -> None:
+            if self is watched():
+                action()
+            end_training(self)
+
+        return call
+
+    return patches.method_wrapped(type(accelerator), "end_training", wrap)
