@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from lightning_gpuprof import load, profile
@@ -109,11 +110,15 @@ def test_blocking_collectives_have_the_bandwidth_of_their_own_group():
         assert row["bus_gb_per_s"] == (factor and pytest.approx(factor * row["bytes"] / row["time_s"] / 1e9))
 
 
-@pytest.mark.parametrize("exchange", ["all_reduce in a layer", "all_to_all in a layer", "send"])
+@pytest.mark.parametrize(
+    "exchange", ["all_reduce in a layer", "all_to_all in a layer", "all_gather in a layer", "send"]
+)
 def test_ranks_that_exchange_activations_in_their_own_way_have_no_job_rate(exchange):
     def hand_over(_module, _inputs, output):
         if exchange == "send":
             (dist.recv if dist.get_rank() else dist.send)(output.detach(), 1 - dist.get_rank())
+        elif exchange == "all_gather in a layer":  # as torch's context parallelism gathers keys and values
+            all_gather_tensor(output.detach(), 0, dist.group.WORLD).sum()
         elif exchange == "all_to_all in a layer":
             dist.all_to_all_single(torch.empty_like(output), output.detach())
         else:
@@ -127,7 +132,8 @@ def test_ranks_that_exchange_activations_in_their_own_way_have_no_job_rate(excha
     summary = profiled(build)
     assert summary["samples_per_s"] and summary["job"]["samples_per_s"] is None
     assert "shared-batches" in finding_ids(summary)
-    assert list(traffic(summary).values()) == [(1, 4 * BATCH * HIDDEN)]
+    parts = 2 if exchange == "all_gather in a layer" else 1
+    assert list(traffic(summary).values()) == [(1, parts * 4 * BATCH * HIDDEN)]
 
 
 @pytest.mark.parametrize(("place", "slow_rank"), [("loader", 1), ("matmuls", 0), ("forward", 1), ("update", 0)])

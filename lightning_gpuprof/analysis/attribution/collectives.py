@@ -57,9 +57,10 @@ def ranks_per_batch(step: StepAccumulator) -> int | None:
 
     Data parallelism reduces only gradients. Tensor parallelism reduces activations in forward, over the ranks that
     share the batch, and a pipeline sends them on. An all-to-all inside a layer may serve the ranks' own batches, as
-    for experts, or the parts of one sequence.
+    for experts, or the parts of one sequence. So may a functional all-gather, which FSDP does not use for its weights.
     """
     groups: set[int | None] = set()
+    gathers_in_a_layer = False
     for launch in _launches(span for span in step.marks if span.kind is Kind.COMMUNICATION):
         span, message = launch.span, launch.message
         if message.own_bytes is not None and message.own_bytes <= _FEW_NUMBERS_BYTES:
@@ -73,7 +74,11 @@ def ranks_per_batch(step: StepAccumulator) -> int | None:
             groups.add(message.ranks)
         elif is_in_a_layer and (is_reduction or message.name == "all_to_all"):
             return None
-    return (groups or {1}).pop() if len(groups) < 2 else None
+        elif is_in_a_layer and message.name == "all_gather" and span.name.startswith(_FUNCTIONAL):
+            gathers_in_a_layer = True
+    if not groups:
+        return None if gathers_in_a_layer else 1
+    return groups.pop() if len(groups) == 1 else None
 
 
 def shows_ddp(step: StepAccumulator, layout: Layout) -> bool:
