@@ -2,7 +2,7 @@
 
 The way in is `session.Session`. An adapter in ``integrations`` tells it where each step begins and ends.
 
-Every step goes this way, which costs some microseconds:
+Every step goes this way, which costs a fraction of a millisecond:
 
 1. ``observer`` has patched torch, and so sees each fetch of a batch, call of a model, backward and update. It notes
    them in a small `StepStats` (``step_stats``).
