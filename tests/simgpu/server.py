@@ -9,11 +9,13 @@ import os
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import pytest
+import torch
 from _pytest.runner import runtestprotocol
 
-SLOW_IMPORTS = ["torch", "torch._dynamo", "hypothesis", "jinja2", "lightning", "pytorch_lightning", "tests.support.gpu"]
+SLOW_IMPORTS = ["torch._dynamo", "hypothesis", "jinja2", "lightning", "pytorch_lightning", "tests.support.gpu"]
 
 
 class RunOnRequest:
@@ -49,8 +51,10 @@ def run_in_fork(connection, arguments, variables):
 
 def serve(connection):
     gc.disable()
-    for name in SLOW_IMPORTS:
-        importlib.import_module(name)
+    # Older torchmetrics imports transformers, which asks this. To answer, torch 2.6 counts the GPUs once and for all.
+    with mock.patch.object(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda")):
+        for name in SLOW_IMPORTS:
+            importlib.import_module(name)
     gc.freeze()  # or each fork's collections would walk, and so copy, all of torch
     gc.enable()
     while True:
