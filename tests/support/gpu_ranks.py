@@ -1,6 +1,6 @@
 """A job of two ranks on the simulated GPU, as forks of a test's fresh process."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import socket
 from pathlib import Path
@@ -19,9 +19,13 @@ def run_on_two_ranks(job):
     for process in ranks:
         process.start()
     try:
-        for process in ranks:
-            process.join(_TIMEOUT_S)
-            assert process.exitcode == 0
+        running = {process.sentinel: process for process in ranks}
+        while running:  # in the order in which they end, as a rank waits for ever for one that has died
+            ended = multiprocessing.connection.wait(list(running), _TIMEOUT_S)
+            assert ended, f"no rank ended within {_TIMEOUT_S} s"
+            process = running.pop(ended[0])
+            process.join()
+            assert process.exitcode == 0, f"rank {ranks.index(process)} ended with code {process.exitcode}"
     finally:
         for process in ranks:
             process.kill()
