@@ -121,6 +121,7 @@ class Experts(nn.Module):
         return torch._grouped_mm(x, self.weight.transpose(1, 2), self.ends)
 
 
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no grouped matmul")
 def test_a_grouped_matmul_counts_each_row_once():
     needs_capability(9, 0)
     model = Experts().cuda()
