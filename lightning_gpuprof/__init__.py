@@ -2,6 +2,15 @@
 
 Every Lightning Trainer imports this file through an entry point. So it imports nothing of ours, and each public name is
 loaded from its module in `_HOMES` when it is first used.
+
+A kernel's time reaches a layer's row through these packages in turn. Each one's docstring tells its part:
+
+1. `integrations` tells a session where the steps of a training loop begin and end.
+2. `capture` opens a range around each layer of a selected step, and records the step as a trace.
+3. `analysis.attribution` gives each kernel of that trace to a phase and a layer.
+4. `formats` writes the result to the rank's file, and reads it back when the run is over.
+5. `analysis.totals` adds the recorded steps up into a summary, which `result.Profile` holds.
+6. `reports` writes the summary as tables.
 """
 
 import os

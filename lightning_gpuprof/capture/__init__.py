@@ -16,8 +16,8 @@ The few steps that ``schedule`` selects are also recorded in depth:
 4. The observer now tells that recorder of every layer and phase, and the recorder opens a named range around each.
 5. The timer (``timers``) measures what runs inside those ranges. By default that is one session of torch's profiler,
    whose events become a `Trace` (``timers/live_trace``).
-6. ``analysis.attribution`` reduces the trace to a `Step` record. The recorder adds what only its hooks know, such as
-   the tokens and the saved bytes, and the recording writes it to the file.
+6. ``timers/light_steps`` has ``analysis.attribution`` reduce the trace to a `Step` record. The recorder adds what only
+   its hooks know, such as the tokens and the saved bytes, and the session writes it to the recording's file.
 
 The other files each serve one concern:
 

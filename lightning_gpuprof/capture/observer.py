@@ -342,7 +342,8 @@ class LoopObserver:
     def _before_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         """The global hook before each module's call.
 
-        Outside recorded steps, it takes itself out once it has seen enough.
+        In a recorded step, it has the recorder open the layer's range, which `_after_module` closes. In any other, it
+        takes itself out once it has seen enough.
         """
         if is_compiling():
             return

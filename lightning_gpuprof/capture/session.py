@@ -183,7 +183,10 @@ class Session(LoopListener):
             self._schedule.move_to(step)
 
     def begin_step(self) -> None:
-        """Begin the next step, unless one is running. Like `end_step`, it is `guarded` by hand, for speed."""
+        """Begin the next step, unless one is running.
+
+        This and `end_step` run in every step, so they catch faults themselves and spare the call of `guarded`.
+        """
         if self.in_step or not self.is_running:
             return
         try:

@@ -29,7 +29,8 @@ _LoggedFigures = dict[str, float | None]
 def conclude(session: Session, loggers: Loggers, error: BaseException | None = None) -> Profile | None:
     """Finish the session. Rank 0 then reports it and returns its profile, and the other ranks return None.
 
-    After an `error` the other ranks may be dead, so none is waited for.
+    The profile is read back from the run's folder, just as ``report`` would read it. After an `error` the other ranks
+    may be dead, so none is waited for.
     """
     session.finish(error)
     folder, result = session.folder, None

@@ -81,7 +81,7 @@ class GPUProfiler(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         self._options = Options.from_arguments(locals())
         self._from_environment = False
         self._spawned = _SpawnedResult()
-        self._run: _TrainerStage | None = None
+        self._run: _TrainerStage | None = None  # the stage that is being profiled
         self._training: _TrainerStage | None = None  # the same as `_run` during a fit, and else None
         self._folder: Path | None = None
         self._result: Profile | None = None
@@ -384,6 +384,7 @@ class _TrainerStage:
             following.close()
 
     def _action_started(self, action: str) -> None:
+        """Open the action's phase, such as forward for ``training_step``. A recorded step begins with its fetch."""
         phase = lightning_phase(action)
         if phase is None or action in self._open_phases or self._following_actions is None:
             return

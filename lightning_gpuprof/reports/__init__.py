@@ -2,7 +2,7 @@
 
 `run/`, `comparison/`, `plan/` and `tuning` decide what a report says, as the paragraphs and tables of a `document`.
 `text/` lays that out for a terminal or as Markdown, `html/` adds charts to make a page, and `spreadsheet` writes CSV.
-All formats take their numbers from the same `cell`s, and `view` chooses the rows that they show.
+These take their numbers from the same `cell`s, and `view` chooses the rows that they show. JSON is the data itself.
 
 Nothing here imports torch. Importing all formats takes longer than a small report does, so each loads on use.
 """

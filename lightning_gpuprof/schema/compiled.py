@@ -1,6 +1,6 @@
 """What our marks say about the launches of a compiled graph.
 
-A range's name is all that reaches a trace, so `capture.compiled` writes a `Launch` into the name, and
+A range's name is all that reaches a trace, so `capture.step.compiled_graphs` writes a `Launch` into the name, and
 `analysis.attribution.compiled` reads it back.
 """
 

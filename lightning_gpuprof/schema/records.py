@@ -56,7 +56,7 @@ class Work(Struct, omit_defaults=True, gc=False):
     weight_grad_flops: int = 0
     net_bytes: int = 0  # device memory allocated minus freed
     uncounted: int = 0  # calls whose work has no formula
-    unknown: int = 0  # calls that have a formula, but were recorded without what it needs
+    unknown: int = 0  # calls recorded without what their formula needs, and kernels whose operator is not known
     dtype_flops: dict[str, int] = field(default_factory=dict)
     bound_ns: dict[str, int] | None = None  # of a prediction: `time_ns` by what bounds each kernel
     skipped_flops: dict[str, int] = field(default_factory=dict)  # by dtype: what causal or windowed kernels leave out

@@ -1,7 +1,7 @@
 """The summary: what ``to_dict()`` returns and what every report reads. ``docs/reference.md`` explains each field.
 
-FLOPs, times, kernels and calls are totals over the recorded steps; bytes are those of the largest step.
-None means unknown.
+Calls, and a `Cost`'s FLOPs, times, kernels and bytes, are totals over the recorded steps. Sizes of memory are those of
+the largest step. None means unknown.
 """
 
 from typing import NamedTuple

@@ -25,7 +25,7 @@ class Kind(Enum):
 
     OPERATOR = auto()
     NODE = auto()  # the autograd engine evaluating one node; named like the node
-    LAUNCH = auto()  # a call that queues device work; `number` is its correlation id
+    LAUNCH = auto()  # a call of the device's runtime, which may queue work or wait; `number` is its correlation id
     ALLOCATION = auto()  # `number` is the bytes allocated on the device, negative when freed
     COMMUNICATION = auto()  # a collective, or a wait for one
     STEP = auto()  # `number` is the step
@@ -37,7 +37,7 @@ class Kind(Enum):
     GRAPH_REPLAY = auto()  # a CUDA graph that runs in their place; its name lists them
     RANGE = auto()  # a range of the user's own
     NOTE = auto()  # any other range: it means nothing, but its time is not an operator's
-    OVERHEAD = auto()  # our own work
+    OVERHEAD = auto()  # our own work, or a compiler's
     SOURCE = auto()  # follows a host synchronisation, and names the line that made it
 
 

@@ -1,4 +1,4 @@
-"""Every private torch API that we use, and every patch that we install.
+"""Every private torch API that we use, and the patches that watch a training loop.
 
 Two files set the rules for the others: ``features`` declares each private name, so that a torch which lacks it only
 turns one feature off, and ``patches`` installs and removes whatever we put into code that is not ours.

@@ -2,7 +2,8 @@
 
 A `Trace` (`schema.trace`) holds the spans of each host thread, such as steps, phases, layers, operators, autograd nodes
 and launch calls, and the activities of the device, which are its kernels and copies. A live step's trace is made in
-`capture.timers`, a file's in `formats`, and an estimate's in `estimation`. All go to `steps.reduce_trace`.
+`capture.timers`, a file's in `formats`, and an estimate's in `estimation`. Each is walked by a `sweep.Sweep`, of which
+`steps.steps_of` makes the records. `steps.reduce_trace` does both in one call.
 
 A kernel runs long after the host has moved on, so its own timestamps say nothing about its layer. The link is its
 launch:
@@ -17,7 +18,13 @@ launch:
    forward operator and the node. So the node takes the layer that was open at the operator with its number. For a
    timer that records no nodes, `capture` makes the same link as the step runs, and opens a range for each layer.
 4. From the place to the row. `sweep_state.Frame.add_time` adds the kernel's duration to the step's `Work` for that
-   place and operator. `steps._tables_of` sums the operators of each place into ``Step.layers[phase][layer]``.
+   place and operator; a matmul's waits in its `Matmul` until `operators.OperatorCalls.finish`. `steps._tables_of` sums
+   the operators of each place into ``Step.layers[phase][layer]``.
+
+A live step that repeats an earlier one is *light*: it is recorded without most of its operators and nodes. In place of
+points 2 and 3, `repeats` gives each of its launches the place that the same launch had in the earlier step.
+
+Two kinds of device work reach no layer: a collective's kernel counts as communication, and a copy has no row.
 
 The `Step` is what a profile saves. `analysis.totals` adds the steps up into the summary's `LayerRow`, which the reports
 show. Without a GPU there are no kernels, and each operator's own time on the host takes the same path from point 2 on.
@@ -30,6 +37,5 @@ The other files can be read when their subject comes up:
   compiled graphs.
 - After it, `timelines` and `idle` work out when the device was busy and why it was not, `collectives` sizes the
   communication, and `patterns` looks for work that has a faster alternative.
-- `repeats` reduces a step that was recorded without most of its operators.
 - `places`, `syncs`, `kernel_names` and `intervals` are small pieces that the others share.
 """

@@ -1,8 +1,8 @@
 """Attributing the launches inside compiled graphs.
 
-No module's hook runs in a compiled graph, and one kernel may serve several layers. So `capture.compiled` puts a mark
-around each launch, whose name tells its phase, its layers and the operators that it stands for (`schema.compiled`). A
-launch's time goes to the innermost layer that holds all of its layers.
+No module's hook runs in a compiled graph, and one kernel may serve several layers. So `capture.step.compiled_graphs`
+puts a mark around each launch, whose name tells its phase, its layers and the operators that it stands for
+(`schema.compiled`). A launch's time goes to the innermost layer that holds all of its layers.
 """
 
 from collections import Counter

@@ -45,10 +45,10 @@ class Launches:
 
     def attribute(self, launch: Span, frame: Frame, place: Place, step: StepAccumulator) -> None:
         """Give the work of one call of the runtime to `place` in `step`. `frame` is the innermost span around it."""
-        launches, waits = queues_work(launch, self._waiting), is_sync(launch.name)
-        if self._layout.marked and (launches or waits):
+        has_queued_work, waits = queues_work(launch, self._waiting), is_sync(launch.name)
+        if self._layout.marked and (has_queued_work or waits):
             self.origins[id(launch)] = frame, place
-        if launches:
+        if has_queued_work:
             self._attribute_launch(launch, frame, place, step)
         if waits and place.mark not in ("overhead", "background"):
             self._add_sync(launch, frame, place, step)

@@ -23,7 +23,9 @@ class Place:
 
     Attributes:
         mark: The name of the innermost phase range. It is finer than `phase`: "clip" and "zero_grad" both count as
-            "other", as does the empty name between phases.
+            "other", as does the empty name between phases. The sweep also sets names that no such range has, such as
+            "recompute", "communication", "overhead" and "background".
+        phase: The phase that the work is reported in.
         layer: The innermost module's name, which is empty for the root, or None outside all modules.
         is_pass: Whether the phase is forward, backward or recompute.
         row: The row of the layer table that gets the work.

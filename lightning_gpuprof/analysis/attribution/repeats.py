@@ -2,8 +2,8 @@
 
 Inside the model's calls and inside backward, a light step's trace has only our ranges, the launches and the
 allocations. If those match the earlier step's one for one, each gets the operator and the place that it had there. All
-times and bytes are the step's own, and so is everything outside the calls. `capture.timers` decides which steps are
-light.
+times and bytes are the step's own, and so is everything outside the calls. `capture.timers.light_steps` decides
+which steps are light.
 """
 
 import dataclasses

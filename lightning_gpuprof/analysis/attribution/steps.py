@@ -1,5 +1,8 @@
 """The way in: `reduce_trace` turns a trace into one `Step` record for each step.
 
+Its two halves are `sweep.attribute` and `steps_of`. A live step of torch's profiler goes through them one by one, in
+`capture.timers.light_steps`, which keeps the sweep for later steps that repeat it.
+
 Where one tool counted a step's FLOPs and another timed it, `joined` makes one record of the two.
 """
 

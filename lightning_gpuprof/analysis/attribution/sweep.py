@@ -84,7 +84,7 @@ class Sweep:
         background = self.places["background", None, ()]
         base = self._unphased if is_main or follows_main else background
         # Autograd's thread also serves other threads that train. Of their backward, we record only the launches.
-        is_shared = layout.marked and bool(layout.autograd[thread].nodes)
+        may_serve_others = layout.marked and bool(layout.autograd[thread].nodes)
         step, next_step_start = self.steps[0], -inf
         root = top = Frame(_ALL_OF_TIME, base, step, None)
         stack: list[Frame] = []
@@ -116,7 +116,7 @@ class Sweep:
                 continue
             # Find its place. That is the top frame's, unless it lies in an inferred forward or in a recomputation.
             if top is root and follows_main:
-                root.place = background if is_shared and kind is launch else self._main_history.at(span.start)
+                root.place = background if may_serve_others and kind is launch else self._main_history.at(span.start)
             place, node = top.place, top.node
             if not place.mark and intervals.holds(layout.inferred_forward, span):
                 place = self.places["forward", place.layer, place.ranges]

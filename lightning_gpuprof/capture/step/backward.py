@@ -1,7 +1,9 @@
 """Following a recorded step's runs of autograd's engine.
 
 Backward needs no module hooks, which would break in-place operations: the sequence number of each node says which layer
-made it.
+made it. torch's profiler records the nodes with those numbers, so for its timers only the backward phase gets a range
+here, and `analysis.attribution.autograd` finds the layers afterwards. `BackwardRanges` serves the other timers and
+NVTX.
 """
 
 import contextlib

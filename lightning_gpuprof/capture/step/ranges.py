@@ -112,7 +112,8 @@ class RangeStack:
     """One thread's open ranges. NVTX and the timer see each one open and close, always balanced.
 
     Autograd numbers its nodes as forward makes them. So the stack notes the next number as a layer opens or closes, and
-    that later tells which layer a node of backward belongs to.
+    that later tells which layer saved a tensor, and which range `BackwardRanges` opens for a node. A kernel's time does
+    not depend on it where the trace has the nodes: `analysis.attribution.autograd` then makes that link again.
     """
 
     def __init__(self, listener: RangeListener) -> None:

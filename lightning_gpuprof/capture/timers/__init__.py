@@ -1,8 +1,9 @@
 """The timers, which measure what runs inside a step's ranges, and the choice among them.
 
 ``base`` says what a timer does. ``kernels`` has the usual one, which runs torch's profiler for each step. It reads the
-events into a `Trace` with ``live_trace``, adds the device's memory with ``device_memory``, and spares repeated steps
-their operators with ``light_steps``. ``range_timers`` has the two timers that do without CUPTI.
+events into a `Trace` with ``live_trace``, adds the device's memory with ``device_memory``, and hands the trace to
+``light_steps``. That reduces every step, and spares those that repeat an earlier one their operators. ``range_timers``
+has the two timers that do without CUPTI.
 """
 
 import torch

@@ -95,6 +95,7 @@ class KinetoTimer(Timer):
         return self._steps.repeats_backward()
 
     def enter(self, mark: RangeMark) -> Any:
+        """Open the range in torch's profiler, from whose events it comes back as a span of the trace."""
         if mark.kind is Kind.LAYER_BACKWARD:  # the trace has the nodes themselves
             self._steps.backward_reached(mark.name)
             return None
@@ -132,6 +133,7 @@ class KinetoTimer(Timer):
         return None if self._memory is None else self._memory.locate(tensor)
 
     def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step | None:
+        """Read the step's trace, and have `LightSteps.reduce` attribute it, whether the step was light or not."""
         trace = self.take_trace(find_tensors)
         trace.weight_gradients = weight_gradients
         trace.tf32 = self._device.tf32_allowed()

@@ -101,8 +101,8 @@ class _Repetition:
 class LightSteps:
     """Follows the ranges of a timer's steps, switches operators off and on, and reduces each step.
 
-    The bytes that the device's allocator is asked for are compared too, as they tell of shapes that no layer's inputs
-    show. So a device whose allocator keeps no sum of them has no light steps.
+    Besides the ranges, it compares the bytes that the device's allocator is asked for, as they tell of shapes that no
+    layer's inputs show. So a device whose allocator keeps no sum of them has no light steps.
 
     Attributes:
         has_light_backward: Whether the running step, or else the last one, had a backward without operators.
@@ -257,11 +257,10 @@ class LightSteps:
     # Afterwards
 
     def reduce(self, trace: Trace, *, host_time: bool, is_whole: bool) -> Step | None:
-        """Reduce the stopped step's trace.
+        """Reduce the stopped step's trace, light or not.
 
-        Returns None if it is light, and has turned out not to repeat the earlier one.
-
-        A step that was recorded in full is kept for later ones to repeat, if its trace `is_whole`.
+        A step that was recorded in full is kept for later ones to repeat, if its trace `is_whole`. Returns None for a
+        light step that has turned out not to repeat the earlier one.
         """
         sequence, self._thread = self._sequence, None
         repetition, self._repetition = self._repetition, None
