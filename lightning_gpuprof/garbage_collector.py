@@ -27,6 +27,17 @@ def put_off_full_collections() -> None:
     gc.set_threshold(young, middle, _RARELY)
 
 
+@contextlib.contextmanager
+def full_collections_put_off() -> Iterator[None]:
+    """For long work that does make reference cycles, such as a plan."""
+    thresholds = gc.get_threshold()
+    put_off_full_collections()
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def catch_up() -> None:
     """Call this as a trial begins to train, so that no full collection falls among the few steps that are timed."""
     young, middle, old = gc.get_threshold()

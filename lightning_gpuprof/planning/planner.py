@@ -5,7 +5,6 @@ and each such combination is a `_Candidate`. Choosing its batch makes it a `Plan
 """
 
 import contextlib
-import gc
 import itertools
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -32,6 +31,7 @@ from lightning_gpuprof.estimation.request import (
     checked_request,
     links_of,
 )
+from lightning_gpuprof.garbage_collector import full_collections_put_off
 from lightning_gpuprof.methods import Method
 from lightning_gpuprof.methods.parts import head_of
 from lightning_gpuprof.planning.progress import Progress
@@ -50,7 +50,7 @@ def plan(workload: Workload, question: Question, progress: Progress) -> Answer:
     """Predict each way to train the workload that the question allows, and rank them."""
     check(question)
     planner = _Planner(workload, question, progress)
-    with on_fake_tensors(question.devices[0]), _gc_frozen():
+    with on_fake_tensors(question.devices[0]), full_collections_put_off():
         plans = sorted(planner.plans(), key=_rank)
     if question.save is not None and question.save > len(plans):
         raise InputError(f"--save {question.save} names no plan: there are {len(plans)}.")
@@ -415,16 +415,6 @@ def _sample_text(workload: Workload, tokens: float | None) -> str:
     if workload.script and tokens and workload.sample.endswith(" tokens") and workload.sample != counted:
         return f"{counted}, over all inputs"
     return workload.sample
-
-
-@contextlib.contextmanager
-def _gc_frozen() -> Iterator[None]:
-    """Hide all existing objects from the garbage collector, which would spend a seventh of a plan on scanning them."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _rank(plan: Plan) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """Which ways a plan tries, and that its short cuts give what a full estimate gives."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 
@@ -148,6 +149,14 @@ def test_a_scripts_batch_that_does_not_fit_stands_beside_one_that_does():
 
 def test_a_head_alone_is_not_tried_under_checkpointing():
     assert [plan.checkpointing for plan in answer(workload_of(partial(Chain, 2)), methods=["head"]).plans] == [False]
+
+
+def test_a_plan_leaves_the_garbage_collector_as_it_found_it():
+    frozen, thresholds = [], gc.get_threshold()
+    gc.freeze()
+    answer(workload_of(partial(Chain, 2)), methods=["head"], global_batch=2)
+    assert gc.get_threshold() == thresholds
+    assert not any(each is frozen for each in gc.get_objects())  # which leaves out the frozen objects
 
 
 def test_a_recipe_tells_of_unused_weights_and_of_how_far_backward_goes():
