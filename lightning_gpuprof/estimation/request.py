@@ -127,7 +127,7 @@ def gpu_of(device: str | Mapping[str, Any]) -> Gpu:
         return _described_gpu(device)
     if not isinstance(device, str):
         raise InputError(f"device={device!r} is not valid. Give a GPU's name, such as 'L40S', or a mapping of figures.")
-    return find_gpu(device)
+    return find_gpu(device, if_unknown="For any other GPU, give device= a mapping of its figures.")
 
 
 def links_of(gpu: Gpu, given: Mapping[str, Any] | None) -> Links:

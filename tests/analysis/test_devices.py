@@ -158,14 +158,42 @@ def test_a_short_name_finds_its_gpu(short, name):
     assert find_gpu(short).name == name
 
 
-def test_an_ambiguous_or_unknown_name_lists_the_candidates():
-    with pytest.raises(InputError, match=r"several.*SXM4-40GB, .*PCIE-40GB, .*80GB PCIe, .*SXM4-80GB\.$"):
-        find_gpu("A100")
-    with pytest.raises(InputError, match=r"several.*H100 80GB HBM3.*H100 96GB"):
-        find_gpu("H100")
-    for name in ("RTX 9090", "RTX 5070", "4060", "RTX 2080", "NVIDIA", ""):
-        with pytest.raises(InputError, match=r"no GPU that we know.*mapping.*NVIDIA L40S"):
-            find_gpu(name)
+def refusal(name):
+    with pytest.raises(InputError) as raised:
+        find_gpu(name)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "candidates"),
+    [
+        ("A100", ["A100-SXM4-40GB", "A100-PCIE-40GB", "A100 80GB PCIe", "A100-SXM4-80GB"]),
+        ("a100 80gb", ["A100 80GB PCIe", "A100-SXM4-80GB"]),
+        ("h100", ["H100 80GB HBM3", "H100 PCIe", "H100 NVL", "H100 96GB HBM2e"]),
+    ],
+)
+def test_an_ambiguous_name_lists_candidates_that_can_be_pasted(name, candidates):
+    offered = re.findall(r'"(.+?)"', refusal(name))
+    assert offered == [find_gpu(each).name for each in offered] == [f"NVIDIA {each}" for each in candidates]
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [("RTX 5070", "RTX 5070 Ti"), ("4060", "RTX 4060 Ti"), ("rtx2080", "RTX 2080 Ti"), ("NVIDIA H1000 80GB", "H100")],
+)
+def test_an_unknown_name_gets_the_nearest_one_first(name, nearest):
+    assert f'no GPU that we know. The nearest names are "{nearest}"' in refusal(name)
+
+
+@pytest.mark.parametrize("name", ["nope", "NVIDIA", ""])
+def test_a_name_like_no_other_gets_each_model_once(name):
+    models = refusal(name).removesuffix(".").partition("Choose from ")[2].split(", ")
+    assert {"T4", "A100", "L40S", "RTX 4090", "MI300X"} <= set(models) and len(set(models)) == len(models)
+    for model in models:
+        try:
+            find_gpu(model)
+        except InputError as error:
+            assert "fits several GPUs" in str(error)
 
 
 def test_mixed_work_takes_each_dtypes_peak_and_an_override_serves_all():

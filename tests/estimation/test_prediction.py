@@ -307,7 +307,7 @@ def test_a_training_step_may_read_its_learning_rate_but_not_optimize():
     ("given", "message"),
     [
         ({"device": "H100"}, "fits several GPUs"),
-        ({"device": "cuda"}, "no GPU that we know"),
+        ({"device": "cuda"}, "no GPU that we know.*a mapping of its figures"),
         ({"device": 0}, "Give a GPU's name"),
         ({"device": {"memory_gb": 24}}, "lacks 'memory_mib'.*unknown key 'memory_gb'"),
         ({"device": CARD | {"gb_per_s": -1}}, "positive number for 'gb_per_s'"),

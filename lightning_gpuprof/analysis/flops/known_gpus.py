@@ -4,8 +4,10 @@ The RTX 3090's 16-bit rate is derived, as twice its float32 rate. A card's memor
 """
 
 import csv
+import difflib
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct, field, structs
@@ -16,6 +18,7 @@ DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
 _BRANDS = {"NVIDIA", "TESLA", "GEFORCE", "RTX", "AMD", "INSTINCT"}
 _VARIANTS = {"TI", "SUPER", "D", "VF"}  # a short name without one of these means another GPU
 _MISSING_SPACE = re.compile(r"(?<=rtx)(?=\w)|(?<=\d{4})(?=ti\b|super\b|d\b)", re.IGNORECASE)  # as in "RTX4060Ti"
+_MODEL = re.compile(r"(RTX (PRO )?)?\w*\d\w*( Ti\b)?", re.IGNORECASE)  # such as "H100" or "RTX 4060 Ti"
 
 
 class Peaks(Struct, frozen=True):
@@ -68,8 +71,11 @@ def gpu_named(name: str) -> Gpu | None:
     return _by_words().get(_words(name))
 
 
-def find_gpu(name: str) -> Gpu:
-    """The GPU that a user means by a full name, or by a short one such as "rtx 4090" that fits only one."""
+def find_gpu(name: str, if_unknown: str = "") -> Gpu:
+    """The GPU that a user means by a full name, or by a short one such as "rtx 4090" that fits only one.
+
+    `if_unknown` is the caller's advice on a GPU that the table lacks, which ends the error's message.
+    """
     sized = {words: gpu for words, gpu in _by_words().items() if gpu.memory_bytes}
     wanted = _words(_MISSING_SPACE.sub(" ", name))
     if wanted in sized:
@@ -79,12 +85,28 @@ def find_gpu(name: str) -> Gpu:
     if first and all(differs_only_in_link(gpu, first) for gpu in matches.values()):
         return first
     if matches:
-        raise InputError(f"the device {name!r} fits several GPUs. Choose from: {', '.join(matches)}.")
-    known = ", ".join(gpu.name for gpu in known_gpus() if gpu.memory_bytes)
-    raise InputError(
-        f"the device {name!r} is no GPU that we know. Give estimate() a mapping of its figures, "
-        f"or choose from: {known}."
-    )
+        raise InputError(f"the device {name!r} fits several GPUs. Choose from {_quoted(matches)}.")
+    raise InputError(f"the device {name!r} is no GPU that we know. {_suggestions(name)} {if_unknown}".rstrip())
+
+
+def _suggestions(name: str) -> str:
+    """A sentence with the known models that are nearest to an unknown name, or with all of them if none is near."""
+    found = (_MODEL.search(gpu.name) for gpu in known_gpus() if gpu.memory_bytes)
+    models = {_spelling(model[0]): model[0] for model in found if model}
+    if nearest := difflib.get_close_matches(_spelling(name), models, n=5):
+        return f"The nearest names are {_quoted(models[spelling] for spelling in nearest)}."
+    return f"Choose from {', '.join(models.values())}."
+
+
+def _spelling(name: str) -> str:
+    """The model within a name, in a form that is fit for comparing."""
+    model = _MODEL.search(_MISSING_SPACE.sub(" ", name))
+    return (model[0] if model else name).upper().replace(" ", "")
+
+
+def _quoted(names: Iterable[str]) -> str:
+    """The names, each ready to be pasted into a shell or into Python."""
+    return ", ".join(f'"{name}"' for name in names)
 
 
 def differs_only_in_link(gpu: Gpu, other: Gpu) -> bool:
