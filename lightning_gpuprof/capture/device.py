@@ -1,4 +1,4 @@
-"""All that capture asks of the device. To support another accelerator, add a subclass here."""
+"""All that capture asks of the device. To support another accelerator, add a subclass here, and to `_DEVICES`."""
 
 import contextlib
 import time
