@@ -60,8 +60,9 @@ class Work(Struct, omit_defaults=True, gc=False):
     dtype_flops: dict[str, int] = field(default_factory=dict)
     bound_ns: dict[str, int] | None = None  # of a prediction: `time_ns` by what bounds each kernel
     skipped_flops: dict[str, int] = field(default_factory=dict)  # by dtype: what causal or windowed kernels leave out
-    upper_bounds: int = 0  # calls counted whole, though offsets or a block mask may leave some of their work out
+    upper_bounds: int = 0  # calls counted whole, though offsets may leave some of their work out
     attention_flops: int = 0  # the executed FLOPs that grow with the square of a sequence's length
+    block_masked_flops: int = 0  # the part of `flops` in flex attention, whose block mask may skip any share of it
 
     def add(self, other: "Work") -> None:
         self.time_ns += other.time_ns
@@ -80,6 +81,7 @@ class Work(Struct, omit_defaults=True, gc=False):
             self.weight_grad_flops += other.weight_grad_flops
             self.upper_bounds += other.upper_bounds
             self.attention_flops += other.attention_flops
+            self.block_masked_flops += other.block_masked_flops
             for dtype, flops in other.dtype_flops.items():
                 self.dtype_flops[dtype] = self.dtype_flops.get(dtype, 0) + flops
             if other.skipped_flops:

@@ -62,7 +62,7 @@ class PhaseCost(Cost, gc=False):
     flops_per_step: float | None = None  # the optimizer's, weighted likewise
     time_range_s: tuple[float, float] | None = None  # the fastest and the slowest step
     peak_bytes: int | None = None
-    dtype_flops: dict[str, int] = field(default_factory=dict)  # `executed_flops` by dtype
+    dtype_flops: dict[str, int] = field(default_factory=dict)  # `executed_flops` by dtype; empty if that is unknown
 
 
 class LayerRow(Struct, gc=False):

@@ -6,8 +6,12 @@ from msgspec import structs
 from lightning_gpuprof import Profile, compare
 from lightning_gpuprof.analysis.totals.job import rank_total
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.rollup import add_costs
 from lightning_gpuprof.analysis.totals.summary import summarize
+from lightning_gpuprof.result import summary_of
 from lightning_gpuprof.schema.records import Cycle, Header, Layer, Model, Progress, Step, Work
+from tests.support import built_traces
+from tests.support.built_traces import event, kernel
 from tests.support.profiles import MS
 
 TERA = 10**12
@@ -81,7 +85,7 @@ def test_a_share_above_the_peak_gets_its_reason():
     lossy = structs.replace(step(forward=work(9, 50)), lost_kernels=3)
     assert "some kernels have no record" in notes(lossy)["above-peak"]
     masked = notes(step(forward=work(9, 50, upper_bounds=1)))
-    assert "block mask" in masked["above-peak"] and "Grouped matmuls" in masked["upper-bound"]
+    assert "offsets" in masked["above-peak"] and "Grouped matmuls" in masked["upper-bound"]
 
 
 def test_the_reason_for_a_share_above_the_peak_is_one_of_that_layer():
@@ -95,3 +99,32 @@ def test_the_reason_for_a_share_above_the_peak_is_one_of_that_layer():
     assert reason(work(1, 50), work(6, 50, attention_flops=6 * TERA)).startswith("attention skips")
     predicted = Header(1, "run", "predicted", device="NVIDIA GeForce RTX 4090", gpu=True)
     assert reason(work(9, 50), work(1, 50), predicted) == "its predicted time is too short."
+
+
+@pytest.mark.parametrize("head_teraflops", [4, 99])
+def test_executed_flops_are_unknown_where_flex_attention_has_more_than_a_few_percent(head_teraflops):
+    recorded = step()
+    attention = work(1, 50, block_masked_flops=TERA)
+    recorded.layers = {"forward": {"net.attention": attention, "net.head": work(head_teraflops, 1000)}}
+    profile = profile_of(recorded, Cycle(0, 1, 2000 * MS))
+    summary = profile.to_dict()
+    costs = {row["name"]: row["forward"] for row in summary["layers"]} | {"phase": summary["phases"]["forward"]}
+    figures = {name: (cost["flops"], cost["executed_flops"], cost["peak_share"]) for name, cost in costs.items()}
+    assert figures["net.attention"] == (TERA, None, None)
+    assert figures["net.head"] == pytest.approx((head_teraflops * TERA, head_teraflops * TERA, head_teraflops / 100))
+    if head_teraflops == 99:
+        assert figures["phase"] == pytest.approx((100 * TERA, 100 * TERA, 1 / 1.05))
+        assert (summary["mfu"], summary["hfu"]) == pytest.approx((1 / 2, 1 / 2))
+    else:
+        assert (*figures["phase"], summary["mfu"], summary["hfu"]) == (5 * TERA, None, None, None, None)
+    folded = add_costs([row.forward for row in summary_of(profile).layers])
+    assert (folded.flops, folded.executed_flops, folded.peak_share) == ((head_teraflops + 1) * TERA, None, None)
+    assert "which of them its mask skips" in notes(recorded)["upper-bound"]
+    assert "flex_attention" in str(profile) and "flex_attention" in profile.to_html()
+
+
+def test_flex_attention_in_a_trace_has_its_dense_flops_only():
+    inputs = {"Input Dims": [[2, 4, 128, 64]] * 3, "Input type": ["c10::BFloat16"] * 3}
+    events = [event("cpu_op", "higher_order::flex_attention", 10, 30, **inputs), *kernel(20, 30, 500)]
+    (row,) = built_traces.summary_of(events, 1000)["operators"]
+    assert (row["cost"]["flops"], row["cost"]["executed_flops"]) == (2 * 2 * (2 * 4) * 128 * 128 * 64, None)

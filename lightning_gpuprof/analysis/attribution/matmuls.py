@@ -135,7 +135,9 @@ class Matmul:
             work.skipped_flops[dtype] = work.skipped_flops.get(dtype, 0) + count.skipped_flops
         if registry.is_attention(part.call):
             work.attention_flops += count.flops - count.skipped_flops
-        if count.upper_bound:
+            if count.upper_bound:
+                work.block_masked_flops += count.flops
+        elif count.upper_bound:
             work.upper_bounds += 1
         if self.place.phase == "backward":
             work.input_grad_flops += count.input_grad_flops

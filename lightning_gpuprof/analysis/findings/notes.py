@@ -30,6 +30,14 @@ _LOST_KERNELS = {
     "replay": "Kernels of a replayed CUDA graph have no record, as happens on ROCm before 7.2.2.",
     "end": "The profiler's buffers filled up, and the kernels from then until the step's end have no record.",
 }
+_ALL_ROWS = (
+    "Grouped matmuls are counted with all their rows. If their offsets leave some out, executed FLOPs and shares of "
+    "peak are too high."
+)
+_ALL_BLOCKS = (
+    "The FLOPs of flex_attention are of all its blocks, and no trace tells which of them its mask skips. So executed "
+    "FLOPs, shares of peak, MFU and HFU are unknown wherever it has more than a few percent of the FLOPs."
+)
 _SAVED_BY_LIFETIME = (
     "saved-bytes-partly",
     "Saved bytes are what forward allocates and backward frees, by the layer that allocates it, as torch did not show "
@@ -273,12 +281,10 @@ def _on_peak_shares(summary: Summary, run: RankRun) -> _Notes:
         what = "the trace has no dtypes" if "unknown" in unrated else f"no {unrated[0]} peak is known for this device"
         option = "report --peak-tflops" if run.measures.predicts else "peak_tflops (or --peak-tflops)"
         yield "no-peak", f"No share of peak: {what}. Set {option} to get one."
-    if any(run.phase(phase).upper_bounds for phase in PHASES):
-        yield (
-            "upper-bound",
-            "Grouped matmuls are counted with all their rows, and flex_attention with all its blocks. If offsets or a "
-            "block mask leave some out, executed FLOPs and shares of peak are too high.",
-        )
+    whole = total(map(run.phase, PHASES))
+    counted_whole = {_ALL_ROWS: whole.upper_bounds, _ALL_BLOCKS: whole.block_masked_flops}
+    if any(counted_whole.values()):
+        yield "upper-bound", " ".join(sentence for sentence, applies in counted_whole.items() if applies)
     highest = max(_peak_shares(summary, run), key=attrgetter("share"), default=None)
     if highest is not None and highest.share > 1:
         reasons = "; or ".join(_reasons_for_more_than_peak(highest, summary, run))
@@ -326,7 +332,7 @@ def _reasons_for_more_than_peak(rated: _PeakShare, summary: Summary, run: RankRu
     if summary.fused and rated.is_layer:
         yield "a fused kernel's time is in the row above the layers that have its FLOPs"
     if rated.work.upper_bounds:
-        yield "offsets or a block mask leave out work that is counted"
+        yield "the offsets of a grouped matmul leave out rows that are counted"
     if rated.work.attention_flops:
         yield "attention skips more than its recorded arguments tell"
     if "conv" in rated.kinds.lower():

@@ -18,6 +18,7 @@ from lightning_gpuprof.schema.summary import Cost, PhaseCost
 _WITH_UPDATES = ("optimizer", "communication", "other")  # phases that a step with no update skips, wholly or partly
 _FOR_EACH_BATCH = ("data", "transfer")  # phases that one step may do for a whole update cycle
 _PARTS_OF_OTHER = ("clip", "zero_grad")  # these have ranges of their own, but count in the phase "other"
+_MOST_BLOCK_MASKED = 0.03  # of some work's FLOPs, for its executed FLOPs to count as known
 
 
 class CostCalculator:
@@ -50,15 +51,16 @@ class CostCalculator:
 
     def _cost(self, work: Work) -> Cost:
         flops, time_s = known_flops(work), self.seconds(work.time_ns)
+        knows_executed = knows_executed_flops(work)
         rate = share = None
         if flops is not None and time_s and self.gives_rates:
             rate = flops / time_s
             ideal_s = self.ideal_time_s(work)
-            share = ideal_s / time_s if ideal_s else None
+            share = ideal_s / time_s if ideal_s and knows_executed else None
         knows_bytes = flops == 0 or (flops is not None and work.moved_bytes > 0)
         return Cost(
             flops=flops,
-            executed_flops=None if flops is None else flops - sum(work.skipped_flops.values()),
+            executed_flops=None if flops is None or not knows_executed else flops - sum(work.skipped_flops.values()),
             time_s=time_s,
             flops_per_s=rate,
             counted_time_s=work.counted_ns / 1e9 if self._times_operators else None,
@@ -71,9 +73,15 @@ class CostCalculator:
         )
 
 
+def knows_executed_flops(work: Work) -> bool:
+    """Whether so little of the work is flex attention that it does not matter which blocks its mask skips."""
+    return work.block_masked_flops <= _MOST_BLOCK_MASKED * work.flops
+
+
 def phase_cost(run: RankRun, costs: CostCalculator, phase: str) -> PhaseCost:
     """A phase's total over the recorded steps, with its time and FLOPs in a typical step."""
-    cost = costs.of(run.phase(phase))
+    work = run.phase(phase)
+    cost = costs.of(work)
     if _is_lost_in_other(run, phase):
         cost = structs.replace(cost, time_s=None)
     times = None if cost.time_s is None else _time_per_step(run, phase)
@@ -84,7 +92,7 @@ def phase_cost(run: RankRun, costs: CostCalculator, phase: str) -> PhaseCost:
         time_range_s=(times.lowest, times.highest) if times else None,
         flops_per_step=None if cost.flops is None else cost.flops / steps_served(run, phase),
         peak_bytes=run.summed.peak_bytes.get(phase),
-        dtype_flops=_executed_by_dtype(run.phase(phase)),
+        dtype_flops=_executed_by_dtype(work) if knows_executed_flops(work) else {},
     )
 
 

@@ -115,6 +115,8 @@ def add_costs(costs: Sequence[Cost]) -> Cost:
     if not summed.flops and not summed.complete:  # "at least 0" says nothing
         summed.flops = summed.executed_flops = None
     with_flops = [cost for cost in costs if cost.flops]
+    if any(cost.executed_flops is None for cost in with_flops):
+        summed.executed_flops = None
     if not all(cost.moved_bytes for cost in with_flops):  # a part of the bytes would misplace it on the roofline
         summed.moved_bytes = None
     # A part has FLOPs and time but no rate where its time is the host's, and then the sum has none either.

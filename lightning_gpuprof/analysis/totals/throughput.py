@@ -10,10 +10,15 @@ from math import dist, hypot, isclose
 from operator import attrgetter
 from statistics import fmean, linear_regression
 
-from lightning_gpuprof.analysis.totals.costs import CostCalculator, phase_time_per_step_s, steps_served
+from lightning_gpuprof.analysis.totals.costs import (
+    CostCalculator,
+    knows_executed_flops,
+    phase_time_per_step_s,
+    steps_served,
+)
 from lightning_gpuprof.analysis.totals.rank_run import RankRun, StepDigest, known_flops
 from lightning_gpuprof.analysis.totals.steady_steps import steady_cycles, steps_in, sum_cycles
-from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle, Load
+from lightning_gpuprof.schema.records import PASSES, PHASES, Cycle, Load, total
 
 _EXACT_WITHIN = 1e-3
 _STEEPEST = 2  # times the slope of a line through zero
@@ -85,6 +90,8 @@ class Throughput:
 
     def utilization(self, phases: tuple[str, ...]) -> float | None:
         """The time that a step's executed FLOPs in these phases take at the GPUs' peak, over the step time."""
+        if not knows_executed_flops(total(map(self._run.phase, phases))):
+            return None
         ideal_s = 0.0
         for phase in phases:
             work = self._run.phase(phase)
