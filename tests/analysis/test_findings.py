@@ -349,3 +349,23 @@ def test_a_saving_stands_where_the_step_time_is_unknown():
         return next(one for one in summarize(run, [rank_total(run)]).findings if one.id == "fp32-products").saves_s
 
     assert [saves_s(0), saves_s(100)] == pytest.approx(2 * [HALF_PRECISION_SAVES_S])
+
+
+@pytest.mark.parametrize(
+    ("place", "has_note"),
+    [
+        ({"operator": "cudaStreamSynchronize"}, False),
+        ({"operator": "cudaLaunchKernel"}, False),
+        ({"operator": "cudaStreamSynchronize", "library": "timm", "function": "timm.optim.step"}, False),
+        ({"library": "timm", "function": "timm.optim.step"}, True),
+    ],
+)
+def test_a_line_that_synchronises_is_not_also_called_a_librarys(place, has_note):
+    sync = Idle(StallSite("sync", "forward", source="train.py:24", operator="aten::item"), 20 * MS, 1, 20 * MS)
+    gap = Idle(StallSite("other", "forward", source="train.py:24", is_host_work=True, **place), 20 * MS, 1)
+    gap.host_ns = 20 * MS
+    recorded = step(busy_ms=60, elapsed_ns=100 * MS, stalls=[sync, gap])
+    run = RankRun.from_records([A100, Cycle(0, 1, 100 * MS), recorded, recorded])
+    found = {finding.id: finding for finding in summarize(run, [rank_total(run)]).findings}
+    assert found["host-sync"].source == "train.py:24"
+    assert ("library-stall" in found) is has_note

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from lightning_gpuprof.analysis.attribution.syncs import is_sync
 from lightning_gpuprof.analysis.findings.evidence import NOISE_S, also_at, busy_s, per_recorded_step
 from lightning_gpuprof.analysis.findings.idle_time import (
     IdleTime,
@@ -201,10 +202,15 @@ def host_work(summary: Summary, idle: IdleTime) -> Iterator[Finding]:
             f"{idle.describe_step()}{place_of(worst)}.{how_often} {_host_work_advice(worst)}{also_at(sources)}"
         )
         yield Finding("host-work", message, layer=worst.layer, source=worst.source, saves_s=saves_s)
-    in_a_library = next((site for site in longest_first if site not in fixable), None)
+    in_a_library = next((site for site in longest_first if site not in fixable and _is_a_librarys(site)), None)
     if in_a_library and (lost_s := min(times_s[in_a_library], idle_s)) >= max(least_s, _LEAST_IN_A_LIBRARY_S):
         message = f"The GPU waits {seconds(lost_s)} a step for a library{place_of(in_a_library)}."
         yield Finding("library-stall", f"{message} We know of no setting that shortens that.", level="note")
+
+
+def _is_a_librarys(site: StallSite) -> bool:
+    """Whether a library is to blame. It is not for the user's own line, and ``host-sync`` has synchronisations."""
+    return bool(site.library or not site.source) and not is_sync(site.operator)
 
 
 def _recurring_by_line(idle: IdleTime) -> dict[StallSite, float]:
