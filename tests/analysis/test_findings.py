@@ -369,3 +369,11 @@ def test_a_line_that_synchronises_is_not_also_called_a_librarys(place, has_note)
     found = {finding.id: finding for finding in summarize(run, [rank_total(run)]).findings}
     assert found["host-sync"].source == "train.py:24"
     assert ("library-stall" in found) is has_note
+
+
+@pytest.mark.parametrize(("batch_ms", "restarts"), [(4, True), (190, False)])
+def test_fast_workers_are_kept_between_epochs_and_slow_ones_get_company(batch_ms, restarts):
+    recorded = step(busy_ms=35, wait_ms=60, workers=2, worker_batches=1, worker_ns=batch_ms * MS)
+    message = advice(recorded, Progress(False, workers=2))["input-bound"]
+    assert ("a batch every 2.00 ms" in message and "DataLoader persistent_workers=True" in message) is restarts
+    assert ("num_workers" in message) is not restarts

@@ -23,6 +23,7 @@ from lightning_gpuprof.selection import format_ranges
 from lightning_gpuprof.units import percent, seconds
 
 _INPUT_SHARE = 0.25  # of a step, in the wait for data
+_FAST_SUPPLY = 0.5  # of a step: workers that deliver a batch in less time are not what limits it
 _IDLE_SHARE, _PROFILED_IDLE_SHARE = 0.4, 0.3  # of a step, in gaps that wait for a launch
 _REST_SHARE = 0.1  # of the step, in recorded gaps outside an unfused optimizer
 _SHORT_KERNEL_S, _MANY_KERNELS = 100e-6, 20
@@ -60,7 +61,8 @@ def input_bound(summary: Summary, run: RankRun, idle: IdleTime) -> Iterator[Find
     if seconds(saves_s) != seconds(share * step_s):
         evidence += f", and the GPU idles for {seconds(saves_s)}"
     source = None if run.progress.has_loader else _longest_between_steps(run)
-    yield Finding("input-bound", f"Input-bound: {evidence}. {_input_advice(run)}", source=source, saves_s=saves_s)
+    advice = _input_advice(summary, run, step_s)
+    yield Finding("input-bound", f"Input-bound: {evidence}. {advice}", source=source, saves_s=saves_s)
 
 
 def _notable_wait(wait_s: float, who: str, step_s: float, step_in_words: str) -> tuple[float, str] | None:
@@ -84,13 +86,19 @@ def _slow_workers(summary: Summary, busy: float | None) -> tuple[float, str] | N
 
     They catch up while we read a recorded step, so the profiled steps may wait for nothing.
     """
-    workers, step = summary.workers, summary.step_time_s
-    if not workers or not workers.count or not step or busy is None:
+    supply, step = _supply_s(summary), summary.step_time_s
+    if supply is None or not step or busy is None:
         return None
-    supply, idle_share = workers.time_s / workers.batches / workers.count, 1 - busy / step
+    idle_share = 1 - busy / step
     if supply < max(NOISE_S, 0.8 * step) or idle_share < _INPUT_SHARE:
         return None
     return idle_share, f"the workers deliver a batch every {seconds(supply)}, and a step takes {seconds(step)}"
+
+
+def _supply_s(summary: Summary) -> float | None:
+    """How often the loader's workers together can deliver a batch. None unless they were traced."""
+    workers = summary.workers
+    return workers.time_s / workers.batches / workers.count if workers and workers.count else None
 
 
 def _longest_between_steps(run: RankRun) -> str | None:
@@ -99,11 +107,20 @@ def _longest_between_steps(run: RankRun) -> str | None:
     return max(work, key=lambda stall: stall.host_ns).site.source if work else None
 
 
-def _input_advice(run: RankRun) -> str:
+def _input_advice(summary: Summary, run: RankRun, step_s: float) -> str:
     progress = run.progress
     if not progress.has_loader or run.has_note("data-wait-inferred"):
         return "Load the batches ahead in a DataLoader with num_workers above 0, or do less between two steps."
-    setting = "dataloader_num_workers" if run.header.trainer == "transformers" else "the DataLoader's num_workers"
+    is_trainers = run.header.trainer == "transformers"
+    if (supply_s := _supply_s(summary)) is not None and supply_s < _FAST_SUPPLY * step_s:
+        owner = "TrainingArguments" if is_trainers else "the DataLoader"
+        setting = "dataloader_persistent_workers" if is_trainers else "persistent_workers"
+        return (
+            f"The workers can deliver a batch every {seconds(supply_s)}, so the loop probably waits for them to start "
+            f"again in each epoch: give {owner} {setting}=True. If it has that, make the epochs longer or "
+            "the batches quicker to hand over, with fewer tensors and compact dtypes."
+        )
+    setting = "dataloader_num_workers" if is_trainers else "the DataLoader's num_workers"
     if progress.workers:
         advice = (
             f"Raise {setting} from {progress.workers} while cores are free, keep the workers between epochs "
