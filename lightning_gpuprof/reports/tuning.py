@@ -79,8 +79,10 @@ def _why_nothing(tuning: Tuning) -> str:
     noise = "the noise" if tuning.noise is None else f"the noise of {percent(tuning.noise)}"
     counts = Counter(change.verdict for change in tuning.trials)
     if set(counts) == {"no-gain"}:
-        return f"no change beat {noise}"
-    outcomes = {"no-gain": f"did not beat {noise}", "changes-training": "altered the training", "failed": "failed"}
+        too_noisy = "the machine was too noisy to tell, and " if tuning.is_noisy else ""
+        return f"{too_noisy}no change beat {noise}"
+    no_gain = f"did not beat {noise}" + (" (the machine was too noisy to tell)" if tuning.is_noisy else "")
+    outcomes = {"no-gain": no_gain, "changes-training": "altered the training", "failed": "failed"}
     *others, last = (f"{count} {outcomes[verdict]}" for verdict, count in counts.items())
     listed = f"{', '.join(others)} and {last}" if others else last
     return f"of {plural(len(tuning.trials), 'change')} tried, {listed}"

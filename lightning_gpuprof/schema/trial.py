@@ -15,6 +15,7 @@ CHANGES = (
     *("workers", "pin-memory", "tf32", "bf16", "fused-optimizer"),
     *("channels-last", "cudnn-benchmark", "no-checkpointing", "compile"),
 )
+_MUCH_NOISE = 0.2
 
 
 class Proposal(Struct, kw_only=True):
@@ -110,3 +111,8 @@ class Tuning(Struct, kw_only=True):
     tuned_step_time_s: float | None = None  # these two are with the kept changes, if there are any
     tuned_peak_bytes: int | None = None
     notes: list[str] = []
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the noise is so large that it can hide a gain that is worth having."""
+        return (self.noise or 0) > _MUCH_NOISE

@@ -14,7 +14,6 @@ from lightning_gpuprof.tuning.trials import TrialOutcome, Trials, sentence
 from lightning_gpuprof.units import percent, plural, seconds, times
 
 _BASELINES = 3  # trials of the unchanged script
-_NOISY = 0.2  # noise above this gets a note
 _TIGHT_MEMORY = 0.9  # of the capacity
 
 
@@ -136,8 +135,12 @@ class _TrialSeries:
         if not row.step_time_s or not row.speedup:
             return structs.replace(row, reason="No step ran at a steady pace, as when each one compiles anew.")
         if row.speedup <= 1 + noise:
-            is_slower = row.speedup < 1 / (1 + noise)
-            reason = "It is slower." if is_slower else "It differs by less than the noise."
+            if row.speedup < 1 / (1 + noise):
+                reason = "It is slower."
+            elif self._tuning.is_noisy:
+                reason = "The machine was too noisy to tell."
+            else:
+                reason = "It differs by less than the noise."
             restarts = _costly_restarts(outcome, noise * baseline_s) if adds_workers else ""
             return structs.replace(row, verdict="no-gain", reason=reason + restarts)
         if row.one_off_s:
@@ -215,8 +218,6 @@ def _notes(tuning: Tuning, total_steps: int | None, capacity_bytes: int | None) 
     if capacity_bytes and (tuning.tuned_peak_bytes or 0) > max(_TIGHT_MEMORY * capacity_bytes, tuning.peak_bytes or 0):
         share = percent((tuning.tuned_peak_bytes or 0) / capacity_bytes)
         notes.append(f"With these edits the peak takes {share} of the GPU, so a longer batch may not fit.")
-    if (tuning.noise or 0) > _NOISY:
-        notes.append(
-            "The script's own speed varied much, which hides small gains. Free the machine, or raise --train-steps."
-        )
+    if tuning.is_noisy:
+        notes.append("The script's own speed varied much, which hides gains. Free the machine, or raise --train-steps.")
     return notes

@@ -8,6 +8,7 @@ import pytest
 from lightning_gpuprof import profile
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.launcher.run_status import SHARDS_ITS_STREAM
+from lightning_gpuprof.reports.tuning import sentence
 from lightning_gpuprof.schema.records import Cycle
 from lightning_gpuprof.schema.trial import Failure, Measurement, Proposal, Restart
 from lightning_gpuprof.tuning import verdicts
@@ -201,3 +202,18 @@ def test_steps_in_which_the_scripts_own_loss_is_not_finite_are_passed_over():
 )
 def test_other_samples_change_the_training(outcome, message):
     assert message in difference(outcome, adds_workers=True)
+
+
+@pytest.mark.parametrize(
+    ("slowest_s", "change_s", "reason"),
+    [
+        (0.17, 0.16, "The machine was too noisy to tell."),
+        (0.17, 0.3, "It is slower."),
+        (0.11, 0.105, "It differs by less than the noise."),
+    ],
+)
+def test_much_noise_is_no_evidence_that_a_change_does_nothing(tuned, slowest_s, change_s, reason):
+    tuning = tuned({"": [trial(0.1), trial(slowest_s), trial(0.1)], "bf16": [trial(change_s)]})
+    assert tuning.noise == pytest.approx(1.5 * (slowest_s / 0.1 - 1))
+    assert tuning.trials[0].reason == reason
+    assert ("too noisy to tell" in sentence(tuning)) is (slowest_s == 0.17)
