@@ -328,3 +328,8 @@ class Summary(Struct, kw_only=True):
     uncounted: list[Uncounted]
     findings: list[Finding]
     job: Job
+
+    @property
+    def partial_sizes(self) -> tuple[str, ...]:
+        """The keys of those `LAYER_SIZES` that are lower bounds in this run."""
+        return ("saved_bytes",) if any(finding.id == "saved-bytes-partly" for finding in self.findings) else ()

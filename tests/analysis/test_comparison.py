@@ -294,3 +294,17 @@ assert main(["compare", "{saved("a")}", "a", "--format", "{form}"]) == main(["re
 print([name for name in ("torch", "lightning", "jinja2") if name in sys.modules], file=sys.stderr)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == f"{expected}\n"
+
+
+def test_saved_bytes_that_are_a_lower_bound_are_marked(capsys):
+    whole, partial = saved("whole"), saved("partial")
+    with open("partial/rank0.jsonl", "a") as file:
+        print(json.dumps({"record": "note", "id": "saved-bytes-partly", "message": "Some are missing."}), file=file)
+    for form in ("table", "html"):
+        marked, plain = (command(capsys, "report", run, "--format", form)[1] for run in (partial, whole))
+        for size in ("3.00 kB+", "2.00 kB+"):  # of the model, and of its second layer
+            assert size in marked and size not in plain
+    comparison = compare([whole, partial])
+    assert [run["lower_bounds"] for run in comparison.to_dict()["runs"]] == [[], ["saved_bytes"]]
+    assert [run["lower_bounds"] for run in layers(comparison)["a"]] == [[], ["saved_bytes"]]
+    assert "3.00 kB+" in str(comparison) and "Saved bytes with +" in " ".join(str(comparison).split())

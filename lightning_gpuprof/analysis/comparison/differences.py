@@ -30,7 +30,7 @@ class FiguresInRun(Struct, gc=False):
 class LayerInRun(FiguresInRun, gc=False):
     """A layer's figures in one run."""
 
-    lower_bounds: list[str]  # keys that miss work with no FLOP formula, or time in fused kernels
+    lower_bounds: list[str]  # keys that miss work with no FLOP formula, time in fused kernels, or saved tensors
 
 
 class ComparedLayer(Struct):
@@ -55,6 +55,7 @@ class LayerTable(NamedTuple):
     steps: int
     fused: FusedRows
     absent: Figures  # of a layer that only other runs have
+    partial_sizes: tuple[str, ...]  # the keys of the sizes that are lower bounds
 
 
 def compare_layers(tables: Sequence[LayerTable], baseline_index: int) -> list[ComparedLayer]:
@@ -66,7 +67,7 @@ def compare_layers(tables: Sequence[LayerTable], baseline_index: int) -> list[Co
             _layer_figures(row, table.steps) if row else table.absent for row, table in zip(rows, tables, strict=True)
         ]
         runs = [
-            LayerInRun(run.per_step, run.difference, _layer_lower_bounds(row, table.fused) if row else [])
+            LayerInRun(run.per_step, run.difference, _layer_lower_bounds(row, table) if row else [])
             for run, row, table in zip(_with_differences(figures, baseline_index), rows, tables, strict=True)
         ]
         layers.append(ComparedLayer(name, next(row.type for row in rows if row), runs))
@@ -86,11 +87,11 @@ def _layer_figures(row: LayerRow, steps: int) -> Figures:
     return dict(zip(LAYER_KEYS, (*values, *_layer_sizes(row)), strict=True))
 
 
-def _layer_lower_bounds(row: LayerRow, fused: FusedRows) -> list[str]:
+def _layer_lower_bounds(row: LayerRow, table: LayerTable) -> list[str]:
     keys = [f"{phase}_flops" for phase in PASSES if not (cost := getattr(row, phase)).complete and cost.flops]
-    if fused:
-        keys += [f"{phase}_time_s" for phase in PASSES if (row.name, phase) in fused]
-    return keys
+    if table.fused:
+        keys += [f"{phase}_time_s" for phase in PASSES if (row.name, phase) in table.fused]
+    return keys + [key for key in table.partial_sizes if getattr(row, key)]
 
 
 def compare_operators(

@@ -55,7 +55,10 @@ def judge(comparison: RunComparison, gates: Sequence[Gate]) -> Iterator[GateVerd
                 if key in run.within_spread:
                     message += ", within the spread of their steps"
                 if key in run.lower_bounds or key in baseline.lower_bounds:
-                    message += ", without the work that has no FLOP formula"
+                    missing = (
+                        "some of the saved tensors" if key == "saved_bytes" else "the work that has no FLOP formula"
+                    )
+                    message += f", without {missing}"
                 if key in run.unequal_batch:
                     message += ", with another batch"
                 if run.fits is False:

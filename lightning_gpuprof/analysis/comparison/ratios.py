@@ -78,7 +78,7 @@ class ComparedRun(Struct):
     per_step: Figures
     ratio: Figures
     within_spread: list[str]  # keys whose range over the steps overlaps the baseline's
-    lower_bounds: list[str]  # keys that miss work with no FLOP formula
+    lower_bounds: list[str]  # keys that miss work with no FLOP formula, or some of the saved tensors
     unequal_batch: list[str]  # keys that depend on the batch, where that is not the baseline's
     fits: bool | None = None
     loss: Loss | None = None
@@ -165,7 +165,13 @@ class RunComparison:
         `roll_up` folds a run's rows, as by depth. `fused_rows` finds the folded rows whose time is a lower bound.
         """
         tables = [
-            LayerTable({row.name: row for row in roll_up(run.layers)}, len(run.steps), fused_rows(run), absent)
+            LayerTable(
+                {row.name: row for row in roll_up(run.layers)},
+                len(run.steps),
+                fused_rows(run),
+                absent,
+                run.partial_sizes,
+            )
             for run, absent in zip(self.aligned, self._absent, strict=True)
         ]
         return compare_layers(tables, self.baseline_index)
@@ -235,8 +241,8 @@ def _overlapping(ours: Spreads, theirs: Spreads) -> list[str]:
 
 
 def _lower_bound_keys(summary: Summary) -> set[str]:
-    """The keys that miss work with no FLOP formula."""
-    keys = set()
+    """The keys that miss work with no FLOP formula, or some of the saved tensors."""
+    keys = set(summary.partial_sizes)
     for phase in PASSES:
         if not summary.phases[phase].complete:
             keys |= {f"{phase}_flops", f"{phase}_flops_per_s", "total_flops"}

@@ -232,6 +232,7 @@ def _legend(rows: dict[ComparedFigure, list[FigureCell]], runs: list[ComparedRun
     peaks_later = any((run.per_step["run_peak_bytes"] or 0) > (run.per_step["peak_bytes"] or 0) for run in runs)
     of_one_step = [run for run in runs if measures_of(run.timer).ran and len(run.steps) == 1]
     lacks_spread = any(run.per_step[key] for run in of_one_step for key in keys.intersection(_OF_RECORDED_STEPS))
+    lower_bounds = {key for run in runs for key in run.lower_bounds if key in keys}
     sentences = {
         f"The batch of {unequal} is not the baseline's, so a step's work and times have no ratio.": not only_updates,
         f"An update of {unequal} has other work than the baseline's, so its time has no ratio.": (
@@ -243,7 +244,8 @@ def _legend(rows: dict[ComparedFigure, list[FigureCell]], runs: list[ComparedRun
         "Idle time is that of the profiled step, and the idle share that of an unprofiled one.": "idle_share" in keys,
         "A run of one recorded step has no spread, so its times may be noise.": lacks_spread,
         "~ within the spread of the two runs' steps, so it may be noise.": any("~" in cell.ratio for cell in shown),
-        "+ a lower bound: some work has no FLOP formula.": any(cell.value.endswith("+") for cell in shown),
+        "+ a lower bound: some work has no FLOP formula.": bool(lower_bounds - {"saved_bytes"}),
+        "Saved bytes with + are a lower bound: some saved tensors were out of sight.": "saved_bytes" in lower_bounds,
         f"{UNKNOWN} unknown.": any(cell.value == UNKNOWN for cell in shown),
     }
     return [sentence for sentence, applies in sentences.items() if applies]

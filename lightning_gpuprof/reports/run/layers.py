@@ -150,7 +150,8 @@ def _memory_columns(summary: Summary) -> Iterator[LayerColumn]:
     per_step = PerStep(summary)
 
     def size(key: str, unit: str) -> Callable[[LayerRow], Cell]:
-        return lambda row: cell(getattr(row, key), unit)
+        is_partial = key in summary.partial_sizes
+        return lambda row: cell(getattr(row, key), unit, is_lower_bound=is_partial and bool(getattr(row, key)))
 
     def net_bytes(phase: str) -> Callable[[LayerRow], Cell]:
         return lambda row: cell(per_step.value(getattr(row, phase).net_bytes), BYTES)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_gpuprof.analysis.totals.rollup import own_phases
-from lightning_gpuprof.reports.cell import PerStep, peak_share_cell
+from lightning_gpuprof.reports.cell import BYTES, PerStep, cell, peak_share_cell
 from lightning_gpuprof.reports.document import Columns, Table, Text, cells_of, known_columns
 from lightning_gpuprof.reports.view import View
 from lightning_gpuprof.schema.records import PASSES
@@ -94,7 +94,10 @@ def memory_totals(summary: Summary) -> dict[str, str]:
     sizes |= {"peak": memory.peak_bytes, "reserved": memory.reserved_bytes}
     if memory.peaks_outside_recording:
         sizes["peak of the whole run"] = memory.run_peak_bytes
-    return {name: scaled(size, "B") for name, size in sizes.items() if size is not None}
+    partial = {size.label.lower() for size in LAYER_SIZES if size.key in summary.partial_sizes}
+    return {
+        name: cell(size, BYTES, is_lower_bound=name in partial).text for name, size in sizes.items() if size is not None
+    }
 
 
 def time_details(summary: Summary) -> list[str]:
