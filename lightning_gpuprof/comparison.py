@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from lightning_gpuprof.schema.records import CUPTI_IN_STEP_TIME, encodable
 from lightning_gpuprof.schema.summary import Summary
 
 Source = Profile | str | os.PathLike[str]
+_LOGGER_VERSION = re.compile(r"/version_\d+$")  # how a Lightning run's default name ends
 
 
 class Comparison:
@@ -74,7 +76,7 @@ def named_summaries(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summ
 def summaries_by_name(runs: Sequence[tuple[str | None, object]]) -> dict[str, Summary]:
     """As `named_summaries`, for any number of runs."""
     profiles = [_open(name, source) for name, source in runs]
-    names = _distinct_names([name for name, _ in runs], profiles)
+    names = _distinct_names(runs, profiles)
     summaries = list(map(summary_of, profiles))
     # Of several runs in one process, only the first has steps from before CUPTI came. They would flatter it.
     if any(finding.id == CUPTI_IN_STEP_TIME for summary in summaries for finding in summary.findings):
@@ -93,17 +95,22 @@ def _open(name: str | None, source: object) -> Profile:
     raise InputError(f"{which} is a {type(source).__name__}. Give a Profile, such as profiler.result, or a path.")
 
 
-def _distinct_names(given: Sequence[str | None], profiles: Sequence[Profile]) -> list[str]:
-    """Runs of one name are told apart by the folder in which their paths differ, or else by a number."""
+def _distinct_names(runs: Sequence[tuple[str | None, object]], profiles: Sequence[Profile]) -> list[str]:
+    """Runs of one name are told apart by the folder in which their paths differ, or else by a number.
+
+    A path that the user gave says more than a logger's version, so names that differ only in that count as one.
+    """
     names: list[str] = []
     namesakes: dict[str, dict[int, Path]] = {}
-    for index, (name, profile) in enumerate(zip(given, profiles, strict=True)):
+    for index, ((name, source), profile) in enumerate(zip(runs, profiles, strict=True)):
         names.append(summary_of(profile).name if name is None else name)
         if name is None and profile.path is not None:
-            namesakes.setdefault(names[index], {})[index] = profile.path.absolute()
+            stem = names[index] if source is profile else _LOGGER_VERSION.sub("", names[index])
+            namesakes.setdefault(stem, {})[index] = profile.path.absolute()
     for paths in namesakes.values():
         for index, part in zip(paths, _differing_parts(list(paths.values())), strict=False):
-            names[index] = part
+            if not names[index].endswith(f"/{part}"):  # the logger's own folder says no more than the name
+                names[index] = part
     return _numbered([encodable(name) for name in names])
 
 

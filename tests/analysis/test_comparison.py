@@ -220,6 +220,10 @@ def test_runs_of_one_name_are_told_apart(capsys):
     assert names(*runs) == ["lr=0.1", "lr=0.2", "lr=3"]
     assert names(runs[0], runs[0]) == ["run", "run (2)"]
     assert names(f"old={runs[0]}", f"new={runs[1]}") == ["old", "new"]
+    assert names(saved("before", name="M/version_0"), saved("after", name="M/version_1")) == ["before", "after"]
+    logged = [saved(f"logs/version_{number}/gpuprof", name=f"M/version_{number}") for number in (0, 1)]
+    assert names(*logged) == ["M/version_0", "M/version_1"]
+    assert names(saved("x", name="full"), saved("y", name="lora")) == ["full", "lora"]
 
 
 @pytest.mark.parametrize("count", [2, 7, 20])
