@@ -254,7 +254,7 @@ class RunRecording:
             self._keep_trace(recorder.step)
         run = self._run
         self._optimizers.add([*run.optimizers(), *recorder.stepped_optimizers])
-        if self._timer.sees_allocations and recorder.backward.ran:
+        if recorder.backward.ran:
             self._optimizers.search_once(recorder.model)
         optimizers = self._optimizers.alive()
         facts = StepFacts(

@@ -107,6 +107,14 @@ def test_a_wrapped_optimizers_state_counts_once():
     assert memory["optimizer_bytes"] == memory["param_bytes"] == 4 * ((IN + 1) * HIDDEN + (HIDDEN + 1) * OUT)
 
 
+def test_a_second_optimizers_loaded_state_counts_before_it_steps():
+    model = nn.Sequential(nn.Linear(IN, HIDDEN, bias=False), nn.Linear(HIDDEN, OUT, bias=False))
+    waiting, stepping = (torch.optim.SGD(layer.parameters(), momentum=0.9) for layer in model)
+    waiting.load_state_dict(waiting.state_dict() | {"state": {0: {"momentum_buffer": torch.ones(HIDDEN, IN)}}})
+    memory = summary_of(model, lambda: (model(X).sum().backward(), stepping.step()), steps=2)["memory"]
+    assert memory["optimizer_bytes"] == 4 * (IN * HIDDEN + HIDDEN * OUT)
+
+
 def test_the_state_of_master_copies_is_unknown_not_zero():
     model = mlp()
     masters = [parameter.detach().clone() for parameter in model.parameters()]

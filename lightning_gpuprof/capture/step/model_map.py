@@ -177,8 +177,8 @@ def class_name(model: nn.Module) -> str:
 class KnownOptimizers:
     """A run's optimizers, held weakly. They must be remembered, as a step that only accumulates shows none.
 
-    The process is searched only while none is known. So once one has stepped, another whose state was loaded from a
-    checkpoint is unseen until it steps too.
+    One that was loaded from a checkpoint has state before its first step, and a GAN's second one may step only now and
+    then. So more are looked for while none is known, or while some trainable parameters belong to no known one.
     """
 
     def __init__(self) -> None:
@@ -189,19 +189,24 @@ class KnownOptimizers:
         self._by_id.update({id(optimizer): optimizer for optimizer in optimizers})
 
     def add_if_of(self, model: ModelMap, candidates: Iterable[Any]) -> None:
-        """If none is known, take the candidates that have state for the model's parameters."""
-        if not self._by_id:
-            parameters = set(map(id, model.parameters))
+        """Take the candidates that have state for those of the model's parameters that no known optimizer has."""
+        if parameters := self._unclaimed(model):
             self.add(each for each in candidates if parameters.intersection(map(id, list(vars(each).get("state", ())))))
 
     def search_once(self, model: ModelMap) -> None:
-        """If none is known, look among all objects of the process. That takes long, so it is done only once."""
-        if not (self._by_id or self._has_searched):
+        """If one may be missing, look among all objects of the process. That takes long, so it is done only once."""
+        if not self._has_searched and self._unclaimed(model):
             self._has_searched = True
             self.add_if_of(model, instances_of(torch.optim.Optimizer))
 
     def alive(self) -> list[Any]:
         return list(self._by_id.values())
+
+    def _unclaimed(self, model: ModelMap) -> set[int]:
+        """The ids of the trainable parameters that no known optimizer has, or of all while none is known."""
+        known = self.alive()
+        wanted = {id(parameter) for parameter in model.parameters if parameter.requires_grad or not known}
+        return wanted - _optimized_by(known).keys()
 
 
 class UnoptimizedParameters:
