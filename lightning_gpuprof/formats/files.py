@@ -6,6 +6,7 @@ The content tells the packing, not the suffix.
 import bz2
 import gzip
 import lzma
+import re
 import stat
 import sys
 import time
@@ -71,3 +72,9 @@ def _size_of_file(path: Path) -> int:
 def read_start(path: Path) -> bytes:
     """The first unpacked bytes, without a byte order mark or leading space."""
     return next(read_blocks(path), b"").removeprefix(b"\xef\xbb\xbf").lstrip()
+
+
+def kept_trace(path: Path) -> tuple[int, int] | None:
+    """The rank and the step of a trace that ``keep_trace`` saved, as its name tells them. None for any other file."""
+    match = re.match(r"rank(\d+)-step(\d+)\.trace\.json", path.name)
+    return (int(match[1]), int(match[2])) if match else None

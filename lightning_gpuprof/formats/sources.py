@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.formats import saved_profile
-from lightning_gpuprof.formats.files import read_start
+from lightning_gpuprof.formats.files import kept_trace, read_start
 from lightning_gpuprof.schema.records import Note, Record
 
 _ACCEPTED = "Give a profile's folder, a torch.profiler trace or an Nsight Systems report."
@@ -47,10 +47,22 @@ def _read_folder(folder: Path) -> Iterator[Iterable[Record]]:
     elif captures := nsys.captures_in(folder):
         yield from nsys.read_captures(captures)
     elif traces := [file for file in sorted(folder.iterdir()) if file.name.endswith(_TRACE_SUFFIXES)]:
-        for file in traces:
-            yield from _read_file(file)
+        yield from _read_traces(traces)
     else:
         raise InputError(f"{folder} contains no profile and no trace. Did the run reach its selected steps?")
+
+
+def _read_traces(files: list[Path]) -> Iterator[Iterable[Record]]:
+    """Each file is one rank's, except that ``keep_trace`` saves a file for each of a rank's steps."""
+    kept: dict[int, dict[int, Path]] = {}  # by rank and step
+    for file in files:
+        if place := kept_trace(file):
+            rank, step = place
+            kept.setdefault(rank, {})[step] = file
+        else:
+            yield from _read_file(file)
+    for steps in kept.values():
+        yield chain.from_iterable(records for _, file in sorted(steps.items()) for records in _read_file(file))
 
 
 def _read_file(path: Path) -> Iterator[Iterable[Record]]:

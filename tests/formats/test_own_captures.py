@@ -35,6 +35,18 @@ def test_the_demo(source, traces):
         assert summary["phases"][phase]["time_s"] * 1e6 == pytest.approx(expected_us[phase], rel=1e-3)
 
 
+def test_a_folder_of_kept_traces_has_each_ranks_steps():
+    for trace in TRACES[:2]:
+        shutil.copy(trace, trace.name)
+    shutil.copy(TRACES[2], TRACES[2].name.replace("rank0", "rank1"))
+    for rank, steps, traces in ((0, [10, 11], TRACES[:2]), (1, [12], TRACES[2:])):
+        summary = load(".", rank=rank).to_dict()
+        assert (summary["rank"], summary["steps"], summary["job"]["ranks"]) == (rank, steps, [0, 1])
+        expected_us = sum(raw_kernel_us(trace)["forward"] for trace in traces)
+        assert summary["phases"]["forward"]["time_s"] * 1e6 == pytest.approx(expected_us, rel=1e-3)
+        Path("trace.json").unlink()
+
+
 def test_the_nsys_export_joins_its_profile():
     shutil.copytree(CAPTURES / "nsys", ".", dirs_exist_ok=True)
     with contextlib.closing(sqlite3.connect("capture.sqlite")) as export:

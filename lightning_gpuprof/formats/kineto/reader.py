@@ -22,6 +22,7 @@ from lightning_gpuprof.analysis.attribution.syncs import is_sync, source_name
 from lightning_gpuprof.analysis.flops.registry import has_formula
 from lightning_gpuprof.analysis.memory.several_gpus import GpuFacts, add_up
 from lightning_gpuprof.errors import InputError
+from lightning_gpuprof.formats.files import kept_trace
 from lightning_gpuprof.formats.kineto import event_names, messages
 from lightning_gpuprof.formats.kineto.chrome_json import ChromeEvent, EventArguments, read_events
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
@@ -109,7 +110,8 @@ def read_kineto(path: Path) -> list[Record]:
             f"The trace's one step holds {steps[0].updates} optimizer updates, so per-step figures cover them all."
         )
         notes.append(Note("several-updates", message))
-    rank, world_size = distributed.get("rank"), distributed.get("world_size")
+    kept = kept_trace(path)
+    rank, world_size = distributed.get("rank", kept and kept[0]), distributed.get("world_size")
     header = Header(
         FORMAT_VERSION,
         name=re.sub(r"(\.pt)?(\.trace)?(\.json)?(\.gz|\.xz|\.bz2)?$", "", path.name) or path.name,
