@@ -112,8 +112,8 @@ def _kernel_notes(fake_step: FakeStep, events: Sequence[LogEvent]) -> Iterator[N
     if "aten::_cudnn_rnn" in fake_step.operators.names:
         yield Note(
             "rnn-reserve",
-            "cuDNN keeps the gates of a recurrent layer for backward, in a buffer whose size only it knows: several "
-            "times the layer's output. The memory shown leaves that out.",
+            "The memory includes what cuDNN 9 keeps of a recurrent layer for backward. It leaves out the workspace "
+            "that cuDNN takes while the layer runs, which can be several times the layer's output.",
         )
 
 

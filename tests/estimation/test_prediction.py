@@ -41,6 +41,27 @@ def operator_names(summary):
     return {entry["name"] for entry in summary["operators"]}
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "reserve"),
+    [
+        (nn.RNN, {}, 224_000_000),
+        (nn.LSTM, {}, 736_000_000),
+        (nn.GRU, {"batch_first": True}, 864_000_000),
+        (nn.GRU, {"bidirectional": True}, 1_728_000_000),
+        (nn.LSTM, {"proj_size": 80}, 896_000_000),
+    ],
+)
+def test_a_recurrent_stack_keeps_cudnns_reserve_for_backward(kind, options, reserve):
+    """The sizes are from cuDNN 9.24's ``cudnnGetRNNTempSpaceSizes``, less its 256 bytes of padding."""
+    model, data = kind(123, 320, 4, device="meta", **options), torch.empty(1000, 25, 123, device="meta")
+    summary = estimate(model, lambda: model(data)[0].sum(), device="L40S").to_dict()
+    output = 4 * 1000 * 25 * options.get("proj_size", 320) * (2 if model.bidirectional else 1)
+    states = 2 * 4 * 4 * (1000 if model.batch_first else 25) * 320  # the first ones, of at most two kinds or directions
+    saved = sum(row["saved_bytes"] or 0 for row in summary["layers"])
+    assert reserve + output <= saved <= reserve + output + data.nbytes + states
+    assert summary["memory"]["peak_bytes"] > reserve + output
+
+
 def test_a_large_matmul_is_bound_by_compute_and_an_activation_by_bandwidth():
     model = linears(1).append(nn.GELU())
     summary = predict(model, batch=2**16)

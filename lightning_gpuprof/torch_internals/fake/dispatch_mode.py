@@ -177,6 +177,8 @@ class FakeDispatchMode(TorchDispatchMode):
         name, args = call.facts.name, call.args
         if name == "aten::mkldnn_rnn_layer":
             return (*result[:3], shaped_like(shapes.lstm_workspace(args[0], args[2])))
+        if name == "aten::_cudnn_rnn":
+            return (*result[:3], shaped_like(shapes.cudnn_rnn_reserve(args)), result[4])
         if name in _REDUCE_IN_PLACE and not result.dim():
             elements = torch.empty(args[0].shape, dtype=result.dtype, device="meta")
             return shaped_like(elements).as_strided((), ())

@@ -23,6 +23,8 @@ _MODE = FakeTensorMode(allow_fallback_kernels=False)  # a fallback would allocat
 _MODE.cache_enabled = False  # ours is faster
 _LOG = logging.getLogger(fake_tensor.__name__)
 _ALIASING = frozenset({"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"})
+# The vectors that cuDNN keeps of one time step of a layer, by its mode: ReLU, tanh, LSTM and GRU.
+_CUDNN_KEPT_VECTORS = (1, 1, 5, 6)
 _IsKnown = Callable[[torch.Tensor], bool]  # whether a tensor has its values
 # The operators whose real kernels call matmuls, which `show_inner_matmuls` makes visible.
 CALL_MATMULS = frozenset(
@@ -115,6 +117,18 @@ def lstm_workspace(data: torch.Tensor, hidden_weight: torch.Tensor) -> torch.Ten
     state_rows = (row(widest, size), row(widest, 4), row(widest, 4), hidden * size, hidden * 4)
     parts = (gates, outputs, *(states * width for width in state_rows))
     return torch.empty(sum(part + -part % 4096 for part in parts), dtype=torch.uint8, device="meta")
+
+
+def cudnn_rnn_reserve(args: Any) -> torch.Tensor:
+    """What cuDNN keeps of a recurrent stack for backward, which torch's fake kernel makes empty.
+
+    The sizes are those that ``cudnnGetRNNTempSpaceSizes`` gives in cuDNN 9.24, without dropout's one bit for a value.
+    """
+    data, (mode, hidden, projection, layers, _, _, train, bidirectional) = args[0], args[6:14]
+    in_a_layer = _CUDNN_KEPT_VECTORS[mode] * hidden + (hidden + projection if projection else 0)
+    in_a_direction = layers * in_a_layer + (layers - 1) * hidden  # a layer's output is kept as the next one's input
+    elements = prod(data.shape[:-1]) * (2 if bidirectional else 1) * in_a_direction if train else 0
+    return torch.empty(elements * data.element_size(), dtype=torch.uint8, device="meta")
 
 
 def show_inner_matmuls(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
