@@ -81,10 +81,15 @@ def estimate(
         raise InputError("estimate: step must take no argument and return the loss, as in lambda: model(x).sum().")
     options = Options().updated({"name": name, "dirpath": dirpath})
     with on_fake_tensors(device):
-        from lightning_gpuprof.estimation.predicted_profile import record
+        return profile_of(request, step, options)
 
-        job, records = record(request, step)
-    header = _header(request, job, options.name or class_name(model))
+
+def profile_of(request: EstimateRequest, step: Callable[[], Any], options: Options) -> Profile:
+    """Estimate a step, and save the profile if the options name a folder. Call it inside `on_fake_tensors`."""
+    from lightning_gpuprof.estimation.predicted_profile import record
+
+    job, records = record(request, step)
+    header = _header(request, job, options.name or class_name(request.model))
     folder = options.dirpath and options.dirpath / header.run
     if folder is not None:
         try:

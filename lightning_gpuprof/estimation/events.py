@@ -115,9 +115,10 @@ class TracedWeight(Struct, frozen=True, kw_only=True):
     rows: int
     stored_bytes: int  # packed, if it is quantized
     gathered_bytes: int  # as the passes use it, which is less than stored under FSDP's mixed precision
+    master_bytes: int  # of the copy that DeepSpeed would update, which is in float32 at least
 
     def shard(self, size: int, ranks: int) -> int:
-        """One rank's part of one of the two sizes. The rows are padded to a multiple of the ranks."""
+        """One rank's part of one of these sizes. The rows are padded to a multiple of the ranks."""
         return size * ceil(self.rows / ranks) // max(1, self.rows)
 
 

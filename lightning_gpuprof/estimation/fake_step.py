@@ -207,9 +207,12 @@ class FakeStep:
         for module in _children_first(model):  # the order in which model.to(device) moves them
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 identities[id(tensor)] = self.log.add_resident(tensor, self.packed.get(id(tensor)) or size_of(tensor))
+        if request.held_bytes:
+            self.log.add_held(request.held_bytes)
         block_of = _blocks_by_weight(model, self.blocks)
         for parameter, own_dtype in zip(self.parameters, own_dtypes, strict=True):
             key, dtype = id(parameter), own_dtype if request.gathers_in_half else parameter.dtype
+            master_dtype = torch.promote_types(dtype, torch.float32)
             rows, *rest = parameter.shape or (1,)
             self.weights.append(
                 TracedWeight(
@@ -217,13 +220,15 @@ class FakeStep:
                     block=block_of.get(key),
                     trainable=parameter.requires_grad,
                     rows=rows,
+                    master_bytes=parameter.numel() * master_dtype.itemsize,
                     stored_bytes=self.packed.get(key) or parameter.numel() * dtype.itemsize,
                     gathered_bytes=self.packed.get(key) or size_of(parameter),
                 )
             )
             self.trained[key] = parameter
             if shards > 1 and parameter.requires_grad:
-                shard = parameter.detach().new_empty(ceil(rows / shards), *rest, dtype=dtype)
+                updated_dtype = master_dtype if request.parallelism.master_weights else dtype
+                shard = parameter.detach().new_empty(ceil(rows / shards), *rest, dtype=updated_dtype)
                 self.trained[key] = torch.nn.Parameter(shard)
 
     def _make_optimizers(self) -> None:

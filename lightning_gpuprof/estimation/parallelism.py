@@ -40,12 +40,13 @@ _TO_REDUCE, _TO_REDUCE_EACH = 25, 1
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:
-    """How a job spreads over ranks and batches. The fields are the keywords of `estimate`."""
+    """How a job spreads over ranks and batches. The counts are the keywords of `estimate`."""
 
     accumulate: int = 1
     shards: int = 1
     replicas: int = 1
     zero: int = 3
+    master_weights: bool = False  # ZeRO 1 or 2 updates a float32 copy of this rank's part, as in DeepSpeed
 
     @property
     def ranks(self) -> int:
@@ -70,13 +71,20 @@ class RankSchedule:
     def __init__(self, passes: TracedPasses, parallelism: Parallelism) -> None:
         self.gradients: list[Allocation] = []
         self._passes, self._parallelism = passes, parallelism
+        self._trained = [weight for weight in passes.weights if weight.trainable]
         self._events: list[LogEvent] = []
         self._numbers = itertools.count(JOB_IDS)  # for allocations and CUDA events
         self._is_first = self._is_last = True
 
     def residents(self) -> list[Allocation]:
-        """The allocations that this rank holds throughout."""
-        return self._passes.residents
+        """The allocations that this rank holds throughout. ZeRO may update a copy of its part of the weights."""
+        if self._parallelism.master_weights:
+            size = sum(map(self._master_shard, self._trained))
+        elif self._parallelism.splits_gradients:
+            size = sum(map(self._stored_shard, self._trained))
+        else:
+            return self._passes.residents
+        return [*self._passes.residents, Allocation(next(self._numbers), size)]
 
     def step(
         self, forward: list[LogEvent], backward: list[LogEvent], *, is_first: bool, is_last: bool
@@ -104,14 +112,31 @@ class RankSchedule:
 
     def update(self, optimizer_step: list[LogEvent]) -> list[LogEvent]:
         """The events of the update. Under ZeRO 1 and 2 each rank updates its part of the weights, and gathers all."""
-        self._events = list(optimizer_step)
+        self._events = []
+        master_gradients = self._cast_gradients() if self._parallelism.master_weights else None
+        self._events += optimizer_step
+        self._free(master_gradients)
         shards = self._parallelism.shards
-        trained_bytes = sum(weight.stored_bytes for weight in self._passes.weights if weight.trainable)
+        trained_bytes = sum(weight.stored_bytes for weight in self._trained)
         if shards > 1 and trained_bytes and not self._parallelism.splits_weights:
             self._events.append(
                 StreamWait(self._launch("all_gather", trained_bytes, shards, after=self._record_event()))
             )
         return self._events
+
+    def _cast_gradients(self) -> Allocation:
+        """Copy this rank's part of the gradients into one buffer for the master weights, and free the originals."""
+        cast = self._allocate(sum(map(self._master_shard, self._trained)))
+        self._events.append(BufferCopy("aten::copy_", sum(map(self._stored_shard, self._trained)) + cast.size))
+        for gradient in self.gradients:
+            self._free(gradient)
+        return cast
+
+    def _stored_shard(self, weight: TracedWeight) -> int:
+        return weight.shard(weight.stored_bytes, self._parallelism.shards)
+
+    def _master_shard(self, weight: TracedWeight) -> int:
+        return weight.shard(weight.master_bytes, self._parallelism.shards)
 
     def _backward_of_this_step(self, backward: list[LogEvent]) -> list[LogEvent]:
         return backward
@@ -248,14 +273,6 @@ class Zero2Schedule(RankSchedule):
         self._reduction: _InFlight | None = None  # only the latest keeps its buffer
         self._averaging: list[int] = []  # the CUDA events of the all-reduces between replicas
         self._added: list[Allocation] = []  # their results in a later batch, which stay until backward ends
-
-    def residents(self) -> list[Allocation]:
-        """The optimizer updates a copy of this rank's part of the weights."""
-        trained = [weight for weight in self._passes.weights if weight.trainable]
-        return [*super().residents(), Allocation(next(self._numbers), sum(map(self._stored_shard, trained)))]
-
-    def _stored_shard(self, weight: TracedWeight) -> int:
-        return weight.shard(weight.stored_bytes, self._shards)
 
     def _on_gradient(self, gradient: GradientReady) -> None:
         self._complete[self._passes.weights[gradient.weight].block].append(gradient)

@@ -55,6 +55,7 @@ class EstimateRequest:
     links: Links | None  # None without a GPU
     quantize: str | None
     gathers_in_half: bool  # FSDP's mixed precision: the passes get half-precision copies of the shards, and no autocast
+    held_bytes: int = 0  # what else stays on the GPU throughout, such as a callback's copy of the weights
     results: dict[Any, Any] = field(default_factory=dict)  # operators' result shapes, cached across its fake steps
 
     @property
@@ -82,7 +83,7 @@ def checked_request(
     links: Mapping[str, Any] | None = None,
     **counts: Any,
 ) -> EstimateRequest:
-    """Raise InputError for any argument that is wrong. `counts` holds the fields of `Parallelism`."""
+    """Raise InputError for any argument that is wrong. `counts` holds the counts of `Parallelism`."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"estimate takes the model first, a torch.nn.Module, not {type(model).__name__}.")
     if optimizer is not None and not takes(optimizer, 1) and not takes(optimizer, 0):
@@ -96,7 +97,8 @@ def checked_request(
     if links is not None and device is None:
         raise InputError("links needs a device, as without one there are no times.")
     gpu = None if device is None else gpu_of(device)
-    parallelism = Parallelism(**{name: _checked_count(name, value) for name, value in counts.items()})
+    counts = {name: _checked_count(name, value) for name, value in counts.items()}
+    parallelism = Parallelism(**counts)
     if parallelism.ranks > MOST_RANKS:
         raise InputError(f"shards times replicas is {parallelism.ranks:,} ranks, and the limit is {MOST_RANKS:,}.")
     precision = None if precision is None else checked_precision(precision)

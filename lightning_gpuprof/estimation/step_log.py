@@ -107,6 +107,10 @@ class StepLog:
         self._storages.set(tensor, storage)
         return storage.allocation.identity
 
+    def add_held(self, size: int) -> None:
+        """Log memory that is older than the step, and that the step never reads."""
+        self._resident(size)
+
     def add_state(self, tensors: Iterable[torch.Tensor]) -> None:
         """Log an optimizer's state, which the first step allocates at this point and later steps find in place."""
         self.mark()

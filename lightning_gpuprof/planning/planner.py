@@ -16,9 +16,10 @@ from torch import nn
 
 from lightning_gpuprof import methods
 from lightning_gpuprof.analysis.flops.known_gpus import Gpu, find_gpu
+from lightning_gpuprof.config import Options
 from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.estimation import allocator, batch_search
-from lightning_gpuprof.estimation.api import estimate, on_fake_tensors
+from lightning_gpuprof.estimation.api import on_fake_tensors, profile_of
 from lightning_gpuprof.estimation.clock import Machine, machine_of, mean_step_time, step_time_range_s
 from lightning_gpuprof.estimation.events import MemoryLog
 from lightning_gpuprof.estimation.job import PredictedJob
@@ -37,7 +38,7 @@ from lightning_gpuprof.methods.parts import head_of
 from lightning_gpuprof.planning.progress import Progress
 from lightning_gpuprof.planning.recipes import recipe_of
 from lightning_gpuprof.planning.tracer import TraceCache, Tracer
-from lightning_gpuprof.planning.workload import Workload
+from lightning_gpuprof.planning.workload import ScriptSettings, Workload
 from lightning_gpuprof.schema.plan import AS_WRITTEN, SHARDINGS, Answer, Plan, Question, Recipe
 from lightning_gpuprof.schema.records import MOST_RANKS, Note
 from lightning_gpuprof.units import percent
@@ -301,8 +302,7 @@ class _Planner:
 
     def _candidate(self, tracer: Tracer, variant: _Variant, gpu: Gpu, gpus: int, sharding: str) -> _Candidate:
         precision = self._precision(variant.method, gpu)
-        options = self._estimate_keywords(variant.method, gpu.name, gpus, sharding)
-        request = checked_request(self._model, self._workload.optimizer, precision, **options)
+        request = self._request(variant.method, precision, gpu.name, gpus, sharding, accumulate=1)
         machine = machine_of(request)
         assert machine is not None
         if gpus == max(self._gpu_counts) and machine.links.bounds(gpus):
@@ -322,10 +322,23 @@ class _Planner:
         }
         return _Candidate(tracer, request, machine, capacity_bytes(gpu, gpus), labels)
 
-    def _estimate_keywords(self, method: Method, device: str, gpus: int, sharding: str) -> dict[str, Any]:
-        """The keywords of `estimate` that describe a candidate."""
-        links = self._question.links
-        return {"device": device, "quantize": method.quantize, "links": links, **_parallelism_keywords(sharding, gpus)}
+    def _request(
+        self, method: Method, precision: str, device: str, gpus: int, sharding: str, accumulate: int
+    ) -> EstimateRequest:
+        """What to estimate for a candidate. Its method must be applied."""
+        script = self._script
+        request = checked_request(
+            self._model,
+            self._workload.optimizer,
+            precision,
+            device=device,
+            quantize=method.quantize,
+            links=self._question.links,
+            accumulate=accumulate,
+            **_parallelism_keywords(sharding, gpus),
+        )
+        parallelism = replace(request.parallelism, master_weights=_uses_deepspeed(sharding, script))
+        return replace(request, parallelism=parallelism, held_bytes=script.callback_bytes if script else 0)
 
     def _precision(self, method: Method, gpu: Gpu) -> str:
         """The user's or the script's precision. Otherwise mixed, but true under adapters, where few weights train."""
@@ -372,29 +385,30 @@ class _Planner:
         """Save a plan as a full estimate, and return its folder."""
         by_labels = {(str(variant.method), variant.checkpointing): variant for variant in self._variants}
         variant = by_labels[plan.method, plan.checkpointing]
-        workload, method, name = self._workload, variant.method, variant.name
+        name = variant.name if plan.gpus == 1 else f"{variant.name}, {plan.sharding} on {plan.gpus}"
+        options = Options().updated({"name": name, "dirpath": self._question.dirpath})
         with (
-            self._applied(method),
+            self._applied(variant.method),
             methods.checkpointing(self._model, plan.checkpointing),
             _frozen_in_half(self._model, plan.frozen_in_half),
+            on_fake_tensors(plan.device),
         ):
-            result = estimate(
-                self._model,
-                lambda: workload.step(plan.batch),
-                workload.optimizer,
-                plan.precision,
-                accumulate=plan.accumulate,
-                name=name if plan.gpus == 1 else f"{name}, {plan.sharding} on {plan.gpus}",
-                dirpath=self._question.dirpath,
-                **self._estimate_keywords(method, plan.device, plan.gpus, plan.sharding),
+            request = self._request(
+                variant.method, plan.precision, plan.device, plan.gpus, plan.sharding, plan.accumulate
             )
-        return str(result.path)
+            return str(profile_of(request, lambda: self._workload.step(plan.batch), options).path)
 
 
 def _parallelism_keywords(sharding: str, gpus: int) -> dict[str, int]:
     """The keywords of `estimate` for one of `schema.plan.SHARDINGS`."""
     stages = {"zero1": 1, "zero2": 2, "fsdp": 3}
     return {"shards": gpus, "zero": stages[sharding]} if sharding in stages else {"replicas": gpus}
+
+
+def _uses_deepspeed(sharding: str, script: ScriptSettings | None) -> bool:
+    """Whether the code that a report prints for this sharding trains with DeepSpeed."""
+    is_of_transformers = script is not None and script.trainer == "transformers"  # whose Trainer has no other ZeRO-1
+    return sharding == "zero2" or (sharding == "zero1" and is_of_transformers)
 
 
 def _divisors(number: int) -> list[int]:

@@ -78,7 +78,8 @@ class Tracer:
 
     def _job(self, request: EstimateRequest, size: int) -> PredictedJob:
         kind = request.precision, request.gathers_in_half, request.gpu and request.gpu.architecture
-        updates, update_kind = self._cache.updates, (*kind, request.parallelism.shards, self._trainable)
+        updates, parallelism = self._cache.updates, request.parallelism
+        update_kind = *kind, parallelism.shards, parallelism.master_weights, self._trainable
         traced = self._traced.setdefault(kind, {})
         if update_kind not in updates:
             traced[size], updates[update_kind] = self._trace(request, size, with_update=True)
@@ -87,7 +88,7 @@ class Tracer:
             if passes is None:
                 passes = traced[size] = self._trace(request, size, with_update=False)[0]
             self._expanded[kind, size] = repeats.expanded(passes, self._runs)
-        return job_of(self._expanded[kind, size], updates[update_kind], request.parallelism, request.gpu)
+        return job_of(self._expanded[kind, size], updates[update_kind], parallelism, request.gpu)
 
     def _trace(self, request: EstimateRequest, size: int, with_update: bool) -> tuple[TracedPasses, TracedUpdate]:
         step = functools.partial(self._step, size)

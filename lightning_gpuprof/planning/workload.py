@@ -19,6 +19,7 @@ class ScriptSettings:
     accumulate: int
     gpus: int
     unfreezes: bool = False  # more of its weights train in later epochs
+    callback_bytes: int = 0  # of the weights that its callbacks keep on each GPU, such as a moving average
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -281,21 +281,43 @@ def test_lazy_layers_get_their_shapes(planned):
 
 
 def test_what_a_script_adds_beyond_its_first_eager_step_is_told(planned):
-    from lightning.pytorch.callbacks import BackboneFinetuning, StochasticWeightAveraging
+    from lightning.pytorch.callbacks import BackboneFinetuning
 
     def script():
         task = Task()
         task.backbone = task.body
         task.head.compile()
-        callbacks = [BackboneFinetuning(), StochasticWeightAveraging(0.1)]
-        lightning.Trainer(callbacks=callbacks, max_epochs=20).fit(task, loader())
+        lightning.Trainer(callbacks=[BackboneFinetuning()], max_epochs=20).fit(task, loader())
 
     answer = planned(script, whole_plan)
     trained = {plan.method: plan.trainable_params for plan in answer.plans}
     assert (trained["script"], trained["full"]) == (HIDDEN * OUT, WEIGHTS)
+    assert {"unfreezes-later", "not-compiled"} <= {note.id for note in answer.notes}
+
+
+@pytest.mark.parametrize(("options", "copied"), [({"device": None}, 4 * WEIGHTS), ({}, 0)], ids=["GPU", "CPU"])
+def test_a_callbacks_copy_of_the_weights_counts_if_it_is_on_the_gpu(planned, options, copied):
+    def script():
+        averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.1, **options)
+        lightning.Trainer(callbacks=[averaging], max_epochs=20).fit(Task(), loader())
+
+    answer, alone = planned(script, lambda workload: (whole_plan(workload), estimated(workload)))
+    (own,) = (plan for plan in answer.plans if plan.as_written)
+    assert own.peak_bytes - alone["peak"] == copied
     notes = {note.id: note.message for note in answer.notes}
-    assert {"unfreezes-later", "not-compiled"} <= set(notes)
-    assert f"holds {4 * WEIGHTS / 1000:.1f} kB" in notes["callback-weights"]
+    assert (f"{4 * WEIGHTS / 1000:.1f} kB" in notes.get("callback-weights", "")) == bool(copied)
+
+
+def test_a_lightning_script_is_planned_for_its_longest_batch(planned):
+    class Sequences(Task):
+        def training_step(self, batch):
+            return self(batch).sum()
+
+    def script():
+        samples = [torch.ones(length, IN) for length in (3, 11, 5) for _ in range(BATCH)]
+        lightning.Trainer().fit(Sequences(), DataLoader(samples, BATCH))
+
+    assert planned(script, estimated)["forward"] == 2 * BATCH * 11 * WEIGHTS
 
 
 def plain_loop():
@@ -471,7 +493,7 @@ def test_trl_with_peft_and_texts_of_several_lengths(planned, transformers, tmp_p
     assert written == ScriptSettings(trainer="transformers", precision="bf16-mixed", batch=2, accumulate=1, gpus=1)
     notes = {note.id: note.message for note in answer.notes}
     assert set(notes) == {"batches-vary", "attention-as-sdpa", "guessed-values"}  # TRL reads its metrics
-    assert re.search("samples of 20 tokens.*from 20 tokens to 40 tokens", notes["batches-vary"])
+    assert re.search("from 20 tokens to 40 tokens.*samples of 40 tokens", notes["batches-vary"])
     adapters = 2 * 2 * rank * 64
     assert found["state"] == pytest.approx(2 * 4 * adapters, abs=4 * 4)  # and a count of steps for each
     (own,) = [each for each in answer.plans if each.checkpointing]  # which is TRL's default
@@ -539,9 +561,22 @@ def test_a_batch_at_another_size(batch, sizes, sample, at_three):
     assert described(first.of_size(first.samples)) == described(batch)
 
 
-@pytest.mark.parametrize(("last", "varies"), [(ids(1, 7), False), (ids(3, 7), False), (ids(4, 9), True)])
-def test_a_short_last_batch_is_no_other_shape(last, varies):
-    assert bool(FirstBatch(ids(4, 7), [4]).notes([ids(4, 7), last])) == varies
+@pytest.mark.parametrize(
+    ("further", "shape", "varies"),
+    [
+        ([], (4, 7), False),
+        ([ids(4, 7), ids(1, 7)], (4, 7), False),
+        ([ids(4, 7), ids(3, 7)], (4, 7), False),
+        ([ids(4, 7), ids(4, 9)], (4, 9), True),
+        ([ids(4, 9), ids(4, 5)], (4, 9), True),
+        ([ids(4, 7), ids(2, 9)], (4, 9), True),
+        ([ids(2, 15), ids(3, 9)], (2, 15), True),
+    ],
+    ids=["alone", "one left", "three left", "longer last", "longer between", "longer and fewer", "a budget of tokens"],
+)
+def test_the_largest_batch_counts_and_a_short_last_one_is_no_other_shape(further, shape, varies):
+    largest, notes = FirstBatch(ids(4, 7), [4]).largest_with(further)
+    assert (largest.of_size(largest.samples).shape, bool(notes)) == (shape, varies)
 
 
 def test_a_batch_that_hides_its_tensors_has_only_its_own_size():

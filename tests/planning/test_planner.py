@@ -147,6 +147,27 @@ def test_a_scripts_batch_that_does_not_fit_stands_beside_one_that_does():
     assert plans[1].batch == 1024 and plans[1].step_time_s is None
 
 
+@pytest.mark.parametrize(
+    ("trainer", "zero1_bytes"), [("lightning", 2 + 2 + 2 + 2 * 3 / 4), ("transformers", 2 + 2 + 2 + 4 * 4 / 4)]
+)
+def test_a_plan_on_deepspeed_counts_its_float32_copies(trainer, zero1_bytes, tmp_path):
+    script = ScriptSettings(trainer=trainer, precision="bf16-true", batch=1, accumulate=1, gpus=4)
+    workload = workload_of(partial(Chain, 4), script=script)
+    found = answer(workload, methods=["full+checkpointing"])
+    per_weight = {plan.sharding: plan.peak_bytes / found.params for plan in found.plans}
+    # DeepSpeed's update holds the whole weight in 2 bytes, and a quarter of five float32 tensors: the master weight,
+    # its gradient, two moments and the temporary of foreach. ZeRO-1 holds the whole gradient and its place in a bucket
+    # too. It peaks before the temporary exists under DeepSpeed, and with two moments and the temporary in 2 bytes each
+    # under Lightning, which uses torch's.
+    assert per_weight["zero2"] == pytest.approx(2 + 4 * 5 / 4, rel=0.03)
+    assert per_weight["zero1"] == pytest.approx(zero1_bytes, rel=0.03)
+    number = [plan.sharding for plan in found.plans].index("zero2") + 1
+    found = answer(workload, methods=["full+checkpointing"], save=number, dirpath=str(tmp_path))
+    memory = lightning_gpuprof.load(found.saved).to_dict()["memory"]
+    assert memory["optimizer_bytes"] == pytest.approx(4 * 2 / 4 * found.params, rel=0.01)
+    assert memory["peak_bytes"] == pytest.approx(per_weight["zero2"] * found.params, rel=0.01)
+
+
 def test_a_head_alone_is_not_tried_under_checkpointing():
     assert [plan.checkpointing for plan in answer(workload_of(partial(Chain, 2)), methods=["head"]).plans] == [False]
 

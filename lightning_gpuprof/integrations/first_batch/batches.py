@@ -13,7 +13,7 @@ from lightning_gpuprof.errors import InputError
 from lightning_gpuprof.schema.records import Note
 from lightning_gpuprof.torch_internals.loaders import Feeds
 
-FURTHER_BATCHES = 7  # so many more are fetched, to see whether their shapes vary
+FURTHER_BATCHES = 7  # so many more are fetched, as their shapes may vary
 _MOST_REAL_BYTES = 32 * 2**20  # a larger tensor of numbers is given as its shape alone
 _ID_TYPES = (torch.int64, torch.int32)
 
@@ -123,21 +123,26 @@ class FirstBatch:
             for part in _parts_of(value):
                 yield from self._sample_lists(part)
 
-    def notes(self, further: Sequence[Any]) -> list[Note]:
-        """A note if the `further` batches, which came after this one, have samples of other shapes."""
-        batches = [self, *(FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch))]
-        if len(batches) > 1 and (batches[-1].samples != self.samples or batches[-1]._is_packed):
-            batches.pop()  # it may be an epoch's last, with fewer samples
-        batches.sort(key=FirstBatch._sample_size)
-        smallest, largest = batches[0].sample(), batches[-1].sample()
-        if smallest == largest:
-            return []
+    def largest_with(self, further: Sequence[Any]) -> tuple["FirstBatch", list[Note]]:
+        """The largest of this batch and the `further` ones that came after it, with a note if their shapes vary."""
+        *earlier, last = self, *(FirstBatch(batch, self._sizes) for batch in further if _tensors_in(batch))
+        if last.samples < self.samples and all(batch.samples == self.samples for batch in earlier):
+            last = FirstBatch(last.of_size(self.samples), self._sizes)  # an epoch's last: fill it up like the others
+        largest = max([*earlier, last], key=FirstBatch._elements)
+        # A packed batch does not show whether it is an epoch's last, whose samples would only seem shorter.
+        batches = earlier if last._is_packed and last is not largest else [*earlier, last]
+        shortest, longest = (pick(batches, key=FirstBatch._sample_size).sample() for pick in (min, max))
+        if shortest == longest:
+            return largest, []
         message = (
-            f"The plan is for the first batch's shape, with samples of {self.sample()}. The script's first "
-            f"{len(batches)} batches range from {smallest} to {largest}, and memory must hold the largest. "
-            "To plan for it, pad each batch to that shape."
+            f"The samples of the script's first {len(batches)} batches range from {shortest} to {longest}. The plan "
+            f"is for the largest of these batches, with samples of {largest.sample()}. An average step is faster, "
+            "and a later batch that is larger still needs more memory."
         )
-        return [Note("batches-vary", message)]
+        return largest, [Note("batches-vary", message)]
+
+    def _elements(self) -> int:
+        return sum(tensor.numel() for tensor in _tensors_in(self._batch))
 
     def _sample_size(self) -> float:
         return 0 if self._main is None else self._main.numel() / self.samples

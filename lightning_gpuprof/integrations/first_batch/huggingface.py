@@ -118,7 +118,7 @@ class _TrainCall:
         """Run in place of the first ``training_step``."""
         model, precision = trainer.model, trainer.accelerator.mixed_precision
         model.train()
-        batch = FirstBatch(inputs, self._sizes)
+        batch, notes = FirstBatch(inputs, self._sizes).largest_with(self._further)
         script = ScriptSettings(
             trainer="transformers",
             precision=precision_of(model, _MIXED_PRECISIONS.get(precision, precision)),
@@ -129,7 +129,7 @@ class _TrainCall:
         make = functools.partial(_new_optimizer, trainer) if self._makes_its_optimizer else None
         optimizer = ScriptOptimizer(model, trainer.optimizer.optimizer, make)  # inside Accelerate's wrapper
         loss_of = functools.partial(_loss_of, trainer, lambda inputs: step(trainer, model, inputs, *args))
-        plan_and_end(model, batch, loss_of, optimizer, script, batch.notes(self._further))
+        plan_and_end(model, batch, loss_of, optimizer, script, notes)
 
 
 def _new_optimizer(trainer: Any) -> Any:

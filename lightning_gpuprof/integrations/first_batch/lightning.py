@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
@@ -129,8 +129,12 @@ def _check_automatic(module: Any) -> None:
 def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], Any]) -> NoReturn:
     module, settings = trainer.lightning_module, _settings[trainer.strategy]
     _check_automatic(module)  # its `setup` may have switched that off
-    batch = FirstBatch(fetched, loader_sizes(feeds, trainers.combined_loader(trainer, "fit").flattened))
-    notes = [*batch.notes(trainers.further_batches(trainer, FURTHER_BATCHES)), *_copies_left_out(trainer)]
+    first = FirstBatch(fetched, loader_sizes(feeds, trainers.combined_loader(trainer, "fit").flattened))
+    batch, notes = first.largest_with(trainers.further_batches(trainer, FURTHER_BATCHES))
+    copies = [(each, size) for each in trainer.callbacks if (size := _copied_bytes(each, module))]
+    for callback, size in copies:
+        message = f"Each peak includes the {units.scaled(size, 'B')} of weights that {type(callback).__name__} holds."
+        notes.append(Note("callback-weights", message))
     if unfreezes := any(_is_one_of(each, {"BaseFinetuning"}) for each in trainer.callbacks):
         notes.append(_UNFREEZING)
     if any(map(_trains_in_eval_mode, module.modules())):
@@ -150,19 +154,23 @@ def _plan(trainer: Any, fetched: Any, feeds: Feeds, transfer: Callable[[Any], An
         accumulate=trainer.accumulate_grad_batches,
         gpus=settings.gpus,
         unfreezes=unfreezes,
+        callback_bytes=sum(size for _, size in copies),
     )
     optimizer = ScriptOptimizer(module, trainer.optimizers[0], module.configure_optimizers)
     plan_and_end(module, batch, loss_of, optimizer, script, notes)
 
 
-def _copies_left_out(trainer: Any) -> Iterator[Note]:
-    """Notes on callbacks that copy the model, as to average its weights. We cannot tell on which device they would."""
-    own = set(trainer.lightning_module.parameters())
-    for callback in trainer.callbacks:
-        held = nn.ModuleList(each for each in vars(callback).values() if isinstance(each, nn.Module))
-        if size := sum(each.nbytes for each in held.parameters() if each not in own):
-            message = f"{type(callback).__name__} holds {units.scaled(size, 'B')} of weights of its own."
-            yield Note("callback-weights", f"{message} If it keeps them on the GPU, add that to each peak.")
+def _copied_bytes(callback: Any, module: nn.Module) -> int:
+    """The bytes of the weights that a callback holds on the GPU beside the module's own, as to average them.
+
+    Here they are all on the CPU, so they count unless the callback names that as their device, as SWA does by default.
+    """
+    attributes = vars(callback)
+    if any(str(attributes.get(name)) == "cpu" for name in ("device", "_device")):
+        return 0
+    held = nn.ModuleList(each for each in attributes.values() if isinstance(each, nn.Module))
+    copied = {*held.parameters(), *held.buffers()} - {*module.parameters(), *module.buffers()}
+    return sum(each.nbytes for each in copied)
 
 
 def _trains_in_eval_mode(part: nn.Module) -> bool:
