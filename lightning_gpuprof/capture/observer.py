@@ -170,6 +170,7 @@ class LoopObserver:
             stack.enter_context(loaders.starts_wrapped(self._watched_start))
             stack.enter_context(module_calls.room_for_hook_frames())
             stack.enter_context(autograd.engine_wrapped(self._watched_engine))
+            stack.enter_context(autograd.divisors_readable())
             stack.enter_context(optimizer_calls.steps_hooked(self._after_update, after=True))
             stack.enter_context(optimizer_calls.loss_scalers_wrapped(self._watched_scaler))
             stack.enter_context(optimizer_calls.saves_wrapped(self._watched_save))
@@ -239,12 +240,11 @@ class LoopObserver:
             factor: The batch's loss is this many times `loss`.
             is_share: `loss` is only the batch's share of a loss, which is the sum over the update cycle.
         """
-        if type(loss) is torch.Tensor and loss.numel() == 1:
+        if type(loss) is torch.Tensor and loss.numel() == 1 and (divisor := autograd.constant_divisor(loss)):
             stats = self.stats
             # A recorded step's loss is read after the step, or the copy would show in its trace.
             stats.losses.append(self.device.read_later(loss) if self._recorder is None else loss.data)
-            stats.loss_factor, stats.loss_is_share = factor, is_share
-            stats.loss_divisor = autograd.constant_divisor(loss)
+            stats.loss_factor, stats.loss_is_share, stats.loss_divisor = factor, is_share, divisor
 
     def silence(self) -> None:
         """Stop noting and telling for good.
@@ -257,6 +257,7 @@ class LoopObserver:
         self.tells_calls, self.calls_left = False, 0
         self._hooks.take_out()
 
+    @dynamo.unseen_by_dynamo
     def _tell(self, method: Callable[..., object], *args: Any) -> None:
         """Call a method, and hand any fault to the listener instead of the user's code."""
         try:
@@ -699,7 +700,7 @@ def _during_capture() -> Iterator[None]:
 
 
 dynamo.never_compile([active, _active_on_any_thread, StepRecorder.is_at_work_here, autograd.served_thread])
-dynamo.never_compile([call_in_phase, _enter_layer, _exit_layer])
+dynamo.never_compile([call_in_phase, _run_backward, _enter_layer, _exit_layer])
 dynamo.never_compile(
     [LoopObserver._before_module, LoopObserver._after_module, LoopObserver._before_update, LoopObserver._after_update]
 )

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpuprof.torch_internals import patches
+from lightning_gpuprof.torch_internals import dynamo, patches
 from lightning_gpuprof.torch_internals.features import Feature, find, succeeds
 
 _CHECKPOINT = "torch.utils.checkpoint"
@@ -112,19 +112,6 @@ def unwrapped(node: Any) -> Any:
     return getattr(node, "_wrapped_node", None) or node
 
 
-def constant_divisor(loss: torch.Tensor) -> float:
-    """The number that a tensor was last divided by; 1 if none, or if torch does not show it."""
-    node: Any = loss.grad_fn
-    kind = type(node).__name__
-    if kind not in ("DivBackward0", "MulBackward0"):
-        return 1
-    other = getattr(getattr(node, "_raw_saved_other", None), "data", None)
-    if type(other) is not torch.Tensor or other.dim() or not other.is_cpu or other.requires_grad:
-        return 1
-    number = float(other.item().real) or 1
-    return number if kind == "DivBackward0" else 1 / number
-
-
 def checkpoint_frame(saved: Any) -> Any:
     """The non-reentrant checkpoint that a saved tensor stands in for, if any."""
     hooks = [getattr(saved, "unpack_hook", None)]
@@ -176,6 +163,66 @@ def _closure_of(function: Any) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # never assigned
             variables[name] = cell.cell_contents
     return variables
+
+
+# What a loss was divided by
+
+# Before 2.10, torch shows a saved tensor only by unpacking it. If a hook has packed it, that may run a checkpoint again
+# or use up what backward needs. So we read only the nodes that were made after the last such hook had ended.
+_SHOWS_PACKED = SAVED_TENSORS.missing() is None
+HOOK_ENDS = Feature(
+    "torch._C:_autograd._pop_saved_tensors_default_hooks",
+    reads=["_saved_other"],
+    without="A loss that the loop divides or multiplies is unknown",
+)
+_last_hook = threading.local()  # its `end` is a sequence number, which each thread counts for itself
+
+
+def divisors_readable() -> contextlib.AbstractContextManager[None]:
+    """Call `constant_divisor` only inside this."""
+
+    def noting_the_end(pop_hooks: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            _last_hook.end = next_sequence_number()
+            return pop_hooks(*args, **kwargs)
+
+        dynamo.never_compile([call])
+        return call
+
+    if _SHOWS_PACKED or not HOOK_ENDS.available():
+        return contextlib.nullcontext()
+    return patches.wrapped(torch._C._autograd, "_pop_saved_tensors_default_hooks", noting_the_end)
+
+
+def constant_divisor(loss: torch.Tensor) -> float | None:
+    """The number that a tensor was last divided by; 1 if none, and None if that is unknown."""
+    node: Any = loss.grad_fn
+    kind = type(node).__name__
+    if kind not in ("DivBackward0", "MulBackward0") or node.next_functions[1][0] is not None:  # no constant
+        return 1
+    other = None
+    if _SHOWS_PACKED:
+        other = getattr(getattr(node, "_raw_saved_other", None), "data", None)
+    elif not _may_be_packed(node):
+        with contextlib.suppress(AttributeError, RuntimeError):  # if it was freed or overwritten, backward will say so
+            other = node._saved_other
+    if not isinstance(other, torch.Tensor):
+        return None
+    if type(other) is not torch.Tensor or other.dim() or not other.is_cpu:
+        return 1
+    number = float(other.item().real) or 1
+    return number if kind == "DivBackward0" else 1 / number
+
+
+def _may_be_packed(node: Any) -> bool:
+    """Whether a saved-tensor hook may have been active as this thread made the node."""
+    if not (HOOK_ENDS.available() and ENGINE.available()):
+        return True
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("a hook is active"):  # raises if one is
+            return sequence_number(node) < getattr(_last_hook, "end", 0)
+    except RuntimeError:
+        return True
 
 
 # Whose backward a thread runs

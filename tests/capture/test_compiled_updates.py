@@ -87,8 +87,7 @@ def loop(make_step, eager_calls, profiler):
 def test_a_plain_loop(make_step, when):
     plain = compilations_and_weights(loop, make_step, FIRST_COMPILED[when], None)
     assert plain[0] > 0
-    run_finds_the_model = make_step is not compiled_whole or torch.__version__ >= "2.7"  # see docs/limits.md
-    for profiler in ("profile", "run") if run_finds_the_model else ("profile",):
+    for profiler in ("profile", "run"):
         assert compilations_and_weights(loop, make_step, FIRST_COMPILED[when], profiler) == plain
 
 

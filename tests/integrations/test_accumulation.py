@@ -93,6 +93,35 @@ def test_another_division_is_part_of_the_loss(clock, steps, accumulation, diviso
     assert_loss_is(in_epochs(job_of(clock, steps, 20, accumulation), divisor=lambda cycle: divisor), LOSS / divisor)
 
 
+@pytest.mark.parametrize("hooked", ["forward", "division", "backward"])
+def test_finding_the_divisor_unpacks_no_saved_tensor(hooked):
+    """The hooks last up to and including that part of the step. Like an offloader, they give each tensor back once."""
+    model, offloaded = nn.Linear(WIDTH, 1), {}
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def offload(tensor):
+        offloaded[key := object()] = tensor
+        return key
+
+    with profile(model) as profiler:
+        for index in range(40):
+            with profiler.step(), contextlib.ExitStack() as hooks:
+                hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(offload, offloaded.pop))
+                loss = 0 * model(torch.ones(1, WIDTH)).sum() + LOSS
+                if hooked == "forward":
+                    hooks.close()
+                loss = loss / (4 if hooked == "forward" else torch.tensor(4.0))
+                if hooked == "division":
+                    hooks.close()
+                loss.backward()
+                if index % 4 == 3:
+                    optimizer.step()
+    assert not offloaded
+    summary = profiler.result.to_dict()
+    if hooked == "forward" or summary["loss"] is not None:
+        assert_loss_is(summary, LOSS)
+
+
 @pytest.mark.parametrize(
     ("steps", "accumulation", "window"),
     [(40, 16, [29, 30, 31]), (48, 16, [29, 30, 31]), (24, 8, [13, 14, 15]), (64, 16, [29, 30, 31, 32])],
