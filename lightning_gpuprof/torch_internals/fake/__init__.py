@@ -39,6 +39,7 @@ ESTIMATES = Feature(
     "torch._C:_ExcludeDispatchKeyGuard",
     "torch._C:_SetExcludeDispatchKeyGuard",
     "torch._C:_IncludeDispatchKeyGuard",
+    "torch._C:_PreserveDispatchKeyGuard",
     reads=[
         *("_schema", "_parameters", "_buffers"),
         *("_validate_device", "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", "_set_compilation_env"),

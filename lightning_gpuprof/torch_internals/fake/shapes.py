@@ -78,7 +78,8 @@ def run_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return run_on_shapes(func, args, kwargs) if isinstance(source, FakeTensor) else func(*args, **kwargs)
     with torch._C._DisableTorchDispatch():
         if func._schema.is_mutable:
-            with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):  # the CPU's resize_ would allocate
+            # The CPU's resize_ would allocate. In torch 2.6, the second guard alone would leave its key set.
+            with torch._C._PreserveDispatchKeyGuard(), torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
@@ -203,6 +204,17 @@ def _fused_rms_norm(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> An
     return data.new_empty(data.shape), data.new_empty(statistics, dtype=torch.promote_types(data.dtype, torch.float32))
 
 
+def _weight_norm_backward(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    _, direction, magnitude = args[:3]
+    return on_meta(direction), on_meta(magnitude)
+
+
+def _add_in_place(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
+    """torch 2.6 has no fake kernel that adds a sparse gradient to a weight."""
+    target, added = args[:2]
+    return on_meta(target) if type(target) is ShapeTensor and getattr(added, "is_sparse", False) else None
+
+
 def _batch_norm(args: Any, kwargs: dict[str, Any], is_known: _IsKnown) -> Any:
     """torch's fake kernel works out the whole formula, which would take most of a convolutional network's estimate."""
     statistics = _per_channel(args[0], torch.promote_types(args[0].dtype, torch.float32))
@@ -236,4 +248,6 @@ SHAPE_RULES: dict[str, Callable[[Any, dict[str, Any], _IsKnown], Any]] = {
     "aten::native_batch_norm": _batch_norm,
     "aten::native_batch_norm_backward": _batch_norm_backward,
     "aten::_fused_rms_norm": _fused_rms_norm,
+    "aten::_weight_norm_interface_backward": _weight_norm_backward,
+    "aten::add_": _add_in_place,
 }
