@@ -8,6 +8,7 @@ import contextlib
 import functools
 import io
 import os
+import pathlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ DEFAULT_DEVICE = Feature(
 )
 
 _CHANGE_FOLDERS = ("mkdir", "rmdir", "remove", "unlink", "rename", "replace")  # of `os`
+_OF_PATHLIB = getattr(pathlib, "_normal_accessor", None)  # in Python 3.10, it has those and `open` for itself
 
 
 def show_gpus(gpu: Gpu, count: int, is_shown_to: Callable[[FrameType], bool]) -> None:
@@ -108,10 +110,11 @@ def unwritten(model: torch.nn.Module) -> Iterator[None]:
     """While inside, no file is written, moved or deleted."""
     pretrained = {type(module) for module in model.modules() if hasattr(type(module), "save_pretrained")}
     savers = [(torch, "save"), *((kind, "save_pretrained") for kind in pretrained)]  # which do without Python's `open`
+    changers = [(owner, name) for owner in (os, _OF_PATHLIB) for name in _CHANGE_FOLDERS if hasattr(owner, name)]
     with contextlib.ExitStack() as stack:
-        for module in (builtins, io):
-            stack.enter_context(patches.wrapped(module, "open", _writing_nowhere))
-        for owner, name in [*savers, *((os, name) for name in _CHANGE_FOLDERS)]:
+        for opener in filter(None, (builtins, io, _OF_PATHLIB)):
+            stack.enter_context(patches.wrapped(opener, "open", _writing_nowhere))
+        for owner, name in [*savers, *changers]:
             stack.enter_context(patches.replaced(owner, name, do_nothing))
         yield
 

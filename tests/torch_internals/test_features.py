@@ -132,6 +132,8 @@ def test_a_name_is_gone(name, release):
 @pytest.mark.parametrize("path", WRAPPED_OR_CALLED)
 def test_a_function_has_changed(path, first_argument, release):
     uses, weights = release
+    if not uses.has(re.split("[.:]", path)[-1]):
+        pytest.skip("this torch lacks that function")
     passes_after(functools.partial(uses.change, path, first_argument), WRAPPED_OR_CALLED[path], weights)
 
 
@@ -165,7 +167,7 @@ def private_names_in(path):
 
 
 NOT_OF_TORCH = {"self", "cls", "sys", "aten", "_aten"}  # an operator that torch lacks is listed as uncounted
-OF_CUDA_PYTHON_OR_OURS = ("_v2", "_filters_mutated", "_lightning_gpuprof")
+OF_CUDA_PYTHON_OR_OURS = ("_v2", "_filters_mutated", "_normal_accessor", "_lightning_gpuprof")
 NEWER_OPERATORS = {"_fused_rms_norm_backward"}
 OF_OTHER_LIBRARIES = {"deepspeed.py", "launchers.py", "trainers.py"}
 
