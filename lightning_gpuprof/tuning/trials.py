@@ -236,7 +236,7 @@ def _last_error(output: str) -> str:
     """The last error in the output. The script's own goes before that of a launcher or a rank that only noticed it."""
     errors = [line.strip() for line in _ERROR_LINE.findall(_RANK.sub("", output))]
     own = [line for line in errors if not any(words in line for words in _ERRORS_OF_BYSTANDERS)] or errors
-    return _short(own[-1]) if own else ""
+    return _short(own[-1].removeprefix("__main__.")) if own else ""  # Python 3.10 names the script's module
 
 
 def _short(line: str) -> str:
