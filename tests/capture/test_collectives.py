@@ -104,7 +104,8 @@ def test_blocking_collectives_have_the_bandwidth_of_their_own_group():
     summary = profiled(build, keep_trace=True)
     sizes = {"all_reduce": 8000, "all_gather": 16000, "broadcast": 8000, "reduce": 8000, "barrier": 0}
     assert traffic(summary) == {name: (1, size) for name, size in sizes.items()}
-    factors = {"all_reduce": 1, "all_gather": 1 / 2}
+    tells_blocking = hasattr(dist.AllreduceOptions(), "asyncOp")  # torch 2.6 does not
+    factors = {"all_reduce": 1, "all_gather": 1 / 2} if tells_blocking else {}
     for row in summary["collectives"]:
         factor = factors.get(row["name"])
         assert row["bus_gb_per_s"] == (factor and pytest.approx(factor * row["bytes"] / row["time_s"] / 1e9))

@@ -1,6 +1,6 @@
 """Findings that need a live run but no GPU, such as unused gradients, recompilations and graph breaks."""
 
-import runpy
+import importlib
 
 import pytest
 import torch
@@ -94,11 +94,12 @@ def test_a_break_from_before_the_run_counts_for_its_own_model_alone(compiled):
     assert found(other, training(other)) == {}
 
 
-def test_a_break_that_the_user_cannot_or_will_not_move_is_no_finding(compiled, tmp_path):
-    library = tmp_path / "site-packages" / "layers.py"
+def test_a_break_that_the_user_cannot_or_will_not_move_is_no_finding(compiled, tmp_path, monkeypatch):
+    library = tmp_path / "site-packages" / "loud_layers.py"
     library.parent.mkdir()
     library.write_text("from torch import nn\nclass Loud(nn.Module):\n def forward(self, x):\n  print()\n  return x")
-    model = nn.Sequential(nn.Linear(8, 8), runpy.run_path(str(library))["Loud"]())
+    monkeypatch.syspath_prepend(library.parent)
+    model = nn.Sequential(nn.Linear(8, 8), importlib.import_module("loud_layers").Loud())
     eager_part = torch.compiler.disable(lambda x: x.sum())
     loss_of = torch.compile(lambda x: eager_part(model(x)), backend="eager")
     assert found(model, lambda _: loss_of(torch.ones(2, 8)).backward()) == {}
