@@ -15,8 +15,13 @@ _KEPT_IN_FILES = "".join(set(string.punctuation + " ") - set('"\\%'))
 _NODE = "autograd::engine::evaluate_function: "
 _BACK_ENDS = ("nccl:", "gloo:", "xccl:", "ucc:", "mpi:")
 _COMMUNICATION = ("c10d::", "_c10d_functional", "c10d_functional::", "record_param_comms", *_BACK_ENDS)
-# A range of hccl lasts until the result is used, with all the work that is done meanwhile inside it.
-_NO_MEANING = ("hccl:", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
+_NO_MEANING = (
+    "hccl:",  # it lasts until the result is used, with all the work that is done meanwhile inside it
+    "TorchDynamo Cache Lookup",
+    "Pregraph bytecode",
+    "AOTDispatcher Runtime Wrapper",
+    "CUDAGraphTreeManager.run_eager",  # torch 2.6 times a CUDA graph's warm-up as compilation, but it is the real pass
+)
 # Calls of the runtime that neither queue work nor wait for any. They can be most of a trace's calls.
 RUNTIME_QUERIES = frozenset(
     {
@@ -118,10 +123,10 @@ def classify(name: str, annotation: bool) -> tuple[Kind, str]:
         return Kind.COMMUNICATION, name
     if name.startswith("## Call CompiledFxGraph"):
         return Kind.OPERATOR, INDUCTOR
-    if name.endswith("(dynamo_timed)"):
-        return Kind.OVERHEAD, "compile"
     if name.startswith(_NO_MEANING):
         return Kind.NOTE, name
+    if name.endswith("(dynamo_timed)"):
+        return Kind.OVERHEAD, "compile"
     if match := re.match(r"(?:\[pl\]\[profile\])?ProfilerStep#(\d{1,18})$", name):
         return Kind.STEP, match[1]
     if name.startswith("Optimizer.step#"):
