@@ -27,7 +27,6 @@ from tests.support.compiled import (
     linear,
     llama_with_lora,
     profiled,
-    resnet,
     stack_flops,
     summed,
 )
@@ -45,8 +44,6 @@ def _nothing_compiled():
 
 @pytest.mark.parametrize("build", MODELS)
 def test_each_layer_has_the_flops_of_its_formula(build, tmp_path):
-    if build is not resnet and not hasattr(torch.compiler, "is_exporting"):
-        pytest.skip("this torch cannot compile transformers' attention masks, with or without a profiler")
     summary = check_layers(build, "cpu")
     assert "compiled" not in finding_ids(summary)
     if SEES_SAVED:

@@ -112,7 +112,9 @@ def test_a_cuda_graph_in_doubt_is_one_row_with_its_true_flops(doubt, monkeypatch
 def test_template_matmuls_have_the_flops_of_each_steps_shapes(mode):
     model = Stack().cuda()
     compiled = torch.compile(model, mode=mode, dynamic=True)
-    only_templates = {"max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 1}
+    only_templates = {"max_autotune_gemm_backends": "TRITON"}
+    if hasattr(torch._inductor.config.test_configs, "max_mm_configs"):  # it only saves time
+        only_templates["test_configs.max_mm_configs"] = 1
     with torch._inductor.config.patch(only_templates):
         summaries = {size: profiled(model, loss(size), compiled, warm_up=3) for size in (ROWS, 3 * ROWS)}
     for size, summary in summaries.items():

@@ -21,7 +21,18 @@ from tests.support import memory_cases
 from tests.support.gpu import gpu_trainer, matmul_s, of_passes
 from tests.support.memory_cases import MIXED, Case, emptied_gpu, on_gpu
 from tests.support.spies import light_steps
-from tests.support.training import BATCH, IN, MLP_BACKWARD, MLP_FORWARD, Task, finding_ids, flops, rows, where_known
+from tests.support.training import (
+    BATCH,
+    IN,
+    MLP_BACKWARD,
+    MLP_FORWARD,
+    SEES_SAVED,
+    Task,
+    finding_ids,
+    flops,
+    rows,
+    where_known,
+)
 
 pytestmark = pytest.mark.gpu
 WIDTH = 64
@@ -297,7 +308,10 @@ def test_a_step_with_more_or_fewer_passes_is_kept(passes, timer, light):
     assert (summary["steps"], light[-4:]) == ([2, 3, 4, 5], [False, True, True, False])
     assert of_passes(rows(summary)["0"], "flops") == [4 * linear_flops(8), 4 * linear_flops(8), 0]
     assert of_passes(rows(summary)["1"], "flops") == [second, second, 0]
-    assert summary["memory"]["saved_bytes"] == where_known(16 * WIDTH * 4)
+    if SEES_SAVED or timer == "events":
+        assert summary["memory"]["saved_bytes"] == where_known(16 * WIDTH * 4)
+    else:  # by allocations, which miss the second batch, as it is made before its forward begins
+        assert summary["memory"]["saved_bytes"] == 8 * WIDTH * 4
 
 
 @pytest.mark.parametrize("timer", ["kernels", "events"])

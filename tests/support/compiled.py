@@ -144,6 +144,8 @@ def share_on_no_layer(summary):
 
 def check_layers(build, device):
     """A model's compiled step against the formulas. Returns its summary."""
+    if build is not resnet and not hasattr(torch.compiler, "is_exporting"):
+        pytest.skip("this torch cannot compile transformers' attention masks, with or without a profiler")
     torch.compiler.reset()
     model, loss = build(device)
     expected, calls = by_formula(model, loss)

@@ -110,6 +110,15 @@ def transformers():
     transformers.Trainer(net, arguments, train_dataset=Images()).train()
 
 
+def has_hooks(saved_tensor):
+    """A checkpoint hooks each tensor that is saved inside it, and torch refuses a second pair of hooks."""
+    try:
+        saved_tensor.register_hooks(lambda tensor: tensor, lambda tensor: tensor)
+    except RuntimeError:
+        return True
+    return False
+
+
 def watch():
     """Compiles with a back end that only notes the call, as Inductor would take a minute."""
     pin, compile_, backward = torch.Tensor.pin_memory, torch.compile, torch.autograd.backward
@@ -127,7 +136,8 @@ def watch():
         node = loss.grad_fn
         while not node.name().startswith("Convolution"):
             node = node.next_functions[1 if node.name().startswith("Addmm") else 0][0]
-        seen["no-checkpointing"] = node._raw_saved_input.unpack_hook is None
+        # In a compiled graph, torch 2.6 only tags a checkpoint's operators for the back end.
+        seen["no-checkpointing"] = not (has_hooks(node._raw_saved_input) or seen.get("checkpoints in a graph"))
         seen["bf16"] = node._input_metadata[0].dtype is torch.bfloat16
         return backward(loss, *args, **kwargs)
 
