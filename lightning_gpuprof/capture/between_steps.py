@@ -4,10 +4,11 @@ import contextlib
 import sys
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from types import FrameType
 
 from lightning_gpuprof.capture import observer
-from lightning_gpuprof.capture.user_code import Sampler, caller_in, caller_unless_ours, frames_from
+from lightning_gpuprof.capture.user_code import FrameCopy, Sampler, caller_in, caller_unless_ours, frames_from
 from lightning_gpuprof.schema.diagnosis import BETWEEN_STEPS, OUR_WORK, Caller, Idle, StallSite
 from lightning_gpuprof.schema.records import BetweenSteps
 from lightning_gpuprof.torch_internals import sync_calls
@@ -26,7 +27,7 @@ class BetweenStepsWatch:
 
     def _note_sync(self) -> None:
         frame = sys._getframe()
-        if threading.get_ident() == self._thread and not _is_observed(frame):
+        if threading.get_ident() == self._thread and not _is_observed(frames_from(frame)):
             self._syncs[caller_in(frames_from(frame))] += 1
 
     def stop(self) -> BetweenSteps:
@@ -41,13 +42,13 @@ class BetweenStepsWatch:
         return BetweenSteps(self._step, [*work, *syncs])
 
 
-def _is_observed(frame: FrameType) -> bool:
-    """Whether a frame lies in a fetch or a save. Those run in the observer's wrappers, and have their own figures."""
-    return any(outer.f_globals is vars(observer) for outer in frames_from(frame))
+def _is_observed(stack: Iterable[FrameType | FrameCopy]) -> bool:
+    """Whether a stack is in a fetch or a save. Those run in the observer's wrappers, and have their own figures."""
+    return any(frame.f_globals is vars(observer) for frame in stack)
 
 
-def _sampled_caller(frame: FrameType) -> Caller:
-    return OUR_WORK if _is_observed(frame) else caller_unless_ours(frame)
+def _sampled_caller(stack: list[FrameCopy]) -> Caller:
+    return OUR_WORK if _is_observed(stack) else caller_unless_ours(stack)
 
 
 def _site(cause: str, caller: Caller) -> StallSite:

@@ -11,8 +11,11 @@ import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from lightning_gpuprof.garbage_collector import garbage_collection_paused
 from lightning_gpuprof.schema.diagnosis import OUR_WORK, Caller
@@ -30,6 +33,14 @@ Line = tuple[str, int]
 _INTERVAL_S = 2e-3
 _SWITCH_INTERVAL_S = 1e-3
 _LONGEST_NS = 60 * 10**9  # a sampler gives up after this, as no further step may ever come to stop it
+
+
+class FrameCopy(NamedTuple):
+    """Where a frame was, without its local variables."""
+
+    f_code: CodeType
+    f_lineno: int
+    f_globals: dict[str, Any]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +70,7 @@ def calling_lines() -> Iterator[Line]:
     return ((frame.f_code.co_filename, frame.f_lineno) for frame in frames_from(sys._getframe(1)))
 
 
-def caller_in(frames: Iterable[FrameType]) -> Caller:
+def caller_in(frames: Iterable[FrameType | FrameCopy]) -> Caller:
     """The user's line in a stack, innermost frame first, with the library function that it was running.
 
     Most of torch only carries out the line that calls it, and so is not named.
@@ -100,7 +111,7 @@ class Sampler:
     still shows its line, so each sample stands for all the time since the one before.
     """
 
-    def __init__(self, read: Callable[[FrameType], Caller]) -> None:
+    def __init__(self, read: Callable[[list[FrameCopy]], Caller]) -> None:
         self._read, self._followed = read, threading.get_ident()
         self._stretches: list[tuple[int, int, Caller]] = []
         self._stopping = threading.Event()
@@ -129,17 +140,32 @@ class Sampler:
 
         While the loop waits in backward, the user's hooks and functions run on autograd's thread.
         """
-        stacks = sys._current_frames()
-        del stacks[threading.get_ident()]  # this frame would be in a cycle with the others
-        loop = stacks.pop(self._followed)
-        if loop.f_globals.get("__name__", "").startswith("torch.autograd"):
-            stacks.pop(threading.main_thread().ident or 0, None)
-            for frame in stacks.values():
-                *_, outermost = frames_from(frame)
-                is_autograds = outermost.f_globals.get("__name__") != "threading"
-                if is_autograds and (caller := self._read(frame)).source is not None:
+        loop = _stack_of(self._followed)
+        if loop[0].f_globals.get("__name__", "").startswith("torch.autograd"):
+            others = set(chain.from_iterable(_frames_by_thread()))
+            others -= {self._followed, threading.get_ident(), threading.main_thread().ident}
+            for stack in map(_stack_of, others):
+                is_autograds = stack and stack[-1].f_globals.get("__name__") != "threading"
+                if is_autograds and (caller := self._read(stack)).source is not None:
                     return caller
         return self._read(loop)
+
+
+def _stack_of(thread: int) -> list[FrameCopy]:
+    """Copy another thread's stack, innermost frame first. It is empty if that thread runs no Python.
+
+    If a function returned while we held its frame, its tensors would be freed on this thread, where Kineto does not see
+    it, and the peak would be too high. So only built-in iterators touch the frames: Python switches no thread in those.
+    """
+    innermost = map(methodcaller("get", thread), _frames_by_thread())
+    frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+    copies = list(map(attrgetter(*FrameCopy._fields), frames))
+    return [FrameCopy(*fields) for fields in copies]
+
+
+def _frames_by_thread() -> Iterator[dict[int, FrameType]]:
+    """Yield ``sys._current_frames()`` once, and call it only then."""
+    return starmap(sys._current_frames, [()])
 
 
 @contextlib.contextmanager
@@ -154,8 +180,8 @@ def _switching_often() -> Iterator[None]:
             sys.setswitchinterval(usual_s)
 
 
-def caller_unless_ours(frame: FrameType) -> Caller:
+def caller_unless_ours(stack: list[FrameCopy]) -> Caller:
     """As `caller_in`, but `OUR_WORK` if the innermost frame is ours. Those further out are only our wrappers."""
-    owners = (library_of(outer.f_code.co_filename) for outer in frames_from(frame))
+    owners = (library_of(outer.f_code.co_filename) for outer in stack)
     is_ours = next((owner for owner in owners if owner != PYTHON), None) == OURS
-    return OUR_WORK if is_ours else caller_in(frames_from(frame))
+    return OUR_WORK if is_ours else caller_in(stack)
