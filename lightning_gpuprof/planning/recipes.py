@@ -24,6 +24,7 @@ def recipe_of(method: Method, model: nn.Module, has_unused_weights: bool = False
     packages = {each.__module__.partition(".")[0] for each in type(model).__mro__}
     return Recipe(
         trained=_cover(trained, trains, _patterns),
+        trained_modules=list(dict.fromkeys(name.rpartition(".")[0] for name in trained)) if adapted else [],
         adapted=_cover([names[layer] for layer in adapted], own_modules, _endings),
         adapts_convolutions=any(isinstance(layer.get_base_layer(), parts.CONVOLUTIONS) for layer in adapted),
         with_experts=next((names[part] for part in parts.with_fused_experts(model)), None),
@@ -37,6 +38,7 @@ def recipe_of(method: Method, model: nn.Module, has_unused_weights: bool = False
         blocks_in_backward=_blocks_in_backward(model, blocks),
         has_unused_weights=has_unused_weights or _drops_layers(model),
         has_running_stats=any(getattr(module, "track_running_stats", False) for module in model.modules()),
+        is_pretrained_model=parts.is_of_transformers(model),
         has_cache=parts.is_of_transformers(model) and _can_cache(model),
         lightning="pytorch_lightning" if "pytorch_lightning" in packages else "lightning.pytorch",
     )

@@ -56,6 +56,7 @@ class Recipe(Struct, kw_only=True):
     """What a method does to this model. A path that ends in ".*" stands for a module's children."""
 
     trained: list[str] = field(default_factory=list)  # patterns for the names of the model's own weights that train
+    trained_modules: list[str] = field(default_factory=list)  # beside adapters, the modules that hold those weights
     adapted: list[str] = field(default_factory=list)  # how the names of the layers with adapters end
     adapts_convolutions: bool = False
     with_experts: str | None = None  # the path of a model of transformers that has fused experts
@@ -66,6 +67,7 @@ class Recipe(Struct, kw_only=True):
     blocks_in_backward: int = 0  # those from the first weight that trains on, in the order of their declaration
     has_unused_weights: bool = False  # which train, but may get no gradient in a step
     has_running_stats: bool = False  # as batch norms keep
+    is_pretrained_model: bool = False  # of transformers, so its Trainer saves it with ``save_pretrained``
     has_cache: bool = False  # of keys and values, which transformers fills in training too
     lightning: str = "lightning.pytorch"  # the package whose Trainer takes the model
 

@@ -4,6 +4,7 @@ import functools
 import sys
 from types import SimpleNamespace
 
+import peft
 import pytest
 import timm
 import torch
@@ -173,6 +174,24 @@ def test_a_hugging_face_script_gets_training_arguments(name, sharding):
     assert arguments.bf16 == arguments.gradient_checkpointing == bool(arguments.fsdp) == is_full
     assert names["model"].dtype == (torch.float32 if is_full else torch.bfloat16)
     assert code.endswith("torchrun --nproc-per-node 4") and ('["LlamaDecoderLayer"]' in code) == is_full
+
+
+@pytest.mark.parametrize(("make", "name"), [(llama, "lora"), (llama, "dora+checkpointing"), (bert, "lora:4")])
+def test_what_a_hugging_face_trainer_saves_loads_as_it_was_trained(make, name):
+    code, (expected, _) = printed(make, name, "transformers", precision="32-true")
+    base = make()
+    base.save_pretrained("base")
+    names = {"model": type(base).from_pretrained("base")}
+    exec(code, names)
+    model = names["model"].eval()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    assert sorted(weight.shape for weight in trained) == sorted(expected.values())
+    for weight in trained:
+        torch.nn.init.normal_(weight)
+    tf.Trainer(model, names["arguments"]).save_model("saved")
+    tokens = torch.arange(8)[None]
+    assert not torch.allclose(model(tokens).logits, base.eval()(tokens).logits)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, "saved")(tokens).logits, model(tokens).logits)
 
 
 def test_frozen_matrices_are_halved_and_adapters_are_not():

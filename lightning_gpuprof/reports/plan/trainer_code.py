@@ -22,7 +22,9 @@ _IMPORTS = {
     "= Trainer(": "from {lightning} import Trainer",
     "MixedPrecision(": "from {lightning}.plugins import MixedPrecision",
     "ModelParallelStrategy(": "from {lightning}.strategies import ModelParallelStrategy",
-    "LoraConfig(": "from peft import LoraConfig, inject_adapter_in_model",
+    "LoraConfig(": "from peft import LoraConfig",
+    "get_peft_model(": "from peft import get_peft_model",
+    "inject_adapter_in_model(": "from peft import inject_adapter_in_model",
     "MixedPrecisionPolicy(": "from torch.distributed.fsdp import MixedPrecisionPolicy",
     "fully_shard(": "from torch.distributed.fsdp import fully_shard",
     "register_fsdp_forward_method(": "from torch.distributed.fsdp import register_fsdp_forward_method",
@@ -72,7 +74,7 @@ def _for_lightning(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     is_script = answer.trainer is not None
     patches_module = plan.sharding in ("zero1", "fsdp")
     model = "module" if is_script else "model"
-    lines = _method_lines(plan, recipe, model)
+    lines = _method_lines(plan, recipe, model, as_peft_model=False)
     lines += _checkpointing_lines(recipe.switches, recipe.recomputed, model)
     if is_script and not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
@@ -157,8 +159,11 @@ def _fully_shard_lines(plan: Plan, recipe: Recipe, model: str) -> list[str]:
 
 def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     own_switch = next((name for name in recipe.switches.values() if name.endswith(_OF_TRANSFORMERS)), None)
-    lines = _method_lines(plan, recipe, "model")
-    lines += _checkpointing_lines({} if own_switch else recipe.switches, recipe.recomputed, "model")
+    # The Trainer saves with save_pretrained, and from_pretrained reads adapters back only if a PeftModel saved them.
+    has_dora_beside_experts = kind(plan) == "dora" and recipe.with_experts is not None
+    as_peft_model = recipe.is_pretrained_model and not has_dora_beside_experts
+    lines = _checkpointing_lines({} if own_switch else recipe.switches, recipe.recomputed, "model")
+    lines += _method_lines(plan, recipe, "model", as_peft_model)
     if not plan.checkpointing:
         lines.append(_NO_CHECKPOINTING)
     if plan.precision != answer.script_precision:
@@ -191,7 +196,7 @@ def _for_transformers(answer: Answer, plan: Plan, recipe: Recipe) -> list[str]:
     return ["# `model` is your model. Keep your other arguments, such as the learning rate.", *lines]
 
 
-def _method_lines(plan: Plan, recipe: Recipe, model: str) -> list[str]:
+def _method_lines(plan: Plan, recipe: Recipe, model: str, as_peft_model: bool) -> list[str]:
     """Add the method's adapters, and choose the weights that train. Both come from the recipe, whatever the method."""
     if plan.method == AS_WRITTEN:
         return []
@@ -200,9 +205,9 @@ def _method_lines(plan: Plan, recipe: Recipe, model: str) -> list[str]:
     lines = []
     patterns = list(map(_literal, recipe.trained))
     if recipe.adapted:
-        lines += _adapter_lines(recipe, model, is_dora=kind(plan) == "dora")
+        lines += _adapter_lines(recipe, model, kind(plan) == "dora", as_peft_model)
         lines += _four_bit_lines(plan, model) if kind(plan) == "qlora" else []
-        if not (patterns or recipe.with_experts):  # peft has frozen all else
+        if as_peft_model or not (patterns or recipe.with_experts):  # peft has frozen all else
             return lines
         patterns.append('"*.lora_*"')
     return [
@@ -213,7 +218,7 @@ def _method_lines(plan: Plan, recipe: Recipe, model: str) -> list[str]:
     ]
 
 
-def _adapter_lines(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
+def _adapter_lines(recipe: Recipe, model: str, is_dora: bool, as_peft_model: bool) -> list[str]:
     lines, target = _listed("layers = [", list(map(_literal, recipe.adapted)), "]"), model
     if recipe.with_experts is not None and is_dora:
         lines.append("# The list keeps peft from the fused experts, for which it has no DoRA.")
@@ -221,7 +226,15 @@ def _adapter_lines(recipe: Recipe, model: str, is_dora: bool) -> list[str]:
     elif recipe.with_experts is not None:  # peft finds them in no other way
         lines, target = ['layers = "all-linear"'], _submodule(model, recipe.with_experts)
     settings = f"r={recipe.rank}, target_modules=layers" + (", use_dora=True" if is_dora else "")
-    lines.append(f"inject_adapter_in_model(LoraConfig({settings}), {target})")
+    if as_peft_model:
+        if recipe.trained_modules:
+            lines += _listed("head = [", list(map(_literal, recipe.trained_modules)), "]")
+            settings += ", modules_to_save=head"
+        lines.append(f"adapters = LoraConfig({settings})")
+        lines.append(f"{model} = get_peft_model({model}, adapters, autocast_adapter_dtype=False)")
+    else:
+        lines.append("# Adapters rename the weights. To load saved ones, add the adapters and call load_state_dict.")
+        lines.append(f"inject_adapter_in_model(LoraConfig({settings}), {target})")
     if recipe.adapts_convolutions:
         lines += [
             f"for layer in {model}.modules():  # peft hides settings such as a stride, which some models read",
