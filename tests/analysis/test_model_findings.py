@@ -152,6 +152,21 @@ def test_a_layer_whose_weights_go_through_an_unknown_kernel_is_not_called_slow()
     assert advice(model, step({"big": matmuls(10), "quantized": plain(90, uncounted=1)})) == {}
 
 
+@pytest.mark.parametrize(
+    ("usual", "disturbed"),
+    [
+        ({"big": plain(0.1), "a": plain(0.2)}, {"a": plain(9)}),
+        ({"big": matmuls(60), "thin": matmuls(40)}, {"thin": structs.replace(matmuls(40), time_ns=400 * MS)}),
+        ({"big": matmuls(40), "": matmuls(60)}, {"": matmuls(900)}),
+    ],
+    ids=["a model too fast for advice", "a layer of matmuls", "a loss of matmuls"],
+)
+def test_time_that_does_not_recur_makes_no_layer_slow(usual, disturbed):
+    steps = [step(usual | disturbed, number=0), step(usual | disturbed, number=1)]
+    assert "slow-layers" in advice(LAYERS, *steps)
+    assert "slow-layers" not in advice(LAYERS, *steps, step(usual, number=2))
+
+
 def test_one_disturbed_step_or_call_makes_no_layer_slow():
     steps = [step({"big": matmuls(50), "a": plain(ms)}, number=number) for number, ms in enumerate([1, 200, 1])]
     assert "slow-layers" not in advice(LAYERS, *steps)

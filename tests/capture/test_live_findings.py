@@ -9,15 +9,16 @@ from torch import nn
 from lightning_gpuprof import profile
 from tests.support.planted import advice_in
 
-IDS = ("unused-gradients", "recompiles", "graph-breaks", "slow-layers", "frozen-batchnorm")
+IDS = ("unused-gradients", "recompiles", "graph-breaks", "frozen-batchnorm")
 
 
-def found(model, step, steps=6):
+def found(model, step, steps=6, ids=IDS):
+    """It records one step, whose times a busy machine can upset. So by default it gives no finding on times."""
     with profile(model, steps - 1) as profiler:
         for index in range(steps):
             with profiler.step():
                 step(index)
-    return {finding["id"]: finding for finding in advice_in(profiler.result.to_dict()) if finding["id"] in IDS}
+    return {finding["id"]: finding for finding in advice_in(profiler.result.to_dict()) if finding["id"] in ids}
 
 
 def training(model, *optimizers):
@@ -111,7 +112,7 @@ def test_a_loss_in_the_root_module_is_named_with_its_operator():
             return torch.cdist(super().forward(x), x, p=3).mean()
 
     model = Contrastive(nn.Linear(64, 64))
-    finding = found(model, lambda _: model(torch.ones(256, 64)).backward(), steps=2)["slow-layers"]
+    finding = found(model, lambda _: model(torch.ones(256, 64)).backward(), 2, ["slow-layers"])["slow-layers"]
     assert finding["layer"] == "" and "cdist" in finding["message"]
 
 
@@ -122,7 +123,8 @@ def test_a_loss_of_matmuls_that_dwarfs_the_model_is_named_too():
         features = model(torch.ones(600, 8))
         (features @ features.T).matrix_power(2).mean().backward()
 
-    assert found(model, step, steps=2)["slow-layers"]["message"].startswith("Code outside the modules, such as a loss")
+    finding = found(model, step, 2, ["slow-layers"])["slow-layers"]
+    assert finding["message"].startswith("Code outside the modules, such as a loss")
 
 
 def test_a_discriminator_that_is_frozen_for_a_part_of_each_step_learns():

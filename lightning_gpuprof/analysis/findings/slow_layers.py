@@ -29,17 +29,26 @@ class _LayerGroup(NamedTuple):
     is_container: bool  # they call other layers, and their time is that of their own code
 
 
+class _ModelTotals(NamedTuple):
+    """The model's passes in all recorded steps."""
+
+    time_s: float
+    recurring_s: float  # with each layer at its fastest step
+    flops: int
+
+
 def slow_layers(summary: Summary, run: RankRun) -> Iterator[Finding]:
     """``slow-layers``: one type of layer takes much of the model's time, and not in matmuls.
 
+    Each condition must hold for the time that recurs in every recorded step, so that a disturbed step gives no finding.
     It has no saving, as a profile does not show what a compiler or another formula would gain.
     """
     passes = [summary.phases[phase] for phase in PASSES]
     time_s, flops = sum(cost.time_s or 0 for cost in passes), sum(cost.flops or 0 for cost in passes)
-    if not run.gives_rates or time_s < NOISE_S * len(summary.steps):
+    model = _ModelTotals(time_s, _recurring_s(summary.layers, run), flops)
+    if not run.gives_rates or model.recurring_s < NOISE_S * len(summary.steps):
         return
-    groups = _groups(summary, run, time_s, flops)
-    slow = [group for group in groups if _is_slow(group, run, time_s)]
+    slow = [group for group in _groups(summary, run, model) if _is_slow(group, run, model)]
     if not slow:
         return
     rows, is_container = max(slow, key=lambda group: _time_without_outlier(group.rows))
@@ -55,8 +64,8 @@ def slow_layers(summary: Summary, run: RankRun) -> Iterator[Finding]:
     yield Finding("slow-layers", message, layer=None if example == OUTSIDE else example)
 
 
-def _groups(summary: Summary, run: RankRun, time_s: float, flops: int) -> list[_LayerGroup]:
-    """The layers of each type whose time is not that of matmuls. `time_s` and `flops` are the model's."""
+def _groups(summary: Summary, run: RankRun, model: _ModelTotals) -> list[_LayerGroup]:
+    """The layers of each type whose time is not that of matmuls."""
     working = [row for row in summary.layers if row.type and (pass_time(row) or pass_flops(row))]
     containers = {ancestor for row in working for ancestor in ancestors(row.name)} | {OUTSIDE}
     if working:  # in a trace without layers, everything is outside them
@@ -66,35 +75,37 @@ def _groups(summary: Summary, run: RankRun, time_s: float, flops: int) -> list[_
         is_container = equals[0].name in containers
         if _may_hide_matmuls(equals) and not is_container and equals[0].param_bytes:  # such as a quantized layer
             continue
-        is_heavy_loss = is_container and _is_a_heavy_loss(equals, run, time_s, flops)
-        if is_heavy_loss or _is_outside_matmuls(equals, time_s, flops):
+        is_heavy_loss = is_container and _is_a_heavy_loss(equals, run, model)
+        if is_heavy_loss or _is_outside_matmuls(equals, run, model):
             by_type.setdefault((equals[0].type, is_container), []).extend(equals)
     return [_LayerGroup(rows, is_container) for (_, is_container), rows in by_type.items()]
 
 
-def _is_a_heavy_loss(rows: list[LayerRow], run: RankRun, time_s: float, flops: int) -> bool:
+def _is_a_heavy_loss(rows: list[LayerRow], run: RankRun, model: _ModelTotals) -> bool:
     """Whether one container's own matmuls dwarf those of all layers. Attention is the model's work, not a loss."""
-    if len(rows) > 1 or pass_time(rows[0]) < _NEARLY_ALL * time_s or pass_flops(rows[0]) == flops:
+    if len(rows) > 1 or _time_share(rows, run, model) < _NEARLY_ALL or pass_flops(rows[0]) == model.flops:
         return False
     return not any("attention" in name for name in _operator_times(rows, run))
 
 
-def _is_slow(group: _LayerGroup, run: RankRun, time_s: float) -> bool:
-    """Whether the group takes a large share of the time.
-
-    That must also hold with each layer at its fastest step, so that one disturbed step gives no finding.
-    """
-    share = _CONTAINER_SHARE if group.is_container else _LEAF_SHARE
-    if _time_without_outlier(group.rows) < share * time_s:
+def _is_slow(group: _LayerGroup, run: RankRun, model: _ModelTotals) -> bool:
+    """Whether the group takes a large share of the time."""
+    if _time_share(group.rows, run, model) < (_CONTAINER_SHARE if group.is_container else _LEAF_SHARE):
         return False
     if _may_hide_matmuls(group.rows) and not _is_in_torchs_operators(group.rows, run):
         return False
-    if any(name in _FSDP_COPIES for name, _ in _operator_times(group.rows, run).most_common(1)):
-        return False
-    names = {row.name for row in group.rows}
-    fastest = [(name, time_ns) for (phase, name), time_ns in run.recorded.fastest_ns.items() if phase in PASSES]
-    own_ns, all_ns = sum(time_ns for name, time_ns in fastest if name in names), sum(time_ns for _, time_ns in fastest)
-    return own_ns >= share * all_ns
+    return not any(name in _FSDP_COPIES for name, _ in _operator_times(group.rows, run).most_common(1))
+
+
+def _recurring_s(rows: list[LayerRow], run: RankRun) -> float:
+    """The rows' time in the passes of all recorded steps, had each always been as fast as in its fastest one."""
+    fastest_ns = run.recorded.fastest_ns
+    return sum(fastest_ns.get((phase, row.name), 0) for row in rows for phase in PASSES) * len(run.steps) / 1e9
+
+
+def _time_share(rows: list[LayerRow], run: RankRun, model: _ModelTotals) -> float:
+    """The rows' share of the model's time, without what one slow layer or one slow step adds to it."""
+    return min(_time_without_outlier(rows) / model.time_s, _recurring_s(rows, run) / model.recurring_s)
 
 
 def _uncompiled(rows: list[LayerRow], summary: Summary, run: RankRun) -> list[LayerRow]:
@@ -123,11 +134,11 @@ def _likeness(row: LayerRow) -> object:
     return row.type, row.calls, pass_flops(row), row.param_bytes, row.saved_bytes
 
 
-def _is_outside_matmuls(rows: list[LayerRow], time_s: float, flops: int) -> bool:
+def _is_outside_matmuls(rows: list[LayerRow], run: RankRun, model: _ModelTotals) -> bool:
     """Whether most of their time is outside matmuls. Where the timer sees no operators, only their FLOPs can tell."""
     if rows[0].forward.counted_time_s is not None:
-        return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row)) < sum(map(pass_time, rows)) / 2
-    has_few_flops = _SLOW_RATIO * sum(map(pass_flops, rows)) * time_s < flops * _time_without_outlier(rows)
+        return sum(cost.counted_time_s or 0 for row in rows for cost in _passes(row)) < _recurring_s(rows, run) / 2
+    has_few_flops = _SLOW_RATIO * sum(map(pass_flops, rows)) < model.flops * _time_share(rows, run, model)
     return has_few_flops and not _may_hide_matmuls(rows)
 
 
