@@ -278,6 +278,7 @@ class History(Struct):
     wall_s: float
     spent_s: dict[str, float]  # by `records.ACTIVITIES`; they add up to `wall_s`
     points: list[Point]
+    step_time_spread_s: tuple[float, float] | None  # the means of the fastest and slowest fifth of the steady steps
 
 
 class Summary(Struct, kw_only=True):

@@ -3,13 +3,16 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from torch import nn
 
 from lightning_gpuprof import GPUProfiler, compare, load
 from lightning_gpuprof.reports.text.cells import width
+from lightning_gpuprof.schema.records import Period
 from tests.support.cases import Ckpt, train_only
 from tests.support.profiles import GIGA, command, estimated, saved
 from tests.support.reference import shared
@@ -182,6 +185,27 @@ def test_a_time_within_the_spread_is_marked():
     assert ["step_time_s" in keys for keys in marked] == [False, False, True]
     (line,) = (line for line in str(comparison).splitlines() if line.startswith("Forward time"))
     assert line.split()[2:] == ["22.0", "ms", "33.0", "ms", "~1.50x", "27.0", "ms", "1.23x"]
+
+
+def followed(name, cycles_ms):
+    """A run with a history."""
+    saved(name, cycles_ms=cycles_ms)
+    (path,) = Path(name).rglob("rank0.jsonl")
+    period = Period(100, steps=len(cycles_ms), spent_ns={"steps": sum(cycles_ms) * 10**6})
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(period) + b"\n")
+    return name
+
+
+def test_the_step_time_is_judged_by_the_means_of_stretches():
+    before, bursts, drifting = [35, 45] * 50, [2, 42] * 50, [20] * 60 + [44] * 40
+    runs = [followed("before", before), followed("bursts", bursts), followed("drifting", drifting)]
+    compared = compare([*runs, saved("no history", cycles_ms=bursts)]).to_dict()["runs"]
+    for key in ("step_time_s", "update_time_s", "samples_per_s"):
+        assert [key in run["within_spread"] for run in compared] == [False, False, True, True]
+    summary = load("bursts").to_dict()
+    assert summary["step_time_range_s"] == pytest.approx([0.002, 0.042])
+    assert summary["history"]["step_time_spread_s"] == pytest.approx([0.022, 0.022])
 
 
 def test_estimates_have_flops_and_no_times():

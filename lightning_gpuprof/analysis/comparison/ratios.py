@@ -29,7 +29,7 @@ from lightning_gpuprof.schema.records import FORMAT_VERSION, PASSES
 from lightning_gpuprof.schema.summary import LayerRow, Loss, Memory, Summary
 from lightning_gpuprof.schema.timers import measures_of
 
-Spreads = dict[str, tuple[float, float]]  # the lowest and the highest value over the steps, by key
+Spreads = dict[str, tuple[float, float]]  # the lowest and the highest value within a run, by key
 RollUp = Callable[[list[LayerRow]], list[LayerRow]]
 FusedRowsOf = Callable[[Summary], FusedRows]
 
@@ -77,7 +77,7 @@ class ComparedRun(Struct):
     steps: list[int]
     per_step: Figures
     ratio: Figures
-    within_spread: list[str]  # keys whose range over the steps overlaps the baseline's
+    within_spread: list[str]  # keys whose spread within the run overlaps the baseline's
     lower_bounds: list[str]  # keys that miss work with no FLOP formula, or some of the saved tensors
     unequal_batch: list[str]  # keys that depend on the batch, where that is not the baseline's
     fits: bool | None = None
@@ -300,12 +300,15 @@ def _idle_time_s(summary: Summary) -> float | None:
 
 
 def _spreads(summary: Summary) -> Spreads:
-    """The lowest and highest value over the steps, for times and for the rates that follow from them."""
+    """The lowest and highest value within the run, for times and for the rates that follow from them.
+
+    The step time is a mean of many steps, so it is judged by stretches of them where the run has a history.
+    """
     if not measures_of(summary.timer).ran:
         return {}
     spreads = {f"{phase}_time_s": spread for phase in _TIMED if (spread := summary.phases[phase].time_range_s)}
-    if summary.step_time_range_s:
-        low, high = spreads["step_time_s"] = summary.step_time_range_s
+    if of_the_step := summary.history.step_time_spread_s if summary.history else summary.step_time_range_s:
+        low, high = spreads["step_time_s"] = of_the_step
         spreads["update_time_s"] = (low * summary.steps_per_update, high * summary.steps_per_update)
     figures = _figures(summary)
     for rate, time in _TIME_OF_RATE.items():

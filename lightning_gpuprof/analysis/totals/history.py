@@ -8,6 +8,7 @@ from statistics import multimode
 from msgspec import structs
 
 from lightning_gpuprof.analysis.totals.rank_run import RankRun
+from lightning_gpuprof.analysis.totals.steady_steps import step_time_spread_s
 from lightning_gpuprof.schema.records import ACTIVITIES, WARM_UP_STEPS, MemorySample, Period
 from lightning_gpuprof.schema.summary import History, Loss, Point
 
@@ -21,7 +22,13 @@ def history_of(run: RankRun) -> History | None:
         return None
     spent_s = {activity: time_ns / 1e9 for activity, time_ns in _spent_ns(run.periods).items()}
     steps = sum(period.steps for period in run.periods)
-    return History(steps=steps, wall_s=sum(spent_s.values()), spent_s=spent_s, points=list(_points(run, steps)))
+    return History(
+        steps=steps,
+        wall_s=sum(spent_s.values()),
+        spent_s=spent_s,
+        points=list(_points(run, steps)),
+        step_time_spread_s=step_time_spread_s(run),
+    )
 
 
 def loss_of(run: RankRun) -> Loss | None:

@@ -15,6 +15,7 @@ from lightning_gpuprof.schema.records import WARM_UP_STEPS, Cycle, Slowdown
 ENOUGH_STEPS = 20  # for a steady step time
 _SHORT_WARM_UP_STEPS, _FEWEST_STEPS = 5, 3  # what must do in a shorter run
 _TYPICAL_WITHIN = 0.1
+_STRETCHES = 5  # under independent noise, five means of one run are all above five of an equal run once in 252 times
 
 
 def steady_cycles(run: RankRun) -> list[Cycle]:
@@ -57,6 +58,21 @@ def sum_cycles(cycles: list[Cycle]) -> Cycle | None:
     for cycle in cycles[1:]:
         result.add(cycle)
     return result
+
+
+def step_time_spread_s(run: RankRun) -> tuple[float, float] | None:
+    """How far the step time could move: the lowest and highest mean of a few consecutive stretches of steady steps.
+
+    Single steps overstate that, as a loader's workers deliver in bursts.
+    """
+    cycles = steady_cycles(run)
+    steps, done = steps_in(cycles), 0
+    stretches: dict[int, list[Cycle]] = {}
+    for cycle in cycles:
+        stretches.setdefault(done * _STRETCHES // steps, []).append(cycle)
+        done += cycle.steps
+    means_s = [sum(cycle.time_ns for cycle in stretch) / steps_in(stretch) / 1e9 for stretch in stretches.values()]
+    return (min(means_s), max(means_s)) if means_s else None
 
 
 def _whole_cycles(run: RankRun) -> list[Cycle]:
