@@ -5,15 +5,18 @@ import os
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_gpuprof import load
 from lightning_gpuprof.cli import main
 from lightning_gpuprof.schema.trial import Request
 from tests.support.compiled import flops_by_layer
 from tests.support.forked_trials import ForkedTrials
+from tests.support.forks import exit_codes, stderr_of
 from tests.support.reference import ROOT, require
 from tests.support.training import finding_ids, flops
 
@@ -31,6 +34,24 @@ def run(script, *arguments, **variables):
     return done.stdout
 
 
+def run_in_a_fork(script, *arguments):
+    """As `run`, without the seconds that a new process takes to import the libraries."""
+
+    def as_main():
+        warnings.resetwarnings()
+        warnings.showwarning = lambda message, *_: os.write(2, f"{message}\n".encode())
+        sys.argv = [str(EXAMPLES / script), *map(str, arguments)]
+        with open("stdout", "w") as sys.stdout:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        sys.stdout = sys.__stdout__
+
+    if torch.cuda.device_count():  # a fork cannot be kept from a GPU that this process has seen
+        return run(script, *arguments)
+    assert exit_codes(as_main) == [0], stderr_of(0)
+    assert "lightning-gpuprof:" not in stderr_of(0)
+    return Path("stdout").read_text()
+
+
 def pretrained(name):
     hub = pytest.importorskip("huggingface_hub")
     try:
@@ -46,17 +67,22 @@ def per_step(path):
 
 
 @pytest.mark.parametrize(
-    ("command", "variables", "steps"),
+    ("command", "steps"),
     [
-        (["fabric_loop.py"], {}, [10, 11, 12]),
-        (["lightning_cli/main.py"], {}, [10, 11, 12]),
-        (["hydra_config/main.py", "gpuprof.steps=5-7"], {}, [5, 6, 7]),
-        (["environment/train.py"], {"LIGHTNING_GPUPROF": str(EXAMPLES / "environment/profile.yaml")}, [10, 11, 12]),
+        (["fabric_loop.py"], [10, 11, 12]),
+        (["lightning_cli/main.py"], [10, 11, 12]),
+        (["hydra_config/main.py", "gpuprof.steps=5-7"], [5, 6, 7]),
     ],
 )
-def test_ways_to_switch_it_on(command, variables, steps):
-    assert "Costliest layers" in run(*command, **variables)
+def test_ways_to_switch_it_on(command, steps):
+    assert "Costliest layers" in run_in_a_fork(*command)
     assert (load(".").to_dict()["steps"], per_step(".")[0]) == (steps, FORWARD)
+
+
+def test_the_environment_switches_it_on():
+    output = run("environment/train.py", LIGHTNING_GPUPROF=str(EXAMPLES / "environment/profile.yaml"))
+    assert "Costliest layers" in output
+    assert (load(".").to_dict()["steps"], per_step(".")[0]) == ([10, 11, 12], FORWARD)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +93,7 @@ def test_ways_to_switch_it_on(command, variables, steps):
     ],
 )
 def test_one_line_switches_it_off(arguments, line, tmp_path):
-    run(*arguments, f"{line}.enabled=false")
+    run_in_a_fork(*arguments, f"{line}.enabled=false")
     assert not list(tmp_path.rglob("gpuprof"))
 
 
@@ -77,7 +103,7 @@ def test_plain_loop():
 
 
 def test_huggingface_trainer():
-    run("huggingface_trainer.py")
+    run_in_a_fork("huggingface_trainer.py")
     forward, backward, _ = per_step("outputs")
     assert backward == 2 * forward > 0
 
