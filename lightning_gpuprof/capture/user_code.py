@@ -158,6 +158,7 @@ def _stack_of(thread: int) -> list[FrameCopy]:
     it, and the peak would be too high. So only built-in iterators touch the frames: Python switches no thread in those.
     """
     innermost = map(methodcaller("get", thread), _frames_by_thread())
+    # This is the loop ``while frame: frame = frame.f_back``.
     frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
     copies = list(map(attrgetter(*FrameCopy._fields), frames))
     return [FrameCopy(*fields) for fields in copies]
