@@ -67,12 +67,12 @@ def _recorded(fake_step: FakeStep, step: Callable[[], Any]) -> RecordedEstimate:
             update = fake_step.run_update(passes)
         if recorder.error is not None:
             raise recorder.error
-        holdings = recorder.known_tensors(fake_step.optimizers)
+        known_tensors = recorder.known_tensors(fake_step.optimizers)
         model = layers.describe(fake_step.optimizers, recorder.backward.grad_bytes)
         if fake_step.packed or request.parallelism.shards > 1:
             _set_stored_sizes(model, layers, fake_step, passes)
     job = job_of(passes, update, request.parallelism, request.gpu)
-    predictor.predict(job, holdings)
+    predictor.predict(job, known_tensors)
     steps, accumulate = _step_records(job, recorder), request.parallelism.accumulate
     time_ns = sum(each.repeats * (each.elapsed_ns or 0) for each in steps)
     cycles = [Cycle(first_step=0, steps=accumulate, time_ns=time_ns)] if time_ns else []
@@ -108,8 +108,10 @@ class _PredictingTimer(KinetoTimer):
     def locate(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         return self._log.locate(tensor)
 
-    def predict(self, job: PredictedJob, holdings: list[KnownTensors]) -> None:
-        self._traces = _predicted_traces(structs.replace(self.take_trace(), known_tensors=holdings), job, self._request)
+    def predict(self, job: PredictedJob, known_tensors: list[KnownTensors]) -> None:
+        self._traces = _predicted_traces(
+            structs.replace(self.take_trace(), known_tensors=known_tensors), job, self._request
+        )
 
     def reduce(self, weight_gradients: WeightGradients, find_tensors: FindTensors) -> Step:
         trace = next(self._traces)
@@ -195,14 +197,14 @@ def _edges(spans: list[Span]) -> list[tuple[Span, bool]]:
     return edges + [(span, False) for span in reversed(open_spans)]
 
 
-def _with_shard_sizes(holdings: Sequence[KnownTensors], job: PredictedJob) -> list[KnownTensors]:
+def _with_shard_sizes(known_tensors: Sequence[KnownTensors], job: PredictedJob) -> list[KnownTensors]:
     """Correct the sizes of weights and gradients: the model shows full-size stand-ins, but this rank holds shards."""
     sizes = {resident.identity: resident.size for resident in job.residents}
-    parameters = [held for found in holdings if found.kind == "parameters" for held in found.tensors]
+    parameters = [held for found in known_tensors if found.kind == "parameters" for held in found.tensors]
     return [
         KnownTensors("parameters", [structs.replace(held, bytes=sizes[held.address]) for held in parameters]),
         KnownTensors("gradients", [KnownTensor(each.identity, each.size) for each in job.gradients], GRADIENTS_READY),
-        *(found for found in holdings if found.kind not in ("parameters", "gradients")),
+        *(found for found in known_tensors if found.kind not in ("parameters", "gradients")),
     ]
 
 
