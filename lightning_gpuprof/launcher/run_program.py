@@ -21,7 +21,7 @@ from lightning_gpuprof.launcher import signals
 
 _KEPT_BYTES = 2**17  # of the start of the output, and as much of its end
 _DRAIN_S = 1.0
-_STARTUP = str(Path(__file__).parents[1] / "integrations" / "script" / "startup")  # holds our sitecustomize
+_STARTUP = str(Path(__file__).parents[1] / "integrations" / "unedited" / "startup")  # holds our sitecustomize
 
 
 class Finished(NamedTuple):

@@ -520,7 +520,7 @@ def test_the_scripts_own_profiler_takes_over(tmp_path):
 
 def test_a_fault_of_ours_warns_once_and_training_goes_on(monkeypatch):
     before = installed()
-    monkeypatch.setattr("lightning_gpuprof.integrations.script.models.ScriptModels.whole_model_of", None)
+    monkeypatch.setattr("lightning_gpuprof.integrations.unedited.models.ScriptModels.whole_model_of", None)
     with pytest.warns(ProfilerWarning, match="training goes on") as warnings, watched(steps=3):
         model = epochs_with_validation()
     assert len(warnings) == 1

@@ -40,7 +40,7 @@ class Net(nn.Module):
 def _train(model, call, how, device="cpu", workers=0):
     from lightning_gpuprof.config import Options
     from lightning_gpuprof.integrations.plain_loop import profile
-    from lightning_gpuprof.integrations.script.session import ScriptSession
+    from lightning_gpuprof.integrations.unedited.session import ScriptSession
 
     samples = torch.randn(STEPS * ROWS, WIDTH, generator=torch.Generator().manual_seed(1))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)

@@ -12,8 +12,8 @@ import torch.utils.checkpoint
 from torch._dynamo.utils import compilation_time_metrics
 
 from lightning_gpuprof import garbage_collector
-from lightning_gpuprof.integrations.script import attachment as profiler
 from lightning_gpuprof.integrations.trial import attachment, measuring
+from lightning_gpuprof.integrations.unedited import attachment as profiler
 from lightning_gpuprof.launcher import run_program, run_status
 from lightning_gpuprof.schema.trial import Failure
 from lightning_gpuprof.tuning.trials import TrialOutcome, Trials

@@ -4,7 +4,7 @@ import contextlib
 
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import handover
-from lightning_gpuprof.integrations.script.session import ScriptSession
+from lightning_gpuprof.integrations.unedited.session import ScriptSession
 
 
 @contextlib.contextmanager

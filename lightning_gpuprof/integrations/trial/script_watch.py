@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_gpuprof.capture.recording import RunInfo
 from lightning_gpuprof.capture.step_stats import StepStats
 from lightning_gpuprof.capture.user_code import OURS, frames_from, library_of, users_line
-from lightning_gpuprof.integrations.script.models import ScriptModels
+from lightning_gpuprof.integrations.unedited.models import ScriptModels
 from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.torch_internals import dynamo, loaders, module_calls, module_parts, patches, trainers
 from lightning_gpuprof.torch_internals.tensors import first_tensors

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from lightning_gpuprof.capture.step.model_map import class_name
-from lightning_gpuprof.integrations.script.call_sites import is_of_the_user
+from lightning_gpuprof.integrations.unedited.call_sites import is_of_the_user
 from lightning_gpuprof.torch_internals import module_parts
 
 _ONLY_MODEL = "_original_module"  # a wrapper's name for what it wraps, which adds nothing to the layers' names

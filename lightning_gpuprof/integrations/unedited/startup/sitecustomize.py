@@ -33,7 +33,7 @@ def _attach() -> None:
     try:
         if is_a_trial:
             importlib.import_module("lightning_gpuprof.integrations.trial.attachment").attach()
-        importlib.import_module("lightning_gpuprof.integrations.script.attachment").attach()
+        importlib.import_module("lightning_gpuprof.integrations.unedited.attachment").attach()
     except Exception as error:
         _stop(error) if is_a_trial else _note_fault(error)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_gpuprof.config import Options, read_environment
 from lightning_gpuprof.integrations import handover
-from lightning_gpuprof.integrations.script.session import ScriptSession
+from lightning_gpuprof.integrations.unedited.session import ScriptSession
 from lightning_gpuprof.launcher import run_status
 from lightning_gpuprof.torch_internals import imports, trainers
 
@@ -22,6 +22,6 @@ def attach() -> None:
 
 def _callback_for(trainer: Any) -> Any:
     """The import waits until now, as it brings in transformers."""
-    from lightning_gpuprof.integrations.script.huggingface import callback_for
+    from lightning_gpuprof.integrations.unedited.huggingface import callback_for
 
     return callback_for(trainer)

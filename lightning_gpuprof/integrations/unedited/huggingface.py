@@ -10,7 +10,7 @@ from lightning_gpuprof.capture.session import Session
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import handover
 from lightning_gpuprof.integrations.huggingface import TransformersProfiler
-from lightning_gpuprof.integrations.script.models import ScriptModels
+from lightning_gpuprof.integrations.unedited.models import ScriptModels
 from lightning_gpuprof.launcher import run_status
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from lightning_gpuprof.integrations.script.call_sites import CallSite, are_alternatives, is_in_a_loop, share_a_loop
+from lightning_gpuprof.integrations.unedited.call_sites import CallSite, are_alternatives, is_in_a_loop, share_a_loop
 
 _RECURS_WITHIN = 2  # a call that comes again within so many steps is part of them, as evaluation is rarer
 _MOST_REMEMBERED = 4096  # a limit on what is learnt, as a loop may build a new module in each step

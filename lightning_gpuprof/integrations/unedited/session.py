@@ -33,9 +33,9 @@ from lightning_gpuprof.capture.timers import check_timer
 from lightning_gpuprof.config import Options
 from lightning_gpuprof.integrations import final_report
 from lightning_gpuprof.integrations.loggers import Loggers, LoopLoggers
-from lightning_gpuprof.integrations.script.call_sites import line_of, site_of
-from lightning_gpuprof.integrations.script.models import ScriptModels, SeenModel
-from lightning_gpuprof.integrations.script.step_finder import ModelCall, StepCache, StepFinder
+from lightning_gpuprof.integrations.unedited.call_sites import line_of, site_of
+from lightning_gpuprof.integrations.unedited.models import ScriptModels, SeenModel
+from lightning_gpuprof.integrations.unedited.step_finder import ModelCall, StepCache, StepFinder
 from lightning_gpuprof.launcher.run_program import stop_attaching
 from lightning_gpuprof.result import Profile
 from lightning_gpuprof.schema.records import Note
