@@ -123,7 +123,7 @@ def test_a_command_keeps_its_own_flags(command, asked):
         ("m --device rtx 4090", "quote a name with spaces"),
         ("--device L4 -- train.py", "Write: -- python train.py"),
         ("--device L4 --tokens 8 -- sh train.sh", "--tokens is for a model's name"),
-        ("m --device abacus", "NVIDIA L40S"),
+        ("m --device abacus", ", L40S, "),
         *(
             (f"m --device L4 {flags}", fix)
             for flags, fix in {
