@@ -127,6 +127,8 @@ class _Relay:
     def _drop_shared(self) -> None:
         """Forget the signals that the witness got too. Equal ones merge while pending, so we ask until none come."""
         while self._program_is_in_our_group() and (shared := self._witness.take()):
+            if not shared.issubset(self._waiting):  # ours may still be on its way, and must not look like a new one
+                time.sleep(_SENDER_S)
             for number in shared.intersection(self._waiting):
                 while number in self._waiting:
                     self._waiting.remove(number)

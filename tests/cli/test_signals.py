@@ -5,10 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
+from lightning_gpuprof.launcher import signals
 from tests.support.nsys_files import nsys
 from tests.support.reference import python_path
 
@@ -95,6 +99,26 @@ def test_each_signal_arrives_once(send):
             assert said(process, "got") == number
         to_us_alone(process, MARKER)
         assert said(process, "got") == MARKER
+
+
+def test_a_signal_that_reaches_the_witness_before_us_is_not_passed_on():
+    """A signal to a group reaches its processes in turn, and we may be asking the witness about an earlier one."""
+    sent, answers = [], [{signal.SIGUSR1}, {signal.SIGUSR2}]
+    late = threading.Timer(0.01, lambda: relay.handle(signal.SIGUSR2, None))
+
+    def take():
+        if len(answers) == 1:
+            late.start()
+        return answers.pop(0) if answers else set()
+
+    def sleep(_seconds):
+        late.join()
+
+    relay = signals._Relay(SimpleNamespace(pid=os.getpid(), send_signal=sent.append), SimpleNamespace(take=take))
+    with mock.patch.object(signals, "time", SimpleNamespace(sleep=sleep)):
+        relay.handle(signal.SIGUSR1, None)
+    late.join()
+    assert sent == []
 
 
 def test_under_nsys_the_signals_that_it_passes_on_arrive_once():
